@@ -1,0 +1,40 @@
+"""When a batch stops starting runs, and the reason it gives."""
+
+from typing import Literal, NamedTuple, TypeAlias
+
+from cuprum._core.state import Outcome
+from cuprum._core.timeouts import Clock, Limit
+
+Reason: TypeAlias = Literal["completed", "failure", "budget"]
+
+
+class Tally(NamedTuple):
+    stop_on_failure: bool
+    stop_at: int | None
+    found_failure: bool = False
+    out_of_time: bool = False
+
+
+def before_start(tally: Tally, now: int, budget: Limit | None) -> Tally:
+    """Check the clocks, now that another target is waiting."""
+    too_late = (tally.stop_at is not None and now >= tally.stop_at) or (
+        budget is not None and now >= budget.expires_at
+    )
+    return tally._replace(out_of_time=True) if too_late else tally
+
+
+def after_run(tally: Tally, outcome: Outcome, fired: Limit | None) -> Tally:
+    if fired is not None and fired.clock is Clock.BUDGET:
+        return tally._replace(out_of_time=True)
+    return tally if outcome is Outcome.SUCCEEDED else tally._replace(found_failure=True)
+
+
+def is_stopped(tally: Tally) -> bool:
+    return tally.out_of_time or (tally.found_failure and tally.stop_on_failure)
+
+
+def reason(tally: Tally) -> Reason:
+    """Running out of time never hides a failure that was found."""
+    if not is_stopped(tally):
+        return "completed"
+    return "failure" if tally.found_failure else "budget"

@@ -1,0 +1,43 @@
+"""The arithmetic of a budget that can be paused."""
+
+from typing import NamedTuple
+
+from cuprum._core.timeouts import Clock, Limit
+
+
+class Allowance(NamedTuple):
+    length: int
+    expires_at: int
+    """As of ``paused_at``, while there are pauses."""
+    pauses: int = 0
+    paused_at: int = 0
+
+
+def grant(length: int, now: int) -> Allowance:
+    return Allowance(length, now + length)
+
+
+def pause(allowance: Allowance, now: int) -> Allowance:
+    paused_at = allowance.paused_at if allowance.pauses else now
+    return allowance._replace(pauses=allowance.pauses + 1, paused_at=paused_at)
+
+
+def resume(allowance: Allowance, now: int) -> Allowance:
+    if allowance.pauses == 1 and _is_stopped(allowance):
+        allowance = allowance._replace(expires_at=now + time_left(allowance, now))
+    return allowance._replace(pauses=allowance.pauses - 1)
+
+
+def time_left(allowance: Allowance, now: int) -> int:
+    return max(allowance.expires_at - (allowance.paused_at if allowance.pauses else now), 0)
+
+
+def as_limit(allowance: Allowance) -> Limit | None:
+    if _is_stopped(allowance):
+        return None
+    return Limit(Clock.BUDGET, allowance.length, allowance.expires_at)
+
+
+def _is_stopped(allowance: Allowance) -> bool:
+    """A pause does not revive a budget that had already expired."""
+    return allowance.pauses > 0 and allowance.paused_at < allowance.expires_at

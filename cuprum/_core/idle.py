@@ -1,0 +1,51 @@
+"""Whether a run is still making progress."""
+
+from typing import NamedTuple
+
+BUSY_PERCENT = 5
+SAMPLES_PER_WINDOW = 4
+
+
+class Work(NamedTuple):
+    """Running totals for a whole process tree. They fall when a process leaves it."""
+
+    cpu: int = 0
+    written: int = 0
+
+
+class IdleWatch(NamedTuple):
+    window: int
+    counts_work: bool
+    progress_at: int
+    baseline: Work
+    """The totals as they were at ``progress_at``."""
+    check_at: int | None
+    """None while a sample is on its way."""
+
+
+def watch_from(window: int, counts_work: bool, now: int) -> IdleWatch:
+    return _scheduled(IdleWatch(window, counts_work, now, Work(), None), now)
+
+
+def judge(watch: IdleWatch, now: int, active_at: int, work: Work) -> IdleWatch | None:
+    """The watch after a sample, or None if the run has been idle for a whole window.
+
+    ``active_at`` is the latest output, heartbeat or moment of being held up by our own reader.
+    """
+    busy = (work.cpu - watch.baseline.cpu) * 100 > watch.window * BUSY_PERCENT
+    if busy or work.written > watch.baseline.written:
+        # We cannot tell when since the last sample the work was done, so err towards patience.
+        watch = watch._replace(progress_at=now, baseline=work)
+    else:
+        baseline = Work(min(work.cpu, watch.baseline.cpu), work.written)
+        watch = watch._replace(progress_at=max(active_at, watch.progress_at), baseline=baseline)
+    if now >= watch.progress_at + watch.window:
+        return None
+    return _scheduled(watch, now)
+
+
+def _scheduled(watch: IdleWatch, now: int) -> IdleWatch:
+    check_at = watch.progress_at + watch.window
+    if watch.counts_work:
+        check_at = min(check_at, now + max(watch.window // SAMPLES_PER_WINDOW, 1))
+    return watch._replace(check_at=check_at)

@@ -1,0 +1,522 @@
+"""The life of a run: ``step(state, event) -> (state, effects)``.
+
+A run only moves forward, and may skip phases:
+
+    RUNNING    stages are starting or at work; the deadline and the idle watch apply
+    DRAINING   all ended by themselves; pipes and background jobs get ``drain``, within the deadline
+    STOPPING   what is left has been told to stop, and gets ``grace``
+    KILLING    what is left has been killed; it and the pipes get ``drain``
+    FINISHED
+
+Each phase is entered once and has one timer, so a run ends by ``deadline + grace + drain``.
+
+A stage only moves forward too. A termination is emitted only by the move from RUNNING to
+TERMINATING, and a kill only by the move out of TERMINATING, so neither can happen twice, nor after
+the stage was reaped. (A spawn that returns after we gave up on it is killed on arrival.)
+
+The first cause is the outcome. Timers fire only on a Tick, and the executor reports a run's exits
+before its ticks and cancellations, so a finished result is not thrown away.
+
+An event handler records a fact. ``_advance`` then draws the conclusions that need no timer.
+"""
+
+from collections.abc import Callable
+from typing import Any, TypeAlias, TypeVar
+
+from cuprum._core import events
+from cuprum._core.effects import Action, Effect
+from cuprum._core.idle import judge
+from cuprum._core.state import (
+    Outcome,
+    PipePhase,
+    Reach,
+    RunPhase,
+    Stage,
+    StagePhase,
+    State,
+    Tree,
+    TreePhase,
+)
+from cuprum._core.targets import termination_targets
+from cuprum._core.timeouts import Clock, Limit, earliest, resolve_timeout_payload
+
+FIRST_SEARCH_GAP = 5_000_000
+LONGEST_SEARCH_GAP = 160_000_000
+BROKEN_PIPE_CODES = (-13, 141)
+
+_SIGNALLABLE = (StagePhase.RUNNING, StagePhase.TERMINATING, StagePhase.KILLING)
+_UNFINISHED = (StagePhase.PENDING, *_SIGNALLABLE)
+_TREE_SETTLED = (TreePhase.GONE, TreePhase.ABANDONED)
+_NO_TREE = Tree(TreePhase.GONE)
+
+_T = TypeVar("_T")
+_Out: TypeAlias = list[Effect]
+
+
+def step(state: State, event: events.Event) -> tuple[State, tuple[Effect, ...]]:
+    out: _Out = []
+    state = _HANDLERS[type(event)](state, event, out)
+    return _advance(state, event.now, out), tuple(out)
+
+
+def next_tick(state: State) -> int | None:
+    """When the run next needs a Tick."""
+    if state.phase is RunPhase.RUNNING:
+        return _soonest(_deadline(state), state.idle.check_at if state.idle else None)
+    if state.phase in (RunPhase.NEW, RunPhase.FINISHED):
+        return None
+    search_at = state.tree.search_at if _can_search(state) else None
+    return _soonest(_phase_ends(state), search_at)
+
+
+# Starting
+
+
+def _on_begun(state: State, event: events.Begun, out: _Out) -> State:
+    if state.phase is not RunPhase.NEW:
+        return state
+    if _due(_deadline(state), event.now):
+        return _time_out(state, _binding(state), event.now, out)
+    if state.idle and state.idle.window <= 0:
+        return _time_out(state, Limit(Clock.IDLE, state.idle.window, event.now), event.now, out)
+    out.append(Effect(Action.LAUNCH))
+    return state._replace(phase=RunPhase.RUNNING)
+
+
+def _on_spawned(state: State, event: events.Spawned, out: _Out) -> State:
+    index = event.stage
+    stage = state.stages[index]
+    awaited = stage.phase in (StagePhase.PENDING, StagePhase.ABANDONED) and stage.pid is None
+    if not awaited or state.phase is RunPhase.NEW:
+        return state
+    if index == 0:
+        state = _open_pipes(state)
+    if stage.phase is StagePhase.ABANDONED:
+        out.append(Effect(Action.KILL, index))
+        state = _with_stage(state, index, stage._replace(pid=event.pid, killed=True))
+        if state.phase is RunPhase.FINISHED:
+            out.append(Effect(Action.RELEASE, index))
+            state = _close_inlets(state, out)
+        return _flush_outputs(state, out)
+    state = _with_stage(state, index, Stage(StagePhase.RUNNING, event.pid))
+    if state.phase is not RunPhase.RUNNING:
+        state = _terminate_stages(state, out)
+    if state.phase is RunPhase.KILLING:
+        state = _kill_stages(state, out)
+    return state
+
+
+def _open_pipes(state: State) -> State:
+    policy = state.policy
+    first = PipePhase.OPEN if policy.fed else PipePhase.UNOPENED
+    joint = PipePhase.OPEN if policy.fail_fast else PipePhase.UNOPENED
+    return state._replace(
+        outputs=(PipePhase.OPEN,) * policy.outputs,
+        inlets=(first,) + (joint,) * (len(state.stages) - 1),
+    )
+
+
+def _on_spawn_failed(state: State, event: events.SpawnFailed, out: _Out) -> State:
+    if state.phase is RunPhase.NEW or not _launching(state):
+        return state
+    state = _blame(_never_start(state), Outcome.SPAWN_FAILED, event.stage)
+    return _end_early(state, Outcome.SPAWN_FAILED, event.now, out)
+
+
+def _never_start(state: State) -> State:
+    skipped = Stage(StagePhase.NOT_STARTED)
+    stages = tuple(skipped if s.phase is StagePhase.PENDING else s for s in state.stages)
+    return state._replace(stages=stages)
+
+
+# Ending by itself
+
+
+def _on_exited(state: State, event: events.Exited, out: _Out) -> State:
+    index = event.stage
+    stage = state.stages[index]
+    if stage.phase not in _SIGNALLABLE:
+        return state
+    exited = Stage(StagePhase.EXITED, stage.pid, event.returncode, stage.terminated, stage.killed)
+    state = _with_stage(state, index, exited)
+    if state.phase is not RunPhase.RUNNING:
+        return state  # We asked for this exit, so it is no cause.
+    if event.lingers:
+        state = state._replace(tree=state.tree._replace(reach=Reach.GROUPS))
+
+    deadline = _deadline(state)
+    overran = deadline is not None and event.now > deadline
+    failed = not _ended_well(state, index, event.returncode)
+    if failed:
+        state = _blame(state, Outcome.FAILED, index)
+    elif not overran and index + 1 < len(state.stages):
+        state = _close_inlet(state, index + 1, out)
+
+    if not _any_unfinished(state):
+        if overran:
+            state = state._replace(overran=True)
+            if state.cause is None:
+                return _time_out(state, _binding(state), event.now, out)
+        return _start_draining(state, event.now)
+    if failed and state.policy.fail_fast:
+        return _end_early(state._replace(overran=overran), Outcome.FAILED, event.now, out)
+    return state
+
+
+def _ended_well(state: State, index: int, returncode: int | None) -> bool:
+    if returncode in state.policy.ok_codes[index]:
+        return True
+    return index + 1 < len(state.stages) and returncode in BROKEN_PIPE_CODES
+
+
+def _blame(state: State, cause: Outcome, index: int) -> State:
+    return state if state.cause else state._replace(cause=cause, failed_stage=index)
+
+
+def _start_draining(state: State, now: int) -> State:
+    reach = state.policy.leftovers
+    if reach is Reach.GROUPS:
+        reach = state.tree.reach  # Nothing, unless a group lingered: a clean run needs no search.
+    tree = _NO_TREE if reach is Reach.NOTHING else _search_soon(Tree(reach=reach), now)
+    return state._replace(
+        phase=RunPhase.DRAINING,
+        phase_ends=_after(now, state.policy.drain),
+        tree=tree,
+        exited_at=now,
+    )
+
+
+def _end_drain(state: State, now: int, out: _Out) -> State:
+    return _start_stopping(_flush_outputs(state, out), now)
+
+
+# Being ended
+
+
+def _on_cancelled(state: State, event: events.Cancelled, out: _Out) -> State:
+    if state.phase is RunPhase.FINISHED:
+        return state
+    if state.cancelled:
+        return _start_killing(state, event.now, out) if state.phase is RunPhase.STOPPING else state
+    state = state._replace(cancelled=True, waiter_left=True)
+    if state.phase is RunPhase.RUNNING and event.signal is not None:
+        state = state._replace(signal=event.signal)
+    return _end_on_request(state, Outcome.CANCELLED, event.now, out)
+
+
+def _on_stopped(state: State, event: events.Stopped, out: _Out) -> State:
+    return _end_on_request(state, Outcome.STOPPED, event.now, out)
+
+
+def _end_on_request(state: State, cause: Outcome, now: int, out: _Out) -> State:
+    if state.phase is RunPhase.DRAINING:
+        return _end_drain(state, now, out)
+    if state.phase in (RunPhase.NEW, RunPhase.RUNNING):
+        return _end_early(state, cause, now, out)
+    return state
+
+
+def _on_aborted(state: State, event: events.Aborted, out: _Out) -> State:
+    if state.phase is RunPhase.FINISHED:
+        return state
+    return _end_early(state, event.cause, event.now, out)
+
+
+def _on_waiter_left(state: State, event: events.WaiterLeft, out: _Out) -> State:
+    return state if state.phase is RunPhase.FINISHED else state._replace(waiter_left=True)
+
+
+def _time_out(state: State, limit: Limit | None, now: int, out: _Out) -> State:
+    if state.cause is None:
+        state = state._replace(fired=limit)
+    return _end_early(state, Outcome.TIMED_OUT, now, out)
+
+
+def _end_early(state: State, cause: Outcome, now: int, out: _Out) -> State:
+    state = state._replace(cause=state.cause or cause)
+    if state.phase in (RunPhase.STOPPING, RunPhase.KILLING):
+        return state
+    if state.phase is RunPhase.NEW:
+        state = _never_start(state)
+    elif _launching(state):
+        out.append(Effect(Action.WITHDRAW))
+    tree = Tree(reach=Reach.EVERYTHING, searching=state.tree.searching)
+    return _start_stopping(_terminate_stages(state._replace(tree=tree), out), now)
+
+
+def _start_stopping(state: State, now: int) -> State:
+    return state._replace(
+        phase=RunPhase.STOPPING,
+        phase_ends=_after(now, state.policy.grace),
+        tree=_search_soon(state.tree, now),
+    )
+
+
+def _terminate_stages(state: State, out: _Out) -> State:
+    phases = [stage.phase for stage in state.stages]
+    for index in sorted(termination_targets(phases, state.failed_stage)):
+        out.append(Effect(Action.TERMINATE, index))
+        told = state.stages[index]._replace(phase=StagePhase.TERMINATING, terminated=True)
+        state = _with_stage(state, index, told)
+    return state
+
+
+def _start_killing(state: State, now: int, out: _Out) -> State:
+    state = _kill_strays(_kill_stages(state, out), out)
+    return state._replace(
+        phase=RunPhase.KILLING,
+        phase_ends=_after(now, state.policy.drain),
+        tree=_search_soon(state.tree, now),
+    )
+
+
+def _kill_stages(state: State, out: _Out) -> State:
+    for index, stage in enumerate(state.stages):
+        if stage.phase is StagePhase.TERMINATING:
+            out.append(Effect(Action.KILL, index))
+            state = _with_stage(state, index, stage._replace(phase=StagePhase.KILLING, killed=True))
+    return state
+
+
+def _give_up(state: State, now: int, out: _Out) -> State:
+    for index, stage in enumerate(state.stages):
+        if stage.phase in _UNFINISHED:
+            state = _with_stage(state, index, stage._replace(phase=StagePhase.ABANDONED))
+    if state.tree.phase not in _TREE_SETTLED:
+        # The waiter is let go, but the hunt goes on for as long as it finds anything new.
+        state = state._replace(tree=state.tree._replace(phase=TreePhase.ABANDONED, search_at=now))
+    return _flush_outputs(state, out)
+
+
+# Time
+
+
+def _on_tick(state: State, event: events.Tick, out: _Out) -> State:
+    now = event.now
+    if state.phase is RunPhase.RUNNING:
+        if _due(_deadline(state), now):
+            return _time_out(state, _binding(state), now, out)
+        if state.idle and _due(state.idle.check_at, now):
+            out.append(Effect(Action.SAMPLE))
+            return state._replace(idle=state.idle._replace(check_at=None))
+    elif _due(_phase_ends(state), now):
+        if state.phase is RunPhase.DRAINING:
+            return _end_drain(state, now, out)
+        if state.phase is RunPhase.STOPPING:
+            return _start_killing(state, now, out)
+        if state.phase is RunPhase.KILLING:
+            return _give_up(state, now, out)
+    return state
+
+
+def _on_sampled(state: State, event: events.Sampled, out: _Out) -> State:
+    if state.phase is not RunPhase.RUNNING or state.idle is None:
+        return state
+    watch = judge(state.idle, event.now, event.active_at, event.work)
+    if watch is None:
+        return _time_out(state, Limit(Clock.IDLE, state.idle.window, event.now), event.now, out)
+    return state._replace(idle=watch)
+
+
+def _on_budget_moved(state: State, event: events.BudgetMoved, out: _Out) -> State:
+    return state if state.phase is RunPhase.FINISHED else state._replace(budget=event.limit)
+
+
+def _binding(state: State) -> Limit | None:
+    return earliest(state.timeout, state.budget)
+
+
+def _deadline(state: State) -> int | None:
+    limit = _binding(state)
+    return limit.expires_at if limit else None
+
+
+def _phase_ends(state: State) -> int | None:
+    if state.phase is RunPhase.DRAINING:
+        return _soonest(state.phase_ends, _deadline(state))
+    return state.phase_ends
+
+
+# Strays
+
+
+def _on_searched(state: State, event: events.Searched, out: _Out) -> State:
+    if not state.tree.searching:
+        return state
+    gap = min(state.tree.search_gap * 2, LONGEST_SEARCH_GAP)
+    tree = state.tree._replace(searching=False, search_at=event.now + gap, search_gap=gap)
+    if event.found is None or event.reach is not tree.reach:
+        return state._replace(tree=tree if tree.phase is not TreePhase.ABANDONED else _rest(tree))
+
+    leaders = [stage.pid for stage in state.stages]
+    strays = [sighting for sighting in event.found if sighting.pid not in leaders]
+    pids = tuple(stray.pid for stray in strays)
+    if tree.phase is TreePhase.ABANDONED:
+        fresh = [pid for pid in pids if pid not in tree.killed]
+        out.extend(Effect(Action.KILL_STRAY, pid) for pid in fresh)
+        tree = tree._replace(killed=tree.killed.union(fresh), search_at=event.now)
+        return state._replace(tree=tree if fresh else _rest(tree))
+    if not event.found and not _any_unfinished(state):
+        return state._replace(tree=_rest(tree._replace(phase=TreePhase.GONE, strays=())))
+
+    if state.phase is RunPhase.STOPPING and tree.phase is TreePhase.UNTOUCHED:
+        # Once only: whatever starts after this may be doing the clean-up that we asked for.
+        tree = tree._replace(phase=TreePhase.TERMINATING)
+        for stray in strays:
+            if stray.stage is None or not state.stages[stray.stage].terminated:
+                out.append(Effect(Action.TERMINATE_STRAY, stray.pid))
+    state = state._replace(tree=tree._replace(strays=pids))
+    return _kill_strays(state, out) if state.phase is RunPhase.KILLING else state
+
+
+def _kill_strays(state: State, out: _Out) -> State:
+    tree = state.tree
+    out.extend(Effect(Action.KILL_STRAY, pid) for pid in tree.strays if pid not in tree.killed)
+    return state._replace(tree=tree._replace(killed=tree.killed.union(tree.strays)))
+
+
+def _search_soon(tree: Tree, now: int) -> Tree:
+    """After a short wait, since most of a tree that was just signalled is about to go."""
+    if tree.phase in _TREE_SETTLED:
+        return tree
+    return tree._replace(search_at=now + FIRST_SEARCH_GAP, search_gap=FIRST_SEARCH_GAP)
+
+
+def _rest(tree: Tree) -> Tree:
+    return tree._replace(search_at=None)
+
+
+def _can_search(state: State) -> bool:
+    # A search that overlaps a spawn could miss all that the new stage starts.
+    return not state.tree.searching and not _launching(state)
+
+
+# Pipes
+
+
+def _on_output_ended(state: State, event: events.OutputEnded, out: _Out) -> State:
+    if state.outputs[event.output] not in (PipePhase.OPEN, PipePhase.CLOSING):
+        return state
+    out.append(Effect(Action.CLOSE_OUTPUT, event.output))
+    phase = PipePhase.CLOSED if event.complete else PipePhase.CUT
+    return state._replace(outputs=_put(state.outputs, event.output, phase))
+
+
+def _on_input_ended(state: State, event: events.InputEnded, out: _Out) -> State:
+    return _close_inlet(state, 0, out)
+
+
+def _flush_outputs(state: State, out: _Out) -> State:
+    for index, phase in enumerate(state.outputs):
+        if phase is PipePhase.OPEN:
+            out.append(Effect(Action.FLUSH_OUTPUT, index))
+            state = state._replace(outputs=_put(state.outputs, index, PipePhase.CLOSING))
+    return state
+
+
+def _close_inlet(state: State, index: int, out: _Out) -> State:
+    if state.inlets[index] is not PipePhase.OPEN:
+        return state
+    out.append(Effect(Action.CLOSE_INLET, index))
+    return state._replace(inlets=_put(state.inlets, index, PipePhase.CLOSED))
+
+
+def _close_inlets(state: State, out: _Out) -> State:
+    for index in range(len(state.inlets)):
+        state = _close_inlet(state, index, out)
+    return state
+
+
+# Conclusions
+
+
+def _advance(state: State, now: int, out: _Out) -> State:
+    if state.phase in (RunPhase.NEW, RunPhase.RUNNING):
+        return state
+    if state.exited_at is None and not _any_unfinished(state):
+        state = _last_stage_ended(state, now)
+    if _due(state.tree.search_at, now) and _can_search(state):
+        out.append(Effect(Action.SEARCH))
+        state = state._replace(tree=state.tree._replace(searching=True, search_at=None))
+    if state.phase is RunPhase.FINISHED or state.tree.phase not in _TREE_SETTLED:
+        return state
+    if PipePhase.OPEN not in state.outputs and PipePhase.CLOSING not in state.outputs:
+        return _finish(state, out)
+    if state.phase is RunPhase.STOPPING:
+        return _start_killing(state, now, out)  # Only a pipe is left, and grace is not for pipes.
+    return state
+
+
+def _last_stage_ended(state: State, now: int) -> State:
+    tree = state.tree
+    if state.stages[0].pid is None:
+        tree = _NO_TREE
+    elif tree.phase not in _TREE_SETTLED:
+        tree = _search_soon(tree, now)._replace(search_at=now)
+    payload = state.payload
+    if state.cause is Outcome.TIMED_OUT:
+        payload = resolve_timeout_payload(payload, state.fired, now)
+    return state._replace(exited_at=now, tree=tree, payload=payload)
+
+
+def _finish(state: State, out: _Out) -> State:
+    keep = state.policy.leftovers is Reach.NOTHING and state.tree.reach is Reach.NOTHING
+    for index, stage in enumerate(state.stages):
+        if stage.pid is not None:
+            if keep:
+                out.append(Effect(Action.DISOWN, index))
+            out.append(Effect(Action.RELEASE, index))
+    state = _close_inlets(state, out)  # Last, when no consumer is left to see its input end.
+    out.append(Effect(Action.FINISH))
+    return state._replace(phase=RunPhase.FINISHED)
+
+
+# Small words
+
+
+def _any_unfinished(state: State) -> bool:
+    return any(stage.phase in _UNFINISHED for stage in state.stages)
+
+
+def _launching(state: State) -> bool:
+    return state.stages[-1].phase is StagePhase.PENDING
+
+
+def _with_stage(state: State, index: int, stage: Stage) -> State:
+    return state._replace(stages=_put(state.stages, index, stage))
+
+
+def _put(items: tuple[_T, ...], index: int, item: _T) -> tuple[_T, ...]:
+    return (*items[:index], item, *items[index + 1 :])
+
+
+def _due(when: int | None, now: int) -> bool:
+    return when is not None and now >= when
+
+
+def _after(now: int, duration: int | None) -> int | None:
+    return None if duration is None else now + duration
+
+
+def _soonest(first: int | None, second: int | None) -> int | None:
+    if first is None:
+        return second
+    return first if second is None else min(first, second)
+
+
+_HANDLERS: dict[type, Callable[[State, Any, _Out], State]] = {
+    events.Begun: _on_begun,
+    events.Spawned: _on_spawned,
+    events.SpawnFailed: _on_spawn_failed,
+    events.Exited: _on_exited,
+    events.OutputEnded: _on_output_ended,
+    events.InputEnded: _on_input_ended,
+    events.Tick: _on_tick,
+    events.Cancelled: _on_cancelled,
+    events.Stopped: _on_stopped,
+    events.Aborted: _on_aborted,
+    events.WaiterLeft: _on_waiter_left,
+    events.BudgetMoved: _on_budget_moved,
+    events.Sampled: _on_sampled,
+    events.Searched: _on_searched,
+}

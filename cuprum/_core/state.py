@@ -1,0 +1,144 @@
+"""The frozen state of one run. Every enum of phases lists them in the order they are passed."""
+
+from enum import Enum, auto
+from typing import NamedTuple
+
+from cuprum._core.idle import IdleWatch
+from cuprum._core.timeouts import Limit, TimeoutPayload
+
+
+class Outcome(Enum):
+    """How a run ended. Every run has exactly one outcome: its first cause."""
+
+    SUCCEEDED = "succeeded"
+    FAILED = "failed"
+    TIMED_OUT = "timed_out"
+    OUTPUT_LIMIT = "output_limit"
+    CANCELLED = "cancelled"
+    STOPPED = "stopped"
+    SPAWN_FAILED = "spawn_failed"
+    SKIPPED = "skipped"
+
+
+class RunPhase(Enum):
+    NEW = auto()
+    RUNNING = auto()
+    DRAINING = auto()
+    STOPPING = auto()
+    KILLING = auto()
+    FINISHED = auto()
+
+
+class StagePhase(Enum):
+    PENDING = auto()
+    RUNNING = auto()
+    TERMINATING = auto()
+    KILLING = auto()
+    EXITED = auto()
+    ABANDONED = auto()
+    NOT_STARTED = auto()
+
+
+class PipePhase(Enum):
+    UNOPENED = auto()
+    OPEN = auto()
+    CLOSING = auto()
+    CLOSED = auto()
+    CUT = auto()
+
+
+class TreePhase(Enum):
+    UNTOUCHED = auto()
+    TERMINATING = auto()
+    GONE = auto()
+    ABANDONED = auto()
+
+
+class Reach(Enum):
+    """Which descendants have to go. The values are those of the ``leftovers`` option."""
+
+    NOTHING = "keep"
+    GROUPS = "group"
+    EVERYTHING = "all"
+
+
+class Policy(NamedTuple):
+    """What is fixed for the life of a run."""
+
+    ok_codes: tuple[tuple[int, ...], ...]
+    """One entry per stage."""
+    outputs: int
+    """How many pipes we read."""
+    fed: bool
+    """Whether we write to the first stage."""
+    fail_fast: bool
+    grace: int | None
+    drain: int | None
+    stop_signal: int
+    leftovers: Reach
+
+
+class Stage(NamedTuple):
+    phase: StagePhase = StagePhase.PENDING
+    pid: int | None = None
+    returncode: int | None = None
+    terminated: bool = False
+    killed: bool = False
+
+
+class Tree(NamedTuple):
+    """The strays: processes of the run other than its stages, known only by searching."""
+
+    phase: TreePhase = TreePhase.UNTOUCHED
+    reach: Reach = Reach.NOTHING
+    search_at: int | None = None
+    search_gap: int = 0
+    searching: bool = False
+    strays: tuple[int, ...] = ()
+    """The pids that the latest search found."""
+    killed: frozenset[int] = frozenset()
+
+
+class State(NamedTuple):
+    policy: Policy
+    phase: RunPhase
+    stages: tuple[Stage, ...]
+    outputs: tuple[PipePhase, ...]
+    inlets: tuple[PipePhase, ...]
+    """Per stage, our write end of the pipe that it reads. While we hold it, input cannot end."""
+    signal: int
+    """What a termination sends."""
+    timeout: Limit | None
+    budget: Limit | None
+    idle: IdleWatch | None
+    tree: Tree = Tree()
+    phase_ends: int | None = None
+    cause: Outcome | None = None
+    failed_stage: int | None = None
+    fired: Limit | None = None
+    payload: TimeoutPayload | None = None
+    exited_at: int | None = None
+    overran: bool = False
+    cancelled: bool = False
+    waiter_left: bool = False
+
+
+def initial(
+    policy: Policy,
+    timeout: Limit | None = None,
+    budget: Limit | None = None,
+    idle: IdleWatch | None = None,
+) -> State:
+    count = len(policy.ok_codes)
+    unopened = (PipePhase.UNOPENED,)
+    return State(
+        policy,
+        RunPhase.NEW,
+        (Stage(),) * count,
+        unopened * policy.outputs,
+        unopened * count,
+        policy.stop_signal,
+        timeout,
+        budget,
+        idle,
+    )

@@ -1,0 +1,45 @@
+"""Time limits, and what is reported when one fires."""
+
+from enum import Enum
+from typing import NamedTuple
+
+
+class Clock(Enum):
+    TIMEOUT = "timeout"
+    IDLE = "idle"
+    BUDGET = "budget"
+
+
+class Limit(NamedTuple):
+    clock: Clock
+    length: int
+    expires_at: int
+
+
+class TimeoutPayload(NamedTuple):
+    limit: Limit
+    exited_at: int
+    stdout: str
+    stderr: str
+
+
+def earliest(first: Limit | None, second: Limit | None) -> Limit | None:
+    """The limit that binds. A tie goes to ``first``."""
+    if first is None or (second is not None and second.expires_at < first.expires_at):
+        return second
+    return first
+
+
+def resolve_timeout_payload(
+    captured: TimeoutPayload | None,
+    configured: Limit | None,
+    fallback_time: int,
+    stdout: str = "",
+    stderr: str = "",
+) -> TimeoutPayload:
+    """What a timed-out run reports: the payload already captured, else a new one."""
+    if captured is not None:
+        return captured
+    if configured is None:
+        raise RuntimeError("a run timed out although no limit was configured")
+    return TimeoutPayload(configured, fallback_time, stdout, stderr)

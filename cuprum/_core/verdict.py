@@ -1,0 +1,39 @@
+"""What is recorded of a finished run."""
+
+from typing import NamedTuple
+
+from cuprum._core.state import Outcome, PipePhase, StagePhase, State
+
+
+class Verdict(NamedTuple):
+    outcome: Outcome
+    returncode: int | None
+    late: bool
+    cut: bool
+    """Whether a pipe was closed before its end."""
+    survivors: tuple[int, ...]
+
+
+def verdict(state: State, spoiled: Outcome | None, abandoned: bool) -> Verdict:
+    """Judge a finished run, given what became of it on the caller's side.
+
+    That side can lag behind the processes. ``spoiled`` is the cause that it found there, such as a
+    sink that could not be written, and ``abandoned`` says that the caller stopped waiting.
+    """
+    outcome = state.cause or spoiled or Outcome.SUCCEEDED
+    blamed = -1 if state.failed_stage is None else state.failed_stage
+    by_itself = outcome in (Outcome.SUCCEEDED, Outcome.FAILED) and not any(
+        stage.terminated for stage in state.stages
+    )
+    unreaped = [
+        stage.pid
+        for stage in state.stages
+        if stage.phase is StagePhase.ABANDONED and stage.pid is not None
+    ]
+    return Verdict(
+        outcome,
+        state.stages[blamed].returncode,
+        state.overran or (by_itself and (state.waiter_left or abandoned)),
+        PipePhase.CUT in state.outputs,
+        (*unreaped, *state.tree.strays),
+    )

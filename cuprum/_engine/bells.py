@@ -1,0 +1,89 @@
+"""How the engine wakes a waiting caller. Ringing never blocks, and is safe from any thread."""
+
+import sys
+import threading
+from collections.abc import Callable
+from contextlib import suppress
+from typing import TYPE_CHECKING
+
+if TYPE_CHECKING:
+    import anyio
+
+# On Windows, Ctrl-C does not interrupt a wait for a lock.
+_LONGEST_WAIT = 0.1 if sys.platform == "win32" else 86400.0
+
+
+class Bell:
+    def __init__(self) -> None:
+        self._silence = threading.Lock()
+        self._silence.acquire()
+
+    def ring(self) -> None:
+        if self._silence.locked():
+            with suppress(RuntimeError):  # Another thread rang first.
+                self._silence.release()
+
+    def wait(self, seconds: float | None) -> bool:
+        """Whether it rang. It may return early."""
+        seconds = _LONGEST_WAIT if seconds is None else min(max(seconds, 0), _LONGEST_WAIT)
+        return self._silence.acquire(True, seconds)
+
+
+class AsyncBell:
+    def __init__(self) -> None:
+        self.rung = False
+        self._call_soon = event_loop_caller()
+        self._event: anyio.Event | None = None
+
+    def ring(self) -> None:
+        if not self.rung:
+            self.rung = True
+            self._call_soon(self._wake)
+
+    def _wake(self) -> None:
+        if self._event is not None:
+            self._event.set()
+
+    async def wait(self, seconds: float | None) -> None:
+        import anyio
+
+        if self.rung or (seconds is not None and seconds <= 0):
+            await anyio.lowlevel.checkpoint()
+        else:
+            self._event = anyio.Event()
+            if seconds is None:
+                await self._event.wait()
+            else:
+                with anyio.move_on_after(seconds):
+                    await self._event.wait()
+        self.rung = False
+
+
+def event_loop_caller() -> Callable[[Callable[[], None]], None]:
+    """A way to schedule a call on the present event loop from any thread.
+
+    anyio's own waits for the call to be made, which the supervisor must never do.
+    """
+    schedule: Callable[[Callable[[], None]], object]
+    if in_trio():
+        schedule = sys.modules["trio"].lowlevel.current_trio_token().run_sync_soon
+    else:
+        import asyncio
+
+        schedule = asyncio.get_running_loop().call_soon_threadsafe
+
+    def call_soon(callback: Callable[[], None]) -> None:
+        with suppress(RuntimeError):  # The loop has closed, so nobody is waiting.
+            schedule(callback)
+
+    return call_soon
+
+
+def in_trio() -> bool:
+    if "trio" not in sys.modules:
+        return False
+    try:
+        sys.modules["trio"].lowlevel.current_task()
+    except (RuntimeError, AttributeError):  # The latter while another thread is importing it.
+        return False
+    return True

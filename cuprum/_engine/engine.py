@@ -1,0 +1,24 @@
+"""What the front ends need of whoever turns the loop: the supervisor, or a simulated world."""
+
+from typing import Protocol
+
+from cuprum._engine.bells import AsyncBell, Bell
+from cuprum._engine.loop import Loop
+from cuprum._engine.system import Callback
+
+
+class Engine(Protocol):
+    loop: Loop
+    threaded: bool
+    """Whether runs go on while nobody waits. If not, the front ends start no threads either."""
+    orphaned: bool
+    """True in a forked child, whose copy of the engine must not touch the parent's runs."""
+
+    def now(self) -> int: ...
+
+    def post(self, message: Callback) -> None: ...
+
+    def wait(self, bell: Bell, until: int | None) -> None:
+        """Until the bell rings or the time comes. It may return early."""
+
+    async def wait_async(self, bell: AsyncBell, until: int | None) -> None: ...

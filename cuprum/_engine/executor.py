@@ -1,0 +1,360 @@
+"""Runs one run: turns what the system reports into events, and effects into system calls."""
+
+import time
+from collections import deque
+from collections.abc import Callable
+from contextlib import suppress
+from functools import partial
+from typing import ClassVar
+
+from cuprum._core import events
+from cuprum._core.effects import Action
+from cuprum._core.idle import Work
+from cuprum._core.reducer import next_tick, step
+from cuprum._core.state import Outcome, Reach, State
+from cuprum._engine.job import Happening, Job, Notice
+from cuprum._engine.launch import Launch, NoSpawn, Spawn
+from cuprum._engine.loop import Loop
+from cuprum._engine.plan import Plan
+from cuprum._engine.reading import Readers
+from cuprum._engine.system import Callback, Census, Child, Member, ProcessTree, Query
+from cuprum._engine.writing import Inlets
+
+SIGKILL = 9
+_ABORT_PATIENCE = 0.5
+
+
+class Executor:
+    """Its public methods, except ``abort``, are for the caller's side; the rest is the loop's."""
+
+    def __init__(self, loop: Loop, plan: Plan, state: State) -> None:
+        self.job = Job(
+            plan, state, partial(self._post, self._review), partial(self._post, self._feed)
+        )
+        self._loop = loop
+        self._now = loop.system.now
+        self._events: deque[events.Event] = deque()
+        self._stepping = False
+        self._launch: Launch | None = None
+        self._tree: ProcessTree | None = None
+        self._children: list[Child] = []
+        self._unreaped: dict[int, Child] = {}
+        self._members: dict[int, Member] = {}
+        self._readers: Readers | None = None
+        self._inlets: Inlets | None = None
+        self._tick_at: int | None = None
+        self._timer: int | None = None
+
+    def submit(self) -> None:
+        self._post(self._begin)
+
+    def refuse(self, error: Exception) -> None:
+        """Record that the run could not even be submitted."""
+        job, now = self.job, self._now()
+        for event in (events.Begun(now), events.SpawnFailed(now, 0)):
+            job.state, _ = step(job.state, event)
+        job.spawn_error = error
+        self._finish(0)
+
+    def request(self, make_event: Callable[[int], events.Event] | None = None) -> None:
+        """Tell the run something; with no event, only that its budget has moved."""
+        self._post(partial(self._update_then, make_event))
+
+    def send_signal(self, signal: int) -> None:
+        self._post(partial(self._send_signal, signal))
+
+    def _post(self, message: Callback) -> None:
+        if not self.job.done:
+            self._loop.host.post(message)
+
+    # Stepping
+
+    def _emit(self, event: events.Event) -> None:
+        self._events.append(event)
+        if self._stepping or self.job.crashed:
+            return
+        self._stepping = True
+        job = self.job
+        while self._events:
+            phase = job.state.phase
+            job.state, effects = step(job.state, self._events.popleft())
+            for action, target in effects:
+                try:
+                    self._ACTIONS[action](self, target)
+                except Exception as error:
+                    self._fail(error)
+            if job.state.phase is not phase:
+                self._review()
+        self._stepping = False
+        self._arm_timer()
+        if job.done and self._is_settled():
+            self._loop.tenants.discard(self)
+
+    def _fail(self, error: Exception) -> None:
+        self.job.fault = self.job.fault or error
+        self._emit(events.Aborted(self._now(), Outcome.FAILED))
+
+    def _attempt(self, call: Callback) -> None:
+        try:
+            call()
+        except Exception as error:
+            self._fail(error)
+
+    def _is_settled(self) -> bool:
+        return not (self._launch or self._unreaped or self.job.state.tree.searching)
+
+    def _arm_timer(self) -> None:
+        when = next_tick(self.job.state)
+        if when != self._tick_at:
+            if self._timer is not None:
+                self._loop.cancel(self._timer)
+            self._tick_at = when
+            self._timer = None if when is None else self._loop.call_at(when, self._tick)
+
+    # Events
+
+    def _begin(self) -> None:
+        if not self.job.done:
+            self._loop.tenants.add(self)
+            self._update_then(events.Begun)
+
+    def _tick(self) -> None:
+        self._tick_at = self._timer = None
+        self._update_then(events.Tick)
+
+    def _update_then(self, make_event: Callable[[int], events.Event] | None) -> None:
+        """The reducer hears of pauses and exits before any timer or request."""
+        if self.job.plan.budget and (limit := self.job.plan.budget()) != self.job.state.budget:
+            self._emit(events.BudgetMoved(self._now(), limit))
+        for index in tuple(self._unreaped):
+            self._reap(index)
+        if make_event is not None:
+            self._emit(make_event(self._now()))
+
+    def _report(self, report: Spawn | NoSpawn) -> None:
+        self._loop.host.post(partial(self._launched, report))
+
+    def _launched(self, report: Spawn | NoSpawn) -> None:
+        job = self.job
+        if isinstance(report, NoSpawn):
+            self._launch = None
+            job.spawn_error = report.error
+            self._emit(events.SpawnFailed(self._now(), report.stage))
+            return
+        index, child = report.stage, report.child
+        if index + 1 == len(job.plan.stages):
+            self._launch = None
+        self._children.append(child)
+        self._unreaped[index] = child
+        if index == 0:
+            self._take_over(report)
+        if job.crashed:
+            self._end_by_force()
+            return
+        job.active_at = now = self._now()
+        self._notify(Happening.STARTED, index, child.pid)
+        self._emit(events.Spawned(now, index, child.pid))
+        if index in self._unreaped:
+            self._attempt(partial(child.watch, partial(self._reap, index)))
+        if index == 0 and self._readers is not None:
+            self._attempt(self._readers.start)
+            self._feed()
+        if job.plan.live or job.feed is not None:
+            job.ring()
+
+    def _take_over(self, spawn: Spawn) -> None:
+        job, wiring = self.job, spawn.wiring
+        self._tree = spawn.tree
+        self._readers = Readers(self._loop, job, wiring.outputs, self._emit, self._fail)
+        if wiring.inlets:
+            self._inlets = Inlets(self._loop.system, job, wiring.inlets, self._emit, self._fail)
+        if job.done:
+            spawn.tree.close()
+            for file in wiring.files.values():
+                file.close()
+        else:
+            job.files = wiring.files
+
+    def _reap(self, index: int) -> None:
+        if (child := self._unreaped.get(index)) is None:
+            return
+        try:
+            exit = child.reap()
+        except Exception as error:
+            self._fail(error)
+            return
+        if exit is not None:
+            del self._unreaped[index]
+            self._notify(Happening.EXITED, index, child.pid, exit.returncode)
+            self._emit(events.Exited(self._now(), index, *exit))
+
+    def _searched(self, reach: Reach, finding: Census | Exception) -> None:
+        found = None
+        if isinstance(finding, Census):
+            self._members = {member.pid: member for member in finding.members}
+            found = tuple(events.Sighting(m.pid, m.stage) for m in finding.members)
+        else:
+            self.job.fault = self.job.fault or finding
+        self._update_then(lambda now: events.Searched(now, reach, found))
+
+    def _sampled(self, finding: Census | Exception) -> None:
+        if not isinstance(finding, Census):
+            self._fail(finding)
+            return
+        readers = self._readers
+        active_at = self._now() if readers and readers.held else self.job.active_at
+        # What we read ourselves is output, which ``active_at`` dates more exactly.
+        work = Work(finding.work.cpu, finding.work.written - (readers.bytes_read if readers else 0))
+        self._update_then(lambda now: events.Sampled(now, active_at, work))
+
+    def _review(self) -> None:
+        if self._readers is not None and not self.job.done:
+            self._attempt(self._readers.review)
+
+    def _feed(self) -> None:
+        if self._inlets is not None:
+            self._inlets.feed()
+
+    def _send_signal(self, signal: int) -> None:
+        self._update_then(None)
+        for index, child in tuple(self._unreaped.items()):
+            self._attempt(partial(child.send, signal))
+            self._notify(Happening.SIGNALLED, index, child.pid, signal)
+
+    def _notify(
+        self, what: Happening, stage: int | None, pid: int, value: int | None = None
+    ) -> None:
+        if self.job.plan.observed and not self.job.done:
+            self.job.notices.append(Notice(what, self._now(), stage, pid, value))
+            self.job.ring()
+
+    # Effects
+
+    def _start_launch(self, _: int) -> None:
+        job = self.job
+        self._launch = Launch(self._loop.system, job.plan, job.state.policy.fail_fast, self._report)
+        self._loop.host.run_launch(self._launch.run)
+
+    def _withdraw(self, _: int) -> None:
+        if self._launch is not None:
+            self._launch.withdraw()
+
+    def _terminate(self, index: int) -> None:
+        # The stage may have been reaped while this effect's event waited its turn.
+        if child := self._unreaped.get(index):
+            child.terminate(self.job.state.signal)
+            if self.job.state.signal:
+                self._notify(Happening.SIGNALLED, index, child.pid, self.job.state.signal)
+
+    def _kill(self, index: int) -> None:
+        if child := self._unreaped.get(index):
+            child.kill()
+            self._notify(Happening.SIGNALLED, index, child.pid, SIGKILL)
+
+    def _terminate_stray(self, pid: int) -> None:
+        self._members[pid].terminate(self.job.state.signal)
+        if self.job.state.signal:
+            self._notify(Happening.SIGNALLED, None, pid, self.job.state.signal)
+
+    def _kill_stray(self, pid: int) -> None:
+        if member := self._members.get(pid):
+            member.kill()
+            self._notify(Happening.SIGNALLED, None, pid, SIGKILL)
+
+    def _search(self, _: int) -> None:
+        assert self._tree is not None
+        reach = self.job.state.tree.reach
+        self._loop.search(Query(self._tree, reach), partial(self._searched, reach))
+
+    def _sample(self, _: int) -> None:
+        idle = self.job.state.idle
+        if self._tree is not None and idle is not None and idle.counts_work:
+            self._loop.search(Query(self._tree, Reach.EVERYTHING, True), self._sampled)
+        else:
+            self._sampled(Census(()))
+
+    def _flush_output(self, index: int) -> None:
+        assert self._readers is not None
+        self._readers.flush(index)
+
+    def _close_output(self, index: int) -> None:
+        assert self._readers is not None
+        self._readers.close(index)
+
+    def _close_inlet(self, index: int) -> None:
+        assert self._inlets is not None
+        self._inlets.close(index)
+
+    def _disown(self, index: int) -> None:
+        self._children[index].disown()
+
+    def _release(self, index: int) -> None:
+        self._children[index].release()
+
+    def _finish(self, _: int) -> None:
+        job = self.job
+        try:
+            if self._readers is not None:
+                self._readers.cancel_timers()
+            if self._tree is not None:
+                self._tree.close()
+        finally:
+            job.finished_at = self._now()
+            job.done = True
+            job.ring()
+
+    _ACTIONS: ClassVar[dict[Action, Callable[["Executor", int], None]]] = {
+        Action.LAUNCH: _start_launch,
+        Action.WITHDRAW: _withdraw,
+        Action.TERMINATE: _terminate,
+        Action.KILL: _kill,
+        Action.TERMINATE_STRAY: _terminate_stray,
+        Action.KILL_STRAY: _kill_stray,
+        Action.SEARCH: _search,
+        Action.SAMPLE: _sample,
+        Action.FLUSH_OUTPUT: _flush_output,
+        Action.CLOSE_OUTPUT: _close_output,
+        Action.CLOSE_INLET: _close_inlet,
+        Action.DISOWN: _disown,
+        Action.RELEASE: _release,
+        Action.FINISH: _finish,
+    }
+
+    # The engine itself has failed
+
+    def abort(self, error: BaseException) -> None:
+        job = self.job
+        job.crashed = not job.done
+        job.fault = error
+        try:
+            self._withdraw(0)
+            self._end_by_force()
+        finally:
+            if job.crashed:
+                self._finish(0)
+
+    def _end_by_force(self) -> None:
+        """Without the reducer, the timers or the workers, since any of them may be at fault."""
+        chores: list[Callback] = [child.kill for child in self._unreaped.values()]
+        chores += [self._kill_all_strays, self._wait_for_children]
+        chores += [child.release for child in self._children]
+        for ends in (self._readers, self._inlets):
+            if ends is not None:
+                chores += [partial(ends.close, index) for index in ends.open_indices()]
+        for chore in chores:
+            with suppress(Exception):
+                chore()
+
+    def _kill_all_strays(self) -> None:
+        if self._tree is not None:
+            for member in self._loop.system.search([Query(self._tree, Reach.EVERYTHING)])[
+                0
+            ].members:
+                member.kill()
+
+    def _wait_for_children(self) -> None:
+        deadline = time.monotonic() + _ABORT_PATIENCE
+        for index, child in tuple(self._unreaped.items()):
+            while child.reap() is None and time.monotonic() < deadline:
+                time.sleep(0.001)
+            del self._unreaped[index]

@@ -1,0 +1,61 @@
+"""What the supervisor and the caller's side share of one run."""
+
+from collections import deque
+from enum import Enum, auto
+from typing import NamedTuple
+
+from cuprum._core.state import State
+from cuprum._engine.capture import Capture
+from cuprum._engine.files import OutputFile
+from cuprum._engine.plan import Plan, is_ours
+from cuprum._engine.queues import ChunkQueue, Feed
+from cuprum._engine.system import Callback
+
+
+class Happening(Enum):
+    STARTED = auto()
+    SIGNALLED = auto()
+    EXITED = auto()
+
+
+class Notice(NamedTuple):
+    what: Happening
+    at: int
+    stage: int | None
+    pid: int
+    value: int | None = None
+    """The signal, or the return code."""
+
+
+class Job:
+    """The supervisor writes here and rings. It no longer writes once ``done`` is set."""
+
+    def __init__(self, plan: Plan, state: State, review: Callback, resume_feed: Callback) -> None:
+        self.plan = plan
+        self.state = state
+        self.sources = plan.sources()
+        self.captures = [Capture(*plan.keep or (None,)) for _ in self.sources]
+        self.notices: deque[Notice] = deque()
+        self.files: dict[str, OutputFile] = {}
+        self.listeners: list[Callback] = []
+        self.feed = Feed(resume_feed) if plan.fed else None
+        outputs = (plan.stdout, plan.stderr)
+        delivered = plan.stdout.delivered or plan.stderr.delivered
+        self.deliveries = ChunkQueue(review) if delivered else None
+        self.backlogs = [
+            ChunkQueue(review) if plan.live and is_ours(output.route) else None
+            for output in outputs
+        ]
+        self.active_at = 0
+        """The latest output or heartbeat."""
+        self.spawn_error: BaseException | None = None
+        self.fault: BaseException | None = None
+        """The first error on our own side."""
+        self.crashed = False
+        """The engine itself failed, so ``state`` stops short of FINISHED."""
+        self.finished_at = 0
+        self.done = False
+
+    def ring(self) -> None:
+        for listener in tuple(self.listeners):
+            listener()

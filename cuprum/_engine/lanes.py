@@ -1,0 +1,73 @@
+"""Worker threads for the calls that may block: spawning and searching."""
+
+import threading
+import time
+from collections import deque
+from queue import SimpleQueue
+
+from cuprum._engine.system import Callback
+
+
+class Lane:
+    """A queue of chores, served by one thread. Only the supervisor's thread drives it."""
+
+    def __init__(self, name: str) -> None:
+        self._name = name
+        self._chores: deque[Callback] = deque()
+        self._bell: SimpleQueue[bool] | None = None
+        self._threads: list[threading.Thread] = []
+        self.begun = 0
+
+    @property
+    def waiting(self) -> int:
+        return len(self._chores)
+
+    def submit(self, chore: Callback) -> None:
+        if self._bell is None:
+            bell: SimpleQueue[bool] = SimpleQueue()
+            self._start(bell)
+            self._bell = bell
+        self._chores.append(chore)
+        self._bell.put(True)
+
+    def relieve(self) -> None:
+        """Leave the thread to the chore that it is stuck in, and let a new one do the rest."""
+        bell: SimpleQueue[bool] = SimpleQueue()
+        self._start(bell)
+        self.dismiss()
+        self._bell = bell
+        bell.put(True)
+
+    def dismiss(self) -> None:
+        """The thread ends after its present chore. The others stay queued."""
+        bell, self._bell = self._bell, None
+        if bell is not None:
+            bell.put(False)
+
+    def join(self, seconds: float) -> bool:
+        deadline = time.monotonic() + seconds
+        for thread in self._threads:
+            thread.join(max(deadline - time.monotonic(), 0))
+        return not any(thread.is_alive() for thread in self._threads)
+
+    def owns_current_thread(self) -> bool:
+        return threading.current_thread() in self._threads
+
+    def _start(self, bell: SimpleQueue[bool]) -> None:
+        thread = threading.Thread(target=self._serve, args=(bell,), name=self._name, daemon=True)
+        thread.start()
+        self._threads = [*(other for other in self._threads if other.is_alive()), thread]
+
+    def _serve(self, bell: SimpleQueue[bool]) -> None:
+        while bell.get():
+            while self._bell is bell and self._do_one():
+                pass
+
+    def _do_one(self) -> bool:
+        try:
+            chore = self._chores.popleft()
+        except IndexError:
+            return False
+        self.begun += 1
+        chore()
+        return True

@@ -1,0 +1,20 @@
+"""Checks a working directory, whose absence the system would blame on the program."""
+
+import errno
+import os
+
+from cuprum._engine.system import CannotStart, Obstacle
+
+
+def check_cwd(cwd: str | None) -> None:
+    if cwd is None:
+        return
+    if not os.path.exists(cwd):
+        problem, code = "does not exist", errno.ENOENT
+    elif not os.path.isdir(cwd):
+        problem, code = "is not a directory", errno.ENOTDIR
+    elif not os.access(cwd, os.X_OK):
+        problem, code = "may not be entered", errno.EACCES
+    else:
+        return
+    raise CannotStart(Obstacle.OTHER, f"the working directory {cwd!r} {problem}", code, cwd)

@@ -1,0 +1,101 @@
+"""The processes of one run: spawning its stages, and what is known of their descendants."""
+
+import errno
+import fcntl
+import subprocess
+import time
+from contextlib import suppress
+from functools import partial
+from typing import TYPE_CHECKING
+
+from cuprum._engine.plan import Plan, StagePlan
+from cuprum._engine.system import Callback, CannotStart, Obstacle, Stdio
+from cuprum._system.posix import ancestry
+from cuprum._system.posix.child import PosixChild
+from cuprum._system.posix.descriptors import Descriptors
+from cuprum._system.posix.exits import ExitWatch
+from cuprum._system.posix.lifeline import Lifeline
+from cuprum._system.posix.programs import foresee
+
+if TYPE_CHECKING:
+    import psutil
+
+
+class PosixTree:
+    def __init__(self, plan: Plan, descriptors: Descriptors, exits: ExitWatch) -> None:
+        self.mark = plan.run_id
+        self.children: list[PosixChild] = []
+        self.known: dict[int, psutil.Process] = {}
+        """Descendants seen so far, which stay ours whatever they do next."""
+        self._descriptors = descriptors
+        self._exits = exits
+        self._began = time.monotonic(), time.time()
+        self._modes = None
+        self.on_terminal = plan.terminal
+        if plan.terminal:
+            from cuprum._system.posix.terminal import SavedModes
+
+            self._modes = SavedModes(descriptors)
+
+    def age(self) -> float:
+        """By the more generous clock: one stops during a suspend, the other can be set back."""
+        return max(time.monotonic() - self._began[0], time.time() - self._began[1])
+
+    def spawn(self, stage: StagePlan, program: str, stdio: Stdio) -> PosixChild:
+        lifeline = Lifeline(self._descriptors)
+        try:
+            pid = self._start(stage, program, stdio)
+        except BaseException:
+            lifeline.cut()
+            raise
+        lifeline.arm(pid if self.on_terminal else -pid)
+        child = PosixChild(pid, not self.on_terminal, self._exits, lifeline, self._note_strays)
+        self.children.append(child)
+        return child
+
+    def _start(self, stage: StagePlan, program: str, stdio: Stdio) -> int:
+        stdin, stdout, stderr = (subprocess.DEVNULL if end is None else end for end in stdio[:3])
+        try:
+            process = subprocess.Popen(
+                stage.argv,
+                executable=program,
+                stdin=stdin,
+                stdout=stdout,
+                stderr=stderr,
+                cwd=stage.cwd,
+                env=stage.env,
+                start_new_session=not self.on_terminal,
+                preexec_fn=_terminal_taker(stdio.controlling_terminal),
+            )
+        except OSError as error:
+            if error.errno not in (errno.ENOENT, errno.ENOEXEC, errno.EACCES, errno.E2BIG):
+                raise
+            foresee(stage, program)
+            reason = f"{program!r} cannot be executed: {error.strerror}"
+            obstacle = (
+                Obstacle.NOT_FOUND if error.errno == errno.ENOENT else Obstacle.NOT_EXECUTABLE
+            )
+            raise CannotStart(obstacle, reason, error.errno, program) from None
+        process.returncode = 0  # We reap it ourselves, and Popen's finalizer must not.
+        return process.pid
+
+    def _note_strays(self, child: PosixChild) -> None:
+        """Our signal may orphan a descendant that has no mark and that it does not reach."""
+        for pid in ancestry.descendants_outside(child.pid):
+            import psutil
+
+            with suppress(psutil.Error):
+                self.known[pid] = psutil.Process(pid)
+
+    def close(self) -> None:
+        if self._modes is not None:
+            self._modes.restore()
+
+
+def _terminal_taker(terminal: int | None) -> Callback | None:
+    """This costs a full fork in place of vfork, so only a pseudo-terminal pays it."""
+    if terminal is None:
+        return None
+    import termios
+
+    return partial(fcntl.ioctl, terminal, termios.TIOCSCTTY, 0)

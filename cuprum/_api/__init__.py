@@ -1,0 +1,1 @@
+"""The caller's side: checks arguments, submits runs, waits, delivers output and raises."""

@@ -1,0 +1,268 @@
+"""The caller's side of one run: all that runs user code, from submission to the result."""
+
+import os
+import sys
+import threading
+from collections.abc import Callable
+from contextlib import suppress
+from functools import partial
+
+from cuprum._api.budgets import Budget
+from cuprum._api.commands import Command
+from cuprum._api.delivery import Delivery, Progress
+from cuprum._api.driving import Interrupted, Steps, guarded, signal_for
+from cuprum._api.engines import current_engine
+from cuprum._api.feeding import Feeder
+from cuprum._api.messages import Narrator
+from cuprum._api.options import Settings
+from cuprum._api.planning import first_state, make_plan, secrets_of
+from cuprum._api.recording import record
+from cuprum._api.reporting import Reporter, wants_notices
+from cuprum._api.results import Result
+from cuprum._api.routing import Routes
+from cuprum._api.scopes import current_scope
+from cuprum._core import events
+from cuprum._core.state import Outcome
+from cuprum._core.verdict import verdict
+from cuprum._engine.executor import Executor
+
+RETRY = 2_000_000
+
+
+class Attendant:
+    def __init__(
+        self,
+        commands: tuple[Command, ...],
+        settings: Settings,
+        routes: Routes,
+        budget: Budget | None,
+        *,
+        live: bool = False,
+        on_event_loop: bool = False,
+    ) -> None:
+        self.engine = current_engine()
+        self.settings = settings
+        scope = current_scope.get()
+        secrets = secrets_of(commands, settings, scope)
+        observed = wants_notices(scope.observers)
+        plan = make_plan(
+            commands, settings, routes, scope, secrets, budget, live=live, observed=observed
+        )
+        self._started_at = self.engine.now()
+        state = first_state(commands, settings, plan, self._started_at)
+        self.executor = Executor(self.engine.loop, plan, state)
+        self.job = job = self.executor.job
+        self.narrator = Narrator(job, settings, secrets)
+        self.result: Result | None = None
+        self.user_error: BaseException | None = None
+        """What the caller's own iterable, sink or callback raised."""
+        self._budget = budget
+        self._reporter = Reporter(job, scope.observers)
+        self._commits_in_thread = on_event_loop and self.engine.threaded
+        self._commit: threading.Thread | None = None
+        self._committed = False
+        self._spoiled: Outcome | None = None
+        self._reporting: Result | None = None
+        self._interruptions = 0
+        self._lock = threading.RLock()
+        self._in_user_code = False
+        self.delivery = None
+        if job.deliveries is not None:
+            self.delivery = Delivery(job, job.deliveries, settings, routes.writers)
+        self.feeder = None
+        if job.feed is not None and not (settings.input is None and settings.stdin is not None):
+            if settings.input is None or isinstance(settings.input, bytes):
+                job.feed.put(settings.input or b"")
+                job.feed.end()
+            else:
+                self.feeder = Feeder(job, job.feed, settings, self._fail)
+
+    def submit(self) -> None:
+        if self._budget is not None:
+            self._budget._followers().add(self.executor.request)
+        try:
+            self.executor.submit()
+        except (OSError, RuntimeError) as error:  # No descriptor or thread for the supervisor.
+            self.executor.refuse(error)
+
+    # Waiting
+
+    def run(self) -> Steps[None]:
+        """Submit the run and see it through."""
+
+        def work() -> Steps[None]:
+            self.submit()
+            yield from self.conclusion()
+
+        return guarded(work(), self.interrupt, self.conclusion)
+
+    def conclusion(self) -> Steps[None]:
+        while True:
+            again = self.pump()
+            if self.result is not None:
+                return
+            yield again
+
+    def until(self, condition: Callable[[], object], deadline: int | None = None) -> Steps[bool]:
+        """Whether the condition came about before the run's result and the deadline."""
+        while True:
+            again = self.pump()
+            over = self.result is not None
+            if condition():
+                return True
+            if over or (deadline is not None and self.engine.now() >= deadline):
+                return False
+            yield min((t for t in (again, deadline) if t is not None), default=None)
+
+    def error(self) -> BaseException | None:
+        """What the finished run should raise."""
+        assert self.result is not None
+        if self.user_error is not None:
+            return self.user_error
+        if self.job.crashed:
+            return self.job.fault
+        unchecked = self.result.outcome is Outcome.FAILED and not self.settings.check
+        if unchecked and self.result.failed_stage is not None:
+            return None
+        return self.narrator.error_for(self.result)
+
+    def checked_result(self) -> Result:
+        assert self.result is not None
+        if not self.result.ok and (error := self.error()) is not None:
+            raise error
+        return self.result
+
+    # Ending it
+
+    def interrupt(self, interruption: BaseException) -> None:
+        if self.engine.orphaned:
+            return
+        number = signal_for(interruption)
+        typed = number is not None and not isinstance(interruption, Interrupted)
+        if typed and self.settings.terminal and _owns_the_keyboard():
+            number = 0
+        self._interruptions += 1
+        self.executor.request(partial(events.Cancelled, signal=number))
+        if self._interruptions > 1 and self.delivery is not None:
+            self.delivery.abandon()  # It may be a stuck sink that the caller is trying to escape.
+        if isinstance(interruption, GeneratorExit):
+            from cuprum._api.couriers import conclude_when_done
+
+            conclude_when_done(self)
+
+    def spoil(self, cause: Outcome) -> None:
+        self._spoiled = self._spoiled or cause
+        self.executor.request(partial(events.Aborted, cause=cause))
+
+    def _fail(self, error: Exception) -> None:
+        if self.result is None:
+            self.user_error = self.user_error or error
+            self.spoil(Outcome.FAILED)
+
+    # The work
+
+    def pump(self) -> int | None:
+        """Do what is due, and say when to come back if no bell rings."""
+        if self.result is not None:
+            return None
+        if self.engine.orphaned:
+            raise RuntimeError("this run belongs to the process that we were forked from")
+        if not self._lock.acquire(blocking=False):
+            return self.engine.now() + RETRY
+        try:
+            done = self.job.done  # Read first: nothing more is queued once it is set.
+            # A callback may wait on its own process, and must not be called from within itself.
+            again = None if self._in_user_code else self._serve()
+            if done and again is None and self.result is None:
+                self._conclude()
+            return again
+        finally:
+            self._lock.release()
+
+    def _serve(self) -> int | None:
+        try:
+            self._in_user_code = True
+            while self.job.notices:
+                self._reporter.notice(self.job.notices.popleft())
+            wait = self._deliver(self.delivery) if self.delivery else None
+            if self.feeder is not None and self.feeder.step():
+                wait = 0
+            return None if wait is None else self.engine.now() + wait
+        finally:
+            self._in_user_code = False
+
+    def _deliver(self, delivery: Delivery) -> int | None:
+        try:
+            progress = delivery.step()
+        except Exception as error:
+            self._fail(error)
+        else:
+            if progress is Progress.DONE:
+                return None
+            if progress is Progress.MORE:
+                return 0
+            if progress is Progress.LINE_TOO_LONG:
+                self.spoil(Outcome.OUTPUT_LIMIT)
+            elif self._interruptions and self.job.done:
+                self._spoiled = self._spoiled or Outcome.CANCELLED
+            else:
+                return RETRY
+        delivery.abandon()
+        return 0
+
+    def _conclude(self) -> None:
+        job = self.job
+        if self._reporting is not None:
+            self.result = self._reporting
+            return
+        if job.crashed:
+            self._spoiled = Outcome.FAILED
+        if job.files and not self._settle_files():
+            return
+        if self._budget is not None:
+            self._budget._followers().discard(self.executor.request)
+        judged = verdict(job.state, self._spoiled, self._interruptions > 0)
+        # Other threads see the result only after the observers; a callback of theirs, at once.
+        self._reporting = result = record(job, self.settings, judged, self._started_at)
+        try:
+            self._reporter.finished(result)
+        finally:
+            self.result = result
+            job.ring()
+
+    def _settle_files(self) -> bool:
+        """False while a thread is still committing: fsync is too slow for an event loop."""
+        files = self.job.files.values()
+        succeeded = verdict(self.job.state, self._spoiled, False).outcome is Outcome.SUCCEEDED
+        if self._commit is None and succeeded and any(file.plan.atomic for file in files):
+            if self._commits_in_thread:
+                self._commit = threading.Thread(target=self._commit_files, name="cuprum-commit")
+                self._commit.start()
+            else:
+                self._commit_files()
+        if self._commit is not None:
+            if not self._committed:
+                return False
+            self._commit.join(1)
+        for file in files:
+            file.close()
+        return True
+
+    def _commit_files(self) -> None:
+        try:
+            for file in self.job.files.values():
+                file.commit()
+        except OSError as error:
+            self._fail(error)
+        finally:
+            self._committed = True
+            self.job.ring()
+
+
+def _owns_the_keyboard() -> bool:
+    """Whether a typed Ctrl-C goes to our process group, and so has reached the child as well."""
+    if sys.platform == "win32":
+        return True
+    with suppress(OSError), open("/dev/tty", "rb", 0) as terminal:
+        return os.tcgetpgrp(terminal.fileno()) == os.getpgrp()
+    return False

@@ -1,0 +1,89 @@
+"""Combines commands, options and the context into what the engine is asked for."""
+
+import os
+from itertools import count
+
+from cuprum._api import words
+from cuprum._api.budgets import Budget
+from cuprum._api.commands import Command
+from cuprum._api.options import Settings
+from cuprum._api.routing import Routes
+from cuprum._api.scopes import Scope, laid_over
+from cuprum._api.secrets import Secret, mask, reveal
+from cuprum._core.idle import watch_from
+from cuprum._core.state import Policy, State, initial
+from cuprum._core.timeouts import Clock, Limit
+from cuprum._engine.plan import MARK_VARIABLE, Plan, StagePlan
+
+LIVE_KEEP = (64 << 10, 64 << 10)
+
+_TOKEN = os.urandom(4).hex()
+_serial = count(1)
+
+
+def secrets_of(commands: tuple[Command, ...], settings: Settings, scope: Scope) -> set[str]:
+    candidates = [value for _, value in scope.env + settings.env]
+    for command in commands:
+        candidates += command._argv
+        candidates += [value for _, value in command._env]
+    return {reveal(word) for word in candidates if isinstance(word, Secret)}
+
+
+def shown(command: Command, secrets: set[str]) -> tuple[str, ...]:
+    return tuple([mask(str(word), secrets) for word in command._argv])
+
+
+def make_plan(
+    commands: tuple[Command, ...],
+    settings: Settings,
+    routes: Routes,
+    scope: Scope,
+    secrets: set[str],
+    budget: Budget | None,
+    *,
+    live: bool,
+    observed: bool,
+) -> Plan:
+    run_id = f"{_TOKEN}-{os.getpid()}-{next(_serial)}"  # The pid, as a fork copies the rest.
+    base = dict(os.environ) if settings.inherit_env else {}
+    marks = f"{os.environ.get(MARK_VARIABLE, '')} {run_id}".lstrip()
+    stages = []
+    for command in commands:
+        env = laid_over(base.copy(), scope.env + settings.env + command._env)
+        env[MARK_VARIABLE] = marks
+        cwd = next((d for d in (command._cwd, settings.cwd, scope.cwd) if d is not None), None)
+        argv = tuple([reveal(word) for word in command._argv])
+        cwd = None if cwd is None else words.absolute(cwd)
+        stages.append(StagePlan(argv, shown(command, secrets), cwd, env, command._shell))
+    keep = None if settings.keep is None else (settings.keep.head, settings.keep.tail)
+    return Plan(
+        run_id,
+        tuple(stages),
+        routes.stdin,
+        routes.stdout,
+        routes.stderr,
+        scope.allowed,
+        settings.max_output,
+        LIVE_KEEP if live and "keep" not in vars(settings) else keep,
+        settings.terminal,
+        live,
+        observed,
+        None if budget is None else budget._limit,
+    )
+
+
+def first_state(commands: tuple[Command, ...], settings: Settings, plan: Plan, now: int) -> State:
+    policy = Policy(
+        tuple([command._ok_codes for command in commands]),
+        len(plan.sources()),
+        plan.fed,
+        settings.fail_fast,
+        settings.grace,
+        settings.drain,
+        settings.stop_signal,
+        settings.leftovers,
+    )
+    length, window = settings.timeout, settings.idle_timeout
+    timeout = None if length is None else Limit(Clock.TIMEOUT, length, now + length)
+    idle = None if window is None else watch_from(window, settings.idle_on == "work", now)
+    return initial(policy, timeout, None, idle)

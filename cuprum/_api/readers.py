@@ -1,0 +1,48 @@
+"""The iterables that ``Process.lines`` and ``Process.chunks`` return."""
+
+from collections.abc import Awaitable, Callable, Iterator
+from itertools import chain
+from typing import Generic, Self, TypeVar
+
+_T = TypeVar("_T")
+
+
+class Reader(Generic[_T]):
+    """Iterable with ``for`` and with ``async for``.
+
+    It is no generator, so leaving a loop early needs no clean-up: it simply ceases to exist, which
+    is how the backlog knows that nobody is reading.
+    """
+
+    def __init__(
+        self,
+        fetch: Callable[[], Iterator[_T] | None],
+        fetch_async: Callable[[], Awaitable[Iterator[_T] | None]],
+    ) -> None:
+        self._fetch = fetch
+        self._fetch_async = fetch_async
+        self._batch: Iterator[_T] = iter(())
+
+    def __iter__(self) -> Iterator[_T]:
+        # With chain, no Python code runs between one item of a batch and the next.
+        return chain(self._batch, chain.from_iterable(iter(self._next_batch, None)))
+
+    def _next_batch(self) -> Iterator[_T] | None:
+        return self._fetch()
+
+    def __next__(self) -> _T:
+        for item in self._batch:
+            return item
+        self._batch = self._fetch() or iter(())
+        return next(self._batch)
+
+    def __aiter__(self) -> Self:
+        return self
+
+    async def __anext__(self) -> _T:
+        for item in self._batch:
+            return item
+        self._batch = await self._fetch_async() or iter(())
+        for item in self._batch:
+            return item
+        raise StopAsyncIteration

@@ -1,0 +1,78 @@
+"""The program behind ``Script.command()``. It runs by itself, and imports nothing of ours."""
+
+import os
+import signal
+import sys
+import time
+
+LONGEST_WAIT = 60.0
+
+
+def write(descriptor: int, data: bytes) -> None:
+    while data:
+        data = data[os.write(descriptor, data) :]
+
+
+def seconds(nanoseconds: str) -> float:
+    return int(nanoseconds) / 1e9 if nanoseconds else LONGEST_WAIT
+
+
+def ignore_stop() -> None:
+    for name in ("SIGTERM", "SIGINT", "SIGHUP", "SIGQUIT", "SIGUSR1", "SIGUSR2", "SIGBREAK"):
+        if hasattr(signal, name):
+            signal.signal(getattr(signal, name), signal.SIG_IGN)
+
+
+def hold_pipes(duration: str) -> None:
+    if sys.platform == "win32":
+        import subprocess
+
+        argv = [sys.executable, "-I", "-S", __file__, f"sleep={duration}"]
+        subprocess.Popen(argv, stdin=subprocess.DEVNULL, stdout=1, stderr=2)
+    elif os.fork() == 0:
+        os.close(0)
+        time.sleep(seconds(duration))
+        os._exit(0)
+
+
+def act(name: str, value: str) -> None:
+    if name in ("out", "err"):
+        write(1 if name == "out" else 2, bytes.fromhex(value))
+    elif name == "sleep":
+        time.sleep(seconds(value))
+    elif name == "work":
+        until = time.monotonic() + seconds(value)
+        while time.monotonic() < until:
+            pass
+    elif name == "exit":
+        os._exit(int(value))
+    elif name == "ignore_stop":
+        ignore_stop()
+    elif name == "copy_stdin":
+        while data := os.read(0, 65536):
+            write(1, data)
+    elif name == "hold_pipes":
+        hold_pipes(value)
+    elif name == "listen":
+        import socket
+
+        socket.create_server(("127.0.0.1", int(value))).detach()
+
+
+def main() -> None:
+    signal.signal(signal.SIGINT, signal.SIG_DFL)
+    if sys.platform == "win32":
+        import msvcrt
+
+        for descriptor in range(3):
+            msvcrt.setmode(descriptor, os.O_BINARY)
+    else:
+        signal.signal(signal.SIGPIPE, signal.SIG_DFL)
+    for word in sys.argv[1:]:
+        name, _, value = word.partition("=")
+        act(name, value)
+    os._exit(0)
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,89 @@
+"""Simulated pipes, and the real files that a simulated process may be given."""
+
+import os
+from typing import Protocol
+
+from cuprum._engine.system import Data
+
+CAPACITY = 64 << 10
+
+
+class End(Protocol):
+    def read(self) -> bytes | None:
+        """Empty at the end, None if there is nothing yet."""
+
+    def write(self, data: Data) -> int:
+        """How much was taken, or BrokenPipeError."""
+
+    def copy(self) -> "End": ...
+
+    def close(self) -> None: ...
+
+
+class Pipe:
+    def __init__(self, terminal: bool = False) -> None:
+        self.held = bytearray()
+        self.readers = 0
+        self.writers = 0
+        self.terminal = terminal
+
+
+class PipeEnd:
+    """It may be both ends at once, of two pipes, as a terminal is."""
+
+    def __init__(self, source: Pipe | None, sink: Pipe | None) -> None:
+        self._source = source
+        self._sink = sink
+        self._count(1)
+
+    def is_ready(self) -> bool:
+        if self._source is not None:
+            return bool(self._source.held) or not self._source.writers
+        assert self._sink is not None
+        return len(self._sink.held) < CAPACITY or not self._sink.readers
+
+    def read(self) -> bytes | None:
+        assert self._source is not None
+        data = bytes(self._source.held)
+        self._source.held.clear()
+        return None if not data and self._source.writers else data
+
+    def write(self, data: Data) -> int:
+        assert self._sink is not None
+        if not self._sink.readers:
+            raise BrokenPipeError
+        taken = bytes(data[: max(CAPACITY - len(self._sink.held), 0)])
+        self._sink.held += taken.replace(b"\n", b"\r\n") if self._sink.terminal else taken
+        return len(taken)
+
+    def copy(self) -> "PipeEnd":
+        return PipeEnd(self._source, self._sink)
+
+    def close(self) -> None:
+        self._count(-1)
+
+    def _count(self, change: int) -> None:
+        if self._source is not None:
+            self._source.readers += change
+        if self._sink is not None:
+            self._sink.writers += change
+
+
+class FileEnd:
+    """A copy of a real descriptor; for None, the null device."""
+
+    def __init__(self, descriptor: int | None) -> None:
+        self._descriptor = None if descriptor is None else os.dup(descriptor)
+
+    def read(self) -> bytes:
+        return b"" if self._descriptor is None else os.read(self._descriptor, CAPACITY)
+
+    def write(self, data: Data) -> int:
+        return len(data) if self._descriptor is None else os.write(self._descriptor, data)
+
+    def copy(self) -> "FileEnd":
+        return FileEnd(self._descriptor)
+
+    def close(self) -> None:
+        if self._descriptor is not None:
+            os.close(self._descriptor)

@@ -1,0 +1,57 @@
+"""Finds the processes, descriptors and threads that a piece of code left behind."""
+
+import gc
+import os
+import sys
+import threading
+import time
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+
+import psutil
+
+from cuprum._api.engines import rest
+from cuprum._engine.plan import MARK_VARIABLE
+
+_PATIENCE = 5.0
+
+
+@contextmanager
+def no_leaks(patience: float = _PATIENCE) -> Iterator[None]:
+    """Processes are recognised by a mark in the environment, so orphans are found too."""
+    mark = f"leak-check-{os.urandom(8).hex()}"
+    marks = os.environ.get(MARK_VARIABLE)
+    rest()
+    before = _holdings(mark)
+    os.environ[MARK_VARIABLE] = f"{marks or ''} {mark}".lstrip()
+    try:
+        yield
+    finally:
+        os.environ.pop(MARK_VARIABLE, None)
+        os.environ.update({MARK_VARIABLE: marks} if marks else {})
+    deadline = time.monotonic() + patience
+    rest()
+    while leaks := _holdings(mark) - before:
+        if time.monotonic() > deadline:
+            raise AssertionError(f"left behind: {', '.join(sorted(leaks))}")
+        gc.collect()
+        time.sleep(0.02)
+
+
+def _holdings(mark: str) -> set[str]:
+    threads = [each for each in threading.enumerate() if not _belongs_to_a_test_runner(each)]
+    held = {f"thread {thread.name} ({thread.ident})" for thread in threads}
+    for pid in psutil.pids():
+        with suppress(psutil.Error):
+            process = psutil.Process(pid)
+            if process.ppid() == os.getpid() or mark in process.environ().get(MARK_VARIABLE, ""):
+                held.add(f"process {pid}")
+    if sys.platform != "win32":
+        for name in os.listdir("/dev/fd"):
+            with suppress(OSError):  # The listing's own descriptor is closed by now.
+                held.add(f"descriptor {name} (inode {os.fstat(int(name)).st_ino})")
+    return held
+
+
+def _belongs_to_a_test_runner(thread: threading.Thread) -> bool:
+    return thread.name.startswith("pytest")

@@ -1,0 +1,128 @@
+"""What a pretend program does, step by step."""
+
+import os
+import sys
+from collections.abc import Sequence
+from typing import TypeAlias
+
+from cuprum._api.commands import Command, cmd
+from cuprum._api.durations import Duration, patience
+from cuprum._api.frozen import Frozen
+from cuprum._api.streams import count
+
+Step: TypeAlias = tuple[str, bytes | int | None]
+
+_ACTOR = os.path.join(os.path.dirname(os.path.abspath(__file__)), "_actor.py")
+_PREFIX = (sys.executable, "-I", "-S", _ACTOR)
+_BYTES_PER_ARGUMENT = 8192
+_TRAITS = ("ignore_stop", "unkillable")
+
+
+class Script(Frozen):
+    """The steps of a pretend program. Each method returns a new script with one more.
+
+    A script that reaches its end exits 0.
+    """
+
+    _steps: tuple[Step, ...] = ()
+
+    def out(self, data: str | bytes) -> "Script":
+        """Write to stdout; text is written as UTF-8."""
+        return self._then("out", _as_bytes(data))
+
+    def err(self, data: str | bytes) -> "Script":
+        """Write to stderr."""
+        return self._then("err", _as_bytes(data))
+
+    def sleep(self, duration: Duration) -> "Script":
+        """Do nothing for a while."""
+        return self._then("sleep", patience("duration", duration))
+
+    def work(self, duration: Duration) -> "Script":
+        """Keep a core busy for a while, which is progress to ``idle_timeout``."""
+        return self._then("work", patience("duration", duration))
+
+    def hang(self) -> "Script":
+        """Wait until signalled. In a real process, endless steps give up after a minute."""
+        return self._then("sleep", None)
+
+    def exit(self, code: int = 0) -> "Script":
+        """Exit with this code."""
+        if count("code", code) > 255:
+            raise ValueError(f"code must be at most 255, not {code}")
+        return self._then("exit", code)
+
+    def ignore_stop(self) -> "Script":
+        """Ignore every signal but SIGKILL from here on; as the last step, from the start."""
+        return self._then("ignore_stop", None)
+
+    def unkillable(self) -> "Script":
+        """Like :meth:`ignore_stop`, but SIGKILL too. Only a simulated process can do this."""
+        return self._then("unkillable", None)
+
+    def copy_stdin(self) -> "Script":
+        """Copy stdin to stdout until it ends."""
+        return self._then("copy_stdin", None)
+
+    def hold_pipes(self, duration: Duration = None) -> "Script":
+        """Start a background child that keeps stdout and stderr open."""
+        return self._then("hold_pipes", patience("duration", duration))
+
+    def listen(self, port: int) -> "Script":
+        """Accept connections on a loopback port from here on, for ``Process.ready``."""
+        return self._then("listen", count("port", port, 1))
+
+    def command(self) -> Command:
+        """A command that acts this script out: in a real process, or under :func:`simulate`."""
+        if ("unkillable", None) in self._steps:
+            raise ValueError("a real process cannot be unkillable; give this script to world.on")
+        words = []
+        for name, value in self._acted():
+            if isinstance(value, bytes):
+                starts = range(0, len(value), _BYTES_PER_ARGUMENT)
+                words += [f"{name}={value[n : n + _BYTES_PER_ARGUMENT].hex()}" for n in starts]
+            else:
+                words.append(f"{name}={'' if value is None else value}")
+        return cmd(*_PREFIX, *words)
+
+    def _then(self, name: str, value: bytes | int | None) -> "Script":
+        return _script((*self._steps, (name, value)))
+
+    def _acted(self) -> tuple[Step, ...]:
+        end = len(self._steps)
+        while end and self._steps[end - 1][0] in _TRAITS:
+            end -= 1
+        return self._steps[end:] + self._steps[:end]
+
+    def __repr__(self) -> str:
+        return "Script()" + "".join(f".{_as_call(*step)}" for step in self._steps)
+
+
+def script_of_command(argv: Sequence[str]) -> Script | None:
+    if tuple(argv[: len(_PREFIX)]) != _PREFIX:
+        return None
+    steps: list[Step] = []
+    for name, _, text in (word.partition("=") for word in argv[len(_PREFIX) :]):
+        number = int(text) if text and name not in ("out", "err") else None
+        steps.append((name, bytes.fromhex(text) if name in ("out", "err") else number))
+    return _script(tuple(steps))
+
+
+def _script(steps: tuple[Step, ...]) -> Script:
+    script = Script()
+    vars(script)["_steps"] = steps
+    return script
+
+
+def _as_bytes(data: object) -> bytes:
+    if not isinstance(data, str | bytes):
+        raise TypeError(f"data must be str or bytes, not {type(data).__name__}")
+    return data.encode() if isinstance(data, str) else data
+
+
+def _as_call(name: str, value: bytes | int | None) -> str:
+    if value is None:
+        return {"sleep": "hang()", "work": "work(None)"}.get(name, f"{name}()")
+    if isinstance(value, int) and name in ("sleep", "work", "hold_pipes"):
+        return f"{name}({value / 1e9!r})"
+    return f"{name}({value!r})"

@@ -1,0 +1,179 @@
+"""A process that acts a script out in virtual time."""
+
+import signal
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field
+
+from cuprum._engine.system import Callback, Exit
+from cuprum.testing._ends import End
+from cuprum.testing._script import Step
+
+SIGKILL, SIGPIPE = 9, 13
+_NOT_FATAL = ("SIGCONT", "SIGSTOP", "SIGTSTP", "SIGCHLD", "SIGWINCH", "SIGURG")
+_HARMLESS = {0} | {getattr(signal, name, 0) for name in _NOT_FATAL}
+
+
+@dataclass(repr=False)
+class Call:
+    """One simulated stage, as it was spawned and as it has fared."""
+
+    argv: tuple[str, ...]
+    """As the program would get it, secrets included."""
+    cwd: str | None
+    env: Mapping[str, str]
+    pid: int
+    started_at: float
+    signals: list[int] = field(default_factory=list)
+    """Those sent to it, in order."""
+    stdin: bytes = b""
+    """What ``copy_stdin`` read, once it has stopped reading."""
+    returncode: int | None = None
+    _shown: tuple[str, ...] = ()
+
+    def __repr__(self) -> str:
+        return f"<Call {self._shown} returncode={self.returncode} signals={self.signals}>"
+
+
+class Clock:
+    now = 0
+
+
+class SimulatedProcess:
+    """Serves as both a Child and a Member."""
+
+    def __init__(
+        self,
+        clock: Clock,
+        call: Call,
+        stage: int,
+        steps: Sequence[Step],
+        ends: Sequence[End],
+        fork: "Callable[[SimulatedProcess, int | None], None]",
+    ) -> None:
+        self.call = call
+        self.pid = call.pid
+        self.stage: int | None = stage
+        self.ends = ends
+        self.group = [self]
+        """It and, for a stage, its background children."""
+        self.traits: set[str] = set()
+        self.ports: set[int] = set()
+        self.wakes_at: int | None = None
+        self.written = 0
+        self.on_exit: Callback | None = None
+        self.reaped = False
+        self.released = False
+        self._clock = clock
+        self._fork = fork
+        self._disowned = False
+        self._read: list[bytes] = []
+        self._worked = 0
+        self._working_since: int | None = None
+        self._life = self._act(steps)
+
+    @property
+    def alive(self) -> bool:
+        return self.call.returncode is None
+
+    @property
+    def cpu(self) -> int:
+        since = self._working_since
+        return self._worked + (0 if since is None else self._clock.now - since)
+
+    def advance(self) -> bool:
+        """Act until it has to wait. Whether it did anything."""
+        acted = False
+        while self.alive and next(self._life, True):
+            acted = True
+        return acted
+
+    def _act(self, steps: Sequence[Step]) -> Iterator[bool]:
+        """Yields whether it got anywhere."""
+        try:
+            for name, value in steps:
+                if isinstance(value, bytes):
+                    yield from self._write(self.ends[1 if name == "out" else 2], value)
+                elif name in ("sleep", "work"):
+                    yield from self._pass_time(value, name == "work")
+                elif name == "exit":
+                    self.die(value or 0)
+                elif name == "copy_stdin":
+                    yield from self._copy_stdin()
+                elif name == "hold_pipes":
+                    self._fork(self, value)
+                elif name == "listen":
+                    self.ports.add(value or 0)
+                else:
+                    self.traits.add(name)
+                yield True
+            self.die(0)
+        except BrokenPipeError:
+            self.die(-SIGPIPE)
+
+    def _write(self, end: End, data: bytes) -> Iterator[bool]:
+        rest = memoryview(data)
+        while rest:
+            count = end.write(rest)
+            self.written += count
+            rest = rest[count:]
+            yield count > 0
+
+    def _copy_stdin(self) -> Iterator[bool]:
+        while (data := self.ends[0].read()) != b"":
+            if data is None:
+                yield False
+            else:
+                self._read.append(data)
+                yield from self._write(self.ends[1], data)
+        self.call.stdin = b"".join(self._read)
+
+    def _pass_time(self, duration: int | None, working: bool) -> Iterator[bool]:
+        self.wakes_at = None if duration is None else self._clock.now + duration
+        self._working_since = self._clock.now if working else None
+        while self.wakes_at is None or self._clock.now < self.wakes_at:
+            yield False
+        self._worked, self._working_since, self.wakes_at = self.cpu, None, None
+
+    def die(self, returncode: int) -> None:
+        if self.alive:
+            self.call.returncode = returncode
+            self.call.stdin = b"".join(self._read)
+            for end in self.ends:
+                end.close()
+
+    def _receive(self, number: int) -> None:
+        ignored = "unkillable" in self.traits or (self.traits and number != SIGKILL)
+        if not ignored and number not in _HARMLESS:
+            self.die(-number)
+
+    # What the engine calls
+
+    def watch(self, callback: Callback) -> None:
+        self.on_exit = callback
+
+    def reap(self) -> Exit | None:
+        if self.alive:
+            return None
+        self.reaped, self.on_exit = True, None
+        return Exit(self.call.returncode, any(member.alive for member in self.group))
+
+    def send(self, signal: int) -> None:
+        assert not self.reaped, "signalled after its pid could have been reused"
+        if signal:
+            self.call.signals.append(signal)
+        for member in self.group:
+            member._receive(signal)
+
+    def terminate(self, signal: int) -> None:
+        self.send(signal)
+
+    def kill(self) -> None:
+        self.send(SIGKILL)
+
+    def disown(self) -> None:
+        self._disowned = True
+
+    def release(self) -> None:
+        self.released = True
+        for member in () if self._disowned else self.group:
+            member._receive(SIGKILL)

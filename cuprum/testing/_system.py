@@ -1,0 +1,144 @@
+"""The simulated System. Nothing in it waits: its clock moves only when the world moves it."""
+
+from collections.abc import Callable, Mapping, Sequence
+from itertools import count
+
+from cuprum._core.idle import Work
+from cuprum._engine.plan import Plan, StagePlan
+from cuprum._engine.system import Callback, Census, Data, PipeUse, Query, Stdio
+from cuprum.testing._ends import End, FileEnd, Pipe, PipeEnd
+from cuprum.testing._script import Script
+from cuprum.testing._simulated import Call, Clock, SimulatedProcess
+
+# Beyond any real pid or descriptor, so that one handed to the real system hits nothing.
+_FIRST_ID = 1 << 30
+
+
+class SimulatedTree:
+    def __init__(self, system: "SimulatedSystem") -> None:
+        self.stages: list[SimulatedProcess] = []
+        self._system = system
+
+    def spawn(self, stage: StagePlan, program: str, stdio: Stdio) -> SimulatedProcess:
+        self.stages.append(self._system.spawn(stage, len(self.stages), stdio))
+        return self.stages[-1]
+
+    def close(self) -> None:
+        """A simulated tree holds nothing."""
+
+    def census(self) -> Census:
+        members = [member for stage in self.stages for member in stage.group if member.alive]
+        work = Work(sum(each.cpu for each in members), sum(each.written for each in members))
+        return Census(members, work)
+
+
+class SimulatedSystem:
+    def __init__(self, cast: Callable[[StagePlan, bool], Script]) -> None:
+        """``cast`` finds a stage's script, and is told whether the stage is really starting."""
+        self.clock = Clock()
+        self.calls: list[Call] = []
+        self.processes: list[SimulatedProcess] = []
+        """Those that are alive or still to be reaped."""
+        self.ends: dict[int, PipeEnd] = {}
+        self.watched: dict[int, Callback] = {}
+        self.busy = False
+        """Whether the latest poll found anything to do."""
+        self._cast = cast
+        self._ids = count(_FIRST_ID)
+
+    def open(self) -> None:
+        """It is always ready."""
+
+    def wake(self) -> None:
+        """It never sleeps."""
+
+    def close(self) -> None:
+        for process in self.processes:
+            process.die(-9)
+
+    forget = close
+
+    def now(self) -> int:
+        return self.clock.now
+
+    def next_wake(self) -> int | None:
+        times = [p.wakes_at for p in self.processes if p.alive and p.wakes_at is not None]
+        return min(times, default=None)
+
+    def poll(self, timeout: int | None) -> Sequence[Callback]:
+        acted = [process.advance() for process in self.processes]
+        self.processes = [p for p in self.processes if p.alive or p.on_exit or not p.released]
+        ready = [call for end, call in self.watched.items() if self.ends[end].is_ready()]
+        ready += [p.on_exit for p in self.processes if p.on_exit and not p.alive]
+        self.busy = bool(ready) or any(acted)
+        return ready
+
+    def locate(self, program: str, env: Mapping[str, str]) -> str:
+        return program
+
+    def vet(self, stage: StagePlan, program: str, thoroughly: bool) -> None:
+        self._cast(stage, False)
+
+    def new_tree(self, plan: Plan) -> SimulatedTree:
+        return SimulatedTree(self)
+
+    def spawn(self, stage: StagePlan, index: int, stdio: Stdio) -> SimulatedProcess:
+        steps = self._cast(stage, True)._acted()
+        started_at = self.clock.now / 1e9
+        call = Call(stage.argv, stage.cwd, stage.env, next(self._ids), started_at)
+        call._shown = stage.shown
+        ends = [self._copy_of(end) for end in stdio[:3]]
+        process = SimulatedProcess(self.clock, call, index, steps, ends, self._fork)
+        self.calls.append(call)
+        self.processes.append(process)
+        return process
+
+    def _copy_of(self, end: int | None) -> End:
+        return FileEnd(end) if end is None or end < _FIRST_ID else self.ends[end].copy()
+
+    def _fork(self, parent: SimulatedProcess, duration: int | None) -> None:
+        call = Call((), None, {}, next(self._ids), self.clock.now / 1e9)
+        ends = [FileEnd(None), parent.ends[1].copy(), parent.ends[2].copy()]
+        steps = [("sleep", duration)]
+        child = SimulatedProcess(self.clock, call, parent.stage or 0, steps, ends, self._fork)
+        child.traits, child.released = set(parent.traits), True
+        parent.group.append(child)
+        self.processes.append(child)
+
+    def search(self, queries: Sequence[Query]) -> list[Census]:
+        return [q.tree.census() for q in queries if isinstance(q.tree, SimulatedTree)]
+
+    def is_listening(self, port: int) -> bool:
+        return any(process.alive and port in process.ports for process in self.processes)
+
+    def inherited(self, stream: int) -> int | None:
+        return stream or None  # A test must not wait for the real keyboard.
+
+    def pipe(self, use: PipeUse) -> tuple[int, int]:
+        pipe = Pipe()
+        return self._end(pipe, None), self._end(None, pipe)
+
+    def pty(self) -> tuple[int, int, int]:
+        screen, keyboard = Pipe(terminal=True), Pipe()
+        return self._end(screen, None), self._end(None, keyboard), self._end(keyboard, screen)
+
+    def _end(self, source: Pipe | None, sink: Pipe | None) -> int:
+        end = next(self._ids)
+        self.ends[end] = PipeEnd(source, sink)
+        return end
+
+    def watch(self, end: int, callback: Callback, writing: bool) -> None:
+        assert end not in self.watched, "watched twice"
+        self.watched[end] = callback
+
+    def unwatch(self, end: int) -> None:
+        del self.watched[end]
+
+    def read(self, end: int) -> Data | None:
+        return self.ends[end].read()
+
+    def write(self, end: int, data: Data) -> int:
+        return self.ends[end].write(data)
+
+    def close_end(self, end: int) -> None:
+        self.ends.pop(end).close()

@@ -1,0 +1,137 @@
+"""An Engine with no thread: whoever waits turns the loop, and time jumps when nothing is to do."""
+
+import threading
+
+from cuprum._core import events
+from cuprum._engine.bells import AsyncBell, Bell
+from cuprum._engine.executor import Executor
+from cuprum._engine.loop import Loop
+from cuprum._engine.system import Callback
+from cuprum.testing._system import SimulatedSystem
+
+# How many turns of the event loop other tasks get, to reach a wait of their own, before time jumps.
+_SETTLING_TURNS = 16
+
+
+class VirtualEngine:
+    threaded = False
+    orphaned = False
+
+    def __init__(self, system: SimulatedSystem) -> None:
+        self.loop = Loop(system, self)
+        self.now = system.now
+        self._system = system
+        self._lock = threading.RLock()
+        self._waiters: dict[AsyncBell, int | None] = {}
+        self._turner: AsyncBell | None = None
+        self._parked = False
+        self._activity = 0
+
+    def post(self, message: Callback) -> None:
+        self.loop.inbox.append(message)
+        self._stir()
+
+    def run_launch(self, chore: Callback) -> None:
+        chore()
+
+    run_search = run_launch
+
+    def wait(self, bell: Bell, until: int | None) -> None:
+        with self._lock:
+            while not bell.wait(0):
+                if self._turn():
+                    continue
+                if until is not None and self.now() >= until:
+                    return
+                if not self._jump([until]):
+                    raise AssertionError(
+                        "this would wait for ever: every simulated process is stuck, and no "
+                        "timeout applies"
+                    )
+
+    async def wait_async(self, bell: AsyncBell, until: int | None) -> None:
+        import anyio
+
+        self._waiters[bell] = until
+        self._stir()
+        try:
+            if self._turner is None:
+                self._turner = bell
+                await self._turn_for_all(bell, until)
+                await anyio.lowlevel.checkpoint()
+                bell.rung = False
+            elif until is not None and self.now() >= until:
+                await bell.wait(0)
+            else:
+                await bell.wait(None)
+        finally:
+            del self._waiters[bell]
+            self._activity += 1
+            if self._turner is bell:
+                self._turner = None
+            if self._turner is None and self._waiters:
+                next(iter(self._waiters)).ring()
+
+    async def _turn_for_all(self, bell: AsyncBell, until: int | None) -> None:
+        while not bell.rung:
+            if self._turn():
+                continue
+            if until is not None and self.now() >= until:
+                return
+            if await self._others_are_waiting() and not self._jump(list(self._waiters.values())):
+                self._parked = True  # Only the real world can help: a cancellation, or more input.
+                try:
+                    await bell.wait(None)
+                finally:
+                    self._parked = False
+                return
+
+    async def _others_are_waiting(self) -> bool:
+        import anyio
+
+        for other, until in self._waiters.items():
+            if until is not None and self.now() >= until:
+                other.ring()
+        activity = self._activity
+        for _ in range(_SETTLING_TURNS):
+            await anyio.lowlevel.checkpoint()
+            if self._activity != activity:
+                return False
+        return not any(other.rung for other in self._waiters)
+
+    def _stir(self) -> None:
+        self._activity += 1
+        if self._parked and self._turner is not None:
+            self._turner.ring()
+
+    def _turn(self) -> bool:
+        """Whether anything happened."""
+        with self._lock:
+            timer = self.loop.next_timer()
+            pending = bool(self.loop.inbox) or (timer is not None and timer <= self.now())
+            try:
+                self.loop.turn(0)
+            except Exception as error:
+                self.loop.abort(error)
+                return True
+            return pending or self._system.busy
+
+    def _jump(self, wanted: list[int | None]) -> bool:
+        with self._lock:
+            times = [self.loop.next_timer(), self._system.next_wake(), *wanted]
+            soonest = min((time for time in times if time is not None), default=None)
+            if soonest is not None:
+                self._system.clock.now = max(soonest, self.now())
+            return soonest is not None
+
+    def pass_time(self, duration: int) -> None:
+        self.wait(Bell(), self.now() + duration)
+
+    def shut_down(self) -> None:
+        """Stop what still runs, as the interpreter's exit would."""
+        runs = [run for run in self.loop.tenants if isinstance(run, Executor)]
+        for run in runs:
+            run.request(events.Stopped)
+        while self._turn() or (not all(run.job.done for run in runs) and self._jump([])):
+            pass
+        self._system.close()

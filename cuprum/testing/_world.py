@@ -1,0 +1,81 @@
+"""The simulated world, as its user sees it."""
+
+from collections.abc import Iterator, Sequence
+from contextlib import ExitStack, contextmanager
+
+from cuprum._api import budgets, words
+from cuprum._api.commands import Command
+from cuprum._api.durations import Duration, nanoseconds, patience
+from cuprum._api.engines import standing_in
+from cuprum._api.secrets import reveal
+from cuprum._api.words import Arg
+from cuprum.testing._casting import Casting
+from cuprum.testing._script import Script
+from cuprum.testing._simulated import Call
+from cuprum.testing._system import SimulatedSystem
+from cuprum.testing._virtual import VirtualEngine
+
+
+class World:
+    """What :func:`simulate` yields."""
+
+    def __init__(self) -> None:
+        self._casting = Casting()
+        self._system = SimulatedSystem(self._casting.cast)
+        self._engine = VirtualEngine(self._system)
+
+    @property
+    def now(self) -> float:
+        """Virtual seconds since the world began."""
+        return self._system.now() / 1e9
+
+    @property
+    def calls(self) -> list[Call]:
+        """Every stage that was spawned, in order."""
+        return list(self._system.calls)
+
+    def on(self, *prefix: "Arg | Command", script: Script | Sequence[Script]) -> None:
+        """Have commands that begin with ``prefix`` act ``script`` out.
+
+        The longest prefix wins. A list of scripts is used one per call, and its last from then on.
+        """
+        scripts = list(script) if isinstance(script, Sequence) else [script]
+        if not scripts or not all(isinstance(each, Script) for each in scripts):
+            raise TypeError("script must be a Script, or a list of at least one")
+        self._add(prefix, scripts)
+
+    def missing(self, program: Arg) -> None:
+        """Have ``program`` raise :class:`~cuprum.ProgramNotFound`."""
+        self._add([program], [])
+
+    def advance(self, duration: Duration) -> None:
+        """Let virtual time pass, as when the code under test is busy with something else."""
+        length = patience("duration", duration)
+        if length is None:
+            raise ValueError("duration must be finite")
+        self._engine.pass_time(length)
+
+    def _add(self, prefix: Sequence[object], scripts: Sequence[Script]) -> None:
+        checked: list[words.Word] = []
+        for index, each in enumerate(prefix):
+            if isinstance(each, Command):
+                checked += each._argv
+            else:
+                checked.append(words.word(f"argument {index}", each))
+        self._casting.add(tuple(map(reveal, checked)), tuple(map(str, checked)), scripts)
+
+
+@contextmanager
+def simulate() -> Iterator[World]:
+    """Send every run in the process, from any thread or task, to a simulated world.
+
+    The real reducer and executor drive it; only the operating system and the clock are pretend.
+    """
+    world = World()
+    outer = budgets.innermost.get()
+    left = None if outer is None else nanoseconds("budget", outer.remaining)
+    with standing_in(world._engine), ExitStack() as stack:
+        if outer is not None:  # What is left of it, on the virtual clock.
+            stack.enter_context(budgets.entered(budgets.Budget(left, None)))
+        stack.callback(world._engine.shut_down)
+        yield world

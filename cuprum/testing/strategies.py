@@ -1,0 +1,51 @@
+"""Hypothesis strategies for programs that misbehave."""
+
+from functools import reduce
+from operator import or_
+from typing import Any
+
+from cuprum._api.commands import Command, Pipeline
+from cuprum.testing._script import Script
+
+try:
+    from hypothesis import strategies as st
+except ImportError:
+    raise ImportError(
+        "cuprum.testing.strategies needs Hypothesis: pip install hypothesis"
+    ) from None
+
+__all__ = ["pipelines", "scripts"]
+
+
+@st.composite
+def scripts(draw: st.DrawFn, *, max_sleep: float = 3600, unkillable: bool = False) -> Script:
+    """Scripts that write, sleep, fail, hang, ignore the stop signal and leave pipes open.
+
+    They shrink towards ``Script()``. Unless ``unkillable`` is set, all can be acted out for real.
+    """
+    output = st.text(max_size=20) | st.binary(max_size=20)
+    duration = st.floats(0, max_sleep)
+    steps = [
+        st.tuples(st.sampled_from(["out", "err"]), output),
+        st.tuples(st.just("sleep"), duration),
+        st.tuples(st.just("hold_pipes"), st.none() | duration),
+        st.tuples(st.sampled_from(["copy_stdin", "ignore_stop"] + ["unkillable"] * unkillable)),
+    ]
+    endings = [
+        st.tuples(st.just("exit"), st.just(0) | st.integers(0, 255)),
+        st.tuples(st.just("hang")),
+    ]
+    script = Script()
+    chosen: list[Any] = draw(st.lists(st.one_of(steps), max_size=6))
+    for name, *args in chosen + draw(st.lists(st.one_of(endings), max_size=1)):
+        script = getattr(script, name)(*args)
+    return script
+
+
+def pipelines(
+    *, min_stages: int = 1, max_stages: int = 4, max_sleep: float = 3600
+) -> st.SearchStrategy[Command | Pipeline]:
+    """Targets made of :func:`scripts`, which run under ``simulate()`` with no ``world.on``."""
+    commands = scripts(max_sleep=max_sleep).map(Script.command)
+    stages = st.lists(commands, min_size=min_stages, max_size=max_stages)
+    return stages.map(lambda each: reduce(or_, each))

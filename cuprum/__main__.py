@@ -1,0 +1,5 @@
+import sys
+
+from cuprum._cli import main
+
+sys.exit(main())

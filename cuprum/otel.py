@@ -1,0 +1,88 @@
+"""OpenTelemetry spans for runs, by the semantic conventions for CLI programs."""
+
+import os
+import time
+
+from cuprum._api.engines import current_engine
+from cuprum._api.events import Event, Exited, Finished, Signalled, Started
+from cuprum._api.results import Result
+from cuprum._core.state import Outcome
+
+try:
+    from opentelemetry import trace
+except ImportError:
+    raise ImportError("cuprum.otel needs OpenTelemetry: pip install opentelemetry-api") from None
+
+__all__ = ["SpanObserver"]
+
+
+class SpanObserver:
+    """An observer for :func:`~cuprum.scope` that makes one client span per stage.
+
+    Arguments may hold what was not marked as a :class:`~cuprum.Secret`, so they are recorded only
+    with ``record_args=True``.
+    """
+
+    def __init__(
+        self, tracer_provider: trace.TracerProvider | None = None, *, record_args: bool = False
+    ) -> None:
+        self._tracer = trace.get_tracer("cuprum", tracer_provider=tracer_provider)
+        self._record_args = record_args
+        self._spans: dict[tuple[str, int | None], trace.Span] = {}
+        self._exits: dict[tuple[str, int], float] = {}
+
+    def __call__(self, event: Event) -> None:
+        if isinstance(event, Started):
+            span = self._start(event.run_id, event.argv, event.time)
+            span.set_attribute("process.pid", event.pid)
+            self._spans[event.run_id, event.stage] = span
+        elif isinstance(event, Signalled):
+            if signalled := self._spans.get((event.run_id, event.stage)):
+                signalled.add_event("signal", {"cuprum.signal": event.signal}, _wall(event.time))
+        elif isinstance(event, Exited):
+            self._exits[event.run_id, event.stage] = event.time
+        else:
+            self._finish(event)
+
+    def _start(self, run_id: str, argv: tuple[str, ...], at: float) -> trace.Span:
+        # Attributes travel as UTF-8, which a file name need not be.
+        words = [os.fsencode(word).decode(errors="replace") for word in argv]
+        name = os.path.basename(words[0])
+        span = self._tracer.start_span(
+            name,
+            kind=trace.SpanKind.CLIENT,
+            attributes={"process.executable.name": name, "cuprum.run_id": run_id},
+            start_time=_wall(at),
+        )
+        if self._record_args:
+            span.set_attribute("process.command_args", words)
+        return span
+
+    def _finish(self, event: Finished) -> None:
+        """Spans end here, since a stage that exits 0 may yet belong to a run that timed out."""
+        result = event.result
+        for index, stage in enumerate(result.stages):
+            span = self._spans.pop((event.run_id, index), None)
+            if span is None and index != (result.failed_stage or 0):
+                continue
+            span = span or self._start(event.run_id, stage.argv, result.started_at)
+            span.set_attribute("cuprum.outcome", result.outcome.value)
+            span.set_attribute("cuprum.late", result.late)
+            if stage.returncode is not None:
+                span.set_attribute("process.exit.code", stage.returncode)
+            if error_type := _error_type(result, index):
+                span.set_attribute("error.type", error_type)
+                span.set_status(trace.StatusCode.ERROR)
+            span.end(_wall(self._exits.pop((event.run_id, index), event.time)))
+
+
+def _error_type(result: Result, index: int) -> str | None:
+    if result.outcome in (Outcome.SUCCEEDED, Outcome.STOPPED):
+        return None
+    stage = result.stages[index]
+    innocent = result.failed_stage not in (None, index) and stage.returncode == 0
+    return None if innocent and not stage.terminated else result.outcome.value
+
+
+def _wall(monotonic: float) -> int:
+    return time.time_ns() - (current_engine().now() - round(monotonic * 1e9))

@@ -6,6 +6,7 @@ which are called on a worker's.
 
 from collections.abc import Callable, Mapping, Sequence
 from enum import Enum, auto
+from subprocess import DEVNULL
 from typing import NamedTuple, Protocol, TypeAlias
 
 from cuprum._core.idle import Work
@@ -49,6 +50,9 @@ class Stdio(NamedTuple):
     stdout: int | None
     stderr: int | None
     controlling_terminal: int | None = None
+
+    def for_popen(self) -> list[int]:
+        return [DEVNULL if end is None else end for end in self[:3]]
 
 
 class Exit(NamedTuple):

@@ -54,7 +54,7 @@ class PosixTree:
         return child
 
     def _start(self, stage: StagePlan, program: str, stdio: Stdio) -> int:
-        stdin, stdout, stderr = (subprocess.DEVNULL if end is None else end for end in stdio[:3])
+        stdin, stdout, stderr = stdio.for_popen()
         try:
             process = subprocess.Popen(
                 stage.argv,

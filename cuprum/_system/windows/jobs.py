@@ -1,0 +1,110 @@
+"""A Job Object: it holds all that a stage starts, and kills it all when our handle closes."""
+
+import ctypes
+import threading
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from ctypes import wintypes
+
+from cuprum._core.idle import Work
+from cuprum._system.windows import kernel
+
+_KILL_ON_CLOSE = 0x2000
+_PROCESS_LIST, _ACCOUNTING, _EXTENDED_LIMITS = 3, 8, 9
+_TERMINATE, _SET_QUOTA, _QUERY, _SUSPEND_RESUME = 0x1, 0x100, 0x400, 0x800
+_MORE_DATA = 234
+
+
+class _Limits(ctypes.Structure):
+    _fields_ = (
+        ("times", ctypes.c_int64 * 2),
+        ("flags", wintypes.DWORD),
+        ("working_set", ctypes.c_size_t * 2),
+        ("process_limit", wintypes.DWORD),
+        ("affinity", ctypes.c_size_t),
+        ("scheduling", wintypes.DWORD * 2),
+        ("io", ctypes.c_uint64 * 6),
+        ("memory", ctypes.c_size_t * 4),
+    )
+
+
+class _Accounting(ctypes.Structure):
+    _fields_ = (
+        ("times", ctypes.c_int64 * 4),
+        ("counts", wintypes.DWORD * 4),
+        ("io", ctypes.c_uint64 * 6),
+    )
+
+
+@contextmanager
+def _opened(pid: int, access: int) -> Iterator[int]:
+    process = kernel.OpenProcess(access, False, pid)
+    try:
+        yield process
+    finally:
+        kernel.CloseHandle(process)
+
+
+class JobObject:
+    def __init__(self) -> None:
+        self._handle: int | None = kernel.CreateJobObject(None, None)
+        self._lock = threading.Lock()  # A search may still be using the handle when it closes.
+        self.set_kill_on_close(True)
+
+    def set_kill_on_close(self, wanted: bool) -> None:
+        limits = _Limits(flags=_KILL_ON_CLOSE if wanted else 0)
+        kernel.SetInformationJobObject(
+            self._handle, _EXTENDED_LIMITS, ctypes.byref(limits), ctypes.sizeof(limits)
+        )
+
+    def adopt(self, pid: int) -> None:
+        """Take in a process that was started suspended, and let it run."""
+        with _opened(pid, _TERMINATE | _SET_QUOTA | _SUSPEND_RESUME) as process:
+            kernel.AssignProcessToJobObject(self._handle, process)
+            if status := kernel.NtResumeProcess(process):
+                raise OSError(f"the process could not be resumed (status {status & 0xFFFFFFFF:#x})")
+
+    def end(self, code: int) -> None:
+        if self._handle is not None:
+            kernel.TerminateJobObject(self._handle, code)
+
+    def end_member(self, pid: int, code: int) -> None:
+        with suppress(OSError), _opened(pid, _TERMINATE | _QUERY) as process:
+            inside = wintypes.BOOL()
+            if self._handle is not None:
+                kernel.IsProcessInJob(process, self._handle, ctypes.byref(inside))
+            if inside:  # Otherwise the pid has passed to a stranger.
+                kernel.TerminateProcess(process, code)
+
+    def pids(self) -> list[int]:
+        header, room = 8 // ctypes.sizeof(ctypes.c_size_t), 64
+        while True:
+            listing = (ctypes.c_size_t * (header + room))()
+            try:
+                self._query(_PROCESS_LIST, listing)
+            except OSError as error:
+                if error.winerror != _MORE_DATA:
+                    raise
+                room *= 8
+                continue
+            _, listed = (wintypes.DWORD * 2).from_buffer(listing)
+            return list(listing[header : header + listed])
+
+    def work(self) -> Work:
+        totals = _Accounting()
+        self._query(_ACCOUNTING, totals)
+        return Work(100 * (totals.times[0] + totals.times[1]), totals.io[4])
+
+    def _query(self, kind: int, answer: "ctypes.Structure | ctypes.Array[ctypes.c_size_t]") -> None:
+        with self._lock:
+            if self._handle is not None:
+                size = ctypes.sizeof(answer)
+                kernel.QueryInformationJobObject(
+                    self._handle, kind, ctypes.byref(answer), size, None
+                )
+
+    def close(self) -> None:
+        with self._lock:
+            handle, self._handle = self._handle, None
+        if handle is not None:
+            kernel.CloseHandle(handle)

@@ -1,0 +1,61 @@
+"""Finds a program by PATH and PATHEXT, and writes its command line."""
+
+import errno
+import ntpath
+import os
+import re
+import subprocess
+from collections.abc import Mapping
+
+from cuprum._engine.plan import StagePlan
+from cuprum._engine.system import CannotStart, Obstacle
+
+_LONGEST_COMMAND_LINE = 32766
+_LONGEST_FOR_CMD = 8191
+# cmd.exe acts on these even inside quotes.
+_UNQUOTABLE = re.compile(r'["%!\r\n]')
+_PLAIN = re.compile(r"[\w.:\\/@#$+*?-]+")
+
+
+def locate(program: str, env: Mapping[str, str]) -> str:
+    """Unlike Windows itself, this never looks in the current directory unasked."""
+    extensions = [e for e in env.get("PATHEXT", ".COM;.EXE;.BAT;.CMD").lower().split(";") if e]
+    names = [program + extension for extension in extensions]
+    if ntpath.splitext(program)[1]:
+        names.insert(0, program)
+    directories = [entry.strip('"') for entry in env.get("PATH", "").split(";") if entry]
+    for directory in [""] if ntpath.dirname(program) else directories:
+        for name in names:
+            if os.path.isfile(candidate := ntpath.join(directory, name)):
+                return os.path.abspath(candidate)
+    where = "does not exist" if ntpath.dirname(program) else "was not found in PATH"
+    raise CannotStart(Obstacle.NOT_FOUND, f"{program!r} {where}", errno.ENOENT, program)
+
+
+def command_line(stage: StagePlan, program: str) -> tuple[str, str]:
+    """The executable, and its command line."""
+    longest = _LONGEST_FOR_CMD
+    if stage.shell:
+        line = f'"{program}" /d /s /c "{stage.argv[-1]}"'
+    elif program.lower().rstrip(". ").endswith((".bat", ".cmd")):
+        words = [_for_batch_file(n, word) for n, word in enumerate((program, *stage.argv[1:]))]
+        program = ntpath.join(os.environ.get("SYSTEMROOT", r"C:\Windows"), "System32", "cmd.exe")
+        line = f'"{program}" /d /v:off /s /c "{" ".join(words)}"'
+    else:
+        line, longest = subprocess.list2cmdline([program, *stage.argv[1:]]), _LONGEST_COMMAND_LINE
+    if len(line) > longest:
+        reason = f"its command line is longer than {longest} characters; pass the data as input"
+        raise CannotStart(Obstacle.OTHER, reason, errno.E2BIG, None)
+    return program, line
+
+
+def _for_batch_file(position: int, word: str) -> str:
+    if _PLAIN.fullmatch(word):
+        return word
+    if _UNQUOTABLE.search(word) or word.endswith("\\"):
+        reason = (
+            f"argument {position} cannot be quoted safely for a batch file, as it holds a quote, "
+            "%, !, a line break or a last backslash; pass it through env"
+        )
+        raise CannotStart(Obstacle.OTHER, reason, errno.EINVAL, None)
+    return f'"{word}"'

@@ -1,0 +1,91 @@
+"""The Windows System. Anonymous pipes cannot be waited for, so it looks at short intervals."""
+
+import os
+import time
+from collections.abc import Sequence
+
+from cuprum._engine.bells import Bell
+from cuprum._engine.plan import Plan, StagePlan
+from cuprum._engine.system import Callback, Census, Data, Query
+from cuprum._system.directories import check_cwd
+from cuprum._system.ports import is_listening
+from cuprum._system.windows import pipes, programs
+from cuprum._system.windows.tree import WindowsChild, WindowsTree
+
+_SHORTEST_GAP = 0.0002
+_LONGEST_GAP = 0.015
+
+
+class WindowsSystem:
+    now = staticmethod(time.monotonic_ns)
+    locate = staticmethod(programs.locate)
+    is_listening = staticmethod(is_listening)
+    pipe = staticmethod(pipes.pipe)
+
+    def __init__(self) -> None:
+        self._bell = Bell()
+        self._readers: dict[int, Callback] = {}
+        self._writers: dict[int, Callback] = {}
+        self._children: dict[WindowsChild, Callback] = {}
+        self._gap = 0.0
+
+    def open(self) -> None:
+        """There is nothing to open or close, and no fork to forget after."""
+
+    close = forget = open
+
+    def wake(self) -> None:
+        self._bell.ring()
+
+    def poll(self, timeout: int | None) -> Sequence[Callback]:
+        seconds = None if timeout is None else timeout / 1e9
+        if self._readers or self._writers or self._children:
+            seconds = self._gap if seconds is None else min(seconds, self._gap)
+        woken = self._bell.wait(seconds)
+        self._gap = 0.0 if woken else min(max(self._gap * 2, _SHORTEST_GAP), _LONGEST_GAP)
+        exits = [callback for child, callback in self._children.items() if child.has_exited()]
+        # A read or a write that gets nowhere costs no more than asking first would.
+        return [*self._readers.values(), *self._writers.values(), *exits]
+
+    def vet(self, stage: StagePlan, program: str, thoroughly: bool) -> None:
+        check_cwd(stage.cwd)
+        programs.command_line(stage, program)
+
+    def new_tree(self, plan: Plan) -> WindowsTree:
+        return WindowsTree(plan, self._children)
+
+    def search(self, queries: Sequence[Query]) -> list[Census]:
+        return [q.tree.census(q.measure) for q in queries if isinstance(q.tree, WindowsTree)]
+
+    def inherited(self, stream: int) -> int | None:
+        try:
+            os.fstat(stream)
+        except OSError:
+            return None
+        return stream
+
+    def pty(self) -> tuple[int, int, int]:
+        raise OSError("Windows has no pseudo-terminal of this kind")
+
+    def watch(self, end: int, callback: Callback, writing: bool) -> None:
+        (self._writers if writing else self._readers)[end] = callback
+
+    def unwatch(self, end: int) -> None:
+        self._readers.pop(end, None)
+        self._writers.pop(end, None)
+        self._gap = 0.0
+
+    def read(self, end: int) -> Data | None:
+        data = pipes.read(end)
+        if data:
+            self._gap = 0.0
+        return data
+
+    def write(self, end: int, data: Data) -> int:
+        count = pipes.write(end, data)
+        if count:
+            self._gap = 0.0
+        return count
+
+    def close_end(self, end: int) -> None:
+        os.close(end)

@@ -7,7 +7,8 @@ from typing import TypeAlias
 
 from cuprum._api import words
 from cuprum._api.frozen import Frozen
-from cuprum._api.quoting import join, paste_form
+from cuprum._api.quoting import describe, paste_form
+from cuprum._api.secrets import mask, secrets_among
 from cuprum._api.words import Arg, Env, Overlay, PathArg, Word
 
 
@@ -35,10 +36,19 @@ class Command(Frozen):
         return _joined(self, other)
 
     def __str__(self) -> str:
-        return paste_form([str(word) for word in self._argv], self._cwd, self._env)
+        secrets = self._secrets()
+        env = tuple((name, value and mask(str(value), secrets)) for name, value in self._env)
+        return paste_form(self._shown(secrets), self._cwd, env)
 
     def __repr__(self) -> str:
-        return f"<Command {join([str(word) for word in self._argv])!r}>"
+        return f"<Command {describe([self._shown(self._secrets())])}>"
+
+    def _secrets(self) -> set[str]:
+        return secrets_among([*self._argv, *(value for _, value in self._env)])
+
+    def _shown(self, secrets: set[str]) -> tuple[str, ...]:
+        """A secret is also masked where it was pasted into a plain argument."""
+        return tuple([mask(str(word), secrets) for word in self._argv])
 
 
 class Pipeline(Frozen):

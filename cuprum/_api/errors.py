@@ -106,3 +106,19 @@ class WaitTimedOut(CuprumError, TimeoutError):
 
 class InputClosed(CuprumError, BrokenPipeError):
     pass
+
+
+# Tracebacks and pickles should name the public home.
+for _public in (
+    CuprumError,
+    CommandFailed,
+    TimeoutExpired,
+    OutputLimitExceeded,
+    SpawnError,
+    ProgramNotFound,
+    ProgramNotExecutable,
+    ProgramNotAllowed,
+    BatchFailed,
+    Desynchronized,
+):
+    _public.__module__ = "cuprum"

@@ -9,7 +9,7 @@ from cuprum._api.commands import Command
 from cuprum._api.options import Settings
 from cuprum._api.routing import Routes
 from cuprum._api.scopes import Scope, laid_over
-from cuprum._api.secrets import Secret, mask, reveal
+from cuprum._api.secrets import reveal, secrets_among
 from cuprum._core.idle import watch_from
 from cuprum._core.state import Policy, State, initial
 from cuprum._core.timeouts import Clock, Limit
@@ -22,15 +22,10 @@ _serial = count(1)
 
 
 def secrets_of(commands: tuple[Command, ...], settings: Settings, scope: Scope) -> set[str]:
-    candidates = [value for _, value in scope.env + settings.env]
+    secrets = secrets_among([value for _, value in scope.env + settings.env])
     for command in commands:
-        candidates += command._argv
-        candidates += [value for _, value in command._env]
-    return {reveal(word) for word in candidates if isinstance(word, Secret)}
-
-
-def shown(command: Command, secrets: set[str]) -> tuple[str, ...]:
-    return tuple([mask(str(word), secrets) for word in command._argv])
+        secrets |= command._secrets()
+    return secrets
 
 
 def make_plan(
@@ -54,7 +49,7 @@ def make_plan(
         cwd = next((d for d in (command._cwd, settings.cwd, scope.cwd) if d is not None), None)
         argv = tuple([reveal(word) for word in command._argv])
         cwd = None if cwd is None else words.absolute(cwd)
-        stages.append(StagePlan(argv, shown(command, secrets), cwd, env, command._shell))
+        stages.append(StagePlan(argv, command._shown(secrets), cwd, env, command._shell))
     keep = None if settings.keep is None else (settings.keep.head, settings.keep.tail)
     return Plan(
         run_id,

@@ -2,7 +2,7 @@
 
 from cuprum._api.commands import Command
 from cuprum._api.options import Settings
-from cuprum._api.planning import secrets_of, shown
+from cuprum._api.planning import secrets_of
 from cuprum._api.results import Result, StageResult
 from cuprum._api.scopes import current_scope
 from cuprum._core.state import Outcome, Stage
@@ -34,7 +34,7 @@ def record(job: Job, settings: Settings, verdict: Verdict, started_at: int) -> R
 def skipped(commands: tuple[Command, ...], settings: Settings, now: int) -> Result:
     codec = (settings.encoding, settings.errors)
     secrets = secrets_of(commands, settings, current_scope.get())
-    stages = [_stage_result(shown(command, secrets), Stage(), b"", codec) for command in commands]
+    stages = [_stage_result(command._shown(secrets), Stage(), b"", codec) for command in commands]
     verdict = Verdict(Outcome.SKIPPED, None, False, False, ())
     return _result(verdict, stages, None, b"", 0, now, now, codec)
 

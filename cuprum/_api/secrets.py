@@ -2,7 +2,7 @@
 
 import os
 import re
-from collections.abc import Collection
+from collections.abc import Collection, Iterable
 
 from cuprum._api.frozen import Frozen
 
@@ -31,6 +31,10 @@ class Secret(Frozen):
 
 def reveal(word: str | Secret) -> str:
     return word if isinstance(word, str) else word._value
+
+
+def secrets_among(words: Iterable[object]) -> set[str]:
+    return {word._value for word in words if isinstance(word, Secret)}
 
 
 def mask(text: str, secrets: Collection[str]) -> str:

@@ -1,0 +1,73 @@
+import os
+import signal
+from functools import partial
+
+import pytest
+
+import cuprum
+from cuprum.testing._leaks import no_leaks
+from cuprum.unittests import portable
+from cuprum.unittests.support import HOST_CALLS, WINDOWS, on_loop
+
+LOOPS = ["asyncio", "selector"] if WINDOWS else ["asyncio", "uvloop", "trio"]
+
+
+@pytest.fixture(scope="session", autouse=True)
+def _ordinary_interpreter():
+    # A background job inherits SIGINT as ignored, and so would all our children.
+    signal.signal(signal.SIGINT, signal.default_int_handler)
+    if not WINDOWS:
+        os.environ["PATH"] = os.pathsep.join(["/usr/bin", "/bin", os.environ["PATH"]])
+        on_loop("uvloop", _nothing)  # libuv opens a pipe once, and keeps it.
+    with pytest.MonkeyPatch.context() as patch:
+        if portable.ALWAYS:
+            portable.switch_off(patch)
+        yield
+
+
+async def _nothing():
+    pass
+
+
+@pytest.fixture(autouse=True)
+def _nothing_left():
+    with no_leaks():
+        yield
+
+
+@pytest.fixture(params=LOOPS)
+def loop(request):
+    """Runs an async function on each event loop."""
+    return partial(on_loop, request.param)
+
+
+def _entry_point(name, monkeypatch):
+    if name == "portable":
+        portable.switch_off(monkeypatch)
+    if name in ("blocking", "portable"):
+        return cuprum.run_sync
+    return lambda *args, **options: on_loop(name, partial(cuprum.run, *args, **options))
+
+
+@pytest.fixture(params=["blocking", *LOOPS] + ["portable"] * (not WINDOWS))
+def every_run(request, monkeypatch):
+    """The blocking call, the async one on each loop, and the path without Linux's features."""
+    return _entry_point(request.param, monkeypatch)
+
+
+@pytest.fixture(params=["blocking", "asyncio"])
+def run(request, monkeypatch):
+    return _entry_point(request.param, monkeypatch)
+
+
+@pytest.fixture(params=HOST_CALLS)
+def host_call(request):
+    return HOST_CALLS[request.param]
+
+
+@pytest.fixture
+def seen():
+    """The events of every run in the test."""
+    events = []
+    with cuprum.scope(observe=events.append):
+        yield events

@@ -1,0 +1,111 @@
+import asyncio
+import os
+import subprocess
+import sys
+import textwrap
+import time
+from contextlib import contextmanager
+from pathlib import Path
+
+import psutil
+import pytest
+
+import cuprum
+
+ROOT = Path(__file__).parents[2]
+WINDOWS = sys.platform == "win32"
+posix_only = pytest.mark.skipif(WINDOWS, reason="needs POSIX")
+linux_only = pytest.mark.skipif(sys.platform != "linux", reason="needs Linux")
+
+# Long enough for a shell to have set itself up on a busy machine.
+SOON = 0.4
+# Children that should be stopped would run for 30 s, so this tells "in time" from "never".
+GENEROUS = 15
+
+
+def python(code, *args, **options):
+    return cuprum.cmd(sys.executable, "-S", "-c", textwrap.dedent(code), *args, **options)
+
+
+def alive(pid):
+    try:
+        return psutil.Process(int(pid)).status() != psutil.STATUS_ZOMBIE
+    except psutil.NoSuchProcess:
+        return False
+
+
+def eventually(condition):
+    deadline = time.monotonic() + GENEROUS
+    while not (value := condition()):
+        assert time.monotonic() < deadline, "the condition never came about"
+        time.sleep(0.005)
+    return value
+
+
+async def eventually_async(condition):
+    import anyio
+
+    with anyio.fail_after(GENEROUS):
+        while not (value := condition()):
+            await anyio.sleep(0.005)
+    return value
+
+
+def written(path):
+    """The file's words, once it has a whole line."""
+    text = path.read_text() if path.exists() else ""
+    return text.split() if text.endswith("\n") else None
+
+
+@contextmanager
+def in_time():
+    began = time.monotonic()
+    yield
+    assert time.monotonic() - began < GENEROUS
+
+
+def on_loop(name, main):
+    if name == "trio":
+        import trio
+
+        return trio.run(main)
+    if name == "uvloop":
+        from uvloop import new_event_loop as factory
+    else:
+        factory = asyncio.SelectorEventLoop if name == "selector" else None
+    with asyncio.Runner(loop_factory=factory) as runner:
+        return runner.run(main())
+
+
+def host_argv(code, *args):
+    """A second interpreter that uses cuprum, for what would harm this one."""
+    prelude = "import asyncio, os, signal, sys, time\nfrom cuprum import *\n"
+    return [sys.executable, "-c", prelude + textwrap.dedent(code), *map(str, args)]
+
+
+def run_host(code, *args):
+    done = subprocess.run(host_argv(code, *args), capture_output=True, text=True, timeout=60)
+    assert (done.returncode, done.stderr) == (0, "")
+    return done.stdout.split()
+
+
+@contextmanager
+def started(argv, **options):
+    with subprocess.Popen(argv, stdout=subprocess.PIPE, text=True, **options) as process:
+        try:
+            yield process
+        finally:
+            process.kill()
+
+
+def kill_own(pid):
+    """Clean up a daemon that the test started on purpose."""
+    os.kill(int(pid), 9)
+    eventually(lambda: not alive(pid))
+
+
+# Either entry point, for code in a second interpreter.
+HOST_CALLS = {
+    "blocking": "call = run_sync\n",
+    "async": "call = lambda *a, **k: asyncio.run(run(*a, **k))\n",
+}

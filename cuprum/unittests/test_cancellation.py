@@ -1,0 +1,147 @@
+"""Cancellation and Ctrl-C."""
+
+import asyncio
+import signal
+import subprocess
+
+import anyio
+import psutil
+import pytest
+
+import cuprum
+from cuprum import Outcome, shell
+from cuprum.events import Finished, Signalled
+from cuprum.unittests.support import (
+    alive,
+    eventually_async,
+    host_argv,
+    in_time,
+    started,
+    written,
+)
+
+
+def results(events):
+    return [event.result for event in events if isinstance(event, Finished)]
+
+
+def test_the_tree_is_dead_and_reaped_before_cancellation_propagates(loop, tmp_path, seen):
+    script = "trap 'sleep 0.1; echo tidied; exit 0' TERM; setsid sleep 30 & echo $$ $! >pids; wait"
+
+    async def cancelled_run():
+        try:
+            await cuprum.run(shell(script, cwd=tmp_path), grace=20)
+        finally:
+            assert not psutil.pid_exists(int(pids[0])) and not alive(pids[1])
+
+    async def main():
+        async with anyio.create_task_group() as group:
+            group.start_soon(cancelled_run)
+            pids.extend(await eventually_async(lambda: written(tmp_path / "pids")))
+            group.cancel_scope.cancel()
+
+    pids = []
+    loop(main)
+    (result,) = results(seen)
+    assert (result.outcome, result.returncode, result.stdout) == (Outcome.CANCELLED, 0, "tidied\n")
+
+
+@pytest.mark.asyncio
+async def test_a_repeated_cancel_skips_the_rest_of_grace(tmp_path, seen):
+    script = shell("trap '' TERM; echo $$ >pid; sleep 30", cwd=tmp_path)
+    task = asyncio.create_task(cuprum.run(script, grace=60))
+    (pid,) = await eventually_async(lambda: written(tmp_path / "pid"))
+    task.cancel()
+    await eventually_async(lambda: any(isinstance(event, Signalled) for event in seen))
+    assert alive(pid) and not task.done()
+    with in_time():
+        while not task.done():
+            task.cancel()
+            await asyncio.sleep(0)
+    assert task.cancelled() and not psutil.pid_exists(int(pid))
+    assert [e.signal for e in seen if isinstance(e, Signalled) and e.stage == 0] == [15, 9]
+
+
+@pytest.mark.asyncio
+async def test_asyncio_timeout_is_recorded_as_a_cancellation(seen, caplog):
+    with pytest.raises(TimeoutError) as caught:
+        async with asyncio.timeout(0.1):
+            assert cuprum.remaining() == float("inf")
+            await cuprum.run(["sleep", 30])
+    assert not isinstance(caught.value, cuprum.CuprumError)
+    assert [result.outcome for result in results(seen)] == [Outcome.CANCELLED]
+    assert "abandoned" in caplog.text
+
+
+def test_fifty_runs_cancelled_while_starting(loop, seen):
+    async def main():
+        async with anyio.create_task_group() as group:
+            for _ in range(50):
+                group.start_soon(cuprum.run, shell("sleep 30") | shell("cat"))
+            await eventually_async(lambda: seen)
+            group.cancel_scope.cancel()
+
+    with in_time():
+        loop(main)
+    assert [result.outcome for result in results(seen)] == [Outcome.CANCELLED] * 50
+    assert not psutil.Process().children()
+
+
+def test_a_cancelled_scope_starts_nothing(loop, seen):
+    async def main():
+        with anyio.CancelScope() as scope:
+            scope.cancel()
+            await cuprum.run(["true"])
+        return scope.cancelled_caught
+
+    assert loop(main) and seen == []
+
+
+@pytest.mark.asyncio
+async def test_a_coroutine_that_is_thrown_away_loses_its_tree(seen):
+    running = cuprum.run(["sleep", 30])
+    running.send(None)
+    running.close()
+    (result,) = await eventually_async(lambda: results(seen))
+    assert result.outcome is Outcome.CANCELLED
+
+
+CALLS = {
+    "blocking": "run_sync(target, **options)",
+    "asyncio": "asyncio.run(run(target, **options))",
+    "trio": "import trio; trio.run(lambda: run(target, **options))",
+    "batch": "run_many_sync([target], **options)",
+    "block": "with start(target, **options): time.sleep(30)",
+}
+
+
+def interruptible(call, script):
+    code = f"""
+        target, options = shell(sys.argv[1]), dict(stdout=INHERIT, grace=20)
+        try:
+            {call}
+        except KeyboardInterrupt:
+            print("KeyboardInterrupt")
+    """
+    return started(host_argv(code, script), stdin=subprocess.DEVNULL)
+
+
+@pytest.mark.parametrize("call", CALLS.values(), ids=CALLS)
+def test_ctrl_c_gives_the_tree_one_sigint_and_grace(call):
+    script = "trap 'echo INT' INT; sh -c 'sleep .1; echo up; exec sleep 30'; sleep 0.2; echo tidied"
+    with in_time(), interruptible(call, script) as host:
+        assert host.stdout.readline() == "up\n"
+        host.send_signal(signal.SIGINT)
+        assert host.stdout.read().split() == ["INT", "tidied", "KeyboardInterrupt"]
+
+
+@pytest.mark.parametrize("call", CALLS.values(), ids=CALLS)
+def test_a_second_ctrl_c_kills_at_once(call):
+    script = "trap 'echo INT' INT; sleep .1; echo $$; for i in $(seq 300); do sleep .1; done"
+    with in_time(), interruptible(call, script) as host:
+        pid = host.stdout.readline()
+        host.send_signal(signal.SIGINT)
+        assert host.stdout.readline() == "INT\n"
+        host.send_signal(signal.SIGINT)
+        assert host.stdout.readline() == "KeyboardInterrupt\n"
+        assert not alive(pid)

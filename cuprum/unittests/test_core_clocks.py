@@ -1,0 +1,109 @@
+"""Properties of budget arithmetic, the idle decision and the batch's stop decision."""
+
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from cuprum._core import batch, budget
+from cuprum._core.idle import Work, judge, watch_from
+from cuprum._core.state import Outcome
+from cuprum._core.timeouts import Clock, Limit
+
+seeded = settings(derandomize=True, deadline=None, max_examples=300)
+
+
+@seeded
+@given(
+    st.integers(-1, 20), st.lists(st.sampled_from(["pause", "resume", "tick", "tick"]), max_size=60)
+)
+def test_a_budget_is_spent_only_while_nobody_has_paused_it(length, moves):
+    now, pauses, spent = 1000, 0, 0
+    allowance = budget.grant(length, now)
+    for move in moves:
+        if move == "tick":
+            now, spent = now + 1, spent + (not pauses)
+        elif move == "pause":
+            allowance, pauses = budget.pause(allowance, now), pauses + 1
+        elif pauses:
+            allowance, pauses = budget.resume(allowance, now), pauses - 1
+        left, limit = max(length - spent, 0), budget.as_limit(allowance)
+        assert budget.time_left(allowance, now) == left
+        if pauses and left:
+            assert limit is None
+        else:
+            assert limit[:2] == (Clock.BUDGET, length) and max(limit.expires_at - now, 0) == left
+
+
+WINDOW = 4000
+
+
+def idle_at(work_by, active_by=lambda now: 0, counts_work=True):
+    """When the watch fires, for a tree with this history; None if it has not by 40,000."""
+    watch = watch_from(WINDOW, counts_work, 0)
+    while (now := watch.check_at) <= 40_000:
+        if (watch := judge(watch, now, active_by(now), work_by(now))) is None:
+            return now
+        assert watch.check_at > now
+    return None
+
+
+@seeded
+@given(st.integers(0, 100))
+def test_cpu_is_progress_above_five_percent(percent):
+    assert idle_at(lambda now: Work(now * percent // 100)) == (None if percent > 5 else WINDOW)
+
+
+@seeded
+@given(st.integers(1, 30_000), st.booleans())
+def test_idle_comes_a_window_after_the_last_output(last, counts_work):
+    assert idle_at(lambda now: Work(), lambda now: min(now, last), counts_work) == last + WINDOW
+
+
+@seeded
+@given(st.integers(1, 30_000))
+def test_and_no_sooner_after_the_last_write(last):
+    assert last + WINDOW <= idle_at(lambda now: Work(0, min(now, last))) < last + WINDOW * 1.25
+
+
+def test_totals_that_fall_are_no_progress_and_hide_none():
+    def history(after):
+        return lambda now: Work(10**6, 10**6) if now <= 1000 else after(now)
+
+    assert idle_at(history(lambda now: Work())) == 1000 + WINDOW
+    assert idle_at(history(lambda now: Work(now, 0))) is None
+    assert idle_at(history(lambda now: Work(0, now))) is None
+
+
+def test_samples_are_taken_only_when_they_could_matter():
+    assert watch_from(WINDOW, False, 7).check_at == 7 + WINDOW
+    assert watch_from(WINDOW + 1, True, 7).check_at == 7 + WINDOW // 4
+    assert watch_from(3, True, 7).check_at == 8
+
+
+RUNS = {
+    "ok": (Outcome.SUCCEEDED, None),
+    "failed": (Outcome.FAILED, None),
+    "timed out": (Outcome.TIMED_OUT, Limit(Clock.TIMEOUT, 1, 1)),
+    "out of budget": (Outcome.TIMED_OUT, Limit(Clock.BUDGET, 1, 1)),
+}
+times = st.none() | st.integers(0, 8)
+
+
+@seeded
+@given(st.lists(st.sampled_from(list(RUNS)), max_size=8), st.booleans(), times, times)
+def test_a_batch_stops_for_the_right_reason(runs, stop_on_failure, stop_at, expires_at):
+    """One run starts per unit of time."""
+    limit = None if expires_at is None else Limit(Clock.BUDGET, 1, expires_at)
+    tally, ran = batch.Tally(stop_on_failure, stop_at), []
+    for now, run in enumerate(runs):
+        if batch.is_stopped(tally := batch.before_start(tally, now, limit)):
+            break
+        ran.append(run)
+        tally = batch.after_run(tally, *RUNS[run])
+    failures = {"failed", "timed out"}
+    enders = {"out of budget"} | (failures if stop_on_failure else set())
+    cuts = [len(runs), stop_at, expires_at, *(n + 1 for n, run in enumerate(runs) if run in enders)]
+    assert len(ran) == min(cut for cut in cuts if cut is not None)
+    if ran == runs and enders.isdisjoint(ran):
+        assert batch.reason(tally) == "completed"
+    else:
+        assert batch.reason(tally) == ("budget" if failures.isdisjoint(ran) else "failure")

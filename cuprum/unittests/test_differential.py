@@ -1,0 +1,65 @@
+"""The simulator and real processes agree. ``CUPRUM_DIFFERENTIAL=1000`` tries more."""
+
+import os
+from functools import reduce
+from operator import or_
+
+from hypothesis import HealthCheck, Phase, given, settings
+from hypothesis import strategies as st
+
+import cuprum
+from cuprum.testing import Script, simulate
+
+writes = st.lists(st.tuples(st.sampled_from(["out", "err"]), st.binary(max_size=30)), max_size=3)
+ENDINGS = ["succeed", "succeed", "fail", "hang", "stubborn", "leave a job", "leave a stubborn job"]
+
+
+def script(writes, ending, copies, beat):
+    """A stage acts at once, or a beat later, or never: closer than that, real ones would race."""
+    script = Script().ignore_stop() if "stubborn" in ending else Script()
+    if copies:
+        script = script.copy_stdin()
+    for stream, data in writes:
+        script = getattr(script, stream)(data)
+    if ending == "fail":
+        return script.sleep(beat).exit(3)
+    if ending.startswith("leave"):
+        return script.hold_pipes()
+    return script if ending == "succeed" else script.hang()
+
+
+def observed(stages, beat, **options):
+    scripts = [script(*stage, n > 0 or "input" in options, beat) for n, stage in enumerate(stages)]
+    target = reduce(or_, [each.command() for each in scripts])
+    limits = {"timeout": (len(stages) + 1.5) * beat, "grace": beat / 2, "drain": beat / 2}
+    try:
+        result = cuprum.run_sync(target, check=False, **limits, **options)
+    except cuprum.TimeoutExpired as error:
+        result = error.result
+    return (
+        (result.outcome, result.failed_stage, result.truncated, result.late, result.stdout_bytes),
+        [(s.returncode, s.stderr_bytes, s.terminated, s.killed) for s in result.stages],
+    )
+
+
+@settings(
+    derandomize=True,
+    deadline=None,
+    max_examples=int(os.environ.get("CUPRUM_DIFFERENTIAL", 36)),
+    phases=[Phase.generate],
+    suppress_health_check=list(HealthCheck),
+)
+@given(
+    st.lists(st.tuples(writes, st.sampled_from(ENDINGS)), min_size=1, max_size=3),
+    st.fixed_dictionaries(
+        {"fail_fast": st.booleans()},
+        optional={"input": st.binary(max_size=30) | st.just(b"x" * 10**5)},
+    ),
+)
+def test_simulated_and_real_runs_agree(stages, options):
+    with simulate():
+        simulated = observed(stages, 1, **options)
+    # A busy machine can miss a short beat. A true difference is still there with a long one.
+    assert simulated == observed(stages, 0.2, **options) or simulated == observed(
+        stages, 3, **options
+    )

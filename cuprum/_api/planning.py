@@ -6,9 +6,10 @@ from itertools import count
 from cuprum._api import words
 from cuprum._api.budgets import Budget
 from cuprum._api.commands import Command
+from cuprum._api.environment import inherited, laid_over
 from cuprum._api.options import Settings
 from cuprum._api.routing import Routes
-from cuprum._api.scopes import Scope, laid_over
+from cuprum._api.scopes import Scope
 from cuprum._api.secrets import reveal, secrets_among
 from cuprum._core.idle import watch_from
 from cuprum._core.state import Policy, State, initial
@@ -40,16 +41,19 @@ def make_plan(
     observed: bool,
 ) -> Plan:
     run_id = f"{_TOKEN}-{os.getpid()}-{next(_serial)}"  # The pid, as a fork copies the rest.
-    base = dict(os.environ) if settings.inherit_env else {}
-    marks = f"{os.environ.get(MARK_VARIABLE, '')} {run_id}".lstrip()
+    parent = inherited()
+    marks = f"{parent.get(MARK_VARIABLE, '')} {run_id}".lstrip()
+    base = laid_over(parent if settings.inherit_env else {}, scope.env + settings.env)
+    usual_cwd = scope.cwd if settings.cwd is None else settings.cwd
     stages = []
     for command in commands:
-        env = laid_over(base.copy(), scope.env + settings.env + command._env)
+        env = laid_over(base.copy(), command._env)
         env[MARK_VARIABLE] = marks
-        cwd = next((d for d in (command._cwd, settings.cwd, scope.cwd) if d is not None), None)
-        argv = tuple([reveal(word) for word in command._argv])
+        cwd = usual_cwd if command._cwd is None else command._cwd
         cwd = None if cwd is None else words.absolute(cwd)
-        stages.append(StagePlan(argv, command._shown(secrets), cwd, env, command._shell))
+        argv = tuple(map(reveal, command._argv))
+        shown = command._shown(secrets) if secrets else argv
+        stages.append(StagePlan(argv, shown, cwd, env, command._shell))
     keep = None if settings.keep is None else (settings.keep.head, settings.keep.tail)
     return Plan(
         run_id,

@@ -8,8 +8,8 @@ from typing import TYPE_CHECKING, NamedTuple
 
 from cuprum._api import words
 from cuprum._api.commands import program_name
+from cuprum._api.environment import inherited, laid_over
 from cuprum._api.options import callback
-from cuprum._api.secrets import reveal
 from cuprum._api.words import Env, Overlay, PathArg
 from cuprum._engine.plan import Allowed
 
@@ -65,13 +65,4 @@ def _allowed(allow: object, env: Overlay) -> Allowed:
         raise TypeError("allow must be a collection of programs, such as ['git']")
     names = [program_name("a program in allow", program) for program in allow]
     programs = tuple(words.absolute(name) if os.path.dirname(name) else name for name in names)
-    return Allowed(programs, laid_over(dict(os.environ), env))
-
-
-def laid_over(environment: dict[str, str], overlay: Overlay) -> dict[str, str]:
-    for name, value in overlay:
-        if value is None:
-            environment.pop(name, None)
-        else:
-            environment[name] = reveal(value)
-    return environment
+    return Allowed(programs, laid_over(inherited(), env))

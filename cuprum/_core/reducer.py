@@ -365,6 +365,8 @@ def _on_searched(state: State, event: events.Searched, out: _Out) -> State:
         for stray in strays:
             if stray.stage is None or not state.stages[stray.stage].terminated:
                 out.append(Effect(Action.TERMINATE_STRAY, stray.pid))
+    if state.phase is RunPhase.STOPPING and _any_unfinished(state):
+        tree = _rest(tree)  # Nothing can come of another search before the last exit or the kill.
     state = state._replace(tree=tree._replace(strays=pids))
     return _kill_strays(state, out) if state.phase is RunPhase.KILLING else state
 

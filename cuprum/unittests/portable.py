@@ -12,7 +12,7 @@ def switch_off(patch):
     import psutil
 
     from cuprum._api import engines, routing
-    from cuprum._system.posix import ancestry, poller
+    from cuprum._system.posix import ancestry, poller, spawning
 
     class WithoutEpoll:  # The event loops under test still need the real one.
         poll = select.poll
@@ -28,6 +28,7 @@ def switch_off(patch):
     ):
         patch.delattr(module, name, raising=False)
     patch.setattr(ancestry, "HAS_CHILD_LISTS", False)
+    patch.setattr(spawning, "quick_spawner", lambda: None)
     patch.setattr(routing, "_COUNTS_WRITES", False)
 
     def killpg(group, number, real=os.killpg):

@@ -1,16 +1,13 @@
 """The processes of one run: spawning its stages, and what is known of their descendants."""
 
 import errno
-import fcntl
-import subprocess
 import time
 from contextlib import suppress
-from functools import partial
 from typing import TYPE_CHECKING
 
 from cuprum._engine.plan import Plan, StagePlan
-from cuprum._engine.system import Callback, CannotStart, Obstacle, Stdio
-from cuprum._system.posix import ancestry
+from cuprum._engine.system import CannotStart, Obstacle, Stdio
+from cuprum._system.posix import ancestry, spawning
 from cuprum._system.posix.child import PosixChild
 from cuprum._system.posix.descriptors import Descriptors
 from cuprum._system.posix.exits import ExitWatch
@@ -54,19 +51,8 @@ class PosixTree:
         return child
 
     def _start(self, stage: StagePlan, program: str, stdio: Stdio) -> int:
-        stdin, stdout, stderr = stdio.for_popen()
         try:
-            process = subprocess.Popen(
-                stage.argv,
-                executable=program,
-                stdin=stdin,
-                stdout=stdout,
-                stderr=stderr,
-                cwd=stage.cwd,
-                env=stage.env,
-                start_new_session=not self.on_terminal,
-                preexec_fn=_terminal_taker(stdio.controlling_terminal),
-            )
+            return spawning.start(stage, program, stdio, not self.on_terminal)
         except OSError as error:
             if error.errno not in (errno.ENOENT, errno.ENOEXEC, errno.EACCES, errno.E2BIG):
                 raise
@@ -76,8 +62,6 @@ class PosixTree:
                 Obstacle.NOT_FOUND if error.errno == errno.ENOENT else Obstacle.NOT_EXECUTABLE
             )
             raise CannotStart(obstacle, reason, error.errno, program) from None
-        process.returncode = 0  # We reap it ourselves, and Popen's finalizer must not.
-        return process.pid
 
     def _note_strays(self, child: PosixChild) -> None:
         """Our signal may orphan a descendant that has no mark and that it does not reach."""
@@ -90,12 +74,3 @@ class PosixTree:
     def close(self) -> None:
         if self._modes is not None:
             self._modes.restore()
-
-
-def _terminal_taker(terminal: int | None) -> Callback | None:
-    """This costs a full fork in place of vfork, so only a pseudo-terminal pays it."""
-    if terminal is None:
-        return None
-    import termios
-
-    return partial(fcntl.ioctl, terminal, termios.TIOCSCTTY, 0)

@@ -1,0 +1,34 @@
+"""Run the benchmarks: all of them, or those named."""
+
+import argparse
+import json
+import resource
+from functools import partial
+
+from benchmarks import lateness, scale, speed
+
+BENCHMARKS = {name: partial(speed.measure, name) for name in speed.WORKLOADS} | {
+    "lateness": lateness.measure,
+    "growth": scale.growth,
+    "soak": scale.soak,
+    "batch": scale.batch,
+    "simulator": scale.simulator,
+}
+
+parser = argparse.ArgumentParser(prog="python -m benchmarks", description=__doc__)
+parser.add_argument("names", nargs="*", metavar="NAME", help=", ".join(BENCHMARKS))
+parser.add_argument("--chart", metavar="FILE", help="draw the comparisons with peers, as SVG")
+options = parser.parse_args()
+if unknown := set(options.names) - set(BENCHMARKS):
+    parser.error(f"no such benchmark: {', '.join(sorted(unknown))}")
+
+_, most_files = resource.getrlimit(resource.RLIMIT_NOFILE)
+resource.setrlimit(resource.RLIMIT_NOFILE, (min(most_files, 65536), most_files))
+results = {}
+for name in options.names or BENCHMARKS:
+    results[name] = BENCHMARKS[name]()
+    print(f"{name}: {json.dumps(results[name])}", flush=True)
+if options.chart:
+    from benchmarks.chart import draw
+
+    draw([results[name] for name in speed.WORKLOADS if name in results], options.chart)

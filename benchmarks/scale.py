@@ -1,0 +1,158 @@
+"""Growth at ten times the size, a soak, a large batch, and the simulator's rate."""
+
+import asyncio
+import contextlib
+import gc
+import os
+import statistics
+import threading
+import time
+from collections import Counter
+from functools import reduce
+from operator import or_
+
+import psutil
+
+import cuprum
+from benchmarks.rounds import expect, peak_memory, race
+from cuprum.testing import Script, simulate
+from cuprum.testing._leaks import no_leaks
+
+
+def at_once(count):
+    batch = cuprum.run_many_sync([["sleep", 0.2]] * count, limit=count)
+    expect(len(batch.results), count)
+
+
+def timeouts_together(count):
+    """Only the time from the shared deadline to the last result."""
+    with cuprum.budget(0.05) as clock, contextlib.ExitStack() as stack:
+        with clock.paused():
+            jobs = [stack.enter_context(cuprum.start(["sleep", 60])) for _ in range(count)]
+        deadline = time.monotonic() + clock.remaining
+        for job in jobs:
+            with contextlib.suppress(cuprum.TimeoutExpired):
+                job.wait_sync()
+        took = time.monotonic() - deadline
+        expect({job.stop_sync().outcome for job in jobs}, {cuprum.Outcome.TIMED_OUT})
+    return took
+
+
+def stages(count):
+    expect(cuprum.run_sync(reduce(or_, [cuprum.cmd("cat")] * count), input="x").stdout, "x")
+
+
+KEEP = "run_sync(['head', '-c', {}, '/dev/zero'], keep=Keep(65536, 65536))"
+
+
+def kept(size):
+    result = cuprum.run_sync(["head", "-c", size, "/dev/zero"], keep=cuprum.Keep(65536, 65536))
+    expect(result.dropped, size - 2 * 65536)
+
+
+def sampled(workload, size):
+    """The median seconds of five tries, and the most threads seen."""
+    done, threads, seconds = threading.Event(), [0], []
+
+    def sample():
+        while not done.wait(0.002):
+            threads[0] = max(threads[0], threading.active_count() - 2)
+
+    sampler = threading.Thread(target=sample)
+    sampler.start()
+    try:
+        for _ in range(5):
+            began = time.perf_counter()
+            seconds.append(workload(size) or time.perf_counter() - began)
+    finally:
+        done.set()
+        sampler.join()
+    return {"ms": round(statistics.median(seconds) * 1e3, 1), "threads": threads[0]}
+
+
+def growth():
+    rows = {}
+    for workload, size in ((at_once, 300), (timeouts_together, 100), (stages, 3), (kept, 10**8)):
+        for each in (size, 10 * size):
+            time.sleep(0.5)  # Until the threads of the last workload have retired.
+            rows[f"{workload.__name__} {each}"] = row = sampled(workload, each)
+            if workload is kept:
+                row["peak MB"] = round(peak_memory(KEEP.format(each)) / 1e6, 1)
+    with cuprum.start(["sleep", 30]), contextlib.ExitStack() as stack:
+        for name, target in (
+            ("command", ["cat"]),
+            ("two stages", cuprum.cmd("cat") | cuprum.cmd("cat")),
+        ):
+            time.sleep(0.05)
+            before = psutil.Process().num_fds()
+            stack.enter_context(cuprum.start(target, stdin=cuprum.PIPE))
+            time.sleep(0.05)
+            rows[f"descriptors of a fed {name}"] = psutil.Process().num_fds() - before
+    return rows
+
+
+async def mixed_run(number):
+    target, options = [
+        (["echo", number], {}),
+        (cuprum.shell("exit 3"), {}),
+        (cuprum.shell("sleep 30 & wait"), {"timeout": 0.02}),
+        (["sleep", 30], {}),
+        (["no-such-program"], {}),
+    ][number % 5]
+    try:
+        async with asyncio.timeout(number % 20 / 1000 if number % 5 == 3 else None):
+            expect((await cuprum.run(target, **options)).stdout, f"{number}\n")
+    except (cuprum.CuprumError, TimeoutError) as error:
+        return type(error).__name__
+    return "success"
+
+
+def soak():
+    async def main():
+        for start in range(0, 20_000, 50):
+            endings.update(await asyncio.gather(*map(mixed_run, range(start, start + 50))))
+            if start + 50 in (2_000, 10_000, 20_000):
+                gc.collect()
+                me = psutil.Process()
+                rows[f"after {start + 50}"] = {
+                    "MB": round(me.memory_info().rss / 1e6, 1),
+                    "descriptors": len(os.listdir("/dev/fd")),
+                    "threads": me.num_threads(),
+                }
+
+    rows, endings = {}, Counter()
+    with no_leaks():
+        asyncio.run(main())
+    kinds = ["success", "CommandFailed", "TimeoutExpired", "TimeoutError", "ProgramNotFound"]
+    expect(endings, dict.fromkeys(kinds, 4000))
+    return rows
+
+
+def batch():
+    code = "assert run_many_sync(['true'] for _ in range({})).ok"
+    small, large = (peak_memory(code.format(count)) for count in (10_000, 100_000))
+    return {"bytes per result": round((large - small) / 90_000), "peak MB": round(large / 1e6)}
+
+
+def simulator():
+    def each_in_its_own_world(script, outcome):
+        for _ in range(1000):
+            with simulate() as world:
+                world.on("job", script=script)
+                try:
+                    result = cuprum.run_sync(["job"], timeout=600)
+                except cuprum.TimeoutExpired as error:
+                    result = error.result
+            expect((result.outcome.name, result.stdout), (outcome, "x"))
+
+    slow, stubborn = Script().out("x").sleep(60), Script().out("x").ignore_stop().hang()
+    times = race(
+        {
+            "success": lambda: each_in_its_own_world(slow, "SUCCEEDED"),
+            "timeout and kill": lambda: each_in_its_own_world(stubborn, "TIMED_OUT"),
+        },
+        5,
+    )
+    return {
+        f"{name}, runs a second": round(1000 / statistics.median(t)) for name, t in times.items()
+    }

@@ -1,0 +1,243 @@
+"""Our time over each peer's, on default options. Every contender checks its output."""
+
+import asyncio
+import logging
+import os
+import shutil
+import statistics
+import subprocess
+import sys
+from typing import NamedTuple
+
+import anyio
+import plumbum
+import processkit
+from shellous import sh
+
+import cuprum
+from benchmarks.rounds import expect, median_ratio, peak_memory, race
+
+MIB = 1 << 20
+PIPE = subprocess.PIPE
+LIMIT = 120
+logging.getLogger("shellous").setLevel(logging.ERROR)  # It warns of each spawn in a crowd.
+
+
+async def by_asyncio(argv):
+    async with asyncio.timeout(LIMIT):
+        process = await asyncio.create_subprocess_exec(*argv, stdout=PIPE, stderr=PIPE)
+        return (await process.communicate())[0]
+
+
+async def by_anyio(argv):
+    with anyio.fail_after(LIMIT):
+        return (await anyio.run_process(argv)).stdout
+
+
+async def by_shellous(argv):
+    return (await sh(*argv).set(timeout=LIMIT).result).output_bytes
+
+
+async def by_processkit(argv):
+    return (await processkit.Command(argv[0], argv[1:]).timeout(LIMIT).aoutput_bytes()).stdout
+
+
+def by_plumbum(argv):
+    """Through ``popen``, since its ``run`` would also pay for decoding."""
+    process = plumbum.local[argv[0]].popen(argv[1:], stdin=subprocess.DEVNULL)
+    return process.communicate(timeout=LIMIT)[0]
+
+
+async def by_cuprum(argv):
+    return (await cuprum.run(argv, timeout=LIMIT)).stdout_bytes
+
+
+ASYNC = {
+    "cuprum": by_cuprum,
+    "asyncio": by_asyncio,
+    "anyio": by_anyio,
+    "shellous": by_shellous,
+    "processkit": by_processkit,
+}
+BLOCKING = {
+    "cuprum": lambda argv: cuprum.run_sync(argv, timeout=LIMIT).stdout_bytes,
+    "subprocess": lambda argv: subprocess.run(argv, capture_output=True, timeout=LIMIT).stdout,
+    "plumbum": by_plumbum,
+    "processkit": lambda argv: (
+        processkit.Command(argv[0], argv[1:]).timeout(LIMIT).output_bytes().stdout
+    ),
+}
+
+
+def bash(script):
+    return subprocess.check_output(["bash", "-o", "pipefail", "-c", script])
+
+
+def on_loop(main, *args):
+    return lambda: asyncio.run(main(*args))
+
+
+def spawn_blocking():
+    def repeat(run):
+        return lambda: expect([run(["true"]) for _ in range(200)], [b""] * 200)
+
+    contenders = {name: repeat(run) for name, run in BLOCKING.items()}
+    loop = f"for ((i = 0; i < 200; i++)); do x=$({shutil.which('true')}); done"
+    return contenders | {"bash": lambda: expect(bash(loop), b"")}
+
+
+def spawn_async():
+    async def repeat(run):
+        expect([await run(["true"]) for _ in range(200)], [b""] * 200)
+
+    return {name: on_loop(repeat, run) for name, run in ASYNC.items()}
+
+
+def capture():
+    size = 256 * MIB
+    argv = ["head", "-c", str(size), "/dev/zero"]
+
+    async def once(run):
+        expect(len(await run(argv)), size)
+
+    contenders = {name: on_loop(once, run) for name, run in ASYNC.items()}
+    contenders |= {n: lambda run=run: expect(len(run(argv)), size) for n, run in BLOCKING.items()}
+    contenders["cuprum"] = lambda: expect(
+        len(cuprum.run_sync(argv, timeout=LIMIT, max_output=None).stdout_bytes), size
+    )
+    return contenders
+
+
+def pipeline():
+    size = 1024 * MIB
+    stages = [["head", "-c", str(size), "/dev/zero"], ["cat"], ["wc", "-c"]]
+    source, middle, counter = stages
+
+    def by_subprocess():
+        with subprocess.Popen(source, stdout=PIPE) as first:
+            with subprocess.Popen(middle, stdin=first.stdout, stdout=PIPE) as second:
+                return subprocess.check_output(counter, stdin=second.stdout)
+
+    async def through_anyio():
+        (read1, write1), (read2, write2) = os.pipe(), os.pipe()
+        first = await anyio.open_process(source, stdout=write1)
+        second = await anyio.open_process(middle, stdin=read1, stdout=write2)
+        for end in (read1, write1, write2):
+            os.close(end)
+        async with first, second:
+            output = (await anyio.run_process(counter, stdin=read2)).stdout
+        os.close(read2)
+        return output
+
+    async def through_shellous():
+        return await (sh(*source) | sh(*middle) | sh(*counter))
+
+    def joined(make):
+        first, second, third = map(make, stages)
+        return first | second | third
+
+    contenders = {
+        "cuprum": lambda: cuprum.run_sync(joined(lambda argv: cuprum.cmd(*argv))).stdout,
+        "bash": lambda: bash(" | ".join(map(" ".join, stages))),
+        "subprocess": by_subprocess,
+        "anyio": on_loop(through_anyio),
+        "shellous": on_loop(through_shellous),
+        "plumbum": joined(lambda argv: plumbum.local[argv[0]][argv[1:]]),
+        "processkit": lambda: joined(lambda argv: processkit.Command(argv[0], argv[1:])).run(),
+    }
+    return {name: lambda run=run: expect(int(run()), size) for name, run in contenders.items()}
+
+
+def crowd():
+    async def at_once(run):
+        outputs = await asyncio.gather(*(run(["sleep", "0.2"]) for _ in range(1000)))
+        expect(outputs, [b""] * 1000)
+
+    return {name: on_loop(at_once, run) for name, run in ASYNC.items()}
+
+
+COUNT = ["seq", "1000000"]
+
+
+def lines_async():
+    async def ours():
+        async with cuprum.start(COUNT) as process:
+            async for line in process.lines():  # noqa: B007
+                pass
+        expect(line, COUNT[1])
+
+    async def theirs():
+        process = await asyncio.create_subprocess_exec(*COUNT, stdout=PIPE)
+        async for line in process.stdout:  # noqa: B007
+            pass
+        await process.wait()
+        expect(line, b"1000000\n")
+
+    return {"cuprum": on_loop(ours), "asyncio": on_loop(theirs)}
+
+
+def lines_blocking():
+    def ours():
+        with cuprum.start(COUNT) as process:
+            for line in process.lines():  # noqa: B007
+                pass
+        expect(line, COUNT[1])
+
+    def theirs():
+        with subprocess.Popen(COUNT, stdout=PIPE, text=True) as process:
+            for line in process.stdout:  # noqa: B007
+                pass
+        expect(line, "1000000\n")
+
+    return {"cuprum": ours, "subprocess": theirs}
+
+
+def importing():
+    # With bytecode written, as it is for an installed package.
+    env = {name: value for name, value in os.environ.items() if name != "PYTHONDONTWRITEBYTECODE"}
+
+    def load(module):
+        argv = [sys.executable, "-c", f"import {module}; print({module}.run.__name__)"]
+        return lambda: expect(subprocess.check_output(argv, env=env), b"run\n")
+
+    return {"cuprum": load("cuprum"), "asyncio": load("asyncio")}
+
+
+class Workload(NamedTuple):
+    title: str
+    contenders: object
+    against: str | None
+    """None for the fastest peer."""
+    goal: float
+    rounds: int
+
+
+WORKLOADS = {
+    "spawn": Workload("200 of true, blocking", spawn_blocking, "subprocess", 1.15, 21),
+    "spawn-async": Workload("200 of true, async", spawn_async, None, 1.0, 21),
+    "capture": Workload("Capture 256 MiB", capture, None, 0.8, 7),
+    "pipeline": Workload("1 GiB through three stages", pipeline, "bash", 0.65, 7),
+    "crowd": Workload("1,000 of sleep 0.2 at once", crowd, None, 0.9, 7),
+    "lines-async": Workload("1,000,000 lines, async", lines_async, "asyncio", 0.25, 7),
+    "lines": Workload("1,000,000 lines, blocking", lines_blocking, "subprocess", 1.2, 21),
+    "import": Workload("import, whole process", importing, "asyncio", 0.85, 31),
+}
+
+
+def measure(name):
+    workload = WORKLOADS[name]
+    times = race(workload.contenders(), workload.rounds)
+    medians = {peer: statistics.median(seconds) for peer, seconds in times.items()}
+    ours = times.pop("cuprum")
+    against = workload.against or min(times, key=medians.get)
+    row = {
+        "workload": workload.title,
+        "against": against,
+        "goal": workload.goal,
+        "ratio": round(median_ratio(ours, times[against]), 2),
+        "milliseconds": {peer: round(seconds * 1000) for peer, seconds in medians.items()},
+    }
+    if name == "capture":
+        code = f"run_sync(['head', '-c', {256 * MIB}, '/dev/zero'], max_output=None).stdout_bytes"
+        row["peak memory over output"] = round(peak_memory(code) / (256 * MIB), 2)
+    return row

@@ -52,7 +52,7 @@ class Attendant:
         state = first_state(commands, settings, plan, self._started_at)
         self.executor = Executor(self.engine.loop, plan, state)
         self.job = job = self.executor.job
-        self.narrator = Narrator(job, settings, secrets)
+        self._secrets = secrets
         self.result: Result | None = None
         self.user_error: BaseException | None = None
         """What the caller's own iterable, sink or callback raised."""
@@ -69,13 +69,17 @@ class Attendant:
         self.delivery = None
         if job.deliveries is not None:
             self.delivery = Delivery(job, job.deliveries, settings, routes.writers)
-        self.feeder = None
+        self.feeder: Feeder | None = None
         if job.feed is not None and not (settings.input is None and settings.stdin is not None):
             if settings.input is None or isinstance(settings.input, bytes):
                 job.feed.put(settings.input or b"")
                 job.feed.end()
             else:
                 self.feeder = Feeder(job, job.feed, settings, self._fail)
+
+    @property
+    def narrator(self) -> Narrator:
+        return Narrator(self.job, self.settings, self._secrets)
 
     def submit(self) -> None:
         if self._budget is not None:
@@ -90,11 +94,12 @@ class Attendant:
     def run(self) -> Steps[None]:
         """Submit the run and see it through."""
 
-        def work() -> Steps[None]:
-            self.submit()
-            yield from self.conclusion()
+        return guarded(self._submit_and_wait(), self.interrupt, self.conclusion)
 
-        return guarded(work(), self.interrupt, self.conclusion)
+    def _submit_and_wait(self) -> Steps[None]:
+        self.submit()
+        yield None  # The engine rings as soon as there is anything to do.
+        yield from self.conclusion()
 
     def conclusion(self) -> Steps[None]:
         while True:
@@ -172,7 +177,8 @@ class Attendant:
         try:
             done = self.job.done  # Read first: nothing more is queued once it is set.
             # A callback may wait on its own process, and must not be called from within itself.
-            again = None if self._in_user_code else self._serve()
+            chores = self.job.notices or self.delivery or self.feeder
+            again = self._serve() if chores and not self._in_user_code else None
             if done and again is None and self.result is None:
                 self._conclude()
             return again

@@ -29,8 +29,8 @@ class Command(Frozen):
         if self._shell and args and sys.platform == "win32":
             raise ValueError("cmd.exe has no $1: pass data to shell() through env")
         first = len(self._argv) - (3 if self._shell else 0)
-        added = tuple(words.word(f"argument {n}", arg) for n, arg in enumerate(args, first))
-        return _command(self._argv + added, self._cwd, self._env, self._ok_codes, self._shell)
+        argv = (*self._argv, *_words(args, first))
+        return _command(argv, self._cwd, self._env, self._ok_codes, self._shell)
 
     def __or__(self, other: "Command | Pipeline") -> "Pipeline":
         return _joined(self, other)
@@ -66,14 +66,14 @@ class Pipeline(Frozen):
         return f"<Pipeline {' | '.join(map(repr, self._commands))}>"
 
 
-Target: TypeAlias = "Command | Pipeline | Sequence[Arg]"
+Target: TypeAlias = Command | Pipeline | Sequence[Arg]
 
 
 def cmd(
     program: PathArg,
     *args: Arg,
-    cwd: "PathArg | None" = None,
-    env: "Env | None" = None,
+    cwd: PathArg | None = None,
+    env: Env | None = None,
     ok_codes: Iterable[int] = (0,),
 ) -> Command:
     """A command. No shell is involved, so each argument reaches the program as it is.
@@ -88,8 +88,8 @@ def cmd(
 def shell(
     script: str,
     *args: Arg,
-    cwd: "PathArg | None" = None,
-    env: "Env | None" = None,
+    cwd: PathArg | None = None,
+    env: Env | None = None,
     ok_codes: Iterable[int] = (0,),
 ) -> Command:
     """A script for ``/bin/sh``, which gets ``args`` as ``$1...``, so data never needs quoting.
@@ -109,7 +109,7 @@ def program_name(what: str, program: object) -> str:
     name = words.path(what, program, "str, bytes or a path")
     if not name:
         raise ValueError(f"{what} is empty")
-    if isinstance(program, os.PathLike) and not os.path.dirname(name):
+    if not isinstance(program, str | bytes) and not os.path.dirname(name):
         return os.path.join(os.curdir, name)  # Path("./tool") has forgotten its dot.
     return name
 
@@ -119,6 +119,16 @@ def commands_of(target: object) -> tuple[Command, ...]:
         return (target,)
     if isinstance(target, Pipeline):
         return target._commands
+    argv = target if isinstance(target, list) else _as_list(target)
+    if not argv:
+        raise ValueError("the list of arguments is empty")
+    program, *args = argv
+    return (
+        _command((program_name("the program", program), *_words(args, 1)), None, (), (0,), False),
+    )
+
+
+def _as_list(target: object) -> list[object]:
     if isinstance(target, str | bytes | os.PathLike):
         raise TypeError(
             "a bare string or path is not a command: use cmd('program', 'argument', ...), "
@@ -126,9 +136,11 @@ def commands_of(target: object) -> tuple[Command, ...]:
         )
     if not isinstance(target, Sequence):
         raise TypeError(f"expected a command, a pipeline or a list, not {type(target).__name__}")
-    if not target:
-        raise ValueError("the list of arguments is empty")
-    return (cmd(*target),)
+    return list(target)
+
+
+def _words(args: Iterable[object], first: int) -> list[Word]:
+    return [words.word(f"argument {n}", arg) for n, arg in enumerate(args, first)]
 
 
 def _configured(

@@ -5,7 +5,7 @@ import sys
 from collections.abc import Callable, Generator
 from typing import TypeAlias, TypeVar
 
-from cuprum._engine.bells import AsyncBell, Bell
+from cuprum._engine.bells import AsyncBell, Bell, in_trio
 from cuprum._engine.engine import Engine
 from cuprum._engine.system import Callback
 
@@ -129,6 +129,7 @@ def _asyncio_saw_ctrl_c() -> bool:
 
 
 async def not_if_cancelled() -> None:
-    import anyio
+    if "anyio" in sys.modules or in_trio():  # Otherwise there is no scope to be cancelled.
+        import anyio
 
-    await anyio.lowlevel.checkpoint_if_cancelled()
+        await anyio.lowlevel.checkpoint_if_cancelled()

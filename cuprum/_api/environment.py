@@ -10,8 +10,8 @@ from cuprum._api.words import Overlay
 class _Inherited:
     """Decoding ``os.environ`` costs a tenth of a spawn, so it is done only after a change.
 
-    CPython's ``os.environ`` keeps its bytes in ``posix.environ``, which is quick to compare. That is
-    checked here, and where it is not so, nothing is cached.
+    CPython's ``os.environ`` keeps its bytes in ``posix.environ``, which is quick to compare. That
+    is checked here, and where it is not so, nothing is cached.
     """
 
     def __init__(self) -> None:

@@ -23,8 +23,8 @@ class HasFileno(Protocol):
 
 
 Piece: TypeAlias = str | bytes | bytearray | memoryview
-Source: TypeAlias = "Stream | int | os.PathLike[str] | HasFileno"
-Destination: TypeAlias = "Stream | int | os.PathLike[str] | File | Writable | HasFileno"
+Source: TypeAlias = Stream | int | os.PathLike[str] | HasFileno
+Destination: TypeAlias = Stream | int | os.PathLike[str] | File | Writable | HasFileno
 
 
 class _CommonOptions(TypedDict, total=False):
@@ -67,9 +67,9 @@ class _CommonOptions(TypedDict, total=False):
     """For all text, in and out. ``"utf-8"`` by default. Nothing is stripped or translated."""
     errors: str
     """The codec's error handler. ``"replace"`` by default."""
-    cwd: "PathArg | None"
+    cwd: PathArg | None
     """The working directory of each command that has none of its own."""
-    env: "Env | None"
+    env: Env | None
     """Laid over the parent's environment. A value of ``None`` removes a name."""
     inherit_env: bool
     """``False`` starts from an empty environment."""

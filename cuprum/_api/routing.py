@@ -17,6 +17,9 @@ _NAMESAKES = {
     subprocess.DEVNULL: Stream.DEVNULL,
     subprocess.STDOUT: Stream.STDOUT,
 }
+_ROUTING_OPTIONS = frozenset(
+    ["input", "stdin", "stdout", "stderr", "echo", "on_line", "terminal", "pty"]
+)
 _COUNTS_WRITES = sys.platform in ("linux", "win32")
 
 
@@ -29,6 +32,12 @@ class Routes(NamedTuple):
 
 
 def route(settings: Settings, live: bool) -> Routes:
+    if _ROUTING_OPTIONS.isdisjoint(vars(settings)):
+        return _USUAL_ROUTES
+    return _route(settings, live)
+
+
+def _route(settings: Settings, live: bool) -> Routes:
     if settings.terminal and settings.idle_on == "output":
         raise ValueError("idle_on='output' cannot see what is written with terminal=True")
     stdin = _input(settings, live)
@@ -160,3 +169,6 @@ def _flush(file: Any) -> None:
     """What the caller has written should come before what the child writes."""
     with suppress(OSError, ValueError, AttributeError):
         file.flush()
+
+
+_USUAL_ROUTES = _route(Settings("run", {}), live=False)

@@ -4,7 +4,7 @@ import os
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 from contextvars import ContextVar
-from typing import TYPE_CHECKING, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 from cuprum._api import words
 from cuprum._api.commands import program_name
@@ -21,7 +21,7 @@ class Scope(NamedTuple):
     cwd: str | None = None
     env: Overlay = ()
     allowed: tuple[Allowed, ...] = ()
-    observers: "tuple[Callable[[Event], object], ...]" = ()
+    observers: tuple[Callable[[Any], object], ...] = ()
 
 
 _NO_SCOPE = Scope()
@@ -31,9 +31,9 @@ current_scope = ContextVar("cuprum_scope", default=_NO_SCOPE)
 @contextmanager
 def scope(
     *,
-    cwd: "PathArg | None" = None,
-    env: "Env | None" = None,
-    allow: "Iterable[PathArg] | None" = None,
+    cwd: PathArg | None = None,
+    env: Env | None = None,
+    allow: Iterable[PathArg] | None = None,
     observe: "Callable[[Event], object] | None" = None,
 ) -> Iterator[None]:
     """Defaults for the runs in the block, and in tasks started from it.

@@ -47,7 +47,7 @@ class Session:
     def begin(self) -> Steps[None]:
         attendant, job = self.attendant, self.job
 
-        def work() -> Steps[None]:
+        def work() -> "Steps[None]":
             attendant.submit()
             # No pumping yet: a callback may want the Process, which its caller has not yet got.
             while job.state.stages[-1].pid is None and not job.done:
@@ -77,7 +77,7 @@ class Session:
     def end(self, interruption: BaseException | None) -> Steps[None]:
         attendant = self.attendant
 
-        def work() -> Steps[None]:
+        def work() -> "Steps[None]":
             if interruption is None:
                 attendant.executor.request(events.Stopped)
             else:

@@ -7,9 +7,9 @@ from typing import TypeAlias
 
 from cuprum._api.secrets import Secret, reveal
 
-PathArg: TypeAlias = "str | bytes | os.PathLike[str] | os.PathLike[bytes]"
-Arg: TypeAlias = "PathArg | int | float | Secret"
-Env: TypeAlias = "Mapping[str, Arg | None]"
+PathArg: TypeAlias = str | bytes | os.PathLike[str] | os.PathLike[bytes]
+Arg: TypeAlias = PathArg | int | float | Secret
+Env: TypeAlias = Mapping[str, Arg | None]
 Word: TypeAlias = str | Secret
 Overlay: TypeAlias = tuple[tuple[str, Word | None], ...]
 

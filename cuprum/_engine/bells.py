@@ -3,11 +3,6 @@
 import sys
 import threading
 from collections.abc import Callable
-from contextlib import suppress
-from typing import TYPE_CHECKING
-
-if TYPE_CHECKING:
-    import anyio
 
 # On Windows, Ctrl-C does not interrupt a wait for a lock.
 _LONGEST_WAIT = 0.1 if sys.platform == "win32" else 86400.0
@@ -20,8 +15,10 @@ class Bell:
 
     def ring(self) -> None:
         if self._silence.locked():
-            with suppress(RuntimeError):  # Another thread rang first.
+            try:
                 self._silence.release()
+            except RuntimeError:
+                return  # Another thread rang first.
 
     def wait(self, seconds: float | None) -> bool:
         """Whether it rang. It may return early."""
@@ -33,29 +30,34 @@ class AsyncBell:
     def __init__(self) -> None:
         self.rung = False
         self._call_soon = event_loop_caller()
-        self._event: anyio.Event | None = None
+        self._wake: Callable[[], object] | None = None
 
     def ring(self) -> None:
         if not self.rung:
             self.rung = True
-            self._call_soon(self._wake)
+            self._call_soon(self._answer)
 
-    def _wake(self) -> None:
-        if self._event is not None:
-            self._event.set()
+    def _answer(self) -> None:
+        wake, self._wake = self._wake, None
+        if wake is not None:
+            wake()
 
     async def wait(self, seconds: float | None) -> None:
-        import anyio
-
-        if self.rung or (seconds is not None and seconds <= 0):
-            await anyio.lowlevel.checkpoint()
+        if seconds is None and not self.rung and not in_trio():
+            # The wait of every plain run. anyio's Event would add a tenth to the cost of a spawn.
+            future = sys.modules["asyncio"].get_running_loop().create_future()
+            self._wake = lambda: future.done() or future.set_result(None)
+            await future
         else:
-            self._event = anyio.Event()
-            if seconds is None:
-                await self._event.wait()
+            import anyio
+
+            if self.rung or (seconds is not None and seconds <= 0):
+                await anyio.lowlevel.checkpoint()
             else:
+                event = anyio.Event()
+                self._wake = event.set
                 with anyio.move_on_after(seconds):
-                    await self._event.wait()
+                    await event.wait()
         self.rung = False
 
 
@@ -73,8 +75,10 @@ def event_loop_caller() -> Callable[[Callable[[], None]], None]:
         schedule = asyncio.get_running_loop().call_soon_threadsafe
 
     def call_soon(callback: Callable[[], None]) -> None:
-        with suppress(RuntimeError):  # The loop has closed, so nobody is waiting.
+        try:
             schedule(callback)
+        except RuntimeError:
+            return  # The loop has closed, so nobody is waiting.
 
     return call_soon
 

@@ -83,7 +83,7 @@ class Executor:
                     self._ACTIONS[action](self, target)
                 except Exception as error:
                     self._fail(error)
-            if job.state.phase is not phase:
+            if job.state.phase is not phase and (job.plan.live or job.deliveries is not None):
                 self._review()
         self._stepping = False
         self._arm_timer()

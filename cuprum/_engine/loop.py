@@ -31,6 +31,7 @@ class Loop:
     def __init__(self, system: System, host: Host) -> None:
         self.system = system
         self.host = host
+        self._now = system.now
         self.inbox: deque[Callback] = deque()
         self.tenants: set[Tenant] = set()
         self._heap: list[tuple[int, int]] = []
@@ -66,7 +67,7 @@ class Loop:
         if self.inbox:
             timeout = 0
         elif (when := self.next_timer()) is not None:
-            delay = max(when - self.system.now(), 0)
+            delay = max(when - self._now(), 0)
             timeout = delay if longest is None else min(delay, longest)
         # Timers are served between callbacks, so that a crowd cannot delay a deadline.
         for callback in self.system.poll(timeout):
@@ -80,7 +81,7 @@ class Loop:
             self._start_search()
 
     def _fire_timers(self) -> None:
-        now = self.system.now()
+        now = self._now()
         while self._heap and self._heap[0][0] <= now:
             callback = self._timers.pop(heappop(self._heap)[1], None)
             if callback is not None:

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Mapping
 from enum import Enum, auto
+from functools import lru_cache
 from typing import NamedTuple
 
 from cuprum._core.timeouts import Limit
@@ -73,13 +74,14 @@ class Plan(NamedTuple):
     def fed(self) -> bool:
         return is_ours(self.stdin.route)
 
-    def sources(self) -> list[tuple[int, int]]:
+    def sources(self) -> tuple[tuple[int, int], ...]:
         """For each pipe that we read, its stream (0 for stdout, 1 for stderr) and its stage."""
-        count = len(self.stages)
-        sources = [(0, count - 1)] if is_ours(self.stdout.route) else []
-        if is_ours(self.stderr.route):
-            sources += [(1, stage) for stage in range(count)]
-        return sources
+        return _sources(len(self.stages), is_ours(self.stdout.route), is_ours(self.stderr.route))
+
+
+@lru_cache(16)
+def _sources(stages: int, stdout: bool, stderr: bool) -> tuple[tuple[int, int], ...]:
+    return ((0, stages - 1),) * stdout + tuple((1, stage) for stage in range(stages)) * stderr
 
 
 def is_ours(route: Route | int) -> bool:

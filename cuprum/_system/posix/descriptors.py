@@ -15,6 +15,13 @@ class Descriptors:
         """Take them over, moved above 2 so that a host that closed a standard stream cannot
         mistake one of ours for it."""
         owned = list(descriptors)
+        if min(owned) < 3:
+            self._lift(owned)
+        self._owned.update(owned)
+        return owned
+
+    @staticmethod
+    def _lift(owned: list[int]) -> None:
         try:
             for index, descriptor in enumerate(owned):
                 if descriptor < 3:
@@ -24,8 +31,6 @@ class Descriptors:
             for descriptor in owned:
                 os.close(descriptor)
             raise
-        self._owned.update(owned)
-        return owned
 
     def close(self, descriptor: int) -> None:
         self._owned.remove(descriptor)

@@ -3,7 +3,6 @@
 import os
 import select
 import selectors
-from contextlib import suppress
 
 from cuprum._engine.system import Callback
 from cuprum._system.posix.descriptors import Descriptors
@@ -73,8 +72,10 @@ class Poller:
         return self._backend.wait(seconds)
 
     def wake(self) -> None:
-        with suppress(BlockingIOError):  # Full of earlier wake-ups.
+        try:
             os.write(self._trigger, b"!")
+        except BlockingIOError:
+            return  # Full of earlier wake-ups.
 
     def _silence(self) -> None:
         os.read(self._alarm, 65536)

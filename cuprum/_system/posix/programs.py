@@ -3,6 +3,7 @@
 import errno
 import os
 from collections.abc import Mapping
+from functools import lru_cache
 
 from cuprum._engine.plan import StagePlan
 from cuprum._engine.system import CannotStart, Obstacle
@@ -11,12 +12,7 @@ _LONGEST_LINUX_ARGUMENT = 32 * os.sysconf("SC_PAGE_SIZE") - 1
 
 
 def locate(program: str, env: Mapping[str, str]) -> str:
-    if "/" in program:
-        candidates = [program]
-    else:
-        candidates = [
-            f"{entry or '.'}/{program}" for entry in env.get("PATH", os.defpath).split(":")
-        ]
+    candidates = _candidates(program, env.get("PATH", os.defpath))
     for candidate in candidates:
         if os.access(candidate, os.X_OK) and os.path.isfile(candidate):
             # Not abspath, which would fold ``link/..`` into the wrong directory.
@@ -36,6 +32,13 @@ def locate(program: str, env: Mapping[str, str]) -> str:
     else:
         reason = f"{program!r} does not exist"
     raise CannotStart(Obstacle.NOT_FOUND, reason, errno.ENOENT, program)
+
+
+@lru_cache(256)
+def _candidates(program: str, path: str) -> list[str]:
+    if "/" in program:
+        return [program]
+    return [f"{entry or '.'}/{program}" for entry in path.split(":")]
 
 
 def foresee(stage: StagePlan, program: str) -> None:

@@ -10,10 +10,9 @@ if TYPE_CHECKING:
 
 
 class CuprumError(Exception):
-    """The base of all our errors. They survive pickling."""
+    """The base of all our errors. They pickle, and ``result`` is the run's where there is one."""
 
     result: Result | None = None
-    """The run's result, where there is one."""
 
     def __init__(self, message: str, **attributes: object) -> None:
         self.args = (message,)
@@ -42,13 +41,15 @@ class CommandFailed(CuprumError, subprocess.CalledProcessError):
 
 
 class TimeoutExpired(CuprumError, subprocess.TimeoutExpired, TimeoutError):
-    """A limit fired. ``stdout`` and ``stderr`` hold the partial output, as text."""
+    """A limit fired.
+
+    ``clock`` says which (``"timeout"``, ``"idle"`` or ``"budget"``), and ``timeout`` its length in
+    seconds. ``stdout`` and ``stderr`` hold the partial output, as text.
+    """
 
     result: Result
     timeout: float
-    """The length of the limit that fired, in seconds."""
     clock: Literal["timeout", "idle", "budget"]
-    """Which limit it was."""
     if TYPE_CHECKING:
         output: Any
         stderr: Any
@@ -80,7 +81,7 @@ class ProgramNotAllowed(SpawnError):
 
 
 class BatchFailed(CuprumError):
-    """A batch was not ``ok``. ``result`` is that of its first failure, if it had one."""
+    """A batch was not ``ok``. ``batch`` is whole, and ``result`` is its first failure, if any."""
 
     batch: "Batch"
 

@@ -27,6 +27,8 @@ from cuprum.unittests.support import (
     started,
 )
 
+pytestmark = pytest.mark.hazard
+
 
 def host(call, code, *args):
     return run_host(call + textwrap.dedent(code), *args)
@@ -125,7 +127,8 @@ def test_over_1024_descriptors_and_a_closed_stdin(host_call):
 def test_a_host_that_dies_of_sigpipe_survives_our_writes(host_call):
     code = """
         signal.signal(signal.SIGPIPE, signal.SIG_DFL)
-        print(call(shell("exec <&-; sleep .1; exit 3"), input=b"x" * 1_000_000, check=False).returncode)
+        deaf = shell("exec <&-; sleep .1; exit 3")
+        print(call(deaf, input=b"x" * 1_000_000, check=False).returncode)
     """
     assert host(host_call, code) == ["3"]
 
@@ -189,7 +192,8 @@ def test_a_forked_child_does_not_hold_the_input_open():
 def test_commands_run_at_exit_and_detached_jobs_are_stopped_gracefully():
     code = """
         import atexit
-        job = detach(shell("trap 'echo stopped; exit' TERM; sleep 30 & echo up >&2; wait"), stdout=INHERIT)
+        script = shell("trap 'echo stopped; exit' TERM; sleep 30 & echo up >&2; wait")
+        job = detach(script, stdout=INHERIT)
         job.ready_sync(line="up", timeout=10)
         atexit.register(lambda: run_sync(["echo", "last"], stdout=INHERIT))
     """

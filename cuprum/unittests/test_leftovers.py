@@ -10,6 +10,8 @@ from cuprum import shell
 from cuprum._system.posix.system import PosixSystem
 from cuprum.unittests.support import alive, eventually, in_time, kill_own, python
 
+pytestmark = pytest.mark.hazard
+
 
 def test_a_job_that_holds_the_pipe_is_cut_off_and_stopped(every_run):
     with in_time():

@@ -325,7 +325,7 @@ def test_an_error_at_each_system_call_in_turn_leaves_nothing_behind(stages, opti
                 world.advance(1)
                 assert_nothing_left(world)
         assert [isinstance(event, Finished) for event in seen].count(True) == 1, struck
-        assert all(call.signals.count(15) <= 1 for call in world.calls), struck
+        assert all(each.signals.count(15) <= 1 for each in world.calls), struck
         if not struck:
             break
     assert victim > 15

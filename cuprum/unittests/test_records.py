@@ -89,7 +89,8 @@ def test_a_secret_reaches_the_child_and_nobody_else(run, caplog, seen, spans):
     error = attempt(run, target)
     assert error.stdout == "hunter2 it's\nme-too\n"
     shown = [
-        *map(repr, [target, target | target, error, error.cmd, error.result, error.result.stages, seen]),
+        *map(repr, [target, target | target, error, error.cmd]),
+        *map(repr, [error.result, error.result.stages, seen]),
         *[str(target), caplog.text, "".join(traceback.format_exception(error))],
         str(pickle.loads(pickle.dumps(error))),
         *(span.to_json() for span in spans()),

@@ -17,6 +17,8 @@ import cuprum
 from cuprum import DEVNULL, INHERIT, STDOUT, CommandFailed, File, Keep, SpawnError, cmd, shell
 from cuprum.unittests.support import SOON, alive, eventually, host_argv, in_time, python, run_host
 
+pytestmark = pytest.mark.hazard
+
 BOTH = shell("echo out; echo err >&2")
 MEGABYTE = bytes(range(256)) * 4096
 
@@ -326,7 +328,10 @@ def test_arguments_arrive_byte_for_byte(run, via_shell):
 
 
 def test_a_pseudo_terminal(run):
-    code = "import os; print(*map(os.isatty, range(3)), repr(open(0).read()), file=open('/dev/tty', 'w'))"
+    code = """
+        import os
+        print(*map(os.isatty, range(3)), repr(open(0).read()), file=open("/dev/tty", "w"))
+    """
     assert run(python(code), pty=True, input="typed").stdout == "True True True 'typed'\r\n"
     assert run(BOTH, pty=True).stdout == "out\r\nerr\r\n"
     assert run(["cat"], pty=True, timeout=20).stdout == ""

@@ -87,7 +87,8 @@ def test_a_timeout_ends_the_tree_spares_the_callers_group_and_restores_echo(host
     code = """
         import subprocess
         sibling = subprocess.Popen(["sleep", "30"])
-        prompt = "trap '' TERM; stty -echo; (sleep 30 & echo $!); env -i sleep 30 & echo $! Password:; read x"
+        prompt = "trap '' TERM; stty -echo; (sleep 30 & echo $!); "
+        prompt += "env -i sleep 30 & echo $! Password:; read x"
         try:
             call(shell(prompt), terminal=True, timeout=1.5, grace=0.1)
         except TimeoutExpired:
@@ -105,5 +106,8 @@ def test_a_timeout_ends_the_tree_spares_the_callers_group_and_restores_echo(host
 
 
 def test_it_works_without_a_terminal_and_stops_leftover_jobs():
-    code = "os.setsid(); run_sync(shell('sleep 30 >/dev/null 2>&1 & echo $!'), terminal=True, drain=.05)"
+    code = """
+        os.setsid()
+        run_sync(shell("sleep 30 >/dev/null 2>&1 & echo $!"), terminal=True, drain=0.05)
+    """
     assert not alive(*run_host(code))

@@ -5,7 +5,6 @@ import ctypes
 import os
 import signal
 import subprocess
-import sys
 import time
 
 import psutil
@@ -14,7 +13,9 @@ import pytest
 import cuprum
 from cuprum import File, Keep, Outcome, OutputLimitExceeded, TimeoutExpired, cmd, shell
 from cuprum.testing import Script, simulate
-from cuprum.unittests.support import SOON, alive, eventually, in_time, python
+from cuprum.unittests.support import SOON, alive, eventually, host_argv, in_time, python
+
+pytestmark = pytest.mark.hazard
 
 
 def time_out(run, target, **options):
@@ -81,8 +82,8 @@ def test_a_daemon_gets_the_stop_signal_before_the_kill(run):
 
 
 def test_an_inner_runs_daemon_dies_with_the_outer_run():
-    inner = "from cuprum import *; run_sync(shell('(setsid sleep 30 & echo $!); sleep 30'), stdout=INHERIT)"
-    with cuprum.start([sys.executable, "-c", inner]) as process:
+    inner = "run_sync(shell('(setsid sleep 30 & echo $!); sleep 30'), stdout=INHERIT)"
+    with cuprum.start(host_argv(inner)) as process:
         daemon = next(process.lines())
     assert not alive(daemon)
 

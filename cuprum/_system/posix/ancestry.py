@@ -3,6 +3,7 @@
 import os
 import time
 from collections import defaultdict
+from collections.abc import Callable
 from contextlib import suppress
 
 HAS_CHILD_LISTS = os.path.exists("/proc/thread-self/children")
@@ -10,7 +11,7 @@ HAS_CHILD_LISTS = os.path.exists("/proc/thread-self/children")
 
 def descendants_outside(leader: int) -> list[int]:
     """The descendants of ``leader`` that are not in the process group that it leads."""
-    children_of = _listed_children if HAS_CHILD_LISTS else _SNAPSHOT.children
+    children_of = _child_lister()
     outside, seen, waiting = [], {leader}, [leader]
     while waiting:
         for pid in children_of(waiting.pop()):
@@ -23,13 +24,13 @@ def descendants_outside(leader: int) -> list[int]:
     return outside
 
 
-def _listed_children(pid: int) -> list[int]:
-    children: list[int] = []
-    with suppress(OSError):
-        for thread in os.listdir(f"/proc/{pid}/task"):
-            with suppress(OSError), open(f"/proc/{pid}/task/{thread}/children", "rb", 0) as file:
-                children += map(int, file.read().split())
-    return children
+def _child_lister() -> Callable[[int], list[int]]:
+    if HAS_CHILD_LISTS:
+        with suppress(ImportError):  # Python can be built without ctypes.
+            from cuprum._system.posix.procfs import children
+
+            return children
+    return _SNAPSHOT.children
 
 
 class _Snapshot:

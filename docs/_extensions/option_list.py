@@ -1,0 +1,21 @@
+"""A directive that lists the options with the contracts that they carry in the source."""
+
+from docutils import nodes
+from docutils.statemachine import StringList
+from sphinx.pycode import ModuleAnalyzer
+from sphinx.util.docutils import SphinxDirective
+
+
+class OptionList(SphinxDirective):
+    def run(self):
+        contracts = ModuleAnalyzer.for_module("cuprum._api.options").find_attr_docs()
+        lines = []
+        for (_, option), contract in contracts.items():
+            lines += [f"``{option}``", *(f"   {line}" for line in contract)]
+        section = nodes.container()
+        self.state.nested_parse(StringList(lines), 0, section)
+        return [section]
+
+
+def setup(app):
+    app.add_directive("option-list", OptionList)

@@ -1,0 +1,38 @@
+import sys
+from pathlib import Path
+
+sys.path.insert(0, str(Path(__file__).parent / "_extensions"))
+
+project = html_title = "cuprum"
+extensions = [
+    "sphinx.ext.autodoc",
+    "sphinx.ext.doctest",
+    "sphinx.ext.graphviz",
+    "option_list",
+    "state_diagram",
+]
+html_theme = "furo"
+html_show_copyright = False
+graphviz_output_format = "svg"
+autodoc_member_order = "bysource"
+autodoc_typehints = "none"
+autodoc_default_options = {"members": True}
+doctest_global_setup = """
+import asyncio, os, tempfile
+from pathlib import Path
+from cuprum import *
+scratch = tempfile.TemporaryDirectory()
+home = os.getcwd()
+os.chdir(scratch.name)
+"""
+doctest_global_cleanup = "os.chdir(home); scratch.cleanup()"
+
+
+def hide_constructors(app, what, name, obj, options, signature, returns):
+    """Users are handed these, and never make them."""
+    made_by_users = name.rsplit(".", 1)[-1] in ("File", "Keep", "Secret", "SpanObserver")
+    return ("", None) if what in ("class", "exception") and not made_by_users else None
+
+
+def setup(app):
+    app.connect("autodoc-process-signature", hide_constructors)

@@ -9,6 +9,7 @@ from functools import partial
 
 from cuprum._api.budgets import Budget
 from cuprum._api.commands import Command
+from cuprum._api.commits import Commit
 from cuprum._api.delivery import Delivery, Progress
 from cuprum._api.driving import Interrupted, Steps, guarded, signal_for
 from cuprum._api.engines import current_engine
@@ -59,8 +60,7 @@ class Attendant:
         self._budget = budget
         self._reporter = Reporter(job, scope.observers)
         self._commits_in_thread = on_event_loop and self.engine.threaded
-        self._commit: threading.Thread | None = None
-        self._committed = False
+        self._commit: Commit | None = None
         self._spoiled: Outcome | None = None
         self._reporting: Result | None = None
         self._interruptions = 0
@@ -227,6 +227,7 @@ class Attendant:
             return
         if self._budget is not None:
             self._budget._followers().discard(self.executor.request)
+        self.feeder = None  # It refers back to us, and so would keep the result alive.
         judged = verdict(job.state, self._spoiled, self._interruptions > 0)
         # Other threads see the result only after the observers; a callback of theirs, at once.
         self._reporting = result = record(job, self.settings, judged, self._started_at)
@@ -237,32 +238,15 @@ class Attendant:
             job.ring()
 
     def _settle_files(self) -> bool:
-        """False while a thread is still committing: fsync is too slow for an event loop."""
-        files = self.job.files.values()
-        succeeded = verdict(self.job.state, self._spoiled, False).outcome is Outcome.SUCCEEDED
-        if self._commit is None and succeeded and any(file.plan.atomic for file in files):
-            if self._commits_in_thread:
-                self._commit = threading.Thread(target=self._commit_files, name="cuprum-commit")
-                self._commit.start()
-            else:
-                self._commit_files()
-        if self._commit is not None:
-            if not self._committed:
-                return False
-            self._commit.join(1)
-        for file in files:
-            file.close()
+        """False while a commit is still under way."""
+        if self._commit is None:
+            succeeded = verdict(self.job.state, self._spoiled, False).outcome is Outcome.SUCCEEDED
+            self._commit = Commit(self.job, succeeded, self._commits_in_thread)
+        if not self._commit.finish():
+            return False
+        if self._commit.error is not None:
+            self._fail(self._commit.error)
         return True
-
-    def _commit_files(self) -> None:
-        try:
-            for file in self.job.files.values():
-                file.commit()
-        except OSError as error:
-            self._fail(error)
-        finally:
-            self._committed = True
-            self.job.ring()
 
 
 def _owns_the_keyboard() -> bool:

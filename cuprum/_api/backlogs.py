@@ -86,7 +86,11 @@ def next_lines(backlogs: Sequence[Backlog], cr: bool) -> Iterator[str] | None:
     for backlog in backlogs:
         if length_hint(backlog.lines):
             return backlog.lines
-    while not any(each.overflowed for each in backlogs) and (found := next_chunk(backlogs)):
+    while not any_overflowed(backlogs) and (found := next_chunk(backlogs)):
         if found[0].split(found[1], cr):
             return found[0].lines
     return None
+
+
+def any_overflowed(backlogs: Sequence[Backlog]) -> bool:
+    return any(backlog.overflowed for backlog in backlogs)

@@ -2,13 +2,17 @@
 
 import re
 from collections.abc import Callable, Iterator
+from functools import partial
 from typing import Literal, TypeAlias, TypeVar
 
+from cuprum._api.backlogs import Backlog
+from cuprum._api.conversation import Conversation
 from cuprum._api.couriers import Presence
 from cuprum._api.driving import Steps, drive, drive_async, not_if_cancelled
 from cuprum._api.durations import Duration, nanoseconds
 from cuprum._api.options import Piece, one_of, signal_number
 from cuprum._api.readers import Reader
+from cuprum._api.readiness import Readiness
 from cuprum._api.results import Result
 from cuprum._api.session import Session
 from cuprum._api.streams import count, flag
@@ -30,6 +34,7 @@ class Process:
         self._session = session
         self._job = session.job
         self._engine = session.attendant.engine
+        self._conversation = Conversation(session)
         self._presence = Presence()
 
     @property
@@ -53,17 +58,8 @@ class Process:
         session = self._session
         backlogs = session.select(one_of("stream", stream, ("stdout", "stderr", "both")))
         flag("cr", cr)
-        reader = self._reader(lambda: session.lines(backlogs, cr))
-        for backlog in backlogs:
-            backlog.queue.add_reader(reader)
-            if flag("from_now", from_now):
-                backlog.skip_lines(cr)
-        try:
-            session.refuse_gaps(backlogs)
-        except BaseException:
-            del reader  # Or the traceback would keep it, and hold the child up.
-            raise
-        return reader
+        skip = partial(Backlog.skip_lines, cr=cr) if flag("from_now", from_now) else None
+        return self._reader(backlogs, skip, lambda: session.lines(backlogs, cr))
 
     def chunks(self, stream: StreamName = "stdout", *, from_now: bool = False) -> Reader[bytes]:
         """As :meth:`lines`, but the exact bytes, as they arrive."""
@@ -71,29 +67,20 @@ class Process:
         backlogs = session.select(one_of("stream", stream, ("stdout", "stderr", "both")))
         if not flag("from_now", from_now) and any(each.holds_text() for each in backlogs):
             raise ValueError("lines() has decoded some of this stream; pass from_now=True")
-        reader = self._reader(lambda: session.chunks(backlogs))
-        for backlog in backlogs:
-            backlog.queue.add_reader(reader)
-            if from_now:
-                backlog.skip_all()
-        try:
-            session.refuse_gaps(backlogs)
-        except BaseException:
-            del reader
-            raise
-        return reader
+        skip = Backlog.skip_all if from_now else None
+        return self._reader(backlogs, skip, lambda: session.chunks(backlogs))
 
     async def send(self, data: Piece, *, timeout: Duration = None) -> None:
         """Write to a process started with ``stdin=PIPE``, and wait until the pipe has taken it."""
         await not_if_cancelled()
-        await self._await(self._session.send(data, nanoseconds("timeout", timeout)))
+        await self._await(self._conversation.send(data, nanoseconds("timeout", timeout)))
 
     def send_sync(self, data: Piece, *, timeout: Duration = None) -> None:
-        self._block(self._session.send(data, nanoseconds("timeout", timeout)))
+        self._block(self._conversation.send(data, nanoseconds("timeout", timeout)))
 
     def close_stdin(self) -> None:
         """End the input, after what has been sent."""
-        self._session.feed("close_stdin").end()
+        self._conversation.feed("close_stdin").end()
 
     async def request(self, line: str, *, timeout: Duration) -> str:
         """Send one line, and return the next line of stdout. The timeout covers the write too.
@@ -156,7 +143,7 @@ class Process:
             raise TypeError(f"line must be str, not {type(line).__name__}")
         if "\n" in (line := line.removesuffix("\n")):
             raise ValueError("line holds a line break, so it would get more than one reply")
-        return self._session.request(line, nanoseconds("timeout", timeout))
+        return self._conversation.request(line, nanoseconds("timeout", timeout))
 
     def _ready(
         self, line: Pattern, port: int | None, timeout: Duration
@@ -166,16 +153,31 @@ class Process:
         if port is not None and count("port", port, 1) > 65535:
             raise ValueError(f"port must be at most 65535, not {port}")
         pattern = None if line is None else re.compile(line)
-        return self._session.ready(pattern, port, nanoseconds("timeout", timeout))
+        return Readiness(self._session).ready(pattern, port, nanoseconds("timeout", timeout))
 
-    def _reader(self, steps: Callable[[], Steps[Iterator[_T] | None]]) -> Reader[_T]:
+    def _reader(
+        self,
+        backlogs: list[Backlog],
+        skip: Callable[[Backlog], None] | None,
+        steps: Callable[[], Steps[Iterator[_T] | None]],
+    ) -> Reader[_T]:
         async def fetch_async() -> Iterator[_T] | None:
             import anyio
 
             await anyio.lowlevel.checkpoint()  # A flood must not starve the event loop.
             return await self._await(steps())
 
-        return Reader(lambda: self._block(steps()), fetch_async)
+        reader = Reader(lambda: self._block(steps()), fetch_async)
+        for backlog in backlogs:
+            backlog.queue.add_reader(reader)
+            if skip is not None:
+                skip(backlog)
+        try:
+            self._session.refuse_gaps(backlogs)
+        except BaseException:
+            del reader  # Or the traceback would keep it, and hold the child up.
+            raise
+        return reader
 
     def _block(self, steps: Steps[_T]) -> _T:
         with self._presence:

@@ -104,7 +104,9 @@ def _output(name: str, given: object, settings: Settings) -> tuple[OutputPlan, o
     direct, writer = _direct(name, destination)
     unseen = settings.idle_on == "output" or not (_COUNTS_WRITES or settings.terminal)
     watched = settings.idle_timeout is not None and unseen
-    if direct is not None and ours is Route.PIPE and not watched:
+    # On Windows, appending is a habit of our C library, which the child does not inherit.
+    appended = sys.platform == "win32" and isinstance(writer, FilePlan) and writer.append
+    if direct is not None and ours is Route.PIPE and not watched and not appended:
         return direct, None
     delivered = writer is not None or settings.on_line is not None
     return OutputPlan(ours, direct.file if direct else None, False, delivered), writer

@@ -66,8 +66,9 @@ class Starting:
         attendant = process._session.attendant
         await process._await(process._session.begin())
         couriers.serve_on_event_loop(attendant)
-        if attendant.feeder is not None:
-            await attendant.feeder.start_task()
+        self._feeder = attendant.feeder
+        if self._feeder is not None:
+            await self._feeder.start_task()
         return process
 
     async def __aexit__(
@@ -79,8 +80,8 @@ class Starting:
         try:
             await self._process._await(self._leave(error), shielded=True)
         finally:
-            if feeder := self._process._session.attendant.feeder:
-                await feeder.stop_task()
+            if self._feeder is not None:
+                await self._feeder.stop_task()
 
     def _create(self, budget: Budget | None, *, detached: bool, on_event_loop: bool) -> Process:
         if self._used:

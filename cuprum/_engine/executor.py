@@ -1,9 +1,8 @@
 """Runs one run: turns what the system reports into events, and effects into system calls."""
 
-import time
+import weakref
 from collections import deque
 from collections.abc import Callable
-from contextlib import suppress
 from functools import partial
 from typing import ClassVar
 
@@ -12,6 +11,7 @@ from cuprum._core.effects import Action
 from cuprum._core.idle import Work
 from cuprum._core.reducer import next_tick, step
 from cuprum._core.state import Outcome, Reach, State
+from cuprum._engine.force import end_by_force
 from cuprum._engine.job import Happening, Job, Notice
 from cuprum._engine.launch import Launch, NoSpawn, Spawn
 from cuprum._engine.loop import Loop
@@ -21,16 +21,13 @@ from cuprum._engine.system import Callback, Census, Child, Member, ProcessTree, 
 from cuprum._engine.writing import Inlets
 
 SIGKILL = 9
-_ABORT_PATIENCE = 0.5
 
 
 class Executor:
     """Its public methods, except ``abort``, are for the caller's side; the rest is the loop's."""
 
     def __init__(self, loop: Loop, plan: Plan, state: State) -> None:
-        self.job = Job(
-            plan, state, partial(self._post, self._review), partial(self._post, self._feed)
-        )
+        self.job = Job(plan, state, _weakly(self, Executor._review), _weakly(self, Executor._feed))
         self._loop = loop
         self._now = loop.system.now
         self._events: deque[events.Event] = deque()
@@ -89,6 +86,8 @@ class Executor:
         self._arm_timer()
         if job.done and self._is_settled():
             self._loop.tenants.discard(self)
+            # They refer back to us, and a cycle would keep the output until a collection.
+            self._readers = self._inlets = None
 
     def _fail(self, error: Exception) -> None:
         self.job.fault = self.job.fault or error
@@ -334,27 +333,17 @@ class Executor:
                 self._finish(0)
 
     def _end_by_force(self) -> None:
-        """Without the reducer, the timers or the workers, since any of them may be at fault."""
-        chores: list[Callback] = [child.kill for child in self._unreaped.values()]
-        chores += [self._kill_all_strays, self._wait_for_children]
-        chores += [child.release for child in self._children]
-        for ends in (self._readers, self._inlets):
-            if ends is not None:
-                chores += [partial(ends.close, index) for index in ends.open_indices()]
-        for chore in chores:
-            with suppress(Exception):
-                chore()
+        unreaped, self._unreaped = list(self._unreaped.values()), {}
+        pipes = [ends for ends in (self._readers, self._inlets) if ends is not None]
+        end_by_force(self._loop.system, self._tree, unreaped, self._children, pipes)
 
-    def _kill_all_strays(self) -> None:
-        if self._tree is not None:
-            for member in self._loop.system.search([Query(self._tree, Reach.EVERYTHING)])[
-                0
-            ].members:
-                member.kill()
 
-    def _wait_for_children(self) -> None:
-        deadline = time.monotonic() + _ABORT_PATIENCE
-        for index, child in tuple(self._unreaped.items()):
-            while child.reap() is None and time.monotonic() < deadline:
-                time.sleep(0.001)
-            del self._unreaped[index]
+def _weakly(executor: Executor, method: Callable[[Executor], None]) -> Callback:
+    """A way for the job's queues to post to the executor, without keeping it alive."""
+    reference = weakref.ref(executor)
+
+    def post() -> None:
+        if (alive := reference()) is not None:
+            alive._post(partial(method, alive))
+
+    return post

@@ -90,10 +90,6 @@ class ChunkQueue:
             self._readers.add(weakref.ref(reader, self._remove_reader))
         self._review_if_full()
 
-    def remove_readers(self) -> None:
-        self._readers.clear()
-        self._review_if_full()
-
     def _remove_reader(self, reference: weakref.ref[object]) -> None:
         self._readers.discard(reference)  # No lock: the collector may call this from anywhere.
         self._review_if_full()

@@ -1,5 +1,6 @@
 """Input, output, files and sinks."""
 
+import gc
 import gzip
 import io
 import os
@@ -8,6 +9,7 @@ import subprocess
 import sys
 import threading
 import time
+import tracemalloc
 from pathlib import Path
 
 import anyio
@@ -346,3 +348,15 @@ def test_a_pseudo_terminal_relayed_to_a_file_and_timed_out(run, tmp_path):
 
 def test_a_password_prompt_fails_at_once_without_a_terminal(run):
     assert not run(shell("read x </dev/tty"), check=False, timeout=20).ok
+
+
+@pytest.mark.parametrize("options", [{}, {"input": iter([""])}, {"on_line": len}])
+def test_output_is_freed_with_its_result_and_not_by_the_collector(options):
+    gc.disable()
+    tracemalloc.start()
+    try:
+        cuprum.run_sync(["head", "-c", 20_000_000, "/dev/zero"], **options)
+        eventually(lambda: tracemalloc.get_traced_memory()[0] < 5_000_000)
+    finally:
+        tracemalloc.stop()
+        gc.enable()

@@ -208,3 +208,11 @@ def test_a_process_whose_first_thread_has_exited_is_not_taken_for_dead():
         daemon = psutil.Process(int(next(process.lines())))
         eventually(lambda: daemon.status() == psutil.STATUS_ZOMBIE)
     eventually(lambda: not daemon.is_running() or daemon.num_threads() == 1)
+
+
+def test_a_host_that_hides_other_sessions_ids(monkeypatch):
+    def refuse(pid):
+        raise PermissionError
+
+    monkeypatch.setattr(os, "getsid", refuse)
+    assert not alive(time_out(cuprum.run_sync, shell(DESCENDANTS["double fork"])).stdout)

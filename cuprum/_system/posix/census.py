@@ -91,7 +91,11 @@ class _Table:
                 return
             parent = process.ppid()
         marks = _marks(process)
-        self._entries[pid] = _Entry(process, parent, os.getpgid(pid), os.getsid(pid), age, marks)
+        try:
+            group, session = os.getpgid(pid), os.getsid(pid)
+        except PermissionError:  # POSIX allows this across sessions. Mark and ancestry remain.
+            group = session = -1
+        self._entries[pid] = _Entry(process, parent, group, session, age, marks)
 
     def census(self, tree: PosixTree, query: Query) -> Census:
         children = tuple(tree.children)

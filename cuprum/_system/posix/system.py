@@ -3,6 +3,7 @@
 import os
 import time
 from collections.abc import Mapping, Sequence
+from contextlib import suppress
 
 from cuprum._engine.plan import Plan, StagePlan
 from cuprum._engine.system import Callback, Census, Data, PipeUse, Query
@@ -35,7 +36,8 @@ class PosixSystem:
 
     def forget(self) -> None:
         if self._is_open:
-            self.close()
+            with suppress(OSError):  # A kqueue is not inherited, so it is closed already.
+                self.close()
         self._descriptors.close_all()
 
     def poll(self, timeout: int | None) -> Sequence[Callback]:

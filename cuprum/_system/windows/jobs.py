@@ -92,7 +92,8 @@ class JobObject:
 
     def work(self) -> Work:
         totals = _Accounting()
-        self._query(_ACCOUNTING, totals)
+        with suppress(OSError):  # Wine keeps none.
+            self._query(_ACCOUNTING, totals)
         return Work(100 * (totals.times[0] + totals.times[1]), totals.io[4])
 
     def _query(self, kind: int, answer: "ctypes.Structure | ctypes.Array[ctypes.c_size_t]") -> None:

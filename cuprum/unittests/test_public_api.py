@@ -1,0 +1,61 @@
+"""A public name is kept for good. ``python -m cuprum.unittests.test_public_api`` lists them."""
+
+import enum
+import inspect
+import re
+import textwrap
+from importlib import import_module
+from pathlib import Path
+
+from cuprum._api import options
+from cuprum.unittests.support import ROOT
+
+MODULES = ["cuprum", "cuprum.events", "cuprum.otel", "cuprum.testing", "cuprum.testing.strategies"]
+MADE_BY_USERS = {"File", "Keep", "Secret", "SpanObserver"}
+
+
+def signature(function):
+    parameters = inspect.signature(function).parameters.values()
+    bare = inspect.Signature([each.replace(annotation=each.empty) for each in parameters])
+    return f"{bare}{' async' * inspect.iscoroutinefunction(function)}"
+
+
+def describe(name, value):
+    if not inspect.isclass(value):
+        yield name + (signature(value) if inspect.isfunction(value) else "")
+    elif issubclass(value, enum.Enum):
+        yield from (f"{name}.{member.name} = {member.value}" for member in value)
+    else:
+        bases = [base.__name__ for base in value.__bases__ if issubclass(base, Exception)]
+        made = signature(value) if value.__name__ in MADE_BY_USERS else ""
+        yield " ".join([name + made, *bases])
+        for member in sorted({*vars(value), *inspect.get_annotations(value)}):
+            if not member.startswith("_"):
+                yield from describe(f"{name}.{member}", vars(value).get(member))
+
+
+def listing():
+    lines = [f"option {name}" for name in sorted(options.Options.__optional_keys__)]
+    for module in map(import_module, MODULES):
+        for name in sorted(module.__all__):
+            lines += describe(f"{module.__name__}.{name}", getattr(module, name))
+    return lines
+
+
+def test_public_names_and_signatures_are_pinned():
+    assert listing() == Path(__file__).with_name("public_api.txt").read_text().splitlines()
+
+
+def test_the_typed_options_are_the_checked_ones():
+    assert options.Options.__optional_keys__ == set(options._CHECKS)
+
+
+def test_the_readmes_example_runs_and_ci_uses_its_test_command():
+    readme = (ROOT / "README.rst").read_text()
+    example = re.search(r"code-block:: python\n(.*?)\n\S", readme, re.DOTALL)[1]
+    exec(textwrap.dedent(example), {})
+    assert "assert" in example and (ROOT / ".ci/run").read_text().splitlines()[-1] in readme
+
+
+if __name__ == "__main__":
+    print(*listing(), sep="\n")

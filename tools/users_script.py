@@ -1,0 +1,78 @@
+"""A user's script that touches the whole API, for type checkers. It is never run.
+
+Each line with a ``type: ignore`` has to be an error, or the unused comment is reported.
+"""
+
+# pyright: strict, reportUnnecessaryTypeIgnoreComment=true
+
+import io
+import signal
+import subprocess
+import sys
+from collections.abc import AsyncIterator
+from datetime import timedelta
+from pathlib import Path
+from typing import assert_type
+
+import cuprum
+from cuprum import Batch, File, Keep, Outcome, Process, Result, Secret, cmd, events, shell
+from cuprum.otel import SpanObserver
+from cuprum.testing import Script, simulate
+from cuprum.testing.strategies import pipelines, scripts
+
+git: cuprum.Command = cmd("git", cwd=Path(), env={"TOKEN": Secret("x"), "A": None}, ok_codes=[0, 1])
+pipeline: cuprum.Pipeline = git("log", 5, 0.5, b"x") | shell("cat", Path()) | git
+
+
+def observe(event: events.Event) -> None:
+    if isinstance(event, events.Finished):
+        assert_type(event.result, Result)
+
+
+async def pieces() -> AsyncIterator[bytes]:
+    yield b""
+
+
+async def asynchronous() -> None:
+    result = await cuprum.run(pipeline, timeout=timedelta(1), input=pieces(), keep=Keep(1, 2))
+    assert_type(result.stdout, str)
+    assert_type(result.stages[0], cuprum.StageResult)
+    assert_type(result.outcome, Outcome)
+    assert_type(await cuprum.run_many([git, ["ls"]], limit=2, grace=1), Batch)
+    async with cuprum.start(git, stdin=cuprum.PIPE, stderr=cuprum.STDOUT) as process:
+        await process.ready(line="up", port=80, timeout=1)
+        await process.send("x")
+        assert_type(await process.request("x", timeout=1), str)
+        async for line in process.lines("both", cr=True):
+            assert_type(line, str)
+        assert_type(await process.wait(1), Result | None)
+        assert_type(await process.stop(), Result)
+
+
+def blocking() -> None:
+    with cuprum.budget(60) as clock, clock.paused(), cuprum.scope(allow=["git"], observe=observe):
+        assert_type(clock.remaining + cuprum.remaining(), float)
+        cuprum.run_sync(["ls", "-l"], stdout=File("x", atomic=True), stderr=io.StringIO())
+        cuprum.run_sync(git, stdin=Path(), stdout=sys.stdout, stderr=subprocess.DEVNULL)
+        cuprum.run_many_sync([git], on_result=print, stop_signal=signal.SIGINT, leftovers="all")
+    with cuprum.scope(observe=SpanObserver()), cuprum.start(git, on_line=print) as process:
+        for chunk in process.chunks():
+            assert_type(chunk, bytes)
+    try:
+        assert_type(cuprum.detach(git, idle_timeout=1, idle_on="output"), Process)
+    except cuprum.TimeoutExpired as error:
+        print(error.stdout + error.clock, error.timeout + error.result.duration)
+    except cuprum.CommandFailed as error:
+        print(error.returncode, error.result.failed_stage)
+    except cuprum.BatchFailed as error:
+        print(error.batch.failures, error.batch.reason)
+    with simulate() as world:
+        world.on("git", script=Script().out("x").sleep(1).exit(2))
+        print(world.now, world.calls[0].argv, scripts(), pipelines())
+
+
+def mistakes() -> None:
+    cuprum.run_sync(git, timout=1)  # type: ignore[call-arg]
+    cuprum.start(git, leftovers="none")  # type: ignore[arg-type]
+    cuprum.run_sync(git, input=pieces())  # type: ignore[arg-type]
+    cmd("git", None)  # type: ignore[arg-type]

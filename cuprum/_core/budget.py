@@ -24,7 +24,7 @@ def pause(allowance: Allowance, now: int) -> Allowance:
 
 def resume(allowance: Allowance, now: int) -> Allowance:
     if allowance.pauses == 1 and _is_stopped(allowance):
-        allowance = allowance._replace(expires_at=now + time_left(allowance, now))
+        allowance = allowance._replace(expires_at=allowance.expires_at + now - allowance.paused_at)
     return allowance._replace(pauses=allowance.pauses - 1)
 
 

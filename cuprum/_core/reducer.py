@@ -120,7 +120,7 @@ def _on_spawn_failed(state: State, event: events.SpawnFailed, out: _Out) -> Stat
     if state.phase is RunPhase.NEW or not _launching(state):
         return state
     state = _blame(_never_start(state), Outcome.SPAWN_FAILED, event.stage)
-    return _end_early(state, Outcome.SPAWN_FAILED, event.now, out)
+    return _stop_everything(state, event.now, out)
 
 
 def _never_start(state: State) -> State:
@@ -159,7 +159,7 @@ def _on_exited(state: State, event: events.Exited, out: _Out) -> State:
                 return _time_out(state, _binding(state), event.now, out)
         return _start_draining(state, event.now)
     if failed and state.policy.fail_fast:
-        return _end_early(state._replace(overran=overran), Outcome.FAILED, event.now, out)
+        return _stop_everything(state._replace(overran=overran), event.now, out)
     return state
 
 
@@ -233,7 +233,10 @@ def _time_out(state: State, limit: Limit | None, now: int, out: _Out) -> State:
 
 
 def _end_early(state: State, cause: Outcome, now: int, out: _Out) -> State:
-    state = state._replace(cause=state.cause or cause)
+    return _stop_everything(state._replace(cause=state.cause or cause), now, out)
+
+
+def _stop_everything(state: State, now: int, out: _Out) -> State:
     if state.phase in (RunPhase.STOPPING, RunPhase.KILLING):
         return state
     if state.phase is RunPhase.NEW:
@@ -443,7 +446,7 @@ def _advance(state: State, now: int, out: _Out) -> State:
     if state.phase is RunPhase.FINISHED or state.tree.phase not in _TREE_SETTLED:
         return state
     if PipePhase.OPEN not in state.outputs and PipePhase.CLOSING not in state.outputs:
-        return _finish(state, out)
+        return _finish(_with_payload(state, now), out)
     if state.phase is RunPhase.STOPPING:
         return _start_killing(state, now, out)  # Only a pipe is left, and grace is not for pipes.
     return state
@@ -455,10 +458,14 @@ def _last_stage_ended(state: State, now: int) -> State:
         tree = _NO_TREE
     elif tree.phase not in _TREE_SETTLED:
         tree = _search_soon(tree, now)._replace(search_at=now)
-    payload = state.payload
-    if state.cause is Outcome.TIMED_OUT:
-        payload = resolve_timeout_payload(payload, state.fired, now)
-    return state._replace(exited_at=now, tree=tree, payload=payload)
+    return _with_payload(state._replace(exited_at=now, tree=tree), now)
+
+
+def _with_payload(state: State, now: int) -> State:
+    """It is captured when the last stage ends, so the clean-up that follows does not move it."""
+    if state.cause is not Outcome.TIMED_OUT:
+        return state
+    return state._replace(payload=resolve_timeout_payload(state.payload, state.fired, now))
 
 
 def _finish(state: State, out: _Out) -> State:

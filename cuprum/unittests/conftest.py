@@ -1,5 +1,6 @@
 import os
 import signal
+from contextlib import nullcontext
 from functools import partial
 
 import pytest
@@ -8,6 +9,13 @@ import cuprum
 from cuprum.testing._leaks import no_leaks
 from cuprum.unittests import portable
 from cuprum.unittests.support import HOST_CALLS, WINDOWS, on_loop
+
+if "MUTANT_UNDER_TEST" in os.environ:
+    from hypothesis import Phase, settings
+
+    # A mutant is dead at its first failure, and shrinking that would take minutes.
+    settings.register_profile("mutation", phases=[Phase.explicit, Phase.generate])
+    settings.load_profile("mutation")
 
 LOOPS = ["asyncio", "selector"] if WINDOWS else ["asyncio", "uvloop", "trio"]
 
@@ -30,8 +38,9 @@ async def _nothing():
 
 
 @pytest.fixture(autouse=True)
-def _nothing_left():
-    with no_leaks():
+def _nothing_left(request):
+    pure = request.module.__name__.endswith(("test_core_examples", "test_core_clocks"))
+    with nullcontext() if pure else no_leaks():
         yield
 
 

@@ -85,4 +85,4 @@ def first_state(commands: tuple[Command, ...], settings: Settings, plan: Plan, n
     length, window = settings.timeout, settings.idle_timeout
     timeout = None if length is None else Limit(Clock.TIMEOUT, length, now + length)
     idle = None if window is None else watch_from(window, settings.idle_on == "work", now)
-    return initial(policy, timeout, None, idle)
+    return initial(policy, timeout, idle)

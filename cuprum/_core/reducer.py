@@ -322,7 +322,7 @@ def _on_sampled(state: State, event: events.Sampled, out: _Out) -> State:
 
 
 def _on_budget_moved(state: State, event: events.BudgetMoved, out: _Out) -> State:
-    return state if state.phase is RunPhase.FINISHED else state._replace(budget=event.limit)
+    return state._replace(budget=event.limit)
 
 
 def _binding(state: State) -> Limit | None:

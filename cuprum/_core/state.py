@@ -109,8 +109,8 @@ class State(NamedTuple):
     signal: int
     """What a termination sends."""
     timeout: Limit | None
-    budget: Limit | None
     idle: IdleWatch | None
+    budget: Limit | None = None
     tree: Tree = Tree()
     phase_ends: int | None = None
     cause: Outcome | None = None
@@ -123,12 +123,7 @@ class State(NamedTuple):
     waiter_left: bool = False
 
 
-def initial(
-    policy: Policy,
-    timeout: Limit | None = None,
-    budget: Limit | None = None,
-    idle: IdleWatch | None = None,
-) -> State:
+def initial(policy: Policy, timeout: Limit | None, idle: IdleWatch | None = None) -> State:
     count = len(policy.ok_codes)
     unopened = (PipePhase.UNOPENED,)
     return State(
@@ -139,6 +134,5 @@ def initial(
         unopened * count,
         policy.stop_signal,
         timeout,
-        budget,
         idle,
     )

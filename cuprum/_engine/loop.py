@@ -89,8 +89,11 @@ class Loop:
 
     def _start_search(self) -> None:
         batch, self._queries = self._queries, []
-        self.host.run_search(partial(self._search, batch))
         self._searching = True
+        try:
+            self.host.run_search(partial(self._search, batch))
+        except RuntimeError as error:  # No thread to be had, as beside a fork bomb.
+            self._answer(batch, [error] * len(batch))
 
     def _search(self, batch: list[tuple[Query, Answer]]) -> None:
         findings: list[Census | Exception]

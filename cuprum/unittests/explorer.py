@@ -38,7 +38,7 @@ def starting_states(stages):
     choices = product([True], Reach) if alone else product([True, False], [Reach.GROUPS])
     for fail_fast, leftovers in choices:
         policy = Policy(((0,),) * stages, 1, alone, fail_fast, FUTURE, FUTURE, 15, leftovers)
-        yield initial(policy, LIMIT, None, IDLE if alone else None)
+        yield initial(policy, LIMIT, IDLE if alone else None)
 
 
 def timeless(state):

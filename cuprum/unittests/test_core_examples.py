@@ -20,7 +20,7 @@ class Run:
 
     def __init__(self, stages=1, outputs=0, spawn=None, idle=None, timeout=TIMEOUT, **policy):
         usual = Policy(((0,),) * stages, outputs, False, True, 2000 * MS, 500 * MS, 15, GROUPS)
-        self.state = initial(usual._replace(**policy), timeout, None, idle)
+        self.state = initial(usual._replace(**policy), timeout, idle)
         self.first = self(events.Begun, 0)
         for stage in range(stages if spawn is None else spawn):
             self(events.Spawned, 0, stage, 100 + stage)
@@ -218,6 +218,12 @@ def test_leftovers_get_the_drain_then_grace_then_the_kill():
 def test_what_is_searched_for_after_a_run_that_ended_by_itself(leftovers, lingers, effects, reach):
     run = Run(leftovers=leftovers)
     assert (run.exit(1, lingers=lingers), run.state.tree.reach) == (effects, reach)
+
+
+def test_keep_disowns_every_stage():
+    run = Run(2, leftovers=Reach.NOTHING)
+    run.exit(1, 0)
+    assert run.exit(1, 1) == "DISOWN:0 RELEASE:0 DISOWN:1 RELEASE:1 FINISH:0"
 
 
 def test_only_strays_that_no_stages_signal_reached_are_told():

@@ -271,3 +271,19 @@ def test_errors_cross_a_process_pool_whole():
     assert (timed_out.timeout, timed_out.clock, timed_out.stdout) == (0.4, "timeout", "out\n")
     assert (missing.errno, missing.filename) == (2, "no-such-program")
     assert batch.failures == [0]
+
+
+def test_a_host_with_no_thread_to_spare(monkeypatch, caplog):
+    def refuse(thread):
+        raise RuntimeError("can't start new thread")
+
+    with cuprum.start(["sleep", 30], timeout=0.5, grace=0.1) as process:
+        with monkeypatch.context() as patch, pytest.raises(cuprum.TimeoutExpired):
+            patch.setattr(threading.Thread, "start", refuse)
+            process.wait_sync()
+    assert not alive(process.pid) and "can't start new thread" in caplog.text
+    engines.rest()
+    with monkeypatch.context() as patch, pytest.raises(RuntimeError, match="new thread"):
+        patch.setattr(threading.Thread, "start", refuse)
+        cuprum.run_sync(["true"])
+    assert cuprum.run_sync(["true"]).ok

@@ -108,7 +108,7 @@ class Lifecycle(RuleBasedStateMachine):
     def begin(self, stages, outputs, flags, patience, leftovers, timeout, idle, head_start):
         policy = Policy(((0,),) * stages, outputs, *flags, *patience, 15, leftovers)
         watch = idle and watch_from(idle, False, 0)
-        self.state = initial(policy, Limit(Clock.TIMEOUT, timeout, timeout), None, watch)
+        self.state = initial(policy, Limit(Clock.TIMEOUT, timeout, timeout), watch)
         self.books, self.now, self.last, self.unanswered = Books(), 0, events.Tick(0), []
         if head_start >= 0:
             self.begun()

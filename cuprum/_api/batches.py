@@ -1,6 +1,7 @@
 """Many runs, a few at a time."""
 
 import os
+import threading
 from collections import deque
 from collections.abc import Callable, Iterable, Mapping
 from functools import partial
@@ -258,4 +259,5 @@ def _progress_bar(targets: Iterable[object]) -> Any:
     class Bar(tqdm):  # type: ignore[type-arg]
         monitor_interval = 0  # Its monitor is a thread that would outlive the batch.
 
+    Bar.set_lock(threading.RLock())  # Its default lock starts a helper process on Python 3.14.
     return Bar(total=length_hint(targets) or None, unit="run", miniters=1)

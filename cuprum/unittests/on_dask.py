@@ -46,7 +46,9 @@ def test_results_and_errors_come_back_whole(client):
 
 
 def test_killing_a_worker_leaves_no_child(client, tmp_path):
-    script = "test -e pids && exit; trap '' TERM; sleep 30 & echo $PPID $$ $! >pids; wait"
+    # More than a pipe holds, so that the spawn is over and done with before the worker is killed.
+    script = "test -e pids && exit; head -c 1000000 /dev/zero; "
+    script += "trap '' TERM; sleep 30 & echo $PPID $$ $! >pids; wait"
     (retried,) = recipe.submit(client, [shell(script, cwd=tmp_path)], timeout=60)
     worker, *children = eventually(lambda: written(tmp_path / "pids"))
     assert psutil.Process(int(worker)).ppid() == os.getpid() and all(map(alive, children))

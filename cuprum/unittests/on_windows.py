@@ -1,6 +1,5 @@
 """What only Windows has. ``tox -e wine`` runs this beside the conformance suite."""
 
-import ctypes
 import signal
 import subprocess
 import sys
@@ -9,7 +8,7 @@ import pytest
 
 import cuprum
 from cuprum import cmd, run_sync, shell
-from cuprum.unittests.support import host_argv, python
+from cuprum.unittests.support import WINE, host_argv, python
 
 
 @pytest.fixture
@@ -57,9 +56,7 @@ def test_an_option_with_no_meaning_is_refused_by_name(options):
         run_sync([sys.executable], **options)
 
 
-@pytest.mark.skipif(
-    hasattr(ctypes.windll.ntdll, "wine_get_version"), reason="Wine cannot send a console break"
-)
+@pytest.mark.skipif(WINE, reason="Wine cannot send a console break")
 def test_a_console_break_stops_a_child_gracefully(tmp_path):
     child = """if 1:
         import signal, sys, time

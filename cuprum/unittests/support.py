@@ -1,4 +1,5 @@
 import asyncio
+import ctypes
 import os
 import subprocess
 import sys
@@ -14,7 +15,7 @@ import cuprum
 
 ROOT = Path(__file__).parents[2]
 WINDOWS = sys.platform == "win32"
-posix_only = pytest.mark.skipif(WINDOWS, reason="needs POSIX")
+WINE = WINDOWS and hasattr(ctypes.windll.ntdll, "wine_get_version")
 linux_only = pytest.mark.skipif(sys.platform != "linux", reason="needs Linux")
 
 # Long enough for a shell to have set itself up on a busy machine.

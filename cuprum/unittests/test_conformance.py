@@ -16,6 +16,7 @@ from cuprum import PIPE, CommandFailed, File, Keep, Outcome, TimeoutExpired
 from cuprum.testing import Script
 from cuprum.unittests.support import (
     WINDOWS,
+    WINE,
     alive,
     eventually,
     eventually_async,
@@ -230,8 +231,12 @@ def test_a_live_conversation():
         assert list(process.lines()) == ["1", "2"]
 
 
-def test_idle_means_no_output_and_no_work():
+@pytest.mark.skipif(WINE, reason="Wine does not count another process's work")
+def test_work_is_not_idle():
     window = 3 if WINDOWS else 0.7
     assert cuprum.run_sync(Script().work(2 * window).command(), idle_timeout=window).ok
+
+
+def test_sleep_is_idle():
     with in_time(), pytest.raises(TimeoutExpired, match="idle"):
         cuprum.run_sync(SLEEP, idle_timeout=0.5)

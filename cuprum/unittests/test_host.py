@@ -256,6 +256,7 @@ def failing(kind):
     (cuprum.run_many_sync if kind == "BatchFailed" else cuprum.run_sync)(target, **options)
 
 
+@pytest.mark.filterwarnings("ignore:.*multi-threaded")  # The test runner has threads.
 def test_errors_cross_a_process_pool_whole():
     kinds = "CommandFailed TimeoutExpired OutputLimitExceeded ProgramNotFound PathNotFound"
     with ProcessPoolExecutor(1, get_context("fork")) as pool:

@@ -15,7 +15,7 @@ from cuprum._engine.plan import MARK_VARIABLE
 from cuprum._engine.system import Census, Query
 from cuprum._system.posix.child import PosixChild
 from cuprum._system.posix.tree import PosixTree
-from cuprum._system.work import measure
+from cuprum._system.posix.work import measure
 
 _ROUNDS = 4
 _CLOCK_SLACK = 2.0  # A process's start is counted from a boot time in whole seconds.

@@ -16,16 +16,22 @@ class Lifeline:
     def __init__(self, descriptors: Descriptors) -> None:
         self._descriptors = descriptors
         self._ends = descriptors.own(*os.pipe()) if hasattr(fcntl, "F_SETSIG") else []
+        # All but the owner is set beforehand: from the spawn until ``arm``, the child is not tied.
+        if self._ends:
+            self._set((fcntl.F_SETSIG, signal.SIGKILL), (fcntl.F_SETFL, os.O_ASYNC))
 
     def arm(self, owner: int) -> None:
         """``owner`` is a pid, or a group's id negated."""
+        self._set((fcntl.F_SETOWN, owner))
+
+    def _set(self, *settings: tuple[int, int]) -> None:
         try:
             for end in self._ends:
-                fcntl.fcntl(end, fcntl.F_SETSIG, signal.SIGKILL)
-                fcntl.fcntl(end, fcntl.F_SETOWN, owner)
-                fcntl.fcntl(end, fcntl.F_SETFL, os.O_ASYNC)
+                for setting in settings:
+                    fcntl.fcntl(end, *setting)
         except OSError:  # Gone already, or a sandbox that lacks these calls.
             self.disarm()
+            self.cut()
 
     def disarm(self) -> None:
         for end in self._ends:

@@ -3,7 +3,6 @@
 import errno
 import os
 import subprocess
-from contextlib import suppress
 
 from cuprum._core.idle import Work
 from cuprum._engine.plan import Plan, StagePlan
@@ -99,7 +98,8 @@ class WindowsTree:
             for stage, child in enumerate(children)
             for pid in child.job.pids()
         ]
-        return Census(members, _work(children, members)) if measured else Census(members)
+        jobs = [child.job.work() for child in children if measured]
+        return Census(members, Work(sum(w.cpu for w in jobs), sum(w.written for w in jobs)))
 
     def close(self) -> None:
         if self._modes is not None:
@@ -132,18 +132,3 @@ def _start_suspended(
             raise
         reason = f"{program!r} cannot be executed: {error.strerror}"
         raise CannotStart(Obstacle.NOT_EXECUTABLE, reason, errno.EACCES, program) from None
-
-
-def _work(children: tuple[WindowsChild, ...], members: list[WindowsMember]) -> Work:
-    """A job's totals include processes that have ended, but Wine does not keep them."""
-    import psutil
-
-    from cuprum._system.work import measure
-
-    processes = []
-    for member in members:
-        with suppress(psutil.Error):
-            processes.append(psutil.Process(member.pid))
-    jobs = [child.job.work() for child in children]
-    total = Work(sum(work.cpu for work in jobs), sum(work.written for work in jobs))
-    return max(total, measure(processes))

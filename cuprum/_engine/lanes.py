@@ -1,11 +1,25 @@
 """Worker threads for the calls that may block: spawning and searching."""
 
+import os
+import sys
 import threading
 import time
 from collections import deque
 from queue import SimpleQueue
 
 from cuprum._engine.system import Callback
+
+
+def join(thread: threading.Thread, seconds: float) -> bool:
+    """Whether the thread is gone."""
+    deadline = time.monotonic() + seconds
+    thread.join(max(seconds, 0))
+    # Python 3.12 returns just before the system's thread ends, and then warns of it at a fork.
+    while sys.version_info[:2] == (3, 12) and os.path.exists(f"/proc/self/task/{thread.native_id}"):
+        if time.monotonic() >= deadline:
+            return False
+        time.sleep(0.0001)
+    return not thread.is_alive()
 
 
 class Lane:
@@ -46,9 +60,7 @@ class Lane:
 
     def join(self, seconds: float) -> bool:
         deadline = time.monotonic() + seconds
-        for thread in self._threads:
-            thread.join(max(deadline - time.monotonic(), 0))
-        return not any(thread.is_alive() for thread in self._threads)
+        return all(join(thread, deadline - time.monotonic()) for thread in self._threads)
 
     def owns_current_thread(self) -> bool:
         return threading.current_thread() in self._threads

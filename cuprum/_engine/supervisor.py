@@ -4,7 +4,7 @@ import threading
 from contextlib import suppress
 
 from cuprum._engine.bells import AsyncBell, Bell
-from cuprum._engine.lanes import Lane
+from cuprum._engine.lanes import Lane, join
 from cuprum._engine.loop import Loop
 from cuprum._engine.system import Callback, System
 
@@ -142,7 +142,7 @@ class Supervisor:
             if thread is not None:
                 self._system.wake()
         if thread is not None:
-            thread.join(2 * FORK_PATIENCE / 1e9)
+            join(thread, 2 * FORK_PATIENCE / 1e9)
 
     def resume(self) -> None:
         if self._spawner.owns_current_thread():

@@ -288,3 +288,14 @@ def test_a_host_with_no_thread_to_spare(monkeypatch, caplog):
         patch.setattr(threading.Thread, "start", refuse)
         cuprum.run_sync(["true"])
     assert cuprum.run_sync(["true"]).ok
+
+
+def test_no_fork_is_warned_of_our_threads():
+    code = """
+        for _ in range(50):
+            run_sync(["true"])
+            if os.fork() == 0:
+                os._exit(0)
+            os.wait()
+    """
+    assert run_host(code) == []

@@ -54,11 +54,11 @@ async def drive_async(
     try:
         until = next(steps)
         while True:
-            if shielded and shield is None:
-                import anyio
-
-                shield = anyio.CancelScope(shield=True).__enter__()
             try:
+                if shielded and shield is None and _scopes_exist():
+                    import anyio
+
+                    shield = anyio.CancelScope(shield=True).__enter__()
                 await engine.wait_async(bell, until)
             except GeneratorExit:
                 shield = None  # The task is gone, and its scopes with it.
@@ -128,8 +128,13 @@ def _asyncio_saw_ctrl_c() -> bool:
     return bool(getattr(getattr(handler, "__self__", None), "_interrupt_count", 0))
 
 
+def _scopes_exist() -> bool:
+    """Plain asyncio has no cancel scopes, and need not wait for anyio to be imported."""
+    return "anyio" in sys.modules or in_trio()
+
+
 async def not_if_cancelled() -> None:
-    if "anyio" in sys.modules or in_trio():  # Otherwise there is no scope to be cancelled.
+    if _scopes_exist():
         import anyio
 
         await anyio.lowlevel.checkpoint_if_cancelled()

@@ -147,3 +147,22 @@ def test_a_second_ctrl_c_kills_at_once(call):
         host.send_signal(signal.SIGINT)
         assert host.stdout.readline() == "KeyboardInterrupt\n"
         assert not alive(pid)
+
+
+@pytest.mark.asyncio
+async def test_a_second_interruption_as_the_clean_up_begins_still_waits(monkeypatch, tmp_path):
+    class Again(BaseException):
+        pass
+
+    def interrupted_once(**options):
+        monkeypatch.undo()
+        raise Again
+
+    script = shell("trap '' TERM; echo $$ >pid; sleep 30", cwd=tmp_path)
+    task = asyncio.create_task(cuprum.run(script, grace=60))
+    (pid,) = await eventually_async(lambda: written(tmp_path / "pid"))
+    monkeypatch.setattr(anyio, "CancelScope", interrupted_once)
+    task.cancel()
+    with in_time(), pytest.raises(asyncio.CancelledError):
+        await task
+    assert not psutil.pid_exists(int(pid))

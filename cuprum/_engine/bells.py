@@ -4,8 +4,9 @@ import sys
 import threading
 from collections.abc import Callable
 
-# On Windows, Ctrl-C does not interrupt a wait for a lock.
-_LONGEST_WAIT = 0.1 if sys.platform == "win32" else 86400.0
+# Python handles Ctrl-C between waits, and it does not always end one: not on Windows, not if it
+# comes just before the wait begins, and not if the system hands it to another thread.
+_LONGEST_WAIT = 0.1
 
 
 class Bell:

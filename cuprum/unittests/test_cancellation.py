@@ -3,6 +3,7 @@
 import asyncio
 import signal
 import subprocess
+import threading
 
 import anyio
 import psutil
@@ -13,6 +14,7 @@ from cuprum import Outcome, shell
 from cuprum.events import Finished, Signalled
 from cuprum.unittests.support import (
     alive,
+    eventually,
     eventually_async,
     host_argv,
     in_time,
@@ -166,3 +168,14 @@ async def test_a_second_interruption_as_the_clean_up_begins_still_waits(monkeypa
     with in_time(), pytest.raises(asyncio.CancelledError):
         await task
     assert not psutil.pid_exists(int(pid))
+
+
+def test_a_ctrl_c_that_does_not_end_the_wait_is_still_seen(tmp_path):
+    def press():
+        eventually(lambda: written(tmp_path / "pid"))
+        signal.pthread_kill(threading.get_ident(), signal.SIGINT)
+
+    (thread := threading.Thread(target=press)).start()
+    with in_time(), pytest.raises(KeyboardInterrupt):
+        cuprum.run_sync(shell("echo $$ >pid; exec sleep 30", cwd=tmp_path))
+    thread.join()

@@ -20,7 +20,7 @@ pytestmark = pytest.mark.hazard
 
 def time_out(run, target, **options):
     with in_time(), pytest.raises(TimeoutExpired) as caught:
-        run(target, **{"timeout": SOON, "grace": 0.1, **options})
+        run(target, **{"timeout": SOON, "grace": 0.1, "drain": 10, **options})
     assert caught.value.result.outcome is Outcome.TIMED_OUT
     return caught.value
 

@@ -49,7 +49,8 @@ class Stdio(NamedTuple):
     stdin: int | None
     stdout: int | None
     stderr: int | None
-    controlling_terminal: int | None = None
+    pty: int | None = None
+    """Our end of the pseudo-terminal that is its stdout, and is to be its controlling terminal."""
 
     def for_popen(self) -> list[int]:
         return [DEVNULL if end is None else end for end in self[:3]]

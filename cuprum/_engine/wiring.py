@@ -36,7 +36,7 @@ class Wiring:
             else:
                 stderr = self._open_output("stderr", plan.stderr)
             if index + 1 == len(plan.stages):
-                terminal = self._pty[2] if self._pty else None
+                terminal = self._pty[0] if self._pty else None
                 self.stdio.append(Stdio(stdin, last_stdout, stderr, terminal))
                 return
             read_end, write_end = self._system.pipe(PipeUse.JOINT)

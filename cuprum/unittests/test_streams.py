@@ -360,3 +360,7 @@ def test_output_is_freed_with_its_result_and_not_by_the_collector(options):
     finally:
         tracemalloc.stop()
         gc.enable()
+
+
+def test_a_child_that_closes_its_pseudo_terminal_is_not_hung_up_on(run):
+    assert run(shell("exec <&- >&- 2>&-; sleep 0.2"), pty=True).ok

@@ -15,7 +15,7 @@ if TYPE_CHECKING:
 
 def start(stage: StagePlan, program: str, stdio: Stdio, own_session: bool) -> int:
     """The child has no descriptor but its three streams. Reaping it is up to the caller."""
-    if own_session and stdio.controlling_terminal is None and (spawner := quick_spawner()):  # noqa: SIM102
+    if own_session and stdio.pty is None and (spawner := quick_spawner()):  # noqa: SIM102
         # posix_spawn copies the streams in order, so one that is itself below 3 could be lost.
         if all(end is None or end > 2 or end == place for place, end in enumerate(stdio[:3])):
             return spawner.spawn(stage, program, stdio)
@@ -29,7 +29,7 @@ def start(stage: StagePlan, program: str, stdio: Stdio, own_session: bool) -> in
         cwd=stage.cwd,
         env=stage.env,
         start_new_session=own_session,
-        preexec_fn=_terminal_taker(stdio.controlling_terminal),
+        preexec_fn=None if stdio.pty is None else _terminal_taker(),
     )
     process.returncode = 0  # Or Popen's finalizer would reap it.
     return process.pid
@@ -47,10 +47,8 @@ def quick_spawner() -> "Spawner | None":
         return None
 
 
-def _terminal_taker(terminal: int | None) -> Callback | None:
+def _terminal_taker() -> Callback:
     """This costs a full fork in place of vfork, so only a pseudo-terminal pays it."""
-    if terminal is None:
-        return None
     import termios
 
-    return partial(fcntl.ioctl, terminal, termios.TIOCSCTTY, 0)
+    return partial(fcntl.ioctl, 1, termios.TIOCSCTTY, 0)

@@ -1,6 +1,7 @@
 """The processes of one run: spawning its stages, and what is known of their descendants."""
 
 import errno
+import os
 import time
 from contextlib import suppress
 from typing import TYPE_CHECKING
@@ -27,6 +28,8 @@ class PosixTree:
         self._descriptors = descriptors
         self._exits = exits
         self._began = time.monotonic(), time.time()
+        self._ptys: list[int] = []
+        self._closed = False
         self._modes = None
         self.on_terminal = plan.terminal
         if plan.terminal:
@@ -39,6 +42,11 @@ class PosixTree:
         return max(time.monotonic() - self._began[0], time.time() - self._began[1])
 
     def spawn(self, stage: StagePlan, program: str, stdio: Stdio) -> PosixChild:
+        if stdio.pty is not None:
+            # Closing our last copy hangs up on a child that has closed its own and still runs.
+            self._ptys += self._descriptors.own(os.dup(stdio.pty))
+            if self._closed:
+                self.close()
         lifeline = Lifeline(self._descriptors)
         try:
             pid = self._start(stage, program, stdio)
@@ -72,5 +80,8 @@ class PosixTree:
                 self.known[pid] = psutil.Process(pid)
 
     def close(self) -> None:
+        self._closed = True
+        while self._ptys:
+            self._descriptors.close(self._ptys.pop())
         if self._modes is not None:
             self._modes.restore()

@@ -93,7 +93,6 @@ class Attendant:
 
     def run(self) -> Steps[None]:
         """Submit the run and see it through."""
-
         return guarded(self._submit_and_wait(), self.interrupt, self.conclusion)
 
     def _submit_and_wait(self) -> Steps[None]:
@@ -235,7 +234,8 @@ class Attendant:
             self._reporter.finished(result)
         finally:
             self.result = result
-            job.ring()
+            if job.plan.live:  # Only then can anyone else be waiting for it.
+                job.ring()
 
     def _settle_files(self) -> bool:
         """False while a commit is still under way."""

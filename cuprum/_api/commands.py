@@ -3,12 +3,13 @@
 import os
 import sys
 from collections.abc import Iterable, Sequence
+from functools import cached_property
 from typing import TypeAlias
 
 from cuprum._api import words
 from cuprum._api.frozen import Frozen
 from cuprum._api.quoting import describe, paste_form
-from cuprum._api.secrets import mask, secrets_among
+from cuprum._api.secrets import NO_SECRETS, mask, secrets_among
 from cuprum._api.words import Arg, Env, Overlay, PathArg, Word
 
 
@@ -36,17 +37,18 @@ class Command(Frozen):
         return _joined(self, other)
 
     def __str__(self) -> str:
-        secrets = self._secrets()
+        secrets = self._secrets
         env = tuple((name, value and mask(str(value), secrets)) for name, value in self._env)
         return paste_form(self._shown(secrets), self._cwd, env)
 
     def __repr__(self) -> str:
-        return f"<Command {describe([self._shown(self._secrets())])}>"
+        return f"<Command {describe([self._shown(self._secrets)])}>"
 
-    def _secrets(self) -> set[str]:
+    @cached_property
+    def _secrets(self) -> frozenset[str]:
         return secrets_among([*self._argv, *(value for _, value in self._env)])
 
-    def _shown(self, secrets: set[str]) -> tuple[str, ...]:
+    def _shown(self, secrets: frozenset[str]) -> tuple[str, ...]:
         """A secret is also masked where it was pasted into a plain argument."""
         return tuple([mask(str(word), secrets) for word in self._argv])
 
@@ -122,6 +124,10 @@ def commands_of(target: object) -> tuple[Command, ...]:
     argv = target if isinstance(target, list) else _as_list(target)
     if not argv:
         raise ValueError("the list of arguments is empty")
+    if words.are_plain(argv) and argv[0]:
+        command = _command(tuple(argv), None, (), (0,), False)
+        command.__dict__["_secrets"] = NO_SECRETS
+        return (command,)
     program, *args = argv
     return (
         _command((program_name("the program", program), *_words(args, 1)), None, (), (0,), False),
@@ -139,7 +145,9 @@ def _as_list(target: object) -> list[object]:
     return list(target)
 
 
-def _words(args: Iterable[object], first: int) -> list[Word]:
+def _words(args: Sequence[object], first: int) -> Sequence[Word]:
+    if words.are_plain(args):
+        return args
     return [words.word(f"argument {n}", arg) for n, arg in enumerate(args, first)]
 
 

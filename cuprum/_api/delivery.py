@@ -30,7 +30,7 @@ class Delivery:
         self._settings = settings
         self._writers = writers
         self._sinks: dict[int, Sink] = {}
-        self._splitters = [LineSplitter(settings) for _ in job.sources if settings.on_line]
+        self._splitters = [LineSplitter(settings) for _ in job.plan.sources if settings.on_line]
         self._lines: deque[str] = deque()
         self._abandoned = False
         for stream, (plan, echo) in enumerate(
@@ -57,7 +57,7 @@ class Delivery:
             chunk = self._queue.take()
             if chunk is None:
                 return Progress.DONE
-            if sink := self._sink(self._job.sources[chunk.source][0]):
+            if sink := self._sink(self._job.plan.sources[chunk.source][0]):
                 sink.put(chunk.source, chunk.data)
             if self._splitters:
                 self._lines += self._splitters[chunk.source].split(chunk.data)

@@ -11,6 +11,8 @@ _FOREVER = 1e12
 
 def nanoseconds(name: str, duration: object) -> int | None:
     """None for no limit."""
+    if (type(duration) is int or type(duration) is float) and 0 <= duration <= _FOREVER:
+        return round(duration * 1e9)
     if duration is None:
         return None
     if isinstance(duration, timedelta):

@@ -2,6 +2,7 @@
 
 import os
 import sys
+from collections.abc import Mapping
 
 from cuprum._api.secrets import reveal
 from cuprum._api.words import Overlay
@@ -21,7 +22,7 @@ class _Inherited:
         self._raw: dict[bytes, bytes] | None = raw if shared else None
         self._latest: tuple[dict[bytes, bytes], dict[str, str]] = ({}, {})
 
-    def __call__(self) -> dict[str, str]:
+    def __call__(self) -> Mapping[str, str]:
         if self._raw is None or os.environ is not self._environ:
             return dict(os.environ)
         raw, decoded = self._latest
@@ -29,13 +30,14 @@ class _Inherited:
             raw = self._raw.copy()
             decoded = {os.fsdecode(name): os.fsdecode(value) for name, value in raw.items()}
             self._latest = raw, decoded
-        return decoded.copy()
+        return decoded
 
 
 inherited = _Inherited()
 
 
-def laid_over(environment: dict[str, str], overlay: Overlay) -> dict[str, str]:
+def laid_over(base: Mapping[str, str], overlay: Overlay) -> dict[str, str]:
+    environment = dict(base)
     for name, value in overlay:
         if value is None:
             environment.pop(name, None)

@@ -171,8 +171,8 @@ class Narrator:
         wanted = 0 if merged else 1
         texts = {
             stage: self._last_words(index)
-            for index, (stream, stage) in enumerate(job.sources)
-            if stream == wanted
+            for index, (stream, stage) in enumerate(job.plan.sources)
+            if stream == wanted and index in job.captures
         }
         chosen = [texts[blamed]] if blamed in texts and texts[blamed][1] else texts.values()
         omitted = sum(skipped for skipped, _ in chosen)

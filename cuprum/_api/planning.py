@@ -2,6 +2,8 @@
 
 import os
 from itertools import count
+from operator import attrgetter
+from typing import Any
 
 from cuprum._api import words
 from cuprum._api.budgets import Budget
@@ -10,22 +12,25 @@ from cuprum._api.environment import inherited, laid_over
 from cuprum._api.options import Settings
 from cuprum._api.routing import Routes
 from cuprum._api.scopes import Scope
-from cuprum._api.secrets import reveal, secrets_among
+from cuprum._api.secrets import NO_SECRETS, reveal, secrets_among
 from cuprum._core.idle import watch_from
 from cuprum._core.state import Policy, State, initial
 from cuprum._core.timeouts import Clock, Limit
-from cuprum._engine.plan import MARK_VARIABLE, Plan, StagePlan
+from cuprum._engine.plan import MARK_VARIABLE, Plan, StagePlan, sources_of
 
 LIVE_KEEP = (64 << 10, 64 << 10)
 
 _TOKEN = os.urandom(4).hex()
 _serial = count(1)
+_ok_codes_of = attrgetter("_ok_codes")
+_TIMEOUT = Clock.TIMEOUT
 
 
-def secrets_of(commands: tuple[Command, ...], settings: Settings, scope: Scope) -> set[str]:
-    secrets = secrets_among([value for _, value in scope.env + settings.env])
+def secrets_of(commands: tuple[Command, ...], settings: Settings, scope: Scope) -> frozenset[str]:
+    overlay = scope.env + settings.env
+    secrets = secrets_among([value for _, value in overlay]) if overlay else NO_SECRETS
     for command in commands:
-        secrets |= command._secrets()
+        secrets |= command._secrets
     return secrets
 
 
@@ -34,7 +39,7 @@ def make_plan(
     settings: Settings,
     routes: Routes,
     scope: Scope,
-    secrets: set[str],
+    secrets: frozenset[str],
     budget: Budget | None,
     *,
     live: bool,
@@ -43,18 +48,22 @@ def make_plan(
     run_id = f"{_TOKEN}-{os.getpid()}-{next(_serial)}"  # The pid, as a fork copies the rest.
     parent = inherited()
     marks = f"{parent.get(MARK_VARIABLE, '')} {run_id}".lstrip()
-    base = laid_over(parent if settings.inherit_env else {}, scope.env + settings.env)
+    base = parent if settings.inherit_env else {}
+    if scope.env or settings.env:
+        base = laid_over(base, scope.env + settings.env)
     usual_cwd = scope.cwd if settings.cwd is None else settings.cwd
     stages = []
     for command in commands:
-        env = laid_over(base.copy(), command._env)
-        env[MARK_VARIABLE] = marks
+        env = laid_over(base, command._env) if command._env else base
         cwd = usual_cwd if command._cwd is None else command._cwd
         cwd = None if cwd is None else words.absolute(cwd)
-        argv = tuple(map(reveal, command._argv))
-        shown = command._shown(secrets) if secrets else argv
-        stages.append(StagePlan(argv, shown, cwd, env, command._shell))
+        argv: Any = command._argv
+        shown = argv
+        if secrets:
+            argv, shown = tuple(map(reveal, argv)), command._shown(secrets)
+        stages.append(StagePlan(argv, shown, cwd, env, marks, command._shell))
     keep = None if settings.keep is None else (settings.keep.head, settings.keep.tail)
+    fed, reads_stdout, reads_stderr = routes.ours
     return Plan(
         run_id,
         tuple(stages),
@@ -68,13 +77,15 @@ def make_plan(
         live,
         observed,
         None if budget is None else budget._limit,
+        fed,
+        sources_of(len(stages), reads_stdout, reads_stderr),
     )
 
 
 def first_state(commands: tuple[Command, ...], settings: Settings, plan: Plan, now: int) -> State:
     policy = Policy(
-        tuple([command._ok_codes for command in commands]),
-        len(plan.sources()),
+        tuple(map(_ok_codes_of, commands)),
+        len(plan.sources),
         plan.fed,
         settings.fail_fast,
         settings.grace,
@@ -83,6 +94,6 @@ def first_state(commands: tuple[Command, ...], settings: Settings, plan: Plan, n
         settings.leftovers,
     )
     length, window = settings.timeout, settings.idle_timeout
-    timeout = None if length is None else Limit(Clock.TIMEOUT, length, now + length)
+    timeout = None if length is None else Limit(_TIMEOUT, length, now + length)
     idle = None if window is None else watch_from(window, settings.idle_on == "work", now)
     return initial(policy, timeout, idle)

@@ -11,20 +11,20 @@ from cuprum._engine.job import Job
 
 
 def record(job: Job, settings: Settings, verdict: Verdict, started_at: int) -> Result:
-    state = job.state
-    codec = (settings.encoding, settings.errors)
+    plan, state = job.plan, job.state
     stdout, stderr, dropped = b"", {}, 0
-    for (stream, index), capture in zip(job.sources, job.captures, strict=True):
+    for index, capture in job.captures.items():
+        stream, stage = plan.sources[index]
         head, tail = capture.ends()
         dropped += capture.dropped
         if stream:
-            stderr[index] = head + tail
+            stderr[stage] = head + tail
         else:
             stdout = head + tail
-    stages = [
-        _stage_result(job.plan.stages[index].shown, stage, stderr.get(index, b""), codec)
-        for index, stage in enumerate(state.stages)
-    ]
+    codec = (settings.encoding, settings.errors)
+    stages = []
+    for index, ended in enumerate(state.stages):
+        stages.append(_stage_result(plan.stages[index].shown, ended, stderr.get(index, b""), codec))
     exited_at = job.finished_at if state.exited_at is None else state.exited_at
     return _result(
         verdict, stages, state.failed_stage, stdout, dropped, started_at, exited_at, codec

@@ -29,10 +29,12 @@ class Routes(NamedTuple):
     stderr: OutputPlan
     writers: tuple[object, object]
     """Per stream: the object, descriptor or FilePlan that the caller's side writes to, or None."""
+    ours: tuple[bool, bool, bool]
+    """For stdin, stdout and stderr, whether we hold the other end."""
 
 
 def route(settings: Settings, live: bool) -> Routes:
-    if _ROUTING_OPTIONS.isdisjoint(vars(settings)):
+    if _ROUTING_OPTIONS.isdisjoint(settings.__dict__):
         return _USUAL_ROUTES
     return _route(settings, live)
 
@@ -51,7 +53,8 @@ def _route(settings: Settings, live: bool) -> Routes:
                 )
     if settings.on_line and not (is_ours(stdout.route) or is_ours(stderr.route)):
         raise ValueError("on_line would see nothing: neither stream is captured")
-    return Routes(stdin, stdout, stderr, (stdout_writer, stderr_writer))
+    ours = is_ours(stdin.route), is_ours(stdout.route), is_ours(stderr.route)
+    return Routes(stdin, stdout, stderr, (stdout_writer, stderr_writer), ours)
 
 
 def _input(settings: Settings, live: bool) -> InputPlan:

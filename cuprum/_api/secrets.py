@@ -7,6 +7,7 @@ from collections.abc import Collection, Iterable
 from cuprum._api.frozen import Frozen
 
 MASK = "***"
+NO_SECRETS: frozenset[str] = frozenset()
 
 
 class Secret(Frozen):
@@ -33,8 +34,8 @@ def reveal(word: str | Secret) -> str:
     return word if isinstance(word, str) else word._value
 
 
-def secrets_among(words: Iterable[object]) -> set[str]:
-    return {word._value for word in words if isinstance(word, Secret)}
+def secrets_among(words: Iterable[object]) -> frozenset[str]:
+    return frozenset([word._value for word in words if isinstance(word, Secret)])
 
 
 def mask(text: str, secrets: Collection[str]) -> str:

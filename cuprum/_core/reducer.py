@@ -21,11 +21,12 @@ An event handler records a fact. ``_advance`` then draws the conclusions that ne
 """
 
 from collections.abc import Callable
-from typing import Any, TypeAlias, TypeVar
+from typing import TYPE_CHECKING, Any, TypeAlias, TypeVar
 
 from cuprum._core import events
 from cuprum._core.effects import Action, Effect
 from cuprum._core.idle import judge
+from cuprum._core.quick import members_of
 from cuprum._core.state import (
     Outcome,
     PipePhase,
@@ -39,6 +40,10 @@ from cuprum._core.state import (
 )
 from cuprum._core.targets import termination_targets
 from cuprum._core.timeouts import Clock, Limit, earliest, resolve_timeout_payload
+
+if not TYPE_CHECKING:
+    Action, PipePhase, Reach = map(members_of, (Action, PipePhase, Reach))
+    RunPhase, StagePhase, TreePhase = map(members_of, (RunPhase, StagePhase, TreePhase))
 
 FIRST_SEARCH_GAP = 5_000_000
 LONGEST_SEARCH_GAP = 160_000_000
@@ -62,7 +67,8 @@ def step(state: State, event: events.Event) -> tuple[State, tuple[Effect, ...]]:
 def next_tick(state: State) -> int | None:
     """When the run next needs a Tick."""
     if state.phase is RunPhase.RUNNING:
-        return _soonest(_deadline(state), state.idle.check_at if state.idle else None)
+        deadline = _deadline(state)
+        return deadline if state.idle is None else _soonest(deadline, state.idle.check_at)
     if state.phase in (RunPhase.NEW, RunPhase.FINISHED):
         return None
     search_at = state.tree.search_at if _can_search(state) else None
@@ -330,7 +336,7 @@ def _binding(state: State) -> Limit | None:
 
 
 def _deadline(state: State) -> int | None:
-    limit = _binding(state)
+    limit = state.timeout if state.budget is None else _binding(state)
     return limit.expires_at if limit else None
 
 
@@ -484,7 +490,10 @@ def _finish(state: State, out: _Out) -> State:
 
 
 def _any_unfinished(state: State) -> bool:
-    return any(stage.phase in _UNFINISHED for stage in state.stages)
+    for stage in state.stages:  # noqa: SIM110 (a generator would cost three times as much)
+        if stage.phase in _UNFINISHED:
+            return True
+    return False
 
 
 def _launching(state: State) -> bool:
@@ -496,7 +505,9 @@ def _with_stage(state: State, index: int, stage: Stage) -> State:
 
 
 def _put(items: tuple[_T, ...], index: int, item: _T) -> tuple[_T, ...]:
-    return (*items[:index], item, *items[index + 1 :])
+    changed = [*items]
+    changed[index] = item
+    return tuple(changed)
 
 
 def _due(when: int | None, now: int) -> bool:

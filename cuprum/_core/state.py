@@ -4,6 +4,7 @@ from enum import Enum, auto
 from typing import NamedTuple
 
 from cuprum._core.idle import IdleWatch
+from cuprum._core.quick import quick_replace
 from cuprum._core.timeouts import Limit, TimeoutPayload
 
 
@@ -99,6 +100,7 @@ class Tree(NamedTuple):
     killed: frozenset[int] = frozenset()
 
 
+@quick_replace
 class State(NamedTuple):
     policy: Policy
     phase: RunPhase
@@ -123,16 +125,12 @@ class State(NamedTuple):
     waiter_left: bool = False
 
 
+_NEW, _UNSTARTED, _UNOPENED = RunPhase.NEW, (Stage(),), (PipePhase.UNOPENED,)
+
+
 def initial(policy: Policy, timeout: Limit | None, idle: IdleWatch | None = None) -> State:
     count = len(policy.ok_codes)
-    unopened = (PipePhase.UNOPENED,)
+    outputs, inlets = _UNOPENED * policy.outputs, _UNOPENED * count
     return State(
-        policy,
-        RunPhase.NEW,
-        (Stage(),) * count,
-        unopened * policy.outputs,
-        unopened * count,
-        policy.stop_signal,
-        timeout,
-        idle,
+        policy, _NEW, _UNSTARTED * count, outputs, inlets, policy.stop_signal, timeout, idle
     )

@@ -22,14 +22,12 @@ def verdict(state: State, spoiled: Outcome | None, abandoned: bool) -> Verdict:
     """
     outcome = state.cause or spoiled or Outcome.SUCCEEDED
     blamed = -1 if state.failed_stage is None else state.failed_stage
-    by_itself = outcome in (Outcome.SUCCEEDED, Outcome.FAILED) and not any(
-        stage.terminated for stage in state.stages
-    )
-    unreaped = [
-        stage.pid
-        for stage in state.stages
-        if stage.phase is StagePhase.ABANDONED and stage.pid is not None
-    ]
+    by_itself = outcome in (Outcome.SUCCEEDED, Outcome.FAILED)
+    unreaped = []
+    for stage in state.stages:
+        by_itself = by_itself and not stage.terminated
+        if stage.phase is StagePhase.ABANDONED and stage.pid is not None:
+            unreaped.append(stage.pid)
     return Verdict(
         outcome,
         state.stages[blamed].returncode,

@@ -27,7 +27,9 @@ class Executor:
     """Its public methods, except ``abort``, are for the caller's side; the rest is the loop's."""
 
     def __init__(self, loop: Loop, plan: Plan, state: State) -> None:
-        self.job = Job(plan, state, _weakly(self, Executor._review), _weakly(self, Executor._feed))
+        self.job = Job(plan, state)
+        if plan.fed or plan.live or plan.stdout.delivered or plan.stderr.delivered:
+            self.job.open_queues(_weakly(self, Executor._review), _weakly(self, Executor._feed))
         self._loop = loop
         self._now = loop.system.now
         self._events: deque[events.Event] = deque()
@@ -67,23 +69,26 @@ class Executor:
     # Stepping
 
     def _emit(self, event: events.Event) -> None:
-        self._events.append(event)
-        if self._stepping or self.job.crashed:
+        job, waiting = self.job, self._events
+        waiting.append(event)
+        if self._stepping or job.crashed:
             return
         self._stepping = True
-        job = self.job
-        while self._events:
-            phase = job.state.phase
-            job.state, effects = step(job.state, self._events.popleft())
+        while waiting:
+            before = job.state
+            job.state, effects = step(before, waiting.popleft())
             for action, target in effects:
                 try:
                     self._ACTIONS[action](self, target)
                 except Exception as error:
                     self._fail(error)
-            if job.state.phase is not phase and (job.plan.live or job.deliveries is not None):
+            if (
+                job.plan.live or job.deliveries is not None
+            ) and job.state.phase is not before.phase:
                 self._review()
         self._stepping = False
-        self._arm_timer()
+        if (when := next_tick(job.state)) != self._tick_at:
+            self._set_timer(when)
         if job.done and self._is_settled():
             self._loop.tenants.discard(self)
             # They refer back to us, and a cycle would keep the output until a collection.
@@ -102,13 +107,11 @@ class Executor:
     def _is_settled(self) -> bool:
         return not (self._launch or self._unreaped or self.job.state.tree.searching)
 
-    def _arm_timer(self) -> None:
-        when = next_tick(self.job.state)
-        if when != self._tick_at:
-            if self._timer is not None:
-                self._loop.cancel(self._timer)
-            self._tick_at = when
-            self._timer = None if when is None else self._loop.call_at(when, self._tick)
+    def _set_timer(self, when: int | None) -> None:
+        if self._timer is not None:
+            self._loop.cancel(self._timer)
+        self._tick_at = when
+        self._timer = None if when is None else self._loop.call_at(when, self._tick)
 
     # Events
 
@@ -184,7 +187,8 @@ class Executor:
             return
         if exit is not None:
             del self._unreaped[index]
-            self._notify(Happening.EXITED, index, child.pid, exit.returncode)
+            if self.job.plan.observed:
+                self._notify(Happening.EXITED, index, child.pid, exit.returncode)
             self._emit(events.Exited(self._now(), index, *exit))
 
     def _searched(self, reach: Reach, finding: Census | Exception) -> None:

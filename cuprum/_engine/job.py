@@ -1,6 +1,7 @@
 """What the supervisor and the caller's side share of one run."""
 
 from collections import deque
+from collections.abc import Sequence
 from enum import Enum, auto
 from typing import NamedTuple
 
@@ -30,22 +31,17 @@ class Notice(NamedTuple):
 class Job:
     """The supervisor writes here and rings. It no longer writes once ``done`` is set."""
 
-    def __init__(self, plan: Plan, state: State, review: Callback, resume_feed: Callback) -> None:
+    def __init__(self, plan: Plan, state: State) -> None:
         self.plan = plan
         self.state = state
-        self.sources = plan.sources()
-        self.captures = [Capture(*plan.keep or (None,)) for _ in self.sources]
+        self.captures: dict[int, Capture] = {}
+        """By index in ``plan.sources``, for those that gave any output."""
         self.notices: deque[Notice] = deque()
         self.files: dict[str, OutputFile] = {}
         self.listeners: list[Callback] = []
-        self.feed = Feed(resume_feed) if plan.fed else None
-        outputs = (plan.stdout, plan.stderr)
-        delivered = plan.stdout.delivered or plan.stderr.delivered
-        self.deliveries = ChunkQueue(review) if delivered else None
-        self.backlogs = [
-            ChunkQueue(review) if plan.live and is_ours(output.route) else None
-            for output in outputs
-        ]
+        self.feed: Feed | None = None
+        self.deliveries: ChunkQueue | None = None
+        self.backlogs: Sequence[ChunkQueue | None] = (None, None)
         self.active_at = 0
         """The latest output or heartbeat."""
         self.spawn_error: BaseException | None = None
@@ -55,6 +51,16 @@ class Job:
         """The engine itself failed, so ``state`` stops short of FINISHED."""
         self.finished_at = 0
         self.done = False
+
+    def open_queues(self, review: Callback, resume_feed: Callback) -> None:
+        plan = self.plan
+        if plan.fed:
+            self.feed = Feed(resume_feed)
+        if plan.stdout.delivered or plan.stderr.delivered:
+            self.deliveries = ChunkQueue(review)
+        if plan.live:
+            routes = (plan.stdout.route, plan.stderr.route)
+            self.backlogs = [ChunkQueue(review) if is_ours(route) else None for route in routes]
 
     def ring(self) -> None:
         for listener in tuple(self.listeners):

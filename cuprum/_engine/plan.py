@@ -47,7 +47,12 @@ class StagePlan(NamedTuple):
     """``argv`` with its secrets masked."""
     cwd: str | None
     env: Mapping[str, str]
+    """Shared between runs, so it never changes, and ``marks`` is not in it."""
+    marks: str
     shell: bool
+
+    def marked_env(self) -> dict[str, str]:
+        return {**self.env, MARK_VARIABLE: self.marks}
 
 
 class Allowed(NamedTuple):
@@ -69,18 +74,13 @@ class Plan(NamedTuple):
     live: bool
     observed: bool
     budget: Callable[[], Limit | None] | None
-
-    @property
-    def fed(self) -> bool:
-        return is_ours(self.stdin.route)
-
-    def sources(self) -> tuple[tuple[int, int], ...]:
-        """For each pipe that we read, its stream (0 for stdout, 1 for stderr) and its stage."""
-        return _sources(len(self.stages), is_ours(self.stdout.route), is_ours(self.stderr.route))
+    fed: bool
+    sources: tuple[tuple[int, int], ...]
+    """For each pipe that we read, its stream (0 for stdout, 1 for stderr) and its stage."""
 
 
 @lru_cache(16)
-def _sources(stages: int, stdout: bool, stderr: bool) -> tuple[tuple[int, int], ...]:
+def sources_of(stages: int, stdout: bool, stderr: bool) -> tuple[tuple[int, int], ...]:
     return ((0, stages - 1),) * stdout + tuple((1, stage) for stage in range(stages)) * stderr
 
 

@@ -7,6 +7,7 @@ from itertools import count
 from cuprum._core import events
 from cuprum._core.flow import BACKLOG, HOLD, Flow, decide_flow
 from cuprum._core.state import Outcome, RunPhase
+from cuprum._engine.capture import Capture
 from cuprum._engine.job import Job
 from cuprum._engine.loop import Loop
 from cuprum._engine.queues import Chunk, ChunkQueue
@@ -48,6 +49,7 @@ class Readers:
         self._ends = dict(enumerate(ends))
         self._watched: set[int] = set()
         self._streams = (_Stream(job, 0), _Stream(job, 1))
+        self._stream_of = [self._streams[number] for number, _ in job.plan.sources]
         self._order = count()
         self.bytes_read = 0
 
@@ -67,7 +69,8 @@ class Readers:
 
     def close(self, index: int) -> None:
         end = self._ends.pop(index)
-        self._queue(self._stream_of(index), index, b"")
+        if (stream := self._stream_of[index]).queues:
+            self._queue(stream, index, b"")
         try:
             if index in self._watched:
                 self._watched.remove(index)
@@ -82,9 +85,6 @@ class Readers:
         for stream in self._streams:
             if stream.hold_timer is not None:
                 self._loop.cancel(stream.hold_timer)
-
-    def _stream_of(self, index: int) -> _Stream:
-        return self._streams[self._job.sources[index][0]]
 
     def _watch(self, index: int) -> None:
         self._system.watch(self._ends[index], partial(self._read, index), False)
@@ -108,7 +108,7 @@ class Readers:
         return False
 
     def _store(self, index: int, data: Data) -> None:
-        job, stream = self._job, self._stream_of(index)
+        job, stream = self._job, self._stream_of[index]
         self.bytes_read += len(data)
         job.active_at = self._system.now()
         if stream.queues:
@@ -116,7 +116,8 @@ class Readers:
             self._review(stream)
         if not stream.captured:
             return
-        capture = job.captures[index]
+        if (capture := job.captures.get(index)) is None:
+            capture = job.captures[index] = Capture(*job.plan.keep or (None,))
         if stream.room is None:
             capture.add(data)
             return
@@ -128,11 +129,10 @@ class Readers:
             self._emit(events.Aborted(job.active_at, Outcome.OUTPUT_LIMIT))
 
     def _queue(self, stream: _Stream, index: int, data: bytes) -> None:
-        if stream.queues:
-            chunk = Chunk(next(self._order), index, data)
-            for queue in stream.queues:
-                queue.put(chunk)
-            self._job.ring()
+        chunk = Chunk(next(self._order), index, data)
+        for queue in stream.queues:
+            queue.put(chunk)
+        self._job.ring()
 
     # Back-pressure
 
@@ -154,7 +154,7 @@ class Readers:
         stream.held = hold
         self._job.active_at = self._system.now()
         for index in self._ends:
-            if self._stream_of(index) is not stream:
+            if self._stream_of[index] is not stream:
                 continue
             if hold and index in self._watched:
                 self._watched.remove(index)

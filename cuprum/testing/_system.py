@@ -85,7 +85,7 @@ class SimulatedSystem:
     def spawn(self, stage: StagePlan, index: int, stdio: Stdio) -> SimulatedProcess:
         steps = self._cast(stage, True)._acted()
         started_at = self.clock.now / 1e9
-        call = Call(stage.argv, stage.cwd, stage.env, next(self._ids), started_at)
+        call = Call(stage.argv, stage.cwd, stage.marked_env(), next(self._ids), started_at)
         call._shown = stage.shown
         ends = [self._copy_of(end) for end in stdio[:3]]
         process = SimulatedProcess(self.clock, call, index, steps, ends, self._fork)

@@ -8,7 +8,7 @@ from contextlib import suppress
 
 from cuprum._engine.system import Callback, Exit
 from cuprum._system.posix.exits import ExitWatch
-from cuprum._system.posix.lifeline import Lifeline
+from cuprum._system.posix.lifeline import Lifeline, Lifelines
 
 
 class PosixChild:
@@ -18,6 +18,7 @@ class PosixChild:
         leads_group: bool,
         exits: ExitWatch,
         lifeline: Lifeline,
+        lifelines: Lifelines,
         before_signal: Callable[["PosixChild"], None],
     ) -> None:
         self.pid = pid
@@ -26,22 +27,39 @@ class PosixChild:
         self.reaped_at: float | None = None
         self._exits = exits
         self._before_signal = before_signal
-        self.disown = lifeline.disarm
-        self.release = lifeline.cut
+        self._lifeline: Lifeline | None = lifeline
+        self._lifelines = lifelines
+        self._lingers = True
 
     def watch(self, callback: Callback) -> None:
         self._exits.add(self.pid, callback)
 
     def reap(self) -> Exit | None:
-        returncode = None
-        with suppress(ChildProcessError):  # The host ignores SIGCHLD, or reaped it for us.
+        try:
             pid, status = os.waitpid(self.pid, os.WNOHANG)
+        except ChildProcessError:  # The host ignores SIGCHLD, or reaped it for us.
+            returncode = None
+        else:
             if not pid:
                 return None
             returncode = os.waitstatus_to_exitcode(status)
         self.reaped_at = time.monotonic()
         self._exits.remove(self.pid)
-        return Exit(returncode, not self.leads_group or _group_exists(self.pid))
+        self._lingers = not self.leads_group or _group_exists(self.pid)
+        return Exit(returncode, self._lingers)
+
+    def disown(self) -> None:
+        if self._lifeline is not None:
+            self._lifeline.untie()
+
+    def release(self) -> None:
+        lifeline, self._lifeline = self._lifeline, None
+        if lifeline is None:
+            return
+        if self._lingers:
+            lifeline.cut()
+        else:
+            self._lifelines.give_back(lifeline)
 
     def terminate(self, number: int) -> None:
         self._signal_tree(number)

@@ -8,67 +8,81 @@ import ctypes
 import os
 import signal
 from collections.abc import Mapping
+from functools import lru_cache
 
 from cuprum._engine.plan import MARK_VARIABLE, StagePlan
 from cuprum._engine.system import Stdio
 
 _SETSIGDEF, _SETSID = 0x04, 0x80
 _Opaque = ctypes.c_int64 * 64  # Room for any of the three structures, which only glibc looks into.
-_MARK_PREFIX = f"{MARK_VARIABLE}=".encode()
+_Pid = ctypes.c_int * 1
+
+_spawn = ctypes.CDLL(None).posix_spawn
+_libc = ctypes.PyDLL(None)  # The other calls are too short to give up the GIL for.
+_add_close_from = _libc.posix_spawn_file_actions_addclosefrom_np  # The newest: glibc 2.34.
 
 
 class Spawner:
     def __init__(self) -> None:
-        self._spawn = ctypes.CDLL(None).posix_spawn
-        libc = ctypes.PyDLL(None)  # These calls are too short to give up the GIL for.
-        self._begin = libc.posix_spawn_file_actions_init
-        self._end = libc.posix_spawn_file_actions_destroy
-        self._dup2 = libc.posix_spawn_file_actions_adddup2
-        self._open = libc.posix_spawn_file_actions_addopen
-        self._chdir = libc.posix_spawn_file_actions_addchdir_np
-        self._close_from = libc.posix_spawn_file_actions_addclosefrom_np
         self._attributes, restored = _Opaque(), _Opaque()
         for number in (signal.SIGPIPE, signal.SIGXFSZ):  # Python ignores these; children must not.
-            libc.sigaddset(restored, number)
-        _check(libc.posix_spawnattr_init(self._attributes))
-        _check(libc.posix_spawnattr_setsigdefault(self._attributes, restored))
-        _check(libc.posix_spawnattr_setflags(self._attributes, _SETSIGDEF | _SETSID))
-        self._latest = self._encoded({})
+            _libc.sigaddset(restored, number)
+        _check(_libc.posix_spawnattr_init(self._attributes))
+        _check(_libc.posix_spawnattr_setsigdefault(self._attributes, restored))
+        _check(_libc.posix_spawnattr_setflags(self._attributes, _SETSIGDEF | _SETSID))
+        self._latest = _encoded({})
 
-    def spawn(self, stage: StagePlan, program: str, stdio: Stdio) -> int:
-        argv = (ctypes.c_char_p * (len(stage.argv) + 1))(*map(os.fsencode, stage.argv))
-        envp, _its_strings = self._environment(stage.env)
-        actions, pid = _Opaque(), (ctypes.c_int * 1)()
-        _check(self._begin(actions))
-        try:
-            for place, end in enumerate(stdio[:3]):
-                if end is None:
-                    _check(self._open(actions, place, b"/dev/null", os.O_RDWR, 0))
-                else:
-                    _check(self._dup2(actions, end, place))
-            if stage.cwd is not None:
-                _check(self._chdir(actions, os.fsencode(stage.cwd)))
-            _check(self._close_from(actions, 3))
-            _check(self._spawn(pid, os.fsencode(program), actions, self._attributes, argv, envp))
-        finally:
-            self._end(actions)
+    def spawn(self, stage: StagePlan, program: str, stdio: Stdio) -> int | None:
+        """None if it cannot give the child these streams."""
+        actions = _actions_for(stdio, stage.cwd)
+        if actions is None:
+            return None
+        # Runs mostly differ only in their mark, so the rest is encoded once.
+        env, entries = self._latest
+        if env is not stage.env and env != stage.env:
+            env, entries = self._latest = _encoded(stage.env)
+        path, mark, *words = map(
+            os.fsencode, (program, f"{MARK_VARIABLE}={stage.marks}", *stage.argv)
+        )
+        envp = type(entries).from_buffer_copy(entries)
+        envp[0] = mark
+        argv, pid = (ctypes.c_char_p * (len(words) + 1))(*words), _Pid()
+        _check(_spawn(pid, path, actions.list, self._attributes, argv, envp))
         return int(pid[0])
 
-    def _environment(self, env: Mapping[str, str]) -> tuple[object, object]:
-        """Runs mostly differ only in their mark, so the rest is encoded once."""
-        rest = dict(env)
-        mark = rest.pop(MARK_VARIABLE)
-        latest = self._latest
-        if latest[0] != rest:
-            latest = self._latest = self._encoded(rest)
-        envp = type(latest[1]).from_buffer_copy(latest[1])
-        envp[0] = _MARK_PREFIX + os.fsencode(mark)
-        return envp, latest
 
-    @staticmethod
-    def _encoded(env: dict[str, str]) -> "tuple[dict[str, str], ctypes.Array[ctypes.c_char_p]]":
-        entries = [os.fsencode(f"{name}={value}") for name, value in env.items()]
-        return env, (ctypes.c_char_p * (len(entries) + 2))(None, *entries)
+class _Actions:
+    """What the child does before exec. They name descriptors by number, so they can be reused."""
+
+    def __init__(self, stdio: Stdio, cwd: str | None) -> None:
+        self._destroy = _libc.posix_spawn_file_actions_destroy
+        self.list = actions = _Opaque()
+        _check(_libc.posix_spawn_file_actions_init(actions))
+        for place, end in enumerate(stdio[:3]):
+            if end is None:
+                null = b"/dev/null"
+                _check(_libc.posix_spawn_file_actions_addopen(actions, place, null, os.O_RDWR, 0))
+            else:
+                _check(_libc.posix_spawn_file_actions_adddup2(actions, end, place))
+        if cwd is not None:
+            _check(_libc.posix_spawn_file_actions_addchdir_np(actions, os.fsencode(cwd)))
+        _check(_add_close_from(actions, 3))
+
+    def __del__(self) -> None:
+        self._destroy(self.list)
+
+
+@lru_cache(16)
+def _actions_for(stdio: Stdio, cwd: str | None) -> _Actions | None:
+    # The streams are copied in order, so one that is itself below 3 could be lost.
+    in_order = all(end is None or end > 2 or end == place for place, end in enumerate(stdio[:3]))
+    return _Actions(stdio, cwd) if in_order and stdio.pty is None else None
+
+
+def _encoded(env: Mapping[str, str]) -> "tuple[Mapping[str, str], ctypes.Array[ctypes.c_char_p]]":
+    """With the first place left for the mark."""
+    entries = [os.fsencode(f"{name}={env[name]}") for name in env if name != MARK_VARIABLE]
+    return env, (ctypes.c_char_p * (len(entries) + 2))(None, *entries)
 
 
 def _check(code: int) -> None:

@@ -20,6 +20,10 @@ class Lifeline:
         if self._ends:
             self._set((fcntl.F_SETSIG, signal.SIGKILL), (fcntl.F_SETFL, os.O_ASYNC))
 
+    def __bool__(self) -> bool:
+        """Whether it can still be armed."""
+        return bool(self._ends)
+
     def arm(self, owner: int) -> None:
         """``owner`` is a pid, or a group's id negated."""
         self._set((fcntl.F_SETOWN, owner))
@@ -30,14 +34,39 @@ class Lifeline:
                 for setting in settings:
                     fcntl.fcntl(end, *setting)
         except OSError:  # Gone already, or a sandbox that lacks these calls.
-            self.disarm()
-            self.cut()
+            self.untie()
 
-    def disarm(self) -> None:
+    def untie(self) -> None:
+        """Let go of the group, and leave it alive."""
         for end in self._ends:
             fcntl.fcntl(end, fcntl.F_SETFL, 0)
+        self.cut()
 
     def cut(self) -> None:
-        """Unless disarmed, this kills whatever is left of the group."""
+        """This kills whatever is left of the group."""
         while self._ends:
             self._descriptors.close(self._ends.pop())
+
+
+class Lifelines:
+    """Keeps one whose group has gone, since making and cutting one costs a twentieth of a spawn."""
+
+    def __init__(self, descriptors: Descriptors) -> None:
+        self._descriptors = descriptors
+        self._spare: list[Lifeline] = []
+
+    def take(self) -> Lifeline:
+        try:
+            return self._spare.pop()
+        except IndexError:
+            return Lifeline(self._descriptors)
+
+    def give_back(self, lifeline: Lifeline) -> None:
+        if lifeline and not self._spare:
+            self._spare.append(lifeline)
+        else:
+            lifeline.cut()
+
+    def close(self) -> None:
+        while self._spare:
+            self._spare.pop().cut()

@@ -68,7 +68,7 @@ def _check_interpreter(stage: StagePlan, program: str, line: bytes) -> None:
 
 
 def _check_size(stage: StagePlan) -> None:
-    words = [*stage.argv, *(f"{name}={value}" for name, value in stage.env.items())]
+    words = [*stage.argv, *(f"{name}={value}" for name, value in stage.marked_env().items())]
     sizes = [len(os.fsencode(word)) for word in words]
     too_long = os.uname().sysname == "Linux" and max(sizes) > _LONGEST_LINUX_ARGUMENT
     if too_long or sum(sizes) + 9 * len(sizes) > os.sysconf("SC_ARG_MAX") > 0:

@@ -15,10 +15,9 @@ if TYPE_CHECKING:
 
 def start(stage: StagePlan, program: str, stdio: Stdio, own_session: bool) -> int:
     """The child has no descriptor but its three streams. Reaping it is up to the caller."""
-    if own_session and stdio.pty is None and (spawner := quick_spawner()):  # noqa: SIM102
-        # posix_spawn copies the streams in order, so one that is itself below 3 could be lost.
-        if all(end is None or end > 2 or end == place for place, end in enumerate(stdio[:3])):
-            return spawner.spawn(stage, program, stdio)
+    spawner = quick_spawner() if own_session else None
+    if spawner and (pid := spawner.spawn(stage, program, stdio)):
+        return pid
     stdin, stdout, stderr = stdio.for_popen()
     process = subprocess.Popen(
         stage.argv,
@@ -27,7 +26,7 @@ def start(stage: StagePlan, program: str, stdio: Stdio, own_session: bool) -> in
         stdout=stdout,
         stderr=stderr,
         cwd=stage.cwd,
-        env=stage.env,
+        env=stage.marked_env(),
         start_new_session=own_session,
         preexec_fn=None if stdio.pty is None else _terminal_taker(),
     )

@@ -2,16 +2,17 @@
 
 import os
 import time
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from contextlib import suppress
 
 from cuprum._engine.plan import Plan, StagePlan
-from cuprum._engine.system import Callback, Census, Data, PipeUse, Query
+from cuprum._engine.system import Callback, Census, Query
 from cuprum._system.directories import check_cwd
 from cuprum._system.ports import is_listening
 from cuprum._system.posix import programs
 from cuprum._system.posix.descriptors import Descriptors
 from cuprum._system.posix.exits import ExitWatch
+from cuprum._system.posix.lifeline import Lifelines
 from cuprum._system.posix.pipes import Pipes
 from cuprum._system.posix.poller import Poller
 from cuprum._system.posix.tree import PosixTree
@@ -19,11 +20,19 @@ from cuprum._system.posix.tree import PosixTree
 
 class PosixSystem:
     now = staticmethod(time.monotonic_ns)
+    locate = staticmethod(programs.locate)
+    is_listening = staticmethod(is_listening)
 
     def __init__(self) -> None:
         self._descriptors = Descriptors()
         self._pipes = Pipes(self._descriptors)
+        self._lifelines = Lifelines(self._descriptors)
         self._is_open = False
+        self.pipe = self._pipes.pipe
+        self.pty = self._pipes.pty
+        self.read = self._pipes.read
+        self.write = self._pipes.write
+        self.close_end = self._pipes.close
 
     def open(self) -> None:
         self._poller = Poller(self._descriptors)
@@ -32,6 +41,7 @@ class PosixSystem:
 
     def close(self) -> None:
         self._is_open = False
+        self._lifelines.close()
         self._poller.close()
 
     def forget(self) -> None:
@@ -46,24 +56,18 @@ class PosixSystem:
     def wake(self) -> None:
         self._poller.wake()
 
-    def locate(self, program: str, env: Mapping[str, str]) -> str:
-        return programs.locate(program, env)
-
     def vet(self, stage: StagePlan, program: str, thoroughly: bool) -> None:
         check_cwd(stage.cwd)
         if thoroughly:
             programs.foresee(stage, program)
 
     def new_tree(self, plan: Plan) -> PosixTree:
-        return PosixTree(plan, self._descriptors, self._exits)
+        return PosixTree(plan, self._descriptors, self._exits, self._lifelines)
 
     def search(self, queries: Sequence[Query]) -> list[Census]:
         from cuprum._system.posix.census import take_census
 
         return take_census(queries)
-
-    def is_listening(self, port: int) -> bool:
-        return is_listening(port)
 
     def inherited(self, stream: int) -> int | None:
         try:
@@ -71,24 +75,9 @@ class PosixSystem:
         except OSError:
             return None
 
-    def pipe(self, use: PipeUse) -> tuple[int, int]:
-        return self._pipes.pipe(use)
-
-    def pty(self) -> tuple[int, int, int]:
-        return self._pipes.pty()
-
     def watch(self, end: int, callback: Callback, writing: bool) -> None:
         self._poller.watch(end, callback, writing)
 
     def unwatch(self, end: int) -> None:
         self._poller.unwatch(end)
         self._exits.expect_exit()
-
-    def read(self, end: int) -> Data | None:
-        return self._pipes.read(end)
-
-    def write(self, end: int, data: Data) -> int:
-        return self._pipes.write(end, data)
-
-    def close_end(self, end: int) -> None:
-        self._pipes.close(end)

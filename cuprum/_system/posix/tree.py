@@ -12,7 +12,7 @@ from cuprum._system.posix import ancestry, spawning
 from cuprum._system.posix.child import PosixChild
 from cuprum._system.posix.descriptors import Descriptors
 from cuprum._system.posix.exits import ExitWatch
-from cuprum._system.posix.lifeline import Lifeline
+from cuprum._system.posix.lifeline import Lifelines
 from cuprum._system.posix.programs import foresee
 
 if TYPE_CHECKING:
@@ -20,13 +20,16 @@ if TYPE_CHECKING:
 
 
 class PosixTree:
-    def __init__(self, plan: Plan, descriptors: Descriptors, exits: ExitWatch) -> None:
+    def __init__(
+        self, plan: Plan, descriptors: Descriptors, exits: ExitWatch, lifelines: Lifelines
+    ) -> None:
         self.mark = plan.run_id
         self.children: list[PosixChild] = []
         self.known: dict[int, psutil.Process] = {}
         """Descendants seen so far, which stay ours whatever they do next."""
         self._descriptors = descriptors
         self._exits = exits
+        self._lifelines = lifelines
         self._began = time.monotonic(), time.time()
         self._ptys: list[int] = []
         self._closed = False
@@ -47,14 +50,16 @@ class PosixTree:
             self._ptys += self._descriptors.own(os.dup(stdio.pty))
             if self._closed:
                 self.close()
-        lifeline = Lifeline(self._descriptors)
+        lifeline = self._lifelines.take()
         try:
             pid = self._start(stage, program, stdio)
         except BaseException:
             lifeline.cut()
             raise
         lifeline.arm(pid if self.on_terminal else -pid)
-        child = PosixChild(pid, not self.on_terminal, self._exits, lifeline, self._note_strays)
+        child = PosixChild(
+            pid, not self.on_terminal, self._exits, lifeline, self._lifelines, self._note_strays
+        )
         self.children.append(child)
         return child
 

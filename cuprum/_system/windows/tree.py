@@ -124,7 +124,7 @@ def _start_suspended(
             stderr=stderr,
             cwd=stage.cwd,
             # Few programs can start without SYSTEMROOT.
-            env={"SYSTEMROOT": os.environ.get("SYSTEMROOT", ""), **stage.env},
+            env={"SYSTEMROOT": os.environ.get("SYSTEMROOT", ""), **stage.marked_env()},
             creationflags=flags,
         )
     except OSError as error:

@@ -1,8 +1,14 @@
 """What is recorded of a finished run."""
 
-from typing import NamedTuple
+from typing import TYPE_CHECKING, NamedTuple
 
+from cuprum._core.quick import members_of
 from cuprum._core.state import Outcome, PipePhase, StagePhase, State
+
+if not TYPE_CHECKING:
+    PipePhase, StagePhase = members_of(PipePhase), members_of(StagePhase)
+
+_BY_ITSELF = (Outcome.SUCCEEDED, Outcome.FAILED)
 
 
 class Verdict(NamedTuple):
@@ -22,7 +28,7 @@ def verdict(state: State, spoiled: Outcome | None, abandoned: bool) -> Verdict:
     """
     outcome = state.cause or spoiled or Outcome.SUCCEEDED
     blamed = -1 if state.failed_stage is None else state.failed_stage
-    by_itself = outcome in (Outcome.SUCCEEDED, Outcome.FAILED)
+    by_itself = outcome in _BY_ITSELF
     unreaped = []
     for stage in state.stages:
         by_itself = by_itself and not stage.terminated

@@ -118,7 +118,8 @@ class Executor:
     def _begin(self) -> None:
         if not self.job.done:
             self._loop.tenants.add(self)
-            self._update_then(events.Begun)
+            self._update_budget()
+            self._emit(events.Begun(self._now()))
 
     def _tick(self) -> None:
         self._tick_at = self._timer = None
@@ -126,12 +127,15 @@ class Executor:
 
     def _update_then(self, make_event: Callable[[int], events.Event] | None) -> None:
         """The reducer hears of pauses and exits before any timer or request."""
-        if self.job.plan.budget and (limit := self.job.plan.budget()) != self.job.state.budget:
-            self._emit(events.BudgetMoved(self._now(), limit))
+        self._update_budget()
         for index in tuple(self._unreaped):
             self._reap(index)
         if make_event is not None:
             self._emit(make_event(self._now()))
+
+    def _update_budget(self) -> None:
+        if self.job.plan.budget and (limit := self.job.plan.budget()) != self.job.state.budget:
+            self._emit(events.BudgetMoved(self._now(), limit))
 
     def _report(self, report: Spawn | NoSpawn) -> None:
         self._loop.host.post(partial(self._launched, report))

@@ -70,13 +70,15 @@ class Loop:
             delay = max(when - self._now(), 0)
             timeout = delay if longest is None else min(delay, longest)
         # Timers are served between callbacks, so that a crowd cannot delay a deadline.
-        for callback in self.system.poll(timeout):
+        ready, inbox = self.system.poll(timeout), self.inbox
+        for callback in ready:
             callback()
             self._fire_timers()
-        for _ in range(len(self.inbox)):
-            self.inbox.popleft()()
+        for _ in range(len(inbox)):
+            inbox.popleft()()
             self._fire_timers()
-        self._fire_timers()
+        if not ready:
+            self._fire_timers()
         if self._queries and not self._searching:
             self._start_search()
 

@@ -3,11 +3,15 @@
 import errno
 import os
 from collections.abc import Callable
-from contextlib import suppress
+from typing import TYPE_CHECKING
 
+from cuprum._core.quick import members_of
 from cuprum._engine.files import OutputFile, open_path
 from cuprum._engine.plan import OutputPlan, Plan, Route
 from cuprum._engine.system import CannotStart, Obstacle, PipeUse, Stdio, System
+
+if not TYPE_CHECKING:
+    Route, PipeUse = members_of(Route), members_of(PipeUse)
 
 
 class Wiring:
@@ -27,8 +31,9 @@ class Wiring:
         plan = self._plan
         if plan.stdout.route is Route.PTY:
             self._open_pty()
-        stdin = self._open_input()
-        self._open_files()
+        stdin = None if plan.stdin.route is Route.DEVNULL else self._open_input()
+        if plan.stdout.file or plan.stderr.file:
+            self._open_files()
         last_stdout = self._open_output("stdout", plan.stdout)
         for index in range(len(plan.stages)):
             if plan.stderr.route is Route.STDOUT:
@@ -104,7 +109,7 @@ class Wiring:
             return self.files[name].descriptor
         return self._given(plan.route, 1 if name == "stdout" else 2)
 
-    def _given(self, route: Route | int, stream: int) -> int | None:
+    def _given(self, route: "Route | int", stream: int) -> int | None:
         if isinstance(route, int):
             return route
         if route is Route.PTY and self._pty:
@@ -124,8 +129,10 @@ class Wiring:
 
     def _close(self, ends: list[int]) -> None:
         for end in ends:
-            with suppress(OSError):  # A descriptor is gone even if closing it reports an error.
+            try:
                 self._system.close_end(end)
+            except OSError:
+                continue  # A descriptor is gone even if closing it reports an error.
 
 
 def _cannot_open(name: str, path: str, error: OSError) -> CannotStart:

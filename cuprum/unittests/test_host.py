@@ -241,7 +241,7 @@ def test_the_portable_path_really_is_the_one_under_test(monkeypatch):
     with cuprum.start(["sleep", 30]):
         system = engines.current_engine().loop.system
         eventually(lambda: system._exits._asked)
-        assert type(system._poller._backend).__name__ == "_Selector"
+        assert type(system._poller).__name__ == "_Selector"
 
 
 def failing(kind):

@@ -41,9 +41,9 @@ class Spawner:
         env, entries = self._latest
         if env is not stage.env and env != stage.env:
             env, entries = self._latest = _encoded(stage.env)
-        path, mark, *words = map(
-            os.fsencode, (program, f"{MARK_VARIABLE}={stage.marks}", *stage.argv)
-        )
+        # No word holds a NUL, and encoding them all at once is quicker.
+        text = "\0".join((program, f"{MARK_VARIABLE}={stage.marks}", *stage.argv))
+        path, mark, *words = os.fsencode(text).split(b"\0")
         envp = type(entries).from_buffer_copy(entries)
         envp[0] = mark
         argv, pid = (ctypes.c_char_p * (len(words) + 1))(*words), _Pid()

@@ -15,7 +15,7 @@ from cuprum._system.posix.descriptors import Descriptors
 class Lifeline:
     def __init__(self, descriptors: Descriptors) -> None:
         self._descriptors = descriptors
-        self._ends = descriptors.own(*os.pipe()) if hasattr(fcntl, "F_SETSIG") else []
+        self._ends = [*descriptors.own(*os.pipe())] if hasattr(fcntl, "F_SETSIG") else []
         # All but the owner is set beforehand: from the spawn until ``arm``, the child is not tied.
         if self._ends:
             self._set((fcntl.F_SETSIG, signal.SIGKILL), (fcntl.F_SETFL, os.O_ASYNC))

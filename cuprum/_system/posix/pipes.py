@@ -26,10 +26,12 @@ class Pipes:
 
     def pipe(self, use: PipeUse) -> tuple[int, int]:
         read_end, write_end = self._descriptors.own(*os.pipe())
-        if use is PipeUse.JOINT:
-            self._grow(write_end)
+        if use is PipeUse.OUTPUT:
+            os.set_blocking(read_end, False)
+        elif use is PipeUse.FEED:
+            os.set_blocking(write_end, False)
         else:
-            os.set_blocking(read_end if use is PipeUse.OUTPUT else write_end, False)
+            self._grow(write_end)
         return read_end, write_end
 
     def pty(self) -> tuple[int, int, int]:
@@ -61,7 +63,7 @@ class Pipes:
             return b""
         if count == _USUAL_SIZE:
             self._grow(end)
-        return self._buffer[:count]
+        return self._buffer[:count] if count else b""
 
     def write(self, end: int, data: Data) -> int:
         try:

@@ -14,7 +14,7 @@ from cuprum._system.posix.descriptors import Descriptors
 from cuprum._system.posix.exits import ExitWatch
 from cuprum._system.posix.lifeline import Lifelines
 from cuprum._system.posix.pipes import Pipes
-from cuprum._system.posix.poller import Poller
+from cuprum._system.posix.poller import new_poller
 from cuprum._system.posix.tree import PosixTree
 
 
@@ -35,7 +35,7 @@ class PosixSystem:
         self.close_end = self._pipes.close
 
     def open(self) -> None:
-        self._poller = Poller(self._descriptors)
+        self._poller = new_poller(self._descriptors)
         self._exits = ExitWatch(self._descriptors, self._poller)
         self._is_open = True
 

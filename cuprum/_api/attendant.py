@@ -171,7 +171,7 @@ class Attendant:
             return None
         if self.engine.orphaned:
             raise RuntimeError("this run belongs to the process that we were forked from")
-        if not self._lock.acquire(blocking=False):
+        if not self._lock.acquire(False):
             return self.engine.now() + RETRY
         try:
             done = self.job.done  # Read first: nothing more is queued once it is set.

@@ -59,7 +59,9 @@ class Reporter:
 
     def finished(self, result: Result) -> None:
         job = self._job
-        if _log_wanted(_WARNING):
+        # Without a cause or a search, nothing was signalled.
+        eventful = job.state.cause or job.state.tree.search_gap or job.fault
+        if (eventful or result.late or result.truncated) and _log_wanted(_WARNING):
             for warning in self._warnings(result):
                 self._log(_WARNING, warning)
         if job.plan.observed:

@@ -7,6 +7,8 @@ from cuprum._api.frozen import Frozen
 from cuprum._api.quoting import describe
 from cuprum._core.state import Outcome
 
+_SUCCEEDED = Outcome.SUCCEEDED
+
 
 class StageResult(Frozen):
     """One stage of a run. A command is a pipeline of one stage."""
@@ -70,7 +72,7 @@ class Result(Frozen):
 
     @property
     def ok(self) -> bool:
-        return self.outcome is Outcome.SUCCEEDED
+        return self.outcome is _SUCCEEDED
 
     @cached_property
     def stdout(self) -> str:

@@ -8,7 +8,8 @@ from cuprum._core.state import Outcome, PipePhase, StagePhase, State
 if not TYPE_CHECKING:
     PipePhase, StagePhase = members_of(PipePhase), members_of(StagePhase)
 
-_BY_ITSELF = (Outcome.SUCCEEDED, Outcome.FAILED)
+_SUCCEEDED = Outcome.SUCCEEDED
+_BY_ITSELF = (_SUCCEEDED, Outcome.FAILED)
 
 
 class Verdict(NamedTuple):
@@ -26,7 +27,7 @@ def verdict(state: State, spoiled: Outcome | None, abandoned: bool) -> Verdict:
     That side can lag behind the processes. ``spoiled`` is the cause that it found there, such as a
     sink that could not be written, and ``abandoned`` says that the caller stopped waiting.
     """
-    outcome = state.cause or spoiled or Outcome.SUCCEEDED
+    outcome = state.cause or spoiled or _SUCCEEDED
     blamed = -1 if state.failed_stage is None else state.failed_stage
     by_itself = outcome in _BY_ITSELF
     unreaped = []

@@ -154,6 +154,9 @@ class System(Protocol):
     def pipe(self, use: PipeUse) -> tuple[int, int]:
         """The read end and the write end."""
 
+    def stock_up(self) -> None:
+        """Make what the next run is likely to need, while this one's child is starting."""
+
     def pty(self) -> tuple[int, int, int]:
         """The end that we read, the end that we write, and the child's."""
 

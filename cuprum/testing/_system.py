@@ -49,6 +49,8 @@ class SimulatedSystem:
     def open(self) -> None:
         """It is always ready."""
 
+    stock_up = open
+
     def wake(self) -> None:
         """It never sleeps."""
 

@@ -13,6 +13,7 @@ _USUAL_SIZE = 64 << 10
 _GROWN_SIZE = 256 << 10
 # Linux gives a user 64 MiB of pipe buffers, and after that shrinks all their new pipes.
 _MOST_GROWN = (16 << 20) // _GROWN_SIZE
+_OUTPUT = PipeUse.OUTPUT
 _END_OF_FILE_KEY = b"\x04"
 
 
@@ -23,10 +24,31 @@ class Pipes:
         self._grown: set[int] = set()
         self._keyboards: dict[int, bool] = {}
         """Our write ends of pseudo-terminals, and whether each is in the middle of a line."""
+        self._spares: list[tuple[int, tuple[int, int]]] = []
+        """Output pipes, each with the user who made it."""
+
+    def stock_up(self) -> None:
+        with suppress(OSError):
+            while len(self._spares) < 2:
+                self._spares.append((os.geteuid(), self._new_pipe(_OUTPUT)))
+
+    def close_spares(self) -> None:
+        while self._spares:
+            for end in self._spares.pop()[1]:
+                self.close(end)
 
     def pipe(self, use: PipeUse) -> tuple[int, int]:
+        if use is _OUTPUT and self._spares:
+            maker, ends = self._spares.pop()
+            if maker == os.geteuid():  # Or the child could not open its own /dev/stdout.
+                return ends
+            for end in ends:
+                self.close(end)
+        return self._new_pipe(use)
+
+    def _new_pipe(self, use: PipeUse) -> tuple[int, int]:
         read_end, write_end = self._descriptors.own(*os.pipe())
-        if use is PipeUse.OUTPUT:
+        if use is _OUTPUT:
             os.set_blocking(read_end, False)
         elif use is PipeUse.FEED:
             os.set_blocking(write_end, False)

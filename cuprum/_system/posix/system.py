@@ -29,6 +29,7 @@ class PosixSystem:
         self._lifelines = Lifelines(self._descriptors)
         self._is_open = False
         self.pipe = self._pipes.pipe
+        self.stock_up = self._pipes.stock_up
         self.pty = self._pipes.pty
         self.read = self._pipes.read
         self.write = self._pipes.write
@@ -42,6 +43,7 @@ class PosixSystem:
     def close(self) -> None:
         self._is_open = False
         self._lifelines.close()
+        self._pipes.close_spares()
         self._poller.close()
 
     def forget(self) -> None:

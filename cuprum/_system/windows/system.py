@@ -30,9 +30,9 @@ class WindowsSystem:
         self._gap = 0.0
 
     def open(self) -> None:
-        """There is nothing to open or close, and no fork to forget after."""
+        """There is nothing to open, stock or close, and no fork to forget after."""
 
-    close = forget = open
+    close = forget = stock_up = open
 
     def wake(self) -> None:
         self._bell.ring()

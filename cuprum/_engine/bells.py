@@ -3,6 +3,13 @@
 import sys
 import threading
 from collections.abc import Callable
+from contextlib import suppress
+from typing import TYPE_CHECKING, TypeAlias
+
+if TYPE_CHECKING:
+    from asyncio import AbstractEventLoop
+
+_Call: TypeAlias = Callable[[], None]
 
 # Python handles Ctrl-C between waits, and it does not always end one: not on Windows, not if it
 # comes just before the wait begins, and not if the system hands it to another thread.
@@ -30,13 +37,16 @@ class Bell:
 class AsyncBell:
     def __init__(self) -> None:
         self.rung = False
-        self._call_soon = event_loop_caller()
+        self._asyncio, self._schedule = _present_event_loop()
         self._wake: Callable[[], object] | None = None
 
     def ring(self) -> None:
         if not self.rung:
             self.rung = True
-            self._call_soon(self._answer)
+            try:
+                self._schedule(self._answer)
+            except RuntimeError:
+                return  # The loop has closed, so nobody is waiting.
 
     def _answer(self) -> None:
         wake, self._wake = self._wake, None
@@ -44,9 +54,9 @@ class AsyncBell:
             wake()
 
     async def wait(self, seconds: float | None) -> None:
-        if seconds is None and not self.rung and not in_trio():
+        if seconds is None and not self.rung and self._asyncio is not None:
             # The wait of every plain run. anyio's Event would add a tenth to the cost of a spawn.
-            future = sys.modules["asyncio"].get_running_loop().create_future()
+            future = self._asyncio.create_future()
             self._wake = lambda: future.done() or future.set_result(None)
             await future
         else:
@@ -62,26 +72,28 @@ class AsyncBell:
         self.rung = False
 
 
-def event_loop_caller() -> Callable[[Callable[[], None]], None]:
-    """A way to schedule a call on the present event loop from any thread.
+def event_loop_caller() -> Callable[[_Call], None]:
+    """A way to schedule a call on the present event loop from any thread."""
+    _, schedule = _present_event_loop()
 
-    anyio's own waits for the call to be made, which the supervisor must never do.
-    """
-    schedule: Callable[[Callable[[], None]], object]
-    if in_trio():
-        schedule = sys.modules["trio"].lowlevel.current_trio_token().run_sync_soon
-    else:
-        import asyncio
-
-        schedule = asyncio.get_running_loop().call_soon_threadsafe
-
-    def call_soon(callback: Callable[[], None]) -> None:
-        try:
+    def call_soon(callback: _Call) -> None:
+        with suppress(RuntimeError):  # The loop has closed, so nobody is waiting.
             schedule(callback)
-        except RuntimeError:
-            return  # The loop has closed, so nobody is waiting.
 
     return call_soon
+
+
+def _present_event_loop() -> "tuple[AbstractEventLoop | None, Callable[[_Call], object]]":
+    """asyncio's loop, if that is what runs, and how another thread schedules a call.
+
+    anyio's own way waits for the call to be made, which the supervisor must never do.
+    """
+    if in_trio():
+        return None, sys.modules["trio"].lowlevel.current_trio_token().run_sync_soon
+    import asyncio
+
+    loop = asyncio.get_running_loop()
+    return loop, loop.call_soon_threadsafe
 
 
 def in_trio() -> bool:

@@ -1,5 +1,6 @@
 """What the front ends need of whoever turns the loop: the supervisor, or a simulated world."""
 
+from collections.abc import Awaitable
 from typing import Protocol
 
 from cuprum._engine.bells import AsyncBell, Bell
@@ -21,4 +22,4 @@ class Engine(Protocol):
     def wait(self, bell: Bell, until: int | None) -> None:
         """Until the bell rings or the time comes. It may return early."""
 
-    async def wait_async(self, bell: AsyncBell, until: int | None) -> None: ...
+    def wait_async(self, bell: AsyncBell, until: int | None) -> Awaitable[None]: ...

@@ -5,6 +5,7 @@ import sys
 import threading
 import time
 from collections import deque
+from contextlib import suppress
 from queue import SimpleQueue
 
 from cuprum._engine.system import Callback
@@ -23,10 +24,15 @@ def join(thread: threading.Thread, seconds: float) -> bool:
 
 
 class Lane:
-    """A queue of chores, served by one thread. Only the supervisor's thread drives it."""
+    """A queue of chores, served by one thread, or by up to ``widest`` once chores have to wait.
 
-    def __init__(self, name: str) -> None:
+    Only the supervisor's thread drives it.
+    """
+
+    def __init__(self, name: str, widest: int) -> None:
         self._name = name
+        self._widest = widest
+        self._width = 0
         self._chores: deque[Callback] = deque()
         self._bell: SimpleQueue[bool] | None = None
         self._threads: list[threading.Thread] = []
@@ -38,22 +44,23 @@ class Lane:
 
     def submit(self, chore: Callback) -> None:
         if self._bell is None:
-            bell: SimpleQueue[bool] = SimpleQueue()
-            self._start(bell)
-            self._bell = bell
+            self._bell = self._new_shift()
+        elif self._chores and self._width < self._widest:
+            with suppress(RuntimeError):  # No thread to be had: those at work will get to it.
+                self._start(self._bell)
+                self._width += 1
         self._chores.append(chore)
         self._bell.put(True)
 
     def relieve(self) -> None:
-        """Leave the thread to the chore that it is stuck in, and let a new one do the rest."""
-        bell: SimpleQueue[bool] = SimpleQueue()
-        self._start(bell)
+        """Leave the threads to the chores that they are stuck in, and let a new one do the rest."""
+        bell = self._new_shift()
         self.dismiss()
         self._bell = bell
         bell.put(True)
 
     def dismiss(self) -> None:
-        """The thread ends after its present chore. The others stay queued."""
+        """The threads end after their present chores. The others stay queued."""
         bell, self._bell = self._bell, None
         if bell is not None:
             bell.put(False)
@@ -65,6 +72,12 @@ class Lane:
     def owns_current_thread(self) -> bool:
         return threading.current_thread() in self._threads
 
+    def _new_shift(self) -> SimpleQueue[bool]:
+        bell: SimpleQueue[bool] = SimpleQueue()
+        self._start(bell)
+        self._width = 1
+        return bell
+
     def _start(self, bell: SimpleQueue[bool]) -> None:
         thread = threading.Thread(target=self._serve, args=(bell,), name=self._name, daemon=True)
         thread.start()
@@ -74,6 +87,7 @@ class Lane:
         while bell.get():
             while self._bell is bell and self._do_one():
                 pass
+        bell.put(False)  # For the next thread of this shift.
 
     def _do_one(self) -> bool:
         try:

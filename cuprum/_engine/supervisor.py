@@ -1,6 +1,7 @@
 """The thread that owns the processes. It starts on demand, and retires when idle or for a fork."""
 
 import threading
+from collections.abc import Awaitable
 from contextlib import suppress
 
 from cuprum._engine.bells import AsyncBell, Bell
@@ -26,8 +27,9 @@ class Supervisor:
         self._thread: threading.Thread | None = None
         self._open = False
         self._forks = 0
-        self._spawner = Lane("cuprum-spawner")
-        self._searcher = Lane("cuprum-searcher")
+        # A spawn mostly waits for the child's exec, so a second thread gets a crowd going sooner.
+        self._spawner = Lane("cuprum-spawner", widest=2)
+        self._searcher = Lane("cuprum-searcher", widest=1)
         self._stall_timer: int | None = None
 
     def post(self, message: Callback) -> None:
@@ -45,8 +47,8 @@ class Supervisor:
     def wait(self, bell: Bell, until: int | None) -> None:
         bell.wait(None if until is None else (until - self.now()) / 1e9)
 
-    async def wait_async(self, bell: AsyncBell, until: int | None) -> None:
-        await bell.wait(None if until is None else (until - self.now()) / 1e9)
+    def wait_async(self, bell: AsyncBell, until: int | None) -> Awaitable[None]:
+        return bell.wait(None if until is None else (until - self.now()) / 1e9)
 
     def run_launch(self, chore: Callback) -> None:
         self._spawner.submit(chore)

@@ -38,12 +38,16 @@ class Pipes:
                 self.close(end)
 
     def pipe(self, use: PipeUse) -> tuple[int, int]:
-        if use is _OUTPUT and self._spares:
+        if use is not _OUTPUT:
+            return self._new_pipe(use)
+        try:
             maker, ends = self._spares.pop()
-            if maker == os.geteuid():  # Or the child could not open its own /dev/stdout.
-                return ends
-            for end in ends:
-                self.close(end)
+        except IndexError:
+            return self._new_pipe(use)
+        if maker == os.geteuid():
+            return ends
+        for end in ends:  # The child could not open it as /dev/stdout.
+            self.close(end)
         return self._new_pipe(use)
 
     def _new_pipe(self, use: PipeUse) -> tuple[int, int]:

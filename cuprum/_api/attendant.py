@@ -97,8 +97,10 @@ class Attendant:
 
     def _submit_and_wait(self) -> Steps[None]:
         self.submit()
-        yield None  # The engine rings as soon as there is anything to do.
-        yield from self.conclusion()
+        again = None  # The engine rings as soon as there is anything to do.
+        while self.result is None:
+            yield again
+            again = self.pump()
 
     def conclusion(self) -> Steps[None]:
         while True:

@@ -7,7 +7,7 @@ from functools import cached_property
 from typing import TypeAlias
 
 from cuprum._api import words
-from cuprum._api.frozen import Frozen
+from cuprum._api.frozen import Frozen, frozen
 from cuprum._api.quoting import describe, paste_form
 from cuprum._api.secrets import NO_SECRETS, mask, secrets_among
 from cuprum._api.words import Arg, Env, Overlay, PathArg, Word
@@ -69,6 +69,7 @@ class Pipeline(Frozen):
 
 
 Target: TypeAlias = Command | Pipeline | Sequence[Arg]
+_USUAL = {"_cwd": None, "_env": (), "_ok_codes": (0,), "_shell": False}
 
 
 def cmd(
@@ -125,13 +126,10 @@ def commands_of(target: object) -> tuple[Command, ...]:
     if not argv:
         raise ValueError("the list of arguments is empty")
     if words.are_plain(argv) and argv[0]:
-        command = _command(tuple(argv), None, (), (0,), False)
-        command.__dict__["_secrets"] = NO_SECRETS
-        return (command,)
+        return (frozen(Command, {**_USUAL, "_argv": tuple(argv), "_secrets": NO_SECRETS}),)
     program, *args = argv
-    return (
-        _command((program_name("the program", program), *_words(args, 1)), None, (), (0,), False),
-    )
+    checked = (program_name("the program", program), *_words(args, 1))
+    return (frozen(Command, {**_USUAL, "_argv": checked}),)
 
 
 def _as_list(target: object) -> list[object]:
@@ -166,14 +164,13 @@ def _configured(
 def _command(
     argv: tuple[Word, ...], cwd: str | None, env: Overlay, ok_codes: tuple[int, ...], is_shell: bool
 ) -> Command:
-    command = Command()
-    vars(command).update(_argv=argv, _cwd=cwd, _env=env, _ok_codes=ok_codes, _shell=is_shell)
-    return command
+    return frozen(
+        Command,
+        {"_argv": argv, "_cwd": cwd, "_env": env, "_ok_codes": ok_codes, "_shell": is_shell},
+    )
 
 
 def _joined(left: Command | Pipeline, right: object) -> Pipeline:
     if not isinstance(right, Command | Pipeline):
         raise TypeError(f"only commands can be piped, not {type(right).__name__}; use cmd(...)")
-    pipeline = Pipeline()
-    vars(pipeline)["_commands"] = commands_of(left) + commands_of(right)
-    return pipeline
+    return frozen(Pipeline, {"_commands": commands_of(left) + commands_of(right)})

@@ -1,6 +1,9 @@
 """The base of the public values. Dataclasses would add a third to the cost of importing us."""
 
-from typing import NoReturn
+from typing import NoReturn, TypeVar
+
+_F = TypeVar("_F", bound="Frozen")
+_new, _set = object.__new__, object.__setattr__
 
 
 class Frozen:
@@ -28,3 +31,10 @@ class Frozen:
         from dataclasses import FrozenInstanceError
 
         raise FrozenInstanceError(f"{type(self).__name__} is immutable, so {name!r} cannot change")
+
+
+def frozen(kind: type[_F], fields: dict[str, object]) -> _F:
+    """A value made of ``fields`` itself, which is quicker than a copy."""
+    value = _new(kind)
+    _set(value, "__dict__", fields)
+    return value

@@ -1,6 +1,7 @@
 """Builds a Result from a finished job."""
 
 from cuprum._api.commands import Command
+from cuprum._api.frozen import frozen
 from cuprum._api.options import Settings
 from cuprum._api.planning import secrets_of
 from cuprum._api.results import Result, StageResult
@@ -42,14 +43,17 @@ def skipped(commands: tuple[Command, ...], settings: Settings, now: int) -> Resu
 def _stage_result(
     argv: tuple[str, ...], stage: Stage, stderr: bytes, codec: tuple[str, str]
 ) -> StageResult:
-    return StageResult(
-        argv=argv,
-        pid=stage.pid,
-        returncode=stage.returncode,
-        stderr_bytes=stderr,
-        terminated=stage.terminated,
-        killed=stage.killed,
-        _codec=codec,
+    return frozen(
+        StageResult,
+        {
+            "argv": argv,
+            "pid": stage.pid,
+            "returncode": stage.returncode,
+            "stderr_bytes": stderr,
+            "terminated": stage.terminated,
+            "killed": stage.killed,
+            "_codec": codec,
+        },
     )
 
 
@@ -63,18 +67,21 @@ def _result(
     exited_at: int,
     codec: tuple[str, str],
 ) -> Result:
-    return Result(
-        outcome=verdict.outcome,
-        returncode=verdict.returncode,
-        stdout_bytes=stdout,
-        stages=tuple(stages),
-        failed_stage=failed_stage,
-        started_at=started_at / 1e9,
-        exited_at=exited_at / 1e9,
-        duration=(exited_at - started_at) / 1e9,
-        truncated=verdict.cut or dropped > 0,
-        dropped=dropped,
-        late=verdict.late,
-        survivors=verdict.survivors,
-        _codec=codec,
+    return frozen(
+        Result,
+        {
+            "outcome": verdict.outcome,
+            "returncode": verdict.returncode,
+            "stdout_bytes": stdout,
+            "stages": tuple(stages),
+            "failed_stage": failed_stage,
+            "started_at": started_at / 1e9,
+            "exited_at": exited_at / 1e9,
+            "duration": (exited_at - started_at) / 1e9,
+            "truncated": verdict.cut or dropped > 0,
+            "dropped": dropped,
+            "late": verdict.late,
+            "survivors": verdict.survivors,
+            "_codec": codec,
+        },
     )

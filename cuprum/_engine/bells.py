@@ -57,7 +57,7 @@ class AsyncBell:
         if seconds is None and not self.rung and self._asyncio is not None:
             # The wait of every plain run. anyio's Event would add a tenth to the cost of a spawn.
             future = self._asyncio.create_future()
-            self._wake = lambda: future.done() or future.set_result(None)
+            self._wake = lambda: None if future.done() else future.set_result(None)
             await future
         else:
             import anyio

@@ -4,6 +4,7 @@ import errno
 import os
 from collections.abc import Mapping
 from functools import lru_cache
+from itertools import compress, repeat
 
 from cuprum._engine.plan import StagePlan
 from cuprum._engine.system import CannotStart, Obstacle
@@ -13,8 +14,8 @@ _LONGEST_LINUX_ARGUMENT = 32 * os.sysconf("SC_PAGE_SIZE") - 1
 
 def locate(program: str, env: Mapping[str, str]) -> str:
     candidates = _candidates(program, env.get("PATH", os.defpath))
-    for candidate in candidates:
-        if os.access(candidate, os.X_OK) and os.path.isfile(candidate):
+    for candidate in compress(candidates, map(os.access, candidates, repeat(os.X_OK))):
+        if os.path.isfile(candidate):
             # Not abspath, which would fold ``link/..`` into the wrong directory.
             return candidate if candidate[0] == "/" else os.path.join(os.getcwd(), candidate)
     for candidate in candidates:
@@ -38,7 +39,7 @@ def locate(program: str, env: Mapping[str, str]) -> str:
 def _candidates(program: str, path: str) -> list[str]:
     if "/" in program:
         return [program]
-    return [f"{entry or '.'}/{program}" for entry in path.split(":")]
+    return [f"{entry or '.'}/{program}" for entry in dict.fromkeys(path.split(":"))]
 
 
 def foresee(stage: StagePlan, program: str) -> None:

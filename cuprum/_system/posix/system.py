@@ -59,7 +59,8 @@ class PosixSystem:
         self._poller.wake()
 
     def vet(self, stage: StagePlan, program: str, thoroughly: bool) -> None:
-        check_cwd(stage.cwd)
+        if stage.cwd is not None:
+            check_cwd(stage.cwd)
         if thoroughly:
             programs.foresee(stage, program)
 

@@ -6,14 +6,13 @@ import threading
 from collections.abc import Callable
 from contextlib import suppress
 from functools import partial
+from typing import TYPE_CHECKING
 
 from cuprum._api.budgets import Budget
 from cuprum._api.commands import Command
 from cuprum._api.commits import Commit
-from cuprum._api.delivery import Delivery, Progress
 from cuprum._api.driving import Interrupted, Steps, guarded, signal_for
 from cuprum._api.engines import current_engine
-from cuprum._api.feeding import Feeder
 from cuprum._api.messages import Narrator
 from cuprum._api.options import Settings
 from cuprum._api.planning import first_state, make_plan, secrets_of
@@ -26,6 +25,10 @@ from cuprum._core import events
 from cuprum._core.state import Outcome
 from cuprum._core.verdict import verdict
 from cuprum._engine.executor import Executor
+
+if TYPE_CHECKING:
+    from cuprum._api.delivery import Delivery
+    from cuprum._api.feeding import Feeder
 
 RETRY = 2_000_000
 
@@ -66,16 +69,20 @@ class Attendant:
         self._interruptions = 0
         self._lock = threading.RLock()
         self._in_user_code = False
-        self.delivery = None
+        self.delivery: Delivery | None = None
         if job.deliveries is not None:
-            self.delivery = Delivery(job, job.deliveries, settings, routes.writers)
+            from cuprum._api import delivery
+
+            self.delivery = delivery.Delivery(job, job.deliveries, settings, routes.writers)
         self.feeder: Feeder | None = None
         if job.feed is not None and not (settings.input is None and settings.stdin is not None):
             if settings.input is None or isinstance(settings.input, bytes):
                 job.feed.put(settings.input or b"")
                 job.feed.end()
             else:
-                self.feeder = Feeder(job, job.feed, settings, self._fail)
+                from cuprum._api import feeding
+
+                self.feeder = feeding.Feeder(job, job.feed, settings, self._fail)
 
     @property
     def narrator(self) -> Narrator:
@@ -198,7 +205,9 @@ class Attendant:
         finally:
             self._in_user_code = False
 
-    def _deliver(self, delivery: Delivery) -> int | None:
+    def _deliver(self, delivery: "Delivery") -> int | None:
+        from cuprum._api.delivery import Progress
+
         try:
             progress = delivery.step()
         except Exception as error:

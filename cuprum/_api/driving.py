@@ -3,11 +3,13 @@
 import signal
 import sys
 from collections.abc import Callable, Generator
-from typing import TypeAlias, TypeVar
+from typing import TYPE_CHECKING, TypeAlias, TypeVar
 
 from cuprum._engine.bells import AsyncBell, Bell, in_trio
-from cuprum._engine.engine import Engine
 from cuprum._engine.system import Callback
+
+if TYPE_CHECKING:
+    from cuprum._engine.engine import Engine
 
 T = TypeVar("T")
 Steps: TypeAlias = Generator[int | None, None, T]
@@ -21,7 +23,7 @@ class Interrupted(KeyboardInterrupt):
         self.signal = number
 
 
-def drive(engine: Engine, listeners: list[Callback], steps: Steps[T]) -> T:
+def drive(engine: "Engine", listeners: list[Callback], steps: Steps[T]) -> T:
     bell = Bell()
     listeners.append(bell.ring)
     try:
@@ -42,7 +44,7 @@ def drive(engine: Engine, listeners: list[Callback], steps: Steps[T]) -> T:
 
 
 async def drive_async(
-    engine: Engine, listeners: list[Callback], steps: Steps[T], *, shielded: bool = False
+    engine: "Engine", listeners: list[Callback], steps: Steps[T], *, shielded: bool = False
 ) -> T:
     """Steps that go on after an interruption are cleaning up, and are shielded from then on.
 

@@ -3,21 +3,24 @@
 import os
 from collections.abc import Iterator
 from contextlib import contextmanager
+from typing import TYPE_CHECKING
 
-from cuprum._engine.engine import Engine
 from cuprum._engine.supervisor import Supervisor
 from cuprum._system import host_system
 
+if TYPE_CHECKING:
+    from cuprum._engine.engine import Engine
+
 _supervisor = Supervisor(host_system())
-_stand_ins: list[Engine] = []
+_stand_ins: "list[Engine]" = []
 
 
-def current_engine() -> Engine:
+def current_engine() -> "Engine":
     return _stand_ins[-1] if _stand_ins else _supervisor
 
 
 @contextmanager
-def standing_in(engine: Engine) -> Iterator[None]:
+def standing_in(engine: "Engine") -> Iterator[None]:
     """For every thread: code under test must not reach real processes by way of a thread pool."""
     _stand_ins.append(engine)
     try:

@@ -4,7 +4,6 @@ from collections.abc import AsyncIterable, Callable, Iterable
 from typing import TYPE_CHECKING
 
 from cuprum._api.options import Settings
-from cuprum._core.flow import READ_AHEAD
 from cuprum._core.state import PipePhase, RunPhase
 from cuprum._engine.bells import AsyncBell, Bell
 from cuprum._engine.job import Job
@@ -40,7 +39,7 @@ class Feeder:
     def _hungry(self) -> bool:
         state = self._job.state
         reading = state.phase is RunPhase.RUNNING and state.inlets[0] is PipePhase.OPEN
-        return reading and not self._over and self._feed.waiting < READ_AHEAD
+        return reading and not self._over and self._feed.has_room
 
     def step(self) -> bool:
         """Whether to call again at once."""

@@ -2,7 +2,6 @@
 
 from typing import NoReturn, TypeVar
 
-_F = TypeVar("_F", bound="Frozen")
 _new, _set = object.__new__, object.__setattr__
 
 
@@ -31,6 +30,9 @@ class Frozen:
         from dataclasses import FrozenInstanceError
 
         raise FrozenInstanceError(f"{type(self).__name__} is immutable, so {name!r} cannot change")
+
+
+_F = TypeVar("_F", bound=Frozen)
 
 
 def frozen(kind: type[_F], fields: dict[str, object]) -> _F:

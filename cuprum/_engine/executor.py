@@ -1,10 +1,9 @@
 """Runs one run: turns what the system reports into events, and effects into system calls."""
 
-import weakref
 from collections import deque
 from collections.abc import Callable
 from functools import partial
-from typing import ClassVar
+from typing import TYPE_CHECKING, ClassVar
 
 from cuprum._core import events
 from cuprum._core.effects import Action
@@ -20,6 +19,9 @@ from cuprum._engine.reading import Readers
 from cuprum._engine.system import Callback, Census, Child, Member, ProcessTree, Query
 from cuprum._engine.writing import Inlets
 
+if TYPE_CHECKING:
+    from cuprum._engine.relay import Relay
+
 SIGKILL = 9
 
 
@@ -28,8 +30,6 @@ class Executor:
 
     def __init__(self, loop: Loop, plan: Plan, state: State) -> None:
         self.job = Job(plan, state)
-        if plan.fed or plan.live or plan.stdout.delivered or plan.stderr.delivered:
-            self.job.open_queues(_weakly(self, Executor._review), _weakly(self, Executor._feed))
         self._loop = loop
         self._now = loop.system.now
         self._events: deque[events.Event] = deque()
@@ -43,6 +43,16 @@ class Executor:
         self._inlets: Inlets | None = None
         self._tick_at: int | None = None
         self._timer: int | None = None
+        self._relay: Relay | None = None
+        # Most runs need no queue, and most programs need not import any.
+        if plan.live or plan.stdout.delivered or plan.stderr.delivered:
+            from cuprum._engine import relay
+
+            self._relay = relay.Relay(loop, self.job, _weakly(self, Executor._review))
+        if plan.fed:
+            from cuprum._engine.queues import Feed
+
+            self.job.feed = Feed(_weakly(self, Executor._feed))
 
     def submit(self) -> None:
         self._post(self._begin)
@@ -82,9 +92,7 @@ class Executor:
                     self._ACTIONS[action](self, target)
                 except Exception as error:
                     self._fail(error)
-            if (
-                job.plan.live or job.deliveries is not None
-            ) and job.state.phase is not before.phase:
+            if self._relay is not None and job.state.phase is not before.phase:
                 self._review()
         self._stepping = False
         if (when := next_tick(job.state)) != self._tick_at:
@@ -167,13 +175,16 @@ class Executor:
             self._feed()
         if job.plan.live or job.feed is not None:
             job.ring()
+        if self._launch is None:
+            self._attempt(self._loop.system.stock_up)
 
     def _take_over(self, spawn: Spawn) -> None:
         job, wiring = self.job, spawn.wiring
         self._tree = spawn.tree
-        self._readers = Readers(self._loop, job, wiring.outputs, self._emit, self._fail)
+        system, emit, fail = self._loop.system, self._emit, self._fail
+        self._readers = Readers(system, job, wiring.outputs, self._relay, emit, fail)
         if wiring.inlets:
-            self._inlets = Inlets(self._loop.system, job, wiring.inlets, self._emit, self._fail)
+            self._inlets = Inlets(system, job, wiring.inlets, emit, fail)
         if job.done:
             spawn.tree.close()
             for file in wiring.files.values():
@@ -301,8 +312,8 @@ class Executor:
     def _finish(self, _: int) -> None:
         job = self.job
         try:
-            if self._readers is not None:
-                self._readers.cancel_timers()
+            if self._relay is not None:
+                self._relay.cancel_timers()
             if self._tree is not None:
                 self._tree.close()
         finally:
@@ -348,6 +359,8 @@ class Executor:
 
 def _weakly(executor: Executor, method: Callable[[Executor], None]) -> Callback:
     """A way for the job's queues to post to the executor, without keeping it alive."""
+    import weakref
+
     reference = weakref.ref(executor)
 
     def post() -> None:

@@ -3,14 +3,16 @@
 from collections import deque
 from collections.abc import Sequence
 from enum import Enum, auto
-from typing import NamedTuple
+from typing import TYPE_CHECKING, NamedTuple
 
 from cuprum._core.state import State
 from cuprum._engine.capture import Capture
 from cuprum._engine.files import OutputFile
-from cuprum._engine.plan import Plan, is_ours
-from cuprum._engine.queues import ChunkQueue, Feed
+from cuprum._engine.plan import Plan
 from cuprum._engine.system import Callback
+
+if TYPE_CHECKING:
+    from cuprum._engine.queues import ChunkQueue, Feed
 
 
 class Happening(Enum):
@@ -51,16 +53,6 @@ class Job:
         """The engine itself failed, so ``state`` stops short of FINISHED."""
         self.finished_at = 0
         self.done = False
-
-    def open_queues(self, review: Callback, resume_feed: Callback) -> None:
-        plan = self.plan
-        if plan.fed:
-            self.feed = Feed(resume_feed)
-        if plan.stdout.delivered or plan.stderr.delivered:
-            self.deliveries = ChunkQueue(review)
-        if plan.live:
-            routes = (plan.stdout.route, plan.stderr.route)
-            self.backlogs = [ChunkQueue(review) if is_ours(route) else None for route in routes]
 
     def ring(self) -> None:
         for listener in tuple(self.listeners):

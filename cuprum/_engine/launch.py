@@ -74,8 +74,6 @@ class Launch:
             last = NoSpawn(self._stage, error.with_traceback(None))
         # Before the last report, so that the run cannot finish while we hold anything.
         wiring.close_their_ends()
-        if isinstance(last, Spawn):
-            self._system.stock_up()
         assert last is not None
         self._report(last)
 

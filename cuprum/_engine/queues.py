@@ -130,6 +130,10 @@ class Feed:
     def waiting(self) -> int:
         return self.queued - self.written
 
+    @property
+    def has_room(self) -> bool:
+        return self.waiting < READ_AHEAD
+
     def put(self, data: Data) -> None:
         if data:
             self.queued += len(data)

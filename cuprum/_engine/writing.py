@@ -3,7 +3,6 @@
 from collections.abc import Callable
 
 from cuprum._core import events
-from cuprum._core.flow import READ_AHEAD
 from cuprum._engine.job import Job
 from cuprum._engine.system import System
 
@@ -45,7 +44,7 @@ class Inlets:
         try:
             if (piece := feed.next_piece()) is not None:
                 feed.consume(self._system.write(end, piece))
-                if feed.waiting < READ_AHEAD and (self._job.plan.live or not feed.ended):
+                if feed.has_room and (self._job.plan.live or not feed.ended):
                     self._job.ring()
             # In this order: the caller's side puts its last piece, and then ends the feed.
             if feed.ended and feed.next_piece() is None:

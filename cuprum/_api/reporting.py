@@ -59,9 +59,8 @@ class Reporter:
 
     def finished(self, result: Result) -> None:
         job = self._job
-        # Without a cause or a search, nothing was signalled.
-        eventful = job.state.cause or job.state.tree.search_gap or job.fault
-        if (eventful or result.late or result.truncated) and _log_wanted(_WARNING):
+        amiss = result.late or result.truncated or result.survivors or job.state.tree.killed
+        if (amiss or job.fault or not result.ok) and _log_wanted(_WARNING):
             for warning in self._warnings(result):
                 self._log(_WARNING, warning)
         if job.plan.observed:

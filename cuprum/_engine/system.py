@@ -51,6 +51,8 @@ class Stdio(NamedTuple):
     stderr: int | None
     pty: int | None = None
     """Our end of the pseudo-terminal that is its stdout, and is to be its controlling terminal."""
+    joined: bool = False
+    """Whether its stdout is a pipe to the next stage."""
 
     def for_popen(self) -> list[int]:
         return [DEVNULL if end is None else end for end in self[:3]]

@@ -50,7 +50,7 @@ class Wiring:
                 self.inlets[index + 1] = write_end
             else:
                 self._their_ends.append(write_end)
-            self.stdio.append(Stdio(stdin, write_end, stderr))
+            self.stdio.append(Stdio(stdin, write_end, stderr, joined=True))
             stdin = read_end
 
     def _open_pty(self) -> None:

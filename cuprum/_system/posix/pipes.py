@@ -8,19 +8,18 @@ from contextlib import suppress
 
 from cuprum._engine.system import Data, PipeUse
 from cuprum._system.posix.descriptors import Descriptors
+from cuprum._system.posix.growth import GROWN_SIZE, Growth
 
 _USUAL_SIZE = 64 << 10
-_GROWN_SIZE = 256 << 10
-# Linux gives a user 64 MiB of pipe buffers, and after that shrinks all their new pipes.
-_MOST_GROWN = (16 << 20) // _GROWN_SIZE
 _OUTPUT = PipeUse.OUTPUT
 _END_OF_FILE_KEY = b"\x04"
 
 
 class Pipes:
-    def __init__(self, descriptors: Descriptors) -> None:
+    def __init__(self, descriptors: Descriptors, growth: Growth) -> None:
+        self._growth = growth
         self._descriptors = descriptors
-        self._buffer = memoryview(bytearray(_GROWN_SIZE))
+        self._buffer = memoryview(bytearray(GROWN_SIZE))
         self._grown: set[int] = set()
         self._keyboards: dict[int, bool] = {}
         """Our write ends of pseudo-terminals, and whether each is in the middle of a line."""
@@ -56,8 +55,6 @@ class Pipes:
             os.set_blocking(read_end, False)
         elif use is PipeUse.FEED:
             os.set_blocking(write_end, False)
-        else:
-            self._grow(write_end)
         return read_end, write_end
 
     def pty(self) -> tuple[int, int, int]:
@@ -107,18 +104,18 @@ class Pipes:
         return count
 
     def close(self, end: int) -> None:
-        self._grown.discard(end)
+        if end in self._grown:
+            self._grown.remove(end)
+            self._growth.refund(end)
         if (mid_line := self._keyboards.pop(end, None)) is not None:
             with suppress(OSError):  # In the middle of a line, the first key only sends the line.
                 os.write(end, _END_OF_FILE_KEY * (2 if mid_line else 1))
         self._descriptors.close(end)
 
     def _grow(self, end: int) -> None:
-        growable = hasattr(fcntl, "F_SETPIPE_SZ") and end not in self._grown
-        if growable and len(self._grown) < _MOST_GROWN:
+        if end not in self._grown:
             self._grown.add(end)
-            with suppress(OSError):
-                fcntl.fcntl(end, fcntl.F_SETPIPE_SZ, _GROWN_SIZE)
+            self._growth.grow(end, GROWN_SIZE, end)
 
 
 def _write_without_sigpipe(end: int, data: Data) -> int:

@@ -12,10 +12,11 @@ from cuprum._system.ports import is_listening
 from cuprum._system.posix import programs
 from cuprum._system.posix.descriptors import Descriptors
 from cuprum._system.posix.exits import ExitWatch
+from cuprum._system.posix.growth import Growth
 from cuprum._system.posix.lifeline import Lifelines
 from cuprum._system.posix.pipes import Pipes
 from cuprum._system.posix.poller import new_poller
-from cuprum._system.posix.tree import PosixTree
+from cuprum._system.posix.tree import PosixTree, Shared
 
 
 class PosixSystem:
@@ -25,7 +26,8 @@ class PosixSystem:
 
     def __init__(self) -> None:
         self._descriptors = Descriptors()
-        self._pipes = Pipes(self._descriptors)
+        self._growth = Growth()
+        self._pipes = Pipes(self._descriptors, self._growth)
         self._lifelines = Lifelines(self._descriptors)
         self._is_open = False
         self.pipe = self._pipes.pipe
@@ -38,6 +40,7 @@ class PosixSystem:
     def open(self) -> None:
         self._poller = new_poller(self._descriptors)
         self._exits = ExitWatch(self._descriptors, self._poller)
+        self._shared = Shared(self._descriptors, self._exits, self._lifelines, self._growth)
         self._is_open = True
 
     def close(self) -> None:
@@ -65,7 +68,7 @@ class PosixSystem:
             programs.foresee(stage, program)
 
     def new_tree(self, plan: Plan) -> PosixTree:
-        return PosixTree(plan, self._descriptors, self._exits, self._lifelines)
+        return PosixTree(plan, self._shared)
 
     def search(self, queries: Sequence[Query]) -> list[Census]:
         from cuprum._system.posix.census import take_census

@@ -47,7 +47,7 @@ def make_plan(
 ) -> Plan:
     run_id = f"{_TOKEN}-{os.getpid()}-{next(_serial)}"  # The pid, as a fork copies the rest.
     parent = inherited()
-    marks = f"{parent.get(MARK_VARIABLE, '')} {run_id}".lstrip()
+    marks = f"{parent[MARK_VARIABLE]} {run_id}".lstrip() if MARK_VARIABLE in parent else run_id
     base = parent if settings.inherit_env else {}
     if scope.env or settings.env:
         base = laid_over(base, scope.env + settings.env)

@@ -59,8 +59,7 @@ class Reporter:
 
     def finished(self, result: Result) -> None:
         job = self._job
-        amiss = result.late or result.truncated or result.survivors or job.state.tree.killed
-        if (amiss or job.fault or not result.ok) and _log_wanted(_WARNING):
+        if _log_wanted(_WARNING):
             for warning in self._warnings(result):
                 self._log(_WARNING, warning)
         if job.plan.observed:

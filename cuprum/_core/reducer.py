@@ -53,6 +53,7 @@ _SIGNALLABLE = (StagePhase.RUNNING, StagePhase.TERMINATING, StagePhase.KILLING)
 _UNFINISHED = (StagePhase.PENDING, *_SIGNALLABLE)
 _TREE_SETTLED = (TreePhase.GONE, TreePhase.ABANDONED)
 _NO_TREE = Tree(TreePhase.GONE)
+_LAUNCH, _FINISH = Effect(Action.LAUNCH), Effect(Action.FINISH)
 
 _T = TypeVar("_T")
 _Out: TypeAlias = list[Effect]
@@ -85,7 +86,7 @@ def _on_begun(state: State, event: events.Begun, out: _Out) -> State:
         return _time_out(state, _binding(state), event.now, out)
     if state.idle and state.idle.window <= 0:
         return _time_out(state, Limit(Clock.IDLE, state.idle.window, event.now), event.now, out)
-    out.append(Effect(Action.LAUNCH))
+    out.append(_LAUNCH)
     return state._replace(phase=RunPhase.RUNNING)
 
 
@@ -433,8 +434,8 @@ def _close_inlet(state: State, index: int, out: _Out) -> State:
 
 
 def _close_inlets(state: State, out: _Out) -> State:
-    for index in range(len(state.inlets)):
-        state = _close_inlet(state, index, out)
+    while PipePhase.OPEN in state.inlets:
+        state = _close_inlet(state, state.inlets.index(PipePhase.OPEN), out)
     return state
 
 
@@ -482,7 +483,7 @@ def _finish(state: State, out: _Out) -> State:
                 out.append(Effect(Action.DISOWN, index))
             out.append(Effect(Action.RELEASE, index))
     state = _close_inlets(state, out)  # Last, when no consumer is left to see its input end.
-    out.append(Effect(Action.FINISH))
+    out.append(_FINISH)
     return state._replace(phase=RunPhase.FINISHED)
 
 

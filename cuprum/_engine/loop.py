@@ -67,8 +67,9 @@ class Loop:
         if self.inbox:
             timeout = 0
         elif (when := self.next_timer()) is not None:
-            delay = max(when - self._now(), 0)
-            timeout = delay if longest is None else min(delay, longest)
+            delay = when - self._now()
+            if longest is None or delay < longest:
+                timeout = delay if delay > 0 else 0
         # Timers are served between callbacks, so that a crowd cannot delay a deadline.
         ready, inbox = self.system.poll(timeout), self.inbox
         for callback in ready:

@@ -1,6 +1,7 @@
 """The interpreter that runs the commands is itself in an awkward state, or dies."""
 
 import asyncio
+import os
 import pickle
 import signal
 import textwrap
@@ -15,7 +16,6 @@ import cuprum.events
 from cuprum import shell
 from cuprum._api import engines
 from cuprum._engine import executor
-from cuprum._system.posix.system import PosixSystem
 from cuprum.unittests import portable
 from cuprum.unittests.support import (
     alive,
@@ -217,7 +217,7 @@ def test_the_supervisor_retires_when_idle():
     eventually(lambda: not any(t.name.startswith("cuprum") for t in threading.enumerate()))
 
 
-@pytest.mark.parametrize("broken", [(PosixSystem, "poll"), (executor, "step")])
+@pytest.mark.parametrize("broken", ["poll", "step"])
 def test_if_the_supervisor_fails_every_waiter_hears_and_the_trees_die(monkeypatch, broken, seen):
     def fail(*args):
         raise ZeroDivisionError
@@ -225,7 +225,8 @@ def test_if_the_supervisor_fails_every_waiter_hears_and_the_trees_die(monkeypatc
     jobs = [cuprum.detach(shell("setsid sleep 30 & echo $!; wait")) for _ in range(2)]
     pids = [job.pid for job in jobs] + [next(job.lines()) for job in jobs]
     with monkeypatch.context() as patch:
-        patch.setattr(*broken, fail)
+        owner = executor if broken == "step" else engines.current_engine().loop.system
+        patch.setattr(owner, broken, fail)
         jobs[0]._session.attendant.executor.request(cuprum._core.events.Tick)
         for job in jobs:
             with pytest.raises(ZeroDivisionError):
@@ -299,3 +300,13 @@ def test_no_fork_is_warned_of_our_threads():
             os.wait()
     """
     assert run_host(code) == []
+
+
+@linux_only
+def test_the_working_directory_may_be_named_by_a_descriptor(tmp_path):
+    directory = os.open(tmp_path, os.O_RDONLY)
+    try:
+        result = cuprum.run_sync(["pwd", "-P"], cwd=f"/proc/self/fd/{directory}")
+    finally:
+        os.close(directory)
+    assert result.stdout == f"{tmp_path.resolve()}\n"

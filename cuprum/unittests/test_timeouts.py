@@ -185,13 +185,16 @@ def test_a_slow_spawn_delays_neither_its_own_deadline_nor_other_runs(tmp_path):
     os.mkfifo(silent := tmp_path / "nobody writes this")
 
     async def main():
-        stuck = asyncio.create_task(cuprum.run(["true"], stdout=fifo, timeout=30))
+        stuck = [
+            asyncio.create_task(cuprum.run(["true"], stdout=fifo, timeout=30)) for _ in range(5)
+        ]
         await asyncio.sleep(0)
         assert (await cuprum.run(cmd("echo", "other"), timeout=10)).ok
         with pytest.raises(TimeoutExpired):
             await cuprum.run(["true"], stdin=silent, timeout=0.2)
-        stuck.cancel()
-        await asyncio.wait([stuck])
+        for task in stuck:
+            task.cancel()
+        await asyncio.wait(stuck)
 
     with in_time():
         asyncio.run(main())

@@ -66,7 +66,7 @@ class _Actions:
                 _check(_libc.posix_spawn_file_actions_adddup2(actions, end, place))
         if cwd is not None:
             _check(_libc.posix_spawn_file_actions_addchdir_np(actions, os.fsencode(cwd)))
-        _check(_add_close_from(actions, 3))
+        _check(_add_close_from(actions, 3))  # Last, since ``cwd`` may be /proc/self/fd/N.
 
     def __del__(self) -> None:
         self._destroy(self.list)

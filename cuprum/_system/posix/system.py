@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from contextlib import suppress
 
 from cuprum._engine.plan import Plan, StagePlan
-from cuprum._engine.system import Callback, Census, Query
+from cuprum._engine.system import Census, Query
 from cuprum._system.directories import check_cwd
 from cuprum._system.ports import is_listening
 from cuprum._system.posix import programs
@@ -41,6 +41,9 @@ class PosixSystem:
         self._poller = new_poller(self._descriptors)
         self._exits = ExitWatch(self._descriptors, self._poller)
         self._shared = Shared(self._descriptors, self._exits, self._lifelines, self._growth)
+        self.poll = self._exits.poll
+        self.wake = self._poller.wake
+        self.watch = self._poller.watch
         self._is_open = True
 
     def close(self) -> None:
@@ -54,12 +57,6 @@ class PosixSystem:
             with suppress(OSError):  # A kqueue is not inherited, so it is closed already.
                 self.close()
         self._descriptors.close_all()
-
-    def poll(self, timeout: int | None) -> Sequence[Callback]:
-        return self._exits.poll(timeout)
-
-    def wake(self) -> None:
-        self._poller.wake()
 
     def vet(self, stage: StagePlan, program: str, thoroughly: bool) -> None:
         if stage.cwd is not None:
@@ -80,9 +77,6 @@ class PosixSystem:
             return stream if os.get_inheritable(stream) else None
         except OSError:
             return None
-
-    def watch(self, end: int, callback: Callback, writing: bool) -> None:
-        self._poller.watch(end, callback, writing)
 
     def unwatch(self, end: int) -> None:
         self._poller.unwatch(end)

@@ -1,6 +1,7 @@
 """The thread that owns the processes. It starts on demand, and retires when idle or for a fork."""
 
 import threading
+import time
 from collections.abc import Awaitable
 from contextlib import suppress
 
@@ -10,6 +11,7 @@ from cuprum._engine.loop import Loop
 from cuprum._engine.system import Callback, System
 
 LINGER = 200_000_000
+BACKED_UP = 4
 STALL = 50_000_000
 FORK_PATIENCE = 1_000_000_000
 
@@ -43,6 +45,9 @@ class Supervisor:
                 self._start()
             self.loop.inbox.append(message)
             self._system.wake()
+        if len(self.loop.inbox) > BACKED_UP and threading.current_thread() is not self._thread:
+            # A thread that keeps dropping the GIL and taking it back starves all that wait for it.
+            time.sleep(0.00001)
 
     def wait(self, bell: Bell, until: int | None) -> None:
         bell.wait(None if until is None else (until - self.now()) / 1e9)

@@ -1,6 +1,7 @@
 """Times contenders in interleaved rounds, so that a machine's moods hit them all alike."""
 
 import gc
+import os
 import statistics
 import subprocess
 import sys
@@ -28,6 +29,15 @@ def race(contenders, rounds):
 
 def median_ratio(ours, theirs):
     return statistics.median(a / b for a, b in zip(ours, theirs, strict=True))
+
+
+def busy_cores(contender):
+    """Its children's CPU time over the wall time, in five goes."""
+    before = os.times()
+    for _ in range(5):
+        contender()
+    _, _, user, system, wall = (b - a for a, b in zip(before, os.times(), strict=True))
+    return (user + system) / wall
 
 
 def peak_memory(code):

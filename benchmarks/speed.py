@@ -7,6 +7,7 @@ import shutil
 import statistics
 import subprocess
 import sys
+from functools import partial
 from typing import NamedTuple
 
 import anyio
@@ -15,7 +16,7 @@ import processkit
 from shellous import sh
 
 import cuprum
-from benchmarks.rounds import expect, median_ratio, peak_memory, race
+from benchmarks.rounds import busy_cores, expect, median_ratio, peak_memory, race
 
 MIB = 1 << 20
 PIPE = subprocess.PIPE
@@ -108,9 +109,13 @@ def capture():
     return contenders
 
 
-def pipeline():
-    size = 1024 * MIB
-    stages = [["head", "-c", str(size), "/dev/zero"], ["cat"], ["wc", "-c"]]
+GIB = 1024 * MIB
+IN_SMALL_WRITES = ["head", "-c", str(GIB), "/dev/zero"]
+IN_LARGE_WRITES = ["dd", "if=/dev/zero", f"bs={MIB}", "count=1024", "status=none"]
+
+
+def pipeline(producer):
+    stages = [producer, ["cat"], ["wc", "-c"]]
     source, middle, counter = stages
 
     def by_subprocess():
@@ -145,7 +150,7 @@ def pipeline():
         "plumbum": joined(lambda argv: plumbum.local[argv[0]][argv[1:]]),
         "processkit": lambda: joined(lambda argv: processkit.Command(argv[0], argv[1:])).run(),
     }
-    return {name: lambda run=run: expect(int(run()), size) for name, run in contenders.items()}
+    return {name: lambda run=run: expect(int(run()), GIB) for name, run in contenders.items()}
 
 
 def crowd():
@@ -216,7 +221,12 @@ WORKLOADS = {
     "spawn": Workload("200 of true, blocking", spawn_blocking, "subprocess", 1.15, 21),
     "spawn-async": Workload("200 of true, async", spawn_async, None, 1.0, 21),
     "capture": Workload("Capture 256 MiB", capture, None, 0.8, 7),
-    "pipeline": Workload("1 GiB through three stages", pipeline, "bash", 0.65, 7),
+    "pipeline": Workload(
+        "1 GiB, head | cat | wc", partial(pipeline, IN_SMALL_WRITES), "bash", 0.65, 21
+    ),
+    "pipeline-dd": Workload(
+        "1 GiB, dd | cat | wc", partial(pipeline, IN_LARGE_WRITES), "bash", 0.65, 21
+    ),
     "crowd": Workload("1,000 of sleep 0.2 at once", crowd, None, 0.9, 7),
     "lines-async": Workload("1,000,000 lines, async", lines_async, "asyncio", 0.25, 7),
     "lines": Workload("1,000,000 lines, blocking", lines_blocking, "subprocess", 1.2, 21),
@@ -226,7 +236,8 @@ WORKLOADS = {
 
 def measure(name):
     workload = WORKLOADS[name]
-    times = race(workload.contenders(), workload.rounds)
+    contenders = workload.contenders()
+    times = race(contenders, workload.rounds)
     medians = {peer: statistics.median(seconds) for peer, seconds in times.items()}
     ours = times.pop("cuprum")
     against = workload.against or min(times, key=medians.get)
@@ -240,4 +251,7 @@ def measure(name):
     if name == "capture":
         code = f"run_sync(['head', '-c', {256 * MIB}, '/dev/zero'], max_output=None).stdout_bytes"
         row["peak memory over output"] = round(peak_memory(code) / (256 * MIB), 2)
+    if name.startswith("pipeline"):
+        row["over each"] = {peer: round(median_ratio(ours, times[peer]), 2) for peer in times}
+        row["cores that bash keeps busy"] = round(busy_cores(contenders["bash"]), 2)
     return row

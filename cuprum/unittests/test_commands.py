@@ -49,6 +49,7 @@ def test_enums_give_their_values():
         FAST = "fast"
 
     assert run_sync(["echo", Mode.FAST, enum.IntEnum("N", "ONE").ONE]).stdout == "fast 1\n"
+    assert str(cmd("echo", Mode.FAST)) == "echo fast"
 
 
 def test_programs_are_found_from_the_caller_and_by_the_childs_path(tmp_path, monkeypatch):

@@ -1,12 +1,14 @@
 """Live processes. Most tests run as blocking code and on two event loops, through one adapter."""
 
 import asyncio
+import gc
 import inspect
 import queue
 import signal
 import socket
 import threading
 import time
+import weakref
 from functools import partial
 
 import anyio
@@ -379,3 +381,11 @@ def test_a_conversation_through_a_pseudo_terminal():
 def test_send_needs_a_pipe():
     with start(["sleep", 30]) as process, pytest.raises(ValueError, match="stdin=PIPE"):
         process.send_sync("x")
+
+
+def test_a_finished_process_is_not_kept_until_the_interpreter_exits():
+    with start(["true"]) as process:
+        process.wait_sync()
+    forgotten = weakref.ref(process)
+    del process
+    eventually(lambda: gc.collect() >= 0 and forgotten() is None)

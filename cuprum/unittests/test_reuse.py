@@ -81,6 +81,24 @@ def test_a_child_can_open_its_stdout_after_the_host_gave_up_root():
     assert run_host(code) == ["out"]
 
 
+def test_a_run_succeeds_with_no_descriptors_left_for_the_next():
+    code = """
+        import resource
+        from cuprum._api.engines import rest
+        run_sync(["true"])
+        rest()
+        before, hard = len(os.listdir("/dev/fd")), resource.getrlimit(resource.RLIMIT_NOFILE)[1]
+        for room in range(3, 16):
+            resource.setrlimit(resource.RLIMIT_NOFILE, (before + room, hard))
+            try:
+                print(run_sync(["echo", "ran"]).stdout)
+            except SpawnError:
+                print("refused")
+            rest()
+    """
+    assert set(run_host(code)) == {"refused", "ran"}
+
+
 def test_as_many_descriptors_are_held_after_any_run():
     def held_after(target, **options):
         cuprum.run_many_sync([target] * 8, check=False, stop_on_failure=False, **options)

@@ -364,3 +364,9 @@ def test_output_is_freed_with_its_result_and_not_by_the_collector(options):
 
 def test_a_child_that_closes_its_pseudo_terminal_is_not_hung_up_on(run):
     assert run(shell("exec <&- >&- 2>&-; sleep 0.2"), pty=True).ok
+
+
+def test_the_hosts_own_streams_may_be_swapped():
+    code = 'run_sync(shell("echo out; echo err >&2"), stdout=2, stderr=1)'
+    done = subprocess.run(host_argv(code), capture_output=True, text=True, timeout=60)
+    assert (done.stdout, done.stderr) == ("err\n", "out\n")

@@ -1,10 +1,13 @@
 """The core's rules, each by its plainest example. Times are in milliseconds."""
 
+from collections import namedtuple
+
 import pytest
 
 from cuprum._core import events, flow
 from cuprum._core.events import Sighting
 from cuprum._core.idle import Work, watch_from
+from cuprum._core.quick import members_of, quick_replace
 from cuprum._core.reducer import next_tick, step
 from cuprum._core.state import Outcome, PipePhase, Policy, Reach, RunPhase, TreePhase, initial
 from cuprum._core.timeouts import Clock, Limit, TimeoutPayload, earliest
@@ -323,3 +326,10 @@ def test_the_idle_watch():
 )
 def test_flow(waiting, has_reader, held_before, ending, expected):
     assert flow.decide_flow(waiting, has_reader, held_before, ending).name == expected
+
+
+def test_the_speed_ups_change_no_meaning():
+    point = quick_replace(namedtuple("Point", "x y z"))(1, 2, 3)
+    moved = point._replace(z=5, x=4)
+    assert (point, moved, type(moved)) == ((1, 2, 3), (4, 2, 5), type(point))
+    assert members_of(RunPhase).KILLING is RunPhase.KILLING

@@ -2,7 +2,6 @@
 
 from typing import TYPE_CHECKING
 
-from cuprum._api.budgets import Budget, budget, remaining
 from cuprum._api.commands import Command, Pipeline, cmd, shell
 from cuprum._api.errors import (
     BatchFailed,
@@ -25,6 +24,7 @@ from cuprum._core.state import Outcome
 
 if TYPE_CHECKING:
     from cuprum._api.batches import Batch, run_many, run_many_sync
+    from cuprum._api.budgets import Budget, budget, remaining
     from cuprum._api.process import Process
     from cuprum._api.start import detach, start
 else:
@@ -33,6 +33,9 @@ else:
         "Batch": "batches",
         "run_many": "batches",
         "run_many_sync": "batches",
+        "Budget": "budgets",
+        "budget": "budgets",
+        "remaining": "budgets",
         "Process": "process",
         "detach": "start",
         "start": "start",

@@ -8,7 +8,6 @@ from contextlib import suppress
 from functools import partial
 from typing import TYPE_CHECKING
 
-from cuprum._api.budgets import Budget
 from cuprum._api.commands import Command
 from cuprum._api.commits import Commit
 from cuprum._api.driving import Interrupted, Steps, guarded, signal_for
@@ -27,6 +26,7 @@ from cuprum._core.verdict import verdict
 from cuprum._engine.executor import Executor
 
 if TYPE_CHECKING:
+    from cuprum._api.budgets import Budget
     from cuprum._api.delivery import Delivery
     from cuprum._api.feeding import Feeder
 
@@ -39,7 +39,7 @@ class Attendant:
         commands: tuple[Command, ...],
         settings: Settings,
         routes: Routes,
-        budget: Budget | None,
+        budget: "Budget | None",
         *,
         live: bool = False,
         on_event_loop: bool = False,

@@ -8,7 +8,6 @@ from functools import partial
 from typing import Any, Unpack
 
 from cuprum._api.attendant import Attendant
-from cuprum._api.budgets import innermost
 from cuprum._api.commands import Command, Pipeline, Target, commands_of
 from cuprum._api.driving import Steps, drive, drive_async, guarded, not_if_cancelled
 from cuprum._api.durations import Duration, nanoseconds
@@ -19,6 +18,7 @@ from cuprum._api.options import BlockingOptions, Settings, callback
 from cuprum._api.recording import skipped
 from cuprum._api.results import Result
 from cuprum._api.routing import route
+from cuprum._api.scopes import innermost
 from cuprum._api.streams import count, flag
 from cuprum._core import batch as core
 from cuprum._core.state import Outcome

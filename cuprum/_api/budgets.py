@@ -5,15 +5,13 @@ import sys
 import threading
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from contextvars import ContextVar
 
 from cuprum._api.durations import Duration, nanoseconds
 from cuprum._api.engines import current_engine
+from cuprum._api.scopes import innermost
 from cuprum._core import budget as core
 from cuprum._core.timeouts import Limit, earliest
 from cuprum._engine.bells import in_trio
-
-innermost: "ContextVar[Budget | None]" = ContextVar("cuprum_budget", default=None)
 
 
 class Budget:

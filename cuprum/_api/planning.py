@@ -3,10 +3,9 @@
 import os
 from itertools import count
 from operator import attrgetter
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from cuprum._api import words
-from cuprum._api.budgets import Budget
 from cuprum._api.commands import Command
 from cuprum._api.environment import inherited, laid_over
 from cuprum._api.options import Settings
@@ -17,6 +16,9 @@ from cuprum._core.idle import watch_from
 from cuprum._core.state import Policy, State, initial
 from cuprum._core.timeouts import Clock, Limit
 from cuprum._engine.plan import MARK_VARIABLE, Plan, StagePlan, sources_of
+
+if TYPE_CHECKING:
+    from cuprum._api.budgets import Budget
 
 LIVE_KEEP = (64 << 10, 64 << 10)
 
@@ -40,7 +42,7 @@ def make_plan(
     routes: Routes,
     scope: Scope,
     secrets: frozenset[str],
-    budget: Budget | None,
+    budget: "Budget | None",
     *,
     live: bool,
     observed: bool,

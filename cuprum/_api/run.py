@@ -4,12 +4,12 @@ from collections.abc import AsyncIterable, Iterable
 from typing import Unpack
 
 from cuprum._api.attendant import Attendant
-from cuprum._api.budgets import innermost
 from cuprum._api.commands import Target, commands_of
 from cuprum._api.driving import drive, drive_async, not_if_cancelled
 from cuprum._api.options import BlockingOptions, Options, Settings
 from cuprum._api.results import Result
 from cuprum._api.routing import route
+from cuprum._api.scopes import innermost
 
 
 async def run(target: Target, /, **options: Unpack[Options]) -> Result:

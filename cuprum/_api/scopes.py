@@ -14,6 +14,7 @@ from cuprum._api.words import Env, Overlay, PathArg
 from cuprum._engine.plan import Allowed
 
 if TYPE_CHECKING:
+    from cuprum._api.budgets import Budget
     from cuprum._api.events import Event
 
 
@@ -26,6 +27,7 @@ class Scope(NamedTuple):
 
 _NO_SCOPE = Scope()
 current_scope = ContextVar("cuprum_scope", default=_NO_SCOPE)
+innermost: "ContextVar[Budget | None]" = ContextVar("cuprum_budget", default=None)
 
 
 @contextmanager

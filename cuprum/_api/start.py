@@ -9,13 +9,14 @@ from typing import Unpack
 
 from cuprum._api import couriers
 from cuprum._api.attendant import Attendant
-from cuprum._api.budgets import Budget, innermost
+from cuprum._api.budgets import Budget
 from cuprum._api.commands import Target, commands_of
 from cuprum._api.driving import Steps, not_if_cancelled
 from cuprum._api.options import BlockingOptions, Options, Settings
 from cuprum._api.process import Process
 from cuprum._api.routing import route
 from cuprum._api.run import refuse_async_input
+from cuprum._api.scopes import innermost
 from cuprum._api.session import Session
 from cuprum._core import events
 

@@ -7,6 +7,7 @@ from cuprum._api import budgets, words
 from cuprum._api.commands import Command
 from cuprum._api.durations import Duration, nanoseconds, patience
 from cuprum._api.engines import standing_in
+from cuprum._api.scopes import innermost
 from cuprum._api.secrets import reveal
 from cuprum._api.words import Arg
 from cuprum.testing._casting import Casting
@@ -72,7 +73,7 @@ def simulate() -> Iterator[World]:
     The real reducer and executor drive it; only the operating system and the clock are pretend.
     """
     world = World()
-    outer = budgets.innermost.get()
+    outer = innermost.get()
     left = None if outer is None else nanoseconds("budget", outer.remaining)
     with standing_in(world._engine), ExitStack() as stack:
         if outer is not None:  # What is left of it, on the virtual clock.

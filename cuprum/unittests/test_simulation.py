@@ -134,7 +134,7 @@ def test_generated_pipelines_need_no_casting(target):
 
 def test_importing_cuprum_loads_no_more_than_it_needs():
     heavy = "anyio psutil hypothesis pytest tqdm opentelemetry cuprum.testing logging asyncio"
-    heavy += " cuprum._engine.queues cuprum._api.delivery cuprum._api.feeding"
+    heavy += " cuprum._engine.queues cuprum._api.delivery cuprum._api.feeding cuprum._api.budgets"
     code = "import sys, cuprum; cuprum.run_sync(['true']); "
     code += f"print({set(heavy.split())} & set(sys.modules))"
     assert subprocess.check_output([sys.executable, "-c", code], text=True) == "set()\n"

@@ -1,6 +1,7 @@
 """What one run leaves ready for the next carries nothing of the first with it."""
 
 import fcntl
+import gc
 import os
 import threading
 from contextlib import ExitStack
@@ -103,6 +104,7 @@ def test_as_many_descriptors_are_held_after_any_run():
     def held_after(target, **options):
         cuprum.run_many_sync([target] * 8, check=False, stop_on_failure=False, **options)
         run_sync(["true"])
+        gc.collect()  # Of what earlier tests left open.
         return len(os.listdir("/dev/fd"))
 
     with cuprum.start(["sleep", 30]):  # Keeps the supervisor at work.

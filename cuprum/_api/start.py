@@ -65,11 +65,17 @@ class Starting:
         await not_if_cancelled()
         process = self._create(innermost.get(), detached=False, on_event_loop=True)
         attendant = process._session.attendant
-        await process._await(process._session.begin())
-        couriers.serve_on_event_loop(attendant)
-        self._feeder = attendant.feeder
-        if self._feeder is not None:
-            await self._feeder.start_task()
+        try:
+            await process._await(process._session.begin())
+            couriers.serve_on_event_loop(attendant)
+            self._feeder = attendant.feeder
+            if self._feeder is not None:
+                await self._feeder.start_task()
+        except GeneratorExit:
+            raise
+        except BaseException as error:
+            await process._await(self._back_out(error), shielded=True)
+            raise
         return process
 
     async def __aexit__(
@@ -105,11 +111,19 @@ class Starting:
     def _begin_blocking(self, budget: Budget | None, *, detached: bool) -> Process:
         refuse_async_input(self._settings)
         process = self._create(budget, detached=detached, on_event_loop=False)
+        try:
+            self._begin_with_couriers(process, detached)
+        except BaseException as error:
+            process._block(self._back_out(error))
+            raise
+        return process
+
+    def _begin_with_couriers(self, process: Process, detached: bool) -> None:
         attendant = process._session.attendant
         if not attendant.engine.threaded:
             process._block(process._session.begin())
             couriers.serve_in_simulation(attendant)
-            return process
+            return
         # An iterable may block, and the caller may be the very one that it is waiting for.
         feeder, attendant.feeder = attendant.feeder, None
         process._block(process._session.begin())
@@ -121,7 +135,11 @@ class Starting:
             )
         elif detached:
             couriers.conclude_when_done(attendant)
-        return process
+
+    def _back_out(self, error: BaseException) -> Steps[None]:
+        """The caller will never get this process, so nobody else would stop it."""
+        if self._process._session.attendant.result is None:
+            yield from self._leave(error)
 
     def _leave(self, error: BaseException | None) -> Steps[None]:
         session = self._process._session

@@ -26,6 +26,7 @@ from cuprum import (
     shell,
     start,
 )
+from cuprum._api import couriers
 from cuprum.testing import Script
 from cuprum.unittests.support import alive, eventually, eventually_async, in_time, on_loop, python
 
@@ -389,3 +390,25 @@ def test_a_finished_process_is_not_kept_until_the_interpreter_exits():
     forgotten = weakref.ref(process)
     del process
     eventually(lambda: gc.collect() >= 0 and forgotten() is None)
+
+
+@pytest.mark.parametrize("error", [KeyboardInterrupt, RuntimeError])
+@pytest.mark.parametrize("entry", ["with", "detach", "async with"])
+def test_a_process_that_its_caller_never_gets_is_stopped(entry, error, seen, monkeypatch):
+    def fail(*args):
+        raise error
+
+    async def enter():
+        with pytest.raises(error):
+            await start(["sleep", 30]).__aenter__()
+
+    monkeypatch.setattr(couriers, "start_thread", fail)
+    monkeypatch.setattr(couriers, "serve_on_event_loop", fail)
+    if entry == "async with":
+        asyncio.run(enter())
+    else:
+        with pytest.raises(error):
+            start(["sleep", 30]).__enter__() if entry == "with" else cuprum.detach(["sleep", 30])
+    result = seen[-1].result
+    assert result.outcome is (Outcome.STOPPED if error is RuntimeError else Outcome.CANCELLED)
+    assert not alive(result.stages[0].pid)

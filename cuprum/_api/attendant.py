@@ -239,10 +239,12 @@ class Attendant:
             self._budget._followers().discard(self.executor.request)
         self.feeder = None  # It refers back to us, and so would keep the result alive.
         judged = verdict(job.state, self._spoiled, self._interruptions > 0)
+        result = record(job, self.settings, judged, self._started_at)
+        last_event = self._reporter.last_event(result)  # Up to here, a Ctrl-C only means a retry.
         # Other threads see the result only after the observers; a callback of theirs, at once.
-        self._reporting = result = record(job, self.settings, judged, self._started_at)
+        self._reporting = result
         try:
-            self._reporter.finished(result)
+            self._reporter.finished(result, last_event)
         finally:
             self.result = result
             if job.plan.live:  # Only then can anyone else be waiting for it.

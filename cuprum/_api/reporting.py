@@ -57,18 +57,24 @@ class Reporter:
         else:
             self._publish(events.Exited(plan.run_id, at / 1e9, stage, pid, value))
 
-    def finished(self, result: Result) -> None:
-        job = self._job
-        if _log_wanted(_WARNING):
-            for warning in self._warnings(result):
-                self._log(_WARNING, warning)
-        if job.plan.observed:
-            ending = f"{result.outcome.name}, code {result.returncode}, {result.duration:.3f}s"
-            self._log(_DEBUG, f"finished: {ending}")
-        if self._observers:
-            from cuprum._api.events import Finished
+    def last_event(self, result: Result) -> "Event | None":
+        if not self._observers:
+            return None
+        from cuprum._api.events import Finished
 
-            self._publish(Finished(job.plan.run_id, job.finished_at / 1e9, result))
+        return Finished(self._job.plan.run_id, self._job.finished_at / 1e9, result)
+
+    def finished(self, result: Result, last_event: "Event | None") -> None:
+        try:
+            if _log_wanted(_WARNING):
+                for warning in self._warnings(result):
+                    self._log(_WARNING, warning)
+            if self._job.plan.observed:
+                ending = f"{result.outcome.name}, code {result.returncode}, {result.duration:.3f}s"
+                self._log(_DEBUG, f"finished: {ending}")
+        finally:
+            if last_event is not None:
+                self._publish(last_event)
 
     def _warnings(self, result: Result) -> list[str]:
         state, warnings = self._job.state, []
@@ -88,12 +94,15 @@ class Reporter:
             warnings.append(f"met an error in its supervision: {escape(repr(self._job.fault))}")
         return warnings
 
-    def _publish(self, event: "Event") -> None:
-        for observer in self._observers:
+    def _publish(self, event: "Event", first: int = 0) -> None:
+        for number, observer in enumerate(self._observers[first:], first):
             try:
                 observer(event)
             except Exception as error:
                 self._log(_ERROR, f"has an observer that failed on {type(event).__name__}", error)
+            except BaseException:  # Ctrl-C in one observer must not cost the others their event.
+                self._publish(event, number + 1)
+                raise
 
     def _log(self, level: int, what: str, error: Exception | None = None) -> None:
         if logger := _log_wanted(level):

@@ -14,6 +14,7 @@ from opentelemetry.trace import SpanKind, StatusCode
 import cuprum
 from cuprum import CommandFailed, Keep, ProgramNotAllowed, Secret, cmd, run_sync, scope, shell
 from cuprum._api.secrets import mask
+from cuprum.events import Finished
 from cuprum.otel import SpanObserver
 from cuprum.testing import Script
 from cuprum.unittests.support import SOON, run_host
@@ -175,3 +176,28 @@ def test_no_span_calls_a_timeout_or_a_missing_program_fine(spans):
     attempt(run_sync, shell("trap 'exit 0' TERM; sleep 30 & wait"), timeout=SOON)
     attempt(run_sync, ["no-such-program"])
     assert [span.attributes["error.type"] for span in spans()] == ["timed_out", "spawn_failed"]
+
+
+@pytest.mark.parametrize("place", ["the log", "an observer", "making the event"])
+def test_ctrl_c_as_a_run_is_reported_does_not_lose_its_last_event(place, caplog, monkeypatch):
+    seen, pending, make = [], [place], Finished.__init__
+
+    def interrupt(here, now=True):
+        if now and here in pending:
+            pending.clear()
+            raise KeyboardInterrupt
+        return True
+
+    def make_event(*args):
+        interrupt("making the event")
+        make(*args)
+
+    caplog.set_level(logging.DEBUG, "cuprum")
+    monkeypatch.setattr(Finished, "__init__", make_event)
+    monkeypatch.setattr(
+        caplog.handler, "filters", [lambda r: interrupt("the log", "finished" in r.getMessage())]
+    )
+    with scope(observe=lambda event: interrupt("an observer", isinstance(event, Finished))):
+        with scope(observe=seen.append), pytest.raises(KeyboardInterrupt):
+            cuprum.run_sync(["true"])
+    assert [type(event) for event in seen].count(Finished) == 1

@@ -22,6 +22,7 @@ from cuprum._api.routing import Routes
 from cuprum._api.scopes import current_scope
 from cuprum._core import events
 from cuprum._core.state import Outcome
+from cuprum._core.timeouts import soonest
 from cuprum._core.verdict import verdict
 from cuprum._engine.executor import Executor
 
@@ -125,7 +126,7 @@ class Attendant:
                 return True
             if over or (deadline is not None and self.engine.now() >= deadline):
                 return False
-            yield min((t for t in (again, deadline) if t is not None), default=None)
+            yield soonest(again, deadline)
 
     def error(self) -> BaseException | None:
         """What the finished run should raise."""

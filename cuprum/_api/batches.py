@@ -22,6 +22,7 @@ from cuprum._api.scopes import innermost
 from cuprum._api.streams import count, flag
 from cuprum._core import batch as core
 from cuprum._core.state import Outcome
+from cuprum._core.timeouts import soonest
 from cuprum._engine.system import Callback
 
 _STARTS_AT_A_TIME = 64
@@ -197,7 +198,7 @@ class _Runner:
             listener()
 
     def _collect(self) -> int | None:
-        soonest = None
+        come_back = None
         for index in dict.fromkeys(self._due.popleft() for _ in range(len(self._due))):
             if (attendant := self._running.get(index)) is None:
                 continue
@@ -206,8 +207,8 @@ class _Runner:
                 self._finished(index, self._running.pop(index), attendant.result)
             elif again is not None:
                 self._due.append(index)
-                soonest = min(again, again if soonest is None else soonest)
-        return soonest
+                come_back = soonest(again, come_back)
+        return come_back
 
     def _finished(self, index: int, attendant: Attendant, result: Result) -> None:
         self._results[index] = result

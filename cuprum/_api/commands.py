@@ -69,7 +69,6 @@ class Pipeline(Frozen):
 
 
 Target: TypeAlias = Command | Pipeline | Sequence[Arg]
-_USUAL = {"_cwd": None, "_env": (), "_ok_codes": (0,), "_shell": False}
 
 
 def cmd(
@@ -126,10 +125,11 @@ def commands_of(target: object) -> tuple[Command, ...]:
     if not argv:
         raise ValueError("the list of arguments is empty")
     if words.are_plain(argv) and argv[0]:
-        return (frozen(Command, {**_USUAL, "_argv": tuple(argv), "_secrets": NO_SECRETS}),)
+        command = _command(tuple(argv))
+        command.__dict__["_secrets"] = NO_SECRETS
+        return (command,)
     program, *args = argv
-    checked = (program_name("the program", program), *_words(args, 1))
-    return (frozen(Command, {**_USUAL, "_argv": checked}),)
+    return (_command((program_name("the program", program), *_words(args, 1))),)
 
 
 def _as_list(target: object) -> list[object]:
@@ -162,7 +162,11 @@ def _configured(
 
 
 def _command(
-    argv: tuple[Word, ...], cwd: str | None, env: Overlay, ok_codes: tuple[int, ...], is_shell: bool
+    argv: tuple[Word, ...],
+    cwd: str | None = None,
+    env: Overlay = (),
+    ok_codes: tuple[int, ...] = (0,),
+    is_shell: bool = False,
 ) -> Command:
     return frozen(
         Command,

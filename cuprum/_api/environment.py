@@ -36,7 +36,9 @@ class _Inherited:
 inherited = _Inherited()
 
 
-def laid_over(base: Mapping[str, str], overlay: Overlay) -> dict[str, str]:
+def laid_over(base: Mapping[str, str], overlay: Overlay) -> Mapping[str, str]:
+    if not overlay:
+        return base
     environment = dict(base)
     for name, value in overlay:
         if value is None:

@@ -49,14 +49,12 @@ def make_plan(
 ) -> Plan:
     run_id = f"{_TOKEN}-{os.getpid()}-{next(_serial)}"  # The pid, as a fork copies the rest.
     parent = inherited()
-    marks = f"{parent[MARK_VARIABLE]} {run_id}".lstrip() if MARK_VARIABLE in parent else run_id
-    base = parent if settings.inherit_env else {}
-    if scope.env or settings.env:
-        base = laid_over(base, scope.env + settings.env)
+    marks = f"{parent.get(MARK_VARIABLE, '')} {run_id}".lstrip()
+    base = laid_over(parent if settings.inherit_env else {}, scope.env + settings.env)
     usual_cwd = scope.cwd if settings.cwd is None else settings.cwd
     stages = []
     for command in commands:
-        env = laid_over(base, command._env) if command._env else base
+        env = laid_over(base, command._env)
         cwd = usual_cwd if command._cwd is None else command._cwd
         cwd = None if cwd is None else words.absolute(cwd)
         argv: Any = command._argv

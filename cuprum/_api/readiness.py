@@ -7,6 +7,7 @@ from cuprum._api.backlogs import any_overflowed, next_lines
 from cuprum._api.driving import Steps
 from cuprum._api.session import Session
 from cuprum._core.state import RunPhase
+from cuprum._core.timeouts import soonest
 
 _PROMPT_PAUSE = 100_000_000
 _SHORTEST_PROBE_GAP = 2_000_000
@@ -51,7 +52,7 @@ class Readiness:
                     texts = [text for tap in taps for text in tap.unfinished()]
                     prompt = next(filter(None, map(pattern.search, texts)), None)
                     pause = self._session.deadline(_PROMPT_PAUSE) if prompt else None
-                    until = min((t for t in (pause, deadline) if t is not None), default=None)
+                    until = soonest(pause, deadline)
                     more = yield from self._attendant.until(
                         lambda: any(t.queue for t in taps), until
                     )

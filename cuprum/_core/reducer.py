@@ -39,7 +39,7 @@ from cuprum._core.state import (
     TreePhase,
 )
 from cuprum._core.targets import termination_targets
-from cuprum._core.timeouts import Clock, Limit, earliest, resolve_timeout_payload
+from cuprum._core.timeouts import Clock, Limit, earliest, resolve_timeout_payload, soonest
 
 if not TYPE_CHECKING:
     Action, PipePhase, Reach = map(members_of, (Action, PipePhase, Reach))
@@ -69,11 +69,11 @@ def next_tick(state: State) -> int | None:
     """When the run next needs a Tick."""
     if state.phase is RunPhase.RUNNING:
         deadline = _deadline(state)
-        return deadline if state.idle is None else _soonest(deadline, state.idle.check_at)
+        return deadline if state.idle is None else soonest(deadline, state.idle.check_at)
     if state.phase in (RunPhase.NEW, RunPhase.FINISHED):
         return None
     search_at = state.tree.search_at if _can_search(state) else None
-    return _soonest(_phase_ends(state), search_at)
+    return soonest(_phase_ends(state), search_at)
 
 
 # Starting
@@ -343,7 +343,7 @@ def _deadline(state: State) -> int | None:
 
 def _phase_ends(state: State) -> int | None:
     if state.phase is RunPhase.DRAINING:
-        return _soonest(state.phase_ends, _deadline(state))
+        return soonest(state.phase_ends, _deadline(state))
     return state.phase_ends
 
 
@@ -517,12 +517,6 @@ def _due(when: int | None, now: int) -> bool:
 
 def _after(now: int, duration: int | None) -> int | None:
     return None if duration is None else now + duration
-
-
-def _soonest(first: int | None, second: int | None) -> int | None:
-    if first is None:
-        return second
-    return first if second is None else min(first, second)
 
 
 _HANDLERS: dict[type, Callable[[State, Any, _Out], State]] = {

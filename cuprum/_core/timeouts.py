@@ -30,6 +30,13 @@ def earliest(first: Limit | None, second: Limit | None) -> Limit | None:
     return first
 
 
+def soonest(first: int | None, second: int | None) -> int | None:
+    """Of two times. None is never."""
+    if first is None:
+        return second
+    return first if second is None else min(first, second)
+
+
 def resolve_timeout_payload(
     captured: TimeoutPayload | None,
     configured: Limit | None,

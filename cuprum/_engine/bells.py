@@ -3,7 +3,7 @@
 import sys
 import threading
 from collections.abc import Callable
-from contextlib import suppress
+from functools import partial
 from typing import TYPE_CHECKING, TypeAlias
 
 if TYPE_CHECKING:
@@ -43,10 +43,7 @@ class AsyncBell:
     def ring(self) -> None:
         if not self.rung:
             self.rung = True
-            try:
-                self._schedule(self._answer)
-            except RuntimeError:
-                return  # The loop has closed, so nobody is waiting.
+            _call_soon(self._schedule, self._answer)
 
     def _answer(self) -> None:
         wake, self._wake = self._wake, None
@@ -75,12 +72,14 @@ class AsyncBell:
 def event_loop_caller() -> Callable[[_Call], None]:
     """A way to schedule a call on the present event loop from any thread."""
     _, schedule = _present_event_loop()
+    return partial(_call_soon, schedule)
 
-    def call_soon(callback: _Call) -> None:
-        with suppress(RuntimeError):  # The loop has closed, so nobody is waiting.
-            schedule(callback)
 
-    return call_soon
+def _call_soon(schedule: Callable[[_Call], object], callback: _Call) -> None:
+    try:
+        schedule(callback)
+    except RuntimeError:
+        return  # The loop has closed, so nobody is waiting.
 
 
 def _present_event_loop() -> "tuple[AbstractEventLoop | None, Callable[[_Call], object]]":

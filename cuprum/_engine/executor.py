@@ -202,7 +202,7 @@ class Executor:
             return
         if exit is not None:
             del self._unreaped[index]
-            if self.job.plan.observed:
+            if self.job.plan.observed:  # Asked here too, since the caller is waiting on this path.
                 self._notify(Happening.EXITED, index, child.pid, exit.returncode)
             self._emit(events.Exited(self._now(), index, *exit))
 

@@ -187,3 +187,9 @@ def test_a_failure_is_a_called_process_error_with_the_end_of_stderr():
 def test_a_message_names_the_signal_and_quotes_merged_output():
     with pytest.raises(CommandFailed, match=r"was ended by SIGKILL\n  output \| last$"):
         run_sync(shell("echo last; kill -9 $$"), stderr=STDOUT)
+
+
+def test_results_can_be_built_from_their_fields():
+    result = run_sync(["echo", "a"])
+    (stage,) = result.stages
+    assert type(result)(**vars(result)) == result and type(stage)(**vars(stage)) == stage

@@ -59,8 +59,7 @@ class PosixSystem:
         self._descriptors.close_all()
 
     def vet(self, stage: StagePlan, program: str, thoroughly: bool) -> None:
-        if stage.cwd is not None:
-            check_cwd(stage.cwd)
+        check_cwd(stage.cwd)
         if thoroughly:
             programs.foresee(stage, program)
 

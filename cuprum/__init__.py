@@ -2,8 +2,12 @@
 
 from typing import TYPE_CHECKING
 
-from cuprum._api.commands import Command, Pipeline, cmd, shell
-from cuprum._api.errors import (
+from cuprum._command.command import Command, Pipeline, cmd, shell
+from cuprum._command.secrets import Secret
+from cuprum._core.state import Outcome
+from cuprum._options.scope import scope
+from cuprum._options.streams import CAPTURE, DEVNULL, INHERIT, PIPE, STDOUT, File, Keep
+from cuprum._results.errors import (
     BatchFailed,
     CommandFailed,
     CuprumError,
@@ -15,30 +19,26 @@ from cuprum._api.errors import (
     SpawnError,
     TimeoutExpired,
 )
-from cuprum._api.results import Result, StageResult
-from cuprum._api.run import run, run_sync
-from cuprum._api.scopes import scope
-from cuprum._api.secrets import Secret
-from cuprum._api.streams import CAPTURE, DEVNULL, INHERIT, PIPE, STDOUT, File, Keep
-from cuprum._core.state import Outcome
+from cuprum._results.result import Result, StageResult
+from cuprum._run.run import run, run_sync
 
 if TYPE_CHECKING:
-    from cuprum._api.batches import Batch, run_many, run_many_sync
-    from cuprum._api.budgets import Budget, budget, remaining
-    from cuprum._api.process import Process
-    from cuprum._api.start import detach, start
+    from cuprum._batch import Batch, run_many, run_many_sync
+    from cuprum._live.process import Process
+    from cuprum._live.start import detach, start
+    from cuprum._options.budget import Budget, budget, remaining
 else:
     # Most scripts never use these, so they do not pay for importing them.
     _LAZY = {
-        "Batch": "batches",
-        "run_many": "batches",
-        "run_many_sync": "batches",
-        "Budget": "budgets",
-        "budget": "budgets",
-        "remaining": "budgets",
-        "Process": "process",
-        "detach": "start",
-        "start": "start",
+        "Batch": "_batch",
+        "run_many": "_batch",
+        "run_many_sync": "_batch",
+        "Budget": "_options.budget",
+        "budget": "_options.budget",
+        "remaining": "_options.budget",
+        "Process": "_live.process",
+        "detach": "_live.start",
+        "start": "_live.start",
     }
 
     def __getattr__(name):
@@ -46,7 +46,7 @@ else:
 
         if name not in _LAZY:
             raise AttributeError(f"module 'cuprum' has no attribute {name!r}")
-        globals()[name] = getattr(import_module(f"cuprum._api.{_LAZY[name]}"), name)
+        globals()[name] = getattr(import_module(f"cuprum.{_LAZY[name]}"), name)
         return globals()[name]
 
     def __dir__():

@@ -10,14 +10,14 @@ from collections.abc import Sequence
 from contextlib import ExitStack, suppress
 from typing import Any, NoReturn
 
-from cuprum._api import errors
-from cuprum._api.driving import Interrupted
-from cuprum._api.events import Event, Finished
-from cuprum._api.quoting import escape
-from cuprum._api.results import Result
-from cuprum._api.run import run_sync
-from cuprum._api.scopes import scope
-from cuprum._api.streams import INHERIT
+from cuprum._command.display import escape
+from cuprum._options.scope import scope
+from cuprum._options.streams import INHERIT
+from cuprum._results import errors
+from cuprum._results.events import Event, Finished
+from cuprum._results.result import Result
+from cuprum._run.run import run_sync
+from cuprum._run.waiting import Interrupted
 
 TIMED_OUT, OUR_ERROR, NOT_EXECUTABLE, NOT_FOUND = 124, 125, 126, 127
 _UNITS = {"": 1, "s": 1, "m": 60, "h": 3600}

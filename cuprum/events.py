@@ -1,5 +1,5 @@
 """The events that ``scope(observe=...)`` gets. They are frozen, and ``time`` is monotonic."""
 
-from cuprum._api.events import Event, Exited, Finished, Signalled, Started
+from cuprum._results.events import Event, Exited, Finished, Signalled, Started
 
 __all__ = ["Event", "Exited", "Finished", "Signalled", "Started"]

@@ -3,10 +3,10 @@
 import os
 import time
 
-from cuprum._api.engines import current_engine
-from cuprum._api.events import Event, Exited, Finished, Signalled, Started
-from cuprum._api.results import Result
 from cuprum._core.state import Outcome
+from cuprum._results.events import Event, Exited, Finished, Signalled, Started
+from cuprum._results.result import Result
+from cuprum._system.engines import current_engine
 
 try:
     from opentelemetry import trace

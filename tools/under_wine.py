@@ -30,7 +30,7 @@ if not packages.exists():
     windows = ["--python-platform", "windows", "--python-version", "3.12"]
     call("uv", "pip", "install", "-q", *windows, "--target", packages, *needed)
 
-tests = [f"cuprum/unittests/{name}.py" for name in ("test_conformance", "on_windows")]
+tests = [f"cuprum/unittests/system/{name}.py" for name in ("test_conformance", "on_windows")]
 argv = ["wine", python / "python.exe", "-m", "pytest", "-p", "no:cacheprovider", *tests]
 # Through pipes, since Python under Wine cannot use every kind of Unix stream.
 pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "stderr": subprocess.STDOUT}

@@ -3,9 +3,9 @@
 from collections.abc import Awaitable
 from typing import Protocol
 
-from cuprum._engine.bells import AsyncBell, Bell
 from cuprum._engine.loop import Loop
 from cuprum._engine.system import Callback
+from cuprum._engine.wakeup import AsyncBell, Bell
 
 
 class Engine(Protocol):

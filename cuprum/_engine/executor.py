@@ -11,13 +11,13 @@ from cuprum._core.idle import Work
 from cuprum._core.reducer import next_tick, step
 from cuprum._core.state import Outcome, Reach, State
 from cuprum._engine.force import end_by_force
-from cuprum._engine.job import Happening, Job, Notice
+from cuprum._engine.input import Inlets
 from cuprum._engine.launch import Launch, NoSpawn, Spawn
 from cuprum._engine.loop import Loop
+from cuprum._engine.output import Readers
 from cuprum._engine.plan import Plan
-from cuprum._engine.reading import Readers
+from cuprum._engine.shared import Happening, Job, Notice
 from cuprum._engine.system import Callback, Census, Child, Member, ProcessTree, Query
-from cuprum._engine.writing import Inlets
 
 if TYPE_CHECKING:
     from cuprum._engine.relay import Relay
@@ -50,7 +50,7 @@ class Executor:
 
             self._relay = relay.Relay(loop, self.job, _weakly(self, Executor._review))
         if plan.fed:
-            from cuprum._engine.queues import Feed
+            from cuprum._engine.buffer import Feed
 
             self.job.feed = Feed(_weakly(self, Executor._feed))
 

@@ -8,9 +8,9 @@ from collections.abc import Sequence
 from contextlib import suppress
 
 from cuprum._core.state import Reach
-from cuprum._engine.reading import Readers
+from cuprum._engine.input import Inlets
+from cuprum._engine.output import Readers
 from cuprum._engine.system import Child, ProcessTree, Query, System
-from cuprum._engine.writing import Inlets
 
 _PATIENCE = 0.5
 

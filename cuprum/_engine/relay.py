@@ -3,12 +3,12 @@
 from functools import partial
 from itertools import count
 
-from cuprum._core.flow import BACKLOG, HOLD, Flow, decide_flow
+from cuprum._core.backpressure import BACKLOG, HOLD, Flow, decide_flow
 from cuprum._core.state import RunPhase
-from cuprum._engine.job import Job
+from cuprum._engine.buffer import Chunk, ChunkQueue
 from cuprum._engine.loop import Loop
 from cuprum._engine.plan import is_ours
-from cuprum._engine.queues import Chunk, ChunkQueue
+from cuprum._engine.shared import Job
 from cuprum._engine.system import Callback, Data
 
 

@@ -5,10 +5,10 @@ import time
 from collections.abc import Awaitable
 from contextlib import suppress
 
-from cuprum._engine.bells import AsyncBell, Bell
-from cuprum._engine.lanes import Lane, join
 from cuprum._engine.loop import Loop
 from cuprum._engine.system import Callback, System
+from cuprum._engine.wakeup import AsyncBell, Bell
+from cuprum._engine.workers import Lane, join
 
 LINGER = 200_000_000
 BACKED_UP = 4

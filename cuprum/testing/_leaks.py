@@ -10,8 +10,8 @@ from contextlib import contextmanager, suppress
 
 import psutil
 
-from cuprum._api.engines import rest
 from cuprum._engine.plan import MARK_VARIABLE
+from cuprum._system.engines import rest
 
 _PATIENCE = 5.0
 

@@ -5,10 +5,10 @@ import sys
 from collections.abc import Sequence
 from typing import TypeAlias
 
-from cuprum._api.commands import Command, cmd
-from cuprum._api.durations import Duration, patience
-from cuprum._api.frozen import Frozen
-from cuprum._api.streams import count
+from cuprum._command.command import Command, cmd
+from cuprum._command.frozen import Frozen
+from cuprum._options.durations import Duration, patience
+from cuprum._options.streams import count
 
 Step: TypeAlias = tuple[str, bytes | int | None]
 

@@ -3,10 +3,10 @@
 import threading
 
 from cuprum._core import events
-from cuprum._engine.bells import AsyncBell, Bell
 from cuprum._engine.executor import Executor
 from cuprum._engine.loop import Loop
 from cuprum._engine.system import Callback
+from cuprum._engine.wakeup import AsyncBell, Bell
 from cuprum.testing._system import SimulatedSystem
 
 # How many turns of the event loop other tasks get, to reach a wait of their own, before time jumps.

@@ -3,14 +3,15 @@
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 
-from cuprum._api import budgets, words
-from cuprum._api.commands import Command
-from cuprum._api.durations import Duration, nanoseconds, patience
-from cuprum._api.engines import standing_in
-from cuprum._api.scopes import innermost
-from cuprum._api.secrets import reveal
-from cuprum._api.words import Arg
-from cuprum.testing._casting import Casting
+from cuprum._command import arguments
+from cuprum._command.arguments import Arg
+from cuprum._command.command import Command
+from cuprum._command.secrets import reveal
+from cuprum._options import budget
+from cuprum._options.durations import Duration, nanoseconds, patience
+from cuprum._options.scope import innermost
+from cuprum._system.engines import standing_in
+from cuprum.testing._matching import Casting
 from cuprum.testing._script import Script
 from cuprum.testing._simulated import Call
 from cuprum.testing._system import SimulatedSystem
@@ -57,12 +58,12 @@ class World:
         self._engine.pass_time(length)
 
     def _add(self, prefix: Sequence[object], scripts: Sequence[Script]) -> None:
-        checked: list[words.Word] = []
+        checked: list[arguments.Word] = []
         for index, each in enumerate(prefix):
             if isinstance(each, Command):
                 checked += each._argv
             else:
-                checked.append(words.word(f"argument {index}", each))
+                checked.append(arguments.word(f"argument {index}", each))
         self._casting.add(tuple(map(reveal, checked)), tuple(map(str, checked)), scripts)
 
 
@@ -77,6 +78,6 @@ def simulate() -> Iterator[World]:
     left = None if outer is None else nanoseconds("budget", outer.remaining)
     with standing_in(world._engine), ExitStack() as stack:
         if outer is not None:  # What is left of it, on the virtual clock.
-            stack.enter_context(budgets.entered(budgets.Budget(left, None)))
+            stack.enter_context(budget.entered(budget.Budget(left, None)))
         stack.callback(world._engine.shut_down)
         yield world

@@ -4,7 +4,7 @@ from functools import reduce
 from operator import or_
 from typing import Any
 
-from cuprum._api.commands import Command, Pipeline
+from cuprum._command.command import Command, Pipeline
 from cuprum.testing._script import Script
 
 try:

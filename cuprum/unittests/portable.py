@@ -11,8 +11,9 @@ def switch_off(patch):
 
     import psutil
 
-    from cuprum._api import engines, routing
-    from cuprum._system.posix import ancestry, poller, spawning
+    from cuprum._options import routing
+    from cuprum._system import engines
+    from cuprum._system.posix import ancestry, poller, spawn
 
     class WithoutEpoll:  # The event loops under test still need the real one.
         poll = select.poll
@@ -28,7 +29,7 @@ def switch_off(patch):
     ):
         patch.delattr(module, name, raising=False)
     patch.setattr(ancestry, "HAS_CHILD_LISTS", False)
-    patch.setattr(spawning, "quick_spawner", lambda: None)
+    patch.setattr(spawn, "quick_spawner", lambda: None)
     patch.setattr(routing, "_COUNTS_WRITES", False)
 
     def killpg(group, number, real=os.killpg):

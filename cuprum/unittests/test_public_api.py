@@ -7,7 +7,7 @@ import textwrap
 from importlib import import_module
 from pathlib import Path
 
-from cuprum._api import options
+from cuprum._options import options
 from cuprum.unittests.support import ROOT
 
 MODULES = ["cuprum", "cuprum.events", "cuprum.otel", "cuprum.testing", "cuprum.testing.strategies"]

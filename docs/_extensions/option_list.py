@@ -8,7 +8,7 @@ from sphinx.util.docutils import SphinxDirective
 
 class OptionList(SphinxDirective):
     def run(self):
-        contracts = ModuleAnalyzer.for_module("cuprum._api.options").find_attr_docs()
+        contracts = ModuleAnalyzer.for_module("cuprum._options.options").find_attr_docs()
         lines = []
         for (_, option), contract in contracts.items():
             lines += [f"``{option}``", *(f"   {line}" for line in contract)]

@@ -7,7 +7,7 @@ from docutils import nodes
 from sphinx.ext.graphviz import graphviz
 from sphinx.util.docutils import SphinxDirective
 
-from cuprum.unittests.explorer import explore
+from cuprum.unittests.core.explorer import explore
 
 
 @cache

@@ -67,7 +67,7 @@ class PosixSystem:
         return PosixTree(plan, self._shared)
 
     def search(self, queries: Sequence[Query]) -> list[Census]:
-        from cuprum._system.posix.census import take_census
+        from cuprum._system.posix.search import take_census
 
         return take_census(queries)
 

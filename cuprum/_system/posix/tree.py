@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, NamedTuple
 
 from cuprum._engine.plan import Plan, StagePlan
 from cuprum._engine.system import CannotStart, Obstacle, Stdio
-from cuprum._system.posix import ancestry, spawning
+from cuprum._system.posix import ancestry, spawn
 from cuprum._system.posix.child import PosixChild
 from cuprum._system.posix.descriptors import Descriptors
 from cuprum._system.posix.exits import ExitWatch
@@ -72,7 +72,7 @@ class PosixTree:
 
     def _start(self, stage: StagePlan, program: str, stdio: Stdio) -> int:
         try:
-            return spawning.start(stage, program, stdio, not self.on_terminal)
+            return spawn.start(stage, program, stdio, not self.on_terminal)
         except OSError as error:
             if error.errno not in (errno.ENOENT, errno.ENOEXEC, errno.EACCES, errno.E2BIG):
                 raise

@@ -4,9 +4,9 @@ import os
 import time
 from collections.abc import Sequence
 
-from cuprum._engine.bells import Bell
 from cuprum._engine.plan import Plan, StagePlan
 from cuprum._engine.system import Callback, Census, Data, Query
+from cuprum._engine.wakeup import Bell
 from cuprum._system.directories import check_cwd
 from cuprum._system.ports import is_listening
 from cuprum._system.windows import pipes, programs

@@ -1,1 +1,0 @@
-"""The caller's side: checks arguments, submits runs, waits, delivers output and raises."""

@@ -1,0 +1,264 @@
+"""Many runs, a few at a time."""
+
+import os
+import threading
+from collections import deque
+from collections.abc import Callable, Iterable, Mapping
+from functools import partial
+from typing import Any, Unpack
+
+from cuprum._command.command import Command, Pipeline, Target, commands_of
+from cuprum._command.frozen import Frozen
+from cuprum._core import batch as core
+from cuprum._core.state import Outcome
+from cuprum._core.timeouts import soonest
+from cuprum._engine.system import Callback
+from cuprum._options.durations import Duration, nanoseconds
+from cuprum._options.options import BlockingOptions, Settings, callback
+from cuprum._options.routing import route
+from cuprum._options.scope import innermost
+from cuprum._options.streams import count, flag
+from cuprum._results.errors import BatchFailed, CuprumError
+from cuprum._results.result import Result
+from cuprum._run.finish import skipped
+from cuprum._run.handle import Attendant
+from cuprum._run.waiting import Steps, drive, drive_async, guarded, not_if_cancelled
+from cuprum._system.engines import current_engine
+
+_STARTS_AT_A_TIME = 64
+
+
+class Batch(Frozen):
+    """What :func:`run_many` returns."""
+
+    results: tuple[Result, ...]
+    """One per target, in input order; ``SKIPPED`` for one that never started."""
+    reason: core.Reason
+    """``"completed"``, or why it stopped early: ``"failure"`` if any was found, or ``"budget"``."""
+
+    def __init__(self, results: tuple[Result, ...], reason: core.Reason) -> None:
+        vars(self).update(results=results, reason=reason)
+
+    @property
+    def ok(self) -> bool:
+        """Whether every target ran and succeeded."""
+        return all(result.ok for result in self.results)
+
+    @property
+    def failures(self) -> list[int]:
+        """The input indices of the runs that were tried and did not succeed."""
+        fine = (Outcome.SUCCEEDED, Outcome.SKIPPED)
+        return [index for index, result in enumerate(self.results) if result.outcome not in fine]
+
+    def __repr__(self) -> str:
+        return f"<Batch {self.reason}: {len(self.results)} runs, {len(self.failures)} failed>"
+
+
+async def run_many(
+    targets: Iterable[Target],
+    *,
+    limit: int | None = None,
+    stop_on_failure: bool = True,
+    stop_after: Duration = None,
+    on_result: Callable[[int, Result], object] | None = None,
+    progress: bool = False,
+    **options: Unpack[BlockingOptions],
+) -> Batch:
+    """Run the targets, taken lazily, ``limit`` at a time (by default, one per usable CPU).
+
+    After a failure (unless ``stop_on_failure=False``) or once ``stop_after`` has passed, no more
+    are started, and those running finish. ``on_result(index, result)`` is called as each does.
+    ``progress=True`` draws a tqdm bar. The options apply to each run, and with ``check=True`` a
+    batch that is not ``ok`` raises :class:`BatchFailed`.
+    """
+    await not_if_cancelled()
+    runner = _Runner(
+        targets, limit, stop_on_failure, stop_after, on_result, progress, options, True
+    )
+    return await drive_async(runner.engine, runner.listeners, runner.steps())
+
+
+def run_many_sync(
+    targets: Iterable[Target],
+    *,
+    limit: int | None = None,
+    stop_on_failure: bool = True,
+    stop_after: Duration = None,
+    on_result: Callable[[int, Result], object] | None = None,
+    progress: bool = False,
+    **options: Unpack[BlockingOptions],
+) -> Batch:
+    """:func:`run_many`, blocking."""
+    runner = _Runner(
+        targets, limit, stop_on_failure, stop_after, on_result, progress, options, False
+    )
+    return drive(runner.engine, runner.listeners, runner.steps())
+
+
+class _Runner:
+    def __init__(
+        self,
+        targets: Iterable[Target],
+        limit: int | None,
+        stop_on_failure: bool,
+        stop_after: Duration,
+        on_result: Callable[[int, Result], object] | None,
+        progress: bool,
+        options: Mapping[str, object],
+        on_event_loop: bool,
+    ) -> None:
+        self.engine = current_engine()
+        self.listeners: list[Callback] = []
+        self._limit = _usable_cpus() if limit is None else count("limit", limit, 1)
+        self._settings = Settings("run_many", options)
+        self._routes = route(self._settings, live=False)
+        self._refuse_what_cannot_be_shared()
+        if on_result is not None:
+            callback("on_result", on_result)
+        self._on_result = on_result
+        self._on_event_loop = on_event_loop
+        self._budget = innermost.get()
+        span = nanoseconds("stop_after", stop_after)
+        stop_at = None if span is None else self.engine.now() + span
+        self._tally = core.Tally(flag("stop_on_failure", stop_on_failure), stop_at)
+        if isinstance(targets, str | Command | Pipeline) or not isinstance(targets, Iterable):
+            raise TypeError(
+                f"targets must be an iterable of commands, not {type(targets).__name__}"
+            )
+        if isinstance(targets, list | tuple):
+            for target in targets:
+                commands_of(target)
+        self._targets = iter(targets)
+        self._results: list[Result | None] = []
+        self._running: dict[int, Attendant] = {}
+        self._due: deque[int] = deque()
+        self._first_error: str | None = None
+        self._bar = _progress_bar(targets) if flag("progress", progress) else None
+
+    def _refuse_what_cannot_be_shared(self) -> None:
+        if not isinstance(self._settings.input, bytes | None):
+            raise TypeError(
+                "input for a batch must be str or bytes: an iterator can feed one run only"
+            )
+        for name, output in (("stdout", self._routes.stdout), ("stderr", self._routes.stderr)):
+            if output.file and not output.file.append:
+                raise ValueError(f"each run would overwrite {name}; use File(path, append=True)")
+
+    def steps(self) -> Steps[Batch]:
+        try:
+            yield from guarded(self._work(), self._interrupt, self._wind_down)
+        finally:
+            if self._bar is not None:
+                self._bar.close()
+        now = self.engine.now()
+        rest = (skipped(commands_of(target), self._settings, now) for target in self._targets)
+        batch = Batch((*filter(None, self._results), *rest), core.reason(self._tally))
+        if self._settings.check and not batch.ok:
+            raise self._failure(batch)
+        return batch
+
+    def _work(self) -> Steps[None]:
+        more, started = True, 0
+        while more or self._running:
+            again = self._collect()
+            if more and len(self._running) < self._limit:
+                more = self._start_next()
+                started += 1
+                if started % _STARTS_AT_A_TIME == 0:
+                    yield self.engine.now()
+            elif self._running:
+                yield again
+
+    def _start_next(self) -> bool:
+        if core.is_stopped(self._tally):
+            return False
+        try:
+            commands = commands_of(next(self._targets))
+        except StopIteration:
+            return False
+        self._collect()  # The iterable may have been slow, and a run may have failed meanwhile.
+        now = self.engine.now()
+        budget = self._budget._limit() if self._budget else None
+        self._tally = core.before_start(self._tally, now, budget)
+        if core.is_stopped(self._tally):
+            self._results.append(skipped(commands, self._settings, now))
+            return False
+        index = len(self._results)
+        self._results.append(None)
+        self._running[index] = attendant = Attendant(
+            commands, self._settings, self._routes, self._budget, on_event_loop=self._on_event_loop
+        )
+        attendant.job.listeners.append(partial(self._ring, index))
+        attendant.submit()
+        return True
+
+    def _ring(self, index: int) -> None:
+        self._due.append(index)
+        for listener in tuple(self.listeners):
+            listener()
+
+    def _collect(self) -> int | None:
+        come_back = None
+        for index in dict.fromkeys(self._due.popleft() for _ in range(len(self._due))):
+            if (attendant := self._running.get(index)) is None:
+                continue
+            again = attendant.pump()
+            if attendant.result is not None:
+                self._finished(index, self._running.pop(index), attendant.result)
+            elif again is not None:
+                self._due.append(index)
+                come_back = soonest(again, come_back)
+        return come_back
+
+    def _finished(self, index: int, attendant: Attendant, result: Result) -> None:
+        self._results[index] = result
+        self._tally = core.after_run(self._tally, result.outcome, attendant.job.state.fired)
+        if not result.ok and (error := attendant.error()) is not None:
+            if error is attendant.user_error or not isinstance(error, CuprumError):
+                raise error
+            self._first_error = self._first_error or f"target {index}: {error}"
+        if self._bar is not None:
+            self._bar.update()
+        if self._on_result is not None:
+            self._on_result(index, result)
+
+    def _interrupt(self, interruption: BaseException) -> None:
+        for attendant in self._running.values():
+            attendant.interrupt(interruption)
+
+    def _wind_down(self) -> Steps[None]:
+        for attendant in self._running.values():
+            yield from attendant.conclusion()
+
+    def _failure(self, batch: Batch) -> BatchFailed:
+        failures = batch.failures
+        never = sum(result.outcome is Outcome.SKIPPED for result in batch.results)
+        message = f"{len(failures)} of {len(batch.results)} runs failed"
+        if never:
+            message += f", and {never} never started (reason: {batch.reason})"
+        if self._first_error:
+            message += f"\nfirst, {self._first_error}"
+        return BatchFailed(
+            message, batch=batch, result=batch.results[failures[0]] if failures else None
+        )
+
+
+def _usable_cpus() -> int:
+    if hasattr(os, "sched_getaffinity"):
+        return len(os.sched_getaffinity(0))
+    return os.cpu_count() or 1
+
+
+def _progress_bar(targets: Iterable[object]) -> Any:
+    from operator import length_hint
+
+    try:
+        from tqdm import tqdm
+    except ImportError:
+        raise ImportError("progress=True needs tqdm: pip install tqdm") from None
+
+    class Bar(tqdm):  # type: ignore[type-arg]
+        monitor_interval = 0  # Its monitor is a thread that would outlive the batch.
+
+    Bar.set_lock(threading.RLock())  # Its default lock starts a helper process on Python 3.14.
+    return Bar(total=length_hint(targets) or None, unit="run", miniters=1)

@@ -1,0 +1,1 @@
+"""What to run: commands, their arguments and environment, and how they are shown."""

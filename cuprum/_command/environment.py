@@ -1,0 +1,48 @@
+"""The environment that a child gets."""
+
+import os
+import sys
+from collections.abc import Mapping
+
+from cuprum._command.arguments import Overlay
+from cuprum._command.secrets import reveal
+
+
+class _Inherited:
+    """Decoding ``os.environ`` costs a tenth of a spawn, so it is done only after a change.
+
+    CPython's ``os.environ`` keeps its bytes in ``posix.environ``, which is quick to compare. That
+    is checked here, and where it is not so, nothing is cached.
+    """
+
+    def __init__(self) -> None:
+        self._environ = os.environ
+        raw = getattr(sys.modules.get("posix"), "environ", None)
+        shared = any(value is raw for value in getattr(os.environ, "__dict__", {}).values())
+        self._raw: dict[bytes, bytes] | None = raw if shared else None
+        self._latest: tuple[dict[bytes, bytes], dict[str, str]] = ({}, {})
+
+    def __call__(self) -> Mapping[str, str]:
+        if self._raw is None or os.environ is not self._environ:
+            return dict(os.environ)
+        raw, decoded = self._latest
+        if raw != self._raw:
+            raw = self._raw.copy()
+            decoded = {os.fsdecode(name): os.fsdecode(value) for name, value in raw.items()}
+            self._latest = raw, decoded
+        return decoded
+
+
+inherited = _Inherited()
+
+
+def laid_over(base: Mapping[str, str], overlay: Overlay) -> Mapping[str, str]:
+    if not overlay:
+        return base
+    environment = dict(base)
+    for name, value in overlay:
+        if value is None:
+            environment.pop(name, None)
+        else:
+            environment[name] = reveal(value)
+    return environment

@@ -1,0 +1,1 @@
+"""Bytes on the caller's side: input, subscriptions to output, framing and sinks."""

@@ -1,0 +1,1 @@
+"""Processes that the caller talks to while they run: ``start`` and ``detach``."""

@@ -1,0 +1,1 @@
+"""How to run it: options, streams, scopes and budgets."""

@@ -1,0 +1,70 @@
+"""Defaults for the runs in a block."""
+
+import os
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import contextmanager
+from contextvars import ContextVar
+from typing import TYPE_CHECKING, Any, NamedTuple
+
+from cuprum._command import arguments
+from cuprum._command.arguments import Env, Overlay, PathArg
+from cuprum._command.command import program_name
+from cuprum._command.environment import inherited, laid_over
+from cuprum._engine.plan import Allowed
+from cuprum._options.options import callback
+
+if TYPE_CHECKING:
+    from cuprum._options.budget import Budget
+    from cuprum._results.events import Event
+
+
+class Scope(NamedTuple):
+    cwd: str | None = None
+    env: Overlay = ()
+    allowed: tuple[Allowed, ...] = ()
+    observers: tuple[Callable[[Any], object], ...] = ()
+
+
+_NO_SCOPE = Scope()
+current_scope = ContextVar("cuprum_scope", default=_NO_SCOPE)
+innermost: "ContextVar[Budget | None]" = ContextVar("cuprum_budget", default=None)
+
+
+@contextmanager
+def scope(
+    *,
+    cwd: PathArg | None = None,
+    env: Env | None = None,
+    allow: Iterable[PathArg] | None = None,
+    observe: "Callable[[Event], object] | None" = None,
+) -> Iterator[None]:
+    """Defaults for the runs in the block, and in tasks started from it.
+
+    ``allow`` lists the programs that may start, compared by the path that the look-up gives. An
+    inner scope can only narrow it. It guards against mistakes, and is no sandbox.
+
+    ``observe`` gets the events of :mod:`cuprum.events`, as do the observers of outer scopes. Its
+    exceptions are logged, and harm no run.
+    """
+    inner = current_scope.get()
+    if cwd is not None:
+        inner = inner._replace(cwd=arguments.absolute(arguments.path("cwd", cwd)))
+    inner = inner._replace(env=inner.env + arguments.overlay("env", env))
+    if allow is not None:
+        inner = inner._replace(allowed=(*inner.allowed, _allowed(allow, inner.env)))
+    if observe is not None:
+        callback("observe", observe)
+        inner = inner._replace(observers=(*inner.observers, observe))
+    token = current_scope.set(inner)
+    try:
+        yield
+    finally:
+        current_scope.reset(token)
+
+
+def _allowed(allow: object, env: Overlay) -> Allowed:
+    if isinstance(allow, str | bytes) or not isinstance(allow, Iterable):
+        raise TypeError("allow must be a collection of programs, such as ['git']")
+    names = [program_name("a program in allow", program) for program in allow]
+    programs = tuple(arguments.absolute(name) if os.path.dirname(name) else name for name in names)
+    return Allowed(programs, laid_over(inherited(), env))

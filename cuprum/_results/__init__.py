@@ -1,0 +1,1 @@
+"""What came of a run: results, errors, messages and events."""

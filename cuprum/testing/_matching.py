@@ -1,0 +1,45 @@
+"""Which script a command gets."""
+
+import errno
+import os
+from collections import deque
+from collections.abc import Sequence
+
+from cuprum._command.display import describe
+from cuprum._engine.plan import StagePlan
+from cuprum._engine.system import CannotStart, Obstacle
+from cuprum.testing._script import Script, script_of_command
+
+
+class Casting:
+    def __init__(self) -> None:
+        self._scripts: dict[tuple[str, ...], deque[Script]] = {}
+        self._shown: dict[tuple[str, ...], tuple[str, ...]] = {}
+
+    def add(
+        self, prefix: tuple[str, ...], shown: tuple[str, ...], scripts: Sequence[Script]
+    ) -> None:
+        """With no scripts, the program is missing."""
+        self._scripts[prefix] = deque(scripts)
+        self._shown[prefix] = shown
+
+    def cast(self, stage: StagePlan, starting: bool) -> Script:
+        if (own := script_of_command(stage.argv)) is not None:
+            return own
+        program, *args = stage.argv
+        for length in range(min(len(args), max(map(len, self._scripts), default=0)), -1, -1):
+            for name in (program, os.path.basename(program)):
+                if (scripts := self._scripts.get((name, *args[:length]))) is not None:
+                    return _next_of(scripts, program, starting)
+        if () in self._scripts:
+            return _next_of(self._scripts[()], program, starting)
+        known = ", ".join(describe([shown]) for shown in self._shown.values()) or "none"
+        # Not one of our errors, which the code under test may well catch.
+        raise AssertionError(f"no script matches {describe([stage.shown])}; the scripts: {known}")
+
+
+def _next_of(scripts: deque[Script], program: str, starting: bool) -> Script:
+    if not scripts:
+        reason = f"{program!r} was not found in PATH"
+        raise CannotStart(Obstacle.NOT_FOUND, reason, errno.ENOENT, program)
+    return scripts.popleft() if starting and len(scripts) > 1 else scripts[0]

@@ -1,0 +1,335 @@
+"""The core's rules, each by its plainest example. Times are in milliseconds."""
+
+from collections import namedtuple
+
+import pytest
+
+from cuprum._core import backpressure, events
+from cuprum._core.events import Sighting
+from cuprum._core.idle import Work, watch_from
+from cuprum._core.quick import members_of, quick_replace
+from cuprum._core.reducer import next_tick, step
+from cuprum._core.state import Outcome, PipePhase, Policy, Reach, RunPhase, TreePhase, initial
+from cuprum._core.timeouts import Clock, Limit, TimeoutPayload, earliest
+from cuprum._core.verdict import Verdict, verdict
+
+MS = 1_000_000
+TIMEOUT = Limit(Clock.TIMEOUT, 10_000 * MS, 10_000 * MS)
+ALL, GROUPS = Reach.EVERYTHING, Reach.GROUPS
+
+
+class Run:
+    """Deadline at 10,000; grace 2,000; drain 500. Stage n has pid 100 + n."""
+
+    def __init__(self, stages=1, outputs=0, spawn=None, idle=None, timeout=TIMEOUT, **policy):
+        usual = Policy(((0,),) * stages, outputs, False, True, 2000 * MS, 500 * MS, 15, GROUPS)
+        self.state = initial(usual._replace(**policy), timeout, idle)
+        self.first = self(events.Begun, 0)
+        for stage in range(stages if spawn is None else spawn):
+            self(events.Spawned, 0, stage, 100 + stage)
+
+    def __call__(self, kind, at, *details):
+        self.state, effects = step(self.state, kind(round(at * MS), *details))
+        return " ".join(f"{action.name}:{target}" for action, target in effects)
+
+    def exit(self, at, stage=0, code=0, lingers=False):
+        return self(events.Exited, at, stage, code, lingers)
+
+    def found(self, at, *strays, reach=ALL):
+        return self(events.Searched, at, reach, tuple(Sighting(*stray) for stray in strays))
+
+    def tick(self):
+        at = self.next
+        return at, self(events.Tick, at)
+
+    @property
+    def next(self):
+        when = next_tick(self.state)
+        return None if when is None else when / MS
+
+    def verdict(self, spoiled=None, abandoned=False):
+        assert self.state.phase is RunPhase.FINISHED
+        return verdict(self.state, spoiled, abandoned)
+
+
+def test_a_clean_run():
+    run = Run(outputs=1)
+    assert (run.first, run.next) == ("LAUNCH:0", 10_000)
+    assert (run.exit(7), run.next) == ("", 507)
+    assert run(events.OutputEnded, 8, 0, True) == "CLOSE_OUTPUT:0 RELEASE:0 FINISH:0"
+    assert run.verdict() == Verdict(Outcome.SUCCEEDED, 0, False, False, ())
+    assert (run.state.exited_at, run.next) == (7 * MS, None)
+    assert run.verdict().late is False
+
+
+def test_a_timeout_from_the_signal_to_giving_up():
+    run = Run(outputs=1)
+    assert run(events.Tick, 9_999) == ""
+    assert run.tick() == (10_000, "TERMINATE:0")
+    assert run.tick() == (10_005, "SEARCH:0")
+    assert run.tick() == (12_000, "KILL:0")
+    assert run.tick() == (12_500, "FLUSH_OUTPUT:0")
+    assert run(events.OutputEnded, 12_500, 0, False) == "CLOSE_OUTPUT:0 RELEASE:0 FINISH:0"
+    assert run.verdict() == Verdict(Outcome.TIMED_OUT, None, False, True, (100,))
+    assert run.state.payload == TimeoutPayload(TIMEOUT, 12_500 * MS, "", "")
+
+
+def test_the_payload_dates_from_the_exit_and_names_the_earliest_limit():
+    run, budget = Run(), Limit(Clock.BUDGET, 1, 50 * MS)
+    run(events.BudgetMoved, 1, budget)
+    assert run.tick() == (50, "TERMINATE:0")
+    assert run.exit(60) == "SEARCH:0"
+    run(events.BudgetMoved, 61, None)
+    assert run.found(70) == "RELEASE:0 FINISH:0"
+    assert run.state.payload == TimeoutPayload(budget, 60 * MS, "", "")
+    assert run.verdict() == Verdict(Outcome.TIMED_OUT, 0, False, False, ())
+
+
+def test_a_tie_between_limits_goes_to_the_first():
+    other = TIMEOUT._replace(clock=Clock.BUDGET)
+    assert [earliest(TIMEOUT, other), earliest(TIMEOUT, None)] == [TIMEOUT, TIMEOUT]
+
+
+@pytest.mark.parametrize(
+    ("options", "fired"),
+    [
+        ({"timeout": Limit(Clock.TIMEOUT, 0, 0)}, Limit(Clock.TIMEOUT, 0, 0)),
+        ({"idle": watch_from(0, True, 0)}, Limit(Clock.IDLE, 0, 0)),
+    ],
+)
+def test_an_expired_limit_launches_nothing(options, fired):
+    run = Run(spawn=0, **options)
+    assert (run.first, run.state.payload.limit) == ("FINISH:0", fired)
+    assert Run(spawn=0, idle=watch_from(1, True, 0)).first == "LAUNCH:0"
+
+
+@pytest.mark.parametrize(
+    ("at", "code", "outcome", "late"),
+    [
+        (10_000, 0, Outcome.SUCCEEDED, False),
+        (10_001, 0, Outcome.TIMED_OUT, True),
+        (10_001, 3, Outcome.FAILED, True),
+        (1, None, Outcome.FAILED, False),
+    ],
+)
+def test_the_deadline_is_checked_again_at_the_last_exit(at, code, outcome, late):
+    run = Run()
+    run.exit(at, code=code)
+    run.found(at)
+    assert run.verdict() == Verdict(outcome, code, late, False, ())
+
+
+@pytest.mark.parametrize(("at", "late"), [(5, False), (10_001, True)])
+def test_a_failure_ends_the_others_and_keeps_their_input_open(at, late):
+    run = Run(3)
+    assert run.exit(at, 1, 7) == "TERMINATE:0 TERMINATE:2"
+    assert run.next == at + 5
+    assert (run.exit(at, 0, 0), run.exit(at, 2, -15)) == ("", "SEARCH:0")
+    assert run.found(at) == "RELEASE:0 RELEASE:1 RELEASE:2 CLOSE_INLET:1 CLOSE_INLET:2 FINISH:0"
+    assert run.verdict() == Verdict(Outcome.FAILED, 7, late, False, ())
+
+
+def test_the_code_is_the_last_stages_when_none_is_to_blame():
+    run = Run(3, ok_codes=((0,), (0,), (5,)))
+    assert [run.exit(1, 0, -13), run.exit(1, 1, 141)] == ["CLOSE_INLET:1", "CLOSE_INLET:2"]
+    run.exit(1, 2, 5)
+    assert run.verdict()[:2] == (Outcome.SUCCEEDED, 5)
+
+
+def test_a_timeout_after_a_failure_names_no_limit():
+    run = Run(2, fail_fast=False)
+    assert run.exit(1, 0, 3) == ""
+    assert run.tick() == (10_000, "TERMINATE:1")
+    assert (run.state.cause, run.state.fired) == (Outcome.FAILED, None)
+
+
+def test_a_second_cancel_skips_the_rest_of_grace():
+    run = Run()
+    assert (run(events.Cancelled, 1, 2), run.state.signal, run.next) == ("TERMINATE:0", 2, 6)
+    assert run(events.Stopped, 2) == ""
+    assert run(events.Cancelled, 3) == "KILL:0"
+    assert (run.tick(), run.next) == ((8, "SEARCH:0"), 503)
+
+
+def test_a_first_cancel_during_a_timeouts_grace_changes_nothing():
+    run = Run()
+    run.tick()
+    assert (run(events.Cancelled, 10_001, 2), run.state.signal) == ("", 15)
+    run = Run()
+    assert (run(events.Cancelled, 1), run.state.signal) == ("TERMINATE:0", 15)
+
+
+@pytest.mark.parametrize(("request_", "late"), [(events.Cancelled, True), (events.Stopped, False)])
+@pytest.mark.parametrize(("code", "outcome"), [(0, Outcome.SUCCEEDED), (1, Outcome.FAILED)])
+def test_a_request_during_the_drain_keeps_the_finished_result(request_, late, code, outcome):
+    run = Run(outputs=1)
+    run.exit(1, code=code)
+    assert (run(request_, 2), run.next) == ("FLUSH_OUTPUT:0", 502)
+    run(events.OutputEnded, 2, 0, True)
+    assert run.verdict() == Verdict(outcome, code, late, False, ())
+
+
+def test_late_means_that_it_ended_by_itself_after_its_waiter_left():
+    run = Run()
+    run(events.WaiterLeft, 1)
+    run.exit(2)
+    assert run.verdict().late
+    run = Run(2)
+    run(events.WaiterLeft, 1)
+    run.exit(2, 0, 1), run.exit(2, 1), run.found(2)
+    assert not run.verdict().late
+    run = Run()
+    run.exit(2)
+    run(events.WaiterLeft, 3)
+    assert not run.verdict().late and run.verdict(abandoned=True).late
+    assert run.verdict(Outcome.OUTPUT_LIMIT, True)[:3] == (Outcome.OUTPUT_LIMIT, 0, False)
+
+
+def test_leftovers_get_the_drain_then_grace_then_the_kill():
+    run, job = Run(outputs=1), (900, 0)
+    assert run.exit(100, lingers=True) == ""
+    searches = []
+    while run.next < 600:
+        searches.append(run.tick()[0])
+        assert run.found(searches[-1], job, reach=GROUPS) == ""
+    assert searches == [105, 115, 135, 175, 255, 415, 575]
+    assert run.tick() == (600, "FLUSH_OUTPUT:0")
+    run(events.OutputEnded, 600, 0, False)
+    assert run.tick() == (605, "SEARCH:0")
+    assert run.found(605, job, reach=GROUPS) == "TERMINATE_STRAY:900"
+    assert run.tick() == (615, "SEARCH:0")
+    assert run.found(615, job, (901, 0), reach=GROUPS) == ""
+    assert run(events.Tick, 2600) == "KILL_STRAY:900 KILL_STRAY:901"
+    assert run.tick() == (2605, "SEARCH:0")
+    assert run.found(2605, job, (902, 0), reach=GROUPS) == "KILL_STRAY:902"
+    assert run(events.Tick, 3100) == "SEARCH:0 RELEASE:0 FINISH:0"
+    assert run.verdict() == Verdict(Outcome.SUCCEEDED, 0, False, True, (900, 902))
+    assert run.found(3101, job, (903, 0), reach=GROUPS) == "KILL_STRAY:903 SEARCH:0"
+    assert run.found(3102, job, (903, 0), reach=GROUPS) == ""
+    assert run(events.Tick, 9000) == ""
+
+
+@pytest.mark.parametrize(
+    ("leftovers", "lingers", "effects", "reach"),
+    [
+        (Reach.NOTHING, True, "DISOWN:0 RELEASE:0 FINISH:0", Reach.NOTHING),
+        (GROUPS, False, "RELEASE:0 FINISH:0", Reach.NOTHING),
+        (GROUPS, True, "", GROUPS),
+        (ALL, False, "", ALL),
+    ],
+)
+def test_what_is_searched_for_after_a_run_that_ended_by_itself(leftovers, lingers, effects, reach):
+    run = Run(leftovers=leftovers)
+    assert (run.exit(1, lingers=lingers), run.state.tree.reach) == (effects, reach)
+
+
+def test_keep_disowns_every_stage():
+    run = Run(2, leftovers=Reach.NOTHING)
+    run.exit(1, 0)
+    assert run.exit(1, 1) == "DISOWN:0 RELEASE:0 DISOWN:1 RELEASE:1 FINISH:0"
+
+
+def test_only_strays_that_no_stages_signal_reached_are_told():
+    run = Run(2)
+    run.exit(1, 0)
+    run(events.Stopped, 2)
+    run.tick()
+    told = run.found(7, (101, 1), (900, 0), (901, 1), (902, None))
+    assert told == "TERMINATE_STRAY:900 TERMINATE_STRAY:902"
+
+
+def test_a_search_that_proves_nothing_is_repeated():
+    run = Run(leftovers=ALL)
+    run.exit(0)
+    run.tick()
+    assert (run(events.Searched, 5, ALL, None), run.tick()) == ("", (15, "SEARCH:0"))
+    assert (run.found(15, reach=GROUPS), run.tick()) == ("", (35, "SEARCH:0"))
+    assert (run.found(35, (100, 0)), run.tick()) == ("", (75, "SEARCH:0"))
+    run.found(75, (900, 0))
+    run.tick()
+    assert run.found(155) == "RELEASE:0 FINISH:0"
+    assert run.verdict().survivors == () and run(events.Tick, 9000) == ""
+
+
+def test_an_empty_search_while_a_stage_lives_settles_nothing():
+    run = Run()
+    run(events.Stopped, 0)
+    run.tick()
+    assert (run.found(5), run.state.tree.phase) == ("", TreePhase.TERMINATING)
+
+
+def test_the_hunt_after_giving_up_stops_at_a_failed_search():
+    run = Run(grace=0, drain=0)
+    run(events.Stopped, 0)
+    assert [run.tick(), run.tick()] == [(0, "KILL:0"), (0, "SEARCH:0 RELEASE:0 FINISH:0")]
+    assert [run(events.Searched, 1, ALL, None), run(events.Tick, 9000)] == ["", ""]
+
+
+def test_grace_is_not_spent_on_a_pipe():
+    run = Run(outputs=1)
+    run(events.Stopped, 0)
+    run.exit(1)
+    run.found(2)
+    assert run.tick() == (502, "FLUSH_OUTPUT:0")
+
+
+def test_the_drain_ends_at_the_deadline_and_may_have_no_limit():
+    run = Run(outputs=1)
+    run.exit(9_900)
+    assert run.tick() == (10_000, "FLUSH_OUTPUT:0") and run.state.cause is None
+    run = Run(outputs=1, drain=None, timeout=None)
+    assert (run.next, run.exit(1), run.next) == (None, "", None)
+
+
+def test_a_spawn_that_returns_late():
+    run = Run(3, spawn=0)
+    assert (run(events.Stopped, 0), run.next) == ("WITHDRAW:0", 2000)
+    assert run(events.Spawned, 1, 0, 100) == "TERMINATE:0"
+    run.tick()
+    assert run(events.Spawned, 2001, 1, 101) == "TERMINATE:1 KILL:1"
+    run = Run(outputs=1, spawn=0, fed=True)
+    run(events.Stopped, 0), run.tick()
+    assert run.tick() == (2500, "FINISH:0") and run.verdict().survivors == ()
+    assert run(events.Spawned, 3000, 0, 100) == "KILL:0 RELEASE:0 CLOSE_INLET:0 FLUSH_OUTPUT:0"
+    assert run.state.outputs == (PipePhase.CLOSING,)
+
+
+def test_a_spawn_failure():
+    run = Run(3, spawn=1)
+    assert (run(events.SpawnFailed, 1, 1), run.next) == ("TERMINATE:0", 6)
+    assert (run.state.cause, run.state.failed_stage) == (Outcome.SPAWN_FAILED, 1)
+
+
+def test_the_input_is_closed_when_it_ends():
+    assert Run(fed=True)(events.InputEnded, 1) == "CLOSE_INLET:0"
+
+
+def test_the_idle_watch():
+    run = Run(idle=watch_from(100 * MS, False, 0))
+    assert (run(events.Tick, 99), run.tick(), run.next) == ("", (100, "SAMPLE:0"), 10_000)
+    assert (run(events.Sampled, 101, 30 * MS, Work()), run.tick()) == ("", (130, "SAMPLE:0"))
+    assert run(events.Sampled, 130, 30 * MS, Work()) == "TERMINATE:0"
+    assert (run.state.fired, run.next) == (Limit(Clock.IDLE, 100 * MS, 130 * MS), 135)
+
+
+@pytest.mark.parametrize(
+    ("waiting", "has_reader", "held_before", "ending", "expected"),
+    [
+        (backpressure.READ_AHEAD, True, False, False, "READ"),
+        (backpressure.READ_AHEAD + 1, True, True, False, "HOLD"),
+        (backpressure.READ_AHEAD + backpressure.ENDING_ROOM, True, False, True, "READ"),
+        (16 << 20, False, True, False, "READ"),
+        ((16 << 20) + 1, False, False, False, "HOLD_BRIEFLY"),
+        ((16 << 20) + 1, False, True, False, "DROP"),
+        ((16 << 20) + 1, False, True, True, "READ"),
+    ],
+)
+def test_flow(waiting, has_reader, held_before, ending, expected):
+    assert backpressure.decide_flow(waiting, has_reader, held_before, ending).name == expected
+
+
+def test_the_speed_ups_change_no_meaning():
+    point = quick_replace(namedtuple("Point", "x y z"))(1, 2, 3)
+    moved = point._replace(z=5, x=4)
+    assert (point, moved, type(moved)) == ((1, 2, 3), (4, 2, 5), type(point))
+    assert members_of(RunPhase).KILLING is RunPhase.KILLING

@@ -1,0 +1,71 @@
+"""Output as programs really write it, however it is cut up on the way."""
+
+import re
+
+import pytest
+from hypothesis import example, given, settings
+from hypothesis import strategies as st
+
+import cuprum
+from cuprum._engine.capture import Capture
+from cuprum._io.framing import LineSplitter
+from cuprum._options.options import Settings
+from cuprum.testing import Script
+
+seeded = settings(derandomize=True, deadline=None, max_examples=400)
+
+
+def in_pieces(data, cuts):
+    edges = sorted({0, len(data), *(cut % (len(data) + 1) for cut in cuts)})
+    return [data[start:end] for start, end in zip(edges, edges[1:], strict=False)]  # noqa: RUF007
+
+
+@seeded
+@given(
+    st.text("aé😀\r\n\x0b\u2028", max_size=12),
+    st.lists(st.integers(0, 50)),
+    st.sampled_from(["utf-8", "utf-16"]),
+    st.booleans(),
+    st.none() | st.integers(0, 6),
+)
+@example("a\r\r\nb", [2, 3], "utf-8", False, None)
+@example("ab\r\n", [3], "utf-8", False, 2)
+def test_lines_do_not_depend_on_where_reads_fall(text, cuts, encoding, cr, limit):
+    splitter = LineSplitter(Settings("test", {"encoding": encoding, "max_output": limit}))
+    pieces = [*in_pieces(text.encode(encoding), cuts), b""]
+    lines = [line for piece in pieces for line in splitter.split(piece, cr)]
+    expected = re.split("\r\n|\n|\r" if cr else "\r?\n", text)
+    expected = expected if expected[-1] else expected[:-1]
+    too_long = [n for n, line in enumerate(expected) if limit is not None and len(line) > limit]
+    assert (lines, splitter.overflowed) == (expected[: min(too_long, default=None)], bool(too_long))
+
+
+@seeded
+@given(st.binary(max_size=30), st.lists(st.integers(0, 50)), st.integers(0, 12), st.integers(0, 12))
+def test_nor_does_what_is_kept(data, cuts, head, tail):
+    capture = Capture(head, tail)
+    for piece in in_pieces(data, cuts):
+        capture.add(memoryview(piece))
+    assert capture.ends() == (data[:head], data[head:][-tail:] if tail else b"")
+    assert capture.dropped == max(len(data) - head - tail, 0)
+
+
+@pytest.mark.parametrize(
+    ("data", "options", "cr", "lines"),
+    [
+        ("é\r\n€\nend".encode(), {}, False, ["é", "€", "end"]),
+        (b"1%\r99%\rdone\r\n", {}, False, ["1%\r99%\rdone"]),
+        (b"1%\r99%\rdone\r\n", {}, True, ["1%", "99%", "done"]),
+        (b"\xef\xbb\xbfa\n", {}, False, ["\ufeffa"]),
+        (b"\xef\xbb\xbfa\n", {"encoding": "utf-8-sig"}, False, ["a"]),
+        ("\u0a0a\r\né".encode("utf-16"), {"encoding": "utf-16"}, False, ["\u0a0a", "é"]),
+        (b"caf\xe9\x85\n", {"encoding": "latin-1"}, False, ["café\x85"]),
+        (b"a\xc3", {}, False, ["a\ufffd"]),
+    ],
+)
+def test_a_real_child_that_writes_a_byte_at_a_time(data, options, cr, lines):
+    script = Script()
+    for byte in data:
+        script = script.out(bytes([byte])).sleep(0.003)
+    with cuprum.start(script.command(), **options) as process:
+        assert list(process.lines(cr=cr)) == lines

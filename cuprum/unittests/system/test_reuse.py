@@ -1,0 +1,154 @@
+"""What one run leaves ready for the next carries nothing of the first with it."""
+
+import fcntl
+import gc
+import os
+import threading
+from contextlib import ExitStack
+from functools import reduce
+from operator import or_
+
+import pytest
+
+import cuprum
+from cuprum import cmd, run_sync, shell
+from cuprum._engine.workers import Lane
+from cuprum._system.posix.system import PosixSystem
+from cuprum.unittests import portable
+from cuprum.unittests.support import (
+    GENEROUS,
+    alive,
+    eventually,
+    host_argv,
+    linux_only,
+    run_host,
+    started,
+)
+
+pytestmark = pytest.mark.hazard
+tuned_only = pytest.mark.skipif(portable.ALWAYS, reason="Linux's features are switched off")
+
+
+def test_neither_env_nor_cwd_is_carried_over(tmp_path):
+    report = shell('echo "${GREETING-unset} $(pwd -P)"')
+    usual = f"unset {os.getcwd()}\n"
+    assert run_sync(report).stdout == usual
+    assert run_sync(report, env={"GREETING": "a"}).stdout == f"a {os.getcwd()}\n"
+    assert run_sync(report, cwd=tmp_path).stdout == f"unset {tmp_path.resolve()}\n"
+    assert run_sync(report).stdout == usual
+
+
+def test_each_child_has_one_list_of_marks_that_ends_in_its_own(seen):
+    outputs = [run_sync(["env"]).stdout.splitlines() for _ in range(2)]
+    marks = [[line for line in lines if line.startswith("CUPRUM_RUNS=")] for lines in outputs]
+    ids = dict.fromkeys(event.run_id for event in seen)
+    assert marks == [[f"CUPRUM_RUNS={os.environ['CUPRUM_RUNS']} {each}"] for each in ids]
+
+
+@linux_only
+@pytest.mark.parametrize("leftovers", ["group", "keep"])
+def test_a_later_run_dies_with_the_interpreter_too(leftovers):
+    code = """
+        run_sync(["true"], leftovers=sys.argv[1])
+        run_sync(shell("sleep 30 & echo $$ $!; wait"), echo=True)
+    """
+    with started(host_argv(code, leftovers)) as interpreter:
+        pids = interpreter.stdout.readline().split()
+        assert len(pids) == 2 and all(map(alive, pids))
+        interpreter.kill()
+        eventually(lambda: not any(map(alive, pids)))
+
+
+@linux_only
+@tuned_only
+def test_a_group_that_no_search_could_clear_is_killed_when_its_run_ends(monkeypatch):
+    def fail(*args):
+        raise OSError("no search today")
+
+    monkeypatch.setattr(PosixSystem, "search", fail)
+    with cuprum.start(["sleep", 30], drain=0.05, grace=0.05):  # Keeps the supervisor at work.
+        job = run_sync(shell("sleep 30 & echo $!"), drain=0.05, grace=0.05).stdout
+        eventually(lambda: not alive(job))
+
+
+@linux_only
+@pytest.mark.skipif(os.geteuid() != 0, reason="needs root")
+def test_a_child_can_open_its_stdout_after_the_host_gave_up_root():
+    code = """
+        run_sync(["true"])
+        os.setuid(65534)
+        print(run_sync(shell("echo out > /dev/stdout; echo err > /dev/stderr"), cwd="/").stdout)
+    """
+    assert run_host(code) == ["out"]
+
+
+def test_a_run_succeeds_with_no_descriptors_left_for_the_next():
+    code = """
+        import resource
+        from cuprum._system.engines import rest
+        run_sync(["true"])
+        rest()
+        before, hard = len(os.listdir("/dev/fd")), resource.getrlimit(resource.RLIMIT_NOFILE)[1]
+        for room in range(3, 16):
+            resource.setrlimit(resource.RLIMIT_NOFILE, (before + room, hard))
+            try:
+                print(run_sync(["echo", "ran"]).stdout)
+            except SpawnError:
+                print("refused")
+            rest()
+    """
+    assert set(run_host(code)) == {"refused", "ran"}
+
+
+def test_as_many_descriptors_are_held_after_any_run():
+    def held_after(target, **options):
+        cuprum.run_many_sync([target] * 8, check=False, stop_on_failure=False, **options)
+        run_sync(["true"])
+        gc.collect()  # Of what earlier tests left open.
+        return len(os.listdir("/dev/fd"))
+
+    with cuprum.start(["sleep", 30]):  # Keeps the supervisor at work.
+        first = held_after(["true"], limit=1)
+        assert held_after(cmd("true") | cmd("cat"), limit=8) == first
+        assert held_after(["sleep", 30], limit=8, timeout=0.05) == first
+
+
+@linux_only
+@tuned_only
+@pytest.mark.parametrize("fail_fast", [True, False])
+def test_pipes_between_stages_grow_within_a_total(fail_fast):
+    def joint_sizes(pipelines):
+        with ExitStack() as stack:
+            pipeline, sizes = reduce(or_, [cmd("sleep", 30)] * 8), []
+            for _ in range(pipelines):
+                process = stack.enter_context(cuprum.start(pipeline, fail_fast=fail_fast))
+                for pid in process.pids[1:]:
+                    with open(f"/proc/{pid}/fd/0", "rb") as joint:
+                        sizes.append(fcntl.fcntl(joint, fcntl.F_GETPIPE_SZ))
+            return sizes
+
+    usual = 16 * os.sysconf("SC_PAGE_SIZE")
+    grown = [size for size in joint_sizes(8) if size > usual]
+    assert sum(grown) <= 16 << 20 and len(grown) > 16
+    assert joint_sizes(1) == [1 << 20] * 7
+
+
+def test_a_lane_widens_for_a_queue_if_it_can(monkeypatch):
+    lane, release, done = Lane("cuprum-test", widest=2), threading.Event(), []
+
+    def refuse(thread):
+        raise RuntimeError("can't start new thread")
+
+    lane.submit(lambda: release.wait(GENEROUS * 2))
+    eventually(lambda: lane.begun)
+    with monkeypatch.context() as patch:
+        patch.setattr(threading.Thread, "start", refuse)
+        for number in range(2):
+            lane.submit(lambda number=number: done.append(number))
+    for number in range(2, 50):
+        lane.submit(lambda number=number: done.append(number))
+    eventually(lambda: done == list(range(50)))
+    assert [thread.name for thread in threading.enumerate()].count("cuprum-test") == 2
+    release.set()
+    lane.dismiss()
+    assert lane.join(GENEROUS)

@@ -21,7 +21,7 @@ from cuprum._options.streams import count, flag
 from cuprum._results.errors import BatchFailed, CuprumError
 from cuprum._results.result import Result
 from cuprum._run.finish import skipped
-from cuprum._run.handle import Attendant
+from cuprum._run.handle import RunHandle
 from cuprum._run.waiting import Steps, drive, drive_async, guarded, not_if_cancelled
 from cuprum._system.engines import current_engine
 
@@ -130,7 +130,7 @@ class _Runner:
                 commands_of(target)
         self._targets = iter(targets)
         self._results: list[Result | None] = []
-        self._running: dict[int, Attendant] = {}
+        self._running: dict[int, RunHandle] = {}
         self._due: deque[int] = deque()
         self._first_error: str | None = None
         self._bar = _progress_bar(targets) if flag("progress", progress) else None
@@ -185,14 +185,14 @@ class _Runner:
             return False
         index = len(self._results)
         self._results.append(None)
-        self._running[index] = attendant = Attendant(
+        self._running[index] = handle = RunHandle(
             commands, self._settings, self._routes, self._budget, on_event_loop=self._on_event_loop
         )
-        attendant.job.listeners.append(partial(self._ring, index))
-        attendant.submit()
+        handle.job.listeners.append(partial(self._notify, index))
+        handle.submit()
         return True
 
-    def _ring(self, index: int) -> None:
+    def _notify(self, index: int) -> None:
         self._due.append(index)
         for listener in tuple(self.listeners):
             listener()
@@ -200,21 +200,21 @@ class _Runner:
     def _collect(self) -> int | None:
         come_back = None
         for index in dict.fromkeys(self._due.popleft() for _ in range(len(self._due))):
-            if (attendant := self._running.get(index)) is None:
+            if (handle := self._running.get(index)) is None:
                 continue
-            again = attendant.pump()
-            if attendant.result is not None:
-                self._finished(index, self._running.pop(index), attendant.result)
+            again = handle.poll()
+            if handle.result is not None:
+                self._finished(index, self._running.pop(index), handle.result)
             elif again is not None:
                 self._due.append(index)
                 come_back = soonest(again, come_back)
         return come_back
 
-    def _finished(self, index: int, attendant: Attendant, result: Result) -> None:
+    def _finished(self, index: int, handle: RunHandle, result: Result) -> None:
         self._results[index] = result
-        self._tally = core.after_run(self._tally, result.outcome, attendant.job.state.fired)
-        if not result.ok and (error := attendant.error()) is not None:
-            if error is attendant.user_error or not isinstance(error, CuprumError):
+        self._tally = core.after_run(self._tally, result.outcome, handle.job.state.fired)
+        if not result.ok and (error := handle.error()) is not None:
+            if error is handle.user_error or not isinstance(error, CuprumError):
                 raise error
             self._first_error = self._first_error or f"target {index}: {error}"
         if self._bar is not None:
@@ -223,12 +223,12 @@ class _Runner:
             self._on_result(index, result)
 
     def _interrupt(self, interruption: BaseException) -> None:
-        for attendant in self._running.values():
-            attendant.interrupt(interruption)
+        for handle in self._running.values():
+            handle.interrupt(interruption)
 
     def _wind_down(self) -> Steps[None]:
-        for attendant in self._running.values():
-            yield from attendant.conclusion()
+        for handle in self._running.values():
+            yield from handle.conclusion()
 
     def _failure(self, batch: Batch) -> BatchFailed:
         failures = batch.failures

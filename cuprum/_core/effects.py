@@ -20,7 +20,7 @@ class Action(IntEnum):
     FLUSH_OUTPUT = auto()
     """Read what the pipe holds now, and no more. Answered by OutputEnded."""
     CLOSE_OUTPUT = auto()
-    CLOSE_INLET = auto()
+    CLOSE_WRITE_END = auto()
     DISOWN = auto()
     """Let what is left of the stage's group outlive the run and the interpreter."""
     RELEASE = auto()

@@ -84,7 +84,7 @@ class Sampled(NamedTuple):
     work: Work
 
 
-class Sighting(NamedTuple):
+class FoundProcess(NamedTuple):
     pid: int
     stage: int | None
     """The stage whose signals reach this process, if any does."""
@@ -93,7 +93,7 @@ class Sighting(NamedTuple):
 class Searched(NamedTuple):
     now: int
     reach: Reach
-    found: tuple[Sighting, ...] | None
+    found: tuple[FoundProcess, ...] | None
     """Every live process within reach, stages included. None if the search failed."""
 
 

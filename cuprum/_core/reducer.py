@@ -103,7 +103,7 @@ def _on_spawned(state: State, event: events.Spawned, out: _Out) -> State:
         state = _with_stage(state, index, stage._replace(pid=event.pid, killed=True))
         if state.phase is RunPhase.FINISHED:
             out.append(Effect(Action.RELEASE, index))
-            state = _close_inlets(state, out)
+            state = _close_write_ends(state, out)
         return _flush_outputs(state, out)
     state = _with_stage(state, index, Stage(StagePhase.RUNNING, event.pid))
     if state.phase is not RunPhase.RUNNING:
@@ -116,10 +116,10 @@ def _on_spawned(state: State, event: events.Spawned, out: _Out) -> State:
 def _open_pipes(state: State) -> State:
     policy = state.policy
     first = PipePhase.OPEN if policy.fed else PipePhase.UNOPENED
-    joint = PipePhase.OPEN if policy.fail_fast else PipePhase.UNOPENED
+    stage_pipe = PipePhase.OPEN if policy.fail_fast else PipePhase.UNOPENED
     return state._replace(
         outputs=(PipePhase.OPEN,) * policy.outputs,
-        inlets=(first,) + (joint,) * (len(state.stages) - 1),
+        write_ends=(first,) + (stage_pipe,) * (len(state.stages) - 1),
     )
 
 
@@ -157,7 +157,7 @@ def _on_exited(state: State, event: events.Exited, out: _Out) -> State:
     if failed:
         state = _blame(state, Outcome.FAILED, index)
     elif not overran and index + 1 < len(state.stages):
-        state = _close_inlet(state, index + 1, out)
+        state = _close_write_end(state, index + 1, out)
 
     if not _any_unfinished(state):
         if overran:
@@ -359,7 +359,7 @@ def _on_searched(state: State, event: events.Searched, out: _Out) -> State:
         return state._replace(tree=tree if tree.phase is not TreePhase.ABANDONED else _rest(tree))
 
     leaders = [stage.pid for stage in state.stages]
-    strays = [sighting for sighting in event.found if sighting.pid not in leaders]
+    strays = [process for process in event.found if process.pid not in leaders]
     pids = tuple(stray.pid for stray in strays)
     if tree.phase is TreePhase.ABANDONED:
         fresh = [pid for pid in pids if pid not in tree.killed]
@@ -415,7 +415,7 @@ def _on_output_ended(state: State, event: events.OutputEnded, out: _Out) -> Stat
 
 
 def _on_input_ended(state: State, event: events.InputEnded, out: _Out) -> State:
-    return _close_inlet(state, 0, out)
+    return _close_write_end(state, 0, out)
 
 
 def _flush_outputs(state: State, out: _Out) -> State:
@@ -426,16 +426,16 @@ def _flush_outputs(state: State, out: _Out) -> State:
     return state
 
 
-def _close_inlet(state: State, index: int, out: _Out) -> State:
-    if state.inlets[index] is not PipePhase.OPEN:
+def _close_write_end(state: State, index: int, out: _Out) -> State:
+    if state.write_ends[index] is not PipePhase.OPEN:
         return state
-    out.append(Effect(Action.CLOSE_INLET, index))
-    return state._replace(inlets=_put(state.inlets, index, PipePhase.CLOSED))
+    out.append(Effect(Action.CLOSE_WRITE_END, index))
+    return state._replace(write_ends=_put(state.write_ends, index, PipePhase.CLOSED))
 
 
-def _close_inlets(state: State, out: _Out) -> State:
-    while PipePhase.OPEN in state.inlets:
-        state = _close_inlet(state, state.inlets.index(PipePhase.OPEN), out)
+def _close_write_ends(state: State, out: _Out) -> State:
+    while PipePhase.OPEN in state.write_ends:
+        state = _close_write_end(state, state.write_ends.index(PipePhase.OPEN), out)
     return state
 
 
@@ -482,7 +482,7 @@ def _finish(state: State, out: _Out) -> State:
             if keep:
                 out.append(Effect(Action.DISOWN, index))
             out.append(Effect(Action.RELEASE, index))
-    state = _close_inlets(state, out)  # Last, when no consumer is left to see its input end.
+    state = _close_write_ends(state, out)  # Last, when no consumer is left to see its input end.
     out.append(_FINISH)
     return state._replace(phase=RunPhase.FINISHED)
 

@@ -106,7 +106,7 @@ class State(NamedTuple):
     phase: RunPhase
     stages: tuple[Stage, ...]
     outputs: tuple[PipePhase, ...]
-    inlets: tuple[PipePhase, ...]
+    write_ends: tuple[PipePhase, ...]
     """Per stage, our write end of the pipe that it reads. While we hold it, input cannot end."""
     signal: int
     """What a termination sends."""
@@ -130,7 +130,7 @@ _NEW, _UNSTARTED, _UNOPENED = RunPhase.NEW, (Stage(),), (PipePhase.UNOPENED,)
 
 def initial(policy: Policy, timeout: Limit | None, idle: IdleWatch | None = None) -> State:
     count = len(policy.ok_codes)
-    outputs, inlets = _UNOPENED * policy.outputs, _UNOPENED * count
+    outputs, write_ends = _UNOPENED * policy.outputs, _UNOPENED * count
     return State(
-        policy, _NEW, _UNSTARTED * count, outputs, inlets, policy.stop_signal, timeout, idle
+        policy, _NEW, _UNSTARTED * count, outputs, write_ends, policy.stop_signal, timeout, idle
     )

@@ -21,13 +21,13 @@ class Verdict(NamedTuple):
     survivors: tuple[int, ...]
 
 
-def verdict(state: State, spoiled: Outcome | None, abandoned: bool) -> Verdict:
+def verdict(state: State, aborted: Outcome | None, abandoned: bool) -> Verdict:
     """Judge a finished run, given what became of it on the caller's side.
 
-    That side can lag behind the processes. ``spoiled`` is the cause that it found there, such as a
+    That side can lag behind the processes. ``aborted`` is the cause that it found there, such as a
     sink that could not be written, and ``abandoned`` says that the caller stopped waiting.
     """
-    outcome = state.cause or spoiled or _SUCCEEDED
+    outcome = state.cause or aborted or _SUCCEEDED
     blamed = -1 if state.failed_stage is None else state.failed_stage
     by_itself = outcome in _BY_ITSELF
     unreaped = []

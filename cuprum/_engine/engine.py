@@ -5,7 +5,7 @@ from typing import Protocol
 
 from cuprum._engine.loop import Loop
 from cuprum._engine.system import Callback
-from cuprum._engine.wakeup import AsyncBell, Bell
+from cuprum._engine.wakeup import AsyncWakeup, Wakeup
 
 
 class Engine(Protocol):
@@ -19,7 +19,7 @@ class Engine(Protocol):
 
     def post(self, message: Callback) -> None: ...
 
-    def wait(self, bell: Bell, until: int | None) -> None:
-        """Until the bell rings or the time comes. It may return early."""
+    def wait(self, wakeup: Wakeup, until: int | None) -> None:
+        """Until the wakeup rings or the time comes. It may return early."""
 
-    def wait_async(self, bell: AsyncBell, until: int | None) -> Awaitable[None]: ...
+    def wait_async(self, wakeup: AsyncWakeup, until: int | None) -> Awaitable[None]: ...

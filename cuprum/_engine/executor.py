@@ -11,13 +11,13 @@ from cuprum._core.idle import Work
 from cuprum._core.reducer import next_tick, step
 from cuprum._core.state import Outcome, Reach, State
 from cuprum._engine.force import end_by_force
-from cuprum._engine.input import Inlets
+from cuprum._engine.input import WriteEnds
 from cuprum._engine.launch import Launch, NoSpawn, Spawn
 from cuprum._engine.loop import Loop
 from cuprum._engine.output import Readers
 from cuprum._engine.plan import Plan
-from cuprum._engine.shared import Happening, Job, Notice
-from cuprum._engine.system import Callback, Census, Child, Member, ProcessTree, Query
+from cuprum._engine.shared import Happening, Notice, SharedRun
+from cuprum._engine.system import Callback, Child, Member, ProcessTree, Query, SearchResult
 
 if TYPE_CHECKING:
     from cuprum._engine.relay import Relay
@@ -29,7 +29,7 @@ class Executor:
     """Its public methods, except ``abort``, are for the caller's side; the rest is the loop's."""
 
     def __init__(self, loop: Loop, plan: Plan, state: State) -> None:
-        self.job = Job(plan, state)
+        self.job = SharedRun(plan, state)
         self._loop = loop
         self._now = loop.system.now
         self._events: deque[events.Event] = deque()
@@ -40,7 +40,7 @@ class Executor:
         self._unreaped: dict[int, Child] = {}
         self._members: dict[int, Member] = {}
         self._readers: Readers | None = None
-        self._inlets: Inlets | None = None
+        self._write_ends: WriteEnds | None = None
         self._tick_at: int | None = None
         self._timer: int | None = None
         self._relay: Relay | None = None
@@ -98,9 +98,9 @@ class Executor:
         if (when := next_tick(job.state)) != self._tick_at:
             self._set_timer(when)
         if job.done and self._is_settled():
-            self._loop.tenants.discard(self)
+            self._loop.runs.discard(self)
             # They refer back to us, and a cycle would keep the output until a collection.
-            self._readers = self._inlets = None
+            self._readers = self._write_ends = None
 
     def _fail(self, error: Exception) -> None:
         self.job.fault = self.job.fault or error
@@ -125,7 +125,7 @@ class Executor:
 
     def _begin(self) -> None:
         if not self.job.done:
-            self._loop.tenants.add(self)
+            self._loop.runs.add(self)
             self._update_budget()
             self._emit(events.Begun(self._now()))
 
@@ -174,7 +174,7 @@ class Executor:
             self._attempt(self._readers.start)
             self._feed()
         if job.plan.live or job.feed is not None:
-            job.ring()
+            job.notify()
         if self._launch is None:
             self._attempt(self._loop.system.stock_up)
 
@@ -183,8 +183,8 @@ class Executor:
         self._tree = spawn.tree
         system, emit, fail = self._loop.system, self._emit, self._fail
         self._readers = Readers(system, job, wiring.outputs, self._relay, emit, fail)
-        if wiring.inlets:
-            self._inlets = Inlets(system, job, wiring.inlets, emit, fail)
+        if wiring.write_ends:
+            self._write_ends = WriteEnds(system, job, wiring.write_ends, emit, fail)
         if job.done:
             spawn.tree.close()
             for file in wiring.files.values():
@@ -206,17 +206,17 @@ class Executor:
                 self._notify(Happening.EXITED, index, child.pid, exit.returncode)
             self._emit(events.Exited(self._now(), index, *exit))
 
-    def _searched(self, reach: Reach, finding: Census | Exception) -> None:
+    def _searched(self, reach: Reach, finding: SearchResult | Exception) -> None:
         found = None
-        if isinstance(finding, Census):
+        if isinstance(finding, SearchResult):
             self._members = {member.pid: member for member in finding.members}
-            found = tuple(events.Sighting(m.pid, m.stage) for m in finding.members)
+            found = tuple(events.FoundProcess(m.pid, m.stage) for m in finding.members)
         else:
             self.job.fault = self.job.fault or finding
         self._update_then(lambda now: events.Searched(now, reach, found))
 
-    def _sampled(self, finding: Census | Exception) -> None:
-        if not isinstance(finding, Census):
+    def _sampled(self, finding: SearchResult | Exception) -> None:
+        if not isinstance(finding, SearchResult):
             self._fail(finding)
             return
         readers = self._readers
@@ -230,8 +230,8 @@ class Executor:
             self._attempt(self._readers.review)
 
     def _feed(self) -> None:
-        if self._inlets is not None:
-            self._inlets.feed()
+        if self._write_ends is not None:
+            self._write_ends.feed()
 
     def _send_signal(self, signal: int) -> None:
         self._update_then(None)
@@ -244,7 +244,7 @@ class Executor:
     ) -> None:
         if self.job.plan.observed and not self.job.done:
             self.job.notices.append(Notice(what, self._now(), stage, pid, value))
-            self.job.ring()
+            self.job.notify()
 
     # Effects
 
@@ -289,7 +289,7 @@ class Executor:
         if self._tree is not None and idle is not None and idle.counts_work:
             self._loop.search(Query(self._tree, Reach.EVERYTHING, True), self._sampled)
         else:
-            self._sampled(Census(()))
+            self._sampled(SearchResult(()))
 
     def _flush_output(self, index: int) -> None:
         assert self._readers is not None
@@ -299,9 +299,9 @@ class Executor:
         assert self._readers is not None
         self._readers.close(index)
 
-    def _close_inlet(self, index: int) -> None:
-        assert self._inlets is not None
-        self._inlets.close(index)
+    def _close_write_end(self, index: int) -> None:
+        assert self._write_ends is not None
+        self._write_ends.close(index)
 
     def _disown(self, index: int) -> None:
         self._children[index].disown()
@@ -319,7 +319,7 @@ class Executor:
         finally:
             job.finished_at = self._now()
             job.done = True
-            job.ring()
+            job.notify()
 
     _ACTIONS: ClassVar[dict[Action, Callable[["Executor", int], None]]] = {
         Action.LAUNCH: _start_launch,
@@ -332,7 +332,7 @@ class Executor:
         Action.SAMPLE: _sample,
         Action.FLUSH_OUTPUT: _flush_output,
         Action.CLOSE_OUTPUT: _close_output,
-        Action.CLOSE_INLET: _close_inlet,
+        Action.CLOSE_WRITE_END: _close_write_end,
         Action.DISOWN: _disown,
         Action.RELEASE: _release,
         Action.FINISH: _finish,
@@ -353,7 +353,7 @@ class Executor:
 
     def _end_by_force(self) -> None:
         unreaped, self._unreaped = list(self._unreaped.values()), {}
-        pipes = [ends for ends in (self._readers, self._inlets) if ends is not None]
+        pipes = [ends for ends in (self._readers, self._write_ends) if ends is not None]
         end_by_force(self._loop.system, self._tree, unreaped, self._children, pipes)
 
 

@@ -8,7 +8,7 @@ from collections.abc import Sequence
 from contextlib import suppress
 
 from cuprum._core.state import Reach
-from cuprum._engine.input import Inlets
+from cuprum._engine.input import WriteEnds
 from cuprum._engine.output import Readers
 from cuprum._engine.system import Child, ProcessTree, Query, System
 
@@ -20,7 +20,7 @@ def end_by_force(
     tree: ProcessTree | None,
     unreaped: Sequence[Child],
     children: Sequence[Child],
-    pipes: Sequence[Readers | Inlets],
+    pipes: Sequence[Readers | WriteEnds],
 ) -> None:
     for child in unreaped:
         with suppress(Exception):

@@ -3,15 +3,15 @@
 from collections.abc import Callable
 
 from cuprum._core import events
-from cuprum._engine.shared import Job
+from cuprum._engine.shared import SharedRun
 from cuprum._engine.system import System
 
 
-class Inlets:
+class WriteEnds:
     def __init__(
         self,
         system: System,
-        job: Job,
+        job: SharedRun,
         ends: dict[int, int],
         emit: Callable[[events.Event], None],
         fail: Callable[[Exception], None],
@@ -31,7 +31,7 @@ class Inlets:
         try:
             if index == 0 and self._job.feed is not None:
                 self._job.feed.close()
-                self._job.ring()
+                self._job.notify()
                 self._unwatch(end)
         finally:
             self._system.close_end(end)
@@ -45,7 +45,7 @@ class Inlets:
             if (piece := feed.next_piece()) is not None:
                 feed.consume(self._system.write(end, piece))
                 if feed.has_room and (self._job.plan.live or not feed.ended):
-                    self._job.ring()
+                    self._job.notify()
             # In this order: the caller's side puts its last piece, and then ends the feed.
             if feed.ended and feed.next_piece() is None:
                 self._emit(events.InputEnded(self._system.now()))

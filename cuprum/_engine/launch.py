@@ -28,12 +28,12 @@ class Launch:
         self,
         system: System,
         plan: Plan,
-        hold_joints: bool,
+        hold_stage_pipes: bool,
         report: Callable[[Spawn | NoSpawn], None],
     ) -> None:
         self._system = system
         self._plan = plan
-        self._hold_joints = hold_joints
+        self._hold_stage_pipes = hold_stage_pipes
         self._report = report
         self._unclaimed = [True]
         self._withdrawn = False
@@ -53,7 +53,7 @@ class Launch:
         try:
             programs = self._locate()
             self._stage = 0
-            wiring.open(self._hold_joints)
+            wiring.open(self._hold_stage_pipes)
             tree = self._system.new_tree(self._plan)
             for index, stage in enumerate(self._plan.stages):
                 self._stage = index
@@ -94,7 +94,7 @@ class Launch:
             program = self._system.locate(stage.argv[0], stage.env)
             for allowed in plan.allowed:
                 self._check_allowed(program, allowed)
-            self._system.vet(stage, program, thoroughly)
+            self._system.check_spawnable(stage, program, thoroughly)
             programs.append(program)
         return programs
 

@@ -7,12 +7,12 @@ from heapq import heapify, heappop, heappush
 from itertools import count
 from typing import Protocol, TypeAlias
 
-from cuprum._engine.system import Callback, Census, Query, System
+from cuprum._engine.system import Callback, Query, SearchResult, System
 
-Answer: TypeAlias = Callable[[Census | Exception], None]
+Answer: TypeAlias = Callable[[SearchResult | Exception], None]
 
 
-class Tenant(Protocol):
+class Run(Protocol):
     def abort(self, error: BaseException) -> None: ...
 
 
@@ -22,9 +22,9 @@ class Host(Protocol):
     def post(self, message: Callback) -> None:
         """From any thread: have the loop call ``message``."""
 
-    def run_launch(self, chore: Callback) -> None: ...
+    def run_launch(self, task: Callback) -> None: ...
 
-    def run_search(self, chore: Callback) -> None: ...
+    def run_search(self, task: Callback) -> None: ...
 
 
 class Loop:
@@ -33,7 +33,7 @@ class Loop:
         self.host = host
         self._now = system.now
         self.inbox: deque[Callback] = deque()
-        self.tenants: set[Tenant] = set()
+        self.runs: set[Run] = set()
         self._heap: list[tuple[int, int]] = []
         self._timers: dict[int, Callback] = {}
         self._tickets = count()
@@ -99,7 +99,7 @@ class Loop:
             self._answer(batch, [error] * len(batch))
 
     def _search(self, batch: list[tuple[Query, Answer]]) -> None:
-        findings: list[Census | Exception]
+        findings: list[SearchResult | Exception]
         try:
             findings = [*self.system.search([query for query, _ in batch])]
         except Exception as error:
@@ -107,7 +107,7 @@ class Loop:
         self.host.post(partial(self._answer, batch, findings))
 
     def _answer(
-        self, batch: list[tuple[Query, Answer]], findings: list[Census | Exception]
+        self, batch: list[tuple[Query, Answer]], findings: list[SearchResult | Exception]
     ) -> None:
         self._searching = False
         for (_, answer), finding in zip(batch, findings, strict=True):
@@ -116,12 +116,12 @@ class Loop:
 
     def abort(self, error: BaseException) -> None:
         """The loop cannot be trusted to turn again: end every run by force."""
-        while self.inbox or self.tenants:
+        while self.inbox or self.runs:
             try:
                 if self.inbox:
                     self.inbox.popleft()()
                 else:
-                    self.tenants.pop().abort(error)
+                    self.runs.pop().abort(error)
             except Exception as later:
                 error.add_note(f"and while cleaning up: {later!r}")
         self._queries.clear()

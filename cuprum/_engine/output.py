@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING
 from cuprum._core import events
 from cuprum._core.state import Outcome
 from cuprum._engine.capture import Capture
-from cuprum._engine.shared import Job
+from cuprum._engine.shared import SharedRun
 from cuprum._engine.system import Data, System
 
 if TYPE_CHECKING:
@@ -21,7 +21,7 @@ class Readers:
     def __init__(
         self,
         system: System,
-        job: Job,
+        job: SharedRun,
         ends: list[int],
         relay: "Relay | None",
         emit: Callable[[events.Event], None],

@@ -8,7 +8,7 @@ from cuprum._core.state import RunPhase
 from cuprum._engine.buffer import Chunk, ChunkQueue
 from cuprum._engine.loop import Loop
 from cuprum._engine.plan import is_ours
-from cuprum._engine.shared import Job
+from cuprum._engine.shared import SharedRun
 from cuprum._engine.system import Callback, Data
 
 
@@ -24,7 +24,7 @@ class _Stream:
 
 
 class Relay:
-    def __init__(self, loop: Loop, job: Job, review: Callback) -> None:
+    def __init__(self, loop: Loop, job: SharedRun, review: Callback) -> None:
         """Give ``job`` its output queues. ``review`` is called when ``is_full`` may change."""
         self._loop = loop
         self._job = job
@@ -46,7 +46,7 @@ class Relay:
             chunk = Chunk(next(self._order), index, bytes(data))
             for queue in queues:
                 queue.put(chunk)
-            self._job.ring()
+            self._job.notify()
 
     def is_full(self, number: int) -> bool:
         stream = self._streams[number]

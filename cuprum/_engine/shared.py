@@ -30,7 +30,7 @@ class Notice(NamedTuple):
     """The signal, or the return code."""
 
 
-class Job:
+class SharedRun:
     """The supervisor writes here and rings. It no longer writes once ``done`` is set."""
 
     def __init__(self, plan: Plan, state: State) -> None:
@@ -54,6 +54,6 @@ class Job:
         self.finished_at = 0
         self.done = False
 
-    def ring(self) -> None:
+    def notify(self) -> None:
         for listener in tuple(self.listeners):
             listener()

@@ -7,8 +7,8 @@ from contextlib import suppress
 
 from cuprum._engine.loop import Loop
 from cuprum._engine.system import Callback, System
-from cuprum._engine.wakeup import AsyncBell, Bell
-from cuprum._engine.workers import Lane, join
+from cuprum._engine.wakeup import AsyncWakeup, Wakeup
+from cuprum._engine.workers import Workers, join
 
 LINGER = 200_000_000
 BACKED_UP = 4
@@ -30,8 +30,8 @@ class Supervisor:
         self._open = False
         self._forks = 0
         # A spawn mostly waits for the child's exec, so a second thread gets a crowd going sooner.
-        self._spawner = Lane("cuprum-spawner", widest=2)
-        self._searcher = Lane("cuprum-searcher", widest=1)
+        self._spawner = Workers("cuprum-spawner", widest=2)
+        self._searcher = Workers("cuprum-searcher", widest=1)
         self._stall_timer: int | None = None
 
     def post(self, message: Callback) -> None:
@@ -49,19 +49,19 @@ class Supervisor:
             # A thread that keeps dropping the GIL and taking it back starves all that wait for it.
             time.sleep(0.00001)
 
-    def wait(self, bell: Bell, until: int | None) -> None:
-        bell.wait(None if until is None else (until - self.now()) / 1e9)
+    def wait(self, wakeup: Wakeup, until: int | None) -> None:
+        wakeup.wait(None if until is None else (until - self.now()) / 1e9)
 
-    def wait_async(self, bell: AsyncBell, until: int | None) -> Awaitable[None]:
-        return bell.wait(None if until is None else (until - self.now()) / 1e9)
+    def wait_async(self, wakeup: AsyncWakeup, until: int | None) -> Awaitable[None]:
+        return wakeup.wait(None if until is None else (until - self.now()) / 1e9)
 
-    def run_launch(self, chore: Callback) -> None:
-        self._spawner.submit(chore)
-        if self._stall_timer is None and len(self.loop.tenants) > 1:
+    def run_launch(self, task: Callback) -> None:
+        self._spawner.submit(task)
+        if self._stall_timer is None and len(self.loop.runs) > 1:
             self._watch_for_stall()
 
-    def run_search(self, chore: Callback) -> None:
-        self._searcher.submit(chore)
+    def run_search(self, task: Callback) -> None:
+        self._searcher.submit(task)
 
     def _watch_for_stall(self) -> None:
         begun = self._spawner.begun
@@ -103,12 +103,12 @@ class Supervisor:
             if lane.waiting:
                 lane.relieve()
         while not self._forks:
-            if loop.tenants:
+            if loop.runs:
                 loop.turn(None)
                 continue
             idle_since = self.now()
             loop.turn(LINGER)
-            if not loop.tenants and self.now() - idle_since >= LINGER:
+            if not loop.runs and self.now() - idle_since >= LINGER:
                 return
         # A spawn in flight holds pipes that the forked child must not copy. Deadlines are kept
         # while it finishes.
@@ -134,7 +134,7 @@ class Supervisor:
 
     def _has_work(self) -> bool:
         return bool(
-            self.loop.tenants or self.loop.inbox or self._spawner.waiting or self._searcher.waiting
+            self.loop.runs or self.loop.inbox or self._spawner.waiting or self._searcher.waiting
         )
 
     # Forks

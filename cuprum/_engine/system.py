@@ -39,7 +39,7 @@ class PipeUse(Enum):
     """We write, without blocking."""
     OUTPUT = auto()
     """We read, without blocking."""
-    JOINT = auto()
+    STAGE = auto()
     """Between two stages."""
 
 
@@ -113,7 +113,7 @@ class Query(NamedTuple):
     measure: bool = False
 
 
-class Census(NamedTuple):
+class SearchResult(NamedTuple):
     members: Sequence[Member]
     work: Work = Work()
 
@@ -138,13 +138,13 @@ class System(Protocol):
     def locate(self, program: str, env: Mapping[str, str]) -> str:
         """The path that would be run, or CannotStart. May block."""
 
-    def vet(self, stage: StagePlan, program: str, thoroughly: bool) -> None:
+    def check_spawnable(self, stage: StagePlan, program: str, thoroughly: bool) -> None:
         """Raise the CannotStart that spawning would, as far as can be foreseen. May block."""
 
     def new_tree(self, plan: Plan) -> ProcessTree:
         """May block."""
 
-    def search(self, queries: Sequence[Query]) -> list[Census]:
+    def search(self, queries: Sequence[Query]) -> list[SearchResult]:
         """Find the live processes of several runs in one pass. May block."""
 
     def is_listening(self, port: int) -> bool:

@@ -16,12 +16,12 @@ _Call: TypeAlias = Callable[[], None]
 _LONGEST_WAIT = 0.1
 
 
-class Bell:
+class Wakeup:
     def __init__(self) -> None:
         self._silence = threading.Lock()
         self._silence.acquire()
 
-    def ring(self) -> None:
+    def notify(self) -> None:
         if self._silence.locked():
             try:
                 self._silence.release()
@@ -34,15 +34,15 @@ class Bell:
         return self._silence.acquire(True, seconds)
 
 
-class AsyncBell:
+class AsyncWakeup:
     def __init__(self) -> None:
-        self.rung = False
+        self.notified = False
         self._asyncio, self._schedule = _present_event_loop()
         self._wake: Callable[[], object] | None = None
 
-    def ring(self) -> None:
-        if not self.rung:
-            self.rung = True
+    def notify(self) -> None:
+        if not self.notified:
+            self.notified = True
             _call_soon(self._schedule, self._answer)
 
     def _answer(self) -> None:
@@ -51,7 +51,7 @@ class AsyncBell:
             wake()
 
     async def wait(self, seconds: float | None) -> None:
-        if seconds is None and not self.rung and self._asyncio is not None:
+        if seconds is None and not self.notified and self._asyncio is not None:
             # The wait of every plain run. anyio's Event would add a tenth to the cost of a spawn.
             future = self._asyncio.create_future()
             self._wake = lambda: None if future.done() else future.set_result(None)
@@ -59,14 +59,14 @@ class AsyncBell:
         else:
             import anyio
 
-            if self.rung or (seconds is not None and seconds <= 0):
+            if self.notified or (seconds is not None and seconds <= 0):
                 await anyio.lowlevel.checkpoint()
             else:
                 event = anyio.Event()
                 self._wake = event.set
                 with anyio.move_on_after(seconds):
                     await event.wait()
-        self.rung = False
+        self.notified = False
 
 
 def event_loop_caller() -> Callable[[_Call], None]:

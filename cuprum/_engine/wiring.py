@@ -24,10 +24,10 @@ class Wiring:
         self._pty: tuple[int, int, int] | None = None
         self.stdio: list[Stdio] = []
         self.outputs: list[int] = []
-        self.inlets: dict[int, int] = {}
+        self.write_ends: dict[int, int] = {}
         self.files: dict[str, OutputFile] = {}
 
-    def open(self, hold_joints: bool) -> None:
+    def open(self, hold_stage_pipes: bool) -> None:
         plan = self._plan
         if plan.stdout.route is Route.PTY:
             self._open_pty()
@@ -44,10 +44,10 @@ class Wiring:
                 terminal = self._pty[0] if self._pty else None
                 self.stdio.append(Stdio(stdin, last_stdout, stderr, terminal))
                 return
-            read_end, write_end = self._system.pipe(PipeUse.JOINT)
+            read_end, write_end = self._system.pipe(PipeUse.STAGE)
             self._their_ends.append(read_end)
-            if hold_joints:
-                self.inlets[index + 1] = write_end
+            if hold_stage_pipes:
+                self.write_ends[index + 1] = write_end
             else:
                 self._their_ends.append(write_end)
             self.stdio.append(Stdio(stdin, write_end, stderr, joined=True))
@@ -58,14 +58,14 @@ class Wiring:
         self._their_ends.append(theirs)
         self.outputs.append(read_end)
         if self._plan.stdin.route is Route.PTY:
-            self.inlets[0] = write_end
+            self.write_ends[0] = write_end
         else:
             self._their_ends.append(write_end)
 
     def _open_input(self) -> int | None:
         route, path = self._plan.stdin
         if route is Route.PIPE:
-            theirs, self.inlets[0] = self._system.pipe(PipeUse.FEED)
+            theirs, self.write_ends[0] = self._system.pipe(PipeUse.FEED)
             self._their_ends.append(theirs)
             return theirs
         if route is not Route.FILE:
@@ -123,7 +123,7 @@ class Wiring:
 
     def undo(self) -> None:
         """No stage was spawned, so our own ends are not needed either."""
-        self._close([*self.outputs, *self.inlets.values()])
+        self._close([*self.outputs, *self.write_ends.values()])
         for file in self.files.values():
             file.undo()
 

@@ -23,8 +23,8 @@ def join(thread: threading.Thread, seconds: float) -> bool:
     return not thread.is_alive()
 
 
-class Lane:
-    """A queue of chores, served by one thread, or by up to ``widest`` once chores have to wait.
+class Workers:
+    """A queue of tasks, served by one thread, or by up to ``widest`` once tasks have to wait.
 
     Only the supervisor's thread drives it.
     """
@@ -33,37 +33,37 @@ class Lane:
         self._name = name
         self._widest = widest
         self._width = 0
-        self._chores: deque[Callback] = deque()
-        self._bell: SimpleQueue[bool] | None = None
+        self._tasks: deque[Callback] = deque()
+        self._wakeup: SimpleQueue[bool] | None = None
         self._threads: list[threading.Thread] = []
         self.begun = 0
 
     @property
     def waiting(self) -> int:
-        return len(self._chores)
+        return len(self._tasks)
 
-    def submit(self, chore: Callback) -> None:
-        if self._bell is None:
-            self._bell = self._new_shift()
-        elif self._chores and self._width < self._widest:
+    def submit(self, task: Callback) -> None:
+        if self._wakeup is None:
+            self._wakeup = self._new_shift()
+        elif self._tasks and self._width < self._widest:
             with suppress(RuntimeError):  # No thread to be had: those at work will get to it.
-                self._start(self._bell)
+                self._start(self._wakeup)
                 self._width += 1
-        self._chores.append(chore)
-        self._bell.put(True)
+        self._tasks.append(task)
+        self._wakeup.put(True)
 
     def relieve(self) -> None:
-        """Leave the threads to the chores that they are stuck in, and let a new one do the rest."""
-        bell = self._new_shift()
+        """Leave the threads to the tasks that they are stuck in, and let a new one do the rest."""
+        wakeup = self._new_shift()
         self.dismiss()
-        self._bell = bell
-        bell.put(True)
+        self._wakeup = wakeup
+        wakeup.put(True)
 
     def dismiss(self) -> None:
-        """The threads end after their present chores. The others stay queued."""
-        bell, self._bell = self._bell, None
-        if bell is not None:
-            bell.put(False)
+        """The threads end after their present tasks. The others stay queued."""
+        wakeup, self._wakeup = self._wakeup, None
+        if wakeup is not None:
+            wakeup.put(False)
 
     def join(self, seconds: float) -> bool:
         deadline = time.monotonic() + seconds
@@ -73,27 +73,27 @@ class Lane:
         return threading.current_thread() in self._threads
 
     def _new_shift(self) -> SimpleQueue[bool]:
-        bell: SimpleQueue[bool] = SimpleQueue()
-        self._start(bell)
+        wakeup: SimpleQueue[bool] = SimpleQueue()
+        self._start(wakeup)
         self._width = 1
-        return bell
+        return wakeup
 
-    def _start(self, bell: SimpleQueue[bool]) -> None:
-        thread = threading.Thread(target=self._serve, args=(bell,), name=self._name, daemon=True)
+    def _start(self, wakeup: SimpleQueue[bool]) -> None:
+        thread = threading.Thread(target=self._serve, args=(wakeup,), name=self._name, daemon=True)
         thread.start()
         self._threads = [*(other for other in self._threads if other.is_alive()), thread]
 
-    def _serve(self, bell: SimpleQueue[bool]) -> None:
-        while bell.get():
-            while self._bell is bell and self._do_one():
+    def _serve(self, wakeup: SimpleQueue[bool]) -> None:
+        while wakeup.get():
+            while self._wakeup is wakeup and self._do_one():
                 pass
-        bell.put(False)  # For the next thread of this shift.
+        wakeup.put(False)  # For the next thread of this shift.
 
     def _do_one(self) -> bool:
         try:
-            chore = self._chores.popleft()
+            task = self._tasks.popleft()
         except IndexError:
             return False
         self.begun += 1
-        chore()
+        task()
         return True

@@ -6,7 +6,7 @@ from enum import Enum, auto
 
 from cuprum._engine.buffer import ChunkQueue
 from cuprum._engine.plan import FilePlan
-from cuprum._engine.shared import Job
+from cuprum._engine.shared import SharedRun
 from cuprum._io.framing import LineSplitter
 from cuprum._io.sinks import Sink
 from cuprum._options.options import Settings
@@ -23,7 +23,7 @@ class Progress(Enum):
 
 class Delivery:
     def __init__(
-        self, job: Job, queue: ChunkQueue, settings: Settings, writers: tuple[object, object]
+        self, job: SharedRun, queue: ChunkQueue, settings: Settings, writers: tuple[object, object]
     ) -> None:
         self._job = job
         self._queue = queue

@@ -5,8 +5,8 @@ from typing import TYPE_CHECKING
 
 from cuprum._core.state import PipePhase, RunPhase
 from cuprum._engine.buffer import Feed
-from cuprum._engine.shared import Job
-from cuprum._engine.wakeup import AsyncBell, Bell
+from cuprum._engine.shared import SharedRun
+from cuprum._engine.wakeup import AsyncWakeup, Wakeup
 from cuprum._options.options import Settings
 
 if TYPE_CHECKING:
@@ -20,7 +20,7 @@ class Feeder:
     """If the iterable raises, the feed is never ended, so the child sees no end of input."""
 
     def __init__(
-        self, job: Job, feed: Feed, settings: Settings, fail: Callable[[Exception], None]
+        self, job: SharedRun, feed: Feed, settings: Settings, fail: Callable[[Exception], None]
     ) -> None:
         self._job = job
         self._feed = feed
@@ -38,7 +38,7 @@ class Feeder:
     @property
     def _hungry(self) -> bool:
         state = self._job.state
-        reading = state.phase is RunPhase.RUNNING and state.inlets[0] is PipePhase.OPEN
+        reading = state.phase is RunPhase.RUNNING and state.write_ends[0] is PipePhase.OPEN
         return reading and not self._over and self._feed.has_room
 
     def step(self) -> bool:
@@ -57,11 +57,11 @@ class Feeder:
         return True
 
     def feed_in_this_thread(self) -> None:
-        bell = Bell()
-        self._job.listeners.append(bell.ring)
+        wakeup = Wakeup()
+        self._job.listeners.append(wakeup.notify)
         while not self._over:
             if not self.step():
-                bell.wait(None)
+                wakeup.wait(None)
 
     async def start_task(self) -> None:
         """For an async iterable, which may hang while the run has to end."""
@@ -81,8 +81,8 @@ class Feeder:
 
     async def _feed_in_this_task(self) -> None:
         assert isinstance(self._source, AsyncIterable)
-        bell = AsyncBell()
-        self._job.listeners.append(bell.ring)
+        wakeup = AsyncWakeup()
+        self._job.listeners.append(wakeup.notify)
         try:
             with self._reading:
                 items = aiter(self._source)
@@ -90,7 +90,7 @@ class Feeder:
                     for _ in range(_ITEMS_AT_A_TIME):
                         if self._hungry:
                             self._put(await anext(items, _END))
-                    await bell.wait(0 if self._hungry or self._over else None)
+                    await wakeup.wait(0 if self._hungry or self._over else None)
         except Exception as error:
             self._give_up(error)
 

@@ -6,8 +6,8 @@ from contextvars import copy_context
 from functools import partial
 
 from cuprum._engine.system import Callback
-from cuprum._engine.wakeup import Bell, event_loop_caller
-from cuprum._run.handle import Attendant
+from cuprum._engine.wakeup import Wakeup, event_loop_caller
+from cuprum._run.handle import RunHandle
 
 _STAND_IN_AFTER = 0.1
 
@@ -36,36 +36,36 @@ class Presence:
         return bool(self._waits) or time.monotonic() - self._left_at < _STAND_IN_AFTER
 
 
-class ThreadCourier:
-    def __init__(self, attendant: Attendant, caller: Presence | None) -> None:
-        self._attendant = attendant
+class CallbackThread:
+    def __init__(self, handle: RunHandle, caller: Presence | None) -> None:
+        self._handle = handle
         self._caller = caller
-        self._dismissed = Bell()
+        self._dismissed = Wakeup()
         self._thread = start_thread("cuprum-delivery", self._serve)
 
     def _serve(self) -> None:
-        attendant, bell = self._attendant, Bell()
-        attendant.job.listeners.append(bell.ring)
-        while attendant.result is None:
+        handle, wakeup = self._handle, Wakeup()
+        handle.job.listeners.append(wakeup.notify)
+        while handle.result is None:
             if self._caller:
                 self._dismissed.wait(_STAND_IN_AFTER / 2)
                 continue
-            again = attendant.pump()
-            if attendant.result is None:
-                attendant.engine.wait(bell, again)
+            again = handle.poll()
+            if handle.result is None:
+                handle.engine.wait(wakeup, again)
 
     def join(self) -> None:
         """Once the run has its result."""
-        self._dismissed.ring()
+        self._dismissed.notify()
         self._thread.join(1)
 
 
-def serve_on_event_loop(attendant: Attendant) -> None:
+def serve_on_event_loop(handle: RunHandle) -> None:
     """By callbacks: a task would need a task group around the caller's block."""
     call_soon, context = event_loop_caller(), copy_context()
     scheduled = False
 
-    def ring() -> None:
+    def notify() -> None:
         nonlocal scheduled
         if not scheduled:
             scheduled = True
@@ -74,32 +74,32 @@ def serve_on_event_loop(attendant: Attendant) -> None:
     def serve() -> None:
         nonlocal scheduled
         scheduled = False
-        if attendant.pump() is not None:
-            ring()
+        if handle.poll() is not None:
+            notify()
 
-    attendant.job.listeners.append(ring)
-    ring()
+    handle.job.listeners.append(notify)
+    notify()
 
 
-def serve_in_simulation(attendant: Attendant) -> None:
+def serve_in_simulation(handle: RunHandle) -> None:
     def serve() -> None:
-        if (again := attendant.pump()) is not None:
-            attendant.engine.loop.call_at(again + 1, serve)
+        if (again := handle.poll()) is not None:
+            handle.engine.loop.call_at(again + 1, serve)
 
-    attendant.job.listeners.append(partial(attendant.engine.post, serve))
-    attendant.engine.post(serve)
+    handle.job.listeners.append(partial(handle.engine.post, serve))
+    handle.engine.post(serve)
 
 
-def conclude_when_done(attendant: Attendant) -> None:
+def conclude_when_done(handle: RunHandle) -> None:
     """For a run that nobody may ever wait for. It costs a thread only for a moment, at the end."""
-    if not attendant.engine.threaded:
-        serve_in_simulation(attendant)
+    if not handle.engine.threaded:
+        serve_in_simulation(handle)
         return
-    job, context, unstarted = attendant.job, copy_context(), threading.Lock()
+    job, context, unstarted = handle.job, copy_context(), threading.Lock()
 
-    def ring() -> None:
-        if job.done and attendant.result is None and unstarted.acquire(blocking=False):
-            context.run(ThreadCourier, attendant, None)
+    def notify() -> None:
+        if job.done and handle.result is None and unstarted.acquire(blocking=False):
+            context.run(CallbackThread, handle, None)
 
-    job.listeners.append(ring)
-    ring()
+    job.listeners.append(notify)
+    notify()

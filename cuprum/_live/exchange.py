@@ -6,7 +6,7 @@ from cuprum._core.state import RunPhase
 from cuprum._engine.buffer import Feed
 from cuprum._engine.system import Callback
 from cuprum._io.subscription import Backlog, next_lines
-from cuprum._live.live_run import Session
+from cuprum._live.live_run import LiveRun
 from cuprum._results import errors
 from cuprum._run.waiting import Steps
 
@@ -17,33 +17,33 @@ class _Claim:
     """Stands for a reader, for as long as one request lasts."""
 
 
-class Conversation:
-    def __init__(self, session: Session) -> None:
-        self._session = session
-        self._attendant = session.attendant
-        self._job = session.job
-        self._now = session.attendant.engine.now
-        self._encode = session.attendant.settings.encoder()
+class Exchange:
+    def __init__(self, run: LiveRun) -> None:
+        self._run = run
+        self._handle = run.handle
+        self._job = run.job
+        self._now = run.handle.engine.now
+        self._encode = run.handle.settings.encoder()
         self._exchange = threading.Lock()
         self._desynchronized = False
 
     def feed(self, operation: str) -> Feed:
-        settings = self._attendant.settings
+        settings = self._handle.settings
         if self._job.feed is None or settings.stdin is None or settings.input is not None:
             raise ValueError(f"{operation} needs a process started with stdin=PIPE, and no input")
         return self._job.feed
 
     def send(self, data: object, timeout: int | None) -> Steps[None]:
-        feed, deadline = self.feed("send"), self._session.deadline(timeout)
+        feed, deadline = self.feed("send"), self._run.deadline(timeout)
         if not (yield from self._write(feed, data, deadline)):
-            raise self._session.timed_out("did not take its input", timeout)
+            raise self._run.timed_out("did not take its input", timeout)
 
     def _write(
         self, feed: Feed, data: object, deadline: int | None, meanwhile: Callback = bool
     ) -> Steps[bool]:
-        until = self._attendant.until
+        until = self._handle.until
         if feed.ended:
-            raise errors.InputClosed(f"{self._attendant.narrator.command} has had its stdin closed")
+            raise errors.InputClosed(f"{self._handle.narrator.command} has had its stdin closed")
         # What an earlier send left goes first, so that the queue cannot grow without bound.
         if (
             yield from until(lambda: feed.closed or not feed.waiting, deadline)
@@ -61,38 +61,38 @@ class Conversation:
         if not feed.closed and not self._job.done:
             return False
         # A child that closes its input is usually dying, and that is the better thing to report.
-        yield from until(lambda: False, self._session.deadline(_DYING_TIME))
+        yield from until(lambda: False, self._run.deadline(_DYING_TIME))
         if self._job.state.phase is not RunPhase.RUNNING:
             yield from until(lambda: False, deadline)
-        if self._attendant.result is not None:
-            self._session.checked_result()
-        message = self._attendant.narrator.tell("no longer reads its input")
-        raise errors.InputClosed(message, result=self._attendant.result)
+        if self._handle.result is not None:
+            self._run.checked_result()
+        message = self._handle.narrator.tell("no longer reads its input")
+        raise errors.InputClosed(message, result=self._handle.result)
 
     def request(self, line: str, timeout: int | None) -> Steps[str]:
-        feed, deadline = self.feed("request"), self._session.deadline(timeout)
-        (stdout,) = self._session.select("stdout")
+        feed, deadline = self.feed("request"), self._run.deadline(timeout)
+        (stdout,) = self._run.select("stdout")
         while not self._exchange.acquire(blocking=False):
             if deadline is not None and self._now() >= deadline:
-                raise self._session.timed_out(
+                raise self._run.timed_out(
                     "was busy with another request, and did not reply", timeout
                 )
             yield deadline
         try:
             if self._desynchronized:
                 raise errors.Desynchronized(
-                    f"{self._attendant.narrator.command} still owes the reply to an earlier "
+                    f"{self._handle.narrator.command} still owes the reply to an earlier "
                     "request, which timed out or was cancelled; start a new process"
                 )
             self._desynchronized = True
             reply = yield from self._exchange_lines(feed, stdout, line, deadline)
             if reply is None:
-                raise self._session.timed_out("did not reply", timeout)
+                raise self._run.timed_out("did not reply", timeout)
             self._desynchronized = False
             return reply
         finally:
             self._exchange.release()
-            self._job.ring()
+            self._job.notify()
 
     def _exchange_lines(
         self, feed: Feed, stdout: Backlog, line: str, deadline: int | None
@@ -108,17 +108,17 @@ class Conversation:
             # Read while writing: a child that echoes a long line would block otherwise.
             if not (yield from self._write(feed, line + "\n", deadline, replied)):
                 return None
-            yield from self._attendant.until(replied, deadline)
+            yield from self._handle.until(replied, deadline)
         finally:
             del claim  # Or a traceback would keep it, and hold the child up.
         lines = next_lines([stdout], False)
         if lines and not stdout.at_end:
             return next(lines)
         if stdout.overflowed:
-            yield from self._session.line_too_long()
-        yield from self._attendant.until(lambda: False, deadline)
-        if self._attendant.result is None:
+            yield from self._run.line_too_long()
+        yield from self._handle.until(lambda: False, deadline)
+        if self._handle.result is None:
             return None
-        if lines and self._attendant.result.ok:
+        if lines and self._handle.result.ok:
             return next(lines)
-        self._session.ended("replied")
+        self._run.ended("replied")

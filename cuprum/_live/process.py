@@ -8,8 +8,8 @@ from typing import Literal, TypeAlias, TypeVar
 from cuprum._io.reader import Reader
 from cuprum._io.subscription import Backlog
 from cuprum._live.callbacks import Presence
-from cuprum._live.exchange import Conversation
-from cuprum._live.live_run import Session
+from cuprum._live.exchange import Exchange
+from cuprum._live.live_run import LiveRun
 from cuprum._live.readiness import Readiness
 from cuprum._options.durations import Duration, nanoseconds
 from cuprum._options.options import Piece, one_of, signal_number
@@ -30,11 +30,11 @@ class Process:
     the run goes on.
     """
 
-    def __init__(self, session: Session) -> None:
-        self._session = session
-        self._job = session.job
-        self._engine = session.attendant.engine
-        self._conversation = Conversation(session)
+    def __init__(self, run: LiveRun) -> None:
+        self._run = run
+        self._job = run.job
+        self._engine = run.handle.engine
+        self._exchanges = Exchange(run)
         self._presence = Presence()
 
     @property
@@ -55,32 +55,32 @@ class Process:
         ``cr=True`` also splits on a lone carriage return, and ``from_now=True`` skips the backlog.
         At the end, the run's error is raised.
         """
-        session = self._session
-        backlogs = session.select(one_of("stream", stream, ("stdout", "stderr", "both")))
+        run = self._run
+        backlogs = run.select(one_of("stream", stream, ("stdout", "stderr", "both")))
         flag("cr", cr)
         skip = partial(Backlog.skip_lines, cr=cr) if flag("from_now", from_now) else None
-        return self._reader(backlogs, skip, lambda: session.lines(backlogs, cr))
+        return self._reader(backlogs, skip, lambda: run.lines(backlogs, cr))
 
     def chunks(self, stream: StreamName = "stdout", *, from_now: bool = False) -> Reader[bytes]:
         """As :meth:`lines`, but the exact bytes, as they arrive."""
-        session = self._session
-        backlogs = session.select(one_of("stream", stream, ("stdout", "stderr", "both")))
+        run = self._run
+        backlogs = run.select(one_of("stream", stream, ("stdout", "stderr", "both")))
         if not flag("from_now", from_now) and any(each.holds_text() for each in backlogs):
             raise ValueError("lines() has decoded some of this stream; pass from_now=True")
         skip = Backlog.skip_all if from_now else None
-        return self._reader(backlogs, skip, lambda: session.chunks(backlogs))
+        return self._reader(backlogs, skip, lambda: run.chunks(backlogs))
 
     async def send(self, data: Piece, *, timeout: Duration = None) -> None:
         """Write to a process started with ``stdin=PIPE``, and wait until the pipe has taken it."""
         await not_if_cancelled()
-        await self._await(self._conversation.send(data, nanoseconds("timeout", timeout)))
+        await self._await(self._exchanges.send(data, nanoseconds("timeout", timeout)))
 
     def send_sync(self, data: Piece, *, timeout: Duration = None) -> None:
-        self._block(self._conversation.send(data, nanoseconds("timeout", timeout)))
+        self._block(self._exchanges.send(data, nanoseconds("timeout", timeout)))
 
     def close_stdin(self) -> None:
         """End the input, after what has been sent."""
-        self._conversation.feed("close_stdin").end()
+        self._exchanges.feed("close_stdin").end()
 
     async def request(self, line: str, *, timeout: Duration) -> str:
         """Send one line, and return the next line of stdout. The timeout covers the write too.
@@ -114,21 +114,21 @@ class Process:
 
         A run that failed or timed out raises, as :func:`run` would.
         """
-        return await self._await(self._session.wait(nanoseconds("timeout", timeout)))
+        return await self._await(self._run.wait(nanoseconds("timeout", timeout)))
 
     def wait_sync(self, timeout: Duration = None) -> Result | None:
-        return self._block(self._session.wait(nanoseconds("timeout", timeout)))
+        return self._block(self._run.wait(nanoseconds("timeout", timeout)))
 
     async def stop(self) -> Result:
         """End the tree if it still runs, and return the result without raising for it."""
-        return await self._await(self._session.stop())
+        return await self._await(self._run.stop())
 
     def stop_sync(self) -> Result:
-        return self._block(self._session.stop())
+        return self._block(self._run.stop())
 
     def signal(self, sig: int) -> None:
         """Send a signal to the process group of each stage that is still running."""
-        self._session.attendant.executor.send_signal(signal_number("sig", sig))
+        self._run.handle.executor.send_signal(signal_number("sig", sig))
 
     def heartbeat(self) -> None:
         """Count this moment as progress for ``idle_timeout``."""
@@ -136,14 +136,14 @@ class Process:
 
     def __repr__(self) -> str:
         phase = self._job.state.phase.name.lower()
-        return f"<Process {self._session.attendant.narrator.command} {phase} pids={self.pids}>"
+        return f"<Process {self._run.handle.narrator.command} {phase} pids={self.pids}>"
 
     def _request(self, line: str, timeout: Duration) -> Steps[str]:
         if not isinstance(line, str):
             raise TypeError(f"line must be str, not {type(line).__name__}")
         if "\n" in (line := line.removesuffix("\n")):
             raise ValueError("line holds a line break, so it would get more than one reply")
-        return self._conversation.request(line, nanoseconds("timeout", timeout))
+        return self._exchanges.request(line, nanoseconds("timeout", timeout))
 
     def _ready(
         self, line: Pattern, port: int | None, timeout: Duration
@@ -153,7 +153,7 @@ class Process:
         if port is not None and count("port", port, 1) > 65535:
             raise ValueError(f"port must be at most 65535, not {port}")
         pattern = None if line is None else re.compile(line)
-        return Readiness(self._session).ready(pattern, port, nanoseconds("timeout", timeout))
+        return Readiness(self._run).ready(pattern, port, nanoseconds("timeout", timeout))
 
     def _reader(
         self,
@@ -173,7 +173,7 @@ class Process:
             if skip is not None:
                 skip(backlog)
         try:
-            self._session.refuse_gaps(backlogs)
+            self._run.refuse_gaps(backlogs)
         except BaseException:
             del reader  # Or the traceback would keep it, and hold the child up.
             raise

@@ -6,7 +6,7 @@ from typing import NoReturn
 from cuprum._core.state import RunPhase
 from cuprum._core.timeouts import soonest
 from cuprum._io.subscription import any_overflowed, next_lines
-from cuprum._live.live_run import Session
+from cuprum._live.live_run import LiveRun
 from cuprum._run.waiting import Steps
 
 _PROMPT_PAUSE = 100_000_000
@@ -15,16 +15,16 @@ _LONGEST_PROBE_GAP = 100_000_000
 
 
 class Readiness:
-    def __init__(self, session: Session) -> None:
-        self._session = session
-        self._attendant = session.attendant
-        self._job = session.job
-        self._now = session.attendant.engine.now
+    def __init__(self, run: LiveRun) -> None:
+        self._run = run
+        self._handle = run.handle
+        self._job = run.job
+        self._now = run.handle.engine.now
 
     def ready(
         self, pattern: re.Pattern[str] | None, port: int | None, timeout: int | None
     ) -> Steps[re.Match[str] | None]:
-        deadline = self._session.deadline(timeout)
+        deadline = self._run.deadline(timeout)
         match = None
         if pattern is not None:
             match = yield from self._line_seen(pattern, deadline)
@@ -37,7 +37,7 @@ class Readiness:
     def _line_seen(
         self, pattern: re.Pattern[str], deadline: int | None
     ) -> Steps[re.Match[str] | None]:
-        backlogs = self._session.select("both")
+        backlogs = self._run.select("both")
         taps = [backlog.tap() for backlog in backlogs]
         try:
             while True:
@@ -46,16 +46,14 @@ class Readiness:
                         return match
                     yield self._now()
                 elif any_overflowed(taps):
-                    yield from self._session.line_too_long()
+                    yield from self._run.line_too_long()
                 else:
                     # A prompt has no line ending, but half a line only counts once it stays so.
                     texts = [text for tap in taps for text in tap.unfinished()]
                     prompt = next(filter(None, map(pattern.search, texts)), None)
-                    pause = self._session.deadline(_PROMPT_PAUSE) if prompt else None
+                    pause = self._run.deadline(_PROMPT_PAUSE) if prompt else None
                     until = soonest(pause, deadline)
-                    more = yield from self._attendant.until(
-                        lambda: any(t.queue for t in taps), until
-                    )
+                    more = yield from self._handle.until(lambda: any(t.queue for t in taps), until)
                     if not more:
                         return prompt
                 if deadline is not None and self._now() > deadline:
@@ -67,17 +65,17 @@ class Readiness:
     def _port_open(self, port: int, deadline: int | None) -> Steps[bool]:
         gap = _SHORTEST_PROBE_GAP
         while self._job.state.phase is RunPhase.RUNNING:
-            if self._attendant.engine.loop.system.is_listening(port):
+            if self._handle.engine.loop.system.is_listening(port):
                 return True
             if deadline is not None and self._now() >= deadline:
                 break
             probe_at = self._now() + gap
-            yield from self._attendant.until(lambda: False, min(probe_at, deadline or probe_at))
+            yield from self._handle.until(lambda: False, min(probe_at, deadline or probe_at))
             gap = min(gap + gap // 4, _LONGEST_PROBE_GAP)
         return False
 
     def _not_ready(self, what: str, timeout: int | None) -> Steps[NoReturn]:
         if self._job.state.phase is RunPhase.RUNNING and not self._job.done:
-            raise self._session.timed_out(f"is not ready: it {what}", timeout)
-        yield from self._attendant.conclusion()
-        self._session.ended("was ready")
+            raise self._run.timed_out(f"is not ready: it {what}", timeout)
+        yield from self._handle.conclusion()
+        self._run.ended("was ready")

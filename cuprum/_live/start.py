@@ -10,13 +10,13 @@ from typing import Unpack
 from cuprum._command.command import Target, commands_of
 from cuprum._core import events
 from cuprum._live import callbacks
-from cuprum._live.live_run import Session
+from cuprum._live.live_run import LiveRun
 from cuprum._live.process import Process
 from cuprum._options.budget import Budget
 from cuprum._options.options import BlockingOptions, Options, Settings
 from cuprum._options.routing import route
 from cuprum._options.scope import innermost
-from cuprum._run.handle import Attendant
+from cuprum._run.handle import RunHandle
 from cuprum._run.run import refuse_async_input
 from cuprum._run.waiting import Steps, not_if_cancelled
 
@@ -47,7 +47,7 @@ class Starting:
         self._settings = settings
         self._routes = route(settings, live=True)
         self._used = False
-        self._courier: callbacks.ThreadCourier | None = None
+        self._callback_thread: callbacks.CallbackThread | None = None
         self._feeding: threading.Thread | None = None
 
     def __enter__(self) -> Process:
@@ -64,11 +64,11 @@ class Starting:
     async def __aenter__(self) -> Process:
         await not_if_cancelled()
         process = self._create(innermost.get(), detached=False, on_event_loop=True)
-        attendant = process._session.attendant
+        handle = process._run.handle
         try:
-            await process._await(process._session.begin())
-            callbacks.serve_on_event_loop(attendant)
-            self._feeder = attendant.feeder
+            await process._await(process._run.begin())
+            callbacks.serve_on_event_loop(handle)
+            self._feeder = handle.feeder
             if self._feeder is not None:
                 await self._feeder.start_task()
         except GeneratorExit:
@@ -94,7 +94,7 @@ class Starting:
         if self._used:
             raise RuntimeError("what start() returns can be entered once; call start() again")
         self._used = True
-        attendant = Attendant(
+        handle = RunHandle(
             self._commands,
             self._settings,
             self._routes,
@@ -102,58 +102,58 @@ class Starting:
             live=True,
             on_event_loop=on_event_loop,
         )
-        self._process = process = Process(Session(attendant, detached))
-        if attendant.engine.threaded:
+        self._process = process = Process(LiveRun(handle, detached))
+        if handle.engine.threaded:
             _unfinished.add(process)
-            attendant.job.listeners.append(partial(_forget_if_finished, process))
+            handle.job.listeners.append(partial(_forget_if_finished, process))
         return process
 
     def _begin_blocking(self, budget: Budget | None, *, detached: bool) -> Process:
         refuse_async_input(self._settings)
         process = self._create(budget, detached=detached, on_event_loop=False)
         try:
-            self._begin_with_couriers(process, detached)
+            self._begin_with_callbacks(process, detached)
         except BaseException as error:
             process._block(self._back_out(error))
             raise
         return process
 
-    def _begin_with_couriers(self, process: Process, detached: bool) -> None:
-        attendant = process._session.attendant
-        if not attendant.engine.threaded:
-            process._block(process._session.begin())
-            callbacks.serve_in_simulation(attendant)
+    def _begin_with_callbacks(self, process: Process, detached: bool) -> None:
+        handle = process._run.handle
+        if not handle.engine.threaded:
+            process._block(process._run.begin())
+            callbacks.serve_in_simulation(handle)
             return
         # An iterable may block, and the caller may be the very one that it is waiting for.
-        feeder, attendant.feeder = attendant.feeder, None
-        process._block(process._session.begin())
+        feeder, handle.feeder = handle.feeder, None
+        process._block(process._run.begin())
         if feeder is not None:
             self._feeding = callbacks.start_thread("cuprum-input", feeder.feed_in_this_thread)
-        if attendant.delivery is not None or attendant.job.plan.observed:
-            self._courier = callbacks.ThreadCourier(
-                attendant, None if detached else process._presence
+        if handle.delivery is not None or handle.job.plan.observed:
+            self._callback_thread = callbacks.CallbackThread(
+                handle, None if detached else process._presence
             )
         elif detached:
-            callbacks.conclude_when_done(attendant)
+            callbacks.conclude_when_done(handle)
 
     def _back_out(self, error: BaseException) -> Steps[None]:
         """The caller will never get this process, so nobody else would stop it."""
-        if self._process._session.attendant.result is None:
+        if self._process._run.handle.result is None:
             yield from self._leave(error)
 
     def _leave(self, error: BaseException | None) -> Steps[None]:
-        session = self._process._session
-        if session.attendant.engine.orphaned:
+        run = self._process._run
+        if run.handle.engine.orphaned:
             return
         ordinary = error is None or isinstance(error, Exception | GeneratorExit | SystemExit)
         try:
-            yield from session.end(None if ordinary else error)
+            yield from run.end(None if ordinary else error)
         finally:
-            if self._courier is not None:
-                self._courier.join()
+            if self._callback_thread is not None:
+                self._callback_thread.join()
             if self._feeding is not None:
                 self._feeding.join(0.1)
-        if session.error_seen or (unseen := session.attendant.error()) is None:
+        if run.error_seen or (unseen := run.handle.error()) is None:
             return
         if error is None:
             raise unseen
@@ -161,7 +161,7 @@ class Starting:
 
 
 def _forget_if_finished(process: Process) -> None:
-    if process._session.attendant.result is not None:
+    if process._run.handle.result is not None:
         _unfinished.discard(process)
 
 
@@ -170,7 +170,7 @@ def _stop_unfinished() -> None:
     """Gracefully and all together, before the kernel would kill them."""
     processes = [each for each in tuple(_unfinished) if not each._engine.orphaned]
     for process in processes:
-        process._session.attendant.executor.request(events.Stopped)
+        process._run.handle.executor.request(events.Stopped)
     for process in processes:
         with suppress(Exception):
             process.stop_sync()

@@ -10,7 +10,7 @@ from cuprum._command.secrets import mask
 from cuprum._core.state import Outcome
 from cuprum._core.timeouts import Clock, resolve_timeout_payload
 from cuprum._engine.plan import Route
-from cuprum._engine.shared import Job
+from cuprum._engine.shared import SharedRun
 from cuprum._engine.system import CannotStart, Obstacle
 from cuprum._options.durations import spell
 from cuprum._options.options import Settings
@@ -31,7 +31,7 @@ _BY_ERRNO: dict[int | None, type[errors.SpawnError]] = {
 
 
 class Narrator:
-    def __init__(self, job: Job, settings: Settings, secrets: Collection[str]) -> None:
+    def __init__(self, job: SharedRun, settings: Settings, secrets: Collection[str]) -> None:
         self._job = job
         self._settings = settings
         self._secrets = secrets

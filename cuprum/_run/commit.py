@@ -2,11 +2,11 @@
 
 import threading
 
-from cuprum._engine.shared import Job
+from cuprum._engine.shared import SharedRun
 
 
 class Commit:
-    def __init__(self, job: Job, succeeded: bool, in_thread: bool) -> None:
+    def __init__(self, job: SharedRun, succeeded: bool, in_thread: bool) -> None:
         """``in_thread`` is for an event loop, which an fsync must not hold up."""
         self.error: OSError | None = None
         self._job = job
@@ -28,7 +28,7 @@ class Commit:
             self.error = error
         finally:
             self._over = True
-            self._job.ring()
+            self._job.notify()
 
     def finish(self) -> bool:
         """False if it is too soon. The job rings when it is not."""

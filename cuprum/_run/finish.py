@@ -4,14 +4,14 @@ from cuprum._command.command import Command
 from cuprum._command.frozen import frozen
 from cuprum._core.state import Outcome, Stage
 from cuprum._core.verdict import Verdict
-from cuprum._engine.shared import Job
+from cuprum._engine.shared import SharedRun
 from cuprum._options.options import Settings
 from cuprum._options.scope import current_scope
 from cuprum._results.result import Result, StageResult
 from cuprum._run.prepare import secrets_of
 
 
-def record(job: Job, settings: Settings, verdict: Verdict, started_at: int) -> Result:
+def record(job: SharedRun, settings: Settings, verdict: Verdict, started_at: int) -> Result:
     plan, state = job.plan, job.state
     stdout, stderr, dropped = b"", {}, 0
     for index, capture in job.captures.items():

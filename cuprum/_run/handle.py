@@ -34,7 +34,7 @@ if TYPE_CHECKING:
 RETRY = 2_000_000
 
 
-class Attendant:
+class RunHandle:
     def __init__(
         self,
         commands: tuple[Command, ...],
@@ -65,7 +65,7 @@ class Attendant:
         self._reporter = Reporter(job, scope.observers)
         self._commits_in_thread = on_event_loop and self.engine.threaded
         self._commit: Commit | None = None
-        self._spoiled: Outcome | None = None
+        self._aborted: Outcome | None = None
         self._reporting: Result | None = None
         self._interruptions = 0
         self._lock = threading.RLock()
@@ -108,11 +108,11 @@ class Attendant:
         again = None  # The engine rings as soon as there is anything to do.
         while self.result is None:
             yield again
-            again = self.pump()
+            again = self.poll()
 
     def conclusion(self) -> Steps[None]:
         while True:
-            again = self.pump()
+            again = self.poll()
             if self.result is not None:
                 return
             yield again
@@ -120,7 +120,7 @@ class Attendant:
     def until(self, condition: Callable[[], object], deadline: int | None = None) -> Steps[bool]:
         """Whether the condition came about before the run's result and the deadline."""
         while True:
-            again = self.pump()
+            again = self.poll()
             over = self.result is not None
             if condition():
                 return True
@@ -164,19 +164,19 @@ class Attendant:
 
             conclude_when_done(self)
 
-    def spoil(self, cause: Outcome) -> None:
-        self._spoiled = self._spoiled or cause
+    def abort(self, cause: Outcome) -> None:
+        self._aborted = self._aborted or cause
         self.executor.request(partial(events.Aborted, cause=cause))
 
     def _fail(self, error: Exception) -> None:
         if self.result is None:
             self.user_error = self.user_error or error
-            self.spoil(Outcome.FAILED)
+            self.abort(Outcome.FAILED)
 
     # The work
 
-    def pump(self) -> int | None:
-        """Do what is due, and say when to come back if no bell rings."""
+    def poll(self) -> int | None:
+        """Do what is due, and say when to come back if no wakeup rings."""
         if self.result is not None:
             return None
         if self.engine.orphaned:
@@ -186,8 +186,8 @@ class Attendant:
         try:
             done = self.job.done  # Read first: nothing more is queued once it is set.
             # A callback may wait on its own process, and must not be called from within itself.
-            chores = self.job.notices or self.delivery or self.feeder
-            again = self._serve() if chores and not self._in_user_code else None
+            tasks = self.job.notices or self.delivery or self.feeder
+            again = self._serve() if tasks and not self._in_user_code else None
             if done and again is None and self.result is None:
                 self._conclude()
             return again
@@ -219,9 +219,9 @@ class Attendant:
             if progress is Progress.MORE:
                 return 0
             if progress is Progress.LINE_TOO_LONG:
-                self.spoil(Outcome.OUTPUT_LIMIT)
+                self.abort(Outcome.OUTPUT_LIMIT)
             elif self._interruptions and self.job.done:
-                self._spoiled = self._spoiled or Outcome.CANCELLED
+                self._aborted = self._aborted or Outcome.CANCELLED
             else:
                 return RETRY
         delivery.abandon()
@@ -233,13 +233,13 @@ class Attendant:
             self.result = self._reporting
             return
         if job.crashed:
-            self._spoiled = Outcome.FAILED
+            self._aborted = Outcome.FAILED
         if job.files and not self._settle_files():
             return
         if self._budget is not None:
             self._budget._followers().discard(self.executor.request)
         self.feeder = None  # It refers back to us, and so would keep the result alive.
-        judged = verdict(job.state, self._spoiled, self._interruptions > 0)
+        judged = verdict(job.state, self._aborted, self._interruptions > 0)
         result = record(job, self.settings, judged, self._started_at)
         last_event = self._reporter.last_event(result)  # Up to here, a Ctrl-C only means a retry.
         # Other threads see the result only after the observers; a callback of theirs, at once.
@@ -249,12 +249,12 @@ class Attendant:
         finally:
             self.result = result
             if job.plan.live:  # Only then can anyone else be waiting for it.
-                job.ring()
+                job.notify()
 
     def _settle_files(self) -> bool:
         """False while a commit is still under way."""
         if self._commit is None:
-            succeeded = verdict(self.job.state, self._spoiled, False).outcome is Outcome.SUCCEEDED
+            succeeded = verdict(self.job.state, self._aborted, False).outcome is Outcome.SUCCEEDED
             self._commit = Commit(self.job, succeeded, self._commits_in_thread)
         if not self._commit.finish():
             return False

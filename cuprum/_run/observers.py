@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING
 
 from cuprum._command.display import describe, escape
 from cuprum._core.state import Outcome, PipePhase
-from cuprum._engine.shared import Happening, Job, Notice
+from cuprum._engine.shared import Happening, Notice, SharedRun
 from cuprum._results.result import Result
 
 if TYPE_CHECKING:
@@ -35,7 +35,7 @@ def wants_notices(observers: Sequence[object]) -> bool:
 
 
 class Reporter:
-    def __init__(self, job: Job, observers: "Sequence[Callable[[Event], object]]") -> None:
+    def __init__(self, job: SharedRun, observers: "Sequence[Callable[[Event], object]]") -> None:
         self._job = job
         self._observers = observers
 

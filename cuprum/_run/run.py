@@ -8,7 +8,7 @@ from cuprum._options.options import BlockingOptions, Options, Settings
 from cuprum._options.routing import route
 from cuprum._options.scope import innermost
 from cuprum._results.result import Result
-from cuprum._run.handle import Attendant
+from cuprum._run.handle import RunHandle
 from cuprum._run.waiting import drive, drive_async, not_if_cancelled
 
 
@@ -21,25 +21,25 @@ async def run(target: Target, /, **options: Unpack[Options]) -> Result:
     commands, settings = commands_of(target), Settings("run", options)
     routes = route(settings, live=False)
     await not_if_cancelled()
-    attendant = Attendant(commands, settings, routes, innermost.get(), on_event_loop=True)
-    feeder = attendant.feeder
+    handle = RunHandle(commands, settings, routes, innermost.get(), on_event_loop=True)
+    feeder = handle.feeder
     if feeder is not None:
         await feeder.start_task()
     try:
-        await drive_async(attendant.engine, attendant.job.listeners, attendant.run())
+        await drive_async(handle.engine, handle.job.listeners, handle.run())
     finally:
         if feeder is not None:
             await feeder.stop_task()
-    return attendant.checked_result()
+    return handle.checked_result()
 
 
 def run_sync(target: Target, /, **options: Unpack[BlockingOptions]) -> Result:
     """:func:`run`, blocking. It works in any thread, and inside a running event loop."""
     commands, settings = commands_of(target), Settings("run_sync", options)
     refuse_async_input(settings)
-    attendant = Attendant(commands, settings, route(settings, live=False), innermost.get())
-    drive(attendant.engine, attendant.job.listeners, attendant.run())
-    return attendant.checked_result()
+    handle = RunHandle(commands, settings, route(settings, live=False), innermost.get())
+    drive(handle.engine, handle.job.listeners, handle.run())
+    return handle.checked_result()
 
 
 def refuse_async_input(settings: Settings) -> None:

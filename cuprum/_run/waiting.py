@@ -6,14 +6,14 @@ from collections.abc import Callable, Generator
 from typing import TYPE_CHECKING, TypeAlias, TypeVar
 
 from cuprum._engine.system import Callback
-from cuprum._engine.wakeup import AsyncBell, Bell, in_trio
+from cuprum._engine.wakeup import AsyncWakeup, Wakeup, in_trio
 
 if TYPE_CHECKING:
     from cuprum._engine.engine import Engine
 
 T = TypeVar("T")
 Steps: TypeAlias = Generator[int | None, None, T]
-"""Yields the time by which to resume if no bell rings. What interrupts a wait is thrown in."""
+"""Yields the time by which to resume if no wakeup rings. What interrupts a wait is thrown in."""
 
 
 class Interrupted(KeyboardInterrupt):
@@ -24,13 +24,13 @@ class Interrupted(KeyboardInterrupt):
 
 
 def drive(engine: "Engine", listeners: list[Callback], steps: Steps[T]) -> T:
-    bell = Bell()
-    listeners.append(bell.ring)
+    wakeup = Wakeup()
+    listeners.append(wakeup.notify)
     try:
         until = next(steps)
         while True:
             try:
-                engine.wait(bell, until)
+                engine.wait(wakeup, until)
             except BaseException as interruption:
                 until = steps.throw(interruption)
             else:
@@ -39,7 +39,7 @@ def drive(engine: "Engine", listeners: list[Callback], steps: Steps[T]) -> T:
         value: T = end.value
         return value
     finally:
-        listeners.remove(bell.ring)
+        listeners.remove(wakeup.notify)
         steps.close()
 
 
@@ -50,8 +50,8 @@ async def drive_async(
 
     A native ``Task.cancel()`` breaks through the shield, and is thrown in like the first.
     """
-    bell = AsyncBell()
-    listeners.append(bell.ring)
+    wakeup = AsyncWakeup()
+    listeners.append(wakeup.notify)
     shield = None
     try:
         until = next(steps)
@@ -61,7 +61,7 @@ async def drive_async(
                     import anyio
 
                     shield = anyio.CancelScope(shield=True).__enter__()
-                await engine.wait_async(bell, until)
+                await engine.wait_async(wakeup, until)
             except GeneratorExit:
                 shield = None  # The task is gone, and its scopes with it.
                 raise
@@ -74,7 +74,7 @@ async def drive_async(
         value: T = end.value
         return value
     finally:
-        listeners.remove(bell.ring)
+        listeners.remove(wakeup.notify)
         steps.close()
         if shield is not None:
             shield.__exit__(None, None, None)

@@ -11,7 +11,7 @@ from cuprum._engine.system import CannotStart, Obstacle
 from cuprum.testing._script import Script, script_of_command
 
 
-class Casting:
+class Matching:
     def __init__(self) -> None:
         self._scripts: dict[tuple[str, ...], deque[Script]] = {}
         self._shown: dict[tuple[str, ...], tuple[str, ...]] = {}
@@ -23,7 +23,7 @@ class Casting:
         self._scripts[prefix] = deque(scripts)
         self._shown[prefix] = shown
 
-    def cast(self, stage: StagePlan, starting: bool) -> Script:
+    def match(self, stage: StagePlan, starting: bool) -> Script:
         if (own := script_of_command(stage.argv)) is not None:
             return own
         program, *args = stage.argv

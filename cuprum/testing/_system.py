@@ -5,7 +5,7 @@ from itertools import count
 
 from cuprum._core.idle import Work
 from cuprum._engine.plan import Plan, StagePlan
-from cuprum._engine.system import Callback, Census, Data, PipeUse, Query, Stdio
+from cuprum._engine.system import Callback, Data, PipeUse, Query, SearchResult, Stdio
 from cuprum.testing._ends import End, FileEnd, Pipe, PipeEnd
 from cuprum.testing._script import Script
 from cuprum.testing._simulated import Call, Clock, SimulatedProcess
@@ -26,10 +26,10 @@ class SimulatedTree:
     def close(self) -> None:
         """A simulated tree holds nothing."""
 
-    def census(self) -> Census:
+    def search(self) -> SearchResult:
         members = [member for stage in self.stages for member in stage.group if member.alive]
         work = Work(sum(each.cpu for each in members), sum(each.written for each in members))
-        return Census(members, work)
+        return SearchResult(members, work)
 
 
 class SimulatedSystem:
@@ -43,7 +43,7 @@ class SimulatedSystem:
         self.watched: dict[int, Callback] = {}
         self.busy = False
         """Whether the latest poll found anything to do."""
-        self._cast = cast
+        self._match = cast
         self._ids = count(_FIRST_ID)
 
     def open(self) -> None:
@@ -78,14 +78,14 @@ class SimulatedSystem:
     def locate(self, program: str, env: Mapping[str, str]) -> str:
         return program
 
-    def vet(self, stage: StagePlan, program: str, thoroughly: bool) -> None:
-        self._cast(stage, False)
+    def check_spawnable(self, stage: StagePlan, program: str, thoroughly: bool) -> None:
+        self._match(stage, False)
 
     def new_tree(self, plan: Plan) -> SimulatedTree:
         return SimulatedTree(self)
 
     def spawn(self, stage: StagePlan, index: int, stdio: Stdio) -> SimulatedProcess:
-        steps = self._cast(stage, True)._acted()
+        steps = self._match(stage, True)._acted()
         started_at = self.clock.now / 1e9
         call = Call(stage.argv, stage.cwd, stage.marked_env(), next(self._ids), started_at)
         call._shown = stage.shown
@@ -107,8 +107,8 @@ class SimulatedSystem:
         parent.group.append(child)
         self.processes.append(child)
 
-    def search(self, queries: Sequence[Query]) -> list[Census]:
-        return [q.tree.census() for q in queries if isinstance(q.tree, SimulatedTree)]
+    def search(self, queries: Sequence[Query]) -> list[SearchResult]:
+        return [q.tree.search() for q in queries if isinstance(q.tree, SimulatedTree)]
 
     def is_listening(self, port: int) -> bool:
         return any(process.alive and port in process.ports for process in self.processes)

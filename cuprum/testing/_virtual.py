@@ -6,7 +6,7 @@ from cuprum._core import events
 from cuprum._engine.executor import Executor
 from cuprum._engine.loop import Loop
 from cuprum._engine.system import Callback
-from cuprum._engine.wakeup import AsyncBell, Bell
+from cuprum._engine.wakeup import AsyncWakeup, Wakeup
 from cuprum.testing._system import SimulatedSystem
 
 # How many turns of the event loop other tasks get, to reach a wait of their own, before time jumps.
@@ -22,8 +22,8 @@ class VirtualEngine:
         self.now = system.now
         self._system = system
         self._lock = threading.RLock()
-        self._waiters: dict[AsyncBell, int | None] = {}
-        self._turner: AsyncBell | None = None
+        self._waiters: dict[AsyncWakeup, int | None] = {}
+        self._turner: AsyncWakeup | None = None
         self._parked = False
         self._activity = 0
 
@@ -31,14 +31,14 @@ class VirtualEngine:
         self.loop.inbox.append(message)
         self._stir()
 
-    def run_launch(self, chore: Callback) -> None:
-        chore()
+    def run_launch(self, task: Callback) -> None:
+        task()
 
     run_search = run_launch
 
-    def wait(self, bell: Bell, until: int | None) -> None:
+    def wait(self, wakeup: Wakeup, until: int | None) -> None:
         with self._lock:
-            while not bell.wait(0):
+            while not wakeup.wait(0):
                 if self._turn():
                     continue
                 if until is not None and self.now() >= until:
@@ -49,31 +49,31 @@ class VirtualEngine:
                         "timeout applies"
                     )
 
-    async def wait_async(self, bell: AsyncBell, until: int | None) -> None:
+    async def wait_async(self, wakeup: AsyncWakeup, until: int | None) -> None:
         import anyio
 
-        self._waiters[bell] = until
+        self._waiters[wakeup] = until
         self._stir()
         try:
             if self._turner is None:
-                self._turner = bell
-                await self._turn_for_all(bell, until)
+                self._turner = wakeup
+                await self._turn_for_all(wakeup, until)
                 await anyio.lowlevel.checkpoint()
-                bell.rung = False
+                wakeup.notified = False
             elif until is not None and self.now() >= until:
-                await bell.wait(0)
+                await wakeup.wait(0)
             else:
-                await bell.wait(None)
+                await wakeup.wait(None)
         finally:
-            del self._waiters[bell]
+            del self._waiters[wakeup]
             self._activity += 1
-            if self._turner is bell:
+            if self._turner is wakeup:
                 self._turner = None
             if self._turner is None and self._waiters:
-                next(iter(self._waiters)).ring()
+                next(iter(self._waiters)).notify()
 
-    async def _turn_for_all(self, bell: AsyncBell, until: int | None) -> None:
-        while not bell.rung:
+    async def _turn_for_all(self, wakeup: AsyncWakeup, until: int | None) -> None:
+        while not wakeup.notified:
             if self._turn():
                 continue
             if until is not None and self.now() >= until:
@@ -81,7 +81,7 @@ class VirtualEngine:
             if await self._others_are_waiting() and not self._jump(list(self._waiters.values())):
                 self._parked = True  # Only the real world can help: a cancellation, or more input.
                 try:
-                    await bell.wait(None)
+                    await wakeup.wait(None)
                 finally:
                     self._parked = False
                 return
@@ -91,18 +91,18 @@ class VirtualEngine:
 
         for other, until in self._waiters.items():
             if until is not None and self.now() >= until:
-                other.ring()
+                other.notify()
         activity = self._activity
         for _ in range(_SETTLING_TURNS):
             await anyio.lowlevel.checkpoint()
             if self._activity != activity:
                 return False
-        return not any(other.rung for other in self._waiters)
+        return not any(other.notified for other in self._waiters)
 
     def _stir(self) -> None:
         self._activity += 1
         if self._parked and self._turner is not None:
-            self._turner.ring()
+            self._turner.notify()
 
     def _turn(self) -> bool:
         """Whether anything happened."""
@@ -125,11 +125,11 @@ class VirtualEngine:
             return soonest is not None
 
     def pass_time(self, duration: int) -> None:
-        self.wait(Bell(), self.now() + duration)
+        self.wait(Wakeup(), self.now() + duration)
 
     def shut_down(self) -> None:
         """Stop what still runs, as the interpreter's exit would."""
-        runs = [run for run in self.loop.tenants if isinstance(run, Executor)]
+        runs = [run for run in self.loop.runs if isinstance(run, Executor)]
         for run in runs:
             run.request(events.Stopped)
         while self._turn() or (not all(run.job.done for run in runs) and self._jump([])):

@@ -11,7 +11,7 @@ from cuprum._options import budget
 from cuprum._options.durations import Duration, nanoseconds, patience
 from cuprum._options.scope import innermost
 from cuprum._system.engines import standing_in
-from cuprum.testing._matching import Casting
+from cuprum.testing._matching import Matching
 from cuprum.testing._script import Script
 from cuprum.testing._simulated import Call
 from cuprum.testing._system import SimulatedSystem
@@ -22,8 +22,8 @@ class World:
     """What :func:`simulate` yields."""
 
     def __init__(self) -> None:
-        self._casting = Casting()
-        self._system = SimulatedSystem(self._casting.cast)
+        self._matching = Matching()
+        self._system = SimulatedSystem(self._matching.match)
         self._engine = VirtualEngine(self._system)
 
     @property
@@ -64,7 +64,7 @@ class World:
                 checked += each._argv
             else:
                 checked.append(arguments.word(f"argument {index}", each))
-        self._casting.add(tuple(map(reveal, checked)), tuple(map(str, checked)), scripts)
+        self._matching.add(tuple(map(reveal, checked)), tuple(map(str, checked)), scripts)
 
 
 @contextmanager

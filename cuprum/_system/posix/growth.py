@@ -7,7 +7,7 @@ import fcntl
 from contextlib import suppress
 
 GROWN_SIZE = 256 << 10
-JOINT_SIZE = 1 << 20  # The most that an ordinary user may ask for, and the steadiest in speed.
+STAGE_PIPE_SIZE = 1 << 20  # The most that an ordinary user may ask for, and the steadiest in speed.
 _TOTAL = 16 << 20
 
 

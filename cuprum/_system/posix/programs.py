@@ -42,7 +42,7 @@ def _candidates(program: str, path: str) -> list[str]:
     return [f"{entry or '.'}/{program}" for entry in dict.fromkeys(path.split(":"))]
 
 
-def foresee(stage: StagePlan, program: str) -> None:
+def check_executable(stage: StagePlan, program: str) -> None:
     """Raise what exec would, for the causes that can be seen beforehand."""
     _check_size(stage)
     try:

@@ -12,7 +12,7 @@ import psutil
 
 from cuprum._core.state import Reach
 from cuprum._engine.plan import MARK_VARIABLE
-from cuprum._engine.system import Census, Query
+from cuprum._engine.system import Query, SearchResult
 from cuprum._system.posix.child import PosixChild
 from cuprum._system.posix.tree import PosixTree
 from cuprum._system.posix.work import measure
@@ -49,10 +49,10 @@ class PosixMember:
             self._process.send_signal(number)  # It checks first that the pid was not reused.
 
 
-def take_census(queries: Sequence[Query]) -> list[Census]:
+def search_processes(queries: Sequence[Query]) -> list[SearchResult]:
     trees = [query.tree for query in queries if isinstance(query.tree, PosixTree)]
     table = _Table(max(tree.age() for tree in trees) + _CLOCK_SLACK)
-    return [table.census(tree, query) for tree, query in zip(trees, queries, strict=True)]
+    return [table.search(tree, query) for tree, query in zip(trees, queries, strict=True)]
 
 
 class _Table:
@@ -97,7 +97,7 @@ class _Table:
             group = session = -1
         self._entries[pid] = _Entry(process, parent, group, session, age, marks)
 
-    def census(self, tree: PosixTree, query: Query) -> Census:
+    def search(self, tree: PosixTree, query: Query) -> SearchResult:
         children = tuple(tree.children)
         ours = set(self._by_mark.get(tree.mark, ()))
         for pid, process in tuple(tree.known.items()):
@@ -117,7 +117,9 @@ class _Table:
         entries = [self._entries[pid] for pid in sorted(ours)]
         if not query.measure:
             tree.known.update((entry.process.pid, entry.process) for entry in entries)
-        census = Census([PosixMember(entry.process, groups.get(entry.group)) for entry in entries])
+        census = SearchResult(
+            [PosixMember(entry.process, groups.get(entry.group)) for entry in entries]
+        )
         return (
             census._replace(work=measure(e.process for e in entries)) if query.measure else census
         )

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from contextlib import suppress
 
 from cuprum._engine.plan import Plan, StagePlan
-from cuprum._engine.system import Census, Query
+from cuprum._engine.system import Query, SearchResult
 from cuprum._system.directories import check_cwd
 from cuprum._system.ports import is_listening
 from cuprum._system.posix import programs
@@ -58,18 +58,18 @@ class PosixSystem:
                 self.close()
         self._descriptors.close_all()
 
-    def vet(self, stage: StagePlan, program: str, thoroughly: bool) -> None:
+    def check_spawnable(self, stage: StagePlan, program: str, thoroughly: bool) -> None:
         check_cwd(stage.cwd)
         if thoroughly:
-            programs.foresee(stage, program)
+            programs.check_executable(stage, program)
 
     def new_tree(self, plan: Plan) -> PosixTree:
         return PosixTree(plan, self._shared)
 
-    def search(self, queries: Sequence[Query]) -> list[Census]:
-        from cuprum._system.posix.search import take_census
+    def search(self, queries: Sequence[Query]) -> list[SearchResult]:
+        from cuprum._system.posix.search import search_processes
 
-        return take_census(queries)
+        return search_processes(queries)
 
     def inherited(self, stream: int) -> int | None:
         try:

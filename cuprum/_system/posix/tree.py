@@ -12,9 +12,9 @@ from cuprum._system.posix import ancestry, spawn
 from cuprum._system.posix.child import PosixChild
 from cuprum._system.posix.descriptors import Descriptors
 from cuprum._system.posix.exits import ExitWatch
-from cuprum._system.posix.growth import JOINT_SIZE, Growth
+from cuprum._system.posix.growth import STAGE_PIPE_SIZE, Growth
 from cuprum._system.posix.lifeline import Lifelines
-from cuprum._system.posix.programs import foresee
+from cuprum._system.posix.programs import check_executable
 
 if TYPE_CHECKING:
     import psutil
@@ -56,7 +56,7 @@ class PosixTree:
             # Closing our last copy hangs up on a child that has closed its own and still runs.
             self._ptys += descriptors.own(os.dup(stdio.pty))
         if stdio.joined and stdio.stdout is not None:
-            growth.grow(stdio.stdout, JOINT_SIZE, self.mark)
+            growth.grow(stdio.stdout, STAGE_PIPE_SIZE, self.mark)
         if self._closed:
             self.close()
         lifeline = lifelines.take()
@@ -76,7 +76,7 @@ class PosixTree:
         except OSError as error:
             if error.errno not in (errno.ENOENT, errno.ENOEXEC, errno.EACCES, errno.E2BIG):
                 raise
-            foresee(stage, program)
+            check_executable(stage, program)
             reason = f"{program!r} cannot be executed: {error.strerror}"
             obstacle = (
                 Obstacle.NOT_FOUND if error.errno == errno.ENOENT else Obstacle.NOT_EXECUTABLE

@@ -5,8 +5,8 @@ import time
 from collections.abc import Sequence
 
 from cuprum._engine.plan import Plan, StagePlan
-from cuprum._engine.system import Callback, Census, Data, Query
-from cuprum._engine.wakeup import Bell
+from cuprum._engine.system import Callback, Data, Query, SearchResult
+from cuprum._engine.wakeup import Wakeup
 from cuprum._system.directories import check_cwd
 from cuprum._system.ports import is_listening
 from cuprum._system.windows import pipes, programs
@@ -23,7 +23,7 @@ class WindowsSystem:
     pipe = staticmethod(pipes.pipe)
 
     def __init__(self) -> None:
-        self._bell = Bell()
+        self._wakeup = Wakeup()
         self._readers: dict[int, Callback] = {}
         self._writers: dict[int, Callback] = {}
         self._children: dict[WindowsChild, Callback] = {}
@@ -35,27 +35,27 @@ class WindowsSystem:
     close = forget = stock_up = open
 
     def wake(self) -> None:
-        self._bell.ring()
+        self._wakeup.notify()
 
     def poll(self, timeout: int | None) -> Sequence[Callback]:
         seconds = None if timeout is None else timeout / 1e9
         if self._readers or self._writers or self._children:
             seconds = self._gap if seconds is None else min(seconds, self._gap)
-        woken = self._bell.wait(seconds)
+        woken = self._wakeup.wait(seconds)
         self._gap = 0.0 if woken else min(max(self._gap * 2, _SHORTEST_GAP), _LONGEST_GAP)
         exits = [callback for child, callback in self._children.items() if child.has_exited()]
         # A read or a write that gets nowhere costs no more than asking first would.
         return [*self._readers.values(), *self._writers.values(), *exits]
 
-    def vet(self, stage: StagePlan, program: str, thoroughly: bool) -> None:
+    def check_spawnable(self, stage: StagePlan, program: str, thoroughly: bool) -> None:
         check_cwd(stage.cwd)
         programs.command_line(stage, program)
 
     def new_tree(self, plan: Plan) -> WindowsTree:
         return WindowsTree(plan, self._children)
 
-    def search(self, queries: Sequence[Query]) -> list[Census]:
-        return [q.tree.census(q.measure) for q in queries if isinstance(q.tree, WindowsTree)]
+    def search(self, queries: Sequence[Query]) -> list[SearchResult]:
+        return [q.tree.search(q.measure) for q in queries if isinstance(q.tree, WindowsTree)]
 
     def inherited(self, stream: int) -> int | None:
         try:

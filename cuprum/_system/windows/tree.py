@@ -6,7 +6,7 @@ import subprocess
 
 from cuprum._core.idle import Work
 from cuprum._engine.plan import Plan, StagePlan
-from cuprum._engine.system import Callback, CannotStart, Census, Exit, Obstacle, Stdio
+from cuprum._engine.system import Callback, CannotStart, Exit, Obstacle, SearchResult, Stdio
 from cuprum._system.windows import console
 from cuprum._system.windows.jobs import JobObject
 from cuprum._system.windows.programs import command_line
@@ -91,7 +91,7 @@ class WindowsTree:
         self._children.append(WindowsChild(process, job, own_group, self._watched))
         return self._children[-1]
 
-    def census(self, measured: bool) -> Census:
+    def search(self, measured: bool) -> SearchResult:
         children = tuple(self._children)
         members = [
             WindowsMember(pid, stage, child.job)
@@ -99,7 +99,7 @@ class WindowsTree:
             for pid in child.job.pids()
         ]
         jobs = [child.job.work() for child in children if measured]
-        return Census(members, Work(sum(w.cpu for w in jobs), sum(w.written for w in jobs)))
+        return SearchResult(members, Work(sum(w.cpu for w in jobs), sum(w.written for w in jobs)))
 
     def close(self) -> None:
         if self._modes is not None:

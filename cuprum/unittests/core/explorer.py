@@ -130,12 +130,12 @@ def other_moves(books, state):
             idle = state.idle._replace(progress_at=progress_at)
             yield state._replace(idle=idle), events.Sampled(NOW, progress_at, Work())
     if books.searching:
-        leader = events.Sighting(pid_of(0), 0)
+        leader = events.FoundProcess(pid_of(0), 0)
         for found in (
             None,
             (),
-            (leader, events.Sighting(STRAY, None)),
-            (events.Sighting(STRAY, 0),),
+            (leader, events.FoundProcess(STRAY, None)),
+            (events.FoundProcess(STRAY, 0),),
         ):
             yield state, events.Searched(NOW, state.tree.reach, found)
         yield state, events.Searched(NOW, Reach.GROUPS, ())

@@ -13,7 +13,7 @@ from cuprum._core.state import Outcome, PipePhase, Reach, RunPhase, StagePhase, 
 FINAL = {StagePhase.EXITED, StagePhase.ABANDONED, StagePhase.NOT_STARTED}
 ONCE = {
     Action.LAUNCH, Action.WITHDRAW, Action.TERMINATE, Action.KILL, Action.TERMINATE_STRAY,
-    Action.KILL_STRAY, Action.FLUSH_OUTPUT, Action.CLOSE_OUTPUT, Action.CLOSE_INLET,
+    Action.KILL_STRAY, Action.FLUSH_OUTPUT, Action.CLOSE_OUTPUT, Action.CLOSE_WRITE_END,
     Action.DISOWN, Action.RELEASE, Action.FINISH,
 }  # fmt: skip
 LAUNCH, FINISH = (Action.LAUNCH, 0), (Action.FINISH, 0)
@@ -107,7 +107,9 @@ def _check_progress(before, after):
     for old, new in zip(before.stages, after.stages, strict=True):
         assert new.phase.value >= old.phase.value
         assert old.phase not in FINAL or new.phase is old.phase
-    for old, new in zip(before.outputs + before.inlets, after.outputs + after.inlets, strict=True):
+    for old, new in zip(
+        before.outputs + before.write_ends, after.outputs + after.write_ends, strict=True
+    ):
         assert new.value >= old.value
     assert before.payload in (None, after.payload)
     assert before.exited_at in (None, after.exited_at)
@@ -127,14 +129,14 @@ def _check_effect(books, before, after, event, effect):
         assert target not in map(pid_of, range(books.spawned))
         assert after.phase.value >= RunPhase.STOPPING.value
     if action is Action.TERMINATE_STRAY:
-        (stage,) = [sighting.stage for sighting in event.found if sighting.pid == target]
+        (stage,) = [process.stage for process in event.found if process.pid == target]
         assert (Action.TERMINATE, stage) not in books.done, "its group has had the signal"
     if action is Action.SEARCH:
         assert books.spawned and not books.searching
         books = books._replace(searching=True)
-    if action in (Action.FLUSH_OUTPUT, Action.CLOSE_OUTPUT, Action.CLOSE_INLET):
+    if action in (Action.FLUSH_OUTPUT, Action.CLOSE_OUTPUT, Action.CLOSE_WRITE_END):
         assert books.spawned
-    if action is Action.CLOSE_INLET and after.phase is not RunPhase.FINISHED:
+    if action is Action.CLOSE_WRITE_END and after.phase is not RunPhase.FINISHED:
         input_ended = target == 0 and isinstance(event, events.InputEnded)
         assert input_ended or target - 1 in books.ended_well, "a clean end after half the input"
     if action in (Action.DISOWN, Action.RELEASE):
@@ -158,7 +160,7 @@ def _check_state(books, state):
             assert (stage.terminated or stage.killed) == books.ending
             assert stage.killed == (state.phase in (RunPhase.KILLING, RunPhase.FINISHED))
         if index in books.ended_well and index + 1 < len(state.stages) and state.policy.fail_fast:
-            assert (Action.CLOSE_INLET, index + 1) in books.done
+            assert (Action.CLOSE_WRITE_END, index + 1) in books.done
     if books.ending and books.launching(state):
         assert (Action.WITHDRAW, 0) in books.done
     if any(stage.terminated for stage in state.stages):
@@ -177,7 +179,7 @@ def _check_finished(books, state):
     assert all((Action.RELEASE, index) in books.done for index in range(books.spawned))
     if books.spawned:
         held = [policy.fed] + [policy.fail_fast] * (len(state.stages) - 1)
-        assert [(Action.CLOSE_INLET, n) in books.done for n in range(len(held))] == held
+        assert [(Action.CLOSE_WRITE_END, n) in books.done for n in range(len(held))] == held
         for index in range(policy.outputs):
             closed = (Action.CLOSE_OUTPUT, index) in books.done
             assert closed or state.outputs[index] is PipePhase.CLOSING

@@ -5,7 +5,7 @@ from collections import namedtuple
 import pytest
 
 from cuprum._core import backpressure, events
-from cuprum._core.events import Sighting
+from cuprum._core.events import FoundProcess
 from cuprum._core.idle import Work, watch_from
 from cuprum._core.quick import members_of, quick_replace
 from cuprum._core.reducer import next_tick, step
@@ -36,7 +36,7 @@ class Run:
         return self(events.Exited, at, stage, code, lingers)
 
     def found(self, at, *strays, reach=ALL):
-        return self(events.Searched, at, reach, tuple(Sighting(*stray) for stray in strays))
+        return self(events.Searched, at, reach, tuple(FoundProcess(*stray) for stray in strays))
 
     def tick(self):
         at = self.next
@@ -47,9 +47,9 @@ class Run:
         when = next_tick(self.state)
         return None if when is None else when / MS
 
-    def verdict(self, spoiled=None, abandoned=False):
+    def verdict(self, aborted=None, abandoned=False):
         assert self.state.phase is RunPhase.FINISHED
-        return verdict(self.state, spoiled, abandoned)
+        return verdict(self.state, aborted, abandoned)
 
 
 def test_a_clean_run():
@@ -125,13 +125,16 @@ def test_a_failure_ends_the_others_and_keeps_their_input_open(at, late):
     assert run.exit(at, 1, 7) == "TERMINATE:0 TERMINATE:2"
     assert run.next == at + 5
     assert (run.exit(at, 0, 0), run.exit(at, 2, -15)) == ("", "SEARCH:0")
-    assert run.found(at) == "RELEASE:0 RELEASE:1 RELEASE:2 CLOSE_INLET:1 CLOSE_INLET:2 FINISH:0"
+    assert (
+        run.found(at)
+        == "RELEASE:0 RELEASE:1 RELEASE:2 CLOSE_WRITE_END:1 CLOSE_WRITE_END:2 FINISH:0"
+    )
     assert run.verdict() == Verdict(Outcome.FAILED, 7, late, False, ())
 
 
 def test_the_code_is_the_last_stages_when_none_is_to_blame():
     run = Run(3, ok_codes=((0,), (0,), (5,)))
-    assert [run.exit(1, 0, -13), run.exit(1, 1, 141)] == ["CLOSE_INLET:1", "CLOSE_INLET:2"]
+    assert [run.exit(1, 0, -13), run.exit(1, 1, 141)] == ["CLOSE_WRITE_END:1", "CLOSE_WRITE_END:2"]
     run.exit(1, 2, 5)
     assert run.verdict()[:2] == (Outcome.SUCCEEDED, 5)
 
@@ -290,7 +293,7 @@ def test_a_spawn_that_returns_late():
     run = Run(outputs=1, spawn=0, fed=True)
     run(events.Stopped, 0), run.tick()
     assert run.tick() == (2500, "FINISH:0") and run.verdict().survivors == ()
-    assert run(events.Spawned, 3000, 0, 100) == "KILL:0 RELEASE:0 CLOSE_INLET:0 FLUSH_OUTPUT:0"
+    assert run(events.Spawned, 3000, 0, 100) == "KILL:0 RELEASE:0 CLOSE_WRITE_END:0 FLUSH_OUTPUT:0"
     assert run.state.outputs == (PipePhase.CLOSING,)
 
 
@@ -301,7 +304,7 @@ def test_a_spawn_failure():
 
 
 def test_the_input_is_closed_when_it_ends():
-    assert Run(fed=True)(events.InputEnded, 1) == "CLOSE_INLET:0"
+    assert Run(fed=True)(events.InputEnded, 1) == "CLOSE_WRITE_END:0"
 
 
 def test_the_idle_watch():

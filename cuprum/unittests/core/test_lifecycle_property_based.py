@@ -182,7 +182,9 @@ class Lifecycle(RuleBasedStateMachine):
 
     @rule(pids=st.none() | st.sets(st.integers(900, 903)), stage=st.none() | st.just(0))
     def searched(self, pids, stage):
-        found = None if pids is None else tuple(events.Sighting(pid, stage) for pid in sorted(pids))
+        found = (
+            None if pids is None else tuple(events.FoundProcess(pid, stage) for pid in sorted(pids))
+        )
         self.apply(events.Searched(self.now, self.state.tree.reach, found))
 
     @precondition(lambda self: not isinstance(self.last, events.Cancelled | events.Tick))
@@ -229,7 +231,7 @@ def assert_nothing_left(world):
     assert not system.ends and not system.watched
     assert all("unkillable" in each.traits for each in system.processes if each.alive)
     if not any(each.alive for each in system.processes):
-        assert not world._engine.loop.tenants and world._engine.loop.next_timer() is None
+        assert not world._engine.loop.runs and world._engine.loop.next_timer() is None
         assert all(each.reaped for each in system.processes if each.call.argv)
 
 

@@ -227,7 +227,7 @@ def test_if_the_supervisor_fails_every_waiter_hears_and_the_trees_die(monkeypatc
     with monkeypatch.context() as patch:
         owner = executor if broken == "step" else engines.current_engine().loop.system
         patch.setattr(owner, broken, fail)
-        jobs[0]._session.attendant.executor.request(cuprum._core.events.Tick)
+        jobs[0]._run.handle.executor.request(cuprum._core.events.Tick)
         for job in jobs:
             with pytest.raises(ZeroDivisionError):
                 job.wait_sync(15)

@@ -175,9 +175,9 @@ def test_a_child_that_survives_sigkill_is_named_and_reaped_later(caplog):
         assert caught.value.result.survivors == (world.calls[0].pid,)
         assert caught.value.result.returncode is None
         assert "survivors" in caplog.text
-        assert world._engine.loop.tenants
+        assert world._engine.loop.runs
         world.advance(100)
-        assert not world._engine.loop.tenants and not world._system.processes
+        assert not world._engine.loop.runs and not world._system.processes
 
 
 def test_a_slow_spawn_delays_neither_its_own_deadline_nor_other_runs(tmp_path):

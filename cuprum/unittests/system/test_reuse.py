@@ -12,7 +12,7 @@ import pytest
 
 import cuprum
 from cuprum import cmd, run_sync, shell
-from cuprum._engine.workers import Lane
+from cuprum._engine.workers import Workers
 from cuprum._system.posix.system import PosixSystem
 from cuprum.unittests import portable
 from cuprum.unittests.support import (
@@ -117,24 +117,24 @@ def test_as_many_descriptors_are_held_after_any_run():
 @tuned_only
 @pytest.mark.parametrize("fail_fast", [True, False])
 def test_pipes_between_stages_grow_within_a_total(fail_fast):
-    def joint_sizes(pipelines):
+    def pipe_sizes(pipelines):
         with ExitStack() as stack:
             pipeline, sizes = reduce(or_, [cmd("sleep", 30)] * 8), []
             for _ in range(pipelines):
                 process = stack.enter_context(cuprum.start(pipeline, fail_fast=fail_fast))
                 for pid in process.pids[1:]:
-                    with open(f"/proc/{pid}/fd/0", "rb") as joint:
-                        sizes.append(fcntl.fcntl(joint, fcntl.F_GETPIPE_SZ))
+                    with open(f"/proc/{pid}/fd/0", "rb") as stage_pipe:
+                        sizes.append(fcntl.fcntl(stage_pipe, fcntl.F_GETPIPE_SZ))
             return sizes
 
     usual = 16 * os.sysconf("SC_PAGE_SIZE")
-    grown = [size for size in joint_sizes(8) if size > usual]
+    grown = [size for size in pipe_sizes(8) if size > usual]
     assert sum(grown) <= 16 << 20 and len(grown) > 16
-    assert joint_sizes(1) == [1 << 20] * 7
+    assert pipe_sizes(1) == [1 << 20] * 7
 
 
 def test_a_lane_widens_for_a_queue_if_it_can(monkeypatch):
-    lane, release, done = Lane("cuprum-test", widest=2), threading.Event(), []
+    lane, release, done = Workers("cuprum-test", widest=2), threading.Event(), []
 
     def refuse(thread):
         raise RuntimeError("can't start new thread")

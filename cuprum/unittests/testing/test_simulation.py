@@ -126,7 +126,7 @@ def test_a_large_script_runs_for_real():
 
 @settings(derandomize=True, deadline=None)
 @given(pipelines())
-def test_generated_pipelines_need_no_casting(target):
+def test_generated_pipelines_need_no_matching(target):
     with simulate() as world:
         (result,) = cuprum.run_many_sync([target], timeout=60, check=False).results
     assert world.now <= 62.5 and len(world.calls) == len(result.stages)

@@ -9,6 +9,8 @@ Reason: TypeAlias = Literal["completed", "failure", "budget"]
 
 
 class Tally(NamedTuple):
+    """What a batch has been told, and what it has met so far."""
+
     stop_on_failure: bool
     stop_at: int | None
     found_failure: bool = False

@@ -6,6 +6,8 @@ from cuprum._core.timeouts import Clock, Limit
 
 
 class Allowance(NamedTuple):
+    """One budget: its length, its end, and the pauses that are under way."""
+
     length: int
     expires_at: int
     """As of ``paused_at``, while there are pauses."""

@@ -5,6 +5,8 @@ from typing import NamedTuple
 
 
 class Action(IntEnum):
+    """The kinds of effect."""
+
     LAUNCH = auto()
     """Spawn the stages in order. Answered by Spawned for each, up to a SpawnFailed."""
     WITHDRAW = auto()
@@ -29,6 +31,8 @@ class Action(IntEnum):
 
 
 class Effect(NamedTuple):
+    """One thing for the executor to do."""
+
     action: Action
     target: int = 0
     """The index of a stage or an output, or the pid of a stray."""

@@ -8,6 +8,8 @@ from cuprum._core.timeouts import Limit
 
 
 class Begun(NamedTuple):
+    """The caller wants the run to start."""
+
     now: int
 
 
@@ -37,6 +39,8 @@ class Exited(NamedTuple):
 
 
 class OutputEnded(NamedTuple):
+    """A pipe that we read has reached its end, or (if not ``complete``) has been given up."""
+
     now: int
     output: int
     complete: bool
@@ -49,16 +53,22 @@ class InputEnded(NamedTuple):
 
 
 class Tick(NamedTuple):
+    """The time that ``next_tick`` asked for has come."""
+
     now: int
 
 
 class Cancelled(NamedTuple):
+    """The caller was cancelled or interrupted. A second one skips the rest of the grace."""
+
     now: int
     signal: int | None = None
     """Sent in place of the stop signal. 0 where the terminal has sent one already."""
 
 
 class Stopped(NamedTuple):
+    """The caller has no more use for a live process."""
+
     now: int
 
 
@@ -70,27 +80,37 @@ class Aborted(NamedTuple):
 
 
 class WaiterLeft(NamedTuple):
+    """A wait on a detached run has given up, so its end will be late."""
+
     now: int
 
 
 class BudgetMoved(NamedTuple):
+    """The budget around the run was paused or resumed."""
+
     now: int
     limit: Limit | None
 
 
 class Sampled(NamedTuple):
+    """The answer to SAMPLE: when the run was last active, and how much work it has done."""
+
     now: int
     active_at: int
     work: Work
 
 
 class FoundProcess(NamedTuple):
+    """One process that a search found."""
+
     pid: int
     stage: int | None
     """The stage whose signals reach this process, if any does."""
 
 
 class Searched(NamedTuple):
+    """The answer to SEARCH."""
+
     now: int
     reach: Reach
     found: tuple[FoundProcess, ...] | None

@@ -14,6 +14,8 @@ class Work(NamedTuple):
 
 
 class IdleWatch(NamedTuple):
+    """When a run last made progress, and when to look again."""
+
     window: int
     counts_work: bool
     progress_at: int

@@ -21,12 +21,11 @@ An event handler records a fact. ``_advance`` then draws the conclusions that ne
 """
 
 from collections.abc import Callable
-from typing import TYPE_CHECKING, Any, TypeAlias, TypeVar
+from typing import Any, TypeAlias, TypeVar
 
 from cuprum._core import events
 from cuprum._core.effects import Action, Effect
 from cuprum._core.idle import judge
-from cuprum._core.quick import members_of
 from cuprum._core.state import (
     Outcome,
     PipePhase,
@@ -41,10 +40,6 @@ from cuprum._core.state import (
 from cuprum._core.targets import termination_targets
 from cuprum._core.timeouts import Clock, Limit, earliest, resolve_timeout_payload, soonest
 
-if not TYPE_CHECKING:
-    Action, PipePhase, Reach = map(members_of, (Action, PipePhase, Reach))
-    RunPhase, StagePhase, TreePhase = map(members_of, (RunPhase, StagePhase, TreePhase))
-
 FIRST_SEARCH_GAP = 5_000_000
 LONGEST_SEARCH_GAP = 160_000_000
 BROKEN_PIPE_CODES = (-13, 141)
@@ -53,7 +48,6 @@ _SIGNALLABLE = (StagePhase.RUNNING, StagePhase.TERMINATING, StagePhase.KILLING)
 _UNFINISHED = (StagePhase.PENDING, *_SIGNALLABLE)
 _TREE_SETTLED = (TreePhase.GONE, TreePhase.ABANDONED)
 _NO_TREE = Tree(TreePhase.GONE)
-_LAUNCH, _FINISH = Effect(Action.LAUNCH), Effect(Action.FINISH)
 
 _T = TypeVar("_T")
 _Out: TypeAlias = list[Effect]
@@ -86,7 +80,7 @@ def _on_begun(state: State, event: events.Begun, out: _Out) -> State:
         return _time_out(state, _binding(state), event.now, out)
     if state.idle and state.idle.window <= 0:
         return _time_out(state, Limit(Clock.IDLE, state.idle.window, event.now), event.now, out)
-    out.append(_LAUNCH)
+    out.append(Effect(Action.LAUNCH))
     return state._replace(phase=RunPhase.RUNNING)
 
 
@@ -293,7 +287,7 @@ def _give_up(state: State, now: int, out: _Out) -> State:
         if stage.phase in _UNFINISHED:
             state = _with_stage(state, index, stage._replace(phase=StagePhase.ABANDONED))
     if state.tree.phase not in _TREE_SETTLED:
-        # The waiter is let go, but the hunt goes on for as long as it finds anything new.
+        # The waiter is let go, but the search goes on for as long as it finds anything new.
         state = state._replace(tree=state.tree._replace(phase=TreePhase.ABANDONED, search_at=now))
     return _flush_outputs(state, out)
 
@@ -337,7 +331,7 @@ def _binding(state: State) -> Limit | None:
 
 
 def _deadline(state: State) -> int | None:
-    limit = state.timeout if state.budget is None else _binding(state)
+    limit = _binding(state)
     return limit.expires_at if limit else None
 
 
@@ -355,6 +349,8 @@ def _on_searched(state: State, event: events.Searched, out: _Out) -> State:
         return state
     gap = min(state.tree.search_gap * 2, LONGEST_SEARCH_GAP)
     tree = state.tree._replace(searching=False, search_at=event.now + gap, search_gap=gap)
+    if tree.phase is not TreePhase.ABANDONED:
+        tree = tree._replace(searched=event.found is not None and event.reach is tree.reach)
     if event.found is None or event.reach is not tree.reach:
         return state._replace(tree=tree if tree.phase is not TreePhase.ABANDONED else _rest(tree))
 
@@ -483,18 +479,15 @@ def _finish(state: State, out: _Out) -> State:
                 out.append(Effect(Action.DISOWN, index))
             out.append(Effect(Action.RELEASE, index))
     state = _close_write_ends(state, out)  # Last, when no consumer is left to see its input end.
-    out.append(_FINISH)
+    out.append(Effect(Action.FINISH))
     return state._replace(phase=RunPhase.FINISHED)
 
 
-# Small words
+# Helpers
 
 
 def _any_unfinished(state: State) -> bool:
-    for stage in state.stages:  # noqa: SIM110 (a generator would cost three times as much)
-        if stage.phase in _UNFINISHED:
-            return True
-    return False
+    return any(stage.phase in _UNFINISHED for stage in state.stages)
 
 
 def _launching(state: State) -> bool:

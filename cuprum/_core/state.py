@@ -4,7 +4,6 @@ from enum import Enum, auto
 from typing import NamedTuple
 
 from cuprum._core.idle import IdleWatch
-from cuprum._core.quick import quick_replace
 from cuprum._core.timeouts import Limit, TimeoutPayload
 
 
@@ -22,6 +21,8 @@ class Outcome(Enum):
 
 
 class RunPhase(Enum):
+    """Where a run is. The reducer's own docstring says what each phase means."""
+
     NEW = auto()
     RUNNING = auto()
     DRAINING = auto()
@@ -31,6 +32,8 @@ class RunPhase(Enum):
 
 
 class StagePhase(Enum):
+    """Where a stage is. The last three are final: reaped, given up on, or never spawned."""
+
     PENDING = auto()
     RUNNING = auto()
     TERMINATING = auto()
@@ -41,6 +44,8 @@ class StagePhase(Enum):
 
 
 class PipePhase(Enum):
+    """Where our end of a pipe is. ``CUT`` is closed before the pipe's own end."""
+
     UNOPENED = auto()
     OPEN = auto()
     CLOSING = auto()
@@ -49,6 +54,8 @@ class PipePhase(Enum):
 
 
 class TreePhase(Enum):
+    """Where the strays are: not yet told to stop, told, confirmed gone, or given up on."""
+
     UNTOUCHED = auto()
     TERMINATING = auto()
     GONE = auto()
@@ -80,6 +87,8 @@ class Policy(NamedTuple):
 
 
 class Stage(NamedTuple):
+    """One process that we spawn ourselves, and what we have done to it."""
+
     phase: StagePhase = StagePhase.PENDING
     pid: int | None = None
     returncode: int | None = None
@@ -95,13 +104,16 @@ class Tree(NamedTuple):
     search_at: int | None = None
     search_gap: int = 0
     searching: bool = False
+    searched: bool = False
+    """Whether the latest search got an answer, so that ``strays`` can be believed."""
     strays: tuple[int, ...] = ()
     """The pids that the latest search found."""
     killed: frozenset[int] = frozenset()
 
 
-@quick_replace
 class State(NamedTuple):
+    """All that the reducer knows of a run."""
+
     policy: Policy
     phase: RunPhase
     stages: tuple[Stage, ...]
@@ -125,12 +137,15 @@ class State(NamedTuple):
     waiter_left: bool = False
 
 
-_NEW, _UNSTARTED, _UNOPENED = RunPhase.NEW, (Stage(),), (PipePhase.UNOPENED,)
-
-
 def initial(policy: Policy, timeout: Limit | None, idle: IdleWatch | None = None) -> State:
     count = len(policy.ok_codes)
-    outputs, write_ends = _UNOPENED * policy.outputs, _UNOPENED * count
     return State(
-        policy, _NEW, _UNSTARTED * count, outputs, write_ends, policy.stop_signal, timeout, idle
+        policy,
+        RunPhase.NEW,
+        stages=(Stage(),) * count,
+        outputs=(PipePhase.UNOPENED,) * policy.outputs,
+        write_ends=(PipePhase.UNOPENED,) * count,
+        signal=policy.stop_signal,
+        timeout=timeout,
+        idle=idle,
     )

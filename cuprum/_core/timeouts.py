@@ -5,22 +5,26 @@ from typing import NamedTuple
 
 
 class Clock(Enum):
+    """The kinds of time limit, by the names that errors give them."""
+
     TIMEOUT = "timeout"
     IDLE = "idle"
     BUDGET = "budget"
 
 
 class Limit(NamedTuple):
+    """One time limit: how long it was, and when it runs out."""
+
     clock: Clock
     length: int
     expires_at: int
 
 
 class TimeoutPayload(NamedTuple):
+    """What the error of a timed-out run is built from. The output is that of the run's result."""
+
     limit: Limit
     exited_at: int
-    stdout: str
-    stderr: str
 
 
 def earliest(first: Limit | None, second: Limit | None) -> Limit | None:
@@ -38,15 +42,11 @@ def soonest(first: int | None, second: int | None) -> int | None:
 
 
 def resolve_timeout_payload(
-    captured: TimeoutPayload | None,
-    configured: Limit | None,
-    fallback_time: int,
-    stdout: str = "",
-    stderr: str = "",
+    captured: TimeoutPayload | None, configured: Limit | None, fallback_time: int
 ) -> TimeoutPayload:
     """What a timed-out run reports: the payload already captured, else a new one."""
     if captured is not None:
         return captured
     if configured is None:
         raise RuntimeError("a run timed out although no limit was configured")
-    return TimeoutPayload(configured, fallback_time, stdout, stderr)
+    return TimeoutPayload(configured, fallback_time)

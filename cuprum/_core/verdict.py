@@ -1,44 +1,52 @@
-"""What is recorded of a finished run."""
+"""What is recorded of a finished run, and what follows from it."""
 
-from typing import TYPE_CHECKING, NamedTuple
+from collections.abc import Sequence
+from typing import NamedTuple
 
-from cuprum._core.quick import members_of
-from cuprum._core.state import Outcome, PipePhase, StagePhase, State
-
-if not TYPE_CHECKING:
-    PipePhase, StagePhase = members_of(PipePhase), members_of(StagePhase)
-
-_SUCCEEDED = Outcome.SUCCEEDED
-_BY_ITSELF = (_SUCCEEDED, Outcome.FAILED)
+from cuprum._core.events import Aborted, Cancelled
+from cuprum._core.requests import Request
+from cuprum._core.state import Outcome, PipePhase, StagePhase, State, TreePhase
 
 
 class Verdict(NamedTuple):
+    """The judged facts of a run, from which its result is built."""
+
     outcome: Outcome
-    returncode: int | None
-    late: bool
-    cut: bool
-    """Whether a pipe was closed before its end."""
-    survivors: tuple[int, ...]
+    returncode: int | None = None
+    late: bool = False
+    truncated: bool = False
+    survivors: tuple[int, ...] = ()
+    search_failed: bool = False
 
 
-def verdict(state: State, aborted: Outcome | None, abandoned: bool) -> Verdict:
-    """Judge a finished run, given what became of it on the caller's side.
+def verdict(state: State, requests: Sequence[Request] = (), dropped: int = 0) -> Verdict:
+    """Judge a finished run, of whose output ``dropped`` bytes were read and not kept.
 
-    That side can lag behind the processes. ``aborted`` is the cause that it found there, such as a
-    sink that could not be written, and ``abandoned`` says that the caller stopped waiting.
+    The caller's side can lag behind the processes: a sink may fail after they have all exited. So
+    ``requests`` counts here even where it came too late for the reducer.
     """
-    outcome = state.cause or aborted or _SUCCEEDED
-    blamed = -1 if state.failed_stage is None else state.failed_stage
-    by_itself = outcome in _BY_ITSELF
-    unreaped = []
-    for stage in state.stages:
-        by_itself = by_itself and not stage.terminated
-        if stage.phase is StagePhase.ABANDONED and stage.pid is not None:
-            unreaped.append(stage.pid)
+    aborted = (request.cause for request in requests if isinstance(request, Aborted))
+    outcome = state.cause or next(aborted, Outcome.SUCCEEDED)
+    by_itself = outcome in (Outcome.SUCCEEDED, Outcome.FAILED)
+    by_itself = by_itself and not any(stage.terminated for stage in state.stages)
+    abandoned = state.waiter_left or any(isinstance(each, Cancelled) for each in requests)
+    unreaped = [s.pid for s in state.stages if s.phase is StagePhase.ABANDONED and s.pid]
     return Verdict(
         outcome,
-        state.stages[blamed].returncode,
-        state.overran or (by_itself and (state.waiter_left or abandoned)),
-        PipePhase.CUT in state.outputs,
-        (*unreaped, *state.tree.strays),
+        state.stages[-1 if state.failed_stage is None else state.failed_stage].returncode,
+        late=state.overran or (by_itself and abandoned),
+        truncated=PipePhase.CUT in state.outputs or dropped > 0,
+        survivors=(*unreaped, *state.tree.strays),
+        search_failed=state.tree.phase is TreePhase.ABANDONED and not state.tree.searched,
     )
+
+
+def commits_files(judged: Verdict) -> bool:
+    return judged.outcome is Outcome.SUCCEEDED
+
+
+def raises(outcome: Outcome, failed_stage: int | None, check: bool) -> bool:
+    """``check=False`` excuses a stage's exit code, and nothing else."""
+    if outcome is Outcome.FAILED:
+        return check or failed_stage is None
+    return outcome in (Outcome.TIMED_OUT, Outcome.OUTPUT_LIMIT, Outcome.SPAWN_FAILED)

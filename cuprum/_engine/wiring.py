@@ -3,15 +3,10 @@
 import errno
 import os
 from collections.abc import Callable
-from typing import TYPE_CHECKING
 
-from cuprum._core.quick import members_of
 from cuprum._engine.files import OutputFile, open_path
 from cuprum._engine.plan import OutputPlan, Plan, Route
 from cuprum._engine.system import CannotStart, Obstacle, PipeUse, Stdio, System
-
-if not TYPE_CHECKING:
-    Route, PipeUse = members_of(Route), members_of(PipeUse)
 
 
 class Wiring:

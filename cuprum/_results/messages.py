@@ -8,7 +8,7 @@ from collections.abc import Collection
 from cuprum._command.display import describe, escape
 from cuprum._command.secrets import mask
 from cuprum._core.state import Outcome
-from cuprum._core.timeouts import Clock, resolve_timeout_payload
+from cuprum._core.timeouts import Clock
 from cuprum._engine.plan import Route
 from cuprum._engine.shared import SharedRun
 from cuprum._engine.system import CannotStart, Obstacle
@@ -84,12 +84,8 @@ class Narrator:
         return errors.OutputLimitExceeded(self.tell(what, result), result=result)
 
     def _timed_out(self, result: Result) -> errors.TimeoutExpired:
-        # The reducer's payload has no output, since none passes through it.
-        decided = self._job.state.payload
-        assert decided is not None
-        limit, _, stdout, stderr = resolve_timeout_payload(
-            None, decided.limit, decided.exited_at, *self._texts(result)
-        )
+        assert self._job.state.payload is not None
+        limit, (stdout, stderr) = self._job.state.payload.limit, self._texts(result)
         length = spell(limit.length)
         what = {
             Clock.TIMEOUT: f"timed out after {length}",

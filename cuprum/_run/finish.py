@@ -78,7 +78,7 @@ def _result(
             "started_at": started_at / 1e9,
             "exited_at": exited_at / 1e9,
             "duration": (exited_at - started_at) / 1e9,
-            "truncated": verdict.cut or dropped > 0,
+            "truncated": verdict.truncated or dropped > 0,
             "dropped": dropped,
             "late": verdict.late,
             "survivors": verdict.survivors,

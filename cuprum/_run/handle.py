@@ -239,7 +239,7 @@ class RunHandle:
         if self._budget is not None:
             self._budget._followers().discard(self.executor.request)
         self.feeder = None  # It refers back to us, and so would keep the result alive.
-        judged = verdict(job.state, self._aborted, self._interruptions > 0)
+        judged = verdict(job.state, self._requests())
         result = record(job, self.settings, judged, self._started_at)
         last_event = self._reporter.last_event(result)  # Up to here, a Ctrl-C only means a retry.
         # Other threads see the result only after the observers; a callback of theirs, at once.
@@ -251,10 +251,14 @@ class RunHandle:
             if job.plan.live:  # Only then can anyone else be waiting for it.
                 job.notify()
 
+    def _requests(self) -> "list[events.Aborted | events.Cancelled]":
+        aborted = [events.Aborted(0, self._aborted)] if self._aborted else []
+        return [*aborted, *[events.Cancelled(0)] * self._interruptions]
+
     def _settle_files(self) -> bool:
         """False while a commit is still under way."""
         if self._commit is None:
-            succeeded = verdict(self.job.state, self._aborted, False).outcome is Outcome.SUCCEEDED
+            succeeded = verdict(self.job.state, self._requests()).outcome is Outcome.SUCCEEDED
             self._commit = Commit(self.job, succeeded, self._commits_in_thread)
         if not self._commit.finish():
             return False

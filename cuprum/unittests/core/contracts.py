@@ -9,31 +9,28 @@ from cuprum._core.timeouts import Clock, Limit, TimeoutPayload, resolve_timeout_
 
 
 def captured_payload_is_used_as_it_is(
-    clock: Clock, length: int, at: int, out: str, err: str, other: int, configured: bool
+    clock: Clock, length: int, at: int, other: int, configured: bool
 ) -> TimeoutPayload:
     """
-    pre: len(out) <= 4 and len(err) <= 4
     post: _.limit.clock is clock and _.limit.length == length and _.exited_at == at
-    post: _.stdout == out and _.stderr == err
     """
-    captured = TimeoutPayload(Limit(clock, length, at), at, out, err)
+    captured = TimeoutPayload(Limit(clock, length, at), at)
     limit = Limit(Clock.BUDGET, other, other) if configured else None
-    return resolve_timeout_payload(captured, limit, other, "other", "other")
+    return resolve_timeout_payload(captured, limit, other)
 
 
 def payload_is_built_from_the_limit_or_raises(
-    clock: Clock, length: int, at: int, out: str, err: str, configured: bool
+    clock: Clock, length: int, at: int, configured: bool
 ) -> bool:
     """
-    pre: len(out) <= 4 and len(err) <= 4
     post: _
     """
     limit = Limit(clock, length, 0)
     try:
-        payload = resolve_timeout_payload(None, limit if configured else None, at, out, err)
+        payload = resolve_timeout_payload(None, limit if configured else None, at)
     except RuntimeError:
         return not configured
-    return configured and payload == (limit, at, out, err)
+    return configured and payload == (limit, at)
 
 
 def targets_are_the_other_running_stages(running: list[bool], failed: int, shift: int) -> bool:

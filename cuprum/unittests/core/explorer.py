@@ -28,7 +28,7 @@ STRAY = 999
 LIMIT = Limit(Clock.TIMEOUT, 1, FUTURE)
 OVERDUE = LIMIT._replace(expires_at=PAST)
 IDLE = watch_from(FUTURE, False, NOW)
-PAYLOAD = TimeoutPayload(LIMIT, NOW, "", "")
+PAYLOAD = TimeoutPayload(LIMIT, NOW)
 
 
 def starting_states(stages):

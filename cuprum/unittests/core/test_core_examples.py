@@ -1,17 +1,14 @@
 """The core's rules, each by its plainest example. Times are in milliseconds."""
 
-from collections import namedtuple
-
 import pytest
 
-from cuprum._core import backpressure, events
+from cuprum._core import backpressure, events, requests
 from cuprum._core.events import FoundProcess
 from cuprum._core.idle import Work, watch_from
-from cuprum._core.quick import members_of, quick_replace
 from cuprum._core.reducer import next_tick, step
 from cuprum._core.state import Outcome, PipePhase, Policy, Reach, RunPhase, TreePhase, initial
 from cuprum._core.timeouts import Clock, Limit, TimeoutPayload, earliest
-from cuprum._core.verdict import Verdict, verdict
+from cuprum._core.verdict import Verdict, commits_files, raises, verdict
 
 MS = 1_000_000
 TIMEOUT = Limit(Clock.TIMEOUT, 10_000 * MS, 10_000 * MS)
@@ -47,9 +44,9 @@ class Run:
         when = next_tick(self.state)
         return None if when is None else when / MS
 
-    def verdict(self, aborted=None, abandoned=False):
+    def verdict(self, *told, dropped=0):
         assert self.state.phase is RunPhase.FINISHED
-        return verdict(self.state, aborted, abandoned)
+        return verdict(self.state, told, dropped)
 
 
 def test_a_clean_run():
@@ -70,8 +67,8 @@ def test_a_timeout_from_the_signal_to_giving_up():
     assert run.tick() == (12_000, "KILL:0")
     assert run.tick() == (12_500, "FLUSH_OUTPUT:0")
     assert run(events.OutputEnded, 12_500, 0, False) == "CLOSE_OUTPUT:0 RELEASE:0 FINISH:0"
-    assert run.verdict() == Verdict(Outcome.TIMED_OUT, None, False, True, (100,))
-    assert run.state.payload == TimeoutPayload(TIMEOUT, 12_500 * MS, "", "")
+    assert run.verdict() == Verdict(Outcome.TIMED_OUT, None, False, True, (100,), True)
+    assert run.state.payload == TimeoutPayload(TIMEOUT, 12_500 * MS)
 
 
 def test_the_payload_dates_from_the_exit_and_names_the_earliest_limit():
@@ -81,7 +78,7 @@ def test_the_payload_dates_from_the_exit_and_names_the_earliest_limit():
     assert run.exit(60) == "SEARCH:0"
     run(events.BudgetMoved, 61, None)
     assert run.found(70) == "RELEASE:0 FINISH:0"
-    assert run.state.payload == TimeoutPayload(budget, 60 * MS, "", "")
+    assert run.state.payload == TimeoutPayload(budget, 60 * MS)
     assert run.verdict() == Verdict(Outcome.TIMED_OUT, 0, False, False, ())
 
 
@@ -184,8 +181,9 @@ def test_late_means_that_it_ended_by_itself_after_its_waiter_left():
     run = Run()
     run.exit(2)
     run(events.WaiterLeft, 3)
-    assert not run.verdict().late and run.verdict(abandoned=True).late
-    assert run.verdict(Outcome.OUTPUT_LIMIT, True)[:3] == (Outcome.OUTPUT_LIMIT, 0, False)
+    assert not run.verdict().late and run.verdict(events.Cancelled(4)).late
+    told = events.Cancelled(4), requests.for_too_much_output(4), requests.for_error(5)
+    assert run.verdict(*told)[:3] == (Outcome.OUTPUT_LIMIT, 0, False)
 
 
 def test_leftovers_get_the_drain_then_grace_then_the_kill():
@@ -331,8 +329,71 @@ def test_flow(waiting, has_reader, held_before, ending, expected):
     assert backpressure.decide_flow(waiting, has_reader, held_before, ending).name == expected
 
 
-def test_the_speed_ups_change_no_meaning():
-    point = quick_replace(namedtuple("Point", "x y z"))(1, 2, 3)
-    moved = point._replace(z=5, x=4)
-    assert (point, moved, type(moved)) == ((1, 2, 3), (4, 2, 5), type(point))
-    assert members_of(RunPhase).KILLING is RunPhase.KILLING
+def test_a_larger_backlog_is_filled_before_anything_is_held():
+    flows = [backpressure.decide_flow(n, False, False, False, 1 << 30) for n in (1 << 30, 1 << 31)]
+    assert [flow.name for flow in flows] == ["READ", "HOLD_BRIEFLY"]
+
+
+def test_room_for_capture():
+    room = backpressure.capture_room
+    assert [room(3, 5, False), room(5, 5, False), room(6, 5, False)] == [2, 0, 0]
+    assert room(9, None, False) is room(9, 5, True) is None
+
+
+def test_bytes_that_were_not_kept_are_truncation_and_no_failure():
+    run = Run()
+    run.exit(1)
+    assert run.verdict(dropped=1) == Verdict(Outcome.SUCCEEDED, 0, truncated=True)
+
+
+@pytest.mark.parametrize(("found", "failed"), [(None, True), ((FoundProcess(900, 0),), False)])
+def test_giving_up_says_whether_the_last_search_had_failed(found, failed):
+    run = Run()
+    run(events.Stopped, 0), run.exit(1), run.found(2, (900, 0)), run.tick()
+    run(events.Searched, 20, ALL, found)
+    run(events.Tick, 2000), run(events.Tick, 2500)
+    assert (run.verdict().search_failed, run.verdict().survivors) == (failed, (900,))
+    run(events.Searched, 2501, ALL, () if failed else None)
+    assert run.verdict().search_failed is failed
+
+
+def test_what_raises_and_what_commits():
+    def raising(stage, check):
+        return " ".join(outcome.name for outcome in Outcome if raises(outcome, stage, check))
+
+    assert raising(0, True) == raising(None, False) == "FAILED TIMED_OUT OUTPUT_LIMIT SPAWN_FAILED"
+    assert raising(0, False) == "TIMED_OUT OUTPUT_LIMIT SPAWN_FAILED"
+    assert [each for each in Outcome if commits_files(Verdict(each))] == [Outcome.SUCCEEDED]
+
+
+@pytest.mark.parametrize(
+    ("why", "forwarded", "signal"),
+    [
+        ("CANCELLATION", None, None),
+        ("CTRL_C", None, 2),
+        ("TYPED_CTRL_C", None, 0),
+        ("TYPED_CTRL_C", 1, 1),
+    ],
+)
+def test_the_signal_that_an_interruption_sends(why, forwarded, signal):
+    for request in (requests.for_interruption, requests.for_leaving):
+        made = request(7, requests.Interruption[why], forwarded)
+        assert (type(made), *made) == (events.Cancelled, 7, signal)
+
+
+def test_an_ordinary_exception_stops_a_block_and_cancels_a_run():
+    why = requests.Interruption.ORDINARY
+    assert repr(requests.for_leaving(7, why)) == repr(events.Stopped(7))
+    assert repr(requests.for_interruption(7, why)) == repr(events.Cancelled(7))
+    assert requests.for_error(7) == (7, Outcome.FAILED)
+    assert requests.for_too_much_output(7) == (7, Outcome.OUTPUT_LIMIT)
+
+
+@pytest.mark.parametrize(
+    ("cancellations", "stalled", "given_up"),
+    [(0, True, False), (1, False, False), (1, True, True), (2, False, True)],
+)
+def test_when_undelivered_output_is_given_up(cancellations, stalled, given_up):
+    told = [events.Stopped(0)] + [events.Cancelled(0)] * cancellations
+    request = requests.for_undelivered_output(7, told, stalled)
+    assert request == ((7, Outcome.CANCELLED) if given_up else None)

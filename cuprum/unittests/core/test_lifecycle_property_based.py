@@ -33,23 +33,23 @@ from cuprum.unittests.support import ROOT
 
 seeded = settings(derandomize=True, deadline=None, max_examples=300)
 limits = st.builds(Limit, st.sampled_from(Clock), st.integers(), st.integers())
-payloads = st.builds(TimeoutPayload, limits, st.integers(), st.text(), st.text())
+payloads = st.builds(TimeoutPayload, limits, st.integers())
 
 # Payloads
 
 
 @seeded
-@given(payloads, st.none() | limits, st.integers(), st.text(), st.text())
-def test_a_captured_payload_comes_back_field_for_field(captured, limit, now, out, err):
-    assert tuple(resolve_timeout_payload(captured, limit, now, out, err)) == tuple(captured)
+@given(payloads, st.none() | limits, st.integers())
+def test_a_captured_payload_comes_back_field_for_field(captured, limit, now):
+    assert tuple(resolve_timeout_payload(captured, limit, now)) == tuple(captured)
 
 
 @seeded
-@given(limits, st.integers(), st.text(), st.text())
-@example(Limit(Clock.TIMEOUT, 0, 0), 0, "", "")
-def test_otherwise_it_is_built_from_the_limit_and_the_fallback_time(limit, now, out, err):
-    payload = resolve_timeout_payload(None, limit, now, out, err)
-    assert payload._asdict() == {"limit": limit, "exited_at": now, "stdout": out, "stderr": err}
+@given(limits, st.integers())
+@example(Limit(Clock.TIMEOUT, 0, 0), 0)
+def test_otherwise_it_is_built_from_the_limit_and_the_fallback_time(limit, now):
+    payload = resolve_timeout_payload(None, limit, now)
+    assert payload._asdict() == {"limit": limit, "exited_at": now}
 
 
 @seeded

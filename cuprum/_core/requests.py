@@ -1,0 +1,60 @@
+"""What the caller's side asks of a run when something happens there.
+
+The caller's side keeps a run's requests in one list. The reducer is given each as it comes, and the
+verdict reads the whole list, since a request can also come after the processes have ended.
+"""
+
+from collections.abc import Sequence
+from enum import Enum, auto
+from typing import TypeAlias
+
+from cuprum._core.events import Aborted, Cancelled, Stopped, WaiterLeft
+from cuprum._core.state import Outcome
+
+Request: TypeAlias = Cancelled | Stopped | Aborted | WaiterLeft
+
+SIGINT = 2
+
+
+class Interruption(Enum):
+    """Why the caller has stopped waiting, or has left its block."""
+
+    ORDINARY = auto()
+    """The end of a block, an ordinary exception, or an exit."""
+    CANCELLATION = auto()
+    CTRL_C = auto()
+    TYPED_CTRL_C = auto()
+    """At a terminal that the child shares, which has sent the child a SIGINT of its own."""
+
+
+def for_interruption(now: int, why: Interruption, forwarded: int | None = None) -> Cancelled:
+    """``forwarded`` is a signal that the host got, and wants its children to get too."""
+    signals = {Interruption.CTRL_C: SIGINT, Interruption.TYPED_CTRL_C: 0}
+    return Cancelled(now, signals.get(why) if forwarded is None else forwarded)
+
+
+def for_leaving(now: int, why: Interruption, forwarded: int | None = None) -> Request:
+    """Leaving a block is the usual way to end a live process, unless the caller was cancelled."""
+    return Stopped(now) if why is Interruption.ORDINARY else for_interruption(now, why, forwarded)
+
+
+def for_error(now: int) -> Aborted:
+    """A sink, a callback, an input iterable, a commit or a system call of ours has failed."""
+    return Aborted(now, Outcome.FAILED)
+
+
+def for_too_much_output(now: int) -> Aborted:
+    return Aborted(now, Outcome.OUTPUT_LIMIT)
+
+
+def for_undelivered_output(
+    now: int, requests: Sequence[Request], stalled_at_the_end: bool
+) -> Aborted | None:
+    """A request if output that waits for a sink is to be given up, else None.
+
+    A cancelled caller still gets its output, unless the sink is full when all else is over. A
+    second cancellation gives it up at once, since the sink may be what the caller wants to escape.
+    """
+    cancellations = sum(isinstance(request, Cancelled) for request in requests)
+    patience = 0 if stalled_at_the_end else 1
+    return Aborted(now, Outcome.CANCELLED) if cancellations > patience else None

@@ -5,53 +5,27 @@ import threading
 from collections import deque
 from collections.abc import Callable, Iterable, Mapping
 from functools import partial
+from operator import length_hint
 from typing import Any, Unpack
 
 from cuprum._command.command import Command, Pipeline, Target, commands_of
-from cuprum._command.frozen import Frozen
 from cuprum._core import batch as core
 from cuprum._core.state import Outcome
 from cuprum._core.timeouts import soonest
+from cuprum._engine.plan import FilePlan
 from cuprum._engine.system import Callback
+from cuprum._options.budget import innermost
+from cuprum._options.checks import callback, count, flag
 from cuprum._options.durations import Duration, nanoseconds
-from cuprum._options.options import BlockingOptions, Settings, callback
+from cuprum._options.options import BlockingOptions
 from cuprum._options.routing import route
-from cuprum._options.scope import innermost
-from cuprum._options.streams import count, flag
+from cuprum._options.settings import Settings
 from cuprum._results.errors import BatchFailed, CuprumError
-from cuprum._results.result import Result
+from cuprum._results.result import Batch, Result
 from cuprum._run.finish import skipped
 from cuprum._run.handle import RunHandle
-from cuprum._run.waiting import Steps, drive, drive_async, guarded, not_if_cancelled
+from cuprum._run.waiting import Steps, drive_to_the_end
 from cuprum._system.engines import current_engine
-
-_STARTS_AT_A_TIME = 64
-
-
-class Batch(Frozen):
-    """What :func:`run_many` returns."""
-
-    results: tuple[Result, ...]
-    """One per target, in input order; ``SKIPPED`` for one that never started."""
-    reason: core.Reason
-    """``"completed"``, or why it stopped early: ``"failure"`` if any was found, or ``"budget"``."""
-
-    def __init__(self, results: tuple[Result, ...], reason: core.Reason) -> None:
-        vars(self).update(results=results, reason=reason)
-
-    @property
-    def ok(self) -> bool:
-        """Whether every target ran and succeeded."""
-        return all(result.ok for result in self.results)
-
-    @property
-    def failures(self) -> list[int]:
-        """The input indices of the runs that were tried and did not succeed."""
-        fine = (Outcome.SUCCEEDED, Outcome.SKIPPED)
-        return [index for index, result in enumerate(self.results) if result.outcome not in fine]
-
-    def __repr__(self) -> str:
-        return f"<Batch {self.reason}: {len(self.results)} runs, {len(self.failures)} failed>"
 
 
 async def run_many(
@@ -71,11 +45,14 @@ async def run_many(
     ``progress=True`` draws a tqdm bar. The options apply to each run, and with ``check=True`` a
     batch that is not ``ok`` raises :class:`BatchFailed`.
     """
-    await not_if_cancelled()
+    from cuprum._run import awaiting
+
+    await awaiting.checkpoint_if_cancelled()
     runner = _Runner(
         targets, limit, stop_on_failure, stop_after, on_result, progress, options, True
     )
-    return await drive_async(runner.engine, runner.listeners, runner.steps())
+    await awaiting.drive_to_the_end(runner, runner.steps())
+    return runner.checked_batch()
 
 
 def run_many_sync(
@@ -92,10 +69,13 @@ def run_many_sync(
     runner = _Runner(
         targets, limit, stop_on_failure, stop_after, on_result, progress, options, False
     )
-    return drive(runner.engine, runner.listeners, runner.steps())
+    drive_to_the_end(runner, runner.steps())
+    return runner.checked_batch()
 
 
 class _Runner:
+    """One batch, in the thread or task that called it, which is also the home of its runs."""
+
     def __init__(
         self,
         targets: Iterable[Target],
@@ -140,16 +120,18 @@ class _Runner:
             raise TypeError(
                 "input for a batch must be str or bytes: an iterator can feed one run only"
             )
-        for name, output in (("stdout", self._routes.stdout), ("stderr", self._routes.stderr)):
-            if output.file and not output.file.append:
+        for name, output in self._routes.outputs.items():
+            if isinstance(file := output.direct or output.writer, FilePlan) and not file.append:
                 raise ValueError(f"each run would overwrite {name}; use File(path, append=True)")
 
-    def steps(self) -> Steps[Batch]:
+    def steps(self) -> Steps[None]:
         try:
-            yield from guarded(self._work(), self._interrupt, self._wind_down)
+            yield from self._work()
         finally:
             if self._bar is not None:
                 self._bar.close()
+
+    def checked_batch(self) -> Batch:
         now = self.engine.now()
         rest = (skipped(commands_of(target), self._settings, now) for target in self._targets)
         batch = Batch((*filter(None, self._results), *rest), core.reason(self._tally))
@@ -158,14 +140,12 @@ class _Runner:
         return batch
 
     def _work(self) -> Steps[None]:
-        more, started = True, 0
+        more = True
         while more or self._running:
             again = self._collect()
             if more and len(self._running) < self._limit:
                 more = self._start_next()
-                started += 1
-                if started % _STARTS_AT_A_TIME == 0:
-                    yield self.engine.now()
+                yield self.engine.now()  # A spawn holds the event loop up, so give it a turn.
             elif self._running:
                 yield again
 
@@ -188,8 +168,9 @@ class _Runner:
         self._running[index] = handle = RunHandle(
             commands, self._settings, self._routes, self._budget, on_event_loop=self._on_event_loop
         )
-        handle.job.listeners.append(partial(self._notify, index))
+        handle.listeners.append(partial(self._notify, index))
         handle.submit()
+        self._due.append(index)
         return True
 
     def _notify(self, index: int) -> None:
@@ -212,9 +193,9 @@ class _Runner:
 
     def _finished(self, index: int, handle: RunHandle, result: Result) -> None:
         self._results[index] = result
-        self._tally = core.after_run(self._tally, result.outcome, handle.job.state.fired)
+        self._tally = core.after_run(self._tally, result.outcome, handle.run.state.fired)
         if not result.ok and (error := handle.error()) is not None:
-            if error is handle.user_error or not isinstance(error, CuprumError):
+            if error is handle.handover.user_error or not isinstance(error, CuprumError):
                 raise error
             self._first_error = self._first_error or f"target {index}: {error}"
         if self._bar is not None:
@@ -222,13 +203,17 @@ class _Runner:
         if self._on_result is not None:
             self._on_result(index, result)
 
-    def _interrupt(self, interruption: BaseException) -> None:
+    def interrupt(self, interruption: BaseException) -> None:
         for handle in self._running.values():
             handle.interrupt(interruption)
 
-    def _wind_down(self) -> Steps[None]:
+    def conclusion(self) -> Steps[None]:
         for handle in self._running.values():
             yield from handle.conclusion()
+
+    def conclude_later(self) -> None:
+        for handle in self._running.values():
+            handle.conclude_later()
 
     def _failure(self, batch: Batch) -> BatchFailed:
         failures = batch.failures
@@ -250,8 +235,6 @@ def _usable_cpus() -> int:
 
 
 def _progress_bar(targets: Iterable[object]) -> Any:
-    from operator import length_hint
-
     try:
         from tqdm import tqdm
     except ImportError:

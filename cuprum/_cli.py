@@ -16,8 +16,8 @@ from cuprum._options.streams import INHERIT
 from cuprum._results import errors
 from cuprum._results.events import Event, Finished
 from cuprum._results.result import Result
+from cuprum._run.handle import ForwardedSignal
 from cuprum._run.run import run_sync
-from cuprum._run.waiting import Interrupted
 
 TIMED_OUT, OUR_ERROR, NOT_EXECUTABLE, NOT_FOUND = 124, 125, 126, 127
 _UNITS = {"": 1, "s": 1, "m": 60, "h": 3600}
@@ -25,6 +25,8 @@ _STOP_SIGNALS = ("SIGINT", "SIGTERM", "SIGHUP", "SIGBREAK")
 
 
 class _Parser(argparse.ArgumentParser):
+    """Reports a mistake in one line, with our own exit code."""
+
     def error(self, message: str) -> NoReturn:
         sys.exit(_complain(f"{message} (see --help)", OUR_ERROR))
 
@@ -92,7 +94,7 @@ def _run(command: list[str], options: dict[str, Any]) -> tuple[int, str | None]:
             run_sync(command, stdin=INHERIT, stdout=INHERIT, stderr=INHERIT, **options)
         finally:
             _handle_stop_signals(lambda number, frame: None)  # The report is still to be written.
-    except Interrupted as interruption:
+    except ForwardedSignal as interruption:
         return 128 + interruption.signal, None
     except errors.CommandFailed as error:
         code = error.result.returncode
@@ -120,7 +122,7 @@ def _handle_stop_signals(handler: Any) -> None:
 
 
 def _interrupt(number: int, frame: object) -> NoReturn:
-    raise Interrupted(number)
+    raise ForwardedSignal(number)
 
 
 def _complain(message: str, code: int) -> int:

@@ -2,8 +2,8 @@
 
 import os
 import sys
-from collections.abc import Mapping, Sequence
-from typing import Any, TypeAlias, TypeGuard
+from collections.abc import Mapping
+from typing import TypeAlias
 
 from cuprum._command.secrets import Secret, reveal
 
@@ -12,14 +12,6 @@ Arg: TypeAlias = PathArg | int | float | Secret
 Env: TypeAlias = Mapping[str, Arg | None]
 Word: TypeAlias = str | Secret
 Overlay: TypeAlias = tuple[tuple[str, Word | None], ...]
-
-
-def are_plain(values: Sequence[Any]) -> TypeGuard[Sequence[str]]:
-    """Whether ``word`` would return each as it is. One look at them all is much quicker."""
-    if {*map(type, values)} != {str}:
-        return False
-    text = "".join(values)
-    return text.isascii() and "\0" not in text
 
 
 def word(what: str, value: object) -> Word:

@@ -3,17 +3,17 @@
 import os
 import sys
 from collections.abc import Iterable, Sequence
-from functools import cached_property
+from dataclasses import dataclass, replace
 from typing import TypeAlias
 
 from cuprum._command import arguments
 from cuprum._command.arguments import Arg, Env, Overlay, PathArg, Word
 from cuprum._command.display import describe, paste_form
-from cuprum._command.frozen import Frozen, frozen
-from cuprum._command.secrets import NO_SECRETS, mask, secrets_among
+from cuprum._command.secrets import mask, secrets_among
 
 
-class Command(Frozen):
+@dataclass(frozen=True, repr=False)
+class Command:
     """A program with its arguments. Make one with :func:`cmd` or :func:`shell`.
 
     Calling it gives a command with more arguments, ``|`` gives a :class:`Pipeline`, and ``str``
@@ -21,17 +21,16 @@ class Command(Frozen):
     """
 
     _argv: tuple[Word, ...]
-    _cwd: str | None
-    _env: Overlay
-    _ok_codes: tuple[int, ...]
-    _shell: bool
+    _cwd: str | None = None
+    _env: Overlay = ()
+    _ok_codes: tuple[int, ...] = (0,)
+    _shell: bool = False
 
     def __call__(self, *args: Arg) -> "Command":
         if self._shell and args and sys.platform == "win32":
             raise ValueError("cmd.exe has no $1: pass data to shell() through env")
         first = len(self._argv) - (3 if self._shell else 0)
-        argv = (*self._argv, *_words(args, first))
-        return _command(argv, self._cwd, self._env, self._ok_codes, self._shell)
+        return replace(self, _argv=(*self._argv, *_words(args, first)))
 
     def __or__(self, other: "Command | Pipeline") -> "Pipeline":
         return _joined(self, other)
@@ -44,7 +43,7 @@ class Command(Frozen):
     def __repr__(self) -> str:
         return f"<Command {describe([self._shown(self._secrets)])}>"
 
-    @cached_property
+    @property
     def _secrets(self) -> frozenset[str]:
         return secrets_among([*self._argv, *(value for _, value in self._env)])
 
@@ -53,7 +52,8 @@ class Command(Frozen):
         return tuple([mask(str(word), secrets) for word in self._argv])
 
 
-class Pipeline(Frozen):
+@dataclass(frozen=True, repr=False)
+class Pipeline:
     """Commands joined by ``|``, each reading what the one before it writes."""
 
     _commands: tuple[Command, ...]
@@ -121,18 +121,6 @@ def commands_of(target: object) -> tuple[Command, ...]:
         return (target,)
     if isinstance(target, Pipeline):
         return target._commands
-    argv = target if isinstance(target, list) else _as_list(target)
-    if not argv:
-        raise ValueError("the list of arguments is empty")
-    if arguments.are_plain(argv) and argv[0]:
-        command = _command(tuple(argv))
-        command.__dict__["_secrets"] = NO_SECRETS
-        return (command,)
-    program, *args = argv
-    return (_command((program_name("the program", program), *_words(args, 1))),)
-
-
-def _as_list(target: object) -> list[object]:
     if isinstance(target, str | bytes | os.PathLike):
         raise TypeError(
             "a bare string or path is not a command: use cmd('program', 'argument', ...), "
@@ -140,12 +128,13 @@ def _as_list(target: object) -> list[object]:
         )
     if not isinstance(target, Sequence):
         raise TypeError(f"expected a command, a pipeline or a list, not {type(target).__name__}")
-    return list(target)
+    if not target:
+        raise ValueError("the list of arguments is empty")
+    program, *args = target
+    return (Command((program_name("the program", program), *_words(args, 1))),)
 
 
 def _words(args: Sequence[object], first: int) -> Sequence[Word]:
-    if arguments.are_plain(args):
-        return args
     return [arguments.word(f"argument {n}", arg) for n, arg in enumerate(args, first)]
 
 
@@ -158,25 +147,12 @@ def _configured(
     if not codes:
         raise ValueError("ok_codes is empty, so the command could never succeed")
     unique = tuple(sorted({int(code) for code in codes if code is not None}))
-    return _command(
+    return Command(
         argv, arguments.directory("cwd", cwd), arguments.overlay("env", env), unique, is_shell
-    )
-
-
-def _command(
-    argv: tuple[Word, ...],
-    cwd: str | None = None,
-    env: Overlay = (),
-    ok_codes: tuple[int, ...] = (0,),
-    is_shell: bool = False,
-) -> Command:
-    return frozen(
-        Command,
-        {"_argv": argv, "_cwd": cwd, "_env": env, "_ok_codes": ok_codes, "_shell": is_shell},
     )
 
 
 def _joined(left: Command | Pipeline, right: object) -> Pipeline:
     if not isinstance(right, Command | Pipeline):
         raise TypeError(f"only commands can be piped, not {type(right).__name__}; use cmd(...)")
-    return frozen(Pipeline, {"_commands": commands_of(left) + commands_of(right)})
+    return Pipeline(commands_of(left) + commands_of(right))

@@ -37,7 +37,7 @@ def escape(text: str) -> str:
     """Control characters spelt out, so that text can neither forge a line nor drive a terminal."""
     if text.isprintable():
         return text
-    return "".join(c if c.isprintable() else c.encode("unicode_escape").decode() for c in text)
+    return "".join(c if c.isprintable() else ascii(c)[1:-1] for c in text)
 
 
 def describe(argvs: Sequence[Sequence[str]]) -> str:

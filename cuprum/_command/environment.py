@@ -12,7 +12,7 @@ class _Inherited:
     """Decoding ``os.environ`` costs a tenth of a spawn, so it is done only after a change.
 
     CPython's ``os.environ`` keeps its bytes in ``posix.environ``, which is quick to compare. That
-    is checked here, and where it is not so, nothing is cached.
+    is checked here, and where it is not so, nothing is cached. Any thread may call it.
     """
 
     def __init__(self) -> None:

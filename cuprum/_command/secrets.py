@@ -3,14 +3,13 @@
 import os
 import re
 from collections.abc import Collection, Iterable
-
-from cuprum._command.frozen import Frozen
+from dataclasses import dataclass
 
 MASK = "***"
-NO_SECRETS: frozenset[str] = frozenset()
 
 
-class Secret(Frozen):
+@dataclass(frozen=True, repr=False)
+class Secret:
     """An argument or environment value that is masked in messages, reprs, logs and spans.
 
     The child gets it as it is, and the output in a :class:`Result` stays exact.
@@ -21,7 +20,7 @@ class Secret(Frozen):
     def __init__(self, value: str | bytes) -> None:
         if not isinstance(value, str | bytes):
             raise TypeError(f"a Secret holds str or bytes, not {type(value).__name__}")
-        vars(self)["_value"] = os.fsdecode(value)
+        object.__setattr__(self, "_value", os.fsdecode(value))
 
     def __repr__(self) -> str:
         return f"Secret({MASK})"

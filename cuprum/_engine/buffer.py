@@ -1,176 +1,116 @@
-"""The queues that carry bytes between the supervisor and the caller's side."""
+"""The output of one pipe, between the supervisor that reads it and those who want it.
 
-import threading
-import weakref
-from collections import deque
+There is no lock. Only the supervisor changes a buffer, and only its subscriber changes a cursor.
+Each change is one assignment or one list operation, so the other side sees all of it or none.
+"""
+
+import sys
+from bisect import bisect_right
+from io import BytesIO
+from operator import attrgetter
 from typing import NamedTuple
 
-from cuprum._core.backpressure import READ_AHEAD
-from cuprum._engine.system import Callback, Data
+from cuprum._core.backpressure import BACKLOG
+from cuprum._engine.system import Data
 
 _SMALL = 4096
-_MANY = 1024
+_SPARE_MEMORY = 16 << 20
+_start_of = attrgetter("start")
 
 
 class Chunk(NamedTuple):
+    """Some bytes of a stream."""
+
+    start: int
+    """Their position in it."""
     order: int
-    source: int
-    """The index of the pipe that it came from."""
+    """Counts the reads of all the run's pipes, so that their output can be merged as it came."""
     data: bytes
-    """Empty at the end of that pipe."""
 
 
-class ChunkQueue:
-    """Output on its way to the caller's side. ``review`` is called when the flow may change."""
+class Cursor:
+    """A subscriber's place in a buffer."""
 
-    def __init__(self, review: Callback) -> None:
-        self.size = 0
-        self.dropped = 0
-        self.taps: list[ChunkQueue] = []
-        self._review = review
-        self._chunks: deque[Chunk] = deque()
-        self._lock = threading.Lock()
-        self._readers: set[weakref.ref[object]] = set()
-
-    def __bool__(self) -> bool:
-        return bool(self._chunks)
-
-    @property
-    def has_reader(self) -> bool:
-        return bool(self._readers)
-
-    def put(self, chunk: Chunk) -> None:
-        with self._lock:
-            for tap in self.taps:
-                tap.put(chunk)
-            self.size += len(chunk.data)
-            if len(self._chunks) > _MANY and chunk.data:
-                # Thousands of tiny chunks would cost far more memory than ``size`` says.
-                last = self._chunks[-1]
-                if last.source == chunk.source and len(last.data) < _SMALL:
-                    self._chunks[-1] = last._replace(data=last.data + chunk.data)
-                    return
-            self._chunks.append(chunk)
-
-    def peek(self) -> Chunk | None:
-        with self._lock:
-            return self._chunks[0] if self._chunks else None
-
-    def take(self) -> Chunk | None:
-        with self._lock:
-            if not self._chunks:
-                return None
-            chunk = self._chunks.popleft()
-            before = self.size
-            self.size -= len(chunk.data)
-            made_room = before > READ_AHEAD >= self.size
-        if made_room:
-            self._review()
-        return chunk
-
-    def take_all(self) -> list[Chunk]:
-        with self._lock:
-            chunks, self._chunks = self._chunks, deque()
-            made_room = self.size > READ_AHEAD
-            self.size = 0
-        if made_room:
-            self._review()
-        return list(chunks)
-
-    def drop_down_to(self, size: int) -> None:
-        with self._lock:
-            while self.size > size and not self._readers:
-                length = len(self._chunks.popleft().data)
-                self.size -= length
-                self.dropped += length
-
-    def add_reader(self, reader: object) -> None:
-        """Nothing is dropped for as long as ``reader`` exists."""
-        with self._lock:
-            self._readers.add(weakref.ref(reader, self._remove_reader))
-        self._review_if_full()
-
-    def _remove_reader(self, reference: weakref.ref[object]) -> None:
-        self._readers.discard(reference)  # No lock: the collector may call this from anywhere.
-        self._review_if_full()
-
-    def _review_if_full(self) -> None:
-        if self.size > READ_AHEAD:
-            self._review()
-
-    def tap(self) -> "ChunkQueue":
-        """A second queue, with all that waits here and all that will come."""
-        tap = ChunkQueue(self._review)
-        with self._lock:
-            tap._chunks, tap.size = self._chunks.copy(), self.size
-            self.taps = [*self.taps, tap]
-        return tap
-
-    def untap(self, tap: "ChunkQueue") -> None:
-        with self._lock:
-            self.taps = [other for other in self.taps if other is not tap]
-        tap.take_all()
+    def __init__(self, position: int) -> None:
+        self.needed = position
+        """Nothing before this has to be kept."""
+        self.seen = position
+        """What lies after this is waiting."""
+        self.readers: set[object] = set()
+        """While there are any, the child is held back rather than have output dropped."""
+        self.backlog = BACKLOG
+        """How much may wait while there are none."""
 
 
-class Feed:
-    """Input on its way to the first stage. ``resume`` is called when a parked writer has work."""
+class Buffer:
+    """What has been read of a pipe, from the earliest position that a subscriber needs."""
 
-    def __init__(self, resume: Callback) -> None:
-        self.queued = 0
-        self.written = 0
-        self.ended = False
-        """The caller's side has no more to give."""
+    def __init__(self) -> None:
+        self.cursors: list[Cursor] = []
+        self.end = 0
         self.closed = False
-        """The pipe is gone."""
-        self._resume = resume
-        self._parked = False
-        self._pieces: deque[Data] = deque()
+        self.held = False
+        """The pipe is not being read, so the supervisor wants to hear when a cursor moves."""
+        self._chunks: list[Chunk] = []
 
     @property
-    def waiting(self) -> int:
-        return self.queued - self.written
+    def start(self) -> int:
+        end, chunks = self.end, self._chunks
+        return chunks[0].start if chunks else end
 
-    @property
-    def has_room(self) -> bool:
-        return self.waiting < READ_AHEAD
-
-    def put(self, data: Data) -> None:
-        if data:
-            self.queued += len(data)
-            self._pieces.append(data)
-            self._unpark()
-
-    def end(self) -> None:
-        self.ended = True
-        self._unpark()
-
-    def _unpark(self) -> None:
-        if self._parked:
-            self._parked = False
-            self._resume()
+    def read(self, position: int, size: int = sys.maxsize) -> Chunk | None:
+        """Up to ``size`` bytes from there. None if they have not come yet, or were dropped."""
+        chunks = self._chunks
+        index = bisect_right(chunks, position, key=_start_of)
+        if not index:
+            return None
+        start, order, data = chunks[index - 1]
+        data = data[position - start : position - start + size]
+        return Chunk(position, order, data) if data else None
 
     # The supervisor's side
 
-    def next_piece(self) -> Data | None:
-        pieces = self._pieces
-        if len(pieces) > 1 and len(pieces[0]) < _SMALL:
-            small: list[Data] = []
-            while pieces and len(pieces[0]) < _SMALL and len(small) < _MANY:
-                small.append(pieces.popleft())
-            pieces.appendleft(b"".join(small))
-        return pieces[0] if pieces else None
+    def append(self, order: int, data: Data) -> None:
+        chunks = self._chunks
+        if chunks and chunks[-1].order == order - 1 and len(chunks[-1].data) < _SMALL:
+            # Millions of tiny chunks would cost far more memory than their bytes do.
+            chunks[-1] = Chunk(chunks[-1].start, order, chunks[-1].data + data)
+        else:
+            chunks.append(Chunk(self.end, order, bytes(data)))
+        self.end += len(data)
 
-    def consume(self, count: int) -> None:
-        rest = memoryview(self._pieces.popleft())[count:]
-        if rest:
-            self._pieces.appendleft(rest)
-        self.written += count
+    def drop_before(self, position: int) -> None:
+        if (index := bisect_right(self._chunks, position, key=_start_of)) > 1:
+            self._chunks = self._chunks[index - 1 :]  # A new list: a reader may be using the old.
 
-    def park(self) -> bool:
-        """False if more came meanwhile."""
-        self._parked = True
-        return not self._pieces and not self.ended
 
-    def close(self) -> None:
-        self.closed = True
-        self._pieces.clear()
+class Capture:
+    """What is kept of a pipe for the result: the first ``head`` bytes (all of them, for None) and
+    the last ``tail``. The supervisor fills it as it reads."""
+
+    def __init__(self, head: int | None, tail: int = 0) -> None:
+        self.dropped = 0
+        self._head = BytesIO()
+        self._head_room = head
+        self._tail = bytearray()
+        self._tail_size = tail
+        self._checked_size = _SPARE_MEMORY // 4
+
+    def add(self, data: Data) -> None:
+        kept = data[: self._head_room]
+        if (size := self._head.tell() + len(kept)) > self._checked_size:
+            # A BytesIO that fails to grow loses all that it holds, so ask for the memory first.
+            # Untouched zeroes cost only address space.
+            bytes(size // 2 + _SPARE_MEMORY)
+            self._checked_size = size + size // 8
+        self._head.write(kept)
+        if self._head_room is not None:
+            self._head_room -= len(kept)
+            rest = len(data) - len(kept)
+            self.dropped += max(len(self._tail) + rest - self._tail_size, 0)
+            self._tail += data[len(data) - min(rest, self._tail_size) :]
+            del self._tail[: max(len(self._tail) - self._tail_size, 0)]
+
+    def ends(self) -> tuple[bytes, bytes]:
+        """The head and the tail. The head is BytesIO's own buffer, not a copy."""
+        return self._head.getvalue(), bytes(self._tail)

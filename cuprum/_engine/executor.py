@@ -2,109 +2,74 @@
 
 from collections import deque
 from collections.abc import Callable
+from contextlib import suppress
 from functools import partial
-from typing import TYPE_CHECKING, ClassVar
+from typing import ClassVar
 
-from cuprum._core import events
+from cuprum._core import events, requests
 from cuprum._core.effects import Action
 from cuprum._core.idle import Work
 from cuprum._core.reducer import next_tick, step
-from cuprum._core.state import Outcome, Reach, State
-from cuprum._engine.force import end_by_force
-from cuprum._engine.input import WriteEnds
-from cuprum._engine.launch import Launch, NoSpawn, Spawn
+from cuprum._core.state import Reach, RunPhase
+from cuprum._engine.input import Input
 from cuprum._engine.loop import Loop
-from cuprum._engine.output import Readers
-from cuprum._engine.plan import Plan
+from cuprum._engine.output import Outputs
 from cuprum._engine.shared import Happening, Notice, SharedRun
-from cuprum._engine.system import Callback, Child, Member, ProcessTree, Query, SearchResult
-
-if TYPE_CHECKING:
-    from cuprum._engine.relay import Relay
+from cuprum._engine.system import Callback, Child, Member, Query, SearchResult
+from cuprum._host import native
 
 SIGKILL = 9
+_FORCED_DEATH = 0.5
 
 
 class Executor:
-    """Its public methods, except ``abort``, are for the caller's side; the rest is the loop's."""
+    """One run, on the supervisor's thread. The caller's side uses only ``notify``."""
 
-    def __init__(self, loop: Loop, plan: Plan, state: State) -> None:
-        self.job = SharedRun(plan, state)
-        self._loop = loop
+    def __init__(self, loop: Loop, run: SharedRun) -> None:
+        self.loop = loop
+        self.run = run
         self._now = loop.system.now
         self._events: deque[events.Event] = deque()
         self._stepping = False
-        self._launch: Launch | None = None
-        self._tree: ProcessTree | None = None
+        self._requests_seen = 0
+        self._launched = False
         self._children: list[Child] = []
         self._unreaped: dict[int, Child] = {}
         self._members: dict[int, Member] = {}
-        self._readers: Readers | None = None
-        self._write_ends: WriteEnds | None = None
+        self._outputs: Outputs | None = None
+        self._input: Input | None = None
+        self._unwanted: list[int] = []
         self._tick_at: int | None = None
         self._timer: int | None = None
-        self._relay: Relay | None = None
-        # Most runs need no queue, and most programs need not import any.
-        if plan.live or plan.stdout.delivered or plan.stderr.delivered:
-            from cuprum._engine import relay
 
-            self._relay = relay.Relay(loop, self.job, _weakly(self, Executor._review))
-        if plan.fed:
-            from cuprum._engine.buffer import Feed
+    def notify(self) -> None:
+        """Have the supervisor look at what the caller's side has changed.
 
-            self.job.feed = Feed(_weakly(self, Executor._feed))
-
-    def submit(self) -> None:
-        self._post(self._begin)
-
-    def refuse(self, error: Exception) -> None:
-        """Record that the run could not even be submitted."""
-        job, now = self.job, self._now()
-        for event in (events.Begun(now), events.SpawnFailed(now, 0)):
-            job.state, _ = step(job.state, event)
-        job.spawn_error = error
-        self._finish(0)
-
-    def request(self, make_event: Callable[[int], events.Event] | None = None) -> None:
-        """Tell the run something; with no event, only that its budget has moved."""
-        self._post(partial(self._update_then, make_event))
-
-    def send_signal(self, signal: int) -> None:
-        self._post(partial(self._send_signal, signal))
-
-    def _post(self, message: Callback) -> None:
-        if not self.job.done:
-            self._loop.host.post(message)
+        This is the only message that callers send. It carries nothing, so a caller that was
+        interrupted and cannot tell whether it was sent simply sends it again.
+        """
+        if not self.run.done:
+            self.loop.post(self._catch_up)
 
     # Stepping
 
     def _emit(self, event: events.Event) -> None:
-        job, waiting = self.job, self._events
+        run, waiting = self.run, self._events
         waiting.append(event)
-        if self._stepping or job.crashed:
+        if self._stepping or run.crashed:
             return
         self._stepping = True
         while waiting:
-            before = job.state
-            job.state, effects = step(before, waiting.popleft())
+            phase = run.state.phase
+            run.state, effects = step(run.state, waiting.popleft())
             for action, target in effects:
-                try:
-                    self._ACTIONS[action](self, target)
-                except Exception as error:
-                    self._fail(error)
-            if self._relay is not None and job.state.phase is not before.phase:
-                self._review()
+                self._attempt(partial(self._ACTIONS[action], self, target))
+            if self._outputs is not None and run.state.phase is not phase:
+                self._attempt(self._outputs.review)
         self._stepping = False
-        if (when := next_tick(job.state)) != self._tick_at:
+        if (when := next_tick(run.state)) != self._tick_at:
             self._set_timer(when)
-        if job.done and self._is_settled():
-            self._loop.runs.discard(self)
-            # They refer back to us, and a cycle would keep the output until a collection.
-            self._readers = self._write_ends = None
-
-    def _fail(self, error: Exception) -> None:
-        self.job.fault = self.job.fault or error
-        self._emit(events.Aborted(self._now(), Outcome.FAILED))
+        self._finish_if_over()
 
     def _attempt(self, call: Callback) -> None:
         try:
@@ -112,85 +77,88 @@ class Executor:
         except Exception as error:
             self._fail(error)
 
-    def _is_settled(self) -> bool:
-        return not (self._launch or self._unreaped or self.job.state.tree.searching)
+    def _fail(self, error: Exception) -> None:
+        self.run.fault = self.run.fault or error
+        self._emit(requests.for_error(self._now()))
 
     def _set_timer(self, when: int | None) -> None:
         if self._timer is not None:
-            self._loop.cancel(self._timer)
+            self.loop.cancel(self._timer)
         self._tick_at = when
-        self._timer = None if when is None else self._loop.call_at(when, self._tick)
+        self._timer = None if when is None else self.loop.call_at(when, self._tick)
 
-    # Events
+    # Events from the caller's side
 
-    def _begin(self) -> None:
-        if not self.job.done:
-            self._loop.runs.add(self)
-            self._update_budget()
-            self._emit(events.Begun(self._now()))
+    def _catch_up(self) -> None:
+        run, launch = self.run, self.run.launch
+        if run.done:
+            return
+        if run.state.phase is RunPhase.NEW:
+            self._emit(events.Begun(run.started_at))
+        # Read first: whatever the launch did, and whatever cancelled it, came before its end.
+        launch_is_over = launch.over
+        for child in () if launch.tree is None else launch.tree.children[len(self._children) :]:
+            self._adopt(child)
+        self._update_budget()
+        for request in run.requests[self._requests_seen :]:
+            self._requests_seen += 1
+            self._refresh()
+            self._emit(request._replace(now=self._now()))
+        if launch_is_over and not self._launched:
+            self._take_over()
+        while run.signals:
+            self._send_signal(run.signals.popleft())
+        if self._outputs is not None:
+            self._attempt(self._outputs.review)
+        if self._input is not None:
+            self._input.write()
 
-    def _tick(self) -> None:
-        self._tick_at = self._timer = None
-        self._update_then(events.Tick)
+    def _adopt(self, child: Child) -> None:
+        run, index = self.run, len(self._children)
+        self._children.append(child)
+        self._unreaped[index] = child
+        if index == 0:
+            self._outputs = Outputs(self.loop, run, self._emit, self._fail)
+            if run.state.policy.fed:
+                self._input = Input(self.loop.system, run, self._emit, self._fail)
+        self._notice(Happening.STARTED, index, child.pid)
+        self._emit(events.Spawned(self._now(), index, child.pid))
+        if index in self._unreaped:
+            self._attempt(partial(child.watch, partial(self._reap, index)))
 
-    def _update_then(self, make_event: Callable[[int], events.Event] | None) -> None:
+    def _take_over(self) -> None:
+        """The launch is over, so its descriptors are ours to close."""
+        run = self.run
+        self._launched = True
+        self._close(*run.launch.child_ends)
+        if len(self._children) < len(run.plan.stages):
+            self._emit(events.SpawnFailed(self._now(), max(run.launch.stage, len(self._children))))
+        self._finish_if_over()
+        if run.live or run.state.policy.fed:
+            run.notify()
+
+    def _update_budget(self) -> None:
+        if self.run.plan.budget and (limit := self.run.plan.budget()) != self.run.state.budget:
+            self._emit(events.BudgetMoved(self._now(), limit))
+
+    def _send_signal(self, signal: int) -> None:
+        self._refresh()
+        for index, child in tuple(self._unreaped.items()):
+            self._attempt(partial(child.send, signal))
+            self._notice(Happening.SIGNALLED, index, child.pid, signal)
+
+    # Events from the system
+
+    def _refresh(self) -> None:
         """The reducer hears of pauses and exits before any timer or request."""
         self._update_budget()
         for index in tuple(self._unreaped):
             self._reap(index)
-        if make_event is not None:
-            self._emit(make_event(self._now()))
 
-    def _update_budget(self) -> None:
-        if self.job.plan.budget and (limit := self.job.plan.budget()) != self.job.state.budget:
-            self._emit(events.BudgetMoved(self._now(), limit))
-
-    def _report(self, report: Spawn | NoSpawn) -> None:
-        self._loop.host.post(partial(self._launched, report))
-
-    def _launched(self, report: Spawn | NoSpawn) -> None:
-        job = self.job
-        if isinstance(report, NoSpawn):
-            self._launch = None
-            job.spawn_error = report.error
-            self._emit(events.SpawnFailed(self._now(), report.stage))
-            return
-        index, child = report.stage, report.child
-        if index + 1 == len(job.plan.stages):
-            self._launch = None
-        self._children.append(child)
-        self._unreaped[index] = child
-        if index == 0:
-            self._take_over(report)
-        if job.crashed:
-            self._end_by_force()
-            return
-        job.active_at = now = self._now()
-        self._notify(Happening.STARTED, index, child.pid)
-        self._emit(events.Spawned(now, index, child.pid))
-        if index in self._unreaped:
-            self._attempt(partial(child.watch, partial(self._reap, index)))
-        if index == 0 and self._readers is not None:
-            self._attempt(self._readers.start)
-            self._feed()
-        if job.plan.live or job.feed is not None:
-            job.notify()
-        if self._launch is None:
-            self._attempt(self._loop.system.stock_up)
-
-    def _take_over(self, spawn: Spawn) -> None:
-        job, wiring = self.job, spawn.wiring
-        self._tree = spawn.tree
-        system, emit, fail = self._loop.system, self._emit, self._fail
-        self._readers = Readers(system, job, wiring.outputs, self._relay, emit, fail)
-        if wiring.write_ends:
-            self._write_ends = WriteEnds(system, job, wiring.write_ends, emit, fail)
-        if job.done:
-            spawn.tree.close()
-            for file in wiring.files.values():
-                file.close()
-        else:
-            job.files = wiring.files
+    def _tick(self) -> None:
+        self._tick_at = self._timer = None
+        self._refresh()
+        self._emit(events.Tick(self._now()))
 
     def _reap(self, index: int) -> None:
         if (child := self._unreaped.get(index)) is None:
@@ -202,8 +170,7 @@ class Executor:
             return
         if exit is not None:
             del self._unreaped[index]
-            if self.job.plan.observed:  # Asked here too, since the caller is waiting on this path.
-                self._notify(Happening.EXITED, index, child.pid, exit.returncode)
+            self._notice(Happening.EXITED, index, child.pid, exit.returncode)
             self._emit(events.Exited(self._now(), index, *exit))
 
     def _searched(self, reach: Reach, finding: SearchResult | Exception) -> None:
@@ -212,96 +179,85 @@ class Executor:
             self._members = {member.pid: member for member in finding.members}
             found = tuple(events.FoundProcess(m.pid, m.stage) for m in finding.members)
         else:
-            self.job.fault = self.job.fault or finding
-        self._update_then(lambda now: events.Searched(now, reach, found))
+            self.run.fault = self.run.fault or finding
+        self._refresh()
+        self._emit(events.Searched(self._now(), reach, found))
 
     def _sampled(self, finding: SearchResult | Exception) -> None:
         if not isinstance(finding, SearchResult):
             self._fail(finding)
             return
-        readers = self._readers
-        active_at = self._now() if readers and readers.held else self.job.active_at
+        active_at, bytes_read = self.run.heartbeat_at, 0
+        if self._outputs is not None:
+            active_at = max(active_at, self._outputs.active_at)
+            bytes_read = self._outputs.bytes_read
         # What we read ourselves is output, which ``active_at`` dates more exactly.
-        work = Work(finding.work.cpu, finding.work.written - (readers.bytes_read if readers else 0))
-        self._update_then(lambda now: events.Sampled(now, active_at, work))
+        work = Work(finding.work.cpu, finding.work.written - bytes_read)
+        self._refresh()
+        self._emit(events.Sampled(self._now(), active_at, work))
 
-    def _review(self) -> None:
-        if self._readers is not None and not self.job.done:
-            self._attempt(self._readers.review)
-
-    def _feed(self) -> None:
-        if self._write_ends is not None:
-            self._write_ends.feed()
-
-    def _send_signal(self, signal: int) -> None:
-        self._update_then(None)
-        for index, child in tuple(self._unreaped.items()):
-            self._attempt(partial(child.send, signal))
-            self._notify(Happening.SIGNALLED, index, child.pid, signal)
-
-    def _notify(
+    def _notice(
         self, what: Happening, stage: int | None, pid: int, value: int | None = None
     ) -> None:
-        if self.job.plan.observed and not self.job.done:
-            self.job.notices.append(Notice(what, self._now(), stage, pid, value))
-            self.job.notify()
+        if self.run.plan.observed and not self.run.done:
+            self.run.notices.append(Notice(what, self._now(), stage, pid, value))
+            self.run.notify()
 
     # Effects
 
-    def _start_launch(self, _: int) -> None:
-        job = self.job
-        self._launch = Launch(self._loop.system, job.plan, job.state.policy.fail_fast, self._report)
-        self._loop.host.run_launch(self._launch.run)
+    def _nothing(self, _: int) -> None:
+        """The caller has acted on LAUNCH already, and ``_finish_if_over`` acts on FINISH."""
 
     def _withdraw(self, _: int) -> None:
-        if self._launch is not None:
-            self._launch.withdraw()
+        self.run.launch.withdrawn = True
 
     def _terminate(self, index: int) -> None:
         # The stage may have been reaped while this effect's event waited its turn.
         if child := self._unreaped.get(index):
-            child.terminate(self.job.state.signal)
-            if self.job.state.signal:
-                self._notify(Happening.SIGNALLED, index, child.pid, self.job.state.signal)
+            child.terminate(self.run.state.signal)
+            if self.run.state.signal:
+                self._notice(Happening.SIGNALLED, index, child.pid, self.run.state.signal)
 
     def _kill(self, index: int) -> None:
         if child := self._unreaped.get(index):
             child.kill()
-            self._notify(Happening.SIGNALLED, index, child.pid, SIGKILL)
+            self._notice(Happening.SIGNALLED, index, child.pid, SIGKILL)
 
     def _terminate_stray(self, pid: int) -> None:
-        self._members[pid].terminate(self.job.state.signal)
-        if self.job.state.signal:
-            self._notify(Happening.SIGNALLED, None, pid, self.job.state.signal)
+        self._members[pid].terminate(self.run.state.signal)
+        if self.run.state.signal:
+            self._notice(Happening.SIGNALLED, None, pid, self.run.state.signal)
 
     def _kill_stray(self, pid: int) -> None:
         if member := self._members.get(pid):
             member.kill()
-            self._notify(Happening.SIGNALLED, None, pid, SIGKILL)
+            self._notice(Happening.SIGNALLED, None, pid, SIGKILL)
 
     def _search(self, _: int) -> None:
-        assert self._tree is not None
-        reach = self.job.state.tree.reach
-        self._loop.search(Query(self._tree, reach), partial(self._searched, reach))
+        tree, reach = self.run.launch.tree, self.run.state.tree.reach
+        assert tree is not None
+        self.loop.search(Query(tree, reach), partial(self._searched, reach))
 
     def _sample(self, _: int) -> None:
-        idle = self.job.state.idle
-        if self._tree is not None and idle is not None and idle.counts_work:
-            self._loop.search(Query(self._tree, Reach.EVERYTHING, True), self._sampled)
+        tree, idle = self.run.launch.tree, self.run.state.idle
+        if tree is not None and idle is not None and idle.counts_work:
+            self.loop.search(Query(tree, Reach.EVERYTHING, True), self._sampled)
         else:
             self._sampled(SearchResult(()))
 
     def _flush_output(self, index: int) -> None:
-        assert self._readers is not None
-        self._readers.flush(index)
+        assert self._outputs is not None
+        self._outputs.flush(index)
 
     def _close_output(self, index: int) -> None:
-        assert self._readers is not None
-        self._readers.close(index)
+        assert self._outputs is not None
+        self._outputs.stop(index)
+        self._close(self.run.launch.outputs[index])
 
     def _close_write_end(self, index: int) -> None:
-        assert self._write_ends is not None
-        self._write_ends.close(index)
+        if index == 0 and self._input is not None:
+            self._input.stop()
+        self._close(self.run.launch.write_ends[index])
 
     def _disown(self, index: int) -> None:
         self._children[index].disown()
@@ -309,20 +265,8 @@ class Executor:
     def _release(self, index: int) -> None:
         self._children[index].release()
 
-    def _finish(self, _: int) -> None:
-        job = self.job
-        try:
-            if self._relay is not None:
-                self._relay.cancel_timers()
-            if self._tree is not None:
-                self._tree.close()
-        finally:
-            job.finished_at = self._now()
-            job.done = True
-            job.notify()
-
     _ACTIONS: ClassVar[dict[Action, Callable[["Executor", int], None]]] = {
-        Action.LAUNCH: _start_launch,
+        Action.LAUNCH: _nothing,
         Action.WITHDRAW: _withdraw,
         Action.TERMINATE: _terminate,
         Action.KILL: _kill,
@@ -335,36 +279,74 @@ class Executor:
         Action.CLOSE_WRITE_END: _close_write_end,
         Action.DISOWN: _disown,
         Action.RELEASE: _release,
-        Action.FINISH: _finish,
+        Action.FINISH: _nothing,
     }
 
-    # The engine itself has failed
+    # The end
 
-    def abort(self, error: BaseException) -> None:
-        job = self.job
-        job.crashed = not job.done
-        job.fault = error
+    def _close(self, *ends: int) -> None:
+        """Now, or as soon as the launch can no longer be using them."""
+        self._unwanted += ends
+        while self._launched and self._unwanted:
+            with suppress(OSError):  # A descriptor is gone even if closing it reports an error.
+                self.loop.system.close_end(self._unwanted.pop(), self.run.launch.ends)
+
+    def _finish_if_over(self) -> None:
+        run = self.run
+        if run.state.phase is RunPhase.FINISHED and self._launched and not self._stepping:
+            # A survivor is still to be reaped, and a search that finds new strays goes on.
+            if not self._unreaped and not run.state.tree.searching:
+                self.loop.runs.discard(self)
+            self._finish()
+
+    def _finish(self) -> None:
+        run = self.run
+        if run.done:
+            return
         try:
-            self._withdraw(0)
-            self._end_by_force()
+            if run.launch.tree is not None:
+                run.launch.tree.close()
+        except Exception as error:
+            run.fault = run.fault or error
+        self._close(*run.launch.ends)
+        # They refer back to us, and a cycle would keep the output until a collection.
+        self._outputs = self._input = None
+        run.finished_at, run.done = self._now(), True
+        run.notify()
+
+    def end_by_force(self, error: BaseException) -> None:
+        """The last resort when the loop has failed. It does without the reducer and the timers,
+        since either may be at fault, and is called again until the launch is over."""
+        run, tree, launch_is_over = self.run, self.run.launch.tree, self.run.launch.over
+        run.crashed, run.fault, run.launch.withdrawn = not run.done, error, True
+        for child in () if tree is None else tree.children[len(self._children) :]:
+            self._unreaped[len(self._children)] = child
+            self._children.append(child)
+        try:
+            self._kill_everything()
         finally:
-            if job.crashed:
-                self._finish(0)
+            if launch_is_over:
+                self.loop.runs.discard(self)
+                self._launched = True
+                for index in range(len(run.buffers)):
+                    with suppress(Exception):
+                        self._close_output(index)
+                with suppress(Exception):
+                    self._close_write_end(0)
+                self._finish()
 
-    def _end_by_force(self) -> None:
-        unreaped, self._unreaped = list(self._unreaped.values()), {}
-        pipes = [ends for ends in (self._readers, self._write_ends) if ends is not None]
-        end_by_force(self._loop.system, self._tree, unreaped, self._children, pipes)
-
-
-def _weakly(executor: Executor, method: Callable[[Executor], None]) -> Callback:
-    """A way for the job's queues to post to the executor, without keeping it alive."""
-    import weakref
-
-    reference = weakref.ref(executor)
-
-    def post() -> None:
-        if (alive := reference()) is not None:
-            alive._post(partial(method, alive))
-
-    return post
+    def _kill_everything(self) -> None:
+        unreaped, self._unreaped, tree = self._unreaped.values(), {}, self.run.launch.tree
+        for child in unreaped:
+            with suppress(Exception):
+                child.kill()
+        with suppress(Exception):
+            for found in self.loop.system.search([Query(tree, Reach.EVERYTHING)] if tree else []):
+                for member in found.members:
+                    member.kill()
+        deadline = native.time.monotonic() + _FORCED_DEATH
+        for child in unreaped:
+            while child.reap() is None and native.time.monotonic() < deadline:
+                native.time.sleep(0.001)
+        for child in self._children:
+            child.release()

@@ -4,108 +4,124 @@ import errno
 import os
 import stat
 import sys
-import time
-from collections.abc import Callable
-from contextlib import suppress
 
 from cuprum._engine.plan import FilePlan
+from cuprum._host import native
+from cuprum._host.interrupts import ignoring, mode_of, status_of
 
 _BINARY = getattr(os, "O_BINARY", 0)
+_MOST_LINKS = 40
 
 
-class Withdrawn(Exception):
-    """The run ended before it had started."""
+class RunFile:
+    """A file that a run reads or writes, on the caller's side.
 
+    Each method may be cut short by an exception and then called again.
+    """
 
-def open_path(path: str, flags: int, withdrawn: Callable[[], bool]) -> int:
-    """Open as usual, except that waiting for a FIFO's other end stops when the run does."""
-    if sys.platform == "win32" or not _is_fifo(path):
-        return os.open(path, flags | _BINARY, 0o666)
-    import select
-
-    while not withdrawn():
-        try:
-            descriptor = os.open(path, flags | os.O_NONBLOCK)
-        except OSError as error:
-            if error.errno != errno.ENXIO:
-                raise
-            time.sleep(0.01)
-            continue
-        poller = select.poll()
-        poller.register(descriptor)
-        while not poller.poll(10) and not withdrawn():
-            pass
-        os.set_blocking(descriptor, True)
-        return descriptor
-    raise Withdrawn
-
-
-def _is_fifo(path: str) -> bool:
-    try:
-        return stat.S_ISFIFO(os.stat(path).st_mode)
-    except OSError:
-        return False
-
-
-class OutputFile:
-    def __init__(self, plan: FilePlan, withdrawn: Callable[[], bool]) -> None:
+    def __init__(self, plan: FilePlan) -> None:
         self.plan = plan
-        self.target = os.path.realpath(plan.path)
+        self.target = plan.path
+        """Where the path leads, if it is a link."""
+        self.file: native.OwnedFile | None = None
         self._temporary: str | None = None
         self._created = False
-        if plan.atomic:
-            self.descriptor = self._open_temporary()
-        else:
-            self._created = not os.path.exists(plan.path)
-            flags = os.O_WRONLY | os.O_CREAT | (os.O_APPEND if plan.append else 0)
-            self.descriptor = open_path(plan.path, flags, withdrawn)
+        self._renaming = False
 
-    def _open_temporary(self) -> int:
-        mode = None
-        with suppress(FileNotFoundError):
-            mode = os.stat(self.target).st_mode
-        if mode is not None and not stat.S_ISREG(mode):
+    def fileno(self) -> int:
+        assert self.file is not None
+        return self.file.fileno()
+
+    def open(self) -> bool:
+        """False if it is a FIFO whose other end is not yet open, and has to be tried again."""
+        plan, mode = self.plan, mode_of(self.plan.path)
+        if plan.stream == "stdin":
+            if stat.S_ISDIR(mode):
+                raise OSError(errno.EISDIR, os.strerror(errno.EISDIR))
+            flags = os.O_RDONLY
+        else:
+            self.target = _without_last_link(plan.path)
+            flags = os.O_WRONLY | os.O_CREAT | (os.O_APPEND if plan.append else 0)
+        if plan.atomic:
+            self._open_temporary()
+        elif sys.platform != "win32" and stat.S_ISFIFO(mode):
+            return self._open_fifo(flags)
+        else:
+            self._created = not mode and plan.stream != "stdin"
+            self._open(plan.path, flags)
+        return True
+
+    def _open(self, path: str, flags: int, mode: int = 0o666) -> None:
+        descriptor = native.opened(native.os.open, path, flags | _BINARY, mode)
+        self.file = next(map(native.OwnedFile, descriptor, "w" if flags & os.O_WRONLY else "r"))
+
+    def _open_temporary(self) -> None:
+        old = status_of(self.target)
+        if old is not None and not stat.S_ISREG(old.st_mode):
             raise OSError(errno.EINVAL, "only a regular file can be replaced atomically")
-        path = os.path.join(os.path.dirname(self.target), f".cuprum-{os.urandom(8).hex()}.tmp")
-        flags = os.O_WRONLY | os.O_CREAT | os.O_EXCL | _BINARY
-        descriptor = os.open(path, flags, 0o666 if mode is None else 0o600)
-        self._temporary = path
-        if mode is not None:
-            with suppress(OSError):  # Some file systems have no modes.
-                os.chmod(path, stat.S_IMODE(mode))
-        return descriptor
+        name = f".cuprum-{os.urandom(8).hex()}.tmp"
+        self._temporary = path = os.path.join(os.path.dirname(self.target), name)
+        self._open(path, os.O_WRONLY | os.O_CREAT | os.O_EXCL, 0o666 if old is None else 0o600)
+        if old is not None:
+            with ignoring(OSError):  # Some file systems have no modes.
+                os.chmod(path, stat.S_IMODE(old.st_mode))
+
+    if sys.platform != "win32":
+
+        def _open_fifo(self, flags: int) -> bool:
+            try:
+                if self.file is None:
+                    self._open(self.plan.path, flags | os.O_NONBLOCK)
+            except OSError as error:
+                if error.errno != errno.ENXIO:
+                    raise
+                return False
+            if not flags & os.O_WRONLY:
+                # Opening it to read succeeds at once, and with no writer it would look empty.
+                poller = native.select.poll()
+                poller.register(self.fileno(), native.select.POLLIN)
+                if not poller.poll(0):
+                    return False
+            os.set_blocking(self.fileno(), True)
+            return True
 
     def begin(self) -> None:
-        """Empty the file, now that nothing foreseeable can stop the run."""
-        replaced = not self.plan.append and not self.plan.atomic
-        if replaced and stat.S_ISREG(os.fstat(self.descriptor).st_mode):
-            os.ftruncate(self.descriptor, 0)
+        """Empty an output file, now that nothing foreseeable can stop the run."""
+        replaced = self.plan.stream != "stdin" and not self.plan.append and not self.plan.atomic
+        if replaced and stat.S_ISREG(os.fstat(self.fileno()).st_mode):
+            os.ftruncate(self.fileno(), 0)
 
     def commit(self) -> None:
         """Make an atomic file's new content durable, then visible."""
-        if self._temporary is not None:
-            os.fsync(self.descriptor)
-            self._close()
+        if self._temporary is None or self.file is None:
+            return
+        if not self.file.closed:
+            os.fsync(self.fileno())
+            self.file.close()
+        if not self._renaming or mode_of(self._temporary):
+            self._renaming = True
             os.replace(self._temporary, self.target)
-            self._temporary = None
 
     def close(self) -> None:
         """An atomic file that was not committed leaves no trace."""
-        with suppress(OSError):
-            self._close()
-        if self._temporary is not None:
-            with suppress(OSError):
+        with ignoring(OSError):
+            if self.file is not None:
+                self.file.close()
+        with ignoring(OSError):
+            if self._temporary is not None:
                 os.unlink(self._temporary)
-            self._temporary = None
 
     def undo(self) -> None:
         """Nothing was spawned after all."""
         self.close()
-        if self._created:
-            with suppress(OSError):
+        with ignoring(OSError):
+            if self._created:
                 os.unlink(self.target)
 
-    def _close(self) -> None:
-        descriptor, self.descriptor = self.descriptor, -1
-        if descriptor >= 0:
-            os.close(descriptor)
+
+def _without_last_link(path: str) -> str:
+    for _ in range(_MOST_LINKS):
+        if not stat.S_ISLNK(mode_of(path, follow_links=False)):
+            return path
+        path = os.path.join(os.path.dirname(path), os.readlink(path))
+    raise OSError(errno.ELOOP, os.strerror(errno.ELOOP))

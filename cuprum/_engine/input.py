@@ -1,65 +1,76 @@
-"""Our write ends: the feed of the first stage, and the joints that we hold open."""
+"""Writes a run's input to its first stage, without blocking."""
 
 from collections.abc import Callable
 
 from cuprum._core import events
 from cuprum._engine.shared import SharedRun
-from cuprum._engine.system import System
+from cuprum._engine.system import Data, System
+
+_SMALL = 4096
+_MANY = 1024
 
 
-class WriteEnds:
+class Input:
+    """Empties one run's feed into its pipe. For the supervisor's thread."""
+
     def __init__(
         self,
         system: System,
-        job: SharedRun,
-        ends: dict[int, int],
+        run: SharedRun,
         emit: Callable[[events.Event], None],
         fail: Callable[[Exception], None],
     ) -> None:
         self._system = system
-        self._job = job
-        self._ends = dict(ends)
+        self._run = run
+        self._feed = run.feed
+        self._end = run.launch.write_ends[0]
         self._emit = emit
         self._fail = fail
+        self._unwritten: Data = b""
         self._watched = False
 
-    def open_indices(self) -> list[int]:
-        return list(self._ends)
-
-    def close(self, index: int) -> None:
-        end = self._ends.pop(index)
-        try:
-            if index == 0 and self._job.feed is not None:
-                self._job.feed.close()
-                self._job.notify()
-                self._unwatch(end)
-        finally:
-            self._system.close_end(end)
-
-    def feed(self) -> None:
-        feed = self._job.feed
-        if feed is None or 0 not in self._ends:
+    def write(self) -> None:
+        feed = self._feed
+        if feed.closed:
             return
-        end = self._ends[0]
         try:
-            if (piece := feed.next_piece()) is not None:
-                feed.consume(self._system.write(end, piece))
-                if feed.has_room and (self._job.plan.live or not feed.ended):
-                    self._job.notify()
-            # In this order: the caller's side puts its last piece, and then ends the feed.
-            if feed.ended and feed.next_piece() is None:
+            if feed.pieces or self._unwritten:
+                self._write_some()
+            # The caller's side tells us of a piece only if it sees ``idle``, so set that first.
+            # And it puts its last piece before it ends the feed, so read ``ended`` first.
+            feed.idle, ended = not self._unwritten, feed.ended
+            if ended and feed.is_flushed:
                 self._emit(events.InputEnded(self._system.now()))
-            elif feed.park():
-                self._unwatch(end)
-            elif not self._watched:
-                self._system.watch(end, self.feed, True)
-                self._watched = True
+            else:
+                self._set_watched(not feed.is_flushed)
+            if feed.has_room and (self._run.live or not ended):
+                self._run.notify()
         except BrokenPipeError:
             self._emit(events.InputEnded(self._system.now()))
         except Exception as error:
             self._fail(error)
 
-    def _unwatch(self, end: int) -> None:
-        if self._watched:
+    def stop(self) -> None:
+        self._feed.closed = True
+        self._run.notify()
+        self._set_watched(False)
+
+    def _write_some(self) -> None:
+        feed, pieces = self._feed, self._feed.pieces
+        if not self._unwritten:
+            feed.idle = False
+            batch = [pieces.popleft()]
+            while pieces and max(len(batch[0]), len(pieces[0])) < _SMALL and len(batch) < _MANY:
+                batch.append(pieces.popleft())
+            self._unwritten = b"".join(batch)
+        count = self._system.write(self._end, self._unwritten)
+        self._unwritten = memoryview(self._unwritten)[count:]
+        feed.written += count
+
+    def _set_watched(self, wanted: bool) -> None:
+        if wanted and not self._watched:
+            self._system.watch(self._end, self.write, True)
+            self._watched = True
+        elif not wanted and self._watched:
             self._watched = False
-            self._system.unwatch(end)
+            self._system.unwatch(self._end)

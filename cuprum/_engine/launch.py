@@ -1,114 +1,210 @@
-"""Spawns a run's stages. This is where a run may block, so it happens on a worker thread."""
+"""Opens what a run's stages read and write, and spawns them.
 
+This happens on the caller's thread, so that a child inherits what it would under ``subprocess``:
+that thread's directory, signal mask, priority, namespaces and sandbox. A launch never waits. Where
+it has to, it asks to be advanced again later.
+"""
+
+import errno
 import os
-from collections.abc import Callable
-from contextlib import suppress
-from typing import NamedTuple
+import stat
+from collections.abc import Iterator
 
-from cuprum._engine.files import Withdrawn
-from cuprum._engine.plan import Allowed, Plan
-from cuprum._engine.system import CannotStart, Child, Obstacle, ProcessTree, System
-from cuprum._engine.wiring import Wiring
+from cuprum._engine.files import RunFile
+from cuprum._engine.plan import Allowed, Connection, Plan, Route
+from cuprum._engine.system import CannotStart, Descriptors, Obstacle, PipeUse, ProcessTree, System
+from cuprum._host import forks
+from cuprum._host.interrupts import ignoring, is_interruption, mode_of, place_of
 
-
-class Spawn(NamedTuple):
-    stage: int
-    child: Child
-    tree: ProcessTree
-    wiring: Wiring
-
-
-class NoSpawn(NamedTuple):
-    stage: int
-    error: BaseException
+RETRY = 10_000_000
+_BUSY_PROGRAM_TRIES = 100
 
 
 class Launch:
-    def __init__(
-        self,
-        system: System,
-        plan: Plan,
-        hold_stage_pipes: bool,
-        report: Callable[[Spawn | NoSpawn], None],
-    ) -> None:
-        self._system = system
+    """The caller's thread writes here, and the supervisor reads.
+
+    Until ``over`` is set the supervisor closes nothing, even if it has given the run up. A spawn
+    may be about to use any of the descriptors, whose numbers would pass to other files of the host.
+    """
+
+    def __init__(self, plan: Plan, fed: bool, holds_stage_pipes: bool) -> None:
+        self.ends: list[int] = []
+        """Every descriptor of the run that is open, but for its files."""
+        self.outputs: dict[int, int] = {}
+        self.write_ends: dict[int, int] = {}
+        """By the stage that reads."""
+        self.child_ends: list[int] = []
+        """Those that only the stages need."""
+        self.files = [RunFile(file) for file in plan.files]
+        self.tree: ProcessTree | None = None
+        self.stage = 0
+        """The one that it is working on, and so the one that ``error`` is about."""
+        self.error: Exception | None = None
+        self.withdrawn = False
+        """Set by the supervisor: spawn no more."""
+        self.over = False
         self._plan = plan
-        self._hold_stage_pipes = hold_stage_pipes
-        self._report = report
-        self._unclaimed = [True]
-        self._withdrawn = False
-        self._stage = 0
+        self._fed = fed
+        self._holds_stage_pipes = holds_stage_pipes
+        self._opened: dict[Connection, int | None] = {}
+        self._steps: Iterator[bool] = iter(())
 
-    def withdraw(self) -> None:
-        self._withdrawn = True
-        if self._claim():  # It is still queued, perhaps behind thousands.
-            self._report(NoSpawn(0, Withdrawn()))
+    def begin(self, system: System) -> None:
+        self._steps = self._launch(system)
 
-    def run(self) -> None:
-        if not self._claim():
+    def advance(self) -> int | None:
+        """Do the next part. None if the launch is over, else how long to wait before the next."""
+        try:
+            forks.begin_launch(self)
+            must_wait = None if self.withdrawn else next(self._steps, None)
+        except Exception as error:
+            if is_interruption(error):
+                raise
+            self.error, must_wait = error.with_traceback(None), None
+        if must_wait is None:
+            self.end()
+            return None
+        forks.end_launch(self)
+        return RETRY if must_wait else 0
+
+    def end(self) -> None:
+        """Hand over whatever has been started. An interrupted call can be repeated."""
+        if self.over:
             return
-        wiring = Wiring(self._system, self._plan, lambda: self._withdrawn)
-        tree: ProcessTree | None = None
-        last: Spawn | NoSpawn | None = None
-        try:
-            programs = self._locate()
-            self._stage = 0
-            wiring.open(self._hold_stage_pipes)
-            tree = self._system.new_tree(self._plan)
-            for index, stage in enumerate(self._plan.stages):
-                self._stage = index
-                if last is not None:
-                    self._report(last)
-                if self._withdrawn:
-                    raise Withdrawn
-                if last is None:
-                    for file in wiring.files.values():
-                        file.begin()
-                child = tree.spawn(stage, programs[index], wiring.stdio[index])
-                last = Spawn(index, child, tree, wiring)
-        except BaseException as error:
-            if last is None:
-                wiring.undo()
-                if tree is not None:
-                    tree.close()
-            last = NoSpawn(self._stage, error.with_traceback(None))
-        # Before the last report, so that the run cannot finish while we hold anything.
-        wiring.close_their_ends()
-        assert last is not None
-        self._report(last)
+        self._steps = iter(())
+        if self.tree is not None:
+            self.tree.recover()
+        for file in self.files:
+            if self.tree is None or not self.tree.children:
+                file.undo()
+            elif not file.plan.atomic and not file.plan.relayed:
+                file.close()
+        forks.end_launch(self)
+        self.over = True
 
-    def _claim(self) -> bool:
-        """True once only, whichever thread asks first."""
-        try:
-            return self._unclaimed.pop()
-        except IndexError:
-            return False
+    def _launch(self, system: System) -> Iterator[bool]:
+        """Yields True to wait, and False to let the supervisor hear of a stage."""
+        programs = self._locate(system)
+        self.stage = 0
+        for file in self.files:
+            while not self._open_file(file):
+                yield True
+        self.tree = tree = system.new_tree(self._plan, self.ends)
+        tables = [
+            {number: self._connect(system, each) for number, each in stage.descriptors.items()}
+            for stage in self._plan.stages
+        ]
+        for file in self.files:
+            file.begin()
+        for self.stage, program in enumerate(programs):
+            if self.stage:
+                yield False
+            yield from self._spawn(tree, program, tables[self.stage])
 
-    def _locate(self) -> list[str]:
+    def _spawn(self, tree: ProcessTree, program: str, table: Descriptors) -> Iterator[bool]:
+        for tries_left in reversed(range(_BUSY_PROGRAM_TRIES)):
+            try:
+                return tree.spawn(self._plan.stages[self.stage], program, table)
+            except OSError as error:
+                # A script that was just written is busy until every copy of its descriptor is
+                # closed, and another thread's fork may hold one for a moment.
+                if error.errno != errno.ETXTBSY or not tries_left:
+                    raise
+            yield True
+
+    # Programs
+
+    def _locate(self, system: System) -> list[str]:
         """Find every program first: a mistake in the last stage should not run the first."""
-        plan = self._plan
-        thoroughly = bool(len(plan.stages) > 1 or plan.stdout.file or plan.stderr.file)
-        programs = []
-        for index, stage in enumerate(plan.stages):
-            self._stage = index
-            program = self._system.locate(stage.argv[0], stage.env)
+        plan, programs = self._plan, []
+        thoroughly = len(plan.stages) > 1 or bool(plan.files)
+        for self.stage, stage in enumerate(plan.stages):
+            program = system.locate(stage.argv[0], stage.env)
             for allowed in plan.allowed:
-                self._check_allowed(program, allowed)
-            self._system.check_spawnable(stage, program, thoroughly)
+                _check_allowed(system, program, allowed)
+            system.check_spawnable(stage, program, thoroughly)
             programs.append(program)
         return programs
 
-    def _check_allowed(self, program: str, allowed: Allowed) -> None:
-        for name in allowed.programs:
-            with suppress(CannotStart):
-                if _place(self._system.locate(name, allowed.env)) == _place(program):
-                    return
-        reason = f"{program!r} is not among the allowed programs {list(allowed.programs)}"
-        raise CannotStart(Obstacle.NOT_ALLOWED, reason, None, program)
+    # Files
+
+    def _open_file(self, file: RunFile) -> bool:
+        try:
+            if not file.open():
+                return False
+            if file.plan.stream != "stdin":
+                self._refuse_overlap(file)
+            return True
+        except OSError as error:
+            if is_interruption(error):
+                raise
+            stream, path = file.plan[:2]
+            reason = f"cannot use {path!r} as {stream}: {error.strerror}"
+            raise CannotStart(Obstacle.OTHER, reason, error.errno, path) from None
+
+    def _refuse_overlap(self, file: RunFile) -> None:
+        if not stat.S_ISREG(mode_of(file.target)) and not file.plan.atomic:
+            return
+        route, number = self._plan.stages[0].descriptors[0]
+        source = self.files[number].fileno() if route is Route.FILE else number
+        if route in (Route.FILE, Route.DESCRIPTOR) and os.path.sameopenfile(source, file.fileno()):
+            raise OSError(errno.EINVAL, "it is also stdin; use File(path, atomic=True)")
+        for other in self.files[: self.files.index(file)]:
+            same = other.plan.stream != "stdin" and place_of(other.target) == place_of(file.target)
+            if same and not (other.plan.append and file.plan.append):
+                raise OSError(errno.EINVAL, "it is also stdout; use stderr=STDOUT")
+
+    # Pipes
+
+    def _connect(self, system: System, connection: Connection) -> int | None:
+        """The child's end. Stages that name the same connection share it."""
+        route, number = connection
+        if route is Route.DEVNULL:
+            return None
+        if route is Route.INHERIT:
+            return system.inherited(number)
+        if route is Route.DESCRIPTOR:
+            return number
+        if route is Route.FILE:
+            return self.files[number].fileno()
+        if connection not in self._opened:
+            if route is Route.PTY:
+                self._open_pty(system, connection)
+            elif route is Route.OUTPUT:
+                self.outputs[number], theirs = system.pipe(PipeUse.OUTPUT, self.ends)
+                self._give(connection, theirs)
+            else:
+                self._open_pipe_into(system, number)
+        return self._opened[connection]
+
+    def _open_pty(self, system: System, connection: Connection) -> None:
+        self.outputs[0], keyboard, theirs = system.pty(self.ends)
+        self._give(connection, theirs)
+        if self._fed:
+            self.write_ends[0] = keyboard
+        else:
+            self.child_ends.append(keyboard)
+
+    def _open_pipe_into(self, system: System, stage: int) -> None:
+        read_end, write_end = system.pipe(PipeUse.STAGE if stage else PipeUse.FEED, self.ends)
+        self._give(Connection(Route.FROM_PIPE, stage), read_end)
+        self._opened[Connection(Route.TO_PIPE, stage)] = write_end
+        if stage == 0 or self._holds_stage_pipes:
+            self.write_ends[stage] = write_end
+        else:
+            self.child_ends.append(write_end)
+
+    def _give(self, connection: Connection, end: int) -> None:
+        self._opened[connection] = end
+        self.child_ends.append(end)
 
 
-def _place(program: str) -> tuple[str, str]:
+def _check_allowed(system: System, program: str, allowed: Allowed) -> None:
     """``/bin/sh`` is ``/usr/bin/sh`` where ``/bin`` is a link, but two links to one binary
     (busybox) are two programs."""
-    directory, name = os.path.split(os.path.normcase(program))
-    return os.path.realpath(directory) if directory else "", name
+    for name in allowed.programs:
+        with ignoring(CannotStart):
+            if place_of(system.locate(name, allowed.env)) == place_of(program):
+                return
+    reason = f"{program!r} is not among the allowed programs {list(allowed.programs)}"
+    raise CannotStart(Obstacle.NOT_ALLOWED, reason, None, program)

@@ -1,5 +1,6 @@
 """One turn of the engine: wait, then serve descriptors, messages, timers and searches."""
 
+import os
 from collections import deque
 from collections.abc import Callable
 from functools import partial
@@ -7,38 +8,45 @@ from heapq import heapify, heappop, heappush
 from itertools import count
 from typing import Protocol, TypeAlias
 
+from cuprum._engine.shared import SharedRun
 from cuprum._engine.system import Callback, Query, SearchResult, System
 
 Answer: TypeAlias = Callable[[SearchResult | Exception], None]
 
 
-class Run(Protocol):
-    def abort(self, error: BaseException) -> None: ...
+class Supervised(Protocol):
+    """A run, as the loop knows it."""
 
+    run: SharedRun
 
-class Host(Protocol):
-    """Whoever turns the loop."""
+    def notify(self) -> None: ...
 
-    def post(self, message: Callback) -> None:
-        """From any thread: have the loop call ``message``."""
-
-    def run_launch(self, task: Callback) -> None: ...
-
-    def run_search(self, task: Callback) -> None: ...
+    def end_by_force(self, error: BaseException) -> None: ...
 
 
 class Loop:
-    def __init__(self, system: System, host: Host) -> None:
+    """The timers and messages of some runs. One thread turns it, and any thread may ``post``."""
+
+    def __init__(self, system: System, in_background: Callable[[Callback], object]) -> None:
         self.system = system
-        self.host = host
-        self._now = system.now
         self.inbox: deque[Callback] = deque()
-        self.runs: set[Run] = set()
+        self.runs: set[Supervised] = set()
+        self.threads: set[int] = set()
+        """Those that work for it, and so must never wait for it."""
+        self.pid = os.getpid()
+        self._in_background = in_background
+        self._now = system.now
         self._heap: list[tuple[int, int]] = []
         self._timers: dict[int, Callback] = {}
         self._tickets = count()
         self._queries: list[tuple[Query, Answer]] = []
         self._searching = False
+
+    def post(self, message: Callback) -> None:
+        """Have the loop call ``message``. In a forked child there is no loop to call it."""
+        if os.getpid() == self.pid:
+            self.inbox.append(message)
+            self.system.wake()
 
     def call_at(self, when: int, callback: Callback) -> int:
         ticket = next(self._tickets)
@@ -67,9 +75,8 @@ class Loop:
         if self.inbox:
             timeout = 0
         elif (when := self.next_timer()) is not None:
-            delay = when - self._now()
-            if longest is None or delay < longest:
-                timeout = delay if delay > 0 else 0
+            delay = max(when - self._now(), 0)
+            timeout = delay if longest is None else min(delay, longest)
         # Timers are served between callbacks, so that a crowd cannot delay a deadline.
         ready, inbox = self.system.poll(timeout), self.inbox
         for callback in ready:
@@ -78,10 +85,10 @@ class Loop:
         for _ in range(len(inbox)):
             inbox.popleft()()
             self._fire_timers()
-        if not ready:
-            self._fire_timers()
+        self._fire_timers()
         if self._queries and not self._searching:
-            self._start_search()
+            batch, self._queries, self._searching = self._queries, [], True
+            self._in_background(partial(self._search, batch))
 
     def _fire_timers(self) -> None:
         now = self._now()
@@ -90,21 +97,13 @@ class Loop:
             if callback is not None:
                 callback()
 
-    def _start_search(self) -> None:
-        batch, self._queries = self._queries, []
-        self._searching = True
-        try:
-            self.host.run_search(partial(self._search, batch))
-        except RuntimeError as error:  # No thread to be had, as beside a fork bomb.
-            self._answer(batch, [error] * len(batch))
-
     def _search(self, batch: list[tuple[Query, Answer]]) -> None:
         findings: list[SearchResult | Exception]
         try:
             findings = [*self.system.search([query for query, _ in batch])]
         except Exception as error:
             findings = [error] * len(batch)
-        self.host.post(partial(self._answer, batch, findings))
+        self.post(partial(self._answer, batch, findings))
 
     def _answer(
         self, batch: list[tuple[Query, Answer]], findings: list[SearchResult | Exception]
@@ -114,15 +113,13 @@ class Loop:
             answer(finding)
             self._fire_timers()
 
-    def abort(self, error: BaseException) -> None:
-        """The loop cannot be trusted to turn again: end every run by force."""
-        while self.inbox or self.runs:
-            try:
-                if self.inbox:
-                    self.inbox.popleft()()
-                else:
-                    self.runs.pop().abort(error)
-            except Exception as later:
-                error.add_note(f"and while cleaning up: {later!r}")
+    def end_by_force(self, error: BaseException) -> None:
+        """The loop cannot be trusted to turn again. A run that is still launching stays in it."""
+        self.inbox.clear()
         self._queries.clear()
         self._timers.clear()
+        for run in self.runs.copy():
+            try:
+                run.end_by_force(error)
+            except Exception as later:
+                error.add_note(f"and while cleaning up: {later!r}")

@@ -1,48 +1,54 @@
-"""Reads a run's output pipes without blocking, into captures and the relay."""
+"""Reads a run's output pipes without blocking, into their captures and buffers."""
 
+from collections import Counter
 from collections.abc import Callable
 from functools import partial
-from typing import TYPE_CHECKING
+from itertools import count
 
-from cuprum._core import events
-from cuprum._core.state import Outcome
-from cuprum._engine.capture import Capture
+from cuprum._core import events, requests
+from cuprum._core.backpressure import HOLD, Flow, capture_room, decide_flow
+from cuprum._core.state import RunPhase
+from cuprum._engine.loop import Loop
 from cuprum._engine.shared import SharedRun
-from cuprum._engine.system import Data, System
-
-if TYPE_CHECKING:
-    from cuprum._engine.relay import Relay
+from cuprum._engine.system import Data
 
 # More than any pipe holds, and little enough that a flood cannot prolong a flush.
 _LONGEST_FLUSH = 4 << 20
 
 
-class Readers:
+class Outputs:
+    """The pipes that we read of one run, by their index in its plan. For the supervisor."""
+
     def __init__(
         self,
-        system: System,
-        job: SharedRun,
-        ends: list[int],
-        relay: "Relay | None",
+        loop: Loop,
+        run: SharedRun,
         emit: Callable[[events.Event], None],
         fail: Callable[[Exception], None],
     ) -> None:
-        self._system = system
-        self._job = job
-        self._ends = dict(enumerate(ends))
-        self._relay = relay
+        self.bytes_read = 0
+        self._loop = loop
+        self._system = loop.system
+        self._run = run
         self._emit = emit
         self._fail = fail
+        self._ends = dict(run.launch.outputs)
         self._watched: set[int] = set()
-        self._room = [None if job.plan.keep else job.plan.max_output] * 2
-        """For stdout, and for the stderr of all stages."""
-        self.held: set[int] = set()
-        """The streams that we have stopped reading."""
-        self.bytes_read = 0
+        self._active_at = self._system.now()
+        self._order = count()
+        self._captured: Counter[str] = Counter()
+        self._hold_timers: dict[int, int] = {}
+        self._held_before: set[int] = set()
 
-    def start(self) -> None:
-        for index in self._ends:
-            self._watch(index)
+    @property
+    def active_at(self) -> int:
+        """When output last came. A child that we are holding back is not idle."""
+        return self._system.now() if len(self._watched) < len(self._ends) else self._active_at
+
+    def review(self) -> None:
+        """Start or stop reading each pipe, as its subscribers' progress calls for."""
+        for index in tuple(self._ends):
+            self._review(index)
 
     def flush(self, index: int) -> None:
         stop_at = self.bytes_read + _LONGEST_FLUSH
@@ -50,28 +56,17 @@ class Readers:
             pass
         self._emit(events.OutputEnded(self._system.now(), index, False))
 
-    def close(self, index: int) -> None:
-        end = self._ends.pop(index)
-        if self._relay is not None:
-            self._relay.put(index, b"")
+    def stop(self, index: int) -> None:
+        """Read no more of it."""
+        if index in self._hold_timers:
+            self._loop.cancel(self._hold_timers[index])
         try:
-            if index in self._watched:
-                self._watched.remove(index)
-                self._system.unwatch(end)
+            self._set_watched(index, False)
         finally:
-            self._system.close_end(end)
-
-    def open_indices(self) -> list[int]:
-        return list(self._ends)
-
-    def review(self) -> None:
-        if self._relay is not None:
-            for stream in (0, 1):
-                self._hold(stream, self._relay.is_full(stream))
-
-    def _watch(self, index: int) -> None:
-        self._system.watch(self._ends[index], partial(self._read, index), False)
-        self._watched.add(index)
+            self._ends.pop(index, None)
+            self._run.buffers[index].closed = True
+            if self._run.buffers[index].cursors:
+                self._run.notify()
 
     def _read(self, index: int) -> bool:
         """Whether there may be more."""
@@ -91,37 +86,69 @@ class Readers:
         return False
 
     def _store(self, index: int, data: Data) -> None:
-        job = self._job
-        stream, _ = job.plan.sources[index]
         self.bytes_read += len(data)
-        job.active_at = self._system.now()
-        if self._relay is not None:
-            self._relay.put(index, data)
-            self._hold(stream, self._relay.is_full(stream))
-        if not (job.plan.stderr if stream else job.plan.stdout).captured:
-            return
-        if (capture := job.captures.get(index)) is None:
-            capture = job.captures[index] = Capture(*job.plan.keep or (None,))
-        if (room := self._room[stream]) is None:
-            capture.add(data)
-            return
-        kept = data[:room]
-        capture.add(kept)
-        self._room[stream] = room - len(kept)
+        self._active_at = self._system.now()
+        buffer = self._run.buffers[index]
+        if buffer.cursors:
+            buffer.append(next(self._order), data)
+            self._review(index)
+            self._run.notify()
+        if self._run.plan.outputs[index].captured:
+            self._capture(index, data)
+
+    def _capture(self, index: int, data: Data) -> None:
+        plan, capture = self._run.plan, self._run.captures[index]
+        stream = plan.outputs[index].stream
+        kept = data[: capture_room(self._captured[stream], plan.max_output, bool(plan.keep))]
+        try:
+            if not isinstance(self._run.fault, MemoryError):
+                capture.add(kept)
+        except MemoryError as error:
+            self._run.fault = error.with_traceback(None)
+        if isinstance(self._run.fault, MemoryError):
+            kept = b""
+        self._captured[stream] += len(kept)
         if len(kept) < len(data):
             capture.dropped += len(data) - len(kept)
-            self._emit(events.Aborted(job.active_at, Outcome.OUTPUT_LIMIT))
+            self._emit(requests.for_too_much_output(self._active_at))
 
-    def _hold(self, stream: int, hold: bool) -> None:
-        if hold == (stream in self.held):
-            return
-        self.held ^= {stream}
-        self._job.active_at = self._system.now()
-        for index, end in self._ends.items():
-            if self._job.plan.sources[index][0] != stream:
-                continue
-            if hold and index in self._watched:
-                self._watched.remove(index)
-                self._system.unwatch(end)
-            elif not hold and index not in self._watched:
-                self._watch(index)
+    def _review(self, index: int) -> None:
+        buffer = self._run.buffers[index]
+        if self._is_full(index):
+            # A subscriber tells us of its progress only if it sees ``held``, and may have moved
+            # on just before we set it. So look once more afterwards.
+            buffer.held = True
+            buffer.held = self._is_full(index)
+        else:
+            buffer.held = False
+        self._set_watched(index, not buffer.held)
+
+    def _is_full(self, index: int) -> bool:
+        """It also drops what no subscriber needs any more."""
+        buffer, ending = self._run.buffers[index], self._run.state.phase is not RunPhase.RUNNING
+        full, needed = False, buffer.end
+        for cursor in buffer.cursors.copy():
+            waiting, held_before = buffer.end - cursor.seen, index in self._held_before
+            flow = decide_flow(waiting, bool(cursor.readers), held_before, ending, cursor.backlog)
+            if flow is Flow.HOLD_BRIEFLY and index not in self._hold_timers:
+                until = self._system.now() + HOLD
+                self._hold_timers[index] = self._loop.call_at(until, partial(self._end_hold, index))
+            full = full or flow in (Flow.HOLD, Flow.HOLD_BRIEFLY)
+            needed = min(
+                needed, buffer.end - cursor.backlog if flow is Flow.DROP else cursor.needed
+            )
+        buffer.drop_before(needed)
+        return full
+
+    def _end_hold(self, index: int) -> None:
+        self._held_before.add(index)
+        self._review(index)
+
+    def _set_watched(self, index: int, wanted: bool) -> None:
+        if wanted and index not in self._watched:
+            self._system.watch(self._ends[index], partial(self._read, index), False)
+            self._watched.add(index)
+            self._active_at = self._system.now()
+        elif not wanted and index in self._watched:
+            self._watched.remove(index)
+            self._system.unwatch(self._ends[index])

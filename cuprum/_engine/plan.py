@@ -1,8 +1,10 @@
-"""A run as the engine is asked for it: checked, and with every default filled in."""
+"""A run as the engine is asked for it: checked, and with every default filled in.
+
+A plan never changes, so any thread may read it.
+"""
 
 from collections.abc import Callable, Mapping
 from enum import Enum, auto
-from functools import lru_cache
 from typing import NamedTuple
 
 from cuprum._core.timeouts import Limit
@@ -12,78 +14,87 @@ MARK_VARIABLE = "CUPRUM_RUNS"
 
 
 class Route(Enum):
-    PIPE = auto()
-    PTY = auto()
+    """What a descriptor of a child leads to. Each says what a connection's ``number`` means."""
+
     DEVNULL = auto()
     INHERIT = auto()
+    """Our own standard stream of that number."""
+    DESCRIPTOR = auto()
+    """That descriptor of the caller's."""
     FILE = auto()
-    STDOUT = auto()
+    """That entry of ``Plan.files``."""
+    FROM_PIPE = auto()
+    """The read end of the pipe into that stage."""
+    TO_PIPE = auto()
+    """The write end of the pipe into that stage."""
+    OUTPUT = auto()
+    """The write end of that entry of ``Plan.outputs``."""
+    PTY = auto()
+    """The run's pseudo-terminal, which we read as the first entry of ``Plan.outputs``."""
+
+
+class Connection(NamedTuple):
+    """One entry of a stage's table of descriptors."""
+
+    route: Route
+    number: int = 0
 
 
 class FilePlan(NamedTuple):
+    """A file that the launch opens."""
+
+    stream: str
+    """The option that named it. Only ``"stdin"`` is read."""
     path: str
     append: bool = False
     atomic: bool = False
-
-
-class InputPlan(NamedTuple):
-    route: Route | int
-    """An int is a descriptor of the caller's."""
-    path: str = ""
+    relayed: bool = False
+    """Whether the caller's side writes it, with what it reads from a pipe."""
 
 
 class OutputPlan(NamedTuple):
-    route: Route | int
-    file: FilePlan | None = None
-    """With a route other than FILE, it is opened for the caller's side to write."""
-    captured: bool = False
-    delivered: bool = False
-    """Whether the caller's side gets each chunk as it arrives."""
+    """A pipe that we read."""
+
+    stream: str
+    """``"stdout"`` or ``"stderr"``."""
+    stage: int
+    captured: bool
 
 
 class StagePlan(NamedTuple):
+    """One process to spawn."""
+
     argv: tuple[str, ...]
     shown: tuple[str, ...]
     """``argv`` with its secrets masked."""
     cwd: str | None
     env: Mapping[str, str]
-    """Shared between runs, so it never changes, and ``marks`` is not in it."""
-    marks: str
+    """The whole environment, our mark included."""
     shell: bool
-
-    def marked_env(self) -> dict[str, str]:
-        return {**self.env, MARK_VARIABLE: self.marks}
+    descriptors: Mapping[int, Connection]
 
 
 class Allowed(NamedTuple):
+    """The programs that one scope lets start."""
+
     programs: tuple[str, ...]
     env: Mapping[str, str]
     """The environment in which they are looked up."""
 
 
 class Plan(NamedTuple):
+    """One run."""
+
     run_id: str
     stages: tuple[StagePlan, ...]
-    stdin: InputPlan
-    stdout: OutputPlan
-    stderr: OutputPlan
+    files: tuple[FilePlan, ...]
+    outputs: tuple[OutputPlan, ...]
     allowed: tuple[Allowed, ...]
     max_output: int | None
     keep: tuple[int, int] | None
     terminal: bool
-    live: bool
     observed: bool
     budget: Callable[[], Limit | None] | None
-    fed: bool
-    sources: tuple[tuple[int, int], ...]
-    """For each pipe that we read, its stream (0 for stdout, 1 for stderr) and its stage."""
-
-
-@lru_cache(16)
-def sources_of(stages: int, stdout: bool, stderr: bool) -> tuple[tuple[int, int], ...]:
-    return ((0, stages - 1),) * stdout + tuple((1, stage) for stage in range(stages)) * stderr
-
-
-def is_ours(route: Route | int) -> bool:
-    """Whether we hold the other end."""
-    return route is Route.PIPE or route is Route.PTY
+    secrets: frozenset[str]
+    codec: tuple[str, str]
+    """The encoding and the error handler."""

@@ -1,27 +1,33 @@
-"""What the supervisor and the caller's side share of one run."""
+"""What the supervisor and the caller's side share of one run.
+
+Each attribute is written by one side alone, which then wakes the other. So neither ever waits for a
+lock that the other holds.
+"""
 
 from collections import deque
-from collections.abc import Sequence
 from enum import Enum, auto
-from typing import TYPE_CHECKING, NamedTuple
+from typing import NamedTuple
 
+from cuprum._core.backpressure import READ_AHEAD
+from cuprum._core.requests import Request
 from cuprum._core.state import State
-from cuprum._engine.capture import Capture
-from cuprum._engine.files import OutputFile
+from cuprum._engine.buffer import Buffer, Capture
+from cuprum._engine.launch import Launch
 from cuprum._engine.plan import Plan
-from cuprum._engine.system import Callback
-
-if TYPE_CHECKING:
-    from cuprum._engine.buffer import ChunkQueue, Feed
+from cuprum._engine.system import Callback, Data
 
 
 class Happening(Enum):
+    """The kinds of notice."""
+
     STARTED = auto()
     SIGNALLED = auto()
     EXITED = auto()
 
 
 class Notice(NamedTuple):
+    """Something that the supervisor did or saw, for the caller's side to tell the observers."""
+
     what: Happening
     at: int
     stage: int | None
@@ -30,30 +36,58 @@ class Notice(NamedTuple):
     """The signal, or the return code."""
 
 
-class SharedRun:
-    """The supervisor writes here and rings. It no longer writes once ``done`` is set."""
+class Feed:
+    """Input on its way from the caller's side to the first stage."""
 
-    def __init__(self, plan: Plan, state: State) -> None:
+    def __init__(self) -> None:
+        self.pieces: deque[Data] = deque()
+        self.queued = 0
+        self.ended = False
+        """The caller's side has no more to give."""
+        # Written by the supervisor
+        self.written = 0
+        self.idle = True
+        """It holds no piece that is partly written, and wants to hear of the next."""
+        self.closed = False
+
+    @property
+    def has_room(self) -> bool:
+        return self.queued - self.written < READ_AHEAD
+
+    @property
+    def is_flushed(self) -> bool:
+        return not self.pieces and self.idle  # In this order: ``idle`` is cleared before a pop.
+
+
+class SharedRun:
+    """One run, from the first request to the last byte of output."""
+
+    def __init__(self, plan: Plan, state: State, started_at: int, live: bool) -> None:
         self.plan = plan
-        self.state = state
-        self.captures: dict[int, Capture] = {}
-        """By index in ``plan.sources``, for those that gave any output."""
-        self.notices: deque[Notice] = deque()
-        self.files: dict[str, OutputFile] = {}
+        self.started_at = started_at
+        self.live = live
+        self.launch = Launch(plan, state.policy.fed, state.policy.fail_fast)
+        self.feed = Feed()
+        self.buffers = [Buffer() for _ in plan.outputs]
+
+        # Written by the caller's side
+        self.requests: list[Request] = []
+        self.signals: deque[int] = deque()
+        self.heartbeat_at = 0
         self.listeners: list[Callback] = []
-        self.feed: Feed | None = None
-        self.deliveries: ChunkQueue | None = None
-        self.backlogs: Sequence[ChunkQueue | None] = (None, None)
-        self.active_at = 0
-        """The latest output or heartbeat."""
-        self.spawn_error: BaseException | None = None
+
+        # Written by the supervisor, until it sets ``done``
+        self.state = state
+        self.captures = [Capture(*plan.keep or (None,)) for _ in plan.outputs]
+        self.notices: list[Notice] = []
         self.fault: BaseException | None = None
         """The first error on our own side."""
         self.crashed = False
-        """The engine itself failed, so ``state`` stops short of FINISHED."""
+        """The supervisor itself failed, so ``state`` stops short of FINISHED."""
         self.finished_at = 0
         self.done = False
 
     def notify(self) -> None:
-        for listener in tuple(self.listeners):
+        """Wake all who wait for this run."""
+        for listener in self.listeners.copy():
             listener()

@@ -1,53 +1,152 @@
-"""The thread that owns the processes. It starts on demand, and retires when idle or for a fork."""
+"""The thread that keeps the deadlines, and what callers need of it."""
 
-import threading
-import time
-from collections.abc import Awaitable
+import os
+import sys
+from collections.abc import Awaitable, Callable
 from contextlib import suppress
+from typing import Protocol
 
-from cuprum._engine.loop import Loop
+from cuprum._engine.loop import Loop, Supervised
 from cuprum._engine.system import Callback, System
-from cuprum._engine.wakeup import AsyncWakeup, Wakeup
-from cuprum._engine.workers import Workers, join
+from cuprum._host import forks, native
+from cuprum._host.wakeup import AsyncWakeup, LockWakeup, Wakeup
 
 LINGER = 200_000_000
-BACKED_UP = 4
-STALL = 50_000_000
-FORK_PATIENCE = 1_000_000_000
+_LONGEST_START = 30
+
+
+class Engine(Protocol):
+    """Whoever turns the loops: real threads, or a simulated world. Any caller may use it."""
+
+    threaded: bool
+    """Whether runs go on while nobody waits. If not, the caller's side starts no threads either."""
+
+    def now(self) -> int: ...
+
+    def loop_for_new_run(self) -> Loop: ...
+
+    def admit(self, loop: Loop, run: Supervised) -> bool:
+        """False if that loop has just retired, so that another is needed."""
+
+    def wait(self, wakeup: Wakeup, until: int | None) -> None:
+        """Until it is notified or the time comes. It may return early."""
+
+    def wait_async(self, wakeup: AsyncWakeup, until: int | None) -> Awaitable[None]: ...
 
 
 class Supervisor:
+    """One thread, with its loop. It retires for good when it has had no run for a moment.
+
+    It is a raw thread, since ``threading.Thread.start`` takes locks and cannot be interrupted
+    safely. The thread opens its own descriptors, so an exception in the caller leaks none.
+    """
+
+    def __init__(self, new_system: Callable[[], System], living: "list[Supervisor]") -> None:
+        self.loop: Loop | None = None
+        self.accepting = True
+        self._error: Exception | None = None
+        self._thread_ids: list[int] = []
+        ready, give_up_at = LockWakeup(), native.time.monotonic() + _LONGEST_START
+        native.thread.start_new_thread(self._main, (new_system, living, ready))
+        while not ready.wait(None):
+            if sys.is_finalizing() or native.time.monotonic() > give_up_at:
+                raise RuntimeError("can't start new thread: it was never given a turn")
+        if self._error is not None:
+            raise self._error
+
+    def is_gone_or_busy(self, living: "list[Supervisor]") -> bool:
+        if self in living:
+            return self.loop is not None and bool(self.loop.runs)
+        # Python 3.12 and later warn at a fork if the system still counts another thread.
+        return not any(os.access(f"/proc/self/task/{each}", os.F_OK) for each in self._thread_ids)
+
+    def _main(
+        self, new_system: Callable[[], System], living: "list[Supervisor]", ready: Wakeup
+    ) -> None:
+        self._thread_ids = [native.thread.get_native_id()]
+        try:
+            self.loop = loop = Loop(new_system(), self._in_background)
+            loop.threads.add(native.thread.get_ident())
+            living.append(self)
+        except Exception as error:
+            self._error = error.with_traceback(None)  # Its frames hold descriptors.
+            return
+        finally:
+            ready.notify()
+        try:
+            self._serve(loop)
+        except BaseException as error:
+            self.accepting = False
+            while loop.runs:
+                loop.end_by_force(error)
+                native.time.sleep(0.001)
+        finally:
+            with suppress(OSError):
+                loop.system.close()
+            loop.threads.clear()
+            living.remove(self)
+
+    def _serve(self, loop: Loop) -> None:
+        # A caller adds its run and then reads ``accepting``; we clear that and then look for runs.
+        # So either the caller goes elsewhere, or we see its run.
+        while self.accepting or loop.runs:
+            was_idle, began = not loop.runs, loop.system.now()
+            loop.turn(LINGER if was_idle else None)
+            if was_idle and not loop.runs and loop.system.now() - began >= LINGER:
+                self.accepting = False
+
+    def _in_background(self, task: Callback) -> None:
+        """A search is slow among many processes, so it gets a thread if one can be had."""
+        assert self.loop is not None
+        threads = self.loop.threads
+
+        def work() -> None:
+            self._thread_ids[1:] = [native.thread.get_native_id()]
+            threads.add(native.thread.get_ident())
+            try:
+                task()
+            finally:
+                threads.discard(native.thread.get_ident())
+
+        try:
+            native.thread.start_new_thread(work, ())
+        except RuntimeError:
+            task()
+
+
+class ThreadedEngine:
+    """Hands runs to a supervisor, and starts one if need be.
+
+    There is nearly always one at most. Callers that find none at the same moment each start their
+    own, which is simpler than to have them agree, and the spare ones soon retire.
+    """
+
     threaded = True
 
-    def __init__(self, system: System) -> None:
-        self.loop = Loop(system, self)
-        self.now = system.now
-        self.orphaned = False
-        self._system = system
-        # Reentrant, because a finalizer or a signal handler may post in the middle of a post.
-        self._lock = threading.RLock()
-        self._thread: threading.Thread | None = None
-        self._open = False
-        self._forks = 0
-        # A spawn mostly waits for the child's exec, so a second thread gets a crowd going sooner.
-        self._spawner = Workers("cuprum-spawner", widest=2)
-        self._searcher = Workers("cuprum-searcher", widest=1)
-        self._stall_timer: int | None = None
+    def __init__(self, new_system: Callable[[], System]) -> None:
+        self._new_system = new_system
+        self._pid = os.getpid()
+        self._living: list[Supervisor] = []
+        self._inherited: list[Supervisor] = []
 
-    def post(self, message: Callback) -> None:
-        if self.orphaned:
-            return
-        with self._lock:
-            if not self._open:
-                self._system.open()
-                self._open = True
-            if self._thread is None and not self._forks:
-                self._start()
-            self.loop.inbox.append(message)
-            self._system.wake()
-        if len(self.loop.inbox) > BACKED_UP and threading.current_thread() is not self._thread:
-            # A thread that keeps dropping the GIL and taking it back starves all that wait for it.
-            time.sleep(0.00001)
+    def now(self) -> int:
+        return native.time.monotonic_ns()
+
+    def loop_for_new_run(self) -> Loop:
+        if os.getpid() != self._pid:  # A fork from C, which ran no hooks.
+            self._start_afresh()
+        for supervisor in self._living.copy():
+            assert supervisor.loop is not None
+            # A finalizer can call us on the supervisor's own thread, which cannot serve itself.
+            if supervisor.accepting and native.thread.get_ident() not in supervisor.loop.threads:
+                return supervisor.loop
+        loop = Supervisor(self._new_system, self._living).loop
+        assert loop is not None
+        return loop
+
+    def admit(self, loop: Loop, run: Supervised) -> bool:
+        loop.runs.add(run)
+        return any(each.loop is loop and each.accepting for each in self._living.copy())
 
     def wait(self, wakeup: Wakeup, until: int | None) -> None:
         wakeup.wait(None if until is None else (until - self.now()) / 1e9)
@@ -55,111 +154,37 @@ class Supervisor:
     def wait_async(self, wakeup: AsyncWakeup, until: int | None) -> Awaitable[None]:
         return wakeup.wait(None if until is None else (until - self.now()) / 1e9)
 
-    def run_launch(self, task: Callback) -> None:
-        self._spawner.submit(task)
-        if self._stall_timer is None and len(self.loop.runs) > 1:
-            self._watch_for_stall()
+    def rest(self) -> None:
+        """Have idle supervisors give up their threads and descriptors now, not in a moment."""
+        retiring = []
+        for supervisor in self._living.copy():
+            loop = supervisor.loop
+            assert loop is not None
+            idle = not loop.runs and loop.pid == os.getpid()
+            if idle and native.thread.get_ident() not in loop.threads:
+                retiring.append(supervisor)
+                supervisor.accepting = False
+                loop.system.wake()
+        forks.wait_briefly(lambda: all(each.is_gone_or_busy(self._living) for each in retiring))
 
-    def run_search(self, task: Callback) -> None:
-        self._searcher.submit(task)
-
-    def _watch_for_stall(self) -> None:
-        begun = self._spawner.begun
-
-        def check() -> None:
-            self._stall_timer = None
-            if self._spawner.waiting:
-                if self._spawner.begun == begun and not self._forks:
-                    with suppress(RuntimeError):  # No thread to be had now: try at the next check.
-                        self._spawner.relieve()
-                self._watch_for_stall()
-
-        self._stall_timer = self.loop.call_at(self.now() + STALL, check)
-
-    # The thread
-
-    def _start(self) -> None:
-        thread = threading.Thread(target=self._main, name="cuprum-supervisor", daemon=True)
-        thread.start()
-        self._thread = thread
-
-    def _main(self) -> None:
-        with self._lock:
-            # A KeyboardInterrupt in _start leaves a thread that was never recorded.
-            if self._thread is not threading.current_thread():
-                return
-        retired = False
-        while not retired:
-            try:
-                self._serve()
-            except BaseException as error:
-                self._stall_timer = None
-                self.loop.abort(error)
-            retired = self._retire()
-
-    def _serve(self) -> None:
-        loop = self.loop
-        for lane in (self._spawner, self._searcher):
-            if lane.waiting:
-                lane.relieve()
-        while not self._forks:
-            if loop.runs:
-                loop.turn(None)
-                continue
-            idle_since = self.now()
-            loop.turn(LINGER)
-            if not loop.runs and self.now() - idle_since >= LINGER:
-                return
-        # A spawn in flight holds pipes that the forked child must not copy. Deadlines are kept
-        # while it finishes.
-        patience = self.now() + FORK_PATIENCE
-        while not self._dismiss_lanes(0.002) and self.now() < patience:
-            loop.turn(0)
-
-    def _dismiss_lanes(self, seconds: float) -> bool:
-        self._spawner.dismiss()
-        self._searcher.dismiss()
-        return self._spawner.join(seconds) and self._searcher.join(seconds)
-
-    def _retire(self) -> bool:
-        self._dismiss_lanes(0.002)
-        with self._lock:
-            if self._has_work() and not self._forks:
-                return False
-            if not self._has_work():
-                self._open = False
-                self._system.close()
-            self._thread = None
-            return True
-
-    def _has_work(self) -> bool:
-        return bool(
-            self.loop.runs or self.loop.inbox or self._spawner.waiting or self._searcher.waiting
-        )
-
-    # Forks
-
-    def suspend(self) -> None:
-        """End our threads until ``resume``, so that a fork copies nothing in mid-change."""
-        if self._spawner.owns_current_thread():
-            return  # Our own spawn, on its way to exec.
-        with self._lock:
-            self._forks += 1
-            thread = self._thread
-            if thread is not None:
-                self._system.wake()
-        if thread is not None:
-            join(thread, 2 * FORK_PATIENCE / 1e9)
-
-    def resume(self) -> None:
-        if self._spawner.owns_current_thread():
-            return
-        with self._lock:
-            self._forks = max(self._forks - 1, 0)  # We may have been created during the fork.
-            if self._open and self._thread is None and not self._forks:
-                self._start()
+    def before_fork(self) -> None:
+        if not forks.is_launching():
+            self.rest()  # So that a host with no run going has no thread of ours when it forks.
+            forks.begin_fork()
 
     def after_fork_in_child(self) -> None:
-        if not self._spawner.owns_current_thread():
-            self.orphaned = True
-            self._system.forget()
+        if forks.is_launching():
+            return
+        for supervisor in self._living:
+            loop = supervisor.loop
+            assert loop is not None
+            if loop.pid == self._pid == os.getppid():
+                loop.system.forget([end for each in loop.runs for end in each.run.launch.ends])
+        self._start_afresh()
+
+    def _start_afresh(self) -> None:
+        # After a fork without hooks, the numbers of our descriptors may have passed to other
+        # files. What owns them is kept, so that no finalizer closes them.
+        self._inherited += self._living
+        self._living, self._pid = [], os.getpid()
+        forks.forget()

@@ -1,12 +1,13 @@
 """What the engine needs from an operating system, real or simulated.
 
-Methods are called on the supervisor's thread and must not block, except those marked "may block",
-which are called on a worker's.
+Methods are called on the supervisor's thread and must not block, unless they say otherwise. Those
+that a launch calls, on the caller's thread, may be cut short by an exception at any point. They add
+each descriptor to the run's list of ``ends`` as they open it, and leave the closing to the
+supervisor.
 """
 
 from collections.abc import Callable, Mapping, Sequence
 from enum import Enum, auto
-from subprocess import DEVNULL
 from typing import NamedTuple, Protocol, TypeAlias
 
 from cuprum._core.idle import Work
@@ -15,9 +16,13 @@ from cuprum._engine.plan import Plan, StagePlan
 
 Callback: TypeAlias = Callable[[], object]
 Data: TypeAlias = bytes | memoryview
+Descriptors: TypeAlias = Mapping[int, int | None]
+"""For each descriptor of a child, the one of ours that it copies. None is the null device."""
 
 
 class Obstacle(Enum):
+    """The kinds of reason why a stage cannot be spawned."""
+
     NOT_FOUND = auto()
     NOT_EXECUTABLE = auto()
     NOT_ALLOWED = auto()
@@ -35,6 +40,8 @@ class CannotStart(Exception):
 
 
 class PipeUse(Enum):
+    """Who is at the ends of a pipe."""
+
     FEED = auto()
     """We write, without blocking."""
     OUTPUT = auto()
@@ -43,22 +50,9 @@ class PipeUse(Enum):
     """Between two stages."""
 
 
-class Stdio(NamedTuple):
-    """A child's streams. None is the null device."""
-
-    stdin: int | None
-    stdout: int | None
-    stderr: int | None
-    pty: int | None = None
-    """Our end of the pseudo-terminal that is its stdout, and is to be its controlling terminal."""
-    joined: bool = False
-    """Whether its stdout is a pipe to the next stage."""
-
-    def for_popen(self) -> list[int]:
-        return [DEVNULL if end is None else end for end in self[:3]]
-
-
 class Exit(NamedTuple):
+    """How a stage ended, and whether its process group may still have members."""
+
     returncode: int | None
     lingers: bool
 
@@ -101,66 +95,56 @@ class Member(Protocol):
 class ProcessTree(Protocol):
     """All the processes of one run."""
 
-    def spawn(self, stage: StagePlan, program: str, stdio: Stdio) -> Child:
-        """May block."""
+    @property
+    def children(self) -> Sequence[Child]:
+        """The stages so far. The launch adds to it while the supervisor reads it."""
+
+    def spawn(self, stage: StagePlan, program: str, descriptors: Descriptors) -> None:
+        """For a launch. It blocks until ``exec`` is done."""
+
+    def recover(self) -> None:
+        """For a launch whose ``spawn`` was interrupted: account for the process, if one started."""
 
     def close(self) -> None: ...
 
 
 class Query(NamedTuple):
+    """Which processes of a run to look for, and whether to measure their work."""
+
     tree: ProcessTree
     reach: Reach
     measure: bool = False
 
 
 class SearchResult(NamedTuple):
+    """The answer to a query."""
+
     members: Sequence[Member]
     work: Work = Work()
 
 
 class System(Protocol):
-    def open(self) -> None:
-        """Get ready to poll."""
+    """The operating system, as one supervisor uses it."""
 
     def close(self) -> None: ...
 
-    def forget(self) -> None:
-        """In a forked child: drop the copies of our descriptors, and disturb nothing."""
+    def forget(self, ends: list[int]) -> None:
+        """In a forked child: close its copies of ``ends`` and of our own, and disturb nothing."""
 
-    def now(self) -> int: ...
+    def now(self) -> int:
+        """From any thread."""
 
     def poll(self, timeout: int | None) -> Sequence[Callback]:
         """Wait for what is watched, or for ``wake``. A callback must bear a needless call."""
 
     def wake(self) -> None:
-        """From any thread."""
-
-    def locate(self, program: str, env: Mapping[str, str]) -> str:
-        """The path that would be run, or CannotStart. May block."""
-
-    def check_spawnable(self, stage: StagePlan, program: str, thoroughly: bool) -> None:
-        """Raise the CannotStart that spawning would, as far as can be foreseen. May block."""
-
-    def new_tree(self, plan: Plan) -> ProcessTree:
-        """May block."""
+        """From any thread, even after ``close``."""
 
     def search(self, queries: Sequence[Query]) -> list[SearchResult]:
-        """Find the live processes of several runs in one pass. May block."""
+        """Find the live processes of several runs in one pass. It may block, on any thread."""
 
     def is_listening(self, port: int) -> bool:
         """Whether a loopback port accepts connections. Called on the caller's side."""
-
-    def inherited(self, stream: int) -> int | None:
-        """Our own standard stream 0, 1 or 2, or None if it is closed."""
-
-    def pipe(self, use: PipeUse) -> tuple[int, int]:
-        """The read end and the write end."""
-
-    def stock_up(self) -> None:
-        """Make what the next run is likely to need, while this one's child is starting."""
-
-    def pty(self) -> tuple[int, int, int]:
-        """The end that we read, the end that we write, and the child's."""
 
     def watch(self, end: int, callback: Callback, writing: bool) -> None: ...
 
@@ -172,4 +156,24 @@ class System(Protocol):
     def write(self, end: int, data: Data) -> int:
         """How much was taken, or BrokenPipeError."""
 
-    def close_end(self, end: int) -> None: ...
+    def close_end(self, end: int, ends: list[int]) -> None:
+        """Close it, and take it out of ``ends``."""
+
+    # For a launch
+
+    def locate(self, program: str, env: Mapping[str, str]) -> str:
+        """The path that would be run, or CannotStart."""
+
+    def check_spawnable(self, stage: StagePlan, program: str, thoroughly: bool) -> None:
+        """Raise the CannotStart that spawning would, as far as that can be told beforehand."""
+
+    def new_tree(self, plan: Plan, ends: list[int]) -> ProcessTree: ...
+
+    def inherited(self, stream: int) -> int | None:
+        """Our own standard stream 0, 1 or 2, or None if it is closed."""
+
+    def pipe(self, use: PipeUse, ends: list[int]) -> tuple[int, int]:
+        """The read end and the write end."""
+
+    def pty(self, ends: list[int]) -> tuple[int, int, int]:
+        """The end that we read, the end that we write, and the child's."""

@@ -1,20 +1,22 @@
 """Hands output to sinks and ``on_line`` as it arrives."""
 
 import sys
-from collections import deque
 from enum import Enum, auto
 
-from cuprum._engine.buffer import ChunkQueue
+from cuprum._engine.handover import Handover
 from cuprum._engine.plan import FilePlan
-from cuprum._engine.shared import SharedRun
-from cuprum._io.framing import LineSplitter
+from cuprum._io.framing import Lines, any_overflowed, next_chunk, next_lines
 from cuprum._io.sinks import Sink
-from cuprum._options.options import Settings
+from cuprum._io.subscription import Subscription
+from cuprum._options.routing import Routes
+from cuprum._options.settings import Settings
 
-_CHUNKS_AT_A_TIME = 16
+_STEPS_AT_A_TIME = 16
 
 
 class Progress(Enum):
+    """How far a step of delivery got."""
+
     DONE = auto()
     MORE = auto()
     STALLED = auto()
@@ -22,51 +24,72 @@ class Progress(Enum):
 
 
 class Delivery:
-    def __init__(
-        self, job: SharedRun, queue: ChunkQueue, settings: Settings, writers: tuple[object, object]
-    ) -> None:
-        self._job = job
-        self._queue = queue
-        self._settings = settings
-        self._writers = writers
-        self._sinks: dict[int, Sink] = {}
-        self._splitters = [LineSplitter(settings) for _ in job.plan.sources if settings.on_line]
-        self._lines: deque[str] = deque()
-        self._abandoned = False
-        for stream, (plan, echo) in enumerate(
-            [(job.plan.stdout, sys.stdout), (job.plan.stderr, sys.stderr)]
-        ):
-            if settings.echo and plan.captured and echo is not None:
-                self._sinks[stream] = Sink(echo, settings, text=True)
+    """The subscribers that a run's options ask for. It runs the user's code, in the run's home."""
 
-    def abandon(self) -> None:
-        self._abandoned = True
+    def __init__(self, handover: Handover, settings: Settings, routes: Routes) -> None:
+        self._run = run = handover.run
+        self._settings = settings
+        self._sources: list[Subscription] = []
+        self._streams: list[str] = []
+        """For each source, the stream that it belongs to."""
+        self._ended: set[int] = set()
+        self._lines: list[Lines] = []
+        self._sinks: dict[str, Sink] = {}
+        self._writers = {name: route.writer for name, route in routes.outputs.items()}
+
+        def subscribe(index: int) -> Subscription:
+            source = Subscription(run.buffers[index], settings, handover.notify)
+            source.cursor.readers.add("delivery")
+            source.open()
+            return source
+
+        for index, (stream, _, captured) in enumerate(run.plan.outputs):
+            if settings.echo and captured and getattr(sys, stream) is not None:
+                self._sinks[stream] = Sink(getattr(sys, stream), settings, text=True)
+            if stream in self._sinks or self._writers[stream] is not None:
+                self._sources.append(subscribe(index))
+                self._streams.append(stream)
+            if settings.on_line:
+                self._lines.append(Lines(subscribe(index)))
+
+    def __bool__(self) -> bool:
+        return bool(self._sources or self._lines)
+
+    def close(self) -> None:
+        """Give up whatever has not been delivered."""
+        for source in (*self._sources, *(lines.source for lines in self._lines)):
+            source.close()
+        self._sources, self._lines = [], []
 
     def step(self) -> Progress:
-        if self._abandoned:
-            self._queue.take_all()
-            return Progress.DONE
-        on_line = self._settings.on_line
-        for _ in range(_CHUNKS_AT_A_TIME):
+        for _ in range(_STEPS_AT_A_TIME):
             if not all(sink.push() for sink in self._sinks.values()):
                 return Progress.STALLED
-            while self._lines and on_line is not None:
-                on_line(self._lines.popleft())
-            if any(splitter.overflowed for splitter in self._splitters):
+            chunk = next_chunk(self._sources) or self._next_ending()
+            if chunk is not None:
+                self._sink(self._streams[chunk[0]]).put(*chunk)
+            if (lines := next_lines(self._lines, False)) and self._settings.on_line:
+                for line in lines:
+                    self._settings.on_line(line)
+            elif any_overflowed(self._lines):
                 return Progress.LINE_TOO_LONG
-            chunk = self._queue.take()
-            if chunk is None:
+            elif chunk is None:
                 return Progress.DONE
-            if sink := self._sink(self._job.plan.sources[chunk.source][0]):
-                sink.put(chunk.source, chunk.data)
-            if self._splitters:
-                self._lines += self._splitters[chunk.source].split(chunk.data)
         return Progress.MORE
 
-    def _sink(self, stream: int) -> Sink | None:
-        writer = self._writers[stream]
-        if stream not in self._sinks and writer is not None:
+    def _next_ending(self) -> tuple[int, bytes] | None:
+        """A sink that decodes has to hear of the end, which may leave half a character."""
+        for number, source in enumerate(self._sources):
+            at_end = source.buffer.closed and source.byte_position() == source.buffer.end
+            if at_end and number not in self._ended:
+                self._ended.add(number)
+                return number, b""
+        return None
+
+    def _sink(self, stream: str) -> Sink:
+        if stream not in self._sinks:
+            writer = self._writers[stream]
             if isinstance(writer, FilePlan):
-                writer = self._job.files["stderr" if stream else "stdout"].descriptor
+                writer = self._run.launch.files[self._run.plan.files.index(writer)].file
             self._sinks[stream] = Sink(writer, self._settings)
-        return self._sinks.get(stream)
+        return self._sinks[stream]

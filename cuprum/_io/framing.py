@@ -1,70 +1,156 @@
-"""Cuts a stream into lines, a chunk at a time."""
+"""Ways to cut a subscription's output into pieces: lines, and chunks as they came."""
 
-import copy
+import re
 import sys
+from collections.abc import Iterator, Sequence
+from itertools import islice
+from operator import length_hint
+from typing import NamedTuple
 
-from cuprum._options.options import Settings
+from cuprum._io.subscription import Subscription
+
+_LINE_ENDS = {False: re.compile("\n"), True: re.compile("\r\n?|\n")}
+_FIRST_WINDOW = 256
 
 
-class LineSplitter:
-    def __init__(self, settings: Settings) -> None:
-        self._settings = settings
-        self._decoder = settings.decoder()
-        self._limit = sys.maxsize if settings.max_output is None else settings.max_output
-        self._parts: list[str] = []
-        self._length = 0
-        self._after_cr = False
+class _Batch(NamedTuple):
+    """Lines that have been split off, and are being handed out through ``unread``."""
+
+    lines: list[str]
+    unread: Iterator[str]
+    start: int
+    text: str
+
+
+class Lines:
+    """The lines of one pipe. For the caller's side, one reader at a time.
+
+    Lines are split in batches, so that no Python code runs between one and the next. Before
+    anything else reads the subscription, ``settle`` consumes those that were really taken.
+    """
+
+    def __init__(self, source: Subscription) -> None:
+        self.source = source
         self.overflowed = False
         """A line was too long. Those before it were returned, and no more will be."""
+        limit = source.settings.max_output
+        self._limit = sys.maxsize if limit is None else limit
+        self._cr = False
+        self._batch: _Batch | None = None
+        self._searched = 0
+        """There is no line ending between the read position and this."""
+        self._after_cr = -1
+        """A newline at this position would be the second half of a CRLF."""
+        self._window = _FIRST_WINDOW
 
-    @property
+    def copy(self) -> "Lines":
+        other = Lines(self.source.copy())
+        if self._batch is not None:
+            other.source.consume(self._taken_until(self._batch))
+        other._after_cr = self._after_cr
+        return other
+
     def unfinished(self) -> str:
-        return "".join(self._parts)
+        """The start of a line whose end has not come."""
+        return self.source.text_between(self.source.position, self._search_from())
 
-    def clone(self) -> "LineSplitter":
-        clone = copy.copy(self)
-        clone._parts = self._parts.copy()
-        clone._decoder = self._settings.decoder()
-        clone._decoder.setstate(self._decoder.getstate())
-        return clone
+    def is_unterminated(self) -> bool:
+        """Whether the latest line came from the end of the pipe, with no line ending."""
+        return self._batch is not None and not self._batch.text.endswith("\n")
 
-    def split(self, data: bytes, cr: bool = False) -> list[str]:
-        """The lines that ``data`` completes. Empty data is the end of the stream."""
-        if self.overflowed:
-            return []
-        text = self._decoder.decode(data, final=not data)
-        if text and self._parts and self._parts[-1].endswith("\r"):
-            self._parts[-1] = self._parts[-1][:-1]  # It may be half of a CRLF.
-            self._length -= 1
-            text = "\r" + text
-        elif text and self._after_cr:
-            text = text.removeprefix("\n")
-            self._after_cr = False
-        if "\r" in text:
-            self._after_cr = cr and text.endswith("\r")
-            text = text.replace("\r\n", "\n")
-            if cr:
-                text = text.replace("\r", "\n")
+    def waiting(self, cr: bool) -> Iterator[str] | None:
+        """The rest of the latest batch, if there is any."""
+        if cr == self._cr and self._batch is not None and length_hint(self._batch.unread):
+            return self._batch.unread
+        self.settle()
+        if cr != self._cr:
+            self._searched, self._cr = 0, cr
+        return None
 
-        longest_possible = self._length + len(text)
-        lines = text.split("\n")
-        rest = lines.pop()
-        if lines:
-            lines[0] = self.unfinished + lines[0]
-            self._parts, self._length = [], 0
-        if rest:
-            self._parts.append(rest)
-            self._length += len(rest)
-        if not data and self._length:
-            lines.append(self.unfinished)
-            self._parts, self._length = [], 0
-        return self._within_limit(lines) if longest_possible > self._limit else lines
+    def settle(self) -> None:
+        if (batch := self._batch) is not None:
+            if length_hint(batch.unread):
+                self._searched, self._window = 0, _FIRST_WINDOW
+            self.source.consume(self._taken_until(batch))
+            self._batch = None
+            batch.lines.clear()
 
-    def _within_limit(self, lines: list[str]) -> list[str]:
-        for index, line in enumerate(lines):
-            if len(line) > self._limit:
-                self.overflowed = True
-                return lines[:index]
-        possible_ending = bool(self._parts) and self._parts[-1].endswith("\r")
-        self.overflowed = self._length - possible_ending > self._limit
-        return lines
+    def next_order(self) -> int | None:
+        """When the output that ``step`` would look at arrived. None if there is none."""
+        source, start = self.source, self._search_from()
+        if source.ends_at(start) and start > source.position and not self.overflowed:
+            return 0
+        return None if self.overflowed else source.order_at(start)
+
+    def step(self) -> Iterator[str] | None:
+        """Look at a little more output, and return the lines that it completes, if any."""
+        source, start = self.source, self._search_from()
+        text = source.text_at(start, self._window)
+        self._window = min(self._window * 2, 1 << 20)
+        if start == self._after_cr == source.position and text.startswith("\n"):
+            source.consume(start + 1)
+            return None
+        end = max(text.rfind("\n"), text.rfind("\r") if self._cr else -1) + 1
+        if end or source.ends_at(start + len(text)):
+            return self._split(source.text_between(source.position, start + (end or len(text))))
+        if text:
+            self._searched = start + len(text)
+            # A last carriage return may turn out to be half of the line's ending.
+            self.overflowed = self._searched - source.position - (text[-1] == "\r") > self._limit
+        return None
+
+    def _split(self, text: str) -> Iterator[str] | None:
+        plain = text.replace("\r\n", "\n") if "\r" in text else text
+        lines = (plain.replace("\r", "\n") if self._cr else plain).split("\n")
+        if not lines[-1]:
+            lines.pop()
+        if len(text) > self._limit and any(len(line) > self._limit for line in lines):
+            count = next(n for n, line in enumerate(lines) if len(line) > self._limit)
+            lines, text, self.overflowed = lines[:count], text[: self._length(text, count)], True
+        start = self.source.position
+        self._after_cr = start + len(text) if self._cr and text.endswith("\r") else -1
+        self._batch = _Batch(lines, iter(lines), start, text)
+        return self._batch.unread if lines else None
+
+    def _search_from(self) -> int:
+        return max(self._searched, self.source.position)
+
+    def _taken_until(self, batch: _Batch) -> int:
+        if not (left := length_hint(batch.unread)):
+            return batch.start + len(batch.text)
+        return batch.start + self._length(batch.text, len(batch.lines) - left)
+
+    def _length(self, text: str, lines: int) -> int:
+        endings = islice(_LINE_ENDS[self._cr].finditer(text), lines)
+        return max((ending.end() for ending in endings), default=0)
+
+
+def next_lines(pipes: Sequence[Lines], cr: bool) -> Iterator[str] | None:
+    """Some lines that are ready, oldest first. Those that the caller does not take stay."""
+    for pipe in pipes:
+        if lines := pipe.waiting(cr):
+            return lines
+    while not any_overflowed(pipes):
+        heads = [(order, n) for n, p in enumerate(pipes) if (order := p.next_order()) is not None]
+        if not heads:
+            break
+        pipe = pipes[min(heads)[1]]
+        if lines := pipe.step():
+            return lines
+        pipe.settle()
+    return None
+
+
+def any_overflowed(pipes: Sequence[Lines]) -> bool:
+    return any(pipe.overflowed for pipe in pipes)
+
+
+def next_chunk(sources: Sequence[Subscription]) -> tuple[int, bytes] | None:
+    """Take the oldest bytes that wait in any of them. The number says in which."""
+    chunks = [source.buffer.read(source.byte_position()) for source in sources]
+    heads = [(chunk.order, number, chunk) for number, chunk in enumerate(chunks) if chunk]
+    if not heads:
+        return None
+    _, number, chunk = min(heads)
+    sources[number].skip_bytes(chunk.start + len(chunk.data))
+    return number, chunk.data

@@ -1,105 +1,107 @@
-"""Draws an ``input`` iterable into the feed, no faster than the child takes it."""
+"""Puts a run's input into its feed, drawing an iterable no faster than the child takes it."""
 
-from collections.abc import AsyncIterable, Callable, Iterable
-from typing import TYPE_CHECKING
+from collections.abc import AsyncIterable, Iterable
 
 from cuprum._core.state import PipePhase, RunPhase
-from cuprum._engine.buffer import Feed
-from cuprum._engine.shared import SharedRun
-from cuprum._engine.wakeup import AsyncWakeup, Wakeup
-from cuprum._options.options import Settings
-
-if TYPE_CHECKING:
-    from anyio.abc import TaskGroup
+from cuprum._engine.handover import Handover
+from cuprum._host.interrupts import is_interruption
+from cuprum._host.wakeup import AsyncWakeup, new_wakeup
+from cuprum._options.settings import Settings
 
 _ITEMS_AT_A_TIME = 256
 _END = object()
 
 
-class Feeder:
-    """If the iterable raises, the feed is never ended, so the child sees no end of input."""
+def put(handover: Handover, data: bytes) -> None:
+    feed = handover.run.feed
+    feed.queued += len(data)
+    feed.pieces.append(data)
+    if feed.idle:
+        handover.notify()
 
-    def __init__(
-        self, job: SharedRun, feed: Feed, settings: Settings, fail: Callable[[Exception], None]
-    ) -> None:
-        self._job = job
-        self._feed = feed
+
+def end(handover: Handover) -> None:
+    handover.run.feed.ended = True
+    handover.notify()
+
+
+class Feeder:
+    """Draws the ``input`` iterable: in the run's home, or in a thread or a task of its own.
+
+    If the iterable raises, the feed is never ended, so the child sees no end of input.
+    """
+
+    def __init__(self, handover: Handover, settings: Settings) -> None:
+        self._handover = handover
+        self._run = handover.run
         self._encode = settings.encoder()
-        self._fail = fail
         self._source = settings.input
         self._items = iter(self._source) if isinstance(self._source, Iterable) else None
         self._failed = False
-        self._group: TaskGroup | None = None
+
+    @property
+    def is_async(self) -> bool:
+        return self._items is None
 
     @property
     def _over(self) -> bool:
-        return self._failed or self._feed.ended or self._feed.closed or self._job.done
+        return self._failed or self._run.feed.ended or self._run.feed.closed or self._run.done
 
     @property
     def _hungry(self) -> bool:
-        state = self._job.state
+        state = self._run.state
         reading = state.phase is RunPhase.RUNNING and state.write_ends[0] is PipePhase.OPEN
-        return reading and not self._over and self._feed.has_room
+        return reading and not self._over and self._run.feed.has_room
 
     def step(self) -> bool:
         """Whether to call again at once."""
         if self._items is None:
             return False
+        output = [buffer.end for buffer in self._run.buffers]
         try:
             for _ in range(_ITEMS_AT_A_TIME):
                 if not self._hungry:
                     return False
                 self._put(next(self._items, _END))
-                if self._job.deliveries:
-                    break
+                if output != [buffer.end for buffer in self._run.buffers]:
+                    break  # The iterable may be waiting for what a callback makes of it.
         except Exception as error:
             self._give_up(error)
         return True
 
     def feed_in_this_thread(self) -> None:
-        wakeup = Wakeup()
-        self._job.listeners.append(wakeup.notify)
-        while not self._over:
-            if not self.step():
-                wakeup.wait(None)
-
-    async def start_task(self) -> None:
-        """For an async iterable, which may hang while the run has to end."""
-        import anyio
-
-        if self._items is not None:
-            return
-        # Entered by hand, so that no exception passes through it and comes out as a group.
-        self._group = await anyio.create_task_group().__aenter__()
-        self._reading = anyio.CancelScope()
-        self._group.start_soon(self._feed_in_this_task)
-
-    async def stop_task(self) -> None:
-        if self._group is not None:
-            self._reading.cancel()
-            await self._group.__aexit__(None, None, None)
-
-    async def _feed_in_this_task(self) -> None:
-        assert isinstance(self._source, AsyncIterable)
-        wakeup = AsyncWakeup()
-        self._job.listeners.append(wakeup.notify)
+        wakeup = new_wakeup()
+        self._run.listeners.append(wakeup.notify)
         try:
-            with self._reading:
-                items = aiter(self._source)
-                while not self._over:
-                    for _ in range(_ITEMS_AT_A_TIME):
-                        if self._hungry:
-                            self._put(await anext(items, _END))
-                    await wakeup.wait(0 if self._hungry or self._over else None)
+            while not self._over:
+                if not self.step():
+                    wakeup.wait(None)
+        finally:
+            self._run.listeners.remove(wakeup.notify)
+
+    async def feed_in_this_task(self, wakeup: AsyncWakeup) -> None:
+        """For an async iterable, which may hang while the run has to end."""
+        assert isinstance(self._source, AsyncIterable)
+        self._run.listeners.append(wakeup.notify)
+        try:
+            items = aiter(self._source)
+            while not self._over:
+                for _ in range(_ITEMS_AT_A_TIME):
+                    if self._hungry:
+                        self._put(await anext(items, _END))
+                await wakeup.wait(0 if self._hungry or self._over else None)
         except Exception as error:
-            self._give_up(error)
+            self._failed = True
+            self._handover.fail(error)
 
     def _put(self, item: object) -> None:
         if item is _END:
-            self._feed.end()
+            end(self._handover)
         else:
-            self._feed.put(self._encode(item))
+            put(self._handover, self._encode(item))
 
     def _give_up(self, error: Exception) -> None:
         self._failed = True
-        self._fail(error)
+        if is_interruption(error):
+            raise error
+        self._handover.fail(error)

@@ -8,20 +8,36 @@ _T = TypeVar("_T")
 
 
 class Reader(Generic[_T]):
-    """Iterable with ``for`` and with ``async for``.
+    """Iterable with ``for`` and with ``async for``, by one thread or task at a time.
 
-    It is no generator, so leaving a loop early needs no clean-up: it simply ceases to exist, which
-    is how the backlog knows that nobody is reading.
+    While it is open, the child is held back rather than have output dropped. ``close`` it, or use
+    it as a ``with`` block, to let the child run on unread. Like a file, it also closes when the
+    last reference to it goes.
     """
 
     def __init__(
         self,
         fetch: Callable[[], Iterator[_T] | None],
         fetch_async: Callable[[], Awaitable[Iterator[_T] | None]],
+        close: Callable[[], None],
     ) -> None:
         self._fetch = fetch
         self._fetch_async = fetch_async
+        self._close = close
         self._batch: Iterator[_T] = iter(())
+
+    def close(self) -> None:
+        """Stop reading. The next reader goes on where this one left off."""
+        self._batch = iter(())
+        self._close()
+
+    __del__ = close
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        self.close()
 
     def __iter__(self) -> Iterator[_T]:
         # With chain, no Python code runs between one item of a batch and the next.

@@ -5,10 +5,12 @@ import io
 from collections import defaultdict
 from typing import Any
 
-from cuprum._options.options import Settings
+from cuprum._options.settings import Settings
 
 
 class Sink:
+    """One of the user's writable objects, as the run's home writes to it."""
+
     def __init__(self, writer: Any, settings: Settings, text: bool = False) -> None:
         if isinstance(writer, int):
             writer = io.FileIO(writer, "w", closefd=False)

@@ -2,25 +2,30 @@
 
 import atexit
 import threading
+import weakref
+from collections.abc import Callable, Coroutine
 from contextlib import suppress
 from functools import partial
 from types import TracebackType
-from typing import Unpack
+from typing import TYPE_CHECKING, Any, TypeVar, Unpack, cast
 
 from cuprum._command.command import Target, commands_of
-from cuprum._core import events
+from cuprum._host import event_loops
 from cuprum._live import callbacks
 from cuprum._live.live_run import LiveRun
 from cuprum._live.process import Process
-from cuprum._options.budget import Budget
-from cuprum._options.options import BlockingOptions, Options, Settings
+from cuprum._options.budget import Budget, innermost
+from cuprum._options.options import BlockingOptions, Options
 from cuprum._options.routing import route
-from cuprum._options.scope import innermost
+from cuprum._options.settings import Settings
 from cuprum._run.handle import RunHandle
-from cuprum._run.run import refuse_async_input
-from cuprum._run.waiting import Steps, not_if_cancelled
+from cuprum._run.waiting import Steps, drive, drive_to_the_end, start_thread
 
-_unfinished: set[Process] = set()
+if TYPE_CHECKING:
+    from cuprum._run.awaiting import Task
+
+_Exit = TypeVar("_Exit", bound=Callable[..., object])
+_unfinished: set[RunHandle] = set()
 
 
 def start(target: Target, /, **options: Unpack[Options]) -> "Starting":
@@ -38,139 +43,191 @@ def detach(target: Target, /, **options: Unpack[BlockingOptions]) -> Process:
 
     Only its own limits, :meth:`Process.stop` and the interpreter's exit end it.
     """
-    return Starting(target, Settings("detach", options))._begin_blocking(None, detached=True)
+    return Starting(target, Settings("detach", options))._enter(None, detached=True)
+
+
+class _UnskippableExit:
+    """Makes sure that a block's run is stopped, even if ``__exit__`` never gets to its first line.
+
+    A signal handler can raise as ``__exit__`` is entered, where no ``try`` can catch it. But a
+    ``with`` statement looks the method up before it enters, and drops it as the exception leaves.
+    If that happens before the method has got going, we stop the run there and then.
+    """
+
+    def __init__(self, method: Callable[..., object]) -> None:
+        self._method = method
+
+    def __get__(self, block: "Starting | None", owner: type) -> Callable[..., object]:
+        if block is None:
+            return self._method
+        bound = partial(self._method, block)
+        if block._run is None:
+            block._exit = weakref.ref(bound, lambda _: block._back_out(None))
+        return bound
+
+
+def _unskippable(method: _Exit) -> _Exit:
+    return cast(_Exit, _UnskippableExit(method))
 
 
 class Starting:
+    """What :func:`start` returns. One thread or task enters it, once."""
+
     def __init__(self, target: Target, settings: Settings) -> None:
         self._commands = commands_of(target)
         self._settings = settings
         self._routes = route(settings, live=True)
-        self._used = False
-        self._callback_thread: callbacks.CallbackThread | None = None
+        self._run: LiveRun | None = None
+        self._exit: object = None
+        self._callbacks: callbacks.CallbackThread | None = None
         self._feeding: threading.Thread | None = None
+        self._tasks: list[Task] = []
 
     def __enter__(self) -> Process:
-        return self._begin_blocking(innermost.get(), detached=False)
+        return self._enter(innermost.get(), detached=False)
 
+    @_unskippable
     def __exit__(
         self,
         kind: type[BaseException] | None,
         error: BaseException | None,
         traceback: TracebackType | None,
     ) -> None:
-        self._process._block(self._leave(error))
+        self._leave(error)
+        self._raise_unseen(error)
 
     async def __aenter__(self) -> Process:
-        await not_if_cancelled()
+        from cuprum._run import awaiting
+
+        await awaiting.checkpoint_if_cancelled()
         process = self._create(innermost.get(), detached=False, on_event_loop=True)
         handle = process._run.handle
         try:
-            await process._await(process._run.begin())
-            callbacks.serve_on_event_loop(handle)
-            self._feeder = handle.feeder
-            if self._feeder is not None:
-                await self._feeder.start_task()
+            await awaiting.drive_to_the_end(handle, process._run.begin())
+            handle.home = threading.get_ident()
+            self._tasks.append(awaiting.Task(partial(callbacks.serve_on_event_loop, handle)))
+            if handle.feeder is not None and handle.feeder.is_async:
+                self._tasks.append(awaiting.Task(handle.feeder.feed_in_this_task))
+            return process
         except GeneratorExit:
             raise
         except BaseException as error:
-            await process._await(self._back_out(error), shielded=True)
+            handle.leave(error)
+            await self._wait_and_stop_tasks(error)
             raise
-        return process
 
-    async def __aexit__(
+    @_unskippable
+    def __aexit__(
         self,
         kind: type[BaseException] | None,
         error: BaseException | None,
         traceback: TracebackType | None,
-    ) -> None:
-        try:
-            await self._process._await(self._leave(error), shielded=True)
-        finally:
-            if self._feeder is not None:
-                await self._feeder.stop_task()
+    ) -> Coroutine[Any, Any, None]:
+        assert self._run is not None
+        self._run.handle.leave(error)
+        self._exit = None
+        return self._wait_and_stop_tasks(error)
 
     def _create(self, budget: Budget | None, *, detached: bool, on_event_loop: bool) -> Process:
-        if self._used:
+        if self._run is not None:
             raise RuntimeError("what start() returns can be entered once; call start() again")
-        self._used = True
-        handle = RunHandle(
-            self._commands,
-            self._settings,
-            self._routes,
-            budget,
-            live=True,
-            on_event_loop=on_event_loop,
-        )
-        self._process = process = Process(LiveRun(handle, detached))
+        run = self._commands, self._settings, self._routes, budget
+        handle = RunHandle(*run, live=True, on_event_loop=on_event_loop)
+        self._run = LiveRun(handle, detached)
         if handle.engine.threaded:
-            _unfinished.add(process)
-            handle.job.listeners.append(partial(_forget_if_finished, process))
-        return process
+            handle.listeners.append(partial(_track, handle))
+        return Process(self._run)
 
-    def _begin_blocking(self, budget: Budget | None, *, detached: bool) -> Process:
-        refuse_async_input(self._settings)
+    def _enter(self, budget: Budget | None, *, detached: bool) -> Process:
+        self._settings.refuse_async_input()
         process = self._create(budget, detached=detached, on_event_loop=False)
-        try:
-            self._begin_with_callbacks(process, detached)
-        except BaseException as error:
-            process._block(self._back_out(error))
-            raise
-        return process
-
-    def _begin_with_callbacks(self, process: Process, detached: bool) -> None:
         handle = process._run.handle
-        if not handle.engine.threaded:
-            process._block(process._run.begin())
-            callbacks.serve_in_simulation(handle)
-            return
-        # An iterable may block, and the caller may be the very one that it is waiting for.
-        feeder, handle.feeder = handle.feeder, None
-        process._block(process._run.begin())
-        if feeder is not None:
-            self._feeding = callbacks.start_thread("cuprum-input", feeder.feed_in_this_thread)
-        if handle.delivery is not None or handle.job.plan.observed:
-            self._callback_thread = callbacks.CallbackThread(
-                handle, None if detached else process._presence
-            )
-        elif detached:
-            callbacks.conclude_when_done(handle)
-
-    def _back_out(self, error: BaseException) -> Steps[None]:
-        """The caller will never get this process, so nobody else would stop it."""
-        if self._process._run.handle.result is None:
-            yield from self._leave(error)
-
-    def _leave(self, error: BaseException | None) -> Steps[None]:
-        run = self._process._run
-        if run.handle.engine.orphaned:
-            return
-        ordinary = error is None or isinstance(error, Exception | GeneratorExit | SystemExit)
         try:
-            yield from run.end(None if ordinary else error)
+            feeder = handle.feeder
+            if handle.engine.threaded:
+                # An iterable may block, and the caller may be the very one that it waits for.
+                handle.feeder = None
+            drive_to_the_end(handle, process._run.begin())
+            if handle.engine.threaded and feeder is not None:
+                self._feeding = start_thread("cuprum-input", feeder.feed_in_this_thread)
+            if handle.engine.threaded and handle.needs_a_home:
+                self._callbacks = callbacks.CallbackThread(handle)
+                self._callbacks.start()
+            elif detached or not handle.engine.threaded:
+                handle.conclude_later()
+            return process
+        except BaseException as error:
+            self._back_out(error)
+            raise
+
+    def _back_out(self, error: BaseException | None) -> None:
+        """The caller will never get this process, or never stop it."""
+        if self._callbacks is not None and self._callbacks.thread is None:
+            self._callbacks.move_in()
+        if self._run is not None:
+            self._leave(error)
+
+    def _leave(self, error: BaseException | None) -> None:
+        assert self._run is not None
+        handle = self._run.handle
+
+        def steps() -> Steps[None]:
+            handle.leave(error)
+            if handle.handover.is_on_own_thread:
+                handle.conclude_later()  # We are in a finalizer, and it cannot end while we wait.
+            elif not handle.handover.is_inherited:
+                yield from handle.conclusion()
+
+        drive_to_the_end(handle, steps())
+        self._exit = None
+        for thread, patience in (
+            (self._callbacks and self._callbacks.thread, 1),
+            (self._feeding, 0.1),
+        ):
+            if thread and handle.result is not None and thread.ident != threading.get_ident():
+                thread.join(patience)
+
+    async def _wait_and_stop_tasks(self, error: BaseException | None) -> None:
+        from cuprum._run import awaiting
+
+        assert self._run is not None
+        handle = self._run.handle
+        if handle.handover.is_inherited:
+            return
+        if isinstance(error, GeneratorExit) and not event_loops.in_task():
+            return handle.conclude_later()  # We are being collected, and cannot await.
+        try:
+            await awaiting.drive_to_the_end(handle, handle.conclusion(), shielded=True)
         finally:
-            if self._callback_thread is not None:
-                self._callback_thread.join()
-            if self._feeding is not None:
-                self._feeding.join(0.1)
-        if run.error_seen or (unseen := run.handle.error()) is None:
+            for task in self._tasks:
+                await task.stop()
+        self._raise_unseen(error)
+
+    def _raise_unseen(self, error: BaseException | None) -> None:
+        assert self._run is not None
+        handle = self._run.handle
+        if self._run.error_seen or handle.result is None or (unseen := handle.error()) is None:
             return
         if error is None:
             raise unseen
         error.add_note(f"Meanwhile: {unseen}")
 
 
-def _forget_if_finished(process: Process) -> None:
-    if process._run.handle.result is not None:
-        _unfinished.discard(process)
+def _track(handle: RunHandle) -> None:
+    """A listener, so it is first called as the run starts, and last when it has its result."""
+    _unfinished.add(handle)
+    if handle.result is not None:
+        _unfinished.discard(handle)
 
 
 @atexit.register
 def _stop_unfinished() -> None:
-    """Gracefully and all together, before the kernel would kill them."""
-    processes = [each for each in tuple(_unfinished) if not each._engine.orphaned]
-    for process in processes:
-        process._run.handle.executor.request(events.Stopped)
-    for process in processes:
+    """Gracefully and all together, before they would be killed."""
+    handles = [each for each in _unfinished.copy() if not each.handover.is_inherited]
+    for handle in handles:
+        handle.leave(None)
+    for handle in handles:
+        if handle.is_on_event_loop:
+            handle.home = None  # Its loop will not run again.
         with suppress(Exception):
-            process.stop_sync()
+            drive(handle, handle.conclusion())

@@ -1,21 +1,22 @@
 """Budgets: deadlines that follow the context, nest, and can be paused."""
 
 import math
-import sys
 import threading
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from contextvars import ContextVar
 
 from cuprum._core import budget as core
 from cuprum._core.timeouts import Limit, earliest
-from cuprum._engine.wakeup import in_trio
+from cuprum._host.event_loops import in_task
 from cuprum._options.durations import Duration, nanoseconds
-from cuprum._options.scope import innermost
 from cuprum._system.engines import current_engine
+
+innermost: "ContextVar[Budget | None]" = ContextVar("cuprum_budget", default=None)
 
 
 class Budget:
-    """The clock that :func:`budget` yields."""
+    """The clock that :func:`budget` yields. Any thread or task may use it."""
 
     def __init__(self, length: int | None, outer: "Budget | None") -> None:
         self._now = current_engine().now
@@ -91,17 +92,8 @@ def remaining() -> float:
     """
     clock = innermost.get()
     left = math.inf if clock is None else clock.remaining
-    if in_trio() or _in_anyio_task():
+    if in_task():
         import anyio
 
         left = min(left, max(anyio.current_effective_deadline() - anyio.current_time(), 0.0))
     return left
-
-
-def _in_anyio_task() -> bool:
-    if "anyio" not in sys.modules or "asyncio" not in sys.modules:
-        return False
-    try:
-        return sys.modules["asyncio"].current_task() is not None
-    except RuntimeError:
-        return False

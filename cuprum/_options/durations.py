@@ -11,8 +11,6 @@ _FOREVER = 1e12
 
 def nanoseconds(name: str, duration: object) -> int | None:
     """None for no limit."""
-    if (type(duration) is int or type(duration) is float) and 0 <= duration <= _FOREVER:
-        return round(duration * 1e9)
     if duration is None:
         return None
     if isinstance(duration, timedelta):
@@ -32,7 +30,3 @@ def patience(name: str, duration: object) -> int | None:
     if length is not None and length < 0:
         raise ValueError(f"{name} must not be negative")
     return length
-
-
-def spell(length: int) -> str:
-    return f"{length / 1e9:.10g}s"

@@ -4,30 +4,28 @@ import os
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 from contextvars import ContextVar
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import NamedTuple
 
 from cuprum._command import arguments
 from cuprum._command.arguments import Env, Overlay, PathArg
 from cuprum._command.command import program_name
 from cuprum._command.environment import inherited, laid_over
 from cuprum._engine.plan import Allowed
-from cuprum._options.options import callback
-
-if TYPE_CHECKING:
-    from cuprum._options.budget import Budget
-    from cuprum._results.events import Event
+from cuprum._options.checks import callback
+from cuprum._results.events import Event
 
 
 class Scope(NamedTuple):
+    """What the scopes around a run add up to. It is immutable, and follows the context."""
+
     cwd: str | None = None
     env: Overlay = ()
     allowed: tuple[Allowed, ...] = ()
-    observers: tuple[Callable[[Any], object], ...] = ()
+    observers: tuple[Callable[[Event], object], ...] = ()
 
 
 _NO_SCOPE = Scope()
 current_scope = ContextVar("cuprum_scope", default=_NO_SCOPE)
-innermost: "ContextVar[Budget | None]" = ContextVar("cuprum_budget", default=None)
 
 
 @contextmanager
@@ -36,7 +34,7 @@ def scope(
     cwd: PathArg | None = None,
     env: Env | None = None,
     allow: Iterable[PathArg] | None = None,
-    observe: "Callable[[Event], object] | None" = None,
+    observe: Callable[[Event], object] | None = None,
 ) -> Iterator[None]:
     """Defaults for the runs in the block, and in tasks started from it.
 

@@ -1,14 +1,17 @@
 """The values that say where a stream goes and how much of it is kept."""
 
+from dataclasses import dataclass
 from enum import Enum
 from typing import Final
 
 from cuprum._command import arguments
 from cuprum._command.arguments import PathArg
-from cuprum._command.frozen import Frozen
+from cuprum._options.checks import count, flag
 
 
 class Stream(Enum):
+    """The named places that a stream can go to."""
+
     CAPTURE = "CAPTURE"
     DEVNULL = "DEVNULL"
     INHERIT = "INHERIT"
@@ -26,7 +29,8 @@ PIPE: Final = Stream.PIPE
 STDOUT: Final = Stream.STDOUT
 
 
-class File(Frozen):
+@dataclass(frozen=True)
+class File:
     """A file for ``stdout`` or ``stderr``. An atomic one is replaced only by a successful run."""
 
     path: str
@@ -39,25 +43,13 @@ class File(Frozen):
         vars(self).update(path=arguments.path("a File's path", path), append=append, atomic=atomic)
 
 
-class Keep(Frozen):
+@dataclass(frozen=True)
+class Keep:
     """Keep the first ``head`` and the last ``tail`` bytes of each stream, and count the rest."""
 
-    head: int
-    tail: int
+    head: int = 0
+    tail: int = 0
 
-    def __init__(self, head: int = 0, tail: int = 0) -> None:
-        vars(self).update(head=count("head", head), tail=count("tail", tail))
-
-
-def flag(name: str, value: object) -> bool:
-    if not isinstance(value, bool):
-        raise TypeError(f"{name} must be True or False, not {type(value).__name__}")
-    return value
-
-
-def count(name: str, value: object, least: int = 0) -> int:
-    if isinstance(value, bool) or not isinstance(value, int):
-        raise TypeError(f"{name} must be an int, not {type(value).__name__}")
-    if value < least:
-        raise ValueError(f"{name} must be at least {least}, not {value}")
-    return value
+    def __post_init__(self) -> None:
+        count("head", self.head)
+        count("tail", self.tail)

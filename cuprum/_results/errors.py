@@ -1,12 +1,10 @@
 """The errors. Each is also the standard error that an existing ``except`` clause expects."""
 
 import subprocess
+from functools import cached_property
 from typing import TYPE_CHECKING, Any, Literal
 
-from cuprum._results.result import Result
-
-if TYPE_CHECKING:
-    from cuprum._batch import Batch
+from cuprum._results.result import Batch, Result
 
 
 class CuprumError(Exception):
@@ -31,6 +29,19 @@ class CuprumError(Exception):
         )
 
 
+def _output(stream: str) -> Any:
+    """An attribute with that stream as text. It may be huge, so it is decoded on first use."""
+
+    def decode(error: "CommandFailed | TimeoutExpired") -> str:
+        try:
+            return str(getattr(error.result, stream))
+        except UnicodeError:  # Undecodable output must not hide the error that it belongs to.
+            data = getattr(error.result, f"{stream}_bytes")
+            return str(data, error.result._codec[0], "replace")
+
+    return cached_property(decode)
+
+
 class CommandFailed(CuprumError, subprocess.CalledProcessError):
     """A stage ended with a code outside its ``ok_codes``.
 
@@ -38,6 +49,8 @@ class CommandFailed(CuprumError, subprocess.CalledProcessError):
     """
 
     result: Result
+    if not TYPE_CHECKING:
+        output, stderr = _output("stdout"), _output("stderr")
 
 
 class TimeoutExpired(CuprumError, subprocess.TimeoutExpired, TimeoutError):
@@ -56,6 +69,8 @@ class TimeoutExpired(CuprumError, subprocess.TimeoutExpired, TimeoutError):
 
         @property
         def stdout(self) -> str: ...  # type: ignore[override]
+    else:
+        output, stderr = _output("stdout"), _output("stderr")
 
 
 class OutputLimitExceeded(CuprumError):
@@ -83,7 +98,7 @@ class ProgramNotAllowed(SpawnError):
 class BatchFailed(CuprumError):
     """A batch was not ``ok``. ``batch`` is whole, and ``result`` is its first failure, if any."""
 
-    batch: "Batch"
+    batch: Batch
 
 
 class Desynchronized(CuprumError):
@@ -94,32 +109,20 @@ class Desynchronized(CuprumError):
 
 
 class PathNotFound(SpawnError, FileNotFoundError):
-    pass
+    """A working directory or a file of the run does not exist."""
 
 
 class PathNotPermitted(SpawnError, PermissionError):
-    pass
+    """A working directory or a file of the run may not be used."""
+
+
+class OutOfMemory(OutputLimitExceeded, MemoryError):
+    """Output could not be captured for want of memory."""
 
 
 class WaitTimedOut(CuprumError, TimeoutError):
-    pass
+    """A wait on a live process gave up. The run goes on."""
 
 
 class InputClosed(CuprumError, BrokenPipeError):
-    pass
-
-
-# Tracebacks and pickles should name the public home.
-for _public in (
-    CuprumError,
-    CommandFailed,
-    TimeoutExpired,
-    OutputLimitExceeded,
-    SpawnError,
-    ProgramNotFound,
-    ProgramNotExecutable,
-    ProgramNotAllowed,
-    BatchFailed,
-    Desynchronized,
-):
-    _public.__module__ = "cuprum"
+    """A live process takes no more input."""

@@ -1,33 +1,30 @@
-"""What a run leaves behind."""
+"""What a run or a batch leaves behind. These are immutable values, which any thread may use."""
 
+from dataclasses import dataclass
 from functools import cached_property
 from typing import Any
 
 from cuprum._command.display import describe
-from cuprum._command.frozen import Frozen
+from cuprum._core.batch import Reason
 from cuprum._core.state import Outcome
 
-_SUCCEEDED = Outcome.SUCCEEDED
 
-
-class StageResult(Frozen):
+@dataclass(frozen=True, repr=False, kw_only=True)
+class StageResult:
     """One stage of a run. A command is a pipeline of one stage."""
 
     argv: tuple[str, ...]
     """With secrets masked."""
-    pid: int | None
+    pid: int | None = None
     """None if it never started."""
-    returncode: int | None
+    returncode: int | None = None
     """Negative for a signal; None where there is none, or it cannot be known."""
-    stderr_bytes: bytes
-    terminated: bool
+    stderr_bytes: bytes = b""
+    terminated: bool = False
     """Whether we told it to stop."""
-    killed: bool
+    killed: bool = False
     """Whether we went on to kill it."""
-    _codec: tuple[str, str]
-
-    def __init__(self, **fields: object) -> None:
-        vars(self).update(fields)
+    _codec: tuple[str, str] = ("utf-8", "replace")
 
     @cached_property
     def stderr(self) -> str:
@@ -41,38 +38,38 @@ class StageResult(Frozen):
         )
 
 
-class Result(Frozen):
+@dataclass(frozen=True, repr=False, kw_only=True)
+class Result:
     """The record of one run. It is immutable, and it pickles."""
 
     outcome: Outcome
-    returncode: int | None
+    returncode: int | None = None
     """That of the stage to blame, else of the last stage."""
-    stdout_bytes: bytes
+    stdout_bytes: bytes = b""
     """The exact bytes; empty where not captured."""
-    stages: tuple[StageResult, ...]
-    failed_stage: int | None
+    stages: tuple[StageResult, ...] = ()
+    failed_stage: int | None = None
     """The index of the stage to blame."""
-    started_at: float
+    started_at: float = 0.0
     """Monotonic seconds."""
-    exited_at: float
+    exited_at: float = 0.0
     """When the last stage ended, or was given up on."""
-    duration: float
-    truncated: bool
+    duration: float = 0.0
+    truncated: bool = False
     """Output may be incomplete: a pipe was closed before its end, or bytes were dropped."""
-    dropped: int
+    dropped: int = 0
     """How many bytes were read and not kept."""
-    late: bool
+    late: bool = False
     """The run ended by itself, but after its deadline or after its waiter had given up."""
-    survivors: tuple[int, ...]
+    survivors: tuple[int, ...] = ()
     """Pids that were signalled and could not be confirmed dead."""
-    _codec: tuple[str, str]
-
-    def __init__(self, **fields: object) -> None:
-        vars(self).update(fields)
+    search_failed: bool = False
+    """We could not look for the run's other processes in time, so ``survivors`` may miss some."""
+    _codec: tuple[str, str] = ("utf-8", "replace")
 
     @property
     def ok(self) -> bool:
-        return self.outcome is _SUCCEEDED
+        return self.outcome is Outcome.SUCCEEDED
 
     @cached_property
     def stdout(self) -> str:
@@ -107,3 +104,27 @@ class Result(Frozen):
             f"returncode={self.returncode} stdout={len(self.stdout_bytes)}B "
             f"duration={self.duration:.3f}s{notes}>"
         )
+
+
+@dataclass(frozen=True, repr=False)
+class Batch:
+    """What :func:`run_many` returns."""
+
+    results: tuple[Result, ...]
+    """One per target, in input order; ``SKIPPED`` for one that never started."""
+    reason: Reason
+    """``"completed"``, or why it stopped early: ``"failure"`` if any was found, or ``"budget"``."""
+
+    @property
+    def ok(self) -> bool:
+        """Whether every target ran and succeeded."""
+        return all(result.ok for result in self.results)
+
+    @property
+    def failures(self) -> list[int]:
+        """The input indices of the runs that were tried and did not succeed."""
+        fine = (Outcome.SUCCEEDED, Outcome.SKIPPED)
+        return [index for index, result in enumerate(self.results) if result.outcome not in fine]
+
+    def __repr__(self) -> str:
+        return f"<Batch {self.reason}: {len(self.results)} runs, {len(self.failures)} failed>"

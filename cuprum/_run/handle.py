@@ -5,120 +5,107 @@ import sys
 import threading
 from collections.abc import Callable
 from contextlib import suppress
+from contextvars import copy_context
 from functools import partial
-from typing import TYPE_CHECKING
 
 from cuprum._command.command import Command
-from cuprum._core import events
-from cuprum._core.state import Outcome
+from cuprum._core import requests
+from cuprum._core.requests import Interruption
 from cuprum._core.timeouts import soonest
-from cuprum._core.verdict import verdict
-from cuprum._engine.executor import Executor
-from cuprum._options.options import Settings
+from cuprum._core.verdict import raises
+from cuprum._engine.handover import Handover
+from cuprum._host import native
+from cuprum._host.event_loops import ctrl_c_count
+from cuprum._host.interrupts import ignoring, is_interruption
+from cuprum._io import input
+from cuprum._io.delivery import Delivery, Progress
+from cuprum._options.budget import Budget
 from cuprum._options.routing import Routes
 from cuprum._options.scope import current_scope
-from cuprum._results.messages import Narrator
+from cuprum._options.settings import Settings
+from cuprum._results.failures import error_for
 from cuprum._results.result import Result
 from cuprum._run.commit import Commit
 from cuprum._run.finish import record
-from cuprum._run.observers import Reporter, wants_notices
-from cuprum._run.prepare import first_state, make_plan, secrets_of
-from cuprum._run.waiting import Interrupted, Steps, guarded, signal_for
+from cuprum._run.observers import Observers
+from cuprum._run.prepare import prepare
+from cuprum._run.waiting import Steps, drive, start_thread
 from cuprum._system.engines import current_engine
 
-if TYPE_CHECKING:
-    from cuprum._io.delivery import Delivery
-    from cuprum._io.input import Feeder
-    from cuprum._options.budget import Budget
+_FULL_SINK_RETRY = 2_000_000
 
-RETRY = 2_000_000
+
+class ForwardedSignal(KeyboardInterrupt):
+    """Like Ctrl-C, but it passes another signal on to the tree."""
+
+    def __init__(self, number: int) -> None:
+        self.signal = number
 
 
 class RunHandle:
+    """One run, for every entry point.
+
+    Sinks, callbacks and observers all run in one thread, the run's *home*, which also commits its
+    files. That is whoever waits, unless ``home`` names a thread. An exception may cut ``poll``
+    short at any point, and the next call goes on from there.
+    """
+
     def __init__(
         self,
         commands: tuple[Command, ...],
         settings: Settings,
         routes: Routes,
-        budget: "Budget | None",
+        budget: Budget | None,
         *,
         live: bool = False,
         on_event_loop: bool = False,
     ) -> None:
         self.engine = current_engine()
         self.settings = settings
-        scope = current_scope.get()
-        secrets = secrets_of(commands, settings, scope)
-        observed = wants_notices(scope.observers)
-        plan = make_plan(
-            commands, settings, routes, scope, secrets, budget, live=live, observed=observed
-        )
-        self._started_at = self.engine.now()
-        state = first_state(commands, settings, plan, self._started_at)
-        self.executor = Executor(self.engine.loop, plan, state)
-        self.job = job = self.executor.job
-        self._secrets = secrets
+        self.run = prepare(commands, settings, routes, budget, live, self.engine.now())
+        self.listeners = self.run.listeners
+        self.handover = handover = Handover(self.engine, self.run)
         self.result: Result | None = None
-        self.user_error: BaseException | None = None
-        """What the caller's own iterable, sink or callback raised."""
-        self._budget = budget
-        self._reporter = Reporter(job, scope.observers)
-        self._commits_in_thread = on_event_loop and self.engine.threaded
-        self._commit: Commit | None = None
-        self._aborted: Outcome | None = None
-        self._reporting: Result | None = None
-        self._interruptions = 0
-        self._lock = threading.RLock()
+        self.home: int | None = None
+        self.is_on_event_loop = on_event_loop
+        self.is_waited_for = False
+        self.delivery = Delivery(handover, settings, routes)
+        self.feeder: input.Feeder | None = None
+        if isinstance(settings.input, bytes):
+            input.put(handover, settings.input)
+        if settings.input is not None and not isinstance(settings.input, bytes):
+            self.feeder = input.Feeder(handover, settings)
+        elif settings.input is not None or settings.stdin is None:
+            input.end(handover)
+        self._followers = set() if budget is None else budget._followers()
+        self._observers = Observers(self.run, current_scope.get().observers)
+        self._commit = Commit(handover, in_thread=on_event_loop and self.engine.threaded)
+        self._recorded: dict[str, Result] = {}
         self._in_user_code = False
-        self.delivery: Delivery | None = None
-        if job.deliveries is not None:
-            from cuprum._io import delivery
-
-            self.delivery = delivery.Delivery(job, job.deliveries, settings, routes.writers)
-        self.feeder: Feeder | None = None
-        if job.feed is not None and not (settings.input is None and settings.stdin is not None):
-            if settings.input is None or isinstance(settings.input, bytes):
-                job.feed.put(settings.input or b"")
-                job.feed.end()
-            else:
-                from cuprum._io import input
-
-                self.feeder = input.Feeder(job, job.feed, settings, self._fail)
+        self._earlier_ctrl_cs = ctrl_c_count() if on_event_loop else 0
 
     @property
-    def narrator(self) -> Narrator:
-        return Narrator(self.job, self.settings, self._secrets)
+    def needs_a_home(self) -> bool:
+        """Whether there is anything to do for it while nobody waits."""
+        plan = self.run.plan
+        return bool(self.delivery) or plan.observed or any(file.atomic for file in plan.files)
 
     def submit(self) -> None:
-        if self._budget is not None:
-            self._budget._followers().add(self.executor.request)
-        try:
-            self.executor.submit()
-        except (OSError, RuntimeError) as error:  # No descriptor or thread for the supervisor.
-            self.executor.refuse(error)
+        self._followers.add(self.handover.notify)
+        self.handover.submit()
 
     # Waiting
 
-    def run(self) -> Steps[None]:
-        """Submit the run and see it through."""
-        return guarded(self._submit_and_wait(), self.interrupt, self.conclusion)
-
-    def _submit_and_wait(self) -> Steps[None]:
+    def whole_run(self) -> Steps[None]:
         self.submit()
-        again = None  # The engine rings as soon as there is anything to do.
-        while self.result is None:
-            yield again
-            again = self.poll()
+        yield from self.conclusion()
 
     def conclusion(self) -> Steps[None]:
-        while True:
-            again = self.poll()
-            if self.result is not None:
-                return
-            yield again
+        yield from self.until(bool)
 
     def until(self, condition: Callable[[], object], deadline: int | None = None) -> Steps[bool]:
         """Whether the condition came about before the run's result and the deadline."""
+        self.is_waited_for = True
         while True:
             again = self.poll()
             over = self.result is not None
@@ -126,151 +113,152 @@ class RunHandle:
                 return True
             if over or (deadline is not None and self.engine.now() >= deadline):
                 return False
+            if self.handover.is_on_own_thread:
+                raise RuntimeError("a finalizer cannot wait for a run on that run's own supervisor")
             yield soonest(again, deadline)
 
     def error(self) -> BaseException | None:
         """What the finished run should raise."""
-        assert self.result is not None
-        if self.user_error is not None:
-            return self.user_error
-        if self.job.crashed:
-            return self.job.fault
-        unchecked = self.result.outcome is Outcome.FAILED and not self.settings.check
-        if unchecked and self.result.failed_stage is not None:
-            return None
-        return self.narrator.error_for(self.result)
+        result = self.result
+        assert result is not None
+        if self.handover.user_error is not None and not result.ok:
+            return self.handover.user_error
+        if self.run.crashed:
+            return self.run.fault
+        wanted = raises(result.outcome, result.failed_stage, self.settings.check)
+        return error_for(self.run, result) if wanted else None
 
     def checked_result(self) -> Result:
-        assert self.result is not None
-        if not self.result.ok and (error := self.error()) is not None:
+        if (error := self.error()) is not None:
             raise error
+        assert self.result is not None
         return self.result
 
     # Ending it
 
     def interrupt(self, interruption: BaseException) -> None:
-        if self.engine.orphaned:
-            return
-        number = signal_for(interruption)
-        typed = number is not None and not isinstance(interruption, Interrupted)
-        if typed and self.settings.terminal and _owns_the_keyboard():
-            number = 0
-        self._interruptions += 1
-        self.executor.request(partial(events.Cancelled, signal=number))
-        if self._interruptions > 1 and self.delivery is not None:
-            self.delivery.abandon()  # It may be a stuck sink that the caller is trying to escape.
-        if isinstance(interruption, GeneratorExit):
-            from cuprum._live.callbacks import conclude_when_done
+        self._end(requests.for_interruption(self.engine.now(), *self._classify(interruption)))
 
-            conclude_when_done(self)
+    def leave(self, error: BaseException | None) -> None:
+        """The caller's block has ended, by ``error`` if not None."""
+        self._end(requests.for_leaving(self.engine.now(), *self._classify(error)))
 
-    def abort(self, cause: Outcome) -> None:
-        self._aborted = self._aborted or cause
-        self.executor.request(partial(events.Aborted, cause=cause))
+    def _end(self, request: requests.Request) -> None:
+        if self.result is None and not self.handover.is_inherited:
+            self.handover.tell(request)
+            self.handover.end_launch()
 
-    def _fail(self, error: Exception) -> None:
-        if self.result is None:
-            self.user_error = self.user_error or error
-            self.abort(Outcome.FAILED)
+    def _classify(self, error: BaseException | None) -> tuple[Interruption, int | None]:
+        if isinstance(error, ForwardedSignal):
+            return Interruption.CTRL_C, error.signal
+        if error is None or isinstance(error, Exception | GeneratorExit | SystemExit):
+            return Interruption.ORDINARY, None
+        pressed = self.is_on_event_loop and ctrl_c_count() > self._earlier_ctrl_cs
+        if not pressed and not isinstance(error, KeyboardInterrupt):
+            return Interruption.CANCELLATION, None
+        typed = self.settings.terminal and _owns_the_keyboard()
+        return Interruption.TYPED_CTRL_C if typed else Interruption.CTRL_C, None
+
+    def conclude_later(self) -> None:
+        """For a run that nobody may ever wait for. It costs a thread only at the end."""
+        context, unstarted = copy_context(), [True]
+
+        def conclude() -> None:
+            if self.is_on_event_loop:
+                self.home = threading.get_ident()
+            drive(self, self.conclusion())
+
+        def start() -> None:
+            # With no thread to be had, it is left to the next wait, or to the interpreter's exit.
+            with suppress(IndexError, RuntimeError):
+                if self.run.done and self.result is None and unstarted.pop():
+                    # By way of a raw thread, since starting an ordinary one takes locks, and
+                    # this may be the supervisor.
+                    native.thread.start_new_thread(context.run, (start_thread, "cuprum", conclude))
+
+        def serve_in_simulation() -> None:
+            if (again := self.poll()) is not None:
+                loop.call_at(again + 1, serve_in_simulation)
+
+        if self.handover.executor is not None and not self.handover.is_inherited:
+            loop = self.handover.executor.loop
+            listener = start if self.engine.threaded else partial(loop.post, serve_in_simulation)
+            self.listeners.append(listener)
+            listener()
 
     # The work
 
     def poll(self) -> int | None:
-        """Do what is due, and say when to come back if no wakeup rings."""
+        """Do what is due, and say when to come back if nothing wakes us."""
         if self.result is not None:
             return None
-        if self.engine.orphaned:
+        if self.handover.is_inherited:
             raise RuntimeError("this run belongs to the process that we were forked from")
-        if not self._lock.acquire(False):
-            return self.engine.now() + RETRY
-        try:
-            done = self.job.done  # Read first: nothing more is queued once it is set.
-            # A callback may wait on its own process, and must not be called from within itself.
-            tasks = self.job.notices or self.delivery or self.feeder
-            again = self._serve() if tasks and not self._in_user_code else None
-            if done and again is None and self.result is None:
-                self._conclude()
+        again = None if self.run.launch.over else self.handover.advance_launch()
+        if self.home not in (None, threading.get_ident()):
             return again
-        finally:
-            self._lock.release()
+        done = self.run.done  # Read first: nothing more is queued once it is set.
+        if not self._in_user_code:  # A callback may wait on its own process.
+            again = soonest(again, self._serve())
+        if done and again is None:
+            self._conclude()
+        return again
 
     def _serve(self) -> int | None:
         try:
             self._in_user_code = True
-            while self.job.notices:
-                self._reporter.notice(self.job.notices.popleft())
-            wait = self._deliver(self.delivery) if self.delivery else None
+            self._observers.publish_notices()
+            wait = self._deliver() if self.delivery else None
             if self.feeder is not None and self.feeder.step():
                 wait = 0
-            return None if wait is None else self.engine.now() + wait
-        finally:
+            # Not in a ``finally``, whose own first line an exception could skip.
             self._in_user_code = False
+        except BaseException:
+            self._in_user_code = False
+            raise
+        return None if wait is None else self.engine.now() + wait
 
-    def _deliver(self, delivery: "Delivery") -> int | None:
-        from cuprum._io.delivery import Progress
-
+    def _deliver(self) -> int | None:
+        now, asked = self.engine.now(), self.run.requests
+        request = requests.for_undelivered_output(now, asked, False)
         try:
-            progress = delivery.step()
+            progress = Progress.MORE if request else self.delivery.step()
         except Exception as error:
-            self._fail(error)
+            if is_interruption(error):
+                raise
+            self.handover.fail(error)
         else:
             if progress is Progress.DONE:
                 return None
-            if progress is Progress.MORE:
-                return 0
             if progress is Progress.LINE_TOO_LONG:
-                self.abort(Outcome.OUTPUT_LIMIT)
-            elif self._interruptions and self.job.done:
-                self._aborted = self._aborted or Outcome.CANCELLED
-            else:
-                return RETRY
-        delivery.abandon()
+                request = requests.for_too_much_output(now)
+            elif progress is Progress.STALLED:
+                request = requests.for_undelivered_output(now, asked, self.run.done)
+            if request is None:
+                return _FULL_SINK_RETRY if progress is Progress.STALLED else 0
+            self.handover.tell(request)
+        self.delivery.close()
         return 0
 
     def _conclude(self) -> None:
-        job = self.job
-        if self._reporting is not None:
-            self.result = self._reporting
-            return
-        if job.crashed:
-            self._aborted = Outcome.FAILED
-        if job.files and not self._settle_files():
-            return
-        if self._budget is not None:
-            self._budget._followers().discard(self.executor.request)
-        self.feeder = None  # It refers back to us, and so would keep the result alive.
-        judged = verdict(job.state, self._requests())
-        result = record(job, self.settings, judged, self._started_at)
-        last_event = self._reporter.last_event(result)  # Up to here, a Ctrl-C only means a retry.
-        # Other threads see the result only after the observers; a callback of theirs, at once.
-        self._reporting = result
-        try:
-            self._reporter.finished(result, last_event)
-        finally:
-            self.result = result
-            if job.plan.live:  # Only then can anyone else be waiting for it.
-                job.notify()
-
-    def _requests(self) -> "list[events.Aborted | events.Cancelled]":
-        aborted = [events.Aborted(0, self._aborted)] if self._aborted else []
-        return [*aborted, *[events.Cancelled(0)] * self._interruptions]
-
-    def _settle_files(self) -> bool:
-        """False while a commit is still under way."""
-        if self._commit is None:
-            succeeded = verdict(self.job.state, self._requests()).outcome is Outcome.SUCCEEDED
-            self._commit = Commit(self.job, succeeded, self._commits_in_thread)
+        if self.run.crashed:
+            self.run.requests.append(requests.for_error(self.engine.now()))
         if not self._commit.finish():
-            return False
-        if self._commit.error is not None:
-            self._fail(self._commit.error)
-        return True
+            return
+        self._followers.discard(self.handover.notify)
+        # Two waiters, or a signal handler, may get here at once. The first result stands.
+        result = self._recorded.get("result") or self._recorded.setdefault(
+            "result", record(self.run)
+        )
+        self._observers.publish_result(result)
+        self.result = result
+        self.run.notify()
 
 
 def _owns_the_keyboard() -> bool:
     """Whether a typed Ctrl-C goes to our process group, and so has reached the child as well."""
     if sys.platform == "win32":
         return True
-    with suppress(OSError), open("/dev/tty", "rb", 0) as terminal:
+    with ignoring(OSError), native.OwnedFile("/dev/tty") as terminal:
         return os.tcgetpgrp(terminal.fileno()) == os.getpgrp()
     return False

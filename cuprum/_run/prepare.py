@@ -2,98 +2,136 @@
 
 import os
 from itertools import count
-from operator import attrgetter
-from typing import TYPE_CHECKING, Any
 
 from cuprum._command import arguments
 from cuprum._command.command import Command
 from cuprum._command.environment import inherited, laid_over
-from cuprum._command.secrets import NO_SECRETS, reveal, secrets_among
+from cuprum._command.secrets import reveal, secrets_among
 from cuprum._core.idle import watch_from
-from cuprum._core.state import Policy, State, initial
+from cuprum._core.state import Policy, initial
 from cuprum._core.timeouts import Clock, Limit
-from cuprum._engine.plan import MARK_VARIABLE, Plan, StagePlan, sources_of
-from cuprum._options.options import Settings
+from cuprum._engine.plan import (
+    MARK_VARIABLE,
+    Connection,
+    FilePlan,
+    OutputPlan,
+    Plan,
+    Route,
+    StagePlan,
+)
+from cuprum._engine.shared import SharedRun
+from cuprum._options.budget import Budget
 from cuprum._options.routing import Routes
-from cuprum._options.scope import Scope
-
-if TYPE_CHECKING:
-    from cuprum._options.budget import Budget
+from cuprum._options.scope import current_scope
+from cuprum._options.settings import Settings
+from cuprum._run.observers import wants_notices
 
 LIVE_KEEP = (64 << 10, 64 << 10)
 
 _TOKEN = os.urandom(4).hex()
 _serial = count(1)
-_ok_codes_of = attrgetter("_ok_codes")
-_TIMEOUT = Clock.TIMEOUT
 
 
-def secrets_of(commands: tuple[Command, ...], settings: Settings, scope: Scope) -> frozenset[str]:
-    overlay = scope.env + settings.env
-    secrets = secrets_among([value for _, value in overlay]) if overlay else NO_SECRETS
-    for command in commands:
-        secrets |= command._secrets
-    return secrets
-
-
-def make_plan(
+def prepare(
     commands: tuple[Command, ...],
     settings: Settings,
     routes: Routes,
-    scope: Scope,
-    secrets: frozenset[str],
-    budget: "Budget | None",
-    *,
+    budget: Budget | None,
     live: bool,
-    observed: bool,
-) -> Plan:
-    run_id = f"{_TOKEN}-{os.getpid()}-{next(_serial)}"  # The pid, as a fork copies the rest.
-    parent = inherited()
-    marks = f"{parent.get(MARK_VARIABLE, '')} {run_id}".lstrip()
-    base = laid_over(parent if settings.inherit_env else {}, scope.env + settings.env)
-    usual_cwd = scope.cwd if settings.cwd is None else settings.cwd
-    stages = []
-    for command in commands:
-        env = laid_over(base, command._env)
-        cwd = usual_cwd if command._cwd is None else command._cwd
-        cwd = None if cwd is None else arguments.absolute(cwd)
-        argv: Any = command._argv
-        shown = argv
-        if secrets:
-            argv, shown = tuple(map(reveal, argv)), command._shown(secrets)
-        stages.append(StagePlan(argv, shown, cwd, env, marks, command._shell))
-    keep = None if settings.keep is None else (settings.keep.head, settings.keep.tail)
-    fed, reads_stdout, reads_stderr = routes.ours
-    return Plan(
-        run_id,
-        tuple(stages),
-        routes.stdin,
-        routes.stdout,
-        routes.stderr,
-        scope.allowed,
-        settings.max_output,
-        LIVE_KEEP if live and "keep" not in vars(settings) else keep,
-        settings.terminal,
-        live,
-        observed,
-        None if budget is None else budget._limit,
-        fed,
-        sources_of(len(stages), reads_stdout, reads_stderr),
-    )
-
-
-def first_state(commands: tuple[Command, ...], settings: Settings, plan: Plan, now: int) -> State:
+    now: int,
+) -> SharedRun:
+    plan = _plan(commands, settings, routes, budget, live)
     policy = Policy(
-        tuple(map(_ok_codes_of, commands)),
-        len(plan.sources),
-        plan.fed,
-        settings.fail_fast,
-        settings.grace,
-        settings.drain,
-        settings.stop_signal,
-        settings.leftovers,
+        ok_codes=tuple(command._ok_codes for command in commands),
+        outputs=len(plan.outputs),
+        fed=routes.stdin is None,
+        fail_fast=settings.fail_fast,
+        grace=settings.grace,
+        drain=settings.drain,
+        stop_signal=settings.stop_signal,
+        leftovers=settings.leftovers,
     )
     length, window = settings.timeout, settings.idle_timeout
-    timeout = None if length is None else Limit(_TIMEOUT, length, now + length)
+    timeout = None if length is None else Limit(Clock.TIMEOUT, length, now + length)
     idle = None if window is None else watch_from(window, settings.idle_on == "work", now)
-    return initial(policy, timeout, idle)
+    state = initial(policy, timeout, idle)
+    return SharedRun(plan, state._replace(budget=budget._limit()) if budget else state, now, live)
+
+
+def secrets_of(commands: tuple[Command, ...], settings: Settings) -> frozenset[str]:
+    overlay = current_scope.get().env + settings.env
+    return secrets_among(value for _, value in overlay).union(*(c._secrets for c in commands))
+
+
+def _plan(
+    commands: tuple[Command, ...],
+    settings: Settings,
+    routes: Routes,
+    budget: Budget | None,
+    live: bool,
+) -> Plan:
+    run_id = f"{_TOKEN}-{os.getpid()}-{next(_serial)}"  # The pid, as a fork copies the rest.
+    scope, parent, secrets = current_scope.get(), inherited(), secrets_of(commands, settings)
+    mark = (MARK_VARIABLE, f"{parent.get(MARK_VARIABLE, '')} {run_id}".lstrip())
+    base = parent if settings.inherit_env else {}
+    files, outputs, tables = _connect(len(commands), routes, settings.pty)
+    stages = []
+    for command, table in zip(commands, tables, strict=True):
+        cwd = next((c for c in (command._cwd, settings.cwd, scope.cwd) if c is not None), None)
+        stages.append(
+            StagePlan(
+                argv=tuple(map(reveal, command._argv)),
+                shown=command._shown(secrets),
+                cwd=None if cwd is None else arguments.absolute(cwd),
+                env=laid_over(base, (*scope.env, *settings.env, *command._env, mark)),
+                shell=command._shell,
+                descriptors=table,
+            )
+        )
+    keep = None if settings.keep is None else (settings.keep.head, settings.keep.tail)
+    return Plan(
+        run_id=run_id,
+        stages=tuple(stages),
+        files=files,
+        outputs=outputs,
+        allowed=scope.allowed,
+        max_output=settings.max_output,
+        keep=LIVE_KEEP if live and "keep" not in vars(settings) else keep,
+        terminal=settings.terminal,
+        observed=wants_notices(scope.observers),
+        budget=None if budget is None else budget._limit,
+        secrets=secrets,
+        codec=(settings.encoding, settings.errors),
+    )
+
+
+def _connect(
+    stages: int, routes: Routes, pty: bool
+) -> tuple[tuple[FilePlan, ...], tuple[OutputPlan, ...], list[dict[int, Connection]]]:
+    """The files to open, the pipes to read, and each stage's table of descriptors."""
+    places = [routes.stdin, *(each.direct or each.writer for each in routes.outputs.values())]
+    files = tuple(place for place in places if isinstance(place, FilePlan))
+    outputs: list[OutputPlan] = []
+
+    def direct(place: Connection | FilePlan) -> Connection:
+        return Connection(Route.FILE, files.index(place)) if isinstance(place, FilePlan) else place
+
+    def output(stream: str, stage: int) -> Connection:
+        route = routes.outputs[stream]
+        if route.direct is not None:
+            return direct(route.direct)
+        outputs.append(OutputPlan(stream, stage, route.captured))
+        on_pty = pty and stream == "stdout"
+        return Connection(Route.PTY) if on_pty else Connection(Route.OUTPUT, len(outputs) - 1)
+
+    fed = Connection(Route.PTY if pty else Route.FROM_PIPE)
+    first, last = direct(routes.stdin or fed), output("stdout", stages - 1)
+    tables = [
+        {
+            0: Connection(Route.FROM_PIPE, stage) if stage else first,
+            1: Connection(Route.TO_PIPE, stage + 1) if stage + 1 < stages else last,
+            2: output("stderr", stage) if routes.stderr else last,
+        }
+        for stage in range(stages)
+    ]
+    return files, tuple(outputs), tables

@@ -1,15 +1,15 @@
 """Run a command or a pipeline to its end."""
 
-from collections.abc import AsyncIterable, Iterable
 from typing import Unpack
 
 from cuprum._command.command import Target, commands_of
-from cuprum._options.options import BlockingOptions, Options, Settings
+from cuprum._options.budget import innermost
+from cuprum._options.options import BlockingOptions, Options
 from cuprum._options.routing import route
-from cuprum._options.scope import innermost
+from cuprum._options.settings import Settings
 from cuprum._results.result import Result
 from cuprum._run.handle import RunHandle
-from cuprum._run.waiting import drive, drive_async, not_if_cancelled
+from cuprum._run.waiting import drive_to_the_end
 
 
 async def run(target: Target, /, **options: Unpack[Options]) -> Result:
@@ -18,35 +18,27 @@ async def run(target: Target, /, **options: Unpack[Options]) -> Result:
     It returns by ``timeout + grace + drain``, whatever the children do. If the task is cancelled,
     the tree is dead and reaped before the cancellation propagates.
     """
+    from cuprum._run import awaiting
+
     commands, settings = commands_of(target), Settings("run", options)
     routes = route(settings, live=False)
-    await not_if_cancelled()
+    await awaiting.checkpoint_if_cancelled()
     handle = RunHandle(commands, settings, routes, innermost.get(), on_event_loop=True)
-    feeder = handle.feeder
-    if feeder is not None:
-        await feeder.start_task()
+    feeding = None
     try:
-        await drive_async(handle.engine, handle.job.listeners, handle.run())
+        if handle.feeder is not None and handle.feeder.is_async:
+            feeding = awaiting.Task(handle.feeder.feed_in_this_task)
+        await awaiting.drive_to_the_end(handle, handle.whole_run())
     finally:
-        if feeder is not None:
-            await feeder.stop_task()
+        if feeding is not None:
+            await feeding.stop()
     return handle.checked_result()
 
 
 def run_sync(target: Target, /, **options: Unpack[BlockingOptions]) -> Result:
     """:func:`run`, blocking. It works in any thread, and inside a running event loop."""
     commands, settings = commands_of(target), Settings("run_sync", options)
-    refuse_async_input(settings)
+    settings.refuse_async_input()
     handle = RunHandle(commands, settings, route(settings, live=False), innermost.get())
-    drive(handle.engine, handle.job.listeners, handle.run())
+    drive_to_the_end(handle, handle.whole_run())
     return handle.checked_result()
-
-
-def refuse_async_input(settings: Settings) -> None:
-    source = settings.input
-    if (
-        source is not None
-        and isinstance(source, AsyncIterable)
-        and not isinstance(source, Iterable)
-    ):
-        raise TypeError("an async iterable as input needs `await run` or `async with start`")

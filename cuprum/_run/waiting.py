@@ -1,142 +1,81 @@
-"""Each operation is written once, as a generator of waits. A driver here blocks or awaits them."""
+"""Each operation is written once, as a generator of waits. This is the driver that blocks on them.
 
-import signal
-import sys
-from collections.abc import Callable, Generator
-from typing import TYPE_CHECKING, TypeAlias, TypeVar
+``awaiting.py`` has the one that awaits them.
+"""
 
+import threading
+from collections.abc import Generator
+from contextvars import copy_context
+from typing import Protocol, TypeAlias, TypeVar
+
+from cuprum._engine.supervisor import Engine
 from cuprum._engine.system import Callback
-from cuprum._engine.wakeup import AsyncWakeup, Wakeup, in_trio
-
-if TYPE_CHECKING:
-    from cuprum._engine.engine import Engine
+from cuprum._host.interrupts import is_interruption
+from cuprum._host.wakeup import new_wakeup
 
 T = TypeVar("T")
 Steps: TypeAlias = Generator[int | None, None, T]
-"""Yields the time by which to resume if no wakeup rings. What interrupts a wait is thrown in."""
+"""Yields the time by which to resume, if nothing wakes it sooner."""
 
 
-class Interrupted(KeyboardInterrupt):
-    """Like Ctrl-C, but it passes another signal on to the tree."""
+class Waitable(Protocol):
+    """A run or a batch, on the caller's side."""
 
-    def __init__(self, number: int) -> None:
-        self.signal = number
+    engine: Engine
+    listeners: list[Callback]
+
+    def interrupt(self, interruption: BaseException) -> None: ...
+
+    def conclusion(self) -> Steps[None]: ...
+
+    def conclude_later(self) -> None:
+        """Nobody is going to wait for it."""
 
 
-def drive(engine: "Engine", listeners: list[Callback], steps: Steps[T]) -> T:
-    wakeup = Wakeup()
-    listeners.append(wakeup.notify)
+def drive(subject: Waitable, steps: Steps[T]) -> T:
+    wakeup = new_wakeup()
     try:
-        until = next(steps)
+        subject.listeners.append(wakeup.notify)
         while True:
-            try:
-                engine.wait(wakeup, until)
-            except BaseException as interruption:
-                until = steps.throw(interruption)
-            else:
-                until = next(steps)
+            subject.engine.wait(wakeup, next(steps))
     except StopIteration as end:
         value: T = end.value
         return value
     finally:
-        listeners.remove(wakeup.notify)
+        if wakeup.notify in subject.listeners:
+            subject.listeners.remove(wakeup.notify)
         steps.close()
 
 
-async def drive_async(
-    engine: "Engine", listeners: list[Callback], steps: Steps[T], *, shielded: bool = False
-) -> T:
-    """Steps that go on after an interruption are cleaning up, and are shielded from then on.
-
-    A native ``Task.cancel()`` breaks through the shield, and is thrown in like the first.
-    """
-    wakeup = AsyncWakeup()
-    listeners.append(wakeup.notify)
-    shield = None
+def drive_to_the_end(subject: Waitable, steps: Steps[T]) -> T:
+    """Whatever interrupts the steps is raised only once their processes are gone."""
     try:
-        until = next(steps)
-        while True:
-            try:
-                if shielded and shield is None and _scopes_exist():
-                    import anyio
-
-                    shield = anyio.CancelScope(shield=True).__enter__()
-                await engine.wait_async(wakeup, until)
-            except GeneratorExit:
-                shield = None  # The task is gone, and its scopes with it.
-                raise
-            except BaseException as interruption:
-                shielded = True
-                until = steps.throw(interruption)
-            else:
-                until = next(steps)
-    except StopIteration as end:
-        value: T = end.value
-        return value
-    finally:
-        listeners.remove(wakeup.notify)
-        steps.close()
-        if shield is not None:
-            shield.__exit__(None, None, None)
-
-
-def guarded(
-    work: Steps[T],
-    interrupt: Callable[[BaseException], None],
-    wind_down: Callable[[], Steps[object]],
-) -> Steps[T]:
-    """Do ``work``. Whatever interrupts it is raised only once its processes are gone."""
-    try:
-        return (yield from work)
-    except GeneratorExit as closing:
-        interrupt(closing)
-        raise
+        return drive(subject, steps)
     except BaseException as first:
         raised = latest = first
         while True:
             try:
-                interrupt(latest)
-                yield from wind_down()
+                subject.interrupt(latest)
+                drive(subject, subject.conclusion())
                 break
-            except (GeneratorExit, Exception) as error:
-                interrupt(error)
-                raise
             except BaseException as again:
-                latest = again
-                if isinstance(again, KeyboardInterrupt | SystemExit):
-                    raised = again
+                raised, latest = prevailing(subject, raised, again), again
         if raised is first:
             raise
         raise raised from None
 
 
-def signal_for(interruption: BaseException) -> int | None:
-    """The signal that the tree should get in place of its stop signal."""
-    if isinstance(interruption, Interrupted):
-        return interruption.signal
-    if isinstance(interruption, KeyboardInterrupt) or _asyncio_saw_ctrl_c():
-        return int(signal.SIGINT)
-    return None
+def prevailing(subject: Waitable, raised: BaseException, again: BaseException) -> BaseException:
+    """Which of two exceptions to raise in the end. It raises the second at once if that means that
+    we cannot wait: the coroutine is being thrown away, or the waiting itself fails."""
+    if isinstance(again, GeneratorExit) or not is_interruption(again):
+        subject.conclude_later()
+        raise again
+    return again if isinstance(again, KeyboardInterrupt | SystemExit) else raised
 
 
-def _asyncio_saw_ctrl_c() -> bool:
-    """``asyncio.run`` turns Ctrl-C into a plain cancellation, and only its handler remembers.
-
-    Should that private count ever go, the tree gets its usual stop signal.
-    """
-    if "asyncio" not in sys.modules:
-        return False
-    handler = getattr(signal.getsignal(signal.SIGINT), "func", None)
-    return bool(getattr(getattr(handler, "__self__", None), "_interrupt_count", 0))
-
-
-def _scopes_exist() -> bool:
-    """Plain asyncio has no cancel scopes, and need not wait for anyio to be imported."""
-    return "anyio" in sys.modules or in_trio()
-
-
-async def not_if_cancelled() -> None:
-    if _scopes_exist():
-        import anyio
-
-        await anyio.lowlevel.checkpoint_if_cancelled()
+def start_thread(name: str, target: Callback) -> threading.Thread:
+    """One for the user's code, which it runs in the present context."""
+    thread = threading.Thread(target=copy_context().run, args=(target,), name=name, daemon=True)
+    thread.start()
+    return thread

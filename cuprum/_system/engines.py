@@ -1,26 +1,29 @@
-"""The engine that new runs go to: this process's supervisor, unless a simulation stands in."""
+"""The engine that new runs go to: the real one, unless a simulation stands in."""
 
 import os
+import sys
 from collections.abc import Iterator
 from contextlib import contextmanager
-from typing import TYPE_CHECKING
 
-from cuprum._engine.supervisor import Supervisor
-from cuprum._system import host_system
+from cuprum._engine.supervisor import Engine, ThreadedEngine
+from cuprum._host import forks
 
-if TYPE_CHECKING:
-    from cuprum._engine.engine import Engine
+if sys.platform == "win32":
+    from cuprum._system.windows.system import WindowsSystem as HostSystem
+else:
+    from cuprum._system.posix.system import PosixSystem as HostSystem
 
-_supervisor = Supervisor(host_system())
-_stand_ins: "list[Engine]" = []
+_real = ThreadedEngine(HostSystem)
+_stand_ins: list[Engine] = []
+rest = _real.rest
 
 
-def current_engine() -> "Engine":
-    return _stand_ins[-1] if _stand_ins else _supervisor
+def current_engine() -> Engine:
+    return (_stand_ins[-1:] or [_real])[0]
 
 
 @contextmanager
-def standing_in(engine: "Engine") -> Iterator[None]:
+def standing_in(engine: Engine) -> Iterator[None]:
     """For every thread: code under test must not reach real processes by way of a thread pool."""
     _stand_ins.append(engine)
     try:
@@ -29,22 +32,9 @@ def standing_in(engine: "Engine") -> Iterator[None]:
         _stand_ins.remove(engine)
 
 
-def rest() -> None:
-    """Have an idle supervisor give up its threads and descriptors now, not in a moment."""
-    _supervisor.suspend()
-    _supervisor.resume()
-
-
-def _after_fork_in_child() -> None:
-    global _supervisor
-    _supervisor.after_fork_in_child()
-    if _supervisor.orphaned:
-        _supervisor = Supervisor(host_system())
-
-
-if hasattr(os, "register_at_fork"):
+if sys.platform != "win32":
     os.register_at_fork(
-        before=lambda: _supervisor.suspend(),
-        after_in_parent=lambda: _supervisor.resume(),
-        after_in_child=_after_fork_in_child,
+        before=_real.before_fork,
+        after_in_parent=forks.end_fork,
+        after_in_child=_real.after_fork_in_child,
     )

@@ -9,6 +9,8 @@ CAPACITY = 64 << 10
 
 
 class End(Protocol):
+    """What a simulated process reads or writes."""
+
     def read(self) -> bytes | None:
         """Empty at the end, None if there is nothing yet."""
 
@@ -21,6 +23,8 @@ class End(Protocol):
 
 
 class Pipe:
+    """The bytes in a simulated pipe, and how many hold each end."""
+
     def __init__(self, terminal: bool = False) -> None:
         self.held = bytearray()
         self.readers = 0

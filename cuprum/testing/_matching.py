@@ -12,6 +12,8 @@ from cuprum.testing._script import Script, script_of_command
 
 
 class Matching:
+    """The scripts of one world, by the prefix of the commands that they stand in for."""
+
     def __init__(self) -> None:
         self._scripts: dict[tuple[str, ...], deque[Script]] = {}
         self._shown: dict[tuple[str, ...], tuple[str, ...]] = {}

@@ -3,12 +3,12 @@
 import os
 import sys
 from collections.abc import Sequence
+from dataclasses import dataclass
 from typing import TypeAlias
 
 from cuprum._command.command import Command, cmd
-from cuprum._command.frozen import Frozen
+from cuprum._options.checks import count
 from cuprum._options.durations import Duration, patience
-from cuprum._options.streams import count
 
 Step: TypeAlias = tuple[str, bytes | int | None]
 
@@ -18,7 +18,8 @@ _BYTES_PER_ARGUMENT = 8192
 _TRAITS = ("ignore_stop", "unkillable")
 
 
-class Script(Frozen):
+@dataclass(frozen=True, repr=False)
+class Script:
     """The steps of a pretend program. Each method returns a new script with one more.
 
     A script that reaches its end exits 0.
@@ -86,7 +87,7 @@ class Script(Frozen):
         return cmd(*_PREFIX, *words)
 
     def _then(self, name: str, value: bytes | int | None) -> "Script":
-        return _script((*self._steps, (name, value)))
+        return Script((*self._steps, (name, value)))
 
     def _acted(self) -> tuple[Step, ...]:
         end = len(self._steps)
@@ -105,13 +106,7 @@ def script_of_command(argv: Sequence[str]) -> Script | None:
     for name, _, text in (word.partition("=") for word in argv[len(_PREFIX) :]):
         number = int(text) if text and name not in ("out", "err") else None
         steps.append((name, bytes.fromhex(text) if name in ("out", "err") else number))
-    return _script(tuple(steps))
-
-
-def _script(steps: tuple[Step, ...]) -> Script:
-    script = Script()
-    vars(script)["_steps"] = steps
-    return script
+    return Script(tuple(steps))
 
 
 def _as_bytes(data: object) -> bytes:

@@ -35,6 +35,8 @@ class Call:
 
 
 class Clock:
+    """The virtual time of one world, in nanoseconds."""
+
     now = 0
 
 

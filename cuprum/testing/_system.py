@@ -5,7 +5,7 @@ from itertools import count
 
 from cuprum._core.idle import Work
 from cuprum._engine.plan import Plan, StagePlan
-from cuprum._engine.system import Callback, Data, PipeUse, Query, SearchResult, Stdio
+from cuprum._engine.system import Callback, Data, Descriptors, PipeUse, Query, SearchResult
 from cuprum.testing._ends import End, FileEnd, Pipe, PipeEnd
 from cuprum.testing._script import Script
 from cuprum.testing._simulated import Call, Clock, SimulatedProcess
@@ -15,50 +15,53 @@ _FIRST_ID = 1 << 30
 
 
 class SimulatedTree:
+    """The simulated stages of one run."""
+
     def __init__(self, system: "SimulatedSystem") -> None:
-        self.stages: list[SimulatedProcess] = []
+        self.children: list[SimulatedProcess] = []
         self._system = system
 
-    def spawn(self, stage: StagePlan, program: str, stdio: Stdio) -> SimulatedProcess:
-        self.stages.append(self._system.spawn(stage, len(self.stages), stdio))
-        return self.stages[-1]
+    def spawn(self, stage: StagePlan, program: str, descriptors: Descriptors) -> None:
+        self._system.spawn(stage, self.children, descriptors)
+
+    def recover(self) -> None:
+        """A simulated stage is recorded as it is made."""
 
     def close(self) -> None:
         """A simulated tree holds nothing."""
 
     def search(self) -> SearchResult:
-        members = [member for stage in self.stages for member in stage.group if member.alive]
+        members = [member for stage in self.children for member in stage.group if member.alive]
         work = Work(sum(each.cpu for each in members), sum(each.written for each in members))
         return SearchResult(members, work)
 
 
 class SimulatedSystem:
-    def __init__(self, cast: Callable[[StagePlan, bool], Script]) -> None:
-        """``cast`` finds a stage's script, and is told whether the stage is really starting."""
+    """Pretend processes and pipes. Whoever waits drives it, and any caller launches into it."""
+
+    def __init__(self, match: Callable[[StagePlan, bool], Script]) -> None:
+        """``match`` finds a stage's script, and is told whether the stage is really starting."""
         self.clock = Clock()
         self.calls: list[Call] = []
         self.processes: list[SimulatedProcess] = []
         """Those that are alive or still to be reaped."""
         self.ends: dict[int, PipeEnd] = {}
         self.watched: dict[int, Callback] = {}
+        self.on_wake: Callback = bool
         self.busy = False
         """Whether the latest poll found anything to do."""
-        self._match = cast
+        self._match = match
         self._ids = count(_FIRST_ID)
 
-    def open(self) -> None:
-        """It is always ready."""
-
-    stock_up = open
-
     def wake(self) -> None:
-        """It never sleeps."""
+        self.on_wake()
 
     def close(self) -> None:
         for process in self.processes:
             process.die(-9)
 
-    forget = close
+    def forget(self, ends: list[int]) -> None:
+        """A forked child has a world of its own."""
 
     def now(self) -> int:
         return self.clock.now
@@ -70,7 +73,7 @@ class SimulatedSystem:
     def poll(self, timeout: int | None) -> Sequence[Callback]:
         acted = [process.advance() for process in self.processes]
         self.processes = [p for p in self.processes if p.alive or p.on_exit or not p.released]
-        ready = [call for end, call in self.watched.items() if self.ends[end].is_ready()]
+        ready = [call for end, call in tuple(self.watched.items()) if self.ends[end].is_ready()]
         ready += [p.on_exit for p in self.processes if p.on_exit and not p.alive]
         self.busy = bool(ready) or any(acted)
         return ready
@@ -81,19 +84,21 @@ class SimulatedSystem:
     def check_spawnable(self, stage: StagePlan, program: str, thoroughly: bool) -> None:
         self._match(stage, False)
 
-    def new_tree(self, plan: Plan) -> SimulatedTree:
+    def new_tree(self, plan: Plan, ends: list[int]) -> SimulatedTree:
         return SimulatedTree(self)
 
-    def spawn(self, stage: StagePlan, index: int, stdio: Stdio) -> SimulatedProcess:
+    def spawn(
+        self, stage: StagePlan, stages: list[SimulatedProcess], descriptors: Descriptors
+    ) -> None:
         steps = self._match(stage, True)._acted()
         started_at = self.clock.now / 1e9
-        call = Call(stage.argv, stage.cwd, stage.marked_env(), next(self._ids), started_at)
+        call = Call(stage.argv, stage.cwd, stage.env, next(self._ids), started_at)
         call._shown = stage.shown
-        ends = [self._copy_of(end) for end in stdio[:3]]
-        process = SimulatedProcess(self.clock, call, index, steps, ends, self._fork)
+        ends = [self._copy_of(end) for end in descriptors.values()]
+        process = SimulatedProcess(self.clock, call, len(stages), steps, ends, self._fork)
         self.calls.append(call)
         self.processes.append(process)
-        return process
+        stages.append(process)
 
     def _copy_of(self, end: int | None) -> End:
         return FileEnd(end) if end is None or end < _FIRST_ID else self.ends[end].copy()
@@ -116,13 +121,15 @@ class SimulatedSystem:
     def inherited(self, stream: int) -> int | None:
         return stream or None  # A test must not wait for the real keyboard.
 
-    def pipe(self, use: PipeUse) -> tuple[int, int]:
+    def pipe(self, use: PipeUse, ends: list[int]) -> tuple[int, int]:
         pipe = Pipe()
-        return self._end(pipe, None), self._end(None, pipe)
+        ends += self._end(pipe, None), self._end(None, pipe)
+        return ends[-2], ends[-1]
 
-    def pty(self) -> tuple[int, int, int]:
+    def pty(self, ends: list[int]) -> tuple[int, int, int]:
         screen, keyboard = Pipe(terminal=True), Pipe()
-        return self._end(screen, None), self._end(None, keyboard), self._end(keyboard, screen)
+        ends += self._end(screen, None), self._end(None, keyboard), self._end(keyboard, screen)
+        return ends[-3], ends[-2], ends[-1]
 
     def _end(self, source: Pipe | None, sink: Pipe | None) -> int:
         end = next(self._ids)
@@ -142,5 +149,7 @@ class SimulatedSystem:
     def write(self, end: int, data: Data) -> int:
         return self.ends[end].write(data)
 
-    def close_end(self, end: int) -> None:
-        self.ends.pop(end).close()
+    def close_end(self, end: int, ends: list[int]) -> None:
+        if end in ends:
+            ends.remove(end)
+            self.ends.pop(end).close()

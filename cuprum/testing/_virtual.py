@@ -1,12 +1,11 @@
 """An Engine with no thread: whoever waits turns the loop, and time jumps when nothing is to do."""
 
+import os
 import threading
 
 from cuprum._core import events
-from cuprum._engine.executor import Executor
-from cuprum._engine.loop import Loop
-from cuprum._engine.system import Callback
-from cuprum._engine.wakeup import AsyncWakeup, Wakeup
+from cuprum._engine.loop import Loop, Supervised
+from cuprum._host.wakeup import AsyncWakeup, LockWakeup, Wakeup
 from cuprum.testing._system import SimulatedSystem
 
 # How many turns of the event loop other tasks get, to reach a wait of their own, before time jumps.
@@ -14,11 +13,12 @@ _SETTLING_TURNS = 16
 
 
 class VirtualEngine:
+    """The Engine of a simulated world. Threads that wait on it take turns."""
+
     threaded = False
-    orphaned = False
 
     def __init__(self, system: SimulatedSystem) -> None:
-        self.loop = Loop(system, self)
+        self.loop = Loop(system, lambda task: task())
         self.now = system.now
         self._system = system
         self._lock = threading.RLock()
@@ -26,15 +26,15 @@ class VirtualEngine:
         self._turner: AsyncWakeup | None = None
         self._parked = False
         self._activity = 0
+        system.on_wake = self._stir
 
-    def post(self, message: Callback) -> None:
-        self.loop.inbox.append(message)
-        self._stir()
+    def loop_for_new_run(self) -> Loop:
+        self.loop.pid = os.getpid()  # A forked child goes on with its own copy of the world.
+        return self.loop
 
-    def run_launch(self, task: Callback) -> None:
-        task()
-
-    run_search = run_launch
+    def admit(self, loop: Loop, run: Supervised) -> bool:
+        loop.runs.add(run)
+        return True
 
     def wait(self, wakeup: Wakeup, until: int | None) -> None:
         with self._lock:
@@ -112,7 +112,7 @@ class VirtualEngine:
             try:
                 self.loop.turn(0)
             except Exception as error:
-                self.loop.abort(error)
+                self.loop.end_by_force(error)
                 return True
             return pending or self._system.busy
 
@@ -125,13 +125,14 @@ class VirtualEngine:
             return soonest is not None
 
     def pass_time(self, duration: int) -> None:
-        self.wait(Wakeup(), self.now() + duration)
+        self.wait(LockWakeup(), self.now() + duration)
 
     def shut_down(self) -> None:
         """Stop what still runs, as the interpreter's exit would."""
-        runs = [run for run in self.loop.runs if isinstance(run, Executor)]
-        for run in runs:
-            run.request(events.Stopped)
-        while self._turn() or (not all(run.job.done for run in runs) and self._jump([])):
+        runs = self.loop.runs.copy()
+        for each in runs:
+            each.run.requests.append(events.Stopped(self.now()))
+            each.notify()
+        while self._turn() or (not all(each.run.done for each in runs) and self._jump([])):
             pass
         self._system.close()

@@ -8,8 +8,8 @@ from cuprum._command.arguments import Arg
 from cuprum._command.command import Command
 from cuprum._command.secrets import reveal
 from cuprum._options import budget
+from cuprum._options.budget import innermost
 from cuprum._options.durations import Duration, nanoseconds, patience
-from cuprum._options.scope import innermost
 from cuprum._system.engines import standing_in
 from cuprum.testing._matching import Matching
 from cuprum.testing._script import Script

@@ -1,7 +1,6 @@
 """Switches off all that macOS and the BSDs lack, so that the other paths run here too."""
 
 import os
-import select
 
 ALWAYS = bool(os.environ.get("CUPRUM_TEST_PORTABLE"))
 
@@ -11,16 +10,14 @@ def switch_off(patch):
 
     import psutil
 
+    from cuprum._host import native
     from cuprum._options import routing
-    from cuprum._system import engines
-    from cuprum._system.posix import ancestry, poller, spawn
-
-    class WithoutEpoll:  # The event loops under test still need the real one.
-        poll = select.poll
+    from cuprum._system import engines, processes
+    from cuprum._system.processes.portable import PsutilTable
 
     engines.rest()
-    patch.setattr(poller, "select", WithoutEpoll)
     for module, name in (
+        (native.select, "epoll"),
         (os, "pidfd_open"),
         (os, "waitid"),
         (fcntl, "F_SETSIG"),
@@ -28,8 +25,7 @@ def switch_off(patch):
         (psutil.Process, "io_counters"),
     ):
         patch.delattr(module, name, raising=False)
-    patch.setattr(ancestry, "HAS_CHILD_LISTS", False)
-    patch.setattr(spawn, "quick_spawner", lambda: None)
+    patch.setattr(processes, "host", PsutilTable())
     patch.setattr(routing, "_COUNTS_WRITES", False)
 
     def killpg(group, number, real=os.killpg):

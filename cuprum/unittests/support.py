@@ -110,3 +110,8 @@ HOST_CALLS = {
     "blocking": "call = run_sync\n",
     "async": "call = lambda *a, **k: asyncio.run(run(*a, **k))\n",
 }
+
+
+def thread_count():
+    """The system's own count, since ``threading`` does not know of the supervisor."""
+    return psutil.Process().num_threads()

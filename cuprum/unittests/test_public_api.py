@@ -7,7 +7,7 @@ import textwrap
 from importlib import import_module
 from pathlib import Path
 
-from cuprum._options import options
+from cuprum._options import options, settings
 from cuprum.unittests.support import ROOT
 
 MODULES = ["cuprum", "cuprum.events", "cuprum.otel", "cuprum.testing", "cuprum.testing.strategies"]
@@ -46,8 +46,14 @@ def test_public_names_and_signatures_are_pinned():
     assert listing() == Path(__file__).with_name("public_api.txt").read_text().splitlines()
 
 
+def test_public_classes_live_where_users_import_them_from():
+    for module in map(import_module, MODULES):
+        classes = filter(inspect.isclass, (getattr(module, name) for name in module.__all__))
+        assert {each.__module__ for each in classes} <= {module.__name__}
+
+
 def test_the_typed_options_are_the_checked_ones():
-    assert options.Options.__optional_keys__ == set(options._CHECKS)
+    assert options.Options.__optional_keys__ == set(settings.CHECKS)
 
 
 def test_the_readmes_example_runs_and_ci_uses_its_test_command():

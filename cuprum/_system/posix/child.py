@@ -2,64 +2,79 @@
 
 import os
 import signal
-import time
+import sys
 from collections.abc import Callable
 from contextlib import suppress
+from typing import Any
 
 from cuprum._engine.system import Callback, Exit
-from cuprum._system.posix.exits import ExitWatch
-from cuprum._system.posix.lifeline import Lifeline, Lifelines
+from cuprum._host import native
+from cuprum._host.interrupts import ignoring
+from cuprum._system import processes
+from cuprum._system.posix.poller import Poller
+
+_GEVENT_PATIENCE = 0.1
+
+unreaped: set[int] = set()
+"""The pids of all runs' stages."""
 
 
 class PosixChild:
+    """A launch makes it, and from then on only the supervisor's thread uses it."""
+
     def __init__(
         self,
         pid: int,
         leads_group: bool,
-        exits: ExitWatch,
-        lifeline: Lifeline,
-        lifelines: Lifelines,
-        before_signal: Callable[["PosixChild"], None],
+        poller: Poller,
+        before_signal: Callable[[int], None],
+        disown: Callback,
     ) -> None:
         self.pid = pid
         self.leads_group = leads_group
         """False on the user's terminal, where it shares the caller's group."""
         self.reaped_at: float | None = None
-        self._exits = exits
+        """On the clock of the process table."""
+        self.lingers = True
+        self._poller = poller
         self._before_signal = before_signal
-        self._lifeline: Lifeline | None = lifeline
-        self._lifelines = lifelines
-        self._lingers = True
+        self._disown = disown
+        self._gevent_watcher = _gevent_watcher(pid)
+        unreaped.add(pid)
 
     def watch(self, callback: Callback) -> None:
-        self._exits.add(self.pid, callback)
+        self._poller.watch_exit(self.pid, callback)
 
     def reap(self) -> Exit | None:
+        status: int | None
         try:
-            pid, status = os.waitpid(self.pid, os.WNOHANG)
-        except ChildProcessError:  # The host ignores SIGCHLD, or reaped it for us.
-            returncode = None
-        else:
+            pid, status = native.os.waitpid(self.pid, os.WNOHANG)
             if not pid:
                 return None
-            returncode = os.waitstatus_to_exitcode(status)
-        self.reaped_at = time.monotonic()
-        self._exits.remove(self.pid)
-        self._lingers = not self.leads_group or _group_exists(self.pid)
-        return Exit(returncode, self._lingers)
+        except ChildProcessError:  # The host ignores SIGCHLD, or has reaped it for us.
+            status = self._status_from_gevent()
+        self.reaped_at = processes.host.now()
+        unreaped.discard(self.pid)
+        self._poller.unwatch_exit(self.pid)
+        if (watcher := self._gevent_watcher) is not None:
+            watcher.loop.run_callback_threadsafe(watcher.close)
+        self.lingers = not self.leads_group or _group_exists(self.pid)
+        return Exit(None if status is None else os.waitstatus_to_exitcode(status), self.lingers)
+
+    def _status_from_gevent(self) -> int | None:
+        """Its hub notes the status just after it reaps, so we may be a moment early."""
+        deadline = native.time.monotonic() + _GEVENT_PATIENCE
+        while self._gevent_watcher is not None and native.time.monotonic() < deadline:
+            if self._gevent_watcher.rpid == self.pid:
+                return int(self._gevent_watcher.rstatus)
+            native.time.sleep(0.0002)
+        return None
 
     def disown(self) -> None:
-        if self._lifeline is not None:
-            self._lifeline.untie()
+        self._disown()
 
     def release(self) -> None:
-        lifeline, self._lifeline = self._lifeline, None
-        if lifeline is None:
-            return
-        if self._lingers:
-            lifeline.cut()
-        else:
-            self._lifelines.give_back(lifeline)
+        """Its lifeline closes with the run's other descriptors."""
 
     def terminate(self, number: int) -> None:
         self._signal_tree(number)
@@ -69,16 +84,29 @@ class PosixChild:
         self._signal_tree(signal.SIGKILL)
 
     def _signal_tree(self, number: int) -> None:
-        try:
-            self._before_signal(self)
-        finally:
-            self.send(number)
+        with suppress(OSError):  # The search that follows will say that it cannot look.
+            self._before_signal(self.pid)
+        self.send(number)
 
     def send(self, number: int) -> None:
         # EPERM: the child changed user, or (on macOS) its group holds only zombies.
         with suppress(ProcessLookupError, PermissionError):
             (os.killpg if self.leads_group else os.kill)(self.pid, number)
-        self._exits.expect_exit()
+        self._poller.expect_exit()
+
+
+def _gevent_watcher(pid: int) -> Any:
+    """Once gevent has started a process of its own, its hub reaps every child of the host.
+
+    It keeps the status only for those that it has been asked to watch.
+    """
+    hub = getattr(sys.modules.get("gevent.hub"), "_get_hub", lambda: None)()
+    if hub is not None and hub.loop is not None and hub.loop.default:
+        with ignoring(AttributeError, TypeError):
+            watcher = hub.loop.child(pid, ref=False)
+            watcher.start(bool)
+            return watcher
+    return None
 
 
 def _group_exists(group: int) -> bool:

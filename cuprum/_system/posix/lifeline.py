@@ -9,64 +9,29 @@ import fcntl
 import os
 import signal
 
-from cuprum._system.posix.descriptors import Descriptors
+from cuprum._host.interrupts import ignoring
+from cuprum._system.posix.pipes import open_pair
 
 
 class Lifeline:
-    def __init__(self, descriptors: Descriptors) -> None:
-        self._descriptors = descriptors
-        self._ends = [*descriptors.own(*os.pipe())] if hasattr(fcntl, "F_SETSIG") else []
+    """A launch arms it. Closing it with the run's other descriptors kills what is left."""
+
+    def __init__(self, ends: list[int]) -> None:
+        self._ends = open_pair(os.pipe, ends) if hasattr(fcntl, "F_SETSIG") else ()
         # All but the owner is set beforehand: from the spawn until ``arm``, the child is not tied.
         if self._ends:
-            self._set((fcntl.F_SETSIG, signal.SIGKILL), (fcntl.F_SETFL, os.O_ASYNC))
-
-    def __bool__(self) -> bool:
-        """Whether it can still be armed."""
-        return bool(self._ends)
+            self._set(fcntl.F_SETSIG, signal.SIGKILL)
+            self._set(fcntl.F_SETFL, os.O_ASYNC)
 
     def arm(self, owner: int) -> None:
         """``owner`` is a pid, or a group's id negated."""
-        self._set((fcntl.F_SETOWN, owner))
-
-    def _set(self, *settings: tuple[int, int]) -> None:
-        try:
-            for end in self._ends:
-                for setting in settings:
-                    fcntl.fcntl(end, *setting)
-        except OSError:  # Gone already, or a sandbox that lacks these calls.
-            self.untie()
+        self._set(fcntl.F_SETOWN, owner)
 
     def untie(self) -> None:
         """Let go of the group, and leave it alive."""
-        for end in self._ends:
-            fcntl.fcntl(end, fcntl.F_SETFL, 0)
-        self.cut()
+        self._set(fcntl.F_SETFL, 0)
 
-    def cut(self) -> None:
-        """This kills whatever is left of the group."""
-        while self._ends:
-            self._descriptors.close(self._ends.pop())
-
-
-class Lifelines:
-    """Keeps one whose group has gone, since making and cutting one costs a twentieth of a spawn."""
-
-    def __init__(self, descriptors: Descriptors) -> None:
-        self._descriptors = descriptors
-        self._spare: list[Lifeline] = []
-
-    def take(self) -> Lifeline:
-        try:
-            return self._spare.pop()
-        except IndexError:
-            return Lifeline(self._descriptors)
-
-    def give_back(self, lifeline: Lifeline) -> None:
-        if lifeline and not self._spare:
-            self._spare.append(lifeline)
-        else:
-            lifeline.cut()
-
-    def close(self) -> None:
-        while self._spare:
-            self._spare.pop().cut()
+    def _set(self, setting: int, value: int) -> None:
+        with ignoring(OSError):  # It is gone already, or a sandbox lacks these calls.
+            for end in self._ends:
+                fcntl.fcntl(end, setting, value)

@@ -1,105 +1,120 @@
-"""Waits for descriptors: with epoll where there is one, else with kqueue or poll."""
+"""Waits for descriptors and for children to exit."""
 
 import os
-import select
-import selectors
-from contextlib import ExitStack, suppress
-from functools import partial
-from typing import Protocol
+import sys
+from contextlib import suppress
+from typing import Any
 
 from cuprum._engine.system import Callback
-from cuprum._system.posix.descriptors import Descriptors
+from cuprum._host import native
+from cuprum._host.native import select
+from cuprum._host.wakeup import PipeWakeup
 
 _LONGEST_POLL = 86400 * 10**9
+_SHORTEST_GAP = 200_000
+_LONGEST_GAP = 20_000_000
+_GAP_PER_CHILD = 10_000
 
 
-class Poller(Protocol):
-    def watch(self, descriptor: int, callback: Callback, writing: bool) -> None: ...
+class Poller:
+    """For the supervisor's thread, but for ``wake``.
 
-    def unwatch(self, descriptor: int) -> None: ...
+    An exit is noticed by a pidfd where there are any, and else by asking every so often.
+    """
 
-    def wait(self, timeout: int | None) -> list[Callback]: ...
-
-    def wake(self) -> None: ...
-
-    def close(self) -> None: ...
-
-
-def new_poller(descriptors: Descriptors) -> Poller:
-    quick = hasattr(select, "epoll") and hasattr(os, "eventfd")
-    return _Epoll(descriptors) if quick else _Selector(descriptors)
-
-
-class _Epoll:
-    """The selectors module does the same, at several times the cost per descriptor."""
-
-    def __init__(self, descriptors: Descriptors) -> None:
-        self._descriptors = descriptors
+    def __init__(self) -> None:
+        self._wakeup: PipeWakeup | None = PipeWakeup()
+        self._queue, self._unit = _new_queue()
         self._callbacks: dict[int, Callback] = {}
-        with ExitStack() as undo:
-            self._epoll = undo.enter_context(select.epoll())
-            (self._alarm,) = descriptors.own(os.eventfd(0))
-            undo.callback(descriptors.close, self._alarm)
-            # Edge-triggered, so that it never has to be read.
-            self._epoll.register(self._alarm, select.EPOLLIN | select.EPOLLET)
-            undo.pop_all()
+        self._pidfds: dict[int, int] = {}
+        self._asked: dict[int, Callback] = {}
+        self._asked_at = 0
+        self._gap = _SHORTEST_GAP
+        self.watch(self._wakeup.fileno(), self._wakeup.clear, False)
+
+    def wake(self) -> None:
+        if (wakeup := self._wakeup) is not None:
+            wakeup.notify()
 
     def watch(self, descriptor: int, callback: Callback, writing: bool) -> None:
-        self._epoll.register(descriptor, select.EPOLLOUT if writing else select.EPOLLIN)
+        self._queue.register(descriptor, select.POLLOUT if writing else select.POLLIN)
         self._callbacks[descriptor] = callback
 
     def unwatch(self, descriptor: int) -> None:
         # Closing would not be enough: a spawn in flight may hold a copy of the descriptor.
         del self._callbacks[descriptor]
-        self._epoll.unregister(descriptor)
+        self._queue.unregister(descriptor)
+        self.expect_exit()
 
-    def wait(self, timeout: int | None) -> list[Callback]:
-        ready = []
-        for descriptor, _ in self._epoll.poll(_seconds(timeout), 256):
-            if descriptor != self._alarm:
-                ready.append(self._callbacks[descriptor])
+    def watch_exit(self, pid: int, callback: Callback) -> None:
+        # pidfd_open is refused by old kernels and sandboxes, and when descriptors have run out.
+        with suppress(OSError):
+            if hasattr(os, "pidfd_open"):
+                self._pidfds[pid] = os.pidfd_open(pid)
+                if self._pidfds[pid] > 2:  # Or the host may take it for a standard stream.
+                    return self.watch(self._pidfds[pid], callback, False)
+        self.unwatch_exit(pid)
+        self._asked[pid] = callback
+        self.expect_exit()
+
+    def unwatch_exit(self, pid: int) -> None:
+        self._asked.pop(pid, None)
+        if (pidfd := self._pidfds.pop(pid, None)) is not None:
+            if pidfd in self._callbacks:
+                self.unwatch(pidfd)
+            native.os.close(pidfd)
+
+    def expect_exit(self) -> None:
+        """A spawn, a signal or the end of a pipe: ask often for a while."""
+        self._gap = _SHORTEST_GAP
+
+    def poll(self, timeout: int | None) -> list[Callback]:
+        timeout = _LONGEST_POLL if timeout is None else min(timeout, _LONGEST_POLL)
+        ask_at = self._asked_at + max(self._gap, _GAP_PER_CHILD * len(self._asked))
+        if self._asked:
+            timeout = min(timeout, max(ask_at - native.time.monotonic_ns(), 0))
+        ready = [self._callbacks[each] for each, _ in self._queue.poll(timeout / self._unit)]
+        if self._asked and (now := native.time.monotonic_ns()) >= ask_at:
+            self._asked_at, self._gap = now, min(self._gap * 2, _LONGEST_GAP)
+            ready += self._asked.values()
         return ready
 
-    def wake(self) -> None:
-        os.eventfd_write(self._alarm, 1)
-
     def close(self) -> None:
-        self._epoll.close()
-        self._descriptors.close(self._alarm)
+        """In a forked child too, where the queue is shared with the parent and must not change."""
+        self._wakeup = None
+        with suppress(AttributeError, OSError):  # A poll object has no descriptor.
+            self._queue.close()
+        self._callbacks.clear()
+        while self._pidfds:
+            native.os.close(self._pidfds.popitem()[1])
 
 
-class _Selector:
-    def __init__(self, descriptors: Descriptors) -> None:
-        self._descriptors = descriptors
-        kind = getattr(selectors, "KqueueSelector", selectors.PollSelector)
-        self._selector: selectors.BaseSelector = kind()
-        try:
-            self._alarm, self._trigger = descriptors.own(*os.pipe())
-        except OSError:
-            self._selector.close()
-            raise
-        os.set_blocking(self._trigger, False)
-        self.watch(self._alarm, partial(os.read, self._alarm, 65536), False)
-
-    def watch(self, descriptor: int, callback: Callback, writing: bool) -> None:
-        events = selectors.EVENT_WRITE if writing else selectors.EVENT_READ
-        self._selector.register(descriptor, events, callback)
-
-    def unwatch(self, descriptor: int) -> None:
-        self._selector.unregister(descriptor)
-
-    def wait(self, timeout: int | None) -> list[Callback]:
-        return [key.data for key, _ in self._selector.select(_seconds(timeout))]
-
-    def wake(self) -> None:
-        with suppress(BlockingIOError):  # Full of earlier wake-ups.
-            os.write(self._trigger, b"!")
-
-    def close(self) -> None:
-        self._selector.close()
-        self._descriptors.close(self._alarm)
-        self._descriptors.close(self._trigger)
+def _new_queue() -> tuple[Any, float]:
+    """An object like ``select.poll()``, and the nanoseconds in its unit of time."""
+    if sys.platform == "linux" and hasattr(select, "epoll"):
+        return select.epoll(), 1e9
+    # On macOS, poll does not work for terminals.
+    return (_Kqueue(select), 1e9) if hasattr(select, "kqueue") else (select.poll(), 1e6)
 
 
-def _seconds(timeout: int | None) -> float:
-    return (_LONGEST_POLL if timeout is None or timeout > _LONGEST_POLL else timeout) / 1e9
+class _Kqueue:
+    """A kqueue with the methods of an epoll object."""
+
+    def __init__(self, module: Any) -> None:
+        self._select = module
+        self._queue = module.kqueue()
+        self.close = self._queue.close
+        self._filters: dict[int, int] = {}
+
+    def register(self, descriptor: int, events: int) -> None:
+        writing = events == select.POLLOUT
+        kind = self._select.KQ_FILTER_WRITE if writing else self._select.KQ_FILTER_READ
+        self._queue.control([self._select.kevent(descriptor, kind, self._select.KQ_EV_ADD)], 0, 0)
+        self._filters[descriptor] = kind
+
+    def unregister(self, descriptor: int) -> None:
+        kind, delete = self._filters.pop(descriptor), self._select.KQ_EV_DELETE
+        self._queue.control([self._select.kevent(descriptor, kind, delete)], 0, 0)
+
+    def poll(self, seconds: float) -> list[tuple[int, int]]:
+        return [(event.ident, event.filter) for event in self._queue.control(None, 256, seconds)]

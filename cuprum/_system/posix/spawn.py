@@ -1,53 +1,93 @@
-"""Starts one process: through glibc's posix_spawn where it can do all we need, else by Popen."""
+"""Starts one process through ``Popen``, and finds it again if an exception loses its pid."""
 
 import fcntl
+import os
 import subprocess
-import sys
-from functools import cache, partial
-from typing import TYPE_CHECKING
+import termios
+from collections.abc import Container
+from functools import lru_cache, partial
+from types import SimpleNamespace
+from typing import Any
 
-from cuprum._engine.plan import StagePlan
-from cuprum._engine.system import Callback, Stdio
+from cuprum._engine.plan import Route, StagePlan
+from cuprum._host import native
+from cuprum._system import processes
+from cuprum._system.processes.table import children_by_parent
 
-if TYPE_CHECKING:
-    from cuprum._system.posix.glibc import Spawner
+_LONGEST_NAME = 15  # Linux cuts a process's name short, and the BSDs a little later.
 
 
-def start(stage: StagePlan, program: str, stdio: Stdio, own_session: bool) -> int:
-    """The child has no descriptor but its three streams. Reaping it is up to the caller."""
-    spawner = quick_spawner() if own_session else None
-    if spawner and (pid := spawner.spawn(stage, program, stdio)):
+class Spawn:
+    """One call of ``Popen``, on the caller's thread. Reaping the process is left to us."""
+
+    def __init__(self, stage: StagePlan, program: str, own_session: bool) -> None:
+        self._stage = stage
+        self._program = program
+        self._own_session = own_session
+        self._began = processes.host.now()
+        # Made in two steps, so that we have the object even if its constructor is interrupted.
+        self._process: Any = object.__new__(_popen_class(subprocess.Popen, os.close))
+
+    def start(self, stdin: int, stdout: int, stderr: int) -> None:
+        on_pty = self._stage.descriptors[1].route is Route.PTY
+        self._process.__init__(
+            self._stage.argv,
+            executable=self._program,
+            stdin=stdin,
+            stdout=stdout,
+            stderr=stderr,
+            cwd=self._stage.cwd,
+            env=self._stage.env,
+            start_new_session=self._own_session,
+            # This costs a full fork in place of vfork, so only a pseudo-terminal pays it.
+            preexec_fn=partial(fcntl.ioctl, 1, termios.TIOCSCTTY, 0) if on_pty else None,
+        )
+
+    def find_pid(self, mark: str, known: Container[int]) -> int | None:
+        """None if no process was left. ``known`` holds the pids of all runs' stages.
+
+        Signals are held back during a spawn, so a handler often runs just as it returns, before
+        ``Popen`` has stored the pid. The process is then a new child of this thread.
+        """
+        if getattr(self._process, "returncode", None) is not None:
+            return None  # Its exec failed, and Popen has reaped it.
+        if not getattr(self._process, "pid", None):
+            self._process.pid = self._find_new_child(mark, known)
+        pid: int | None = self._process.pid
         return pid
-    stdin, stdout, stderr = stdio.for_popen()
-    process = subprocess.Popen(
-        stage.argv,
-        executable=program,
-        stdin=stdin,
-        stdout=stdout,
-        stderr=stderr,
-        cwd=stage.cwd,
-        env=stage.marked_env(),
-        start_new_session=own_session,
-        preexec_fn=None if stdio.pty is None else _terminal_taker(),
-    )
-    process.returncode = 0  # Or Popen's finalizer would reap it.
-    return process.pid
 
-
-@cache
-def quick_spawner() -> "Spawner | None":
-    if sys.platform != "linux":
-        return None
-    try:
-        from cuprum._system.posix.glibc import Spawner
-
-        return Spawner()
-    except (ImportError, AttributeError, OSError):  # No ctypes, or no glibc 2.34.
+    def _find_new_child(self, mark: str, known: Container[int]) -> int | None:
+        table, name = processes.host, os.path.basename(self._program)[:_LONGEST_NAME]
+        pids = table.children(os.getpid(), native.thread.get_native_id())
+        if pids is None:
+            pids = children_by_parent(table)[os.getpid()]
+        for _ in range(50):
+            entries = filter(None, (table.entry(pid) for pid in pids if pid not in known))
+            new = [entry for entry in entries if not table.predates(entry, self._began)]
+            for entry in reversed(new):
+                if entry.zombie:  # It has no environment left to hold a mark.
+                    leads = entry.session == entry.pid
+                    if leads == self._own_session and entry.name[:_LONGEST_NAME] == name:
+                        return entry.pid
+                elif mark in table.marks(entry.pid):
+                    return entry.pid
+            if all(entry.zombie for entry in new):
+                break
+            native.time.sleep(0.002)  # It may not have reached exec yet, or may be exiting.
         return None
 
 
-def _terminal_taker() -> Callback:
-    """This costs a full fork in place of vfork, so only a pseudo-terminal pays it."""
-    import termios
+@lru_cache(1)
+def _popen_class(popen: Any, close: object) -> type:
+    """The standard ``Popen``, given what ``subprocess.Popen`` and ``os.close`` are now.
 
-    return partial(fcntl.ioctl, 1, termios.TIOCSCTTY, 0)
+    Those of gevent and eventlet let other greenlets run in the middle of a spawn, and reap for
+    themselves.
+    """
+    if getattr(popen, "__module__", None) != "subprocess" or close is not native.os.close:
+        module: Any = native.fresh_copy("subprocess")
+        module.os = SimpleNamespace(**(vars(os) | vars(native.os)))
+        popen = module.Popen
+    # Its finalizer would reap our child. One written in Python would also swallow an exception
+    # from a signal handler, so it is replaced by a built-in that does nothing.
+    return type("Popen", (popen,), {"__del__": bool})

@@ -4,23 +4,22 @@ import os
 import termios
 from contextlib import suppress
 
-from cuprum._system.posix.descriptors import Descriptors
+from cuprum._host import native
+from cuprum._host.interrupts import ignoring
 
 
 class SavedModes:
-    def __init__(self, descriptors: Descriptors) -> None:
-        self._descriptors = descriptors
+    """A launch saves them, and the supervisor restores them."""
+
+    def __init__(self, ends: list[int]) -> None:
         self._terminal: int | None = None
-        with suppress(OSError, termios.error):  # There may be no terminal, as in CI.
-            (self._terminal,) = descriptors.own(os.open("/dev/tty", os.O_RDWR | os.O_NONBLOCK))
-            self._modes = termios.tcgetattr(self._terminal)
+        with ignoring(OSError, termios.error):  # There may be no terminal, as in CI.
+            ends += native.opened(native.os.open, "/dev/tty", os.O_RDWR | os.O_NONBLOCK)
+            self._modes = termios.tcgetattr(ends[-1])
+            self._terminal = ends[-1]
 
     def restore(self) -> None:
-        terminal, self._terminal = self._terminal, None
-        if terminal is None:
-            return
-        with suppress(OSError, termios.error, AttributeError):
+        with suppress(OSError, termios.error):
             # In the background the terminal is someone else's, and SIGTTOU would stop us.
-            if os.tcgetpgrp(terminal) == os.getpgrp():
-                termios.tcsetattr(terminal, termios.TCSANOW, self._modes)
-        self._descriptors.close(terminal)
+            if self._terminal is not None and os.tcgetpgrp(self._terminal) == os.getpgrp():
+                termios.tcsetattr(self._terminal, termios.TCSANOW, self._modes)

@@ -1,80 +1,59 @@
 """The processes of one run: spawning its stages, and what is known of their descendants."""
 
 import errno
-import os
-import time
-from contextlib import suppress
-from typing import TYPE_CHECKING, NamedTuple
+from collections.abc import Callable
+from functools import partial
 
 from cuprum._engine.plan import Plan, StagePlan
-from cuprum._engine.system import CannotStart, Obstacle, Stdio
-from cuprum._system.posix import ancestry, spawn
-from cuprum._system.posix.child import PosixChild
-from cuprum._system.posix.descriptors import Descriptors
-from cuprum._system.posix.exits import ExitWatch
-from cuprum._system.posix.growth import STAGE_PIPE_SIZE, Growth
-from cuprum._system.posix.lifeline import Lifelines
+from cuprum._engine.system import Callback, CannotStart, Descriptors, Obstacle
+from cuprum._host.interrupts import ignoring, is_interruption
+from cuprum._system import processes
+from cuprum._system.posix.child import PosixChild, unreaped
+from cuprum._system.posix.lifeline import Lifeline
+from cuprum._system.posix.poller import Poller
 from cuprum._system.posix.programs import check_executable
+from cuprum._system.posix.spawn import Spawn
+from cuprum._system.posix.terminal import SavedModes
 
-if TYPE_CHECKING:
-    import psutil
-
-
-class Shared(NamedTuple):
-    """The parts of the system that trees use."""
-
-    descriptors: Descriptors
-    exits: ExitWatch
-    lifelines: Lifelines
-    growth: Growth
+_EXEC_ERRORS = (errno.ENOENT, errno.ENOEXEC, errno.EACCES, errno.E2BIG)
 
 
 class PosixTree:
-    def __init__(self, plan: Plan, shared: Shared) -> None:
+    """A launch adds the stages. The supervisor and its searches add to ``known``."""
+
+    def __init__(
+        self,
+        plan: Plan,
+        ends: list[int],
+        null: int,
+        poller: Poller,
+        children_of: Callable[[int], list[int]],
+        on_close: Callback,
+    ) -> None:
         self.mark = plan.run_id
-        self.children: list[PosixChild] = []
-        self.known: dict[int, psutil.Process] = {}
-        """Descendants seen so far, which stay ours whatever they do next."""
-        self._shared = shared
-        self._began = time.monotonic(), time.time()
-        self._ptys: list[int] = []
-        self._closed = False
-        self._modes = None
         self.on_terminal = plan.terminal
-        if plan.terminal:
-            from cuprum._system.posix.terminal import SavedModes
+        self.began = processes.host.now()
+        self.children: list[PosixChild] = []
+        self.known: dict[int, float] = {}
+        """Descendants seen so far, with their start times. They stay ours whatever they do."""
+        self._ends = ends
+        self._null = null
+        self._poller = poller
+        self._before_signal = partial(_note_descendants, children_of, self.known)
+        self._on_close = on_close
+        self._modes = SavedModes(ends) if plan.terminal else None
+        self._spawning: tuple[int, Spawn, Lifeline] | None = None
 
-            self._modes = SavedModes(shared.descriptors)
-
-    def age(self) -> float:
-        """By the more generous clock: one stops during a suspend, the other can be set back."""
-        return max(time.monotonic() - self._began[0], time.time() - self._began[1])
-
-    def spawn(self, stage: StagePlan, program: str, stdio: Stdio) -> PosixChild:
-        descriptors, exits, lifelines, growth = self._shared
-        if stdio.pty is not None:
-            # Closing our last copy hangs up on a child that has closed its own and still runs.
-            self._ptys += descriptors.own(os.dup(stdio.pty))
-        if stdio.joined and stdio.stdout is not None:
-            growth.grow(stdio.stdout, STAGE_PIPE_SIZE, self.mark)
-        if self._closed:
-            self.close()
-        lifeline = lifelines.take()
+    def spawn(self, stage: StagePlan, program: str, descriptors: Descriptors) -> None:
+        spawn = Spawn(stage, program, not self.on_terminal)
+        self._spawning = len(self.children), spawn, Lifeline(self._ends)
         try:
-            pid = self._start(stage, program, stdio)
-        except BaseException:
-            lifeline.cut()
-            raise
-        lifeline.arm(pid if self.on_terminal else -pid)
-        child = PosixChild(pid, not self.on_terminal, exits, lifeline, lifelines, self._note_strays)
-        self.children.append(child)
-        return child
-
-    def _start(self, stage: StagePlan, program: str, stdio: Stdio) -> int:
-        try:
-            return spawn.start(stage, program, stdio, not self.on_terminal)
+            spawn.start(*(self._null if end is None else end for end in descriptors.values()))
         except OSError as error:
-            if error.errno not in (errno.ENOENT, errno.ENOEXEC, errno.EACCES, errno.E2BIG):
+            if is_interruption(error):
+                raise
+            self._spawning = None
+            if error.errno not in _EXEC_ERRORS:
                 raise
             check_executable(stage, program)
             reason = f"{program!r} cannot be executed: {error.strerror}"
@@ -82,19 +61,35 @@ class PosixTree:
                 Obstacle.NOT_FOUND if error.errno == errno.ENOENT else Obstacle.NOT_EXECUTABLE
             )
             raise CannotStart(obstacle, reason, error.errno, program) from None
+        self.recover()
 
-    def _note_strays(self, child: PosixChild) -> None:
-        """Our signal may orphan a descendant that has no mark and that it does not reach."""
-        for pid in ancestry.descendants_outside(child.pid):
-            import psutil
-
-            with suppress(psutil.Error):
-                self.known[pid] = psutil.Process(pid)
+    def recover(self) -> None:
+        if self._spawning is None:
+            return
+        index, spawn, lifeline = self._spawning
+        with ignoring(OSError):  # We cannot look, and so can do no more.
+            if len(self.children) == index and (pid := spawn.find_pid(self.mark, unreaped)):
+                lifeline.arm(pid if self.on_terminal else -pid)
+                leads_group = not self.on_terminal
+                self.children.append(
+                    PosixChild(pid, leads_group, self._poller, self._before_signal, lifeline.untie)
+                )
+        self._spawning = None
 
     def close(self) -> None:
-        self._closed = True
-        self._shared.growth.refund(self.mark)
-        while self._ptys:
-            self._shared.descriptors.close(self._ptys.pop())
+        self._on_close()
         if self._modes is not None:
             self._modes.restore()
+
+
+def _note_descendants(
+    children_of: Callable[[int], list[int]], known: dict[int, float], leader: int
+) -> None:
+    """Our signal may orphan a descendant that has no mark and that the signal does not reach."""
+    waiting, seen = [leader], {leader}
+    while waiting:
+        for pid in set(children_of(waiting.pop())) - seen:
+            seen.add(pid)
+            waiting.append(pid)
+            if entry := processes.host.entry(pid):
+                known[pid] = entry.started

@@ -5,6 +5,7 @@ import msvcrt
 from contextlib import suppress
 from ctypes import wintypes
 
+from cuprum._host.interrupts import ignoring
 from cuprum._system.windows import kernel
 
 _BREAK = 1
@@ -23,10 +24,12 @@ def send_break(group: int) -> bool:
 
 
 class SavedModes:
+    """The console's modes. A launch saves them, and the supervisor restores them."""
+
     def __init__(self) -> None:
         self._modes: dict[str, int] = {}
         for name in ("CONIN$", "CONOUT$"):
-            with suppress(OSError), open(name, "r+b", 0) as device:
+            with ignoring(OSError), open(name, "r+b", 0) as device:
                 mode = wintypes.DWORD()
                 kernel.GetConsoleMode(msvcrt.get_osfhandle(device.fileno()), ctypes.byref(mode))
                 self._modes[name] = mode.value

@@ -16,6 +16,8 @@ _MORE_DATA = 234
 
 
 class _Limits(ctypes.Structure):
+    """JOBOBJECT_EXTENDED_LIMIT_INFORMATION."""
+
     _fields_ = (
         ("times", ctypes.c_int64 * 2),
         ("flags", wintypes.DWORD),
@@ -29,6 +31,8 @@ class _Limits(ctypes.Structure):
 
 
 class _Accounting(ctypes.Structure):
+    """JOBOBJECT_BASIC_AND_IO_ACCOUNTING_INFORMATION."""
+
     _fields_ = (
         ("times", ctypes.c_int64 * 4),
         ("counts", wintypes.DWORD * 4),
@@ -46,6 +50,8 @@ def _opened(pid: int, access: int) -> Iterator[int]:
 
 
 class JobObject:
+    """A launch makes it. The supervisor and its searches then use it, and no caller does."""
+
     def __init__(self) -> None:
         self._handle: int | None = kernel.CreateJobObject(None, None)
         self._lock = threading.Lock()  # A search may still be using the handle when it closes.

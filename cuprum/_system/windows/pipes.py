@@ -6,6 +6,7 @@ import os
 from ctypes import wintypes
 
 from cuprum._engine.system import Data, PipeUse
+from cuprum._host import native
 from cuprum._system.windows import kernel
 
 _SIZE = 256 << 10
@@ -14,7 +15,7 @@ _NO_WAIT = 1
 _OTHER_END_CLOSED = (109, 232, 233)
 
 
-def pipe(use: PipeUse) -> tuple[int, int]:
+def pipe(use: PipeUse, ends: list[int]) -> tuple[int, int]:
     read_end, write_end = wintypes.HANDLE(), wintypes.HANDLE()
     kernel.CreatePipe(ctypes.byref(read_end), ctypes.byref(write_end), None, _SIZE)
     if use is PipeUse.FEED:
@@ -22,10 +23,9 @@ def pipe(use: PipeUse) -> tuple[int, int]:
             write_end, ctypes.byref(wintypes.DWORD(_NO_WAIT)), None, None
         )
     flags = os.O_BINARY | os.O_NOINHERIT
-    return (
-        msvcrt.open_osfhandle(read_end.value or 0, os.O_RDONLY | flags),
-        msvcrt.open_osfhandle(write_end.value or 0, os.O_WRONLY | flags),
-    )
+    ends += native.opened(msvcrt.open_osfhandle, read_end.value, os.O_RDONLY | flags)
+    ends += native.opened(msvcrt.open_osfhandle, write_end.value, os.O_WRONLY | flags)
+    return ends[-2], ends[-1]
 
 
 def available(end: int) -> int | None:

@@ -4,11 +4,13 @@ import errno
 import ntpath
 import os
 import re
+import stat
 import subprocess
 from collections.abc import Mapping
 
 from cuprum._engine.plan import StagePlan
 from cuprum._engine.system import CannotStart, Obstacle
+from cuprum._host.interrupts import mode_of
 
 _LONGEST_COMMAND_LINE = 32766
 _LONGEST_FOR_CMD = 8191
@@ -26,7 +28,7 @@ def locate(program: str, env: Mapping[str, str]) -> str:
     directories = [entry.strip('"') for entry in env.get("PATH", "").split(";") if entry]
     for directory in [""] if ntpath.dirname(program) else directories:
         for name in names:
-            if os.path.isfile(candidate := ntpath.join(directory, name)):
+            if stat.S_ISREG(mode_of(candidate := ntpath.join(directory, name))):
                 return os.path.abspath(candidate)
     where = "does not exist" if ntpath.dirname(program) else "was not found in PATH"
     raise CannotStart(Obstacle.NOT_FOUND, f"{program!r} {where}", errno.ENOENT, program)

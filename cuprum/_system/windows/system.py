@@ -1,12 +1,13 @@
 """The Windows System. Anonymous pipes cannot be waited for, so it looks at short intervals."""
 
 import os
-import time
 from collections.abc import Sequence
 
 from cuprum._engine.plan import Plan, StagePlan
 from cuprum._engine.system import Callback, Data, Query, SearchResult
-from cuprum._engine.wakeup import Wakeup
+from cuprum._host import native
+from cuprum._host.interrupts import ignoring
+from cuprum._host.wakeup import LockWakeup
 from cuprum._system.directories import check_cwd
 from cuprum._system.ports import is_listening
 from cuprum._system.windows import pipes, programs
@@ -17,22 +18,25 @@ _LONGEST_GAP = 0.015
 
 
 class WindowsSystem:
-    now = staticmethod(time.monotonic_ns)
+    """What one supervisor holds of Windows."""
+
+    now = staticmethod(native.time.monotonic_ns)
     locate = staticmethod(programs.locate)
     is_listening = staticmethod(is_listening)
     pipe = staticmethod(pipes.pipe)
 
     def __init__(self) -> None:
-        self._wakeup = Wakeup()
+        self._wakeup = LockWakeup()
         self._readers: dict[int, Callback] = {}
         self._writers: dict[int, Callback] = {}
         self._children: dict[WindowsChild, Callback] = {}
         self._gap = 0.0
 
-    def open(self) -> None:
-        """There is nothing to open, stock or close, and no fork to forget after."""
+    def close(self) -> None:
+        """It holds nothing."""
 
-    close = forget = stock_up = open
+    def forget(self, ends: list[int]) -> None:
+        """There is no fork."""
 
     def wake(self) -> None:
         self._wakeup.notify()
@@ -51,20 +55,19 @@ class WindowsSystem:
         check_cwd(stage.cwd)
         programs.command_line(stage, program)
 
-    def new_tree(self, plan: Plan) -> WindowsTree:
+    def new_tree(self, plan: Plan, ends: list[int]) -> WindowsTree:
         return WindowsTree(plan, self._children)
 
     def search(self, queries: Sequence[Query]) -> list[SearchResult]:
         return [q.tree.search(q.measure) for q in queries if isinstance(q.tree, WindowsTree)]
 
     def inherited(self, stream: int) -> int | None:
-        try:
+        with ignoring(OSError):
             os.fstat(stream)
-        except OSError:
-            return None
-        return stream
+            return stream
+        return None
 
-    def pty(self) -> tuple[int, int, int]:
+    def pty(self, ends: list[int]) -> tuple[int, int, int]:
         raise OSError("Windows has no pseudo-terminal of this kind")
 
     def watch(self, end: int, callback: Callback, writing: bool) -> None:
@@ -87,5 +90,7 @@ class WindowsSystem:
             self._gap = 0.0
         return count
 
-    def close_end(self, end: int) -> None:
-        os.close(end)
+    def close_end(self, end: int, ends: list[int]) -> None:
+        if end in ends:
+            ends.remove(end)
+            os.close(end)

@@ -3,10 +3,14 @@
 import errno
 import os
 import subprocess
+from typing import Any
+
+import psutil
 
 from cuprum._core.idle import Work
-from cuprum._engine.plan import Plan, StagePlan
-from cuprum._engine.system import Callback, CannotStart, Exit, Obstacle, SearchResult, Stdio
+from cuprum._engine.plan import MARK_VARIABLE, Plan, StagePlan
+from cuprum._engine.system import Callback, CannotStart, Descriptors, Exit, Obstacle, SearchResult
+from cuprum._host.interrupts import ignoring
 from cuprum._system.windows import console
 from cuprum._system.windows.jobs import JobObject
 from cuprum._system.windows.programs import command_line
@@ -17,6 +21,8 @@ _NOT_EXECUTABLE = (5, 193, 216)
 
 
 class WindowsChild:
+    """A stage in its Job Object. A launch makes it, and then the supervisor's thread uses it."""
+
     def __init__(
         self,
         process: "subprocess.Popen[bytes]",
@@ -57,6 +63,8 @@ class WindowsChild:
 
 
 class WindowsMember:
+    """A process that a search found in a stage's job, for the supervisor to end."""
+
     def __init__(self, pid: int, stage: int, job: JobObject) -> None:
         self.pid = pid
         self.stage: int | None = stage
@@ -70,29 +78,39 @@ class WindowsMember:
 
 
 class WindowsTree:
+    """A launch adds the stages, and the supervisor and its searches read them."""
+
     def __init__(self, plan: Plan, watched: dict[WindowsChild, Callback]) -> None:
-        self._children: list[WindowsChild] = []
+        self.children: list[WindowsChild] = []
+        self._mark = plan.run_id
+        self._spawning: tuple[Any, JobObject] | None = None
         self._watched = watched
         self._modes = console.SavedModes() if plan.terminal else None
 
-    def spawn(self, stage: StagePlan, program: str, stdio: Stdio) -> WindowsChild:
-        job, own_group = JobObject(), self._modes is None
-        try:
-            process = _start_suspended(stage, program, stdio, own_group)
-            try:
-                job.adopt(process.pid)
-            except OSError:
+    def spawn(self, stage: StagePlan, program: str, descriptors: Descriptors) -> None:
+        # Made in two steps, so that we have the object even if its constructor is interrupted.
+        process: Any = object.__new__(subprocess.Popen)
+        self._spawning = process, job = process, JobObject()
+        _start_suspended(process, stage, program, descriptors, self._modes is None)
+        job.adopt(process.pid)
+        self.children.append(WindowsChild(process, job, self._modes is None, self._watched))
+
+    def recover(self) -> None:
+        """A process that never became a stage may still be suspended, and outside its job."""
+        if self._spawning is None or any(c.job is self._spawning[1] for c in self.children):
+            return
+        process, job = self._spawning
+        if getattr(process, "pid", None):
+            with ignoring(OSError, subprocess.TimeoutExpired):
                 process.kill()
                 process.wait(5)
-                raise
-        except BaseException:
-            job.close()
-            raise
-        self._children.append(WindowsChild(process, job, own_group, self._watched))
-        return self._children[-1]
+        else:
+            _kill_lost_children(self._mark, {child.pid for child in self.children})
+        job.close()
+        self._spawning = None
 
     def search(self, measured: bool) -> SearchResult:
-        children = tuple(self._children)
+        children = tuple(self.children)
         members = [
             WindowsMember(pid, stage, child.job)
             for stage, child in enumerate(children)
@@ -106,17 +124,24 @@ class WindowsTree:
             self._modes.restore()
 
 
+def _kill_lost_children(mark: str, stages: set[int]) -> None:
+    for child in psutil.Process().children():
+        with ignoring(psutil.Error, OSError):
+            if child.pid not in stages and mark in child.environ().get(MARK_VARIABLE, "").split():
+                child.kill()
+
+
 def _start_suspended(
-    stage: StagePlan, program: str, stdio: Stdio, own_group: bool
-) -> "subprocess.Popen[bytes]":
+    process: Any, stage: StagePlan, program: str, descriptors: Descriptors, own_group: bool
+) -> None:
     """Suspended, so that it can start nothing before it is in its job."""
     executable, line = command_line(stage, program)
     flags = _SUSPENDED | (subprocess.CREATE_NEW_PROCESS_GROUP if own_group else 0)
     if not console.attached():
         flags |= subprocess.CREATE_NO_WINDOW
-    stdin, stdout, stderr = stdio.for_popen()
+    stdin, stdout, stderr = (subprocess.DEVNULL if e is None else e for e in descriptors.values())
     try:
-        return subprocess.Popen(
+        process.__init__(
             line,
             executable=executable,
             stdin=stdin,
@@ -124,7 +149,7 @@ def _start_suspended(
             stderr=stderr,
             cwd=stage.cwd,
             # Few programs can start without SYSTEMROOT.
-            env={"SYSTEMROOT": os.environ.get("SYSTEMROOT", ""), **stage.marked_env()},
+            env={"SYSTEMROOT": os.environ.get("SYSTEMROOT", ""), **stage.env},
             creationflags=flags,
         )
     except OSError as error:

@@ -281,7 +281,7 @@ class Injected(OSError):
 
 
 def system_calls():
-    untouched = {"now", "open", "close", "forget", "wake"}
+    untouched = {"now", "close", "forget", "wake"}
     names = [name for name in vars(System) if name[0] != "_" and name not in untouched]
     yield from ((SimulatedSystem, name) for name in names)
     yield from ((SimulatedTree, name) for name in ("spawn", "close"))

@@ -14,7 +14,9 @@ import pytest
 import cuprum
 import cuprum.events
 from cuprum import shell
+from cuprum._core.events import WaiterLeft
 from cuprum._engine import executor
+from cuprum._host import native
 from cuprum._system import engines
 from cuprum.unittests import portable
 from cuprum.unittests.support import (
@@ -25,9 +27,14 @@ from cuprum.unittests.support import (
     linux_only,
     run_host,
     started,
+    thread_count,
 )
 
 pytestmark = pytest.mark.hazard
+
+
+def supervisor_system():
+    return engines.current_engine().loop_for_new_run().system
 
 
 def host(call, code, *args):
@@ -213,8 +220,10 @@ def test_many_threads_at_once():
 
 
 def test_the_supervisor_retires_when_idle():
-    cuprum.run_sync(["true"])
-    eventually(lambda: not any(t.name.startswith("cuprum") for t in threading.enumerate()))
+    before = thread_count()
+    with cuprum.start(["sleep", 30]):
+        assert thread_count() == before + 1
+    eventually(lambda: thread_count() == before)
 
 
 @pytest.mark.parametrize("broken", ["poll", "step"])
@@ -225,9 +234,9 @@ def test_if_the_supervisor_fails_every_waiter_hears_and_the_trees_die(monkeypatc
     jobs = [cuprum.detach(shell("setsid sleep 30 & echo $!; wait")) for _ in range(2)]
     pids = [job.pid for job in jobs] + [next(job.lines()) for job in jobs]
     with monkeypatch.context() as patch:
-        owner = executor if broken == "step" else engines.current_engine().loop.system
+        owner = executor if broken == "step" else supervisor_system()
         patch.setattr(owner, broken, fail)
-        jobs[0]._run.handle.executor.request(cuprum._core.events.Tick)
+        jobs[0]._run.handle.handover.tell(WaiterLeft(0))
         for job in jobs:
             with pytest.raises(ZeroDivisionError):
                 job.wait_sync(15)
@@ -240,9 +249,9 @@ def test_if_the_supervisor_fails_every_waiter_hears_and_the_trees_die(monkeypatc
 def test_the_portable_path_really_is_the_one_under_test(monkeypatch):
     portable.switch_off(monkeypatch)
     with cuprum.start(["sleep", 30]):
-        system = engines.current_engine().loop.system
-        eventually(lambda: system._exits._asked)
-        assert type(system._poller).__name__ == "_Selector"
+        poller = supervisor_system()._poller
+        eventually(lambda: poller._asked)
+        assert type(poller._queue).__name__ == "poll"
 
 
 def failing(kind):
@@ -275,18 +284,18 @@ def test_errors_cross_a_process_pool_whole():
     assert batch.failures == [0]
 
 
-def test_a_host_with_no_thread_to_spare(monkeypatch, caplog):
-    def refuse(thread):
+def test_a_host_with_no_thread_to_spare(monkeypatch):
+    def refuse(*args):
         raise RuntimeError("can't start new thread")
 
     with cuprum.start(["sleep", 30], timeout=0.5, grace=0.1) as process:
         with monkeypatch.context() as patch, pytest.raises(cuprum.TimeoutExpired):
-            patch.setattr(threading.Thread, "start", refuse)
+            patch.setattr(native.thread, "start_new_thread", refuse)
             process.wait_sync()
-    assert not alive(process.pid) and "can't start new thread" in caplog.text
+    assert not alive(process.pid) and not process.stop_sync().search_failed
     engines.rest()
     with monkeypatch.context() as patch, pytest.raises(RuntimeError, match="new thread"):
-        patch.setattr(threading.Thread, "start", refuse)
+        patch.setattr(native.thread, "start_new_thread", refuse)
         cuprum.run_sync(["true"])
     assert cuprum.run_sync(["true"]).ok
 

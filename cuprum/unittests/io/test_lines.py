@@ -7,9 +7,10 @@ from hypothesis import example, given, settings
 from hypothesis import strategies as st
 
 import cuprum
-from cuprum._engine.capture import Capture
-from cuprum._io.framing import LineSplitter
-from cuprum._options.options import Settings
+from cuprum._engine.buffer import Buffer, Capture
+from cuprum._io.framing import Lines, next_lines
+from cuprum._io.subscription import Subscription
+from cuprum._options.settings import Settings
 from cuprum.testing import Script
 
 seeded = settings(derandomize=True, deadline=None, max_examples=400)
@@ -31,9 +32,13 @@ def in_pieces(data, cuts):
 @example("a\r\r\nb", [2, 3], "utf-8", False, None)
 @example("ab\r\n", [3], "utf-8", False, 2)
 def test_lines_do_not_depend_on_where_reads_fall(text, cuts, encoding, cr, limit):
-    splitter = LineSplitter(Settings("test", {"encoding": encoding, "max_output": limit}))
-    pieces = [*in_pieces(text.encode(encoding), cuts), b""]
-    lines = [line for piece in pieces for line in splitter.split(piece, cr)]
+    buffer, lines = Buffer(), []
+    options = Settings("test", {"encoding": encoding, "max_output": limit})
+    splitter = Lines(Subscription(buffer, options, bool))
+    for order, piece in enumerate([*in_pieces(text.encode(encoding), cuts), b""]):
+        buffer.append(order, piece) if piece else setattr(buffer, "closed", True)
+        while batch := next_lines([splitter], cr):
+            lines += batch
     expected = re.split("\r\n|\n|\r" if cr else "\r?\n", text)
     expected = expected if expected[-1] else expected[:-1]
     too_long = [n for n, line in enumerate(expected) if limit is not None and len(line) > limit]

@@ -27,6 +27,7 @@ from cuprum import (
     start,
 )
 from cuprum._live import callbacks
+from cuprum._run import awaiting
 from cuprum.testing import Script
 from cuprum.unittests.support import alive, eventually, eventually_async, in_time, on_loop, python
 
@@ -185,8 +186,6 @@ def test_a_reader_that_was_left_holds_nothing_up():
             if line == "5":
                 break
         assert process.wait_sync(30).ok
-        with pytest.raises(ValueError, match="from_now"):
-            process.chunks()
         assert list(process.lines()) == [str(n) for n in range(6, 1_000_001)]
 
 
@@ -334,7 +333,7 @@ def test_a_detached_job_that_nobody_waits_for_commits_its_file(tmp_path):
     assert eventually((tmp_path / "out").exists)
 
 
-def test_callbacks_run_in_the_waiting_thread_or_else_a_stand_in():
+def test_callbacks_run_in_one_thread_whether_or_not_anybody_waits():
     threads = []
     with start(
         ["cat"], stdin=PIPE, on_line=lambda _: threads.append(threading.current_thread())
@@ -344,7 +343,7 @@ def test_callbacks_run_in_the_waiting_thread_or_else_a_stand_in():
         cat.send_sync("the caller waits\n")
         cat.close_stdin()
         cat.wait_sync()
-    assert len(threads) == 2 and threads[1] is threading.current_thread()
+    assert len(threads) == 2 and threads[0] is threads[1] is not threading.current_thread()
 
 
 @pytest.mark.asyncio
@@ -403,7 +402,7 @@ def test_a_process_that_its_caller_never_gets_is_stopped(entry, error, seen, mon
             await start(["sleep", 30]).__aenter__()
 
     monkeypatch.setattr(callbacks, "start_thread", fail)
-    monkeypatch.setattr(callbacks, "serve_on_event_loop", fail)
+    monkeypatch.setattr(awaiting, "Task", fail)
     if entry == "async with":
         asyncio.run(enter())
     else:

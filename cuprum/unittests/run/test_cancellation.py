@@ -11,6 +11,7 @@ import pytest
 
 import cuprum
 from cuprum import Outcome, shell
+from cuprum._run import awaiting
 from cuprum.events import Finished, Signalled
 from cuprum.unittests.support import (
     alive,
@@ -163,7 +164,7 @@ async def test_a_second_interruption_as_the_clean_up_begins_still_waits(monkeypa
     script = shell("trap '' TERM; echo $$ >pid; sleep 30", cwd=tmp_path)
     task = asyncio.create_task(cuprum.run(script, grace=60))
     (pid,) = await eventually_async(lambda: written(tmp_path / "pid"))
-    monkeypatch.setattr(anyio, "CancelScope", interrupted_once)
+    monkeypatch.setattr(awaiting, "CancelScope", interrupted_once)
     task.cancel()
     with in_time(), pytest.raises(asyncio.CancelledError):
         await task

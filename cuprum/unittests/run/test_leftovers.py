@@ -1,14 +1,12 @@
 """What becomes of background jobs and pipes after a run has ended by itself."""
 
-import threading
-
 import psutil
 import pytest
 
 import cuprum
 from cuprum import shell
 from cuprum._system.posix.system import PosixSystem
-from cuprum.unittests.support import alive, eventually, in_time, kill_own, python
+from cuprum.unittests.support import alive, eventually, in_time, kill_own, python, thread_count
 
 pytestmark = pytest.mark.hazard
 
@@ -66,7 +64,7 @@ def test_leftovers(every_run, leftovers, left, code):
 
 def test_pipe_holders_that_never_exit_cost_nothing(run):
     def holdings():
-        return psutil.Process().num_fds(), threading.active_count()
+        return psutil.Process().num_fds(), thread_count()
 
     holders, most = [], (0, 0)
     try:
@@ -83,7 +81,7 @@ def test_pipe_holders_that_never_exit_cost_nothing(run):
 
 def test_a_clean_run_needs_no_search(monkeypatch):
     searches, search = [], PosixSystem.search
-    monkeypatch.setattr(PosixSystem, "search", lambda *a: searches.append(a) or search(*a))
+    monkeypatch.setattr(PosixSystem, "search", lambda _, q: searches.append(q) or search(q))
     cuprum.run_sync(shell("echo a") | shell("cat"))
     assert searches == []
     cuprum.run_sync(["true"], leftovers="all")
@@ -92,7 +90,7 @@ def test_a_clean_run_needs_no_search(monkeypatch):
 
 def test_a_stranger_that_got_a_reaped_stages_id_is_left_alone():
     with cuprum.start(shell("exit 0") | shell("sleep 30")) as process:
-        reaped = process._run.handle.executor._children[0]
+        reaped = process._run.handle.run.launch.tree.children[0]
         eventually(lambda: reaped.reaped_at)
         with cuprum.start(["sleep", 30]) as stranger:
             # Pids cannot be made to wrap, so pretend that the stage was reaped long ago.

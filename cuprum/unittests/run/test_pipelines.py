@@ -1,11 +1,11 @@
 import signal
-import threading
+import time
 
 import pytest
 
 import cuprum
 from cuprum import STDOUT, CommandFailed, Outcome, ProgramNotFound, TimeoutExpired, cmd, shell
-from cuprum._system.posix.tree import PosixTree
+from cuprum._system.posix.spawn import Spawn
 from cuprum.unittests.support import SOON, alive, eventually, in_time
 
 pytestmark = pytest.mark.hazard
@@ -99,16 +99,15 @@ def test_ok_codes_are_per_stage(run):
 
 
 def test_a_stage_that_is_spawned_after_the_run_gave_up_is_killed(monkeypatch):
-    release, spawned, start = threading.Event(), [], PosixTree._start
+    start, starts = Spawn.start, []
 
     def slow_start(*args):
-        spawned.append(start(*args))
-        release.wait(30)
-        return spawned[0]
+        starts.append(start(*args))
+        time.sleep(3 * SOON)
 
-    monkeypatch.setattr(PosixTree, "_start", slow_start)
-    with in_time(), pytest.raises(TimeoutExpired):
+    monkeypatch.setattr(Spawn, "start", slow_start)
+    with in_time(), pytest.raises(TimeoutExpired) as caught:
         cuprum.run_sync(cmd("sleep", 30) | cmd("cat"), timeout=SOON, grace=0.05, drain=0.05)
-    release.set()
-    eventually(lambda: not alive(spawned[0]))
-    assert len(spawned) == 1
+    first, second = caught.value.result.stages
+    eventually(lambda: not alive(first.pid))
+    assert (len(starts), first.killed, second.pid) == (1, True, None)

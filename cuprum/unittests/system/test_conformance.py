@@ -4,7 +4,6 @@ import io
 import os
 import pickle
 import sys
-import threading
 import time
 
 import anyio
@@ -25,6 +24,7 @@ from cuprum.unittests.support import (
     kill_own,
     python,
     started,
+    thread_count,
 )
 
 pytestmark = pytest.mark.hazard
@@ -97,7 +97,7 @@ def test_a_pipe_holder_that_is_kept_costs_no_thread():
     counts = []
     for _ in range(4):
         result = cuprum.run_sync(parent("say(spawn().pid)"), leftovers="keep", drain=0.05)
-        counts.append(threading.active_count())
+        counts.append(thread_count())
         assert result.truncated and alive(result.stdout)
         kill_own(result.stdout)
     assert max(counts) == counts[0]

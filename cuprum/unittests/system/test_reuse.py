@@ -3,7 +3,6 @@
 import fcntl
 import gc
 import os
-import threading
 from contextlib import ExitStack
 from functools import reduce
 from operator import or_
@@ -12,11 +11,9 @@ import pytest
 
 import cuprum
 from cuprum import cmd, run_sync, shell
-from cuprum._engine.workers import Workers
 from cuprum._system.posix.system import PosixSystem
 from cuprum.unittests import portable
 from cuprum.unittests.support import (
-    GENEROUS,
     alive,
     eventually,
     host_argv,
@@ -131,24 +128,3 @@ def test_pipes_between_stages_grow_within_a_total(fail_fast):
     grown = [size for size in pipe_sizes(8) if size > usual]
     assert sum(grown) <= 16 << 20 and len(grown) > 16
     assert pipe_sizes(1) == [1 << 20] * 7
-
-
-def test_a_lane_widens_for_a_queue_if_it_can(monkeypatch):
-    lane, release, done = Workers("cuprum-test", widest=2), threading.Event(), []
-
-    def refuse(thread):
-        raise RuntimeError("can't start new thread")
-
-    lane.submit(lambda: release.wait(GENEROUS * 2))
-    eventually(lambda: lane.begun)
-    with monkeypatch.context() as patch:
-        patch.setattr(threading.Thread, "start", refuse)
-        for number in range(2):
-            lane.submit(lambda number=number: done.append(number))
-    for number in range(2, 50):
-        lane.submit(lambda number=number: done.append(number))
-    eventually(lambda: done == list(range(50)))
-    assert [thread.name for thread in threading.enumerate()].count("cuprum-test") == 2
-    release.set()
-    lane.dismiss()
-    assert lane.join(GENEROUS)

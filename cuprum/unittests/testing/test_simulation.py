@@ -134,7 +134,6 @@ def test_generated_pipelines_need_no_matching(target):
 
 def test_importing_cuprum_loads_no_more_than_it_needs():
     heavy = "anyio psutil hypothesis pytest tqdm opentelemetry cuprum.testing logging asyncio"
-    heavy += " cuprum._engine.buffer cuprum._io.delivery cuprum._io.input cuprum._options.budget"
     code = "import sys, cuprum; cuprum.run_sync(['true']); "
     code += f"print({set(heavy.split())} & set(sys.modules))"
     assert subprocess.check_output([sys.executable, "-c", code], text=True) == "set()\n"

@@ -1,0 +1,1 @@
+"""Living inside any host: its signal handlers, its forks and its green threads."""

@@ -1,0 +1,53 @@
+"""What anyio does not offer: telling whether a loop runs, and reaching it without a wait.
+
+A program that has not imported trio or asyncio is not running it, so neither is imported here.
+"""
+
+import signal
+import sys
+from collections.abc import Callable, Coroutine
+from contextvars import copy_context
+from typing import Any
+
+from cuprum._host.interrupts import ignoring
+
+
+def in_task() -> bool:
+    with ignoring(KeyError, RuntimeError, AttributeError):
+        return _in_trio() or sys.modules["asyncio"].current_task() is not None
+    return False
+
+
+def scheduler() -> Callable[[Callable[[], None]], object]:
+    """How another thread has the present loop make a call. It raises RuntimeError once that has
+    closed. anyio's own way waits for the call to be made, which the supervisor must never do."""
+    schedule: Callable[[Callable[[], None]], object] = (
+        sys.modules["trio"].lowlevel.current_trio_token().run_sync_soon
+        if _in_trio()
+        else sys.modules["asyncio"].get_running_loop().call_soon_threadsafe
+    )
+    return schedule
+
+
+def start_task(main: Callable[[], Coroutine[Any, Any, None]]) -> object:
+    """A task outside any group. A group would have to enclose the caller's block, which a fixture
+    may enter in one task and leave in another. Keep what is returned while the task runs."""
+    if _in_trio():
+        return sys.modules["trio"].lowlevel.spawn_system_task(main, context=copy_context())
+    return sys.modules["asyncio"].get_running_loop().create_task(main())
+
+
+def ctrl_c_count() -> int:
+    """``asyncio.run`` turns Ctrl-C into a plain cancellation, and only its handler remembers.
+
+    Should that private count ever go, the tree gets its usual stop signal.
+    """
+    handler = getattr(signal.getsignal(signal.SIGINT), "func", None)
+    return int(getattr(getattr(handler, "__self__", None), "_interrupt_count", 0))
+
+
+def _in_trio() -> bool:
+    if "trio" in sys.modules:
+        with ignoring(RuntimeError, AttributeError):  # The latter while it is being imported.
+            return bool(sys.modules["trio"].lowlevel.current_task())
+    return False

@@ -1,0 +1,157 @@
+"""Reading a live run's streams, and the claims that hold its child back meanwhile."""
+
+import sys
+from collections.abc import Iterator, Sequence
+from typing import TypeAlias
+
+from cuprum._core.backpressure import BACKLOG
+from cuprum._io.framing import Lines, any_overflowed, next_chunk, next_lines
+from cuprum._io.subscription import Subscription
+from cuprum._live.live_run import LiveRun
+from cuprum._results import errors
+from cuprum._results.messages import command_of
+from cuprum._run.waiting import Steps, T
+
+Waiter: TypeAlias = tuple[int, int | None]
+"""A thread, and a task of it or None for the whole thread."""
+
+
+class Claim:
+    """Says that someone is reading these pipes, so that none of their output may be dropped.
+
+    Only its reader changes it, but for ``close``, which a finalizer may call on any thread.
+    """
+
+    def __init__(self, pipes: Sequence[Lines], claims: "set[Claim]") -> None:
+        self.pipes = pipes
+        self.reader: Waiter | None = None
+        """Who read last."""
+        self.is_closed = False
+        self._claims = claims
+        claims.add(self)
+        self.hold()
+
+    def hold(self) -> None:
+        for pipe in self.pipes:
+            pipe.source.cursor.readers.add(self)
+        self._set_backlog(BACKLOG)
+        if self.is_closed:
+            self.close()
+
+    def let_go(self, backlog: int) -> None:
+        self._set_backlog(backlog)
+        for pipe in self.pipes:
+            pipe.source.cursor.readers.discard(self)
+            pipe.source.report_progress()
+
+    def close(self) -> None:
+        self.is_closed = True
+        self._claims.discard(self)
+        self.let_go(BACKLOG)
+
+    def is_stalled_by(self, waiter: Waiter, for_ever: bool) -> bool:
+        """Whether its reader cannot read while that one waits."""
+        if self.reader is None:
+            return for_ever
+        (thread, task), (waiting_thread, waiting_task) = self.reader, waiter
+        return thread == waiting_thread and (task == waiting_task or None in (task, waiting_task))
+
+    def _set_backlog(self, size: int) -> None:
+        for pipe in self.pipes:
+            pipe.source.cursor.backlog = size
+
+
+class Streams:
+    """The one read position of each pipe of a live run, which all its reads share.
+
+    Any thread or task may read, one at a time.
+    """
+
+    def __init__(self, run: LiveRun) -> None:
+        self._run = run
+        self._claims: set[Claim] = set()
+        self._names: dict[Lines, str] = {}
+        for output, buffer in zip(run.shared.plan.outputs, run.shared.buffers, strict=True):
+            source = Subscription(buffer, run.handle.settings, run.handle.handover.notify)
+            source.open()
+            self._names[Lines(source)] = output.stream
+
+    def select(self, stream: str) -> list[Lines]:
+        if chosen := [pipe for pipe, name in self._names.items() if stream in (name, "both")]:
+            return chosen
+        raise ValueError(f"stream={stream!r} cannot be read, since it is not captured")
+
+    def claim(self, pipes: Sequence[Lines]) -> Claim:
+        return Claim(pipes, self._claims)
+
+    def while_not_reading(self, waiter: Waiter, for_ever: bool, steps: Steps[T]) -> Steps[T]:
+        """A reader that waits for the child must not also hold it back. Its output piles up for it
+        meanwhile, as far as ``max_output``."""
+        limit = self._run.handle.settings.max_output
+        stalled = [claim for claim in self._claims.copy() if claim.is_stalled_by(waiter, for_ever)]
+        try:
+            for claim in stalled:
+                claim.let_go(sys.maxsize if limit is None else max(limit, BACKLOG))
+            return (yield from steps)
+        finally:
+            for claim in stalled:
+                claim.hold()
+
+    def refuse_gaps(self, pipes: Sequence[Lines]) -> None:
+        for pipe in pipes:
+            if pipe.source.missed:
+                raise errors.OutputLimitExceeded(
+                    f"{command_of(self._run.shared.plan)} wrote {pipe.source.missed} bytes to "
+                    f"{self._names[pipe]} that were dropped because nobody was reading; "
+                    "begin sooner, or pass from_now=True",
+                    result=self._run.handle.result,
+                )
+
+    def lines(self, pipes: Sequence[Lines], cr: bool) -> Steps[Iterator[str] | None]:
+        def is_ready() -> object:
+            if not (ready := next_lines(pipes, cr) or any_overflowed(pipes)):
+                self.refuse_gaps(pipes)
+            return ready
+
+        yield from self._run.handle.until(is_ready)
+        if lines := next_lines(pipes, cr):
+            return lines
+        if any_overflowed(pipes):
+            yield from self._run.line_too_long()
+        self._run.checked_result()
+        return None
+
+    def chunks(self, pipes: Sequence[Lines]) -> Steps[Iterator[bytes] | None]:
+        sources, taken = [pipe.source for pipe in pipes], []
+
+        def is_ready() -> object:
+            for pipe in pipes:
+                pipe.settle()
+            if chunk := next_chunk(sources):
+                taken.append(chunk[1])
+            else:
+                self.refuse_gaps(pipes)
+            return taken
+
+        if (yield from self._run.handle.until(is_ready)):
+            return iter(taken)
+        self._run.checked_result()
+        return None
+
+
+def skip_lines(pipe: Lines, cr: bool) -> None:
+    """Skip to the start of the line that is being written now."""
+    source, end = pipe.source, pipe.source.buffer.end
+    pipe.settle()
+    if source.missed:
+        source.skip_bytes(source.buffer.start)
+    while (lines := next_lines([pipe], cr)) is not None:
+        for _ in lines:
+            pass
+        if source.cursor.seen > end:
+            break  # A flood has no last line.
+
+
+def skip_all(pipe: Lines) -> None:
+    pipe.settle()
+    pipe.source.skip_bytes(pipe.source.buffer.end)

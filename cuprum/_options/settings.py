@@ -1,0 +1,146 @@
+"""The one table of options: each with its name, its default and its check."""
+
+import codecs
+import os
+import signal
+import sys
+from collections.abc import AsyncIterable, Callable, Iterable, Mapping
+from functools import partial
+from typing import Any
+
+from cuprum._command import arguments
+from cuprum._command.arguments import Overlay
+from cuprum._core.state import Reach
+from cuprum._options.checks import callback, codec, count, flag, one_of, signal_number
+from cuprum._options.durations import nanoseconds, patience
+from cuprum._options.options import Piece
+from cuprum._options.streams import Keep
+
+Check = Callable[[str, object], object]
+CHECKS: dict[str, Check] = {}
+
+
+class _Option:
+    """A row of the table. It files its check by name, and leaves its default in its place."""
+
+    def __init__(self, default: object, check: Check) -> None:
+        self._default = default
+        self._check = check
+
+    def __set_name__(self, owner: type, name: str) -> None:
+        CHECKS[name] = self._check
+        setattr(owner, name, self._default)
+
+
+def _option(default: object, check: Check) -> Any:
+    return _Option(default, check)
+
+
+def _or_none(check: Check) -> Check:
+    return lambda name, value: None if value is None else check(name, value)
+
+
+def _leftovers(name: str, value: object) -> Reach:
+    return Reach(one_of(name, value, ("group", "all", "keep")))
+
+
+def _keep(name: str, value: object) -> object:
+    if value is not None and not isinstance(value, Keep):
+        raise TypeError(f"{name} must be Keep(head=..., tail=...), not {type(value).__name__}")
+    return value
+
+
+def _stream(name: str, value: object) -> object:
+    if value is None:
+        raise TypeError(f"{name}=None is ambiguous: say INHERIT or DEVNULL, or leave it out")
+    return value
+
+
+class Settings:
+    """Checked options, which never change. An instance holds only those that were given."""
+
+    timeout: int | None = _option(None, nanoseconds)
+    idle_timeout: int | None = _option(None, nanoseconds)
+    idle_on: str = _option("work", partial(one_of, choices=("work", "output")))
+    grace: int | None = _option(2_000_000_000, patience)
+    drain: int | None = _option(500_000_000, patience)
+    stop_signal: int = _option(int(signal.SIGTERM), signal_number)
+    check: bool = _option(True, flag)
+    fail_fast: bool = _option(True, flag)
+    input: bytes | Iterable[object] | AsyncIterable[object] | None = _option(None, lambda _, v: v)
+    stdin: object = _option(None, _stream)
+    stdout: object = _option(None, _stream)
+    stderr: object = _option(None, _stream)
+    echo: bool = _option(False, flag)
+    on_line: Callable[[str], object] | None = _option(None, _or_none(callback))
+    max_output: int | None = _option(256 << 20, _or_none(count))
+    keep: Keep | None = _option(None, _keep)
+    encoding: str = _option("utf-8", codec)
+    errors: str = _option("replace", codec)
+    cwd: str | None = _option(None, arguments.directory)
+    env: Overlay = _option((), arguments.overlay)
+    inherit_env: bool = _option(True, flag)
+    leftovers: Reach = _option(Reach.GROUPS, _leftovers)
+    terminal: bool = _option(False, flag)
+    pty: bool = _option(False, flag)
+
+    def __init__(self, caller: str, given: Mapping[str, object]) -> None:
+        for name, value in given.items():
+            if name not in CHECKS:
+                raise TypeError(_unknown(caller, name))
+            setattr(self, name, CHECKS[name](name, value))
+        if "idle_on" in given and "idle_timeout" not in given:
+            raise ValueError("idle_on means nothing without idle_timeout")
+        if self.pty and self.terminal:
+            raise ValueError("pty and terminal exclude each other")
+        if self.pty and sys.platform == "win32":
+            raise ValueError("pty is not available on Windows")
+        if self.keep and given.get("max_output") is not None:
+            assert self.max_output is not None
+            if self.keep.head + self.keep.tail > self.max_output:
+                raise ValueError("keep asks for more than max_output allows")
+        if self.input is not None:
+            self._settle_input(self.input)
+
+    def _settle_input(self, source: object) -> None:
+        """Input that is all there is encoded now, so that a mistake in it starts nothing."""
+        if isinstance(source, Piece):
+            self.input = self.encoder()(source)
+        elif isinstance(source, list | tuple):
+            self.input = b"".join(map(self.encoder(), source))
+        elif not isinstance(source, Iterable | AsyncIterable):
+            hint = "; a file goes in stdin" if isinstance(source, os.PathLike) else ""
+            given = type(source).__name__
+            raise TypeError(f"input must be str, bytes or an iterable of them, not {given}{hint}")
+
+    def refuse_async_input(self) -> None:
+        if isinstance(self.input, AsyncIterable) and not isinstance(self.input, Iterable):
+            raise TypeError("an async iterable as input needs `await run` or `async with start`")
+
+    def encoder(self) -> Callable[[object], bytes]:
+        text = codecs.getincrementalencoder(self.encoding)(self.errors)
+
+        def encode(piece: object) -> bytes:
+            if isinstance(piece, str):
+                return text.encode(piece)
+            if isinstance(piece, bytes | bytearray | memoryview):
+                return bytes(piece)
+            raise TypeError(f"input must be str or bytes, not {type(piece).__name__}")
+
+        return encode
+
+    def decoder(self) -> codecs.IncrementalDecoder:
+        return codecs.getincrementaldecoder(self.encoding)(self.errors)
+
+
+def _unknown(caller: str, name: str) -> str:
+    from difflib import get_close_matches
+
+    hints = {
+        "shell": "use shell('script') as the command",
+        "capture_output": "output is captured by default",
+        "text": "a result has both .stdout and .stdout_bytes",
+    }
+    close = get_close_matches(name, CHECKS, 1)
+    hint = hints.get(name) or (close and f"did you mean {close[0]!r}?")
+    return f"{caller}() has no option {name!r}" + (f"; {hint}" if hint else "")

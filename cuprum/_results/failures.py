@@ -1,0 +1,95 @@
+"""Turns a run that went wrong into its error."""
+
+import errno
+import os
+
+from cuprum._command.display import describe, escape
+from cuprum._command.secrets import mask
+from cuprum._core.state import Outcome
+from cuprum._core.timeouts import Clock
+from cuprum._engine.shared import SharedRun
+from cuprum._engine.system import CannotStart, Obstacle
+from cuprum._results import errors
+from cuprum._results.messages import ending, message, seconds, size, stage_name
+from cuprum._results.result import Result
+
+_BY_OBSTACLE = {
+    Obstacle.NOT_FOUND: errors.ProgramNotFound,
+    Obstacle.NOT_EXECUTABLE: errors.ProgramNotExecutable,
+    Obstacle.NOT_ALLOWED: errors.ProgramNotAllowed,
+}
+_BY_ERRNO: dict[int | None, type[errors.SpawnError]] = {
+    errno.ENOENT: errors.PathNotFound,
+    errno.EACCES: errors.PathNotPermitted,
+}
+
+
+def error_for(run: SharedRun, result: Result) -> BaseException | None:
+    if result.outcome is Outcome.TIMED_OUT:
+        return _timed_out(run, result)
+    if result.outcome is Outcome.SPAWN_FAILED:
+        return _spawn_failed(run, result)
+    if result.outcome is Outcome.OUTPUT_LIMIT:
+        return too_much_output(run, result)
+    return run.fault if result.failed_stage is None else _failed(run, result, result.failed_stage)
+
+
+def too_much_output(run: SharedRun, result: Result) -> errors.OutputLimitExceeded:
+    limit, kind = run.plan.max_output, errors.OutputLimitExceeded
+    advice = "pass keep=Keep(head=..., tail=...) to run on and keep the two ends"
+    if isinstance(run.fault, MemoryError):
+        kept = size(sum(len(part) for capture in run.captures for part in capture.ends()))
+        what = f"could not be captured: out of memory after {kept}; use a file, or {advice}"
+        kind = errors.OutOfMemory
+    elif run.plan.keep is None and result.dropped:
+        what = f"wrote more than max_output={limit} bytes; raise max_output, or {advice}"
+    else:
+        what = f"wrote a line longer than max_output={limit}, which keep does not lift"
+    return kind(message(run, what, result), result=result)
+
+
+def _failed(run: SharedRun, result: Result, index: int) -> errors.CommandFailed:
+    what, argv = ending(result.returncode), result.stages[index].argv
+    if len(result.stages) > 1:
+        what = f"failed: {stage_name(run.plan, index)}, {describe([argv])}, {what}"
+    return errors.CommandFailed(
+        message(run, what, result), result=result, cmd=list(argv), returncode=result.returncode
+    )
+
+
+def _timed_out(run: SharedRun, result: Result) -> errors.TimeoutExpired:
+    assert run.state.payload is not None
+    clock, length, _ = run.state.payload.limit
+    what = {
+        Clock.TIMEOUT: f"timed out after {seconds(length)}",
+        Clock.IDLE: f"timed out after {seconds(length)} idle, with no progress",
+        Clock.BUDGET: f"timed out: the budget of {seconds(length)} ran out",
+    }[clock]
+    return errors.TimeoutExpired(
+        message(run, what, result),
+        result=result,
+        cmd=list(result.stages[0].argv),
+        timeout=length / 1e9,
+        clock=clock.value,
+    )
+
+
+def _spawn_failed(run: SharedRun, result: Result) -> BaseException | None:
+    cause = run.launch.error
+    if isinstance(cause, OSError):
+        reason = cause.strerror or str(cause)
+        if cause.errno == errno.EMFILE:
+            reason += "; raise the limit (ulimit -n), or run fewer at once"
+        cause = CannotStart(Obstacle.OTHER, reason, cause.errno, None)
+    if not isinstance(cause, CannotStart):
+        return cause
+    where = f"{stage_name(run.plan, result.failed_stage or 0)}: " if len(result.stages) > 1 else ""
+    reason = escape(mask(str(cause), run.plan.secrets))
+    kind = _BY_OBSTACLE.get(cause.obstacle) or _BY_ERRNO.get(cause.errno, errors.SpawnError)
+    return kind(
+        message(run, f"could not start: {where}{reason}", result),
+        result=result,
+        errno=cause.errno,
+        strerror=cause.errno and os.strerror(cause.errno),
+        filename=cause.path,
+    )

@@ -1,0 +1,129 @@
+"""The async front end, on anyio. It is imported by the first async call, before any spawn."""
+
+import sys
+import threading
+from collections.abc import Awaitable, Callable
+
+from anyio import CancelScope, Event, get_current_task, move_on_after
+from anyio.lowlevel import checkpoint, checkpoint_if_cancelled
+
+from cuprum._host import event_loops
+from cuprum._host.interrupts import ignoring
+from cuprum._host.wakeup import AsyncWakeup
+from cuprum._run.waiting import Steps, T, Waitable, prevailing
+
+__all__ = ["Task", "checkpoint", "checkpoint_if_cancelled", "drive", "drive_to_the_end", "identity"]
+
+_LONGEST_TASK_EXIT = 1
+
+
+class TaskWakeup:
+    """What one task waits on. Any thread may notify it."""
+
+    def __init__(self) -> None:
+        self.notified = False
+        self._schedule = event_loops.scheduler()
+        self._event: Event | None = None
+
+    def notify(self) -> None:
+        if not self.notified:
+            self.notified = True
+            with ignoring(RuntimeError):  # The loop has closed, so nobody is waiting.
+                self._schedule(self._wake)
+
+    def _wake(self) -> None:
+        if self._event is not None:
+            self._event.set()
+
+    async def wait(self, seconds: float | None) -> None:
+        if self.notified or (seconds is not None and seconds <= 0):
+            await checkpoint()
+        elif seconds is None:
+            self._event = Event()
+            await self._event.wait()
+        else:
+            self._event = Event()
+            with move_on_after(seconds):
+                await self._event.wait()
+        self.notified = False
+
+
+async def drive(subject: Waitable, steps: Steps[T]) -> T:
+    wakeup = TaskWakeup()
+    try:
+        subject.listeners.append(wakeup.notify)
+        while True:
+            await subject.engine.wait_async(wakeup, next(steps))
+    except StopIteration as end:
+        value: T = end.value
+        return value
+    finally:
+        if wakeup.notify in subject.listeners:
+            subject.listeners.remove(wakeup.notify)
+        steps.close()
+
+
+async def drive_to_the_end(subject: Waitable, steps: Steps[T], *, shielded: bool = False) -> T:
+    """Whatever interrupts the steps is raised only once their processes are gone.
+
+    A native ``Task.cancel()`` breaks through the shield, and counts as a second interruption.
+    """
+    try:
+        return await (_drive_shielded if shielded else drive)(subject, steps)
+    except GeneratorExit as closing:
+        subject.interrupt(closing)
+        subject.conclude_later()
+        raise
+    except BaseException as first:
+        raised = latest = first
+        while True:
+            try:
+                subject.interrupt(latest)
+                await _drive_shielded(subject, subject.conclusion())
+                break
+            except BaseException as again:
+                raised, latest = prevailing(subject, raised, again), again
+        if raised is first:
+            raise
+        raise raised from None
+
+
+async def _drive_shielded(subject: Waitable, steps: Steps[T]) -> T:
+    shield = CancelScope(shield=True).__enter__()
+    try:
+        value = await drive(subject, steps)
+    except GeneratorExit:
+        raise  # The task is gone, and its scopes with it.
+    except BaseException:
+        shield.__exit__(None, None, None)
+        raise
+    shield.__exit__(None, None, None)
+    return value
+
+
+def identity() -> tuple[int, int]:
+    """The present thread and task."""
+    return threading.get_ident(), get_current_task().id
+
+
+class Task:
+    """Work that goes on beside the caller's, on its event loop, until it is stopped."""
+
+    def __init__(self, work: Callable[[AsyncWakeup], Awaitable[None]]) -> None:
+        self._work = work
+        self._scope = CancelScope()
+        self._over = Event()
+        self._task = event_loops.start_task(self._main)
+
+    async def _main(self) -> None:
+        try:
+            with self._scope:
+                await self._work(TaskWakeup())
+        finally:
+            self._over.set()
+
+    async def stop(self) -> None:
+        self._scope.cancel()
+        if not isinstance(sys.exception(), GeneratorExit):  # A closing coroutine cannot wait.
+            with move_on_after(_LONGEST_TASK_EXIT, shield=True):
+                await self._over.wait()

@@ -1,0 +1,72 @@
+"""What psutil can tell, on systems other than Linux."""
+
+import os
+
+import psutil
+
+from cuprum._core.idle import Work
+from cuprum._engine.plan import MARK_VARIABLE
+from cuprum._host import native
+from cuprum._host.interrupts import ignoring
+from cuprum._system.processes.table import Entry
+
+
+class PsutilTable:
+    """The ProcessTable of macOS and the BSDs.
+
+    psutil raises more than it documents for processes that are exiting or protected. One of those
+    must not cost us the rest, so they are passed over, once we know that we can see ourselves.
+    """
+
+    resolution = 1.0  # Some systems count from a boot time in whole seconds.
+
+    def now(self) -> float:
+        return native.time.time()
+
+    def pids(self) -> list[int]:
+        if self.entry(os.getpid()) is None:
+            raise OSError("psutil cannot examine our own process")
+        return psutil.pids()
+
+    def entry(self, pid: int) -> Entry | None:
+        with ignoring(Exception):
+            process = psutil.Process(pid)
+            with process.oneshot():
+                zombie = process.status() == psutil.STATUS_ZOMBIE
+                parent, started, name = process.ppid(), process.create_time(), process.name()
+            with ignoring(psutil.Error):
+                # A process whose first thread has exited looks like a zombie, and runs on.
+                zombie = zombie and process.num_threads() < 2
+            group = session = -1
+            with ignoring(OSError):  # POSIX may refuse this across sessions, and macOS for zombies.
+                group, session = os.getpgid(pid), os.getsid(pid)
+            return Entry(pid, parent, group, session, started, zombie, name)
+        return None
+
+    def predates(self, entry: Entry, moment: float) -> bool:
+        """Tests move the wall clock, so the only safe comparison is with our own start."""
+        return entry.started < psutil.Process().create_time() - self.resolution
+
+    def marks(self, pid: int) -> list[str]:
+        with ignoring(Exception):
+            process = psutil.Process(pid)
+            for _ in range(5):
+                if environment := process.environ():
+                    return environment.get(MARK_VARIABLE, "").split()
+                # In the middle of exec, a process has no environment for a moment.
+                if process.status() not in (psutil.STATUS_RUNNING, psutil.STATUS_DISK_SLEEP):
+                    break
+                native.time.sleep(0.0005)
+        return []
+
+    def work(self, pid: int) -> Work:
+        seconds, written = 0.0, 0
+        with ignoring(psutil.Error):
+            process = psutil.Process(pid)
+            seconds = sum(process.cpu_times()[:4])
+            if hasattr(process, "io_counters"):  # macOS has none.
+                written = process.io_counters().write_bytes
+        return Work(round(seconds * 1e9), written)
+
+    def children(self, pid: int, thread: int | None = None) -> None:
+        return None

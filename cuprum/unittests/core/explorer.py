@@ -1,15 +1,21 @@
 """Visits every state that the reducer can reach, with time reduced to which timer fires next.
 
 ``python -m cuprum.unittests.core.explorer`` prints the counts.
+
+A new event or cause goes in ``AT_ANY_TIME``, in ``other_moves`` if it depends on the state, or in
+``own_moves`` if it needs no help from a child or the caller. The search fails until it sends every
+type of event. A new field needs nothing, unless it holds a time (see ``timeless``) or is worth
+blanking to save states (see ``forgetful``).
 """
 
 from collections import defaultdict
 from itertools import product
+from typing import NamedTuple, get_args
 
 from cuprum._core import events
 from cuprum._core.effects import Action
 from cuprum._core.idle import Work, watch_from
-from cuprum._core.reducer import next_tick
+from cuprum._core.reducer import next_tick, step
 from cuprum._core.state import (
     Outcome,
     PipePhase,
@@ -17,153 +23,225 @@ from cuprum._core.state import (
     Reach,
     RunPhase,
     Stage,
-    StagePhase,
+    State,
+    TreePhase,
     initial,
 )
-from cuprum._core.timeouts import Clock, Limit, TimeoutPayload
-from cuprum.unittests.core.referee import Books, pid_of, refereed_step
+from cuprum._core.timeouts import Clock, Limit
+from cuprum.unittests.core.blanks import BLANK, blanker, same_but_for_blanks, without_reading_blanks
+from cuprum.unittests.core.referee import Books, check_step, pid_of
 
 NOW, PAST, FUTURE = 0, -1, 10**12
 STRAY = 999
-LIMIT = Limit(Clock.TIMEOUT, 1, FUTURE)
-OVERDUE = LIMIT._replace(expires_at=PAST)
+TIMEOUT = Limit(Clock.TIMEOUT, 1, FUTURE)
+BINDING_BUDGET = Limit(Clock.BUDGET, 1, FUTURE - 1)
+SLACK_BUDGET = Limit(Clock.BUDGET, 1, FUTURE + 1)
+SPENT_BUDGET = Limit(Clock.BUDGET, 1, PAST)
 IDLE = watch_from(FUTURE, False, NOW)
-PAYLOAD = TimeoutPayload(LIMIT, NOW)
 
 
-def starting_states(stages):
-    """Input, the idle watch and the other ``leftovers`` values act on a run as a whole, so they are
-    tried with one stage; ``fail_fast`` needs more than one."""
-    alone = stages == 1
-    choices = product([True], Reach) if alone else product([True, False], [Reach.GROUPS])
-    for fail_fast, leftovers in choices:
-        policy = Policy(((0,),) * stages, 1, alone, fail_fast, FUTURE, FUTURE, 15, leftovers)
-        yield initial(policy, LIMIT, IDLE if alone else None)
+class Scope(NamedTuple):
+    """What one search tries."""
+
+    stages: int
+    fail_fast: tuple = (True, False)
+    leftovers: tuple = (Reach.GROUPS,)
+    output_lasts: bool = True
+    """If not, the output pipe ends as soon as it is open, which saves most of the states."""
+    strays: bool = True
+    fed: bool = False
+    idle: bool = False
+
+
+SCOPES = {
+    1: Scope(1, fail_fast=(True,), leftovers=tuple(Reach), fed=True, idle=True),
+    2: Scope(2),
+    3: Scope(3, output_lasts=False, strays=False),
+}
+
+
+def starting_states(scope):
+    ok_codes = ((0,),) * scope.stages
+    for fail_fast, leftovers in product(scope.fail_fast, scope.leftovers):
+        policy = Policy(ok_codes, 1, scope.fed, fail_fast, FUTURE, FUTURE, 15, leftovers)
+        yield initial(policy, TIMEOUT, IDLE if scope.idle else None)
 
 
 def timeless(state):
-    """Every armed timer lies in the future."""
-    tree = state.tree
-    return state._replace(
-        timeout=LIMIT,
-        idle=state.idle and IDLE._replace(check_at=state.idle.check_at and FUTURE),
-        phase_ends=None if state.phase_ends is None else FUTURE,
-        tree=tree._replace(search_at=None if tree.search_at is None else FUTURE, search_gap=1),
-        fired=state.fired and LIMIT,
-        payload=state.payload and PAYLOAD,
-    )
+    """Every armed timer lies in the future. The moves bring them due, one at a time."""
+    tree, changes = state.tree, {}
+    if state.timeout is not BLANK:
+        changes["timeout"] = TIMEOUT
+    if state.budget == SPENT_BUDGET:
+        changes["budget"] = BINDING_BUDGET
+    if state.idle is not BLANK and state.idle:
+        changes["idle"] = IDLE._replace(check_at=state.idle.check_at and FUTURE)
+    if state.phase_ends not in (None, FUTURE):
+        changes["phase_ends"] = FUTURE
+    if tree.search_at not in (None, FUTURE) or tree.search_gap != 1:
+        search_at = None if tree.search_at is None else FUTURE
+        changes["tree"] = tree._replace(search_at=search_at, search_gap=1)
+    return state._replace(**changes) if changes else state
+
+
+blank_reports = blanker(State, "signal", "overran", "waiter_left")
+blank_limits = blanker(State, "timeout", "budget", "idle")
+blank_blame = blanker(State, "failed_stage")
+blank_ending = blanker(State, "cause", "failed_stage", "fired", "payload", "cancelled")
+blank_exit = blanker(Stage, "returncode", "killed")
+blank_terminated = blanker(Stage, "terminated")
 
 
 def forgetful(books, state):
-    """Blank the history that has been checked and that no later transition reads, so that states
-    which differ only in it are one. What is struck from the books stays forbidden by other rules.
+    """Blank each field from the point at which the reducer is done with it, so that states which
+    differ only there are one. Blanking too early fails the search, at the step that reads the
+    field. What is struck from the books stays forbidden by other rules.
     """
+    phase, launching = state.phase, books.launching(state)
+    past_grace = phase in (RunPhase.KILLING, RunPhase.FINISHED)
+    stopped = past_grace or phase is RunPhase.STOPPING
+    strays_told = past_grace or (stopped and state.tree.phase is not TreePhase.UNTOUCHED)
+
     struck = {(Action.FLUSH_OUTPUT, 0)} if (Action.CLOSE_OUTPUT, 0) in books.done else set()
-    if not books.launching(state):
+    if not launching:
         struck.add((Action.WITHDRAW, 0))
+    if past_grace:
+        struck.add((Action.TERMINATE_STRAY, STRAY))
     stages = list(state.stages)
     for index in books.reaped:
-        told = index == 0 and stages[0].terminated and state.phase is RunPhase.STOPPING
-        stages[index] = Stage(StagePhase.EXITED, pid_of(index), None, told)
-        struck |= (
-            {(Action.KILL, index)} if told else {(Action.KILL, index), (Action.TERMINATE, index)}
-        )
-    over = state.phase.value > RunPhase.STOPPING.value
-    if over:
-        struck.add((Action.TERMINATE_STRAY, STRAY))
-    cause = state.cause if state.cause in (None, Outcome.TIMED_OUT) else Outcome.FAILED
-    books = books._replace(
-        done=books.done - struck,
-        ended_well=frozenset(),
-        cause=cause,
-        blamed=None,
-    )
-    return books, state._replace(
-        stages=tuple(stages),
-        outputs=(PipePhase.CLOSED,) if state.outputs == (PipePhase.CUT,) else state.outputs,
-        idle=state.idle if state.phase.value <= RunPhase.RUNNING.value else None,
-        cause=cause,
-        failed_stage=None,
-        cancelled=state.cancelled or over,
-        overran=False,
-        waiter_left=False,
-    )
+        stages[index] = blank_exit(stages[index])
+        struck.add((Action.KILL, index))
+        if strays_told:
+            stages[index] = blank_terminated(stages[index])
+            struck.add((Action.TERMINATE, index))
+    books = books._replace(done=books.done - struck, ended_well=frozenset())
+    state = blank_reports(state._replace(stages=tuple(stages)))
+
+    if stopped:
+        state = blank_limits(state)
+    if phase is RunPhase.FINISHED:
+        return books._replace(cause=BLANK, blamed=BLANK, clock=BLANK), blank_ending(state)
+    if stopped and not launching:
+        return books._replace(blamed=BLANK), blank_blame(state)
+    return books, state
+
+
+def overdue(state):
+    """The state with its binding limit run out, in a list that is empty once limits are blank."""
+    if state.timeout is BLANK:
+        return []
+    if state.budget == BINDING_BUDGET:
+        return [state._replace(budget=SPENT_BUDGET)]
+    return [state._replace(timeout=TIMEOUT._replace(expires_at=PAST))]
 
 
 def own_moves(state):
     """What happens with no help from any child: timers, and the executor's own answers."""
     yield state, events.Begun(NOW)
-    timers = [state._replace(timeout=OVERDUE)]
+    timers = overdue(state)
     if state.phase_ends is not None:
         timers.append(state._replace(phase_ends=PAST))
     if state.tree.search_at is not None:
         timers.append(state._replace(tree=state.tree._replace(search_at=PAST)))
-    if state.idle and state.idle.check_at:
+    if state.idle is not BLANK and state.idle and state.idle.check_at:
         timers.append(state._replace(idle=state.idle._replace(check_at=PAST)))
     for due in timers:
-        if next_tick(due) == PAST:
+        if without_reading_blanks(next_tick, due) == PAST:
             yield due, events.Tick(NOW)
     if state.outputs[0] is PipePhase.CLOSING:
         yield state, events.OutputEnded(NOW, 0, False)
 
 
-def other_moves(books, state):
-    overdue = state._replace(timeout=OVERDUE)
-    running = state.phase is RunPhase.RUNNING
-    yield overdue, events.Begun(NOW)
-    yield state, events.Tick(NOW)
+AT_ANY_TIME = (
+    events.Tick(NOW),
+    events.OutputEnded(NOW, 0, True),
+    events.InputEnded(NOW),
+    events.Cancelled(NOW),
+    events.Stopped(NOW),
+    events.Aborted(NOW, Outcome.OUTPUT_LIMIT),
+    events.Aborted(NOW, Outcome.FAILED),
+    events.WaiterLeft(NOW),
+    events.BudgetMoved(NOW, None),
+    events.BudgetMoved(NOW, BINDING_BUDGET),
+    events.BudgetMoved(NOW, SLACK_BUDGET),
+    events.BudgetMoved(NOW, SPENT_BUDGET),
+    events.Sampled(NOW, NOW, Work()),
+)
+
+
+def other_moves(scope, books, state):
+    """What the children and the caller may do, or never do."""
+    for event in AT_ANY_TIME:
+        yield state, event
+    running, late = state.phase is RunPhase.RUNNING, overdue(state)
+    for when in late:
+        yield when, events.Begun(NOW)
+    if running:
+        yield state, events.Cancelled(NOW, signal=2)
     if books.launching(state):
         yield state, events.Spawned(NOW, books.spawned, pid_of(books.spawned))
         yield state, events.SpawnFailed(NOW, books.spawned)
     for stage in range(books.spawned):
-        yield state, events.Exited(NOW, stage, 1, False)
         if running and stage not in books.reaped:
-            for when, code, lingers in product((state, overdue), (0, 1, -13), (False, True)):
+            for when, code, lingers in product([state, *late], (0, 1, -13), (False, True)):
                 yield when, events.Exited(NOW, stage, code, lingers)
-    yield state, events.OutputEnded(NOW, 0, True)
-    yield state, events.InputEnded(NOW)
-    yield state, events.Cancelled(NOW)
-    yield state, events.Stopped(NOW)
-    yield state, events.Aborted(NOW, Outcome.OUTPUT_LIMIT)
-    if state.idle and running:
-        for progress_at in (NOW, -FUTURE):
-            idle = state.idle._replace(progress_at=progress_at)
-            yield state._replace(idle=idle), events.Sampled(NOW, progress_at, Work())
+        else:
+            yield state, events.Exited(NOW, stage, 1, False)
+    if state.outputs[0] is PipePhase.OPEN:
+        yield state, events.OutputEnded(NOW, 0, False)
+    if running and state.idle:
+        idle = state.idle._replace(progress_at=-FUTURE)
+        yield state._replace(idle=idle), events.Sampled(NOW, -FUTURE, Work())
     if books.searching:
         leader = events.FoundProcess(pid_of(0), 0)
-        for found in (
-            None,
-            (),
-            (leader, events.FoundProcess(STRAY, None)),
-            (events.FoundProcess(STRAY, 0),),
-        ):
+        answers = [None, ()]
+        if scope.strays:
+            answers.append((leader, events.FoundProcess(STRAY, None)))
+            answers += [(events.FoundProcess(STRAY, stage),) for stage in range(books.spawned)]
+        else:
+            answers.append((leader,))
+        for found in answers:
             yield state, events.Searched(NOW, state.tree.reach, found)
         yield state, events.Searched(NOW, Reach.GROUPS, ())
 
 
+def moves_from(scope, books, state):
+    """The moves, in groups, each with whether it needs no help."""
+    if not scope.output_lasts and state.outputs[0] is PipePhase.OPEN:
+        return [(True, [(state, events.OutputEnded(NOW, 0, True))])]
+    return [(True, own_moves(state)), (False, other_moves(scope, books, state))]
+
+
 def explore(stages, on_step=None):
-    """The number of states and of steps. It fails unless every state reaches the end unaided."""
-    waiting = [(Books(), state) for state in starting_states(stages)]
-    numbers = {node: number for number, node in enumerate(waiting)}
-    unaided_from, ending, steps = defaultdict(list), [], 0
-    while waiting:
-        books, state = node = waiting.pop()
-        number = numbers[node]
+    """The number of states and of steps, in the scope that is set for so many stages."""
+    return search(SCOPES[stages], on_step)
+
+
+def search(scope, on_step=None):
+    """It fails unless every type of event was sent, and every state reaches the end unaided."""
+    nodes = [forgetful(Books(), timeless(state)) for state in starting_states(scope)]
+    numbers = {node: number for number, node in enumerate(nodes)}
+    unaided_from, ending, steps, sent = defaultdict(list), [], 0, set()
+    for number, (books, state) in enumerate(nodes):  # It grows, so short histories come first.
         if state.phase is RunPhase.FINISHED:
             ending.append(number)
-        for unaided, moves in ((True, own_moves(state)), (False, other_moves(books, state))):
+        for unaided, moves in moves_from(scope, books, state):
             for before, event in moves:
                 steps += 1
-                new_books, after, _ = refereed_step(books, before, event)
-                if after is before and new_books == books:
+                sent.add(type(event))
+                after, effects = without_reading_blanks(step, before, event)
+                new_books = check_step(books, before, event, after, effects)
+                if new_books == books and same_but_for_blanks(before, after):
                     continue
                 if on_step:
                     on_step(before, event, after)
                 successor, known = forgetful(new_books, timeless(after)), len(numbers)
                 if (reached := numbers.setdefault(successor, known)) == known:
-                    waiting.append(successor)
+                    nodes.append(successor)
                 if unaided:
                     unaided_from[reached].append(number)
+    unsent = [kind.__name__ for kind in get_args(events.Event) if kind not in sent]
+    assert not unsent, f"never sent: {', '.join(unsent)}"
     can_end = set(ending)
     while ending:
         earlier = set(unaided_from[ending.pop()]) - can_end
@@ -175,5 +253,5 @@ def explore(stages, on_step=None):
 
 
 if __name__ == "__main__":
-    for count in (1, 2, 3):
+    for count in SCOPES:
         print(count, "stages: {:,} states, {:,} steps".format(*explore(count)), flush=True)

@@ -1,6 +1,7 @@
 """The promises, checked one step at a time from what went into the reducer and what came out.
 
-The referee keeps its own books, so a reducer that misrecords its state cannot fool it.
+The referee keeps its own books, so a reducer that misrecords its state cannot fool it. The
+exhaustive search blanks a fact in the books and in the state alike, once it has been checked.
 """
 
 from typing import NamedTuple
@@ -9,6 +10,9 @@ from cuprum._core import events
 from cuprum._core.effects import Action
 from cuprum._core.reducer import next_tick, step
 from cuprum._core.state import Outcome, PipePhase, Reach, RunPhase, StagePhase, TreePhase
+from cuprum._core.timeouts import Clock
+from cuprum._core.verdict import verdict
+from cuprum.unittests.core.blanks import BLANK, filled, same_but_for_blanks
 
 FINAL = {StagePhase.EXITED, StagePhase.ABANDONED, StagePhase.NOT_STARTED}
 ONCE = {
@@ -32,9 +36,13 @@ class Books(NamedTuple):
     ended_well: frozenset = frozenset()
     cause: Outcome | None = None
     blamed: int | None = None
+    clock: Clock | None = None
+    """The limit that ran out, if that is the cause."""
     ending: bool = False
     """Something has called for the run to be ended early."""
     searching: bool = False
+    answered: bool = False
+    """The latest search that counts did not fail, and reached as far as it had to."""
 
     def launching(self, state):
         return LAUNCH in self.done and not self.launch_failed and self.spawned < len(state.stages)
@@ -42,28 +50,42 @@ class Books(NamedTuple):
 
 def refereed_step(books, before, event):
     after, effects = step(before, event)
-    books = _record(books, before, event)
+    return check_step(books, before, event, after, effects), after, effects
+
+
+def check_step(books, before, event, after, effects):
+    """The books after this step."""
+    earlier, books = books, _record(books, before, event)
+    _check_facts(books, before, event, after)
+    if not effects and books == earlier and same_but_for_blanks(before, after):
+        return books  # The rest was checked by the step that led here.
     _check_progress(before, after)
     for effect in effects:
         books = _check_effect(books, before, after, event, effect)
     _check_state(books, after)
-    return books, after, effects
+    return books
 
 
 def deadline_of(state):
     return min((each.expires_at for each in (state.timeout, state.budget) if each), default=None)
 
 
+def _binding_clock(state):
+    own = state.timeout and state.timeout.expires_at == deadline_of(state)
+    return Clock.TIMEOUT if own else Clock.BUDGET
+
+
 def _record(books, state, event):
     """Who wins: the first cause is the outcome, and exits that we caused are no cause."""
-    count, deadline = len(state.stages), deadline_of(state)
+    count = len(state.stages)
     at_work = not books.ending and len(books.reaped) < count
+    deadline = deadline_of(state) if at_work else None
     begun = LAUNCH in books.done
 
-    def end(cause, blamed=None, ending=True):
+    def end(cause, ending=True, **details):
         if FINISH in books.done:
             return books
-        first = books if books.cause else books._replace(cause=cause, blamed=blamed)
+        first = books if books.cause else books._replace(cause=cause, **details)
         return first._replace(ending=books.ending or ending)
 
     match event:
@@ -71,7 +93,7 @@ def _record(books, state, event):
             books = books._replace(spawned=stage + 1)
         case events.SpawnFailed(stage=stage) if books.launching(state):
             books = books._replace(launch_failed=True)
-            return end(Outcome.SPAWN_FAILED, stage)
+            return end(Outcome.SPAWN_FAILED, blamed=stage)
         case events.Exited(now, stage, code) if stage < books.spawned and stage not in books.reaped:
             books = books._replace(reaped=books.reaped | {stage})
             others_run = len(books.reaped) < count
@@ -79,40 +101,61 @@ def _record(books, state, event):
             if not at_work:
                 return books
             if code != 0 and not (code in (-13, 141) and stage < count - 1):
-                return end(Outcome.FAILED, stage, others_run and state.policy.fail_fast)
+                return end(Outcome.FAILED, others_run and state.policy.fail_fast, blamed=stage)
             if not overdue:
                 return books._replace(ended_well=books.ended_well | {stage})
             if not others_run and books.cause is None:
-                return end(Outcome.TIMED_OUT)
+                return end(Outcome.TIMED_OUT, clock=_binding_clock(state))
         case events.Begun(now) | events.Tick(now) if at_work:
             applies = begun == isinstance(event, events.Tick)
             if applies and deadline is not None and now >= deadline:
-                return end(Outcome.TIMED_OUT)
+                return end(Outcome.TIMED_OUT, clock=_binding_clock(state))
         case events.Sampled(now, active_at) if at_work and begun and state.idle:
             if now - max(active_at, state.idle.progress_at) >= state.idle.window:
-                return end(Outcome.TIMED_OUT)
+                return end(Outcome.TIMED_OUT, clock=Clock.IDLE)
         case events.Cancelled() if at_work:
             return end(Outcome.CANCELLED)
         case events.Stopped() if at_work:
             return end(Outcome.STOPPED)
         case events.Aborted(cause=cause):
+            if state.phase is RunPhase.DRAINING:
+                books = books._replace(answered=False)  # The search starts over, for everything.
             return end(cause)
-        case events.Searched():
-            return books._replace(searching=False)
+        case events.Searched(reach=reach, found=found) if books.searching:
+            books = books._replace(searching=False)
+            if state.tree.phase is not TreePhase.ABANDONED:
+                return books._replace(answered=found is not None and reach is state.tree.reach)
     return books
 
 
-def _check_progress(before, after):
-    assert after.phase.value >= before.phase.value
-    for old, new in zip(before.stages, after.stages, strict=True):
-        assert new.phase.value >= old.phase.value
-        assert old.phase not in FINAL or new.phase is old.phase
-    for old, new in zip(
-        before.outputs + before.write_ends, after.outputs + after.write_ends, strict=True
-    ):
-        assert new.value >= old.value
+def _check_facts(books, before, event, after):
+    """Checked on every step, even one that seems to do nothing: it may have written to a blank."""
+    kind = type(event)
+    assert (after.cause, after.failed_stage) == (books.cause, books.blamed)
+    fired = after.fired
+    assert books.clock is (fired if fired in (None, BLANK) else fired.clock)
     assert before.payload in (None, after.payload)
+    assert after.tree.searched is books.answered, "searched is misrecorded"
+    assert after.timeout is before.timeout
+    budget = event.limit if kind is events.BudgetMoved else before.budget
+    assert after.budget is budget, "budget is misrecorded"
+    leaves = kind is events.WaiterLeft or (kind is events.Cancelled and before.cancelled is False)
+    leaves = leaves and before.phase is not RunPhase.FINISHED
+    assert after.waiter_left is (leaves or before.waiter_left), "waiter_left is misrecorded"
+
+
+def _check_progress(before, after):
+    moves = [(before.phase, after.phase)]
+    for old, new in zip(before.stages, after.stages, strict=True):
+        if new.phase is not old.phase:
+            assert old.phase not in FINAL
+            moves.append((old.phase, new.phase))
+    moves += zip(before.outputs + before.write_ends, after.outputs + after.write_ends, strict=True)
+    for old, new in moves:
+        assert new is old or new.value > old.value
     assert before.exited_at in (None, after.exited_at)
+    if before.tree.reach is Reach.EVERYTHING and after.stages[0].pid is not None:
+        assert after.tree.reach is Reach.EVERYTHING
 
 
 def _check_effect(books, before, after, event, effect):
@@ -145,17 +188,16 @@ def _check_effect(books, before, after, event, effect):
         assert (
             after.policy.leftovers is Reach.NOTHING and (Action.RELEASE, target) not in books.done
         )
-        assert not any(stage.terminated for stage in after.stages)
+        assert after.tree.reach is not Reach.EVERYTHING
     return books
 
 
 def _check_state(books, state):
-    assert (state.cause, state.failed_stage) == (books.cause, books.blamed)
     assert (FINISH in books.done) == (state.phase is RunPhase.FINISHED)
     for index, stage in enumerate(state.stages):
         assert stage.pid == (pid_of(index) if index < books.spawned else None)
-        assert stage.terminated == ((Action.TERMINATE, index) in books.done)
-        assert stage.killed == ((Action.KILL, index) in books.done)
+        assert stage.terminated in (BLANK, (Action.TERMINATE, index) in books.done)
+        assert stage.killed in (BLANK, (Action.KILL, index) in books.done)
         if index < books.spawned and index not in books.reaped:
             assert (stage.terminated or stage.killed) == books.ending
             assert stage.killed == (state.phase in (RunPhase.KILLING, RunPhase.FINISHED))
@@ -163,8 +205,10 @@ def _check_state(books, state):
             assert (Action.CLOSE_WRITE_END, index + 1) in books.done
     if books.ending and books.launching(state):
         assert (Action.WITHDRAW, 0) in books.done
-    if any(stage.terminated for stage in state.stages):
+    if any(stage.terminated is True for stage in state.stages):
         assert state.tree.reach is Reach.EVERYTHING
+    if state.phase in (RunPhase.RUNNING, RunPhase.DRAINING) and deadline_of(state) is not None:
+        assert next_tick(state) <= deadline_of(state), "it would sleep through the deadline"
     if state.phase is RunPhase.FINISHED:
         _check_finished(books, state)
 
@@ -174,8 +218,12 @@ def _check_finished(books, state):
     assert all(stage.phase in FINAL for stage in state.stages)
     assert state.tree.phase in (TreePhase.GONE, TreePhase.ABANDONED)
     assert all((Action.KILL_STRAY, pid) in books.done for pid in state.tree.strays)
+    needed = state.tree.reach is not Reach.NOTHING
+    assert verdict(filled(state)).search_failed == (needed and not books.answered), "search_failed"
     assert next_tick(state) is None and state.exited_at is not None
-    assert (state.payload is not None) == (state.cause is Outcome.TIMED_OUT)
+    if state.cause is not BLANK:
+        assert (state.payload is not None) == (state.cause is Outcome.TIMED_OUT)
+        assert state.payload is None or state.payload.limit.clock is books.clock
     assert all((Action.RELEASE, index) in books.done for index in range(books.spawned))
     if books.spawned:
         held = [policy.fed] + [policy.fail_fast] * (len(state.stages) - 1)

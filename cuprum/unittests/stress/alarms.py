@@ -1,0 +1,102 @@
+"""Real signals for the soak's main thread, with a handler that raises or makes a run."""
+
+import contextvars
+import os
+import signal
+import stat
+import subprocess
+from contextlib import contextmanager, suppress
+
+import cuprum
+from cuprum.unittests.stress import frames, promises
+
+
+class Alarm:
+    """One signal. Its handler raises ``exception``, or without one calls ``run_sync``."""
+
+    def __init__(self, delay, exception, lost_pipes):
+        self.exception = exception
+        self.raised_at = None
+        self.swallowed = False
+        self.nested_error = None
+        self._delay = delay
+        self._lost_pipes = lost_pipes
+        self._armed = False
+
+    def __repr__(self):
+        what = f"raises {self.exception!r} at {self.raised_at}" if self.exception else "runs echo"
+        return f"a signal after {self._delay:.5f} s whose handler {what}"
+
+    @contextmanager
+    def armed(self):
+        signal.signal(signal.SIGALRM, self._handle)
+        self._armed = True
+        signal.setitimer(signal.ITIMER_REAL, self._delay)
+        try:
+            yield
+        finally:
+            self._armed = False
+            signal.setitimer(signal.ITIMER_REAL, 0)
+
+    def _handle(self, number, frame):
+        if not self._armed:
+            return
+        if self.exception is None:
+            try:
+                # In a context of its own, so that its events do not mix with those of the case.
+                contextvars.Context().run(_nested_run)
+            except Exception as error:
+                self.nested_error = error
+        elif _is_the_librarys_to_handle(frame):
+            self.raised_at = " < ".join(
+                f"{os.path.basename(each.f_code.co_filename)}:{each.f_lineno}"
+                for each in list(frames.outwards(frame))[:5]
+            )
+            self._lost_pipes.note(frame)
+            raise self.exception
+
+
+def _nested_run():
+    events = []
+    with cuprum.scope(observe=events.append):
+        result = cuprum.run_sync(["echo", "nested"])
+    promises.require(result.stdout == "nested\n", f"the nested run gave {result!r}")
+    promises.require(promises.results_in(events) == [result], f"its events were {events}")
+
+
+def _is_the_librarys_to_handle(frame):
+    for each in frames.outwards(frame):
+        if frames.in_library(each.f_code.co_filename):
+            return not frames.entering_exit(each)
+        if frames.in_tests(each.f_code.co_filename):
+            return False
+    return False
+
+
+class LostPipes:
+    """An exception inside ``Popen`` can lose the pipe by which it learns of a failed exec."""
+
+    def __init__(self):
+        self._inodes = set()
+        self._unnamed = 0
+
+    def note(self, frame):
+        for each in frames.outwards(frame):
+            code = each.f_code
+            if code.co_filename == subprocess.__file__ and code.co_name == "_execute_child":
+                if (end := each.f_locals.get("errpipe_read")) is None:
+                    self._unnamed += 1  # It may have been made, and not yet given its name.
+                else:
+                    with suppress(OSError):
+                        self._inodes.add(os.fstat(end).st_ino)
+
+    def without(self, descriptors):
+        """Those of the (number, inode) pairs that this does not explain."""
+        left = {pair for pair in descriptors if pair[1] not in self._inodes}
+        pipes = {}
+        for number, inode in left:
+            with suppress(OSError):
+                if stat.S_ISFIFO(os.fstat(number).st_mode):
+                    pipes.setdefault(inode, []).append((number, inode))
+        whole = [ends for ends in pipes.values() if len(ends) == 2]
+        return left.difference(*whole[: self._unnamed])

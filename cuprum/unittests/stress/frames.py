@@ -1,0 +1,67 @@
+"""Tells where a frame is: in the library or in its tests, and at which kind of instruction."""
+
+import dis
+import os
+from functools import cache
+
+import cuprum
+
+PACKAGE = os.path.dirname(cuprum.__file__) + os.sep
+_TESTS = f"{PACKAGE}unittests{os.sep}"
+
+
+@cache
+def in_library(filename):
+    return filename.startswith(PACKAGE) and not filename.startswith(_TESTS)
+
+
+def in_tests(filename):
+    return filename.startswith(_TESTS)
+
+
+def outwards(frame):
+    while frame is not None:
+        yield frame
+        frame = frame.f_back
+
+
+def in_finalizer(frame):
+    return any(each.f_code.co_name == "__del__" for each in outwards(frame))
+
+
+def beyond_signals(frame):
+    """Whether only a trace function could raise here, so that no code could guard against it.
+
+    The interpreter runs no signal handler on a ``try:``, which lies outside its own protection,
+    nor between the end of a ``with`` block and the call to ``__exit__``.
+    """
+    return frame.f_lasti in _offsets_beyond_signals(frame.f_code)
+
+
+@cache
+def _offsets_beyond_signals(code):
+    steps = [step for step in dis.get_instructions(code) if step.opname != "EXTENDED_ARG"]
+    offsets = set()
+    for index, step in enumerate(steps):
+        # A `return` inside a block first moves its value out of the way.
+        ahead = [each for each in steps[index : index + 7] if each.opname != "SWAP"]
+        calls_exit = [(each.opname, each.argval) for each in ahead[:3]] == [
+            ("LOAD_CONST", None)
+        ] * 3 and ahead[3].opname in ("PRECALL", "CALL")
+        unwinds = any(each.opname == "WITH_EXCEPT_START" for each in ahead[:2])
+        if step.opname == "NOP" or calls_exit or unwinds:
+            offsets.add(step.offset)
+    return offsets
+
+
+def entering_exit(frame):
+    """Whether a test's block has called ``__exit__``, and none of that has run yet.
+
+    An exception here skips the whole of any ``__exit__`` that is written in Python.
+    """
+    code = frame.f_code
+    return (
+        code.co_name == "__exit__"
+        and frame.f_lineno == code.co_firstlineno
+        and in_tests(frame.f_back.f_code.co_filename)
+    )

@@ -1,0 +1,136 @@
+"""Checks the promises from outside: by a run's events, and by what this process still holds."""
+
+import gc
+import os
+import signal
+import time
+from collections import Counter, defaultdict
+from contextlib import suppress
+
+import psutil
+
+from cuprum._system.engines import rest
+from cuprum.events import Finished, Signalled
+
+MARK = "CUPRUM_STRESS_MARK"
+_HAS_CHILD_LISTS = os.path.exists(f"/proc/self/task/{os.getpid()}/children")
+
+
+class Broken(Exception):
+    """A promise was not kept."""
+
+
+def require(condition, complaint):
+    if not condition:
+        raise Broken(complaint)
+
+
+def results_in(events):
+    """The result of each run, once its events have been found to be in order."""
+    runs = defaultdict(list)
+    for event in list(events):
+        runs[event.run_id].append(event)
+    for run in runs.values():
+        story = " ".join(type(event).__name__ for event in run)
+        ends = sum(isinstance(event, Finished) for event in run)
+        require(ends == 1, f"a run has {ends} Finished events: {story}")
+        require(isinstance(run[-1], Finished), f"a run has events after Finished: {story}")
+        sent = [
+            (event.stage, event.signal)
+            for event in run
+            if isinstance(event, Signalled) and event.stage is not None
+            if event.signal != signal.SIGCONT
+        ]
+        counts = Counter((stage, number == signal.SIGKILL) for stage, number in sent)
+        require(set(counts.values()) <= {1}, f"a stage was stopped or killed twice: {sent}")
+    return [run[-1].result for run in runs.values()]
+
+
+def mark_descendants():
+    os.environ[MARK] = os.urandom(8).hex()
+
+
+def marked():
+    """Our descendants, orphans included. It looks at every process, so it is slow."""
+    found = []
+    for pid in set(psutil.pids()) - {os.getpid()}:
+        with suppress(psutil.Error, OSError):
+            if psutil.Process(pid).environ().get(MARK) == os.environ[MARK]:
+                found.append(pid)
+    return found
+
+
+def kill_marked():
+    for pid in marked():
+        with suppress(ProcessLookupError):
+            os.kill(pid, signal.SIGKILL)
+
+
+def children():
+    """Zombies too."""
+    if not _HAS_CHILD_LISTS:
+        return [child.pid for child in psutil.Process().children()]
+    pids = []
+    for thread in os.listdir("/proc/self/task"):
+        with suppress(OSError), open(f"/proc/self/task/{thread}/children", "rb", 0) as listing:
+            pids += map(int, listing.read().split())
+    return pids
+
+
+def describe(pid):
+    try:
+        process = psutil.Process(pid)
+        # For an instant during its exec, a process has no command line.
+        while not (argv := process.cmdline()) and process.status() != psutil.STATUS_ZOMBIE:
+            time.sleep(0.001)
+    except psutil.ZombieProcess:
+        argv = None
+    except psutil.NoSuchProcess:
+        return f"process {pid} (gone since)"
+    return f"process {pid} ({' '.join(argv or ['a zombie'])})"
+
+
+def require_no_process(pids):
+    """For while the supervisor may be up, and its watcher with it."""
+    left = [each for each in map(describe, pids) if "cuprum-watcher" not in each]
+    require(not left, f"left as the call ended: {', '.join(left)}")
+
+
+def require_no_temporary_file(folder, expected=()):
+    left = set(os.listdir(folder)).difference(expected)
+    require(not left, f"files left: {sorted(left)}")
+
+
+def descriptors():
+    held = set()
+    for number in map(int, os.listdir("/dev/fd")):
+        with suppress(OSError):  # The listing's own descriptor is closed by now.
+            held.add((number, os.fstat(number).st_ino))
+    return held
+
+
+class Baseline:
+    """The descriptors and threads of this process while no run has any."""
+
+    def __init__(self):
+        self._process = psutil.Process()
+        self._descriptors = descriptors()
+        self._threads = self._process.num_threads()
+
+    def require_back(self, patience, *, retire=rest, orphans=False, excuse=set):
+        """``excuse`` is given the new descriptors, and returns those that count as leaks."""
+        began = time.monotonic()
+        while True:
+            retire()
+            left = [describe(pid) for pid in {*children(), *(marked() if orphans else ())}]
+            for number, _ in sorted(excuse(descriptors() - self._descriptors)):
+                left.append(f"descriptor {number} ({os.path.realpath(f'/dev/fd/{number}')})")
+            if (threads := self._process.num_threads() - self._threads) > 0:
+                left.append(f"{threads} more threads")
+            if not left:
+                return
+            waited = time.monotonic() - began
+            require(waited < patience, f"left after the supervisor's time: {', '.join(left)}")
+            if waited > 0.3:
+                gc.collect()
+            time.sleep(min(0.05, 0.0001 + waited / 4))

@@ -1,0 +1,114 @@
+"""The uses of the library that the sweep interrupts. Each returns what shows that it worked."""
+
+import os
+import select
+from collections.abc import Callable
+from pathlib import Path
+from typing import NamedTuple
+
+import cuprum
+from cuprum import PIPE, File, cmd
+from cuprum.unittests.stress import promises
+from cuprum.unittests.stress.promises import require
+
+# Longer than the sweep waits, so that no limit of the run's own can hide a lost interruption.
+LONG = 30
+
+
+def plain():
+    return cuprum.run_sync(["echo", "one"], timeout=LONG).stdout
+
+
+def timed_out():
+    script = cuprum.shell(f"exec 3>held; setsid sleep {LONG} & wait")
+    try:
+        return cuprum.run_sync(script, timeout=0.008, grace=0.002, drain=LONG)
+    except cuprum.TimeoutExpired as error:
+        return error.result.outcome.name, error.result.survivors
+
+
+def atomic():
+    pipeline = cmd("echo", "new") | cmd("cat")
+    return cuprum.run_sync(pipeline, stdout=File("file", atomic=True), timeout=LONG).ok
+
+
+def live():
+    with cuprum.start(["cat"], stdin=PIPE, timeout=LONG) as process:
+        reply = process.request_sync("one", timeout=LONG)
+        process.send_sync("two\n")
+        process.close_stdin()
+        return reply, list(process.lines()), process.wait_sync().ok
+
+
+def on_line():
+    lines = []
+    script = cuprum.shell(f"echo one; exec sleep {LONG}")
+    with cuprum.start(script, on_line=lines.append, grace=0.05, drain=LONG) as process:
+        process.ready_sync(line="one", timeout=LONG)
+    return lines, process.stop_sync().outcome.name
+
+
+def batch():
+    targets = [["echo", word] for word in ("one", "two", "three")]
+    return [each.stdout for each in cuprum.run_many_sync(targets, limit=2, timeout=LONG).results]
+
+
+async def plain_async():
+    return (await cuprum.run(["echo", "one"], timeout=LONG)).stdout
+
+
+async def live_async():
+    async with cuprum.start(["cat"], stdin=PIPE, timeout=LONG) as process:
+        reply = await process.request("one", timeout=LONG)
+        await process.send("two\n")
+        process.close_stdin()
+        return reply, [line async for line in process.lines()], (await process.wait()).ok
+
+
+class Scenario(NamedTuple):
+    call: Callable
+    expected: object
+    extends: tuple = ("plain",)  # Simpler scenarios, which share much of its path.
+    runs: int = 1
+
+
+SCENARIOS = {
+    "plain": Scenario(plain, "one\n", extends=()),
+    "timed_out": Scenario(timed_out, ("TIMED_OUT", ())),
+    "atomic": Scenario(atomic, True),
+    "live": Scenario(live, ("one", ["two"], True)),
+    "on_line": Scenario(on_line, (["one"], "STOPPED"), extends=("live",)),
+    "batch": Scenario(batch, ["one\n", "two\n", "three\n"], runs=3),
+    "plain_async": Scenario(plain_async, "one\n"),
+    "live_async": Scenario(live_async, ("one", ["two"], True), extends=("live", "plain_async")),
+}
+
+
+class Folder:
+    """The current directory, with what the scenarios write to."""
+
+    def __init__(self):
+        self._file = Path("file")
+        self._file.write_text("old\n")
+        # A grandchild holds this open, which shows that it lives without a search of all processes.
+        os.mkfifo("held")
+        self._held = os.open("held", os.O_RDONLY | os.O_NONBLOCK)
+
+    def reset(self):
+        if self._file.read_text() != "old\n":
+            self._file.write_text("old\n")
+        for name in set(os.listdir()) - {"file", "held"}:
+            os.unlink(name)
+
+    def require_nothing_left(self):
+        promises.require_no_temporary_file(".", ["file", "held"])
+        try:
+            os.read(self._held, 1)
+        except BlockingIOError:
+            promises.require_no_process(promises.marked())
+            # The search does not see a process that is half way through dying, or through an exec.
+            require(select.select([self._held], [], [], 2)[0], "the grandchild lives on")
+
+    def require_file(self, committed):
+        text, expected = self._file.read_text(), "new\n" if committed else "old\n"
+        require(text == expected, f"the file holds {text!r}, and by Finished it is {expected!r}")

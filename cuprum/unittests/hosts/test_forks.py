@@ -1,0 +1,99 @@
+"""The host forks, or we do for a pseudo-terminal, while other things are going on."""
+
+import sys
+
+import pytest
+
+from cuprum.unittests.hosts.second_interpreter import in_host, permitted
+from cuprum.unittests.support import linux_only, started
+
+pytestmark = pytest.mark.hazard
+
+SIX_AT_ONCE = {
+    "blocking": """
+        from concurrent.futures import ThreadPoolExecutor
+        pool, together = ThreadPoolExecutor(6), threading.Barrier(6)
+
+        def one(_):
+            together.wait()
+            return run_sync(["true"], pty=True)
+
+        def six():
+            return list(pool.map(one, range(6)))
+    """,
+    "async": """
+        async def gathered():
+            return await asyncio.gather(*(run(["true"], pty=True) for _ in range(6)))
+
+        def six():
+            return asyncio.run(gathered())
+    """,
+}
+
+
+@pytest.mark.parametrize("way", SIX_AT_ONCE)
+def test_ptys_that_start_together_after_a_rest_never_hang(way):
+    code = """
+        sys.setswitchinterval(1e-5)
+        for _ in range(10):
+            print(*(result.ok for result in six()))
+            time.sleep(0.25)  # Long enough for an idle supervisor to retire.
+    """
+    spin = [sys.executable, "-S", "-c", "import signal\nsignal.alarm(60)\nwhile True: pass"]
+    with started(spin), started(spin):
+        assert in_host(SIX_AT_ONCE[way], code) == ["True"] * 60
+
+
+@linux_only
+def test_a_child_that_asked_to_die_with_its_parent_lives_through_a_fork(host_call):
+    code = """
+        theirs, ours = os.pipe()
+
+        def fork_once(line):
+            if line == "up":
+                if (forked := os.fork()) == 0:
+                    os._exit(0)
+                os.waitpid(forked, 0)
+                run_sync(["true"])  # Any thread that the fork ended is quite gone after this.
+                os.write(ours, b"lived\\n")
+
+        child = [*sys.argv[1:], "sh", "-c", "echo up; head -n 1"]
+        print(call(child, stdin=theirs, on_line=fork_once, timeout=GENEROUS).stdout)
+    """
+    wrapper = permitted("setpriv", "--pdeathsig", "KILL")
+    assert in_host(host_call, code, args=wrapper) == ["up", "lived"]
+
+
+@pytest.mark.parametrize("earlier_run", ["ended", "live"])
+def test_a_child_forked_from_c_with_no_hooks_can_run_commands(host_call, earlier_run):
+    code = """
+        import ctypes, psutil
+        fork = ctypes.PyDLL(None).fork
+        job = detach(["cat"], stdin=PIPE) if sys.argv[1] == "live" else None
+        call(["true"])
+        # Python itself does not survive such a fork while another thread is asking for the GIL.
+        def others_are_asleep():
+            others = {each.id for each in psutil.Process().threads()} - {os.getpid()}
+            try:
+                return all(psutil.Process(each).status() == "sleeping" for each in others)
+            except psutil.NoSuchProcess:
+                return False
+        for _ in range(3):
+            time.sleep(0.01)
+            eventually(lambda: sys.platform != "linux" or others_are_asleep())
+
+        if (forked := fork()) == 0:
+            try:
+                signal.alarm(2 * GENEROUS)
+                print(call(shell("exit 3"), check=False, timeout=GENEROUS).returncode)
+                print(alive(timed_out(call, DAEMON + "; sleep 30").stdout), flush=True)
+            except BaseException:
+                sys.excepthook(*sys.exc_info())
+            os._exit(0)
+        code = os.waitstatus_to_exitcode(os.waitpid(forked, 0)[1])
+        assert code == 0, f"the forked child ended with {code}"
+        if job:
+            assert job.request_sync("still here", timeout=GENEROUS) == "still here"
+        print(call(["echo", "parent"], timeout=GENEROUS).stdout)
+    """
+    assert in_host(host_call, code, args=[earlier_run]) == ["3", "False", "parent"]

@@ -1,0 +1,144 @@
+"""Telling a run's processes from strangers, on a host that makes it hard."""
+
+import subprocess
+from contextlib import ExitStack
+from importlib.util import find_spec
+
+import psutil
+import pytest
+
+import cuprum
+from cuprum.unittests import portable
+from cuprum.unittests.hosts.second_interpreter import in_host, own_pid_namespace
+from cuprum.unittests.support import GENEROUS, SOON, alive, kill_own, linux_only, started
+
+pytestmark = pytest.mark.hazard
+
+DEAD_OR_ADMITTED = """
+    error = timed_out(call, DAEMON + "; sleep 30")
+    if survived := alive(error.stdout):
+        os.kill(int(error.stdout), signal.SIGKILL)
+    print(not survived or ("could not search" in str(error) and error.result.search_failed))
+"""
+
+
+@pytest.mark.skipif(find_spec("time_machine") is None, reason="needs time-machine")
+def test_a_daemon_is_found_when_the_clock_has_been_moved_ahead(host_call):
+    travel = """
+        import time_machine
+        time_machine.travel(time.time() + 86400).start()
+    """
+    assert in_host(host_call, travel, DEAD_OR_ADMITTED) == ["True"]
+
+
+@linux_only
+def test_a_daemon_is_found_when_proc_shows_only_processes(host_call):
+    mount = 'mount -t proc -o subset=pid proc /proc && "$@"'
+    under = own_pid_namespace("sh", "-c", mount + "; exit $?", "sh")
+    hidden = "assert not os.path.exists('/proc/stat')"
+    assert in_host(host_call, hidden, DEAD_OR_ADMITTED, under=under) == ["True"]
+
+
+def time_out_with_a_daemon(run, when_up):
+    """The error, and whether the daemon outlived it."""
+    script = cuprum.shell("(setsid sh -c 'echo $$; exec sleep 30' &); sleep 30")
+    for timeout in (SOON, 4, GENEROUS):
+        with pytest.raises(cuprum.TimeoutExpired) as caught:
+            run(script, timeout=timeout, on_line=lambda _: when_up())
+        if daemon := caught.value.stdout:
+            break
+    if survived := alive(daemon):
+        kill_own(daemon)
+    return caught.value, survived
+
+
+@pytest.mark.parametrize("failure", [SystemError, OSError])
+def test_psutil_raises_something_unexpected_for_a_stranger(run, failure, monkeypatch):
+    strangers = {}
+
+    def environ(process, real=psutil.Process.environ):
+        if process.pid in strangers:
+            raise failure("unexpected")
+        return real(process)
+
+    def start_a_stranger():
+        stranger = stack.enter_context(started(["sleep", "30"], stdin=subprocess.DEVNULL))
+        strangers[stranger.pid] = stranger
+
+    portable.switch_off(monkeypatch)
+    with ExitStack() as stack, monkeypatch.context() as patch:
+        patch.setattr(psutil.Process, "environ", environ)
+        error, survived = time_out_with_a_daemon(run, start_a_stranger)
+        assert [stranger.poll() for stranger in strangers.values()] == [None]
+    assert not survived or ("could not search" in str(error) and error.result.search_failed)
+
+
+def test_a_search_that_cannot_be_made_is_admitted(run, monkeypatch):
+    def pids():
+        raise SystemError("unexpected")
+
+    portable.switch_off(monkeypatch)
+    with monkeypatch.context() as patch:
+        patch.setattr(psutil, "pids", pids)
+        error, _ = time_out_with_a_daemon(run, lambda: None)
+    assert "could not search" in str(error) and error.result.search_failed
+
+
+def test_a_search_that_was_made_is_not_said_to_have_failed(run):
+    error, survived = time_out_with_a_daemon(run, lambda: None)
+    assert not (survived or "could not search" in str(error) or error.result.search_failed)
+
+
+@linux_only
+@pytest.mark.parametrize("role", ["pid 1", "subreaper"])
+def test_a_host_that_adopts_orphans_is_left_no_zombie(host_call, role):
+    code = """
+        import ctypes
+        PR_SET_CHILD_SUBREAPER = 36
+        assert os.getpid() == 1 or ctypes.CDLL(None).prctl(PR_SET_CHILD_SUBREAPER, 1, 0, 0, 0) == 0
+        hosts_own = subprocess.Popen(["sh", "-c", "exit 7"])
+        eventually(lambda: not alive(hosts_own.pid))
+        timed_out(call, f"sleep 30 & sleep 30 & {DAEMON}; wait")
+        print(hosts_own.wait(), has_children())
+    """
+    under = own_pid_namespace() if role == "pid 1" else ()
+    assert in_host(host_call, code, under=under) == ["7", "False"]
+
+
+STRANGERS = {"a session leader": "cat; exit", "the orphan of one": "exec 3<&0; cat <&3 &"}
+
+
+@linux_only
+@pytest.mark.parametrize("stranger", STRANGERS)
+def test_a_stranger_that_is_given_a_stages_pid_gets_no_signal(host_call, stranger):
+    code = """
+        from cuprum.events import Exited
+        assert os.getppid() == 1
+        strangers = []
+
+        def start_a_stranger(pid):
+            with open("/proc/sys/kernel/ns_last_pid", "w") as last:
+                last.write(str(pid - 1))
+            pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE}
+            stranger = subprocess.Popen(["sh", "-c", sys.argv[1]], start_new_session=True, **pipes)
+            # Keeping the stage as a zombie, so that nobody can have its pid, is right too.
+            assert stranger.pid == pid or os.path.exists(f"/proc/{pid}")
+            if sys.argv[1].endswith("&"):
+                stranger.wait()
+            strangers.append(stranger)
+
+        def observe(event):
+            if isinstance(event, Exited) and event.stage == 0:
+                start_a_stranger(event.pid)
+
+        def with_a_short_first_stage(last, **options):
+            call(cmd("true") | last, **options)
+
+        with scope(observe=observe):
+            timed_out(with_a_short_first_stage, "echo up; sleep 30")
+        print(strangers[-1].communicate(b"unharmed", timeout=GENEROUS)[0].decode())
+    """
+    # The shell stays as pid 1, and shows whether the next pid can be chosen.
+    first = 'echo 100 >/proc/sys/kernel/ns_last_pid && "$@"; exit $?'
+    under = own_pid_namespace("sh", "-c", first, "sh")
+    assert in_host(host_call, code, args=[STRANGERS[stranger]], under=under) == ["unharmed"]

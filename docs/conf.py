@@ -1,3 +1,5 @@
+import inspect
+import re
 import sys
 from pathlib import Path
 
@@ -34,5 +36,20 @@ def hide_constructors(app, what, name, obj, options, signature, returns):
     return ("", None) if what in ("class", "exception") and not made_by_users else None
 
 
+def restore_modules():
+    """Sphinx looks for the docstrings of attributes in the source of a class's ``__module__``."""
+    import cuprum.events
+    import cuprum.testing  # noqa: F401
+
+    for name, module in list(sys.modules.items()):
+        if name.startswith("cuprum.") and "._" in name:
+            for each in re.findall(r"(?m)^class ([A-Z]\w*)", inspect.getsource(module)):
+                if isinstance(kind := getattr(module, each), type) and not issubclass(
+                    kind, Exception
+                ):
+                    kind.__module__ = name
+
+
 def setup(app):
+    restore_modules()
     app.connect("autodoc-process-signature", hide_constructors)

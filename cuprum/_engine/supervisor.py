@@ -12,6 +12,7 @@ from cuprum._host import forks, native
 from cuprum._host.wakeup import AsyncWakeup, LockWakeup, Wakeup
 
 LINGER = 200_000_000
+_USUAL_START = 100_000_000
 _LONGEST_START = 30
 
 
@@ -41,8 +42,9 @@ class Supervisor:
     safely. The thread opens its own descriptors, so an exception in the caller leaks none.
     """
 
+    loop: Loop
+
     def __init__(self, new_system: Callable[[], System], living: "list[Supervisor]") -> None:
-        self.loop: Loop | None = None
         self.accepting = True
         self._error: Exception | None = None
         self._thread_ids: list[int] = []
@@ -56,7 +58,7 @@ class Supervisor:
 
     def is_gone_or_busy(self, living: "list[Supervisor]") -> bool:
         if self in living:
-            return self.loop is not None and bool(self.loop.runs)
+            return bool(self.loop.runs)
         # Python 3.12 and later warn at a fork if the system still counts another thread.
         return not any(os.access(f"/proc/self/task/{each}", os.F_OK) for each in self._thread_ids)
 
@@ -97,7 +99,6 @@ class Supervisor:
 
     def _in_background(self, task: Callback) -> None:
         """A search is slow among many processes, so it gets a thread if one can be had."""
-        assert self.loop is not None
         threads = self.loop.threads
 
         def work() -> None:
@@ -117,8 +118,8 @@ class Supervisor:
 class ThreadedEngine:
     """Hands runs to a supervisor, and starts one if need be.
 
-    There is nearly always one at most. Callers that find none at the same moment each start their
-    own, which is simpler than to have them agree, and the spare ones soon retire.
+    There is nearly always one at most. A caller that finds another starting one waits a moment for
+    it. Should two be started even so, no harm is done, and the spare one soon retires.
     """
 
     threaded = True
@@ -128,6 +129,8 @@ class ThreadedEngine:
         self._pid = os.getpid()
         self._living: list[Supervisor] = []
         self._inherited: list[Supervisor] = []
+        self._starting = (0, 0)
+        """The thread that last began to start one, and until when others wait for it."""
 
     def now(self) -> int:
         return native.time.monotonic_ns()
@@ -135,13 +138,19 @@ class ThreadedEngine:
     def loop_for_new_run(self) -> Loop:
         if os.getpid() != self._pid:  # A fork from C, which ran no hooks.
             self._start_afresh()
-        for supervisor in self._living.copy():
-            assert supervisor.loop is not None
-            # A finalizer can call us on the supervisor's own thread, which cannot serve itself.
-            if supervisor.accepting and native.thread.get_ident() not in supervisor.loop.threads:
-                return supervisor.loop
+        me = native.thread.get_ident()
+        while True:
+            for supervisor in self._living.copy():
+                # A finalizer can call us on a supervisor's own thread, which cannot serve itself.
+                if supervisor.accepting and me not in supervisor.loop.threads:
+                    return supervisor.loop
+            (starter, until), now = self._starting, self.now()
+            if starter == me or now >= until:
+                break
+            native.time.sleep(0.0002)
+        self._starting = me, now + _USUAL_START
         loop = Supervisor(self._new_system, self._living).loop
-        assert loop is not None
+        self._starting = 0, 0
         return loop
 
     def admit(self, loop: Loop, run: Supervised) -> bool:
@@ -154,12 +163,14 @@ class ThreadedEngine:
     def wait_async(self, wakeup: AsyncWakeup, until: int | None) -> Awaitable[None]:
         return wakeup.wait(None if until is None else (until - self.now()) / 1e9)
 
+    def threads(self) -> list[int]:
+        return [ident for each in self._living.copy() for ident in each.loop.threads.copy()]
+
     def rest(self) -> None:
         """Have idle supervisors give up their threads and descriptors now, not in a moment."""
         retiring = []
         for supervisor in self._living.copy():
             loop = supervisor.loop
-            assert loop is not None
             idle = not loop.runs and loop.pid == os.getpid()
             if idle and native.thread.get_ident() not in loop.threads:
                 retiring.append(supervisor)
@@ -177,7 +188,6 @@ class ThreadedEngine:
             return
         for supervisor in self._living:
             loop = supervisor.loop
-            assert loop is not None
             if loop.pid == self._pid == os.getppid():
                 loop.system.forget([end for each in loop.runs for end in each.run.launch.ends])
         self._start_afresh()

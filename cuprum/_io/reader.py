@@ -15,6 +15,8 @@ class Reader(Generic[_T]):
     last reference to it goes.
     """
 
+    _close: Callable[[], object] = bool  # In case an exception cuts ``__init__`` short.
+
     def __init__(
         self,
         fetch: Callable[[], Iterator[_T] | None],

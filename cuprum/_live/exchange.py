@@ -97,6 +97,7 @@ class Exchange:
 
         run, claim = self._run, self._streams.claim([stdout])
         try:
+            claim.hold()
             skip_lines(stdout, False)  # What came before the question is not its answer.
             # Read while writing: a child that echoes a long line would block otherwise.
             if not (yield from self._write(line + "\n", deadline, replied)):

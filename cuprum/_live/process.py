@@ -175,6 +175,7 @@ class Process:
 
         reader = Reader(fetch, fetch_async, claim.close)
         try:
+            claim.hold()
             self._streams.refuse_gaps(claim.pipes)
         except BaseException:
             reader.close()

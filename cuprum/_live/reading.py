@@ -28,10 +28,9 @@ class Claim:
         """Who read last."""
         self.is_closed = False
         self._claims = claims
-        claims.add(self)
-        self.hold()
 
     def hold(self) -> None:
+        self._claims.add(self)
         for pipe in self.pipes:
             pipe.source.cursor.readers.add(self)
         self._set_backlog(BACKLOG)
@@ -82,6 +81,7 @@ class Streams:
         raise ValueError(f"stream={stream!r} cannot be read, since it is not captured")
 
     def claim(self, pipes: Sequence[Lines]) -> Claim:
+        """It has no effect until ``hold`` is called."""
         return Claim(pipes, self._claims)
 
     def while_not_reading(self, waiter: Waiter, for_ever: bool, steps: Steps[T]) -> Steps[T]:

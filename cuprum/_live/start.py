@@ -112,8 +112,8 @@ class Starting:
         except GeneratorExit:
             raise
         except BaseException as error:
-            handle.leave(error)
-            await self._wait_and_stop_tasks(error)
+            ending = self._ending(handle, error)
+            await awaiting.drive_to_the_end(handle, ending, self._tasks, shielded=True)
             raise
 
     @_unskippable
@@ -123,10 +123,23 @@ class Starting:
         error: BaseException | None,
         traceback: TracebackType | None,
     ) -> Coroutine[Any, Any, None]:
+        from cuprum._run import awaiting
+
         assert self._run is not None
-        self._run.handle.leave(error)
-        self._exit = None
-        return self._wait_and_stop_tasks(error)
+        handle = self._run.handle
+
+        def steps() -> Steps[None]:
+            yield from self._ending(handle, error)
+            self._raise_unseen(error)
+
+        # Not a coroutine itself, so that all up to the driver's own ``try`` is guarded.
+        try:
+            tasks = self._tasks if event_loops.in_task() else ()
+            self._exit = None
+            return awaiting.drive_to_the_end(handle, steps(), tasks, shielded=True)
+        except BaseException:
+            self._back_out(error)
+            raise
 
     def _create(self, budget: Budget | None, *, detached: bool, on_event_loop: bool) -> Process:
         if self._run is not None:
@@ -170,38 +183,23 @@ class Starting:
     def _leave(self, error: BaseException | None) -> None:
         assert self._run is not None
         handle = self._run.handle
-
-        def steps() -> Steps[None]:
-            handle.leave(error)
-            if handle.handover.is_on_own_thread:
-                handle.conclude_later()  # We are in a finalizer, and it cannot end while we wait.
-            elif not handle.handover.is_inherited:
-                yield from handle.conclusion()
-
-        drive_to_the_end(handle, steps())
+        drive_to_the_end(handle, self._ending(handle, error))
         self._exit = None
-        for thread, patience in (
-            (self._callbacks and self._callbacks.thread, 1),
-            (self._feeding, 0.1),
-        ):
+        for task in self._tasks:
+            task.cancel()
+        threads = {self._callbacks and self._callbacks.thread: 1, self._feeding: 0.1}
+        for thread, patience in threads.items():
             if thread and handle.result is not None and thread.ident != threading.get_ident():
                 thread.join(patience)
 
-    async def _wait_and_stop_tasks(self, error: BaseException | None) -> None:
-        from cuprum._run import awaiting
-
-        assert self._run is not None
-        handle = self._run.handle
-        if handle.handover.is_inherited:
-            return
-        if isinstance(error, GeneratorExit) and not event_loops.in_task():
-            return handle.conclude_later()  # We are being collected, and cannot await.
-        try:
-            await awaiting.drive_to_the_end(handle, handle.conclusion(), shielded=True)
-        finally:
-            for task in self._tasks:
-                await task.stop()
-        self._raise_unseen(error)
+    def _ending(self, handle: RunHandle, error: BaseException | None) -> Steps[None]:
+        handle.leave(error)
+        # In a finalizer, our own thread cannot wait for itself, nor can a coroutine await.
+        closing = handle.is_on_event_loop and isinstance(error, GeneratorExit)
+        if handle.handover.is_on_own_thread or (closing and not event_loops.in_task()):
+            handle.conclude_later()
+        elif not handle.handover.is_inherited:
+            yield from handle.conclusion()
 
     def _raise_unseen(self, error: BaseException | None) -> None:
         assert self._run is not None

@@ -2,7 +2,7 @@
 
 import sys
 import threading
-from collections.abc import Awaitable, Callable
+from collections.abc import Awaitable, Callable, Sequence
 
 from anyio import CancelScope, Event, get_current_task, move_on_after
 from anyio.lowlevel import checkpoint, checkpoint_if_cancelled
@@ -63,13 +63,15 @@ async def drive(subject: Waitable, steps: Steps[T]) -> T:
         steps.close()
 
 
-async def drive_to_the_end(subject: Waitable, steps: Steps[T], *, shielded: bool = False) -> T:
-    """Whatever interrupts the steps is raised only once their processes are gone.
+async def drive_to_the_end(
+    subject: Waitable, steps: Steps[T], tasks: "Sequence[Task]" = (), *, shielded: bool = False
+) -> T:
+    """Whatever interrupts the steps is raised only once their processes and ``tasks`` are gone.
 
     A native ``Task.cancel()`` breaks through the shield, and counts as a second interruption.
     """
     try:
-        return await (_drive_shielded if shielded else drive)(subject, steps)
+        return await _drive_and_stop(subject, steps, tasks, shielded)
     except GeneratorExit as closing:
         subject.interrupt(closing)
         subject.conclude_later()
@@ -79,7 +81,7 @@ async def drive_to_the_end(subject: Waitable, steps: Steps[T], *, shielded: bool
         while True:
             try:
                 subject.interrupt(latest)
-                await _drive_shielded(subject, subject.conclusion())
+                await _drive_and_stop(subject, subject.conclusion(), tasks, True)
                 break
             except BaseException as again:
                 raised, latest = prevailing(subject, raised, again), again
@@ -88,17 +90,22 @@ async def drive_to_the_end(subject: Waitable, steps: Steps[T], *, shielded: bool
         raise raised from None
 
 
-async def _drive_shielded(subject: Waitable, steps: Steps[T]) -> T:
-    shield = CancelScope(shield=True).__enter__()
+async def _drive_and_stop(
+    subject: Waitable, steps: Steps[T], tasks: "Sequence[Task]", shielded: bool
+) -> T:
+    shield = CancelScope(shield=True)
     try:
+        if shielded:
+            shield.__enter__()
         value = await drive(subject, steps)
-    except GeneratorExit:
-        raise  # The task is gone, and its scopes with it.
-    except BaseException:
-        shield.__exit__(None, None, None)
-        raise
-    shield.__exit__(None, None, None)
-    return value
+        for task in tasks:
+            await task.stop()
+        return value
+    finally:
+        # A coroutine that is being thrown away has no task, and its scopes have gone with that.
+        if shielded and not isinstance(sys.exception(), GeneratorExit):
+            with ignoring(RuntimeError):  # It was interrupted before it had entered.
+                shield.__exit__(None, None, None)
 
 
 def identity() -> tuple[int, int]:
@@ -122,8 +129,10 @@ class Task:
         finally:
             self._over.set()
 
-    async def stop(self) -> None:
+    def cancel(self) -> None:
         self._scope.cancel()
-        if not isinstance(sys.exception(), GeneratorExit):  # A closing coroutine cannot wait.
-            with move_on_after(_LONGEST_TASK_EXIT, shield=True):
-                await self._over.wait()
+
+    async def stop(self) -> None:
+        self.cancel()
+        with move_on_after(_LONGEST_TASK_EXIT, shield=True):
+            await self._over.wait()

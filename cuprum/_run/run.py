@@ -24,14 +24,14 @@ async def run(target: Target, /, **options: Unpack[Options]) -> Result:
     routes = route(settings, live=False)
     await awaiting.checkpoint_if_cancelled()
     handle = RunHandle(commands, settings, routes, innermost.get(), on_event_loop=True)
-    feeding = None
+    tasks = []
     try:
         if handle.feeder is not None and handle.feeder.is_async:
-            feeding = awaiting.Task(handle.feeder.feed_in_this_task)
-        await awaiting.drive_to_the_end(handle, handle.whole_run())
+            tasks.append(awaiting.Task(handle.feeder.feed_in_this_task))
+        await awaiting.drive_to_the_end(handle, handle.whole_run(), tasks)
     finally:
-        if feeding is not None:
-            await feeding.stop()
+        for task in tasks:
+            task.cancel()
     return handle.checked_result()
 
 

@@ -16,6 +16,7 @@ else:
 _real = ThreadedEngine(HostSystem)
 _stand_ins: list[Engine] = []
 rest = _real.rest
+supervisor_threads = _real.threads
 
 
 def current_engine() -> Engine:

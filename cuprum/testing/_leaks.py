@@ -11,7 +11,7 @@ from contextlib import contextmanager, suppress
 import psutil
 
 from cuprum._engine.plan import MARK_VARIABLE
-from cuprum._system.engines import rest
+from cuprum._system.engines import rest, supervisor_threads
 
 _PATIENCE = 5.0
 
@@ -41,6 +41,8 @@ def no_leaks(patience: float = _PATIENCE) -> Iterator[None]:
 def _holdings(mark: str) -> set[str]:
     threads = [each for each in threading.enumerate() if not _belongs_to_a_test_runner(each)]
     held = {f"thread {thread.name} ({thread.ident})" for thread in threads}
+    # The supervisor is a raw thread, which ``threading`` does not list.
+    held |= {f"thread {ident} of the supervisor" for ident in supervisor_threads()}
     for pid in psutil.pids():
         with suppress(psutil.Error):
             process = psutil.Process(pid)

@@ -6,9 +6,10 @@ from functools import partial
 import pytest
 
 import cuprum
+from cuprum._host import wakeup
 from cuprum.testing._leaks import no_leaks
 from cuprum.unittests import portable
-from cuprum.unittests.support import HOST_CALLS, WINDOWS, on_loop
+from cuprum.unittests.support import HOST_CALLS, NO_WAKE_UP, WINDOWS, on_loop
 
 if "MUTANT_UNDER_TEST" in os.environ:
     from hypothesis import Phase, settings
@@ -16,6 +17,9 @@ if "MUTANT_UNDER_TEST" in os.environ:
     # A mutant is dead at its first failure, and shrinking that would take minutes.
     settings.register_profile("mutation", phases=[Phase.explicit, Phase.generate])
     settings.load_profile("mutation")
+
+if NO_WAKE_UP:
+    wakeup.LONGEST_WAIT = 3600
 
 LOOPS = ["asyncio", "selector"] if WINDOWS else ["asyncio", "uvloop", "trio"]
 

@@ -18,6 +18,12 @@ WINDOWS = sys.platform == "win32"
 WINE = WINDOWS and hasattr(ctypes.windll.ntdll, "wine_get_version")
 linux_only = pytest.mark.skipif(sys.platform != "linux", reason="needs Linux")
 
+# A blocking wait looks up ten times a second, which would hide a lost wake-up.
+NO_WAKE_UP = bool(os.environ.get("CUPRUM_TEST_NO_WAKE_UP"))
+IMPORT_CUPRUM = "from cuprum import *\n" + (
+    "sys.modules['cuprum._host.wakeup'].LONGEST_WAIT = 3600\n" * NO_WAKE_UP
+)
+
 # Long enough for a shell to have set itself up on a busy machine.
 SOON = 0.4
 # Children that should be stopped would run for 30 s, so this tells "in time" from "never".
@@ -80,7 +86,7 @@ def on_loop(name, main):
 
 def host_argv(code, *args):
     """A second interpreter that uses cuprum, for what would harm this one."""
-    prelude = "import asyncio, os, signal, sys, time\nfrom cuprum import *\n"
+    prelude = "import asyncio, os, signal, sys, time\n" + IMPORT_CUPRUM
     return [sys.executable, "-c", prelude + textwrap.dedent(code), *map(str, args)]
 
 

@@ -84,7 +84,7 @@ class PosixChild:
         self._signal_tree(signal.SIGKILL)
 
     def _signal_tree(self, number: int) -> None:
-        with suppress(OSError):  # The search that follows will say that it cannot look.
+        with suppress(Exception):  # The search that follows will say that it cannot look.
             self._before_signal(self.pid)
         self.send(number)
 

@@ -8,7 +8,7 @@ import textwrap
 
 import pytest
 
-from cuprum.unittests.support import GENEROUS
+from cuprum.unittests.support import GENEROUS, IMPORT_CUPRUM
 
 # After this long, the interpreter shows where each of its threads is stuck, and exits.
 PATIENCE = 45
@@ -24,7 +24,6 @@ GENEROUS = {GENEROUS}
 # has not been imported yet, and others break psutil.
 _TOOLS = '''
 import asyncio, subprocess, threading
-from cuprum import *
 
 # It leaves both the session and the family, so only a search finds it. It prints its pid.
 DAEMON = """(setsid sh -c 'echo $$; exec sleep 30' &)"""
@@ -72,7 +71,9 @@ def timed_out(call, script, got_going=lambda error: error.result.stdout_bytes, *
 
 def in_host(*pieces, args=(), before_import="", under=()):
     """The words that the pieces of code print. They must end well, with nothing on stderr."""
-    code = "\n".join(map(textwrap.dedent, [_WATCHDOG, before_import, _TOOLS, *pieces]))
+    code = "\n".join(
+        map(textwrap.dedent, [_WATCHDOG, before_import, IMPORT_CUPRUM, _TOOLS, *pieces])
+    )
     done = subprocess.run(
         [*under, sys.executable, "-c", code, *map(str, args)],
         stdin=subprocess.DEVNULL,

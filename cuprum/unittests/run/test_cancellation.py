@@ -14,6 +14,7 @@ from cuprum import Outcome, shell
 from cuprum._run import awaiting
 from cuprum.events import Finished, Signalled
 from cuprum.unittests.support import (
+    NO_WAKE_UP,
     alive,
     eventually,
     eventually_async,
@@ -171,6 +172,7 @@ async def test_a_second_interruption_as_the_clean_up_begins_still_waits(monkeypa
     assert not psutil.pid_exists(int(pid))
 
 
+@pytest.mark.skipif(NO_WAKE_UP, reason="this is what the wake-up is for")
 def test_a_ctrl_c_that_does_not_end_the_wait_is_still_seen(tmp_path):
     def press():
         eventually(lambda: written(tmp_path / "pid"))

@@ -67,7 +67,7 @@ def _nested_run():
 def _is_the_librarys_to_handle(frame):
     for each in frames.outwards(frame):
         if frames.in_library(each.f_code.co_filename):
-            return not frames.entering_exit(each)
+            return True
         if frames.in_tests(each.f_code.co_filename):
             return False
     return False

@@ -52,16 +52,3 @@ def _offsets_beyond_signals(code):
         if step.opname == "NOP" or calls_exit or unwinds:
             offsets.add(step.offset)
     return offsets
-
-
-def entering_exit(frame):
-    """Whether a test's block has called ``__exit__``, and none of that has run yet.
-
-    An exception here skips the whole of any ``__exit__`` that is written in Python.
-    """
-    code = frame.f_code
-    return (
-        code.co_name == "__exit__"
-        and frame.f_lineno == code.co_firstlineno
-        and in_tests(frame.f_back.f_code.co_filename)
-    )

@@ -23,6 +23,7 @@ import tempfile
 import traceback
 from collections import Counter
 from contextlib import chdir
+from contextvars import copy_context
 from typing import NamedTuple
 
 import cuprum
@@ -61,12 +62,13 @@ class Trial:
         self._exception = BLOWS[blow] and BLOWS[blow]("from the sweep")
         self._events = []
         self._unraisable = []
-        self._nested = None
+        self._nested = self._struck_in = None
 
     def run(self, loop):
         self._folder.reset()
         sys.unraisablehook = self._note_unraisable
         with cuprum.scope(observe=self._events.append):
+            self._context = copy_context()  # A callback of the event loop is outside the scope.
             if inspect.iscoroutinefunction(self._scenario.call):
                 loop.run_until_complete(self._await())
             else:
@@ -89,6 +91,9 @@ class Trial:
             ending = error
         sys.settrace(None)
         self._judge(ending)
+        # Interrupted as `__aexit__` is called, the library cannot await its task, only cancel it.
+        for _ in range(3 * (self._struck_in == "__aexit__")):
+            await asyncio.sleep(0)
         tasks = asyncio.all_tasks() - {asyncio.current_task()}
         require(not tasks, f"tasks left: {tasks}")
 
@@ -107,11 +112,13 @@ class Trial:
         self.visits[line] += 1
         if place and self.visits[line] == place.visit:
             self.struck = True
+            names = {each.f_code.co_name for each in frames.outwards(frame)}
+            self._struck_in = "__aexit__" if "__aexit__" in names else None
             if self._exception:
                 raise self._exception
             sys.settrace(None)
             try:
-                self._nested = cuprum.run_sync(["echo", "nested"]).stdout
+                self._nested = self._context.run(cuprum.run_sync, ["echo", "nested"]).stdout
             except Exception as error:
                 self._nested = error
         return self._on_line

@@ -20,19 +20,20 @@ class CallbackThread:
     def __init__(self, handle: RunHandle) -> None:
         self.thread: threading.Thread | None = None
         self._handle = handle
-        self._home: dict[str, int] = {}
+        self._home: dict[str, int | None] = {}
 
     def start(self) -> None:
         self._handle.home = _NOBODY
         self.thread = start_thread("cuprum-callbacks", self._serve)
+        self.move_in(self.thread.ident)  # At once, since a finalizer there may wait for the run.
 
-    def move_in(self) -> bool:
-        """Make the present thread the home, unless another has got there first.
+    def move_in(self, thread: int | None) -> bool:
+        """Make that thread the home, unless another has got there first.
 
         A caller that is interrupted in ``start`` cannot tell whether the thread will ever run.
         """
-        self._handle.home = self._home.setdefault("thread", threading.get_ident())
-        return self._handle.home == threading.get_ident()
+        self._handle.home = self._home.setdefault("thread", thread)
+        return self._handle.home == thread
 
     def _serve(self) -> None:
         handle, wakeup = self._handle, new_wakeup()
@@ -41,7 +42,7 @@ class CallbackThread:
         until = handle.engine.now() + _HEAD_START
         while not handle.is_waited_for and handle.engine.now() < until:
             wakeup.wait(0.001)
-        if self.move_in():
+        if self.move_in(threading.get_ident()):
             drive(handle, handle.conclusion())
 
 

@@ -10,7 +10,7 @@ from types import TracebackType
 from typing import TYPE_CHECKING, Any, TypeVar, Unpack, cast
 
 from cuprum._command.command import Target, commands_of
-from cuprum._host import event_loops
+from cuprum._host import event_loops, native
 from cuprum._live import callbacks
 from cuprum._live.live_run import LiveRun
 from cuprum._live.process import Process
@@ -20,6 +20,7 @@ from cuprum._options.routing import route
 from cuprum._options.settings import Settings
 from cuprum._run.handle import RunHandle
 from cuprum._run.waiting import Steps, drive, drive_to_the_end, start_thread
+from cuprum._system.engines import supervisor_threads
 
 if TYPE_CHECKING:
     from cuprum._run.awaiting import Task
@@ -175,8 +176,8 @@ class Starting:
 
     def _back_out(self, error: BaseException | None) -> None:
         """The caller will never get this process, or never stop it."""
-        if self._callbacks is not None and self._callbacks.thread is None:
-            self._callbacks.move_in()
+        if self._callbacks is not None:
+            self._callbacks.move_in(threading.get_ident())
         if self._run is not None:
             self._leave(error)
 
@@ -194,9 +195,11 @@ class Starting:
 
     def _ending(self, handle: RunHandle, error: BaseException | None) -> Steps[None]:
         handle.leave(error)
-        # In a finalizer, our own thread cannot wait for itself, nor can a coroutine await.
+        # In a finalizer, the supervisor must not wait, and a closing coroutine cannot.
         closing = handle.is_on_event_loop and isinstance(error, GeneratorExit)
-        if handle.handover.is_on_own_thread or (closing and not event_loops.in_task()):
+        if native.thread.get_ident() in supervisor_threads() or (
+            closing and not event_loops.in_task()
+        ):
             handle.conclude_later()
         elif not handle.handover.is_inherited:
             yield from handle.conclusion()

@@ -7,7 +7,7 @@ from docutils import nodes
 from sphinx.ext.graphviz import graphviz
 from sphinx.util.docutils import SphinxDirective
 
-from cuprum.unittests.core.explorer import explore
+from cuprum.unittests.core.explorer import Scope, search
 
 
 @cache
@@ -22,7 +22,7 @@ def moves():
                 found[subject][old.phase.name, new.phase.name].add(type(event).__name__)
 
     for stages in (1, 2):
-        explore(stages, note)
+        search(Scope(stages, strays=False, idle=stages == 1), note)
     return found
 
 

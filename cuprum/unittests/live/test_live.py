@@ -411,3 +411,15 @@ def test_a_process_that_its_caller_never_gets_is_stopped(entry, error, seen, mon
     result = seen[-1].result
     assert result.outcome is (Outcome.STOPPED if error is RuntimeError else Outcome.CANCELLED)
     assert not alive(result.stages[0].pid)
+
+
+def test_a_finalizer_on_the_callback_thread_can_stop_the_run_before_any_callback(monkeypatch, seen):
+    def serve(self, real=callbacks.CallbackThread._serve):
+        stopped.append(eventually(lambda: processes)[0].stop_sync())
+        real(self)
+
+    processes, stopped = [], []
+    monkeypatch.setattr(callbacks.CallbackThread, "_serve", serve)
+    with start(["sleep", 30]) as process:
+        processes.append(process)
+        assert eventually(lambda: stopped)[0].outcome is Outcome.STOPPED

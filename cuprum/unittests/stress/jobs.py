@@ -1,5 +1,6 @@
 """Makes up runs for the soak: a command, its options, and what has to come of them."""
 
+import codecs
 import io
 import os
 import signal
@@ -11,6 +12,8 @@ from cuprum.unittests.stress.promises import MARK, require
 # Longer than the soak waits for a run, so that a child which nobody stops is noticed.
 SLEEP = "sleep 50"
 _FLOOD = "".join(f"{number}\n" for number in range(1, 20_001)).encode()  # More than a pipe holds.
+# Python's import machinery would swallow a handler's TimeoutError, so nothing is left to import.
+_CODECS = [codecs.lookup(name) for name in ("ascii", "latin-1")]
 
 
 class Job:

@@ -1,19 +1,19 @@
 """The thread that keeps the deadlines, and what callers need of it."""
 
 import os
-import sys
 from collections.abc import Awaitable, Callable
 from contextlib import suppress
+from functools import partial
 from typing import Protocol
 
 from cuprum._engine.loop import Loop, Supervised
 from cuprum._engine.system import Callback, System
 from cuprum._host import forks, native
-from cuprum._host.wakeup import AsyncWakeup, LockWakeup, Wakeup
+from cuprum._host.threads import start_raw_thread
+from cuprum._host.wakeup import AsyncWakeup, Wakeup
 
 LINGER = 200_000_000
 _USUAL_START = 100_000_000
-_LONGEST_START = 30
 
 
 class Engine(Protocol):
@@ -38,43 +38,31 @@ class Engine(Protocol):
 class Supervisor:
     """One thread, with its loop. It retires for good when it has had no run for a moment.
 
-    It is a raw thread, since ``threading.Thread.start`` takes locks and cannot be interrupted
-    safely. The thread opens its own descriptors, so an exception in the caller leaks none.
+    The thread opens its own descriptors, so an exception in the caller that starts it leaks none.
     """
 
     loop: Loop
 
     def __init__(self, new_system: Callable[[], System], living: "list[Supervisor]") -> None:
         self.accepting = True
-        self._error: Exception | None = None
+        self._living = living
         self._thread_ids: list[int] = []
-        ready, give_up_at = LockWakeup(), native.time.monotonic() + _LONGEST_START
-        native.thread.start_new_thread(self._main, (new_system, living, ready))
-        while not ready.wait(None):
-            if sys.is_finalizing() or native.time.monotonic() > give_up_at:
-                raise RuntimeError("can't start new thread: it was never given a turn")
-        if self._error is not None:
-            raise self._error
+        start_raw_thread(partial(self._open, new_system), self._main)
 
-    def is_gone_or_busy(self, living: "list[Supervisor]") -> bool:
-        if self in living:
+    def is_gone_or_busy(self) -> bool:
+        if self in self._living:
             return bool(self.loop.runs)
         # Python 3.12 and later warn at a fork if the system still counts another thread.
         return not any(os.access(f"/proc/self/task/{each}", os.F_OK) for each in self._thread_ids)
 
-    def _main(
-        self, new_system: Callable[[], System], living: "list[Supervisor]", ready: Wakeup
-    ) -> None:
+    def _open(self, new_system: Callable[[], System]) -> None:
         self._thread_ids = [native.thread.get_native_id()]
-        try:
-            self.loop = loop = Loop(new_system(), self._in_background)
-            loop.threads.add(native.thread.get_ident())
-            living.append(self)
-        except Exception as error:
-            self._error = error.with_traceback(None)  # Its frames hold descriptors.
-            return
-        finally:
-            ready.notify()
+        self.loop = Loop(new_system(), self._in_background)
+        self.loop.threads.add(native.thread.get_ident())
+        self._living.append(self)
+
+    def _main(self) -> None:
+        loop = self.loop
         try:
             self._serve(loop)
         except BaseException as error:
@@ -86,7 +74,7 @@ class Supervisor:
             with suppress(OSError):
                 loop.system.close()
             loop.threads.clear()
-            living.remove(self)
+            self._living.remove(self)
 
     def _serve(self, loop: Loop) -> None:
         # A caller adds its run and then reads ``accepting``; we clear that and then look for runs.
@@ -176,7 +164,7 @@ class ThreadedEngine:
                 retiring.append(supervisor)
                 supervisor.accepting = False
                 loop.system.wake()
-        forks.wait_briefly(lambda: all(each.is_gone_or_busy(self._living) for each in retiring))
+        forks.wait_briefly(lambda: all(each.is_gone_or_busy() for each in retiring))
 
     def before_fork(self) -> None:
         if not forks.is_launching():

@@ -37,9 +37,12 @@ class AsyncWakeup(Protocol):
     def wait(self, seconds: float | None) -> Awaitable[None]: ...
 
 
+def has_green_threads() -> bool:
+    return not isinstance(select.select, BuiltinFunctionType)
+
+
 def new_wakeup() -> Wakeup:
-    is_patched = not isinstance(select.select, BuiltinFunctionType)
-    return PipeWakeup() if is_patched else LockWakeup()
+    return PipeWakeup() if has_green_threads() else LockWakeup()
 
 
 class LockWakeup:

@@ -6,9 +6,10 @@ loop, on which a task looks after the run.
 
 import threading
 
+from cuprum._host.threads import start_thread
 from cuprum._host.wakeup import AsyncWakeup, new_wakeup
 from cuprum._run.handle import RunHandle
-from cuprum._run.waiting import drive, start_thread
+from cuprum._run.waiting import drive
 
 _HEAD_START = 100_000_000
 _NOBODY = -1

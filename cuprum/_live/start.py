@@ -11,6 +11,7 @@ from typing import TYPE_CHECKING, Any, TypeVar, Unpack, cast
 
 from cuprum._command.command import Target, commands_of
 from cuprum._host import event_loops, native
+from cuprum._host.threads import start_thread
 from cuprum._live import callbacks
 from cuprum._live.live_run import LiveRun
 from cuprum._live.process import Process
@@ -19,7 +20,7 @@ from cuprum._options.options import BlockingOptions, Options
 from cuprum._options.routing import route
 from cuprum._options.settings import Settings
 from cuprum._run.handle import RunHandle
-from cuprum._run.waiting import Steps, drive, drive_to_the_end, start_thread
+from cuprum._run.waiting import Steps, drive, drive_to_the_end
 from cuprum._system.engines import supervisor_threads
 
 if TYPE_CHECKING:

@@ -5,7 +5,6 @@ import sys
 import threading
 from collections.abc import Callable
 from contextlib import suppress
-from contextvars import copy_context
 from functools import partial
 
 from cuprum._command.command import Command
@@ -17,6 +16,7 @@ from cuprum._engine.handover import Handover
 from cuprum._host import native
 from cuprum._host.event_loops import ctrl_c_count
 from cuprum._host.interrupts import ignoring, is_interruption
+from cuprum._host.threads import new_thread
 from cuprum._io import input
 from cuprum._io.delivery import Delivery, Progress
 from cuprum._options.budget import Budget
@@ -29,7 +29,7 @@ from cuprum._run.commit import Commit
 from cuprum._run.finish import record
 from cuprum._run.observers import Observers
 from cuprum._run.prepare import prepare
-from cuprum._run.waiting import Steps, drive, start_thread
+from cuprum._run.waiting import Steps, drive
 from cuprum._system.engines import current_engine
 
 _FULL_SINK_RETRY = 2_000_000
@@ -161,20 +161,21 @@ class RunHandle:
 
     def conclude_later(self) -> None:
         """For a run that nobody may ever wait for. It costs a thread only at the end."""
-        context, unstarted = copy_context(), [True]
 
         def conclude() -> None:
             if self.is_on_event_loop:
                 self.home = threading.get_ident()
             drive(self, self.conclusion())
 
+        unstarted = [new_thread("cuprum-conclusion", conclude)]
+
         def start() -> None:
             # With no thread to be had, it is left to the next wait, or to the interpreter's exit.
             with suppress(IndexError, RuntimeError):
-                if self.run.done and self.result is None and unstarted.pop():
+                if self.run.done and self.result is None:
                     # By way of a raw thread, since starting an ordinary one takes locks, and
                     # this may be the supervisor.
-                    native.thread.start_new_thread(context.run, (start_thread, "cuprum", conclude))
+                    native.thread.start_new_thread(unstarted.pop().start, ())
 
         def serve_in_simulation() -> None:
             if (again := self.poll()) is not None:

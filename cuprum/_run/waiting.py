@@ -3,9 +3,7 @@
 ``awaiting.py`` has the one that awaits them.
 """
 
-import threading
 from collections.abc import Generator
-from contextvars import copy_context
 from typing import Protocol, TypeAlias, TypeVar
 
 from cuprum._engine.supervisor import Engine
@@ -72,10 +70,3 @@ def prevailing(subject: Waitable, raised: BaseException, again: BaseException) -
         subject.conclude_later()
         raise again
     return again if isinstance(again, KeyboardInterrupt | SystemExit) else raised
-
-
-def start_thread(name: str, target: Callback) -> threading.Thread:
-    """One for the user's code, which it runs in the present context."""
-    thread = threading.Thread(target=copy_context().run, args=(target,), name=name, daemon=True)
-    thread.start()
-    return thread

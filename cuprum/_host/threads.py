@@ -1,0 +1,52 @@
+"""Starts threads in a way that an exception from a signal handler cannot upset.
+
+``threading.Thread.start`` takes locks and waits on a condition, and an exception in the middle of
+that can leave either in a bad state. Starting a raw thread is a single call.
+"""
+
+import sys
+import threading
+from collections.abc import Callable
+from contextvars import copy_context
+
+from cuprum._host import native
+from cuprum._host.wakeup import LockWakeup, has_green_threads
+
+_LONGEST_START = 30
+
+
+def start_raw_thread(prepare: Callable[[], object], work: Callable[[], object] = bool) -> None:
+    """The new thread calls both. We wait for ``prepare``, and raise what it raises."""
+    ready, errors = LockWakeup(), []
+
+    def main() -> None:
+        try:
+            prepare()
+        except Exception as error:
+            errors.append(error.with_traceback(None))  # Its frames may hold descriptors.
+            return
+        finally:
+            ready.notify()
+        work()
+
+    give_up_at = native.time.monotonic() + _LONGEST_START
+    native.thread.start_new_thread(main, ())
+    while not ready.wait(None):
+        if sys.is_finalizing() or native.time.monotonic() > give_up_at:
+            raise RuntimeError("can't start new thread: it was never given a turn")
+    if errors:
+        raise errors.pop()
+
+
+def new_thread(name: str, target: Callable[[], object]) -> threading.Thread:
+    """One for the user's code, which it runs in the present context."""
+    return threading.Thread(target=copy_context().run, args=(target,), name=name, daemon=True)
+
+
+def start_thread(name: str, target: Callable[[], object]) -> threading.Thread:
+    thread = new_thread(name, target)
+    if has_green_threads():
+        thread.start()  # It is a greenlet, and belongs on our own hub.
+    else:
+        start_raw_thread(thread.start)
+    return thread

@@ -1,7 +1,5 @@
 """The processes of one run."""
 
-import errno
-import os
 import subprocess
 from typing import Any
 
@@ -9,15 +7,13 @@ import psutil
 
 from cuprum._core.idle import Work
 from cuprum._engine.plan import MARK_VARIABLE, Plan, StagePlan
-from cuprum._engine.system import Callback, CannotStart, Descriptors, Exit, Obstacle, SearchResult
+from cuprum._engine.system import Callback, Descriptors, Exit, SearchResult
 from cuprum._host.interrupts import ignoring
 from cuprum._system.windows import console
 from cuprum._system.windows.jobs import JobObject
-from cuprum._system.windows.programs import command_line
+from cuprum._system.windows.spawn import start_suspended
 
-_SUSPENDED = 0x4
 _TERMINATED, _KILLED = 128 + 15, 128 + 9  # Never 0, which is what closing the job gives.
-_NOT_EXECUTABLE = (5, 193, 216)
 
 
 class WindowsChild:
@@ -91,7 +87,7 @@ class WindowsTree:
         # Made in two steps, so that we have the object even if its constructor is interrupted.
         process: Any = object.__new__(subprocess.Popen)
         self._spawning = process, job = process, JobObject()
-        _start_suspended(process, stage, program, descriptors, self._modes is None)
+        start_suspended(process, stage, program, descriptors, self._modes is None)
         job.adopt(process.pid)
         self.children.append(WindowsChild(process, job, self._modes is None, self._watched))
 
@@ -129,31 +125,3 @@ def _kill_lost_children(mark: str, stages: set[int]) -> None:
         with ignoring(psutil.Error, OSError):
             if child.pid not in stages and mark in child.environ().get(MARK_VARIABLE, "").split():
                 child.kill()
-
-
-def _start_suspended(
-    process: Any, stage: StagePlan, program: str, descriptors: Descriptors, own_group: bool
-) -> None:
-    """Suspended, so that it can start nothing before it is in its job."""
-    executable, line = command_line(stage, program)
-    flags = _SUSPENDED | (subprocess.CREATE_NEW_PROCESS_GROUP if own_group else 0)
-    if not console.attached():
-        flags |= subprocess.CREATE_NO_WINDOW
-    stdin, stdout, stderr = (subprocess.DEVNULL if e is None else e for e in descriptors.values())
-    try:
-        process.__init__(
-            line,
-            executable=executable,
-            stdin=stdin,
-            stdout=stdout,
-            stderr=stderr,
-            cwd=stage.cwd,
-            # Few programs can start without SYSTEMROOT.
-            env={"SYSTEMROOT": os.environ.get("SYSTEMROOT", ""), **stage.env},
-            creationflags=flags,
-        )
-    except OSError as error:
-        if error.winerror not in _NOT_EXECUTABLE:
-            raise
-        reason = f"{program!r} cannot be executed: {error.strerror}"
-        raise CannotStart(Obstacle.NOT_EXECUTABLE, reason, errno.EACCES, program) from None

@@ -1,0 +1,42 @@
+"""Starts one process through ``Popen``."""
+
+import errno
+import os
+import subprocess
+from typing import Any
+
+from cuprum._engine.plan import StagePlan
+from cuprum._engine.system import CannotStart, Descriptors, Obstacle
+from cuprum._system.windows import console
+from cuprum._system.windows.programs import command_line
+
+_SUSPENDED = 0x4
+_NOT_EXECUTABLE = (5, 193, 216)
+
+
+def start_suspended(
+    process: Any, stage: StagePlan, program: str, descriptors: Descriptors, own_group: bool
+) -> None:
+    """Suspended, so that it can start nothing before it is in its job."""
+    executable, line = command_line(stage, program)
+    flags = _SUSPENDED | (subprocess.CREATE_NEW_PROCESS_GROUP if own_group else 0)
+    if not console.attached():
+        flags |= subprocess.CREATE_NO_WINDOW
+    stdin, stdout, stderr = (subprocess.DEVNULL if e is None else e for e in descriptors.values())
+    try:
+        process.__init__(
+            line,
+            executable=executable,
+            stdin=stdin,
+            stdout=stdout,
+            stderr=stderr,
+            cwd=stage.cwd,
+            # Few programs can start without SYSTEMROOT.
+            env={"SYSTEMROOT": os.environ.get("SYSTEMROOT", ""), **stage.env},
+            creationflags=flags,
+        )
+    except OSError as error:
+        if error.winerror not in _NOT_EXECUTABLE:
+            raise
+        reason = f"{program!r} cannot be executed: {error.strerror}"
+        raise CannotStart(Obstacle.NOT_EXECUTABLE, reason, errno.EACCES, program) from None

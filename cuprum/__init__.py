@@ -15,6 +15,7 @@ from cuprum._results.errors import (
     CommandFailed,
     CuprumError,
     Desynchronized,
+    Interrupted,
     OutputLimitExceeded,
     ProgramNotAllowed,
     ProgramNotExecutable,
@@ -24,6 +25,7 @@ from cuprum._results.errors import (
 )
 from cuprum._results.result import Batch, Result, StageResult
 from cuprum._run.run import run, run_sync
+from cuprum._run.signals import handle_signals
 
 __all__ = [
     "CAPTURE",
@@ -39,6 +41,7 @@ __all__ = [
     "CuprumError",
     "Desynchronized",
     "File",
+    "Interrupted",
     "Keep",
     "Outcome",
     "OutputLimitExceeded",
@@ -55,6 +58,7 @@ __all__ = [
     "budget",
     "cmd",
     "detach",
+    "handle_signals",
     "remaining",
     "run",
     "run_many",

@@ -20,7 +20,7 @@ from cuprum._options.durations import Duration, nanoseconds
 from cuprum._options.options import BlockingOptions
 from cuprum._options.routing import route
 from cuprum._options.settings import Settings
-from cuprum._results.errors import BatchFailed, CuprumError
+from cuprum._results.errors import BatchFailed, CuprumError, Interrupted
 from cuprum._results.result import Batch, Result
 from cuprum._run.finish import skipped
 from cuprum._run.handle import RunHandle
@@ -195,7 +195,8 @@ class _Runner:
         self._results[index] = result
         self._tally = core.after_run(self._tally, result.outcome, handle.run.state.fired)
         if not result.ok and (error := handle.error()) is not None:
-            if error is handle.handover.user_error or not isinstance(error, CuprumError):
+            is_ordinary = isinstance(error, CuprumError) and not isinstance(error, Interrupted)
+            if error is handle.handover.user_error or not is_ordinary:
                 raise error
             self._first_error = self._first_error or f"target {index}: {error}"
         if self._bar is not None:

@@ -6,7 +6,7 @@ from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, replace
 from typing import TypeAlias
 
-from cuprum._command import arguments
+from cuprum._command import arguments, attributes
 from cuprum._command.arguments import Arg, Env, Overlay, PathArg, Word
 from cuprum._command.display import describe, paste_form
 from cuprum._command.secrets import mask, secrets_among
@@ -25,6 +25,7 @@ class Command:
     _env: Overlay = ()
     _ok_codes: tuple[int, ...] = (0,)
     _shell: bool = False
+    _pass_fds: tuple[int, ...] | None = None
 
     def __call__(self, *args: Arg) -> "Command":
         if self._shell and args and sys.platform == "win32":
@@ -77,6 +78,7 @@ def cmd(
     cwd: PathArg | None = None,
     env: Env | None = None,
     ok_codes: Iterable[int] = (0,),
+    pass_fds: Iterable[int] | None = None,
 ) -> Command:
     """A command. No shell is involved, so each argument reaches the program as it is.
 
@@ -84,7 +86,8 @@ def cmd(
     directory, whatever ``cwd`` is. ``cwd`` and ``env`` win over the run's, and ``ok_codes`` lists
     the exit codes that count as success.
     """
-    return _configured((program_name("the program", program),), cwd, env, ok_codes, False)(*args)
+    argv = (program_name("the program", program),)
+    return _configured(argv, cwd, env, ok_codes, False, pass_fds)(*args)
 
 
 def shell(
@@ -93,6 +96,7 @@ def shell(
     cwd: PathArg | None = None,
     env: Env | None = None,
     ok_codes: Iterable[int] = (0,),
+    pass_fds: Iterable[int] | None = None,
 ) -> Command:
     """A script for ``/bin/sh``, which gets ``args`` as ``$1...``, so data never needs quoting.
 
@@ -104,7 +108,7 @@ def shell(
     else:
         # sh would take a script that starts with a dash for an option.
         argv = ("/bin/sh", "-c", f" {text}" if text.startswith(("-", "+")) else text, "sh")
-    return _configured(argv, cwd, env, ok_codes, True)(*args)
+    return _configured(argv, cwd, env, ok_codes, True, pass_fds)(*args)
 
 
 def program_name(what: str, program: object) -> str:
@@ -139,7 +143,12 @@ def _words(args: Sequence[object], first: int) -> Sequence[Word]:
 
 
 def _configured(
-    argv: tuple[Word, ...], cwd: object, env: object, ok_codes: Iterable[int], is_shell: bool
+    argv: tuple[Word, ...],
+    cwd: object,
+    env: object,
+    ok_codes: Iterable[int],
+    is_shell: bool,
+    pass_fds: object,
 ) -> Command:
     codes = tuple(ok_codes) if isinstance(ok_codes, Iterable) else (None,)
     if not all(isinstance(code, int) and not isinstance(code, bool) for code in codes):
@@ -148,7 +157,12 @@ def _configured(
         raise ValueError("ok_codes is empty, so the command could never succeed")
     unique = tuple(sorted({int(code) for code in codes if code is not None}))
     return Command(
-        argv, arguments.directory("cwd", cwd), arguments.overlay("env", env), unique, is_shell
+        argv,
+        arguments.directory("cwd", cwd),
+        arguments.overlay("env", env),
+        unique,
+        is_shell,
+        attributes.descriptors("pass_fds", pass_fds),
     )
 
 

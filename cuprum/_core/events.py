@@ -3,7 +3,7 @@
 from typing import NamedTuple, TypeAlias
 
 from cuprum._core.idle import Work
-from cuprum._core.state import Outcome, Reach
+from cuprum._core.state import Outcome, Reach, Writes
 from cuprum._core.timeouts import Limit
 
 
@@ -56,6 +56,8 @@ class Tick(NamedTuple):
     """The time that ``next_tick`` asked for has come."""
 
     now: int
+    gone: tuple[int, ...] = ()
+    """Killed strays that have died since the latest search."""
 
 
 class Cancelled(NamedTuple):
@@ -106,6 +108,7 @@ class FoundProcess(NamedTuple):
     pid: int
     stage: int | None
     """The stage whose signals reach this process, if any does."""
+    writes: Writes = Writes.NOTHING
 
 
 class Searched(NamedTuple):

@@ -309,7 +309,8 @@ def _on_tick(state: State, event: events.Tick, out: _Out) -> State:
         if state.phase is RunPhase.STOPPING:
             return _start_killing(state, now, out)
         if state.phase is RunPhase.KILLING:
-            return _give_up(state, now, out)
+            strays = tuple(pid for pid in state.tree.strays if pid not in event.gone)
+            return _give_up(state._replace(tree=state.tree._replace(strays=strays)), now, out)
     return state
 
 
@@ -365,16 +366,23 @@ def _on_searched(state: State, event: events.Searched, out: _Out) -> State:
     if not event.found and not _any_unfinished(state):
         return state._replace(tree=_rest(tree._replace(phase=TreePhase.GONE, strays=())))
 
+    if state.phase is not RunPhase.DRAINING:
+        tree = tree._replace(interrupted=max([tree.interrupted, *(s.writes for s in strays)]))
     if state.phase is RunPhase.STOPPING and tree.phase is TreePhase.UNTOUCHED:
         # Once only: whatever starts after this may be doing the clean-up that we asked for.
-        tree = tree._replace(phase=TreePhase.TERMINATING)
-        for stray in strays:
-            if stray.stage is None or not state.stages[stray.stage].terminated:
-                out.append(Effect(Action.TERMINATE_STRAY, stray.pid))
+        targets = tuple(stray.pid for stray in strays if _needs_own_signal(state, stray))
+        out.extend(Effect(Action.TERMINATE_STRAY, pid) for pid in targets)
+        tree = tree._replace(phase=TreePhase.TERMINATING, terminated=targets)
     if state.phase is RunPhase.STOPPING and _any_unfinished(state):
         tree = _rest(tree)  # Nothing can come of another search before the last exit or the kill.
     state = state._replace(tree=tree._replace(strays=pids))
     return _kill_strays(state, out) if state.phase is RunPhase.KILLING else state
+
+
+def _needs_own_signal(state: State, stray: events.FoundProcess) -> bool:
+    if state.policy.stages_only:  # A stage that was told to stop winds its own workers down.
+        return not any(stage.terminated for stage in state.stages)
+    return stray.stage is None or not state.stages[stray.stage].terminated
 
 
 def _kill_strays(state: State, out: _Out) -> State:

@@ -27,15 +27,20 @@ class Interruption(Enum):
     """At a terminal that the child shares, which has sent the child a SIGINT of its own."""
 
 
-def for_interruption(now: int, why: Interruption, forwarded: int | None = None) -> Cancelled:
-    """``forwarded`` is a signal that the host got, and wants its children to get too."""
-    signals = {Interruption.CTRL_C: SIGINT, Interruption.TYPED_CTRL_C: 0}
-    return Cancelled(now, signals.get(why) if forwarded is None else forwarded)
+def for_interruption(now: int, why: Interruption) -> Cancelled:
+    return Cancelled(now, {Interruption.CTRL_C: SIGINT, Interruption.TYPED_CTRL_C: 0}.get(why))
 
 
-def for_leaving(now: int, why: Interruption, forwarded: int | None = None) -> Request:
+def for_leaving(now: int, why: Interruption) -> Request:
     """Leaving a block is the usual way to end a live process, unless the caller was cancelled."""
-    return Stopped(now) if why is Interruption.ORDINARY else for_interruption(now, why, forwarded)
+    return Stopped(now) if why is Interruption.ORDINARY else for_interruption(now, why)
+
+
+def for_host_signal(now: int, number: int, names_its_own: bool, has_had_it: bool) -> Cancelled:
+    """The host got a signal. A run in the host's process group may have had it already."""
+    if names_its_own:
+        return Cancelled(now)
+    return Cancelled(now, 0 if has_had_it else number)
 
 
 def for_error(now: int) -> Aborted:

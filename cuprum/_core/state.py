@@ -1,6 +1,6 @@
 """The frozen state of one run. Every enum of phases lists them in the order they are passed."""
 
-from enum import Enum, auto
+from enum import Enum, IntEnum, auto
 from typing import NamedTuple
 
 from cuprum._core.idle import IdleWatch
@@ -70,6 +70,14 @@ class Reach(Enum):
     EVERYTHING = "all"
 
 
+class Writes(IntEnum):
+    """What a stray has open of the run's output, other than the pipes that we read."""
+
+    NOTHING = auto()
+    OUTPUT = auto()
+    ATOMIC_FILE = auto()
+
+
 class Policy(NamedTuple):
     """What is fixed for the life of a run."""
 
@@ -84,6 +92,10 @@ class Policy(NamedTuple):
     drain: int | None
     stop_signal: int
     leftovers: Reach
+    stages_only: bool = False
+    """Whether a termination is for the stage's own process, and not for what it has started."""
+    atomic_outputs: tuple[int, ...] = ()
+    """The pipes whose output goes on to an atomic file."""
 
 
 class Stage(NamedTuple):
@@ -108,7 +120,10 @@ class Tree(NamedTuple):
     """Whether the latest search got an answer, so that ``strays`` can be believed."""
     strays: tuple[int, ...] = ()
     """The pids that the latest search found."""
+    terminated: tuple[int, ...] = ()
     killed: frozenset[int] = frozenset()
+    interrupted: Writes = Writes.NOTHING
+    """The most that any stray which we stopped was writing."""
 
 
 class State(NamedTuple):

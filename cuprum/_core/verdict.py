@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 from cuprum._core.events import Aborted, Cancelled
 from cuprum._core.requests import Request
-from cuprum._core.state import Outcome, PipePhase, StagePhase, State, TreePhase
+from cuprum._core.state import Outcome, PipePhase, StagePhase, State, TreePhase, Writes
 
 
 class Verdict(NamedTuple):
@@ -17,6 +17,7 @@ class Verdict(NamedTuple):
     truncated: bool = False
     survivors: tuple[int, ...] = ()
     search_failed: bool = False
+    leftovers: tuple[int, ...] = ()
 
 
 def verdict(state: State, requests: Sequence[Request] = (), dropped: int = 0) -> Verdict:
@@ -27,18 +28,28 @@ def verdict(state: State, requests: Sequence[Request] = (), dropped: int = 0) ->
     """
     aborted = (request.cause for request in requests if isinstance(request, Aborted))
     outcome = state.cause or next(aborted, Outcome.SUCCEEDED)
-    by_itself = outcome in (Outcome.SUCCEEDED, Outcome.FAILED)
-    by_itself = by_itself and not any(stage.terminated for stage in state.stages)
+    if outcome is Outcome.SUCCEEDED and is_half_written(state):
+        outcome = Outcome.FAILED
+    untouched = not any(stage.terminated for stage in state.stages)
+    by_itself = untouched and outcome in (Outcome.SUCCEEDED, Outcome.FAILED)
+    writer_stopped = untouched and state.tree.interrupted is not Writes.NOTHING
     abandoned = state.waiter_left or any(isinstance(each, Cancelled) for each in requests)
     unreaped = [s.pid for s in state.stages if s.phase is StagePhase.ABANDONED and s.pid]
     return Verdict(
         outcome,
         state.stages[-1 if state.failed_stage is None else state.failed_stage].returncode,
         late=state.overran or (by_itself and abandoned),
-        truncated=PipePhase.CUT in state.outputs or dropped > 0,
+        truncated=PipePhase.CUT in state.outputs or dropped > 0 or writer_stopped,
         survivors=(*unreaped, *state.tree.strays),
         search_failed=state.tree.phase is TreePhase.ABANDONED and not state.tree.searched,
+        leftovers=tuple(sorted({*state.tree.terminated, *state.tree.killed})) if untouched else (),
     )
+
+
+def is_half_written(state: State) -> bool:
+    """Whether we cut off a background job that might have had more for an atomic file."""
+    cut = any(state.outputs[index] is PipePhase.CUT for index in state.policy.atomic_outputs)
+    return cut or state.tree.interrupted is Writes.ATOMIC_FILE
 
 
 def commits_files(judged: Verdict) -> bool:

@@ -107,7 +107,7 @@ class Executor:
         if launch_is_over and not self._launched:
             self._take_over()
         while run.signals:
-            self._send_signal(run.signals.popleft())
+            self._send_signal(*run.signals.popleft())
         if self._outputs is not None:
             self._attempt(self._outputs.review)
         if self._input is not None:
@@ -141,10 +141,10 @@ class Executor:
         if self.run.plan.budget and (limit := self.run.plan.budget()) != self.run.state.budget:
             self._emit(events.BudgetMoved(self._now(), limit))
 
-    def _send_signal(self, signal: int) -> None:
+    def _send_signal(self, signal: int, whole_group: bool) -> None:
         self._refresh()
         for index, child in tuple(self._unreaped.items()):
-            self._attempt(partial(child.send, signal))
+            self._attempt(partial(child.send, signal, whole_group))
             self._notice(Happening.SIGNALLED, index, child.pid, signal)
 
     # Events from the system
@@ -158,7 +158,11 @@ class Executor:
     def _tick(self) -> None:
         self._tick_at = self._timer = None
         self._refresh()
-        self._emit(events.Tick(self._now()))
+        gone = []
+        if self.run.state.phase is RunPhase.KILLING:  # A busy host's search may be long in coming.
+            with suppress(Exception):
+                gone = [pid for pid, member in self._members.items() if not member.is_alive()]
+        self._emit(events.Tick(self._now(), tuple(gone)))
 
     def _reap(self, index: int) -> None:
         if (child := self._unreaped.get(index)) is None:
@@ -177,7 +181,7 @@ class Executor:
         found = None
         if isinstance(finding, SearchResult):
             self._members = {member.pid: member for member in finding.members}
-            found = tuple(events.FoundProcess(m.pid, m.stage) for m in finding.members)
+            found = tuple(events.FoundProcess(m.pid, m.stage, m.writes) for m in finding.members)
         else:
             self.run.fault = self.run.fault or finding
         self._refresh()
@@ -214,7 +218,7 @@ class Executor:
     def _terminate(self, index: int) -> None:
         # The stage may have been reaped while this effect's event waited its turn.
         if child := self._unreaped.get(index):
-            child.terminate(self.run.state.signal)
+            child.terminate(self.run.state.signal, not self.run.state.policy.stages_only)
             if self.run.state.signal:
                 self._notice(Happening.SIGNALLED, index, child.pid, self.run.state.signal)
 

@@ -4,6 +4,7 @@ import errno
 import os
 import stat
 import sys
+from collections.abc import Callable
 
 from cuprum._engine.plan import FilePlan
 from cuprum._host import native
@@ -24,6 +25,8 @@ class RunFile:
         self.target = plan.path
         """Where the path leads, if it is a link."""
         self.file: native.OwnedFile | None = None
+        self.set_temporary: Callable[[str, bool], None] = lambda path, exists: None
+        """The system's method of that name, from the launch on."""
         self._temporary: str | None = None
         self._created = False
         self._renaming = False
@@ -61,6 +64,7 @@ class RunFile:
             raise OSError(errno.EINVAL, "only a regular file can be replaced atomically")
         name = f".cuprum-{os.urandom(8).hex()}.tmp"
         self._temporary = path = os.path.join(os.path.dirname(self.target), name)
+        self.set_temporary(path, True)
         self._open(path, os.O_WRONLY | os.O_CREAT | os.O_EXCL, 0o666 if old is None else 0o600)
         if old is not None:
             with ignoring(OSError):  # Some file systems have no modes.
@@ -107,9 +111,10 @@ class RunFile:
         with ignoring(OSError):
             if self.file is not None:
                 self.file.close()
-        with ignoring(OSError):
-            if self._temporary is not None:
+        if self._temporary is not None:
+            with ignoring(OSError):
                 os.unlink(self._temporary)
+            self.set_temporary(self._temporary, False)
 
     def undo(self) -> None:
         """Nothing was spawned after all."""

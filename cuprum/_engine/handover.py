@@ -8,7 +8,7 @@ from cuprum._core.reducer import step
 from cuprum._engine.executor import Executor
 from cuprum._engine.shared import SharedRun
 from cuprum._engine.supervisor import Engine
-from cuprum._host import native
+from cuprum._host import native, shutdown
 from cuprum._host.interrupts import is_interruption
 
 
@@ -51,7 +51,11 @@ class Handover:
             if is_interruption(error):
                 raise
             run.launch.error = error
-        if self._admitted and self.executor is not None and Effect(Action.LAUNCH) in effects:
+        # After the admission: either the signal's handler sees this run, or we see its signal.
+        if (signal := shutdown.signal_for_this_thread()) is not None:
+            run.host_signal = signal
+            self.tell(events.Cancelled(self.engine.now()))
+        elif self._admitted and self.executor is not None and Effect(Action.LAUNCH) in effects:
             run.launch.begin(self.executor.loop.system)
             if len(run.plan.stages) > 1:
                 self.notify()  # If one spawn is slow, the deadline has to prevent the next.

@@ -27,7 +27,7 @@ class Launch:
     may be about to use any of the descriptors, whose numbers would pass to other files of the host.
     """
 
-    def __init__(self, plan: Plan, fed: bool, holds_stage_pipes: bool) -> None:
+    def __init__(self, plan: Plan) -> None:
         self.ends: list[int] = []
         """Every descriptor of the run that is open, but for its files."""
         self.outputs: dict[int, int] = {}
@@ -44,8 +44,6 @@ class Launch:
         """Set by the supervisor: spawn no more."""
         self.over = False
         self._plan = plan
-        self._fed = fed
-        self._holds_stage_pipes = holds_stage_pipes
         self._opened: dict[Connection, int | None] = {}
         self._steps: Iterator[bool] = iter(())
 
@@ -87,6 +85,7 @@ class Launch:
         programs = self._locate(system)
         self.stage = 0
         for file in self.files:
+            file.set_temporary = system.set_temporary
             while not self._open_file(file):
                 yield True
         self.tree = tree = system.new_tree(self._plan, self.ends)
@@ -180,7 +179,7 @@ class Launch:
     def _open_pty(self, system: System, connection: Connection) -> None:
         self.outputs[0], keyboard, theirs = system.pty(self.ends)
         self._give(connection, theirs)
-        if self._fed:
+        if self._plan.policy.fed:
             self.write_ends[0] = keyboard
         else:
             self.child_ends.append(keyboard)
@@ -189,7 +188,7 @@ class Launch:
         read_end, write_end = system.pipe(PipeUse.STAGE if stage else PipeUse.FEED, self.ends)
         self._give(Connection(Route.FROM_PIPE, stage), read_end)
         self._opened[Connection(Route.TO_PIPE, stage)] = write_end
-        if stage == 0 or self._holds_stage_pipes:
+        if stage == 0 or self._plan.policy.fail_fast:
             self.write_ends[stage] = write_end
         else:
             self.child_ends.append(write_end)

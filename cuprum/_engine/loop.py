@@ -18,6 +18,7 @@ class Supervised(Protocol):
     """A run, as the loop knows it."""
 
     run: SharedRun
+    loop: "Loop"
 
     def notify(self) -> None: ...
 

@@ -7,6 +7,7 @@ from collections.abc import Callable, Mapping
 from enum import Enum, auto
 from typing import NamedTuple
 
+from cuprum._core.state import Policy, Writes
 from cuprum._core.timeouts import Limit
 
 MARK_VARIABLE = "CUPRUM_RUNS"
@@ -72,6 +73,8 @@ class StagePlan(NamedTuple):
     """The whole environment, our mark included."""
     shell: bool
     descriptors: Mapping[int, Connection]
+    """0, 1 and 2 come first. ``Popen`` cannot renumber any other, so an entry above 2 reaches the
+    child under the number that it has in our process, whatever its key."""
 
 
 class Allowed(NamedTuple):
@@ -87,14 +90,28 @@ class Plan(NamedTuple):
 
     run_id: str
     stages: tuple[StagePlan, ...]
-    files: tuple[FilePlan, ...]
-    outputs: tuple[OutputPlan, ...]
-    allowed: tuple[Allowed, ...]
-    max_output: int | None
-    keep: tuple[int, int] | None
-    terminal: bool
-    observed: bool
-    budget: Callable[[], Limit | None] | None
-    secrets: frozenset[str]
-    codec: tuple[str, str]
+    policy: Policy
+    files: tuple[FilePlan, ...] = ()
+    outputs: tuple[OutputPlan, ...] = ()
+    allowed: tuple[Allowed, ...] = ()
+    max_output: int | None = None
+    keep: tuple[int, int] | None = None
+    terminal: bool = False
+    spare: tuple[str, ...] = ()
+    names_stop_signal: bool = False
+    observed: bool = False
+    budget: Callable[[], Limit | None] | None = None
+    secrets: frozenset[str] = frozenset()
+    codec: tuple[str, str] = ("utf-8", "replace")
     """The encoding and the error handler."""
+
+    def writes_through(self, connection: Connection) -> Writes:
+        """What a process writes through it, other than a pipe."""
+        route, number = connection
+        if route is Route.FILE and self.files[number].atomic:
+            return Writes.ATOMIC_FILE
+        direct = route in (Route.FILE, Route.DESCRIPTOR, Route.INHERIT)
+        return Writes.OUTPUT if direct else Writes.NOTHING
+
+    def direct_writes(self, stage: StagePlan) -> Writes:
+        return max(self.writes_through(stage.descriptors[number]) for number in (1, 2))

@@ -66,13 +66,16 @@ class SharedRun:
         self.plan = plan
         self.started_at = started_at
         self.live = live
-        self.launch = Launch(plan, state.policy.fed, state.policy.fail_fast)
+        self.launch = Launch(plan)
         self.feed = Feed()
         self.buffers = [Buffer() for _ in plan.outputs]
 
         # Written by the caller's side
         self.requests: list[Request] = []
-        self.signals: deque[int] = deque()
+        self.signals: deque[tuple[int, bool]] = deque()
+        """Each with whether it is for the stages' whole process groups."""
+        self.host_signal: int | None = None
+        """The signal to the host, under ``handle_signals``, for which this run is being ended."""
         self.heartbeat_at = 0
         self.listeners: list[Callback] = []
 

@@ -14,6 +14,7 @@ from cuprum._host.wakeup import AsyncWakeup, Wakeup
 
 LINGER = 200_000_000
 _USUAL_START = 100_000_000
+_user: Callable[[], int] = getattr(os, "geteuid", int)
 
 
 class Engine(Protocol):
@@ -45,21 +46,29 @@ class Supervisor:
 
     def __init__(self, new_system: Callable[[], System], living: "list[Supervisor]") -> None:
         self.accepting = True
+        self.user = _user()
         self._living = living
         self._thread_ids: list[int] = []
         start_raw_thread(partial(self._open, new_system), self._main)
 
+    def is_busy(self) -> bool:
+        return bool(self.loop.runs) or self.loop.system.has_temporaries()
+
     def is_gone_or_busy(self) -> bool:
         if self in self._living:
-            return bool(self.loop.runs)
+            return self.is_busy()
         # Python 3.12 and later warn at a fork if the system still counts another thread.
         return not any(os.access(f"/proc/self/task/{each}", os.F_OK) for each in self._thread_ids)
 
     def _open(self, new_system: Callable[[], System]) -> None:
         self._thread_ids = [native.thread.get_native_id()]
-        self.loop = Loop(new_system(), self._in_background)
-        self.loop.threads.add(native.thread.get_ident())
-        self._living.append(self)
+        forks.begin_launch(self)  # A forked child has to know of all that we open.
+        try:
+            self.loop = Loop(new_system(), self._in_background)
+            self.loop.threads.add(native.thread.get_ident())
+            self._living.append(self)
+        finally:
+            forks.end_launch(self)
 
     def _main(self) -> None:
         loop = self.loop
@@ -79,10 +88,14 @@ class Supervisor:
     def _serve(self, loop: Loop) -> None:
         # A caller adds its run and then reads ``accepting``; we clear that and then look for runs.
         # So either the caller goes elsewhere, or we see its run.
-        while self.accepting or loop.runs:
-            was_idle, began = not loop.runs, loop.system.now()
-            loop.turn(LINGER if was_idle else None)
-            if was_idle and not loop.runs and loop.system.now() - began >= LINGER:
+        retire_at = loop.system.now() + LINGER
+        while self.accepting or self.is_busy():
+            if self.is_busy():
+                loop.turn(None)
+                retire_at = loop.system.now() + LINGER
+            elif (left := retire_at - loop.system.now()) > 0:
+                loop.turn(left)
+            else:
                 self.accepting = False
 
     def _in_background(self, task: Callback) -> None:
@@ -130,7 +143,9 @@ class ThreadedEngine:
         while True:
             for supervisor in self._living.copy():
                 # A finalizer can call us on a supervisor's own thread, which cannot serve itself.
-                if supervisor.accepting and me not in supervisor.loop.threads:
+                usable = supervisor.accepting and me not in supervisor.loop.threads
+                # A host that has given up its privileges must not go on using a watcher with them.
+                if usable and supervisor.user == _user():
                     return supervisor.loop
             (starter, until), now = self._starting, self.now()
             if starter == me or now >= until:
@@ -154,12 +169,16 @@ class ThreadedEngine:
     def threads(self) -> list[int]:
         return [ident for each in self._living.copy() for ident in each.loop.threads.copy()]
 
+    def runs(self) -> list[Supervised]:
+        loops = [each.loop for each in self._living.copy() if each.loop.pid == os.getpid()]
+        return [run for loop in loops for run in loop.runs.copy()]
+
     def rest(self) -> None:
         """Have idle supervisors give up their threads and descriptors now, not in a moment."""
         retiring = []
         for supervisor in self._living.copy():
             loop = supervisor.loop
-            idle = not loop.runs and loop.pid == os.getpid()
+            idle = loop.pid == os.getpid() and not supervisor.is_busy()
             if idle and native.thread.get_ident() not in loop.threads:
                 retiring.append(supervisor)
                 supervisor.accepting = False

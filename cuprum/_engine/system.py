@@ -11,7 +11,7 @@ from enum import Enum, auto
 from typing import NamedTuple, Protocol, TypeAlias
 
 from cuprum._core.idle import Work
-from cuprum._core.state import Reach
+from cuprum._core.state import Reach, Writes
 from cuprum._engine.plan import Plan, StagePlan
 
 Callback: TypeAlias = Callable[[], object]
@@ -68,12 +68,12 @@ class Child(Protocol):
     def reap(self) -> Exit | None:
         """None while it runs. Once it has returned an Exit, no signal is asked for."""
 
-    def terminate(self, signal: int) -> None:
+    def terminate(self, signal: int, whole_group: bool) -> None:
         """Ask it to stop, waking it if need be. Signal 0 only wakes it."""
 
     def kill(self) -> None: ...
 
-    def send(self, signal: int) -> None: ...
+    def send(self, signal: int, whole_group: bool) -> None: ...
 
     def disown(self) -> None: ...
 
@@ -86,6 +86,9 @@ class Member(Protocol):
 
     pid: int
     stage: int | None
+    writes: Writes
+
+    def is_alive(self) -> bool: ...
 
     def terminate(self, signal: int) -> None: ...
 
@@ -127,6 +130,11 @@ class System(Protocol):
     """The operating system, as one supervisor uses it."""
 
     def close(self) -> None: ...
+
+    def set_temporary(self, path: str, exists: bool) -> None:
+        """While it exists, the file is to be removed if the interpreter dies. From any thread."""
+
+    def has_temporaries(self) -> bool: ...
 
     def forget(self, ends: list[int]) -> None:
         """In a forked child: close its copies of ``ends`` and of our own, and disturb nothing."""

@@ -37,6 +37,20 @@ def start_task(main: Callable[[], Coroutine[Any, Any, None]]) -> object:
     return sys.modules["asyncio"].get_running_loop().create_task(main())
 
 
+def interrupt_soon(interrupt: Callable[[], object]) -> bool:
+    """Have this thread's event loop make a call that raises, at a point where that is safe.
+
+    False if no loop is running. trio can only be asked for a KeyboardInterrupt.
+    """
+    with ignoring(KeyError, RuntimeError, AttributeError):
+        sys.modules["asyncio"].get_running_loop().call_soon_threadsafe(interrupt)
+        return True
+    with ignoring(KeyError, RuntimeError, AttributeError):
+        sys.modules["trio"].lowlevel.current_root_task()._runner.deliver_ki()
+        return True
+    return False
+
+
 def ctrl_c_count() -> int:
     """``asyncio.run`` turns Ctrl-C into a plain cancellation, and only its handler remembers.
 

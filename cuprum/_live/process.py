@@ -125,7 +125,7 @@ class Process:
 
     def signal(self, sig: int) -> None:
         """Send a signal to the process group of each stage that is still running."""
-        self._run.shared.signals.append(signal_number("sig", sig))
+        self._run.shared.signals.append((signal_number("sig", sig), True))
         self._handle.handover.notify()
 
     def heartbeat(self) -> None:

@@ -43,6 +43,12 @@ class _CommonOptions(TypedDict, total=False):
     to die. 0.5 seconds by default; output cannot extend it."""
     stop_signal: int
     """SIGTERM by default. SIGCONT follows it, so that a stopped process can act on it."""
+    stop_target: Literal["tree", "stages"]
+    """Who gets ``stop_signal``: every process (the default), or only the stages' own, so that a
+    master can wind its workers down. After ``grace`` the whole tree is killed."""
+    spare: Iterable[str]
+    """Names of programs that a clean-up leaves alone, with their descendants, once they have left
+    the stage's session: shared daemons such as ``"sccache"`` or ``"tmux"``."""
     check: bool
     """Raise :class:`CommandFailed` for a failing stage (the default). A timeout always raises."""
     fail_fast: bool
@@ -74,6 +80,9 @@ class _CommonOptions(TypedDict, total=False):
     """Laid over the parent's environment. A value of ``None`` removes a name."""
     inherit_env: bool
     """``False`` starts from an empty environment."""
+    pass_fds: Iterable[int] | None
+    """Descriptors of ours that stay open, under the same numbers, in each command that lists none
+    of its own. POSIX only."""
     leftovers: Literal["group", "all", "keep"]
     """What to stop after a run that ended by itself: what is still in a stage's process group (the
     default), daemons too, or nothing. A run that is ended early always loses its whole tree."""

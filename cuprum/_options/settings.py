@@ -8,7 +8,7 @@ from collections.abc import AsyncIterable, Callable, Iterable, Mapping
 from functools import partial
 from typing import Any
 
-from cuprum._command import arguments
+from cuprum._command import arguments, attributes
 from cuprum._command.arguments import Overlay
 from cuprum._core.state import Reach
 from cuprum._options.checks import callback, codec, count, flag, one_of, signal_number
@@ -18,6 +18,7 @@ from cuprum._options.streams import Keep
 
 Check = Callable[[str, object], object]
 CHECKS: dict[str, Check] = {}
+_LONGEST_SPARE = 4096  # They have to fit in one of the watcher's records.
 
 
 class _Option:
@@ -44,6 +45,15 @@ def _leftovers(name: str, value: object) -> Reach:
     return Reach(one_of(name, value, ("group", "all", "keep")))
 
 
+def _program_names(name: str, value: object) -> tuple[str, ...]:
+    if isinstance(value, str | bytes) or not isinstance(value, Iterable):
+        raise TypeError(f"{name} must be a collection of program names, such as ['tmux']")
+    names = tuple(os.path.basename(arguments.path(f"a name in {name}", each)) for each in value)
+    if not all(names) or sum(len(os.fsencode(each)) + 8 for each in names) > _LONGEST_SPARE:
+        raise ValueError(f"{name} has an empty name, or names of over {_LONGEST_SPARE} bytes")
+    return names
+
+
 def _keep(name: str, value: object) -> object:
     if value is not None and not isinstance(value, Keep):
         raise TypeError(f"{name} must be Keep(head=..., tail=...), not {type(value).__name__}")
@@ -65,6 +75,8 @@ class Settings:
     grace: int | None = _option(2_000_000_000, patience)
     drain: int | None = _option(500_000_000, patience)
     stop_signal: int = _option(int(signal.SIGTERM), signal_number)
+    stop_target: str = _option("tree", partial(one_of, choices=("tree", "stages")))
+    spare: tuple[str, ...] = _option((), _program_names)
     check: bool = _option(True, flag)
     fail_fast: bool = _option(True, flag)
     input: bytes | Iterable[object] | AsyncIterable[object] | None = _option(None, lambda _, v: v)
@@ -80,6 +92,7 @@ class Settings:
     cwd: str | None = _option(None, arguments.directory)
     env: Overlay = _option((), arguments.overlay)
     inherit_env: bool = _option(True, flag)
+    pass_fds: tuple[int, ...] | None = _option(None, attributes.open_descriptors)
     leftovers: Reach = _option(Reach.GROUPS, _leftovers)
     terminal: bool = _option(False, flag)
     pty: bool = _option(False, flag)
@@ -93,8 +106,9 @@ class Settings:
             raise ValueError("idle_on means nothing without idle_timeout")
         if self.pty and self.terminal:
             raise ValueError("pty and terminal exclude each other")
-        if self.pty and sys.platform == "win32":
-            raise ValueError("pty is not available on Windows")
+        for name in ("pty", "spare", "stop_target") if sys.platform == "win32" else ():
+            if getattr(self, name) != getattr(Settings, name):
+                raise ValueError(f"{name} is not available on Windows")
         if self.keep and given.get("max_output") is not None:
             assert self.max_output is not None
             if self.keep.head + self.keep.tail > self.max_output:

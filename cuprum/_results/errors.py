@@ -101,6 +101,13 @@ class BatchFailed(CuprumError):
     batch: Batch
 
 
+class Interrupted(CuprumError):
+    """Under :func:`handle_signals`, the host got ``signal``, and the run was ended or refused."""
+
+    result: Result
+    signal: int
+
+
 class Desynchronized(CuprumError):
     """An earlier request was not answered, so the next reply might be its and not yours."""
 

@@ -7,10 +7,11 @@ from cuprum._command.display import describe, escape
 from cuprum._command.secrets import mask
 from cuprum._core.state import Outcome
 from cuprum._core.timeouts import Clock
+from cuprum._core.verdict import is_half_written
 from cuprum._engine.shared import SharedRun
 from cuprum._engine.system import CannotStart, Obstacle
 from cuprum._results import errors
-from cuprum._results.messages import ending, message, seconds, size, stage_name
+from cuprum._results.messages import ending, message, seconds, signal_name, size, stage_name
 from cuprum._results.result import Result
 
 _BY_OBSTACLE = {
@@ -31,7 +32,23 @@ def error_for(run: SharedRun, result: Result) -> BaseException | None:
         return _spawn_failed(run, result)
     if result.outcome is Outcome.OUTPUT_LIMIT:
         return too_much_output(run, result)
-    return run.fault if result.failed_stage is None else _failed(run, result, result.failed_stage)
+    if result.failed_stage is not None:
+        return _failed(run, result, result.failed_stage)
+    return run.fault or (_half_written(run, result) if is_half_written(run.state) else None)
+
+
+def interrupted(run: SharedRun, result: Result, signal: int) -> errors.Interrupted:
+    what = f"was interrupted, since this process got {signal_name(signal)}"
+    return errors.Interrupted(message(run, what, result), result=result, signal=signal)
+
+
+def _half_written(run: SharedRun, result: Result) -> errors.CuprumError:
+    paths = " and ".join(repr(file.path) for file in run.plan.files if file.atomic)
+    what = (
+        f"ended while a background job still had its output open, so {escape(paths)} was not "
+        "replaced; have the command wait for the job, redirect the job's output, or raise drain"
+    )
+    return errors.CuprumError(message(run, what, result), result=result)
 
 
 def too_much_output(run: SharedRun, result: Result) -> errors.OutputLimitExceeded:

@@ -56,13 +56,16 @@ class Result:
     """When the last stage ended, or was given up on."""
     duration: float = 0.0
     truncated: bool = False
-    """Output may be incomplete: a pipe was closed before its end, or bytes were dropped."""
+    """Output may be incomplete: a pipe was closed before its end, a background job that could
+    write to it was stopped, or bytes were dropped."""
     dropped: int = 0
     """How many bytes were read and not kept."""
     late: bool = False
     """The run ended by itself, but after its deadline or after its waiter had given up."""
     survivors: tuple[int, ...] = ()
     """Pids that were signalled and could not be confirmed dead."""
+    leftovers: tuple[int, ...] = ()
+    """Pids of background jobs that were stopped after the stages had ended by themselves."""
     search_failed: bool = False
     """We could not look for the run's other processes in time, so ``survivors`` may miss some."""
     _codec: tuple[str, str] = ("utf-8", "replace")

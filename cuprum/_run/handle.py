@@ -1,7 +1,5 @@
 """The caller's side of one run: all that runs user code, from submission to the result."""
 
-import os
-import sys
 import threading
 from collections.abc import Callable
 from contextlib import suppress
@@ -10,12 +8,13 @@ from functools import partial
 from cuprum._command.command import Command
 from cuprum._core import requests
 from cuprum._core.requests import Interruption
+from cuprum._core.state import Outcome
 from cuprum._core.timeouts import soonest
 from cuprum._core.verdict import raises
 from cuprum._engine.handover import Handover
-from cuprum._host import native
+from cuprum._host import native, shutdown
 from cuprum._host.event_loops import ctrl_c_count
-from cuprum._host.interrupts import ignoring, is_interruption
+from cuprum._host.interrupts import is_interruption
 from cuprum._host.threads import new_thread
 from cuprum._io import input
 from cuprum._io.delivery import Delivery, Progress
@@ -23,7 +22,7 @@ from cuprum._options.budget import Budget
 from cuprum._options.routing import Routes
 from cuprum._options.scope import current_scope
 from cuprum._options.settings import Settings
-from cuprum._results.failures import error_for
+from cuprum._results.failures import error_for, interrupted
 from cuprum._results.result import Result
 from cuprum._run.commit import Commit
 from cuprum._run.finish import record
@@ -33,13 +32,6 @@ from cuprum._run.waiting import Steps, drive
 from cuprum._system.engines import current_engine
 
 _FULL_SINK_RETRY = 2_000_000
-
-
-class ForwardedSignal(KeyboardInterrupt):
-    """Like Ctrl-C, but it passes another signal on to the tree."""
-
-    def __init__(self, number: int) -> None:
-        self.signal = number
 
 
 class RunHandle:
@@ -125,6 +117,8 @@ class RunHandle:
             return self.handover.user_error
         if self.run.crashed:
             return self.run.fault
+        if self.run.host_signal is not None and result.outcome is Outcome.CANCELLED:
+            return interrupted(self.run, result, self.run.host_signal)
         wanted = raises(result.outcome, result.failed_stage, self.settings.check)
         return error_for(self.run, result) if wanted else None
 
@@ -137,27 +131,26 @@ class RunHandle:
     # Ending it
 
     def interrupt(self, interruption: BaseException) -> None:
-        self._end(requests.for_interruption(self.engine.now(), *self._classify(interruption)))
+        self._end(requests.for_interruption(self.engine.now(), self._classify(interruption)))
 
     def leave(self, error: BaseException | None) -> None:
         """The caller's block has ended, by ``error`` if not None."""
-        self._end(requests.for_leaving(self.engine.now(), *self._classify(error)))
+        self._end(requests.for_leaving(self.engine.now(), self._classify(error)))
 
     def _end(self, request: requests.Request) -> None:
         if self.result is None and not self.handover.is_inherited:
-            self.handover.tell(request)
+            if self.run.host_signal is None:  # Else this is only the echo of that signal.
+                self.handover.tell(request)
             self.handover.end_launch()
 
-    def _classify(self, error: BaseException | None) -> tuple[Interruption, int | None]:
-        if isinstance(error, ForwardedSignal):
-            return Interruption.CTRL_C, error.signal
+    def _classify(self, error: BaseException | None) -> Interruption:
         if error is None or isinstance(error, Exception | GeneratorExit | SystemExit):
-            return Interruption.ORDINARY, None
+            return Interruption.ORDINARY
         pressed = self.is_on_event_loop and ctrl_c_count() > self._earlier_ctrl_cs
         if not pressed and not isinstance(error, KeyboardInterrupt):
-            return Interruption.CANCELLATION, None
-        typed = self.settings.terminal and _owns_the_keyboard()
-        return Interruption.TYPED_CTRL_C if typed else Interruption.CTRL_C, None
+            return Interruption.CANCELLATION
+        typed = self.settings.terminal and shutdown.owns_the_keyboard()
+        return Interruption.TYPED_CTRL_C if typed else Interruption.CTRL_C
 
     def conclude_later(self) -> None:
         """For a run that nobody may ever wait for. It costs a thread only at the end."""
@@ -254,12 +247,3 @@ class RunHandle:
         self._observers.publish_result(result)
         self.result = result
         self.run.notify()
-
-
-def _owns_the_keyboard() -> bool:
-    """Whether a typed Ctrl-C goes to our process group, and so has reached the child as well."""
-    if sys.platform == "win32":
-        return True
-    with ignoring(OSError), native.OwnedFile("/dev/tty") as terminal:
-        return os.tcgetpgrp(terminal.fileno()) == os.getpgrp()
-    return False

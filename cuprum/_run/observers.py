@@ -107,6 +107,9 @@ def _warnings(run: SharedRun, result: Result) -> Iterator[str]:
         yield f"did not stop when asked; escalated to SIGKILL for pids {killed}"
     if result.survivors:
         yield f"left survivors, not confirmed dead: pids {list(result.survivors)}"
+    if result.leftovers:
+        pids = list(result.leftovers)
+        yield f"left background jobs, which were stopped: pids {pids}; leftovers='keep' keeps them"
     if result.search_failed:
         yield "could not search for its other processes, so some may be left"
     if PipePhase.CUT in state.outputs:

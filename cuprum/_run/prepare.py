@@ -1,9 +1,10 @@
 """Combines commands, options and the context into what the engine is asked for."""
 
 import os
+from collections.abc import Sequence
 from itertools import count
 
-from cuprum._command import arguments
+from cuprum._command import arguments, attributes
 from cuprum._command.command import Command
 from cuprum._command.environment import inherited, laid_over
 from cuprum._command.secrets import reveal, secrets_among
@@ -41,20 +42,10 @@ def prepare(
     now: int,
 ) -> SharedRun:
     plan = _plan(commands, settings, routes, budget, live)
-    policy = Policy(
-        ok_codes=tuple(command._ok_codes for command in commands),
-        outputs=len(plan.outputs),
-        fed=routes.stdin is None,
-        fail_fast=settings.fail_fast,
-        grace=settings.grace,
-        drain=settings.drain,
-        stop_signal=settings.stop_signal,
-        leftovers=settings.leftovers,
-    )
     length, window = settings.timeout, settings.idle_timeout
     timeout = None if length is None else Limit(Clock.TIMEOUT, length, now + length)
     idle = None if window is None else watch_from(window, settings.idle_on == "work", now)
-    state = initial(policy, timeout, idle)
+    state = initial(plan.policy, timeout, idle)
     return SharedRun(plan, state._replace(budget=budget._limit()) if budget else state, now, live)
 
 
@@ -85,24 +76,53 @@ def _plan(
                 cwd=None if cwd is None else arguments.absolute(cwd),
                 env=laid_over(base, (*scope.env, *settings.env, *command._env, mark)),
                 shell=command._shell,
-                descriptors=table,
+                descriptors=table | _passed(command, settings),
             )
         )
     keep = None if settings.keep is None else (settings.keep.head, settings.keep.tail)
     return Plan(
         run_id=run_id,
         stages=tuple(stages),
+        policy=_policy(commands, settings, routes, outputs),
         files=files,
         outputs=outputs,
         allowed=scope.allowed,
         max_output=settings.max_output,
         keep=LIVE_KEEP if live and "keep" not in vars(settings) else keep,
         terminal=settings.terminal,
+        spare=settings.spare,
+        names_stop_signal="stop_signal" in vars(settings),
         observed=wants_notices(scope.observers),
         budget=None if budget is None else budget._limit,
         secrets=secrets,
         codec=(settings.encoding, settings.errors),
     )
+
+
+def _policy(
+    commands: tuple[Command, ...], settings: Settings, routes: Routes, outputs: Sequence[OutputPlan]
+) -> Policy:
+    writers = [routes.outputs[output.stream].writer for output in outputs]
+    atomic = [n for n, each in enumerate(writers) if isinstance(each, FilePlan) and each.atomic]
+    return Policy(
+        ok_codes=tuple(command._ok_codes for command in commands),
+        outputs=len(outputs),
+        fed=routes.stdin is None,
+        fail_fast=settings.fail_fast,
+        grace=settings.grace,
+        drain=settings.drain,
+        stop_signal=settings.stop_signal,
+        leftovers=settings.leftovers,
+        stages_only=settings.stop_target == "stages",
+        atomic_outputs=tuple(atomic),
+    )
+
+
+def _passed(command: Command, settings: Settings) -> dict[int, Connection]:
+    """Checked now, before a descriptor that the run opens can take a closed one's number."""
+    given = settings.pass_fds if command._pass_fds is None else command._pass_fds
+    numbers = attributes.open_descriptors("pass_fds", given)
+    return {number: Connection(Route.DESCRIPTOR, number) for number in numbers or () if number > 2}
 
 
 def _connect(

@@ -1,5 +1,6 @@
 """The engine that new runs go to: the real one, unless a simulation stands in."""
 
+import atexit
 import os
 import sys
 from collections.abc import Iterator
@@ -11,12 +12,14 @@ from cuprum._host import forks
 if sys.platform == "win32":
     from cuprum._system.windows.system import WindowsSystem as HostSystem
 else:
-    from cuprum._system.posix.system import PosixSystem as HostSystem
+    from cuprum._system.posix.watcher.system import WatchedSystem as HostSystem
 
 _real = ThreadedEngine(HostSystem)
 _stand_ins: list[Engine] = []
 rest = _real.rest
 supervisor_threads = _real.threads
+supervised_runs = _real.runs
+atexit.register(rest)  # Or an idle watcher would wake, only to find nothing to do.
 
 
 def current_engine() -> Engine:

@@ -4,6 +4,7 @@ import signal
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 
+from cuprum._core.state import Writes
 from cuprum._engine.system import Callback, Exit
 from cuprum.testing._ends import End
 from cuprum.testing._script import Step
@@ -62,6 +63,7 @@ class SimulatedProcess:
         self.ports: set[int] = set()
         self.wakes_at: int | None = None
         self.written = 0
+        self.writes = Writes.NOTHING
         self.on_exit: Callback | None = None
         self.reaped = False
         self.released = False
@@ -159,15 +161,18 @@ class SimulatedProcess:
         self.reaped, self.on_exit = True, None
         return Exit(self.call.returncode, any(member.alive for member in self.group))
 
-    def send(self, signal: int) -> None:
+    def is_alive(self) -> bool:
+        return self.alive
+
+    def send(self, signal: int, whole_group: bool = True) -> None:
         assert not self.reaped, "signalled after its pid could have been reused"
         if signal:
             self.call.signals.append(signal)
-        for member in self.group:
+        for member in self.group if whole_group else [self]:
             member._receive(signal)
 
-    def terminate(self, signal: int) -> None:
-        self.send(signal)
+    def terminate(self, signal: int, whole_group: bool = True) -> None:
+        self.send(signal, whole_group)
 
     def kill(self) -> None:
         self.send(SIGKILL)

@@ -17,12 +17,14 @@ _FIRST_ID = 1 << 30
 class SimulatedTree:
     """The simulated stages of one run."""
 
-    def __init__(self, system: "SimulatedSystem") -> None:
+    def __init__(self, system: "SimulatedSystem", plan: Plan) -> None:
+        self._plan = plan
         self.children: list[SimulatedProcess] = []
         self._system = system
 
     def spawn(self, stage: StagePlan, program: str, descriptors: Descriptors) -> None:
         self._system.spawn(stage, self.children, descriptors)
+        self.children[-1].writes = self._plan.direct_writes(stage)
 
     def recover(self) -> None:
         """A simulated stage is recorded as it is made."""
@@ -60,6 +62,12 @@ class SimulatedSystem:
         for process in self.processes:
             process.die(-9)
 
+    def set_temporary(self, path: str, exists: bool) -> None:
+        """The death of the interpreter is not simulated."""
+
+    def has_temporaries(self) -> bool:
+        return False
+
     def forget(self, ends: list[int]) -> None:
         """A forked child has a world of its own."""
 
@@ -85,7 +93,7 @@ class SimulatedSystem:
         self._match(stage, False)
 
     def new_tree(self, plan: Plan, ends: list[int]) -> SimulatedTree:
-        return SimulatedTree(self)
+        return SimulatedTree(self, plan)
 
     def spawn(
         self, stage: StagePlan, stages: list[SimulatedProcess], descriptors: Descriptors
@@ -108,7 +116,7 @@ class SimulatedSystem:
         ends = [FileEnd(None), parent.ends[1].copy(), parent.ends[2].copy()]
         steps = [("sleep", duration)]
         child = SimulatedProcess(self.clock, call, parent.stage or 0, steps, ends, self._fork)
-        child.traits, child.released = set(parent.traits), True
+        child.traits, child.released, child.writes = set(parent.traits), True, parent.writes
         parent.group.append(child)
         self.processes.append(child)
 

@@ -20,7 +20,7 @@ def switch_off(patch):
         (native.select, "epoll"),
         (os, "pidfd_open"),
         (os, "waitid"),
-        (fcntl, "F_SETSIG"),
+        (os, "memfd_create"),
         (fcntl, "F_SETPIPE_SZ"),
         (psutil.Process, "io_counters"),
     ):

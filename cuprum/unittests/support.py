@@ -41,6 +41,10 @@ def alive(pid):
         return False
 
 
+def is_suspended(pid):
+    return psutil.Process(int(pid)).status() == psutil.STATUS_STOPPED
+
+
 def eventually(condition):
     deadline = time.monotonic() + GENEROUS
     while not (value := condition()):

@@ -1,12 +1,15 @@
 import json
+import os
+import shlex
 import signal
 import subprocess
 import sys
 
 import pytest
 
-from cuprum._cli import _duration
-from cuprum.unittests.support import alive, in_time, started
+from cuprum._cli.flags import duration
+from cuprum.unittests.support import alive, eventually, in_time, is_suspended, started
+from cuprum.unittests.terminals import in_a_shell
 
 CUPRUM = [sys.executable, "-m", "cuprum"]
 
@@ -29,6 +32,14 @@ def test_streams_and_arguments_pass_through():
         (["--", "sh", "-c", "kill -USR1 $$"], 128 + signal.SIGUSR1, None),
         (["--timeout", "0.1s", "--", "sleep", 30], 124, "timed out after 0.1s"),
         (["--idle-timeout=0.2", "--", "sleep", 30], 124, "idle"),
+        (["--timeout=.2", "--preserve-status", "--", "sleep", 30], 143, "SIGTERM"),
+        (["--timeout=.2", "--preserve-status", "-s", "hup", "--", "sleep", 30], 129, "SIGHUP"),
+        (["--timeout=0", "--preserve-status", "--", "true"], 124, "nothing was started"),
+        (["--timeout=.2", "--signal=SIGUSR1", "--", "sleep", 30], 124, "SIGUSR1"),
+        (["--timeout=.2", "--signal=9", "--", "sleep", 30], 137, "SIGKILL"),
+        (["--signal", "LOUDER", "--", "true"], 125, "'LOUDER' is not a signal"),
+        (["--signal", "0", "--", "true"], 125, "'0' is not a signal"),
+        (["--report", "/", "--", "echo", "ran"], 125, "cannot write the report"),
         (["--", "/"], 126, "not a file"),
         (["--", "no\nsuch"], 127, "not found"),
         ([], 125, "no program"),
@@ -48,7 +59,8 @@ def test_exit_codes_and_one_clear_line(args, code, words):
 
 
 def test_durations():
-    assert list(map(_duration, ["30", "1.5s", "2m", "1h", " .5M\r"])) == [30, 1.5, 120, 3600, 30]
+    assert list(map(duration, ["30", "1.5s", "2m", "1h", " .5M\r"])) == [30, 1.5, 120, 3600, 30]
+    assert list(map(duration, ["2d", "1e2", "5E-1m", "1.e+1s"])) == [172_800, 100, 30, 10]
 
 
 def test_the_report(tmp_path):
@@ -61,17 +73,99 @@ def test_the_report(tmp_path):
     assert report == {
         "argv": ["sh", "-c", "trap '' TERM; sleep 30"], "outcome": "timed_out", "ok": False,
         "returncode": -9, "exit_code": 124, "clock": "timeout", "terminated": True, "killed": True,
-        "late": False, "survivors": [],
+        "late": False, "survivors": [], "leftovers": [], "truncated": False,
     }  # fmt: skip
 
 
-@pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM])
+@pytest.mark.hazard
+@pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM, signal.SIGHUP, signal.SIGQUIT])
 def test_a_signal_stops_the_tree_gracefully(tmp_path, number):
     script = f"trap 'echo tidied; exit 0' {number:d}; sh -c 'sleep .1; echo $$; exec sleep 30'"
-    argv = [*CUPRUM, "--grace", "20", "--report", tmp_path / "r", "--", "sh", "-c", script]
-    with in_time(), started(argv, stderr=subprocess.DEVNULL) as process:
+    argv = [*CUPRUM, "--grace=20", "--signal=USR2", "--report", tmp_path / "r", "sh", "-c", script]
+    with in_time(), started(argv, stderr=subprocess.DEVNULL, cwd=tmp_path) as process:
         grandchild = process.stdout.readline()
         process.send_signal(number)
         assert (process.stdout.read(), process.wait()) == ("tidied\n", 128 + number)
     assert not alive(grandchild)
     assert json.loads((tmp_path / "r").read_text())["outcome"] == "cancelled"
+
+
+def test_the_report_is_whole_or_untouched(tmp_path):
+    path = tmp_path / "report"
+    path.write_text("old")
+    argv = [*CUPRUM, "--report", path, "sh", "-c", "echo $$; exec sleep 30"]
+    with started(argv) as process:
+        program = process.stdout.readline()
+        process.kill()
+    eventually(lambda: not alive(program))
+    assert (path.read_text(), os.listdir(tmp_path)) == ("old", ["report"])
+
+
+def test_the_report_can_follow_the_output_in_the_same_file(tmp_path):
+    with open(tmp_path / "log", "w") as log:
+        subprocess.run(
+            [*CUPRUM, "--report", "/dev/stdout", "echo", "first"], stdout=log, timeout=60
+        )
+    first, rest = (tmp_path / "log").read_text().split("\n", 1)
+    assert (first, json.loads(rest)["ok"]) == ("first", True)
+
+
+@pytest.mark.hazard
+def test_inherited_descriptors_reach_the_program():
+    script = '"$@" --report >(grep outcome) -- diff <(echo a) <(echo a); echo $?'
+    done = subprocess.run(["bash", "-c", script, "-", *CUPRUM], capture_output=True, timeout=60)
+    assert (sorted(done.stdout.split()), done.stderr) == (
+        [b'"outcome":', b'"succeeded",', b"0"],
+        b"",
+    )
+
+
+@pytest.mark.hazard
+@pytest.mark.parametrize("number", [signal.SIGUSR1, signal.SIGUSR2])
+def test_a_user_signal_reaches_the_program_alone_and_ends_nothing(number):
+    job = "sh -c 'echo up; exec cat' <&3 &"
+    script = f"exec 3<&0; trap 'echo got it' {number:d}; {job} wait; wait $!; echo cat $?"
+    with started([*CUPRUM, "sh", "-c", script], stdin=subprocess.PIPE) as process:
+        assert process.stdout.readline() == "up\n"
+        process.send_signal(number)
+        assert process.stdout.readline() == "got it\n"
+        process.stdin.close()
+        assert (process.stdout.read().split()[-1:], process.wait()) == (["0"], 0)
+
+
+@pytest.mark.hazard
+def test_at_a_terminal_the_program_can_ask_and_be_suspended():
+    ask = "stty -echo </dev/tty; echo pid=$$.; read word </dev/tty; echo got=$word."
+    with in_a_shell(shlex.join([*CUPRUM, "sh", "-c", ask])) as terminal:
+        program = terminal.value_of("pid")
+        assert not terminal.echoes()
+        terminal.type("\x1a")
+        terminal.expect("Stopped")
+        eventually(lambda: is_suspended(program))
+        terminal.type("fg\n")
+        eventually(lambda: not is_suspended(program))
+        terminal.type("sesame\n")
+        assert terminal.value_of("got") == "sesame"
+
+
+COUNT_INTERRUPTS = """
+import os, signal
+signal.pthread_sigmask(signal.SIG_BLOCK, [signal.SIGINT])
+print(f"wrapper={os.getppid()}.", flush=True)
+count = 0
+while signal.sigtimedwait([signal.SIGINT], 0.8 if count else 30):
+    count += 1
+print(f"count={count}.")
+"""
+
+
+@pytest.mark.hazard
+@pytest.mark.parametrize("typed", [True, False])
+def test_at_a_terminal_an_interrupt_reaches_the_program_once(tmp_path, typed):
+    (tmp_path / "count.py").write_text(COUNT_INTERRUPTS)
+    argv = [*CUPRUM, "--grace=20", sys.executable, str(tmp_path / "count.py")]
+    with in_a_shell(shlex.join(argv)) as terminal:
+        wrapper = int(terminal.value_of("wrapper"))
+        terminal.type("\x03") if typed else os.kill(wrapper, signal.SIGINT)
+        assert terminal.value_of("count") == "1"
+        eventually(lambda: not alive(wrapper))

@@ -28,17 +28,21 @@ class PosixChild:
         leads_group: bool,
         poller: Poller,
         before_signal: Callable[[int], None],
-        disown: Callback,
+        on_change: "Callable[[PosixChild], None]",
     ) -> None:
         self.pid = pid
         self.leads_group = leads_group
         """False on the user's terminal, where it shares the caller's group."""
+        self.spawned_at = processes.host.now()
+        """This and ``reaped_at`` are on the clock of the process table."""
         self.reaped_at: float | None = None
-        """On the clock of the process table."""
         self.lingers = True
+        self.terminated = False
+        self.is_recorded = True
+        """Whether the watcher is told of it. A survivor is reaped after its run is over."""
         self._poller = poller
         self._before_signal = before_signal
-        self._disown = disown
+        self._on_change = on_change
         self._gevent_watcher = _gevent_watcher(pid)
         unreaped.add(pid)
 
@@ -59,6 +63,7 @@ class PosixChild:
         if (watcher := self._gevent_watcher) is not None:
             watcher.loop.run_callback_threadsafe(watcher.close)
         self.lingers = not self.leads_group or _group_exists(self.pid)
+        self._on_change(self)
         return Exit(None if status is None else os.waitstatus_to_exitcode(status), self.lingers)
 
     def _status_from_gevent(self) -> int | None:
@@ -71,27 +76,28 @@ class PosixChild:
         return None
 
     def disown(self) -> None:
-        self._disown()
+        """Once its run is over, nothing ties a group to the interpreter."""
 
-    def release(self) -> None:
-        """Its lifeline closes with the run's other descriptors."""
+    release = disown
 
-    def terminate(self, number: int) -> None:
-        self._signal_tree(number)
-        self.send(signal.SIGCONT)
+    def terminate(self, number: int, whole_group: bool) -> None:
+        self.terminated = True
+        self._on_change(self)  # First, so that the watcher never sends a second signal.
+        self._signal_tree(number, whole_group)
+        self.send(signal.SIGCONT, True)
 
     def kill(self) -> None:
-        self._signal_tree(signal.SIGKILL)
+        self._signal_tree(signal.SIGKILL, True)
 
-    def _signal_tree(self, number: int) -> None:
+    def _signal_tree(self, number: int, whole_group: bool) -> None:
         with suppress(Exception):  # The search that follows will say that it cannot look.
             self._before_signal(self.pid)
-        self.send(number)
+        self.send(number, whole_group)
 
-    def send(self, number: int) -> None:
+    def send(self, number: int, whole_group: bool) -> None:
         # EPERM: the child changed user, or (on macOS) its group holds only zombies.
         with suppress(ProcessLookupError, PermissionError):
-            (os.killpg if self.leads_group else os.kill)(self.pid, number)
+            (os.killpg if whole_group and self.leads_group else os.kill)(self.pid, number)
         self._poller.expect_exit()
 
 

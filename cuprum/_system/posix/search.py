@@ -7,13 +7,13 @@ from collections.abc import Iterable, Sequence
 from contextlib import suppress
 
 from cuprum._core.idle import Work
-from cuprum._core.state import Reach
+from cuprum._core.state import Reach, Writes
 from cuprum._engine.system import Query, SearchResult
 from cuprum._host import native
 from cuprum._system import processes
 from cuprum._system.posix.child import PosixChild
 from cuprum._system.posix.tree import PosixTree
-from cuprum._system.processes.table import Entry
+from cuprum._system.processes.table import LONGEST_NAME, Entry
 
 _ROUNDS = 4
 
@@ -21,20 +21,29 @@ _ROUNDS = 4
 class PosixMember:
     """A process that a search found, for the supervisor to signal."""
 
-    def __init__(self, entry: Entry, stage: int | None) -> None:
+    def __init__(self, entry: Entry, stage: int | None, writes: Writes) -> None:
         self.pid = entry.pid
         self.stage = stage
+        self.writes = writes
         self._started = entry.started
 
+    def is_alive(self) -> bool:
+        entry = self._entry()
+        return entry is not None and not entry.zombie
+
     def terminate(self, number: int) -> None:
-        self._send(number, signal.SIGCONT)
+        self.send(number, signal.SIGCONT)
 
     def kill(self) -> None:
-        self._send(signal.SIGKILL)
+        self.send(signal.SIGKILL)
 
-    def _send(self, *numbers: int) -> None:
+    def _entry(self) -> Entry | None:
+        """None also if its pid has been reused."""
         entry = processes.host.entry(self.pid)
-        if entry is not None and entry.started == self._started:  # Else the pid was reused.
+        return entry if entry is not None and entry.started == self._started else None
+
+    def send(self, *numbers: int) -> None:
+        if self._entry() is not None:
             with suppress(ProcessLookupError, PermissionError):
                 for number in numbers:
                     os.kill(self.pid, number)
@@ -91,15 +100,35 @@ class _Snapshot:
             if entry.zombie and entry.pid not in stages:
                 _reap_orphan(entry.pid)
         if query.reach is Reach.GROUPS:
-            wanted = {os.getpgrp()} if tree.on_terminal else groups
+            wanted = groups if tree.shared_group is None else {tree.shared_group}
             entries = [entry for entry in entries if entry.group in wanted]
         entries = [entry for entry in entries if not entry.zombie]
-        members = [PosixMember(entry, groups.get(entry.group)) for entry in entries]
+        if tree.spare and not query.measure:
+            spared = self._spared(tree, entries)
+            entries = [entry for entry in entries if entry.pid not in spared]
+        # Where a stage was told to stop, the outcome already says that the output is not whole.
+        asks = tree.destinations and not query.measure and not any(c.terminated for c in children)
+        members = [
+            PosixMember(e, groups.get(e.group), _writes(tree, e.pid) if asks else Writes.NOTHING)
+            for e in entries
+        ]
         if not query.measure:
             tree.known.update((entry.pid, entry.started) for entry in entries)
             return SearchResult(members)
         done = [processes.host.work(entry.pid) for entry in entries]
         return SearchResult(members, Work(sum(w.cpu for w in done), sum(w.written for w in done)))
+
+    def _spared(self, tree: PosixTree, entries: list[Entry]) -> set[int]:
+        """The named programs that have left the stages' sessions, with all that they started."""
+        stages = [child.pid for child in tree.children]
+        sessions = {*stages, *(e.session for e in entries if e.group == tree.shared_group)}
+        names = {name[:LONGEST_NAME] for name in tree.spare}
+        # tmux, for one, renames itself "tmux: server".
+        named = [e for e in entries if e.name.partition(":")[0][:LONGEST_NAME] in names]
+        spared = self._with_descendants(e.pid for e in named if e.session not in sessions)
+        # Their orphans are known by the sessions that they lead.
+        led = {self._entries[pid].session for pid in spared} & spared
+        return self._with_descendants(spared.union(*(self._by_session[pid] for pid in led)))
 
     def _session_is_ours(self, child: PosixChild, ours: set[int]) -> bool:
         """Once a stage is reaped and its session is empty, its id can go to a stranger.
@@ -124,6 +153,15 @@ class _Snapshot:
             found |= children
             waiting += children
         return found
+
+
+def _writes(tree: PosixTree, pid: int) -> Writes:
+    held = [
+        writes
+        for file, writes in tree.destinations.copy().items()
+        if processes.host.may_write_to(pid, file, is_regular=writes is Writes.ATOMIC_FILE)
+    ]
+    return max(held, default=Writes.NOTHING)
 
 
 def _reap_orphan(pid: int) -> None:

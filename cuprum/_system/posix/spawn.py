@@ -12,9 +12,7 @@ from typing import Any
 from cuprum._engine.plan import Route, StagePlan
 from cuprum._host import native
 from cuprum._system import processes
-from cuprum._system.processes.table import children_by_parent
-
-_LONGEST_NAME = 15  # Linux cuts a process's name short, and the BSDs a little later.
+from cuprum._system.processes.table import LONGEST_NAME, children_by_parent
 
 
 class Spawn:
@@ -26,9 +24,10 @@ class Spawn:
         self._own_session = own_session
         self._began = processes.host.now()
         # Made in two steps, so that we have the object even if its constructor is interrupted.
-        self._process: Any = object.__new__(_popen_class(subprocess.Popen, os.close))
+        self._process: Any = object.__new__(popen_class())
 
-    def start(self, stdin: int, stdout: int, stderr: int) -> None:
+    def start(self, stdin: int, stdout: int, stderr: int, *passed: int) -> None:
+        """The descriptors in ``passed`` keep their numbers in the child."""
         on_pty = self._stage.descriptors[1].route is Route.PTY
         self._process.__init__(
             self._stage.argv,
@@ -36,6 +35,7 @@ class Spawn:
             stdin=stdin,
             stdout=stdout,
             stderr=stderr,
+            pass_fds=passed,
             cwd=self._stage.cwd,
             env=self._stage.env,
             start_new_session=self._own_session,
@@ -57,7 +57,7 @@ class Spawn:
         return pid
 
     def _find_new_child(self, mark: str, known: Container[int]) -> int | None:
-        table, name = processes.host, os.path.basename(self._program)[:_LONGEST_NAME]
+        table, name = processes.host, os.path.basename(self._program)[:LONGEST_NAME]
         pids = table.children(os.getpid(), native.thread.get_native_id())
         if pids is None:
             pids = children_by_parent(table)[os.getpid()]
@@ -67,7 +67,7 @@ class Spawn:
             for entry in reversed(new):
                 if entry.zombie:  # It has no environment left to hold a mark.
                     leads = entry.session == entry.pid
-                    if leads == self._own_session and entry.name[:_LONGEST_NAME] == name:
+                    if leads == self._own_session and entry.name[:LONGEST_NAME] == name:
                         return entry.pid
                 elif mark in table.marks(entry.pid):
                     return entry.pid
@@ -75,6 +75,10 @@ class Spawn:
                 break
             native.time.sleep(0.002)  # It may not have reached exec yet, or may be exiting.
         return None
+
+
+def popen_class() -> type:
+    return _popen_class(subprocess.Popen, os.close)
 
 
 @lru_cache(1)

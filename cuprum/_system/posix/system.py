@@ -6,6 +6,7 @@ from contextlib import suppress
 from functools import partial
 
 from cuprum._engine.plan import Plan, StagePlan
+from cuprum._engine.system import Callback
 from cuprum._host import native
 from cuprum._host.interrupts import ignoring
 from cuprum._system import processes
@@ -14,6 +15,7 @@ from cuprum._system.ports import is_listening
 from cuprum._system.posix import programs
 from cuprum._system.posix.pipes import Pipes
 from cuprum._system.posix.poller import Poller
+from cuprum._system.posix.records import FileRecord, Records
 from cuprum._system.posix.search import search_processes
 from cuprum._system.posix.tree import PosixTree
 from cuprum._system.processes.table import children_by_parent
@@ -32,9 +34,10 @@ class PosixSystem:
         with native.OwnedFile(os.devnull, "r+") as null:  # Its copy is above the standard streams.
             self._null = native.OwnedFile(fcntl.fcntl(null, fcntl.F_DUPFD_CLOEXEC, 3))
         self._pipes = Pipes(self._null.fileno())
+        self._records = Records()
+        self._temporaries: set[str] = set()
         self._children: dict[int, list[int]] = {}
         self._children_stale_at = 0
-        self.poll = self._poller.poll
         self.wake = self._poller.wake
         self.watch = self._poller.watch
         self.unwatch = self._poller.unwatch
@@ -44,7 +47,23 @@ class PosixSystem:
         self.write = self._pipes.write
         self.close_end = self._pipes.close
 
+    def poll(self, timeout: int | None) -> list[Callback]:
+        return self._poller.poll(timeout)
+
+    def set_temporary(self, path: str, exists: bool) -> None:
+        if exists:
+            self._temporaries.add(path)
+            self._records.put(path, FileRecord(path))
+        else:
+            self._records.remove(path)
+            self._temporaries.discard(path)
+            self.wake()  # The supervisor may have stayed only for this.
+
+    def has_temporaries(self) -> bool:
+        return bool(self._temporaries)
+
     def close(self) -> None:
+        self._records.file = None
         self._null.close()
         self._poller.close()
 
@@ -61,7 +80,8 @@ class PosixSystem:
 
     def new_tree(self, plan: Plan, ends: list[int]) -> PosixTree:
         on_close = partial(self._pipes.forget_growth, ends)
-        return PosixTree(plan, ends, self._null.fileno(), self._poller, self._children_of, on_close)
+        null, records = self._null.fileno(), self._records
+        return PosixTree(plan, ends, null, self._poller, records, self._children_of, on_close)
 
     def inherited(self, stream: int) -> int | None:
         with ignoring(OSError):

@@ -1,17 +1,19 @@
 """The processes of one run: spawning its stages, and what is known of their descendants."""
 
 import errno
+import os
 from collections.abc import Callable
 from functools import partial
 
+from cuprum._core.state import Writes
 from cuprum._engine.plan import Plan, StagePlan
 from cuprum._engine.system import Callback, CannotStart, Descriptors, Obstacle
 from cuprum._host.interrupts import ignoring, is_interruption
 from cuprum._system import processes
 from cuprum._system.posix.child import PosixChild, unreaped
-from cuprum._system.posix.lifeline import Lifeline
 from cuprum._system.posix.poller import Poller
 from cuprum._system.posix.programs import check_executable
+from cuprum._system.posix.records import Records, RunRecord, StageRecord
 from cuprum._system.posix.spawn import Spawn
 from cuprum._system.posix.terminal import SavedModes
 
@@ -27,26 +29,35 @@ class PosixTree:
         ends: list[int],
         null: int,
         poller: Poller,
+        records: Records,
         children_of: Callable[[int], list[int]],
         on_close: Callback,
     ) -> None:
         self.mark = plan.run_id
-        self.on_terminal = plan.terminal
+        self.shared_group = os.getpgrp() if plan.terminal else None
+        """The caller's process group, if the stages stay in it."""
+        self.spare = plan.spare
         self.began = processes.host.now()
         self.children: list[PosixChild] = []
         self.known: dict[int, float] = {}
         """Descendants seen so far, with their start times. They stay ours whatever they do."""
-        self._ends = ends
+        self.destinations: dict[tuple[int, int], Writes] = {}
+        """By device and inode, where the stages' output goes without passing through us."""
+        self._plan = plan
+        self._records = records
         self._null = null
         self._poller = poller
         self._before_signal = partial(_note_descendants, children_of, self.known)
         self._on_close = on_close
         self._modes = SavedModes(ends) if plan.terminal else None
-        self._spawning: tuple[int, Spawn, Lifeline] | None = None
+        self._spawning: tuple[int, Spawn] | None = None
 
     def spawn(self, stage: StagePlan, program: str, descriptors: Descriptors) -> None:
-        spawn = Spawn(stage, program, not self.on_terminal)
-        self._spawning = len(self.children), spawn, Lifeline(self._ends)
+        if not self.children:
+            self._record_run()
+        self._note_destinations(stage, descriptors)
+        spawn = Spawn(stage, program, self.shared_group is None)
+        self._spawning = len(self.children), spawn
         try:
             spawn.start(*(self._null if end is None else end for end in descriptors.values()))
         except OSError as error:
@@ -66,17 +77,37 @@ class PosixTree:
     def recover(self) -> None:
         if self._spawning is None:
             return
-        index, spawn, lifeline = self._spawning
+        index, spawn = self._spawning
         with ignoring(OSError):  # We cannot look, and so can do no more.
             if len(self.children) == index and (pid := spawn.find_pid(self.mark, unreaped)):
-                lifeline.arm(pid if self.on_terminal else -pid)
-                leads_group = not self.on_terminal
-                self.children.append(
-                    PosixChild(pid, leads_group, self._poller, self._before_signal, lifeline.untie)
-                )
+                self.add_child(pid)
         self._spawning = None
 
+    def add_child(self, pid: int, kind: type[PosixChild] = PosixChild) -> PosixChild:
+        record = partial(_record_stage, self._records, self.mark)
+        child = kind(pid, self.shared_group is None, self._poller, self._before_signal, record)
+        record(child)  # While the supervisor cannot see it, so that two threads never write it.
+        self.children.append(child)
+        return child
+
+    def _record_run(self) -> None:
+        policy = self._plan.policy
+        stopping = policy.stop_signal, policy.grace, policy.leftovers.value, policy.stages_only
+        self._records.put(self.mark, RunRecord(self.mark, *stopping, self.spare, self.shared_group))
+
+    def _note_destinations(self, stage: StagePlan, descriptors: Descriptors) -> None:
+        for number in (1, 2):
+            writes, end = self._plan.writes_through(stage.descriptors[number]), descriptors[number]
+            if writes is not Writes.NOTHING and end is not None:
+                status = os.fstat(end)
+                if not os.path.samestat(status, os.fstat(self._null)):
+                    self.destinations[status.st_dev, status.st_ino] = writes
+
     def close(self) -> None:
+        self._records.remove(self.mark)
+        for child in self.children:
+            self._records.remove((self.mark, child.pid))
+            child.is_recorded = False
         self._on_close()
         if self._modes is not None:
             self._modes.restore()
@@ -93,3 +124,9 @@ def _note_descendants(
             waiting.append(pid)
             if entry := processes.host.entry(pid):
                 known[pid] = entry.started
+
+
+def _record_stage(records: Records, mark: str, child: PosixChild) -> None:
+    if child.is_recorded:
+        facts = child.spawned_at, child.reaped_at, child.lingers, child.terminated
+        records.put((mark, child.pid), StageRecord(mark, child.pid, *facts))

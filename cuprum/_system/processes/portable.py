@@ -7,7 +7,7 @@ import psutil
 from cuprum._core.idle import Work
 from cuprum._engine.plan import MARK_VARIABLE
 from cuprum._host import native
-from cuprum._host.interrupts import ignoring
+from cuprum._host.interrupts import ignoring, status_of
 from cuprum._system.processes.table import Entry
 
 
@@ -45,7 +45,7 @@ class PsutilTable:
 
     def predates(self, entry: Entry, moment: float) -> bool:
         """Tests move the wall clock, so the only safe comparison is with our own start."""
-        return entry.started < psutil.Process().create_time() - self.resolution
+        return moment > 0 and entry.started < psutil.Process().create_time() - self.resolution
 
     def marks(self, pid: int) -> list[str]:
         with ignoring(Exception):
@@ -67,6 +67,13 @@ class PsutilTable:
             if hasattr(process, "io_counters"):  # macOS has none.
                 written = process.io_counters().write_bytes
         return Work(round(seconds * 1e9), written)
+
+    def may_write_to(self, pid: int, file: tuple[int, int], is_regular: bool) -> bool:
+        with ignoring(Exception):
+            if is_regular:  # psutil lists no others.
+                held = [status_of(each.path) for each in psutil.Process(pid).open_files()]
+                return any(each and (each.st_dev, each.st_ino) == file for each in held)
+        return True
 
     def children(self, pid: int, thread: int | None = None) -> None:
         return None

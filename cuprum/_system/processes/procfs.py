@@ -9,7 +9,7 @@ import os
 from cuprum._core.idle import Work
 from cuprum._engine.plan import MARK_VARIABLE
 from cuprum._host import native
-from cuprum._host.interrupts import ignoring
+from cuprum._host.interrupts import ignoring, status_of
 from cuprum._system.processes.table import Entry
 
 _TICKS = os.sysconf("SC_CLK_TCK")
@@ -58,6 +58,14 @@ class ProcTable:
         ticks = sum(map(int, _status(pid)[1][11:15]))
         written = (_read(f"/proc/{pid}/io") or b"").partition(b"wchar:")[2].split()[:1]
         return Work(ticks * 10**9 // _TICKS, sum(map(int, written)))
+
+    def may_write_to(self, pid: int, file: tuple[int, int], is_regular: bool) -> bool:
+        with ignoring(PermissionError):
+            with ignoring(FileNotFoundError, ProcessLookupError):
+                held = [status_of(f"/proc/{pid}/fd/{n}") for n in os.listdir(f"/proc/{pid}/fd")]
+                return any(each and (each.st_dev, each.st_ino) == file for each in held)
+            return False
+        return True
 
     def children(self, pid: int, thread: int | None = None) -> list[int] | None:
         if not _HAS_CHILD_LISTS:

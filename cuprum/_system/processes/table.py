@@ -5,6 +5,8 @@ from typing import NamedTuple, Protocol
 
 from cuprum._core.idle import Work
 
+LONGEST_NAME = 15  # Linux cuts a process's name short, and the BSDs a little later.
+
 
 class Entry(NamedTuple):
     """One process. ``pid`` and ``started`` together tell it from a later holder of its pid."""
@@ -34,7 +36,7 @@ class ProcessTable(Protocol):
         """None if it is gone, or hidden from us."""
 
     def predates(self, entry: Entry, moment: float) -> bool:
-        """Whether it is sure to have started before that reading of ``now``."""
+        """Whether it is sure to have started before that reading of ``now``. None has before 0."""
 
     def marks(self, pid: int) -> list[str]:
         """The runs that it descends from. Nothing else of its environment is kept."""
@@ -42,6 +44,9 @@ class ProcessTable(Protocol):
     def work(self, pid: int) -> Work:
         """Its totals, with those of the children that it has reaped, such as a build's
         compilers."""
+
+    def may_write_to(self, pid: int, file: tuple[int, int], is_regular: bool) -> bool:
+        """Whether it has that device and inode open. True if that cannot be told."""
 
     def children(self, pid: int, thread: int | None = None) -> list[int] | None:
         """Those of the process, or of one thread of it. None if the system keeps no such list."""

@@ -35,6 +35,12 @@ class WindowsSystem:
     def close(self) -> None:
         """It holds nothing."""
 
+    def set_temporary(self, path: str, exists: bool) -> None:
+        """There is no watcher to remove it."""
+
+    def has_temporaries(self) -> bool:
+        return False
+
     def forget(self, ends: list[int]) -> None:
         """There is no fork."""
 

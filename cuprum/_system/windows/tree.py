@@ -6,6 +6,7 @@ from typing import Any
 import psutil
 
 from cuprum._core.idle import Work
+from cuprum._core.state import Writes
 from cuprum._engine.plan import MARK_VARIABLE, Plan, StagePlan
 from cuprum._engine.system import Callback, Descriptors, Exit, SearchResult
 from cuprum._host.interrupts import ignoring
@@ -45,7 +46,7 @@ class WindowsChild:
         self._watched.pop(self, None)
         return Exit(self._process.returncode, any(pid != self.pid for pid in self.job.pids()))
 
-    def send(self, signal: int) -> None:
+    def send(self, signal: int, whole_group: bool) -> None:
         if signal and not (self._leads_group and console.send_break(self.pid)):
             self.job.end(_TERMINATED)  # There is no gentler way to reach it.
 
@@ -61,10 +62,14 @@ class WindowsChild:
 class WindowsMember:
     """A process that a search found in a stage's job, for the supervisor to end."""
 
-    def __init__(self, pid: int, stage: int, job: JobObject) -> None:
+    def __init__(self, pid: int, stage: int, job: JobObject, writes: Writes) -> None:
         self.pid = pid
         self.stage: int | None = stage
+        self.writes = writes
         self._job = job
+
+    def is_alive(self) -> bool:
+        return self.pid in self._job.pids()
 
     def terminate(self, signal: int) -> None:
         self._job.end_member(self.pid, _TERMINATED)
@@ -79,6 +84,7 @@ class WindowsTree:
     def __init__(self, plan: Plan, watched: dict[WindowsChild, Callback]) -> None:
         self.children: list[WindowsChild] = []
         self._mark = plan.run_id
+        self._plan = plan
         self._spawning: tuple[Any, JobObject] | None = None
         self._watched = watched
         self._modes = console.SavedModes() if plan.terminal else None
@@ -107,8 +113,9 @@ class WindowsTree:
 
     def search(self, measured: bool) -> SearchResult:
         children = tuple(self.children)
+        # Windows cannot tell us what a process has open, so assume all that its stage was given.
         members = [
-            WindowsMember(pid, stage, child.job)
+            WindowsMember(pid, stage, child.job, self._plan.direct_writes(self._plan.stages[stage]))
             for stage, child in enumerate(children)
             for pid in child.job.pids()
         ]

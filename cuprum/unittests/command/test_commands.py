@@ -146,6 +146,7 @@ def closed():
         {"errors": "nope"}, {"cwd": 5}, {"env": ["A"]}, {"env": {"A": True}},
         {"leftovers": "none"}, {"idle_on": "output"}, {"idle_on": "cpu", "idle_timeout": 1},
         {"pty": True, "terminal": True}, {"idle_on": "output", "idle_timeout": 1, "terminal": True},
+        {"pass_fds": 3}, {"pass_fds": ["3"]}, {"pass_fds": [-1]}, {"pass_fds": [9999]},
     ],
     ids=lambda options: "+".join(options),
 )  # fmt: skip

@@ -46,7 +46,8 @@ def eventually(condition):
     return value
 
 def has_children():
-    """Zombies count, and one is reaped by the question."""
+    """Zombies count, and one is reaped by the question. The watcher is sent away first."""
+    sys.modules["cuprum._system.engines"].rest()
     try:
         os.waitpid(-1, os.WNOHANG)
     except ChildProcessError:

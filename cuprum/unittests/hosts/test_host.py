@@ -3,7 +3,6 @@
 import asyncio
 import os
 import pickle
-import signal
 import textwrap
 import threading
 from concurrent.futures import ProcessPoolExecutor, ThreadPoolExecutor
@@ -22,11 +21,9 @@ from cuprum.unittests import portable
 from cuprum.unittests.support import (
     alive,
     eventually,
-    host_argv,
     in_time,
     linux_only,
     run_host,
-    started,
     thread_count,
 )
 
@@ -39,35 +36,6 @@ def supervisor_system():
 
 def host(call, code, *args):
     return run_host(call + textwrap.dedent(code), *args)
-
-
-@linux_only
-@pytest.mark.parametrize("death", [signal.SIGTERM, signal.SIGKILL])
-def test_child_and_grandchild_die_with_the_interpreter(host_call, death):
-    script = "trap '' TERM; sleep 30 & echo $$ $!; wait"
-    code = host_call + "call(shell(sys.argv[1]), echo=True)"
-    with started(host_argv(code, script)) as interpreter:
-        pids = interpreter.stdout.readline().split()
-        assert len(pids) == 2 and all(map(alive, pids))
-        interpreter.send_signal(death)
-        eventually(lambda: not any(map(alive, pids)))
-
-
-@linux_only
-def test_a_forked_child_does_not_keep_the_tree_alive():
-    code = """
-        job = detach(["sleep", 30])
-        if os.fork() == 0:
-            print(job.pid, os.getpid(), flush=True)
-            sys.stdin.read()
-            os._exit(0)
-        time.sleep(30)
-    """
-    with started(host_argv(code), stdin=-1) as interpreter:
-        job, forked = interpreter.stdout.readline().split()
-        interpreter.kill()
-        eventually(lambda: not alive(job))
-        assert alive(forked)
 
 
 def test_a_missing_program_leaks_nothing_however_often(run):

@@ -1,11 +1,16 @@
 """What becomes of background jobs and pipes after a run has ended by itself."""
 
+import logging
+import os
+from contextlib import suppress
+
 import psutil
 import pytest
 
 import cuprum
 from cuprum import shell
 from cuprum._system.posix.system import PosixSystem
+from cuprum.testing import Script, simulate
 from cuprum.unittests.support import alive, eventually, in_time, kill_own, python, thread_count
 
 pytestmark = pytest.mark.hazard
@@ -97,3 +102,117 @@ def test_a_stranger_that_got_a_reaped_stages_id_is_left_alone():
             reaped.pid, reaped.reaped_at = stranger.pid, reaped.reaped_at - 100
             process.stop_sync()
             assert stranger.wait_sync(0.1) is None
+
+
+HALF_THEN_THE_REST = ["bash", "-c", "exec > >(head -c 2; sleep 30; cat); echo abcdef"]
+
+
+@pytest.mark.parametrize("options", [{}, {"idle_timeout": 60, "idle_on": "output"}])
+def test_an_atomic_file_is_not_replaced_if_its_writer_was_stopped(every_run, tmp_path, options):
+    path = tmp_path / "file"
+    path.write_text("old")
+    file = cuprum.File(path, atomic=True)
+    with pytest.raises(cuprum.CuprumError, match=r"background job.*file' was not replaced") as info:
+        every_run(HALF_THEN_THE_REST, stdout=file, drain=0.1, check=False, **options)
+    result = info.value.result
+    assert (result.outcome.name, result.returncode, result.truncated) == ("FAILED", 0, True)
+    assert (path.read_text(), os.listdir(tmp_path)) == ("old", ["file"])
+
+
+@pytest.mark.parametrize("destination", ["path", "open file", "inherited"])
+def test_output_whose_writer_was_stopped_is_truncated(every_run, tmp_path, capfd, destination):
+    with open(tmp_path / "open", "w") as file:
+        stdout = {"path": tmp_path / "path", "open file": file}.get(destination, cuprum.INHERIT)
+        result = every_run(HALF_THEN_THE_REST, stdout=stdout, stderr=cuprum.DEVNULL, drain=0.1)
+    assert result.ok and result.truncated and result.leftovers
+
+
+def test_a_stopped_job_is_named_and_spoils_no_other_file(every_run, tmp_path, caplog):
+    script, path = shell("nohup sleep 30 >/dev/null 2>&1 & echo $!"), tmp_path / "pid"
+    with caplog.at_level(logging.WARNING):
+        result = every_run(script, stdout=cuprum.File(path, atomic=True), drain=0.3)
+    assert (result.leftovers, result.truncated) == ((int(path.read_text()),), False)
+    assert f"pids [{result.leftovers[0]}]; leftovers='keep'" in caplog.text
+
+
+def test_a_timeout_has_no_leftovers(run):
+    with pytest.raises(cuprum.TimeoutExpired) as info:
+        run(shell("setsid sleep 30 & wait"), timeout=0.3)
+    assert info.value.result.leftovers == ()
+
+
+def test_a_stopped_writer_is_simulated(tmp_path):
+    with simulate(), pytest.raises(cuprum.CuprumError, match="was not replaced"):
+        job = Script().out("half").hold_pipes().command()
+        cuprum.run_sync(job, stdout=cuprum.File(tmp_path / "file", atomic=True))
+
+
+MASTER = """
+    import os, signal, subprocess, sys
+    worker = "trap 'echo worker was signalled' TERM; echo $$; read line; echo worker retired"
+    options = dict(stdin=subprocess.PIPE, shell=True)
+    workers = [subprocess.Popen(worker, start_new_session=own, **options) for own in (False, True)]
+    def wind_down(*_):
+        subprocess.run(["sleep", "0.2"])
+        for each in workers:
+            each.communicate(b"\\n")
+        subprocess.Popen("trap '' TERM; echo $$; exec sleep 30", shell=True)
+        sys.exit()
+    signal.signal(signal.SIGTERM, wind_down)
+    os.write(1, b"up\\n")
+    signal.alarm(30)
+    signal.pause()
+"""
+
+
+def test_a_master_alone_gets_the_signal_and_the_whole_tree_is_killed_after_grace():
+    with cuprum.start(python(MASTER), stop_target="stages", grace=2) as process:
+        lines = process.lines()
+        for _ in range(3):
+            next(lines)
+        result = process.stop_sync()
+    *words, straggler = result.stdout.splitlines()[3:]
+    assert (words, result.returncode, alive(straggler)) == (["worker retired"] * 2, 0, False)
+
+
+@pytest.mark.parametrize("name", ["shared-daemon", "a-daemon-with-a-very-long-name"])
+def test_a_named_daemon_is_spared_with_its_descendants_once_it_has_left(tmp_path, name):
+    os.symlink("/bin/sh", tmp_path / name)
+    family = "echo $$; sleep 30 & echo $!; (sleep 30 & echo $!); wait"
+    script = '(setsid "$1" -c "$2" >spared &); "$1" -c "$2" >ours & wait'
+
+    def pids(file):
+        with suppress(FileNotFoundError):
+            return len(words := (tmp_path / file).read_text().split()) == 3 and words
+
+    options = {"cwd": tmp_path, "spare": [name], "stderr": cuprum.DEVNULL}
+    with cuprum.start(shell(script, f"./{name}", family), **options) as process:
+        spared, ours = eventually(lambda: pids("spared")), eventually(lambda: pids("ours"))
+        assert not process.stop_sync().survivors
+    found = [alive(pid) for pid in spared + ours]
+    for pid in filter(alive, spared):
+        kill_own(pid)
+    assert found == [True] * 3 + [False] * 3
+
+
+@pytest.mark.parametrize(
+    "options", [{"spare": "tmux"}, {"spare": [""]}, {"spare": ["x"] * 999}, {"stop_target": "all"}]
+)
+def test_a_mistake_in_who_is_stopped_is_refused_by_name(options):
+    with pytest.raises((TypeError, ValueError), match=next(iter(options))):
+        cuprum.run_sync(["true"], **options)
+
+
+def test_a_stray_that_died_while_a_search_was_slow_is_no_survivor(monkeypatch):
+    searches, search = [], PosixSystem.search
+
+    def slow_after_the_first(_, queries):
+        searches.append(queries)
+        eventually(lambda: len(searches) == 1 or process._run.shared.done)
+        return search(queries)
+
+    monkeypatch.setattr(PosixSystem, "search", slow_after_the_first)
+    script = shell("trap '' TERM; setsid sh -c 'echo $$; exec sleep 30' & wait")
+    with cuprum.start(script, grace=0, drain=2) as process:
+        stray = next(process.lines())
+        assert (process.stop_sync().survivors, alive(stray)) == ((), False)

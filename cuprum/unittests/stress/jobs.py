@@ -7,6 +7,7 @@ import signal
 import sys
 
 from cuprum import CAPTURE, DEVNULL, STDOUT, File, Keep, Outcome, cmd, shell
+from cuprum._host.native import OwnedFile
 from cuprum.unittests.stress.promises import MARK, require
 
 # Longer than the soak waits for a run, so that a child which nobody stops is noticed.
@@ -14,6 +15,7 @@ SLEEP = "sleep 50"
 _FLOOD = "".join(f"{number}\n" for number in range(1, 20_001)).encode()  # More than a pipe holds.
 # Python's import machinery would swallow a handler's TimeoutError, so nothing is left to import.
 _CODECS = [codecs.lookup(name) for name in ("ascii", "latin-1")]
+_PASSED = OwnedFile(os.devnull)
 
 
 class Job:
@@ -242,6 +244,19 @@ def _stop_signal(job):
     job.options["stop_signal"] = job.random.choice([signal.SIGINT, signal.SIGHUP, signal.SIGTERM])
 
 
+def _stop_target(job):
+    if "grace" in job.options:
+        job.options["stop_target"] = "stages"
+
+
+def _spare(job):
+    job.options["spare"] = ["sccache"]
+
+
+def _pass_fds(job):
+    job.options["pass_fds"] = [_PASSED.fileno()]
+
+
 def _check(job):
     job.options["check"] = job.random.random() < 0.3
 
@@ -251,4 +266,4 @@ _COMMANDS += [_fail_fast, _leftovers, _input, _stdin, _env, _inherit_env, _cwd, 
 _COMMANDS += [_max_output, _encoding]
 _SHARED_ROUTES = [_stderr, _echo, _pty, _pty, _terminal]
 _ROUTES = [*_SHARED_ROUTES, _to_sink, _to_file, _to_atomic_file, _on_line]
-_EXTRAS = [_timeout, _grace, _drain, _stop_signal, _check]
+_EXTRAS = [_timeout, _grace, _drain, _stop_signal, _check, _stop_target, _spare, _pass_fds]

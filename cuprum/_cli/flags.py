@@ -1,0 +1,78 @@
+"""The flags, and their values as people type them."""
+
+import argparse
+import re
+import signal
+import sys
+from collections.abc import Sequence
+from typing import Any, NamedTuple, NoReturn
+
+from cuprum._cli.exits import OUR_ERROR, complain
+
+_NUMBER = r"((?:\d+\.?\d*|\.\d+)(?:e[+-]?\d+)?)"
+_SECONDS = {"": 1, "s": 1, "m": 60, "h": 3600, "d": 86400}
+
+
+class Request(NamedTuple):
+    """What the command line asks for. ``options`` are those of ``run``."""
+
+    command: list[str]
+    options: dict[str, Any]
+    report: str | None
+    preserve_status: bool
+
+
+class _Parser(argparse.ArgumentParser):
+    """Reports a mistake in one line, with our own exit code."""
+
+    def error(self, message: str) -> NoReturn:
+        sys.exit(complain(f"{message} (see --help)", OUR_ERROR))
+
+
+def parse(argv: Sequence[str] | None) -> Request:
+    parser = _parser()
+    options = vars(parser.parse_args(argv))
+    command = options.pop("command")
+    command = command[1:] if command[:1] == ["--"] else command
+    if not command:
+        parser.error("no program was given")
+    report, preserve_status = options.pop("report", None), options.pop("preserve_status", False)
+    return Request(command, options, report, preserve_status)
+
+
+def _parser() -> _Parser:
+    parser = _Parser(
+        prog="cuprum",
+        usage="cuprum [OPTION ...] -- PROGRAM [ARG ...]",
+        description="Run a program under a timeout that holds. A duration D is 30, 1.5s, 2m, 1h "
+        "or 1d.",
+        epilog="The exit code is the program's own, 128+N for signal N, 124 if it timed out, 125 "
+        "for an error of ours, 126 if it is not executable, and 127 if it was not found.",
+        allow_abbrev=False,
+        argument_default=argparse.SUPPRESS,
+    )
+    add = parser.add_argument
+    add("--timeout", metavar="D", type=duration, help="wall time for the whole run")
+    add("--idle-timeout", metavar="D", type=duration, help="how long it may do nothing")
+    add("--grace", metavar="D", type=duration, help="from the signal to SIGKILL (default: 2)")
+    meaning = "what a timeout sends (default: TERM)"
+    add("-s", "--signal", dest="stop_signal", metavar="NAME", type=signal_number, help=meaning)
+    add("--preserve-status", action="store_true", help="exit as the program did, even on a timeout")
+    add("--report", metavar="FILE", help="write the result there as JSON")
+    add("command", nargs=argparse.REMAINDER, default=[], help=argparse.SUPPRESS)
+    return parser
+
+
+def duration(text: str) -> float:
+    parts = re.fullmatch(_NUMBER + r" ?([smhd]?)", text.strip().lower())
+    if parts is None:
+        raise argparse.ArgumentTypeError(f"{text!r} is not a duration such as 30, 1.5s, 2m or 1h")
+    return float(parts[1]) * _SECONDS[parts[2]]
+
+
+def signal_number(text: str) -> int:
+    name = text.strip().upper().removeprefix("SIG")
+    number = int(name) if name.isdecimal() else signal.Signals.__members__.get(f"SIG{name}")
+    if number is None or number not in signal.valid_signals():
+        raise argparse.ArgumentTypeError(f"{text!r} is not a signal such as TERM, SIGINT or 1")
+    return int(number)

@@ -1,0 +1,72 @@
+"""The ``--report`` file, which is written whole or not at all."""
+
+import json
+import os
+import stat
+
+from cuprum._command.arguments import absolute
+from cuprum._engine.files import RunFile
+from cuprum._engine.plan import FilePlan
+from cuprum._host.interrupts import mode_of
+from cuprum._results.result import Result
+
+
+def check_writable(path: str) -> None:
+    """So that a bad path is found before the program has run."""
+    if _can_be_replaced(path):
+        _replace(path, None)
+    elif not stat.S_ISFIFO(mode_of(path)):  # Its reader would take our closing for the end.
+        open(path, "ab").close()
+
+
+def write_report(path: str, result: Result, code: int, clock: str | None) -> None:
+    data = f"{json.dumps(_as_json(result, code, clock), indent=2)}\n".encode()
+    if _can_be_replaced(path):
+        _replace(path, data)
+    else:
+        with open(path, "ab" if _is_a_stream(path) else "wb") as file:
+            file.write(data)
+
+
+def _is_a_stream(path: str) -> bool:
+    """Such a name may lead to a regular file that also holds the program's output."""
+    return path.startswith(("/dev/std", "/dev/fd/", "/proc/"))
+
+
+def _can_be_replaced(path: str) -> bool:
+    mode, directory = mode_of(path), os.path.dirname(os.path.realpath(path))
+    return not mode or (
+        stat.S_ISREG(mode) and not _is_a_stream(path) and os.access(directory, os.W_OK)
+    )
+
+
+def _replace(path: str, data: bytes | None) -> None:
+    file = RunFile(FilePlan("report", absolute(path), atomic=True))
+    try:
+        file.open()
+        if data is not None:
+            with open(file.fileno(), "wb", closefd=False) as buffered:
+                buffered.write(data)
+            file.commit()
+    finally:
+        file.close()
+
+
+def _as_json(result: Result, code: int, clock: str | None) -> dict[str, object]:
+    (stage,) = result.stages
+    return {
+        "argv": stage.argv,
+        "pid": stage.pid,
+        "outcome": result.outcome.value,
+        "ok": result.ok,
+        "returncode": result.returncode,
+        "exit_code": code,
+        "clock": clock,
+        "duration": result.duration,
+        "terminated": stage.terminated,
+        "killed": stage.killed,
+        "late": result.late,
+        "survivors": result.survivors,
+        "leftovers": result.leftovers,
+        "truncated": result.truncated,
+    }

@@ -1,0 +1,126 @@
+"""Runs the program as if we were not there: with our descriptors, terminal and signals."""
+
+import os
+import signal
+import sys
+from collections.abc import Callable, Sequence
+from contextlib import ExitStack, suppress
+from typing import Any
+
+from cuprum._cli import report
+from cuprum._cli.exits import NOT_EXECUTABLE, NOT_FOUND, OUR_ERROR, TIMED_OUT, complain
+from cuprum._cli.flags import Request, parse
+from cuprum._cli.group_signals import group_signal_test
+from cuprum._command.command import commands_of
+from cuprum._options.routing import route
+from cuprum._options.settings import Settings
+from cuprum._options.streams import INHERIT
+from cuprum._results import errors
+from cuprum._run.handle import RunHandle
+from cuprum._run.signals import STOP_SIGNALS, SignalHandlers
+from cuprum._run.waiting import drive_to_the_end
+
+_SIGKILL = 9
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    request = parse(argv)
+    try:
+        if request.report is not None:
+            report.check_writable(request.report)
+        try:
+            handle = _prepare(request)
+        except (TypeError, ValueError) as error:
+            return complain(str(error), OUR_ERROR)
+        code, clock = _run(handle, request)
+        if request.report is not None and handle.result is not None:
+            report.write_report(request.report, handle.result, code, clock)
+    except OSError as error:
+        return complain(f"cannot write the report {request.report!r}: {error.strerror}", OUR_ERROR)
+    return code
+
+
+def _prepare(request: Request) -> RunHandle:
+    options: dict[str, Any] = dict.fromkeys(("stdin", "stdout", "stderr"), INHERIT)
+    if sys.platform != "win32":
+        options.update(terminal=_has_a_terminal(), pass_fds=_inherited_descriptors())
+    settings = Settings("cuprum", options | request.options)
+    return RunHandle(commands_of(request.command), settings, route(settings, live=False), None)
+
+
+def _has_a_terminal() -> bool:
+    with suppress(OSError), open("/dev/tty", "rb", buffering=0):
+        return True
+    return False
+
+
+def _inherited_descriptors() -> list[int]:
+    """Python's own are never inheritable."""
+    inherited = []
+    with suppress(OSError):
+        for number in map(int, os.listdir("/dev/fd")):
+            with suppress(OSError):  # The listing's own descriptor is closed by now.
+                if number > 2 and os.get_inheritable(number):
+                    inherited.append(number)
+    return inherited
+
+
+def _run(handle: RunHandle, request: Request) -> tuple[int, str | None]:
+    """The exit code, and the clock that fired."""
+    try:
+        if (received := _wait_for(handle)) is not None:
+            return 128 + received, None
+        handle.checked_result()
+    except errors.CommandFailed as error:
+        return _status(error), None
+    except errors.TimeoutExpired as error:
+        complain(str(error), TIMED_OUT)
+        killed_outright = request.options.get("stop_signal") == _SIGKILL
+        as_it_ended = request.preserve_status or killed_outright
+        has_status = error.result.returncode is not None
+        return _status(error) if as_it_ended and has_status else TIMED_OUT, error.clock
+    except errors.ProgramNotFound as error:
+        return complain(str(error), NOT_FOUND), None
+    except errors.ProgramNotExecutable as error:
+        return complain(str(error), NOT_EXECUTABLE), None
+    except Exception as error:
+        return complain(str(error), OUR_ERROR), None
+    return 0, None
+
+
+def _status(error: errors.CommandFailed | errors.TimeoutExpired) -> int:
+    if (code := error.result.returncode) is None:
+        return complain(str(error), OUR_ERROR)
+    return 128 - code if code < 0 else code
+
+
+def _wait_for(handle: RunHandle) -> int | None:
+    """The signal that told us to stop, if any did."""
+
+    def pass_on(number: int, frame: object) -> None:
+        # To the program alone: what it has started may have no handler, and would die of it.
+        handle.run.signals.append((number, False))
+        handle.handover.notify()
+
+    if sys.platform != "win32":
+        signal.signal(signal.SIGCHLD, signal.SIG_DFL)  # Or we could not learn the exit code.
+    _handle(("SIGUSR1", "SIGUSR2"), pass_on)
+    with ExitStack() as stack:
+        shared = stack.enter_context(group_signal_test()) if handle.settings.terminal else _never
+        handlers = SignalHandlers(shared, always_forward=True)
+        # These come back after the block, when the report is still to be written.
+        _handle(STOP_SIGNALS, lambda number, frame: None)
+        with suppress(KeyboardInterrupt, SystemExit), handlers:
+            drive_to_the_end(handle, handle.whole_run())
+    return handlers.received
+
+
+def _never(number: int) -> bool:
+    return False
+
+
+def _handle(names: Sequence[str], handler: Callable[[int, Any], None]) -> None:
+    for name in names:
+        # One that we inherited as ignored, as under nohup, stays ignored.
+        if hasattr(signal, name) and signal.getsignal(getattr(signal, name)) != signal.SIG_IGN:
+            signal.signal(getattr(signal, name), handler)

@@ -1,0 +1,101 @@
+"""What the watcher does once the interpreter has died. It has one thread.
+
+It rebuilds each run from its records, and has the usual executor and reducer stop it.
+"""
+
+import os
+import signal
+from collections import defaultdict
+from contextlib import suppress
+
+from cuprum._core import events
+from cuprum._core.state import Policy, Reach, initial
+from cuprum._engine.executor import Executor
+from cuprum._engine.loop import Loop
+from cuprum._engine.plan import Plan, StagePlan
+from cuprum._engine.shared import SharedRun
+from cuprum._engine.system import Exit
+from cuprum._host import native
+from cuprum._system import processes
+from cuprum._system.posix.child import PosixChild
+from cuprum._system.posix.records import FileRecord, RunRecord, StageRecord, read_records
+from cuprum._system.posix.system import PosixSystem
+from cuprum._system.posix.tree import PosixTree
+
+_DRAIN = 1_000_000_000
+_NO_PID = 2**31 - 1
+_ANY_STAGE = StagePlan((), (), None, {}, False, {})
+
+
+class _Orphan(PosixChild):
+    """A stage that is not our child, so that its end can only be seen in the process table."""
+
+    def reap(self) -> Exit | None:
+        if self.reaped_at is None:
+            if self._is_running():
+                return None
+            self.reaped_at = processes.host.now()
+        self._poller.unwatch_exit(self.pid)
+        return Exit(0, self.lingers)
+
+    def _is_running(self) -> bool:
+        entry = processes.host.entry(self.pid)
+        return entry is not None and not entry.zombie and entry.started <= self.spawned_at
+
+
+def main(records_file: int) -> None:
+    # What stopped the host may be sent to every process of its job or service.
+    for number in (signal.SIGHUP, signal.SIGINT, signal.SIGQUIT, signal.SIGTERM):
+        signal.signal(number, signal.SIG_IGN)
+    native.os.read(0, 1)
+    records = list(read_records(records_file))
+    stages = defaultdict(list)
+    for record in records:
+        if isinstance(record, StageRecord):
+            stages[record.mark].append(record)
+        elif isinstance(record, FileRecord):
+            with suppress(OSError):
+                os.unlink(record.path)
+    system = PosixSystem()
+    loop = Loop(system, lambda search: search())
+    for record in records:
+        if isinstance(record, RunRecord):
+            executor = Executor(loop, _rebuild(system, record, stages[record.mark]))
+            loop.runs.add(executor)
+            executor.notify()
+    while not all(each.run.done for each in loop.runs):
+        loop.turn(None)
+
+
+def _rebuild(system: PosixSystem, record: RunRecord, stages: list[StageRecord]) -> SharedRun:
+    was_stopping = any(stage.terminated for stage in stages)
+    had_ended = bool(stages) and not was_stopping and all(stage.reaped_at for stage in stages)
+    # A spawn that was under way is found by its mark, but the reducer needs a stage to begin with.
+    stages = stages or [StageRecord(record.mark, _NO_PID, 0, 0, False, False)]
+    policy = Policy(
+        ok_codes=((0,),) * len(stages),
+        outputs=0,
+        fed=False,
+        fail_fast=False,
+        grace=record.grace,
+        drain=_DRAIN,
+        stop_signal=0 if was_stopping else record.stop_signal,
+        leftovers=Reach(record.leftovers) if had_ended else Reach.EVERYTHING,
+        stages_only=record.stages_only,
+    )
+    plan = Plan(record.mark, (_ANY_STAGE,) * len(stages), policy, spare=record.spare)
+    run = SharedRun(plan, initial(policy, None), system.now(), live=False)
+    run.launch.tree, run.launch.over = _tree(system, plan, record.shared_group, stages), True
+    run.requests.append(events.Stopped(system.now()))
+    return run
+
+
+def _tree(
+    system: PosixSystem, plan: Plan, shared_group: int | None, stages: list[StageRecord]
+) -> PosixTree:
+    tree = system.new_tree(plan, [])
+    tree.shared_group, tree.began = shared_group, 0
+    for stage in stages:
+        child = tree.add_child(stage.pid, _Orphan)
+        child.spawned_at, child.reaped_at, child.lingers = stage[2:5]
+    return tree

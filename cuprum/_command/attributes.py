@@ -3,8 +3,40 @@
 import os
 import sys
 from collections.abc import Iterable
+from typing import TypeAlias
 
+from cuprum._command import arguments
 from cuprum._host.interrupts import ignoring
+
+Account: TypeAlias = str | int
+"""The name or the id of a user or of a group."""
+
+_LARGEST_ID = 2**32 - 2  # One more is -1 to the system, which means "no change".
+
+
+def account(what: str, value: object) -> Account | None:
+    if value is None:
+        return None
+    _refuse_on_windows(what)
+    return _account(what, value)
+
+
+def accounts(what: str, value: object) -> tuple[Account, ...] | None:
+    if value is None:
+        return None
+    _refuse_on_windows(what)
+    if isinstance(value, str | bytes) or not isinstance(value, Iterable):
+        raise TypeError(f"{what} must be a collection of names or ids, such as ['docker']")
+    return tuple(_account(f"a group in {what}", each) for each in value)
+
+
+def umask(what: str, value: object) -> int | None:
+    if value is None or value == -1:  # The second is how ``subprocess`` says it.
+        return None
+    _refuse_on_windows(what)
+    if (mask := _number(what, value, "an int, such as 0o077")) > 0o777:
+        raise ValueError(f"{what} must be at most 0o777, not {mask:#o}; is it written in octal?")
+    return mask
 
 
 def descriptors(what: str, value: object) -> tuple[int, ...] | None:
@@ -31,6 +63,14 @@ def _is_open(descriptor: int) -> bool:
         os.fstat(descriptor)
         return True
     return False
+
+
+def _account(what: str, value: object) -> Account:
+    if isinstance(value, str):
+        return arguments.path(what, value)
+    if (number := _number(what, value, "a name or an id")) > _LARGEST_ID:
+        raise ValueError(f"{what} is too large for an id: {number}")
+    return number
 
 
 def _number(what: str, value: object, expected: str) -> int:

@@ -1,15 +1,32 @@
 """Commands and pipelines: immutable values that say what to run."""
 
 import os
+import shlex
 import sys
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
-from typing import TypeAlias
+from types import MappingProxyType
+from typing import Any, TypeAlias, TypedDict, Unpack
 
 from cuprum._command import arguments, attributes
 from cuprum._command.arguments import Arg, Env, Overlay, PathArg, Word
+from cuprum._command.attributes import Account
 from cuprum._command.display import describe, paste_form
 from cuprum._command.secrets import mask, secrets_among
+
+
+class _Changes(TypedDict, total=False):
+    """What :meth:`Command.replace` takes, for type checkers."""
+
+    argv: Sequence[Arg]
+    cwd: PathArg | None
+    env: Env | None
+    ok_codes: Iterable[int]
+    user: Account | None
+    group: Account | None
+    extra_groups: Iterable[Account] | None
+    umask: int | None
+    pass_fds: Iterable[int] | None
 
 
 @dataclass(frozen=True, repr=False)
@@ -26,6 +43,34 @@ class Command:
     _ok_codes: tuple[int, ...] = (0,)
     _shell: bool = False
     _pass_fds: tuple[int, ...] | None = None
+    _user: Account | None = None
+    _group: Account | None = None
+    _extra_groups: tuple[Account, ...] | None = None
+    _umask: int | None = None
+
+    @property
+    def argv(self) -> tuple[Word, ...]:
+        """The program and its arguments, as text. A :class:`Secret` stays one."""
+        return self._argv
+
+    @property
+    def cwd(self) -> str | None:
+        """Its own working directory, if it has one."""
+        return self._cwd
+
+    @property
+    def env(self) -> Mapping[str, Word | None]:
+        """What it lays over the environment, read-only. A :class:`Secret` stays one."""
+        return MappingProxyType(dict(self._env))
+
+    def replace(self, **changes: Unpack[_Changes]) -> "Command":
+        """A copy with another ``argv``, or with other options of :func:`cmd`.
+
+        Each takes the old value's place, ``env`` included.
+        """
+        if unknown := sorted(changes.keys() - _CHECKS.keys()):
+            raise TypeError(f"replace() has no option {unknown[0]!r}; it has {', '.join(_CHECKS)}")
+        return replace(self, _shell=self._shell and "argv" not in changes, **_fields(**changes))
 
     def __call__(self, *args: Arg) -> "Command":
         if self._shell and args and sys.platform == "win32":
@@ -39,7 +84,14 @@ class Command:
     def __str__(self) -> str:
         secrets = self._secrets
         env = tuple((name, value and mask(str(value), secrets)) for name, value in self._env)
-        return paste_form(self._shown(secrets), self._cwd, env)
+        text = paste_form(self._shown(secrets), self._cwd, env)
+        if self._umask is not None:
+            text = f"(umask {self._umask:03o} && {text})"
+        # Pasted without its user, a command would run with all the rights of whoever pastes it.
+        sudo = [*_sudo_option("-u", self._user), *_sudo_option("-g", self._group)]
+        if sudo and (self._cwd is not None or self._umask is not None):
+            text = shlex.join(["sh", "-c", text])
+        return f"sudo {shlex.join(sudo)} -- {text}" if sudo else text
 
     def __repr__(self) -> str:
         return f"<Command {describe([self._shown(self._secrets)])}>"
@@ -58,6 +110,11 @@ class Pipeline:
     """Commands joined by ``|``, each reading what the one before it writes."""
 
     _commands: tuple[Command, ...]
+
+    @property
+    def commands(self) -> tuple[Command, ...]:
+        """Its stages, in order."""
+        return self._commands
 
     def __or__(self, other: "Command | Pipeline") -> "Pipeline":
         return _joined(self, other)
@@ -78,16 +135,30 @@ def cmd(
     cwd: PathArg | None = None,
     env: Env | None = None,
     ok_codes: Iterable[int] = (0,),
+    user: Account | None = None,
+    group: Account | None = None,
+    extra_groups: Iterable[Account] | None = None,
+    umask: int | None = None,
     pass_fds: Iterable[int] | None = None,
 ) -> Command:
     """A command. No shell is involved, so each argument reaches the program as it is.
 
     A bare name is looked up in the child's ``PATH``. A relative path is found from the caller's
-    directory, whatever ``cwd`` is. ``cwd`` and ``env`` win over the run's, and ``ok_codes`` lists
-    the exit codes that count as success.
+    directory, whatever ``cwd`` is. ``ok_codes`` lists the exit codes that count as success. The
+    other options are those of a run, and win over the run's.
     """
     argv = (program_name("the program", program),)
-    return _configured(argv, cwd, env, ok_codes, False, pass_fds)(*args)
+    fields = _fields(
+        cwd=cwd,
+        env=env,
+        ok_codes=ok_codes,
+        user=user,
+        group=group,
+        extra_groups=extra_groups,
+        umask=umask,
+        pass_fds=pass_fds,
+    )
+    return Command(argv, **fields)(*args)
 
 
 def shell(
@@ -96,6 +167,10 @@ def shell(
     cwd: PathArg | None = None,
     env: Env | None = None,
     ok_codes: Iterable[int] = (0,),
+    user: Account | None = None,
+    group: Account | None = None,
+    extra_groups: Iterable[Account] | None = None,
+    umask: int | None = None,
     pass_fds: Iterable[int] | None = None,
 ) -> Command:
     """A script for ``/bin/sh``, which gets ``args`` as ``$1...``, so data never needs quoting.
@@ -108,7 +183,17 @@ def shell(
     else:
         # sh would take a script that starts with a dash for an option.
         argv = ("/bin/sh", "-c", f" {text}" if text.startswith(("-", "+")) else text, "sh")
-    return _configured(argv, cwd, env, ok_codes, True, pass_fds)(*args)
+    fields = _fields(
+        cwd=cwd,
+        env=env,
+        ok_codes=ok_codes,
+        user=user,
+        group=group,
+        extra_groups=extra_groups,
+        umask=umask,
+        pass_fds=pass_fds,
+    )
+    return Command(argv, _shell=True, **fields)(*args)
 
 
 def program_name(what: str, program: object) -> str:
@@ -132,38 +217,53 @@ def commands_of(target: object) -> tuple[Command, ...]:
         )
     if not isinstance(target, Sequence):
         raise TypeError(f"expected a command, a pipeline or a list, not {type(target).__name__}")
-    if not target:
-        raise ValueError("the list of arguments is empty")
-    program, *args = target
-    return (Command((program_name("the program", program), *_words(args, 1))),)
+    return (Command(_argv("a command", target)),)
 
 
 def _words(args: Sequence[object], first: int) -> Sequence[Word]:
     return [arguments.word(f"argument {n}", arg) for n, arg in enumerate(args, first)]
 
 
-def _configured(
-    argv: tuple[Word, ...],
-    cwd: object,
-    env: object,
-    ok_codes: Iterable[int],
-    is_shell: bool,
-    pass_fds: object,
-) -> Command:
-    codes = tuple(ok_codes) if isinstance(ok_codes, Iterable) else (None,)
+def _argv(what: str, argv: object) -> tuple[Word, ...]:
+    if isinstance(argv, str | bytes) or not isinstance(argv, Sequence):
+        raise TypeError(f"{what} must be a list of arguments, not {type(argv).__name__}")
+    if not argv:
+        raise ValueError("the list of arguments is empty")
+    program, *args = argv
+    return (program_name("the program", program), *_words(args, 1))
+
+
+def _ok_codes(what: str, given: object) -> tuple[int, ...]:
+    codes = tuple(given) if isinstance(given, Iterable) else (None,)
     if not all(isinstance(code, int) and not isinstance(code, bool) for code in codes):
-        raise TypeError("ok_codes must be a collection of ints, such as (0, 1)")
+        raise TypeError(f"{what} must be a collection of ints, such as (0, 1)")
     if not codes:
-        raise ValueError("ok_codes is empty, so the command could never succeed")
-    unique = tuple(sorted({int(code) for code in codes if code is not None}))
-    return Command(
-        argv,
-        arguments.directory("cwd", cwd),
-        arguments.overlay("env", env),
-        unique,
-        is_shell,
-        attributes.descriptors("pass_fds", pass_fds),
-    )
+        raise ValueError(f"{what} is empty, so the command could never succeed")
+    return tuple(sorted({int(code) for code in codes if code is not None}))
+
+
+_CHECKS: dict[str, Callable[[str, object], object]] = {
+    "argv": _argv,
+    "cwd": arguments.directory,
+    "env": arguments.overlay,
+    "ok_codes": _ok_codes,
+    "user": attributes.account,
+    "group": attributes.account,
+    "extra_groups": attributes.accounts,
+    "umask": attributes.umask,
+    "pass_fds": attributes.descriptors,
+}
+
+
+def _fields(**given: object) -> dict[str, Any]:
+    """Checked, and under the names that a Command keeps them by."""
+    return {f"_{name}": _CHECKS[name](name, value) for name, value in given.items()}
+
+
+def _sudo_option(option: str, account: Account | None) -> list[str]:
+    if account is None:
+        return []
+    return [option, account if isinstance(account, str) else f"#{account}"]
 
 
 def _joined(left: Command | Pipeline, right: object) -> Pipeline:

@@ -6,6 +6,7 @@ from collections.abc import Mapping
 
 from cuprum._command.arguments import Overlay
 from cuprum._command.secrets import reveal
+from cuprum._host.interrupts import ignoring
 
 
 class _Inherited:
@@ -34,6 +35,16 @@ class _Inherited:
 
 
 inherited = _Inherited()
+
+
+def naming_directory(cwd: str | None) -> Overlay:
+    """Programs such as make trust ``PWD``, which would otherwise still name our own directory."""
+    if cwd is None or sys.platform == "win32":
+        return ()
+    if os.pardir in cwd.split(os.sep):  # POSIX allows none in PWD, and it may follow a link.
+        with ignoring(OSError):
+            cwd = os.path.realpath(cwd, strict=True)
+    return (("PWD", os.path.normpath(cwd)),)
 
 
 def laid_over(base: Mapping[str, str], overlay: Overlay) -> Mapping[str, str]:

@@ -5,7 +5,8 @@ A plan never changes, so any thread may read it.
 
 from collections.abc import Callable, Mapping
 from enum import Enum, auto
-from typing import NamedTuple
+from types import MappingProxyType
+from typing import Any, NamedTuple
 
 from cuprum._core.state import Policy, Writes
 from cuprum._core.timeouts import Limit
@@ -75,6 +76,8 @@ class StagePlan(NamedTuple):
     descriptors: Mapping[int, Connection]
     """0, 1 and 2 come first. ``Popen`` cannot renumber any other, so an entry above 2 reaches the
     child under the number that it has in our process, whatever its key."""
+    popen: Mapping[str, Any] = MappingProxyType({})
+    """More arguments for ``Popen``, such as ``user``. They win over those that we would give."""
 
 
 class Allowed(NamedTuple):

@@ -5,6 +5,7 @@ from collections.abc import AsyncIterable, Callable, Iterable
 from typing import Any, Literal, Protocol, TypeAlias, TypedDict
 
 from cuprum._command.arguments import Env, PathArg
+from cuprum._command.attributes import Account
 from cuprum._options.durations import Duration
 from cuprum._options.streams import File, Keep, Stream
 
@@ -75,11 +76,20 @@ class _CommonOptions(TypedDict, total=False):
     errors: str
     """The codec's error handler. ``"replace"`` by default."""
     cwd: PathArg | None
-    """The working directory of each command that has none of its own."""
+    """The working directory of each command that has none of its own. ``PWD`` names it."""
     env: Env | None
     """Laid over the parent's environment. A value of ``None`` removes a name."""
     inherit_env: bool
     """``False`` starts from an empty environment."""
+    user: Account | None
+    """The name or id of the user that each command runs as, unless it names its own. It gets that
+    user's groups, and none of ours. POSIX only, as are the next three."""
+    group: Account | None
+    """The primary group, by name or id."""
+    extra_groups: Iterable[Account] | None
+    """All the supplementary groups."""
+    umask: int | None
+    """The permissions that new files do not get, such as ``0o077``."""
     pass_fds: Iterable[int] | None
     """Descriptors of ours that stay open, under the same numbers, in each command that lists none
     of its own. POSIX only."""

@@ -10,6 +10,8 @@ from typing import Any
 
 from cuprum._command import arguments, attributes
 from cuprum._command.arguments import Overlay
+from cuprum._command.attributes import Account
+from cuprum._command.identity import ids_for
 from cuprum._core.state import Reach
 from cuprum._options.checks import callback, codec, count, flag, one_of, signal_number
 from cuprum._options.durations import nanoseconds, patience
@@ -92,6 +94,10 @@ class Settings:
     cwd: str | None = _option(None, arguments.directory)
     env: Overlay = _option((), arguments.overlay)
     inherit_env: bool = _option(True, flag)
+    user: Account | None = _option(None, attributes.account)
+    group: Account | None = _option(None, attributes.account)
+    extra_groups: tuple[Account, ...] | None = _option(None, attributes.accounts)
+    umask: int | None = _option(None, attributes.umask)
     pass_fds: tuple[int, ...] | None = _option(None, attributes.open_descriptors)
     leftovers: Reach = _option(Reach.GROUPS, _leftovers)
     terminal: bool = _option(False, flag)
@@ -102,6 +108,7 @@ class Settings:
             if name not in CHECKS:
                 raise TypeError(_unknown(caller, name))
             setattr(self, name, CHECKS[name](name, value))
+        ids_for(self.user, self.group, self.extra_groups)  # An unknown name is refused now.
         if "idle_on" in given and "idle_timeout" not in given:
             raise ValueError("idle_on means nothing without idle_timeout")
         if self.pty and self.terminal:

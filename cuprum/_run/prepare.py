@@ -3,10 +3,12 @@
 import os
 from collections.abc import Sequence
 from itertools import count
+from typing import TypeVar
 
 from cuprum._command import arguments, attributes
 from cuprum._command.command import Command
-from cuprum._command.environment import inherited, laid_over
+from cuprum._command.environment import inherited, laid_over, naming_directory
+from cuprum._command.identity import ids_for
 from cuprum._command.secrets import reveal, secrets_among
 from cuprum._core.idle import watch_from
 from cuprum._core.state import Policy, initial
@@ -26,6 +28,8 @@ from cuprum._options.routing import Routes
 from cuprum._options.scope import current_scope
 from cuprum._options.settings import Settings
 from cuprum._run.observers import wants_notices
+
+T = TypeVar("T")
 
 LIVE_KEEP = (64 << 10, 64 << 10)
 
@@ -69,14 +73,17 @@ def _plan(
     stages = []
     for command, table in zip(commands, tables, strict=True):
         cwd = next((c for c in (command._cwd, settings.cwd, scope.cwd) if c is not None), None)
+        cwd = None if cwd is None else arguments.absolute(cwd)
+        pwd = naming_directory(cwd) if settings.inherit_env else ()
         stages.append(
             StagePlan(
                 argv=tuple(map(reveal, command._argv)),
                 shown=command._shown(secrets),
-                cwd=None if cwd is None else arguments.absolute(cwd),
-                env=laid_over(base, (*scope.env, *settings.env, *command._env, mark)),
+                cwd=cwd,
+                env=laid_over(base, (*pwd, *scope.env, *settings.env, *command._env, mark)),
                 shell=command._shell,
                 descriptors=table | _passed(command, settings),
+                popen=_attributes(command, settings),
             )
         )
     keep = None if settings.keep is None else (settings.keep.head, settings.keep.tail)
@@ -118,10 +125,23 @@ def _policy(
     )
 
 
+def _own_or(own: T | None, the_runs: T | None) -> T | None:
+    return the_runs if own is None else own
+
+
+def _attributes(command: Command, settings: Settings) -> dict[str, object]:
+    ids = ids_for(
+        _own_or(command._user, settings.user),
+        _own_or(command._group, settings.group),
+        _own_or(command._extra_groups, settings.extra_groups),
+    )
+    umask = _own_or(command._umask, settings.umask)
+    return ids if umask is None else {**ids, "umask": umask}
+
+
 def _passed(command: Command, settings: Settings) -> dict[int, Connection]:
     """Checked now, before a descriptor that the run opens can take a closed one's number."""
-    given = settings.pass_fds if command._pass_fds is None else command._pass_fds
-    numbers = attributes.open_descriptors("pass_fds", given)
+    numbers = attributes.open_descriptors("pass_fds", _own_or(command._pass_fds, settings.pass_fds))
     return {number: Connection(Route.DESCRIPTOR, number) for number in numbers or () if number > 2}
 
 

@@ -29,19 +29,20 @@ class Spawn:
     def start(self, stdin: int, stdout: int, stderr: int, *passed: int) -> None:
         """The descriptors in ``passed`` keep their numbers in the child."""
         on_pty = self._stage.descriptors[1].route is Route.PTY
-        self._process.__init__(
-            self._stage.argv,
-            executable=self._program,
-            stdin=stdin,
-            stdout=stdout,
-            stderr=stderr,
-            pass_fds=passed,
-            cwd=self._stage.cwd,
-            env=self._stage.env,
-            start_new_session=self._own_session,
+        ours = {
+            "args": self._stage.argv,
+            "executable": self._program,
+            "stdin": stdin,
+            "stdout": stdout,
+            "stderr": stderr,
+            "pass_fds": passed,
+            "cwd": self._stage.cwd,
+            "env": self._stage.env,
+            "start_new_session": self._own_session,
             # This costs a full fork in place of vfork, so only a pseudo-terminal pays it.
-            preexec_fn=partial(fcntl.ioctl, 1, termios.TIOCSCTTY, 0) if on_pty else None,
-        )
+            "preexec_fn": partial(fcntl.ioctl, 1, termios.TIOCSCTTY, 0) if on_pty else None,
+        }
+        self._process.__init__(**{**ours, **self._stage.popen})
 
     def find_pid(self, mark: str, known: Container[int]) -> int | None:
         """None if no process was left. ``known`` holds the pids of all runs' stages.

@@ -17,7 +17,8 @@ from cuprum._system.posix.records import Records, RunRecord, StageRecord
 from cuprum._system.posix.spawn import Spawn
 from cuprum._system.posix.terminal import SavedModes
 
-_EXEC_ERRORS = (errno.ENOENT, errno.ENOEXEC, errno.EACCES, errno.E2BIG)
+# By name, since only macOS has the last three.
+_EXEC_ERRORS = ("ENOENT", "ENOEXEC", "EACCES", "E2BIG", "EBADARCH", "EBADEXEC", "EBADMACHO")
 
 
 class PosixTree:
@@ -64,7 +65,10 @@ class PosixTree:
             if is_interruption(error):
                 raise
             self._spawning = None
-            if error.errno not in _EXEC_ERRORS:
+            if error.errno == errno.EPERM and stage.popen.keys() - {"umask"}:
+                reason = "we may not change its user or groups; that takes root"
+                raise CannotStart(Obstacle.NOT_EXECUTABLE, reason, error.errno, None) from None
+            if errno.errorcode.get(error.errno or 0) not in _EXEC_ERRORS:
                 raise
             check_executable(stage, program)
             reason = f"{program!r} cannot be executed: {error.strerror}"

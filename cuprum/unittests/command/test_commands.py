@@ -25,6 +25,29 @@ def test_commands_are_values():
         git._argv = ()
 
 
+def test_a_command_can_be_taken_apart_and_wrapped():
+    key, token = Secret("hunter2"), Secret("t0ken")
+    inner = shell('echo "$1" $T', key, cwd=Path("/"), env={"T": token, "U": None}, ok_codes=(0, 3))
+    assert (inner.argv[-1], inner.cwd, inner.env) == (key, "/", {"T": token, "U": None})
+    rebuilt = cmd("nice", *inner.argv, cwd=inner.cwd, env=inner.env, ok_codes=(0, 3))
+    assert rebuilt == inner.replace(argv=["nice", *inner.argv])
+    assert run_sync(rebuilt).stdout == "hunter2 t0ken\n"
+    assert "hunter2" not in f"{rebuilt} {rebuilt.argv}" and "t0ken" not in f"{rebuilt.env}"
+    assert (inner | rebuilt | inner).commands == (inner, rebuilt, inner)
+    with pytest.raises(TypeError):
+        inner.env["T"] = "changed"
+
+
+def test_replace_changes_what_it_is_given_and_no_more():
+    options = {"cwd": "/a", "env": {"A": 1}, "ok_codes": [1], "user": "u", "group": 5}
+    options |= {"extra_groups": ["g"], "umask": 0o77, "pass_fds": [7]}
+    full = shell("true", **options)
+    for name, value in options.items():
+        others = {other: each for other, each in options.items() if other != name}
+        assert shell("true", **others).replace(**{name: value}) == full != shell("true", **others)
+    assert full.replace(env={"B": 2}).env == {"B": "2"} and full.replace(cwd=None).cwd is None
+
+
 def test_results_are_values():
     result = run_sync(["seq", 100_000])
     assert pickle.loads(pickle.dumps(result)) == result and len(repr(result)) < 200
@@ -104,6 +127,10 @@ def test_durations(run, duration):
         (lambda: cmd("a", ok_codes=1), TypeError, "ok_codes"),
         (lambda: cmd("a", ok_codes=()), ValueError, "ok_codes"),
         (lambda: cmd("a", env={"A=": "b"}), ValueError, "env"),
+        (lambda: cmd("a").replace(timeout=1), TypeError, "no option 'timeout'"),
+        (lambda: cmd("a").replace(argv="b c"), TypeError, "argv must be a list"),
+        (lambda: cmd("a").replace(argv=[]), ValueError, "empty"),
+        (lambda: cmd("a").replace(cwd=5), TypeError, "cwd"),
         (lambda: cmd("a") | "b", TypeError, "only commands"),
         (lambda: run_sync("ls -l"), TypeError, r"cmd\(.*shell\("),
         (lambda: run_sync([]), ValueError, "empty"),
@@ -147,6 +174,10 @@ def closed():
         {"leftovers": "none"}, {"idle_on": "output"}, {"idle_on": "cpu", "idle_timeout": 1},
         {"pty": True, "terminal": True}, {"idle_on": "output", "idle_timeout": 1, "terminal": True},
         {"pass_fds": 3}, {"pass_fds": ["3"]}, {"pass_fds": [-1]}, {"pass_fds": [9999]},
+        {"user": "no such user"}, {"user": True}, {"user": -1}, {"user": 2**32 - 1, "group": 0},
+        {"user": 1_234_567}, {"user": "a\0"}, {"group": "no such group"}, {"group": 1.5},
+        {"extra_groups": "root"}, {"extra_groups": ["no such group"]}, {"extra_groups": [None]},
+        {"umask": "022"}, {"umask": 777}, {"umask": -2},
     ],
     ids=lambda options: "+".join(options),
 )  # fmt: skip

@@ -12,6 +12,8 @@ from cuprum._host.interrupts import ignoring, mode_of, status_of
 
 _BINARY = getattr(os, "O_BINARY", 0)
 _MOST_LINKS = 40
+_FD_SETSIZE = 1024
+_ACCESS_ATTRIBUTES = ("system.posix_acl_access", "security.selinux")
 
 
 class RunFile:
@@ -66,9 +68,13 @@ class RunFile:
         self._temporary = path = os.path.join(os.path.dirname(self.target), name)
         self.set_temporary(path, True)
         self._open(path, os.O_WRONLY | os.O_CREAT | os.O_EXCL, 0o666 if old is None else 0o600)
-        if old is not None:
-            with ignoring(OSError):  # Some file systems have no modes.
+        if old is None:
+            return
+        if sys.platform == "win32":
+            with ignoring(OSError):
                 os.chmod(path, stat.S_IMODE(old.st_mode))
+        else:
+            _copy_access(self.target, old, self.fileno())
 
     if sys.platform != "win32":
 
@@ -80,12 +86,9 @@ class RunFile:
                 if error.errno != errno.ENXIO:
                     raise
                 return False
-            if not flags & os.O_WRONLY:
-                # Opening it to read succeeds at once, and with no writer it would look empty.
-                poller = native.select.poll()
-                poller.register(self.fileno(), native.select.POLLIN)
-                if not poller.poll(0):
-                    return False
+            # Opening it to read succeeds at once, and with no writer it would look empty.
+            if not flags & os.O_WRONLY and not _has_data_or_ended(self.fileno()):
+                return False
             os.set_blocking(self.fileno(), True)
             return True
 
@@ -122,6 +125,39 @@ class RunFile:
         with ignoring(OSError):
             if self._created:
                 os.unlink(self.target)
+
+
+if sys.platform != "win32":
+
+    def _copy_access(path: str, old: os.stat_result, new: int) -> None:
+        """Give a new file the owner, group and permissions of the old, as far as we may.
+
+        This goes by descriptor, since the directory's owner could swap the name for a link.
+        """
+        for owner, group in ((-1, old.st_gid), (old.st_uid, -1)):
+            with ignoring(OSError):  # Only root can give a file away.
+                os.fchown(new, owner, group)
+        if sys.platform == "linux":
+            for name in _ACCESS_ATTRIBUTES:
+                with ignoring(OSError):
+                    os.setxattr(new, name, os.getxattr(path, name))
+        # The mode comes last, because a change of owner clears the set-id bits.
+        mode, now = stat.S_IMODE(old.st_mode), os.fstat(new)
+        if now.st_uid != old.st_uid:
+            mode &= ~stat.S_ISUID
+        if now.st_gid != old.st_gid:
+            mode &= ~stat.S_ISGID
+        with ignoring(OSError):  # Some file systems have no modes.
+            os.fchmod(new, mode)
+
+    def _has_data_or_ended(fifo: int) -> bool:
+        """On macOS only ``select`` tells that a writer has left without writing. It cannot take a
+        high number, and ``poll`` must then not ask about writing, which is always possible."""
+        if fifo < _FD_SETSIZE:
+            return bool(native.select.select([fifo], [], [], 0)[0])
+        poller = native.select.poll()
+        poller.register(fifo, native.select.POLLIN)
+        return bool(poller.poll(0))
 
 
 def _without_last_link(path: str) -> str:

@@ -10,6 +10,7 @@ from cuprum._command import arguments
 from cuprum._engine.plan import Connection, FilePlan, Route
 from cuprum._host.interrupts import ignoring
 from cuprum._options.checks import callback
+from cuprum._options.read_ahead import put_back
 from cuprum._options.settings import Settings
 from cuprum._options.streams import File, Stream
 
@@ -83,12 +84,11 @@ def _input(settings: Settings, live: bool) -> Connection | FilePlan | None:
             f"stdin must be DEVNULL, INHERIT, a Path or an open file, not {type(source).__name__}; "
             "pass data as input"
         )
-    file: Any = source
-    with ignoring(OSError, AttributeError):
-        # Python has read ahead, and the child should begin where the caller left off.
-        position = file.tell()
-        file.seek(0, os.SEEK_END)
-        file.seek(position)
+    if not put_back(source, descriptor):
+        raise ValueError(
+            "stdin is a file in which Python has read ahead, so the child would miss data; "
+            "pass the file as input, or open it with 'rb' and buffering=0"
+        )
     return Connection(Route.DESCRIPTOR, descriptor)
 
 

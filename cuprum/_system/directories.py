@@ -5,18 +5,44 @@ import os
 import stat
 
 from cuprum._engine.system import CannotStart, Obstacle
-from cuprum._host.interrupts import mode_of
+from cuprum._host.interrupts import is_interruption, mode_of
+
+_PROBLEMS = {
+    errno.ENOENT: "does not exist",
+    errno.ENOTDIR: "is not a directory",
+    errno.EACCES: "may not be entered",
+}
 
 
 def check_cwd(cwd: str | None) -> None:
     if cwd is None:
         return
     if not (mode := mode_of(cwd)):
-        problem, code = "does not exist", errno.ENOENT
+        code = why_unreachable(cwd)
     elif not stat.S_ISDIR(mode):
-        problem, code = "is not a directory", errno.ENOTDIR
+        code = errno.ENOTDIR
     elif not os.access(cwd, os.X_OK):
-        problem, code = "may not be entered", errno.EACCES
+        code = errno.EACCES
     else:
         return
-    raise CannotStart(Obstacle.OTHER, f"the working directory {cwd!r} {problem}", code, cwd)
+    problem = _PROBLEMS.get(code, f"cannot be used: {os.strerror(code)}")
+    advice = tilde_advice(cwd) if code == errno.ENOENT else ""
+    raise CannotStart(Obstacle.OTHER, f"the working directory {cwd!r} {problem}{advice}", code, cwd)
+
+
+def why_unreachable(path: str) -> int:
+    """The errno for a path that could not be looked at."""
+    try:
+        os.stat(path)
+    except OSError as error:
+        if is_interruption(error):
+            raise
+        return error.errno or errno.ENOENT
+    return errno.ENOENT  # It has appeared since.
+
+
+def tilde_advice(*paths: str) -> str:
+    """For paths that were not found. They may have been made absolute, so any part counts."""
+    if any(part.startswith("~") for path in paths for part in path.split(os.sep)):
+        return "; ~ is not expanded, so use os.path.expanduser"
+    return ""

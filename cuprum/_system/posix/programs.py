@@ -9,6 +9,7 @@ from cuprum._engine.plan import StagePlan
 from cuprum._engine.system import CannotStart, Obstacle
 from cuprum._host import native
 from cuprum._host.interrupts import ignoring, mode_of
+from cuprum._system.directories import tilde_advice, why_unreachable
 
 _LONGEST_LINUX_ARGUMENT = 32 * os.sysconf("SC_PAGE_SIZE") - 1
 
@@ -19,21 +20,28 @@ def locate(program: str, env: Mapping[str, str]) -> str:
         if os.access(candidate, os.X_OK) and stat.S_ISREG(mode_of(candidate)):
             # Not abspath, which would fold ``link/..`` into the wrong directory.
             return candidate if candidate[0] == "/" else os.path.join(os.getcwd(), candidate)
+    raise _why_not(program, candidates)
+
+
+def _why_not(program: str, candidates: list[str]) -> CannotStart:
     for candidate in candidates:
         if stat.S_ISREG(mode_of(candidate)):
             reason = f"{candidate!r} is not executable; try `chmod +x`"
-            raise CannotStart(Obstacle.NOT_EXECUTABLE, reason, errno.EACCES, candidate)
+            return CannotStart(Obstacle.NOT_EXECUTABLE, reason, errno.EACCES, candidate)
+    for candidate in filter(mode_of, candidates):
+        reason = f"{candidate!r} is not a file"
+        return CannotStart(Obstacle.NOT_EXECUTABLE, reason, errno.EACCES, candidate)
     if "/" not in program:
         reason = f"{program!r} was not found in PATH"
         if " " in program:
             reason += "; give each argument separately, or use shell()"
-    elif mode_of(program):
-        raise CannotStart(
-            Obstacle.NOT_EXECUTABLE, f"{program!r} is not a file", errno.EACCES, program
-        )
+    elif why_unreachable(program) == errno.EACCES:
+        reason = f"{program!r} is in a directory that may not be entered"
+        return CannotStart(Obstacle.NOT_EXECUTABLE, reason, errno.EACCES, program)
     else:
         reason = f"{program!r} does not exist"
-    raise CannotStart(Obstacle.NOT_FOUND, reason, errno.ENOENT, program)
+    reason += tilde_advice(*candidates)
+    return CannotStart(Obstacle.NOT_FOUND, reason, errno.ENOENT, program)
 
 
 def _candidates(program: str, path: str) -> list[str]:
@@ -60,11 +68,16 @@ def check_executable(stage: StagePlan, program: str) -> None:
 
 def _check_interpreter(stage: StagePlan, program: str, line: bytes) -> None:
     interpreter = os.fsdecode(line.replace(b"\t", b" ").strip(b" ").split(b" ")[0])
-    if "\0" not in interpreter and not mode_of(os.path.join(stage.cwd or "", interpreter)):
+    if "\0" in interpreter:
+        return
+    if not (mode := mode_of(path := os.path.join(stage.cwd or "", interpreter))):
         reason = f"the #! interpreter {interpreter!r} of {program!r} does not exist"
         if interpreter.endswith("\r"):
             reason += "; the script has Windows line endings"
         raise CannotStart(Obstacle.NOT_FOUND, reason, errno.ENOENT, interpreter)
+    if not stat.S_ISREG(mode) or not os.access(path, os.X_OK):
+        reason = f"the #! interpreter {interpreter!r} of {program!r} is not an executable file"
+        raise CannotStart(Obstacle.NOT_EXECUTABLE, reason, errno.EACCES, interpreter)
 
 
 def _check_size(stage: StagePlan) -> None:

@@ -6,6 +6,9 @@ import sys
 from collections.abc import Sequence
 
 from cuprum._command.arguments import Overlay
+from cuprum._command.quoting import escape
+
+__all__ = ["describe", "escape", "join", "paste_form"]
 
 _LONGEST_COMMAND = 200
 _SHELL_WORDS = "case|do|done|elif|else|esac|fi|for|function|if|in|select|then|time|until|while"
@@ -31,13 +34,6 @@ def paste_form(argv: Sequence[str], cwd: str | None, env: Overlay) -> str:
         settings = [f"{name}={value}" for name, value in env if value is not None]
         text = f"{shlex.join(['env', *removals, *settings])} {text}"
     return text if cwd is None else f"(cd -- {shlex.quote(cwd)} && {text})"
-
-
-def escape(text: str) -> str:
-    """Control characters spelt out, so that text can neither forge a line nor drive a terminal."""
-    if text.isprintable():
-        return text
-    return "".join(c if c.isprintable() else ascii(c)[1:-1] for c in text)
 
 
 def describe(argvs: Sequence[Sequence[str]]) -> str:

@@ -1,58 +1,59 @@
 """Values that must reach the child and nobody else."""
 
 import os
-import re
-from collections.abc import Collection, Iterable
+from collections.abc import Iterable
 from dataclasses import dataclass
 
-MASK = "***"
+from cuprum._command.masking import MASK, mask
+
+__all__ = ["MASK", "Secret", "mask", "reveal", "secrets_among"]
 
 
 @dataclass(frozen=True, repr=False)
 class Secret:
     """An argument or environment value that is masked in messages, reprs, logs and spans.
 
-    The child gets it as it is, and the output in a :class:`Result` stays exact.
+    The child gets it as it is, and the output in a :class:`Result` stays exact. Adding text, as in
+    ``"--token=" + secret``, gives a ``Secret`` in which only the secret part is masked.
     """
 
-    _value: str
+    _parts: tuple[str, ...]
+    """Plain and secret text in turn. The first and the last are plain, and may be empty."""
 
     def __init__(self, value: str | bytes) -> None:
         if not isinstance(value, str | bytes):
             raise TypeError(f"a Secret holds str or bytes, not {type(value).__name__}")
-        object.__setattr__(self, "_value", os.fsdecode(value))
+        object.__setattr__(self, "_parts", ("", os.fsdecode(value), ""))
+
+    def __add__(self, other: "str | bytes | Secret") -> "Secret":
+        if not isinstance(other, str | bytes | Secret):
+            return NotImplemented
+        return _joined(self, other)
+
+    def __radd__(self, other: str | bytes) -> "Secret":
+        if not isinstance(other, str | bytes):
+            return NotImplemented
+        return _joined(other, self)
 
     def __repr__(self) -> str:
-        return f"Secret({MASK})"
+        return f"Secret({repr(str(self))[1:-1]})"
 
     def __str__(self) -> str:
-        return MASK
+        return MASK.join([plain and mask(plain, self._parts[1::2]) for plain in self._parts[::2]])
+
+
+def _joined(*words: str | bytes | Secret) -> Secret:
+    left, right = (w._parts if isinstance(w, Secret) else (os.fsdecode(w),) for w in words)
+    joined = object.__new__(Secret)
+    object.__setattr__(joined, "_parts", (*left[:-1], left[-1] + right[0], *right[1:]))
+    return joined
 
 
 def reveal(word: str | Secret) -> str:
-    return word if isinstance(word, str) else word._value
+    """The whole text, as the child gets it."""
+    return word if isinstance(word, str) else "".join(word._parts)
 
 
 def secrets_among(words: Iterable[object]) -> frozenset[str]:
-    return frozenset([word._value for word in words if isinstance(word, Secret)])
-
-
-def mask(text: str, secrets: Collection[str]) -> str:
-    """Also hides each line of a secret by itself, as programs trim and re-wrap what they echo."""
-    if not secrets:
-        return text
-    # The last form is how a secret that is not UTF-8 comes back from the child.
-    forms = {os.fsencode(secret).decode(errors="replace") for secret in secrets}.union(secrets)
-    forms |= {line.strip() for form in forms for line in form.splitlines()}
-    hidden = sorted(
-        found.span(1)
-        for form in forms - {""}
-        for found in re.finditer(f"(?=({re.escape(form)}))", text)
-    )
-    pieces: list[str] = []
-    shown_from = 0
-    for start, end in hidden:
-        if start > shown_from or not pieces:
-            pieces += [text[shown_from:start], MASK]
-        shown_from = max(shown_from, end)
-    return "".join(pieces) + text[shown_from:]
+    """The parts that are to be masked."""
+    return frozenset([part for w in words if isinstance(w, Secret) for part in w._parts[1::2]])

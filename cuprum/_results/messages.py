@@ -3,7 +3,7 @@
 import signal
 
 from cuprum._command.display import describe, escape
-from cuprum._command.secrets import mask
+from cuprum._command.masking import mask, mask_output
 from cuprum._core.state import Outcome
 from cuprum._engine.plan import Plan
 from cuprum._engine.shared import SharedRun
@@ -14,13 +14,19 @@ _QUOTED_LINES = 10
 
 
 def command_of(plan: Plan) -> str:
-    return describe([stage.shown for stage in plan.stages])
+    """Masked again, since the run may have been given more secrets after it was planned."""
+    return describe([[masked(plan, word) for word in stage.shown] for stage in plan.stages])
+
+
+def masked(plan: Plan, text: str) -> str:
+    """Mask text before shortening it: a part of a secret cannot be recognised afterwards."""
+    return mask(text, plan.secrets, plan.codec)
 
 
 def message(run: SharedRun, what: str, result: Result | None = None) -> str:
     measures = "" if result is None else _measures(run, result)
-    quote = _quote(run, None if result is None else result.failed_stage)
-    return f"{command_of(run.plan)} {what}{measures}{quote}"
+    quote = _quote(run, result)
+    return masked(run.plan, f"{command_of(run.plan)} {what}{measures}{quote}")
 
 
 def stage_name(plan: Plan, index: int) -> str:
@@ -74,12 +80,13 @@ def _measures(run: SharedRun, result: Result) -> str:
     return f" ({'; '.join(notes)})" if notes else ""
 
 
-def _quote(run: SharedRun, blamed: int | None) -> str:
+def _quote(run: SharedRun, result: Result | None) -> str:
     """The end of stderr: the blamed stage's if it wrote any, else everyone's."""
+    blamed = None if result is None else result.failed_stage
     last = run.plan.stages[-1].descriptors
     merged = last[1] == last[2]
     texts = {
-        output.stage: _last_words(run, index)
+        output.stage: _last_words(run, index, _is_whole(result))
         for index, output in enumerate(run.plan.outputs)
         if merged or output.stream == "stderr"
     }
@@ -95,18 +102,22 @@ def _quote(run: SharedRun, blamed: int | None) -> str:
     return "".join(f"\n  {'' if n else label:6} | {line}" for n, line in enumerate(quoted))
 
 
-def _last_words(run: SharedRun, index: int) -> tuple[int, str]:
+def _is_whole(result: Result | None) -> bool:
+    """Whether every stage got to the end of what it was writing, and all of that was read."""
+    if result is None or result.truncated:
+        return False
+    return not any(s.terminated or s.returncode is None or s.returncode < 0 for s in result.stages)
+
+
+def _last_words(run: SharedRun, index: int, whole: bool) -> tuple[int, str]:
     """How many bytes come before them, and the words, masked."""
     capture, secrets = run.captures[index], run.plan.secrets
     head, tail = capture.ends()
     data = (tail or head) if capture.dropped else head + tail
-    margin = max((len(secret) for secret in secrets), default=0)
-    start = max(len(data) - 4 * (_QUOTED_CHARACTERS + margin), 0) // 4 * 4
+    start = max(len(data) - 4 * _QUOTED_CHARACTERS, 0) // 4 * 4
     skipped = len(head) + len(tail) + capture.dropped - len(data) + start
-    text = mask(data[start:].decode(run.plan.codec[0], "replace"), secrets)
-    # A secret that a cut went through is no longer recognisable, so the edge has to go.
-    if start or (capture.dropped and tail):
-        text = text[margin:]
-    if capture.dropped and not tail:
-        text = text[: max(len(text) - margin, 0)]
+    cut_start, cut_end = bool(start or (capture.dropped and tail)), not whole
+    text = mask_output(
+        data[start:], secrets, run.plan.codec[0], cut_start=cut_start, cut_end=cut_end
+    )
     return skipped, text.rstrip("\r\n").encode(errors="replace").decode()

@@ -44,7 +44,8 @@ def _holdings(mark: str) -> set[str]:
     # The supervisor is a raw thread, which ``threading`` does not list.
     held |= {f"thread {ident} of the supervisor" for ident in supervisor_threads()}
     for pid in psutil.pids():
-        with suppress(psutil.Error):
+        # On macOS, psutil raises the last two for an environment that it cannot read.
+        with suppress(psutil.Error, OSError, SystemError):
             process = psutil.Process(pid)
             if process.ppid() == os.getpid() or mark in process.environ().get(MARK_VARIABLE, ""):
                 held.add(f"process {pid}")

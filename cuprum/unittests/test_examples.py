@@ -5,6 +5,7 @@ import gzip
 import hashlib
 import importlib.util
 import os
+import shutil
 import subprocess
 import sys
 import tarfile
@@ -36,9 +37,12 @@ def data(tmp_path):
     return directory
 
 
-def test_quickstart(data):
+def test_quickstart(data, tmp_path):
+    # It may use only what every POSIX system has. macOS had no sha256sum before version 15.
+    for name in ("tar", "gzip", "sleep"):
+        (tmp_path / name).symlink_to(shutil.which(name))
     archive = subprocess.check_output("tar cf - . | gzip -n", shell=True, cwd=data)
-    output = example("quickstart", data).stdout
+    output = example("quickstart", data, env=os.environ | {"PATH": str(tmp_path)}).stdout
     assert hashlib.sha256(archive).hexdigest() in output
     for words in (
         "'step 1 done\\n'",

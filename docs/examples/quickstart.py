@@ -9,11 +9,15 @@ from pathlib import Path
 
 from cuprum import TimeoutExpired, cmd, run, shell
 
+# Python stands in for sha256sum, which macOS lacks before version 15.
+DIGEST = "import hashlib, sys; print(hashlib.file_digest(sys.stdin.buffer, 'sha256').hexdigest())"
+SHA256 = cmd(sys.executable, "-c", DIGEST)
+
 
 async def main(directory: Path) -> None:
-    pack = cmd("tar", "cf", "-", ".", cwd=directory) | cmd("gzip", "-n") | cmd("sha256sum")
+    pack = cmd("tar", "cf", "-", ".", cwd=directory) | cmd("gzip", "-n") | SHA256
     result = await run(pack, timeout=60)
-    print(f"{directory}: sha256 {result.stdout.split()[0]} in {result.duration:.3f}s")
+    print(f"{directory}: sha256 {result.stdout.strip()} in {result.duration:.3f}s")
 
     stubborn = shell("trap '' TERM; sleep 30 & echo step 1 done; echo waiting for lock >&2; wait")
     try:

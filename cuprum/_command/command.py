@@ -82,9 +82,14 @@ class Command:
         return _joined(self, other)
 
     def __str__(self) -> str:
-        secrets = self._secrets
-        env = tuple((name, value and mask(str(value), secrets)) for name, value in self._env)
-        text = paste_form(self._shown(secrets), self._cwd, env)
+        return self._pasted(self._secrets)
+
+    def __repr__(self) -> str:
+        return self._described(self._secrets)
+
+    def _pasted(self, secrets: frozenset[str]) -> str:
+        env = tuple((mask(k, secrets), v and mask(str(v), secrets)) for k, v in self._env)
+        text = paste_form(self._shown(secrets), self._cwd and mask(self._cwd, secrets), env)
         if self._umask is not None:
             text = f"(umask {self._umask:03o} && {text})"
         # Pasted without its user, a command would run with all the rights of whoever pastes it.
@@ -93,8 +98,8 @@ class Command:
             text = shlex.join(["sh", "-c", text])
         return f"sudo {shlex.join(sudo)} -- {text}" if sudo else text
 
-    def __repr__(self) -> str:
-        return f"<Command {describe([self._shown(self._secrets)])}>"
+    def _described(self, secrets: frozenset[str]) -> str:
+        return f"<Command {describe([self._shown(secrets)])}>"
 
     @property
     def _secrets(self) -> frozenset[str]:
@@ -120,10 +125,17 @@ class Pipeline:
         return _joined(self, other)
 
     def __str__(self) -> str:
-        return " | ".join(map(str, self._commands))
+        secrets = self._secrets
+        return " | ".join(command._pasted(secrets) for command in self._commands)
 
     def __repr__(self) -> str:
-        return f"<Pipeline {' | '.join(map(repr, self._commands))}>"
+        secrets = self._secrets
+        return f"<Pipeline {' | '.join(each._described(secrets) for each in self._commands)}>"
+
+    @property
+    def _secrets(self) -> frozenset[str]:
+        """One stage's secret may have been pasted into another."""
+        return frozenset().union(*(command._secrets for command in self._commands))
 
 
 Target: TypeAlias = Command | Pipeline | Sequence[Arg]

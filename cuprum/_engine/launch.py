@@ -11,6 +11,7 @@ import stat
 from collections.abc import Iterator
 
 from cuprum._engine.files import RunFile
+from cuprum._engine.lookup import find_program
 from cuprum._engine.plan import Allowed, Connection, Plan, Route
 from cuprum._engine.system import CannotStart, Descriptors, Obstacle, PipeUse, ProcessTree, System
 from cuprum._host import forks
@@ -118,7 +119,7 @@ class Launch:
         plan, programs = self._plan, []
         thoroughly = len(plan.stages) > 1 or bool(plan.files)
         for self.stage, stage in enumerate(plan.stages):
-            program = system.locate(stage.argv[0], stage.env)
+            program = find_program(system, stage)
             for allowed in plan.allowed:
                 _check_allowed(system, program, allowed)
             system.check_spawnable(stage, program, thoroughly)

@@ -78,6 +78,8 @@ class StagePlan(NamedTuple):
     child under the number that it has in our process, whatever its key."""
     popen: Mapping[str, Any] = MappingProxyType({})
     """More arguments for ``Popen``, such as ``user``. They win over those that we would give."""
+    mask: Callable[[str], str] = str
+    """Hides the run's secrets in a warning."""
 
 
 class Allowed(NamedTuple):

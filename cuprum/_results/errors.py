@@ -123,6 +123,14 @@ class PathNotPermitted(SpawnError, PermissionError):
     """A working directory or a file of the run may not be used."""
 
 
+class PathNotADirectory(SpawnError, NotADirectoryError):
+    """A working directory, or a directory on the way to a file of the run, is a file."""
+
+
+class PathIsADirectory(SpawnError, IsADirectoryError):
+    """A file of the run is a directory."""
+
+
 class OutOfMemory(OutputLimitExceeded, MemoryError):
     """Output could not be captured for want of memory."""
 

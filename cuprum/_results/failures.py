@@ -22,6 +22,9 @@ _BY_OBSTACLE = {
 _BY_ERRNO: dict[int | None, type[errors.SpawnError]] = {
     errno.ENOENT: errors.PathNotFound,
     errno.EACCES: errors.PathNotPermitted,
+    errno.EPERM: errors.PathNotPermitted,
+    errno.ENOTDIR: errors.PathNotADirectory,
+    errno.EISDIR: errors.PathIsADirectory,
 }
 
 

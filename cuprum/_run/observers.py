@@ -13,7 +13,7 @@ from cuprum._engine.shared import Happening, Notice, SharedRun
 from cuprum._engine.system import Callback
 from cuprum._host.interrupts import is_interruption
 from cuprum._results import events
-from cuprum._results.messages import command_of
+from cuprum._results.messages import command_of, masked
 from cuprum._results.result import Result
 
 _DEBUG, _WARNING, _ERROR = 10, 30, 40
@@ -97,7 +97,7 @@ class Observers:
     def _log(self, level: int, what: str, error: Exception | None = None) -> None:
         if logger := _logger_for(level):
             plan = self._run.plan
-            words = plan.run_id, command_of(plan), what
+            words = plan.run_id, command_of(plan), masked(plan, what)
             logger.log(level, "[%s] %s %s", *words, extra={"run_id": plan.run_id}, exc_info=error)
 
 

@@ -2,6 +2,7 @@
 
 import os
 from collections.abc import Sequence
+from functools import partial
 from itertools import count
 from typing import TypeVar
 
@@ -9,7 +10,7 @@ from cuprum._command import arguments, attributes
 from cuprum._command.command import Command
 from cuprum._command.environment import inherited, laid_over, naming_directory
 from cuprum._command.identity import ids_for
-from cuprum._command.secrets import reveal, secrets_among
+from cuprum._command.secrets import mask, reveal, secrets_among
 from cuprum._core.idle import watch_from
 from cuprum._core.state import Policy, initial
 from cuprum._core.timeouts import Clock, Limit
@@ -84,6 +85,7 @@ def _plan(
                 shell=command._shell,
                 descriptors=table | _passed(command, settings),
                 popen=_attributes(command, settings),
+                mask=partial(mask, secrets=secrets),
             )
         )
     keep = None if settings.keep is None else (settings.keep.head, settings.keep.tail)

@@ -135,7 +135,8 @@ def test_cancellation(loop, seen):
             target = parent("say(os.getpid(), spawn().pid); time.sleep(30)")
             group.start_soon(lambda: cuprum.run(target, on_line=lines.append))
             await eventually_async(lambda: lines)
-            for _ in range(50):
+            # Fifty emulated interpreters take longer to start than the test allows.
+            for _ in range(10 if "QEMU_LD_PREFIX" in os.environ else 50):
                 group.start_soon(cuprum.run, SLEEP)
             await anyio.lowlevel.checkpoint()
             group.cancel_scope.cancel()

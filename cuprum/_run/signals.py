@@ -99,8 +99,8 @@ class SignalHandlers:
             plan, now = each.run.plan, each.loop.system.now()
             own = plan.names_stop_signal and not self._always_forward
             request = requests.for_host_signal(now, number, own, shared and plan.terminal)
-            each.run.requests += [request] if is_first else [request, request]
             each.run.host_signal = each.run.host_signal or number
+            each.run.requests += [request] if is_first else [request, request]
             each.notify()
         if not (is_first and event_loops.interrupt_soon(self._raise_if_still_due)):
             self._raise()

@@ -21,6 +21,7 @@ def switch_off(patch):
         (os, "pidfd_open"),
         (os, "waitid"),
         (os, "memfd_create"),
+        (fcntl, "F_SETSIG"),
         (fcntl, "F_SETPIPE_SZ"),
         (psutil.Process, "io_counters"),
     ):

@@ -11,6 +11,7 @@ from cuprum._engine.system import Callback, Exit
 from cuprum._host import native
 from cuprum._host.interrupts import ignoring
 from cuprum._system import processes
+from cuprum._system.posix.group import GroupHandle
 from cuprum._system.posix.poller import Poller
 
 _GEVENT_PATIENCE = 0.1
@@ -40,6 +41,7 @@ class PosixChild:
         self.terminated = False
         self.is_recorded = True
         """Whether the watcher is told of it. A survivor is reaped after its run is over."""
+        self._group: GroupHandle | None = None
         self._poller = poller
         self._before_signal = before_signal
         self._on_change = on_change
@@ -63,6 +65,8 @@ class PosixChild:
         if (watcher := self._gevent_watcher) is not None:
             watcher.loop.run_callback_threadsafe(watcher.close)
         self.lingers = not self.leads_group or _group_exists(self.pid)
+        if self.lingers and self.leads_group and self.is_recorded:
+            self._group = GroupHandle(self.pid)
         self._on_change(self)
         return Exit(None if status is None else os.waitstatus_to_exitcode(status), self.lingers)
 
@@ -76,9 +80,13 @@ class PosixChild:
         return None
 
     def disown(self) -> None:
-        """Once its run is over, nothing ties a group to the interpreter."""
+        self._group = None
 
-    release = disown
+    def release(self) -> None:
+        """The group is empty by now, unless the search for its members failed."""
+        group, self._group = self._group, None
+        if group is not None:
+            group.kill()
 
     def terminate(self, number: int, whole_group: bool) -> None:
         self.terminated = True

@@ -367,17 +367,11 @@ def test_what_raises_and_what_commits():
 
 
 @pytest.mark.parametrize(
-    ("why", "forwarded", "signal"),
-    [
-        ("CANCELLATION", None, None),
-        ("CTRL_C", None, 2),
-        ("TYPED_CTRL_C", None, 0),
-        ("TYPED_CTRL_C", 1, 1),
-    ],
+    ("why", "signal"), [("CANCELLATION", None), ("CTRL_C", 2), ("TYPED_CTRL_C", 0)]
 )
-def test_the_signal_that_an_interruption_sends(why, forwarded, signal):
+def test_the_signal_that_an_interruption_sends(why, signal):
     for request in (requests.for_interruption, requests.for_leaving):
-        made = request(7, requests.Interruption[why], forwarded)
+        made = request(7, requests.Interruption[why])
         assert (type(made), *made) == (events.Cancelled, 7, signal)
 
 

@@ -22,6 +22,8 @@ TRAPS = 'for name in INT TERM HUP QUIT USR1; do trap "sleep .1; echo got $name; 
 LOOP = "echo up; n=0; while [ $((n += 1)) -lt 300 ]; do sleep .1; done"
 POLITE, DEAF = (shell(f"ulimit -c 0; {TRAPS}; {LOOP}", then) for then in ("exit", ":"))
 SHOWN = dict(stdout=INHERIT, stderr=DEVNULL, grace=20)
+# Python overlooks a signal that comes just before a wait begins, so one long sleep will not do.
+idle = lambda: [time.sleep(0.05) for _ in range(600)]
 say = lambda *words: os.write(1, " ".join([*map(str, words), "\\n"]).encode())
 """
 
@@ -44,8 +46,8 @@ def ending(host, number):
 
 MAINS = {
     "blocking": "run_sync(POLITE, **SHOWN)",
-    "live": "with start(POLITE, **SHOWN): time.sleep(30)",
-    "detached": "detach(POLITE, **SHOWN); time.sleep(30)",
+    "live": "with start(POLITE, **SHOWN): idle()",
+    "detached": "detach(POLITE, **SHOWN); idle()",
     "batch": "run_many_sync([POLITE] * 3, limit=1, **SHOWN)",
     "asyncio": "asyncio.run(run(POLITE, **SHOWN))",
     "uvloop": "import uvloop; uvloop.run(run(POLITE, **SHOWN))",
@@ -86,7 +88,7 @@ def test_a_thread_pool_ends_promptly_and_the_main_thread_can_clean_up(number):
                     jobs = [pool.submit(run_sync, POLITE, **SHOWN) for _ in range(2)]
                     jobs.append(pool.submit(run_many_sync, [POLITE], check=False, **SHOWN))
                     os.write(1, b"up\\n")
-                    jobs[0].result()
+                    idle()
             finally:
                 for error in (job.exception() for job in jobs):
                     started = error.result.stages[0].pid is not None

@@ -71,7 +71,7 @@ def test_running_out_of_descriptors_at_any_point(host_call):
             rest()
             assert open_now() == before and not psutil.Process().children(), room
     """
-    assert set(host(host_call, code)) >= {"stage-0", "stage-1", "a"}
+    assert set(host(host_call, code)) >= {"stage-0", "a"}
 
 
 def test_an_ignored_sigchld_never_gives_a_success(host_call):

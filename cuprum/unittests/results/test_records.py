@@ -128,7 +128,7 @@ def test_a_child_can_neither_forge_a_line_nor_drive_the_terminal(caplog):
         (Script().hang(), []),
         (Script().ignore_stop().hang(), ["SIGKILL"]),
         (Script().unkillable().hang(), ["SIGKILL", "survivors", "pipe closed"]),
-        (Script().hold_pipes(), ["pipe closed"]),
+        (Script().hold_pipes(), ["leftovers='keep'", "pipe closed"]),
     ],
 )
 def test_what_is_logged(cuprum_world, caplog, seen, script, warnings):

@@ -3,6 +3,7 @@
 import gc
 import os
 import signal
+import sys
 import time
 from collections import Counter, defaultdict
 from contextlib import suppress
@@ -81,7 +82,11 @@ def describe(pid):
     try:
         process = psutil.Process(pid)
         # For an instant during its exec, a process has no command line.
-        while not (argv := process.cmdline()) and process.status() != psutil.STATUS_ZOMBIE:
+        # Before that it has ours, and a new supervisor's watcher may not have got further.
+        for _ in range(2000):
+            argv = process.cmdline()
+            if argv not in ([], sys.orig_argv) or process.status() == psutil.STATUS_ZOMBIE:
+                break
             time.sleep(0.001)
     except psutil.ZombieProcess:
         argv = None

@@ -8,7 +8,7 @@ from cuprum._live.process import Process
 from cuprum._live.start import detach, start
 from cuprum._options.budget import Budget, budget, remaining
 from cuprum._options.scope import scope
-from cuprum._options.streams import CAPTURE, DEVNULL, INHERIT, PIPE, STDOUT, File, Keep
+from cuprum._options.streams import CAPTURE, DEVNULL, INHERIT, PIPE, STDOUT, File, Keep, Pty
 from cuprum._public import claim_names as _claim_names
 from cuprum._results.errors import (
     BatchFailed,
@@ -50,6 +50,7 @@ __all__ = [
     "ProgramNotAllowed",
     "ProgramNotExecutable",
     "ProgramNotFound",
+    "Pty",
     "Result",
     "Secret",
     "SpawnError",

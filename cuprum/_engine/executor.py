@@ -109,6 +109,7 @@ class Executor:
         while run.signals:
             self._send_signal(*run.signals.popleft())
         if self._outputs is not None:
+            self._attempt(self._outputs.resize)
             self._attempt(self._outputs.review)
         if self._input is not None:
             self._input.write()

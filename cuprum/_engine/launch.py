@@ -178,7 +178,8 @@ class Launch:
         return self._opened[connection]
 
     def _open_pty(self, system: System, connection: Connection) -> None:
-        self.outputs[0], keyboard, theirs = system.pty(self.ends)
+        assert self._plan.pty is not None
+        self.outputs[0], keyboard, theirs = system.pty(self._plan.pty, self.ends)
         self._give(connection, theirs)
         if self._plan.policy.fed:
             self.write_ends[0] = keyboard

@@ -50,6 +50,10 @@ class Outputs:
         for index in tuple(self._ends):
             self._review(index)
 
+    def resize(self) -> None:
+        while self._run.terminal_sizes and 0 in self._ends:
+            self._system.resize(self._ends[0], *self._run.terminal_sizes.popleft())
+
     def flush(self, index: int) -> None:
         stop_at = self.bytes_read + _LONGEST_FLUSH
         while self.bytes_read < stop_at and self._read(index):

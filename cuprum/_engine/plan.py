@@ -3,7 +3,7 @@
 A plan never changes, so any thread may read it.
 """
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Set
 from enum import Enum, auto
 from types import MappingProxyType
 from typing import Any, NamedTuple
@@ -63,6 +63,15 @@ class OutputPlan(NamedTuple):
     captured: bool
 
 
+class PtyPlan(NamedTuple):
+    """The size and the modes of a run's pseudo-terminal."""
+
+    rows: int
+    columns: int
+    echo: bool
+    raw: bool
+
+
 class StagePlan(NamedTuple):
     """One process to spawn."""
 
@@ -102,11 +111,13 @@ class Plan(NamedTuple):
     max_output: int | None = None
     keep: tuple[int, int] | None = None
     terminal: bool = False
+    pty: PtyPlan | None = None
     spare: tuple[str, ...] = ()
     names_stop_signal: bool = False
     observed: bool = False
     budget: Callable[[], Limit | None] | None = None
-    secrets: frozenset[str] = frozenset()
+    secrets: Set[str] = frozenset()
+    """It grows as secrets are sent as input, so take a copy of it."""
     codec: tuple[str, str] = ("utf-8", "replace")
     """The encoding and the error handler."""
 

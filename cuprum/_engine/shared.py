@@ -76,6 +76,7 @@ class SharedRun:
         """Each with whether it is for the stages' whole process groups."""
         self.host_signal: int | None = None
         """The signal to the host, under ``handle_signals``, for which this run is being ended."""
+        self.terminal_sizes: deque[tuple[int, int]] = deque()
         self.heartbeat_at = 0
         self.listeners: list[Callback] = []
 

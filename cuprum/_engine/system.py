@@ -6,13 +6,13 @@ each descriptor to the run's list of ``ends`` as they open it, and leave the clo
 supervisor.
 """
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from enum import Enum, auto
 from typing import NamedTuple, Protocol, TypeAlias
 
 from cuprum._core.idle import Work
 from cuprum._core.state import Reach, Writes
-from cuprum._engine.plan import Plan, StagePlan
+from cuprum._engine.plan import Plan, PtyPlan, StagePlan
 
 Callback: TypeAlias = Callable[[], object]
 Data: TypeAlias = bytes | memoryview
@@ -151,8 +151,12 @@ class System(Protocol):
     def search(self, queries: Sequence[Query]) -> list[SearchResult]:
         """Find the live processes of several runs in one pass. It may block, on any thread."""
 
-    def is_listening(self, port: int) -> bool:
-        """Whether a loopback port accepts connections. Called on the caller's side."""
+    def is_listening(self, port: int, among: Collection[int] | None = None) -> bool:
+        """Whether a loopback port accepts connections, and if ``among`` is given, whether one of
+        those processes listens on it. Called on the caller's side."""
+
+    def resize(self, end: int, rows: int, columns: int) -> None:
+        """Set the size of the pseudo-terminal that we read through ``end``."""
 
     def watch(self, end: int, callback: Callback, writing: bool) -> None: ...
 
@@ -183,5 +187,5 @@ class System(Protocol):
     def pipe(self, use: PipeUse, ends: list[int]) -> tuple[int, int]:
         """The read end and the write end."""
 
-    def pty(self, ends: list[int]) -> tuple[int, int, int]:
+    def pty(self, plan: PtyPlan, ends: list[int]) -> tuple[int, int, int]:
         """The end that we read, the end that we write, and the child's."""

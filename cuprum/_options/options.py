@@ -6,8 +6,9 @@ from typing import Any, Literal, Protocol, TypeAlias, TypedDict
 
 from cuprum._command.arguments import Env, PathArg
 from cuprum._command.attributes import Account
+from cuprum._command.secrets import Secret
 from cuprum._options.durations import Duration
-from cuprum._options.streams import File, Keep, Stream
+from cuprum._options.streams import File, Keep, Pty, Stream
 
 
 class Writable(Protocol):
@@ -22,7 +23,7 @@ class HasFileno(Protocol):
     def fileno(self) -> int: ...
 
 
-Piece: TypeAlias = str | bytes | bytearray | memoryview
+Piece: TypeAlias = str | bytes | bytearray | memoryview | Secret
 Source: TypeAlias = Stream | int | os.PathLike[str] | HasFileno
 Destination: TypeAlias = Stream | int | os.PathLike[str] | File | Writable | HasFileno
 
@@ -99,8 +100,9 @@ class _CommonOptions(TypedDict, total=False):
     terminal: bool
     """Give the child the user's terminal, and restore its modes afterwards. The three streams then
     default to ``INHERIT``."""
-    pty: bool
-    """Give the child a pseudo-terminal, and capture that as stdout."""
+    pty: bool | Pty
+    """Give the child a pseudo-terminal, and capture that as stdout. A :class:`Pty` sets its size
+    and modes."""
 
 
 class Options(_CommonOptions, total=False):

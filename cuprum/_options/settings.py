@@ -12,11 +12,12 @@ from cuprum._command import arguments, attributes
 from cuprum._command.arguments import Overlay
 from cuprum._command.attributes import Account
 from cuprum._command.identity import ids_for
+from cuprum._command.secrets import Secret, reveal, secrets_among
 from cuprum._core.state import Reach
 from cuprum._options.checks import callback, codec, count, flag, one_of, signal_number
 from cuprum._options.durations import nanoseconds, patience
 from cuprum._options.options import Piece
-from cuprum._options.streams import Keep
+from cuprum._options.streams import Keep, Pty
 
 Check = Callable[[str, object], object]
 CHECKS: dict[str, Check] = {}
@@ -62,6 +63,12 @@ def _keep(name: str, value: object) -> object:
     return value
 
 
+def _pty(name: str, value: object) -> Pty | None:
+    if not isinstance(value, bool | Pty):
+        raise TypeError(f"{name} must be True, False or Pty(...), not {type(value).__name__}")
+    return Pty() if value is True else value or None
+
+
 def _stream(name: str, value: object) -> object:
     if value is None:
         raise TypeError(f"{name}=None is ambiguous: say INHERIT or DEVNULL, or leave it out")
@@ -69,7 +76,10 @@ def _stream(name: str, value: object) -> object:
 
 
 class Settings:
-    """Checked options, which never change. An instance holds only those that were given."""
+    """Checked options, which never change. An instance holds only those that were given.
+
+    Any thread may read them.
+    """
 
     timeout: int | None = _option(None, nanoseconds)
     idle_timeout: int | None = _option(None, nanoseconds)
@@ -101,9 +111,11 @@ class Settings:
     pass_fds: tuple[int, ...] | None = _option(None, attributes.open_descriptors)
     leftovers: Reach = _option(Reach.GROUPS, _leftovers)
     terminal: bool = _option(False, flag)
-    pty: bool = _option(False, flag)
+    pty: Pty | None = _option(None, _pty)
 
     def __init__(self, caller: str, given: Mapping[str, object]) -> None:
+        self.secrets: set[str] = set()
+        """Those that have been encoded as input so far."""
         for name, value in given.items():
             if name not in CHECKS:
                 raise TypeError(_unknown(caller, name))
@@ -142,6 +154,11 @@ class Settings:
         text = codecs.getincrementalencoder(self.encoding)(self.errors)
 
         def encode(piece: object) -> bytes:
+            if isinstance(piece, Secret):
+                self.secrets.update(secrets_among([piece]))
+                piece = reveal(piece)
+                if any("\udc80" <= each <= "\udcff" for each in piece):
+                    return os.fsencode(piece)  # It was made from bytes that are not text.
             if isinstance(piece, str):
                 return text.encode(piece)
             if isinstance(piece, bytes | bytearray | memoryview):

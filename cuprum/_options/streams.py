@@ -8,6 +8,8 @@ from cuprum._command import arguments
 from cuprum._command.arguments import PathArg
 from cuprum._options.checks import count, flag
 
+_LARGEST_TERMINAL = 65535
+
 
 class Stream(Enum):
     """The named places that a stream can go to."""
@@ -53,3 +55,24 @@ class Keep:
     def __post_init__(self) -> None:
         count("head", self.head)
         count("tail", self.tail)
+
+
+@dataclass(frozen=True)
+class Pty:
+    """The long form of ``pty=True``.
+
+    With ``echo``, what is sent comes back in the output, as it would on a screen. With ``raw``,
+    bytes pass both ways unchanged: no line editing, no control keys, and no CRLF.
+    """
+
+    rows: int = 24
+    columns: int = 80
+    echo: bool = False
+    raw: bool = False
+
+    def __post_init__(self) -> None:
+        for name, size in (("rows", self.rows), ("columns", self.columns)):
+            if count(name, size, 1) > _LARGEST_TERMINAL:
+                raise ValueError(f"{name} must be at most {_LARGEST_TERMINAL}, not {size}")
+        flag("echo", self.echo)
+        flag("raw", self.raw)

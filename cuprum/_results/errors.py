@@ -141,3 +141,11 @@ class WaitTimedOut(CuprumError, TimeoutError):
 
 class InputClosed(CuprumError, BrokenPipeError):
     """A live process takes no more input."""
+
+
+class OutputEnded(CuprumError, EOFError):
+    """A stream of a live process ended before a read had what it wanted."""
+
+
+class AlreadyReading(CuprumError, RuntimeError):
+    """A stream of a live process has one read position, so it takes one read at a time."""

@@ -104,7 +104,7 @@ def _spawn_failed(run: SharedRun, result: Result) -> BaseException | None:
     if not isinstance(cause, CannotStart):
         return cause
     where = f"{stage_name(run.plan, result.failed_stage or 0)}: " if len(result.stages) > 1 else ""
-    reason = escape(mask(str(cause), run.plan.secrets))
+    reason = escape(mask(str(cause), frozenset(run.plan.secrets)))
     kind = _BY_OBSTACLE.get(cause.obstacle) or _BY_ERRNO.get(cause.errno, errors.SpawnError)
     return kind(
         message(run, f"could not start: {where}{reason}", result),

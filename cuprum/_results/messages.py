@@ -111,7 +111,7 @@ def _is_whole(result: Result | None) -> bool:
 
 def _last_words(run: SharedRun, index: int, whole: bool) -> tuple[int, str]:
     """How many bytes come before them, and the words, masked."""
-    capture, secrets = run.captures[index], run.plan.secrets
+    capture, secrets = run.captures[index], frozenset(run.plan.secrets)
     head, tail = capture.ends()
     data = (tail or head) if capture.dropped else head + tail
     start = max(len(data) - 4 * _QUOTED_CHARACTERS, 0) // 4 * 4

@@ -2,11 +2,13 @@
 
 from dataclasses import dataclass
 from functools import cached_property
-from typing import Any
+from typing import Any, Literal
 
 from cuprum._command.display import describe
+from cuprum._command.secrets import Secret, reveal
 from cuprum._core.batch import Reason
 from cuprum._core.state import Outcome
+from cuprum._results.excerpt import Kept, excerpt
 
 
 @dataclass(frozen=True, repr=False, kw_only=True)
@@ -25,6 +27,8 @@ class StageResult:
     killed: bool = False
     """Whether we went on to kill it."""
     _codec: tuple[str, str] = ("utf-8", "replace")
+    _gap: tuple[int, int] = (0, 0)
+    """Where in ``stderr_bytes`` output was dropped, and how much."""
 
     @cached_property
     def stderr(self) -> str:
@@ -69,6 +73,9 @@ class Result:
     search_failed: bool = False
     """We could not look for the run's other processes in time, so ``survivors`` may miss some."""
     _codec: tuple[str, str] = ("utf-8", "replace")
+    _gap: tuple[int, int] = (0, 0)
+    """Where in ``stdout_bytes`` output was dropped, and how much."""
+    _secrets: frozenset[Secret] = frozenset()
 
     @property
     def ok(self) -> bool:
@@ -87,6 +94,21 @@ class Result:
     @cached_property
     def stderr_bytes(self) -> bytes:
         return b"".join(stage.stderr_bytes for stage in self.stages)
+
+    def excerpt(
+        self, limit: int = 4000, stream: Literal["stdout", "stderr", "both"] = "stdout"
+    ) -> str:
+        """At most ``limit`` characters of the output, for a person or a model.
+
+        Escape sequences are removed, a redrawn line is shown as it ended, and secrets are masked.
+        Longer output gives its two ends, around a note of how much was left out.
+        """
+        stdout = [Kept(self.stdout_bytes, *self._gap)]
+        stderr = [Kept(stage.stderr_bytes, *stage._gap) for stage in self.stages]
+        choices = {"stdout": stdout, "stderr": stderr, "both": stdout + stderr}
+        if stream not in choices:
+            raise ValueError(f"stream must be 'stdout', 'stderr' or 'both', not {stream!r}")
+        return excerpt(choices[stream], limit, self._codec[0], [*map(reveal, self._secrets)])
 
     def json(self) -> Any:
         """``stdout``, parsed."""

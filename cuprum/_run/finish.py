@@ -1,6 +1,7 @@
 """Judges a finished run, and builds its Result."""
 
 from cuprum._command.command import Command
+from cuprum._command.secrets import Secret
 from cuprum._core.state import Outcome
 from cuprum._core.verdict import Verdict, verdict
 from cuprum._engine.shared import SharedRun
@@ -15,10 +16,11 @@ def judge(run: SharedRun) -> Verdict:
 
 def record(run: SharedRun) -> Result:
     plan, state = run.plan, run.state
-    kept = {}
+    kept, gaps = {}, {}
     for output, capture in zip(plan.outputs, run.captures, strict=True):
         head, tail = capture.ends()
         kept[output.stream, output.stage] = head + tail
+        gaps[output.stream, output.stage] = len(head), capture.dropped
     stages = tuple(
         StageResult(
             argv=planned.shown,
@@ -28,6 +30,7 @@ def record(run: SharedRun) -> Result:
             terminated=stage.terminated,
             killed=stage.killed,
             _codec=plan.codec,
+            _gap=gaps.get(("stderr", index), (0, 0)),
         )
         for index, (planned, stage) in enumerate(zip(plan.stages, state.stages, strict=True))
     )
@@ -42,6 +45,8 @@ def record(run: SharedRun) -> Result:
         duration=(exited_at - run.started_at) / 1e9,
         dropped=sum(capture.dropped for capture in run.captures),
         _codec=plan.codec,
+        _gap=gaps.get(("stdout", len(stages) - 1), (0, 0)),
+        _secrets=frozenset(map(Secret, frozenset(plan.secrets))),
     )
 
 

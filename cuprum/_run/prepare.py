@@ -20,6 +20,7 @@ from cuprum._engine.plan import (
     FilePlan,
     OutputPlan,
     Plan,
+    PtyPlan,
     Route,
     StagePlan,
 )
@@ -56,7 +57,8 @@ def prepare(
 
 def secrets_of(commands: tuple[Command, ...], settings: Settings) -> frozenset[str]:
     overlay = current_scope.get().env + settings.env
-    return secrets_among(value for _, value in overlay).union(*(c._secrets for c in commands))
+    in_commands = (command._secrets for command in commands)
+    return secrets_among(value for _, value in overlay).union(settings.secrets, *in_commands)
 
 
 def _plan(
@@ -68,9 +70,10 @@ def _plan(
 ) -> Plan:
     run_id = f"{_TOKEN}-{os.getpid()}-{next(_serial)}"  # The pid, as a fork copies the rest.
     scope, parent, secrets = current_scope.get(), inherited(), secrets_of(commands, settings)
+    settings.secrets.update(secrets)
     mark = (MARK_VARIABLE, f"{parent.get(MARK_VARIABLE, '')} {run_id}".lstrip())
     base = parent if settings.inherit_env else {}
-    files, outputs, tables = _connect(len(commands), routes, settings.pty)
+    files, outputs, tables = _connect(len(commands), routes, bool(settings.pty))
     stages = []
     for command, table in zip(commands, tables, strict=True):
         cwd = next((c for c in (command._cwd, settings.cwd, scope.cwd) if c is not None), None)
@@ -101,9 +104,10 @@ def _plan(
         terminal=settings.terminal,
         spare=settings.spare,
         names_stop_signal="stop_signal" in vars(settings),
+        pty=PtyPlan(**vars(settings.pty)) if settings.pty else None,
         observed=wants_notices(scope.observers),
         budget=None if budget is None else budget._limit,
-        secrets=secrets,
+        secrets=settings.secrets,
         codec=(settings.encoding, settings.errors),
     )
 

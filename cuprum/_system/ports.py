@@ -1,11 +1,17 @@
 """Probes a loopback port."""
 
+from collections.abc import Collection
+
 from cuprum._host.interrupts import ignoring
 
+_REACHED_BY_LOOPBACK = ("127.0.0.1", "0.0.0.0", "::1", "::", "::ffff:127.0.0.1")
 
-def is_listening(port: int) -> bool:
+
+def is_listening(port: int, among: Collection[int] | None = None) -> bool:
     import socket  # Here, since few programs need it and it is slow to import.
 
+    if among is not None and not any(_has_listener(pid, port) for pid in among):
+        return False
     for family, host in ((socket.AF_INET, "127.0.0.1"), (socket.AF_INET6, "::1")):
         with ignoring(OSError), socket.socket(family) as probe:
             probe.settimeout(0.05)
@@ -13,4 +19,15 @@ def is_listening(port: int) -> bool:
             # A socket that is dealt the very port that it is calling connects to itself.
             if probe.getsockname() != probe.getpeername():
                 return True
+    return False
+
+
+def _has_listener(pid: int, port: int) -> bool:
+    """False also for a process that has ended, or whose sockets we may not see."""
+    import psutil
+
+    wanted = [(host, port) for host in _REACHED_BY_LOOPBACK]
+    with ignoring(psutil.Error):
+        sockets = psutil.Process(pid).net_connections("tcp")
+        return any(each.status == psutil.CONN_LISTEN and each.laddr in wanted for each in sockets)
     return False

@@ -1,10 +1,10 @@
 """The simulated System. Nothing in it waits: its clock moves only when the world moves it."""
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from itertools import count
 
 from cuprum._core.idle import Work
-from cuprum._engine.plan import Plan, StagePlan
+from cuprum._engine.plan import Plan, PtyPlan, StagePlan
 from cuprum._engine.system import Callback, Data, Descriptors, PipeUse, Query, SearchResult
 from cuprum.testing._ends import End, FileEnd, Pipe, PipeEnd
 from cuprum.testing._script import Script
@@ -123,8 +123,12 @@ class SimulatedSystem:
     def search(self, queries: Sequence[Query]) -> list[SearchResult]:
         return [q.tree.search() for q in queries if isinstance(q.tree, SimulatedTree)]
 
-    def is_listening(self, port: int) -> bool:
-        return any(process.alive and port in process.ports for process in self.processes)
+    def is_listening(self, port: int, among: Collection[int] | None = None) -> bool:
+        candidates = [each for each in self.processes if among is None or each.pid in among]
+        return any(each.alive and port in each.ports for each in candidates)
+
+    def resize(self, end: int, rows: int, columns: int) -> None:
+        """No script can ask for the size."""
 
     def inherited(self, stream: int) -> int | None:
         return stream or None  # A test must not wait for the real keyboard.
@@ -134,8 +138,10 @@ class SimulatedSystem:
         ends += self._end(pipe, None), self._end(None, pipe)
         return ends[-2], ends[-1]
 
-    def pty(self, ends: list[int]) -> tuple[int, int, int]:
-        screen, keyboard = Pipe(terminal=True), Pipe()
+    def pty(self, plan: PtyPlan, ends: list[int]) -> tuple[int, int, int]:
+        if plan.echo:
+            raise ValueError("Pty(echo=True) is not simulated")
+        screen, keyboard = Pipe(terminal=not plan.raw), Pipe()
         ends += self._end(screen, None), self._end(None, keyboard), self._end(keyboard, screen)
         return ends[-3], ends[-2], ends[-1]
 

@@ -5,9 +5,11 @@ import fcntl
 import os
 import signal
 import termios
+import tty
 from collections.abc import Callable
 from contextlib import suppress
 
+from cuprum._engine.plan import PtyPlan
 from cuprum._engine.system import Data, PipeUse
 from cuprum._host import native
 from cuprum._host.interrupts import ignoring
@@ -57,12 +59,14 @@ class Pipes:
             os.set_blocking(read_end if use is PipeUse.OUTPUT else write_end, False)
         return read_end, write_end
 
-    def pty(self, ends: list[int]) -> tuple[int, int, int]:
+    def pty(self, plan: PtyPlan, ends: list[int]) -> tuple[int, int, int]:
         screen, theirs = open_pair(os.openpty, ends)
+        if plan.raw:
+            tty.setraw(theirs, termios.TCSANOW)
         modes = termios.tcgetattr(theirs)
-        modes[3] &= ~termios.ECHO  # Or what we send would come back as the child's output.
+        modes[3] = modes[3] | termios.ECHO if plan.echo else modes[3] & ~termios.ECHO
         termios.tcsetattr(theirs, termios.TCSANOW, modes)
-        termios.tcsetwinsize(theirs, (24, 80))
+        termios.tcsetwinsize(theirs, (plan.rows, plan.columns))
         os.set_blocking(screen, False)
         # Closing our last copy hangs up on a child that has closed its own and still runs, so
         # one stays open until the run ends.
@@ -70,6 +74,9 @@ class Pipes:
         keyboard = _duplicate(screen, ends)
         self._keyboards[keyboard] = False
         return screen, keyboard, theirs
+
+    def resize(self, end: int, rows: int, columns: int) -> None:
+        termios.tcsetwinsize(end, (rows, columns))
 
     def read(self, end: int) -> Data | None:
         try:

@@ -43,6 +43,7 @@ class PosixSystem:
         self.unwatch = self._poller.unwatch
         self.pipe = self._pipes.pipe
         self.pty = self._pipes.pty
+        self.resize = self._pipes.resize
         self.read = self._pipes.read
         self.write = self._pipes.write
         self.close_end = self._pipes.close

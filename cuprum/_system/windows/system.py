@@ -3,7 +3,7 @@
 import os
 from collections.abc import Sequence
 
-from cuprum._engine.plan import Plan, StagePlan
+from cuprum._engine.plan import Plan, PtyPlan, StagePlan
 from cuprum._engine.system import Callback, Data, Query, SearchResult
 from cuprum._host import native
 from cuprum._host.interrupts import ignoring
@@ -73,7 +73,10 @@ class WindowsSystem:
             return stream
         return None
 
-    def pty(self, ends: list[int]) -> tuple[int, int, int]:
+    def pty(self, plan: PtyPlan, ends: list[int]) -> tuple[int, int, int]:
+        raise OSError("Windows has no pseudo-terminal of this kind")
+
+    def resize(self, end: int, rows: int, columns: int) -> None:
         raise OSError("Windows has no pseudo-terminal of this kind")
 
     def watch(self, end: int, callback: Callback, writing: bool) -> None:

@@ -1,0 +1,99 @@
+"""Turns what a program wrote for a terminal into the plain text that a person would have seen."""
+
+import re
+
+# The forms are those of ECMA-48. One that lacks its end stops at the end of the line at the
+# latest, so that a stray escape character cannot hide the output after it.
+_ESCAPE = r"""
+    \x1b (?: \[ [0-?]*+ [ -/]*+ [@-~]?                      # colours, movements, modes
+           | [\]PX^_] [^\x07\x1b\n]*+ (?: \x07 | \x1b\\ )?  # titles, links, images
+           | [ -/]*+ [0-~]? )                               # character sets, and the rest
+"""
+_MOVEMENT = r"\r | \x08 | \x1b\[ [0-9]{0,9} [A-GJK]"
+_CONTROL = r"[\x00-\x07\x0b\x0c\x0e-\x1f\x7f-\x9f]"
+_FARTHEST_JUMP = 500
+"""The column beyond which a movement adds no spaces, so that little output stays little."""
+
+
+def without_escapes(text: str) -> str:
+    return re.sub(f"(?x){_ESCAPE}", "", text) if "\x1b" in text else text
+
+
+def as_displayed(text: str) -> str:
+    """With no control character but newline and tab, and each redrawn line as it ended."""
+    text = re.sub(f"(?x)(?={_CONTROL})(?!{_MOVEMENT})(?:{_ESCAPE}|.)", "", text)
+    text = text.replace("\r\n", "\n")
+    screen, position = _Screen(), 0
+    for movement in re.finditer(f"(?x){_MOVEMENT}", text):
+        screen.write(text[position : movement.start()])
+        screen.move(movement[0])
+        position = movement.end()
+    if not position:
+        return text
+    screen.write(text[position:])
+    return screen.text()
+
+
+class _Screen:
+    """Enough of a terminal for progress bars, with no edges. It lives for one call."""
+
+    def __init__(self) -> None:
+        self._rows: list[str | list[str]] = [""]
+        """A row becomes a list of its characters when it has to be changed in place."""
+        self._redrawn: set[int] = set()
+        self._row = 0
+        self._column = 0
+
+    def write(self, text: str) -> None:
+        first, *others = text.split("\n")
+        self._overwrite(first)
+        for line in others:
+            self._row, self._column = self._row + 1, 0
+            if self._row < len(self._rows):
+                self._overwrite(line)
+            else:
+                self._rows.append(line)
+                self._column = len(line)
+
+    def move(self, code: str) -> None:
+        code = {"\r": "\x1b[G", "\b": "\x1b[D"}.get(code, code)
+        kind, number = code[-1], int(code[2:-1] or 0)
+        steps = max(number, 1)
+        if kind in "AF":
+            self._row = max(self._row - steps, 0)
+        elif kind in "BE":
+            self._row = min(self._row + steps, len(self._rows) - 1)
+        elif kind == "K" or (kind == "J" and not number):  # Clearing the screen hides nothing.
+            self._erase(number)
+            if kind == "J":
+                del self._rows[self._row + 1 :]
+        column = {"C": self._column + steps, "D": self._column - steps, "G": steps - 1}
+        wanted = 0 if kind in "EF" else column.get(kind, self._column)
+        self._column = max(min(wanted, max(len(self._rows[self._row]), _FARTHEST_JUMP)), 0)
+
+    def text(self) -> str:
+        """Programs blank out the rest of a redrawn line with spaces, which are of no use here."""
+        rows = enumerate(row if isinstance(row, str) else "".join(row) for row in self._rows)
+        return "\n".join([row.rstrip(" ") if n in self._redrawn else row for n, row in rows])
+
+    def _overwrite(self, text: str) -> None:
+        if text:
+            row = self._current_row()
+            if self._column < len(row):
+                self._redrawn.add(self._row)
+            row += " " * (self._column - len(row))
+            row[self._column : self._column + len(text)] = text
+            self._column += len(text)
+
+    def _erase(self, part: int) -> None:
+        """0 is from the cursor on, 1 is up to the cursor, and 2 is the whole line."""
+        row = self._current_row()
+        if part == 1 and self._column + 1 < len(row):
+            row[: self._column + 1] = " " * (self._column + 1)
+        else:
+            del row[0 if part else self._column :]
+
+    def _current_row(self) -> list[str]:
+        if isinstance(row := self._rows[self._row], str):
+            row = self._rows[self._row] = list(row)
+        return row

@@ -1,0 +1,163 @@
+"""``Result.excerpt``, on what real programs print to a terminal and on generated output."""
+
+import os
+import re
+import sys
+import zipfile
+
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from cuprum import Keep, Secret, cmd, run_sync, shell
+from cuprum._results.excerpt import Kept, excerpt
+from cuprum._results.terminal_text import as_displayed
+from cuprum.testing import Script
+
+NOTE = re.compile(r"\n\[\.\.\. (\d+) bytes omitted \.\.\.\]\n")
+
+
+def on_a_terminal(command, **options):
+    """What was printed, and the lines of its excerpt."""
+    env = {"TERM": "xterm-256color", "LC_ALL": "C.UTF-8", "PATH": os.environ["PATH"]}
+    result = run_sync(command, pty=True, env=env, inherit_env=False, timeout=120, **options)
+    text = result.excerpt(100_000)
+    assert text.replace("\n", "").replace("\t", "").isprintable()
+    return result.stdout, text.splitlines()
+
+
+def test_git(tmp_path):
+    script = """
+        git init -q origin && cd origin && for n in $(seq 30); do echo $n >$n; done && git add .
+        git -c user.name=A -c user.email=a@example.com commit -qm first && cd ..
+        git clone --no-local origin copy && cd copy && echo changed >1 && git --no-pager diff
+    """
+    raw, lines = on_a_terminal(shell(script), cwd=tmp_path)
+    assert raw.count("Receiving objects") > 10 and "\x1b[31m" in raw
+    (receiving,) = [line for line in lines if "Receiving objects" in line]
+    assert re.fullmatch(r"Receiving objects: 100% \(32/32\), .*done\.", receiving)
+    assert lines[-3:] == ["@@ -1 +1 @@", "-1", "+changed"]
+
+
+def test_pip(tmp_path):
+    (project := tmp_path / "project").mkdir()
+    with zipfile.ZipFile(tmp_path / "demo-1-py3-none-any.whl", "w") as wheel:
+        wheel.writestr("demo-1.dist-info/METADATA", "Metadata-Version: 2.1\nName: demo\nVersion: 1")
+        wheel.writestr("demo-1.dist-info/WHEEL", "Wheel-Version: 1.0\nRoot-Is-Purelib: true")
+        wheel.writestr("demo-1.dist-info/RECORD", "")
+    # pip shows a spinner while a build backend works.
+    (project / "pyproject.toml").write_text(
+        '[build-system]\nrequires = []\nbuild-backend = "backend"\nbackend-path = ["."]'
+    )
+    (project / "backend.py").write_text(
+        "import os, shutil\n"
+        "def build_wheel(directory, *args, **options):\n"
+        "    print('building')\n"
+        "    return os.path.basename(shutil.copy('../demo-1-py3-none-any.whl', directory))"
+    )
+    pip = [sys.executable, "-m", "pip", "--isolated", "--disable-pip-version-check", "install"]
+    pip += ["--no-index", "--no-cache-dir", "--no-build-isolation", "--target", tmp_path / "site"]
+    raw, lines = on_a_terminal(cmd(*pip, project, "absent", ok_codes=(1,)))
+    assert "\b" in raw and "\x1b[31m" in raw
+    assert "  Preparing metadata (pyproject.toml) ... done" in lines
+    assert "ERROR: No matching distribution found for absent" in lines
+
+
+def test_pytest(tmp_path):
+    (tmp_path / "test_it.py").write_text("def test_a(): pass\ndef test_b(): assert 'é' == 'e'\n")
+    command = cmd("env", "PYTEST_DISABLE_PLUGIN_AUTOLOAD=1", sys.executable, "-m", "pytest")
+    raw, lines = on_a_terminal(command, cwd=tmp_path, check=False)
+    assert "collecting ..." in raw and "\x1b[31m" in raw
+    assert "collected 2 items" in lines and not any("collecting" in line for line in lines)
+    assert ">   def test_b(): assert 'é' == 'e'" in lines
+    assert re.fullmatch(r"=+ 1 failed, 1 passed in \S+ =+", lines[-1])
+
+
+def test_nested_progress_bars():
+    code = """if True:
+        from tqdm import tqdm, trange
+        for n in trange(3, desc="outer", mininterval=0):
+            for _ in trange(200, desc="inner", mininterval=0, miniters=1, leave=False):
+                pass
+            tqdm.write(f"finished {n}")
+    """
+    raw, lines = on_a_terminal([sys.executable, "-c", code])
+    assert raw.count("inner") > 600 and "\x1b[A" in raw
+    *messages, bar = filter(None, lines)
+    assert messages == ["finished 0", "finished 1", "finished 2"]
+    assert re.fullmatch(r"outer: 100%\|█+\| 3/3 \[.*\]", bar)
+
+
+@pytest.mark.parametrize(
+    ("written", "displayed"),
+    [
+        ("a \r\nb \r\r\n\tc", "a \nb \n\tc"),
+        ("10%\r100%\r", "100%"),
+        ("[    ]\r[##", "[##  ]"),
+        ("working\rok     \n", "ok\n"),
+        ("working\r\x1b[Kok", "ok"),
+        ("working\x1b[2K\x1b[1Gok", "ok"),
+        ("abcd\b\b\x1b[1K", "   d"),
+        ("N\bNA\bA", "NA"),
+        ("a 1\nb 1\n\x1b[2Aa 2\x1b[Eb 2\n", "a 2\nb 2\n"),
+        ("a\nb\nc\x1b[F\x1b[Jd", "a\nd"),
+        ("a\n\x1b[H\x1b[2Jb", "a\nb"),
+        ("\x1b]8;;file:///x\x1b\\link\x1b]8;;\x1b\\ \x1b]0;title\x07\x1b(B\x1b[?25l!", "link !"),
+        ("\x1b]0;no end\nnext\x1b[3", "\nnext"),
+        ("\x00\x07\x9ba\x1b", "a"),
+        ("\x1b[999999999Ca", " " * 500 + "a"),
+    ],
+)
+def test_what_a_terminal_would_show(written, displayed):
+    assert as_displayed(written) == displayed
+
+
+@settings(derandomize=True, deadline=None, max_examples=500)
+@given(
+    st.text("ab\né😀", min_size=20, max_size=150),
+    st.sampled_from(["utf-8", "utf-16-be", "utf-16", "utf-32"]),
+    st.integers(0, 200),
+    st.integers(4, 200),
+    st.integers(0, 100),
+)
+def test_it_is_both_ends_and_a_true_count_within_the_limit(text, encoding, limit, gap, dropped):
+    data, mark = text.encode(encoding), len("".encode(encoding))
+    gap = min(gap, len(data))
+    dropped = min(dropped, len(data) - gap)
+    shown = excerpt([Kept(data[:gap] + data[gap + dropped :], gap, dropped)], limit, encoding, ())
+    assert len(shown) <= limit
+    if not dropped and len(text) <= limit:
+        assert shown == text
+    elif limit > 30:
+        head, omitted, tail = NOTE.split(shown)
+        assert text.startswith(head) and text.endswith(tail)
+        assert len((head + tail).encode(encoding)) - mark + int(omitted) == len(data) - mark
+
+
+def test_the_note_counts_what_keep_dropped():
+    whole = run_sync(["seq", 100_000]).stdout
+    head, omitted, tail = NOTE.split(run_sync(["seq", 100_000], keep=Keep(50, 9000)).excerpt())
+    assert head == whole[:50] and whole.endswith(tail) and len(tail) > 3900
+    assert len(head) + int(omitted) + len(tail) == len(whole)
+
+
+def test_streams_and_mistakes():
+    result = run_sync(shell("printf one >&2") | shell("cat; printf out; echo two >&2"))
+    assert [result.excerpt(stream=each) for each in ("stdout", "stderr", "both")] == [
+        "out",
+        "one\ntwo\n",
+        "out\none\ntwo\n",
+    ]
+    for name, mistake in (("limit", -1), ("limit", 1.5), ("stream", "stdin")):
+        with pytest.raises((TypeError, ValueError), match=name):
+            result.excerpt(**{name: mistake})
+
+
+def test_no_part_of_a_secret_shows(cuprum_world):
+    output = "." * 20 + "XYZZY" + "." * 20 + "XY\x1b[1mZZY\nXYZZY\r..\n" + "." * 20
+    cuprum_world.on("leak", script=Script().out(output))
+    command = cmd("leak", Secret("XYZZY"))
+    assert run_sync(command).excerpt().count("***") == 2
+    for cut in range(len(output)):
+        texts = [run_sync(command, keep=keep).excerpt() for keep in (Keep(cut, 0), Keep(0, cut))]
+        assert not set("XYZ") & set("".join([*texts, run_sync(command).excerpt(cut)]))

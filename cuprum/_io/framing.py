@@ -50,9 +50,10 @@ class Lines:
         other._after_cr = self._after_cr
         return other
 
-    def unfinished(self) -> str:
-        """The start of a line whose end has not come."""
-        return self.source.text_between(self.source.position, self._search_from())
+    @property
+    def unfinished_end(self) -> int:
+        """From the read position to here lies the start of a line whose end has not come."""
+        return self._search_from()
 
     def is_unterminated(self) -> bool:
         """Whether the latest line came from the end of the pipe, with no line ending."""
@@ -145,9 +146,11 @@ def any_overflowed(pipes: Sequence[Lines]) -> bool:
     return any(pipe.overflowed for pipe in pipes)
 
 
-def next_chunk(sources: Sequence[Subscription]) -> tuple[int, bytes] | None:
+def next_chunk(
+    sources: Sequence[Subscription], size: int = sys.maxsize
+) -> tuple[int, bytes] | None:
     """Take the oldest bytes that wait in any of them. The number says in which."""
-    chunks = [source.buffer.read(source.byte_position()) for source in sources]
+    chunks = [source.buffer.read(source.byte_position(), size) for source in sources]
     heads = [(chunk.order, number, chunk) for number, chunk in enumerate(chunks) if chunk]
     if not heads:
         return None

@@ -7,6 +7,7 @@ from typing import NamedTuple
 from cuprum._engine.buffer import Buffer, Cursor
 from cuprum._engine.system import Callback
 from cuprum._options.settings import Settings
+from cuprum._results.decoding import new_decoder
 
 _FIRST_WINDOW = 256
 
@@ -42,11 +43,13 @@ class Subscription:
         self.cursor = Cursor(0)
         self.settings = settings
         self._notify = notify
-        self._decoder = settings.decoder()
+        self._decoder = new_decoder(settings.encoding, settings.errors)
         start = _Mark(0, 0, self._decoder.getstate())
         self._pieces = [_Piece(start, start)]
         """What has been decoded, from the piece that holds the read position."""
         self._consumed = 0
+        self._seen = 0
+        """How far a read of bytes has looked."""
         self._window = _FIRST_WINDOW
 
     def open(self) -> None:
@@ -66,7 +69,8 @@ class Subscription:
 
     def report_progress(self) -> None:
         pieces = self._pieces
-        self.cursor.needed, self.cursor.seen = pieces[0].start.byte, pieces[-1].end.byte
+        self.cursor.needed = pieces[0].start.byte
+        self.cursor.seen = max(pieces[-1].end.byte, self._seen)
         if self.buffer.held:
             self._notify()
 
@@ -80,6 +84,10 @@ class Subscription:
     @property
     def position(self) -> int:
         return max(self._consumed, self._pieces[0].start.character)
+
+    @property
+    def decoded_bytes(self) -> int:
+        return self._pieces[-1].end.byte
 
     def consume(self, position: int) -> None:
         self._consumed = position
@@ -140,6 +148,19 @@ class Subscription:
             self._restart_at(*self._locate(piece, self.position - piece.start.character))
         return self._pieces[0].start.byte
 
+    def bytes_between(self, start: int, end: int) -> bytes:
+        """Fewer if some have not come yet, or were dropped."""
+        parts = []
+        while start < end and (chunk := self.buffer.read(start, end - start)):
+            parts.append(chunk.data)
+            start += len(chunk.data)
+        return b"".join(parts)
+
+    def note_seen(self, position: int) -> None:
+        """The bytes before it no longer count as waiting, so the child is not held for them."""
+        self._seen = position
+        self.report_progress()
+
     def skip_bytes(self, position: int) -> None:
         """Move the read position to that byte."""
         self._restart_at(position, self._pieces[-1].end.decoder_state[1])
@@ -152,14 +173,8 @@ class Subscription:
 
     def _locate(self, piece: _Piece, characters: int) -> tuple[int, int]:
         """The byte that follows so many characters of a piece, and the decoder's flags there."""
-        start, data = piece.start, b""
-        while start.byte + len(data) < piece.end.byte and characters:
-            chunk = self.buffer.read(
-                start.byte + len(data), piece.end.byte - start.byte - len(data)
-            )
-            if chunk is None:
-                break
-            data += chunk.data
+        start = piece.start
+        data = self.bytes_between(start.byte, piece.end.byte) if characters else b""
 
         def decoded(size: int) -> int:
             self._decoder.setstate(start.decoder_state)

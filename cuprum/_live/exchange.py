@@ -49,8 +49,8 @@ class Exchange:
                     f"{command_of(run.shared.plan)} still owes the reply to an earlier "
                     "request, which timed out or was cancelled; start a new process"
                 )
-            self._desynchronized = True
-            if (reply := (yield from self._exchange(stdout, line, deadline))) is None:
+            steps = self._exchange(stdout, line, deadline)
+            if (reply := (yield from self._streams.alone([stdout], steps))) is None:
                 raise run.timed_out("did not reply", timeout)
             self._desynchronized = False
             return reply
@@ -95,16 +95,12 @@ class Exchange:
         def replied() -> object:
             return next_lines([stdout], False) or stdout.overflowed
 
-        run, claim = self._run, self._streams.claim([stdout])
-        try:
-            claim.hold()
-            skip_lines(stdout, False)  # What came before the question is not its answer.
-            # Read while writing: a child that echoes a long line would block otherwise.
-            if not (yield from self._write(line + "\n", deadline, replied)):
-                return None
-            yield from self._until(replied, deadline)
-        finally:
-            claim.close()
+        run, self._desynchronized = self._run, True
+        skip_lines(stdout, False)  # What came before the question is not its answer.
+        # Read while writing: a child that echoes a long line would block otherwise.
+        if not (yield from self._write(line + "\n", deadline, replied)):
+            return None
+        yield from self._until(replied, deadline)
         lines = next_lines([stdout], False)
         if lines and not stdout.is_unterminated():
             return next(lines)

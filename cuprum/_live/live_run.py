@@ -1,15 +1,24 @@
 """A live run's beginning and end, as steps that block or await alike."""
 
+import re
+from itertools import chain, repeat
 from typing import NoReturn
 
+from cuprum._command.display import escape
+from cuprum._command.secrets import mask
 from cuprum._core import events, requests
 from cuprum._core.state import Outcome
+from cuprum._host.wakeup import LockWakeup
 from cuprum._results import errors
+from cuprum._results.excerpt import Kept, excerpt
 from cuprum._results.failures import too_much_output
 from cuprum._results.messages import ending, message, seconds
 from cuprum._results.result import Result
 from cuprum._run.handle import RunHandle
 from cuprum._run.waiting import Steps
+
+_QUOTED_CHARACTERS = 2000
+_QUOTED_LINES = 10
 
 
 class LiveRun:
@@ -43,6 +52,19 @@ class LiveRun:
                 handle.handover.tell(events.WaiterLeft(self.now()))
         return None if handle.result is None else self.checked_result()
 
+    def poll(self) -> Result | None:
+        self.catch_up()
+        self.handle.is_waited_for = True
+        self.handle.poll()
+        if (result := self.handle.result) is not None:
+            self.error_seen = True
+        return result
+
+    def catch_up(self) -> None:
+        """A simulated world moves only in a wait, so give it one that takes no time."""
+        if not self.handle.engine.threaded:
+            self.handle.engine.wait(LockWakeup(), self.now())
+
     def stop(self) -> Steps[Result]:
         self.handle.leave(None)
         yield from self.handle.conclusion()
@@ -69,8 +91,38 @@ class LiveRun:
     def ended(self, before: str) -> NoReturn:
         result = self.checked_result()
         what = f"{ending(result.returncode)} before it {before}"
-        raise errors.CuprumError(message(self.shared, what, result), result=result)
+        raise errors.OutputEnded(message(self.shared, what, result), result=result)
 
-    def timed_out(self, what: str, timeout: int | None) -> errors.WaitTimedOut:
+    def timed_out(
+        self, what: str, timeout: int | None, *, quote_stdout: bool = False
+    ) -> errors.WaitTimedOut:
         what = f"{what} within {seconds(timeout or 0)}, and is still running"
-        return errors.WaitTimedOut(message(self.shared, what))
+        quote = self.quoted_stdout() if quote_stdout else ""
+        return errors.WaitTimedOut(message(self.shared, what) + quote)
+
+    def quoted_stdout(self) -> str:
+        """Its last lines, unless stderr goes there too: a message then quotes them anyway.
+
+        Escape sequences are spelt out, since they may be why a pattern did not match.
+        """
+        plan, pipes = self.shared.plan, []
+        if plan.stages[-1].descriptors[1] == plan.stages[-1].descriptors[2]:
+            return ""
+        for output, capture in zip(plan.outputs, self.shared.captures, strict=True):
+            if output.stream == "stdout":
+                head, tail = capture.ends()
+                pipes.append(Kept(head + tail, len(head), capture.dropped))
+        text = excerpt(pipes, _QUOTED_CHARACTERS, plan.codec[0], plan.secrets.copy(), clean=str)
+        lines = text.removesuffix("\n").split("\n")[-_QUOTED_LINES:] if text else []
+        labels = chain(["stdout"], repeat(""))
+        return "".join(f"\n  {next(labels):6} | {escape(line)}" for line in lines)
+
+    def shown(self, pattern: str | bytes | re.Pattern[str]) -> str:
+        """What the caller was waiting for, safe to print."""
+        secrets = self.shared.plan.secrets.copy()
+        if isinstance(pattern, re.Pattern):
+            return f"a match of {self.shown(pattern.pattern)}"
+        if isinstance(pattern, bytes):
+            text = pattern.decode(errors="surrogateescape")
+            return repr(mask(text, secrets).encode(errors="surrogateescape"))
+        return repr(mask(pattern, secrets))

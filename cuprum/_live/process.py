@@ -3,16 +3,21 @@
 import re
 import threading
 from collections.abc import Callable, Iterator
-from typing import Literal, TypeAlias
+from functools import partial
+from typing import AnyStr, Literal, TypeAlias, cast
 
+from cuprum._io.frames import Found
+from cuprum._io.framing import Lines
 from cuprum._io.reader import Reader
 from cuprum._live.exchange import Exchange
+from cuprum._live.framed_reads import FramedReads
 from cuprum._live.live_run import LiveRun
-from cuprum._live.readiness import ready
-from cuprum._live.reading import Claim, Streams, Waiter, skip_all, skip_lines
-from cuprum._options.checks import count, flag, one_of, signal_number
+from cuprum._live.readiness import Readiness
+from cuprum._live.reading import Claim, Streams, Waiter, at_once, skip_all, skip_lines
+from cuprum._options.checks import flag, signal_number
 from cuprum._options.durations import Duration, nanoseconds
 from cuprum._options.options import Piece
+from cuprum._options.streams import Pty
 from cuprum._results.messages import command_of
 from cuprum._results.result import Result
 from cuprum._run.waiting import Steps, T, drive, drive_to_the_end
@@ -24,9 +29,10 @@ Pattern: TypeAlias = str | re.Pattern[str] | None
 class Process:
     """A command or pipeline that is running, from :func:`start` or :func:`detach`.
 
-    Each async method has a blocking twin whose name ends in ``_sync``. When ``send``, ``request``
-    or ``ready`` times out, it raises a :class:`CuprumError` that is also a ``TimeoutError``, and
-    the run goes on. Any thread or task may use it.
+    Each async method has a blocking twin whose name ends in ``_sync``. When a read, ``send``,
+    ``request`` or ``ready`` times out, it raises a :class:`CuprumError` that is also a
+    ``TimeoutError``, and the run goes on. Any thread or task may use it, but a stream takes one
+    read at a time.
     """
 
     def __init__(self, run: LiveRun) -> None:
@@ -34,6 +40,7 @@ class Process:
         self._handle = run.handle
         self._streams = Streams(run)
         self._exchange = Exchange(run, self._streams)
+        self._reads = FramedReads(run, self._streams)
 
     @property
     def pids(self) -> tuple[int, ...]:
@@ -54,18 +61,60 @@ class Process:
         At the end, the run's error is raised. Until the reader is closed, by ``close()`` or by a
         ``with`` block, the child waits for it.
         """
-        pipes = self._streams.select(one_of("stream", stream, ("stdout", "stderr", "both")))
+        pipes = self._streams.select(stream)
         flag("cr", cr)
-        for pipe in pipes if flag("from_now", from_now) else ():
-            skip_lines(pipe, cr)
+        if flag("from_now", from_now):
+            self._skip(pipes, partial(skip_lines, cr=cr))
         return self._reader(self._streams.claim(pipes), lambda: self._streams.lines(pipes, cr))
 
     def chunks(self, stream: StreamName = "stdout", *, from_now: bool = False) -> Reader[bytes]:
         """As :meth:`lines`, but the exact bytes, as they arrive."""
-        pipes = self._streams.select(one_of("stream", stream, ("stdout", "stderr", "both")))
-        for pipe in pipes if flag("from_now", from_now) else ():
-            skip_all(pipe)
+        pipes = self._streams.select(stream)
+        if flag("from_now", from_now):
+            self._skip(pipes, skip_all)
         return self._reader(self._streams.claim(pipes), lambda: self._streams.chunks(pipes))
+
+    async def expect(
+        self, *patterns: str | re.Pattern[str], timeout: Duration, stream: StreamName = "stdout"
+    ) -> Found:
+        """Wait for the earliest match in the unread text, and consume through it.
+
+        A ``str`` is literal, and a compiled pattern is a regex, whose match may span up to 8,192
+        characters. What it returns has the pattern's ``index``, the ``match``, and the text
+        ``before`` it. Like every read, it consumes nothing if it times out or is cancelled. If the
+        stream ends first it raises the run's error, or else a :class:`CuprumError` that is also an
+        ``EOFError``.
+        """
+        return await self._await_read(self._reads.expect(patterns, timeout, stream, _this_task()))
+
+    def expect_sync(
+        self, *patterns: str | re.Pattern[str], timeout: Duration, stream: StreamName = "stdout"
+    ) -> Found:
+        return self._block(self._reads.expect(patterns, timeout, stream, _this_thread()))
+
+    async def read(self, size: int, *, timeout: Duration, stream: StreamName = "stdout") -> bytes:
+        """Exactly ``size`` bytes."""
+        return await self._await_read(self._reads.read(size, timeout, stream, _this_task()))
+
+    def read_sync(self, size: int, *, timeout: Duration, stream: StreamName = "stdout") -> bytes:
+        return self._block(self._reads.read(size, timeout, stream, _this_thread()))
+
+    async def read_until(
+        self, separator: AnyStr, *, timeout: Duration, stream: StreamName = "stdout"
+    ) -> AnyStr:
+        """All up to the separator and including it: text for a ``str``, bytes for ``bytes``."""
+        steps = self._reads.read_until(separator, timeout, stream, _this_task())
+        return cast(AnyStr, await self._await_read(steps))
+
+    def read_until_sync(
+        self, separator: AnyStr, *, timeout: Duration, stream: StreamName = "stdout"
+    ) -> AnyStr:
+        steps = self._reads.read_until(separator, timeout, stream, _this_thread())
+        return cast(AnyStr, self._block(steps))
+
+    def read_available(self, stream: StreamName = "stdout") -> bytes:
+        """The unread bytes, up to ``max_output`` and possibly none. It never waits."""
+        return self._block(self._reads.read_available(stream))
 
     async def send(self, data: Piece, *, timeout: Duration = None) -> None:
         """Write to a process started with ``stdin=PIPE``, and wait until the pipe has taken it."""
@@ -82,7 +131,8 @@ class Process:
         """Send one line, and return the next line of stdout. The timeout covers the write too.
 
         After an exchange that timed out or was cancelled, every later one raises
-        :class:`Desynchronized`, so that no caller gets another's reply.
+        :class:`Desynchronized`, so that no caller gets another's reply. While another thread or
+        task is reading stdout, it is refused before anything is sent.
         """
         return await self._await(self._request(line, timeout), True)
 
@@ -90,19 +140,52 @@ class Process:
         return self._block(self._request(line, timeout))
 
     async def ready(
-        self, *, line: Pattern = None, port: int | None = None, timeout: Duration
+        self,
+        *,
+        line: Pattern = None,
+        port: int | None = None,
+        probe: Callable[[], object] | None = None,
+        own: bool = False,
+        timeout: Duration,
     ) -> re.Match[str] | None:
-        """Wait for a regex on either stream, for a loopback port, or for both.
+        """Wait for a regex on either stream, then for a loopback port, then for a probe.
+
+        Give at least one of them. ``line`` also matches with colour codes removed. With ``own``,
+        the port counts only if a process of this run listens on it. ``probe``, which may be async,
+        is called until it returns true; an ``OSError`` from it counts as false.
 
         It returns the match, takes no lines away from readers, and raises at once, quoting
         stderr, if the child dies.
         """
-        return await self._await(self._ready(line, port, timeout, _this_task()))
+        from cuprum._live.async_probe import passes_probe
+
+        wait = Readiness(self._run, line, port, probe, own, timeout)
+        waiter, for_ever = _this_task(), wait.timeout is None
+        with self._streams.not_reading(waiter, for_ever):
+            match = await self._await(wait.begin(self._streams))
+            while not await passes_probe(wait):
+                await self._await(wait.pause())
+        return match
 
     def ready_sync(
-        self, *, line: Pattern = None, port: int | None = None, timeout: Duration
+        self,
+        *,
+        line: Pattern = None,
+        port: int | None = None,
+        probe: Callable[[], object] | None = None,
+        own: bool = False,
+        timeout: Duration,
     ) -> re.Match[str] | None:
-        return self._block(self._ready(line, port, timeout, _this_thread()))
+        wait = Readiness(self._run, line, port, probe, own, timeout)
+        with self._streams.not_reading(_this_thread(), wait.timeout is None):
+            match = self._block(wait.begin(self._streams))
+            while not wait.passes_blocking_probe():
+                self._block(wait.pause())
+        return match
+
+    def poll(self) -> Result | None:
+        """The result, or None while it runs. It never waits, and never raises for the outcome."""
+        return self._run.poll()
 
     async def wait(self, timeout: Duration = None) -> Result | None:
         """The result, or None if the run is still going: waiting never kills.
@@ -128,6 +211,14 @@ class Process:
         self._run.shared.signals.append((signal_number("sig", sig), True))
         self._handle.handover.notify()
 
+    def resize(self, rows: int, columns: int) -> None:
+        """Change the size of its pseudo-terminal, which tells the child by SIGWINCH."""
+        if self._run.shared.plan.pty is None:
+            raise ValueError("resize needs a process started with pty")
+        size = Pty(rows, columns)
+        self._run.shared.terminal_sizes.append((size.rows, size.columns))
+        self._handle.handover.notify()
+
     def heartbeat(self) -> None:
         """Count this moment as progress for ``idle_timeout``."""
         self._run.shared.heartbeat_at = self._run.now()
@@ -143,35 +234,29 @@ class Process:
             raise ValueError("line holds a line break, so it would get more than one reply")
         return self._exchange.request(line, nanoseconds("timeout", timeout))
 
-    def _ready(
-        self, line: Pattern, port: int | None, timeout: Duration, waiter: Waiter
-    ) -> Steps[re.Match[str] | None]:
-        if line is None and port is None:
-            raise TypeError("ready() needs line or port")
-        if port is not None and count("port", port, 1) > 65535:
-            raise ValueError(f"port must be at most 65535, not {port}")
-        pattern, length = (
-            None if line is None else re.compile(line),
-            nanoseconds("timeout", timeout),
-        )
-        steps = ready(self._run, self._streams, pattern, port, length)
-        return self._streams.while_not_reading(waiter, length is None, steps)
-
     def _wait(self, timeout: Duration, waiter: Waiter) -> Steps[Result | None]:
         length = nanoseconds("timeout", timeout)
         return self._streams.while_not_reading(waiter, length is None, self._run.wait(length))
 
+    def _skip(self, pipes: list[Lines], skip: Callable[[Lines], None]) -> None:
+        self._block(self._streams.alone(pipes, at_once(lambda: list(map(skip, pipes)))))
+
     def _reader(self, claim: Claim, steps: Callable[[], Steps[Iterator[T] | None]]) -> Reader[T]:
+        alone = self._streams.alone
+
         def fetch() -> Iterator[T] | None:
             claim.reader = _this_thread()
-            return None if claim.is_closed else self._block(steps())
+            return None if claim.is_closed else self._block(alone(claim.pipes, steps()))
+
+        def after_other_tasks() -> Steps[Iterator[T] | None]:
+            yield self._run.now()  # A flood must not starve the event loop.
+            return None if claim.is_closed else (yield from steps())
 
         async def fetch_async() -> Iterator[T] | None:
-            from cuprum._run import awaiting
-
-            claim.reader = awaiting.identity()
-            await awaiting.checkpoint()  # A flood must not starve the event loop.
-            return None if claim.is_closed else await self._await(steps())
+            claim.reader = _this_task()
+            if claim.is_closed:
+                return None
+            return await self._await(alone(claim.pipes, after_other_tasks()))
 
         reader = Reader(fetch, fetch_async, claim.close)
         try:
@@ -184,6 +269,12 @@ class Process:
 
     def _block(self, steps: Steps[T]) -> T:
         return drive(self._handle, steps)
+
+    async def _await_read(self, steps: Steps[T]) -> T:
+        from cuprum._run import awaiting
+
+        await awaiting.checkpoint()  # A cancelled task takes nothing, and a flood starves nobody.
+        return await awaiting.drive(self._handle, steps)
 
     async def _await(self, steps: Steps[T], takes_effect: bool = False) -> T:
         from cuprum._run import awaiting

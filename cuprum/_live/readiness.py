@@ -1,13 +1,22 @@
-"""Waiting for a live process to print a line or to listen on a port."""
+"""Waiting for a live process to print a line, to listen on a port, or to pass a probe."""
 
 import re
+from collections.abc import Callable
+from inspect import isawaitable, iscoroutine
 from typing import NoReturn
 
-from cuprum._core.state import RunPhase
+from cuprum._core.state import Reach, RunPhase
 from cuprum._core.timeouts import soonest
+from cuprum._engine.system import Query
+from cuprum._host.interrupts import is_interruption
+from cuprum._io.frames import LOOK_BACK
 from cuprum._io.framing import Lines, any_overflowed, next_lines
 from cuprum._live.live_run import LiveRun
 from cuprum._live.reading import Streams
+from cuprum._options.checks import count, flag
+from cuprum._options.durations import Duration, nanoseconds
+from cuprum._results.errors import CuprumError
+from cuprum._results.terminal_text import without_escapes
 from cuprum._run.waiting import Steps
 
 _PROMPT_PAUSE = 100_000_000
@@ -15,72 +24,155 @@ _SHORTEST_PROBE_GAP = 2_000_000
 _LONGEST_PROBE_GAP = 100_000_000
 
 
-def ready(
-    run: LiveRun,
-    streams: Streams,
-    pattern: re.Pattern[str] | None,
-    port: int | None,
-    timeout: int | None,
-) -> Steps[re.Match[str] | None]:
-    deadline, match = run.deadline(timeout), None
-    if pattern is not None:
-        copies = [pipe.copy() for pipe in streams.select("both")]
+class Readiness:
+    """One call of ``ready``, for the thread or task that made it.
+
+    The caller tries the probe itself, between ``begin`` and ``pause``, since it may have to await.
+    """
+
+    def __init__(
+        self,
+        run: LiveRun,
+        line: str | re.Pattern[str] | None,
+        port: int | None,
+        probe: Callable[[], object] | None,
+        own: bool,
+        timeout: Duration,
+    ) -> None:
+        if line is None and port is None and probe is None:
+            raise TypeError("ready() needs line or port, or a probe")
+        if port is not None and count("port", port, 1) > 65535:
+            raise ValueError(f"port must be at most 65535, not {port}")
+        if probe is not None and not callable(probe):
+            raise TypeError(f"probe must be callable, not {type(probe).__name__}")
+        if flag("own", own) and port is None:
+            raise ValueError("own means nothing without port")
+        self.run = run
+        self._pattern = None if line is None else re.compile(line)
+        self._port = port
+        self._probe = probe
+        self._own = own
+        self.timeout = nanoseconds("timeout", timeout)
+        self.deadline = run.deadline(self.timeout)
+        self._gap = _SHORTEST_PROBE_GAP
+        self._refusal: Exception | None = None
+        """The latest error by which the probe said "not yet"."""
+
+    def begin(self, streams: Streams) -> Steps[re.Match[str] | None]:
+        """Wait for the line and the port."""
+        match = None
+        if self._pattern is not None:
+            copies = [pipe.copy() for pipe in streams.select("both")]
+            try:
+                for copy in copies:
+                    copy.source.cursor.readers.add("ready")
+                    copy.source.open()
+                match = yield from self._line_seen(copies)
+            finally:
+                for copy in copies:
+                    copy.source.close()
+            if match is None:
+                shown = self.run.shown(self._pattern.pattern)
+                yield from self._give_up(f"printed no line matching {shown}")
+        while self._port is not None and not self._is_listening(self._port):
+            yield from self.pause(f"did not listen on port {self._port}")
+        self._gap = _SHORTEST_PROBE_GAP
+        return match
+
+    def pause(self, what: str = "did not pass its probe") -> Steps[None]:
+        """Wait until the next try, or raise if there is to be none."""
+        run, deadline = self.run, self.deadline
+        if self._is_running and (deadline is None or run.now() < deadline):
+            yield from run.handle.until(bool, soonest(run.deadline(self._gap), deadline))
+            self._gap = min(self._gap + self._gap // 4, _LONGEST_PROBE_GAP)
+            if self._is_running:
+                return
+        yield from self._give_up(what)
+
+    def try_probe(self) -> object:
+        """Its answer, which may be awaitable. With no probe, True."""
         try:
-            for copy in copies:
-                copy.source.cursor.readers.add("ready")
-                copy.source.open()
-            match = yield from _line_seen(run, copies, pattern, deadline)
-        finally:
-            for copy in copies:
-                copy.source.close()
-        if match is None:
-            yield from _not_ready(run, f"printed no line matching {pattern.pattern!r}", timeout)
-    if port is not None and not (yield from _port_open(run, port, deadline)):
-        yield from _not_ready(run, f"did not listen on port {port}", timeout)
-    return match
+            return self._probe is None or self._probe()
+        except OSError as error:
+            self.note_refusal(error)
+            return False
 
+    def passes_blocking_probe(self) -> bool:
+        if isawaitable(answer := self.try_probe()):
+            if iscoroutine(answer):
+                answer.close()
+            raise TypeError("an async probe needs `await ready`, not ready_sync")
+        return bool(answer)
 
-def _line_seen(
-    run: LiveRun, pipes: list[Lines], pattern: re.Pattern[str], deadline: int | None
-) -> Steps[re.Match[str] | None]:
-    def has_more() -> bool:
-        return any(pipe.next_order() is not None or pipe.source.missed for pipe in pipes)
+    def note_refusal(self, error: OSError) -> None:
+        """A server that is not up yet refuses connections, so that is no reason to stop trying."""
+        if is_interruption(error) or isinstance(error, CuprumError):
+            raise error
+        self._refusal = error
 
-    while deadline is None or run.now() <= deadline:
-        for pipe in pipes:
-            if pipe.source.missed:
-                pipe.settle()
-                pipe.source.skip_bytes(pipe.source.buffer.start)
-        if lines := next_lines(pipes, True):
-            if match := next(filter(None, map(pattern.search, lines)), None):
-                return match
-            yield run.now()
-        elif any_overflowed(pipes):
-            yield from run.line_too_long()
-        else:
+    @property
+    def _is_running(self) -> bool:
+        return self.run.shared.state.phase is RunPhase.RUNNING and not self.run.shared.done
+
+    def _line_seen(self, pipes: list[Lines]) -> Steps[re.Match[str] | None]:
+        def has_more() -> bool:
+            return any(pipe.next_order() is not None or pipe.source.missed for pipe in pipes)
+
+        run, deadline = self.run, self.deadline
+        searched = dict.fromkeys(pipes, 0)
+        while deadline is None or run.now() <= deadline:
+            for pipe in pipes:
+                if pipe.source.missed:
+                    pipe.settle()
+                    pipe.source.skip_bytes(pipe.source.buffer.start)
+            if lines := next_lines(pipes, True):
+                if match := next(filter(None, map(self._search, lines)), None):
+                    return match
+                yield run.now()
+                continue
+            if any_overflowed(pipes):
+                yield from run.line_too_long()
             # A prompt has no line ending, but half a line only counts once it stays so.
-            texts = filter(None, (pipe.unfinished() for pipe in pipes))
-            prompt = next(filter(None, map(pattern.search, texts)), None)
-            pause = run.deadline(_PROMPT_PAUSE) if prompt else None
-            if not (yield from run.handle.until(has_more, soonest(pause, deadline))):
-                return prompt
-    return None
+            if any(pipe.unfinished_end > pipe.source.position for pipe in pipes):
+                pause = soonest(run.deadline(_PROMPT_PAUSE), deadline)
+                if (yield from run.handle.until(has_more, pause)):
+                    continue
+                for pipe in pipes:
+                    if match := self._search_unfinished(pipe, searched[pipe]):
+                        return match
+                    searched[pipe] = pipe.unfinished_end
+            if not (yield from run.handle.until(has_more, deadline)):
+                break
+        return None
 
+    def _search_unfinished(self, pipe: Lines, searched: int) -> re.Match[str] | None:
+        """A line that keeps growing is not searched from its start each time."""
+        start = max(searched - LOOK_BACK, pipe.source.position)
+        text = pipe.source.text_between(start, pipe.unfinished_end)
+        # From the second character of a part, so that ``^`` does not take it for the whole.
+        return self._search(text, int(start > pipe.source.position)) if text else None
 
-def _port_open(run: LiveRun, port: int, deadline: int | None) -> Steps[bool]:
-    gap, executor = _SHORTEST_PROBE_GAP, run.handle.handover.executor
-    while executor is not None and run.shared.state.phase is RunPhase.RUNNING:
-        if executor.loop.system.is_listening(port):
-            return True
-        if deadline is not None and run.now() >= deadline:
-            break
-        yield from run.handle.until(bool, soonest(run.deadline(gap), deadline))
-        gap = min(gap + gap // 4, _LONGEST_PROBE_GAP)
-    return False
+    def _search(self, line: str, start: int = 0) -> re.Match[str] | None:
+        assert self._pattern is not None
+        # The plain text goes first, or ``\d+`` would find the number in a colour code.
+        if "\x1b" in line and (match := self._pattern.search(without_escapes(line), start)):
+            return match
+        return self._pattern.search(line, start)
 
+    def _is_listening(self, port: int) -> bool:
+        executor, tree = self.run.handle.handover.executor, self.run.shared.launch.tree
+        if executor is None or tree is None or not self._is_running:
+            return False
+        system = executor.loop.system
+        if not self._own:
+            return system.is_listening(port)
+        (found,) = system.search([Query(tree, Reach.EVERYTHING)])
+        return system.is_listening(port, [member.pid for member in found.members])
 
-def _not_ready(run: LiveRun, what: str, timeout: int | None) -> Steps[NoReturn]:
-    if run.shared.state.phase is RunPhase.RUNNING and not run.shared.done:
-        raise run.timed_out(f"is not ready: it {what}", timeout)
-    yield from run.handle.conclusion()
-    run.ended("was ready")
+    def _give_up(self, what: str) -> Steps[NoReturn]:
+        if self._is_running:
+            error = self.run.timed_out(f"is not ready: it {what}", self.timeout, quote_stdout=True)
+            error.__cause__ = self._refusal
+            raise error
+        yield from self.run.handle.conclusion()
+        self.run.ended("was ready")

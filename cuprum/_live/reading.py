@@ -1,13 +1,15 @@
 """Reading a live run's streams, and the claims that hold its child back meanwhile."""
 
 import sys
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 from typing import TypeAlias
 
 from cuprum._core.backpressure import BACKLOG
 from cuprum._io.framing import Lines, any_overflowed, next_chunk, next_lines
 from cuprum._io.subscription import Subscription
 from cuprum._live.live_run import LiveRun
+from cuprum._options.checks import one_of
 from cuprum._results import errors
 from cuprum._results.messages import command_of
 from cuprum._run.waiting import Steps, T
@@ -63,19 +65,25 @@ class Claim:
 class Streams:
     """The one read position of each pipe of a live run, which all its reads share.
 
-    Any thread or task may read, one at a time.
+    Any thread or task may read. A read that begins while another of the same pipe is under way is
+    refused. A reader that is open, but is not being asked for more, is no such read.
     """
 
     def __init__(self, run: LiveRun) -> None:
         self._run = run
         self._claims: set[Claim] = set()
         self._names: dict[Lines, str] = {}
+        self._reads: dict[Lines, object] = {}
+        """The read that is under way on each pipe."""
+        limit = run.handle.settings.max_output
+        self._long_backlog = sys.maxsize if limit is None else max(limit, BACKLOG)
         for output, buffer in zip(run.shared.plan.outputs, run.shared.buffers, strict=True):
             source = Subscription(buffer, run.handle.settings, run.handle.handover.notify)
             source.open()
             self._names[Lines(source)] = output.stream
 
     def select(self, stream: str) -> list[Lines]:
+        one_of("stream", stream, ("stdout", "stderr", "both"))
         if chosen := [pipe for pipe, name in self._names.items() if stream in (name, "both")]:
             return chosen
         raise ValueError(f"stream={stream!r} cannot be read, since it is not captured")
@@ -84,15 +92,51 @@ class Streams:
         """It has no effect until ``hold`` is called."""
         return Claim(pipes, self._claims)
 
+    def alone(self, pipes: Sequence[Lines], steps: Steps[T]) -> Steps[T]:
+        """Take the steps as the only read of those pipes, none of whose output is dropped."""
+        try:
+            for pipe in pipes:
+                if self._reads.setdefault(pipe, steps) is not steps:
+                    raise errors.AlreadyReading(
+                        f"the {self._names[pipe]} of {command_of(self._run.shared.plan)} is being "
+                        "read by another thread or task, and each would take the other's output; "
+                        "read it in one place, and use send() to write meanwhile"
+                    )
+                pipe.source.cursor.readers.add(steps)
+            value = yield from steps
+            # Not in a ``finally``, whose own first line an exception could skip.
+            self._end_read(pipes, steps)
+        except BaseException:
+            self._end_read(pipes, steps)
+            raise
+        return value
+
+    def _end_read(self, pipes: Sequence[Lines], read: object) -> None:
+        for pipe in pipes:
+            if self._reads.get(pipe) is read:
+                pipe.source.cursor.readers.discard(read)
+                if pipe.source.buffer.held:
+                    pipe.source.report_progress()
+                del self._reads[pipe]
+
+    def keep_for_the_next_read(self, pipes: Sequence[Lines]) -> None:
+        """Between two reads nothing holds the child back, so its output may have to pile up."""
+        for pipe in pipes:
+            pipe.source.cursor.backlog = self._long_backlog
+
     def while_not_reading(self, waiter: Waiter, for_ever: bool, steps: Steps[T]) -> Steps[T]:
+        with self.not_reading(waiter, for_ever):
+            return (yield from steps)
+
+    @contextmanager
+    def not_reading(self, waiter: Waiter, for_ever: bool) -> Iterator[None]:
         """A reader that waits for the child must not also hold it back. Its output piles up for it
         meanwhile, as far as ``max_output``."""
-        limit = self._run.handle.settings.max_output
         stalled = [claim for claim in self._claims.copy() if claim.is_stalled_by(waiter, for_ever)]
         try:
             for claim in stalled:
-                claim.let_go(sys.maxsize if limit is None else max(limit, BACKLOG))
-            return (yield from steps)
+                claim.let_go(self._long_backlog)
+            yield
         finally:
             for claim in stalled:
                 claim.hold()
@@ -103,7 +147,7 @@ class Streams:
                 raise errors.OutputLimitExceeded(
                     f"{command_of(self._run.shared.plan)} wrote {pipe.source.missed} bytes to "
                     f"{self._names[pipe]} that were dropped because nobody was reading; "
-                    "begin sooner, or pass from_now=True",
+                    "begin sooner, or skip ahead by passing from_now=True to lines() or chunks()",
                     result=self._run.handle.result,
                 )
 
@@ -137,6 +181,12 @@ class Streams:
             return iter(taken)
         self._run.checked_result()
         return None
+
+
+def at_once(call: Callable[[], T]) -> Steps[T]:
+    """Steps that never wait."""
+    yield from ()
+    return call()
 
 
 def skip_lines(pipe: Lines, cr: bool) -> None:

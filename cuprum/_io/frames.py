@@ -1,0 +1,174 @@
+"""Ways to take one piece from a subscription: through a match, through a separator, or by size.
+
+A frame is the piece that one read wants, from the read position on. It looks at each byte once,
+however the output is cut up, and consumes nothing until it is told to. Frames are for the caller's
+side, one reader at a time.
+"""
+
+import re
+import sys
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from typing import Protocol, TypeVar
+
+from cuprum._io.subscription import Subscription
+
+LOOK_BACK = 8192
+"""How many characters of what has been searched a regex gets to see again as more comes."""
+_CONTEXT = 256
+"""How many more are kept before those, for look-behinds, and so that ``^`` cannot match there."""
+_FIRST_STEP = 256
+_LONGEST_STEP = 32 << 10
+
+_T_co = TypeVar("_T_co", covariant=True)
+
+
+@dataclass(frozen=True)
+class Found:
+    """What :meth:`Process.expect` found."""
+
+    index: int
+    """Which of the patterns matched."""
+    match: re.Match[str] = field(repr=False)
+    """For its groups. Its positions count from the start of the text that was searched last."""
+    before: str = field(repr=False)
+    """The text that was consumed before the match."""
+
+
+class Frame(Protocol[_T_co]):
+    """What one read wants of one pipe."""
+
+    is_too_long: bool
+    """It does not end within ``max_output``."""
+
+    def look(self) -> int | None:
+        """Look at what has come. If the frame is whole, say when its end arrived."""
+
+    def value(self) -> _T_co: ...
+
+    def consume(self) -> None: ...
+
+    def is_current(self) -> bool:
+        """Whether the read position is still where it begins."""
+
+
+def longest_read(source: Subscription) -> int:
+    return sys.maxsize if source.settings.max_output is None else source.settings.max_output
+
+
+class ThroughMatch:
+    """The text through the earliest match of some patterns. A ``str`` is literal."""
+
+    def __init__(self, source: Subscription, patterns: Sequence[str | re.Pattern[str]]) -> None:
+        self.is_too_long = False
+        self._source = source
+        self._patterns = [re.compile(re.escape(p)) if isinstance(p, str) else p for p in patterns]
+        self._look_back = max(len(p) if isinstance(p, str) else LOOK_BACK for p in patterns)
+        self._start = source.position
+        self._stop = self._start + longest_read(source)
+        self._searched = self._start, ""
+        """Up to where, and the last of that text. They change together."""
+        self._found: tuple[int, int, re.Match[str]]
+        """Where the match's string begins, the pattern's index, and the match."""
+
+    def look(self) -> int | None:
+        source, arrived = self._source, self._source.buffer.end
+        while True:
+            position, tail = self._searched
+            text = source.text_at(position, min(_LONGEST_STEP, self._stop - position))
+            window, end = tail + text, position + len(text)
+            best = self._earliest(window, max(len(tail) - self._look_back, 0))
+            more = end < self._stop and source.order_at(end) is not None
+            # Near the window's end, text that has already come may lengthen a match, or undo it.
+            if best and not (more and best[1].start() >= len(window) - self._look_back):
+                self._found = position - len(tail), *best
+                return source.order_at(max(self._end() - 1, self._start)) or 0
+            self._searched = end, window[-self._look_back - _CONTEXT :]
+            self.is_too_long = end >= self._stop
+            if not more or (not best and source.decoded_bytes > arrived):  # A flood has no end.
+                return None
+
+    def _earliest(self, text: str, start: int) -> tuple[int, re.Match[str]] | None:
+        best = None
+        for index, pattern in enumerate(self._patterns):
+            match = pattern.search(text, start)
+            if match and (best is None or match.start() < best[1].start()):
+                best = index, match
+        return best
+
+    def _end(self) -> int:
+        return self._found[0] + self._found[2].end()
+
+    def value(self) -> Found:
+        offset, index, match = self._found
+        return Found(index, match, self._source.text_between(self._start, offset + match.start()))
+
+    def consume(self) -> None:
+        self._source.consume(self._end())
+
+    def is_current(self) -> bool:
+        return self._source.position == self._start
+
+
+class _Bytes:
+    """What the frames of bytes share."""
+
+    def __init__(self, source: Subscription) -> None:
+        self.is_too_long = False
+        self._source = source
+        self._start = self._end = source.byte_position()
+        self._position = source.position
+
+    def value(self) -> bytes:
+        return self._source.bytes_between(self._start, self._end)
+
+    def consume(self) -> None:
+        self._source.skip_bytes(self._end)
+
+    def is_current(self) -> bool:
+        return self._source.position == self._position
+
+    def _ends_at(self, end: int) -> int:
+        self._end = end
+        last = self._source.buffer.read(end - 1, 1)
+        return 0 if last is None else last.order
+
+
+class OfSize(_Bytes):
+    """So many bytes."""
+
+    def __init__(self, source: Subscription, size: int) -> None:
+        super().__init__(source)
+        self.is_too_long = size > longest_read(source)
+        self._size = size
+
+    def look(self) -> int | None:
+        if self.is_too_long:
+            return None
+        if (arrived := self._source.buffer.end) >= self._start + self._size:
+            return self._ends_at(self._start + self._size)
+        self._source.note_seen(arrived)
+        return None
+
+
+class ThroughSeparator(_Bytes):
+    """The bytes through the first separator."""
+
+    def __init__(self, source: Subscription, separator: bytes) -> None:
+        super().__init__(source)
+        self._separator = separator
+        self._stop = self._start + longest_read(source)
+        self._searched = self._start
+
+    def look(self) -> int | None:
+        source, step = self._source, _FIRST_STEP
+        arrived = min(source.buffer.end, self._stop)
+        while self._searched < arrived:
+            start = max(self._searched - len(self._separator) + 1, self._start)
+            end = min(self._searched + step, arrived)
+            if (index := source.bytes_between(start, end).find(self._separator)) >= 0:
+                return self._ends_at(start + index + len(self._separator))
+            self._searched, step = end, min(step * 2, _LONGEST_STEP + len(self._separator))
+        source.note_seen(arrived)
+        self.is_too_long = arrived == self._stop
+        return None

@@ -1,0 +1,153 @@
+"""The reads that return one piece of a stream: ``expect``, ``read`` and their kin."""
+
+import re
+from collections.abc import Callable, Sequence
+from functools import partial
+from typing import Any
+
+from cuprum._core.state import RunPhase
+from cuprum._core.timeouts import soonest
+from cuprum._io.frames import Found, Frame, OfSize, ThroughMatch, ThroughSeparator
+from cuprum._io.framing import Lines, next_chunk
+from cuprum._live.live_run import LiveRun
+from cuprum._live.reading import Streams, Waiter, at_once
+from cuprum._options.checks import count
+from cuprum._options.durations import Duration, nanoseconds
+from cuprum._results import errors
+from cuprum._results.messages import ending, message
+from cuprum._run.waiting import Steps
+
+_DYING_TIME = 1_000_000_000
+
+
+class FramedReads:
+    """Those of one live run. Any thread or task may use it, one at a time for each stream.
+
+    Of several pipes, each is looked at by itself, and the first to complete the frame wins.
+    """
+
+    def __init__(self, run: LiveRun, streams: Streams) -> None:
+        self._run = run
+        self._streams = streams
+        self._latest: dict[Lines, tuple[object, Frame[Any]]] = {}
+        """What each pipe was last asked for, so that asking again does not begin again."""
+
+    def expect(
+        self, patterns: Sequence[str | re.Pattern[str]], timeout: Duration, stream: str, by: Waiter
+    ) -> Steps[Found]:
+        if not patterns:
+            raise TypeError("expect() needs at least one pattern")
+        for each in patterns:
+            if not isinstance(text := each.pattern if isinstance(each, re.Pattern) else each, str):
+                hint = "; for bytes, use read_until" if isinstance(text, bytes) else ""
+                kind = type(text).__name__
+                raise TypeError(f"a pattern must be str or a regex of str, not {kind}{hint}")
+            if each == "":
+                raise ValueError("a pattern is empty")
+        return self._read(ThroughMatch, tuple(patterns), timeout, stream, by)
+
+    def read(self, size: int, timeout: Duration, stream: str, by: Waiter) -> Steps[bytes]:
+        return self._read(OfSize, count("size", size), timeout, stream, by)
+
+    def read_until(
+        self, separator: str | bytes, timeout: Duration, stream: str, by: Waiter
+    ) -> Steps[str | bytes]:
+        if not isinstance(separator, str | bytes):
+            raise TypeError(f"separator must be str or bytes, not {type(separator).__name__}")
+        if not separator:
+            raise ValueError("separator is empty")
+        if isinstance(separator, bytes):
+            data: bytes = yield from self._read(ThroughSeparator, separator, timeout, stream, by)
+            return data
+        found: Found = yield from self._read(ThroughMatch, (separator,), timeout, stream, by)
+        return found.before + separator
+
+    def read_available(self, stream: str) -> Steps[bytes]:
+        """It never yields."""
+        pipes, limit = self._streams.select(stream), self._run.handle.settings.max_output
+
+        def take() -> bytes:
+            for pipe in pipes:
+                pipe.settle()
+            sources, taken = [pipe.source for pipe in pipes], []
+            room = sum(source.buffer.end - source.byte_position() for source in sources)
+            room = room if limit is None else min(room, limit)
+            self._streams.refuse_gaps(pipes)
+            while room and (chunk := next_chunk(sources, room)):
+                taken.append(chunk[1])
+                room -= len(chunk[1])
+            return b"".join(taken)
+
+        self._streams.keep_for_the_next_read(pipes)
+        self._run.catch_up()
+        return self._streams.alone(pipes, at_once(take))
+
+    def _read(
+        self,
+        kind: Callable[..., Frame[Any]],
+        wanted: object,
+        timeout: Duration,
+        stream: str,
+        by: Waiter,
+    ) -> Steps[Any]:
+        pipes, length = self._streams.select(stream), nanoseconds("timeout", timeout)
+        steps = self._wait_for(partial(self._frame, kind, wanted), wanted, pipes, length, stream)
+        steps = self._streams.alone(pipes, steps)
+        return self._streams.while_not_reading(by, length is None, steps)
+
+    def _frame(self, kind: Callable[..., Frame[Any]], wanted: object, pipe: Lines) -> Frame[Any]:
+        pipe.settle()
+        latest = self._latest.get(pipe)
+        if latest is None or latest[0] != wanted or not latest[1].is_current():
+            latest = self._latest[pipe] = wanted, kind(pipe.source, wanted)
+        return latest[1]
+
+    def _wait_for(
+        self,
+        frame_of: Callable[[Lines], Frame[Any]],
+        wanted: object,
+        pipes: list[Lines],
+        timeout: int | None,
+        stream: str,
+    ) -> Steps[Any]:
+        run, deadline = self._run, self._run.deadline(timeout)
+        frames = [frame_of(pipe) for pipe in pipes]
+        whole: list[tuple[int, int]] = []
+        ended = False
+
+        def is_settled() -> bool:
+            nonlocal whole, ended
+            ended = all(pipe.source.buffer.closed for pipe in pipes)  # Read first: no more comes.
+            self._streams.refuse_gaps(pipes)
+            whole = [(at, n) for n, frame in enumerate(frames) if (at := frame.look()) is not None]
+            return bool(whole) or ended or any(frame.is_too_long for frame in frames)
+
+        self._streams.keep_for_the_next_read(pipes)
+        run.catch_up()
+        yield from run.handle.until(is_settled, deadline)
+        if whole:
+            frame = frames[min(whole)[1]]
+            value = frame.value()
+            self._streams.refuse_gaps(pipes)  # A drop may have been under way as we began.
+            frame.consume()
+            return value
+        what = self._describe(wanted)
+        if any(frame.is_too_long for frame in frames):
+            limit = run.handle.settings.max_output
+            what = f"cannot be read as far as {what}: a read holds at most max_output={limit}"
+            raise errors.OutputLimitExceeded(message(run.shared, what), result=run.handle.result)
+        if not ended and run.handle.result is None:
+            raise run.timed_out(f"did not print {what}", timeout, quote_stdout=stream != "stderr")
+        # A child that closes its output is usually dying, and that is the better thing to report.
+        yield from run.handle.until(bool, soonest(run.deadline(_DYING_TIME), deadline))
+        if run.shared.state.phase is not RunPhase.RUNNING:
+            yield from run.handle.until(bool, deadline)
+        result = None if run.handle.result is None else run.checked_result()
+        how = "closed its output" if result is None else ending(result.returncode)
+        what = message(run.shared, f"{how} before it printed {what}", result)
+        raise errors.OutputEnded(what + run.quoted_stdout() * (stream != "stderr"), result=result)
+
+    def _describe(self, wanted: object) -> str:
+        if isinstance(wanted, tuple):
+            return " or ".join(map(self._run.shown, wanted))
+        return self._run.shown(wanted) if isinstance(wanted, bytes) else f"{wanted} more bytes"

@@ -4,22 +4,25 @@ import errno
 import fcntl
 import os
 import signal
+import sys
 import termios
 import tty
 from collections.abc import Callable
-from contextlib import suppress
+from typing import NamedTuple
 
 from cuprum._engine.plan import PtyPlan
 from cuprum._engine.system import Data, PipeUse
 from cuprum._host import native
 from cuprum._host.interrupts import ignoring
+from cuprum._system.posix.keyboard import Keyboard
+from cuprum._system.posix.poller import Poller
 
 _USUAL_SIZE = 64 << 10
 _GROWN_SIZE = 256 << 10
 _STAGE_PIPE_SIZE = 1 << 20  # The most that an ordinary user may ask for.
 # Linux gives a user 64 MiB of pipe buffers, and after that shrinks all their new pipes.
 _MOST_GROWTH = 16 << 20
-_END_OF_FILE_KEY = b"\x04"
+_DARWIN_F_SETNOSIGPIPE = 73  # Python has no name for it before 3.13.
 
 
 def open_pair(call: Callable[[], tuple[int, int]], ends: list[int]) -> tuple[int, int]:
@@ -40,16 +43,30 @@ def _duplicate(end: int, ends: list[int]) -> int:
     return ends[-1]
 
 
+class _SlaveCopy(NamedTuple):
+    """Our own copy of the child's end of a pseudo-terminal, for the supervisor to close.
+
+    macOS discards unread output 0.6 s after the last copy is closed. While ours is open, an exiting
+    child waits instead until its output has been read.
+    """
+
+    ends: list[int]
+    original: int
+    all_reaped: Callable[[], bool]
+
+
 class Pipes:
     """Launches open them, and the supervisor reads, writes and closes them."""
 
-    def __init__(self, null: int) -> None:
+    def __init__(self, null: int, poller: Poller) -> None:
         self._null = null
+        self._poller = poller
         self._buffer = memoryview(bytearray(_GROWN_SIZE))
         self._growth: dict[tuple[int, int], int] = {}
         """The size of each pipe that we have grown, by its run and an end of it."""
-        self._keyboards: dict[int, bool] = {}
-        """Our write ends of pseudo-terminals, and whether each is in the middle of a line."""
+        self._keyboards: dict[int, Keyboard] = {}
+        """By our write end of each pseudo-terminal, and by the copy of it that stays open."""
+        self._slave_copies: dict[int, _SlaveCopy] = {}
 
     def pipe(self, use: PipeUse, ends: list[int]) -> tuple[int, int]:
         read_end, write_end = open_pair(os.pipe, ends)
@@ -59,7 +76,9 @@ class Pipes:
             os.set_blocking(read_end if use is PipeUse.OUTPUT else write_end, False)
         return read_end, write_end
 
-    def pty(self, plan: PtyPlan, ends: list[int]) -> tuple[int, int, int]:
+    def pty(
+        self, plan: PtyPlan, ends: list[int], all_reaped: Callable[[], bool]
+    ) -> tuple[int, int, int]:
         screen, theirs = open_pair(os.openpty, ends)
         if plan.raw:
             tty.setraw(theirs, termios.TCSANOW)
@@ -70,10 +89,18 @@ class Pipes:
         os.set_blocking(screen, False)
         # Closing our last copy hangs up on a child that has closed its own and still runs, so
         # one stays open until the run ends.
-        _duplicate(screen, ends)
-        keyboard = _duplicate(screen, ends)
-        self._keyboards[keyboard] = False
-        return screen, keyboard, theirs
+        keyboard = Keyboard(_duplicate(screen, ends), _write, self._poller, plan.raw)
+        write_end = _duplicate(screen, ends)
+        self._keyboards[write_end] = self._keyboards[keyboard.end] = keyboard
+        self._slave_copies[_duplicate(theirs, ends)] = _SlaveCopy(ends, theirs, all_reaped)
+        return screen, write_end, theirs
+
+    def close_slave_copies(self) -> None:
+        """Close those that have done their job, so that the end of the output can come."""
+        for end, (ends, original, all_reaped) in self._slave_copies.copy().items():
+            # The original is open until the launch is over, and with it the spawning of stages.
+            if original not in ends and all_reaped():
+                self.close(end, ends)
 
     def resize(self, end: int, rows: int, columns: int) -> None:
         termios.tcsetwinsize(end, (rows, columns))
@@ -92,17 +119,9 @@ class Pipes:
         return self._buffer[:count] if count else b""
 
     def write(self, end: int, data: Data) -> int:
-        try:
-            count = _write_without_sigpipe(end, data)
-        except BlockingIOError:
-            return 0
-        except OSError as error:
-            if error.errno == errno.EIO:
-                raise BrokenPipeError from None
-            raise
-        if end in self._keyboards and count:
-            self._keyboards[end] = data[count - 1] not in b"\r\n"
-        elif count == _USUAL_SIZE:
+        if end in self._keyboards:
+            return self._keyboards[end].type(data)
+        if (count := _write(end, data)) == _USUAL_SIZE:
             self._grow(end, _GROWN_SIZE)
         return count
 
@@ -110,9 +129,12 @@ class Pipes:
         if end not in ends:
             return
         self._growth.pop((0, end), None)
-        if (mid_line := self._keyboards.pop(end, None)) is not None:
-            with suppress(OSError):  # In the middle of a line, the first key only sends the line.
-                native.os.write(end, _END_OF_FILE_KEY * (2 if mid_line else 1))
+        self._slave_copies.pop(end, None)
+        if (keyboard := self._keyboards.pop(end, None)) is not None:
+            if end == keyboard.end:
+                keyboard.stop()
+            elif keyboard.end in ends:
+                keyboard.end_input()
         # Another thread may fork at any point here, and its child closes all that ``ends`` holds.
         # So the pipe goes first, while its number still belongs to us.
         try:
@@ -120,6 +142,10 @@ class Pipes:
         finally:
             ends.remove(end)
             native.os.close(end)
+        if self._slave_copies and any(
+            end == each.original for each in self._slave_copies.copy().values()
+        ):
+            self.close_slave_copies()
 
     def forget_growth(self, ends: list[int]) -> None:
         """A pipe between stages outlives our ends of it, so it counts until its run is over."""
@@ -138,12 +164,25 @@ class Pipes:
                 fcntl.fcntl(end, fcntl.F_SETPIPE_SZ, size)
 
 
+def _write(end: int, data: Data) -> int:
+    try:
+        return _write_without_sigpipe(end, data)
+    except BlockingIOError:
+        return 0
+    except OSError as error:
+        if error.errno == errno.EIO:
+            raise BrokenPipeError from None
+        raise
+
+
 def _write_without_sigpipe(end: int, data: Data) -> int:
     """Command-line tools often restore SIGPIPE's default, and our write must not kill them."""
     if signal.getsignal(signal.SIGPIPE) is signal.SIG_IGN:
         return native.os.write(end, data)
-    if hasattr(fcntl, "F_SETNOSIGPIPE"):  # macOS, which raises it at the whole process.
-        fcntl.fcntl(end, fcntl.F_SETNOSIGPIPE, 1)
+    # macOS raises it at the whole process, so blocking it in this thread would not be enough.
+    unnamed = _DARWIN_F_SETNOSIGPIPE if sys.platform == "darwin" else None
+    if (command := getattr(fcntl, "F_SETNOSIGPIPE", unnamed)) is not None:
+        fcntl.fcntl(end, command, 1)
     mask = signal.pthread_sigmask(signal.SIG_BLOCK, [signal.SIGPIPE])
     try:
         return native.os.write(end, data)

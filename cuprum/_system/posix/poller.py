@@ -28,6 +28,8 @@ class Poller:
         self._callbacks: dict[int, Callback] = {}
         self._pidfds: dict[int, int] = {}
         self._asked: dict[int, Callback] = {}
+        self.after_exit: Callback = bool
+        """Called when a child has been reaped, before its run hears of that."""
         self._asked_at = 0
         self._gap = _SHORTEST_GAP
         self.watch(self._wakeup.fileno(), self._wakeup.clear, False)
@@ -63,6 +65,7 @@ class Poller:
             if pidfd in self._callbacks:
                 self.unwatch(pidfd)
             native.os.close(pidfd)
+        self.after_exit()
 
     def expect_exit(self) -> None:
         """A spawn, a signal or the end of a pipe: ask often for a while."""
@@ -85,6 +88,7 @@ class Poller:
         with suppress(AttributeError, OSError):  # A poll object has no descriptor.
             self._queue.close()
         self._callbacks.clear()
+        self.after_exit = bool
         while self._pidfds:
             native.os.close(self._pidfds.popitem()[1])
 

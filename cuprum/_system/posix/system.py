@@ -3,9 +3,8 @@
 import fcntl
 import os
 from contextlib import suppress
-from functools import partial
 
-from cuprum._engine.plan import Plan, StagePlan
+from cuprum._engine.plan import Plan, PtyPlan, StagePlan
 from cuprum._engine.system import Callback
 from cuprum._host import native
 from cuprum._host.interrupts import ignoring
@@ -33,7 +32,10 @@ class PosixSystem:
         self._poller = Poller()
         with native.OwnedFile(os.devnull, "r+") as null:  # Its copy is above the standard streams.
             self._null = native.OwnedFile(fcntl.fcntl(null, fcntl.F_DUPFD_CLOEXEC, 3))
-        self._pipes = Pipes(self._null.fileno())
+        self._pipes = Pipes(self._null.fileno(), self._poller)
+        self._poller.after_exit = self._pipes.close_slave_copies
+        self._trees_with_pty: dict[int, PosixTree] = {}
+        """By the ``id`` of their ends. A launch makes its tree first, and then its terminal."""
         self._records = Records()
         self._temporaries: set[str] = set()
         self._children: dict[int, list[int]] = {}
@@ -42,7 +44,6 @@ class PosixSystem:
         self.watch = self._poller.watch
         self.unwatch = self._poller.unwatch
         self.pipe = self._pipes.pipe
-        self.pty = self._pipes.pty
         self.resize = self._pipes.resize
         self.read = self._pipes.read
         self.write = self._pipes.write
@@ -80,9 +81,19 @@ class PosixSystem:
             programs.check_executable(stage, program)
 
     def new_tree(self, plan: Plan, ends: list[int]) -> PosixTree:
-        on_close = partial(self._pipes.forget_growth, ends)
+        def on_close() -> None:
+            self._pipes.forget_growth(ends)
+            self._trees_with_pty.pop(id(ends), None)
+
         null, records = self._null.fileno(), self._records
-        return PosixTree(plan, ends, null, self._poller, records, self._children_of, on_close)
+        tree = PosixTree(plan, ends, null, self._poller, records, self._children_of, on_close)
+        if plan.pty is not None:
+            self._trees_with_pty[id(ends)] = tree
+        return tree
+
+    def pty(self, plan: PtyPlan, ends: list[int]) -> tuple[int, int, int]:
+        stages = self._trees_with_pty[id(ends)].children
+        return self._pipes.pty(plan, ends, lambda: all(s.reaped_at is not None for s in stages))
 
     def inherited(self, stream: int) -> int | None:
         with ignoring(OSError):

@@ -1,0 +1,87 @@
+"""Types into a pseudo-terminal.
+
+A terminal is not a pipe. In its usual, canonical mode it holds a line back until the line ends, and
+silently drops what does not fit. And closing our end is not the end of input: a key says that. In
+the middle of a line, the same key only sends what is held, which lets a long line through in parts.
+"""
+
+import sys
+import termios
+from collections.abc import Callable
+from contextlib import suppress
+
+from cuprum._engine.system import Data
+from cuprum._system.posix.poller import Poller
+
+# Without the line's end. Linux holds 4,096 bytes, though fpathconf says 255, and the BSDs 1,024.
+_LONGEST_LINE = 4095 if sys.platform == "linux" else 1000
+_END_OF_FILE_KEY = b"\x04"
+
+
+class Keyboard:
+    """The input of one pseudo-terminal. A launch makes it, and the supervisor uses it."""
+
+    def __init__(
+        self, end: int, write: Callable[[int, Data], int], poller: Poller, raw: bool
+    ) -> None:
+        """``end`` stays open until the run ends, and ``stop`` is called before it is closed."""
+        self.end = end
+        self._write = write
+        self._poller = poller
+        self._raw = raw
+        self._held = 0
+        """The length of the unfinished line that the terminal is holding back."""
+        self._keys_to_end = 1
+        """In the middle of a line it takes two, since the first only sends the line."""
+        self._watched = False
+
+    def type(self, data: Data) -> int:
+        """How much was taken."""
+        if not data:
+            return 0
+        if not (line_ends := self._line_ends()):
+            count, self._held = self._write(self.end, data), 0
+            if count:
+                self._keys_to_end = 1 if data[count - 1] in b"\r\n" else 2
+            return count
+        if self._held >= _LONGEST_LINE and data[0] not in line_ends:
+            if not self._write(self.end, line_ends[:1]):
+                return 0
+            self._held = 0
+        piece = bytes(data[: max(_LONGEST_LINE - self._held, 1)])
+        count = self._write(self.end, piece)
+        last = max(piece.rfind(key, 0, count) for key in line_ends)
+        self._held = self._held + count if last < 0 else count - last - 1
+        self._keys_to_end = 2 if self._held else 1
+        return count
+
+    def end_input(self) -> None:
+        """If the terminal is full, this goes on when the child has read some of it."""
+        self.stop()
+        with suppress(OSError):  # The terminal has gone, and its reader with it.
+            if self._raw and not self._line_ends():
+                return  # The key would be one more byte of data.
+            self._keys_to_end -= self._write(self.end, _END_OF_FILE_KEY * self._keys_to_end)
+            if self._keys_to_end:
+                self._poller.watch(self.end, self._go_on, True)
+                self._watched = True
+
+    def stop(self) -> None:
+        if self._watched:
+            self._watched = False
+            self._poller.unwatch(self.end)
+
+    def _go_on(self) -> None:
+        if self._watched:  # The run may have ended since the poll, and its descriptor with it.
+            self.end_input()
+
+    def _line_ends(self) -> bytes:
+        """The keys that send a line, end-of-file first. Empty outside canonical mode."""
+        try:
+            input_modes, _, _, local_modes, _, _, keys = termios.tcgetattr(self.end)
+        except termios.error:  # Some systems take a terminal away when its session ends.
+            raise BrokenPipeError from None
+        if not local_modes & termios.ICANON:
+            return b""
+        returns = input_modes & termios.ICRNL and not input_modes & termios.IGNCR
+        return bytes(keys[termios.VEOF]) + (b"\n\r" if returns else b"\n")

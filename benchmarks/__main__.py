@@ -5,9 +5,11 @@ import json
 import resource
 from functools import partial
 
-from benchmarks import lateness, scale, speed
+from benchmarks import conversation, lateness, scale, speed
 
 BENCHMARKS = {name: partial(speed.measure, name) for name in speed.WORKLOADS} | {
+    "round-trips": conversation.round_trips,
+    "feeding": conversation.feeding,
     "lateness": lateness.measure,
     "growth": scale.growth,
     "soak": scale.soak,

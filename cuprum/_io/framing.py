@@ -1,5 +1,6 @@
 """Ways to cut a subscription's output into pieces: lines, and chunks as they came."""
 
+import codecs
 import re
 import sys
 from collections.abc import Iterator, Sequence
@@ -35,6 +36,7 @@ class Lines:
         """A line was too long. Those before it were returned, and no more will be."""
         limit = source.settings.max_output
         self._limit = sys.maxsize if limit is None else limit
+        self._is_utf8 = codecs.lookup(source.settings.encoding).name == "utf-8"
         self._cr = False
         self._batch: _Batch | None = None
         self._searched = 0
@@ -54,6 +56,22 @@ class Lines:
     def unfinished_end(self) -> int:
         """From the read position to here lies the start of a line whose end has not come."""
         return self._search_from()
+
+    def clean_end(self) -> int | None:
+        """The end of the output so far, in bytes, if ``take_line_at`` can go on from there."""
+        self.settle()
+        source, end = self.source, self.source.buffer.end
+        is_clean = self._is_utf8 and source.is_read_up_to(end) and self._after_cr != source.position
+        return end if is_clean else None
+
+    def take_line_at(self, byte: int) -> str | None:
+        """A short cut for a reply that came in one read, which needs no batch and no decoder."""
+        chunk = self.source.buffer.read(byte, self._limit)
+        if chunk is None or not (size := chunk.data.find(b"\n") + 1):
+            return None
+        line = chunk.data[:size].decode("utf-8", self.source.settings.errors)
+        self.source.skip_bytes(byte + size)
+        return line[:-1].removesuffix("\r")
 
     def is_unterminated(self) -> bool:
         """Whether the latest line came from the end of the pipe, with no line ending."""

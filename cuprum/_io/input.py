@@ -20,6 +20,18 @@ def put(handover: Handover, data: bytes) -> None:
         handover.notify()
 
 
+def write_now(handover: Handover, data: bytes) -> bool:
+    """Write a short piece from this thread, if the system can, which saves waking the supervisor.
+
+    If it returns False, nothing was written.
+    """
+    run, feed, executor = handover.run, handover.run.feed, handover.executor
+    write = None if executor is None else getattr(executor.loop.system, "write_now", None)
+    if write is None or feed.ended or feed.closed or handover.is_inherited:
+        return False
+    return bool(write(run.launch.write_ends[0], run.launch.ends, data, lambda: feed.is_flushed))
+
+
 def end(handover: Handover) -> None:
     handover.run.feed.ended = True
     handover.notify()

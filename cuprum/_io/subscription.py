@@ -69,7 +69,8 @@ class Subscription:
 
     def report_progress(self) -> None:
         pieces = self._pieces
-        self.cursor.needed = pieces[0].start.byte
+        start = pieces[0].start  # A read of bytes may yet want the half character before it.
+        self.cursor.needed = start.byte - len(start.decoder_state[0])
         self.cursor.seen = max(pieces[-1].end.byte, self._seen)
         if self.buffer.held:
             self._notify()
@@ -93,6 +94,10 @@ class Subscription:
         self._consumed = position
         self._pieces = self._pieces[self._index_of(position) :]
         self.report_progress()
+
+    def is_read_up_to(self, byte: int) -> bool:
+        end = self._pieces[-1].end
+        return end.byte == byte and self.position >= end.character and not end.decoder_state[0]
 
     def order_at(self, position: int) -> int | None:
         """When what lies there arrived. None if ``text_at`` would have nothing new to tell."""

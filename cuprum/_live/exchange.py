@@ -20,8 +20,11 @@ class Exchange:
         self._run = run
         self._streams = streams
         self._feed = run.shared.feed
+        self._stdout: Lines | None = None
         self._until = run.handle.until
         self._encode = run.handle.settings.encoder()
+        self.writes_itself = True
+        """Whether the caller's thread may write, and so get ahead of the supervisor."""
         self._turns: list[object] = []
         self._desynchronized = False
 
@@ -31,13 +34,14 @@ class Exchange:
 
     def send(self, data: object, timeout: int | None) -> Steps[None]:
         self._require_pipe("send")
-        if not (yield from self._write(data, self._run.deadline(timeout))):
+        encoded, deadline = self._encode(data), self._run.deadline(timeout)
+        if not self._write_now(encoded) and not (yield from self._write(encoded, deadline)):
             raise self._run.timed_out("did not take its input", timeout)
 
     def request(self, line: str, timeout: int | None) -> Steps[str]:
         self._require_pipe("request")
         run, deadline, turn = self._run, self._run.deadline(timeout), object()
-        (stdout,) = self._streams.select("stdout")
+        stdout = self._stdout = self._stdout or self._streams.select("stdout")[0]
         try:
             self._turns.append(turn)
             while self._turns[0] is not turn:
@@ -65,7 +69,10 @@ class Exchange:
         if not fed or settings.stdin is None or settings.input is not None:
             raise ValueError(f"{operation} needs a process started with stdin=PIPE, and no input")
 
-    def _write(self, data: object, deadline: int | None, meanwhile: Callback = bool) -> Steps[bool]:
+    def _write_now(self, data: bytes) -> bool:
+        return self.writes_itself and input.write_now(self._run.handle.handover, data)
+
+    def _write(self, data: bytes, deadline: int | None, meanwhile: Callback = bool) -> Steps[bool]:
         run, feed = self._run, self._feed
 
         def is_over() -> bool:
@@ -76,7 +83,7 @@ class Exchange:
             raise errors.InputClosed(f"{command_of(run.shared.plan)} has had its stdin closed")
         # What an earlier send left goes first, so that the queue cannot grow without bound.
         if (yield from self._until(is_over, deadline)) and not feed.closed:
-            input.put(run.handle.handover, self._encode(data))
+            input.put(run.handle.handover, data)
             yield from self._until(is_over, deadline)
             if feed.is_flushed:
                 return True
@@ -96,10 +103,17 @@ class Exchange:
             return next_lines([stdout], False) or stdout.overflowed
 
         run, self._desynchronized = self._run, True
-        skip_lines(stdout, False)  # What came before the question is not its answer.
-        # Read while writing: a child that echoes a long line would block otherwise.
-        if not (yield from self._write(line + "\n", deadline, replied)):
-            return None
+        if (start := stdout.clean_end()) is None:
+            skip_lines(stdout, False)  # What came before the question is not its answer.
+        if not self._write_now(question := self._encode(line + "\n")):
+            # Read while writing: a child that echoes a long line would block otherwise.
+            if not (yield from self._write(question, deadline, replied)):
+                return None
+        elif start is not None:
+            buffer = stdout.source.buffer
+            yield from self._until(lambda: buffer.end > start, deadline)
+            if (reply := stdout.take_line_at(start)) is not None:
+                return reply
         yield from self._until(replied, deadline)
         lines = next_lines([stdout], False)
         if lines and not stdout.is_unterminated():

@@ -85,7 +85,9 @@ class Process:
         stream ends first it raises the run's error, or else a :class:`CuprumError` that is also an
         ``EOFError``.
         """
-        return await self._await_read(self._reads.expect(patterns, timeout, stream, _this_task()))
+        return await self._await_after_others(
+            self._reads.expect(patterns, timeout, stream, _this_task())
+        )
 
     def expect_sync(
         self, *patterns: str | re.Pattern[str], timeout: Duration, stream: StreamName = "stdout"
@@ -94,7 +96,7 @@ class Process:
 
     async def read(self, size: int, *, timeout: Duration, stream: StreamName = "stdout") -> bytes:
         """Exactly ``size`` bytes."""
-        return await self._await_read(self._reads.read(size, timeout, stream, _this_task()))
+        return await self._await_after_others(self._reads.read(size, timeout, stream, _this_task()))
 
     def read_sync(self, size: int, *, timeout: Duration, stream: StreamName = "stdout") -> bytes:
         return self._block(self._reads.read(size, timeout, stream, _this_thread()))
@@ -104,7 +106,7 @@ class Process:
     ) -> AnyStr:
         """All up to the separator and including it: text for a ``str``, bytes for ``bytes``."""
         steps = self._reads.read_until(separator, timeout, stream, _this_task())
-        return cast(AnyStr, await self._await_read(steps))
+        return cast(AnyStr, await self._await_after_others(steps))
 
     def read_until_sync(
         self, separator: AnyStr, *, timeout: Duration, stream: StreamName = "stdout"
@@ -118,7 +120,7 @@ class Process:
 
     async def send(self, data: Piece, *, timeout: Duration = None) -> None:
         """Write to a process started with ``stdin=PIPE``, and wait until the pipe has taken it."""
-        await self._await(self._exchange.send(data, nanoseconds("timeout", timeout)), True)
+        await self._await_after_others(self._exchange.send(data, nanoseconds("timeout", timeout)))
 
     def send_sync(self, data: Piece, *, timeout: Duration = None) -> None:
         self._block(self._exchange.send(data, nanoseconds("timeout", timeout)))
@@ -209,6 +211,7 @@ class Process:
     def signal(self, sig: int) -> None:
         """Send a signal to the process group of each stage that is still running."""
         self._run.shared.signals.append((signal_number("sig", sig), True))
+        self._exchange.writes_itself = False  # Input that is sent next must not overtake it.
         self._handle.handover.notify()
 
     def resize(self, rows: int, columns: int) -> None:
@@ -270,10 +273,12 @@ class Process:
     def _block(self, steps: Steps[T]) -> T:
         return drive(self._handle, steps)
 
-    async def _await_read(self, steps: Steps[T]) -> T:
+    async def _await_after_others(self, steps: Steps[T]) -> T:
+        """For steps that may never wait: a loop of them must not starve the event loop, and a
+        cancelled task must neither take nor send anything."""
         from cuprum._run import awaiting
 
-        await awaiting.checkpoint()  # A cancelled task takes nothing, and a flood starves nobody.
+        await awaiting.checkpoint()
         return await awaiting.drive(self._handle, steps)
 
     async def _await(self, steps: Steps[T], takes_effect: bool = False) -> T:

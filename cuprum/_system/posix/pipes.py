@@ -3,6 +3,7 @@
 import errno
 import fcntl
 import os
+import select
 import signal
 import sys
 import termios
@@ -13,7 +14,7 @@ from typing import NamedTuple
 from cuprum._engine.plan import PtyPlan
 from cuprum._engine.system import Data, PipeUse
 from cuprum._host import native
-from cuprum._host.interrupts import ignoring
+from cuprum._host.interrupts import ignoring, is_interruption
 from cuprum._system.posix.keyboard import Keyboard
 from cuprum._system.posix.poller import Poller
 
@@ -56,7 +57,10 @@ class _SlaveCopy(NamedTuple):
 
 
 class Pipes:
-    """Launches open them, and the supervisor reads, writes and closes them."""
+    """Launches open them, and the supervisor reads, writes and closes them.
+
+    Any thread may ``write_now``.
+    """
 
     def __init__(self, null: int, poller: Poller) -> None:
         self._null = null
@@ -67,6 +71,10 @@ class Pipes:
         self._keyboards: dict[int, Keyboard] = {}
         """By our write end of each pseudo-terminal, and by the copy of it that stays open."""
         self._slave_copies: dict[int, _SlaveCopy] = {}
+        self._callers: set[tuple[int, int]] = set()
+        """The end and the thread of each ``write_now`` that is under way."""
+        self._unclosed: list[int] = []
+        """Numbers that now stand for the null device, and are closed once no caller uses them."""
 
     def pipe(self, use: PipeUse, ends: list[int]) -> tuple[int, int]:
         read_end, write_end = open_pair(os.pipe, ends)
@@ -121,9 +129,44 @@ class Pipes:
     def write(self, end: int, data: Data) -> int:
         if end in self._keyboards:
             return self._keyboards[end].type(data)
+        if self._is_in_use(end):
+            return 0  # The caller's data would land in the middle of ours.
         if (count := _write(end, data)) == _USUAL_SIZE:
             self._grow(end, _GROWN_SIZE)
         return count
+
+    def write_now(
+        self, end: int, ends: list[int], data: bytes, is_next: Callable[[], bool]
+    ) -> bool:
+        """Write all of it or none, from the caller's thread, if ``is_next`` says that it may.
+
+        We name ourselves in ``_callers`` and then look whether the end is still open and nothing is
+        queued. The supervisor looks at ``_callers`` after either has changed, so one of us yields.
+        """
+        fits = len(data) <= select.PIPE_BUF and end not in self._keyboards
+        # A signal handler that sends from inside this call takes the name out, so it cannot hang.
+        caller = end, native.thread.get_ident()
+        try:
+            self._callers.add(caller)
+            allowed = fits and _is_sigpipe_ignored() and end in ends and is_next()
+            written = allowed and native.os.write(end, data) > 0
+            # Not in a ``finally``, whose own first line an exception could skip.
+            self._callers.discard(caller)
+        except BaseException as error:
+            self._callers.discard(caller)
+            if not isinstance(error, OSError) or is_interruption(error):
+                raise
+            return False  # The pipe is full or broken, and the supervisor deals with both.
+        return written
+
+    def _is_in_use(self, end: int) -> bool:
+        return bool(self._callers) and any(each == end for each, _ in self._callers.copy())
+
+    def close_unused(self) -> None:
+        for end in self._unclosed.copy():
+            if not self._is_in_use(end):
+                self._unclosed.remove(end)
+                native.os.close(end)
 
     def close(self, end: int, ends: list[int]) -> None:
         if end not in ends:
@@ -141,10 +184,9 @@ class Pipes:
             os.dup2(self._null, end, inheritable=False)
         finally:
             ends.remove(end)
-            native.os.close(end)
-        if self._slave_copies and any(
-            end == each.original for each in self._slave_copies.copy().values()
-        ):
+            self._unclosed.append(end)
+            self.close_unused()
+        if any(end == each.original for each in self._slave_copies.copy().values()):
             self.close_slave_copies()
 
     def forget_growth(self, ends: list[int]) -> None:
@@ -175,9 +217,13 @@ def _write(end: int, data: Data) -> int:
         raise
 
 
+def _is_sigpipe_ignored() -> bool:
+    return signal.getsignal(signal.SIGPIPE) is signal.SIG_IGN
+
+
 def _write_without_sigpipe(end: int, data: Data) -> int:
     """Command-line tools often restore SIGPIPE's default, and our write must not kill them."""
-    if signal.getsignal(signal.SIGPIPE) is signal.SIG_IGN:
+    if _is_sigpipe_ignored():
         return native.os.write(end, data)
     # macOS raises it at the whole process, so blocking it in this thread would not be enough.
     unnamed = _DARWIN_F_SETNOSIGPIPE if sys.platform == "darwin" else None

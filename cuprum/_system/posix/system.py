@@ -47,6 +47,7 @@ class PosixSystem:
         self.resize = self._pipes.resize
         self.read = self._pipes.read
         self.write = self._pipes.write
+        self.write_now = self._pipes.write_now
         self.close_end = self._pipes.close
 
     def poll(self, timeout: int | None) -> list[Callback]:
@@ -66,6 +67,7 @@ class PosixSystem:
 
     def close(self) -> None:
         self._records.file = None
+        self._pipes.close_unused()
         self._null.close()
         self._poller.close()
 

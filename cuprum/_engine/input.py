@@ -1,13 +1,13 @@
 """Writes a run's input to its first stage, without blocking."""
 
 from collections.abc import Callable
+from itertools import repeat, starmap
 
 from cuprum._core import events
 from cuprum._engine.shared import SharedRun
 from cuprum._engine.system import Data, System
 
-_SMALL = 4096
-_MANY = 1024
+_MOST_PIECES = 8192
 
 
 class Input:
@@ -39,12 +39,13 @@ class Input:
             # The caller's side tells us of a piece only if it sees ``idle``, so set that first.
             # And it puts its last piece before it ends the feed, so read ``ended`` first.
             feed.idle, ended = not self._unwritten, feed.ended
+            # A feeder adds pieces without a word until it hears from us, so look after telling it.
+            if feed.has_room and (self._run.live or not ended):
+                self._run.notify()
             if ended and feed.is_flushed:
                 self._emit(events.InputEnded(self._system.now()))
             else:
                 self._set_watched(not feed.is_flushed)
-            if feed.has_room and (self._run.live or not ended):
-                self._run.notify()
         except BrokenPipeError:
             self._emit(events.InputEnded(self._system.now()))
         except Exception as error:
@@ -59,10 +60,9 @@ class Input:
         feed, pieces = self._feed, self._feed.pieces
         if not self._unwritten:
             feed.idle = False
-            batch = [pieces.popleft()]
-            while pieces and max(len(batch[0]), len(pieces[0])) < _SMALL and len(batch) < _MANY:
-                batch.append(pieces.popleft())
-            self._unwritten = b"".join(batch)
+            # No Python code runs for each piece, and a lone one is not copied.
+            calls = repeat((), min(len(pieces), _MOST_PIECES))
+            self._unwritten = b"".join(starmap(pieces.popleft, calls))
         count = self._system.write(self._end, self._unwritten)
         self._unwritten = memoryview(self._unwritten)[count:]
         feed.written += count

@@ -123,7 +123,7 @@ class FramedReads:
             return bool(whole) or ended or any(frame.is_too_long for frame in frames)
 
         self._streams.keep_for_the_next_read(pipes)
-        run.catch_up()
+        run.catch_up()  # Or a timeout of zero would never see a simulated child's output.
         yield from run.handle.until(is_settled, deadline)
         if whole:
             frame = frames[min(whole)[1]]

@@ -7,6 +7,7 @@ from cuprum._core.state import Outcome
 from cuprum._live.process import Process
 from cuprum._live.start import detach, start
 from cuprum._options.budget import Budget, budget, remaining
+from cuprum._options.limits import Limits
 from cuprum._options.scope import scope
 from cuprum._options.streams import CAPTURE, DEVNULL, INHERIT, PIPE, STDOUT, File, Keep, Pty
 from cuprum._public import claim_names as _claim_names
@@ -16,6 +17,7 @@ from cuprum._results.errors import (
     CuprumError,
     Desynchronized,
     Interrupted,
+    LimitExceeded,
     OutputLimitExceeded,
     ProgramNotAllowed,
     ProgramNotExecutable,
@@ -24,6 +26,7 @@ from cuprum._results.errors import (
     TimeoutExpired,
 )
 from cuprum._results.result import Batch, Result, StageResult
+from cuprum._results.usage import ProcessInfo, Usage
 from cuprum._run.run import run, run_sync
 from cuprum._run.signals import handle_signals
 
@@ -43,10 +46,13 @@ __all__ = [
     "File",
     "Interrupted",
     "Keep",
+    "LimitExceeded",
+    "Limits",
     "Outcome",
     "OutputLimitExceeded",
     "Pipeline",
     "Process",
+    "ProcessInfo",
     "ProgramNotAllowed",
     "ProgramNotExecutable",
     "ProgramNotFound",
@@ -56,6 +62,7 @@ __all__ = [
     "SpawnError",
     "StageResult",
     "TimeoutExpired",
+    "Usage",
     "budget",
     "cmd",
     "detach",

@@ -70,6 +70,9 @@ class SpanObserver:
             span.set_attribute("cuprum.late", result.late)
             if stage.returncode is not None:
                 span.set_attribute("process.exit.code", stage.returncode)
+            for name, figure in vars(stage.usage).items():
+                if figure is not None:
+                    span.set_attribute(f"cuprum.{name}", figure)
             if error_type := _error_type(result, index):
                 span.set_attribute("error.type", error_type)
                 span.set_status(trace.StatusCode.ERROR)

@@ -3,6 +3,7 @@
 from typing import NamedTuple, TypeAlias
 
 from cuprum._core.idle import Work
+from cuprum._core.limits import Use
 from cuprum._core.state import Outcome, Reach, Writes
 from cuprum._core.timeouts import Limit
 
@@ -36,6 +37,8 @@ class Exited(NamedTuple):
     returncode: int | None
     lingers: bool
     """Whether its process group may still have members."""
+    use: Use = Use()
+    """As in Measured, with what this exit has revealed."""
 
 
 class OutputEnded(NamedTuple):
@@ -102,6 +105,13 @@ class Sampled(NamedTuple):
     work: Work
 
 
+class Measured(NamedTuple):
+    """A run with limits has been sampled: the most that its tree is known to have used."""
+
+    now: int
+    use: Use
+
+
 class FoundProcess(NamedTuple):
     """One process that a search found."""
 
@@ -134,5 +144,6 @@ Event: TypeAlias = (
     | WaiterLeft
     | BudgetMoved
     | Sampled
+    | Measured
     | Searched
 )

@@ -11,6 +11,9 @@ class Work(NamedTuple):
 
     cpu: int = 0
     written: int = 0
+    newest: float = 0
+    """When its newest descendant started. This is given only by a system that forgets the CPU time
+    of a process that has ended, where starting programs is all that can be seen of a build."""
 
 
 class IdleWatch(NamedTuple):
@@ -35,11 +38,11 @@ def judge(watch: IdleWatch, now: int, active_at: int, work: Work) -> IdleWatch |
     ``active_at`` is the latest output, heartbeat or moment of being held up by our own reader.
     """
     busy = (work.cpu - watch.baseline.cpu) * 100 > watch.window * BUSY_PERCENT
-    if busy or work.written > watch.baseline.written:
+    if busy or work.written > watch.baseline.written or work.newest > watch.baseline.newest:
         # We cannot tell when since the last sample the work was done, so err towards patience.
         watch = watch._replace(progress_at=now, baseline=work)
     else:
-        baseline = Work(min(work.cpu, watch.baseline.cpu), work.written)
+        baseline = Work(min(work.cpu, watch.baseline.cpu), work.written, watch.baseline.newest)
         watch = watch._replace(progress_at=max(active_at, watch.progress_at), baseline=baseline)
     if now >= watch.progress_at + watch.window:
         return None

@@ -26,6 +26,7 @@ from typing import Any, TypeAlias, TypeVar
 from cuprum._core import events
 from cuprum._core.effects import Action, Effect
 from cuprum._core.idle import judge
+from cuprum._core.limits import Excess, excess
 from cuprum._core.state import (
     Outcome,
     PipePhase,
@@ -142,6 +143,8 @@ def _on_exited(state: State, event: events.Exited, out: _Out) -> State:
     state = _with_stage(state, index, exited)
     if state.phase is not RunPhase.RUNNING:
         return state  # We asked for this exit, so it is no cause.
+    if passed := excess(state.policy.limits, event.use):
+        return _exceed(state, passed, event.now, out)  # It did that before it exited.
     if event.lingers:
         state = state._replace(tree=state.tree._replace(reach=Reach.GROUPS))
 
@@ -231,6 +234,20 @@ def _time_out(state: State, limit: Limit | None, now: int, out: _Out) -> State:
     if state.cause is None:
         state = state._replace(fired=limit)
     return _end_early(state, Outcome.TIMED_OUT, now, out)
+
+
+def _on_measured(state: State, event: events.Measured, out: _Out) -> State:
+    if state.phase not in (RunPhase.RUNNING, RunPhase.DRAINING, RunPhase.STOPPING):
+        return state
+    passed = excess(state.policy.limits, event.use)
+    return state if passed is None else _exceed(state, passed, event.now, out)
+
+
+def _exceed(state: State, passed: Excess, now: int, out: _Out) -> State:
+    """There is no grace, in which the tree could go on taking what it must not have."""
+    if state.cause is None:
+        state = state._replace(exceeded=passed)
+    return _start_killing(_end_early(state, Outcome.RESOURCE_LIMIT, now, out), now, out)
 
 
 def _end_early(state: State, cause: Outcome, now: int, out: _Out) -> State:
@@ -534,5 +551,6 @@ _HANDLERS: dict[type, Callable[[State, Any, _Out], State]] = {
     events.WaiterLeft: _on_waiter_left,
     events.BudgetMoved: _on_budget_moved,
     events.Sampled: _on_sampled,
+    events.Measured: _on_measured,
     events.Searched: _on_searched,
 }

@@ -4,6 +4,7 @@ from enum import Enum, IntEnum, auto
 from typing import NamedTuple
 
 from cuprum._core.idle import IdleWatch
+from cuprum._core.limits import Ceilings, Excess
 from cuprum._core.timeouts import Limit, TimeoutPayload
 
 
@@ -18,6 +19,7 @@ class Outcome(Enum):
     STOPPED = "stopped"
     SPAWN_FAILED = "spawn_failed"
     SKIPPED = "skipped"
+    RESOURCE_LIMIT = "resource_limit"
 
 
 class RunPhase(Enum):
@@ -96,6 +98,7 @@ class Policy(NamedTuple):
     """Whether a termination is for the stage's own process, and not for what it has started."""
     atomic_outputs: tuple[int, ...] = ()
     """The pipes whose output goes on to an atomic file."""
+    limits: Ceilings | None = None
 
 
 class Stage(NamedTuple):
@@ -145,6 +148,7 @@ class State(NamedTuple):
     cause: Outcome | None = None
     failed_stage: int | None = None
     fired: Limit | None = None
+    exceeded: Excess | None = None
     payload: TimeoutPayload | None = None
     exited_at: int | None = None
     overran: bool = False

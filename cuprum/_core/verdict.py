@@ -60,4 +60,5 @@ def raises(outcome: Outcome, failed_stage: int | None, check: bool) -> bool:
     """``check=False`` excuses a stage's exit code, and nothing else."""
     if outcome is Outcome.FAILED:
         return check or failed_stage is None
-    return outcome in (Outcome.TIMED_OUT, Outcome.OUTPUT_LIMIT, Outcome.SPAWN_FAILED)
+    limits = (Outcome.TIMED_OUT, Outcome.OUTPUT_LIMIT, Outcome.RESOURCE_LIMIT)
+    return outcome in (*limits, Outcome.SPAWN_FAILED)

@@ -8,11 +8,12 @@ from typing import ClassVar
 
 from cuprum._core import events, requests
 from cuprum._core.effects import Action
-from cuprum._core.idle import Work
+from cuprum._core.idle import Work, judge
 from cuprum._core.reducer import next_tick, step
 from cuprum._core.state import Reach, RunPhase
 from cuprum._engine.input import Input
 from cuprum._engine.loop import Loop
+from cuprum._engine.meter import Meter
 from cuprum._engine.output import Outputs
 from cuprum._engine.shared import Happening, Notice, SharedRun
 from cuprum._engine.system import Callback, Child, Member, Query, SearchResult
@@ -38,6 +39,7 @@ class Executor:
         self._members: dict[int, Member] = {}
         self._outputs: Outputs | None = None
         self._input: Input | None = None
+        self._meter = Meter(loop, run, self._emit)
         self._unwanted: list[int] = []
         self._tick_at: int | None = None
         self._timer: int | None = None
@@ -62,6 +64,7 @@ class Executor:
         while waiting:
             phase = run.state.phase
             run.state, effects = step(run.state, waiting.popleft())
+            self._meter.review()
             for action, target in effects:
                 self._attempt(partial(self._ACTIONS[action], self, target))
             if self._outputs is not None and run.state.phase is not phase:
@@ -176,7 +179,8 @@ class Executor:
         if exit is not None:
             del self._unreaped[index]
             self._notice(Happening.EXITED, index, child.pid, exit.returncode)
-            self._emit(events.Exited(self._now(), index, *exit))
+            use = self._meter.exited(index, exit.spent)
+            self._emit(events.Exited(self._now(), index, exit.returncode, exit.lingers, use))
 
     def _searched(self, reach: Reach, finding: SearchResult | Exception) -> None:
         found = None
@@ -188,18 +192,23 @@ class Executor:
         self._refresh()
         self._emit(events.Searched(self._now(), reach, found))
 
-    def _sampled(self, finding: SearchResult | Exception) -> None:
-        if not isinstance(finding, SearchResult):
-            self._fail(finding)
+    def _sampled(self, finding: SearchResult | Exception, has_snapshot: bool = False) -> None:
+        if not isinstance(finding, SearchResult):  # The run may be at work, for all that we know.
+            self.run.fault = self.run.fault or finding
+            self._emit(events.Sampled(self._now(), self._now(), Work()))
             return
         active_at, bytes_read = self.run.heartbeat_at, 0
         if self._outputs is not None:
             active_at = max(active_at, self._outputs.active_at)
             bytes_read = self._outputs.bytes_read
         # What we read ourselves is output, which ``active_at`` dates more exactly.
-        work = Work(finding.work.cpu, finding.work.written - bytes_read)
+        work = finding.work._replace(written=finding.work.written - bytes_read)
         self._refresh()
-        self._emit(events.Sampled(self._now(), active_at, work))
+        now, idle = self._now(), self.run.state.idle
+        if idle and not has_snapshot and judge(idle, now, active_at, work) is None:
+            self._meter.after_snapshot(partial(self._sampled, finding, True))
+        else:
+            self._emit(events.Sampled(now, active_at, work))
 
     def _notice(
         self, what: Happening, stage: int | None, pid: int, value: int | None = None
@@ -316,6 +325,7 @@ class Executor:
         self._close(*run.launch.ends)
         # They refer back to us, and a cycle would keep the output until a collection.
         self._outputs = self._input = None
+        self._meter.close()
         run.finished_at, run.done = self._now(), True
         run.notify()
 

@@ -25,6 +25,14 @@ class Supervised(Protocol):
     def end_by_force(self, error: BaseException) -> None: ...
 
 
+class _Searches:
+    """Queries that wait for one search at a time."""
+
+    def __init__(self) -> None:
+        self.waiting: list[tuple[Query, Answer]] = []
+        self.busy = False
+
+
 class Loop:
     """The timers and messages of some runs. One thread turns it, and any thread may ``post``."""
 
@@ -40,8 +48,8 @@ class Loop:
         self._heap: list[tuple[int, int]] = []
         self._timers: dict[int, Callback] = {}
         self._tickets = count()
-        self._queries: list[tuple[Query, Answer]] = []
-        self._searching = False
+        # Apart, so that measuring one tree never holds up the clean-up of another.
+        self._searches, self._looks = _Searches(), _Searches()
 
     def post(self, message: Callback) -> None:
         """Have the loop call ``message``. In a forked child there is no loop to call it."""
@@ -69,7 +77,7 @@ class Loop:
 
     def search(self, query: Query, answer: Answer) -> None:
         """Runs that ask together share one search."""
-        self._queries.append((query, answer))
+        (self._searches if query.look is None else self._looks).waiting.append((query, answer))
 
     def turn(self, longest: int | None) -> None:
         timeout = longest
@@ -87,9 +95,10 @@ class Loop:
             inbox.popleft()()
             self._fire_timers()
         self._fire_timers()
-        if self._queries and not self._searching:
-            batch, self._queries, self._searching = self._queries, [], True
-            self._in_background(partial(self._search, batch))
+        for queue in (self._searches, self._looks):
+            if queue.waiting and not queue.busy:
+                batch, queue.waiting, queue.busy = queue.waiting, [], True
+                self._in_background(partial(self._search, queue, batch))
 
     def _fire_timers(self) -> None:
         now = self._now()
@@ -98,18 +107,21 @@ class Loop:
             if callback is not None:
                 callback()
 
-    def _search(self, batch: list[tuple[Query, Answer]]) -> None:
+    def _search(self, queue: _Searches, batch: list[tuple[Query, Answer]]) -> None:
         findings: list[SearchResult | Exception]
         try:
             findings = [*self.system.search([query for query, _ in batch])]
         except Exception as error:
             findings = [error] * len(batch)
-        self.post(partial(self._answer, batch, findings))
+        self.post(partial(self._answer, queue, batch, findings))
 
     def _answer(
-        self, batch: list[tuple[Query, Answer]], findings: list[SearchResult | Exception]
+        self,
+        queue: _Searches,
+        batch: list[tuple[Query, Answer]],
+        findings: list[SearchResult | Exception],
     ) -> None:
-        self._searching = False
+        queue.busy = False
         for (_, answer), finding in zip(batch, findings, strict=True):
             answer(finding)
             self._fire_timers()
@@ -117,7 +129,8 @@ class Loop:
     def end_by_force(self, error: BaseException) -> None:
         """The loop cannot be trusted to turn again. A run that is still launching stays in it."""
         self.inbox.clear()
-        self._queries.clear()
+        self._searches.waiting.clear()
+        self._looks.waiting.clear()
         self._timers.clear()
         for run in self.runs.copy():
             try:

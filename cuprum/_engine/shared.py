@@ -11,6 +11,7 @@ from typing import NamedTuple
 from cuprum._core.backpressure import READ_AHEAD
 from cuprum._core.requests import Request
 from cuprum._core.state import State
+from cuprum._core.usage import Ledger, Reading
 from cuprum._engine.buffer import Buffer, Capture
 from cuprum._engine.launch import Launch
 from cuprum._engine.plan import Plan
@@ -84,6 +85,9 @@ class SharedRun:
         self.state = state
         self.captures = [Capture(*plan.keep or (None,)) for _ in plan.outputs]
         self.notices: list[Notice] = []
+        self.ledger = Ledger()
+        self.tree: tuple[Reading, ...] = ()
+        """As it was just before a timeout or a limit ended the run."""
         self.fault: BaseException | None = None
         """The first error on our own side."""
         self.crashed = False

@@ -11,7 +11,9 @@ from enum import Enum, auto
 from typing import NamedTuple, Protocol, TypeAlias
 
 from cuprum._core.idle import Work
+from cuprum._core.limits import Ceilings
 from cuprum._core.state import Reach, Writes
+from cuprum._core.usage import Reading, Spent
 from cuprum._engine.plan import Plan, PtyPlan, StagePlan
 
 Callback: TypeAlias = Callable[[], object]
@@ -55,6 +57,7 @@ class Exit(NamedTuple):
 
     returncode: int | None
     lingers: bool
+    spent: Spent | None = None
 
 
 class Child(Protocol):
@@ -111,12 +114,50 @@ class ProcessTree(Protocol):
     def close(self) -> None: ...
 
 
+class Sample(NamedTuple):
+    """What the processes of a run are using."""
+
+    readings: tuple[Reading, ...]
+    """Each parent comes before its children."""
+    cores: int
+    """How many it could keep busy."""
+    totals: tuple[Reading, ...] = ()
+    """One for each stage, if the system keeps such totals. They count in place of ``readings``."""
+    drift: int = 0
+    """By how much its memory may have grown since the shares were last read."""
+    on_change: Callable[[Callback], object] | None = None
+    """Asks for a call when it is worth sampling again. Only a simulated system can know that."""
+
+
+class Probe(NamedTuple):
+    """Asks for a sample. If nothing has changed, the answer may be ``previous`` itself."""
+
+    limits: Ceilings
+    previous: Sample | None
+
+
+class Snapshot:
+    """Asks for a sample without shares, and for what each process is doing.
+
+    The search adds to ``found`` as it goes, so that the supervisor can take what there is.
+    """
+
+    def __init__(self, stdin: int | None) -> None:
+        self.stdin = stdin
+        """A descriptor of ours for the pipe or file that is the run's input."""
+        self.found: list[Reading] = []
+        # Written by the supervisor
+        self.is_wanted = True
+        self.is_recorded = False
+
+
 class Query(NamedTuple):
     """Which processes of a run to look for, and whether to measure their work."""
 
     tree: ProcessTree
     reach: Reach
     measure: bool = False
+    look: Probe | Snapshot | None = None
 
 
 class SearchResult(NamedTuple):
@@ -124,6 +165,8 @@ class SearchResult(NamedTuple):
 
     members: Sequence[Member]
     work: Work = Work()
+    sample: Sample | None = None
+    """The answer to ``look``."""
 
 
 class System(Protocol):

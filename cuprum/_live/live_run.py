@@ -112,14 +112,14 @@ class LiveRun:
             if output.stream == "stdout":
                 head, tail = capture.ends()
                 pipes.append(Kept(head + tail, len(head), capture.dropped))
-        text = excerpt(pipes, _QUOTED_CHARACTERS, plan.codec[0], plan.secrets.copy(), clean=str)
+        text = excerpt(pipes, _QUOTED_CHARACTERS, plan.codec[0], frozenset(plan.secrets), clean=str)
         lines = text.removesuffix("\n").split("\n")[-_QUOTED_LINES:] if text else []
         labels = chain(["stdout"], repeat(""))
         return "".join(f"\n  {next(labels):6} | {escape(line)}" for line in lines)
 
     def shown(self, pattern: str | bytes | re.Pattern[str]) -> str:
         """What the caller was waiting for, safe to print."""
-        secrets = self.shared.plan.secrets.copy()
+        secrets = frozenset(self.shared.plan.secrets)
         if isinstance(pattern, re.Pattern):
             return f"a match of {self.shown(pattern.pattern)}"
         if isinstance(pattern, bytes):

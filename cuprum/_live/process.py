@@ -9,6 +9,7 @@ from typing import AnyStr, Literal, TypeAlias, cast
 from cuprum._io.frames import Found
 from cuprum._io.framing import Lines
 from cuprum._io.reader import Reader
+from cuprum._live import inspection
 from cuprum._live.exchange import Exchange
 from cuprum._live.framed_reads import FramedReads
 from cuprum._live.live_run import LiveRun
@@ -20,6 +21,7 @@ from cuprum._options.options import Piece
 from cuprum._options.streams import Pty
 from cuprum._results.messages import command_of
 from cuprum._results.result import Result
+from cuprum._results.usage import ProcessInfo
 from cuprum._run.waiting import Steps, T, drive, drive_to_the_end
 
 StreamName: TypeAlias = Literal["stdout", "stderr", "both"]
@@ -225,6 +227,10 @@ class Process:
     def heartbeat(self) -> None:
         """Count this moment as progress for ``idle_timeout``."""
         self._run.shared.heartbeat_at = self._run.now()
+
+    def tree(self) -> tuple[ProcessInfo, ...]:
+        """The run's live processes, each parent before its children."""
+        return inspection.tree(self._run)
 
     def __repr__(self) -> str:
         phase = self._run.shared.state.phase.name.lower()

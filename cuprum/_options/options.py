@@ -8,6 +8,7 @@ from cuprum._command.arguments import Env, PathArg
 from cuprum._command.attributes import Account
 from cuprum._command.secrets import Secret
 from cuprum._options.durations import Duration
+from cuprum._options.limits import Limits
 from cuprum._options.streams import File, Keep, Pty, Stream
 
 
@@ -38,6 +39,9 @@ class _CommonOptions(TypedDict, total=False):
     idle_on: Literal["work", "output"]
     """What counts as progress beside output and heartbeats: ``"work"`` (the default) adds CPU time
     and bytes written anywhere in the tree, ``"output"`` adds nothing."""
+    limits: Limits | None
+    """The most memory, CPU time and processes that the whole tree may use. Past one, the run is
+    ended at once with :class:`LimitExceeded`."""
     grace: Duration
     """From ``stop_signal`` to SIGKILL. 2 seconds by default."""
     drain: Duration

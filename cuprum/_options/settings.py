@@ -13,9 +13,11 @@ from cuprum._command.arguments import Overlay
 from cuprum._command.attributes import Account
 from cuprum._command.identity import ids_for
 from cuprum._command.secrets import Secret, reveal, secrets_among
+from cuprum._core.limits import Ceilings
 from cuprum._core.state import Reach
 from cuprum._options.checks import callback, codec, count, flag, one_of, signal_number
 from cuprum._options.durations import nanoseconds, patience
+from cuprum._options.limits import ceilings
 from cuprum._options.options import Piece
 from cuprum._options.streams import Keep, Pty
 
@@ -84,6 +86,7 @@ class Settings:
     timeout: int | None = _option(None, nanoseconds)
     idle_timeout: int | None = _option(None, nanoseconds)
     idle_on: str = _option("work", partial(one_of, choices=("work", "output")))
+    limits: Ceilings | None = _option(None, ceilings)
     grace: int | None = _option(2_000_000_000, patience)
     drain: int | None = _option(500_000_000, patience)
     stop_signal: int = _option(int(signal.SIGTERM), signal_number)

@@ -77,6 +77,17 @@ class OutputLimitExceeded(CuprumError):
     """A stream or a line passed ``max_output``, or a reader began after output was dropped."""
 
 
+class LimitExceeded(CuprumError):
+    """The run's tree passed one of its :class:`Limits`, and was killed.
+
+    ``limit`` is the name of that field, and ``used`` is in its unit: bytes, seconds or processes.
+    """
+
+    result: Result
+    limit: Literal["memory", "cpu_time", "processes"]
+    used: float
+
+
 class SpawnError(CuprumError, OSError):
     """A stage could not be started."""
 

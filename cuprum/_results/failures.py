@@ -2,6 +2,7 @@
 
 import errno
 import os
+from dataclasses import replace
 
 from cuprum._command.display import describe, escape
 from cuprum._command.secrets import mask
@@ -13,6 +14,7 @@ from cuprum._engine.system import CannotStart, Obstacle
 from cuprum._results import errors
 from cuprum._results.messages import ending, message, seconds, signal_name, size, stage_name
 from cuprum._results.result import Result
+from cuprum._results.tree_lines import tree_lines
 
 _BY_OBSTACLE = {
     Obstacle.NOT_FOUND: errors.ProgramNotFound,
@@ -31,6 +33,8 @@ _BY_ERRNO: dict[int | None, type[errors.SpawnError]] = {
 def error_for(run: SharedRun, result: Result) -> BaseException | None:
     if result.outcome is Outcome.TIMED_OUT:
         return _timed_out(run, result)
+    if result.outcome is Outcome.RESOURCE_LIMIT:
+        return _limit_exceeded(run, result)
     if result.outcome is Outcome.SPAWN_FAILED:
         return _spawn_failed(run, result)
     if result.outcome is Outcome.OUTPUT_LIMIT:
@@ -86,12 +90,29 @@ def _timed_out(run: SharedRun, result: Result) -> errors.TimeoutExpired:
         Clock.BUDGET: f"timed out: the budget of {seconds(length)} ran out",
     }[clock]
     return errors.TimeoutExpired(
-        message(run, what, result),
+        message(run, what, result, tree_lines(result.tree)),
         result=result,
         cmd=list(result.stages[0].argv),
         timeout=length / 1e9,
         clock=clock.value,
     )
+
+
+def _limit_exceeded(run: SharedRun, result: Result) -> errors.LimitExceeded:
+    assert run.state.exceeded is not None
+    limit, allowed, used = run.state.exceeded
+    what = {
+        "memory": f"used {size(used)} of memory, over its limit of {size(allowed)}",
+        "cpu_time": f"used {seconds(round(used, -6))} of CPU, over its limit of {seconds(allowed)}",
+        "processes": f"had {used} processes at once, over its limit of {allowed}",
+    }[limit]
+    if any(stage.killed for stage in result.stages):
+        what += ", and was killed"
+    # The usual notes on stages would say that they ignored a signal, but they were given no grace.
+    stages = tuple(replace(stage, terminated=False, killed=False) for stage in result.stages)
+    text = message(run, what, replace(result, stages=stages), tree_lines(result.tree, limit))
+    in_its_unit = used / 1e9 if limit == "cpu_time" else used
+    return errors.LimitExceeded(text, result=result, limit=limit, used=in_its_unit)
 
 
 def _spawn_failed(run: SharedRun, result: Result) -> BaseException | None:

@@ -23,10 +23,11 @@ def masked(plan: Plan, text: str) -> str:
     return mask(text, plan.secrets, plan.codec)
 
 
-def message(run: SharedRun, what: str, result: Result | None = None) -> str:
+def message(run: SharedRun, what: str, result: Result | None = None, details: str = "") -> str:
+    """``details`` are whole lines, each after a newline, that go before the quoted output."""
     measures = "" if result is None else _measures(run, result)
     quote = _quote(run, result)
-    return masked(run.plan, f"{command_of(run.plan)} {what}{measures}{quote}")
+    return masked(run.plan, f"{command_of(run.plan)} {what}{measures}{details}{quote}")
 
 
 def stage_name(plan: Plan, index: int) -> str:

@@ -9,6 +9,9 @@ from cuprum._command.secrets import Secret, reveal
 from cuprum._core.batch import Reason
 from cuprum._core.state import Outcome
 from cuprum._results.excerpt import Kept, excerpt
+from cuprum._results.usage import ProcessInfo, Usage
+
+_UNKNOWN = Usage()
 
 
 @dataclass(frozen=True, repr=False, kw_only=True)
@@ -26,6 +29,8 @@ class StageResult:
     """Whether we told it to stop."""
     killed: bool = False
     """Whether we went on to kill it."""
+    usage: Usage = _UNKNOWN
+    """What it used, with its descendants."""
     _codec: tuple[str, str] = ("utf-8", "replace")
     _gap: tuple[int, int] = (0, 0)
     """Where in ``stderr_bytes`` output was dropped, and how much."""
@@ -72,6 +77,10 @@ class Result:
     """Pids of background jobs that were stopped after the stages had ended by themselves."""
     search_failed: bool = False
     """We could not look for the run's other processes in time, so ``survivors`` may miss some."""
+    usage: Usage = _UNKNOWN
+    """What all its processes used."""
+    tree: tuple[ProcessInfo, ...] = ()
+    """Its processes just before a timeout or a limit ended it, each parent before its children."""
     _codec: tuple[str, str] = ("utf-8", "replace")
     _gap: tuple[int, int] = (0, 0)
     """Where in ``stdout_bytes`` output was dropped, and how much."""

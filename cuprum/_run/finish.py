@@ -7,6 +7,7 @@ from cuprum._core.verdict import Verdict, verdict
 from cuprum._engine.shared import SharedRun
 from cuprum._options.settings import Settings
 from cuprum._results.result import Result, StageResult
+from cuprum._results.usage import described, usage_from
 from cuprum._run.prepare import secrets_of
 
 
@@ -29,12 +30,14 @@ def record(run: SharedRun) -> Result:
             stderr_bytes=kept.get(("stderr", index), b""),
             terminated=stage.terminated,
             killed=stage.killed,
+            usage=usage_from(run.ledger.of_stage(index)),
             _codec=plan.codec,
             _gap=gaps.get(("stderr", index), (0, 0)),
         )
         for index, (planned, stage) in enumerate(zip(plan.stages, state.stages, strict=True))
     )
     exited_at = run.finished_at if state.exited_at is None else state.exited_at
+    started = [index for index, stage in enumerate(stages) if stage.pid is not None]
     return Result(
         **judge(run)._asdict(),
         stdout_bytes=kept.get(("stdout", len(stages) - 1), b""),
@@ -44,6 +47,8 @@ def record(run: SharedRun) -> Result:
         exited_at=exited_at / 1e9,
         duration=(exited_at - run.started_at) / 1e9,
         dropped=sum(capture.dropped for capture in run.captures),
+        usage=usage_from(run.ledger.of_run(started)),
+        tree=described(run.tree, plan.secrets) if run.tree else (),
         _codec=plan.codec,
         _gap=gaps.get(("stdout", len(stages) - 1), (0, 0)),
         _secrets=frozenset(map(Secret, frozenset(plan.secrets))),

@@ -13,7 +13,7 @@ from cuprum._engine.shared import Happening, Notice, SharedRun
 from cuprum._engine.system import Callback
 from cuprum._host.interrupts import is_interruption
 from cuprum._results import events
-from cuprum._results.messages import command_of, masked
+from cuprum._results.messages import command_of, masked, size
 from cuprum._results.result import Result
 
 _DEBUG, _WARNING, _ERROR = 10, 30, 40
@@ -63,7 +63,12 @@ class Observers:
             logs += [partial(self._log, _WARNING, each) for each in _warnings(run, result)]
         if run.plan.observed:
             ending = f"{result.outcome.name}, code {result.returncode}, {result.duration:.3f}s"
-            logs.append(partial(self._log, _DEBUG, f"finished: {ending}"))
+            usage = result.usage
+            if usage.cpu_time is not None:
+                ending += f", {usage.cpu_time:.3f}s of CPU"
+            if usage.peak_memory is not None:
+                ending += f", {size(usage.peak_memory)} at most"
+            logs.append(partial(self._log, _DEBUG, f"finished: {ending}", **vars(usage)))
         if logs:
             event = events.Finished(run.plan.run_id, run.finished_at / 1e9, result)
             self._publish(len(run.notices), [*logs, *self._for_event(event)])
@@ -94,16 +99,20 @@ class Observers:
     def _for_event(self, event: events.Event) -> list[Callback]:
         return [partial(observer, event) for observer in self._observers]
 
-    def _log(self, level: int, what: str, error: Exception | None = None) -> None:
+    def _log(self, level: int, what: str, error: Exception | None = None, **fields: object) -> None:
         if logger := _logger_for(level):
             plan = self._run.plan
             words = plan.run_id, command_of(plan), masked(plan, what)
-            logger.log(level, "[%s] %s %s", *words, extra={"run_id": plan.run_id}, exc_info=error)
+            fields["run_id"] = plan.run_id
+            logger.log(level, "[%s] %s %s", *words, extra=fields, exc_info=error)
 
 
 def _warnings(run: SharedRun, result: Result) -> Iterator[str]:
     state = run.state
-    if killed := [stage.pid for stage in state.stages if stage.killed] + sorted(state.tree.killed):
+    killed = [stage.pid for stage in state.stages if stage.killed] + sorted(state.tree.killed)
+    if state.exceeded is not None:
+        yield f"passed its limit on {state.exceeded.limit}; sent SIGKILL to pids {killed}"
+    elif killed:
         yield f"did not stop when asked; escalated to SIGKILL for pids {killed}"
     if result.survivors:
         yield f"left survivors, not confirmed dead: pids {list(result.survivors)}"

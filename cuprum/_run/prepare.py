@@ -126,6 +126,7 @@ def _policy(
         drain=settings.drain,
         stop_signal=settings.stop_signal,
         leftovers=settings.leftovers,
+        limits=settings.limits,
         stages_only=settings.stop_target == "stages",
         atomic_outputs=tuple(atomic),
     )

@@ -7,6 +7,8 @@ import time
 
 LONGEST_WAIT = 60.0
 
+held: list[bytes] = []
+
 
 def write(descriptor: int, data: bytes) -> None:
     while data:
@@ -44,6 +46,8 @@ def act(name: str, value: str) -> None:
         until = time.monotonic() + seconds(value)
         while time.monotonic() < until:
             pass
+    elif name == "use_memory":
+        held.append(b"x" * int(value))  # Zeros would not be resident until they were written.
     elif name == "exit":
         os._exit(int(value))
     elif name == "ignore_stop":

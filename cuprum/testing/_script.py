@@ -43,6 +43,10 @@ class Script:
         """Keep a core busy for a while, which is progress to ``idle_timeout``."""
         return self._then("work", patience("duration", duration))
 
+    def use_memory(self, size: int) -> "Script":
+        """Take ``size`` more bytes of memory, and keep them."""
+        return self._then("use_memory", count("size", size))
+
     def hang(self) -> "Script":
         """Wait until signalled. In a real process, endless steps give up after a minute."""
         return self._then("sleep", None)

@@ -1,10 +1,12 @@
 """A process that acts a script out in virtual time."""
 
+import os
 import signal
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 
 from cuprum._core.state import Writes
+from cuprum._core.usage import Counters, Reading, Spent
 from cuprum._engine.system import Callback, Exit
 from cuprum.testing._ends import End
 from cuprum.testing._script import Step
@@ -64,6 +66,8 @@ class SimulatedProcess:
         self.wakes_at: int | None = None
         self.written = 0
         self.writes = Writes.NOTHING
+        self.memory = 0
+        self.waiting_for: str | None = None
         self.on_exit: Callback | None = None
         self.reaped = False
         self.released = False
@@ -84,6 +88,17 @@ class SimulatedProcess:
         since = self._working_since
         return self._worked + (0 if since is None else self._clock.now - since)
 
+    @property
+    def working(self) -> bool:
+        return self._working_since is not None
+
+    def reading(self, stage: "SimulatedProcess") -> Reading:
+        """A background child is a fork of its ``stage``, and so has the same arguments."""
+        argv, counters = stage.call.argv, Counters(self.cpu, resident=self.memory)
+        parent = os.getpid() if self is stage else stage.pid if stage.alive else 1
+        identity = self.pid, parent, 0, os.path.basename(argv[0]), self.stage, self is stage
+        return Reading(*identity, counters, self.memory, self.memory, argv, self.waiting_for)
+
     def advance(self) -> bool:
         """Act until it has to wait. Whether it did anything."""
         acted = False
@@ -99,6 +114,8 @@ class SimulatedProcess:
                     yield from self._write(self.ends[1 if name == "out" else 2], value)
                 elif name in ("sleep", "work"):
                     yield from self._pass_time(value, name == "work")
+                elif name == "use_memory":
+                    self.memory += value or 0
                 elif name == "exit":
                     self.die(value or 0)
                 elif name == "copy_stdin":
@@ -120,11 +137,13 @@ class SimulatedProcess:
             count = end.write(rest)
             self.written += count
             rest = rest[count:]
+            self.waiting_for = "pipe"
             yield count > 0
 
     def _copy_stdin(self) -> Iterator[bool]:
         while (data := self.ends[0].read()) != b"":
             if data is None:
+                self.waiting_for = "pipe" if self.stage else "input"
                 yield False
             else:
                 self._read.append(data)
@@ -134,12 +153,14 @@ class SimulatedProcess:
     def _pass_time(self, duration: int | None, working: bool) -> Iterator[bool]:
         self.wakes_at = None if duration is None else self._clock.now + duration
         self._working_since = self._clock.now if working else None
+        self.waiting_for = None if working else "sleep"
         while self.wakes_at is None or self._clock.now < self.wakes_at:
             yield False
         self._worked, self._working_since, self.wakes_at = self.cpu, None, None
 
     def die(self, returncode: int) -> None:
         if self.alive:
+            self._worked, self._working_since = self.cpu, None
             self.call.returncode = returncode
             self.call.stdin = b"".join(self._read)
             for end in self.ends:
@@ -159,7 +180,8 @@ class SimulatedProcess:
         if self.alive:
             return None
         self.reaped, self.on_exit = True, None
-        return Exit(self.call.returncode, any(member.alive for member in self.group))
+        lingers = any(member.alive for member in self.group)
+        return Exit(self.call.returncode, lingers, Spent(self.cpu, self.memory))
 
     def is_alive(self) -> bool:
         return self.alive

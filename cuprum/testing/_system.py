@@ -1,11 +1,22 @@
 """The simulated System. Nothing in it waits: its clock moves only when the world moves it."""
 
 from collections.abc import Callable, Collection, Mapping, Sequence
+from functools import partial
 from itertools import count
 
 from cuprum._core.idle import Work
 from cuprum._engine.plan import Plan, PtyPlan, StagePlan
-from cuprum._engine.system import Callback, Data, Descriptors, PipeUse, Query, SearchResult
+from cuprum._engine.system import (
+    Callback,
+    Data,
+    Descriptors,
+    PipeUse,
+    Probe,
+    Query,
+    Sample,
+    SearchResult,
+    Snapshot,
+)
 from cuprum.testing._ends import End, FileEnd, Pipe, PipeEnd
 from cuprum.testing._script import Script
 from cuprum.testing._simulated import Call, Clock, SimulatedProcess
@@ -32,10 +43,22 @@ class SimulatedTree:
     def close(self) -> None:
         """A simulated tree holds nothing."""
 
-    def search(self) -> SearchResult:
+    def search(self, look: Probe | Snapshot | None) -> SearchResult:
         members = [member for stage in self.children for member in stage.group if member.alive]
         work = Work(sum(each.cpu for each in members), sum(each.written for each in members))
-        return SearchResult(members, work)
+        return SearchResult(members, work, None if look is None else self._look(look))
+
+    def _look(self, look: Probe | Snapshot) -> Sample:
+        alive = [(each, stage) for stage in self.children for each in stage.group if each.alive]
+        readings = tuple(each.reading(stage) for each, stage in alive)
+        working = sum(each.working for each, _ in alive)
+        if isinstance(look, Snapshot):
+            look.found += readings
+        elif not working or look.limits.cpu_time is None:
+            # Sampling by the clock would keep a world in which all are stuck turning for ever.
+            on_change = partial(self._system.call_on_change, self._system.changes)
+            return Sample(readings, 1, on_change=on_change)
+        return Sample(readings, working or 1)
 
 
 class SimulatedSystem:
@@ -52,6 +75,9 @@ class SimulatedSystem:
         self.on_wake: Callback = bool
         self.busy = False
         """Whether the latest poll found anything to do."""
+        self.changes = 0
+        """How many polls have found that a process did something."""
+        self._change_watchers: list[tuple[int, Callback]] = []
         self._match = match
         self._ids = count(_FIRST_ID)
 
@@ -83,8 +109,14 @@ class SimulatedSystem:
         self.processes = [p for p in self.processes if p.alive or p.on_exit or not p.released]
         ready = [call for end, call in tuple(self.watched.items()) if self.ends[end].is_ready()]
         ready += [p.on_exit for p in self.processes if p.on_exit and not p.alive]
+        self.changes += any(acted)
+        ready += [call for seen, call in self._change_watchers if seen != self.changes]
+        self._change_watchers = [each for each in self._change_watchers if each[0] == self.changes]
         self.busy = bool(ready) or any(acted)
         return ready
+
+    def call_on_change(self, changes_seen: int, callback: Callback) -> None:
+        self._change_watchers.append((changes_seen, callback))
 
     def locate(self, program: str, env: Mapping[str, str]) -> str:
         return program
@@ -121,7 +153,7 @@ class SimulatedSystem:
         self.processes.append(child)
 
     def search(self, queries: Sequence[Query]) -> list[SearchResult]:
-        return [q.tree.search() for q in queries if isinstance(q.tree, SimulatedTree)]
+        return [q.tree.search(q.look) for q in queries if isinstance(q.tree, SimulatedTree)]
 
     def is_listening(self, port: int, among: Collection[int] | None = None) -> bool:
         candidates = [each for each in self.processes if among is None or each.pid in among]

@@ -1,12 +1,14 @@
 """One stage: signals to its group, and its exit."""
 
 import os
+import resource
 import signal
 import sys
 from collections.abc import Callable
 from contextlib import suppress
 from typing import Any
 
+from cuprum._core.usage import Spent
 from cuprum._engine.system import Callback, Exit
 from cuprum._host import native
 from cuprum._host.interrupts import ignoring
@@ -15,6 +17,11 @@ from cuprum._system.posix.group import GroupHandle
 from cuprum._system.posix.poller import Poller
 
 _GEVENT_PATIENCE = 0.1
+_PEAK_UNIT = 1 if sys.platform == "darwin" else 1024
+_PEAK_ERROR = 4 << 20  # Linux counts resident pages on each core, and adds them up lazily.
+
+_host_peak = 0
+"""The most that the host has had resident, as of the latest time that we asked."""
 
 unreaped: set[int] = set()
 """The pids of all runs' stages."""
@@ -42,6 +49,8 @@ class PosixChild:
         self.is_recorded = True
         """Whether the watcher is told of it. A survivor is reaped after its run is over."""
         self._group: GroupHandle | None = None
+        self._had_children = False
+        """When we signalled it, which may have ended it before it could wait for them."""
         self._poller = poller
         self._before_signal = before_signal
         self._on_change = on_change
@@ -54,11 +63,11 @@ class PosixChild:
     def reap(self) -> Exit | None:
         status: int | None
         try:
-            pid, status = native.os.waitpid(self.pid, os.WNOHANG)
+            pid, status, usage = native.os.wait4(self.pid, os.WNOHANG)
             if not pid:
                 return None
         except ChildProcessError:  # The host ignores SIGCHLD, or has reaped it for us.
-            status = self._status_from_gevent()
+            status, usage = self._status_from_gevent(), None
         self.reaped_at = processes.host.now()
         unreaped.discard(self.pid)
         self._poller.unwatch_exit(self.pid)
@@ -68,7 +77,14 @@ class PosixChild:
         if self.lingers and self.leads_group and self.is_recorded:
             self._group = GroupHandle(self.pid)
         self._on_change(self)
-        return Exit(None if status is None else os.waitstatus_to_exitcode(status), self.lingers)
+        returncode = None if status is None else os.waitstatus_to_exitcode(status)
+        return Exit(returncode, self.lingers, None if usage is None else self._spent(usage))
+
+    def _spent(self, usage: resource.struct_rusage) -> Spent:
+        cpu, peak = round((usage.ru_utime + usage.ru_stime) * 1e9), usage.ru_maxrss * _PEAK_UNIT
+        left_others = self._had_children or (self.leads_group and self.lingers)
+        faults = usage.ru_minflt + usage.ru_majflt
+        return Spent(cpu, peak, _may_be_the_hosts(peak), faults, left_others)
 
     def _status_from_gevent(self) -> int | None:
         """Its hub notes the status just after it reaps, so we may be a moment early."""
@@ -100,6 +116,7 @@ class PosixChild:
     def _signal_tree(self, number: int, whole_group: bool) -> None:
         with suppress(Exception):  # The search that follows will say that it cannot look.
             self._before_signal(self.pid)
+            self._had_children = self._had_children or processes.host.children(self.pid) != []
         self.send(number, whole_group)
 
     def send(self, number: int, whole_group: bool) -> None:
@@ -107,6 +124,17 @@ class PosixChild:
         with suppress(ProcessLookupError, PermissionError):
             (os.killpg if whole_group and self.leads_group else os.kill)(self.pid, number)
         self._poller.expect_exit()
+
+
+def _may_be_the_hosts(peak: int) -> bool:
+    """Until its ``exec``, a child has the host's memory, and that counts towards its peak."""
+    global _host_peak
+    if peak > _host_peak + _PEAK_ERROR:
+        # This figure has the same flaw, and may be that of the host's own parent.
+        _host_peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * _PEAK_UNIT
+        with suppress(OSError):
+            _host_peak = processes.host.peak(os.getpid()) or _host_peak
+    return peak <= _host_peak + _PEAK_ERROR
 
 
 def _gevent_watcher(pid: int) -> Any:

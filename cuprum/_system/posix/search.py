@@ -3,14 +3,15 @@
 import os
 import signal
 from collections import defaultdict
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from contextlib import suppress
 
 from cuprum._core.idle import Work
 from cuprum._core.state import Reach, Writes
-from cuprum._engine.system import Query, SearchResult
+from cuprum._engine.system import Query, SearchResult, Snapshot
 from cuprum._host import native
 from cuprum._system import processes
+from cuprum._system.posix import sampling
 from cuprum._system.posix.child import PosixChild
 from cuprum._system.posix.tree import PosixTree
 from cuprum._system.processes.table import LONGEST_NAME, Entry
@@ -51,28 +52,41 @@ class PosixMember:
 
 def search_processes(queries: Sequence[Query]) -> list[SearchResult]:
     trees = [query.tree for query in queries if isinstance(query.tree, PosixTree)]
-    snapshot = _Snapshot(min(tree.began for tree in trees))
-    return [snapshot.answer(tree, query) for tree, query in zip(trees, queries, strict=True)]
+    known: dict[int, float] = {}
+    for tree, query in zip(trees, queries, strict=True):
+        if isinstance(query.look, Snapshot):
+            sampling.begin_snapshot(tree, query.look)
+        if query.look is not None:
+            known |= tree.known
+    listing = _Listing(min(tree.began for tree in trees), known)
+    return [listing.answer(tree, query) for tree, query in zip(trees, queries, strict=True)]
 
 
-class _Snapshot:
+class _Listing:
     """The processes that are young enough to be ours. It lives for one search."""
 
-    def __init__(self, since: float) -> None:
+    def __init__(self, since: float, known: Mapping[int, float]) -> None:
+        """The ``known`` processes have been found before, so their marks need no reading."""
         self._entries: dict[int, Entry] = {}
         self._by_parent: dict[int, list[int]] = defaultdict(list)
         self._by_session: dict[int, list[int]] = defaultdict(list)
         self._by_mark: dict[str, list[int]] = defaultdict(list)
         table, seen = processes.host, {os.getpid()}
         # A process may fork and exit between the listing and our look at it, so list again.
-        for _ in range(_ROUNDS):
-            fresh = [pid for pid in table.pids() if pid not in seen]
-            if not fresh:
-                break
+        for round_number in range(_ROUNDS):
+            last_pid = table.last_pid()
+            fresh = [pid for pid in table.pids(since) if pid not in seen]
             seen.update(fresh)
-            for entry in filter(None, map(table.entry, fresh)):
-                if not table.predates(entry, since):
-                    self._add(entry, () if entry.zombie else table.marks(entry.pid))
+            settled = last_pid is not None
+            for entry in map(table.entry, fresh):
+                if entry is None or entry.zombie:
+                    settled = False
+                if entry is not None and not table.predates(entry, since):
+                    unread = entry.zombie or known.get(entry.pid) == entry.started
+                    self._add(entry, () if unread else table.marks(entry.pid))
+            # If none has ended and no pid was handed out meanwhile, there is nothing more to find.
+            if (settled and table.last_pid() == last_pid) or (round_number and not fresh):
+                break
 
     def _add(self, entry: Entry, marks: Iterable[str]) -> None:
         self._entries[entry.pid] = entry
@@ -87,6 +101,8 @@ class _Snapshot:
         for pid, started in tree.known.copy().items():
             if pid in self._entries and self._entries[pid].started == started:
                 ours.add(pid)
+            elif query.look is not None and processes.host.entry(pid) is None:
+                tree.known.pop(pid, None)  # Or a long run's samples would pile them up.
         groups = {}
         for stage, child in enumerate(children):
             if child.reaped_at is None and child.pid in self._entries:
@@ -103,20 +119,25 @@ class _Snapshot:
             wanted = groups if tree.shared_group is None else {tree.shared_group}
             entries = [entry for entry in entries if entry.group in wanted]
         entries = [entry for entry in entries if not entry.zombie]
-        if tree.spare and not query.measure:
+        is_clean_up = not query.measure and query.look is None
+        if tree.spare and is_clean_up:
             spared = self._spared(tree, entries)
             entries = [entry for entry in entries if entry.pid not in spared]
         # Where a stage was told to stop, the outcome already says that the output is not whole.
-        asks = tree.destinations and not query.measure and not any(c.terminated for c in children)
+        asks = is_clean_up and tree.destinations and not any(c.terminated for c in children)
         members = [
             PosixMember(e, groups.get(e.group), _writes(tree, e.pid) if asks else Writes.NOTHING)
             for e in entries
         ]
         if not query.measure:
             tree.known.update((entry.pid, entry.started) for entry in entries)
-            return SearchResult(members)
+            return SearchResult(members, sample=sampling.look_at(tree, entries, query.look))
         done = [processes.host.work(entry.pid) for entry in entries]
-        return SearchResult(members, Work(sum(w.cpu for w in done), sum(w.written for w in done)))
+        work = Work(sum(each.cpu for each in done), sum(each.written for each in done))
+        if not processes.host.counts_reaped:
+            starts = [entry.started for entry in entries if entry.pid not in stages]
+            work = work._replace(newest=max(starts, default=0))
+        return SearchResult(members, work)
 
     def _spared(self, tree: PosixTree, entries: list[Entry]) -> set[int]:
         """The named programs that have left the stages' sessions, with all that they started."""

@@ -1,10 +1,12 @@
 """What psutil can tell, on systems other than Linux."""
 
 import os
+import sys
 
 import psutil
 
 from cuprum._core.idle import Work
+from cuprum._core.usage import Counters
 from cuprum._engine.plan import MARK_VARIABLE
 from cuprum._host import native
 from cuprum._host.interrupts import ignoring, status_of
@@ -19,14 +21,18 @@ class PsutilTable:
     """
 
     resolution = 1.0  # Some systems count from a boot time in whole seconds.
+    counts_reaped = sys.platform != "darwin"  # There, psutil gives zeros for them.
 
     def now(self) -> float:
         return native.time.time()
 
-    def pids(self) -> list[int]:
+    def pids(self, since: float | None = None) -> list[int]:
         if self.entry(os.getpid()) is None:
             raise OSError("psutil cannot examine our own process")
         return psutil.pids()
+
+    def last_pid(self) -> None:
+        return None
 
     def entry(self, pid: int) -> Entry | None:
         with ignoring(Exception):
@@ -61,7 +67,7 @@ class PsutilTable:
 
     def work(self, pid: int) -> Work:
         seconds, written = 0.0, 0
-        with ignoring(psutil.Error):
+        with ignoring(Exception):  # Under older gVisor, ``io_counters`` raises ValueError.
             process = psutil.Process(pid)
             seconds = sum(process.cpu_times()[:4])
             if hasattr(process, "io_counters"):  # macOS has none.
@@ -74,6 +80,28 @@ class PsutilTable:
                 held = [status_of(each.path) for each in psutil.Process(pid).open_files()]
                 return any(each and (each.st_dev, each.st_ino) == file for each in held)
         return True
+
+    def counters(self, pid: int) -> Counters:
+        with ignoring(Exception):
+            process = psutil.Process(pid)
+            times, memory = process.cpu_times(), process.memory_info()
+            own, reaped = round(sum(times[:2]) * 1e9), round(sum(times[2:4]) * 1e9)
+            return Counters(own, reaped, getattr(memory, "pfaults", 0), 0, memory.rss)
+        return Counters()
+
+    def peak(self, pid: int) -> int:
+        return 0
+
+    def share(self, pid: int) -> None:
+        return None
+
+    def argv(self, pid: int) -> tuple[str, ...]:
+        with ignoring(Exception):
+            return tuple(psutil.Process(pid).cmdline())
+        return ()
+
+    def waiting_for(self, pid: int, stdin: int | None) -> None:
+        return None
 
     def children(self, pid: int, thread: int | None = None) -> None:
         return None

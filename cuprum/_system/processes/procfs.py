@@ -5,58 +5,110 @@ hardened services hide. It also takes as long to import as all the rest of us.
 """
 
 import os
+from itertools import chain
 
 from cuprum._core.idle import Work
+from cuprum._core.usage import Counters
 from cuprum._engine.plan import MARK_VARIABLE
 from cuprum._host import native
 from cuprum._host.interrupts import ignoring, status_of
+from cuprum._system.processes.proc_files import OUT_OF_REACH, read, status
 from cuprum._system.processes.table import Entry
+from cuprum._system.processes.waits import waiting_for
 
 _TICKS = os.sysconf("SC_CLK_TCK")
+_PAGE = os.sysconf("SC_PAGE_SIZE")
+_FORKED_WITHOUT_EXEC = 0x40
 _MARK = f"\0{MARK_VARIABLE}=".encode()
 _HAS_CHILD_LISTS = os.access("/proc/thread-self/children", os.F_OK)
-_OUT_OF_REACH = (FileNotFoundError, ProcessLookupError, PermissionError)
+# What only imitates Linux lacks these files, and may number inodes and pids in any way.
+_IS_REAL_LINUX = all(
+    os.access(path, os.F_OK) for path in ("/proc/self/smaps_rollup", "/proc/self/timerslack_ns")
+)
+_UNKNOWN_INODE = 1
 
 
 class ProcTable:
     """The ProcessTable of Linux."""
 
     resolution = 1 / _TICKS
+    counts_reaped = True
+    waiting_for = staticmethod(waiting_for)
+
+    def __init__(self) -> None:
+        self._starts: dict[tuple[str, int], float] = {}
+        """By the name and the inode of a process's directory. Losing an entry does no harm."""
 
     def now(self) -> float:
         return native.time.clock_gettime(native.time.CLOCK_BOOTTIME)
 
-    def pids(self) -> list[int]:
+    def pids(self, since: float | None = None) -> list[int]:
         if os.readlink("/proc/self") != str(os.getpid()):
             raise OSError("/proc belongs to another pid namespace")
-        return [int(name) for name in os.listdir("/proc") if name.isdigit()]
+        if since is None or not _IS_REAL_LINUX:
+            return [int(name) for name in os.listdir("/proc") if name.isdigit()]
+        return self._pids_since(since - self.resolution)
+
+    def _pids_since(self, moment: float) -> list[int]:
+        """Reading every process's start time is slow, so each is read only once.
+
+        A pid is no key for that, since it is used again. But Linux drops a process's directory when
+        it is reaped, and gives that of the next holder a new inode number, which the listing shows.
+        """
+        listing = chain.from_iterable(native.opened(os.scandir, "/proc"))
+        keys, starts = [(each.name, each.inode()) for each in listing], self._starts
+        pids = []
+        for key in [key for key in keys if not 0 < starts.get(key, 0) < moment]:
+            if not key[0].isdigit():
+                continue
+            pid = int(key[0])
+            if key not in starts and key[1] != _UNKNOWN_INODE and (entry := self.entry(pid)):
+                starts[key] = entry.started
+            if not 0 < starts.get(key, 0) < moment:
+                pids.append(pid)
+        if len(starts) > 2 * len(keys):
+            self._starts = {key: starts[key] for key in keys if key in starts}
+        return pids
+
+    def last_pid(self) -> int | None:
+        text = read("/proc/sys/kernel/ns_last_pid") if _IS_REAL_LINUX else None
+        return int(text) if text else None
 
     def entry(self, pid: int) -> Entry | None:
-        name, fields = _status(pid)
+        name, fields = status(f"/proc/{pid}")
         if not fields:
             return None
         parent, group, session = map(int, fields[1:4])
         # A process whose first thread has exited looks like a zombie, and runs on.
         zombie = fields[0] in b"ZX" and int(fields[17]) < 2
-        return Entry(pid, parent, group, session, int(fields[19]) / _TICKS, zombie, name)
+        faults, reaped_faults, major, reaped_major, *ticks = map(int, fields[7:15])
+        counters = Counters(
+            (ticks[0] + ticks[1]) * 10**9 // _TICKS,
+            (ticks[2] + ticks[3]) * 10**9 // _TICKS,
+            faults + major,
+            reaped_faults + reaped_major,
+            int(fields[21]) * _PAGE,
+        )
+        started, is_fork = int(fields[19]) / _TICKS, bool(int(fields[6]) & _FORKED_WITHOUT_EXEC)
+        return Entry(pid, parent, group, session, started, zombie, name, counters, is_fork)
 
     def predates(self, entry: Entry, moment: float) -> bool:
         return 0 < entry.started < moment - self.resolution  # Some sandboxes give 0 for all.
 
     def marks(self, pid: int) -> list[str]:
         for _ in range(5):
-            if environment := _read(f"/proc/{pid}/environ"):
+            if environment := read(f"/proc/{pid}/environ"):
                 marks = (b"\0" + environment).partition(_MARK)[2].partition(b"\0")[0]
                 return os.fsdecode(marks).split()
             # In the middle of exec, a process has no environment for a moment.
-            if environment is None or _status(pid)[1][:1] not in ([b"R"], [b"D"]):
+            if environment is None or status(f"/proc/{pid}")[1][:1] not in ([b"R"], [b"D"]):
                 break
             native.time.sleep(0.0005)
         return []
 
     def work(self, pid: int) -> Work:
-        ticks = sum(map(int, _status(pid)[1][11:15]))
-        written = (_read(f"/proc/{pid}/io") or b"").partition(b"wchar:")[2].split()[:1]
+        ticks = sum(map(int, status(f"/proc/{pid}")[1][11:15]))
+        written = (read(f"/proc/{pid}/io") or b"").partition(b"wchar:")[2].split()[:1]
         return Work(ticks * 10**9 // _TICKS, sum(map(int, written)))
 
     def may_write_to(self, pid: int, file: tuple[int, int], is_regular: bool) -> bool:
@@ -67,25 +119,30 @@ class ProcTable:
             return False
         return True
 
+    def counters(self, pid: int) -> Counters:
+        entry = self.entry(pid)
+        return (entry and entry.counters) or Counters()
+
+    def peak(self, pid: int) -> int:
+        return _kilobytes(f"/proc/{pid}/status", b"\nVmHWM:") or 0
+
+    def share(self, pid: int) -> int | None:
+        return _kilobytes(f"/proc/{pid}/smaps_rollup", b"\nPss:")
+
+    def argv(self, pid: int) -> tuple[str, ...]:
+        words = (read(f"/proc/{pid}/cmdline") or b"").removesuffix(b"\0")
+        return tuple(map(os.fsdecode, words.split(b"\0"))) if words else ()
+
     def children(self, pid: int, thread: int | None = None) -> list[int] | None:
         if not _HAS_CHILD_LISTS:
             return None
         lists = []
-        with ignoring(*_OUT_OF_REACH):
+        with ignoring(*OUT_OF_REACH):
             for each in [thread] if thread else os.listdir(f"/proc/{pid}/task"):
-                lists.append(_read(f"/proc/{pid}/task/{each}/children") or b"")
+                lists.append(read(f"/proc/{pid}/task/{each}/children") or b"")
         return [int(word) for words in lists for word in words.split()]
 
 
-def _status(pid: int) -> tuple[str, list[bytes]]:
-    """The name in /proc/PID/stat, which may hold anything, and the fields after it."""
-    start, _, rest = (_read(f"/proc/{pid}/stat") or b"").rpartition(b")")
-    return os.fsdecode(start.partition(b"(")[2]), rest.split()
-
-
-def _read(path: str) -> bytes | None:
-    """None if the process is gone or hidden. Any other error means that we could not look."""
-    with ignoring(*_OUT_OF_REACH):
-        descriptor = native.opened(native.os.open, path, os.O_RDONLY)
-        return next(map(native.OwnedFile, descriptor)).readall()
-    return None
+def _kilobytes(path: str, label: bytes) -> int | None:
+    words = (read(path) or b"").partition(label)[2].split(None, 1)
+    return int(words[0]) * 1024 if words else None

@@ -4,6 +4,7 @@ from collections import defaultdict
 from typing import NamedTuple, Protocol
 
 from cuprum._core.idle import Work
+from cuprum._core.usage import Counters
 
 LONGEST_NAME = 15  # Linux cuts a process's name short, and the BSDs a little later.
 
@@ -19,18 +20,27 @@ class Entry(NamedTuple):
     """Seconds, on the clock of its table."""
     zombie: bool
     name: str
+    counters: Counters | None = None
+    """None if they take a question of their own."""
+    is_fork: bool = False
+    """It is known not to have called ``exec``."""
 
 
 class ProcessTable(Protocol):
-    """The host's processes. It holds no state, so any thread may ask."""
+    """The host's processes. Any thread may ask."""
 
     resolution: float
     """How much earlier than the truth an entry's ``started`` may be."""
+    counts_reaped: bool
+    """Whether the CPU time of a child that has been waited for is added to its parent's."""
 
     def now(self) -> float: ...
 
-    def pids(self) -> list[int]:
-        """It raises if the listing cannot be trusted."""
+    def pids(self, since: float | None = None) -> list[int]:
+        """It may leave out those that predate ``since``, and raises if it cannot be trusted."""
+
+    def last_pid(self) -> int | None:
+        """The one that was handed out last, if the system tells."""
 
     def entry(self, pid: int) -> Entry | None:
         """None if it is gone, or hidden from us."""
@@ -47,6 +57,21 @@ class ProcessTable(Protocol):
 
     def may_write_to(self, pid: int, file: tuple[int, int], is_regular: bool) -> bool:
         """Whether it has that device and inode open. True if that cannot be told."""
+
+    def counters(self, pid: int) -> Counters:
+        """Zeros for what cannot be read."""
+
+    def peak(self, pid: int) -> int:
+        """The most that it has had resident since its ``exec``, or 0 if that is not known."""
+
+    def share(self, pid: int) -> int | None:
+        """Its resident memory, with each shared page split among those who hold it. This is slow
+        for a large process. None if it is not known."""
+
+    def argv(self, pid: int) -> tuple[str, ...]: ...
+
+    def waiting_for(self, pid: int, stdin: int | None) -> str | None:
+        """As in ``ProcessInfo``. ``stdin`` is a descriptor of ours for the run's input."""
 
     def children(self, pid: int, thread: int | None = None) -> list[int] | None:
         """Those of the process, or of one thread of it. None if the system keeps no such list."""

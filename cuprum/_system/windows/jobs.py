@@ -9,7 +9,7 @@ from ctypes import wintypes
 from cuprum._core.idle import Work
 from cuprum._system.windows import kernel
 
-_KILL_ON_CLOSE = 0x2000
+_KILL_ON_CLOSE, _JOB_TIME = 0x2000, 0x4
 _PROCESS_LIST, _ACCOUNTING, _EXTENDED_LIMITS = 3, 8, 9
 _TERMINATE, _SET_QUOTA, _QUERY, _SUSPEND_RESUME = 0x1, 0x100, 0x400, 0x800
 _MORE_DATA = 234
@@ -55,13 +55,28 @@ class JobObject:
     def __init__(self) -> None:
         self._handle: int | None = kernel.CreateJobObject(None, None)
         self._lock = threading.Lock()  # A search may still be using the handle when it closes.
-        self.set_kill_on_close(True)
+        self._may_be_limited = True
+        self._set_limits(_Limits(flags=_KILL_ON_CLOSE))
 
-    def set_kill_on_close(self, wanted: bool) -> None:
-        limits = _Limits(flags=_KILL_ON_CLOSE if wanted else 0)
-        kernel.SetInformationJobObject(
-            self._handle, _EXTENDED_LIMITS, ctypes.byref(limits), ctypes.sizeof(limits)
-        )
+    def limit_cpu(self, length: int) -> None:
+        """Have Windows end the job after so much more time in user mode, even if we are held up."""
+        with self._lock:
+            if self._may_be_limited:
+                self._may_be_limited = False
+                times = 0, length // 100 + 1
+                self._set_limits(_Limits(times, _KILL_ON_CLOSE | _JOB_TIME))
+
+    def disown(self) -> None:
+        with self._lock:
+            self._may_be_limited = False
+            self._set_limits(_Limits())
+
+    def _set_limits(self, limits: _Limits) -> None:
+        if self._handle is not None:
+            size = ctypes.sizeof(limits)
+            kernel.SetInformationJobObject(
+                self._handle, _EXTENDED_LIMITS, ctypes.byref(limits), size
+            )
 
     def adopt(self, pid: int) -> None:
         """Take in a process that was started suspended, and let it run."""
@@ -101,6 +116,13 @@ class JobObject:
         with suppress(OSError):  # Wine keeps none.
             self._query(_ACCOUNTING, totals)
         return Work(100 * (totals.times[0] + totals.times[1]), totals.io[4])
+
+    def peak(self) -> int:
+        """The most memory that its processes have had committed together, or 0 if not known."""
+        limits = _Limits()
+        with suppress(OSError):
+            self._query(_EXTENDED_LIMITS, limits)
+        return int(limits.memory[3])
 
     def _query(self, kind: int, answer: "ctypes.Structure | ctypes.Array[ctypes.c_size_t]") -> None:
         with self._lock:

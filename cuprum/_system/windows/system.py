@@ -65,7 +65,7 @@ class WindowsSystem:
         return WindowsTree(plan, self._children)
 
     def search(self, queries: Sequence[Query]) -> list[SearchResult]:
-        return [q.tree.search(q.measure) for q in queries if isinstance(q.tree, WindowsTree)]
+        return [q.tree.search(q) for q in queries if isinstance(q.tree, WindowsTree)]
 
     def inherited(self, stream: int) -> int | None:
         with ignoring(OSError):

@@ -1,5 +1,6 @@
 """The processes of one run."""
 
+import os
 import subprocess
 from typing import Any
 
@@ -7,8 +8,18 @@ import psutil
 
 from cuprum._core.idle import Work
 from cuprum._core.state import Writes
+from cuprum._core.usage import Counters, Reading, Spent
 from cuprum._engine.plan import MARK_VARIABLE, Plan, StagePlan
-from cuprum._engine.system import Callback, Descriptors, Exit, SearchResult
+from cuprum._engine.system import (
+    Callback,
+    Descriptors,
+    Exit,
+    Probe,
+    Query,
+    Sample,
+    SearchResult,
+    Snapshot,
+)
 from cuprum._host.interrupts import ignoring
 from cuprum._system.windows import console
 from cuprum._system.windows.jobs import JobObject
@@ -44,7 +55,9 @@ class WindowsChild:
         if not self.has_exited():
             return None
         self._watched.pop(self, None)
-        return Exit(self._process.returncode, any(pid != self.pid for pid in self.job.pids()))
+        lingers, peak = any(pid != self.pid for pid in self.job.pids()), self.job.peak()
+        spent = Spent(self.job.work().cpu, peak) if peak else None  # Wine keeps no accounts.
+        return Exit(self._process.returncode, lingers, spent)
 
     def send(self, signal: int, whole_group: bool) -> None:
         if signal and not (self._leads_group and console.send_break(self.pid)):
@@ -56,7 +69,7 @@ class WindowsChild:
         self.job.end(_KILLED)
 
     def disown(self) -> None:
-        self.job.set_kill_on_close(False)
+        self.job.disown()
 
 
 class WindowsMember:
@@ -111,7 +124,7 @@ class WindowsTree:
         job.close()
         self._spawning = None
 
-    def search(self, measured: bool) -> SearchResult:
+    def search(self, query: Query) -> SearchResult:
         children = tuple(self.children)
         # Windows cannot tell us what a process has open, so assume all that its stage was given.
         members = [
@@ -119,12 +132,41 @@ class WindowsTree:
             for stage, child in enumerate(children)
             for pid in child.job.pids()
         ]
-        jobs = [child.job.work() for child in children if measured]
+        if query.look is not None:
+            return SearchResult(members, sample=_look_at(children, members, query.look))
+        jobs = [child.job.work() for child in children if query.measure]
         return SearchResult(members, Work(sum(w.cpu for w in jobs), sum(w.written for w in jobs)))
 
     def close(self) -> None:
         if self._modes is not None:
             self._modes.restore()
+
+
+def _look_at(
+    children: tuple[WindowsChild, ...], members: list[WindowsMember], look: Probe | Snapshot
+) -> Sample:
+    readings = look.found if isinstance(look, Snapshot) else []
+    for member in members:
+        with ignoring(psutil.Error, OSError):
+            readings.append(_read(member, isinstance(look, Snapshot)))
+    totals = []
+    for stage, child in enumerate(children):
+        if isinstance(look, Probe) and look.limits.cpu_time is not None:
+            child.job.limit_cpu(look.limits.cpu_time)
+        memory = sum(each.counters.resident for each in readings if each.stage == stage)
+        counters, peak = Counters(child.job.work().cpu, resident=memory), child.job.peak()
+        totals.append(Reading(child.pid, 0, 0, "", stage, True, counters, peak, memory))
+    return Sample(tuple(readings), os.cpu_count() or 1, tuple(totals))
+
+
+def _read(member: WindowsMember, with_argv: bool) -> Reading:
+    """Memory is what it has committed, since that is what a job counts."""
+    process = psutil.Process(member.pid)
+    cpu = round(sum(process.cpu_times()[:2]) * 1e9)
+    counters = Counters(cpu, resident=process.memory_info().vms)
+    # Asking for a parent lists every process of the host, so only a snapshot does.
+    parent, argv = (process.ppid(), tuple(process.cmdline())) if with_argv else (0, ())
+    return Reading(member.pid, parent, 0, process.name(), member.stage, False, counters, argv=argv)
 
 
 def _kill_lost_children(mark: str, stages: set[int]) -> None:

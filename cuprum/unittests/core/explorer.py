@@ -15,6 +15,7 @@ from typing import NamedTuple, get_args
 from cuprum._core import events
 from cuprum._core.effects import Action
 from cuprum._core.idle import Work, watch_from
+from cuprum._core.limits import Ceilings, Use
 from cuprum._core.reducer import next_tick, step
 from cuprum._core.state import (
     Outcome,
@@ -38,6 +39,8 @@ BINDING_BUDGET = Limit(Clock.BUDGET, 1, FUTURE - 1)
 SLACK_BUDGET = Limit(Clock.BUDGET, 1, FUTURE + 1)
 SPENT_BUDGET = Limit(Clock.BUDGET, 1, PAST)
 IDLE = watch_from(FUTURE, False, NOW)
+LIMITS = Ceilings(memory=1, cpu_time=1)
+AT_THE_LIMITS, TOO_MUCH_MEMORY, TOO_MUCH_CPU = Use(1, 1, 9), Use(2, 1, 9), Use(1, 2, 9)
 
 
 class Scope(NamedTuple):
@@ -51,6 +54,7 @@ class Scope(NamedTuple):
     strays: bool = True
     fed: bool = False
     idle: bool = False
+    limits: Ceilings | None = None
 
 
 SCOPES = {
@@ -58,12 +62,17 @@ SCOPES = {
     2: Scope(2),
     3: Scope(3, output_lasts=False, strays=False),
 }
+LIMITED_SCOPES = {
+    1: Scope(1, fail_fast=(True,), leftovers=tuple(Reach), limits=LIMITS),
+    2: Scope(2, output_lasts=False, strays=False, limits=LIMITS),
+}
 
 
 def starting_states(scope):
     ok_codes = ((0,),) * scope.stages
     for fail_fast, leftovers in product(scope.fail_fast, scope.leftovers):
         policy = Policy(ok_codes, 1, scope.fed, fail_fast, FUTURE, FUTURE, 15, leftovers)
+        policy = policy._replace(limits=scope.limits)
         yield initial(policy, TIMEOUT, IDLE if scope.idle else None)
 
 
@@ -87,7 +96,7 @@ def timeless(state):
 blank_reports = blanker(State, "signal", "overran", "waiter_left")
 blank_limits = blanker(State, "timeout", "budget", "idle")
 blank_blame = blanker(State, "failed_stage")
-blank_ending = blanker(State, "cause", "failed_stage", "fired", "payload", "cancelled")
+blank_ending = blanker(State, "cause", "failed_stage", "fired", "exceeded", "payload", "cancelled")
 blank_exit = blanker(Stage, "returncode", "killed")
 blank_terminated = blanker(Stage, "terminated")
 
@@ -120,7 +129,8 @@ def forgetful(books, state):
     if stopped:
         state = blank_limits(state)
     if phase is RunPhase.FINISHED:
-        return books._replace(cause=BLANK, blamed=BLANK, clock=BLANK), blank_ending(state)
+        books = books._replace(cause=BLANK, blamed=BLANK, clock=BLANK, passed=BLANK)
+        return books, blank_ending(state)
     if stopped and not launching:
         return books._replace(blamed=BLANK), blank_blame(state)
     return books, state
@@ -174,6 +184,11 @@ def other_moves(scope, books, state):
     for event in AT_ANY_TIME:
         yield state, event
     running, late = state.phase is RunPhase.RUNNING, overdue(state)
+    if scope.limits:
+        for use in (AT_THE_LIMITS, TOO_MUCH_MEMORY):
+            yield state, events.Measured(NOW, use)
+        for stage, when, code in product(range(books.spawned), [state, *late], (0, 1)):
+            yield when, events.Exited(NOW, stage, code, False, TOO_MUCH_CPU)
     for when in late:
         yield when, events.Begun(NOW)
     if running:
@@ -240,6 +255,8 @@ def search(scope, on_step=None):
                     nodes.append(successor)
                 if unaided:
                     unaided_from[reached].append(number)
+    if scope.limits is None:
+        sent.add(events.Measured)  # Only a run with limits is sampled for them.
     unsent = [kind.__name__ for kind in get_args(events.Event) if kind not in sent]
     assert not unsent, f"never sent: {', '.join(unsent)}"
     can_end = set(ending)
@@ -255,3 +272,5 @@ def search(scope, on_step=None):
 if __name__ == "__main__":
     for count in SCOPES:
         print(count, "stages: {:,} states, {:,} steps".format(*explore(count)), flush=True)
+    for count, scope in LIMITED_SCOPES.items():
+        print(count, "stages, limits: {:,} states, {:,} steps".format(*search(scope)), flush=True)

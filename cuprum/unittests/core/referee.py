@@ -38,6 +38,8 @@ class Books(NamedTuple):
     blamed: int | None = None
     clock: Clock | None = None
     """The limit that ran out, if that is the cause."""
+    passed: str | None = None
+    """The limit on resources that was passed, if that is the cause."""
     ending: bool = False
     """Something has called for the run to be ended early."""
     searching: bool = False
@@ -75,6 +77,12 @@ def _binding_clock(state):
     return Clock.TIMEOUT if own else Clock.BUDGET
 
 
+def _passed(state, use):
+    limits = state.policy.limits._asdict() if state.policy.limits else {}
+    over = [name for name, most in limits.items() if most and getattr(use, name) > most]
+    return over[0] if over else None
+
+
 def _record(books, state, event):
     """Who wins: the first cause is the outcome, and exits that we caused are no cause."""
     count = len(state.stages)
@@ -100,6 +108,8 @@ def _record(books, state, event):
             overdue = deadline is not None and now > deadline
             if not at_work:
                 return books
+            if passed := _passed(state, event.use):
+                return end(Outcome.RESOURCE_LIMIT, passed=passed)
             if code != 0 and not (code in (-13, 141) and stage < count - 1):
                 return end(Outcome.FAILED, others_run and state.policy.fail_fast, blamed=stage)
             if not overdue:
@@ -121,6 +131,11 @@ def _record(books, state, event):
             if state.phase is RunPhase.DRAINING:
                 books = books._replace(answered=False)  # The search starts over, for everything.
             return end(cause)
+        case events.Measured(use=use) if begun and state.phase is not RunPhase.KILLING:
+            if passed := _passed(state, use):
+                if state.phase is RunPhase.DRAINING:
+                    books = books._replace(answered=False)
+                return end(Outcome.RESOURCE_LIMIT, passed=passed)
         case events.Searched(reach=reach, found=found) if books.searching:
             books = books._replace(searching=False)
             if state.tree.phase is not TreePhase.ABANDONED:
@@ -134,6 +149,10 @@ def _check_facts(books, before, event, after):
     assert (after.cause, after.failed_stage) == (books.cause, books.blamed)
     fired = after.fired
     assert books.clock is (fired if fired in (None, BLANK) else fired.clock)
+    exceeded = after.exceeded
+    assert books.passed is (exceeded if exceeded in (None, BLANK) else exceeded.limit), "exceeded"
+    if kind is events.Measured and LAUNCH in books.done and _passed(before, event.use):
+        assert after.phase in (RunPhase.KILLING, RunPhase.FINISHED), "grace past a limit"
     assert before.payload in (None, after.payload)
     assert after.tree.searched is books.answered, "searched is misrecorded"
     assert after.timeout is before.timeout

@@ -361,8 +361,9 @@ def test_what_raises_and_what_commits():
     def raising(stage, check):
         return " ".join(outcome.name for outcome in Outcome if raises(outcome, stage, check))
 
-    assert raising(0, True) == raising(None, False) == "FAILED TIMED_OUT OUTPUT_LIMIT SPAWN_FAILED"
-    assert raising(0, False) == "TIMED_OUT OUTPUT_LIMIT SPAWN_FAILED"
+    always = "TIMED_OUT OUTPUT_LIMIT SPAWN_FAILED RESOURCE_LIMIT"
+    assert raising(0, True) == raising(None, False) == f"FAILED {always}"
+    assert raising(0, False) == always
     assert [each for each in Outcome if commits_files(Verdict(each))] == [Outcome.SUCCEEDED]
 
 

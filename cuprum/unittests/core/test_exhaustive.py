@@ -9,7 +9,7 @@ from cuprum._core.timeouts import Clock
 from cuprum._core.verdict import verdict
 from cuprum.unittests.core import explorer, referee
 from cuprum.unittests.core.blanks import blanker
-from cuprum.unittests.core.explorer import SCOPES, Scope, explore, search
+from cuprum.unittests.core.explorer import LIMITED_SCOPES, SCOPES, Scope, explore, search
 from cuprum.unittests.support import ROOT
 
 SMALL = Scope(1, fail_fast=(True,), output_lasts=False, strays=False)
@@ -19,6 +19,28 @@ SMALL = Scope(1, fail_fast=(True,), output_lasts=False, strays=False)
 def test_every_reachable_state_keeps_the_promises_and_can_end(stages):
     states, steps = explore(stages)
     assert f"{states:,} {steps:,}" in " ".join((ROOT / "docs/proofs.rst").read_text().split())
+
+
+@pytest.mark.parametrize("stages", LIMITED_SCOPES)
+def test_so_does_every_state_of_a_run_with_limits(stages):
+    states, steps = search(LIMITED_SCOPES[stages])
+    assert f"{states:,} {steps:,}" in " ".join((ROOT / "docs/proofs.rst").read_text().split())
+
+
+def test_the_search_notices_a_limit_that_is_overlooked(monkeypatch):
+    monkeypatch.setattr(reducer, "excess", lambda limits, use: None)
+    with pytest.raises(AssertionError):
+        search(SMALL._replace(limits=explorer.LIMITS))
+
+
+def test_the_search_notices_grace_past_a_limit(monkeypatch):
+    def lenient(state, passed, now, out):
+        state = state if state.cause else state._replace(exceeded=passed)
+        return reducer._end_early(state, Outcome.RESOURCE_LIMIT, now, out)
+
+    monkeypatch.setattr(reducer, "_exceed", lenient)
+    with pytest.raises(AssertionError, match="grace past a limit"):
+        search(SMALL._replace(limits=explorer.LIMITS))
 
 
 def test_the_search_notices_a_second_termination(monkeypatch):

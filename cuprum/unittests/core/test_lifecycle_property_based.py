@@ -17,6 +17,7 @@ from cuprum import Outcome, TimeoutExpired, cmd
 from cuprum._core import events
 from cuprum._core.effects import Action
 from cuprum._core.idle import Work, watch_from
+from cuprum._core.limits import Ceilings, Use
 from cuprum._core.reducer import next_tick
 from cuprum._core.state import Policy, Reach, RunPhase, StagePhase, initial
 from cuprum._core.targets import termination_targets
@@ -106,7 +107,9 @@ class Lifecycle(RuleBasedStateMachine):
         head_start=st.integers(-1, 4),
     )
     def begin(self, stages, outputs, flags, patience, leftovers, timeout, idle, head_start):
-        policy = Policy(((0,),) * stages, outputs, *flags, *patience, 15, leftovers)
+        policy = Policy(
+            ((0,),) * stages, outputs, *flags, *patience, 15, leftovers, Ceilings(9, 9, 9)
+        )
         watch = idle and watch_from(idle, False, 0)
         self.state = initial(policy, Limit(Clock.TIMEOUT, timeout, timeout), watch)
         self.books, self.now, self.last, self.unanswered = Books(), 0, events.Tick(0), []
@@ -179,6 +182,10 @@ class Lifecycle(RuleBasedStateMachine):
     @rule(ago=spans)
     def sampled(self, ago):
         self.apply(events.Sampled(self.now, self.now - ago, Work()))
+
+    @rule(use=st.builds(Use, *[st.integers(0, 10)] * 3))
+    def measured(self, use):
+        self.apply(events.Measured(self.now, use))
 
     @rule(pids=st.none() | st.sets(st.integers(900, 903)), stage=st.none() | st.just(0))
     def searched(self, pids, stage):
@@ -295,6 +302,7 @@ SCENARIOS = {
     "failure": ([Script().sleep(1).exit(1), Script().copy_stdin(), Script().hang()], {}),
     "leftover": ([Script().ignore_stop().hold_pipes().out("a")], {}),
     "kept": ([Script().out("a")], {"leftovers": "keep", "pty": True}),
+    "limit": ([Script().sleep(1).use_memory(9).hang()], {"limits": cuprum.Limits(memory=8)}),
     "idle": ([Script().work(2).hang()], {"idle_timeout": 2, "stdout": cuprum.INHERIT}),
 }
 

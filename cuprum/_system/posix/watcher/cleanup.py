@@ -12,7 +12,7 @@ from cuprum._core import events
 from cuprum._core.state import Policy, Reach, initial
 from cuprum._engine.executor import Executor
 from cuprum._engine.loop import Loop
-from cuprum._engine.plan import Plan, StagePlan
+from cuprum._engine.plan import Connection, Plan, Route, StagePlan
 from cuprum._engine.shared import SharedRun
 from cuprum._engine.system import Exit
 from cuprum._host import native
@@ -24,7 +24,7 @@ from cuprum._system.posix.tree import PosixTree
 
 _DRAIN = 1_000_000_000
 _NO_PID = 2**31 - 1
-_ANY_STAGE = StagePlan((), (), None, {}, False, {})
+_ANY_STAGE = StagePlan((), (), None, {}, False, dict.fromkeys(range(3), Connection(Route.DEVNULL)))
 
 
 class _Orphan(PosixChild):

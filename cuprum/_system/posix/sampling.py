@@ -1,0 +1,118 @@
+"""Reads what the processes of one run are using, and what they are doing. For any thread."""
+
+import os
+from collections import defaultdict, deque
+from collections.abc import Iterator, Sequence
+
+from cuprum._core.usage import Reading
+from cuprum._engine.system import Probe, Sample, Snapshot
+from cuprum._system import processes
+from cuprum._system.posix.tree import PosixTree
+from cuprum._system.processes.table import Entry
+
+_CORES = os.cpu_count() or 1
+_PAGE = os.sysconf("SC_PAGE_SIZE")
+_MOST_DRIFT = 16_000_000
+_FAULTS_BEFORE_EXEC = 128
+
+
+def begin_snapshot(tree: PosixTree, snapshot: Snapshot) -> None:
+    """The stages and their descendants need no search, so they are there even if time runs out."""
+    table = processes.host
+    waiting = deque((child.pid, os.getpid()) for child in tree.children if child.reaped_at is None)
+    while waiting and snapshot.is_wanted:
+        pid, parent = waiting.popleft()
+        if (entry := table.entry(pid)) and entry.parent == parent and not entry.zombie:
+            snapshot.found.append(_described(_reading(tree, entry), snapshot))
+            waiting += [(child, pid) for child in table.children(pid) or ()]
+
+
+def look_at(tree: PosixTree, entries: list[Entry], look: Probe | Snapshot | None) -> Sample | None:
+    if look is None:
+        return None
+    entries = list(_parents_first(entries))
+    readings = [_reading(tree, entry) for entry in entries]
+    if isinstance(look, Probe):
+        return _sample(readings, {entry.pid for entry in entries if entry.is_fork}, look.previous)
+    found = {each.pid: each for each in look.found}
+    for reading in readings:
+        if reading.pid not in found and look.is_wanted:
+            found[reading.pid] = _described(reading, look)
+            look.found.append(found[reading.pid])
+    return Sample(tuple(r._replace(peak=found.get(r.pid, r).peak) for r in readings), _CORES)
+
+
+def _parents_first(entries: list[Entry]) -> Iterator[Entry]:
+    """The entries were read in the order of their pids. Once those have wrapped round, that can put
+    a child before its parent, so it is read again."""
+    pids, children = {entry.pid for entry in entries}, defaultdict(list)
+    for entry in entries:
+        children[entry.parent].append(entry)
+    waiting = deque((entry, False) for entry in entries if entry.parent not in pids)
+    while waiting:
+        entry, is_stale = waiting.popleft()
+        if not is_stale:
+            yield entry
+        elif (again := processes.host.entry(entry.pid)) and again.started == entry.started:
+            yield again
+        waiting += [(child, is_stale or child.pid < entry.pid) for child in children[entry.pid]]
+
+
+def _reading(tree: PosixTree, entry: Entry) -> Reading:
+    stage, is_stage = 0 if len(tree.children) == 1 else None, False
+    for index, child in enumerate(tree.children):
+        if child.pid in (entry.pid, entry.session):
+            stage, is_stage = index, child.pid == entry.pid
+    counters = entry.counters or processes.host.counters(entry.pid)
+    return Reading(entry.pid, entry.parent, entry.started, entry.name, stage, is_stage, counters)
+
+
+def _described(reading: Reading, snapshot: Snapshot) -> Reading:
+    table, pid = processes.host, reading.pid
+    waiting_for = table.waiting_for(pid, snapshot.stdin)
+    return reading._replace(peak=table.peak(pid), argv=table.argv(pid), waiting_for=waiting_for)
+
+
+def _sample(readings: list[Reading], forks: set[int], previous: Sample | None) -> Sample:
+    before = () if previous is None else previous.readings
+    if previous is not None and [r[:7] for r in readings] == [r[:7] for r in before]:
+        return previous
+    drift = None if previous is None else _drift(previous, readings)
+    if len(readings) == 1:
+        shares, drift = [readings[0].counters.resident], 0
+    elif drift is not None and drift <= min(sum(each.share for each in before) // 50, _MOST_DRIFT):
+        shares = [each.share for each in before]
+    else:
+        shares, drift = _shares(readings, forks), 0
+    complete = [
+        reading._replace(peak=processes.host.peak(reading.pid), share=share)
+        for reading, share in zip(readings, shares, strict=True)
+    ]
+    return Sample(tuple(complete), _CORES, drift=drift)
+
+
+def _drift(previous: Sample, readings: Sequence[Reading]) -> int | None:
+    """Shares are slow to read, and hardly move while the same processes touch few new pages."""
+    if [each.pid for each in readings] != [each.pid for each in previous.readings]:
+        return None
+    drift = previous.drift
+    for old, new in zip(previous.readings, readings, strict=True):
+        copied = (new.counters.faults - old.counters.faults) * _PAGE
+        drift += max(copied, abs(new.counters.resident - old.counters.resident))
+    return drift
+
+
+def _shares(readings: Sequence[Reading], forks: set[int]) -> list[int]:
+    table, shares, pids = processes.host, [], {each.pid for each in readings}
+    for reading, share in zip(readings, [table.share(r.pid) for r in readings], strict=True):
+        resident, faults = reading.counters.resident, reading.counters.faults
+        is_new_fork = reading.pid in forks and faults < _FAULTS_BEFORE_EXEC
+        if share is None:
+            share = resident
+        if is_new_fork and reading.parent in pids and 4 * share > 3 * resident:
+            # After a fork it would have half of each page at most. After a vfork it runs in its
+            # parent's memory, all of which the system reports for both.
+            share = 0
+        # If it has exited meanwhile, those that were read after it have inherited its share.
+        shares.append(min(share, table.counters(reading.pid).resident))
+    return shares

@@ -1,0 +1,124 @@
+"""What a Linux process is waiting for, told from the system call that it is blocked in."""
+
+import os
+import stat
+import struct
+
+from cuprum._host.interrupts import ignoring
+from cuprum._system.processes.proc_files import open_file, read, status
+
+_X86_64 = {
+    "read": (0, 19, 43, 45, 47, 288),
+    "write": (1, 20, 42, 44, 46),
+    "poll": (7, 271),
+    "select": (23, 270),
+    "child": (61, 247),
+    "sleep": (34, 35, 230),
+    "lock": (72, 73),
+    "futex": (202,),
+    "signal": (130,),
+}
+_GENERIC = {
+    "read": (63, 65, 202, 207, 212, 242),
+    "write": (64, 66, 203, 206, 211),
+    "poll": (73,),
+    "select": (72,),
+    "child": (95, 260),
+    "sleep": (101, 115),
+    "lock": (25, 32),
+    "futex": (98,),
+    "signal": (133,),
+}
+_BY_MACHINE = {"x86_64": _X86_64, "aarch64": _GENERIC, "riscv64": _GENERIC}
+_CALLS = {
+    number: kind
+    for kind, numbers in _BY_MACHINE.get(os.uname().machine, {}).items()
+    for number in numbers
+}
+"""Calls of one kind take alike the arguments that we look at."""
+
+_BY_KERNEL_FUNCTION = {
+    b"do_wait": "child",
+    b"do_nanosleep": "sleep",
+    b"hrtimer_nanosleep": "sleep",
+    b"locks_lock_inode_wait": "lock",
+    b"fifo_open": "pipe",
+    b"wait_for_partner": "pipe",
+}
+"""For when the call is hidden from us, or is none of the above."""
+
+_MOST_THREADS = 64
+_MOST_DESCRIPTORS = 1024
+_POLLIN = 1
+
+
+def waiting_for(pid: int, stdin: int | None) -> str | None:
+    with ignoring(OSError, ValueError, struct.error):
+        threads = os.listdir(f"/proc/{pid}/task")
+        directories = [f"/proc/{pid}/task/{thread}" for thread in threads]
+        if len(threads) <= _MOST_THREADS and all(status(d)[1][:1] == [b"S"] for d in directories):
+            wait = _wait_of(f"/proc/{pid}/task/{pid}", stdin)
+            if wait != "futex":
+                return wait
+            # The first thread waits for another. Only if all of them do is that sure to be a lock.
+            return _only({_wait_of(each, stdin) for each in directories} - {"futex"} or {"lock"})
+    return None
+
+
+def _wait_of(thread: str, stdin: int | None) -> str | None:
+    number, *words = (read(f"{thread}/syscall") or b"hidden").split()
+    kind = _CALLS.get(int(number)) if number.isdigit() else None
+    arguments = [int(word, 16) for word in words]
+    if kind in ("read", "write"):
+        return _kind_of(thread, arguments[0], kind == "read", stdin)
+    if kind in ("poll", "select"):
+        watched = (_polled if kind == "poll" else _selected)(thread, arguments)
+        return _only({_kind_of(thread, *each, stdin) for each in watched} or {"sleep"})
+    if kind == "futex":
+        has_timeout = arguments[3] != 0  # Then it may be just a way to sleep.
+        return None if has_timeout else kind
+    if kind == "signal":  # This is how a shell's ``wait`` waits.
+        return "child" if read(f"{thread}/children") else None
+    return kind or _BY_KERNEL_FUNCTION.get((read(f"{thread}/wchan") or b"").partition(b".")[0])
+
+
+def _only(waits: set[str | None]) -> str | None:
+    return waits.pop() if len(waits) == 1 else None
+
+
+def _kind_of(thread: str, descriptor: int, reading: bool, stdin: int | None) -> str | None:
+    path = f"{thread}/fd/{descriptor}"
+    file = os.stat(path)
+    if reading and stdin is not None and os.path.samestat(file, os.fstat(stdin)):
+        return "input"
+    if reading and os.readlink(path).startswith(("/dev/pts/", "/dev/tty")):
+        return "input"
+    return {stat.S_IFIFO: "pipe", stat.S_IFSOCK: "socket"}.get(stat.S_IFMT(file.st_mode))
+
+
+def _polled(thread: str, arguments: list[int]) -> list[tuple[int, bool]]:
+    """The descriptors, each with whether it is to be read."""
+    address, count = arguments[:2]
+    entries = struct.iter_unpack("ihh", _memory(thread, address, 8 * _checked(count)))
+    return [(each, bool(events & _POLLIN)) for each, events, _ in entries if each >= 0]
+
+
+def _selected(thread: str, arguments: list[int]) -> list[tuple[int, bool]]:
+    count, watched = _checked(arguments[0]), []
+    for address, reading in zip(arguments[1:4], (True, False, False), strict=True):
+        bits = int.from_bytes(_memory(thread, address, (count + 7) // 8), "little")
+        watched += [(each, reading) for each in range(count) if bits >> each & 1]
+    return watched
+
+
+def _checked(count: int) -> int:
+    if count > _MOST_DESCRIPTORS:
+        raise ValueError("too many descriptors to look at")
+    return count
+
+
+def _memory(thread: str, address: int, size: int) -> bytes:
+    if not address or not size:
+        return b""
+    with open_file(f"{thread}/mem") as memory:
+        return os.pread(memory.fileno(), size, address)

@@ -16,6 +16,7 @@ from typing import assert_type
 
 import cuprum
 from cuprum import Batch, File, Keep, Outcome, Process, Result, Secret, cmd, events, shell
+from cuprum import subprocess as dropin
 from cuprum.otel import SpanObserver
 from cuprum.testing import Script, simulate
 from cuprum.testing.strategies import pipelines, scripts
@@ -71,7 +72,31 @@ def blocking() -> None:
         print(world.now, world.calls[0].argv, scripts(), pipelines())
 
 
+def rebuilding() -> None:
+    dump = cmd("pg_dump", user="postgres", group=5, extra_groups=["a", 1], umask=0o77, pass_fds=[3])
+    assert_type(cmd("sudo", *dump.argv, cwd=dump.cwd, env=dump.env), cuprum.Command)
+    assert_type(dump.replace(argv=["nice", *dump.argv], user=None), cuprum.Command)
+    assert_type(pipeline.commands, tuple[cuprum.Command, ...])
+    cuprum.run_sync(dump, user=0, group="root", extra_groups=(), umask=0, pass_fds={3})
+
+
+def standard() -> None:
+    assert_type(dropin.run(["ls"], capture_output=True), subprocess.CompletedProcess[bytes])
+    assert_type(dropin.run("ls", shell=True, text=True), dropin.CompletedProcess[str])
+    assert_type(dropin.check_output([Path("ls")], stderr=dropin.STDOUT), bytes)
+    assert_type(dropin.check_output(["ls"], encoding="utf-8", process_group=0), str)
+    assert_type(dropin.call(["ls"], timeout=1) + dropin.check_call(["ls"]), int)
+    assert_type(dropin.getstatusoutput("ls"), tuple[int, str])
+    assert_type(dropin.getoutput("ls") + dropin.list2cmdline(["ls"]), str)
+    assert_type(dropin.Popen(["ls"], text=True), subprocess.Popen[str])
+    with simulate(subprocess=True) as world:
+        world.missing("ls")
+
+
 def mistakes() -> None:
+    git.replace(timeout=1)  # type: ignore[call-arg]
+    dropin.run(["ls"], timout=1)  # type: ignore[call-overload]
+    dropin.nothing()  # type: ignore[attr-defined]
     cuprum.run_sync(git, timout=1)  # type: ignore[call-arg]
     cuprum.start(git, leftovers="none")  # type: ignore[arg-type]
     cuprum.run_sync(git, input=pieces())  # type: ignore[arg-type]

@@ -7,6 +7,7 @@ from cuprum._core.effects import Action, Effect
 from cuprum._core.reducer import step
 from cuprum._engine.executor import Executor
 from cuprum._engine.shared import SharedRun
+from cuprum._engine.standard import StandardExecutor
 from cuprum._engine.supervisor import Engine
 from cuprum._host import native, shutdown
 from cuprum._host.interrupts import is_interruption
@@ -42,10 +43,11 @@ class Handover:
         run = self.run
         # The supervisor takes this step again when it first looks, and comes to the same state.
         _, effects = step(run.state, events.Begun(run.started_at))
+        kind = StandardExecutor if run.plan.stages[0].standard else Executor
         try:
             while not self._admitted:
                 self._withdraw()
-                self.executor = Executor(self.engine.loop_for_new_run(), run)
+                self.executor = kind(self.engine.loop_for_new_run(), run)
                 self._admitted = self.engine.admit(self.executor.loop, self.executor)
         except (OSError, RuntimeError) as error:  # No descriptor or thread for a supervisor.
             if is_interruption(error):

@@ -8,11 +8,11 @@ it has to, it asks to be advanced again later.
 import errno
 import os
 import stat
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 
 from cuprum._engine.files import RunFile
 from cuprum._engine.lookup import find_program
-from cuprum._engine.plan import Allowed, Connection, Plan, Route
+from cuprum._engine.plan import Allowed, Connection, Plan, Route, StagePlan
 from cuprum._engine.system import CannotStart, Descriptors, Obstacle, PipeUse, ProcessTree, System
 from cuprum._host import forks
 from cuprum._host.interrupts import ignoring, is_interruption, mode_of, place_of
@@ -119,6 +119,10 @@ class Launch:
         plan, programs = self._plan, []
         thoroughly = len(plan.stages) > 1 or bool(plan.files)
         for self.stage, stage in enumerate(plan.stages):
+            if stage.standard:
+                for allowed in plan.allowed:
+                    _check_allowed(system, system.locate(*_as_popen_sees_it(stage)), allowed)
+                return [_standard_program(stage)]
             program = find_program(system, stage)
             for allowed in plan.allowed:
                 _check_allowed(system, program, allowed)
@@ -209,3 +213,23 @@ def _check_allowed(system: System, program: str, allowed: Allowed) -> None:
                 return
     reason = f"{program!r} is not among the allowed programs {list(allowed.programs)}"
     raise CannotStart(Obstacle.NOT_ALLOWED, reason, None, program)
+
+
+def _standard_program(stage: StagePlan) -> str:
+    """As ``Popen`` will be asked for it."""
+    return os.fsdecode(stage.popen.get("executable") or stage.argv[0])
+
+
+def _as_popen_sees_it(stage: StagePlan) -> tuple[str, Mapping[str, str]]:
+    """The program and the environment for a look-up that finds what ``Popen`` will.
+
+    On POSIX it looks after the change of directory, and on Windows before, in our own ``PATH``.
+    """
+    program = _standard_program(stage)
+    if os.name == "nt":
+        return program, os.environ
+    if stage.cwd is None:
+        return program, stage.env
+    entries = [os.path.join(stage.cwd, entry) for entry in os.get_exec_path(stage.env)]
+    path = os.path.join(stage.cwd, program) if os.path.dirname(program) else program
+    return path, {"PATH": os.pathsep.join(entries)}

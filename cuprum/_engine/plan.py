@@ -89,6 +89,9 @@ class StagePlan(NamedTuple):
     """More arguments for ``Popen``, such as ``user``. They win over those that we would give."""
     mask: Callable[[str], str] = str
     """Hides the run's secrets in a warning."""
+    standard: bool = False
+    """Whether it is a call of ``cuprum.subprocess``. ``Popen`` then finds the program, and its
+    errors stay as they are."""
 
 
 class Allowed(NamedTuple):

@@ -4,6 +4,8 @@ Each attribute is written by one side alone, which then wakes the other. So neit
 lock that the other holds.
 """
 
+import os
+import sys
 from collections import deque
 from enum import Enum, auto
 from typing import NamedTuple
@@ -16,6 +18,7 @@ from cuprum._engine.buffer import Buffer, Capture
 from cuprum._engine.launch import Launch
 from cuprum._engine.plan import Plan
 from cuprum._engine.system import Callback, Data
+from cuprum._host.interrupts import ignoring
 
 
 class Happening(Enum):
@@ -94,6 +97,14 @@ class SharedRun:
         """The supervisor itself failed, so ``state`` stops short of FINISHED."""
         self.finished_at = 0
         self.done = False
+
+    def shares_our_group(self) -> bool:
+        """Whether the keyboard's signals reach it. A standard call's child may have moved away."""
+        tree = self.launch.tree
+        if sys.platform != "win32" and self.plan.stages[0].standard and tree and tree.children:
+            with ignoring(OSError):
+                return os.getpgid(tree.children[0].pid) == os.getpgrp()
+        return self.plan.terminal
 
     def notify(self) -> None:
         """Wake all who wait for this run."""

@@ -116,6 +116,9 @@ class Settings:
     terminal: bool = _option(False, flag)
     pty: Pty | None = _option(None, _pty)
 
+    standard: Mapping[str, object] | None = None
+    """Not an option: ``cuprum.subprocess`` sets it to its caller's arguments for ``Popen``."""
+
     def __init__(self, caller: str, given: Mapping[str, object]) -> None:
         self.secrets: set[str] = set()
         """Those that have been encoded as input so far."""

@@ -149,7 +149,7 @@ class RunHandle:
         pressed = self.is_on_event_loop and ctrl_c_count() > self._earlier_ctrl_cs
         if not pressed and not isinstance(error, KeyboardInterrupt):
             return Interruption.CANCELLATION
-        typed = self.settings.terminal and shutdown.owns_the_keyboard()
+        typed = self.run.shares_our_group() and shutdown.owns_the_keyboard()
         return Interruption.TYPED_CTRL_C if typed else Interruption.CTRL_C
 
     def conclude_later(self) -> None:

@@ -78,7 +78,7 @@ def _plan(
     for command, table in zip(commands, tables, strict=True):
         cwd = next((c for c in (command._cwd, settings.cwd, scope.cwd) if c is not None), None)
         cwd = None if cwd is None else arguments.absolute(cwd)
-        pwd = naming_directory(cwd) if settings.inherit_env else ()
+        pwd = naming_directory(cwd) if settings.inherit_env and not settings.standard else ()
         stages.append(
             StagePlan(
                 argv=tuple(map(reveal, command._argv)),
@@ -87,8 +87,9 @@ def _plan(
                 env=laid_over(base, (*pwd, *scope.env, *settings.env, *command._env, mark)),
                 shell=command._shell,
                 descriptors=table | _passed(command, settings),
-                popen=_attributes(command, settings),
                 mask=partial(mask, secrets=secrets),
+                popen=settings.standard or _attributes(command, settings),
+                standard=bool(settings.standard),
             )
         )
     keep = None if settings.keep is None else (settings.keep.head, settings.keep.tail)

@@ -93,12 +93,14 @@ class SignalHandlers:
             self.received = number
             shutdown.signals.append(number)
         runs = supervised_runs()
-        shared = is_first and any(each.run.plan.terminal for each in runs)
+        shared = is_first and any(each.run.shares_our_group() for each in runs)
         shared = shared and self._went_to_our_group(number)
         for each in runs:
             plan, now = each.run.plan, each.loop.system.now()
             own = plan.names_stop_signal and not self._always_forward
-            request = requests.for_host_signal(now, number, own, shared and plan.terminal)
+            request = requests.for_host_signal(
+                now, number, own, shared and each.run.shares_our_group()
+            )
             each.run.host_signal = each.run.host_signal or number
             each.run.requests += [request] if is_first else [request, request]
             each.notify()
@@ -118,7 +120,7 @@ class SignalHandlers:
         if sys.platform == "win32":
             return
         # The terminal itself suspends the runs that share it.
-        runs = [each.run for each in supervised_runs() if not each.run.plan.terminal]
+        runs = [each.run for each in supervised_runs() if not each.run.shares_our_group()]
         with suspended([run.launch.tree for run in runs if run.launch.tree is not None]):
             try:
                 signal.signal(number, signal.SIG_DFL)

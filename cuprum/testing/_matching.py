@@ -29,6 +29,8 @@ class Matching:
         if (own := script_of_command(stage.argv)) is not None:
             return own
         program, *args = stage.argv
+        if stage.standard and stage.popen["shell"] and len(args) == 2:
+            args.append("sh")  # As shell() has it, so that ``world.on(shell(...))`` matches.
         for length in range(min(len(args), max(map(len, self._scripts), default=0)), -1, -1):
             for name in (program, os.path.basename(program)):
                 if (scripts := self._scripts.get((name, *args[:length]))) is not None:

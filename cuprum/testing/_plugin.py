@@ -1,9 +1,10 @@
-"""The pytest plugin. Both fixtures are opt-in."""
+"""The pytest plugin. Its fixtures are all opt-in."""
 
 from collections.abc import Iterator
 
 import pytest
 
+from cuprum.testing._standard import serving_subprocess
 from cuprum.testing._world import World, simulate
 
 
@@ -12,6 +13,13 @@ def cuprum_world() -> Iterator[World]:
     """A simulated world, to which every run in the test goes."""
     with simulate() as world:
         yield world
+
+
+@pytest.fixture
+def cuprum_subprocess(cuprum_world: World) -> Iterator[World]:
+    """The same world, to which the standard ``subprocess`` module's functions go as well."""
+    with serving_subprocess():
+        yield cuprum_world
 
 
 @pytest.fixture

@@ -9,11 +9,13 @@ from cuprum._command.command import Command
 from cuprum._command.secrets import reveal
 from cuprum._options import budget
 from cuprum._options.budget import innermost
+from cuprum._options.checks import flag
 from cuprum._options.durations import Duration, nanoseconds, patience
 from cuprum._system.engines import standing_in
 from cuprum.testing._matching import Matching
 from cuprum.testing._script import Script
 from cuprum.testing._simulated import Call
+from cuprum.testing._standard import serving_subprocess
 from cuprum.testing._system import SimulatedSystem
 from cuprum.testing._virtual import VirtualEngine
 
@@ -68,16 +70,23 @@ class World:
 
 
 @contextmanager
-def simulate() -> Iterator[World]:
+def simulate(*, subprocess: bool = False) -> Iterator[World]:
     """Send every run in the process, from any thread or task, to a simulated world.
 
     The real reducer and executor drive it; only the operating system and the clock are pretend.
+
+    With ``subprocess=True``, the standard module's ``run``, ``call``, ``check_call``,
+    ``check_output``, ``getoutput`` and ``getstatusoutput`` go there too, however they were
+    imported, and any other use of ``Popen`` raises ``AssertionError``.
     """
+    flag("subprocess", subprocess)
     world = World()
     outer = innermost.get()
     left = None if outer is None else nanoseconds("budget", outer.remaining)
     with standing_in(world._engine), ExitStack() as stack:
         if outer is not None:  # What is left of it, on the virtual clock.
             stack.enter_context(budget.entered(budget.Budget(left, None)))
+        if subprocess:
+            stack.enter_context(serving_subprocess())
         stack.callback(world._engine.shut_down)
         yield world

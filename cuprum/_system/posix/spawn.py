@@ -42,7 +42,16 @@ class Spawn:
             # This costs a full fork in place of vfork, so only a pseudo-terminal pays it.
             "preexec_fn": partial(fcntl.ioctl, 1, termios.TIOCSCTTY, 0) if on_pty else None,
         }
+        self._size_pipes(stdin, stdout, stderr)
         self._process.__init__(**{**ours, **self._stage.popen})
+
+    def _size_pipes(self, *streams: int) -> None:
+        """``Popen`` applies ``pipesize`` only to the pipes that it makes itself."""
+        size = self._stage.popen.get("pipesize")
+        if isinstance(size, int) and size > 0 and hasattr(fcntl, "F_SETPIPE_SZ"):
+            for number, end in enumerate(streams):
+                if self._stage.descriptors[number].route in (Route.FROM_PIPE, Route.OUTPUT):
+                    fcntl.fcntl(end, fcntl.F_SETPIPE_SZ, size)
 
     def find_pid(self, mark: str, known: Container[int]) -> int | None:
         """None if no process was left. ``known`` holds the pids of all runs' stages.

@@ -50,7 +50,9 @@ class PosixTree:
         self._poller = poller
         self._before_signal = partial(_note_descendants, children_of, self.known)
         self._on_close = on_close
-        self._modes = SavedModes(ends) if plan.terminal else None
+        # A caller of the standard functions expects the work of `stty` to last.
+        restores_modes = plan.terminal and not plan.stages[0].standard
+        self._modes = SavedModes(ends) if restores_modes else None
         self._spawning: tuple[int, Spawn] | None = None
 
     def spawn(self, stage: StagePlan, program: str, descriptors: Descriptors) -> None:
@@ -65,6 +67,8 @@ class PosixTree:
             if is_interruption(error):
                 raise
             self._spawning = None
+            if stage.standard:
+                raise
             if error.errno == errno.EPERM and stage.popen.keys() - {"umask"}:
                 reason = "we may not change its user or groups; that takes root"
                 raise CannotStart(Obstacle.NOT_EXECUTABLE, reason, error.errno, None) from None

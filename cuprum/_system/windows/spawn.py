@@ -18,11 +18,16 @@ def start_suspended(
     process: Any, stage: StagePlan, program: str, descriptors: Descriptors, own_group: bool
 ) -> None:
     """Suspended, so that it can start nothing before it is in its job."""
+    stdin, stdout, stderr = (subprocess.DEVNULL if e is None else e for e in descriptors.values())
+    if stage.standard:
+        ours = {"stdin": stdin, "stdout": stdout, "stderr": stderr, "cwd": stage.cwd}
+        flags = _SUSPENDED | stage.popen["creationflags"]
+        process.__init__(**{**ours, **stage.popen, "env": stage.env, "creationflags": flags})
+        return
     executable, line = command_line(stage, program)
     flags = _SUSPENDED | (subprocess.CREATE_NEW_PROCESS_GROUP if own_group else 0)
     if not console.attached():
         flags |= subprocess.CREATE_NO_WINDOW
-    stdin, stdout, stderr = (subprocess.DEVNULL if e is None else e for e in descriptors.values())
     try:
         process.__init__(
             line,

@@ -1,0 +1,151 @@
+"""Turns the arguments of ``Popen`` into a command, settings and routes.
+
+Whatever only the spawn needs is passed on to ``Popen`` as it came, to be checked and acted on by
+the standard code. The engine is told just enough to supervise the run, and to show or simulate it.
+"""
+
+import os
+import shlex
+import subprocess
+import sys
+from dataclasses import KW_ONLY, dataclass
+from subprocess import DEVNULL, PIPE, STDOUT
+from typing import Any
+
+from cuprum._command.command import Command
+from cuprum._engine.plan import Connection, Route
+from cuprum._options.routing import OutputRoute, Routes
+from cuprum._options.settings import Settings
+
+_NOT_PASSED_ON = {"env", "universal_newlines", "text", "encoding", "errors"}
+
+
+@dataclass(repr=False)
+class PopenArguments:
+    """Those of one call, in the order that ``Popen`` takes them. For the caller's thread."""
+
+    args: Any
+    bufsize: Any = -1
+    executable: Any = None
+    stdin: Any = None
+    stdout: Any = None
+    stderr: Any = None
+    preexec_fn: Any = None
+    close_fds: Any = True
+    shell: Any = False
+    cwd: Any = None
+    env: Any = None
+    universal_newlines: Any = None
+    startupinfo: Any = None
+    creationflags: Any = 0
+    restore_signals: Any = True
+    start_new_session: Any = False
+    pass_fds: Any = ()
+    _: KW_ONLY
+    user: Any = None
+    group: Any = None
+    extra_groups: Any = None
+    encoding: Any = None
+    errors: Any = None
+    text: Any = None
+    umask: Any = -1
+    pipesize: Any = -1
+    process_group: Any = None
+
+
+def translate(
+    given: PopenArguments, input: bytes | None, timeout: float | None
+) -> tuple[Command, Settings, Routes]:
+    popen = _passed_on(given)
+    cwd = None if given.cwd is None else os.fsdecode(given.cwd)
+    names = () if given.env is None else given.env.items()
+    env = tuple((os.fsdecode(name), os.fsdecode(value)) for name, value in names)
+    settings = Settings(
+        "run",
+        {
+            "timeout": None if timeout is None else timeout + 0.0,  # Any number, but not text.
+            "input": input,
+            "check": False,
+            "max_output": None,
+            "leftovers": "keep",
+            "inherit_env": given.env is None,
+            "terminal": not _is_set_apart(given),
+        },
+    )
+    settings.standard = popen
+    return Command(_argv(given, popen["args"]), cwd, env), settings, _routes(given)
+
+
+def _passed_on(given: PopenArguments) -> dict[str, Any]:
+    popen = {name: value for name, value in vars(given).items() if name not in _NOT_PASSED_ON}
+    if not isinstance(given.args, str | bytes | os.PathLike):
+        popen["args"] = list(given.args)
+    if given.cwd is None:
+        del popen["cwd"]  # A scope may have one.
+    for stream in ("stdin", "stdout", "stderr"):
+        if popen[stream] not in (None, STDOUT):
+            del popen[stream]  # The launch supplies the descriptor.
+    if given.pass_fds:
+        popen["pass_fds"] = tuple(given.pass_fds)
+        for number in map(int, popen["pass_fds"]):
+            if number >= 0:  # Popen has its own error for the others.
+                _check_open(number)
+    return popen
+
+
+def _is_set_apart(given: PopenArguments) -> bool:
+    """Whether the child leads a group that it cannot leave, and so may be signalled by group."""
+    if sys.platform == "win32":
+        return bool(given.creationflags & subprocess.CREATE_NEW_PROCESS_GROUP)
+    return bool(given.start_new_session)
+
+
+def _argv(given: PopenArguments, args: Any) -> tuple[str, ...]:
+    """What scopes, observers and the simulator see."""
+    words = [os.fsdecode(word) for word in (args if isinstance(args, list) else [args])]
+    if sys.platform == "win32":
+        line = args if isinstance(args, str) else subprocess.list2cmdline(words)
+        if given.shell:
+            words = [os.environ.get("COMSPEC", "cmd.exe"), "/d", "/c", line]
+        elif isinstance(args, str):
+            # Windows lets a quote stay open to the end of the line, and shlex does not.
+            closed = line + '"' * (line.count('"') % 2)
+            splitter = shlex.shlex(closed, posix=True)
+            splitter.whitespace_split, splitter.quotes = True, '"'
+            splitter.escape = splitter.commenters = ""
+            words = list(splitter) or [line]
+    elif given.shell:
+        words = [os.fsdecode(given.executable or "/bin/sh"), "-c", *words]
+    if not words and given.executable is None:
+        raise IndexError("the list of arguments is empty")
+    return tuple(words or [os.fsdecode(given.executable)])
+
+
+def _routes(given: PopenArguments) -> Routes:
+    def output(stream: Any, number: int) -> OutputRoute:
+        if stream == PIPE:
+            return OutputRoute(None, captured=True)
+        return OutputRoute(_connection(stream, number))
+
+    if given.stdout == STDOUT:
+        raise ValueError("STDOUT can only be used for stderr")
+    return Routes(
+        None if given.stdin == PIPE else _connection(given.stdin, 0),
+        output(given.stdout, 1),
+        None if given.stderr == STDOUT else output(given.stderr, 2),
+    )
+
+
+def _connection(stream: Any, number: int) -> Connection:
+    if stream is None:
+        return Connection(Route.INHERIT, number)
+    if stream == DEVNULL:
+        return Connection(Route.DEVNULL)
+    descriptor = stream if isinstance(stream, int) else stream.fileno()
+    _check_open(descriptor)
+    return Connection(Route.DESCRIPTOR, descriptor)
+
+
+def _check_open(descriptor: int) -> None:
+    """Raises what ``Popen`` would, before one of the run's own pipes can take that number."""
+    os.fstat(descriptor)

@@ -1,0 +1,78 @@
+"""The six functions. Type checkers see the standard signatures in place of these."""
+
+from subprocess import DEVNULL, PIPE, STDOUT, CalledProcessError, CompletedProcess
+from typing import Any
+
+from cuprum.subprocess._arguments import PopenArguments
+from cuprum.subprocess._running import complete
+
+
+def run(
+    *popenargs: Any,
+    input: Any = None,
+    capture_output: bool = False,
+    timeout: float | None = None,
+    check: bool = False,
+    **kwargs: Any,
+) -> CompletedProcess[Any]:
+    """:func:`subprocess.run`, but a timeout or an interruption ends the whole tree."""
+    given = PopenArguments(*popenargs, **kwargs)
+    if input is not None:
+        if given.stdin is not None:
+            raise ValueError("stdin and input arguments may not both be used.")
+        given.stdin = PIPE
+    if capture_output:
+        if given.stdout is not None or given.stderr is not None:
+            raise ValueError("stdout and stderr arguments may not be used with capture_output.")
+        given.stdout = given.stderr = PIPE
+    completed = complete(given, input, timeout)
+    if check:
+        completed.check_returncode()
+    return completed
+
+
+def call(*popenargs: Any, timeout: float | None = None, **kwargs: Any) -> int:
+    """:func:`subprocess.call`, but a timeout or an interruption ends the whole tree."""
+    return _without_output(PopenArguments(*popenargs, **kwargs), timeout).returncode
+
+
+def check_call(*popenargs: Any, timeout: float | None = None, **kwargs: Any) -> int:
+    """:func:`subprocess.check_call`, but a timeout or an interruption ends the whole tree."""
+    completed = _without_output(PopenArguments(*popenargs, **kwargs), timeout)
+    if completed.returncode:
+        raise CalledProcessError(completed.returncode, completed.args)
+    return 0
+
+
+def check_output(*popenargs: Any, timeout: float | None = None, **kwargs: Any) -> Any:
+    """:func:`subprocess.check_output`, but a timeout or an interruption ends the whole tree."""
+    for name in ("stdout", "check"):
+        if name in kwargs:
+            raise ValueError(f"{name} argument not allowed, it will be overridden.")
+    if kwargs.get("input", b"") is None:
+        kwargs["input"] = b""  # Here alone, None means empty input. Empty bytes do for text too.
+    return run(*popenargs, stdout=PIPE, timeout=timeout, check=True, **kwargs).stdout
+
+
+def getstatusoutput(
+    cmd: Any, *, encoding: str | None = None, errors: str | None = None
+) -> tuple[int, str]:
+    """:func:`subprocess.getstatusoutput`, but an interruption ends the whole tree."""
+    completed = run(
+        cmd, shell=True, stdout=PIPE, stderr=STDOUT, text=True, encoding=encoding, errors=errors
+    )
+    return completed.returncode, completed.stdout.removesuffix("\n")
+
+
+def getoutput(cmd: Any, *, encoding: str | None = None, errors: str | None = None) -> str:
+    """:func:`subprocess.getoutput`, but an interruption ends the whole tree."""
+    return getstatusoutput(cmd, encoding=encoding, errors=errors)[1]
+
+
+def _without_output(given: PopenArguments, timeout: float | None) -> CompletedProcess[Any]:
+    """Nobody could read such a pipe. We would fill memory from it, and wait for its end."""
+    if given.stdout == PIPE:
+        given.stdout = DEVNULL
+    if given.stderr == PIPE:
+        given.stderr = DEVNULL
+    return complete(given, None, timeout)

@@ -1,15 +1,18 @@
 """Run commands and pipelines under a timeout that holds."""
 
-from cuprum._batch import run_many, run_many_sync
+from cuprum._batch.job import Job
+from cuprum._batch.runner import run_many, run_many_sync
 from cuprum._command.command import Command, Pipeline, cmd, shell
+from cuprum._command.composition import as_file, transform
 from cuprum._command.secrets import Secret
 from cuprum._core.state import Outcome
 from cuprum._live.process import Process
 from cuprum._live.start import detach, start
 from cuprum._options.budget import Budget, budget, remaining
 from cuprum._options.limits import Limits
+from cuprum._options.retry import Retry
 from cuprum._options.scope import scope
-from cuprum._options.streams import CAPTURE, DEVNULL, INHERIT, PIPE, STDOUT, File, Keep, Pty
+from cuprum._options.streams import CAPTURE, DEVNULL, INHERIT, PIPE, STDOUT, File, Keep, Line, Pty
 from cuprum._public import claim_names as _claim_names
 from cuprum._results.errors import (
     BatchFailed,
@@ -45,9 +48,11 @@ __all__ = [
     "Desynchronized",
     "File",
     "Interrupted",
+    "Job",
     "Keep",
     "LimitExceeded",
     "Limits",
+    "Line",
     "Outcome",
     "OutputLimitExceeded",
     "Pipeline",
@@ -58,11 +63,13 @@ __all__ = [
     "ProgramNotFound",
     "Pty",
     "Result",
+    "Retry",
     "Secret",
     "SpawnError",
     "StageResult",
     "TimeoutExpired",
     "Usage",
+    "as_file",
     "budget",
     "cmd",
     "detach",
@@ -75,6 +82,7 @@ __all__ = [
     "scope",
     "shell",
     "start",
+    "transform",
 ]
 
 _claim_names(globals())

@@ -68,6 +68,8 @@ class SpanObserver:
             span = span or self._start(event.run_id, stage.argv, result.started_at)
             span.set_attribute("cuprum.outcome", result.outcome.value)
             span.set_attribute("cuprum.late", result.late)
+            if result.label is not None:
+                span.set_attribute("cuprum.label", result.label.encode(errors="replace").decode())
             if stage.returncode is not None:
                 span.set_attribute("process.exit.code", stage.returncode)
             for name, figure in vars(stage.usage).items():

@@ -11,14 +11,36 @@ from typing import Any, TypeAlias, TypedDict, Unpack
 from cuprum._command import arguments, attributes
 from cuprum._command.arguments import Arg, Env, Overlay, PathArg, Word
 from cuprum._command.attributes import Account
-from cuprum._command.display import describe, paste_form
+from cuprum._command.display import Verbatim, describe, paste_form
 from cuprum._command.secrets import mask, secrets_among
+
+
+@dataclass(frozen=True, repr=False)
+class FileArgument:
+    """What :func:`as_file` returns: the stages whose output an argument is the path of."""
+
+    _commands: "tuple[Command, ...]"
+
+    def __repr__(self) -> str:
+        return f"<FileArgument {self._shown(self._secrets)}>"
+
+    @property
+    def _secrets(self) -> frozenset[str]:
+        return frozenset().union(*(command._secrets for command in self._commands))
+
+    def _shown(self, secrets: frozenset[str]) -> str:
+        return Verbatim(f"<({' | '.join(each._pasted(secrets) for each in self._commands)})")
+
+
+Argument: TypeAlias = Arg | FileArgument
+Destinations: TypeAlias = object
+"""Whatever a run's ``stderr`` option takes. It is checked when the command is run."""
 
 
 class _Changes(TypedDict, total=False):
     """What :meth:`Command.replace` takes, for type checkers."""
 
-    argv: Sequence[Arg]
+    argv: Sequence[Argument]
     cwd: PathArg | None
     env: Env | None
     ok_codes: Iterable[int]
@@ -27,6 +49,7 @@ class _Changes(TypedDict, total=False):
     extra_groups: Iterable[Account] | None
     umask: int | None
     pass_fds: Iterable[int] | None
+    stderr: Destinations | None
 
 
 @dataclass(frozen=True, repr=False)
@@ -37,7 +60,7 @@ class Command:
     gives text that can be pasted into a shell.
     """
 
-    _argv: tuple[Word, ...]
+    _argv: tuple[Word | FileArgument, ...]
     _cwd: str | None = None
     _env: Overlay = ()
     _ok_codes: tuple[int, ...] = (0,)
@@ -47,9 +70,10 @@ class Command:
     _group: Account | None = None
     _extra_groups: tuple[Account, ...] | None = None
     _umask: int | None = None
+    _stderr: object = None
 
     @property
-    def argv(self) -> tuple[Word, ...]:
+    def argv(self) -> tuple[Word | FileArgument, ...]:
         """The program and its arguments, as text. A :class:`Secret` stays one."""
         return self._argv
 
@@ -72,7 +96,7 @@ class Command:
             raise TypeError(f"replace() has no option {unknown[0]!r}; it has {', '.join(_CHECKS)}")
         return replace(self, _shell=self._shell and "argv" not in changes, **_fields(**changes))
 
-    def __call__(self, *args: Arg) -> "Command":
+    def __call__(self, *args: "Argument") -> "Command":
         if self._shell and args and sys.platform == "win32":
             raise ValueError("cmd.exe has no $1: pass data to shell() through env")
         first = len(self._argv) - (3 if self._shell else 0)
@@ -103,11 +127,17 @@ class Command:
 
     @property
     def _secrets(self) -> frozenset[str]:
-        return secrets_among([*self._argv, *(value for _, value in self._env)])
+        own = secrets_among([*self._argv, *(value for _, value in self._env)])
+        return own.union(*[each._secrets for each in self._argv if type(each) is FileArgument])
 
     def _shown(self, secrets: frozenset[str]) -> tuple[str, ...]:
         """A secret is also masked where it was pasted into a plain argument."""
-        return tuple([mask(str(word), secrets) for word in self._argv])
+        return tuple(
+            [
+                word._shown(secrets) if type(word) is FileArgument else mask(str(word), secrets)
+                for word in self._argv
+            ]
+        )
 
 
 @dataclass(frozen=True, repr=False)
@@ -138,12 +168,12 @@ class Pipeline:
         return frozenset().union(*(command._secrets for command in self._commands))
 
 
-Target: TypeAlias = Command | Pipeline | Sequence[Arg]
+Target: TypeAlias = Command | Pipeline | Sequence[Argument]
 
 
 def cmd(
     program: PathArg,
-    *args: Arg,
+    *args: Argument,
     cwd: PathArg | None = None,
     env: Env | None = None,
     ok_codes: Iterable[int] = (0,),
@@ -152,12 +182,14 @@ def cmd(
     extra_groups: Iterable[Account] | None = None,
     umask: int | None = None,
     pass_fds: Iterable[int] | None = None,
+    stderr: Destinations | None = None,
 ) -> Command:
     """A command. No shell is involved, so each argument reaches the program as it is.
 
     A bare name is looked up in the child's ``PATH``. A relative path is found from the caller's
     directory, whatever ``cwd`` is. ``ok_codes`` lists the exit codes that count as success. The
-    other options are those of a run, and win over the run's.
+    other options are those of a run, and win over the run's. ``stderr=STDOUT`` sends this stage's
+    stderr down its own pipe.
     """
     argv = (program_name("the program", program),)
     fields = _fields(
@@ -169,13 +201,14 @@ def cmd(
         extra_groups=extra_groups,
         umask=umask,
         pass_fds=pass_fds,
+        stderr=stderr,
     )
     return Command(argv, **fields)(*args)
 
 
 def shell(
     script: str,
-    *args: Arg,
+    *args: Argument,
     cwd: PathArg | None = None,
     env: Env | None = None,
     ok_codes: Iterable[int] = (0,),
@@ -184,6 +217,7 @@ def shell(
     extra_groups: Iterable[Account] | None = None,
     umask: int | None = None,
     pass_fds: Iterable[int] | None = None,
+    stderr: Destinations | None = None,
 ) -> Command:
     """A script for ``/bin/sh``, which gets ``args`` as ``$1...``, so data never needs quoting.
 
@@ -204,6 +238,7 @@ def shell(
         extra_groups=extra_groups,
         umask=umask,
         pass_fds=pass_fds,
+        stderr=stderr,
     )
     return Command(argv, _shell=True, **fields)(*args)
 
@@ -232,11 +267,14 @@ def commands_of(target: object) -> tuple[Command, ...]:
     return (Command(_argv("a command", target)),)
 
 
-def _words(args: Sequence[object], first: int) -> Sequence[Word]:
-    return [arguments.word(f"argument {n}", arg) for n, arg in enumerate(args, first)]
+def _words(args: Sequence[object], first: int) -> Sequence[Word | FileArgument]:
+    return [
+        arg if isinstance(arg, FileArgument) else arguments.word(f"argument {n}", arg)
+        for n, arg in enumerate(args, first)
+    ]
 
 
-def _argv(what: str, argv: object) -> tuple[Word, ...]:
+def _argv(what: str, argv: object) -> tuple[Word | FileArgument, ...]:
     if isinstance(argv, str | bytes) or not isinstance(argv, Sequence):
         raise TypeError(f"{what} must be a list of arguments, not {type(argv).__name__}")
     if not argv:
@@ -264,6 +302,7 @@ _CHECKS: dict[str, Callable[[str, object], object]] = {
     "extra_groups": attributes.accounts,
     "umask": attributes.umask,
     "pass_fds": attributes.descriptors,
+    "stderr": lambda _, given: tuple(given) if isinstance(given, list) else given,
 }
 
 

@@ -1,5 +1,6 @@
 """Text for people: commands as a shell would take them, and anything as one harmless line."""
 
+import os
 import shlex
 import subprocess
 import sys
@@ -8,16 +9,39 @@ from collections.abc import Sequence
 from cuprum._command.arguments import Overlay
 from cuprum._command.quoting import escape
 
-__all__ = ["describe", "escape", "join", "paste_form"]
+__all__ = ["Verbatim", "describe", "escape", "join", "one_line", "paste_form"]
 
 _LONGEST_COMMAND = 200
 _SHELL_WORDS = "case|do|done|elif|else|esac|fi|for|function|if|in|select|then|time|until|while"
 
 
+class Verbatim(str):
+    """A word that is shown as it is, such as ``<(sort a)``. It is ours, and never the user's."""
+
+
+def quote(word: str) -> str:
+    return word if isinstance(word, Verbatim) else shlex.quote(word)
+
+
+def one_line(pasteable: str) -> str:
+    """The same command to bash or zsh, with no character that could forge a line.
+
+    Such a character is always inside single quotes, so those are closed around its escape.
+    """
+    if sys.platform == "win32" or pasteable.isprintable():
+        return escape(pasteable)
+    return "".join(c if c.isprintable() else f"'$'{_byte_escapes(c)}''" for c in pasteable)
+
+
+def _byte_escapes(character: str) -> str:
+    named = {"\n": r"\n", "\r": r"\r", "\t": r"\t"}
+    return named.get(character) or "".join(rf"\x{byte:02x}" for byte in os.fsencode(character))
+
+
 def join(argv: Sequence[str]) -> str:
     if sys.platform == "win32":
         return subprocess.list2cmdline(argv)
-    first, *rest = map(shlex.quote, argv)
+    first, *rest = map(quote, argv)
     if first == argv[0] and ("=" in first or first in _SHELL_WORDS.split("|")):
         first = f"'{first}'"
     return " ".join([first, *rest])
@@ -28,7 +52,7 @@ def paste_form(argv: Sequence[str], cwd: str | None, env: Overlay) -> str:
         return join(argv)
     text = join(argv)
     if cwd is not None and "/" in argv[0] and not argv[0].startswith("/"):
-        text = f'"$OLDPWD"/{shlex.join(argv)}'
+        text = '"$OLDPWD"/' + " ".join(map(quote, argv))
     if env:
         removals = [word for name, value in env if value is None for word in ("-u", name)]
         settings = [f"{name}={value}" for name, value in env if value is not None]

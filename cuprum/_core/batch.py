@@ -28,7 +28,8 @@ def before_start(tally: Tally, now: int, budget: Limit | None) -> Tally:
 def after_run(tally: Tally, outcome: Outcome, fired: Limit | None) -> Tally:
     if fired is not None and fired.clock is Clock.BUDGET:
         return tally._replace(out_of_time=True)
-    return tally if outcome is Outcome.SUCCEEDED else tally._replace(found_failure=True)
+    fine = outcome in (Outcome.SUCCEEDED, Outcome.SKIPPED)  # The latter in a dry run.
+    return tally if fine else tally._replace(found_failure=True)
 
 
 def is_stopped(tally: Tally) -> bool:

@@ -23,6 +23,8 @@ class Action(IntEnum):
     """Read what the pipe holds now, and no more. Answered by OutputEnded."""
     CLOSE_OUTPUT = auto()
     CLOSE_WRITE_END = auto()
+    CLOSE_READ_ENDS = auto()
+    """Ours, of the substituted files. Until then, no reader can break one by leaving early."""
     DISOWN = auto()
     """Let what is left of the stage's group outlive the run and the interpreter."""
     RELEASE = auto()

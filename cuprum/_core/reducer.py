@@ -3,7 +3,8 @@
 A run only moves forward, and may skip phases:
 
     RUNNING    stages are starting or at work; the deadline and the idle watch apply
-    DRAINING   all ended by themselves; pipes and background jobs get ``drain``, within the deadline
+    DRAINING   the main pipeline has ended by itself; pipes, background jobs and substituted stages
+               get ``drain``, within the deadline
     STOPPING   what is left has been told to stop, and gets ``grace``
     KILLING    what is left has been killed; it and the pipes get ``drain``
     FINISHED
@@ -13,6 +14,10 @@ Each phase is entered once and has one timer, so a run ends by ``deadline + grac
 A stage only moves forward too. A termination is emitted only by the move from RUNNING to
 TERMINATING, and a kill only by the move out of TERMINATING, so neither can happen twice, nor after
 the stage was reaped. (A spawn that returns after we gave up on it is killed on arrival.)
+
+The stages form a tree: the main pipeline, and after it those whose output was substituted for an
+argument. We hold a write end of each pipe, and close it only when its producer has ended well. So
+the reducer need not know who reads a pipe in order to keep every reader from a false end.
 
 The first cause is the outcome. Timers fire only on a Tick, and the executor reports a run's exits
 before its ticks and cancellations, so a finished result is not thrown away.
@@ -101,8 +106,9 @@ def _on_spawned(state: State, event: events.Spawned, out: _Out) -> State:
             state = _close_write_ends(state, out)
         return _flush_outputs(state, out)
     state = _with_stage(state, index, Stage(StagePhase.RUNNING, event.pid))
-    if state.phase is not RunPhase.RUNNING:
-        state = _terminate_stages(state, out)
+    if state.phase is RunPhase.RUNNING:
+        return _end_of_work(state, event.now, out) if _work_is_over(state) else state
+    state = _terminate_stages(state, out)
     if state.phase is RunPhase.KILLING:
         state = _kill_stages(state, out)
     return state
@@ -110,11 +116,10 @@ def _on_spawned(state: State, event: events.Spawned, out: _Out) -> State:
 
 def _open_pipes(state: State) -> State:
     policy = state.policy
-    first = PipePhase.OPEN if policy.fed else PipePhase.UNOPENED
-    stage_pipe = PipePhase.OPEN if policy.fail_fast else PipePhase.UNOPENED
+    held = map(policy.holds_pipe, range(len(state.write_ends)))
     return state._replace(
         outputs=(PipePhase.OPEN,) * policy.outputs,
-        write_ends=(first,) + (stage_pipe,) * (len(state.stages) - 1),
+        write_ends=tuple(PipePhase.OPEN if each else PipePhase.UNOPENED for each in held),
     )
 
 
@@ -141,57 +146,69 @@ def _on_exited(state: State, event: events.Exited, out: _Out) -> State:
         return state
     exited = Stage(StagePhase.EXITED, stage.pid, event.returncode, stage.terminated, stage.killed)
     state = _with_stage(state, index, exited)
+    failed = not _ended_well(state, index, event.returncode)
+    if state.phase is RunPhase.DRAINING and not failed:
+        return _close_write_end(state, index + 1, out)
     if state.phase is not RunPhase.RUNNING:
-        return state  # We asked for this exit, so it is no cause.
+        return state  # We asked for this exit, or nobody reads its output, so it is no cause.
     if passed := excess(state.policy.limits, event.use):
         return _exceed(state, passed, event.now, out)  # It did that before it exited.
     if event.lingers:
         state = state._replace(tree=state.tree._replace(reach=Reach.GROUPS))
 
-    deadline = _deadline(state)
-    overran = deadline is not None and event.now > deadline
-    failed = not _ended_well(state, index, event.returncode)
+    overran = _is_overdue(state, event.now)
     if failed:
         state = _blame(state, Outcome.FAILED, index)
-    elif not overran and index + 1 < len(state.stages):
+    elif not overran and index != state.policy.last:
         state = _close_write_end(state, index + 1, out)
 
-    if not _any_unfinished(state):
-        if overran:
-            state = state._replace(overran=True)
-            if state.cause is None:
-                return _time_out(state, _binding(state), event.now, out)
-        return _start_draining(state, event.now)
-    if failed and state.policy.fail_fast:
+    if _work_is_over(state):
+        return _end_of_work(state, event.now, out)
+    if failed and state.policy.fails_fast(index):
         return _stop_everything(state._replace(overran=overran), event.now, out)
     return state
+
+
+def _work_is_over(state: State) -> bool:
+    main = state.stages[: state.policy.last + 1]
+    return not _launching(state) and not any(stage.phase in _UNFINISHED for stage in main)
+
+
+def _end_of_work(state: State, now: int, out: _Out) -> State:
+    if _is_overdue(state, now):
+        state = state._replace(overran=True)
+        if state.cause is None:
+            return _time_out(state, _binding(state), now, out)
+    return _start_draining(state, now, out)
 
 
 def _ended_well(state: State, index: int, returncode: int | None) -> bool:
     if returncode in state.policy.ok_codes[index]:
         return True
-    return index + 1 < len(state.stages) and returncode in BROKEN_PIPE_CODES
+    return index != state.policy.last and returncode in BROKEN_PIPE_CODES
 
 
 def _blame(state: State, cause: Outcome, index: int) -> State:
     return state if state.cause else state._replace(cause=cause, failed_stage=index)
 
 
-def _start_draining(state: State, now: int) -> State:
-    reach = state.policy.leftovers
-    if reach is Reach.GROUPS:
+def _start_draining(state: State, now: int, out: _Out) -> State:
+    reach, unread = state.policy.leftovers, _any_unfinished(state)
+    if unread:
+        out.append(Effect(Action.CLOSE_READ_ENDS))
+    elif reach is Reach.GROUPS:
         reach = state.tree.reach  # Nothing, unless a group lingered: a clean run needs no search.
     tree = _NO_TREE if reach is Reach.NOTHING else _search_soon(Tree(reach=reach), now)
     return state._replace(
         phase=RunPhase.DRAINING,
         phase_ends=_after(now, state.policy.drain),
         tree=tree,
-        exited_at=now,
+        exited_at=None if unread else now,
     )
 
 
 def _end_drain(state: State, now: int, out: _Out) -> State:
-    return _start_stopping(_flush_outputs(state, out), now)
+    return _start_stopping(_terminate_stages(_flush_outputs(state, out), out), now)
 
 
 # Being ended
@@ -353,6 +370,11 @@ def _deadline(state: State) -> int | None:
     return limit.expires_at if limit else None
 
 
+def _is_overdue(state: State, now: int) -> bool:
+    deadline = _deadline(state)
+    return deadline is not None and now > deadline
+
+
 def _phase_ends(state: State) -> int | None:
     if state.phase is RunPhase.DRAINING:
         return soonest(state.phase_ends, _deadline(state))
@@ -471,7 +493,8 @@ def _advance(state: State, now: int, out: _Out) -> State:
     if _due(state.tree.search_at, now) and _can_search(state):
         out.append(Effect(Action.SEARCH))
         state = state._replace(tree=state.tree._replace(searching=True, search_at=None))
-    if state.phase is RunPhase.FINISHED or state.tree.phase not in _TREE_SETTLED:
+    settled = state.tree.phase in _TREE_SETTLED and not _any_unfinished(state)
+    if state.phase is RunPhase.FINISHED or not settled:
         return state
     if PipePhase.OPEN not in state.outputs and PipePhase.CLOSING not in state.outputs:
         return _finish(_with_payload(state, now), out)

@@ -98,11 +98,29 @@ class Policy(NamedTuple):
     """Whether a termination is for the stage's own process, and not for what it has started."""
     atomic_outputs: tuple[int, ...] = ()
     """The pipes whose output goes on to an atomic file."""
+    substituted: int = 0
+    """How many stages, after those of the main pipeline, only supply a file to another."""
+    functions: tuple[int, ...] = ()
+    """The stages that are Python functions, and no processes."""
+
+    @property
+    def last(self) -> int:
+        """The main pipeline's last stage, whose output is the run's. Every other writes a pipe."""
+        return len(self.ok_codes) - self.substituted - 1
+
+    def fails_fast(self, stage: int) -> bool:
+        """Whether its failure ends the others, before its reader can see the end of its output."""
+        return self.fail_fast or stage > self.last or stage in self.functions
+
+    def holds_pipe(self, pipe: int) -> bool:
+        """Pipe 0 is the run's input, and pipe ``n + 1`` is the one that stage ``n`` writes."""
+        return pipe - 1 != self.last and self.fails_fast(pipe - 1) if pipe else self.fed
+
     limits: Ceilings | None = None
 
 
 class Stage(NamedTuple):
-    """One process that we spawn ourselves, and what we have done to it."""
+    """One process or function that we start, and what we have done to it. A function's pid is 0."""
 
     phase: StagePhase = StagePhase.PENDING
     pid: int | None = None
@@ -137,7 +155,7 @@ class State(NamedTuple):
     stages: tuple[Stage, ...]
     outputs: tuple[PipePhase, ...]
     write_ends: tuple[PipePhase, ...]
-    """Per stage, our write end of the pipe that it reads. While we hold it, input cannot end."""
+    """Our own write end of each pipe into a stage. While we hold it, that input cannot end."""
     signal: int
     """What a termination sends."""
     timeout: Limit | None
@@ -163,7 +181,7 @@ def initial(policy: Policy, timeout: Limit | None, idle: IdleWatch | None = None
         RunPhase.NEW,
         stages=(Stage(),) * count,
         outputs=(PipePhase.UNOPENED,) * policy.outputs,
-        write_ends=(PipePhase.UNOPENED,) * count,
+        write_ends=(PipePhase.UNOPENED,) * (count + bool(policy.substituted)),
         signal=policy.stop_signal,
         timeout=timeout,
         idle=idle,

@@ -30,14 +30,15 @@ def verdict(state: State, requests: Sequence[Request] = (), dropped: int = 0) ->
     outcome = state.cause or next(aborted, Outcome.SUCCEEDED)
     if outcome is Outcome.SUCCEEDED and is_half_written(state):
         outcome = Outcome.FAILED
-    untouched = not any(stage.terminated for stage in state.stages)
+    untouched = not any(stage.terminated for stage in state.stages[: state.policy.last + 1])
     by_itself = untouched and outcome in (Outcome.SUCCEEDED, Outcome.FAILED)
     writer_stopped = untouched and state.tree.interrupted is not Writes.NOTHING
     abandoned = state.waiter_left or any(isinstance(each, Cancelled) for each in requests)
     unreaped = [s.pid for s in state.stages if s.phase is StagePhase.ABANDONED and s.pid]
+    blamed = state.policy.last if state.failed_stage is None else state.failed_stage
     return Verdict(
         outcome,
-        state.stages[-1 if state.failed_stage is None else state.failed_stage].returncode,
+        state.stages[blamed].returncode,
         late=state.overran or (by_itself and abandoned),
         truncated=PipePhase.CUT in state.outputs or dropped > 0 or writer_stopped,
         survivors=(*unreaped, *state.tree.strays),

@@ -10,7 +10,7 @@ from cuprum._core import events, requests
 from cuprum._core.effects import Action
 from cuprum._core.idle import Work, judge
 from cuprum._core.reducer import next_tick, step
-from cuprum._core.state import Reach, RunPhase
+from cuprum._core.state import PipePhase, Reach, RunPhase
 from cuprum._engine.input import Input
 from cuprum._engine.loop import Loop
 from cuprum._engine.meter import Meter
@@ -36,6 +36,7 @@ class Executor:
         self._launched = False
         self._children: list[Child] = []
         self._unreaped: dict[int, Child] = {}
+        self._processes = run.plan.processes
         self._members: dict[int, Member] = {}
         self._outputs: Outputs | None = None
         self._input: Input | None = None
@@ -100,7 +101,7 @@ class Executor:
             self._emit(events.Begun(run.started_at))
         # Read first: whatever the launch did, and whatever cancelled it, came before its end.
         launch_is_over = launch.over
-        for child in () if launch.tree is None else launch.tree.children[len(self._children) :]:
+        for child in launch.children[len(self._children) :]:
             self._adopt(child)
         self._update_budget()
         for request in run.requests[self._requests_seen :]:
@@ -128,7 +129,10 @@ class Executor:
         self._notice(Happening.STARTED, index, child.pid)
         self._emit(events.Spawned(self._now(), index, child.pid))
         if index in self._unreaped:
-            self._attempt(partial(child.watch, partial(self._reap, index)))
+            reap = partial(self._reap, index)
+            self._attempt(
+                partial(child.watch, reap if child.pid else partial(self.loop.post, reap))
+            )
 
     def _take_over(self) -> None:
         """The launch is over, so its descriptors are ours to close."""
@@ -179,14 +183,20 @@ class Executor:
         if exit is not None:
             del self._unreaped[index]
             self._notice(Happening.EXITED, index, child.pid, exit.returncode)
-            use = self._meter.exited(index, exit.spent)
+            use = self._meter.exited(
+                self._processes.index(index) if child.pid else None, exit.spent
+            )
             self._emit(events.Exited(self._now(), index, exit.returncode, exit.lingers, use))
 
     def _searched(self, reach: Reach, finding: SearchResult | Exception) -> None:
         found = None
         if isinstance(finding, SearchResult):
             self._members = {member.pid: member for member in finding.members}
-            found = tuple(events.FoundProcess(m.pid, m.stage, m.writes) for m in finding.members)
+            stages: dict[int | None, int] = dict(enumerate(self._processes))
+            found = tuple(
+                events.FoundProcess(each.pid, stages.get(each.stage), each.writes)
+                for each in finding.members
+            )
         else:
             self.run.fault = self.run.fault or finding
         self._refresh()
@@ -213,7 +223,7 @@ class Executor:
     def _notice(
         self, what: Happening, stage: int | None, pid: int, value: int | None = None
     ) -> None:
-        if self.run.plan.observed and not self.run.done:
+        if pid and self.run.plan.observed and not self.run.done:
             self.run.notices.append(Notice(what, self._now(), stage, pid, value))
             self.run.notify()
 
@@ -266,12 +276,18 @@ class Executor:
     def _close_output(self, index: int) -> None:
         assert self._outputs is not None
         self._outputs.stop(index)
-        self._close(self.run.launch.outputs[index])
+        end, is_cut = self.run.launch.outputs[index], self.run.state.outputs[index] is PipePhase.CUT
+        if is_cut and self.run.plan.discards_late_output and self._launched:
+            self.loop.system.discard_end(end, self.run.launch.ends)
+        self._close(end)
 
     def _close_write_end(self, index: int) -> None:
         if index == 0 and self._input is not None:
             self._input.stop()
         self._close(self.run.launch.write_ends[index])
+
+    def _close_read_ends(self, _: int) -> None:
+        self._close(*self.run.launch.read_ends)
 
     def _disown(self, index: int) -> None:
         self._children[index].disown()
@@ -291,6 +307,7 @@ class Executor:
         Action.FLUSH_OUTPUT: _flush_output,
         Action.CLOSE_OUTPUT: _close_output,
         Action.CLOSE_WRITE_END: _close_write_end,
+        Action.CLOSE_READ_ENDS: _close_read_ends,
         Action.DISOWN: _disown,
         Action.RELEASE: _release,
         Action.FINISH: _nothing,
@@ -318,6 +335,8 @@ class Executor:
         if run.done:
             return
         try:
+            for function in run.launch.functions.values():
+                function.release()
             if run.launch.tree is not None:
                 run.launch.tree.close()
         except Exception as error:
@@ -332,9 +351,9 @@ class Executor:
     def end_by_force(self, error: BaseException) -> None:
         """The last resort when the loop has failed. It does without the reducer and the timers,
         since either may be at fault, and is called again until the launch is over."""
-        run, tree, launch_is_over = self.run, self.run.launch.tree, self.run.launch.over
+        run, launch_is_over = self.run, self.run.launch.over
         run.crashed, run.fault, run.launch.withdrawn = not run.done, error, True
-        for child in () if tree is None else tree.children[len(self._children) :]:
+        for child in run.launch.children[len(self._children) :]:
             self._unreaped[len(self._children)] = child
             self._children.append(child)
         try:

@@ -8,12 +8,21 @@ it has to, it asks to be advanced again later.
 import errno
 import os
 import stat
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 
 from cuprum._engine.files import RunFile
 from cuprum._engine.lookup import find_program
 from cuprum._engine.plan import Allowed, Connection, Plan, Route, StagePlan
-from cuprum._engine.system import CannotStart, Descriptors, Obstacle, PipeUse, ProcessTree, System
+from cuprum._engine.system import (
+    CannotStart,
+    Child,
+    Descriptors,
+    FunctionChild,
+    Obstacle,
+    PipeUse,
+    ProcessTree,
+    System,
+)
 from cuprum._host import forks
 from cuprum._host.interrupts import ignoring, is_interruption, mode_of, place_of
 
@@ -33,11 +42,15 @@ class Launch:
         """Every descriptor of the run that is open, but for its files."""
         self.outputs: dict[int, int] = {}
         self.write_ends: dict[int, int] = {}
-        """By the stage that reads."""
+        """By the number of the pipe."""
+        self.read_ends: list[int] = []
+        """Those of substituted files."""
         self.child_ends: list[int] = []
         """Those that only the stages need."""
         self.files = [RunFile(file) for file in plan.files]
         self.tree: ProcessTree | None = None
+        self.functions: dict[int, FunctionChild] = {}
+        """By their stages. The latest may not have started."""
         self.stage = 0
         """The one that it is working on, and so the one that ``error`` is about."""
         self.error: Exception | None = None
@@ -45,8 +58,18 @@ class Launch:
         """Set by the supervisor: spawn no more."""
         self.over = False
         self._plan = plan
+        self._functions_started = 0
         self._opened: dict[Connection, int | None] = {}
         self._steps: Iterator[bool] = iter(())
+
+    @property
+    def children(self) -> Sequence[Child]:
+        """The stages that have started, processes and functions alike."""
+        children = [] if self.tree is None else [*self.tree.children]
+        for index in self._plan.policy.functions[: self._functions_started]:
+            if index <= len(children):  # Else we looked at the tree just before its latest spawn.
+                children.insert(index, self.functions[index])
+        return children
 
     def begin(self, system: System) -> None:
         self._steps = self._launch(system)
@@ -74,7 +97,7 @@ class Launch:
         if self.tree is not None:
             self.tree.recover()
         for file in self.files:
-            if self.tree is None or not self.tree.children:
+            if not self.children:
                 file.undo()
             elif not file.plan.atomic and not file.plan.relayed:
                 file.close()
@@ -94,17 +117,29 @@ class Launch:
             {number: self._connect(system, each) for number, each in stage.descriptors.items()}
             for stage in self._plan.stages
         ]
+        stages = [
+            self._with_files(system, stage, table) if stage.files else stage
+            for stage, table in zip(self._plan.stages, tables, strict=True)
+        ]
         for file in self.files:
             file.begin()
         for self.stage, program in enumerate(programs):
             if self.stage:
                 yield False
-            yield from self._spawn(tree, program, tables[self.stage])
+            stage, table = stages[self.stage], tables[self.stage]
+            if stage.function is None:
+                yield from self._spawn(tree, stage, program, table)
+            else:
+                self.functions[self.stage] = system.new_function(stage.function)
+                self.functions[self.stage].start(table[0], table[1])
+                self._functions_started += 1
 
-    def _spawn(self, tree: ProcessTree, program: str, table: Descriptors) -> Iterator[bool]:
+    def _spawn(
+        self, tree: ProcessTree, stage: StagePlan, program: str, table: Descriptors
+    ) -> Iterator[bool]:
         for tries_left in reversed(range(_BUSY_PROGRAM_TRIES)):
             try:
-                return tree.spawn(self._plan.stages[self.stage], program, table)
+                return tree.spawn(stage, program, table)
             except OSError as error:
                 # A script that was just written is busy until every copy of its descriptor is
                 # closed, and another thread's fork may hold one for a moment.
@@ -119,6 +154,9 @@ class Launch:
         plan, programs = self._plan, []
         thoroughly = len(plan.stages) > 1 or bool(plan.files)
         for self.stage, stage in enumerate(plan.stages):
+            if stage.function is not None:
+                programs.append("")
+                continue
             if stage.standard:
                 for allowed in plan.allowed:
                     _check_allowed(system, system.locate(*_as_popen_sees_it(stage)), allowed)
@@ -155,8 +193,9 @@ class Launch:
             raise OSError(errno.EINVAL, "it is also stdin; use File(path, atomic=True)")
         for other in self.files[: self.files.index(file)]:
             same = other.plan.stream != "stdin" and place_of(other.target) == place_of(file.target)
+            hint = "; use stderr=STDOUT" * (other.plan.stream != file.plan.stream)
             if same and not (other.plan.append and file.plan.append):
-                raise OSError(errno.EINVAL, "it is also stdout; use stderr=STDOUT")
+                raise OSError(errno.EINVAL, f"it is also {other.plan.stream}{hint}")
 
     # Pipes
 
@@ -178,8 +217,21 @@ class Launch:
                 self.outputs[number], theirs = system.pipe(PipeUse.OUTPUT, self.ends)
                 self._give(connection, theirs)
             else:
-                self._open_pipe_into(system, number)
+                self._open_pipe(system, number)
         return self._opened[connection]
+
+    def _with_files(
+        self, system: System, stage: StagePlan, table: dict[int, int | None]
+    ) -> StagePlan:
+        """The stage with a path for each substituted argument. The pipes are added to its table."""
+        argv = list(stage.argv)
+        for place, pipe in stage.files.items():
+            end = self._connect(system, Connection(Route.FROM_PIPE, pipe))
+            assert end is not None
+            self.read_ends.append(end)
+            self.child_ends.remove(end)
+            argv[place], table[end] = system.path_of(end, stage.popen.get("user")), end
+        return stage._replace(argv=tuple(argv))
 
     def _open_pty(self, system: System, connection: Connection) -> None:
         assert self._plan.pty is not None
@@ -190,12 +242,12 @@ class Launch:
         else:
             self.child_ends.append(keyboard)
 
-    def _open_pipe_into(self, system: System, stage: int) -> None:
-        read_end, write_end = system.pipe(PipeUse.STAGE if stage else PipeUse.FEED, self.ends)
-        self._give(Connection(Route.FROM_PIPE, stage), read_end)
-        self._opened[Connection(Route.TO_PIPE, stage)] = write_end
-        if stage == 0 or self._plan.policy.fail_fast:
-            self.write_ends[stage] = write_end
+    def _open_pipe(self, system: System, pipe: int) -> None:
+        read_end, write_end = system.pipe(PipeUse.STAGE if pipe else PipeUse.FEED, self.ends)
+        self._give(Connection(Route.FROM_PIPE, pipe), read_end)
+        self._opened[Connection(Route.TO_PIPE, pipe)] = write_end
+        if self._plan.policy.holds_pipe(pipe):
+            self.write_ends[pipe] = write_end
         else:
             self.child_ends.append(write_end)
 

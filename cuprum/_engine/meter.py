@@ -55,9 +55,10 @@ class Meter:
             self._pace = limits.pace_from(self._loop.system.now())
             self._call_at("sample", self._pace.sample_at, self._ask_for_sample)
 
-    def exited(self, stage: int, spent: Spent | None) -> Use:
-        if not self._run.done:
-            self._run.ledger.exits[stage] = spent
+    def exited(self, process: int | None, spent: Spent | None) -> Use:
+        """``process`` is the stage's number among those that are processes, if it is one."""
+        if not self._run.done and process is not None:
+            self._run.ledger.exits[process] = spent
         return _NO_USE if self._run.state.policy.limits is None else self._run.ledger.use()
 
     def close(self) -> None:

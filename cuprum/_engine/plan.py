@@ -3,16 +3,18 @@
 A plan never changes, so any thread may read it.
 """
 
-from collections.abc import Callable, Mapping, Set
+from collections.abc import Callable, Generator, Iterator, Mapping, Set
 from enum import Enum, auto
 from types import MappingProxyType
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeAlias
 
 from cuprum._core.state import Policy, Writes
 from cuprum._core.timeouts import Limit
 
 MARK_VARIABLE = "CUPRUM_RUNS"
 """Lists the ids of the runs that a process descends from, so that it can be found anywhere."""
+
+Function: TypeAlias = Callable[[Iterator[bytes]], Generator[bytes, None, None]]
 
 
 class Route(Enum):
@@ -26,9 +28,9 @@ class Route(Enum):
     FILE = auto()
     """That entry of ``Plan.files``."""
     FROM_PIPE = auto()
-    """The read end of the pipe into that stage."""
+    """The read end of that pipe: 0 is the run's input, and ``n + 1`` the output of stage ``n``."""
     TO_PIPE = auto()
-    """The write end of the pipe into that stage."""
+    """The write end of that pipe."""
     OUTPUT = auto()
     """The write end of that entry of ``Plan.outputs``."""
     PTY = auto()
@@ -61,6 +63,8 @@ class OutputPlan(NamedTuple):
     """``"stdout"`` or ``"stderr"``."""
     stage: int
     captured: bool
+    writers: tuple[object, ...] = ()
+    """The objects, descriptors and FilePlans to which the caller's side passes on what we read."""
 
 
 class PtyPlan(NamedTuple):
@@ -73,7 +77,7 @@ class PtyPlan(NamedTuple):
 
 
 class StagePlan(NamedTuple):
-    """One process to spawn."""
+    """One process to spawn, or one function to run."""
 
     argv: tuple[str, ...]
     shown: tuple[str, ...]
@@ -89,6 +93,12 @@ class StagePlan(NamedTuple):
     """More arguments for ``Popen``, such as ``user``. They win over those that we would give."""
     mask: Callable[[str], str] = str
     """Hides the run's secrets in a warning."""
+    files: Mapping[int, int] = MappingProxyType({})
+    """For each place in ``argv`` that is to hold the path of a pipe, the number of that pipe."""
+    function: Function | None = None
+    """What to run in a thread, in place of a process."""
+    listed: bool = True
+    """Whether the result has it among its stages."""
     standard: bool = False
     """Whether it is a call of ``cuprum.subprocess``. ``Popen`` then finds the program, and its
     errors stay as they are."""
@@ -116,6 +126,9 @@ class Plan(NamedTuple):
     terminal: bool = False
     pty: PtyPlan | None = None
     spare: tuple[str, ...] = ()
+    label: str | None = None
+    discards_late_output: bool = False
+    """Whether a job that outlives the run may go on writing to its pipes, unheard."""
     names_stop_signal: bool = False
     observed: bool = False
     budget: Callable[[], Limit | None] | None = None
@@ -123,6 +136,17 @@ class Plan(NamedTuple):
     """It grows as secrets are sent as input, so take a copy of it."""
     codec: tuple[str, str] = ("utf-8", "replace")
     """The encoding and the error handler."""
+
+    @property
+    def processes(self) -> list[int]:
+        """The stages that are processes. A tree numbers its children as they come here."""
+        return [index for index, stage in enumerate(self.stages) if stage.function is None]
+
+    @property
+    def is_merged(self) -> bool:
+        """Whether the run's stderr goes with its stdout."""
+        last = self.stages[self.policy.last].descriptors
+        return last[1] == last[2]
 
     def writes_through(self, connection: Connection) -> Writes:
         """What a process writes through it, other than a pipe."""

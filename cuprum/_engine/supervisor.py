@@ -196,6 +196,9 @@ class ThreadedEngine:
         for supervisor in self._living:
             loop = supervisor.loop
             if loop.pid == self._pid == os.getppid():
+                for each in loop.runs:
+                    for function in each.run.launch.functions.values():
+                        function.release()
                 loop.system.forget([end for each in loop.runs for end in each.run.launch.ends])
         self._start_afresh()
 

@@ -14,7 +14,7 @@ from cuprum._core.idle import Work
 from cuprum._core.limits import Ceilings
 from cuprum._core.state import Reach, Writes
 from cuprum._core.usage import Reading, Spent
-from cuprum._engine.plan import Plan, PtyPlan, StagePlan
+from cuprum._engine.plan import Function, Plan, PtyPlan, StagePlan
 
 Callback: TypeAlias = Callable[[], object]
 Data: TypeAlias = bytes | memoryview
@@ -82,6 +82,18 @@ class Child(Protocol):
 
     def release(self) -> None:
         """Free what ties its group to the interpreter. It can still be reaped afterwards."""
+
+
+class FunctionChild(Child, Protocol):
+    """A stage that is a function. Its pid is 0, and it ends as soon as it is told to.
+
+    ``watch`` may call back on any thread. ``release`` lets go of its pipes, even if it still runs.
+    """
+
+    error: BaseException | None
+
+    def start(self, stdin: int | None, stdout: int | None) -> None:
+        """For a launch. It takes copies of the descriptors."""
 
 
 class Member(Protocol):
@@ -211,6 +223,9 @@ class System(Protocol):
     def write(self, end: int, data: Data) -> int:
         """How much was taken, or BrokenPipeError."""
 
+    def discard_end(self, end: int, ends: list[int]) -> None:
+        """Take it out of ``ends``, and drop what it brings until it ends or the system closes."""
+
     def close_end(self, end: int, ends: list[int]) -> None:
         """Close it, and take it out of ``ends``."""
 
@@ -223,6 +238,11 @@ class System(Protocol):
         """Raise the CannotStart that spawning would, as far as that can be told beforehand."""
 
     def new_tree(self, plan: Plan, ends: list[int]) -> ProcessTree: ...
+
+    def new_function(self, function: Function) -> FunctionChild: ...
+
+    def path_of(self, end: int, user: int | None) -> str:
+        """By which a child that has this pipe, and runs as that user, can open it."""
 
     def inherited(self, stream: int) -> int | None:
         """Our own standard stream 0, 1 or 2, or None if it is closed."""

@@ -106,7 +106,7 @@ class LiveRun:
         Escape sequences are spelt out, since they may be why a pattern did not match.
         """
         plan, pipes = self.shared.plan, []
-        if plan.stages[-1].descriptors[1] == plan.stages[-1].descriptors[2]:
+        if plan.is_merged:
             return ""
         for output, capture in zip(plan.outputs, self.shared.captures, strict=True):
             if output.stream == "stdout":

@@ -46,13 +46,14 @@ class Process:
 
     @property
     def pids(self) -> tuple[int, ...]:
-        """One per stage."""
-        return tuple(stage.pid for stage in self._run.shared.state.stages if stage.pid is not None)
+        """One per stage that is a process."""
+        return tuple(stage.pid for stage in self._run.shared.state.stages if stage.pid)
 
     @property
     def pid(self) -> int:
-        """That of the last stage."""
-        return self.pids[-1]
+        """That of the main pipeline's last process."""
+        state = self._run.shared.state
+        return [stage.pid for stage in state.stages[: state.policy.last + 1] if stage.pid][-1]
 
     def lines(
         self, stream: StreamName = "stdout", *, cr: bool = False, from_now: bool = False

@@ -78,6 +78,7 @@ class Starting:
     def __init__(self, target: Target, settings: Settings) -> None:
         self._commands = commands_of(target)
         self._settings = settings
+        settings.refuse_for_live_run()
         self._routes = route(settings, live=True)
         self._run: LiveRun | None = None
         self._exit: object = None

@@ -1,7 +1,7 @@
 """The options of a run: their types for type checkers, each with its contract."""
 
 import os
-from collections.abc import AsyncIterable, Callable, Iterable
+from collections.abc import AsyncIterable, Callable, Iterable, Sequence
 from typing import Any, Literal, Protocol, TypeAlias, TypedDict
 
 from cuprum._command.arguments import Env, PathArg
@@ -9,7 +9,8 @@ from cuprum._command.attributes import Account
 from cuprum._command.secrets import Secret
 from cuprum._options.durations import Duration
 from cuprum._options.limits import Limits
-from cuprum._options.streams import File, Keep, Pty, Stream
+from cuprum._options.retry import Retry
+from cuprum._options.streams import File, Keep, Line, Pty, Stream
 
 
 class Writable(Protocol):
@@ -26,11 +27,13 @@ class HasFileno(Protocol):
 
 Piece: TypeAlias = str | bytes | bytearray | memoryview | Secret
 Source: TypeAlias = Stream | int | os.PathLike[str] | HasFileno
-Destination: TypeAlias = Stream | int | os.PathLike[str] | File | Writable | HasFileno
+Destination: TypeAlias = (
+    Stream | int | os.PathLike[str] | File | Writable | HasFileno | Callable[[bytes], object]
+)
 
 
-class _CommonOptions(TypedDict, total=False):
-    """Those of every entry point."""
+class Defaults(TypedDict, total=False):
+    """Those that a scope can also set."""
 
     timeout: Duration
     """Wall time for the whole run. No limit by default; zero or less starts nothing."""
@@ -47,6 +50,25 @@ class _CommonOptions(TypedDict, total=False):
     drain: Duration
     """How long pipes and background jobs get after the last stage has ended, and a killed process
     to die. 0.5 seconds by default; output cannot extend it."""
+    echo: bool
+    """Also copy captured output to ``sys.stdout`` and ``sys.stderr`` as it arrives."""
+    max_output: int | None
+    """Bytes captured per stream, and characters per line, past which the run is ended with
+    :class:`OutputLimitExceeded`. 256 MiB by default; ``None`` lifts it."""
+    mask_output: bool
+    """Mask secrets in what ``echo``, ``on_line``, files and sinks get. The result stays exact."""
+    retry: Retry | None
+    """Run again after a failure or a timeout. ``timeout`` is per attempt, and a budget covers them
+    all. It is not for :func:`start` or :func:`detach`."""
+    trace: bool
+    """Print ``+`` and the command to ``sys.stderr`` before it starts."""
+    dry_run: bool
+    """Trace, start nothing, touch no file, and return a ``SKIPPED`` result."""
+
+
+class _CommonOptions(Defaults, total=False):
+    """Those of every entry point."""
+
     stop_signal: int
     """SIGTERM by default. SIGCONT follows it, so that a stopped process can act on it."""
     stop_target: Literal["tree", "stages"]
@@ -62,18 +84,15 @@ class _CommonOptions(TypedDict, total=False):
     stdin: Source
     """``DEVNULL`` (the default), ``INHERIT``, a ``Path``, an open file, or ``PIPE`` for
     :meth:`Process.send`."""
-    stdout: Destination
-    """``CAPTURE`` (the default), ``DEVNULL``, ``INHERIT``, a ``Path``, a :class:`File`, or a
-    writable object."""
-    stderr: Destination
+    stdout: Destination | Sequence[Destination]
+    """``CAPTURE`` (the default), ``DEVNULL``, ``INHERIT``, a ``Path``, a :class:`File`, a
+    writable object, a callable that takes bytes, or a list of several of these."""
+    stderr: Destination | Sequence[Destination]
     """As ``stdout``, or ``STDOUT`` to merge the two in the order written."""
-    echo: bool
-    """Also copy captured output to ``sys.stdout`` and ``sys.stderr`` as it arrives."""
-    on_line: Callable[[str], object] | None
-    """Called with each line of either stream, without its ending."""
-    max_output: int | None
-    """Bytes captured per stream, and characters per line, past which the run is ended with
-    :class:`OutputLimitExceeded`. 256 MiB by default; ``None`` lifts it."""
+    on_line: Callable[[Line], object] | None
+    """Called with each :class:`Line` of either stream, without its ending."""
+    label: str | None
+    """Names the run in its result, messages, log records and spans, and on each echoed line."""
     keep: Keep | None
     """Run on in constant memory, keeping the two ends of each stream."""
     encoding: str

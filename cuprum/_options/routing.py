@@ -2,13 +2,15 @@
 
 import io
 import os
+import stat
 import subprocess
 import sys
+from types import SimpleNamespace
 from typing import Any, NamedTuple
 
 from cuprum._command import arguments
 from cuprum._engine.plan import Connection, FilePlan, Route
-from cuprum._host.interrupts import ignoring
+from cuprum._host.interrupts import ignoring, mode_of
 from cuprum._options.checks import callback
 from cuprum._options.read_ahead import put_back
 from cuprum._options.settings import Settings
@@ -28,8 +30,8 @@ class OutputRoute(NamedTuple):
     direct: Connection | FilePlan | None
     """Where the child writes by itself. None if it writes to a pipe that we read."""
     captured: bool = False
-    writer: object = None
-    """The object, descriptor or FilePlan to which the caller's side passes on what we read."""
+    writers: tuple[object, ...] = ()
+    """The objects, descriptors and FilePlans to which the caller's side passes on what we read."""
 
 
 class Routes(NamedTuple):
@@ -49,16 +51,30 @@ class Routes(NamedTuple):
 def route(settings: Settings, live: bool) -> Routes:
     if settings.terminal and settings.idle_on == "output":
         raise ValueError("idle_on='output' cannot see what is written with terminal=True")
-    stdin, stdout = _input(settings, live), _output("stdout", settings)
+    stdin, stdout = _input(settings, live), output_route("stdout", settings.stdout, settings)
     if stdout is None:
         raise ValueError("stdout=STDOUT means nothing; STDOUT is for stderr")
-    routes = Routes(stdin, stdout, _output("stderr", settings))
+    routes = Routes(stdin, stdout, output_route("stderr", settings.stderr, settings))
     for name in ("echo", "keep"):
-        if getattr(settings, name) and not any(each.captured for each in routes.outputs.values()):
+        if settings.given.get(name) and not any(each.captured for each in routes.outputs.values()):
             raise ValueError(f"{name} applies to captured output, and neither stream is captured")
     if settings.on_line and all(each.direct for each in routes.outputs.values()):
         raise ValueError("on_line would see nothing: neither stream is captured")
+    if settings.retry and not live:
+        _refuse_input_for_one_attempt(settings)
     return routes
+
+
+def _refuse_input_for_one_attempt(settings: Settings) -> None:
+    source = _named(settings.stdin)
+    if isinstance(source, os.PathLike):
+        repeatable = not stat.S_ISFIFO(mode_of(arguments.path("stdin", source)))
+    else:
+        repeatable = source in (None, Stream.DEVNULL, Stream.PIPE)
+    if not repeatable or not isinstance(settings.input, bytes | None):
+        raise ValueError(
+            "retry needs input that can be read again: text, bytes, a list, or a file's Path"
+        )
 
 
 def _input(settings: Settings, live: bool) -> Connection | FilePlan | None:
@@ -92,24 +108,54 @@ def _input(settings: Settings, live: bool) -> Connection | FilePlan | None:
     return Connection(Route.DESCRIPTOR, descriptor)
 
 
-def _output(name: str, settings: Settings) -> OutputRoute | None:
-    destination = _named(getattr(settings, name))
-    if destination is Stream.STDOUT or (destination is None and settings.pty and name == "stderr"):
+def output_route(name: str, given: object, settings: Settings) -> OutputRoute | None:
+    """None if it goes wherever stdout does."""
+    if given is None and settings.pty and name == "stderr":
         return None
-    if destination is None:
-        destination = Stream.INHERIT if settings.terminal else Stream.CAPTURE
-    if destination is Stream.CAPTURE or destination is Stream.PIPE:
-        return OutputRoute(None, captured=True)
+    if given is None:
+        given = Stream.INHERIT if settings.terminal else Stream.CAPTURE
+    destinations = _listed(name, given)
+    if destinations == [Stream.STDOUT]:
+        return None
+    others = [_direct(name, each) for each in destinations if each is not Stream.CAPTURE]
+    if len(others) == len(destinations) == 1:
+        direct = others[0][0]
+        if direct is not None and not _has_to_be_read(name, direct, settings):
+            return OutputRoute(direct)
+    writers = tuple(writer for _, writer in others if writer is not None)
+    return OutputRoute(None, len(others) < len(destinations), writers)
 
-    direct, writer = _direct(name, destination)
+
+def _listed(name: str, given: object) -> list[object]:
+    named = map(_named, given if isinstance(given, list | tuple) else [given])
+    destinations = [Stream.CAPTURE if each is Stream.PIPE else each for each in named]
+    if len(destinations) != 1:
+        if not destinations or Stream.STDOUT in destinations:
+            raise ValueError(f"a list for {name} needs at least one destination, and no STDOUT")
+        places = [_place(each) for each in destinations]
+        for index, place in enumerate(places):
+            if place in places[:index]:
+                raise ValueError(f"{name} names {destinations[index]!r} twice")
+    return destinations
+
+
+def _place(destination: object) -> object:
+    """Equal for one destination, however it is written. The launch notices links to one file."""
+    if isinstance(destination, File):
+        return os.path.abspath(destination.path)
+    if isinstance(destination, os.PathLike):
+        return os.path.abspath(os.fsdecode(destination))
+    return destination if callable(destination) or type(destination) is int else (id(destination),)
+
+
+def _has_to_be_read(name: str, direct: Connection | FilePlan, settings: Settings) -> bool:
     on_pty = settings.pty and name == "stdout"
     unseen = settings.idle_on == "output" or not (_COUNTS_WRITES or settings.terminal)
     watched = settings.idle_timeout is not None and unseen
+    masked = settings.mask_output and direct != Connection(Route.DEVNULL)
     # On Windows, appending is a habit of our C library, which the child does not inherit.
     appended = sys.platform == "win32" and isinstance(direct, FilePlan) and direct.append
-    if direct is not None and not (on_pty or watched or appended):
-        return OutputRoute(direct)
-    return OutputRoute(None, writer=writer)
+    return bool(on_pty or watched or masked or appended)
 
 
 def _direct(name: str, destination: object) -> tuple[Connection | FilePlan | None, object]:
@@ -132,11 +178,13 @@ def _direct(name: str, destination: object) -> tuple[Connection | FilePlan | Non
         blocking = sys.platform == "win32" or os.get_blocking(descriptor)
         writer = destination if hasattr(destination, "write") else descriptor
         return Connection(Route.DESCRIPTOR, descriptor) if blocking else None, writer
+    if callable(destination) and not hasattr(destination, "write"):
+        return None, SimpleNamespace(write=callback(name, destination))
     if not hasattr(destination, "write"):
         hint = "; for a file, use Path(...)" if isinstance(destination, str) else ""
         raise TypeError(
-            f"{name} must be CAPTURE, DEVNULL, INHERIT, a Path, a File or a writable object, "
-            f"not {type(destination).__name__}{hint}"
+            f"{name} must be CAPTURE, DEVNULL, INHERIT, a Path, a File, a writable object or a "
+            f"callable, not {type(destination).__name__}{hint}"
         )
     callback(f"{name}.write", destination.write)
     return None, destination

@@ -4,7 +4,7 @@ import os
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 from contextvars import ContextVar
-from typing import NamedTuple
+from typing import NamedTuple, Unpack
 
 from cuprum._command import arguments
 from cuprum._command.arguments import Env, Overlay, PathArg
@@ -12,6 +12,8 @@ from cuprum._command.command import program_name
 from cuprum._command.environment import inherited, laid_over
 from cuprum._engine.plan import Allowed
 from cuprum._options.checks import callback
+from cuprum._options.options import Defaults
+from cuprum._options.settings import checked, scope_defaults
 from cuprum._results.events import Event
 
 
@@ -35,6 +37,7 @@ def scope(
     env: Env | None = None,
     allow: Iterable[PathArg] | None = None,
     observe: Callable[[Event], object] | None = None,
+    **options: Unpack[Defaults],
 ) -> Iterator[None]:
     """Defaults for the runs in the block, and in tasks started from it.
 
@@ -43,7 +46,14 @@ def scope(
 
     ``observe`` gets the events of :mod:`cuprum.events`, as do the observers of outer scopes. Its
     exceptions are logged, and harm no run.
+
+    ``options`` may be ``timeout``, ``idle_timeout``, ``idle_on``, ``limits``, ``grace``, ``drain``,
+    ``max_output``, ``echo``, ``mask_output``, ``retry``, ``trace`` and ``dry_run``. A run's own
+    option wins.
     """
+    defaults = {**scope_defaults.get(), **checked("scope", options)}
+    if others := sorted(options.keys() - Defaults.__optional_keys__):
+        raise TypeError(f"scope() cannot set {others[0]!r}; give it to each run")
     inner = current_scope.get()
     if cwd is not None:
         inner = inner._replace(cwd=arguments.absolute(arguments.path("cwd", cwd)))
@@ -53,11 +63,12 @@ def scope(
     if observe is not None:
         callback("observe", observe)
         inner = inner._replace(observers=(*inner.observers, observe))
-    token = current_scope.set(inner)
+    tokens = current_scope.set(inner), scope_defaults.set(defaults)
     try:
         yield
     finally:
-        current_scope.reset(token)
+        current_scope.reset(tokens[0])
+        scope_defaults.reset(tokens[1])
 
 
 def _allowed(allow: object, env: Overlay) -> Allowed:

@@ -5,7 +5,9 @@ import os
 import signal
 import sys
 from collections.abc import AsyncIterable, Callable, Iterable, Mapping
+from contextvars import ContextVar
 from functools import partial
+from types import MappingProxyType
 from typing import Any
 
 from cuprum._command import arguments, attributes
@@ -19,10 +21,15 @@ from cuprum._options.checks import callback, codec, count, flag, one_of, signal_
 from cuprum._options.durations import nanoseconds, patience
 from cuprum._options.limits import ceilings
 from cuprum._options.options import Piece
-from cuprum._options.streams import Keep, Pty
+from cuprum._options.retry import Retry
+from cuprum._options.streams import Keep, Line, Pty
 
 Check = Callable[[str, object], object]
 CHECKS: dict[str, Check] = {}
+scope_defaults: ContextVar[Mapping[str, object]] = ContextVar(
+    "cuprum_defaults", default=MappingProxyType({})
+)
+"""The checked options that the scopes around a run have set."""
 _LONGEST_SPARE = 4096  # They have to fit in one of the watcher's records.
 
 
@@ -59,6 +66,12 @@ def _program_names(name: str, value: object) -> tuple[str, ...]:
     return names
 
 
+def _instance(name: str, value: object, kind: type) -> object:
+    if not isinstance(value, kind):
+        raise TypeError(f"{name} must be a {kind.__name__}, not {type(value).__name__}")
+    return value
+
+
 def _keep(name: str, value: object) -> object:
     if value is not None and not isinstance(value, Keep):
         raise TypeError(f"{name} must be Keep(head=..., tail=...), not {type(value).__name__}")
@@ -78,7 +91,8 @@ def _stream(name: str, value: object) -> object:
 
 
 class Settings:
-    """Checked options, which never change. An instance holds only those that were given.
+    """Checked options, which never change. An instance holds only those that were given, here
+    or by a scope.
 
     Any thread may read them.
     """
@@ -99,7 +113,12 @@ class Settings:
     stdout: object = _option(None, _stream)
     stderr: object = _option(None, _stream)
     echo: bool = _option(False, flag)
-    on_line: Callable[[str], object] | None = _option(None, _or_none(callback))
+    on_line: Callable[[Line], object] | None = _option(None, _or_none(callback))
+    label: str | None = _option(None, _or_none(partial(_instance, kind=str)))
+    mask_output: bool = _option(False, flag)
+    retry: Retry | None = _option(None, _or_none(partial(_instance, kind=Retry)))
+    trace: bool = _option(False, flag)
+    dry_run: bool = _option(False, flag)
     max_output: int | None = _option(256 << 20, _or_none(count))
     keep: Keep | None = _option(None, _keep)
     encoding: str = _option("utf-8", codec)
@@ -116,18 +135,18 @@ class Settings:
     terminal: bool = _option(False, flag)
     pty: Pty | None = _option(None, _pty)
 
+    outer_run: str | None = None
+    """Not an option: a shell session sets it to the id of the run that adopts its scripts' jobs."""
     standard: Mapping[str, object] | None = None
     """Not an option: ``cuprum.subprocess`` sets it to its caller's arguments for ``Popen``."""
 
     def __init__(self, caller: str, given: Mapping[str, object]) -> None:
         self.secrets: set[str] = set()
         """Those that have been encoded as input so far."""
-        for name, value in given.items():
-            if name not in CHECKS:
-                raise TypeError(_unknown(caller, name))
-            setattr(self, name, CHECKS[name](name, value))
+        self.given = given
+        vars(self).update(scope_defaults.get(), **checked(caller, given))
         ids_for(self.user, self.group, self.extra_groups)  # An unknown name is refused now.
-        if "idle_on" in given and "idle_timeout" not in given:
+        if "idle_on" in given and "idle_timeout" not in vars(self):
             raise ValueError("idle_on means nothing without idle_timeout")
         if self.pty and self.terminal:
             raise ValueError("pty and terminal exclude each other")
@@ -152,6 +171,12 @@ class Settings:
             given = type(source).__name__
             raise TypeError(f"input must be str, bytes or an iterable of them, not {given}{hint}")
 
+    def refuse_for_live_run(self) -> None:
+        """A scope's ``retry`` is passed over, but its ``dry_run`` must still start nothing."""
+        if self.dry_run or self.given.get("retry"):
+            name = "dry_run" if self.dry_run else "retry"
+            raise ValueError(f"{name} does not work with start() or detach(), which give a Process")
+
     def refuse_async_input(self) -> None:
         if isinstance(self.input, AsyncIterable) and not isinstance(self.input, Iterable):
             raise TypeError("an async iterable as input needs `await run` or `async with start`")
@@ -175,6 +200,17 @@ class Settings:
 
     def decoder(self) -> codecs.IncrementalDecoder:
         return codecs.getincrementaldecoder(self.encoding)(self.errors)
+
+
+def refuse_unknown(caller: str, names: Iterable[str]) -> None:
+    for name in names:
+        if name not in CHECKS:
+            raise TypeError(_unknown(caller, name))
+
+
+def checked(caller: str, given: Mapping[str, object]) -> dict[str, object]:
+    refuse_unknown(caller, given)
+    return {name: CHECKS[name](name, value) for name, value in given.items()}
 
 
 def _unknown(caller: str, name: str) -> str:

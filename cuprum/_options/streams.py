@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass
 from enum import Enum
-from typing import Final
+from typing import Final, Literal
 
 from cuprum._command import arguments
 from cuprum._command.arguments import PathArg
@@ -76,3 +76,11 @@ class Pty:
                 raise ValueError(f"{name} must be at most {_LARGEST_TERMINAL}, not {size}")
         flag("echo", self.echo)
         flag("raw", self.raw)
+
+
+class Line(str):
+    """What ``on_line`` is given: a ``str`` that knows where it came from."""
+
+    stream: Literal["stdout", "stderr"]
+    label: str | None
+    """The run's."""

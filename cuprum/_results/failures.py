@@ -39,6 +39,8 @@ def error_for(run: SharedRun, result: Result) -> BaseException | None:
         return _spawn_failed(run, result)
     if result.outcome is Outcome.OUTPUT_LIMIT:
         return too_much_output(run, result)
+    if run.state.failed_stage in run.launch.functions:
+        return run.launch.functions[run.state.failed_stage].error
     if result.failed_stage is not None:
         return _failed(run, result, result.failed_stage)
     return run.fault or (_half_written(run, result) if is_half_written(run.state) else None)

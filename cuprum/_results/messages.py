@@ -15,7 +15,13 @@ _QUOTED_LINES = 10
 
 def command_of(plan: Plan) -> str:
     """Masked again, since the run may have been given more secrets after it was planned."""
-    return describe([[masked(plan, word) for word in stage.shown] for stage in plan.stages])
+    main = plan.stages[: plan.policy.last + 1]
+    argvs = [[type(word)(masked(plan, word)) for word in stage.shown] for stage in main]
+    return label_prefix(plan) + describe(argvs)
+
+
+def label_prefix(plan: Plan) -> str:
+    return "" if plan.label is None else f"[{escape(plan.label)}] "
 
 
 def masked(plan: Plan, text: str) -> str:
@@ -31,7 +37,8 @@ def message(run: SharedRun, what: str, result: Result | None = None, details: st
 
 
 def stage_name(plan: Plan, index: int) -> str:
-    return f"stage {index + 1} of {len(plan.stages)}" if len(plan.stages) > 1 else "it"
+    count = sum(stage.listed for stage in plan.stages)
+    return f"stage {index + 1} of {count}" if count > 1 else "it"
 
 
 def ending(returncode: int | None) -> str:
@@ -74,9 +81,11 @@ def _measures(run: SharedRun, result: Result) -> str:
         notes.append(f"could not be confirmed dead: pid {', '.join(map(str, result.survivors))}")
     if result.search_failed:
         notes.append("could not search for its other processes, so some may be left")
+    if result.earlier:
+        notes.append(f"this was attempt {len(result.earlier) + 1}")
     if state.overran:
         notes.append("it ended by itself, but after the deadline")
-    if result.outcome is Outcome.TIMED_OUT and result.stages[0].pid is None:
+    if result.outcome is Outcome.TIMED_OUT and state.stages[0].pid is None:
         notes.append("nothing was started")
     return f" ({'; '.join(notes)})" if notes else ""
 
@@ -84,8 +93,7 @@ def _measures(run: SharedRun, result: Result) -> str:
 def _quote(run: SharedRun, result: Result | None) -> str:
     """The end of stderr: the blamed stage's if it wrote any, else everyone's."""
     blamed = None if result is None else result.failed_stage
-    last = run.plan.stages[-1].descriptors
-    merged = last[1] == last[2]
+    merged = run.plan.is_merged
     texts = {
         output.stage: _last_words(run, index, _is_whole(result))
         for index, output in enumerate(run.plan.outputs)

@@ -4,7 +4,7 @@ from dataclasses import dataclass
 from functools import cached_property
 from typing import Any, Literal
 
-from cuprum._command.display import describe
+from cuprum._command.display import describe, escape
 from cuprum._command.secrets import Secret, reveal
 from cuprum._core.batch import Reason
 from cuprum._core.state import Outcome
@@ -21,7 +21,7 @@ class StageResult:
     argv: tuple[str, ...]
     """With secrets masked."""
     pid: int | None = None
-    """None if it never started."""
+    """None if it never started, or is a :func:`transform`."""
     returncode: int | None = None
     """Negative for a signal; None where there is none, or it cannot be known."""
     stderr_bytes: bytes = b""
@@ -53,10 +53,14 @@ class Result:
 
     outcome: Outcome
     returncode: int | None = None
-    """That of the stage to blame, else of the last stage."""
+    """That of the stage to blame, else of the main pipeline's last stage."""
     stdout_bytes: bytes = b""
     """The exact bytes; empty where not captured."""
     stages: tuple[StageResult, ...] = ()
+    """The main pipeline's, and then the commands that :func:`as_file` put in."""
+    label: str | None = None
+    earlier: "tuple[Result, ...]" = ()
+    """Under ``retry``, the failed attempts before this one."""
     failed_stage: int | None = None
     """The index of the stage to blame."""
     started_at: float = 0.0
@@ -84,6 +88,7 @@ class Result:
     _codec: tuple[str, str] = ("utf-8", "replace")
     _gap: tuple[int, int] = (0, 0)
     """Where in ``stdout_bytes`` output was dropped, and how much."""
+    _substituted: int = 0
     _secrets: frozenset[Secret] = frozenset()
 
     @property
@@ -133,8 +138,10 @@ class Result:
 
     def __repr__(self) -> str:
         notes = "".join(f" {name}" for name in ("truncated", "late") if getattr(self, name))
+        label = "" if self.label is None else f"[{escape(self.label)}] "
+        main = self.stages[: len(self.stages) - self._substituted]
         return (
-            f"<Result {self.outcome.name} {describe([stage.argv for stage in self.stages])} "
+            f"<Result {label}{self.outcome.name} {describe([stage.argv for stage in main])} "
             f"returncode={self.returncode} stdout={len(self.stdout_bytes)}B "
             f"duration={self.duration:.3f}s{notes}>"
         )

@@ -1,11 +1,13 @@
 """The caller's side of one run: all that runs user code, from submission to the result."""
 
+import sys
 import threading
 from collections.abc import Callable
 from contextlib import suppress
 from functools import partial
 
 from cuprum._command.command import Command
+from cuprum._command.display import one_line
 from cuprum._core import requests
 from cuprum._core.requests import Interruption
 from cuprum._core.state import Outcome
@@ -27,7 +29,7 @@ from cuprum._results.result import Result
 from cuprum._run.commit import Commit
 from cuprum._run.finish import record
 from cuprum._run.observers import Observers
-from cuprum._run.prepare import prepare
+from cuprum._run.prepare import pasteable, prepare
 from cuprum._run.waiting import Steps, drive
 from cuprum._system.engines import current_engine
 
@@ -51,9 +53,12 @@ class RunHandle:
         *,
         live: bool = False,
         on_event_loop: bool = False,
+        earlier: tuple[Result, ...] = (),
     ) -> None:
         self.engine = current_engine()
         self.settings = settings
+        self._commands = commands
+        self._earlier = earlier
         self.run = prepare(commands, settings, routes, budget, live, self.engine.now())
         self.listeners = self.run.listeners
         self.handover = handover = Handover(self.engine, self.run)
@@ -61,7 +66,7 @@ class RunHandle:
         self.home: int | None = None
         self.is_on_event_loop = on_event_loop
         self.is_waited_for = False
-        self.delivery = Delivery(handover, settings, routes)
+        self.delivery = Delivery(handover, settings)
         self.feeder: input.Feeder | None = None
         if isinstance(settings.input, bytes):
             input.put(handover, settings.input)
@@ -83,6 +88,8 @@ class RunHandle:
         return bool(self.delivery) or plan.observed or any(file.atomic for file in plan.files)
 
     def submit(self) -> None:
+        if self.settings.trace:
+            trace(self._commands, self.settings)
         self._followers.add(self.handover.notify)
         self.handover.submit()
 
@@ -119,7 +126,9 @@ class RunHandle:
             return self.run.fault
         if self.run.host_signal is not None and result.outcome is Outcome.CANCELLED:
             return interrupted(self.run, result, self.run.host_signal)
-        wanted = raises(result.outcome, result.failed_stage, self.settings.check)
+        # ``check`` is about exit codes, and a function has none.
+        check = self.settings.check or result.failed_stage in self.run.launch.functions
+        wanted = raises(result.outcome, result.failed_stage, check)
         return error_for(self.run, result) if wanted else None
 
     def checked_result(self) -> Result:
@@ -242,8 +251,14 @@ class RunHandle:
         self._followers.discard(self.handover.notify)
         # Two waiters, or a signal handler, may get here at once. The first result stands.
         result = self._recorded.get("result") or self._recorded.setdefault(
-            "result", record(self.run)
+            "result", record(self.run, self._earlier)
         )
         self._observers.publish_result(result)
         self.result = result
         self.run.notify()
+
+
+def trace(commands: tuple[Command, ...], settings: Settings) -> None:
+    if sys.stderr is not None:
+        sys.stderr.write(f"+ {one_line(pasteable(commands, settings))}\n")
+        sys.stderr.flush()

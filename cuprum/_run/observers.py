@@ -103,7 +103,7 @@ class Observers:
         if logger := _logger_for(level):
             plan = self._run.plan
             words = plan.run_id, command_of(plan), masked(plan, what)
-            fields["run_id"] = plan.run_id
+            fields.update(run_id=plan.run_id, label=plan.label and escape(plan.label))
             logger.log(level, "[%s] %s %s", *words, extra=fields, exc_info=error)
 
 

@@ -2,12 +2,14 @@
 
 import os
 from collections.abc import Sequence
+from dataclasses import replace
 from functools import partial
 from itertools import count
 from typing import TypeVar
 
 from cuprum._command import arguments, attributes
-from cuprum._command.command import Command
+from cuprum._command.command import Command, FileArgument
+from cuprum._command.composition import DataSource, Node, Transform, flatten
 from cuprum._command.environment import inherited, laid_over, naming_directory
 from cuprum._command.identity import ids_for
 from cuprum._command.secrets import mask, reveal, secrets_among
@@ -25,11 +27,13 @@ from cuprum._engine.plan import (
     StagePlan,
 )
 from cuprum._engine.shared import SharedRun
+from cuprum._io.transforming import apply
 from cuprum._options.budget import Budget
 from cuprum._options.routing import Routes
 from cuprum._options.scope import current_scope
 from cuprum._options.settings import Settings
 from cuprum._run.observers import wants_notices
+from cuprum._run.wiring import Wiring
 
 T = TypeVar("T")
 
@@ -61,6 +65,33 @@ def secrets_of(commands: tuple[Command, ...], settings: Settings) -> frozenset[s
     return secrets_among(value for _, value in overlay).union(settings.secrets, *in_commands)
 
 
+def label_of(settings: Settings, secrets: frozenset[str]) -> str | None:
+    return settings.label and mask(settings.label, secrets)
+
+
+def pasteable(commands: tuple[Command, ...], settings: Settings) -> str:
+    """The pipeline as a shell would have to be given it, with what the run and its scopes add."""
+    secrets, env = secrets_of(commands, settings), current_scope.get().env + settings.env
+
+    def complete(command: Command) -> Command:
+        if isinstance(command, Transform):
+            return command
+        return replace(
+            command,
+            _cwd=_directory(command, settings),
+            _env=tuple(dict(env + command._env).items()),
+            _user=_own_or(command._user, settings.user),
+            _group=_own_or(command._group, settings.group),
+            _umask=_own_or(command._umask, settings.umask),
+        )
+
+    return " | ".join(complete(command)._pasted(secrets) for command in commands)
+
+
+def _directory(command: Command, settings: Settings) -> str | None:
+    return _own_or(command._cwd, _own_or(settings.cwd, current_scope.get().cwd))
+
+
 def _plan(
     commands: tuple[Command, ...],
     settings: Settings,
@@ -71,24 +102,34 @@ def _plan(
     run_id = f"{_TOKEN}-{os.getpid()}-{next(_serial)}"  # The pid, as a fork copies the rest.
     scope, parent, secrets = current_scope.get(), inherited(), secrets_of(commands, settings)
     settings.secrets.update(secrets)
-    mark = (MARK_VARIABLE, f"{parent.get(MARK_VARIABLE, '')} {run_id}".lstrip())
+    marks = " ".join(filter(None, (parent.get(MARK_VARIABLE), settings.outer_run, run_id)))
     base = parent if settings.inherit_env else {}
-    files, outputs, tables = _connect(len(commands), routes, bool(settings.pty))
+    nodes = flatten(commands)
+    wiring = Wiring(nodes, len(commands) - 1, settings, routes)
     stages = []
-    for command, table in zip(commands, tables, strict=True):
-        cwd = next((c for c in (command._cwd, settings.cwd, scope.cwd) if c is not None), None)
+    for (command, _, files), table in zip(nodes, wiring.tables, strict=True):
+        shown = command._shown(secrets)
+        if isinstance(command, Transform):
+            function, listed = partial(apply, command, settings), type(command) is not DataSource
+            stages.append(
+                StagePlan(shown, shown, None, {}, False, table, function=function, listed=listed)
+            )
+            continue
+        cwd = _directory(command, settings)
         cwd = None if cwd is None else arguments.absolute(cwd)
         pwd = naming_directory(cwd) if settings.inherit_env and not settings.standard else ()
+        overlay = (*pwd, *scope.env, *settings.env, *command._env, (MARK_VARIABLE, marks))
         stages.append(
             StagePlan(
-                argv=tuple(map(reveal, command._argv)),
-                shown=command._shown(secrets),
+                argv=tuple("" if isinstance(w, FileArgument) else reveal(w) for w in command._argv),
+                shown=shown,
                 cwd=cwd,
-                env=laid_over(base, (*pwd, *scope.env, *settings.env, *command._env, mark)),
+                env=laid_over(base, overlay),
                 shell=command._shell,
                 descriptors=table | _passed(command, settings),
                 mask=partial(mask, secrets=secrets),
                 popen=settings.standard or _attributes(command, settings),
+                files={place: producer + 1 for place, producer in files.items()},
                 standard=bool(settings.standard),
             )
         )
@@ -96,14 +137,16 @@ def _plan(
     return Plan(
         run_id=run_id,
         stages=tuple(stages),
-        policy=_policy(commands, settings, routes, outputs),
-        files=files,
-        outputs=outputs,
+        policy=_policy(nodes, len(commands), settings, routes, wiring.outputs),
+        files=tuple(wiring.files),
+        outputs=tuple(wiring.outputs),
         allowed=scope.allowed,
         max_output=settings.max_output,
         keep=LIVE_KEEP if live and "keep" not in vars(settings) else keep,
         terminal=settings.terminal,
         spare=settings.spare,
+        label=label_of(settings, secrets),
+        discards_late_output=settings.outer_run is not None,
         names_stop_signal="stop_signal" in vars(settings),
         pty=PtyPlan(**vars(settings.pty)) if settings.pty else None,
         observed=wants_notices(scope.observers),
@@ -114,12 +157,15 @@ def _plan(
 
 
 def _policy(
-    commands: tuple[Command, ...], settings: Settings, routes: Routes, outputs: Sequence[OutputPlan]
+    nodes: list[Node], main: int, settings: Settings, routes: Routes, outputs: Sequence[OutputPlan]
 ) -> Policy:
-    writers = [routes.outputs[output.stream].writer for output in outputs]
-    atomic = [n for n, each in enumerate(writers) if isinstance(each, FilePlan) and each.atomic]
+    atomic = [
+        index
+        for index, output in enumerate(outputs)
+        if any(isinstance(each, FilePlan) and each.atomic for each in output.writers)
+    ]
     return Policy(
-        ok_codes=tuple(command._ok_codes for command in commands),
+        ok_codes=tuple(node.command._ok_codes for node in nodes),
         outputs=len(outputs),
         fed=routes.stdin is None,
         fail_fast=settings.fail_fast,
@@ -130,6 +176,8 @@ def _policy(
         limits=settings.limits,
         stages_only=settings.stop_target == "stages",
         atomic_outputs=tuple(atomic),
+        substituted=len(nodes) - main,
+        functions=tuple(n for n, node in enumerate(nodes) if isinstance(node.command, Transform)),
     )
 
 
@@ -151,35 +199,3 @@ def _passed(command: Command, settings: Settings) -> dict[int, Connection]:
     """Checked now, before a descriptor that the run opens can take a closed one's number."""
     numbers = attributes.open_descriptors("pass_fds", _own_or(command._pass_fds, settings.pass_fds))
     return {number: Connection(Route.DESCRIPTOR, number) for number in numbers or () if number > 2}
-
-
-def _connect(
-    stages: int, routes: Routes, pty: bool
-) -> tuple[tuple[FilePlan, ...], tuple[OutputPlan, ...], list[dict[int, Connection]]]:
-    """The files to open, the pipes to read, and each stage's table of descriptors."""
-    places = [routes.stdin, *(each.direct or each.writer for each in routes.outputs.values())]
-    files = tuple(place for place in places if isinstance(place, FilePlan))
-    outputs: list[OutputPlan] = []
-
-    def direct(place: Connection | FilePlan) -> Connection:
-        return Connection(Route.FILE, files.index(place)) if isinstance(place, FilePlan) else place
-
-    def output(stream: str, stage: int) -> Connection:
-        route = routes.outputs[stream]
-        if route.direct is not None:
-            return direct(route.direct)
-        outputs.append(OutputPlan(stream, stage, route.captured))
-        on_pty = pty and stream == "stdout"
-        return Connection(Route.PTY) if on_pty else Connection(Route.OUTPUT, len(outputs) - 1)
-
-    fed = Connection(Route.PTY if pty else Route.FROM_PIPE)
-    first, last = direct(routes.stdin or fed), output("stdout", stages - 1)
-    tables = [
-        {
-            0: Connection(Route.FROM_PIPE, stage) if stage else first,
-            1: Connection(Route.TO_PIPE, stage + 1) if stage + 1 < stages else last,
-            2: output("stderr", stage) if routes.stderr else last,
-        }
-        for stage in range(stages)
-    ]
-    return files, tuple(outputs), tables

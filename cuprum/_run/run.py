@@ -8,7 +8,7 @@ from cuprum._options.options import BlockingOptions, Options
 from cuprum._options.routing import route
 from cuprum._options.settings import Settings
 from cuprum._results.result import Result
-from cuprum._run.handle import RunHandle
+from cuprum._run.attempts import Attempts
 from cuprum._run.waiting import drive_to_the_end
 
 
@@ -23,22 +23,27 @@ async def run(target: Target, /, **options: Unpack[Options]) -> Result:
     commands, settings = commands_of(target), Settings("run", options)
     routes = route(settings, live=False)
     await awaiting.checkpoint_if_cancelled()
-    handle = RunHandle(commands, settings, routes, innermost.get(), on_event_loop=True)
-    tasks = []
+    return await finish(Attempts(commands, settings, routes, innermost.get(), on_event_loop=True))
+
+
+async def finish(attempts: Attempts) -> Result:
+    from cuprum._run import awaiting
+
+    tasks, feeder = [], attempts.handle.feeder
     try:
-        if handle.feeder is not None and handle.feeder.is_async:
-            tasks.append(awaiting.Task(handle.feeder.feed_in_this_task))
-        await awaiting.drive_to_the_end(handle, handle.whole_run(), tasks)
+        if feeder is not None and feeder.is_async and not attempts.settings.dry_run:
+            tasks.append(awaiting.Task(feeder.feed_in_this_task))
+        await awaiting.drive_to_the_end(attempts, attempts.whole_run(), tasks)
     finally:
         for task in tasks:
             task.cancel()
-    return handle.checked_result()
+    return attempts.checked_result()
 
 
 def run_sync(target: Target, /, **options: Unpack[BlockingOptions]) -> Result:
     """:func:`run`, blocking. It works in any thread, and inside a running event loop."""
     commands, settings = commands_of(target), Settings("run_sync", options)
     settings.refuse_async_input()
-    handle = RunHandle(commands, settings, route(settings, live=False), innermost.get())
-    drive_to_the_end(handle, handle.whole_run())
-    return handle.checked_result()
+    attempts = Attempts(commands, settings, route(settings, live=False), innermost.get())
+    drive_to_the_end(attempts, attempts.whole_run())
+    return attempts.checked_result()

@@ -63,7 +63,8 @@ def translate(
     settings = Settings(
         "run",
         {
-            "timeout": None if timeout is None else timeout + 0.0,  # Any number, but not text.
+            **({} if timeout is None else {"timeout": timeout + 0.0}),  # Any number, but not text.
+            "retry": None,  # The standard functions run a command once, whatever a scope says.
             "input": input,
             "check": False,
             "max_output": None,

@@ -9,7 +9,7 @@ from typing import Any
 from cuprum._host.interrupts import ignoring
 from cuprum._options.budget import innermost
 from cuprum._results import errors
-from cuprum._run.handle import RunHandle
+from cuprum._run.attempts import Attempts
 from cuprum._run.waiting import drive_to_the_end
 from cuprum.subprocess._arguments import PopenArguments, translate
 from cuprum.subprocess._text import Codec
@@ -22,17 +22,18 @@ _UNKNOWN_STATUS = 255
 def complete(given: PopenArguments, input: Any, timeout: float | None) -> CompletedProcess[Any]:
     codec = Codec(given)
     command, settings, routes = translate(given, codec.encode(input), timeout)
-    handle = RunHandle((command,), settings, routes, innermost.get())
-    drive_to_the_end(handle, handle.whole_run())
-    error = handle.error()
+    attempts = Attempts((command,), settings, routes, innermost.get())
+    drive_to_the_end(attempts, attempts.whole_run())
+    error = attempts.error()
     if isinstance(error, errors.TimeoutExpired):
         raise _timed_out(error, given, timeout, codec)
     if isinstance(error, errors.SpawnError) and not isinstance(error, errors.ProgramNotAllowed):
-        raise _not_started(handle.run.launch.error, error)
-    result = handle.checked_result()
+        raise _not_started(attempts.handle.run.launch.error, error)
+    result = attempts.checked_result()
+    no_status = 0 if settings.dry_run else _UNKNOWN_STATUS
     return CompletedProcess(
         given.args,
-        _UNKNOWN_STATUS if result.returncode is None else result.returncode,
+        no_status if result.returncode is None else result.returncode,
         codec.decode(result.stdout_bytes) if given.stdout == PIPE else None,
         codec.decode(result.stderr_bytes) if given.stderr == PIPE else None,
     )

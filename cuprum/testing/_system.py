@@ -5,7 +5,7 @@ from functools import partial
 from itertools import count
 
 from cuprum._core.idle import Work
-from cuprum._engine.plan import Plan, PtyPlan, StagePlan
+from cuprum._engine.plan import Function, Plan, PtyPlan, StagePlan
 from cuprum._engine.system import (
     Callback,
     Data,
@@ -18,6 +18,7 @@ from cuprum._engine.system import (
     Snapshot,
 )
 from cuprum.testing._ends import End, FileEnd, Pipe, PipeEnd
+from cuprum.testing._function import SimulatedFunction
 from cuprum.testing._script import Script
 from cuprum.testing._simulated import Call, Clock, SimulatedProcess
 
@@ -140,6 +141,15 @@ class SimulatedSystem:
         self.processes.append(process)
         stages.append(process)
 
+    def new_function(self, function: Function) -> SimulatedFunction:
+        return SimulatedFunction(self.clock, function, self._copy_of, self._add_process)
+
+    def _add_process(self, process: SimulatedProcess) -> None:
+        self.processes.append(process)
+
+    def path_of(self, end: int, user: int | None) -> str:
+        return f"/dev/fd/{end}"
+
     def _copy_of(self, end: int | None) -> End:
         return FileEnd(end) if end is None or end < _FIRST_ID else self.ends[end].copy()
 
@@ -199,3 +209,5 @@ class SimulatedSystem:
         if end in ends:
             ends.remove(end)
             self.ends.pop(end).close()
+
+    discard_end = close_end  # Only a shell session asks, and none is simulated.

@@ -63,7 +63,7 @@ class World:
         checked: list[arguments.Word] = []
         for index, each in enumerate(prefix):
             if isinstance(each, Command):
-                checked += each._argv
+                checked += [arguments.word("an argument to match", word) for word in each._argv]
             else:
                 checked.append(arguments.word(f"argument {index}", each))
         self._matching.add(tuple(map(reveal, checked)), tuple(map(str, checked)), scripts)

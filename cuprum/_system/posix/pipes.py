@@ -73,6 +73,7 @@ class Pipes:
         self._slave_copies: dict[int, _SlaveCopy] = {}
         self._callers: set[tuple[int, int]] = set()
         """The end and the thread of each ``write_now`` that is under way."""
+        self._discarded: list[int] = []
         self._unclosed: list[int] = []
         """Numbers that now stand for the null device, and are closed once no caller uses them."""
 
@@ -188,6 +189,22 @@ class Pipes:
             self.close_unused()
         if any(end == each.original for each in self._slave_copies.copy().values()):
             self.close_slave_copies()
+
+    def discard(self, end: int, ends: list[int]) -> None:
+        def read_and_drop() -> None:
+            if end in self._discarded and self.read(end) == b"":
+                self._poller.unwatch(end)
+                self.close(end, self._discarded)
+
+        self._poller.watch(end, read_and_drop, False)
+        self._discarded.append(end)
+        ends.remove(end)
+
+    def close_all(self) -> None:
+        """Those that belong to no run. In a forked child too, so the poller is left alone."""
+        self._unclosed += self._discarded
+        self._discarded.clear()
+        self.close_unused()
 
     def forget_growth(self, ends: list[int]) -> None:
         """A pipe between stages outlives our ends of it, so it counts until its run is over."""

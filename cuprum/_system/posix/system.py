@@ -10,6 +10,7 @@ from cuprum._host import native
 from cuprum._host.interrupts import ignoring
 from cuprum._system import processes
 from cuprum._system.directories import check_cwd
+from cuprum._system.functions import FunctionThread
 from cuprum._system.ports import is_listening
 from cuprum._system.posix import programs
 from cuprum._system.posix.pipes import Pipes
@@ -27,6 +28,7 @@ class PosixSystem:
     locate = staticmethod(programs.locate)
     is_listening = staticmethod(is_listening)
     search = staticmethod(search_processes)
+    new_function = FunctionThread
 
     def __init__(self) -> None:
         self._poller = Poller()
@@ -48,6 +50,7 @@ class PosixSystem:
         self.read = self._pipes.read
         self.write = self._pipes.write
         self.write_now = self._pipes.write_now
+        self.discard_end = self._pipes.discard
         self.close_end = self._pipes.close
 
     def poll(self, timeout: int | None) -> list[Callback]:
@@ -67,7 +70,7 @@ class PosixSystem:
 
     def close(self) -> None:
         self._records.file = None
-        self._pipes.close_unused()
+        self._pipes.close_all()
         self._null.close()
         self._poller.close()
 
@@ -96,6 +99,12 @@ class PosixSystem:
     def pty(self, plan: PtyPlan, ends: list[int]) -> tuple[int, int, int]:
         stages = self._trees_with_pty[id(ends)].children
         return self._pipes.pty(plan, ends, lambda: all(s.reaped_at is not None for s in stages))
+
+    def path_of(self, end: int, user: int | None) -> str:
+        if user is not None:
+            with ignoring(OSError):  # Linux opens the pipe anew, and asks whose it is.
+                os.fchown(end, user, -1)
+        return f"/dev/fd/{end}"
 
     def inherited(self, stream: int) -> int | None:
         with ignoring(OSError):

@@ -9,6 +9,7 @@ from cuprum._host import native
 from cuprum._host.interrupts import ignoring
 from cuprum._host.wakeup import LockWakeup
 from cuprum._system.directories import check_cwd
+from cuprum._system.functions import FunctionThread
 from cuprum._system.ports import is_listening
 from cuprum._system.windows import pipes, programs
 from cuprum._system.windows.tree import WindowsChild, WindowsTree
@@ -24,6 +25,7 @@ class WindowsSystem:
     locate = staticmethod(programs.locate)
     is_listening = staticmethod(is_listening)
     pipe = staticmethod(pipes.pipe)
+    new_function = FunctionThread
 
     def __init__(self) -> None:
         self._wakeup = LockWakeup()
@@ -98,6 +100,12 @@ class WindowsSystem:
         if count:
             self._gap = 0.0
         return count
+
+    def path_of(self, end: int, user: int | None) -> str:
+        raise OSError("Windows has no path for an anonymous pipe")
+
+    def discard_end(self, end: int, ends: list[int]) -> None:
+        self.close_end(end, ends)  # Only a shell session asks, and Windows has none.
 
     def close_end(self, end: int, ends: list[int]) -> None:
         if end in ends:

@@ -127,8 +127,9 @@ class WindowsTree:
     def search(self, query: Query) -> SearchResult:
         children = tuple(self.children)
         # Windows cannot tell us what a process has open, so assume all that its stage was given.
+        writes = [self._plan.direct_writes(self._plan.stages[n]) for n in self._plan.processes]
         members = [
-            WindowsMember(pid, stage, child.job, self._plan.direct_writes(self._plan.stages[stage]))
+            WindowsMember(pid, stage, child.job, writes[stage])
             for stage, child in enumerate(children)
             for pid in child.job.pids()
         ]

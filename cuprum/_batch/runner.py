@@ -1,13 +1,15 @@
-"""Many runs, a few at a time."""
+"""``run_many``: starts each run when there is room for it, and collects the results."""
 
 import os
 import threading
 from collections import deque
 from collections.abc import Callable, Iterable, Mapping
 from functools import partial
-from operator import length_hint
+from operator import attrgetter, is_, length_hint
 from typing import Any, Unpack
 
+from cuprum._batch.job import Job
+from cuprum._batch.room import DescriptorRoom
 from cuprum._command.command import Command, Pipeline, Target, commands_of
 from cuprum._core import batch as core
 from cuprum._core.state import Outcome
@@ -18,18 +20,20 @@ from cuprum._options.budget import innermost
 from cuprum._options.checks import callback, count, flag
 from cuprum._options.durations import Duration, nanoseconds
 from cuprum._options.options import BlockingOptions
-from cuprum._options.routing import route
+from cuprum._options.routing import Routes, route
 from cuprum._options.settings import Settings
 from cuprum._results.errors import BatchFailed, CuprumError, Interrupted
 from cuprum._results.result import Batch, Result
+from cuprum._run.attempts import Attempts
 from cuprum._run.finish import skipped
-from cuprum._run.handle import RunHandle
 from cuprum._run.waiting import Steps, drive_to_the_end
 from cuprum._system.engines import current_engine
 
+_ROOM_RETRY = 50_000_000
+
 
 async def run_many(
-    targets: Iterable[Target],
+    targets: Iterable[Target | Job],
     *,
     limit: int | None = None,
     stop_on_failure: bool = True,
@@ -42,8 +46,8 @@ async def run_many(
 
     After a failure (unless ``stop_on_failure=False``) or once ``stop_after`` has passed, no more
     are started, and those running finish. ``on_result(index, result)`` is called as each does.
-    ``progress=True`` draws a tqdm bar. The options apply to each run, and with ``check=True`` a
-    batch that is not ``ok`` raises :class:`BatchFailed`.
+    ``progress=True`` draws a tqdm bar. The options apply to each run, unless a :class:`Job` has
+    its own, and with ``check=True`` a batch that is not ``ok`` raises :class:`BatchFailed`.
     """
     from cuprum._run import awaiting
 
@@ -56,7 +60,7 @@ async def run_many(
 
 
 def run_many_sync(
-    targets: Iterable[Target],
+    targets: Iterable[Target | Job],
     *,
     limit: int | None = None,
     stop_on_failure: bool = True,
@@ -78,7 +82,7 @@ class _Runner:
 
     def __init__(
         self,
-        targets: Iterable[Target],
+        targets: Iterable[Target | Job],
         limit: int | None,
         stop_on_failure: bool,
         stop_after: Duration,
@@ -101,16 +105,19 @@ class _Runner:
         span = nanoseconds("stop_after", stop_after)
         stop_at = None if span is None else self.engine.now() + span
         self._tally = core.Tally(flag("stop_on_failure", stop_on_failure), stop_at)
-        if isinstance(targets, str | Command | Pipeline) or not isinstance(targets, Iterable):
+        if isinstance(targets, str | Command | Pipeline | Job) or not isinstance(targets, Iterable):
             raise TypeError(
                 f"targets must be an iterable of commands, not {type(targets).__name__}"
             )
         if isinstance(targets, list | tuple):
             for target in targets:
-                commands_of(target)
+                self._described(target)
         self._targets = iter(targets)
         self._results: list[Result | None] = []
-        self._running: dict[int, RunHandle] = {}
+        self._running: dict[int, Attempts] = {}
+        self._waiting: tuple[tuple[Command, ...], Settings, Routes] | None = None
+        """It has been taken from the targets, and is waiting for descriptors."""
+        self._room = DescriptorRoom()
         self._due: deque[int] = deque()
         self._first_error: str | None = None
         self._bar = _progress_bar(targets) if flag("progress", progress) else None
@@ -121,7 +128,8 @@ class _Runner:
                 "input for a batch must be str or bytes: an iterator can feed one run only"
             )
         for name, output in self._routes.outputs.items():
-            if isinstance(file := output.direct or output.writer, FilePlan) and not file.append:
+            places = (output.direct, *output.writers)
+            if any(isinstance(each, FilePlan) and not each.append for each in places):
                 raise ValueError(f"each run would overwrite {name}; use File(path, append=True)")
 
     def steps(self) -> Steps[None]:
@@ -133,11 +141,18 @@ class _Runner:
 
     def checked_batch(self) -> Batch:
         now = self.engine.now()
-        rest = (skipped(commands_of(target), self._settings, now) for target in self._targets)
+        rest = (skipped(*self._described(target)[:2], now) for target in self._targets)
         batch = Batch((*filter(None, self._results), *rest), core.reason(self._tally))
-        if self._settings.check and not batch.ok:
+        if self._settings.check and (batch.failures or batch.reason != "completed"):
             raise self._failure(batch)
         return batch
+
+    def _described(self, target: Target | Job) -> tuple[tuple[Command, ...], Settings, Routes]:
+        if not isinstance(target, Job):
+            return commands_of(target), self._settings, self._routes
+        settings = Settings("Job", {**self._settings.given, **target._options})
+        settings.refuse_async_input()
+        return target._commands, settings, route(settings, live=False)
 
     def _work(self) -> Steps[None]:
         more = True
@@ -145,31 +160,39 @@ class _Runner:
             again = self._collect()
             if more and len(self._running) < self._limit:
                 more = self._start_next()
-                yield self.engine.now()  # A spawn holds the event loop up, so give it a turn.
+                now = self.engine.now()
+                # A spawn holds the event loop up, so give it a turn.
+                yield now if self._waiting is None else soonest(again, now + _ROOM_RETRY)
             elif self._running:
                 yield again
 
     def _start_next(self) -> bool:
-        if core.is_stopped(self._tally):
-            return False
-        try:
-            commands = commands_of(next(self._targets))
-        except StopIteration:
-            return False
-        self._collect()  # The iterable may have been slow, and a run may have failed meanwhile.
+        """Whether there may be more."""
+        if self._waiting is None:
+            if core.is_stopped(self._tally):
+                return False
+            try:
+                self._waiting = self._described(next(self._targets))
+            except StopIteration:
+                return False
+            self._collect()  # The iterable may have been slow, and a run may have failed meanwhile.
+        commands, settings, routes = self._waiting
         now = self.engine.now()
         budget = self._budget._limit() if self._budget else None
         self._tally = core.before_start(self._tally, now, budget)
         if core.is_stopped(self._tally):
-            self._results.append(skipped(commands, self._settings, now))
+            self._results.append(skipped(commands, settings, now))
+            self._waiting = None
             return False
-        index = len(self._results)
+        if self.engine.threaded and not self._room.take(commands) and self._running:
+            return True
+        index, self._waiting = len(self._results), None
         self._results.append(None)
-        self._running[index] = handle = RunHandle(
-            commands, self._settings, self._routes, self._budget, on_event_loop=self._on_event_loop
+        self._running[index] = attempts = Attempts(
+            commands, settings, routes, self._budget, self._on_event_loop
         )
-        handle.listeners.append(partial(self._notify, index))
-        handle.submit()
+        attempts.listeners.append(partial(self._notify, index))
+        attempts.submit()
         self._due.append(index)
         return True
 
@@ -181,40 +204,46 @@ class _Runner:
     def _collect(self) -> int | None:
         come_back = None
         for index in dict.fromkeys(self._due.popleft() for _ in range(len(self._due))):
-            if (handle := self._running.get(index)) is None:
+            if (attempts := self._running.get(index)) is None:
                 continue
-            again = handle.poll()
-            if handle.result is not None:
-                self._finished(index, self._running.pop(index), handle.result)
+            again = attempts.poll()
+            if attempts.result is not None:
+                self._finished(index, attempts, attempts.result)
             elif again is not None:
                 self._due.append(index)
                 come_back = soonest(again, come_back)
         return come_back
 
-    def _finished(self, index: int, handle: RunHandle, result: Result) -> None:
+    def _finished(self, index: int, attempts: Attempts, result: Result) -> None:
         self._results[index] = result
-        self._tally = core.after_run(self._tally, result.outcome, handle.run.state.fired)
-        if not result.ok and (error := handle.error()) is not None:
-            is_ordinary = isinstance(error, CuprumError) and not isinstance(error, Interrupted)
-            if error is handle.handover.user_error or not is_ordinary:
+        self._tally = core.after_run(self._tally, result.outcome, attempts.handle.run.state.fired)
+        if not result.ok and (error := attempts.error()) is not None:
+            is_ordinary = isinstance(error, CuprumError) and error.result is result
+            if not is_ordinary or isinstance(error, Interrupted):
                 raise error
             self._first_error = self._first_error or f"target {index}: {error}"
         if self._bar is not None:
             self._bar.update()
-        if self._on_result is not None:
-            self._on_result(index, result)
+        self._report(index)
+
+    def _report(self, index: int) -> None:
+        """Once, wherever we are interrupted: no bytecode runs between the removal and the call."""
+        removed = map(attrgetter("result"), map(self._running.pop, [index]))
+        deque(map(self._on_result or is_, [index], removed), maxlen=0)
 
     def interrupt(self, interruption: BaseException) -> None:
-        for handle in self._running.values():
-            handle.interrupt(interruption)
+        for attempts in self._running.values():
+            attempts.interrupt(interruption)
 
     def conclusion(self) -> Steps[None]:
-        for handle in self._running.values():
-            yield from handle.conclusion()
+        for attempts in self._running.values():
+            yield from attempts.conclusion()
+        for index in [index for index, each in self._running.items() if each.result]:
+            self._report(index)
 
     def conclude_later(self) -> None:
-        for handle in self._running.values():
-            handle.conclude_later()
+        for attempts in self._running.values():
+            attempts.conclude_later()
 
     def _failure(self, batch: Batch) -> BatchFailed:
         failures = batch.failures

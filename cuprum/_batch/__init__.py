@@ -1,0 +1,1 @@
+"""Many runs, a few at a time."""

@@ -1,0 +1,50 @@
+"""Gives a transform's function its lines, and encodes what it yields. For the stage's thread."""
+
+import codecs
+import io
+from collections.abc import Generator, Iterator
+from itertools import chain
+
+from cuprum._command.composition import Transform
+from cuprum._options.settings import Settings
+from cuprum._results.errors import OutputLimitExceeded
+
+
+def apply(
+    stage: Transform, settings: Settings, chunks: Iterator[bytes]
+) -> Generator[bytes, None, None]:
+    # Unless the caller says otherwise, bytes that are not text pass through a filter unharmed.
+    encoding, errors = settings.encoding, str(settings.given.get("errors", "surrogateescape"))
+    texts = codecs.iterdecode(chunks, encoding, errors)
+    items = chunks if stage._binary else chain.from_iterable(_lines(texts, stage, settings))
+    output = stage._function(items)
+    if isinstance(output, str | bytes):
+        output = [output]
+    elif output is None:
+        raise TypeError(f"{stage._argv[0]} returned None; it has to yield its output")
+    is_utf8 = codecs.lookup(encoding).name == "utf-8"
+    encode = codecs.getincrementalencoder(encoding)(errors).encode
+    for piece in output:
+        if isinstance(piece, str):
+            yield piece.encode("utf-8", errors) if is_utf8 else encode(piece)
+        elif isinstance(piece, bytes | bytearray | memoryview):
+            yield bytes(piece)
+        else:
+            raise TypeError(f"{stage._argv[0]} must yield str or bytes, not {type(piece).__name__}")
+
+
+def _lines(texts: Iterator[str], stage: Transform, settings: Settings) -> Iterator[Iterator[str]]:
+    """In batches, so that no Python code runs between one line and the next."""
+    unfinished: list[str] = []
+    length, limit = 0, settings.max_output
+    for text in texts:
+        if end := text.rfind("\n") + 1:
+            yield io.StringIO("".join([*unfinished, text[:end]]), newline="\n")
+            unfinished, length = [], 0
+        unfinished.append(text[end:])
+        length += len(text) - end
+        if limit is not None and length > limit:
+            what = f"was sent a line longer than max_output={limit}; try binary=True"
+            raise OutputLimitExceeded(f"{stage._argv[0]} {what}")
+    if length:
+        yield iter(["".join(unfinished)])

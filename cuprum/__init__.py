@@ -32,6 +32,7 @@ from cuprum._results.result import Batch, Result, StageResult
 from cuprum._results.usage import ProcessInfo, Usage
 from cuprum._run.run import run, run_sync
 from cuprum._run.signals import handle_signals
+from cuprum._session.session import ShellSession, shell_session
 
 __all__ = [
     "CAPTURE",
@@ -65,6 +66,7 @@ __all__ = [
     "Result",
     "Retry",
     "Secret",
+    "ShellSession",
     "SpawnError",
     "StageResult",
     "TimeoutExpired",
@@ -81,6 +83,7 @@ __all__ = [
     "run_sync",
     "scope",
     "shell",
+    "shell_session",
     "start",
     "transform",
 ]

@@ -10,7 +10,7 @@ from anyio.lowlevel import checkpoint, checkpoint_if_cancelled
 from cuprum._host import event_loops
 from cuprum._host.interrupts import ignoring
 from cuprum._host.wakeup import AsyncWakeup
-from cuprum._run.waiting import Steps, T, Waitable, prevailing
+from cuprum._run.waiting import Notifier, Steps, T, Waitable, prevailing
 
 __all__ = ["Task", "checkpoint", "checkpoint_if_cancelled", "drive", "drive_to_the_end", "identity"]
 
@@ -48,7 +48,7 @@ class TaskWakeup:
         self.notified = False
 
 
-async def drive(subject: Waitable, steps: Steps[T]) -> T:
+async def drive(subject: Notifier, steps: Steps[T]) -> T:
     wakeup = TaskWakeup()
     try:
         subject.listeners.append(wakeup.notify)

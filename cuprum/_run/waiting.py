@@ -16,11 +16,15 @@ Steps: TypeAlias = Generator[int | None, None, T]
 """Yields the time by which to resume, if nothing wakes it sooner."""
 
 
-class Waitable(Protocol):
-    """A run or a batch, on the caller's side."""
+class Notifier(Protocol):
+    """Anything that can be waited for. It calls its listeners when it is worth looking again."""
 
     engine: Engine
     listeners: list[Callback]
+
+
+class Waitable(Notifier, Protocol):
+    """A run or a batch, on the caller's side."""
 
     def interrupt(self, interruption: BaseException) -> None: ...
 
@@ -30,7 +34,7 @@ class Waitable(Protocol):
         """Nobody is going to wait for it."""
 
 
-def drive(subject: Waitable, steps: Steps[T]) -> T:
+def drive(subject: Notifier, steps: Steps[T]) -> T:
     wakeup = new_wakeup()
     try:
         subject.listeners.append(wakeup.notify)

@@ -1,6 +1,5 @@
 """What the watcher has to know, in a file with no name. It is read only after our death."""
 
-import fcntl
 import marshal
 import os
 from collections.abc import Iterator
@@ -9,6 +8,7 @@ from typing import NamedTuple
 
 from cuprum._host import native
 from cuprum._host.interrupts import ignoring
+from cuprum._host.nameless import nameless_file
 
 _SLOT = 8192  # Room for the longest path. What is not written of it takes no memory.
 
@@ -59,8 +59,8 @@ class Records:
         self._slots: dict[object, int] = {}
         self._free: list[int] = []
         self._unused = count(0, _SLOT)
-        with ignoring(OSError), _nameless_file() as file:  # Its copy is above the standard streams.
-            self.file = native.OwnedFile(fcntl.fcntl(file, fcntl.F_DUPFD_CLOEXEC, 3))
+        with ignoring(OSError):
+            self.file = nameless_file("watcher")
 
     def put(self, key: object, record: Record) -> None:
         if key not in self._slots:
@@ -87,13 +87,3 @@ def read_records(descriptor: int) -> Iterator[Record]:
     for slot in range(0, os.fstat(descriptor).st_size, _SLOT):
         if (data := os.pread(descriptor, _SLOT, slot))[0]:
             yield _KINDS[data[0] - 1](*marshal.loads(data[1:]))
-
-
-def _nameless_file() -> native.OwnedFile:
-    with ignoring(AttributeError, OSError):
-        return native.OwnedFile(os.memfd_create("cuprum-watcher"))
-    # Not ``tempfile``, which takes a lock and is slow to import.
-    path = os.path.join(os.environ.get("TMPDIR") or "/tmp", f"cuprum-{os.urandom(8).hex()}")
-    file = native.OwnedFile(native.os.open(path, os.O_RDWR | os.O_CREAT | os.O_EXCL, 0o600))
-    os.unlink(path)
-    return file

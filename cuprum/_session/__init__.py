@@ -1,0 +1,1 @@
+"""A bash whose state carries over from script to script. Each script is an ordinary run."""

@@ -1,0 +1,95 @@
+"""Makes one script of a session into an ordinary command with ordinary settings."""
+
+import os
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any
+
+from cuprum._command import arguments
+from cuprum._command.command import Argument, Command
+from cuprum._command.display import join
+from cuprum._command.environment import inherited
+from cuprum._command.secrets import mask, secrets_among
+from cuprum._host.nameless import nameless_file
+from cuprum._options.settings import Settings
+from cuprum._session import bash
+from cuprum._session.bash import State
+
+_FOR_THE_WHOLE_SESSION = ("user", "group", "extra_groups", "umask", "inherit_env")
+
+
+@dataclass(frozen=True, repr=False, kw_only=True)
+class _ScriptCommand(Command):
+    """It is shown as the user's script, and not as the driver that runs it."""
+
+    _script: str
+
+    def _shown(self, secrets: frozenset[str]) -> tuple[str, ...]:
+        args = super()._shown(secrets)[3:]
+        return "bash", "-c", mask(self._script, secrets), *(args if len(args) > 1 else ())
+
+    def _pasted(self, secrets: frozenset[str]) -> str:
+        return join(self._shown(secrets))
+
+
+class Script:
+    """One script, with the two files that it needs until it has ended. For its caller."""
+
+    def __init__(
+        self,
+        program: str,
+        state: State,
+        text: str,
+        args: tuple[Argument, ...],
+        defaults: Mapping[str, Any],
+        options: Mapping[str, Any],
+    ) -> None:
+        text = arguments.path("the script", text, "str")
+        for name in options.keys() & _FOR_THE_WHOLE_SESSION:
+            raise ValueError(f"{name} is for shell_session(), and is the same for all its scripts")
+        own_env = arguments.overlay("env", options.get("env"))
+        own_cwd = arguments.directory("cwd", options.get("cwd"))
+        cwd, removed = bash.nearest_directory(state.cwd)
+        if own_cwd is not None or state.program is None:
+            cwd, removed = os.path.join(state.cwd, own_cwd or "").removesuffix("/") or "/", None
+        self._before = state
+        self._stays_in_cwd = own_cwd is not None
+        self._given, self._saved = nameless_file("script"), nameless_file("state")
+        with open(self._given.fileno(), "wb", closefd=False) as given:
+            given.write(bash.payload(state, text, own_env, removed))
+            given.seek(0)
+        files = self._given.fileno(), self._saved.fileno()
+        merged = {"leftovers": "keep", **defaults, **options, "cwd": cwd}
+        merged["pass_fds"] = (*(merged.get("pass_fds") or ()), *files)
+        merged.update(_environment(state, defaults, cwd))
+        self.settings = _settings(merged)
+        self.settings.secrets.update(secrets_among(value for _, value in own_env))
+        argv = program, "-c", bash.driver(*files), "bash"
+        self.command = _ScriptCommand(argv, _shell=True, _script=text)(*args)
+
+    def state_after(self) -> State:
+        self._saved.seek(0)
+        after = bash.parse(self._saved.readall()) or self._before
+        return after._replace(cwd=self._before.cwd) if self._stays_in_cwd else after
+
+    def close(self) -> None:
+        """A job may still have the state's file open, so that is emptied."""
+        self._saved.truncate(0)
+        self._saved.close()
+        self._given.close()
+
+
+def _settings(options: dict[str, Any]) -> Settings:
+    if options.get("retry"):
+        raise ValueError("retry does not work in a shell session, whose state a failure changes")
+    return Settings("run", {**options, "retry": None})
+
+
+def _environment(state: State, defaults: Mapping[str, Any], cwd: str) -> dict[str, Any]:
+    """After the first script the state has all variables, and what was unset has to stay so."""
+    env = {**(defaults.get("env") or {}), "PWD": cwd}
+    if state.program is None:
+        return {"env": env}
+    first = {**(inherited() if defaults.get("inherit_env", True) else {}), **env}
+    others = {name: value for name, value in first.items() if not bash.is_variable(name)}
+    return {"env": {**others, "PWD": cwd}, "inherit_env": False}

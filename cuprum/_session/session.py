@@ -1,0 +1,197 @@
+"""``shell_session``: scripts that take turns, each starting where the last one left off."""
+
+import errno
+import os
+import shutil
+import sys
+import threading
+from collections.abc import Iterator
+from contextlib import AsyncExitStack, ExitStack, closing, contextmanager
+from typing import Any, Self, Unpack
+
+from cuprum._command import arguments
+from cuprum._command.command import Argument
+from cuprum._engine.system import Callback
+from cuprum._live.process import Process
+from cuprum._live.start import Starting
+from cuprum._options.budget import innermost
+from cuprum._options.options import BlockingOptions, Options
+from cuprum._options.routing import route
+from cuprum._options.scope import current_scope
+from cuprum._options.settings import Settings
+from cuprum._results.errors import ProgramNotFound
+from cuprum._results.result import Result
+from cuprum._run.attempts import Attempts
+from cuprum._run.prepare import secrets_of
+from cuprum._run.run import finish
+from cuprum._run.waiting import Steps, drive, drive_to_the_end
+from cuprum._session.bash import State
+from cuprum._session.keeper import Keeper
+from cuprum._session.script import Script
+from cuprum._system.engines import current_engine
+
+_NOT_FOR_DETACHED = ("timeout", "idle_timeout", "idle_on")
+
+
+def shell_session(**options: Unpack[Options]) -> "ShellSession":
+    """A bash for the length of a ``with`` or ``async with`` block.
+
+    Its directory, variables, functions, aliases and options carry over from script to script.
+    ``options`` are defaults for each. Leaving the block stops all that the scripts have started.
+    """
+    return ShellSession(dict(options))
+
+
+class _Turns:
+    """Those who want to run a script, in order. Any thread or task may join."""
+
+    def __init__(self) -> None:
+        self.engine = current_engine()
+        self.listeners: list[Callback] = []
+        self._queue: list[tuple[int, object]] = []
+
+    @contextmanager
+    def place(self, blocking: bool) -> Iterator[Steps[None]]:
+        """It gives the steps that wait for the turn, which lasts until the block is left."""
+        mine = threading.get_ident(), object()
+        if blocking and any(thread == mine[0] for thread, _ in self._queue.copy()):
+            raise RuntimeError("this thread is already in a script of this session")
+
+        def wait() -> Steps[None]:
+            while self._queue[0] is not mine:
+                yield None
+
+        try:
+            self._queue.append(mine)
+            yield wait()
+        finally:
+            if mine in self._queue:
+                self._queue.remove(mine)
+            for listener in self.listeners.copy():
+                listener()
+
+
+class ShellSession:
+    """What :func:`shell_session` returns. Any thread or task may use it; scripts take turns."""
+
+    def __init__(self, options: dict[str, Any]) -> None:
+        settings = Settings("shell_session", options)
+        if sys.platform == "win32":
+            raise ValueError("shell_session is not available on Windows")
+        self._turns = _Turns()
+        self._refuse_simulation()
+        if (bash := shutil.which("bash")) is None:
+            what = "shell_session needs bash, which was not found in PATH"
+            raise ProgramNotFound(what, result=None, errno=errno.ENOENT, filename="bash")
+        self._bash = arguments.absolute(bash)
+        self._defaults = options
+        self._secrets = set(secrets_of((), settings))
+        self._state = State(
+            arguments.absolute(settings.cwd or current_scope.get().cwd or os.getcwd())
+        )
+        self._keeper = Keeper(self._bash, options)
+        self._detached: list[Process] = []
+        self._is_open = False
+
+    @property
+    def cwd(self) -> str:
+        """The directory in which the next script starts."""
+        return self._state.cwd
+
+    async def run(self, script: str, /, *args: Argument, **options: Unpack[Options]) -> Result:
+        """Run a script, which gets ``args`` as ``$1...``. Its ``cwd`` and ``env`` are its own."""
+        from cuprum._run import awaiting
+
+        await awaiting.checkpoint_if_cancelled()
+        with self._turns.place(blocking=False) as wait:
+            await awaiting.drive(self._turns, wait)
+            with self._attempt(script, args, dict(options), on_event_loop=True) as attempts:
+                return await finish(attempts)
+
+    def run_sync(
+        self, script: str, /, *args: Argument, **options: Unpack[BlockingOptions]
+    ) -> Result:
+        with self._turns.place(blocking=True) as wait:
+            drive(self._turns, wait)
+            with self._attempt(script, args, dict(options), on_event_loop=False) as attempts:
+                attempts.settings.refuse_async_input()
+                drive_to_the_end(attempts, attempts.whole_run())
+                return attempts.checked_result()
+
+    def detach(
+        self, script: str, /, *args: Argument, **options: Unpack[BlockingOptions]
+    ) -> Process:
+        """Start a script in the present state, beside the others, until the block is left.
+
+        It changes nothing in the session, and the session's timeouts do not apply to it.
+        """
+        defaults = {k: v for k, v in self._defaults.items() if k not in _NOT_FOR_DETACHED}
+        with closing(self._script(script, args, defaults, dict(options))) as prepared:
+            process = Starting(prepared.command, prepared.settings)._enter(None, detached=True)
+        self._detached = [each for each in self._detached if each._handle.result is None]
+        self._detached.append(process)
+        return process
+
+    def __enter__(self) -> Self:
+        self._is_open = True
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        with ExitStack() as stack:
+            for process in self._begin_closing():
+                stack.callback(process.stop_sync)
+
+    async def __aenter__(self) -> Self:
+        return self.__enter__()
+
+    async def __aexit__(self, *exception: object) -> None:
+        async with AsyncExitStack() as stack:
+            for process in self._begin_closing():
+                stack.push_async_callback(process.stop)
+
+    def __repr__(self) -> str:
+        return f"<ShellSession in {self.cwd!r}>"
+
+    def _begin_closing(self) -> list[Process]:
+        """What is to be stopped, last first. The keeper must not signal a detached run again."""
+        self._is_open, self._state = False, State(self.cwd)
+        for process in self._detached:
+            process._handle.leave(None)
+        return [*self._keeper.processes, *self._detached]
+
+    def _refuse_simulation(self) -> None:
+        if not current_engine().threaded:
+            raise ValueError("shell_session needs a real bash, so it cannot be simulated")
+
+    def _script(
+        self,
+        text: str,
+        args: tuple[Argument, ...],
+        defaults: dict[str, Any],
+        options: dict[str, Any],
+    ) -> Script:
+        if not self._is_open:
+            raise RuntimeError("a shell session runs scripts only inside its `with` block")
+        self._refuse_simulation()
+        script = Script(self._bash, self._state, text, args, defaults, options)
+        # A secret that one script was given may sit in a variable that a later one prints.
+        self._secrets |= secrets_of((script.command,), script.settings)
+        script.settings.secrets |= self._secrets
+        if not script.settings.dry_run:
+            script.settings.outer_run = self._keeper.mark()
+        return script
+
+    @contextmanager
+    def _attempt(
+        self, text: str, args: tuple[Argument, ...], options: dict[str, Any], on_event_loop: bool
+    ) -> Iterator[Attempts]:
+        with closing(self._script(text, args, self._defaults, options)) as script:
+            routes = route(script.settings, live=False)
+            commands, budget = (script.command,), innermost.get()
+            attempts = Attempts(commands, script.settings, routes, budget, on_event_loop)
+            try:
+                yield attempts
+            finally:
+                if self._is_open:
+                    self._state = script.state_after()
+                    self._keeper.adopt(attempts.handle)

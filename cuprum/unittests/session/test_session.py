@@ -1,0 +1,261 @@
+"""A shell that remembers, and that no script can break."""
+
+import asyncio
+import os
+import sys
+from concurrent.futures import ThreadPoolExecutor
+
+import anyio
+import psutil
+import pytest
+
+import cuprum
+from cuprum import Secret, TimeoutExpired, shell_session
+from cuprum.testing import simulate
+from cuprum.unittests import portable
+from cuprum.unittests.support import (
+    GENEROUS,
+    alive,
+    eventually,
+    host_argv,
+    in_time,
+    linux_only,
+    started,
+    written,
+)
+
+
+@pytest.fixture
+def sh(tmp_path):
+    with shell_session(cwd=tmp_path, check=False, timeout=GENEROUS, drain=0.1) as session:
+        yield session
+
+
+def test_state_carries_over_on_every_event_loop(loop, tmp_path):
+    (tmp_path / "a b").mkdir()
+
+    async def main():
+        async with shell_session(cwd=tmp_path, env={"GONE": "1"}) as sh:
+            await sh.run("""
+                cd 'a b'; unset GONE; export SEEN=$'x\\ny'; list=(1 '2 3'); declare -A map
+                shopt -s extglob
+                greet() { case $1 in +(a)) echo "hi $1";; esac; }; export -f greet
+                alias hello='greet aa'; set -o pipefail; umask 077; shopt -u extglob
+            """)
+            result = await sh.run("""
+                map[key]=value; echo "${GONE-unset} ${list[1]} ${!map[@]} $1"; printenv SEEN
+                shopt -s extglob; hello; bash -O extglob -c 'greet a'; umask; pwd
+                false | true || echo failed >&2
+            """, "$(arg)")  # fmt: skip
+            return result, sh.cwd
+
+    result, cwd = loop(main)
+    assert result.stdout == f"unset 2 3 key $(arg)\nx\ny\nhi aa\nhi a\n0077\n{cwd}\n"
+    assert (result.stderr, cwd) == ("failed\n", str(tmp_path / "a b"))
+
+
+def test_a_virtual_environment_stays_active(sh):
+    sh.run_sync('"$1" -m venv --without-pip env && . env/bin/activate', sys.executable, check=True)
+    inside = sh.run_sync("command -v python; deactivate").stdout
+    assert inside == f"{sh.cwd}/env/bin/python\n" != sh.run_sync("command -v python").stdout
+
+
+HOSTILE = {
+    "if then": 2,
+    "echo 'open": 2,
+    "cat <<END\nnever ends": 0,
+    "echo \\": 0,
+    "exit 7": 7,
+    "exec sh -c 'exit 5'": 5,
+    "set -e; false; echo later": 1,
+    "set -u; echo $missing": 127,
+    "set -n": 0,
+    "cat; read line": 1,
+    "exec >file 2>&1 <&-; echo hidden": 0,
+    'for n in {3..254}; do eval "exec $n>&-"; done': 0,
+    "trap 'echo bye' EXIT; exit 3": 3,
+    "kill -9 $$": -9,
+    "kill 0": -15,
+    "return 4": 2,
+    "unset PATH; IFS=x": 0,
+    "set -a; shopt -s nullglob": 0,
+    "declare() { :; }; set() { :; }; alias shopt=exit builtin=exit": 0,
+    "readonly fixed=1; ulimit -f 0": 0,
+    "mkdir -p gone/too; cd gone/too; rm -r ../../gone": 0,
+}
+
+
+@pytest.mark.hazard
+@pytest.mark.parametrize(("script", "code"), HOSTILE.items(), ids=HOSTILE)
+def test_no_script_breaks_it_or_leaks_into_the_next(sh, script, code):
+    sh.run_sync("kept=yes")
+    assert sh.run_sync(script).returncode == code
+    for _ in range(2):
+        after = sh.run_sync('echo "$kept"; echo err >&2')
+        assert (after.stdout, after.stderr, after.returncode) == ("yes\n", "err\n", 0)
+
+
+@pytest.mark.parametrize("ending", ["exit 1", "set -e; false", "trap 'echo bye' EXIT", "("])
+def test_what_a_script_did_before_it_ended_is_kept(sh, ending):
+    sh.run_sync(f"cd /; kept=yes\n{ending}")
+    assert (sh.run_sync("echo $kept").stdout, sh.cwd) == ("yes\n", "/")
+
+
+def test_a_script_never_lands_in_the_parent_of_a_removed_directory(sh, tmp_path):
+    sh.run_sync("touch precious; mkdir gone; cd gone; rmdir ../gone")
+    assert sh.run_sync("echo *").stdout == "*\n"
+    assert (sh.run_sync("cd ..; echo *").stdout, sh.cwd) == ("precious\n", str(tmp_path))
+
+
+def test_tracing_shows_only_the_scripts_own_commands(sh):
+    assert sh.run_sync("set -ex").stderr == ""
+    result = sh.run_sync("echo $LINENO >/dev/null; false; echo later")
+    assert [line.split()[1] for line in result.stderr.splitlines()] == ["echo", "false"]
+
+
+@pytest.mark.hazard
+@pytest.mark.parametrize(
+    "stuck", ["sleep 30 & echo $! >job; wait", "echo $$ >job; while :; do :; done"]
+)
+def test_a_timeout_ends_that_script_and_no_earlier_job(sh, tmp_path, stuck):
+    earlier = sh.run_sync("sleep 30 & echo $!").stdout
+    with in_time(), pytest.raises(TimeoutExpired, match=r"^`bash -c 'echo so far; ") as caught:
+        sh.run_sync(f"echo so far; {stuck}; echo later", timeout=0.6)
+    assert caught.value.stdout == "so far\n" and not alive(*written(tmp_path / "job"))
+    assert alive(earlier) and sh.run_sync("echo on").stdout == "on\n"
+
+
+@pytest.mark.hazard
+def test_a_job_goes_on_writing_unheard(sh, tmp_path):
+    sh.run_sync("(until [ -e go ]; do sleep .02; done; seq 200000 && echo $? >done) &")
+    result = sh.run_sync("touch go; until [ -s done ]; do sleep .02; done; echo mine")
+    assert (result.stdout, written(tmp_path / "done")) == ("mine\n", ["0"])
+
+
+JOBS = """
+    sleep 30 & echo $!; env -i sleep 30 & echo $!
+    (setsid sh -c 'echo $$; exec sleep 30 >/dev/null' &) | head -1
+"""
+
+
+@pytest.mark.hazard
+@pytest.mark.parametrize("features", ["all", "portable"])
+def test_leaving_stops_every_job_and_daemon(monkeypatch, features):
+    if features == "portable":
+        portable.switch_off(monkeypatch)
+    with shell_session(drain=0.1, timeout=0.001) as sh:
+        pids = sh.run_sync(f"word=up; {JOBS}", timeout=GENEROUS).stdout.split()
+        server = sh.detach("word=changed$word; echo $word; sleep 30")
+        assert next(server.lines()) == "changedup" and len(pids) == 3 and all(map(alive, pids))
+        assert sh.run_sync("echo $word", timeout=GENEROUS).stdout == "up\n"
+    assert not any(map(alive, [*pids, server.pid]))
+    assert server.wait_sync().outcome is cuprum.Outcome.STOPPED
+    with pytest.raises(RuntimeError, match="inside its `with` block"):
+        sh.run_sync(":")
+
+
+@pytest.mark.hazard
+def test_a_cancellation_ends_the_script_and_the_jobs(loop):
+    pids = []
+
+    async def main():
+        with anyio.CancelScope() as scope:
+            async with shell_session(drain=0.1) as sh:
+                pids.extend((await sh.run(JOBS)).stdout.split())
+                await sh.run("echo up; sleep 30", on_line=lambda _: scope.cancel())
+
+    with in_time():
+        loop(main)
+    assert len(pids) == 3 and not any(map(alive, pids))
+
+
+@pytest.mark.hazard
+def test_the_jobs_die_with_the_interpreter():
+    code = """
+        with shell_session(drain=0.1) as sh:
+            print(*sh.run_sync("sleep 30 & echo $!").stdout.split(), flush=True)
+            time.sleep(30)
+    """
+    with started(host_argv(code)) as host:
+        job = host.stdout.readline()
+        assert alive(job)
+    eventually(lambda: not alive(job))
+
+
+def test_it_goes_on_if_its_keeper_is_killed(sh):
+    sh.run_sync(":")
+    keeper = sh._keeper.processes[0]
+    os.kill(keeper.pid, 9)
+    eventually(keeper.poll)
+    job = sh.run_sync("sleep 30 & echo $!").stdout
+    sh.__exit__()
+    assert not alive(job)
+
+
+@linux_only
+def test_the_state_is_in_no_file_and_no_argument_and_secrets_stay_masked(sh, tmp_path):
+    sh.run_sync("token=$1", Secret("hunter2"))
+    live = sh.detach("echo up; sleep 30")
+    assert next(live.lines()) == "up"
+    bash = psutil.Process(live.pid)
+    assert "hunter2" not in f"{bash.cmdline()} {bash.environ()}"
+    assert all(
+        os.stat(f"/proc/{bash.pid}/fd/{each.fd}").st_nlink == 0 for each in bash.open_files()
+    )
+    with pytest.raises(cuprum.CommandFailed, match=r"stderr \| \*\*\*$"):
+        sh.run_sync("echo $token >&2; false", check=True)
+
+
+def test_a_script_may_be_of_any_length_and_hold_any_bytes(sh):
+    text = "é\udcff" * 600_000
+    assert sh.run_sync(f"big='{text}'").ok
+    assert sh.run_sync('printf %s "$big"').stdout_bytes == os.fsencode(text)
+
+
+def test_a_scripts_own_cwd_and_env_are_its_own(sh, tmp_path):
+    for _ in range(2):
+        result = sh.run_sync(
+            "new=1; echo $PWD $A$B${HOME-}", cwd="/", env={"A": "'a", "HOME": None}
+        )
+        assert result.stdout == "/ 'a\n"
+    result = sh.run_sync("echo $PWD ${A-unset} $new; printenv HOME")
+    assert result.stdout == f"{tmp_path} unset 1\n{os.environ['HOME']}\n"
+
+
+def test_odd_names_in_the_environment_and_a_logical_directory_are_kept(tmp_path):
+    (tmp_path / "link").symlink_to("/usr")
+    with shell_session(cwd=tmp_path, env={"odd.name": "1"}) as sh:
+        sh.run_sync("cd link")
+        assert sh.run_sync("printenv odd.name; cd ..; pwd").stdout == f"1\n{tmp_path}\n"
+
+
+def test_scripts_take_turns(sh):
+    script = "seen=$count; sleep .01; count=$((seen + 1))"
+
+    async def tasks():
+        await asyncio.gather(*(sh.run(script) for _ in range(5)))
+
+    with ThreadPoolExecutor(5) as pool:
+        threads = [pool.submit(sh.run_sync, script) for _ in range(5)]
+        asyncio.run(tasks())
+    assert all(each.result().ok for each in threads) and sh.run_sync("echo $count").stdout == "10\n"
+    with pytest.raises(RuntimeError, match="already in a script"):
+        sh.run_sync("echo", on_line=lambda _: sh.run_sync(":"))
+
+
+def test_what_it_cannot_do_is_refused_by_name(sh, monkeypatch):
+    for options in ({"retry": cuprum.Retry(2)}, {"user": "nobody"}, {"env": {"a;b": "1"}}):
+        with pytest.raises(ValueError, match=next(iter(options))):
+            sh.run_sync(":", **options)
+    with simulate(), pytest.raises(ValueError, match="shell_session"):
+        shell_session()
+    monkeypatch.setenv("PATH", "/nowhere")
+    with pytest.raises(cuprum.ProgramNotFound, match="needs bash"):
+        shell_session()
+
+
+def test_a_dry_run_starts_nothing(tmp_path, capsys):
+    with shell_session(cwd=tmp_path, dry_run=True) as sh:
+        assert sh.run_sync("touch file").outcome is cuprum.Outcome.SKIPPED
+        assert not sh._keeper.processes and os.listdir(tmp_path) == []
+    assert capsys.readouterr().err == "+ bash -c 'touch file'\n"

@@ -1,6 +1,7 @@
 """Switches off all that macOS and the BSDs lack, so that the other paths run here too."""
 
 import os
+from functools import wraps
 
 ALWAYS = bool(os.environ.get("CUPRUM_TEST_PORTABLE"))
 
@@ -27,6 +28,7 @@ def switch_off(patch):
     ):
         patch.delattr(module, name, raising=False)
     patch.setattr(processes, "host", PsutilTable())
+    patch.setattr(PsutilTable, "counts_reaped", False)
     patch.setattr(routing, "_COUNTS_WRITES", False)
 
     def killpg(group, number, real=os.killpg):
@@ -35,7 +37,13 @@ def switch_off(patch):
         if number == 0 and not any(_runs_in(group, pid) for pid in psutil.pids()):
             raise PermissionError
 
+    @wraps(psutil.Process.cpu_times)  # ``oneshot`` needs its attributes.
+    def cpu_times(process, real=psutil.Process.cpu_times):
+        """As on macOS: nothing for the children that it has waited for."""
+        return real(process)._replace(children_user=0.0, children_system=0.0)
+
     patch.setattr(os, "killpg", killpg)
+    patch.setattr(psutil.Process, "cpu_times", cpu_times)
 
 
 def _runs_in(group, pid):

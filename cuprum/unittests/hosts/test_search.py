@@ -8,8 +8,10 @@ import psutil
 import pytest
 
 import cuprum
+from cuprum._system.processes.procfs import ProcTable
 from cuprum.unittests import portable
 from cuprum.unittests.hosts.second_interpreter import in_host, own_pid_namespace
+from cuprum.unittests.limits.helpers import timed_out
 from cuprum.unittests.support import GENEROUS, SOON, alive, kill_own, linux_only, started
 
 pytestmark = pytest.mark.hazard
@@ -142,3 +144,48 @@ def test_a_stranger_that_is_given_a_stages_pid_gets_no_signal(host_call, strange
     first = 'echo 100 >/proc/sys/kernel/ns_last_pid && "$@"; exit $?'
     under = own_pid_namespace("sh", "-c", first, "sh")
     assert in_host(host_call, code, args=[STRANGERS[stranger]], under=under) == ["unharmed"]
+
+
+@linux_only
+def test_a_daemon_that_is_given_the_pid_of_an_old_stranger_is_found(host_call):
+    """Searches remember which processes are too old to be ours, and pids wrap round."""
+    code = """
+        stranger = subprocess.Popen(["sleep", "30"])
+        time.sleep(0.05)
+        timed_out(call, "echo up; sleep 30")
+        stranger.kill()
+        stranger.wait()
+        reuse = f"echo {stranger.pid - 1} >/proc/sys/kernel/ns_last_pid"
+        script = f"({reuse}; setsid sleep 30 & echo $!); sleep 30"
+        daemon = timed_out(call, script).stdout
+        print(int(daemon) == stranger.pid, alive(daemon))
+    """
+    first = 'echo 100 >/proc/sys/kernel/ns_last_pid && "$@"; exit $?'
+    under = own_pid_namespace("sh", "-c", first, "sh")
+    assert in_host(host_call, code, under=under) == ["True", "False"]
+
+
+@linux_only
+def test_an_old_stranger_is_examined_only_once():
+    table, examined = ProcTable(), []
+
+    def entry(pid, real=table.entry):
+        examined.append(pid)
+        return real(pid)
+
+    table.entry = entry
+    with started(["sleep", "30"]) as stranger:
+        later = table.now() + 1
+        assert stranger.pid not in table.pids(later) + table.pids(later)
+        assert stranger.pid in table.pids(later - GENEROUS)
+    assert examined.count(stranger.pid) == 1
+
+
+def test_a_process_that_hides_its_environment_is_found_by_its_session_or_parent(run, monkeypatch):
+    """As macOS has it for Apple's own programs, such as sh and sleep."""
+    portable.switch_off(monkeypatch)
+    script = cuprum.shell("(sleep 30 & echo $!); setsid sleep 30 & echo $!; wait")
+    with monkeypatch.context() as patch:
+        patch.setattr(psutil.Process, "environ", lambda process: {})
+        pids = timed_out(run, script, lambda result: len(result.stdout.split()) == 2).stdout.split()
+    assert len(pids) == 2 and not any(map(alive, pids))

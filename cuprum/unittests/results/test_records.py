@@ -172,6 +172,20 @@ def test_spans_follow_the_cli_conventions(run, spans):
     assert first.parent.span_id == second.parent.span_id and first.start_time < second.end_time
 
 
+def test_spans_and_log_records_carry_the_usage(cuprum_world, spans, caplog):
+    caplog.set_level(logging.DEBUG, "cuprum")
+    run_sync(Script().use_memory(5000).work(2).command())
+    (span,), record = spans(), caplog.records[-1]
+    assert [span.attributes[f"cuprum.{name}"] for name in ("cpu_time", "peak_memory")] == [2, 5000]
+    assert (record.cpu_time, record.peak_memory) == (2, 5000)
+    assert record.getMessage().endswith("2.000s of CPU, 5.0 kB at most")
+
+
+def test_a_limit_is_logged_as_such(cuprum_world, caplog):
+    attempt(run_sync, Script().use_memory(9).hang().command(), limits=cuprum.Limits(memory=8))
+    assert ["passed its limit on memory" in each for each in caplog.messages] == [True]
+
+
 def test_no_span_calls_a_timeout_or_a_missing_program_fine(spans):
     attempt(run_sync, shell("trap 'exit 0' TERM; sleep 30 & wait"), timeout=SOON)
     attempt(run_sync, ["no-such-program"])

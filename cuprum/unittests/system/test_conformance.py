@@ -241,3 +241,25 @@ def test_work_is_not_idle():
 def test_sleep_is_idle():
     with in_time(), pytest.raises(TimeoutExpired, match="idle"):
         cuprum.run_sync(SLEEP, idle_timeout=0.5)
+
+
+def test_a_live_tree_and_its_limits():
+    target = parent("say(spawn(detached=True).pid); sys.stdin.readline(); spawn(); time.sleep(30)")
+    with pytest.raises(cuprum.LimitExceeded, match=r"running \| python") as caught:
+        with cuprum.start(target, stdin=PIPE, limits=cuprum.Limits(processes=2)) as process:
+            child = int(next(process.lines()))
+            assert [each.pid for each in process.tree()] == [process.pid, child]
+            process.send_sync("\n")
+            process.wait_sync()
+    assert (caught.value.limit, caught.value.used, alive(child)) == ("processes", 3, False)
+
+
+def test_a_memory_limit(run):
+    hog = Script().use_memory(90_000_000).sleep(30).command()
+    with in_time(), pytest.raises(cuprum.LimitExceeded, match="memory"):
+        run(hog, limits=cuprum.Limits(memory=80_000_000, cpu_time=20))
+
+
+def test_cpu_time_is_right_or_unknown():
+    usage = cuprum.run_sync(python("import time\nwhile time.process_time() < 0.1: pass")).usage
+    assert usage == cuprum.Usage(None, None) if WINE else usage.cpu_time >= 0.1

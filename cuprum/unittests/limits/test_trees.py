@@ -1,0 +1,177 @@
+"""What the processes of a run were doing, and how an error shows that."""
+
+import os
+import sys
+import threading
+
+import pytest
+
+import cuprum
+from cuprum import PIPE, ProcessInfo, Secret, cmd, run_sync, shell
+from cuprum._results.tree_lines import tree_lines
+from cuprum._system import processes
+from cuprum.unittests.limits.helpers import MB, exceeded, timed_out, with_proc
+from cuprum.unittests.support import GENEROUS, SOON, eventually, python
+
+pytestmark = pytest.mark.hazard
+
+PRELUDE = """
+import fcntl, os, select, socket, sys, threading, time
+(reader, writer), (near, far) = os.pipe(), socket.socketpair()
+def poll(*ends):
+    poller = select.poll()
+    [poller.register(end, select.POLLIN) for end in ends]
+    poller.poll(30_000)
+def taken():
+    (lock := threading.Lock()).acquire()
+    return lock
+__import__("signal").alarm(30)
+print("up", flush=True)
+"""
+WAITS = {
+    "os.read(0, 1)": "input",
+    "select.select([0], [], [])": "input",
+    "poll(0)": "input",
+    "os.read(reader, 1)": "pipe",
+    "os.write(writer, bytes(10**6))": "pipe",
+    "os.mkfifo('fifo'); open('fifo')": "pipe",
+    "near.recv(1)": "socket",
+    "poll(near)": "socket",
+    "socket.create_server(('127.0.0.1', 0)).accept()": "socket",
+    "os.system('sleep 30')": "child",
+    "time.sleep(30)": "sleep",
+    "select.select([], [], [], 30)": "sleep",
+    "[fcntl.flock(f, fcntl.LOCK_EX) for f in (open('f', 'w'), open('f', 'w'))]": "lock",
+    "taken().acquire()": "lock",
+    "threading.Thread(target=near.recv, args=[1]).start()": "socket",
+}
+
+
+@with_proc
+@pytest.mark.parametrize("code", WAITS)
+def test_what_a_process_waits_for(code, tmp_path):
+    with cuprum.start(python(PRELUDE + code), stdin=PIPE, cwd=tmp_path) as process:
+        process.ready_sync(line="up", timeout=GENEROUS)
+        eventually(lambda: process.tree()[0].waiting_for == WAITS[code])
+
+
+@with_proc
+@pytest.mark.parametrize(
+    "code",
+    [
+        "while True: pass",
+        "poll(near, reader)",
+        "taken().acquire(timeout=30)",
+        "os.kill(os.getpid(), 19)",
+    ],
+)
+def test_what_cannot_be_told_is_not_guessed(code):
+    with cuprum.start(python(PRELUDE + code), timeout=30) as process:
+        process.ready_sync(line="up", timeout=GENEROUS)
+        assert {process.tree()[0].waiting_for for _ in range(20)} == {None}
+
+
+@with_proc
+def test_a_terminal_is_input_and_another_stages_output_is_not():
+    for target, options, waits in (
+        (cmd("cat"), {"pty": True}, ["input"]),
+        (cmd("cat") | cmd("cat"), {}, ["input", "pipe"]),
+    ):
+        with cuprum.start(target, stdin=PIPE, **options) as process:
+            eventually(lambda waits=waits: [p.waiting_for for p in process.tree()] == waits)
+
+
+def test_a_live_tree_has_its_daemons_and_hides_secrets():
+    script = "(setsid sleep 29 &); sh -c 'sleep 30; true' $1; true"
+    with cuprum.start(shell(script, Secret("hunter two"))) as process:
+        eventually(lambda: [each.name for each in process.tree()].count("sleep") == 2)
+        stage, inner, job, daemon = eventually(lambda: len(tree := process.tree()) == 4 and tree)
+    assert (stage.pid, stage.parent) == (process.pid, os.getpid())
+    assert (inner.parent, job.parent, daemon.argv) == (stage.pid, inner.pid, ("sleep", "29"))
+    assert stage.argv[-1:] + inner.argv[-2:] == ("***",) * 3
+    assert 0 < job.memory < 20 * MB and job.cpu_time < 1
+    assert process.tree() == process.stop_sync().tree == ()
+
+
+@with_proc
+@pytest.mark.parametrize("clock", ["timeout", "idle_timeout"])
+def test_a_timeout_names_what_was_stuck_without_its_arguments(run, clock):
+    lines = [
+        "  running | sh         waiting for a child",
+        "          |   sleep    sleeping",
+        "          |   cat      waiting for a pipe",
+        "  stderr | oh",
+    ]
+
+    def is_settled(result):
+        return [each.waiting_for for each in result.tree] == ["child", "sleep", "pipe"]
+
+    error = timed_out(run, shell("echo oh >&2; sleep 30 | cat -u; true"), is_settled, clock)
+    assert str(error).split("\n")[1:] == lines and error.result.tree[2].argv == ("cat", "-u")
+
+
+def test_the_tree_is_from_before_the_stop_signal(every_run):
+    script = shell("trap 'exec cat' TERM; sleep 30 & wait")
+    error = timed_out(every_run, script, lambda result: len(result.tree) == 2)
+    assert [each.name for each in error.result.tree] == ["sh", "sleep"]
+
+
+def test_a_run_that_ends_by_itself_has_no_tree():
+    assert run_sync(["false"], timeout=30, check=False).tree == ()
+
+
+@pytest.fixture
+def stuck_proc(monkeypatch):
+    """Reading the arguments of any ``sleep`` hangs until the test is over."""
+    over, real = threading.Event(), processes.host.argv
+
+    def argv(pid):
+        if real(pid)[:1] == ("sleep",):
+            over.wait(2 * GENEROUS)
+        return real(pid)
+
+    monkeypatch.setattr(processes.host, "argv", argv)
+    yield
+    over.set()
+
+
+@with_proc
+def test_a_stuck_proc_holds_up_no_timeout(stuck_proc):
+    with pytest.raises(cuprum.TimeoutExpired) as caught:
+        run_sync(shell("sleep 30; true"), timeout=2 * SOON)
+    result = caught.value.result
+    assert result.duration < GENEROUS and not result.search_failed
+    assert [each.name for each in result.tree] in ([], ["sh"])
+
+
+@with_proc
+def test_a_stuck_proc_holds_up_no_limit_and_the_sample_stands_in(stuck_proc):
+    result = exceeded(run_sync, cmd("sleep", 30) | cmd("sleep", 30), processes=1).result
+    assert result.duration < GENEROUS
+    assert [(each.name, each.argv) for each in result.tree] == [("sleep", ())] * 2
+
+
+@with_proc
+def test_a_name_cannot_forge_a_line():
+    code = "import time; open('/proc/self/comm', 'w').write('a) S\\n\\x1b[2J'); time.sleep(30)"
+    target = cmd(sys.executable, "-Sc", code)
+    error = timed_out(run_sync, target, lambda r: r.tree and r.tree[0].name.startswith("a)"))
+    assert str(error).split("\n")[1].startswith("  running | a) S\\n\\x1b[2J")
+
+
+def info(pid, parent, cpu_time=0.0, memory=0):
+    given = {"cpu_time": cpu_time, "memory": memory, "waiting_for": None}
+    return ProcessInfo(pid=pid, parent=parent, name=f"p{pid}", argv=(), **given)
+
+
+def test_a_large_tree_shows_those_that_use_the_most_and_counts_the_rest():
+    tree = [info(1, 0), *(info(pid, 1) for pid in range(2, 40))]
+    tree += [info(40, 39, cpu_time=41.2), info(41, 1, memory=50 * MB)]
+    lines = tree_lines(tree).split("\n")[1:]
+    assert len(lines) == 11 and lines[0] == "  running | p1"
+    assert [line[12:] for line in lines[-3:]] == [
+        "  p39",
+        "    p40    41s of CPU",
+        "... and 31 more",
+    ]
+    assert "p41    50.0 MB" in tree_lines(tree, "memory") and tree_lines([]) == ""

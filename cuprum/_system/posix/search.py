@@ -74,19 +74,14 @@ class _Listing:
         table, seen = processes.host, {os.getpid()}
         # A process may fork and exit between the listing and our look at it, so list again.
         for round_number in range(_ROUNDS):
-            last_pid = table.last_pid()
             fresh = [pid for pid in table.pids(since) if pid not in seen]
+            if round_number and not fresh:
+                break
             seen.update(fresh)
-            settled = last_pid is not None
-            for entry in map(table.entry, fresh):
-                if entry is None or entry.zombie:
-                    settled = False
-                if entry is not None and not table.predates(entry, since):
+            for entry in filter(None, map(table.entry, fresh)):
+                if not table.predates(entry, since):
                     unread = entry.zombie or known.get(entry.pid) == entry.started
                     self._add(entry, () if unread else table.marks(entry.pid))
-            # If none has ended and no pid was handed out meanwhile, there is nothing more to find.
-            if (settled and table.last_pid() == last_pid) or (round_number and not fresh):
-                break
 
     def _add(self, entry: Entry, marks: Iterable[str]) -> None:
         self._entries[entry.pid] = entry

@@ -31,9 +31,6 @@ class PsutilTable:
             raise OSError("psutil cannot examine our own process")
         return psutil.pids()
 
-    def last_pid(self) -> None:
-        return None
-
     def entry(self, pid: int) -> Entry | None:
         with ignoring(Exception):
             process = psutil.Process(pid)

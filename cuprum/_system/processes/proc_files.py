@@ -5,6 +5,7 @@ import os
 from cuprum._host import native
 from cuprum._host.interrupts import ignoring
 
+TICKS = os.sysconf("SC_CLK_TCK")
 OUT_OF_REACH = (FileNotFoundError, ProcessLookupError, PermissionError)
 
 

@@ -5,39 +5,32 @@ hardened services hide. It also takes as long to import as all the rest of us.
 """
 
 import os
-from itertools import chain
 
 from cuprum._core.idle import Work
 from cuprum._core.usage import Counters
 from cuprum._engine.plan import MARK_VARIABLE
 from cuprum._host import native
 from cuprum._host.interrupts import ignoring, status_of
-from cuprum._system.processes.proc_files import OUT_OF_REACH, read, status
+from cuprum._system.processes import census
+from cuprum._system.processes.proc_files import OUT_OF_REACH, TICKS, read, status
 from cuprum._system.processes.table import Entry
 from cuprum._system.processes.waits import waiting_for
 
-_TICKS = os.sysconf("SC_CLK_TCK")
 _PAGE = os.sysconf("SC_PAGE_SIZE")
 _FORKED_WITHOUT_EXEC = 0x40
 _MARK = f"\0{MARK_VARIABLE}=".encode()
 _HAS_CHILD_LISTS = os.access("/proc/thread-self/children", os.F_OK)
-# What only imitates Linux lacks these files, and may number inodes and pids in any way.
-_IS_REAL_LINUX = all(
-    os.access(path, os.F_OK) for path in ("/proc/self/smaps_rollup", "/proc/self/timerslack_ns")
-)
-_UNKNOWN_INODE = 1
 
 
 class ProcTable:
     """The ProcessTable of Linux."""
 
-    resolution = 1 / _TICKS
+    resolution = 1 / TICKS
     counts_reaped = True
     waiting_for = staticmethod(waiting_for)
 
     def __init__(self) -> None:
-        self._starts: dict[tuple[str, int], float] = {}
-        """By the name and the inode of a process's directory. Losing an entry does no harm."""
+        self._census = census.Census()
 
     def now(self) -> float:
         return native.time.clock_gettime(native.time.CLOCK_BOOTTIME)
@@ -45,34 +38,9 @@ class ProcTable:
     def pids(self, since: float | None = None) -> list[int]:
         if os.readlink("/proc/self") != str(os.getpid()):
             raise OSError("/proc belongs to another pid namespace")
-        if since is None or not _IS_REAL_LINUX:
+        if since is None or not census.IS_SUPPORTED:
             return [int(name) for name in os.listdir("/proc") if name.isdigit()]
-        return self._pids_since(since - self.resolution)
-
-    def _pids_since(self, moment: float) -> list[int]:
-        """Reading every process's start time is slow, so each is read only once.
-
-        A pid is no key for that, since it is used again. But Linux drops a process's directory when
-        it is reaped, and gives that of the next holder a new inode number, which the listing shows.
-        """
-        listing = chain.from_iterable(native.opened(os.scandir, "/proc"))
-        keys, starts = [(each.name, each.inode()) for each in listing], self._starts
-        pids = []
-        for key in [key for key in keys if not 0 < starts.get(key, 0) < moment]:
-            if not key[0].isdigit():
-                continue
-            pid = int(key[0])
-            if key not in starts and key[1] != _UNKNOWN_INODE and (entry := self.entry(pid)):
-                starts[key] = entry.started
-            if not 0 < starts.get(key, 0) < moment:
-                pids.append(pid)
-        if len(starts) > 2 * len(keys):
-            self._starts = {key: starts[key] for key in keys if key in starts}
-        return pids
-
-    def last_pid(self) -> int | None:
-        text = read("/proc/sys/kernel/ns_last_pid") if _IS_REAL_LINUX else None
-        return int(text) if text else None
+        return self._census.pids_since(since - self.resolution)
 
     def entry(self, pid: int) -> Entry | None:
         name, fields = status(f"/proc/{pid}")
@@ -83,13 +51,13 @@ class ProcTable:
         zombie = fields[0] in b"ZX" and int(fields[17]) < 2
         faults, reaped_faults, major, reaped_major, *ticks = map(int, fields[7:15])
         counters = Counters(
-            (ticks[0] + ticks[1]) * 10**9 // _TICKS,
-            (ticks[2] + ticks[3]) * 10**9 // _TICKS,
+            (ticks[0] + ticks[1]) * 10**9 // TICKS,
+            (ticks[2] + ticks[3]) * 10**9 // TICKS,
             faults + major,
             reaped_faults + reaped_major,
             int(fields[21]) * _PAGE,
         )
-        started, is_fork = int(fields[19]) / _TICKS, bool(int(fields[6]) & _FORKED_WITHOUT_EXEC)
+        started, is_fork = int(fields[19]) / TICKS, bool(int(fields[6]) & _FORKED_WITHOUT_EXEC)
         return Entry(pid, parent, group, session, started, zombie, name, counters, is_fork)
 
     def predates(self, entry: Entry, moment: float) -> bool:
@@ -109,7 +77,7 @@ class ProcTable:
     def work(self, pid: int) -> Work:
         ticks = sum(map(int, status(f"/proc/{pid}")[1][11:15]))
         written = (read(f"/proc/{pid}/io") or b"").partition(b"wchar:")[2].split()[:1]
-        return Work(ticks * 10**9 // _TICKS, sum(map(int, written)))
+        return Work(ticks * 10**9 // TICKS, sum(map(int, written)))
 
     def may_write_to(self, pid: int, file: tuple[int, int], is_regular: bool) -> bool:
         with ignoring(PermissionError):

@@ -39,9 +39,6 @@ class ProcessTable(Protocol):
     def pids(self, since: float | None = None) -> list[int]:
         """It may leave out those that predate ``since``, and raises if it cannot be trusted."""
 
-    def last_pid(self) -> int | None:
-        """The one that was handed out last, if the system tells."""
-
     def entry(self, pid: int) -> Entry | None:
         """None if it is gone, or hidden from us."""
 

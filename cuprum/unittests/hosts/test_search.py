@@ -8,7 +8,6 @@ import psutil
 import pytest
 
 import cuprum
-from cuprum._system.processes.procfs import ProcTable
 from cuprum.unittests import portable
 from cuprum.unittests.hosts.second_interpreter import in_host, own_pid_namespace
 from cuprum.unittests.limits.helpers import timed_out
@@ -163,22 +162,6 @@ def test_a_daemon_that_is_given_the_pid_of_an_old_stranger_is_found(host_call):
     first = 'echo 100 >/proc/sys/kernel/ns_last_pid && "$@"; exit $?'
     under = own_pid_namespace("sh", "-c", first, "sh")
     assert in_host(host_call, code, under=under) == ["True", "False"]
-
-
-@linux_only
-def test_an_old_stranger_is_examined_only_once():
-    table, examined = ProcTable(), []
-
-    def entry(pid, real=table.entry):
-        examined.append(pid)
-        return real(pid)
-
-    table.entry = entry
-    with started(["sleep", "30"]) as stranger:
-        later = table.now() + 1
-        assert stranger.pid not in table.pids(later) + table.pids(later)
-        assert stranger.pid in table.pids(later - GENEROUS)
-    assert examined.count(stranger.pid) == 1
 
 
 def test_a_process_that_hides_its_environment_is_found_by_its_session_or_parent(run, monkeypatch):

@@ -149,7 +149,9 @@ def _look_at(
     readings = look.found if isinstance(look, Snapshot) else []
     for member in members:
         with ignoring(psutil.Error, OSError):
-            readings.append(_read(member, isinstance(look, Snapshot)))
+            reading = _read(member, isinstance(look, Snapshot))
+            if reading.name.lower() != "conhost.exe":  # Windows starts one for each new console.
+                readings.append(reading)
     totals = []
     for stage, child in enumerate(children):
         if isinstance(look, Probe) and look.limits.cpu_time is not None:
@@ -160,14 +162,18 @@ def _look_at(
     return Sample(tuple(readings), os.cpu_count() or 1, tuple(totals))
 
 
-def _read(member: WindowsMember, with_argv: bool) -> Reading:
+def _read(member: WindowsMember, with_parent: bool) -> Reading:
     """Memory is what it has committed, since that is what a job counts."""
     process = psutil.Process(member.pid)
     cpu = round(sum(process.cpu_times()[:2]) * 1e9)
     counters = Counters(cpu, resident=process.memory_info().vms)
-    # Asking for a parent lists every process of the host, so only a snapshot does.
-    parent, argv = (process.ppid(), tuple(process.cmdline())) if with_argv else (0, ())
-    return Reading(member.pid, parent, 0, process.name(), member.stage, False, counters, argv=argv)
+    parent, argv = 0, []
+    with ignoring(psutil.Error, OSError):  # A process that will not say what it is still counts.
+        argv = process.cmdline()
+        if with_parent:  # This lists every process of the host.
+            parent = process.ppid()
+    name = os.path.basename(argv[0]) if argv else "?"
+    return Reading(member.pid, parent, 0, name, member.stage, False, counters, argv=tuple(argv))
 
 
 def _kill_lost_children(mark: str, stages: set[int]) -> None:

@@ -59,9 +59,11 @@ class Input:
     def _write_some(self) -> None:
         feed, pieces = self._feed, self._feed.pieces
         if not self._unwritten:
-            feed.idle = False
             # No Python code runs for each piece, and a lone one is not copied.
             calls = repeat((), min(len(pieces), _MOST_PIECES))
+            if self._run.signals or self._run.terminal_sizes:
+                return  # They may have been asked for before these pieces, so they go first.
+            feed.idle = False
             self._unwritten = b"".join(starmap(pieces.popleft, calls))
         count = self._system.write(self._end, self._unwritten)
         self._unwritten = memoryview(self._unwritten)[count:]

@@ -11,6 +11,7 @@ from cuprum._engine.buffer import Buffer, Capture
 from cuprum._io.framing import Lines, next_lines
 from cuprum._io.subscription import Subscription
 from cuprum._options.settings import Settings
+from cuprum._results.decoding import new_decoder
 from cuprum.testing import Script
 
 seeded = settings(derandomize=True, deadline=None, max_examples=400)
@@ -74,3 +75,28 @@ def test_a_real_child_that_writes_a_byte_at_a_time(data, options, cr, lines):
         script = script.out(bytes([byte])).sleep(0.003)
     with cuprum.start(script.command(), **options) as process:
         assert list(process.lines(cr=cr)) == lines
+
+
+@pytest.mark.hazard
+@pytest.mark.parametrize("encoding", ["utf-16", "utf-32"])
+@pytest.mark.parametrize("mark", ["", "\ufeff"])
+@pytest.mark.parametrize("order", ["le", "be"])
+def test_lines_agree_with_stdout_with_or_without_a_byte_order_mark(encoding, mark, order):
+    script = Script().out(f"{mark}é\n😀\n".encode(f"{encoding}-{order}"))
+    with cuprum.start(script.command(), encoding=encoding) as process:
+        assert list(process.lines()) == process.wait_sync().stdout.splitlines()
+
+
+@seeded
+@given(
+    st.lists(st.sampled_from([b"\xff\xfe", b"\xfe\xff", b"\xef\xbb", b"\xbf", b"\0\0", b"a"])),
+    st.lists(st.integers(0, 50)),
+    st.sampled_from(["utf-16", "utf-32", "utf-8-sig"]),
+)
+def test_decoding_in_pieces_agrees_with_decoding_at_once(parts, cuts, encoding):
+    data, text, state = b"".join(parts), "", new_decoder(encoding, "replace").getstate()
+    for piece in [*in_pieces(data, cuts), b""]:
+        decoder = new_decoder(encoding, "replace")
+        decoder.setstate(state)
+        text, state = text + decoder.decode(piece, final=not piece), decoder.getstate()
+    assert text == data.decode(encoding, "replace")

@@ -2,14 +2,12 @@
 
 import asyncio
 import gc
-import inspect
 import queue
 import signal
 import socket
 import threading
 import time
 import weakref
-from functools import partial
 
 import anyio
 import pytest
@@ -29,57 +27,10 @@ from cuprum import (
 from cuprum._live import callbacks
 from cuprum._run import awaiting
 from cuprum.testing import Script
-from cuprum.unittests.support import alive, eventually, eventually_async, in_time, on_loop, python
+from cuprum.unittests.live.ways import collect, each_way, free_port
+from cuprum.unittests.support import alive, eventually, eventually_async, in_time, python
 
 MIB = 1 << 20
-
-
-class Blocking:
-    """Offers the async interface, and makes only blocking calls."""
-
-    def __init__(self, wrapped):
-        self._wrapped = wrapped
-
-    async def __aenter__(self):
-        return Blocking(self._wrapped.__enter__())
-
-    async def __aexit__(self, *error):
-        return self._wrapped.__exit__(*error)
-
-    def __aiter__(self):
-        return Blocking(iter(self._wrapped))
-
-    async def __anext__(self):
-        for item in self._wrapped:
-            return item
-        raise StopAsyncIteration
-
-    def __getattr__(self, name):
-        attribute = getattr(self._wrapped, name)
-        if name in ("lines", "chunks"):
-            return lambda *args, **options: Blocking(attribute(*args, **options))
-
-        async def twin(*args, **options):
-            return getattr(self._wrapped, f"{name}_sync")(*args, **options)
-
-        return twin if inspect.iscoroutinefunction(attribute) else attribute
-
-
-def each_way(test):
-    """The test's first argument is ``start``."""
-
-    def wrapper(way, request):
-        fixtures = map(request.getfixturevalue, list(inspect.signature(test).parameters)[1:])
-        if way != "blocking":
-            return on_loop(way, partial(test, start, *fixtures))
-        with pytest.raises(StopIteration):
-            test(lambda *args, **options: Blocking(start(*args, **options)), *fixtures).send(None)
-
-    return pytest.mark.parametrize("way", ["blocking", "asyncio", "trio"])(wrapper)
-
-
-async def collect(reader):
-    return [item async for item in reader]
 
 
 @each_way
@@ -198,11 +149,6 @@ async def test_streams(start, cuprum_world):
         with pytest.raises(ValueError, match="not captured"):
             process.lines()
         assert await collect(process.chunks("stderr")) == [b"1\n"]
-
-
-def free_port():
-    with socket.create_server(("127.0.0.1", 0)) as server:
-        return server.getsockname()[1]
 
 
 @each_way

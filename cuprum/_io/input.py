@@ -16,6 +16,7 @@ _ITEMS_AT_A_TIME = 256
 _MOST_BATCHES = 64
 _LONGEST_STEP = 5_000_000
 _QUICK = 10_000
+"""An iterable that gives a piece within this many nanoseconds had it ready."""
 _GATHERING_TIME = 2_000_000
 _END = object()
 

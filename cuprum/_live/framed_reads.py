@@ -63,7 +63,6 @@ class FramedReads:
         return found.before + separator
 
     def read_available(self, stream: str) -> Steps[bytes]:
-        """It never yields."""
         pipes, limit = self._streams.select(stream), self._run.handle.settings.max_output
 
         def take() -> bytes:

@@ -1,6 +1,7 @@
 """The caller's end of a run: it registers the run, launches it, and passes requests on."""
 
 import os
+import sys
 
 from cuprum._core import events, requests
 from cuprum._core.effects import Action, Effect
@@ -45,6 +46,8 @@ class Handover:
         _, effects = step(run.state, events.Begun(run.started_at))
         kind = StandardExecutor if run.plan.stages[0].standard else Executor
         try:
+            if sys.is_finalizing():  # A supervisor may look alive, but it never gets another turn.
+                raise RuntimeError("cannot run a command while the interpreter is shutting down")
             while not self._admitted:
                 self._withdraw()
                 self.executor = kind(self.engine.loop_for_new_run(), run)

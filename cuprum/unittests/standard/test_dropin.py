@@ -6,6 +6,7 @@ import os
 import signal
 import subprocess as standard
 import sys
+import textwrap
 from pathlib import Path
 
 import pytest
@@ -223,3 +224,19 @@ def test_the_child_has_the_terminal_and_its_changes_last():
     with on_a_terminal(IMPORT, code) as terminal:
         terminal.expect("changed")
         assert not terminal.echoes()
+
+
+@pytest.mark.hazard
+def test_a_call_from_a_finalizer_at_shutdown_is_refused_and_does_not_hang():
+    code = """
+        class Last:
+            def __del__(self, call=subprocess.call, write=os.write):
+                try:
+                    call(["true"])
+                except RuntimeError:
+                    write(1, b"refused")
+
+        last = Last()
+        subprocess.call(["true"])
+    """
+    assert run_host(IMPORT + textwrap.dedent(code)) == ["refused"]

@@ -8,9 +8,11 @@ from collections.abc import Sequence
 from typing import Any, NamedTuple, NoReturn
 
 from cuprum._cli.exits import OUR_ERROR, complain
+from cuprum._options.limits import Limits
 
 _NUMBER = r"((?:\d+\.?\d*|\.\d+)(?:e[+-]?\d+)?)"
 _SECONDS = {"": 1, "s": 1, "m": 60, "h": 3600, "d": 86400}
+_LIMITS = ("memory", "cpu_time", "processes")
 
 
 class Request(NamedTuple):
@@ -36,6 +38,11 @@ def parse(argv: Sequence[str] | None) -> Request:
     command = command[1:] if command[:1] == ["--"] else command
     if not command:
         parser.error("no program was given")
+    if limits := {name: options.pop(name) for name in _LIMITS if name in options}:
+        try:
+            options["limits"] = Limits(**limits)
+        except ValueError as error:
+            parser.error(str(error))
     report, preserve_status = options.pop("report", None), options.pop("preserve_status", False)
     return Request(command, options, report, preserve_status)
 
@@ -46,8 +53,8 @@ def _parser() -> _Parser:
         usage="cuprum [OPTION ...] -- PROGRAM [ARG ...]",
         description="Run a program under a timeout that holds. A duration D is 30, 1.5s, 2m, 1h "
         "or 1d.",
-        epilog="The exit code is the program's own, 128+N for signal N, 124 if it timed out, 125 "
-        "for an error of ours, 126 if it is not executable, and 127 if it was not found.",
+        epilog="The exit code is the program's own, 128+N for signal N, 124 if it timed out or "
+        "passed a limit, 125 for an error of ours, 126 if it is not executable, and 127 if it was not found.",
         allow_abbrev=False,
         argument_default=argparse.SUPPRESS,
     )
@@ -57,6 +64,9 @@ def _parser() -> _Parser:
     add("--grace", metavar="D", type=duration, help="from the signal to SIGKILL (default: 2)")
     meaning = "what a timeout sends (default: TERM)"
     add("-s", "--signal", dest="stop_signal", metavar="NAME", type=signal_number, help=meaning)
+    add("--memory", metavar="SIZE", type=size, help="for the whole tree, such as 512M or 1.5GiB")
+    add("--cpu-time", metavar="D", type=duration, help="for the whole tree")
+    add("--processes", metavar="N", type=int, help="how many the tree may have at once")
     add("--preserve-status", action="store_true", help="exit as the program did, even on a timeout")
     add("--report", metavar="FILE", help="write the result there as JSON")
     add("command", nargs=argparse.REMAINDER, default=[], help=argparse.SUPPRESS)
@@ -68,6 +78,15 @@ def duration(text: str) -> float:
     if parts is None:
         raise argparse.ArgumentTypeError(f"{text!r} is not a duration such as 30, 1.5s, 2m or 1h")
     return float(parts[1]) * _SECONDS[parts[2]]
+
+
+def size(text: str) -> int:
+    """As in coreutils, M and MiB count in 1024s, and MB in 1000s."""
+    parts = re.fullmatch(_NUMBER + r" ?(?:([kmgt])(i|ib|b)?|b)?", text.strip().lower())
+    if parts is None:
+        raise argparse.ArgumentTypeError(f"{text!r} is not a size such as 512M, 2g or 1.5GiB")
+    power = " kmgt".index(parts[2] or " ")
+    return int(min(float(parts[1]), 2.0**63) * (1000 if parts[3] == "b" else 1024) ** power)
 
 
 def signal_number(text: str) -> int:

@@ -5,6 +5,7 @@ import os
 import stat
 
 from cuprum._command.arguments import absolute
+from cuprum._core.state import State
 from cuprum._engine.files import RunFile
 from cuprum._engine.plan import FilePlan
 from cuprum._host.interrupts import mode_of
@@ -19,8 +20,8 @@ def check_writable(path: str) -> None:
         open(path, "ab").close()
 
 
-def write_report(path: str, result: Result, code: int, clock: str | None) -> None:
-    data = f"{json.dumps(_as_json(result, code, clock), indent=2)}\n".encode()
+def write_report(path: str, result: Result, code: int, state: State) -> None:
+    data = f"{json.dumps(_as_json(result, code, state), indent=2)}\n".encode()
     if _can_be_replaced(path):
         _replace(path, data)
     else:
@@ -52,7 +53,7 @@ def _replace(path: str, data: bytes | None) -> None:
         file.close()
 
 
-def _as_json(result: Result, code: int, clock: str | None) -> dict[str, object]:
+def _as_json(result: Result, code: int, state: State) -> dict[str, object]:
     (stage,) = result.stages
     return {
         "argv": stage.argv,
@@ -61,7 +62,8 @@ def _as_json(result: Result, code: int, clock: str | None) -> dict[str, object]:
         "ok": result.ok,
         "returncode": result.returncode,
         "exit_code": code,
-        "clock": clock,
+        "clock": None if state.fired is None else state.fired.clock.value,
+        "limit": None if state.exceeded is None else state.exceeded.limit,
         "duration": result.duration,
         "terminated": stage.terminated,
         "killed": stage.killed,
@@ -69,4 +71,6 @@ def _as_json(result: Result, code: int, clock: str | None) -> dict[str, object]:
         "survivors": result.survivors,
         "leftovers": result.leftovers,
         "truncated": result.truncated,
+        "usage": vars(result.usage),
+        "tree": [vars(process) for process in result.tree],
     }

@@ -32,9 +32,9 @@ def main(argv: Sequence[str] | None = None) -> int:
             handle = _prepare(request)
         except (TypeError, ValueError) as error:
             return complain(str(error), OUR_ERROR)
-        code, clock = _run(handle, request)
+        code = _run(handle, request)
         if request.report is not None and handle.result is not None:
-            report.write_report(request.report, handle.result, code, clock)
+            report.write_report(request.report, handle.result, code, handle.run.state)
     except OSError as error:
         return complain(f"cannot write the report {request.report!r}: {error.strerror}", OUR_ERROR)
     return code
@@ -65,30 +65,32 @@ def _inherited_descriptors() -> list[int]:
     return inherited
 
 
-def _run(handle: RunHandle, request: Request) -> tuple[int, str | None]:
-    """The exit code, and the clock that fired."""
+def _run(handle: RunHandle, request: Request) -> int:
     try:
         if (received := _wait_for(handle)) is not None:
-            return 128 + received, None
+            return 128 + received
         handle.checked_result()
     except errors.CommandFailed as error:
-        return _status(error), None
-    except errors.TimeoutExpired as error:
+        return _status(error)
+    except (errors.TimeoutExpired, errors.LimitExceeded) as error:
         complain(str(error), TIMED_OUT)
-        killed_outright = request.options.get("stop_signal") == _SIGKILL
+        killed_outright = (
+            isinstance(error, errors.TimeoutExpired)
+            and request.options.get("stop_signal") == _SIGKILL
+        )
         as_it_ended = request.preserve_status or killed_outright
         has_status = error.result.returncode is not None
-        return _status(error) if as_it_ended and has_status else TIMED_OUT, error.clock
+        return _status(error) if as_it_ended and has_status else TIMED_OUT
     except errors.ProgramNotFound as error:
-        return complain(str(error), NOT_FOUND), None
+        return complain(str(error), NOT_FOUND)
     except errors.ProgramNotExecutable as error:
-        return complain(str(error), NOT_EXECUTABLE), None
+        return complain(str(error), NOT_EXECUTABLE)
     except Exception as error:
-        return complain(str(error), OUR_ERROR), None
-    return 0, None
+        return complain(str(error), OUR_ERROR)
+    return 0
 
 
-def _status(error: errors.CommandFailed | errors.TimeoutExpired) -> int:
+def _status(error: errors.CommandFailed | errors.TimeoutExpired | errors.LimitExceeded) -> int:
     if (code := error.result.returncode) is None:
         return complain(str(error), OUR_ERROR)
     return 128 - code if code < 0 else code

@@ -3,7 +3,7 @@
 A plan never changes, so any thread may read it.
 """
 
-from collections.abc import Callable, Generator, Iterator, Mapping, Set
+from collections.abc import Callable, Generator, Iterator, Mapping
 from enum import Enum, auto
 from types import MappingProxyType
 from typing import Any, NamedTuple, TypeAlias
@@ -118,6 +118,8 @@ class Plan(NamedTuple):
     run_id: str
     stages: tuple[StagePlan, ...]
     policy: Policy
+    secrets: set[str]
+    """It grows as secrets are sent as input, so take a copy of it."""
     files: tuple[FilePlan, ...] = ()
     outputs: tuple[OutputPlan, ...] = ()
     allowed: tuple[Allowed, ...] = ()
@@ -132,8 +134,6 @@ class Plan(NamedTuple):
     names_stop_signal: bool = False
     observed: bool = False
     budget: Callable[[], Limit | None] | None = None
-    secrets: Set[str] = frozenset()
-    """It grows as secrets are sent as input, so take a copy of it."""
     codec: tuple[str, str] = ("utf-8", "replace")
     """The encoding and the error handler."""
 

@@ -56,7 +56,7 @@ class Feeder:
         self._handover = handover
         self._run = handover.run
         self._now = handover.engine.now
-        self._encode = settings.encoder()
+        self._encode = settings.encoder(self._run.plan.secrets)
         self._source = settings.input
         # A chain never asks again once it has met the end, for which a terminal would wait anew.
         self._items = chain(iter(self._source)) if isinstance(self._source, Iterable) else None

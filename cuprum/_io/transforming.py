@@ -7,6 +7,7 @@ from itertools import chain
 
 from cuprum._command.composition import Transform
 from cuprum._options.settings import Settings
+from cuprum._results.decoding import new_decoder
 from cuprum._results.errors import OutputLimitExceeded
 
 
@@ -15,7 +16,7 @@ def apply(
 ) -> Generator[bytes, None, None]:
     # Unless the caller says otherwise, bytes that are not text pass through a filter unharmed.
     encoding, errors = settings.encoding, str(settings.given.get("errors", "surrogateescape"))
-    texts = codecs.iterdecode(chunks, encoding, errors)
+    texts = _decoded(chunks, new_decoder(encoding, errors))
     items = chunks if stage._binary else chain.from_iterable(_lines(texts, stage, settings))
     output = stage._function(items)
     if isinstance(output, str | bytes):
@@ -31,6 +32,11 @@ def apply(
             yield bytes(piece)
         else:
             raise TypeError(f"{stage._argv[0]} must yield str or bytes, not {type(piece).__name__}")
+
+
+def _decoded(chunks: Iterator[bytes], decoder: codecs.IncrementalDecoder) -> Iterator[str]:
+    yield from map(decoder.decode, chunks)
+    yield decoder.decode(b"", final=True)
 
 
 def _lines(texts: Iterator[str], stage: Transform, settings: Settings) -> Iterator[Iterator[str]]:

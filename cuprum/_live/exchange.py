@@ -22,7 +22,7 @@ class Exchange:
         self._feed = run.shared.feed
         self._stdout: Lines | None = None
         self._until = run.handle.until
-        self._encode = run.handle.settings.encoder()
+        self._encode = run.handle.settings.encoder(run.shared.plan.secrets)
         self.writes_itself = True
         """Whether the caller's thread may write, and so get ahead of the supervisor."""
         self._turns: list[object] = []

@@ -23,6 +23,7 @@ from cuprum._options.limits import ceilings
 from cuprum._options.options import Piece
 from cuprum._options.retry import Retry
 from cuprum._options.streams import Keep, Line, Pty
+from cuprum._results.decoding import new_decoder
 
 Check = Callable[[str, object], object]
 CHECKS: dict[str, Check] = {}
@@ -142,7 +143,7 @@ class Settings:
 
     def __init__(self, caller: str, given: Mapping[str, object]) -> None:
         self.secrets: set[str] = set()
-        """Those that have been encoded as input so far."""
+        """Those in ``input``. Each run takes a copy, to which it adds its own."""
         self.given = given
         vars(self).update(scope_defaults.get(), **checked(caller, given))
         ids_for(self.user, self.group, self.extra_groups)  # An unknown name is refused now.
@@ -163,9 +164,9 @@ class Settings:
     def _settle_input(self, source: object) -> None:
         """Input that is all there is encoded now, so that a mistake in it starts nothing."""
         if isinstance(source, Piece):
-            self.input = self.encoder()(source)
+            self.input = self.encoder(self.secrets)(source)
         elif isinstance(source, list | tuple):
-            self.input = b"".join(map(self.encoder(), source))
+            self.input = b"".join(map(self.encoder(self.secrets), source))
         elif not isinstance(source, Iterable | AsyncIterable):
             hint = "; a file goes in stdin" if isinstance(source, os.PathLike) else ""
             given = type(source).__name__
@@ -181,12 +182,13 @@ class Settings:
         if isinstance(self.input, AsyncIterable) and not isinstance(self.input, Iterable):
             raise TypeError("an async iterable as input needs `await run` or `async with start`")
 
-    def encoder(self) -> Callable[[object], bytes]:
+    def encoder(self, secrets: set[str]) -> Callable[[object], bytes]:
+        """It adds the secrets that it meets to ``secrets``."""
         text = codecs.getincrementalencoder(self.encoding)(self.errors)
 
         def encode(piece: object) -> bytes:
             if isinstance(piece, Secret):
-                self.secrets.update(secrets_among([piece]))
+                secrets.update(secrets_among([piece]))
                 piece = reveal(piece)
                 if any("\udc80" <= each <= "\udcff" for each in piece):
                     return os.fsencode(piece)  # It was made from bytes that are not text.
@@ -199,7 +201,7 @@ class Settings:
         return encode
 
     def decoder(self) -> codecs.IncrementalDecoder:
-        return codecs.getincrementaldecoder(self.encoding)(self.errors)
+        return new_decoder(self.encoding, self.errors)
 
 
 def refuse_unknown(caller: str, names: Iterable[str]) -> None:

@@ -32,7 +32,7 @@ def excerpt(
 
     def readable(text: str) -> str:
         # Cleaning can break a secret up, and can also join one that had a colour code inside.
-        cleaned = clean(masked := mask(text, secrets))
+        cleaned = clean(masked := mask(text, secrets, (encoding, "replace")))
         return cleaned if cleaned == masked else mask(cleaned, secrets)
 
     # The output is texts[0], then gaps[0] bytes that are missing, then texts[1], and so on.

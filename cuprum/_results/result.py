@@ -1,11 +1,12 @@
 """What a run or a batch leaves behind. These are immutable values, which any thread may use."""
 
-from dataclasses import dataclass
+import sys
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import Any, Literal
 
 from cuprum._command.display import describe, escape
-from cuprum._command.secrets import Secret, reveal
+from cuprum._command.secrets import MASK, Secret, reveal
 from cuprum._core.batch import Reason
 from cuprum._core.state import Outcome
 from cuprum._results.excerpt import Kept, excerpt
@@ -89,7 +90,7 @@ class Result:
     _gap: tuple[int, int] = (0, 0)
     """Where in ``stdout_bytes`` output was dropped, and how much."""
     _substituted: int = 0
-    _secrets: frozenset[Secret] = frozenset()
+    _secrets: frozenset[Secret] = field(default=frozenset(), compare=False)
 
     @property
     def ok(self) -> bool:
@@ -123,6 +124,16 @@ class Result:
         if stream not in choices:
             raise ValueError(f"stream must be 'stdout', 'stderr' or 'both', not {stream!r}")
         return excerpt(choices[stream], limit, self._codec[0], [*map(reveal, self._secrets)])
+
+    def __getstate__(self) -> dict[str, Any]:
+        """A pickle gets only the secrets that the output gives away anyway."""
+
+        def shown(*secrets: Secret) -> str:
+            return replace(self, _secrets=frozenset(secrets)).excerpt(sys.maxsize, "both")
+
+        masks = shown().count(MASK) if self._secrets else 0
+        in_output = [each for each in self._secrets if shown(each).count(MASK) > masks]
+        return {**vars(self), "_secrets": frozenset(in_output)}
 
     def json(self) -> Any:
         """``stdout``, parsed."""

@@ -101,7 +101,6 @@ def _plan(
 ) -> Plan:
     run_id = f"{_TOKEN}-{os.getpid()}-{next(_serial)}"  # The pid, as a fork copies the rest.
     scope, parent, secrets = current_scope.get(), inherited(), secrets_of(commands, settings)
-    settings.secrets.update(secrets)
     marks = " ".join(filter(None, (parent.get(MARK_VARIABLE), settings.outer_run, run_id)))
     base = parent if settings.inherit_env else {}
     nodes = flatten(commands)
@@ -151,7 +150,7 @@ def _plan(
         pty=PtyPlan(**vars(settings.pty)) if settings.pty else None,
         observed=wants_notices(scope.observers),
         budget=None if budget is None else budget._limit,
-        secrets=settings.secrets,
+        secrets=set(secrets),
         codec=(settings.encoding, settings.errors),
     )
 

@@ -7,7 +7,7 @@ import sys
 
 import pytest
 
-from cuprum._cli.flags import duration
+from cuprum._cli.flags import duration, size
 from cuprum.unittests.support import alive, eventually, in_time, is_suspended, started
 from cuprum.unittests.terminals import in_a_shell
 
@@ -40,6 +40,10 @@ def test_streams_and_arguments_pass_through():
         (["--signal", "LOUDER", "--", "true"], 125, "'LOUDER' is not a signal"),
         (["--signal", "0", "--", "true"], 125, "'0' is not a signal"),
         (["--report", "/", "--", "echo", "ran"], 125, "cannot write the report"),
+        (["--memory", "lots", "--", "true"], 125, "'lots' is not a size"),
+        (["--processes", "0", "--", "true"], 125, "processes"),
+        (["--cpu-time", ".1", "--", "sh", "-c", "while :; do :; done"], 124, "of CPU"),
+        (["--processes", 2, "--", "sh", "-c", "sleep 30 | sleep 30"], 124, "3 processes"),
         (["--", "/"], 126, "not a file"),
         (["--", "no\nsuch"], 127, "not found"),
         ([], 125, "no program"),
@@ -63,6 +67,23 @@ def test_durations():
     assert list(map(duration, ["2d", "1e2", "5E-1m", "1.e+1s"])) == [172_800, 100, 30, 10]
 
 
+def test_sizes():
+    given = ["512M", "2g", "1.5GiB", "1 kB", "100", "7b", "1e3Ki", "1T\r"]
+    assert list(map(size, given)) == [512 << 20, 2 << 30, 3 << 29, 1000, 100, 7, 1_024_000, 1 << 40]
+
+
+def test_a_passed_limit_is_in_the_report(tmp_path):
+    grow = "import time; data = b'x' * 300_000_000; time.sleep(30)"
+    done = cuprum("--memory=100M", "--report", tmp_path / "r", "--", sys.executable, "-c", grow)
+    report = json.loads((tmp_path / "r").read_text())
+    assert (done.returncode, report["outcome"], report["limit"]) == (
+        124,
+        "resource_limit",
+        "memory",
+    )
+    assert report["usage"]["peak_memory"] > 100 << 20 and report["tree"][0]["pid"] == report["pid"]
+
+
 def test_the_report(tmp_path):
     path = tmp_path / "a report.json"
     cuprum(
@@ -70,6 +91,8 @@ def test_the_report(tmp_path):
     )
     report = json.loads(path.read_text())
     assert report.pop("duration") >= 0.5 and not alive(report.pop("pid"))
+    assert report.pop("usage").keys() == {"cpu_time", "peak_memory"} and report.pop("limit") is None
+    assert "sleep" in [process["name"] for process in report.pop("tree")]
     assert report == {
         "argv": ["sh", "-c", "trap '' TERM; sleep 30"], "outcome": "timed_out", "ok": False,
         "returncode": -9, "exit_code": 124, "clock": "timeout", "terminated": True, "killed": True,

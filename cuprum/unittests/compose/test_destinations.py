@@ -4,6 +4,7 @@ import hashlib
 import io
 import logging
 import os
+import pickle
 import subprocess
 import time
 
@@ -153,3 +154,18 @@ def test_scope_defaults_nest_and_a_runs_own_option_wins():
 def test_a_scope_refuses_what_it_cannot_set(options):
     with pytest.raises(TypeError, match=next(iter(options))), scope(**options):
         pass
+
+
+def test_a_result_carries_no_secret_that_its_output_does_not():
+    jobs = [cmd("true", Secret("first-secret")), cmd("echo", Secret("second-secret"))]
+    first, second = map(pickle.dumps, cuprum.run_many_sync(jobs).results)
+    assert b"first-secret" not in first + second and b"second-secret" not in first
+    assert pickle.loads(second).excerpt() == "***\n"
+
+
+def test_a_text_sink_needs_no_byte_order_mark():
+    sink = io.StringIO()
+    result = run_sync(
+        ["cat"], input="é".encode("utf-16")[2:], encoding="utf-16", stdout=[sink, CAPTURE]
+    )
+    assert sink.getvalue() == result.stdout == "é"

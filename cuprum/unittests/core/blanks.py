@@ -60,7 +60,8 @@ def filled(state):
     def fill(record):
         return record._make(None if value is BLANK else value for value in record)
 
-    return fill(state)._replace(stages=tuple(map(fill, state.stages)))
+    tree = state.tree._replace(terminated=())
+    return fill(state)._replace(stages=tuple(map(fill, state.stages)), tree=tree)
 
 
 @cache

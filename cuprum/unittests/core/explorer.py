@@ -25,6 +25,7 @@ from cuprum._core.state import (
     RunPhase,
     Stage,
     State,
+    Tree,
     TreePhase,
     initial,
 )
@@ -55,6 +56,9 @@ class Scope(NamedTuple):
     fed: bool = False
     idle: bool = False
     limits: Ceilings | None = None
+    substituted: int = 0
+    functions: tuple = ()
+    stages_only: bool = False
 
 
 SCOPES = {
@@ -67,12 +71,21 @@ LIMITED_SCOPES = {
     2: Scope(2, output_lasts=False, strays=False, limits=LIMITS),
 }
 
+_BRIEF = {"fail_fast": (False,), "output_lasts": False}
+TREE_SCOPES = {
+    "a substituted command": Scope(2, leftovers=tuple(Reach), substituted=1, **_BRIEF),
+    "a substituted pipeline": Scope(3, strays=False, substituted=2, **_BRIEF),
+    "a function": Scope(2, strays=False, functions=(0,), **_BRIEF),
+    "only the stages told": Scope(2, (True,), output_lasts=False, stages_only=True),
+}
+
 
 def starting_states(scope):
     ok_codes = ((0,),) * scope.stages
     for fail_fast, leftovers in product(scope.fail_fast, scope.leftovers):
         policy = Policy(ok_codes, 1, scope.fed, fail_fast, FUTURE, FUTURE, 15, leftovers)
-        policy = policy._replace(limits=scope.limits)
+        shared = ("limits", "substituted", "functions", "stages_only")
+        policy = policy._replace(**{name: getattr(scope, name) for name in shared})
         yield initial(policy, TIMEOUT, IDLE if scope.idle else None)
 
 
@@ -99,6 +112,7 @@ blank_blame = blanker(State, "failed_stage")
 blank_ending = blanker(State, "cause", "failed_stage", "fired", "exceeded", "payload", "cancelled")
 blank_exit = blanker(Stage, "returncode", "killed")
 blank_terminated = blanker(Stage, "terminated")
+blank_leftovers = blanker(Tree, "terminated")
 
 
 def forgetful(books, state):
@@ -124,7 +138,7 @@ def forgetful(books, state):
             stages[index] = blank_terminated(stages[index])
             struck.add((Action.TERMINATE, index))
     books = books._replace(done=books.done - struck, ended_well=frozenset())
-    state = blank_reports(state._replace(stages=tuple(stages)))
+    state = blank_reports(state._replace(stages=tuple(stages), tree=blank_leftovers(state.tree)))
 
     if stopped:
         state = blank_limits(state)
@@ -195,13 +209,17 @@ def other_moves(scope, books, state):
         yield state, events.Cancelled(NOW, signal=2)
     if books.launching(state):
         yield state, events.Spawned(NOW, books.spawned, pid_of(books.spawned))
+        for when in late if scope.substituted else ():
+            yield when, events.Spawned(NOW, books.spawned, pid_of(books.spawned))
         yield state, events.SpawnFailed(NOW, books.spawned)
     for stage in range(books.spawned):
         if running and stage not in books.reaped:
             for when, code, lingers in product([state, *late], (0, 1, -13), (False, True)):
                 yield when, events.Exited(NOW, stage, code, lingers)
         else:
-            yield state, events.Exited(NOW, stage, 1, False)
+            unread = state.phase is RunPhase.DRAINING and stage not in books.reaped
+            for code in (0, 1) if unread else (1,):
+                yield state, events.Exited(NOW, stage, code, False)
     if state.outputs[0] is PipePhase.OPEN:
         yield state, events.OutputEnded(NOW, 0, False)
     if running and state.idle:
@@ -274,3 +292,5 @@ if __name__ == "__main__":
         print(count, "stages: {:,} states, {:,} steps".format(*explore(count)), flush=True)
     for count, scope in LIMITED_SCOPES.items():
         print(count, "stages, limits: {:,} states, {:,} steps".format(*search(scope)), flush=True)
+    for name, scope in TREE_SCOPES.items():
+        print(name + ": {:,} states, {:,} steps".format(*search(scope)), flush=True)

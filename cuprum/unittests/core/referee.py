@@ -18,7 +18,7 @@ FINAL = {StagePhase.EXITED, StagePhase.ABANDONED, StagePhase.NOT_STARTED}
 ONCE = {
     Action.LAUNCH, Action.WITHDRAW, Action.TERMINATE, Action.KILL, Action.TERMINATE_STRAY,
     Action.KILL_STRAY, Action.FLUSH_OUTPUT, Action.CLOSE_OUTPUT, Action.CLOSE_WRITE_END,
-    Action.DISOWN, Action.RELEASE, Action.FINISH,
+    Action.CLOSE_READ_ENDS, Action.DISOWN, Action.RELEASE, Action.FINISH,
 }  # fmt: skip
 LAUNCH, FINISH = (Action.LAUNCH, 0), (Action.FINISH, 0)
 
@@ -48,6 +48,18 @@ class Books(NamedTuple):
 
     def launching(self, state):
         return LAUNCH in self.done and not self.launch_failed and self.spawned < len(state.stages)
+
+    def main_has_ended(self, state):
+        return self.reaped >= set(range(last_of(state) + 1)) and not self.launching(state)
+
+
+def last_of(state):
+    return len(state.stages) - state.policy.substituted - 1
+
+
+def is_guarded(state, stage):
+    """Whether its failure has to end the run, and its reader see no end unless it succeeds."""
+    return state.policy.fail_fast or stage > last_of(state) or stage in state.policy.functions
 
 
 def refereed_step(books, before, event):
@@ -85,8 +97,7 @@ def _passed(state, use):
 
 def _record(books, state, event):
     """Who wins: the first cause is the outcome, and exits that we caused are no cause."""
-    count = len(state.stages)
-    at_work = not books.ending and len(books.reaped) < count
+    at_work = not books.ending and not books.main_has_ended(state)
     deadline = deadline_of(state) if at_work else None
     begun = LAUNCH in books.done
 
@@ -97,21 +108,26 @@ def _record(books, state, event):
         return first._replace(ending=books.ending or ending)
 
     match event:
-        case events.Spawned(stage=stage) if books.launching(state) and stage == books.spawned:
+        case events.Spawned(now, stage) if books.launching(state) and stage == books.spawned:
             books = books._replace(spawned=stage + 1)
+            overdue = deadline is not None and now > deadline
+            if overdue and books.main_has_ended(state) and books.cause is None:
+                return end(Outcome.TIMED_OUT, clock=_binding_clock(state))
         case events.SpawnFailed(stage=stage) if books.launching(state):
             books = books._replace(launch_failed=True)
             return end(Outcome.SPAWN_FAILED, blamed=stage)
         case events.Exited(now, stage, code) if stage < books.spawned and stage not in books.reaped:
             books = books._replace(reaped=books.reaped | {stage})
-            others_run = len(books.reaped) < count
+            others_run = not books.main_has_ended(state)
             overdue = deadline is not None and now > deadline
+            well = code == 0 or (code in (-13, 141) and stage != last_of(state))
             if not at_work:
-                return books
+                unread = well and state.phase is RunPhase.DRAINING
+                return books._replace(ended_well=books.ended_well | {stage}) if unread else books
             if passed := _passed(state, event.use):
                 return end(Outcome.RESOURCE_LIMIT, passed=passed)
-            if code != 0 and not (code in (-13, 141) and stage < count - 1):
-                return end(Outcome.FAILED, others_run and state.policy.fail_fast, blamed=stage)
+            if not well:
+                return end(Outcome.FAILED, others_run and is_guarded(state, stage), blamed=stage)
             if not overdue:
                 return books._replace(ended_well=books.ended_well | {stage})
             if not others_run and books.cause is None:
@@ -183,7 +199,8 @@ def _check_effect(books, before, after, event, effect):
         assert effect not in books.done, f"{effect} twice"
         books = books._replace(done=books.done | {effect})
     if action in (Action.TERMINATE, Action.KILL):
-        assert books.ending and target < books.spawned and target not in books.reaped
+        assert books.ending or books.main_has_ended(after)
+        assert target < books.spawned and target not in books.reaped
         assert target != books.blamed
     if action is Action.KILL and before.stages[target].phase is not StagePhase.ABANDONED:
         assert (Action.TERMINATE, target) in books.done
@@ -193,6 +210,10 @@ def _check_effect(books, before, after, event, effect):
     if action is Action.TERMINATE_STRAY:
         (stage,) = [process.stage for process in event.found if process.pid == target]
         assert (Action.TERMINATE, stage) not in books.done, "its group has had the signal"
+        told = any(done is Action.TERMINATE for done, _ in books.done)
+        assert not (told and after.policy.stages_only), "only the stages were to be told"
+    if action is Action.CLOSE_READ_ENDS:
+        assert books.main_has_ended(after), "a producer would fail for its reader's leaving"
     if action is Action.SEARCH:
         assert books.spawned and not books.searching
         books = books._replace(searching=True)
@@ -218,13 +239,14 @@ def _check_state(books, state):
         assert stage.terminated in (BLANK, (Action.TERMINATE, index) in books.done)
         assert stage.killed in (BLANK, (Action.KILL, index) in books.done)
         if index < books.spawned and index not in books.reaped:
-            assert (stage.terminated or stage.killed) == books.ending
+            unread = index > last_of(state) and state.phase.value >= RunPhase.STOPPING.value
+            assert (stage.terminated or stage.killed) == (books.ending or unread)
             assert stage.killed == (state.phase in (RunPhase.KILLING, RunPhase.FINISHED))
-        if index in books.ended_well and index + 1 < len(state.stages) and state.policy.fail_fast:
+        if index in books.ended_well and index != last_of(state) and is_guarded(state, index):
             assert (Action.CLOSE_WRITE_END, index + 1) in books.done
     if books.ending and books.launching(state):
         assert (Action.WITHDRAW, 0) in books.done
-    if any(stage.terminated is True for stage in state.stages):
+    if any(stage.terminated is True for stage in state.stages[: last_of(state) + 1]):
         assert state.tree.reach is Reach.EVERYTHING
     if state.phase in (RunPhase.RUNNING, RunPhase.DRAINING) and deadline_of(state) is not None:
         assert next_tick(state) <= deadline_of(state), "it would sleep through the deadline"
@@ -245,7 +267,8 @@ def _check_finished(books, state):
         assert state.payload is None or state.payload.limit.clock is books.clock
     assert all((Action.RELEASE, index) in books.done for index in range(books.spawned))
     if books.spawned:
-        held = [policy.fed] + [policy.fail_fast] * (len(state.stages) - 1)
+        producers = range(len(state.stages))
+        held = [policy.fed, *(n != last_of(state) and is_guarded(state, n) for n in producers)]
         assert [(Action.CLOSE_WRITE_END, n) in books.done for n in range(len(held))] == held
         for index in range(policy.outputs):
             closed = (Action.CLOSE_OUTPUT, index) in books.done

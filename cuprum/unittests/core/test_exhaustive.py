@@ -4,7 +4,7 @@ import pytest
 
 from cuprum._core import events, reducer
 from cuprum._core.effects import Action, Effect
-from cuprum._core.state import Outcome, PipePhase, RunPhase, StagePhase, State, TreePhase
+from cuprum._core.state import Outcome, PipePhase, Policy, RunPhase, StagePhase, State, TreePhase
 from cuprum._core.timeouts import Clock
 from cuprum._core.verdict import verdict
 from cuprum.unittests.core import explorer, referee
@@ -41,6 +41,19 @@ def test_the_search_notices_grace_past_a_limit(monkeypatch):
     monkeypatch.setattr(reducer, "_exceed", lenient)
     with pytest.raises(AssertionError, match="grace past a limit"):
         search(SMALL._replace(limits=explorer.LIMITS))
+
+
+@pytest.mark.parametrize("scope", explorer.TREE_SCOPES.values(), ids=explorer.TREE_SCOPES)
+def test_so_does_every_state_of_a_tree_of_stages(scope):
+    states, steps = search(scope)
+    assert f"{states:,} {steps:,}" in " ".join((ROOT / "docs/proofs.rst").read_text().split())
+
+
+@pytest.mark.parametrize("name", ["a substituted command", "a function"])
+def test_the_search_notices_a_producer_whose_failure_ends_nothing(monkeypatch, name):
+    monkeypatch.setattr(Policy, "fails_fast", lambda policy, stage: policy.fail_fast)
+    with pytest.raises(AssertionError):
+        search(explorer.TREE_SCOPES[name])
 
 
 def test_the_search_notices_a_second_termination(monkeypatch):

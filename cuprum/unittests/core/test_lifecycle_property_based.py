@@ -105,10 +105,15 @@ class Lifecycle(RuleBasedStateMachine):
         timeout=spans.map(lambda span: 4 * span),
         idle=st.none() | spans.map(lambda span: span + MS),
         head_start=st.integers(-1, 4),
+        tree=st.tuples(indices, st.sets(indices), st.booleans()),
     )
-    def begin(self, stages, outputs, flags, patience, leftovers, timeout, idle, head_start):
+    def begin(self, stages, outputs, flags, patience, leftovers, timeout, idle, head_start, tree):
         policy = Policy(
             ((0,),) * stages, outputs, *flags, *patience, 15, leftovers, Ceilings(9, 9, 9)
+        )
+        substituted, functions, stages_only = tree
+        policy = policy._replace(
+            substituted=substituted % stages, functions=tuple(functions), stages_only=stages_only
         )
         watch = idle and watch_from(idle, False, 0)
         self.state = initial(policy, Limit(Clock.TIMEOUT, timeout, timeout), watch)
@@ -296,11 +301,20 @@ def system_calls():
     yield from ((SimulatedProcess, name) for name in child)
 
 
+def with_a_tree(command, unread):
+    if unread is None:
+        return command
+    return command(cuprum.as_file(unread.command()), cuprum.as_file("data")) | cuprum.transform(
+        iter
+    )
+
+
 SCENARIOS = {
     "clean": ([Script().copy_stdin(), Script().copy_stdin().err("e")], {"input": b"x" * 100_000}),
     "stubborn": ([Script().ignore_stop().hold_pipes().out("a").hang(), Script().hang()], {}),
     "failure": ([Script().sleep(1).exit(1), Script().copy_stdin(), Script().hang()], {}),
     "leftover": ([Script().ignore_stop().hold_pipes().out("a")], {}),
+    "tree": ([Script().copy_stdin()], {"input": b"x", "substituted": Script().out("a").hang()}),
     "kept": ([Script().out("a")], {"leftovers": "keep", "pty": True}),
     "limit": ([Script().sleep(1).use_memory(9).hang()], {"limits": cuprum.Limits(memory=8)}),
     "idle": ([Script().work(2).hang()], {"idle_timeout": 2, "stdout": cuprum.INHERIT}),
@@ -309,6 +323,8 @@ SCENARIOS = {
 
 @pytest.mark.parametrize(("stages", "options"), SCENARIOS.values(), ids=SCENARIOS)
 def test_an_error_at_each_system_call_in_turn_leaves_nothing_behind(stages, options):
+    options = dict(options)
+    unread = options.pop("substituted", None)
     for victim in count():
         calls, seen, struck = count(), [], []
 
@@ -328,7 +344,7 @@ def test_an_error_at_each_system_call_in_turn_leaves_nothing_behind(stages, opti
                 patch.setattr(owner, name, failing(name, getattr(owner, name)))
             with simulate() as world, cuprum.scope(observe=seen.append):
                 try:
-                    cuprum.run_sync(cast(world, stages), timeout=10, **options)
+                    cuprum.run_sync(with_a_tree(cast(world, stages), unread), timeout=10, **options)
                 except (cuprum.CuprumError, Injected):
                     assert not seen[-1].result.ok
                 assert world.now <= 12.5, struck

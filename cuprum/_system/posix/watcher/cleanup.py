@@ -83,7 +83,7 @@ def _rebuild(system: PosixSystem, record: RunRecord, stages: list[StageRecord]) 
         leftovers=Reach(record.leftovers) if had_ended else Reach.EVERYTHING,
         stages_only=record.stages_only,
     )
-    plan = Plan(record.mark, (_ANY_STAGE,) * len(stages), policy, spare=record.spare)
+    plan = Plan(record.mark, (_ANY_STAGE,) * len(stages), policy, set(), spare=record.spare)
     run = SharedRun(plan, initial(policy, None), system.now(), live=False)
     run.launch.tree, run.launch.over = _tree(system, plan, record.shared_group, stages), True
     run.requests.append(events.Stopped(system.now()))

@@ -5,11 +5,15 @@ import json
 import resource
 from functools import partial
 
-from benchmarks import conversation, lateness, scale, speed
+from benchmarks import conversation, lateness, limits, scale, speed
 
 BENCHMARKS = {name: partial(speed.measure, name) for name in speed.WORKLOADS} | {
     "round-trips": conversation.round_trips,
     "feeding": conversation.feeding,
+    "transform": conversation.transforming,
+    "session": conversation.session,
+    **limits.BENCHMARKS,
+    "once-a-second": scale.once_a_second,
     "lateness": lateness.measure,
     "growth": scale.growth,
     "soak": scale.soak,

@@ -4,6 +4,7 @@ import statistics
 import subprocess
 
 import pexpect
+from pexpect import replwrap
 
 import cuprum
 from benchmarks.rounds import expect, median_ratio, peak_memory, race
@@ -54,6 +55,44 @@ def feeding():
 
     row = compare("300,000 lines from a generator", ours, "subprocess", theirs, goal=1.2)
     return row | {"peak MB by lines": {count: megabytes(count) for count in (LINES, 30 * LINES)}}
+
+
+def transforming():
+    source, count = ["seq", "500000"], 500_000
+
+    def numbered(lines):
+        return (f"line {line}" for line in lines)
+
+    def ours():
+        pipeline = cuprum.cmd(*source) | cuprum.transform(numbered) | cuprum.cmd("wc", "-l")
+        expect(int(cuprum.run_sync(pipeline, timeout=LIMIT).stdout), count)
+
+    def theirs():
+        pipe = subprocess.PIPE
+        with subprocess.Popen(source, stdout=pipe, text=True) as first:
+            with subprocess.Popen(["wc", "-l"], stdin=pipe, stdout=pipe, text=True) as last:
+                for line in numbered(first.stdout):
+                    last.stdin.write(line)
+                expect(int(last.communicate(timeout=LIMIT)[0]), count)
+
+    def megabytes(size):
+        stages = f"cmd('head', '-c', {size}, '/dev/zero') | transform(iter, True) | cmd('wc', '-c')"
+        return round(peak_memory(f"assert int(run_sync({stages}).stdout) == {size}") / 1e6)
+
+    row = compare("500,000 lines through a transform", ours, "subprocess", theirs, goal=1.2)
+    return row | {"peak MB by bytes": {size: megabytes(size) for size in (10**8, 10**10)}}
+
+
+def session():
+    def ours():
+        expect([sh.run_sync(f"echo {n}").stdout for n in range(10)], [f"{n}\n" for n in range(10)])
+
+    def theirs():
+        expect([f"{n}\r\n" in bash.run_command(f"echo {n}") for n in range(10)], [True] * 10)
+
+    bash = replwrap.bash()
+    with cuprum.shell_session(timeout=LIMIT) as sh, bash.child:
+        return compare("10 scripts in a shell session", ours, "replwrap", theirs, goal=0.3)
 
 
 def compare(title, ours, peer, theirs, goal):

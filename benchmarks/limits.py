@@ -4,7 +4,6 @@ Usage: python -m benchmarks.limits [NAME ...]
 """
 
 import contextlib
-import json
 import os
 import statistics
 import subprocess
@@ -124,13 +123,9 @@ def agreement():
     return rows
 
 
-BENCHMARKS = {"overshoot": overshoot, "watching": watching, "crowd": crowd, "agreement": agreement}
-
-
-def main():
-    for name in sys.argv[1:] or BENCHMARKS:
-        print(f"{name}: {json.dumps(BENCHMARKS[name]())}", flush=True)
-
-
-if __name__ == "__main__":
-    main()
+BENCHMARKS = {
+    "overshoot": overshoot,
+    "watching": watching,
+    "crowded-host": crowd,
+    "agreement": agreement,
+}

@@ -5,6 +5,7 @@ import contextlib
 import gc
 import os
 import statistics
+import subprocess
 import threading
 import time
 from collections import Counter
@@ -42,6 +43,20 @@ def stages(count):
     expect(cuprum.run_sync(reduce(or_, [cuprum.cmd("cat")] * count), input="x").stdout, "x")
 
 
+def limited_at_once(count):
+    limits = cuprum.Limits(memory=1 << 30, cpu_time=60)
+    expect(cuprum.run_many_sync([["sleep", 0.2]] * count, limit=count, limits=limits).ok, True)
+
+
+def session_variables(count):
+    """Only the time of one script, in a session that holds so many variables."""
+    with cuprum.shell_session() as sh:
+        sh.run_sync(f"for ((n = 0; n < {count}; n++)); do declare v$n=$n; done")
+        began = time.perf_counter()
+        expect(sh.run_sync("echo $v7").stdout, "7\n")
+        return time.perf_counter() - began
+
+
 KEEP = "run_sync(['head', '-c', {}, '/dev/zero'], keep=Keep(65536, 65536))"
 
 
@@ -56,7 +71,7 @@ def sampled(workload, size):
 
     def sample():
         while not done.wait(0.002):
-            threads[0] = max(threads[0], threading.active_count() - 2)
+            threads[0] = max(threads[0], psutil.Process().num_threads() - 2)
 
     sampler = threading.Thread(target=sample)
     sampler.start()
@@ -72,7 +87,8 @@ def sampled(workload, size):
 
 def growth():
     rows = {}
-    for workload, size in ((at_once, 300), (timeouts_together, 100), (stages, 3), (kept, 10**8)):
+    sizes = {at_once: 300, limited_at_once: 100, timeouts_together: 100, stages: 3, kept: 10**8}
+    for workload, size in (sizes | {session_variables: 1000}).items():
         for each in (size, 10 * size):
             time.sleep(0.5)  # Until the threads of the last workload have retired.
             rows[f"{workload.__name__} {each}"] = row = sampled(workload, each)
@@ -93,7 +109,7 @@ def growth():
 
 async def mixed_run(number):
     target, options = [
-        (["echo", number], {}),
+        (["echo", number], {"limits": cuprum.Limits(memory=1 << 30)} if number % 2 else {}),
         (cuprum.shell("exit 3"), {}),
         (cuprum.shell("sleep 30 & wait"), {"timeout": 0.02}),
         (["sleep", 30], {}),
@@ -111,6 +127,9 @@ def soak():
     async def main():
         for start in range(0, 20_000, 50):
             endings.update(await asyncio.gather(*map(mixed_run, range(start, start + 50))))
+            async with cuprum.shell_session(drain=0) as sh:
+                await sh.run("word=kept; sleep 30 >/dev/null 2>&1 &")
+                expect((await sh.run("echo $word")).stdout, "kept\n")
             if start + 50 in (2_000, 10_000, 20_000):
                 gc.collect()
                 me = psutil.Process()
@@ -126,6 +145,28 @@ def soak():
     kinds = ["success", "CommandFailed", "TimeoutExpired", "TimeoutError", "ProgramNotFound"]
     expect(endings, dict.fromkeys(kinds, 4000))
     return rows
+
+
+def once_a_second():
+    """Each of ours has to start the supervisor and the watcher, and pays to retire them."""
+
+    def cost(call):
+        cpu, began = time.process_time(), time.perf_counter()
+        expect(call(["echo", "x"]), b"x\n")
+        took = time.perf_counter() - began
+        time.sleep(0.5)
+        return took, time.process_time() - cpu
+
+    contenders = {
+        "cuprum": lambda argv: cuprum.run_sync(argv, timeout=9).stdout_bytes,
+        "subprocess": lambda argv: subprocess.run(argv, capture_output=True, timeout=9).stdout,
+    }
+    rounds = [{name: cost(call) for name, call in contenders.items()} for _ in range(15)]
+    return {
+        f"{name}, {what}": round(statistics.median(each[name][index] for each in rounds) * 1e3, 2)
+        for name in contenders
+        for index, what in enumerate(["ms to return", "ms of our own CPU"])
+    }
 
 
 def batch():

@@ -197,15 +197,19 @@ def lines_blocking():
     return {"cuprum": ours, "subprocess": theirs}
 
 
-def importing():
+def first_command():
     # With bytecode written, as it is for an installed package.
     env = {name: value for name, value in os.environ.items() if name != "PYTHONDONTWRITEBYTECODE"}
+    programs = {
+        "cuprum": "import cuprum; print(cuprum.run_sync(['echo', 'x'], timeout=9).stdout_bytes)",
+        "anyio": "import anyio; print(anyio.run(anyio.run_process, ['echo', 'x']).stdout)",
+    }
 
-    def load(module):
-        argv = [sys.executable, "-c", f"import {module}; print({module}.run.__name__)"]
-        return lambda: expect(subprocess.check_output(argv, env=env), b"run\n")
+    def start(code):
+        argv = [sys.executable, "-c", code]
+        return lambda: expect(subprocess.check_output(argv, env=env), b"b'x\\n'\n")
 
-    return {"cuprum": load("cuprum"), "asyncio": load("asyncio")}
+    return {name: start(code) for name, code in programs.items()}
 
 
 class Workload(NamedTuple):
@@ -218,19 +222,19 @@ class Workload(NamedTuple):
 
 
 WORKLOADS = {
-    "spawn": Workload("200 of true, blocking", spawn_blocking, "subprocess", 1.15, 21),
-    "spawn-async": Workload("200 of true, async", spawn_async, None, 1.0, 21),
-    "capture": Workload("Capture 256 MiB", capture, None, 0.8, 7),
+    "spawn": Workload("200 of true, blocking", spawn_blocking, "subprocess", 1.25, 21),
+    "spawn-async": Workload("200 of true, async", spawn_async, None, 1.1, 21),
+    "capture": Workload("Capture 256 MiB", capture, None, 0.7, 7),
     "pipeline": Workload(
-        "1 GiB, head | cat | wc", partial(pipeline, IN_SMALL_WRITES), "bash", 0.65, 21
+        "1 GiB, head | cat | wc", partial(pipeline, IN_SMALL_WRITES), "bash", 1.0, 21
     ),
     "pipeline-dd": Workload(
-        "1 GiB, dd | cat | wc", partial(pipeline, IN_LARGE_WRITES), "bash", 0.65, 21
+        "1 GiB, dd | cat | wc", partial(pipeline, IN_LARGE_WRITES), "bash", 1.0, 21
     ),
-    "crowd": Workload("1,000 of sleep 0.2 at once", crowd, None, 0.9, 7),
+    "crowd": Workload("1,000 of sleep 0.2 at once", crowd, None, 1.0, 7),
     "lines-async": Workload("1,000,000 lines, async", lines_async, "asyncio", 0.25, 7),
     "lines": Workload("1,000,000 lines, blocking", lines_blocking, "subprocess", 1.2, 21),
-    "import": Workload("import, whole process", importing, "asyncio", 0.85, 31),
+    "first-command": Workload("A new interpreter, one command", first_command, "anyio", 0.7, 31),
 }
 
 

@@ -32,7 +32,8 @@ doctest_global_cleanup = "os.chdir(home); scratch.cleanup()"
 
 def hide_constructors(app, what, name, obj, options, signature, returns):
     """Users are handed these, and never make them."""
-    made_by_users = name.rsplit(".", 1)[-1] in ("File", "Keep", "Secret", "SpanObserver")
+    made = ("File", "Job", "Keep", "Limits", "Pty", "Retry", "Secret", "SpanObserver")
+    made_by_users = name.rsplit(".", 1)[-1] in made
     return ("", None) if what in ("class", "exception") and not made_by_users else None
 
 

@@ -54,7 +54,8 @@ def _parser() -> _Parser:
         description="Run a program under a timeout that holds. A duration D is 30, 1.5s, 2m, 1h "
         "or 1d.",
         epilog="The exit code is the program's own, 128+N for signal N, 124 if it timed out or "
-        "passed a limit, 125 for an error of ours, 126 if it is not executable, and 127 if it was not found.",
+        "passed a limit, 125 for an error of ours, 126 if it is not executable, "
+        "and 127 if it was not found.",
         allow_abbrev=False,
         argument_default=argparse.SUPPRESS,
     )

@@ -74,11 +74,7 @@ def _run(handle: RunHandle, request: Request) -> int:
         return _status(error)
     except (errors.TimeoutExpired, errors.LimitExceeded) as error:
         complain(str(error), TIMED_OUT)
-        killed_outright = (
-            isinstance(error, errors.TimeoutExpired)
-            and request.options.get("stop_signal") == _SIGKILL
-        )
-        as_it_ended = request.preserve_status or killed_outright
+        as_it_ended = request.preserve_status or handle.settings.stop_signal == _SIGKILL
         has_status = error.result.returncode is not None
         return _status(error) if as_it_ended and has_status else TIMED_OUT
     except errors.ProgramNotFound as error:

@@ -103,7 +103,8 @@ class Supervisor:
         threads = self.loop.threads
 
         def work() -> None:
-            self._thread_ids[1:] = [native.thread.get_native_id()]
+            self._thread_ids.append(native.thread.get_native_id())
+            del self._thread_ids[1:-2]  # A search and a sample can overlap, and no more.
             threads.add(native.thread.get_ident())
             try:
                 task()

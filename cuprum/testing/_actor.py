@@ -4,6 +4,7 @@ import os
 import signal
 import sys
 import time
+from collections.abc import Sequence
 
 LONGEST_WAIT = 60.0
 
@@ -37,6 +38,46 @@ def hold_pipes(duration: str) -> None:
         os._exit(0)
 
 
+def parse(words: Sequence[str]) -> list[tuple[str, str]]:
+    """Each word is ``step=value``. A long value goes on in words that are named ``more``."""
+    steps: list[tuple[str, list[str]]] = []
+    for name, _, value in (word.partition("=") for word in words):
+        if name != "more":
+            steps.append((name, []))
+        steps[-1][1].append(value)
+    return [(name, "".join(values)) for name, values in steps]
+
+
+def expect(data: bytes) -> None:
+    """A byte at a time, so that what follows is left for the next step."""
+    seen = bytearray()
+    while not seen.endswith(data):
+        if not (byte := os.read(0, 1)):
+            os._exit(1)
+        seen += byte
+
+
+def die(number: int) -> None:
+    if sys.platform != "win32":
+        import resource
+
+        resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
+        if number != signal.SIGKILL:
+            signal.signal(number, signal.SIG_DFL)
+        signal.raise_signal(number)
+
+
+def write_file(value: bytes, cwd: str = "") -> bool:
+    """Whether it could."""
+    path, _, data = value.partition(b"\0")
+    try:
+        with open(os.path.join(cwd, os.fsdecode(path)), "wb") as file:
+            file.write(data)
+    except OSError:
+        return False
+    return True
+
+
 def act(name: str, value: str) -> None:
     if name in ("out", "err"):
         write(1 if name == "out" else 2, bytes.fromhex(value))
@@ -50,6 +91,13 @@ def act(name: str, value: str) -> None:
         held.append(b"x" * int(value))  # Zeros would not be resident until they were written.
     elif name == "exit":
         os._exit(int(value))
+    elif name == "die":
+        die(int(value))
+    elif name == "expect":
+        expect(bytes.fromhex(value))
+    elif name == "write_file":
+        if not write_file(bytes.fromhex(value)):
+            os._exit(1)
     elif name == "ignore_stop":
         ignore_stop()
     elif name == "copy_stdin":
@@ -72,8 +120,7 @@ def main() -> None:
             msvcrt.setmode(descriptor, os.O_BINARY)
     else:
         signal.signal(signal.SIGPIPE, signal.SIG_DFL)
-    for word in sys.argv[1:]:
-        name, _, value = word.partition("=")
+    for name, value in parse(sys.argv[1:]):
         act(name, value)
     os._exit(0)
 

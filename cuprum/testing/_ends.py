@@ -11,6 +11,9 @@ CAPACITY = 64 << 10
 class End(Protocol):
     """What a simulated process reads or writes."""
 
+    history: list[Data]
+    """All that has been sent to whoever reads it."""
+
     def read(self) -> bytes | None:
         """Empty at the end, None if there is nothing yet."""
 
@@ -27,6 +30,7 @@ class Pipe:
 
     def __init__(self, terminal: bool = False) -> None:
         self.held = bytearray()
+        self.history: list[Data] = []
         self.readers = 0
         self.writers = 0
         self.terminal = terminal
@@ -38,6 +42,7 @@ class PipeEnd:
     def __init__(self, source: Pipe | None, sink: Pipe | None) -> None:
         self._source = source
         self._sink = sink
+        self.history = [] if source is None else source.history
         self._count(1)
 
     def is_ready(self) -> bool:
@@ -55,8 +60,10 @@ class PipeEnd:
     def write(self, data: Data) -> int:
         assert self._sink is not None
         if not self._sink.readers:
+            self._sink.history.append(bytes(data))
             raise BrokenPipeError
         taken = bytes(data[: max(CAPACITY - len(self._sink.held), 0)])
+        self._sink.history += [taken] if taken else []
         self._sink.held += taken.replace(b"\n", b"\r\n") if self._sink.terminal else taken
         return len(taken)
 
@@ -78,9 +85,12 @@ class FileEnd:
 
     def __init__(self, descriptor: int | None) -> None:
         self._descriptor = None if descriptor is None else os.dup(descriptor)
+        self.history: list[Data] = []
 
     def read(self) -> bytes:
-        return b"" if self._descriptor is None else os.read(self._descriptor, CAPACITY)
+        data = b"" if self._descriptor is None else os.read(self._descriptor, CAPACITY)
+        self.history.append(data)
+        return data
 
     def write(self, data: Data) -> int:
         return len(data) if self._descriptor is None else os.write(self._descriptor, data)

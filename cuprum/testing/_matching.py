@@ -3,29 +3,33 @@
 import errno
 import os
 from collections import deque
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from typing import TypeAlias
 
 from cuprum._command.display import describe
 from cuprum._engine.plan import StagePlan
 from cuprum._engine.system import CannotStart, Obstacle
 from cuprum.testing._script import Script, script_of_command
+from cuprum.testing._simulated import Call
+
+Behaviour: TypeAlias = Script | Callable[[Call], Script]
 
 
 class Matching:
     """The scripts of one world, by the prefix of the commands that they stand in for."""
 
     def __init__(self) -> None:
-        self._scripts: dict[tuple[str, ...], deque[Script]] = {}
+        self._scripts: dict[tuple[str, ...], deque[Behaviour]] = {}
         self._shown: dict[tuple[str, ...], tuple[str, ...]] = {}
 
     def add(
-        self, prefix: tuple[str, ...], shown: tuple[str, ...], scripts: Sequence[Script]
+        self, prefix: tuple[str, ...], shown: tuple[str, ...], scripts: Sequence[Behaviour]
     ) -> None:
         """With no scripts, the program is missing."""
         self._scripts[prefix] = deque(scripts)
         self._shown[prefix] = shown
 
-    def match(self, stage: StagePlan, starting: bool) -> Script:
+    def match(self, stage: StagePlan, starting: bool) -> Behaviour:
         if (own := script_of_command(stage.argv)) is not None:
             return own
         program, *args = stage.argv
@@ -42,7 +46,7 @@ class Matching:
         raise AssertionError(f"no script matches {describe([stage.shown])}; the scripts: {known}")
 
 
-def _next_of(scripts: deque[Script], program: str, starting: bool) -> Script:
+def _next_of(scripts: deque[Behaviour], program: str, starting: bool) -> Behaviour:
     if not scripts:
         reason = f"{program!r} was not found in PATH"
         raise CannotStart(Obstacle.NOT_FOUND, reason, errno.ENOENT, program)

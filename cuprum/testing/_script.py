@@ -1,14 +1,18 @@
 """What a pretend program does, step by step."""
 
 import os
+import signal as signals
 import sys
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import TypeAlias
 
+from cuprum._command import arguments
+from cuprum._command.arguments import PathArg
 from cuprum._command.command import Command, cmd
-from cuprum._options.checks import count
+from cuprum._options.checks import count, signal_number
 from cuprum._options.durations import Duration, patience
+from cuprum.testing._actor import parse
 
 Step: TypeAlias = tuple[str, bytes | int | None]
 
@@ -16,6 +20,9 @@ _ACTOR = os.path.join(os.path.dirname(os.path.abspath(__file__)), "_actor.py")
 _PREFIX = (sys.executable, "-I", "-S", _ACTOR)
 _BYTES_PER_ARGUMENT = 8192
 _TRAITS = ("ignore_stop", "unkillable")
+_TAKE_BYTES = ("out", "err", "expect", "write_file")
+_NOT_FATAL = "SIGCHLD SIGCONT SIGINFO SIGSTOP SIGTSTP SIGTTIN SIGTTOU SIGURG SIGWINCH"
+HARMLESS_SIGNALS = {0} | {getattr(signals, name, 0) for name in _NOT_FATAL.split()}
 
 
 @dataclass(frozen=True, repr=False)
@@ -57,6 +64,21 @@ class Script:
             raise ValueError(f"code must be at most 255, not {code}")
         return self._then("exit", code)
 
+    def die(self, signal: int) -> "Script":
+        """End by this signal, as a program does that crashes or is killed."""
+        if (number := signal_number("signal", signal)) in HARMLESS_SIGNALS:
+            raise ValueError(f"signal {number} does not end a process")
+        return self._then("die", number)
+
+    def expect(self, data: str | bytes) -> "Script":
+        """Wait until stdin has brought ``data``. If it ends first, exit with code 1."""
+        return self._then("expect", _as_bytes(data))
+
+    def write_file(self, path: PathArg, data: str | bytes) -> "Script":
+        """Write a real file, simulated or not. A relative path starts from ``cwd``."""
+        name = os.fsencode(arguments.path("path", path))
+        return self._then("write_file", name + b"\0" + _as_bytes(data))
+
     def ignore_stop(self) -> "Script":
         """Ignore every signal but SIGKILL from here on; as the last step, from the start."""
         return self._then("ignore_stop", None)
@@ -81,11 +103,14 @@ class Script:
         """A command that acts this script out: in a real process, or under :func:`simulate`."""
         if ("unkillable", None) in self._steps:
             raise ValueError("a real process cannot be unkillable; give this script to world.on")
+        if sys.platform == "win32" and any(name == "die" for name, _ in self._steps):
+            raise ValueError("no signal ends a process on Windows; give this script to world.on")
         words = []
         for name, value in self._acted():
             if isinstance(value, bytes):
-                starts = range(0, len(value), _BYTES_PER_ARGUMENT)
-                words += [f"{name}={value[n : n + _BYTES_PER_ARGUMENT].hex()}" for n in starts]
+                for start in range(0, len(value) or 1, _BYTES_PER_ARGUMENT):
+                    piece = value[start : start + _BYTES_PER_ARGUMENT]
+                    words.append(f"{'more' if start else name}={piece.hex()}")
             else:
                 words.append(f"{name}={'' if value is None else value}")
         return cmd(*_PREFIX, *words)
@@ -107,9 +132,9 @@ def script_of_command(argv: Sequence[str]) -> Script | None:
     if tuple(argv[: len(_PREFIX)]) != _PREFIX:
         return None
     steps: list[Step] = []
-    for name, _, text in (word.partition("=") for word in argv[len(_PREFIX) :]):
-        number = int(text) if text and name not in ("out", "err") else None
-        steps.append((name, bytes.fromhex(text) if name in ("out", "err") else number))
+    for name, text in parse(argv[len(_PREFIX) :]):
+        number = int(text) if text and name not in _TAKE_BYTES else None
+        steps.append((name, bytes.fromhex(text) if name in _TAKE_BYTES else number))
     return Script(tuple(steps))
 
 
@@ -124,4 +149,7 @@ def _as_call(name: str, value: bytes | int | None) -> str:
         return {"sleep": "hang()", "work": "work(None)"}.get(name, f"{name}()")
     if isinstance(value, int) and name in ("sleep", "work", "hold_pipes"):
         return f"{name}({value / 1e9!r})"
+    if isinstance(value, bytes) and name == "write_file":
+        path, _, data = value.partition(b"\0")
+        return f"{name}({os.fsdecode(path)!r}, {data!r})"
     return f"{name}({value!r})"

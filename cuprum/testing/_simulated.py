@@ -1,19 +1,17 @@
 """A process that acts a script out in virtual time."""
 
 import os
-import signal
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Generator, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 
 from cuprum._core.state import Writes
 from cuprum._core.usage import Counters, Reading, Spent
-from cuprum._engine.system import Callback, Exit
+from cuprum._engine.system import Callback, Data, Exit
+from cuprum.testing._actor import write_file
 from cuprum.testing._ends import End
-from cuprum.testing._script import Step
+from cuprum.testing._script import HARMLESS_SIGNALS, Step
 
 SIGKILL, SIGPIPE = 9, 13
-_NOT_FATAL = ("SIGCONT", "SIGSTOP", "SIGTSTP", "SIGCHLD", "SIGWINCH", "SIGURG")
-_HARMLESS = {0} | {getattr(signal, name, 0) for name in _NOT_FATAL}
 
 
 @dataclass(repr=False)
@@ -28,10 +26,14 @@ class Call:
     started_at: float
     signals: list[int] = field(default_factory=list)
     """Those sent to it, in order."""
-    stdin: bytes = b""
-    """What ``copy_stdin`` read, once it has stopped reading."""
     returncode: int | None = None
     _shown: tuple[str, ...] = ()
+    _sent: list[Data] = field(default_factory=list)
+
+    @property
+    def stdin(self) -> bytes:
+        """All that was sent to it, whether or not it read that. Of a file, what it has read."""
+        return b"".join(self._sent)
 
     def __repr__(self) -> str:
         return f"<Call {self._shown} returncode={self.returncode} signals={self.signals}>"
@@ -74,7 +76,8 @@ class SimulatedProcess:
         self._clock = clock
         self._fork = fork
         self._disowned = False
-        self._read: list[bytes] = []
+        self._unread = b""
+        """What came after the data that ``expect`` was waiting for."""
         self._worked = 0
         self._working_since: int | None = None
         self._life = self._act(steps)
@@ -111,7 +114,9 @@ class SimulatedProcess:
         try:
             for name, value in steps:
                 if isinstance(value, bytes):
-                    yield from self._write(self.ends[1 if name == "out" else 2], value)
+                    yield from self._act_on_data(name, value)
+                elif name == "die":
+                    self.die(-(value or 0))
                 elif name in ("sleep", "work"):
                     yield from self._pass_time(value, name == "work")
                 elif name == "use_memory":
@@ -140,15 +145,36 @@ class SimulatedProcess:
             self.waiting_for = "pipe"
             yield count > 0
 
+    def _act_on_data(self, name: str, data: bytes) -> Iterator[bool]:
+        if name == "expect":
+            yield from self._expect(data)
+        elif name != "write_file":
+            yield from self._write(self.ends[1 if name == "out" else 2], data)
+        elif not write_file(data, self.call.cwd or ""):
+            self.die(1)
+
+    def _read(self) -> Generator[bool, None, bytes]:
+        """Empty at the end."""
+        data: bytes | None = self._unread or self.ends[0].read()
+        while data is None:
+            self.waiting_for = "pipe" if self.stage else "input"
+            yield False
+            data = self.ends[0].read()
+        self._unread = b""
+        return data
+
     def _copy_stdin(self) -> Iterator[bool]:
-        while (data := self.ends[0].read()) != b"":
-            if data is None:
-                self.waiting_for = "pipe" if self.stage else "input"
-                yield False
-            else:
-                self._read.append(data)
-                yield from self._write(self.ends[1], data)
-        self.call.stdin = b"".join(self._read)
+        while data := (yield from self._read()):
+            yield from self._write(self.ends[1], data)
+
+    def _expect(self, wanted: bytes) -> Iterator[bool]:
+        seen = b""
+        while wanted not in seen:
+            if not (data := (yield from self._read())):
+                return self.die(1)
+            seen = seen[-len(wanted) :] + data
+            yield True
+        self._unread += seen[seen.index(wanted) + len(wanted) :]
 
     def _pass_time(self, duration: int | None, working: bool) -> Iterator[bool]:
         self.wakes_at = None if duration is None else self._clock.now + duration
@@ -162,13 +188,12 @@ class SimulatedProcess:
         if self.alive:
             self._worked, self._working_since = self.cpu, None
             self.call.returncode = returncode
-            self.call.stdin = b"".join(self._read)
             for end in self.ends:
                 end.close()
 
     def _receive(self, number: int) -> None:
         ignored = "unkillable" in self.traits or (self.traits and number != SIGKILL)
-        if not ignored and number not in _HARMLESS:
+        if not ignored and number not in HARMLESS_SIGNALS:
             self.die(-number)
 
     # What the engine calls

@@ -19,6 +19,7 @@ from cuprum._engine.system import (
 )
 from cuprum.testing._ends import End, FileEnd, Pipe, PipeEnd
 from cuprum.testing._function import SimulatedFunction
+from cuprum.testing._matching import Behaviour
 from cuprum.testing._script import Script
 from cuprum.testing._simulated import Call, Clock, SimulatedProcess
 
@@ -31,11 +32,13 @@ class SimulatedTree:
 
     def __init__(self, system: "SimulatedSystem", plan: Plan) -> None:
         self._plan = plan
+        self._feed = system.feeds.pop(plan.run_id, None)
         self.children: list[SimulatedProcess] = []
         self._system = system
 
     def spawn(self, stage: StagePlan, program: str, descriptors: Descriptors) -> None:
-        self._system.spawn(stage, self.children, descriptors)
+        feed = self._feed if stage is self._plan.stages[0] else None
+        self._system.spawn(stage, self.children, descriptors, feed)
         self.children[-1].writes = self._plan.direct_writes(stage)
 
     def recover(self) -> None:
@@ -65,7 +68,7 @@ class SimulatedTree:
 class SimulatedSystem:
     """Pretend processes and pipes. Whoever waits drives it, and any caller launches into it."""
 
-    def __init__(self, match: Callable[[StagePlan, bool], Script]) -> None:
+    def __init__(self, match: Callable[[StagePlan, bool], Behaviour]) -> None:
         """``match`` finds a stage's script, and is told whether the stage is really starting."""
         self.clock = Clock()
         self.calls: list[Call] = []
@@ -73,6 +76,8 @@ class SimulatedSystem:
         """Those that are alive or still to be reaped."""
         self.ends: dict[int, PipeEnd] = {}
         self.watched: dict[int, Callback] = {}
+        self.feeds: dict[str, list[Data]] = {}
+        """By the id of a run that is about to start, all the input that its caller gives."""
         self.on_wake: Callback = bool
         self.busy = False
         """Whether the latest poll found anything to do."""
@@ -129,13 +134,24 @@ class SimulatedSystem:
         return SimulatedTree(self, plan)
 
     def spawn(
-        self, stage: StagePlan, stages: list[SimulatedProcess], descriptors: Descriptors
+        self,
+        stage: StagePlan,
+        stages: list[SimulatedProcess],
+        descriptors: Descriptors,
+        feed: list[Data] | None,
     ) -> None:
-        steps = self._match(stage, True)._acted()
         started_at = self.clock.now / 1e9
         call = Call(stage.argv, stage.cwd, stage.env, next(self._ids), started_at)
         call._shown = stage.shown
-        ends = [self._copy_of(end) for end in descriptors.values()]
+        if feed is not None:
+            call._sent = feed
+        behaviour = self._match(stage, True)
+        script = behaviour if isinstance(behaviour, Script) else behaviour(call)
+        if not isinstance(script, Script):
+            raise TypeError(f"the function for {call!r} must return a Script, not {script!r}")
+        steps, ends = script._acted(), [self._copy_of(end) for end in descriptors.values()]
+        if call._sent is not feed:
+            call._sent = ends[0].history
         process = SimulatedProcess(self.clock, call, len(stages), steps, ends, self._fork)
         self.calls.append(call)
         self.processes.append(process)

@@ -2,14 +2,29 @@
 
 import os
 import threading
+from collections import deque
+from collections.abc import Iterable
 
 from cuprum._core import events
 from cuprum._engine.loop import Loop, Supervised
+from cuprum._engine.system import Data
 from cuprum._host.wakeup import AsyncWakeup, LockWakeup, Wakeup
 from cuprum.testing._system import SimulatedSystem
 
 # How many turns of the event loop other tasks get, to reach a wait of their own, before time jumps.
 _SETTLING_TURNS = 16
+
+
+class _RecordedPieces(deque[Data]):
+    """The queue of a run's input, which also keeps all that is ever put in it."""
+
+    def __init__(self, pieces: Iterable[Data]) -> None:
+        super().__init__(pieces)
+        self.history = list(self)
+
+    def append(self, piece: Data) -> None:
+        self.history.append(piece)
+        super().append(piece)
 
 
 class VirtualEngine:
@@ -34,6 +49,9 @@ class VirtualEngine:
 
     def admit(self, loop: Loop, run: Supervised) -> bool:
         loop.runs.add(run)
+        if run.run.plan.policy.fed:  # A script may end before any of it has reached the pipe.
+            pieces = run.run.feed.pieces = _RecordedPieces(run.run.feed.pieces)
+            self._system.feeds[run.run.plan.run_id] = pieces.history
         return True
 
     def wait(self, wakeup: Wakeup, until: int | None) -> None:

@@ -12,7 +12,7 @@ from cuprum._options.budget import innermost
 from cuprum._options.checks import flag
 from cuprum._options.durations import Duration, nanoseconds, patience
 from cuprum._system.engines import standing_in
-from cuprum.testing._matching import Matching
+from cuprum.testing._matching import Behaviour, Matching
 from cuprum.testing._script import Script
 from cuprum.testing._simulated import Call
 from cuprum.testing._standard import serving_subprocess
@@ -38,14 +38,15 @@ class World:
         """Every stage that was spawned, in order."""
         return list(self._system.calls)
 
-    def on(self, *prefix: "Arg | Command", script: Script | Sequence[Script]) -> None:
+    def on(self, *prefix: "Arg | Command", script: Behaviour | Sequence[Behaviour]) -> None:
         """Have commands that begin with ``prefix`` act ``script`` out.
 
         The longest prefix wins. A list of scripts is used one per call, and its last from then on.
+        A function in place of a script is given the :class:`Call`, and returns the script.
         """
         scripts = list(script) if isinstance(script, Sequence) else [script]
-        if not scripts or not all(isinstance(each, Script) for each in scripts):
-            raise TypeError("script must be a Script, or a list of at least one")
+        if not scripts or not all(isinstance(each, Script) or callable(each) for each in scripts):
+            raise TypeError("script must be a Script, a function, or a list of at least one")
         self._add(prefix, scripts)
 
     def missing(self, program: Arg) -> None:
@@ -59,7 +60,7 @@ class World:
             raise ValueError("duration must be finite")
         self._engine.pass_time(length)
 
-    def _add(self, prefix: Sequence[object], scripts: Sequence[Script]) -> None:
+    def _add(self, prefix: Sequence[object], scripts: Sequence[Behaviour]) -> None:
         checked: list[arguments.Word] = []
         for index, each in enumerate(prefix):
             if isinstance(each, Command):

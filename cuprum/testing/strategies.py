@@ -1,9 +1,12 @@
 """Hypothesis strategies for programs that misbehave."""
 
+import sys
+from collections.abc import Sequence
 from functools import reduce
 from operator import or_
 from typing import Any
 
+from cuprum._command.arguments import PathArg
 from cuprum._command.command import Command, Pipeline
 from cuprum.testing._script import Script
 
@@ -16,25 +19,41 @@ except ImportError:
 
 __all__ = ["pipelines", "scripts"]
 
+_MOST_MEMORY = 32 << 20
+_DEATHS = (9, 11, 6, 15)  # SIGKILL, SIGSEGV, SIGABRT and SIGTERM.
+
 
 @st.composite
-def scripts(draw: st.DrawFn, *, max_sleep: float = 3600, unkillable: bool = False) -> Script:
-    """Scripts that write, sleep, fail, hang, ignore the stop signal and leave pipes open.
+def scripts(
+    draw: st.DrawFn,
+    *,
+    max_sleep: float = 3600,
+    unkillable: bool = False,
+    files: Sequence[PathArg] = (),
+) -> Script:
+    """Scripts that write, sleep, grow, wait for input, fail, crash, hang, ignore the stop signal
+    and leave pipes open. They may also write any of the ``files``, which are real.
 
     They shrink towards ``Script()``. Unless ``unkillable`` is set, all can be acted out for real.
     """
     output = st.text(max_size=20) | st.binary(max_size=20)
     duration = st.floats(0, max_sleep)
-    steps = [
+    steps: list[st.SearchStrategy[Any]] = [
         st.tuples(st.sampled_from(["out", "err"]), output),
         st.tuples(st.just("sleep"), duration),
         st.tuples(st.just("hold_pipes"), st.none() | duration),
         st.tuples(st.sampled_from(["copy_stdin", "ignore_stop"] + ["unkillable"] * unkillable)),
+        st.tuples(st.just("expect"), st.sampled_from(["\n", "y"]) | output),
+        st.tuples(st.just("use_memory"), st.integers(0, _MOST_MEMORY)),
     ]
+    if files:
+        steps.append(st.tuples(st.just("write_file"), st.sampled_from(files), output))
     endings = [
         st.tuples(st.just("exit"), st.just(0) | st.integers(0, 255)),
         st.tuples(st.just("hang")),
     ]
+    if sys.platform != "win32":
+        endings.append(st.tuples(st.just("die"), st.sampled_from(_DEATHS)))
     script = Script()
     chosen: list[Any] = draw(st.lists(st.one_of(steps), max_size=6))
     for name, *args in chosen + draw(st.lists(st.one_of(endings), max_size=1)):

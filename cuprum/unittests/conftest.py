@@ -43,7 +43,7 @@ async def _nothing():
 
 @pytest.fixture(autouse=True)
 def _nothing_left(request):
-    pure = request.module.__name__.endswith(("test_core_examples", "test_core_clocks"))
+    pure = ".test_core_" in request.module.__name__
     with nullcontext() if pure else no_leaks():
         yield
 

@@ -31,6 +31,11 @@ def test_streams_and_arguments_pass_through():
         (["sh", "-c", "exit 3"], 3, None),
         (["--", "sh", "-c", "kill -USR1 $$"], 128 + signal.SIGUSR1, None),
         (["--timeout", "0.1s", "--", "sleep", 30], 124, "timed out after 0.1s"),
+        (
+            ["--timeout=1", "sh", "-c", "sleep 30; :"],
+            124,
+            "; running: sh, waiting for a child; sleep",
+        ),
         (["--idle-timeout=0.2", "--", "sleep", 30], 124, "idle"),
         (["--timeout=.2", "--preserve-status", "--", "sleep", 30], 143, "SIGTERM"),
         (["--timeout=.2", "--preserve-status", "-s", "hup", "--", "sleep", 30], 129, "SIGHUP"),

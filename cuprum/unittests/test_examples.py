@@ -6,14 +6,15 @@ import hashlib
 import importlib.util
 import os
 import shutil
+import sqlite3
 import subprocess
 import sys
-import tarfile
+from contextlib import closing
 
 import pytest
 
 import cuprum
-from cuprum.unittests.support import ROOT
+from cuprum.unittests.support import ROOT, eventually_async, started
 
 EXAMPLES = ROOT / "docs" / "examples"
 
@@ -54,55 +55,90 @@ def test_quickstart(data, tmp_path):
 
 
 def test_ci_runner(tmp_path):
-    jobs = [f"echo {n}" for n in range(178)] + ["exit 3"] + [f"sleep 30 #{n}" for n in range(21)]
+    jobs = ["büild: printf half; echo ' a line' >&2", "flaky: test -e seen || ! touch seen"]
+    jobs += ["broken: exit 3"]
     (tmp_path / "jobs").write_text("\ufeff" + "\r\n".join(jobs) + "\r\n\r\n", newline="")
-    done = example("ci_runner", tmp_path / "jobs", 6)
-    assert done.stdout.splitlines() == [
-        "178 of 200 passed",
-        "failed: exit 3",
-        *(f"timed out: sleep 30 #{n}" for n in range(8)),
-        *(f"never started: sleep 30 #{n}" for n in range(8, 21)),
-    ]
-    assert done.returncode == 1 and "187/200" in done.stderr
+    done = example("ci_runner", "jobs", cwd=tmp_path)
+    assert (done.returncode, sorted(done.stdout.splitlines())) == (
+        1,
+        [
+            "[büild] half a line",
+            "broken: failed, attempt 3",
+            "büild: succeeded, attempt 1",
+            "flaky: succeeded, attempt 2",
+        ],
+    )
 
 
-def test_agent_shell():
-    done = example("agent_shell", "seq 10000; exit 3", input="y\n")
-    assert "1\n2\n" in done.stdout and done.stdout.endswith("10000\n[exit code 3]\n")
-    assert "[44894 bytes omitted]" in done.stdout and done.stderr.count("|") == 10000
-    assert example("agent_shell", "echo ran", input="n\n").stdout.endswith("[refused]\n")
+def test_ci_runner_shuts_down_gracefully(tmp_path):
+    job = "trap 'echo tidied; exit' TERM; sh -c 'echo up; exec sleep 30' & wait"
+    (tmp_path / "jobs").write_text(f"a: {job}\nb: {job}\n")
+    with started([sys.executable, EXAMPLES / "ci_runner.py", tmp_path / "jobs"]) as runner:
+        assert {runner.stdout.readline() for _ in "ab"} == {"[a] up\n", "[b] up\n"}
+        runner.terminate()
+        lines, code = sorted(runner.stdout.read().splitlines()), runner.wait()
+    assert lines == ["[a] tidied", "[b] tidied", *(f"{n}: cancelled, attempt 1" for n in "ab")]
+    assert code == 143
 
 
-def test_agent_shell_with_a_slow_approval_and_a_stuck_command():
-    async def slowly(script):
-        await asyncio.sleep(2)
-        return True
-
+def test_agent_shell(data):
     async def main():
-        with cuprum.budget(1.9) as turn:
-            return await tool("echo a; sleep 30", turn, slowly, lines.append, idle_timeout=0.3)
+        async with agent.open_shell(data.parent) as shell:
+            tool = agent.ShellTool(shell)
+            assert await tool.run("cd my*; word=kept") == f"[exit code 0, in {data}]"
+            answer = await tool.run("echo $word; seq 100000 >&2; exit 3")
+            assert answer.startswith("kept\n1\n") and "100000\n[exit code 3" in answer
+            assert len(answer) < 4200 and "bytes omitted" in answer
+            stuck = await tool.run("echo a; sleep 30", timeout=1)
+            assert stuck.startswith("a\n[timed out; running: [('bash', ") and "'sleep'" in stuck
+            job = tool.start("echo $word; until [ -e go ]; do sleep .02; done; exit 4")
+            await eventually_async(lambda: tool.poll(job) == "kept\n[still running]")
+            await tool.run("touch go")
+            await eventually_async(lambda: tool.poll(job) == "kept\n[exit code 4]")
+            tool.start("sleep 30")
 
-    tool, lines = load("agent_shell").shell_tool, []
-    assert (asyncio.run(main()), lines) == ("a\n[stopped: idle limit of 0.3s]", ["a"])
+    agent = load("agent_shell")
+    asyncio.run(main())
+    assert len((EXAMPLES / "agent_shell.py").read_text().splitlines()) < 40
 
 
+@pytest.mark.skipif(not shutil.which("sqlite3"), reason="needs sqlite3")
 def test_backup(data, tmp_path, monkeypatch):
-    archive = tmp_path / "out" / "my backup.tgz"
+    database, archive = data / "shop.db", tmp_path / "out" / "my backup.gz"
     archive.parent.mkdir()
-    assert example("backup", data, archive).returncode == 0
-    with tarfile.open(archive) as packed:
-        assert packed.extractfile("./a file").read() == (data / "a file").read_bytes()
-    good = archive.read_bytes()
+    with closing(sqlite3.connect(database)) as shop, shop:
+        shop.execute("CREATE TABLE users (name, email)")
+        users = [(f"Zoë {n}", f"zoe.{n}@example.org") for n in range(20_000)]
+        shop.executemany("INSERT INTO users VALUES (?, ?)", users)
+    digest, good = example("backup", database, archive).stdout, archive.read_bytes()
+    assert digest == f"{hashlib.sha256(good).hexdigest()}\n"
+    with closing(sqlite3.connect(":memory:")) as restored:
+        restored.executescript(gzip.decompress(good).decode())
+        rows = restored.execute("SELECT * FROM users").fetchall()
+    assert rows == [(name, "redacted@example.invalid") for name, _ in users]
 
-    (tar := tmp_path / "tar").write_text("#!/bin/sh\necho half; echo read error >&2; exit 2")
-    tar.chmod(0o755)
+    assert "not a database" in example("backup", data / "a file", archive).stderr
+    (tmp_path / "gzip").write_text("#!/bin/sh\necho half; echo disk error >&2; exit 2")
+    (tmp_path / "gzip").chmod(0o755)
     monkeypatch.setenv("PATH", f"{tmp_path}:{os.environ['PATH']}")
-    assert "| read error" in example("backup", data, archive).stderr
-    tar.write_text("#!/bin/sh\necho half; sleep 30")
-    with pytest.raises(cuprum.TimeoutExpired):
-        load("backup").backup(data, archive, timeout=0.3)
-    assert archive.read_bytes() == good and gzip.decompress(good)
-    assert os.listdir(archive.parent) == [archive.name]
+    assert "| disk error" in example("backup", database, archive).stderr
+    assert archive.read_bytes() == good and os.listdir(archive.parent) == [archive.name]
+
+
+def test_deploy(data, tmp_path):
+    git = cuprum.cmd("git", "-c", "user.name=Test", "-c", "user.email=test@example.org", cwd=data)
+    site = tmp_path / "my site"
+    cuprum.run_sync(git("init"))
+    for tag, code in (("good", 0), ("bad", 1)):
+        (data / "smoke-test").write_text(f"#!/bin/sh\nexit {code}")
+        (data / "smoke-test").chmod(0o755)
+        for words in (["add", "."], ["commit", "-m", tag], ["tag", tag]):
+            cuprum.run_sync(git(*words))
+    plan = example("deploy", data, "good", site, "--dry-run")
+    assert (plan.returncode, plan.stderr.count("\n"), site.exists()) == (0, 4, False)
+    assert example("deploy", data, "good", site).stderr == plan.stderr
+    assert "this was attempt 3" in example("deploy", data, "bad", site).stderr
+    assert (site / "current").resolve() == site / "releases" / "good"
 
 
 def test_server_fixture(tmp_path):

@@ -11,7 +11,7 @@ from cuprum._options import options, settings
 from cuprum.unittests.support import ROOT
 
 MODULES = ["cuprum", "cuprum.events", "cuprum.otel", "cuprum.testing", "cuprum.testing.strategies"]
-MADE_BY_USERS = {"File", "Keep", "Secret", "SpanObserver"}
+MADE_BY_USERS = {"File", "Job", "Keep", "Limits", "Pty", "Retry", "Secret", "SpanObserver"}
 
 
 def signature(function):

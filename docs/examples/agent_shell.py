@@ -1,56 +1,31 @@
-"""A shell tool for an AI agent: it always comes back, with an answer of bounded size.
+"""A shell tool for an AI agent. It keeps its state, and always comes back with a short answer."""
 
-Usage: python agent_shell.py SCRIPT
-"""
-
-import asyncio
-import sys
-from collections.abc import Awaitable, Callable
-
-from cuprum import STDOUT, Budget, Keep, TimeoutExpired, budget, run, shell
-
-KEPT = 2000
+from cuprum import STDOUT, Keep, Process, ShellSession, TimeoutExpired, shell_session
 
 
-async def shell_tool(
-    script: str,
-    turn: Budget,
-    approve: Callable[[str], Awaitable[bool]],
-    show: Callable[[str], object],
-    timeout: float = 120,
-    idle_timeout: float = 30,
-) -> str:
-    with turn.paused():  # The time that a person takes is not the agent's.
-        if not await approve(script):
-            return "[refused]"
-    try:
-        result = await run(
-            shell(script),
-            timeout=timeout,
-            idle_timeout=idle_timeout,
-            stderr=STDOUT,
-            on_line=show,
-            keep=Keep(head=KEPT, tail=KEPT),
-            check=False,
-        )
-        status = f"exit code {result.returncode}"
-    except TimeoutExpired as error:
-        result, status = error.result, f"stopped: {error.clock} limit of {error.timeout:g}s"
-    text = result.stdout
-    if result.dropped:
-        head, tail = result.stdout_bytes[:KEPT], result.stdout_bytes[KEPT:]
-        text = (head + b"\n[%d bytes omitted]\n" % result.dropped + tail).decode(errors="replace")
-    return f"{text}[{status}]"
+def open_shell(directory: str) -> ShellSession:
+    return shell_session(cwd=directory, stderr=STDOUT, check=False, keep=Keep(50_000, 50_000))
 
 
-async def ask(script: str) -> bool:
-    return (await asyncio.to_thread(input, f"Run {script!r}? [y/N] ")).strip().lower() == "y"
+class ShellTool:
+    def __init__(self, shell: ShellSession) -> None:
+        self.shell = shell
+        self.jobs: list[Process] = []
 
+    async def run(self, script: str, timeout: float = 120) -> str:
+        try:
+            result = await self.shell.run(script, timeout=timeout)
+        except TimeoutExpired as error:
+            stuck = [(each.name, each.waiting_for) for each in error.result.tree[:10]]
+            return f"{error.result.excerpt()}[timed out; running: {stuck}]"
+        return f"{result.excerpt()}[exit code {result.returncode}, in {self.shell.cwd}]"
 
-async def main(script: str) -> None:
-    with budget(300) as turn:
-        print(await shell_tool(script, turn, ask, lambda line: print("|", line, file=sys.stderr)))
+    def start(self, script: str) -> int:
+        self.jobs.append(self.shell.detach(script))
+        return len(self.jobs) - 1
 
-
-if __name__ == "__main__":
-    asyncio.run(main(sys.argv[1]))
+    def poll(self, number: int) -> str:
+        job = self.jobs[number]
+        if result := job.poll():
+            return f"{result.excerpt()}[exit code {result.returncode}]"
+        return f"{job.read_available()[-4000:].decode(errors='replace')}[still running]"

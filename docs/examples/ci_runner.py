@@ -1,32 +1,34 @@
-"""Run a file of shell commands, one a line, 8 at a time and under one budget.
+"""Run jobs, 8 at a time, with labelled live output. Each line of the file is ``name: script``.
 
-Usage: python ci_runner.py JOBS_FILE [BUDGET_SECONDS [TIMEOUT_SECONDS]]
+Usage: python ci_runner.py JOBS_FILE [TIMEOUT_SECONDS]
 """
 
 import sys
 from pathlib import Path
 
-from cuprum import Outcome, budget, run_many_sync, shell
-
-HEADINGS = {Outcome.TIMED_OUT: "timed out", Outcome.SKIPPED: "never started"}
+from cuprum import STDOUT, Job, Result, Retry, handle_signals, run_many_sync, shell
 
 
-def main(jobs_file: Path, allowed: float = 600, timeout: float = 60) -> int:
+def report(index: int, result: Result) -> None:
+    print(f"{result.label}: {result.outcome.value}, attempt {len(result.earlier) + 1}", flush=True)
+
+
+def main(jobs_file: Path, timeout: float = 600) -> int:
     lines = jobs_file.read_text(encoding="utf-8-sig").split("\n")
-    jobs = [line.strip() for line in lines if line.strip()]
-    with budget(allowed):
+    entries = [line.partition(":") for line in lines if line.strip()]
+    # On Ctrl-C or SIGTERM, every job gets that signal and time to tidy up, and is then reported.
+    with handle_signals():
         batch = run_many_sync(
-            [shell(job) for job in jobs],
+            [Job(shell(script), label=name.strip()) for name, _, script in entries],
             limit=8,
             timeout=timeout,
+            retry=Retry(3, backoff=0.5),
+            echo=True,
+            stderr=STDOUT,
+            on_result=report,
             stop_on_failure=False,
             check=False,
-            progress=True,
         )
-    print(f"{sum(result.ok for result in batch.results)} of {len(jobs)} passed")
-    for job, result in zip(jobs, batch.results, strict=True):
-        if not result.ok:
-            print(f"{HEADINGS.get(result.outcome, 'failed')}: {job}")
     return 0 if batch.ok else 1
 
 

@@ -11,7 +11,7 @@ from cuprum._core.usage import Counters
 from cuprum._engine.plan import MARK_VARIABLE
 from cuprum._host import native
 from cuprum._host.interrupts import ignoring, status_of
-from cuprum._system.processes import census
+from cuprum._system.processes import recent
 from cuprum._system.processes.proc_files import OUT_OF_REACH, TICKS, read, status
 from cuprum._system.processes.table import Entry
 from cuprum._system.processes.waits import waiting_for
@@ -30,7 +30,7 @@ class ProcTable:
     waiting_for = staticmethod(waiting_for)
 
     def __init__(self) -> None:
-        self._census = census.Census()
+        self._recent = recent.RecentProcesses()
 
     def now(self) -> float:
         return native.time.clock_gettime(native.time.CLOCK_BOOTTIME)
@@ -38,9 +38,9 @@ class ProcTable:
     def pids(self, since: float | None = None) -> list[int]:
         if os.readlink("/proc/self") != str(os.getpid()):
             raise OSError("/proc belongs to another pid namespace")
-        if since is None or not census.IS_SUPPORTED:
+        if since is None or not recent.IS_SUPPORTED:
             return [int(name) for name in os.listdir("/proc") if name.isdigit()]
-        return self._census.pids_since(since - self.resolution)
+        return self._recent.pids_since(since - self.resolution)
 
     def entry(self, pid: int) -> Entry | None:
         name, fields = status(f"/proc/{pid}")

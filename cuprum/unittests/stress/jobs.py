@@ -6,7 +6,19 @@ import os
 import signal
 import sys
 
-from cuprum import CAPTURE, DEVNULL, STDOUT, File, Keep, Outcome, cmd, shell
+from cuprum import (
+    CAPTURE,
+    DEVNULL,
+    STDOUT,
+    File,
+    Keep,
+    Limits,
+    Outcome,
+    as_file,
+    cmd,
+    shell,
+    transform,
+)
 from cuprum._host.native import OwnedFile
 from cuprum.unittests.stress.promises import MARK, require
 
@@ -124,6 +136,21 @@ def _leftovers(job):
         job.options.update(drain=0.01, grace=0.01)
 
 
+def _transform(job):
+    job.target |= transform(iter)
+    if job.random.random() < 0.5:
+        job.target |= cmd("cat")
+
+
+def _as_file(job):
+    job.target = cmd("cat", as_file(job.random.choice([job.target, job.line])))
+
+
+def _limits(job):
+    job.target = shell(f"echo {job.word}; {SLEEP} | {SLEEP}")
+    job.options["limits"], job.outcome = Limits(processes=2), Outcome.RESOURCE_LIMIT
+
+
 def _input(job):
     job.target = cmd("cat")
     job.output = job.random.choice([job.shared_word().encode() + b"\n"] * 4 + [_FLOOD])
@@ -195,6 +222,14 @@ def _to_atomic_file(job):
     job.checks.append(lambda result: result.ok or path.read_bytes() == b"old")
 
 
+def _to_several(job):
+    sink, path = io.BytesIO(), job.file(b"")
+    job.options["stdout"] = [CAPTURE, sink.write, path]
+    job.checks.append(
+        lambda result: not result.ok or sink.getvalue() == path.read_bytes() == job.line
+    )
+
+
 def _stderr(job):
     job.options["stderr"] = job.random.choice([STDOUT, DEVNULL])
     if job.options["stderr"] is STDOUT and job.target == cmd("echo", job.word):
@@ -257,13 +292,25 @@ def _pass_fds(job):
     job.options["pass_fds"] = [_PASSED.fileno()]
 
 
+def _identity(job):
+    job.options.update(umask=0o027, group=os.getgid())
+    if os.geteuid() == 0:
+        job.options.update(user=os.getuid(), extra_groups=[])
+
+
+def _harmless_extras(job):
+    job.options.update(label=None if "echo" in job.options else "job", mask_output=True)
+    job.options.update(retry=None, trace=False, dry_run=False)
+
+
 def _check(job):
     job.options["check"] = job.random.random() < 0.3
 
 
 _COMMANDS = [_fails, _is_missing, _pipeline, _floods, _hangs, _hangs, _idle_timeout, _idle_on]
 _COMMANDS += [_fail_fast, _leftovers, _input, _stdin, _env, _inherit_env, _cwd, _keep]
-_COMMANDS += [_max_output, _encoding]
+_COMMANDS += [_max_output, _encoding, _transform, _as_file, _limits]
 _SHARED_ROUTES = [_stderr, _echo, _pty, _pty, _terminal]
-_ROUTES = [*_SHARED_ROUTES, _to_sink, _to_file, _to_atomic_file, _on_line]
+_ROUTES = [*_SHARED_ROUTES, _to_sink, _to_file, _to_atomic_file, _to_several, _on_line]
 _EXTRAS = [_timeout, _grace, _drain, _stop_signal, _check, _stop_target, _spare, _pass_fds]
+_EXTRAS += [_identity, _harmless_extras]

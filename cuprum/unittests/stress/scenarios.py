@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 import cuprum
-from cuprum import PIPE, File, cmd
+from cuprum import PIPE, File, cmd, subprocess
 from cuprum.unittests.stress import promises
 from cuprum.unittests.stress.promises import require
 
@@ -53,6 +53,20 @@ def batch():
     return [each.stdout for each in cuprum.run_many_sync(targets, limit=2, timeout=LONG).results]
 
 
+def composed():
+    pipeline = cmd("cat", cuprum.as_file("one\n")) | cuprum.transform(iter) | cmd("cat")
+    return cuprum.run_sync(pipeline, timeout=LONG).stdout
+
+
+def retried():
+    retry = cuprum.Retry(2, backoff=0.001)
+    return len(cuprum.run_sync(["false"], retry=retry, check=False, timeout=LONG).earlier)
+
+
+def standard():
+    return subprocess.check_output(["cat"], input="one\n", text=True, timeout=LONG)
+
+
 async def plain_async():
     return (await cuprum.run(["echo", "one"], timeout=LONG)).stdout
 
@@ -79,6 +93,9 @@ SCENARIOS = {
     "live": Scenario(live, ("one", ["two"], True)),
     "on_line": Scenario(on_line, (["one"], "STOPPED"), extends=("live",)),
     "batch": Scenario(batch, ["one\n", "two\n", "three\n"], runs=3),
+    "composed": Scenario(composed, "one\n"),
+    "retried": Scenario(retried, 1, runs=2),
+    "standard": Scenario(standard, "one\n"),
     "plain_async": Scenario(plain_async, "one\n"),
     "live_async": Scenario(live_async, ("one", ["two"], True), extends=("live", "plain_async")),
 }

@@ -20,6 +20,7 @@ def test_the_promises_hold_in_a_short_soak():
 
 def test_the_soak_uses_every_option(tmp_path, monkeypatch):
     monkeypatch.setenv(MARK, "unused")
+    monkeypatch.setattr("os.geteuid", lambda: 0)
     api = Path(__file__).parents[1].joinpath("public_api.txt").read_text()
     jobs = [Job(Random(number), "word", tmp_path) for number in range(1000)]
     used = {name for job in jobs for name in job.options}

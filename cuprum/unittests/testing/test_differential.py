@@ -1,8 +1,10 @@
 """The simulator and real processes agree. ``CUPRUM_DIFFERENTIAL=1000`` tries more."""
 
 import os
+import tempfile
 from functools import reduce
 from operator import or_
+from pathlib import Path
 
 from hypothesis import HealthCheck, Phase, given, settings
 from hypothesis import strategies as st
@@ -10,8 +12,15 @@ from hypothesis import strategies as st
 import cuprum
 from cuprum.testing import Script, simulate
 
-writes = st.lists(st.tuples(st.sampled_from(["out", "err"]), st.binary(max_size=30)), max_size=3)
+data = st.binary(max_size=30)
+writes = st.lists(
+    st.tuples(st.sampled_from(["out", "err"]), data)
+    | st.tuples(st.just("write_file"), st.just("file"), data)
+    | st.tuples(st.just("use_memory"), st.integers(0, 10**6)),
+    max_size=3,
+)
 ENDINGS = ["succeed", "succeed", "fail", "hang", "stubborn", "leave a job", "leave a stubborn job"]
+ENDINGS += ["crash"]
 
 
 def script(writes, ending, copies, beat):
@@ -19,8 +28,10 @@ def script(writes, ending, copies, beat):
     script = Script().ignore_stop() if "stubborn" in ending else Script()
     if copies:
         script = script.copy_stdin()
-    for stream, data in writes:
-        script = getattr(script, stream)(data)
+    for step, *arguments in writes:
+        script = getattr(script, step)(*arguments)
+    if ending == "crash":
+        return script.sleep(beat).die(11)
     if ending == "fail":
         return script.sleep(beat).exit(3)
     if ending.startswith("leave"):
@@ -30,8 +41,15 @@ def script(writes, ending, copies, beat):
 
 def observed(stages, beat, **options):
     scripts = [script(*stage, n > 0 or "input" in options, beat) for n, stage in enumerate(stages)]
-    target = reduce(or_, [each.command() for each in scripts])
-    limits = {"timeout": (len(stages) + 1.5) * beat, "grace": beat / 2, "drain": beat / 2}
+    with tempfile.TemporaryDirectory() as root:
+        folders = [Path(tempfile.mkdtemp(dir=root)) for _ in scripts]
+        commands = [s.command().replace(cwd=f) for s, f in zip(scripts, folders, strict=True)]
+        seen = observed_run(reduce(or_, commands), len(stages), beat, options)
+        return seen, [[file.read_bytes() for file in each.iterdir()] for each in folders]
+
+
+def observed_run(target, stages, beat, options):
+    limits = {"timeout": (stages + 1.5) * beat, "grace": beat / 2, "drain": beat / 2}
     try:
         result = cuprum.run_sync(target, check=False, **limits, **options)
     except cuprum.TimeoutExpired as error:
@@ -63,3 +81,19 @@ def test_simulated_and_real_runs_agree(stages, options):
     assert simulated == observed(stages, 0.2, **options) or simulated == observed(
         stages, 3, **options
     )
+
+
+@settings(derandomize=True, deadline=None, max_examples=25, phases=[Phase.generate])
+@given(st.lists(st.text("ab", max_size=3), max_size=3), st.text("ab", max_size=12))
+def test_they_agree_on_what_a_script_waits_for(wanted, text):
+    script = Script()
+    for data in wanted:
+        script = script.expect(data).out(f"<{data}>")
+
+    def observed():
+        result = cuprum.run_sync(script.copy_stdin().command(), input=text, check=False)
+        return result.returncode, result.stdout
+
+    with simulate():
+        simulated = observed()
+    assert simulated == observed()

@@ -9,7 +9,7 @@ import pytest
 from hypothesis import example, given, settings
 from hypothesis import strategies as st
 
-from cuprum._system.processes import census
+from cuprum._system.processes import recent
 from cuprum._system.processes.proc_files import TICKS
 from cuprum.unittests.support import linux_only, started
 
@@ -25,9 +25,9 @@ class Kernel:
         self.tasks, self.last_pid, self.created, self.tick = {}, 0, 1, 100
         self.listings, self.examined, self._inodes = 0, [], count(2)
         clock = SimpleNamespace(clock_gettime=lambda _: (self.tick + 0.5) / TICKS, CLOCK_BOOTTIME=0)
-        patch.setattr(census, "native", SimpleNamespace(time=clock, opened=self._list))
-        patch.setattr(census, "read", self._read)
-        patch.setattr(census, "status", self._status)
+        patch.setattr(recent, "native", SimpleNamespace(time=clock, opened=self._list))
+        patch.setattr(recent, "read", self._read)
+        patch.setattr(recent, "status", self._status)
 
     def do(self, what, pid=1):
         free = [each for each in PIDS if each not in self.tasks]
@@ -71,43 +71,43 @@ steps = st.tuples(st.sampled_from([*STEPS, "fork in another namespace"]), st.sam
 @example([[("fork with a chosen pid", 1)], [("failed fork", 1), ("fork with a chosen pid", 5)]])
 def test_no_young_process_is_missed_however_pids_are_handed_out(rounds):
     with pytest.MonkeyPatch.context() as patch:
-        kernel, taker = Kernel(patch), census.Census()
+        kernel, finder = Kernel(patch), recent.RecentProcesses()
         for between_searches in rounds:
             since = kernel.tick
             for step in between_searches:
                 kernel.do(*step)
             young = {p for p, (at, _, thread) in kernel.tasks.items() if at >= since and not thread}
-            assert set(taker.pids_since((since - 0.5) / TICKS)) == young
+            assert set(finder.pids_since((since - 0.5) / TICKS)) == young
 
 
-def test_a_process_from_the_tick_of_the_last_census_does_not_stand_in_for_a_new_one(monkeypatch):
-    kernel, taker = Kernel(monkeypatch), census.Census()
+def test_a_process_from_the_tick_of_the_last_look_does_not_stand_in_for_a_new_one(monkeypatch):
+    kernel, finder = Kernel(monkeypatch), recent.RecentProcesses()
     kernel.do("fork with a chosen pid", 1)
     kernel.tick -= 1
-    taker.pids_since(0)
+    finder.pids_since(0)
     kernel.do("failed fork")
     kernel.do("fork with a chosen pid", 5)
-    assert taker.pids_since(0) == [1, 5]
+    assert finder.pids_since(0) == [1, 5]
 
 
 def test_a_quiet_host_is_listed_once_and_an_old_process_is_examined_once(monkeypatch):
-    kernel, taker = Kernel(monkeypatch), census.Census()
+    kernel, finder = Kernel(monkeypatch), recent.RecentProcesses()
     for what in ("fork", "thread", "fork"):
         kernel.do(what)
-        taker.pids_since(0)
+        finder.pids_since(0)
     assert kernel.listings == 1
     kernel.do("fork in another namespace")
-    assert taker.pids_since(0) == [1, 3]
+    assert finder.pids_since(0) == [1, 3]
     assert (kernel.listings, kernel.examined.count(1)) == (2, 1)
 
 
-@pytest.mark.skipif(not census.IS_SUPPORTED, reason="needs Linux itself")
+@pytest.mark.skipif(not recent.IS_SUPPORTED, reason="needs Linux itself")
 def test_the_real_proc_has_a_new_process_and_no_thread():
-    taker, over = census.Census(), threading.Event()
-    taker.pids_since(0)
+    finder, over = recent.RecentProcesses(), threading.Event()
+    finder.pids_since(0)
     (thread := threading.Thread(target=over.wait, args=[30])).start()
     with started(["sleep", "30"]) as child:
-        pids = taker.pids_since(0)
+        pids = finder.pids_since(0)
     over.set()
     thread.join()
     assert child.pid in pids and thread.native_id not in pids

@@ -4,7 +4,7 @@ Neither shortcut takes it on trust that a pid is used once, or that pids come in
 
 - Linux drops a process's directory when it is reaped, and gives that of the pid's next holder a new
   inode number. So a start time can be remembered by the inode, which a listing of /proc shows.
-- Linux counts the processes and threads that it creates. We look for those since the last census
+- Linux counts the processes and threads that it creates. We look for those since the last look
   among the pids handed out since then. If all of them are there, no listing is needed.
 """
 
@@ -32,7 +32,7 @@ class _Count(NamedTuple):
     last_pid: int
 
 
-class Census:
+class RecentProcesses:
     """Any thread may ask. Each replaces what is remembered as a whole, so the last one wins."""
 
     def __init__(self) -> None:

@@ -1,0 +1,86 @@
+"""Substituted stages, functions and retries, by their plainest examples. Times are in ms."""
+
+import pytest
+
+from cuprum._core import batch, events
+from cuprum._core.retry import may_retry, retry_time
+from cuprum._core.state import Outcome, Reach
+from cuprum._core.timeouts import Clock, Limit
+from cuprum.unittests.core.test_core_examples import GROUPS, Run
+
+
+def test_a_substituted_stage_that_ends_well_ends_its_readers_input():
+    run = Run(stages=2, substituted=1, fail_fast=False)
+    assert run.exit(1, stage=1) == "CLOSE_WRITE_END:2"
+    assert run.exit(2) == "RELEASE:0 RELEASE:1 FINISH:0"
+    assert (run.verdict().outcome, run.state.exited_at) == (Outcome.SUCCEEDED, 2_000_000)
+
+
+@pytest.mark.parametrize(
+    ("policy", "producer"), [({"substituted": 1}, 1), ({"functions": (0,)}, 0)]
+)
+def test_its_failure_and_a_functions_end_the_reader_even_without_fail_fast(policy, producer):
+    run = Run(stages=2, fail_fast=False, **policy)
+    assert run.exit(1, stage=producer, code=3) == f"TERMINATE:{1 - producer}"
+
+
+def test_the_main_pipelines_last_stage_is_not_excused_a_broken_pipe():
+    run = Run(stages=2, substituted=1)
+    run.exit(1, stage=1, code=-13)
+    run.exit(2, code=-13)
+    assert (run.verdict().outcome, run.state.failed_stage) == (Outcome.FAILED, 0)
+
+
+def test_an_unread_pipeline_gets_the_drain_and_is_then_stopped_without_blame():
+    run = Run(stages=4, substituted=3, leftovers=Reach.NOTHING)
+    assert run.exit(1) == "CLOSE_READ_ENDS:0"
+    assert (run.exit(2, stage=1), run.exit(3, stage=2, code=1)) == ("CLOSE_WRITE_END:2", "")
+    assert run.tick() == (501, "TERMINATE:3")
+    assert "FINISH" in run.exit(502, stage=3, code=-15)
+    assert run.verdict()[:2] == (Outcome.SUCCEEDED, 0) and run.state.exited_at == 502_000_000
+
+
+def test_what_an_unread_stage_leaves_in_its_group_is_looked_for():
+    run = Run(stages=2, substituted=1)
+    run.exit(1)
+    assert (run.exit(2, stage=1, code=-13), run.state.tree.reach) == (
+        "CLOSE_WRITE_END:2 SEARCH:0",
+        GROUPS,
+    )
+
+
+@pytest.mark.parametrize(("at", "cause"), [(10_000, None), (10_001, Outcome.TIMED_OUT)])
+def test_a_reader_that_ends_before_the_last_spawn(at, cause):
+    run = Run(stages=2, substituted=1, spawn=1)
+    assert run.exit(1) == ""
+    effects = run(events.Spawned, at, 1, 101)
+    assert (run.state.cause, effects) == (cause, "TERMINATE:1" if cause else "CLOSE_READ_ENDS:0")
+
+
+def failed(stage=0, **policy):
+    run = Run(stages=2, **policy)
+    run.exit(1, stage=stage, code=1)
+    return run
+
+
+def test_only_a_commands_own_failure_or_timeout_is_retried():
+    cancelled, aborted = failed(), Run()
+    cancelled(events.Cancelled, 2)
+    aborted(events.Aborted, 1, Outcome.FAILED)
+    assert [may_retry(failed().state, Outcome.FAILED, made, 3) for made in (2, 3)] == [True, False]
+    for run in (cancelled, aborted, failed(functions=(0,))):
+        assert not may_retry(run.state, Outcome.FAILED, 1, 3)
+    assert not may_retry(failed().state, Outcome.SPAWN_FAILED, 1, 3)
+    for clock in Clock:
+        state = Run().state._replace(fired=Limit(clock, 1, 1))
+        assert may_retry(state, Outcome.TIMED_OUT, 1, 3) is (clock is not Clock.BUDGET)
+
+
+def test_the_wait_doubles_up_to_a_point_and_ends_with_the_budget():
+    assert [retry_time(100, made, 5, None) for made in (1, 2, 3)] == [105, 110, 120]
+    assert retry_time(0, 10**9, 1, None) == 2**40
+    assert [retry_time(100, 3, 5, Limit(Clock.BUDGET, 1, end)) for end in (110, 130)] == [110, 120]
+
+
+def test_a_dry_run_does_not_stop_a_batch():
+    assert not batch.is_stopped(batch.after_run(batch.Tally(True, None), Outcome.SKIPPED, None))

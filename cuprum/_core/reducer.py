@@ -146,8 +146,7 @@ def _on_exited(state: State, event: events.Exited, out: _Out) -> State:
         return state
     exited = Stage(StagePhase.EXITED, stage.pid, event.returncode, stage.terminated, stage.killed)
     state = _with_stage(state, index, exited)
-    failed = not _ended_well(state, index, event.returncode)
-    if state.phase is RunPhase.DRAINING and not failed:
+    if state.phase is RunPhase.DRAINING and _ended_well(state, index, event.returncode):
         return _close_write_end(state, index + 1, out)
     if state.phase is not RunPhase.RUNNING:
         return state  # We asked for this exit, or nobody reads its output, so it is no cause.
@@ -155,17 +154,33 @@ def _on_exited(state: State, event: events.Exited, out: _Out) -> State:
         return _exceed(state, passed, event.now, out)  # It did that before it exited.
     if event.lingers:
         state = state._replace(tree=state.tree._replace(reach=Reach.GROUPS))
+    return state if _awaits_pipes(state) else _judge_exit(state, index, event.now, out)
 
-    overran = _is_overdue(state, event.now)
+
+def _judge_exit(state: State, index: int, now: int, out: _Out) -> State:
+    overran = _is_overdue(state, now)
+    failed = not _ended_well(state, index, state.stages[index].returncode)
     if failed:
         state = _blame(state, Outcome.FAILED, index)
     elif not overran and index != state.policy.last:
         state = _close_write_end(state, index + 1, out)
 
     if _work_is_over(state):
-        return _end_of_work(state, event.now, out)
+        return _end_of_work(state, now, out)
     if failed and state.policy.fails_fast(index):
-        return _stop_everything(state._replace(overran=overran), event.now, out)
+        return _stop_everything(state._replace(overran=overran), now, out)
+    return state
+
+
+def _awaits_pipes(state: State) -> bool:
+    return state.policy.waits_for_pipes and PipePhase.OPEN in (*state.outputs, *state.write_ends)
+
+
+def _after_pipe_ended(state: State, now: int, out: _Out) -> State:
+    """An exit that had to wait for the pipes counts from now."""
+    waited = state.phase is RunPhase.RUNNING and state.policy.waits_for_pipes
+    if waited and _work_is_over(state) and not _awaits_pipes(state):
+        return _judge_exit(state, 0, now, out)
     return state
 
 
@@ -454,11 +469,12 @@ def _on_output_ended(state: State, event: events.OutputEnded, out: _Out) -> Stat
         return state
     out.append(Effect(Action.CLOSE_OUTPUT, event.output))
     phase = PipePhase.CLOSED if event.complete else PipePhase.CUT
-    return state._replace(outputs=_put(state.outputs, event.output, phase))
+    state = state._replace(outputs=_put(state.outputs, event.output, phase))
+    return _after_pipe_ended(state, event.now, out)
 
 
 def _on_input_ended(state: State, event: events.InputEnded, out: _Out) -> State:
-    return _close_write_end(state, 0, out)
+    return _after_pipe_ended(_close_write_end(state, 0, out), event.now, out)
 
 
 def _flush_outputs(state: State, out: _Out) -> State:

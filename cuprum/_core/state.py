@@ -102,6 +102,8 @@ class Policy(NamedTuple):
     """How many stages, after those of the main pipeline, only supply a file to another."""
     functions: tuple[int, ...] = ()
     """The stages that are Python functions, and no processes."""
+    waits_for_pipes: bool = False
+    """Whether its one stage is at work until its pipes have ended too, as under ``subprocess``."""
 
     @property
     def last(self) -> int:

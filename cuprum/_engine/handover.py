@@ -8,7 +8,6 @@ from cuprum._core.effects import Action, Effect
 from cuprum._core.reducer import step
 from cuprum._engine.executor import Executor
 from cuprum._engine.shared import SharedRun
-from cuprum._engine.standard import StandardExecutor
 from cuprum._engine.supervisor import Engine
 from cuprum._host import native, shutdown
 from cuprum._host.interrupts import is_interruption
@@ -44,13 +43,12 @@ class Handover:
         run = self.run
         # The supervisor takes this step again when it first looks, and comes to the same state.
         _, effects = step(run.state, events.Begun(run.started_at))
-        kind = StandardExecutor if run.plan.stages[0].standard else Executor
         try:
             if sys.is_finalizing():  # A supervisor may look alive, but it never gets another turn.
                 raise RuntimeError("cannot run a command while the interpreter is shutting down")
             while not self._admitted:
                 self._withdraw()
-                self.executor = kind(self.engine.loop_for_new_run(), run)
+                self.executor = Executor(self.engine.loop_for_new_run(), run)
                 self._admitted = self.engine.admit(self.executor.loop, self.executor)
         except (OSError, RuntimeError) as error:  # No descriptor or thread for a supervisor.
             if is_interruption(error):

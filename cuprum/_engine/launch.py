@@ -234,8 +234,8 @@ class Launch:
         return stage._replace(argv=tuple(argv))
 
     def _open_pty(self, system: System, connection: Connection) -> None:
-        assert self._plan.pty is not None
-        self.outputs[0], keyboard, theirs = system.pty(self._plan.pty, self.ends)
+        assert self._plan.pty is not None and self.tree is not None
+        self.outputs[0], keyboard, theirs = system.pty(self._plan.pty, self.tree, self.ends)
         self._give(connection, theirs)
         if self._plan.policy.fed:
             self.write_ends[0] = keyboard

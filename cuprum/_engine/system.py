@@ -223,6 +223,11 @@ class System(Protocol):
     def write(self, end: int, data: Data) -> int:
         """How much was taken, or BrokenPipeError."""
 
+    def write_now(
+        self, end: int, ends: list[int], data: bytes, is_next: Callable[[], bool]
+    ) -> bool:
+        """Write all of it or none, from the caller's thread, if ``is_next`` still holds by then."""
+
     def discard_end(self, end: int, ends: list[int]) -> None:
         """Take it out of ``ends``, and drop what it brings until it ends or the system closes."""
 
@@ -250,5 +255,5 @@ class System(Protocol):
     def pipe(self, use: PipeUse, ends: list[int]) -> tuple[int, int]:
         """The read end and the write end."""
 
-    def pty(self, plan: PtyPlan, ends: list[int]) -> tuple[int, int, int]:
+    def pty(self, plan: PtyPlan, tree: ProcessTree, ends: list[int]) -> tuple[int, int, int]:
         """The end that we read, the end that we write, and the child's."""

@@ -35,10 +35,10 @@ def write_now(handover: Handover, data: bytes) -> bool:
     If it returns False, nothing was written.
     """
     run, feed, executor = handover.run, handover.run.feed, handover.executor
-    write = None if executor is None else getattr(executor.loop.system, "write_now", None)
-    if write is None or feed.ended or feed.closed or handover.is_inherited:
+    if executor is None or feed.ended or feed.closed or handover.is_inherited:
         return False
-    return bool(write(run.launch.write_ends[0], run.launch.ends, data, lambda: feed.is_flushed))
+    end, ends = run.launch.write_ends[0], run.launch.ends
+    return executor.loop.system.write_now(end, ends, data, lambda: feed.is_flushed)
 
 
 def end(handover: Handover) -> None:

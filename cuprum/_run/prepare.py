@@ -176,6 +176,7 @@ def _policy(
         stages_only=settings.stop_target == "stages",
         atomic_outputs=tuple(atomic),
         substituted=len(nodes) - main,
+        waits_for_pipes=settings.standard is not None,
         functions=tuple(n for n, node in enumerate(nodes) if isinstance(node.command, Transform)),
     )
 

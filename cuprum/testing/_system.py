@@ -12,6 +12,7 @@ from cuprum._engine.system import (
     Descriptors,
     PipeUse,
     Probe,
+    ProcessTree,
     Query,
     Sample,
     SearchResult,
@@ -196,7 +197,7 @@ class SimulatedSystem:
         ends += self._end(pipe, None), self._end(None, pipe)
         return ends[-2], ends[-1]
 
-    def pty(self, plan: PtyPlan, ends: list[int]) -> tuple[int, int, int]:
+    def pty(self, plan: PtyPlan, tree: ProcessTree, ends: list[int]) -> tuple[int, int, int]:
         if plan.echo:
             raise ValueError("Pty(echo=True) is not simulated")
         screen, keyboard = Pipe(terminal=not plan.raw), Pipe()
@@ -220,6 +221,11 @@ class SimulatedSystem:
 
     def write(self, end: int, data: Data) -> int:
         return self.ends[end].write(data)
+
+    def write_now(
+        self, end: int, ends: list[int], data: bytes, is_next: Callable[[], bool]
+    ) -> bool:
+        return False  # It is left to the executor.
 
     def close_end(self, end: int, ends: list[int]) -> None:
         if end in ends:

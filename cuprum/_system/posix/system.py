@@ -3,9 +3,10 @@
 import fcntl
 import os
 from contextlib import suppress
+from functools import partial
 
 from cuprum._engine.plan import Plan, PtyPlan, StagePlan
-from cuprum._engine.system import Callback
+from cuprum._engine.system import Callback, ProcessTree
 from cuprum._host import native
 from cuprum._host.interrupts import ignoring
 from cuprum._system import processes
@@ -36,8 +37,6 @@ class PosixSystem:
             self._null = native.OwnedFile(fcntl.fcntl(null, fcntl.F_DUPFD_CLOEXEC, 3))
         self._pipes = Pipes(self._null.fileno(), self._poller)
         self._poller.after_exit = self._pipes.close_slave_copies
-        self._trees_with_pty: dict[int, PosixTree] = {}
-        """By the ``id`` of their ends. A launch makes its tree first, and then its terminal."""
         self._records = Records()
         self._temporaries: set[str] = set()
         self._children: dict[int, list[int]] = {}
@@ -86,18 +85,13 @@ class PosixSystem:
             programs.check_executable(stage, program)
 
     def new_tree(self, plan: Plan, ends: list[int]) -> PosixTree:
-        def on_close() -> None:
-            self._pipes.forget_growth(ends)
-            self._trees_with_pty.pop(id(ends), None)
-
+        on_close = partial(self._pipes.forget_growth, ends)
         null, records = self._null.fileno(), self._records
-        tree = PosixTree(plan, ends, null, self._poller, records, self._children_of, on_close)
-        if plan.pty is not None:
-            self._trees_with_pty[id(ends)] = tree
-        return tree
+        return PosixTree(plan, ends, null, self._poller, records, self._children_of, on_close)
 
-    def pty(self, plan: PtyPlan, ends: list[int]) -> tuple[int, int, int]:
-        stages = self._trees_with_pty[id(ends)].children
+    def pty(self, plan: PtyPlan, tree: ProcessTree, ends: list[int]) -> tuple[int, int, int]:
+        assert isinstance(tree, PosixTree)
+        stages = tree.children
         return self._pipes.pty(plan, ends, lambda: all(s.reaped_at is not None for s in stages))
 
     def path_of(self, end: int, user: int | None) -> str:

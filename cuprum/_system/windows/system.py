@@ -1,10 +1,10 @@
 """The Windows System. Anonymous pipes cannot be waited for, so it looks at short intervals."""
 
 import os
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 from cuprum._engine.plan import Plan, PtyPlan, StagePlan
-from cuprum._engine.system import Callback, Data, Query, SearchResult
+from cuprum._engine.system import Callback, Data, ProcessTree, Query, SearchResult
 from cuprum._host import native
 from cuprum._host.interrupts import ignoring
 from cuprum._host.wakeup import LockWakeup
@@ -75,7 +75,7 @@ class WindowsSystem:
             return stream
         return None
 
-    def pty(self, plan: PtyPlan, ends: list[int]) -> tuple[int, int, int]:
+    def pty(self, plan: PtyPlan, tree: ProcessTree, ends: list[int]) -> tuple[int, int, int]:
         raise OSError("Windows has no pseudo-terminal of this kind")
 
     def resize(self, end: int, rows: int, columns: int) -> None:
@@ -103,6 +103,11 @@ class WindowsSystem:
 
     def path_of(self, end: int, user: int | None) -> str:
         raise OSError("Windows has no path for an anonymous pipe")
+
+    def write_now(
+        self, end: int, ends: list[int], data: bytes, is_next: Callable[[], bool]
+    ) -> bool:
+        return False  # It is left to the supervisor.
 
     def discard_end(self, end: int, ends: list[int]) -> None:
         self.close_end(end, ends)  # Only a shell session asks, and Windows has none.

@@ -59,6 +59,7 @@ class Scope(NamedTuple):
     substituted: int = 0
     functions: tuple = ()
     stages_only: bool = False
+    waits_for_pipes: bool = False
 
 
 SCOPES = {
@@ -77,6 +78,7 @@ TREE_SCOPES = {
     "a substituted pipeline": Scope(3, strays=False, substituted=2, **_BRIEF),
     "a function": Scope(2, strays=False, functions=(0,), **_BRIEF),
     "only the stages told": Scope(2, (True,), output_lasts=False, stages_only=True),
+    "a standard call": Scope(1, (True,), (Reach.NOTHING,), fed=True, waits_for_pipes=True),
 }
 
 
@@ -84,7 +86,7 @@ def starting_states(scope):
     ok_codes = ((0,),) * scope.stages
     for fail_fast, leftovers in product(scope.fail_fast, scope.leftovers):
         policy = Policy(ok_codes, 1, scope.fed, fail_fast, FUTURE, FUTURE, 15, leftovers)
-        shared = ("limits", "substituted", "functions", "stages_only")
+        shared = ("limits", "substituted", "functions", "stages_only", "waits_for_pipes")
         policy = policy._replace(**{name: getattr(scope, name) for name in shared})
         yield initial(policy, TIMEOUT, IDLE if scope.idle else None)
 
@@ -131,7 +133,7 @@ def forgetful(books, state):
     if past_grace:
         struck.add((Action.TERMINATE_STRAY, STRAY))
     stages = list(state.stages)
-    for index in books.reaped:
+    for index in books.reaped if books.held_exit is None or stopped else ():
         stages[index] = blank_exit(stages[index])
         struck.add((Action.KILL, index))
         if strays_told:
@@ -141,7 +143,7 @@ def forgetful(books, state):
     state = blank_reports(state._replace(stages=tuple(stages), tree=blank_leftovers(state.tree)))
 
     if stopped:
-        state = blank_limits(state)
+        books, state = books._replace(held_exit=None), blank_limits(state)
     if phase is RunPhase.FINISHED:
         books = books._replace(cause=BLANK, blamed=BLANK, clock=BLANK, passed=BLANK)
         return books, blank_ending(state)
@@ -222,6 +224,8 @@ def other_moves(scope, books, state):
                 yield state, events.Exited(NOW, stage, code, False)
     if state.outputs[0] is PipePhase.OPEN:
         yield state, events.OutputEnded(NOW, 0, False)
+    for when in late if books.held_exit is not None else ():
+        yield from ((when, events.OutputEnded(NOW, 0, True)), (when, events.InputEnded(NOW)))
     if running and state.idle:
         idle = state.idle._replace(progress_at=-FUTURE)
         yield state._replace(idle=idle), events.Sampled(NOW, -FUTURE, Work())

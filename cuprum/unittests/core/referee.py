@@ -40,6 +40,8 @@ class Books(NamedTuple):
     """The limit that ran out, if that is the cause."""
     passed: str | None = None
     """The limit on resources that was passed, if that is the cause."""
+    held_exit: int | None = None
+    """For a stage whose exit counts only once its pipes have ended: 1 if it failed, else 0."""
     ending: bool = False
     """Something has called for the run to be ended early."""
     searching: bool = False
@@ -50,7 +52,13 @@ class Books(NamedTuple):
         return LAUNCH in self.done and not self.launch_failed and self.spawned < len(state.stages)
 
     def main_has_ended(self, state):
-        return self.reaped >= set(range(last_of(state) + 1)) and not self.launching(state)
+        all_reaped = self.reaped >= set(range(last_of(state) + 1)) and self.held_exit is None
+        return all_reaped and not self.launching(state)
+
+    def open_pipes(self, state):
+        """The effects that would close them."""
+        pipes = {(Action.CLOSE_OUTPUT, n) for n in range(state.policy.outputs)}
+        return (pipes | {(Action.CLOSE_WRITE_END, 0)} if state.policy.fed else pipes) - self.done
 
 
 def last_of(state):
@@ -126,12 +134,25 @@ def _record(books, state, event):
                 return books._replace(ended_well=books.ended_well | {stage}) if unread else books
             if passed := _passed(state, event.use):
                 return end(Outcome.RESOURCE_LIMIT, passed=passed)
+            if state.policy.waits_for_pipes and books.open_pipes(state):
+                return books._replace(held_exit=0 if well else 1)
             if not well:
                 return end(Outcome.FAILED, others_run and is_guarded(state, stage), blamed=stage)
             if not overdue:
                 return books._replace(ended_well=books.ended_well | {stage})
             if not others_run and books.cause is None:
                 return end(Outcome.TIMED_OUT, clock=_binding_clock(state))
+        case events.OutputEnded() | events.InputEnded() if at_work and books.held_exit is not None:
+            is_input = isinstance(event, events.InputEnded)
+            closed = (
+                (Action.CLOSE_WRITE_END, 0) if is_input else (Action.CLOSE_OUTPUT, event.output)
+            )
+            if books.open_pipes(state) == {closed}:
+                failed, books = books.held_exit, books._replace(held_exit=None)
+                if failed:
+                    return end(Outcome.FAILED, False, blamed=0)
+                if deadline is not None and event.now > deadline:
+                    return end(Outcome.TIMED_OUT, clock=_binding_clock(state))
         case events.Begun(now) | events.Tick(now) if at_work:
             applies = begun == isinstance(event, events.Tick)
             if applies and deadline is not None and now >= deadline:

@@ -204,7 +204,8 @@ def test_leftovers_get_the_drain_then_grace_then_the_kill():
     assert run.tick() == (2605, "SEARCH:0")
     assert run.found(2605, job, (902, 0), reach=GROUPS) == "KILL_STRAY:902"
     assert run(events.Tick, 3100) == "SEARCH:0 RELEASE:0 FINISH:0"
-    assert run.verdict() == Verdict(Outcome.SUCCEEDED, 0, False, True, (900, 902))
+    survivors, stopped = (900, 902), (900, 901, 902)
+    assert run.verdict() == Verdict(Outcome.SUCCEEDED, 0, False, True, survivors, False, stopped)
     assert run.found(3101, job, (903, 0), reach=GROUPS) == "KILL_STRAY:903 SEARCH:0"
     assert run.found(3102, job, (903, 0), reach=GROUPS) == ""
     assert run(events.Tick, 9000) == ""

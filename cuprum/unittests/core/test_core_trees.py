@@ -84,3 +84,21 @@ def test_the_wait_doubles_up_to_a_point_and_ends_with_the_budget():
 
 def test_a_dry_run_does_not_stop_a_batch():
     assert not batch.is_stopped(batch.after_run(batch.Tally(True, None), Outcome.SKIPPED, None))
+
+
+@pytest.mark.parametrize(("code", "outcome"), [(0, Outcome.SUCCEEDED), (1, Outcome.FAILED)])
+@pytest.mark.parametrize("input_first", [True, False])
+def test_a_standard_call_is_at_work_until_its_pipes_end(code, outcome, input_first):
+    run = Run(outputs=1, fed=True, waits_for_pipes=True)
+    assert (run.exit(1, code=code), run.next, run.state.cause) == ("", 10_000, None)
+    ends = [(events.OutputEnded, 7, 0, True), (events.InputEnded, 7)]
+    first, last = reversed(ends) if input_first else ends
+    assert "FINISH" not in run(*first) and "FINISH" in run(*last)
+    assert (run.verdict().outcome, run.state.exited_at) == (outcome, 7_000_000)
+
+
+def test_its_deadline_then_ends_the_job_that_holds_them():
+    run = Run(outputs=1, waits_for_pipes=True, leftovers=Reach.NOTHING)
+    run.exit(1, code=1, lingers=True)
+    assert (run.tick(), run.state.cause) == ((10_000, "SEARCH:0"), Outcome.TIMED_OUT)
+    assert run.found(10_001, (900, 0)) == "TERMINATE_STRAY:900"

@@ -1,19 +1,18 @@
 """Run commands and pipelines under a timeout that holds."""
 
-from cuprum._batch.job import Job
-from cuprum._batch.runner import run_many, run_many_sync
+from typing import TYPE_CHECKING
+
 from cuprum._command.command import Command, Pipeline, cmd, shell
 from cuprum._command.composition import as_file, transform
 from cuprum._command.secrets import Secret
 from cuprum._core.state import Outcome
-from cuprum._live.process import Process
-from cuprum._live.start import detach, start
 from cuprum._options.budget import Budget, budget, remaining
 from cuprum._options.limits import Limits
 from cuprum._options.retry import Retry
 from cuprum._options.scope import scope
 from cuprum._options.streams import CAPTURE, DEVNULL, INHERIT, PIPE, STDOUT, File, Keep, Line, Pty
 from cuprum._public import claim_names as _claim_names
+from cuprum._public import import_on_first_use as _import_on_first_use
 from cuprum._results.errors import (
     BatchFailed,
     CommandFailed,
@@ -31,8 +30,14 @@ from cuprum._results.errors import (
 from cuprum._results.result import Batch, Result, StageResult
 from cuprum._results.usage import ProcessInfo, Usage
 from cuprum._run.run import run, run_sync
-from cuprum._run.signals import handle_signals
-from cuprum._session.session import ShellSession, shell_session
+
+if TYPE_CHECKING:
+    from cuprum._batch.job import Job
+    from cuprum._batch.runner import run_many, run_many_sync
+    from cuprum._live.process import Process
+    from cuprum._live.start import detach, start
+    from cuprum._run.signals import handle_signals
+    from cuprum._session.session import ShellSession, shell_session
 
 __all__ = [
     "CAPTURE",
@@ -89,3 +94,16 @@ __all__ = [
 ]
 
 _claim_names(globals())
+
+if not TYPE_CHECKING:
+    # A script that runs one command should not wait for these.
+    __getattr__, __dir__ = _import_on_first_use(
+        globals(),
+        {
+            "cuprum._batch.job": ["Job"],
+            "cuprum._batch.runner": ["run_many", "run_many_sync"],
+            "cuprum._live.start": ["Process", "detach", "start"],
+            "cuprum._run.signals": ["handle_signals"],
+            "cuprum._session.session": ["ShellSession", "shell_session"],
+        },
+    )

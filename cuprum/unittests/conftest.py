@@ -26,9 +26,11 @@ LOOPS = ["asyncio", "selector"] if WINDOWS else ["asyncio", "uvloop", "trio"]
 
 @pytest.fixture(scope="session", autouse=True)
 def _ordinary_interpreter():
-    # A background job inherits SIGINT as ignored, and so would all our children.
+    # A background job inherits these as ignored, and so would all our children.
     signal.signal(signal.SIGINT, signal.default_int_handler)
     if not WINDOWS:
+        for number in (signal.SIGQUIT, signal.SIGHUP):
+            signal.signal(number, signal.SIG_DFL)
         os.environ["PATH"] = os.pathsep.join(["/usr/bin", "/bin", os.environ["PATH"]])
         on_loop("uvloop", _nothing)  # libuv opens a pipe once, and keeps it.
     with pytest.MonkeyPatch.context() as patch:

@@ -37,6 +37,7 @@ _ERRORS = {
     Outcome.FAILED: cuprum.CommandFailed,
     Outcome.TIMED_OUT: cuprum.TimeoutExpired,
     Outcome.OUTPUT_LIMIT: cuprum.OutputLimitExceeded,
+    Outcome.RESOURCE_LIMIT: cuprum.LimitExceeded,
     Outcome.SPAWN_FAILED: cuprum.SpawnError,
 }
 

@@ -129,7 +129,8 @@ class Baseline:
             retire()
             left = [describe(pid) for pid in {*children(), *(marked() if orphans else ())}]
             for number, _ in sorted(excuse(descriptors() - self._descriptors)):
-                left.append(f"descriptor {number} ({os.path.realpath(f'/dev/fd/{number}')})")
+                with suppress(FileNotFoundError):  # It has just been closed.
+                    left.append(f"descriptor {number} ({os.path.realpath(f'/dev/fd/{number}')})")
             if (threads := self._process.num_threads() - self._threads) > 0:
                 left.append(f"{threads} more threads")
             if not left:

@@ -103,6 +103,10 @@ class Executor:
         launch_is_over = launch.over
         for child in launch.children[len(self._children) :]:
             self._adopt(child)
+        if launch_is_over and not self._launched:
+            # Before any request, or our own copy of a child's end would make its pipe look cut.
+            for end in launch.child_ends:
+                self._close_now(end)
         self._update_budget()
         for request in run.requests[self._requests_seen :]:
             self._requests_seen += 1
@@ -138,7 +142,7 @@ class Executor:
         """The launch is over, so its descriptors are ours to close."""
         run = self.run
         self._launched = True
-        self._close(*run.launch.child_ends)
+        self._close()
         if len(self._children) < len(run.plan.stages):
             self._emit(events.SpawnFailed(self._now(), max(run.launch.stage, len(self._children))))
         self._finish_if_over()
@@ -319,8 +323,11 @@ class Executor:
         """Now, or as soon as the launch can no longer be using them."""
         self._unwanted += ends
         while self._launched and self._unwanted:
-            with suppress(OSError):  # A descriptor is gone even if closing it reports an error.
-                self.loop.system.close_end(self._unwanted.pop(), self.run.launch.ends)
+            self._close_now(self._unwanted.pop())
+
+    def _close_now(self, end: int) -> None:
+        with suppress(OSError):  # A descriptor is gone even if closing it reports an error.
+            self.loop.system.close_end(end, self.run.launch.ends)
 
     def _finish_if_over(self) -> None:
         run = self.run

@@ -48,6 +48,7 @@ class PosixChild:
         self.terminated = False
         self.is_recorded = True
         """Whether the watcher is told of it. A survivor is reaped after its run is over."""
+        self._is_released = False
         self._group: GroupHandle | None = None
         self._had_children = False
         """When we signalled it, which may have ended it before it could wait for them."""
@@ -74,7 +75,7 @@ class PosixChild:
         if (watcher := self._gevent_watcher) is not None:
             watcher.loop.run_callback_threadsafe(watcher.close)
         self.lingers = not self.leads_group or _group_exists(self.pid)
-        if self.lingers and self.leads_group and self.is_recorded:
+        if self.lingers and self.leads_group and not self._is_released:
             self._group = GroupHandle(self.pid)
         self._on_change(self)
         returncode = None if status is None else os.waitstatus_to_exitcode(status)
@@ -100,7 +101,7 @@ class PosixChild:
 
     def release(self) -> None:
         """The group is empty by now, unless the search for its members failed."""
-        group, self._group = self._group, None
+        group, self._group, self._is_released = self._group, None, True
         if group is not None:
             group.kill()
 

@@ -60,6 +60,9 @@ class Job:
     def judge(self, result, also=()):
         """``also`` has the outcomes that what was done to the run can explain."""
         allowed = {self.outcome, *also, *([Outcome.TIMED_OUT] if self.hurried else [])}
+        if also and result.truncated and result.returncode == 0:
+            # It was stopped while another thread's spawn had a copy of the pipe to an atomic file.
+            allowed.add(Outcome.FAILED)
         require(result.outcome in allowed, f"expected {self.outcome.name}, got {result!r}")
         output = self.read(result)
         if result.ok or (result.outcome is self.outcome is Outcome.FAILED and not also):

@@ -12,6 +12,7 @@ from cuprum._cli.exits import NOT_EXECUTABLE, NOT_FOUND, OUR_ERROR, TIMED_OUT, c
 from cuprum._cli.flags import Request, parse
 from cuprum._cli.group_signals import group_signal_test
 from cuprum._command.command import commands_of
+from cuprum._host.shutdown import owns_the_keyboard
 from cuprum._options.routing import route
 from cuprum._options.settings import Settings
 from cuprum._options.streams import INHERIT
@@ -43,15 +44,10 @@ def main(argv: Sequence[str] | None = None) -> int:
 def _prepare(request: Request) -> RunHandle:
     options: dict[str, Any] = dict.fromkeys(("stdin", "stdout", "stderr"), INHERIT)
     if sys.platform != "win32":
-        options.update(terminal=_has_a_terminal(), pass_fds=_inherited_descriptors())
+        # In the background, a program that reads the terminal would stop us with it, timer and all.
+        options.update(terminal=owns_the_keyboard(), pass_fds=_inherited_descriptors())
     settings = Settings("cuprum", options | request.options)
     return RunHandle(commands_of(request.command), settings, route(settings, live=False), None)
-
-
-def _has_a_terminal() -> bool:
-    with suppress(OSError), open("/dev/tty", "rb", buffering=0):
-        return True
-    return False
 
 
 def _inherited_descriptors() -> list[int]:

@@ -281,7 +281,7 @@ class Executor:
         assert self._outputs is not None
         self._outputs.stop(index)
         end, is_cut = self.run.launch.outputs[index], self.run.state.outputs[index] is PipePhase.CUT
-        if is_cut and self.run.plan.discards_late_output and self._launched:
+        if is_cut and self.run.plan.outer_run and self._launched:
             self.loop.system.discard_end(end, self.run.launch.ends)
         self._close(end)
 

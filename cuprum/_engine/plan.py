@@ -129,8 +129,9 @@ class Plan(NamedTuple):
     pty: PtyPlan | None = None
     spare: tuple[str, ...] = ()
     label: str | None = None
-    discards_late_output: bool = False
-    """Whether a job that outlives the run may go on writing to its pipes, unheard."""
+    outer_run: str | None = None
+    """The id of a run that takes over the jobs which outlive this one. They may go on writing to
+    its pipes, unheard."""
     names_stop_signal: bool = False
     observed: bool = False
     budget: Callable[[], Limit | None] | None = None

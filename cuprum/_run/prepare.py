@@ -145,7 +145,7 @@ def _plan(
         terminal=settings.terminal,
         spare=settings.spare,
         label=label_of(settings, secrets),
-        discards_late_output=settings.outer_run is not None,
+        outer_run=settings.outer_run,
         names_stop_signal="stop_signal" in vars(settings),
         pty=PtyPlan(**vars(settings.pty)) if settings.pty else None,
         observed=wants_notices(scope.observers),

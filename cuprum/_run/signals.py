@@ -47,6 +47,7 @@ class SignalHandlers:
         self._always_forward = always_forward
         self._previous: dict[int, Any] = {}
         self._raised = False
+        self._latest = 0
 
     def __enter__(self) -> None:
         if threading.current_thread() is not threading.main_thread():
@@ -75,7 +76,7 @@ class SignalHandlers:
                 native.time.sleep(0.005)
         finally:
             self._restore()
-        if self.received is None or isinstance(error, type(_exception_for(self.received))):
+        if self.received is None or isinstance(error, type(_exception_for(self._latest))):
             return
         # An event loop may have ended first, or have passed the signal on in some other form.
         if not self._raised if error is None else _is_only_an_interruption(error):
@@ -89,6 +90,7 @@ class SignalHandlers:
 
     def _stop(self, number: int, frame: FrameType | None) -> None:
         is_first = self.received is None
+        self._latest = number
         if is_first:
             self.received = number
             shutdown.signals.append(number)
@@ -108,9 +110,8 @@ class SignalHandlers:
             self._raise()
 
     def _raise(self) -> None:
-        assert self.received is not None
         self._raised = True
-        raise _exception_for(self.received) from None
+        raise _exception_for(self._latest) from None
 
     def _raise_if_still_due(self) -> None:
         if not self._raised:

@@ -15,6 +15,7 @@ from cuprum._command.secrets import reveal
 from cuprum._engine.plan import MARK_VARIABLE
 from cuprum._host.interrupts import mode_of
 
+STAND_IN = "/tmp/cuprum-removed-"
 _SAVED = 217  # A descriptor that scripts are unlikely to pick for themselves.
 # Each bash has its own of these. A few others cannot be unset, but refuse to be loaded.
 _NOT_CARRIED = (
@@ -24,15 +25,33 @@ _NOT_CARRIED = (
 )
 # It is one compound command, so that bash has parsed all of it before it knows of any alias. The
 # state is saved after the script, or by the EXIT trap if the script never gets that far.
+# It is joined into one line, since bash numbers the script's lines from that of its ``eval``.
+# ``&& :`` keeps the script's ERR trap off our commands, and leaves the status as it was.
+# An ``exit`` in a function runs the trap among that function's locals. Each ``unset`` takes one
+# layer of them off, down to the global, which has been given the trace attribute to tell it by.
 _DRIVER = rf"""{{
+__cuprum_drop_locals() {{
+  builtin shopt -u localvar_unset nocasematch
+  builtin local IFS=$'\n' __cuprum_name __cuprum_layer
+  for __cuprum_name in $(builtin compgen -v); do
+    [[ $__cuprum_name != __cuprum_* && ! -R $__cuprum_name ]] || builtin continue
+    builtin declare -gt "$__cuprum_name" || builtin continue
+    for __cuprum_layer in "${{FUNCNAME[@]}}"; do
+      [[ ${{!__cuprum_name@a}} == *t* ]] || builtin unset -v "$__cuprum_name"
+    done
+    builtin declare -g +t "$__cuprum_name"
+  done
+}}
 __cuprum_save() {{
   local __cuprum_status=$?
   [[ ${{__cuprum_saved-}} ]] || (
     builtin printf '\0'; builtin set +o
     builtin printf '\0'; builtin set +eua; builtin shopt -p || :
-    builtin printf '\0'; builtin pwd
+    builtin printf '\0'
+    if [[ -d ${{PWD-}} ]] || ! (builtin pwd -P); then builtin pwd; fi
     builtin printf '\0'; builtin umask -p; builtin alias -p
-    builtin unset -f __cuprum_save
+    [[ ! ${{FUNCNAME[1]-}} ]] || __cuprum_drop_locals
+    builtin unset -f __cuprum_save __cuprum_drop_locals
     builtin unset -v {_NOT_CARRIED} __cuprum_status __cuprum_state __cuprum_script
     builtin printf '\0'; builtin declare -p
     builtin printf '\0'; builtin declare -f
@@ -44,12 +63,14 @@ __cuprum_save() {{
 LC_ALL=C IFS= read -r -d '' -u %(given)d __cuprum_state
 LC_ALL=C IFS= read -r -d '' -u %(given)d __cuprum_script
 exec %(given)d<&- {_SAVED}>&%(saved)d-
-trap '{{ \__cuprum_save; }} 2>/dev/null' EXIT
+trap '{{ \__cuprum_save && :; }} 2>/dev/null' EXIT
 trap '\builtin exit 130' INT
+trap '\builtin exit 131' QUIT
 builtin eval "$__cuprum_state" 2>/dev/null
 builtin eval "$__cuprum_script"
-{{ __cuprum_save; }} 2>/dev/null
+{{ __cuprum_save && :; }} 2>/dev/null
 }}"""
+_DRIVER = re.sub(r"(?:(?<=[{(])|(?<= do)|(?<= then))\n *", " ", _DRIVER).replace("\n", "; ")
 _SECTIONS = 8
 _SET_LAST = (b"set -o errexit", b"set -o verbose", b"set -o xtrace")
 _NAME = re.compile(r"[A-Za-z_][A-Za-z0-9_]*")
@@ -93,25 +114,33 @@ def parse(saved: bytes) -> State | None:
     undo, options, shopts, cwd, umask_and_aliases, variables, functions, _ = sections
     settings = [line for line in (options + shopts).splitlines() if line not in _SET_LAST]
     # No alias is expanded until the options are set. A function may need extglob to be parsed.
-    program = [variables, undo, umask_and_aliases, b"shopt -s extglob", functions]
+    # bash makes up a PATH that ends in ".". POSIX mode, which a variable can turn on, refuses
+    # some names of functions.
+    before_functions = b"shopt -s extglob; [[ ! -o posix ]] || set +o posix"
+    program = [b"unset -v PATH", variables, undo, umask_and_aliases, before_functions, functions]
     last_options = tuple(line for line in options.splitlines() if line in _SET_LAST)
     program += map(_builtin, settings)
     return State(os.fsdecode(cwd.removesuffix(b"\n")), b"\n".join(program), last_options)
 
 
 def nearest_directory(cwd: str) -> tuple[str, str | None]:
-    """Where to start. If ``cwd`` has been removed, also the name of what is missing from there."""
+    """Where to start. If ``cwd`` cannot be entered, also the name in there that leads to it."""
     missing = None
-    while not stat.S_ISDIR(mode_of(cwd)) and os.path.dirname(cwd) != cwd:
+    while not (stat.S_ISDIR(mode_of(cwd)) and os.access(cwd, os.X_OK)) and cwd != "/":
         cwd, missing = os.path.split(cwd)
     return cwd, missing
 
 
 def _enter_and_remove(name: str) -> str:
-    """A real shell stays in its removed directory. In the parent, ``rm -r *`` would do harm."""
-    path = shlex.quote(f"./{name}")
-    steps = f"\\command -p mkdir {path} && \\builtin cd {path} && \\command -p rmdir ../{path}"
-    return f"{steps} || \\builtin exit; "
+    """A real shell stays in its removed directory. In the parent, ``rm -r *`` would do harm.
+
+    So we make a directory and remove it again: in the same place if we can, for ``cd ..`` to work.
+    """
+    here, away = shlex.quote(f"./{name}"), STAND_IN + os.urandom(8).hex()
+    make, enter, remove = r"\command -p mkdir", r"\builtin cd", r"\command -p rmdir"
+    in_place = f"{make} {here} 2>/dev/null && {enter} {here} && {remove} ../{here}"
+    elsewhere = f"{make} {away} {away}/0 && {enter} {away}/0 && {remove} {away}/0 {away}"
+    return rf"{in_place} || {{ {elsewhere}; }} || {{ __cuprum_saved=1; \builtin exit 1; }}; "
 
 
 def _temporary(name: str, value: Word | None) -> str:

@@ -4,21 +4,15 @@ It is a run of its own, which does nothing. Every script carries that run's mark
 so the usual search, and the watcher, find whatever the scripts have left.
 """
 
-import sys
 from contextvars import Context
 from typing import Any
 
 from cuprum._command.command import cmd
-from cuprum._core.state import Reach, RunPhase
-from cuprum._engine.system import Query
-from cuprum._host.interrupts import ignoring
+from cuprum._core.state import RunPhase
 from cuprum._live.process import Process
 from cuprum._live.start import detach
 from cuprum._options.streams import DEVNULL, PIPE
 from cuprum._run.handle import RunHandle
-
-if sys.platform != "win32":
-    from cuprum._system.posix.tree import PosixTree
 
 _SHARED_OPTIONS = ("grace", "drain", "stop_signal", "spare")
 
@@ -39,16 +33,6 @@ class Keeper:
             # In an empty context, since no scope or observer of the caller's is meant for it.
             self.processes.append(Context().run(detach, self._command, **options))
         return self._handle.run.plan.run_id
-
-    def adopt(self, script: RunHandle) -> None:
-        """A job that has cleared its environment can only be found while its script is known."""
-        assert sys.platform != "win32"
-        theirs, executor = script.run.launch.tree, script.handover.executor
-        if executor and isinstance(theirs, PosixTree) and any(c.lingers for c in theirs.children):
-            with ignoring(OSError):
-                executor.loop.system.search([Query(theirs, Reach.EVERYTHING)])
-            if isinstance(ours := self._handle.run.launch.tree, PosixTree):
-                ours.known.update(theirs.known)
 
     @property
     def _handle(self) -> RunHandle:

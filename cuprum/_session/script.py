@@ -11,6 +11,7 @@ from cuprum._command.display import join
 from cuprum._command.environment import inherited
 from cuprum._command.secrets import mask, secrets_among
 from cuprum._host.nameless import nameless_file
+from cuprum._options.scope import current_scope
 from cuprum._options.settings import Settings
 from cuprum._session import bash
 from cuprum._session.bash import State
@@ -70,7 +71,8 @@ class Script:
     def state_after(self) -> State:
         self._saved.seek(0)
         after = bash.parse(self._saved.readall()) or self._before
-        return after._replace(cwd=self._before.cwd) if self._stays_in_cwd else after
+        stays = self._stays_in_cwd or after.cwd.startswith(bash.STAND_IN)
+        return after._replace(cwd=self._before.cwd) if stays else after
 
     def close(self) -> None:
         """A job may still have the state's file open, so that is emptied."""
@@ -87,9 +89,8 @@ def _settings(options: dict[str, Any]) -> Settings:
 
 def _environment(state: State, defaults: Mapping[str, Any], cwd: str) -> dict[str, Any]:
     """After the first script the state has all variables, and what was unset has to stay so."""
-    env = {**(defaults.get("env") or {}), "PWD": cwd}
-    if state.program is None:
-        return {"env": env}
-    first = {**(inherited() if defaults.get("inherit_env", True) else {}), **env}
-    others = {name: value for name, value in first.items() if not bash.is_variable(name)}
-    return {"env": {**others, "PWD": cwd}, "inherit_env": False}
+    env = {**(inherited() if defaults.get("inherit_env", True) else {}), **defaults["env"]}
+    if state.program is not None:
+        env = {name: value for name, value in env.items() if not bash.is_variable(name)}
+    unscoped = dict.fromkeys(name for name, _ in current_scope.get().env)
+    return {"env": {**unscoped, **env, "PWD": cwd}, "inherit_env": False}

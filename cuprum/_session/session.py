@@ -11,6 +11,7 @@ from typing import Any, Self, Unpack
 
 from cuprum._command import arguments
 from cuprum._command.command import Argument
+from cuprum._core.events import Stopped
 from cuprum._engine.system import Callback
 from cuprum._live.process import Process
 from cuprum._live.start import Starting
@@ -64,11 +65,16 @@ class _Turns:
         try:
             self._queue.append(mine)
             yield wait()
-        finally:
-            if mine in self._queue:
-                self._queue.remove(mine)
-            for listener in self.listeners.copy():
-                listener()
+            self._leave(mine)  # Not in a ``finally``, whose own first line an exception could skip.
+        except BaseException:
+            self._leave(mine)
+            raise
+
+    def _leave(self, entry: tuple[int, object]) -> None:
+        if entry in self._queue:
+            self._queue.remove(entry)
+        for listener in self.listeners.copy():
+            listener()
 
 
 class ShellSession:
@@ -84,13 +90,15 @@ class ShellSession:
             what = "shell_session needs bash, which was not found in PATH"
             raise ProgramNotFound(what, result=None, errno=errno.ENOENT, filename="bash")
         self._bash = arguments.absolute(bash)
-        self._defaults = options
+        self._scope_env = current_scope.get().env
+        self._defaults = {**options, "env": dict(self._scope_env + settings.env)}
         self._secrets = set(secrets_of((), settings))
         self._state = State(
             arguments.absolute(settings.cwd or current_scope.get().cwd or os.getcwd())
         )
         self._keeper = Keeper(self._bash, options)
         self._detached: list[Process] = []
+        self._current: Attempts | None = None
         self._is_open = False
 
     @property
@@ -155,6 +163,8 @@ class ShellSession:
     def _begin_closing(self) -> list[Process]:
         """What is to be stopped, last first. The keeper must not signal a detached run again."""
         self._is_open, self._state = False, State(self.cwd)
+        if (current := self._current) is not None:  # In another thread or task.
+            current.handle.handover.tell(Stopped(current.engine.now()))
         for process in self._detached:
             process._handle.leave(None)
         return [*self._keeper.processes, *self._detached]
@@ -173,6 +183,10 @@ class ShellSession:
         if not self._is_open:
             raise RuntimeError("a shell session runs scripts only inside its `with` block")
         self._refuse_simulation()
+        # A scope that was entered inside the session is like the script's own ``env``.
+        scoped, known = current_scope.get().env, self._scope_env
+        later = scoped[len(known) :] if scoped[: len(known)] == known else scoped
+        options["env"] = dict(later + arguments.overlay("env", options.get("env")))
         script = Script(self._bash, self._state, text, args, defaults, options)
         # A secret that one script was given may sit in a variable that a later one prints.
         self._secrets |= secrets_of((script.command,), script.settings)
@@ -190,8 +204,9 @@ class ShellSession:
             commands, budget = (script.command,), innermost.get()
             attempts = Attempts(commands, script.settings, routes, budget, on_event_loop)
             try:
+                self._current = attempts
                 yield attempts
             finally:
+                self._current = None
                 if self._is_open:
                     self._state = script.state_after()
-                    self._keeper.adopt(attempts.handle)

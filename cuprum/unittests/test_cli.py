@@ -197,3 +197,10 @@ def test_at_a_terminal_an_interrupt_reaches_the_program_once(tmp_path, typed):
         terminal.type("\x03") if typed else os.kill(wrapper, signal.SIGINT)
         assert terminal.value_of("count") == "1"
         eventually(lambda: not alive(wrapper))
+
+
+@pytest.mark.hazard
+def test_in_the_background_the_timeout_holds_for_a_program_that_reads_the_terminal():
+    line = f"{shlex.join([*CUPRUM, '--timeout=.3', 'cat'])} & wait $!; echo code=$?."
+    with in_a_shell(line) as terminal:
+        assert terminal.value_of("code") == "124"

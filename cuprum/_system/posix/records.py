@@ -23,6 +23,7 @@ class RunRecord(NamedTuple):
     stages_only: bool
     spare: tuple[str, ...]
     shared_group: int | None
+    outer_run: str | None
 
 
 class StageRecord(NamedTuple):

@@ -105,7 +105,14 @@ class _Listing:
             if child.leads_group and self._session_is_ours(child, ours):
                 ours.update(self._by_session.get(child.pid, ()))
                 groups[child.pid] = stage
-        entries = [self._entries[pid] for pid in sorted(self._with_descendants(ours))]
+        for child in tree.adopted.copy():
+            if child.leads_group and self._session_is_ours(child, ours):
+                ours.update(self._by_session.get(child.pid, ()))
+        ours = self._with_descendants(ours)
+        for inner in tree.inner.copy():
+            if inner.is_in_charge():  # Or they would be signalled twice, and lose their own grace.
+                ours -= self._with_descendants(self._by_mark.get(inner.mark, ()))
+        entries = [self._entries[pid] for pid in sorted(ours)]
         stages = {child.pid for child in children}
         for entry in entries:
             if entry.zombie and entry.pid not in stages:
@@ -138,9 +145,8 @@ class _Listing:
         """The named programs that have left the stages' sessions, with all that they started."""
         stages = [child.pid for child in tree.children]
         sessions = {*stages, *(e.session for e in entries if e.group == tree.shared_group)}
-        names = {name[:LONGEST_NAME] for name in tree.spare}
-        # tmux, for one, renames itself "tmux: server".
-        named = [e for e in entries if e.name.partition(":")[0][:LONGEST_NAME] in names]
+        names = set(map(_plain_name, tree.spare))
+        named = [entry for entry in entries if _plain_name(entry.name) in names]
         spared = self._with_descendants(e.pid for e in named if e.session not in sessions)
         # Their orphans are known by the sessions that they lead.
         led = {self._entries[pid].session for pid in spared} & spared
@@ -169,6 +175,10 @@ class _Listing:
             found |= children
             waiting += children
         return found
+
+
+def _plain_name(name: str) -> str:
+    return name.partition(":")[0][:LONGEST_NAME]  # tmux, for one, renames itself "tmux: server".
 
 
 def _writes(tree: PosixTree, pid: int) -> Writes:

@@ -3,7 +3,6 @@
 import fcntl
 import os
 from contextlib import suppress
-from functools import partial
 
 from cuprum._engine.plan import Plan, PtyPlan, StagePlan
 from cuprum._engine.system import Callback, ProcessTree
@@ -38,6 +37,7 @@ class PosixSystem:
         self._pipes = Pipes(self._null.fileno(), self._poller)
         self._poller.after_exit = self._pipes.close_slave_copies
         self._records = Records()
+        self._trees: dict[str, PosixTree] = {}
         self._temporaries: set[str] = set()
         self._children: dict[int, list[int]] = {}
         self._children_stale_at = 0
@@ -85,9 +85,17 @@ class PosixSystem:
             programs.check_executable(stage, program)
 
     def new_tree(self, plan: Plan, ends: list[int]) -> PosixTree:
-        on_close = partial(self._pipes.forget_growth, ends)
+        def on_close() -> None:
+            self._pipes.forget_growth(ends)
+            self._trees.pop(plan.run_id, None)
+
         null, records = self._null.fileno(), self._records
-        return PosixTree(plan, ends, null, self._poller, records, self._children_of, on_close)
+        tree = PosixTree(plan, ends, null, self._poller, records, self._children_of, on_close)
+        if plan.outer_run is not None and (outer := self._trees.get(plan.outer_run)):
+            tree.outer = outer
+            outer.inner.add(tree)
+        self._trees[plan.run_id] = tree
+        return tree
 
     def pty(self, plan: PtyPlan, tree: ProcessTree, ends: list[int]) -> tuple[int, int, int]:
         assert isinstance(tree, PosixTree)

@@ -42,6 +42,11 @@ class PosixTree:
         self.children: list[PosixChild] = []
         self.known: dict[int, float] = {}
         """Descendants seen so far, with their start times. They stay ours whatever they do."""
+        self.outer: PosixTree | None = None
+        self.inner: set[PosixTree] = set()
+        """The open trees that have this one as their ``outer``."""
+        self.adopted: list[PosixChild] = []
+        """The stages of those that have closed, whose sessions may still have members."""
         self.destinations: dict[tuple[int, int], Writes] = {}
         """By device and inode, where the stages' output goes without passing through us."""
         self._plan = plan
@@ -101,7 +106,8 @@ class PosixTree:
     def _record_run(self) -> None:
         policy = self._plan.policy
         stopping = policy.stop_signal, policy.grace, policy.leftovers.value, policy.stages_only
-        self._records.put(self.mark, RunRecord(self.mark, *stopping, self.spare, self.shared_group))
+        finding = self.spare, self.shared_group, self._plan.outer_run
+        self._records.put(self.mark, RunRecord(self.mark, *stopping, *finding))
 
     def _note_destinations(self, stage: StagePlan, descriptors: Descriptors) -> None:
         for number in (1, 2):
@@ -111,9 +117,23 @@ class PosixTree:
                 if not os.path.samestat(status, os.fstat(self._null)):
                     self.destinations[status.st_dev, status.st_ino] = writes
 
+    def is_in_charge(self) -> bool:
+        """Whether its own run would still end all its processes, if told to stop."""
+        return any(child.reaped_at is None or child.terminated for child in self.children)
+
+    def _adopt(self, stages: list[PosixChild]) -> None:
+        self.adopted += stages
+        for child in stages if self.children[0].is_recorded else ():
+            if child.lingers and child.reaped_at is not None:
+                facts = child.spawned_at, child.reaped_at, True, False
+                self._records.put((self.mark, child.pid), StageRecord(self.mark, child.pid, *facts))
+
     def close(self) -> None:
+        if self.outer is not None:
+            self.outer._adopt(self.children)
+            self.outer.inner.discard(self)
         self._records.remove(self.mark)
-        for child in self.children:
+        for child in (*self.children, *self.adopted):
             self._records.remove((self.mark, child.pid))
             child.is_recorded = False
         self._on_close()

@@ -172,3 +172,11 @@ def test_ctrl_z_suspends_the_trees_and_fg_resumes_them():
         terminal.type("\x03")
         terminal.expect("host=interrupted.")
         assert not any(map(alive, pids))
+
+
+def test_sigterm_after_a_caught_ctrl_c_still_exits():
+    with pytest.raises(BaseException) as caught, cuprum.handle_signals():
+        with pytest.raises(KeyboardInterrupt):
+            signal.raise_signal(signal.SIGINT)
+        signal.raise_signal(signal.SIGTERM)
+    assert caught.value.args == (143,)

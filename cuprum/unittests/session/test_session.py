@@ -2,7 +2,9 @@
 
 import asyncio
 import os
+import signal
 import sys
+import threading
 from concurrent.futures import ThreadPoolExecutor
 
 import anyio
@@ -173,7 +175,7 @@ def test_a_cancellation_ends_the_script_and_the_jobs(loop):
 def test_the_jobs_die_with_the_interpreter():
     code = """
         with shell_session(drain=0.1) as sh:
-            print(*sh.run_sync("sleep 30 & echo $!").stdout.split(), flush=True)
+            print(*sh.run_sync("env -i sleep 30 & echo $!").stdout.split(), flush=True)
             time.sleep(30)
     """
     with started(host_argv(code)) as host:
@@ -259,3 +261,75 @@ def test_a_dry_run_starts_nothing(tmp_path, capsys):
         assert sh.run_sync("touch file").outcome is cuprum.Outcome.SKIPPED
         assert not sh._keeper.processes and os.listdir(tmp_path) == []
     assert capsys.readouterr().err == "+ bash -c 'touch file'\n"
+
+
+CARRIED = [
+    ("v=global; f() { local v=1 PATH=/nowhere; exit 1; }; f", "echo $v; ls -d /", "global\n/\n"),
+    ("f() { exit 1; }; TOKEN=temporary f", "echo ${TOKEN-unset}", "unset\n"),
+    ("a=(1 2); f() { local a=3; g; }; g() { local a=4; exit; }; f", "echo ${a[@]}", "1 2\n"),
+    ("mkdir a; cd a; touch f; mv ../a ../b", "ls", "f\n"),
+    ("my-f() { :; }; z() { echo z; }; set -o posix", "z; [[ -o posix ]] && echo on", "z\non\n"),
+    ("unset PATH", "echo ${PATH-unset}", "unset\n"),
+    (":", "trap 'echo once' ERR; false", "once\n"),
+    (":", "echo $LINENO\necho $LINENO", "1\n2\n"),
+]
+
+
+@pytest.mark.parametrize(("first", "second", "output"), CARRIED)
+def test_the_next_script_sees_what_one_bash_would_show(sh, first, second, output):
+    sh.run_sync(first)
+    assert sh.run_sync(second).stdout == output
+
+
+def test_no_later_line_runs_after_sigquit(sh):
+    with pytest.raises(TimeoutExpired) as caught:
+        sh.run_sync("ulimit -c 0; sleep 30; echo later", timeout=0.6, stop_signal=3)
+    assert caught.value.stdout == ""
+
+
+@pytest.mark.hazard
+def test_a_job_without_the_mark_is_stopped_however_it_was_started():
+    with shell_session(drain=0.05) as sh:
+        detached = sh.detach("env -i sleep 30 & echo $!").wait_sync().stdout
+        in_its_own_group = sh.run_sync("set -m; env -i sleep 30 & echo $!").stdout
+    assert not alive(detached) and not alive(in_its_own_group)
+
+
+@pytest.mark.hazard
+@pytest.mark.parametrize("death", [signal.SIGTERM, signal.SIGKILL])
+def test_a_live_script_gets_one_signal_and_its_own_grace_when_the_host_is_stopped(tmp_path, death):
+    code = """
+        with handle_signals(), shell_session(grace=0.1, stderr=DEVNULL) as sh:
+            sh.run_sync('sh -c "$1"', sys.argv[1], grace=20, stdout=INHERIT)
+    """
+    script = "trap 'echo TERM >>log; n=40' TERM; echo $$; n=0; while [ $((n += 1)) -lt 50 ]"
+    script += "; do sleep .1; done; echo tidied >>log"
+    with started(host_argv(code, script), cwd=tmp_path) as host:
+        job = host.stdout.readline()
+        host.send_signal(death)
+        eventually(lambda: not alive(job))
+    assert written(tmp_path / "log") == ["TERM", "tidied"]
+
+
+def test_leaving_stops_a_script_that_another_thread_is_running():
+    began = threading.Event()
+    with ThreadPoolExecutor() as pool, in_time():
+        with shell_session() as sh:
+            job = pool.submit(sh.run_sync, "echo; sleep 30", on_line=lambda _: began.set())
+            assert began.wait(GENEROUS)
+        assert job.result().outcome is cuprum.Outcome.STOPPED
+
+
+@pytest.mark.hazard
+@pytest.mark.parametrize("spoil", ["rmdir ../d; touch ../d", "chmod 644 ."])
+def test_a_directory_that_cannot_be_entered_breaks_nothing(sh, tmp_path, spoil):
+    sh.run_sync(f"touch precious; mkdir d; cd d; {spoil}")
+    assert [sh.run_sync("echo *").stdout for _ in range(2)] == ["*\n"] * 2
+    assert sh.cwd == str(tmp_path / "d") and sh.run_sync("cd /").ok and sh.cwd == "/"
+
+
+def test_a_scope_around_it_is_its_start_and_one_inside_is_for_those_scripts():
+    with cuprum.scope(env={"A": "outer", "B": "outer"}), shell_session() as sh:
+        with cuprum.scope(env={"B": "inner", "C": "inner"}):
+            assert sh.run_sync("echo $A $B $C; unset A").stdout == "outer inner inner\n"
+        assert sh.run_sync("echo ${A-unset} $B ${C-unset}").stdout == "unset outer unset\n"

@@ -58,11 +58,11 @@ def main(records_file: int) -> None:
                 os.unlink(record.path)
     system = PosixSystem()
     loop = Loop(system, lambda search: search())
-    for record in records:
-        if isinstance(record, RunRecord):
-            executor = Executor(loop, _rebuild(system, record, stages[record.mark]))
-            loop.runs.add(executor)
-            executor.notify()
+    runs = [record for record in records if isinstance(record, RunRecord)]
+    for record in sorted(runs, key=lambda each: each.outer_run is not None):
+        executor = Executor(loop, _rebuild(system, record, stages[record.mark]))
+        loop.runs.add(executor)
+        executor.notify()
     while not all(each.run.done for each in loop.runs):
         loop.turn(None)
 
@@ -84,6 +84,7 @@ def _rebuild(system: PosixSystem, record: RunRecord, stages: list[StageRecord]) 
         stages_only=record.stages_only,
     )
     plan = Plan(record.mark, (_ANY_STAGE,) * len(stages), policy, set(), spare=record.spare)
+    plan = plan._replace(outer_run=record.outer_run)
     run = SharedRun(plan, initial(policy, None), system.now(), live=False)
     run.launch.tree, run.launch.over = _tree(system, plan, record.shared_group, stages), True
     run.requests.append(events.Stopped(system.now()))

@@ -16,6 +16,7 @@ from cuprum._core.state import Outcome
 from cuprum._core.timeouts import soonest
 from cuprum._engine.plan import FilePlan
 from cuprum._engine.system import Callback
+from cuprum._host.interrupts import ignoring
 from cuprum._options.budget import innermost
 from cuprum._options.checks import callback, count, flag
 from cuprum._options.durations import Duration, nanoseconds
@@ -184,17 +185,24 @@ class _Runner:
             self._results.append(skipped(commands, settings, now))
             self._waiting = None
             return False
-        if self.engine.threaded and not self._room.take(commands) and self._running:
+        if not self._has_room(commands):
             return True
         index, self._waiting = len(self._results), None
         self._results.append(None)
         self._running[index] = attempts = Attempts(
             commands, settings, routes, self._budget, self._on_event_loop
         )
+        attempts.has_room = self._has_room
         attempts.listeners.append(partial(self._notify, index))
         attempts.submit()
         self._due.append(index)
         return True
+
+    def _has_room(self, commands: tuple[Command, ...]) -> bool:
+        """With no run in flight, waiting would free nothing."""
+        if not self.engine.threaded or self._room.take(commands):
+            return True
+        return all(each.handle.result is not None for each in self._running.values())
 
     def _notify(self, index: int) -> None:
         self._due.append(index)
@@ -239,7 +247,8 @@ class _Runner:
         for attempts in self._running.values():
             yield from attempts.conclusion()
         for index in [index for index, each in self._running.items() if each.result]:
-            self._report(index)
+            with ignoring(Exception):  # What ended the batch is what its caller has to hear of.
+                self._report(index)
 
     def conclude_later(self) -> None:
         for attempts in self._running.values():

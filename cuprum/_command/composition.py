@@ -9,7 +9,7 @@ from typing import Any, Literal, NamedTuple, NoReturn, TypeAlias, overload
 
 from cuprum._command.command import Command, FileArgument, Pipeline, commands_of
 from cuprum._command.display import Verbatim, escape
-from cuprum._command.secrets import Secret, reveal, secrets_among
+from cuprum._command.secrets import Secret, secrets_among
 
 Pieces: TypeAlias = Iterable[str | bytes]
 
@@ -36,8 +36,8 @@ class _Data:
 
     data: str | bytes | Secret
 
-    def __call__(self, _: object) -> Pieces:
-        return [reveal(self.data) if isinstance(self.data, Secret) else self.data]
+    def __call__(self, _: object) -> list[Any]:
+        return [self.data]
 
 
 class DataSource(Transform):

@@ -24,6 +24,12 @@ def mask(text: str, secrets: Collection[str], codec: Codec = ("utf-8", "replace"
     return _replaced(text, _whole_forms(text, _text_forms(secrets, codec)), MASK)
 
 
+def mask_last_line(text: str, secrets: Collection[str], codec: Codec, cut: bool) -> str:
+    """It has no ending, so it may stop part of the way through a secret."""
+    forms = _text_forms(secrets, codec)
+    return _replaced(text, [*_whole_forms(text, forms), *_part_at_end(text, forms, cut)], MASK)
+
+
 def mask_output(
     data: bytes, secrets: Collection[str], encoding: str, *, cut_start: bool, cut_end: bool
 ) -> str:

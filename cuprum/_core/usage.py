@@ -127,9 +127,11 @@ class Ledger:
                 self._ended[account.stage].add_cpu(account, account.cpu)
 
     def _updated(self, account: _Account | None, reading: Reading) -> _Account:
-        parent, stage, below = self._accounts.get(reading.parent), reading.stage, 0
-        if account is not None:
-            stage, below = account.stage, account.ended_below
+        parent, stage = self._accounts.get(reading.parent), reading.stage
+        below = 0 if account is None else account.ended_below
+        # A stage can be seen before its launch has recorded it, so None is open to correction.
+        if account is not None and account.stage is not None:
+            stage = account.stage
         elif parent is not None:
             stage = parent.stage
         in_family = reading.is_stage or (parent is not None and parent.in_family)
@@ -137,7 +139,7 @@ class Ledger:
         return _Account(reading, stage, in_family, max(below, reading.counters.reaped_cpu))
 
     def _add_up(self) -> None:
-        by_stage: dict[int | None, list[_Account]] = {stage: [] for stage in self._ended}
+        by_stage: dict[int | None, list[_Account]] = {s: [] for s in (*self._ended, *self._tallies)}
         for account in self._accounts.values():
             by_stage.setdefault(account.stage, []).append(account)
         for stage, accounts in by_stage.items():

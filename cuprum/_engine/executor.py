@@ -216,7 +216,10 @@ class Executor:
             active_at = max(active_at, self._outputs.active_at)
             bytes_read = self._outputs.bytes_read
         # What we read ourselves is output, which ``active_at`` dates more exactly.
-        work = finding.work._replace(written=finding.work.written - bytes_read)
+        written = finding.work.written - bytes_read
+        if self.run.state.idle and self.run.state.idle.counts_work:
+            written += sum(each.written for each in tuple(self.run.launch.functions.values()))
+        work = finding.work._replace(written=written)
         self._refresh()
         now, idle = self._now(), self.run.state.idle
         if idle and not has_snapshot and judge(idle, now, active_at, work) is None:

@@ -92,6 +92,10 @@ class FunctionChild(Child, Protocol):
 
     error: BaseException | None
 
+    @property
+    def written(self) -> int:
+        """The bytes that it has written. No search can see them, and they are work."""
+
     def start(self, stdin: int | None, stdout: int | None) -> None:
         """For a launch. It takes copies of the descriptors."""
 

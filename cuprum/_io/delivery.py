@@ -5,7 +5,7 @@ from collections.abc import Callable, Iterator
 from enum import Enum, auto
 from typing import Any
 
-from cuprum._command.masking import StreamMasker
+from cuprum._command.masking import StreamMasker, mask_last_line
 from cuprum._core.state import PipePhase
 from cuprum._engine.handover import Handover
 from cuprum._engine.plan import FilePlan
@@ -121,7 +121,10 @@ class Delivery:
         index = next(n for n, pipe in enumerate(self._lines) if pipe.waiting(False) is texts)
         stream: Any = plan.outputs[index].stream
         hides = self._settings.mask_output
+        is_last = hides and self._lines[index].is_unterminated()
         for text in texts:
+            if is_last:
+                text = mask_last_line(text, plan.secrets, plan.codec, self._was_cut(index))
             line = Line(masked(plan, text) if hides else text)
             line.stream, line.label = stream, plan.label
             on_line(line)

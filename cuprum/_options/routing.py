@@ -120,7 +120,7 @@ def output_route(name: str, given: object, settings: Settings) -> OutputRoute | 
     others = [_direct(name, each) for each in destinations if each is not Stream.CAPTURE]
     if len(others) == len(destinations) == 1:
         direct = others[0][0]
-        if direct is not None and not _has_to_be_read(name, direct, settings):
+        if direct is not None and not has_to_be_read(name, direct, settings):
             return OutputRoute(direct)
     writers = tuple(writer for _, writer in others if writer is not None)
     return OutputRoute(None, len(others) < len(destinations), writers)
@@ -148,7 +148,7 @@ def _place(destination: object) -> object:
     return destination if callable(destination) or type(destination) is int else (id(destination),)
 
 
-def _has_to_be_read(name: str, direct: Connection | FilePlan, settings: Settings) -> bool:
+def has_to_be_read(name: str, direct: Connection | FilePlan, settings: Settings) -> bool:
     on_pty = settings.pty and name == "stdout"
     unseen = settings.idle_on == "output" or not (_COUNTS_WRITES or settings.terminal)
     watched = settings.idle_timeout is not None and unseen

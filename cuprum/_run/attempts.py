@@ -1,5 +1,6 @@
 """One call of ``run``: as many runs as ``retry`` asks for, or none at all in a dry run."""
 
+from collections.abc import Callable
 from dataclasses import replace
 from functools import partial
 
@@ -42,6 +43,8 @@ class Attempts:
         self.listeners: list[Callback] = self.handle.listeners
         """Later attempts share this list."""
         self.result: Result | None = None
+        self.has_room: Callable[[tuple[Command, ...]], bool] = bool
+        """A batch sets it, to hold a later attempt back until there are descriptors for it."""
         self._failed: tuple[Result, ...] = ()
         self._failed_at: int | None = None
         """Set while we wait for the next attempt."""
@@ -91,6 +94,8 @@ class Attempts:
         if now < due and shutdown.signal_for_this_thread() is None:
             # Nothing wakes us if the budget is resumed, or the host is told to stop.
             return min(due, now + _LONGEST_NAP) if self.engine.threaded else due
+        if not self.has_room(self._commands):
+            return now + _LONGEST_NAP
         handle = self._new_handle(earlier=self._failed)
         handle.listeners = handle.run.listeners = self.listeners
         self.handle, self._failed_at = handle, None

@@ -8,6 +8,7 @@ from collections.abc import Iterator
 from contextlib import closing, suppress
 from contextvars import copy_context
 from functools import partial
+from typing import Any
 
 from cuprum._engine.plan import Function
 from cuprum._engine.system import Callback, Exit
@@ -22,6 +23,17 @@ _BROKEN_PIPE, _KILLED = -13, -9
 
 class _Stopped(BaseException):
     """Unwinds a function whose stage is over, so that it never takes that for its input's end."""
+
+
+class _CountedFile(io.FileIO):
+    """Beneath a stage's buffer, so that counting costs nothing for each line."""
+
+    written = 0
+
+    def write(self, data: Any, /) -> int:
+        count = super().write(data)
+        self.written += count or 0
+        return count
 
 
 class FunctionThread:
@@ -42,6 +54,11 @@ class FunctionThread:
         """The first one stands."""
         self._on_exit: Callback = bool
         self._ended = LockWakeup()
+        self._output: _CountedFile | None = None
+
+    @property
+    def written(self) -> int:
+        return 0 if self._output is None else self._output.written
 
     def start(self, stdin: int | None, stdout: int | None) -> None:
         for end, mode in ((stdin, "r"), (stdout, "w")):
@@ -70,7 +87,8 @@ class FunctionThread:
     def _run(self, stdin: int, stdout: int) -> int:
         if sys.platform != "win32" and signal.getsignal(signal.SIGPIPE) is not signal.SIG_IGN:
             signal.pthread_sigmask(signal.SIG_BLOCK, [signal.SIGPIPE])
-        writer = io.BufferedWriter(io.FileIO(stdout, "w", closefd=False), _BLOCK)
+        self._output = _CountedFile(stdout, "w", closefd=False)
+        writer = io.BufferedWriter(self._output, _BLOCK)
         start_raw_thread(bool, partial(self._flush_regularly, writer))
         write, is_over = writer.write, self._returncodes
         try:

@@ -14,7 +14,7 @@ from typing import Any
 
 from cuprum._command.command import Command
 from cuprum._engine.plan import Connection, Route
-from cuprum._options.routing import OutputRoute, Routes
+from cuprum._options.routing import OutputRoute, Routes, has_to_be_read
 from cuprum._options.settings import Settings
 
 _NOT_PASSED_ON = {"env", "universal_newlines", "text", "encoding", "errors"}
@@ -74,7 +74,11 @@ def translate(
         },
     )
     settings.standard = popen
-    return Command(_argv(given, popen["args"]), cwd, env), settings, _routes(given)
+    command, routes = Command(_argv(given, popen["args"]), cwd, env), _routes(given, settings)
+    for name, route in routes.outputs.items():
+        if route.writers:
+            popen.pop(name, None)
+    return command, settings, routes
 
 
 def _passed_on(given: PopenArguments) -> dict[str, Any]:
@@ -122,11 +126,15 @@ def _argv(given: PopenArguments, args: Any) -> tuple[str, ...]:
     return tuple(words or [os.fsdecode(given.executable)])
 
 
-def _routes(given: PopenArguments) -> Routes:
+def _routes(given: PopenArguments, settings: Settings) -> Routes:
     def output(stream: Any, number: int) -> OutputRoute:
         if stream == PIPE:
             return OutputRoute(None, captured=True)
-        return OutputRoute(_connection(stream, number))
+        direct = _connection(stream, number)
+        # A scope may want the output masked, or watched for its idle limit.
+        if direct.route is not Route.DEVNULL and has_to_be_read("", direct, settings):
+            return OutputRoute(None, writers=(direct.number,))
+        return OutputRoute(direct)
 
     if given.stdout == STDOUT:
         raise ValueError("STDOUT can only be used for stderr")

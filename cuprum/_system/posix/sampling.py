@@ -59,7 +59,7 @@ def _parents_first(entries: list[Entry]) -> Iterator[Entry]:
 
 
 def _reading(tree: PosixTree, entry: Entry) -> Reading:
-    stage, is_stage = 0 if len(tree.children) == 1 else None, False
+    stage, is_stage = 0 if tree.has_one_stage else None, False
     for index, child in enumerate(tree.children):
         if child.pid in (entry.pid, entry.session):
             stage, is_stage = index, child.pid == entry.pid

@@ -60,6 +60,11 @@ class PosixTree:
         self._modes = SavedModes(ends) if restores_modes else None
         self._spawning: tuple[int, Spawn] | None = None
 
+    @property
+    def has_one_stage(self) -> bool:
+        """By the plan, since ``children`` lags behind a launch."""
+        return len(self._plan.processes) == 1
+
     def spawn(self, stage: StagePlan, program: str, descriptors: Descriptors) -> None:
         if not self.children:
             self._record_run()

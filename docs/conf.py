@@ -1,3 +1,4 @@
+import doctest
 import inspect
 import re
 import sys
@@ -19,8 +20,10 @@ graphviz_output_format = "svg"
 autodoc_member_order = "bysource"
 autodoc_typehints = "none"
 autodoc_default_options = {"members": True}
+# By default, Sphinx would not compare the messages of errors.
+doctest_default_flags = doctest.ELLIPSIS | doctest.DONT_ACCEPT_TRUE_FOR_1
 doctest_global_setup = """
-import asyncio, os, tempfile
+import asyncio, os, sys, tempfile
 from pathlib import Path
 from cuprum import *
 scratch = tempfile.TemporaryDirectory()
@@ -34,7 +37,9 @@ def hide_constructors(app, what, name, obj, options, signature, returns):
     """Users are handed these, and never make them."""
     made = ("File", "Job", "Keep", "Limits", "Pty", "Retry", "Secret", "SpanObserver")
     made_by_users = name.rsplit(".", 1)[-1] in made
-    return ("", None) if what in ("class", "exception") and not made_by_users else None
+    # Sphinx fails on a new signature for a class that had none, such as a subclass of str.
+    hidden = signature and what in ("class", "exception") and not made_by_users
+    return ("", None) if hidden else None
 
 
 def restore_modules():

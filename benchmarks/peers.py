@@ -1,0 +1,256 @@
+"""Check what cuprum and its peers do in the same situations, for the table in the README.
+
+Usage: python -m benchmarks.peers
+
+It needs Linux, pexpect and plumbum. Each library is called in its documented way, with its default
+options. A dash means that it has no call of its own for the job.
+"""
+
+import asyncio
+import multiprocessing
+import os
+import subprocess
+import sys
+import tempfile
+import time
+from contextlib import chdir, contextmanager, suppress
+from functools import partial
+from importlib.metadata import requires, version
+from pathlib import Path
+
+import anyio
+import pexpect
+import plumbum
+import psutil
+
+import cuprum
+
+TIMEOUT = 1
+PATIENCE = 3
+"""How long past a timeout, or a kill, still counts as in time."""
+LIFETIME = 8
+"""Every process ends by itself after this many seconds."""
+SLEEP = f"sh -c 'echo $$ > pid.new; mv pid.new pid; exec sleep {LIFETIME}'"
+
+
+# Each of these runs `sh script`, and returns the timeout's error and the output that came with it.
+
+
+def with_cuprum(timeout):
+    try:
+        cuprum.run_sync(["sh", "script"], timeout=timeout)
+    except cuprum.TimeoutExpired as error:
+        return error, error.stdout
+
+
+def with_subprocess(timeout):
+    try:
+        subprocess.run(["sh", "script"], capture_output=True, timeout=timeout)
+    except subprocess.TimeoutExpired as error:
+        return error, error.stdout
+
+
+def with_anyio(timeout):
+    async def main():
+        with anyio.fail_after(timeout):
+            await anyio.run_process(["sh", "script"])
+
+    try:
+        anyio.run(main)
+    except TimeoutError as error:
+        return error, getattr(error, "stdout", None)
+
+
+def with_pexpect(timeout):
+    with pexpect.spawn("sh", ["script"]) as child:
+        try:
+            child.expect(pexpect.EOF, timeout=timeout)
+        except pexpect.TIMEOUT as error:
+            return error, child.before
+
+
+def with_plumbum(timeout):
+    try:
+        plumbum.local["sh"]["script"].run(timeout=timeout)
+    except plumbum.ProcessTimedOut as error:
+        return error, getattr(error, "stdout", None)
+
+
+RUNNERS = {
+    "cuprum": with_cuprum,
+    "subprocess": with_subprocess,
+    "anyio": with_anyio,
+    "pexpect": with_pexpect,
+    "plumbum": with_plumbum,
+}
+
+
+def soon(condition):
+    deadline = time.monotonic() + PATIENCE
+    while not (met := condition()) and time.monotonic() < deadline:
+        time.sleep(0.01)
+    return met
+
+
+def sleeper():
+    """The process that SLEEP started, while it lives. Its directory shows that it is ours."""
+    pid = int(Path("pid").read_text())
+    with suppress(psutil.Error):
+        if (process := psutil.Process(pid)).cwd() == os.getcwd():
+            return process
+    return None
+
+
+@contextmanager
+def script(text):
+    with tempfile.TemporaryDirectory() as directory, chdir(directory):
+        Path("script").write_text(text)
+        try:
+            yield
+        finally:
+            if Path("pid").exists() and (process := sleeper()):
+                with suppress(psutil.NoSuchProcess):
+                    process.kill()
+
+
+@contextmanager
+def in_another_python(library):
+    """A new interpreter, once the script that it runs has reached SLEEP."""
+    host = multiprocessing.get_context("spawn").Process(target=RUNNERS[library], args=[60])
+    host.start()
+    try:
+        while not Path("pid").exists():
+            assert host.is_alive()
+            time.sleep(0.01)
+        yield host
+    finally:
+        host.kill()
+        host.join()
+
+
+def returns_in_time(library):
+    with script(f"{SLEEP} & wait"):
+        began = time.monotonic()
+        assert RUNNERS[library](TIMEOUT)
+        return time.monotonic() - began < TIMEOUT + PATIENCE
+
+
+def ends(command, library):
+    """The job holds no pipe of ours, so that no library waits until it has ended by itself."""
+    with script(f"{command} > /dev/null 2>&1 & wait"):
+        assert RUNNERS[library](TIMEOUT)
+        return soon(lambda: not sleeper())
+
+
+def lets_it_clean_up(library):
+    with script(f"trap ': > cleaned; exit' HUP INT TERM; {SLEEP} > /dev/null 2>&1 & wait"):
+        assert RUNNERS[library](TIMEOUT)
+        return soon(Path("cleaned").exists)
+
+
+def keeps_output(library):
+    with script(f"echo so far; exec {SLEEP}"):
+        _, output = RUNNERS[library](TIMEOUT)
+        return "so far" in str(output)
+
+
+def names_what_was_stuck(library):
+    with script(f"{SLEEP} > /dev/null 2>&1 & wait"):
+        error, _ = RUNNERS[library](TIMEOUT)
+        return "sleep" in str(error)
+
+
+def ends_with_python(library):
+    with script(f"exec {SLEEP}"), in_another_python(library) as host:
+        host.kill()
+        return soon(lambda: not sleeper())
+
+
+def starts_no_helper(library):
+    with script(f"exec {SLEEP}"), in_another_python(library) as host:
+        time.sleep(0.5)  # A helper may start after the child.
+        return len(psutil.Process(host.pid).children()) == 1
+
+
+def needs_no_other_package(library):
+    needs = [] if library in sys.stdlib_module_names else requires(library) or []
+    return all(";" in each for each in needs)  # The rest are for extras and other platforms.
+
+
+def fails_with_a_first_stage(library):
+    calls = {
+        "cuprum": lambda: cuprum.run_sync(cuprum.cmd("false") | cuprum.cmd("cat")),
+        "plumbum": lambda: (plumbum.local["false"] | plumbum.local["cat"]).run(),
+    }
+    if library not in calls:
+        return None
+    try:
+        calls[library]()
+    except (cuprum.CommandFailed, plumbum.ProcessExecutionError):
+        return True
+    return False
+
+
+def answers_a_prompt(library):
+    with script("printf 'Name? ' > /dev/tty; read name < /dev/tty; echo \"hello $name\""):
+        if library == "cuprum":
+            with cuprum.start(["sh", "script"], pty=True, stdin=cuprum.PIPE) as process:
+                process.expect_sync("Name? ", timeout=LIFETIME)
+                process.send_sync("Ada\n")
+                return "hello Ada" in process.wait_sync(LIFETIME).stdout
+        if library == "pexpect":
+            with pexpect.spawn("sh", ["script"], timeout=LIFETIME) as child:
+                child.expect_exact("Name? ")
+                child.sendline("Ada")
+                return b"hello Ada" in child.read()
+    return None
+
+
+def can_be_awaited(library):
+    async def expect_the_end():
+        with pexpect.spawn("sleep", ["0.5"]) as child:
+            await child.expect(pexpect.EOF, async_=True)
+
+    async def lets_the_loop_run(call):
+        task = asyncio.ensure_future(call())
+        await asyncio.sleep(0.1)
+        was_running = not task.done()
+        await task
+        return was_running
+
+    calls = {
+        "cuprum": lambda: cuprum.run(["sleep", "0.5"]),
+        "anyio": lambda: anyio.run_process(["sleep", "0.5"]),
+        "pexpect": expect_the_end,
+        "plumbum": lambda: plumbum.async_local["sleep"]["0.5"].run(),
+    }
+    return asyncio.run(lets_the_loop_run(calls[library])) if library in calls else None
+
+
+CHECKS = {
+    "A timeout is on time, though a job holds the pipe": returns_in_time,
+    "It lets the child clean up": lets_it_clean_up,
+    "It gives the output so far": keeps_output,
+    "It ends a background job": partial(ends, SLEEP),
+    "It ends a daemon": partial(ends, f"setsid {SLEEP}"),
+    "It names the process that was stuck": names_what_was_stuck,
+    "The child ends if Python is killed": ends_with_python,
+    "A pipeline fails if its first stage does": fails_with_a_first_stage,
+    "Answers a prompt on a terminal": answers_a_prompt,
+    "Can be awaited": can_be_awaited,
+    "Starts no helper process": starts_no_helper,
+    "Needs no other package": needs_no_other_package,
+}
+
+
+def main():
+    packages = [f"{name} {version(name)}" for name in ("anyio", "pexpect", "plumbum")]
+    print(f"Python {sys.version.split()[0]}", *packages, sep=", ")
+    print(" " * 50, *(f"{library:10}" for library in RUNNERS))
+    for title, check in CHECKS.items():
+        answers = [{True: "yes", False: "no", None: "-"}[check(library)] for library in RUNNERS]
+        print(f"{title:50}", *(f"{answer:10}" for answer in answers), flush=True)
+
+
+if __name__ == "__main__":
+    main()

@@ -15,6 +15,8 @@ extensions = [
     "state_diagram",
 ]
 html_theme = "furo"
+# So that a line of 100 columns fits on the page.
+html_theme_options = {"light_css_variables": {"code-font-size": "72%"}}
 html_show_copyright = False
 graphviz_output_format = "svg"
 autodoc_member_order = "bysource"

@@ -10,6 +10,7 @@ from typing import Any, Unpack
 
 from cuprum._batch.job import Job
 from cuprum._batch.room import DescriptorRoom
+from cuprum._command import arguments
 from cuprum._command.command import Command, Pipeline, Target, commands_of
 from cuprum._core import batch as core
 from cuprum._core.state import Outcome
@@ -151,7 +152,8 @@ class _Runner:
     def _described(self, target: Target | Job) -> tuple[tuple[Command, ...], Settings, Routes]:
         if not isinstance(target, Job):
             return commands_of(target), self._settings, self._routes
-        settings = Settings("Job", {**self._settings.given, **target._options})
+        env = self._settings.env + arguments.overlay("env", target._options.get("env"))
+        settings = Settings("Job", {**self._settings.given, **target._options, "env": dict(env)})
         settings.refuse_async_input()
         return target._commands, settings, route(settings, live=False)
 

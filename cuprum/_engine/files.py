@@ -89,7 +89,7 @@ class RunFile:
             # Opening it to read succeeds at once, and with no writer it would look empty.
             if not flags & os.O_WRONLY and not _has_data_or_ended(self.fileno()):
                 return False
-            os.set_blocking(self.fileno(), True)
+            os.set_blocking(self.fileno(), not self.plan.relayed)  # A child expects it to block.
             return True
 
     def begin(self) -> None:

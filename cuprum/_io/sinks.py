@@ -2,12 +2,16 @@
 
 import codecs
 import io
+import re
+import select
 from collections import defaultdict
 from typing import Any
 
 from cuprum._options.settings import Settings
 
 _LONGEST_LABELLED_LINE = 1 << 20  # A longer one is echoed in parts, each a line of its own.
+# As many whole lines as a pipe takes in one piece, or else a single line.
+_UNMIXED_WRITE = re.compile(rb"(?s).{0,%d}\n|[^\n]*\n?" % (getattr(select, "PIPE_BUF", 512) - 1))
 
 
 class Sink:
@@ -27,7 +31,8 @@ class Sink:
             self._encoding = writer.encoding
             text = codecs.lookup(writer.encoding).name != codecs.lookup(settings.encoding).name
             text = text or bool(prefix)
-            writer = writer.buffer
+            # A shared buffer would cut our lines wherever it happened to be full.
+            writer = getattr(writer.buffer, "raw", writer.buffer) if prefix else writer.buffer
         self._writer = writer
         self._decoders: dict[int, codecs.IncrementalDecoder] | None = None
         if text:
@@ -77,12 +82,16 @@ class Sink:
 
     def _write_some(self) -> bool:
         data, self._unwritten = self._unwritten, b""
+        is_raw = isinstance(self._writer, io.RawIOBase)  # Only these may take a part, or nothing.
+        piece = data
+        if is_raw and self._prefix and (lines := _UNMIXED_WRITE.match(data)):
+            data, piece = memoryview(data), lines[0]
         try:
-            count = self._writer.write(data)
+            count = self._writer.write(piece)
         except BlockingIOError as error:
             self._unwritten = data[getattr(error, "characters_written", 0) :]
             return False
-        if isinstance(self._writer, io.RawIOBase):  # Only these may take a part, or nothing.
+        if is_raw:
             self._unwritten = data[count or 0 :]
             return bool(count)
         return True

@@ -53,7 +53,10 @@ class Process:
     def pid(self) -> int:
         """That of the main pipeline's last process."""
         state = self._run.shared.state
-        return [stage.pid for stage in state.stages[: state.policy.last + 1] if stage.pid][-1]
+        pids = [stage.pid for stage in state.stages[: state.policy.last + 1] if stage.pid]
+        if not pids:
+            raise ValueError("this run has no pid, since its pipeline holds only transforms")
+        return pids[-1]
 
     def lines(
         self, stream: StreamName = "stdout", *, cr: bool = False, from_now: bool = False

@@ -6,10 +6,11 @@ from dataclasses import dataclass
 from typing import Any
 
 from cuprum._command import arguments
+from cuprum._command.arguments import Overlay
 from cuprum._command.command import Argument, Command
 from cuprum._command.display import join
 from cuprum._command.environment import inherited
-from cuprum._command.secrets import mask, secrets_among
+from cuprum._command.secrets import mask
 from cuprum._host.nameless import nameless_file
 from cuprum._options.scope import current_scope
 from cuprum._options.settings import Settings
@@ -62,11 +63,11 @@ class Script:
         files = self._given.fileno(), self._saved.fileno()
         merged = {"leftovers": "keep", **defaults, **options, "cwd": cwd}
         merged["pass_fds"] = (*(merged.get("pass_fds") or ()), *files)
-        merged.update(_environment(state, defaults, cwd))
+        merged["env"] = {**defaults["env"], **dict(own_env)}
         self.settings = _settings(merged)
-        self.settings.secrets.update(secrets_among(value for _, value in own_env))
         argv = program, "-c", bash.driver(*files), "bash"
-        self.command = _ScriptCommand(argv, _shell=True, _script=text)(*args)
+        env = _environment(state, defaults, own_env, cwd)
+        self.command = _ScriptCommand(argv, _env=env, _shell=True, _script=text)(*args)
 
     def state_after(self) -> State:
         self._saved.seek(0)
@@ -87,10 +88,13 @@ def _settings(options: dict[str, Any]) -> Settings:
     return Settings("run", {**options, "retry": None})
 
 
-def _environment(state: State, defaults: Mapping[str, Any], cwd: str) -> dict[str, Any]:
-    """After the first script the state has all variables, and what was unset has to stay so."""
+def _environment(state: State, defaults: Mapping[str, Any], own_env: Overlay, cwd: str) -> Overlay:
+    """That of bash alone, since a command in ``as_file`` loads no state.
+
+    After the first script the state has all variables, and what was unset has to stay so.
+    """
     env = {**(inherited() if defaults.get("inherit_env", True) else {}), **defaults["env"]}
     if state.program is not None:
-        env = {name: value for name, value in env.items() if not bash.is_variable(name)}
-    unscoped = dict.fromkeys(name for name, _ in current_scope.get().env)
-    return {"env": {**unscoped, **env, "PWD": cwd}, "inherit_env": False}
+        env = {name: None if bash.is_variable(name) else value for name, value in env.items()}
+    unset = dict.fromkeys(name for name, _ in current_scope.get().env + own_env)
+    return tuple({**unset, **env, "PWD": cwd}.items())

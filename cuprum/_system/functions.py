@@ -18,6 +18,7 @@ from cuprum._host.wakeup import LockWakeup, has_green_threads
 
 _BLOCK = 256 << 10
 _FLUSH_GAP = 0.01
+_LONGEST_POLL_MS = 100
 _BROKEN_PIPE, _KILLED = -13, -9
 
 
@@ -111,6 +112,8 @@ class FunctionThread:
 
     def _chunks(self, stdin: int) -> Iterator[bytes]:
         while not self._returncodes:
+            if not _is_readable(stdin) or self._returncodes:
+                continue
             data = native.os.read(stdin, _BLOCK)
             if self._returncodes:
                 break
@@ -163,6 +166,15 @@ class FunctionThread:
 
     def disown(self) -> None:
         """It has no group."""
+
+
+def _is_readable(descriptor: int) -> bool:
+    """A read that was left waiting on the host's stdin would take input meant for someone else."""
+    if sys.platform == "win32":
+        return True
+    poller = native.select.poll()
+    poller.register(descriptor, native.select.POLLIN)
+    return bool(poller.poll(_LONGEST_POLL_MS))
 
 
 def _code_for(error: OSError) -> int:

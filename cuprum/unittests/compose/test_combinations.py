@@ -1,7 +1,11 @@
 """Composition together with limits, batches, scopes and masking."""
 
+import asyncio
+import os
 import sys
+import threading
 import time
+from collections import Counter
 
 import pytest
 
@@ -74,3 +78,79 @@ def test_what_a_transform_writes_is_progress(tmp_path):
 
     run_sync(transform(slowly), stdout=tmp_path / "out", idle_timeout=1)
     assert (tmp_path / "out").read_text() == "x" * 30
+
+
+def test_a_substituted_command_has_its_environment_in_every_script_of_a_session(monkeypatch):
+    monkeypatch.setenv("INHERITED", "a")
+    source = as_file(shell('echo "$INHERITED$SESSION$OWN"'))
+    with cuprum.shell_session(env={"SESSION": "b"}, timeout=30) as session:
+        answers = [session.run_sync('cat "$1"', source, env={"OWN": n}).stdout for n in "12"]
+    assert answers == ["ab1\n", "ab2\n"]
+
+
+@pytest.mark.parametrize("flags", [[], ["-u"]])
+def test_labelled_lines_of_several_threads_stay_whole_in_one_full_pipe(flags):
+    program = """
+from concurrent.futures import ThreadPoolExecutor
+from cuprum import *
+def echo(name):
+    script = 'yes "$1" | head -n 4000 >&$2'
+    run_sync(shell(script, name * 99, 1 + (name in "ab")), label=name, echo=True)
+list(ThreadPoolExecutor(4).map(echo, "abcd"))
+"""
+    slow_reader = cmd("dd", "bs=512", stderr=cuprum.DEVNULL)
+    host = cmd(sys.executable, *flags, "-c", program, stderr=cuprum.STDOUT)
+    lines = run_sync(host | slow_reader, timeout=50).stdout.splitlines()
+    assert Counter(lines) == {f"[{name}] {name * 99}": 4000 for name in "abcd"}
+
+
+@pytest.mark.parametrize("blocking", [True, False])
+def test_a_first_transform_leaves_later_input_to_its_owner(blocking):
+    theirs, ours = os.pipe()
+    os.set_blocking(theirs, blocking)
+    finished = threading.Event()
+
+    def copy(lines):
+        try:
+            yield from lines
+        finally:
+            finished.set()
+
+    with open(theirs, "rb", buffering=0) as source, open(ours, "wb", buffering=0) as keyboard:
+        with pytest.raises(cuprum.TimeoutExpired):
+            run_sync(transform(copy) | cmd("cat"), stdin=source, timeout=0.3)
+        keyboard.write(b"later\n")
+        keyboard.close()
+        assert finished.wait(30)
+        assert source.read() == b"later\n"
+
+
+def test_a_full_fifo_among_several_destinations_leaves_the_event_loop_free(tmp_path):
+    os.mkfifo(fifo := tmp_path / "fifo")
+    reader = os.open(fifo, os.O_RDONLY | os.O_NONBLOCK)
+    closer = threading.Timer(30, os.close, [reader])
+    closer.start()
+    try:
+        with pytest.raises(TimeoutError):
+            asyncio.run(asyncio.wait_for(cuprum.run(["yes"], stdout=[fifo, len]), 0.5))
+        assert not closer.finished.is_set()
+    finally:
+        closer.cancel()
+        closer.join()
+    os.close(reader)
+
+
+def test_the_environment_of_a_job_is_laid_over_that_of_its_batch():
+    job = cuprum.Job(shell('echo "$A$B${C-gone}"'), env={"B": "job", "C": None})
+    batch = run_many_sync([job], env={"A": "batch", "B": "batch", "C": "batch"})
+    assert batch.results[0].stdout == "batchjobgone\n"
+
+
+def test_a_job_refuses_check():
+    with pytest.raises(ValueError, match="check is for the whole batch"):
+        cuprum.Job(["false"], check=False)
+
+
+def test_a_run_without_a_process_says_that_it_has_no_pid():
+    with cuprum.start(transform(list)) as process, pytest.raises(ValueError, match="no pid"):
+        assert process.pid

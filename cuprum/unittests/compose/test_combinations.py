@@ -1,11 +1,12 @@
 """Composition together with limits, batches, scopes and masking."""
 
 import asyncio
+import io
 import os
+import select
 import sys
 import threading
 import time
-from collections import Counter
 
 import pytest
 
@@ -88,20 +89,22 @@ def test_a_substituted_command_has_its_environment_in_every_script_of_a_session(
     assert answers == ["ab1\n", "ab2\n"]
 
 
-@pytest.mark.parametrize("flags", [[], ["-u"]])
-def test_labelled_lines_of_several_threads_stay_whole_in_one_full_pipe(flags):
-    program = """
-from concurrent.futures import ThreadPoolExecutor
-from cuprum import *
-def echo(name):
-    script = 'yes "$1" | head -n 4000 >&$2'
-    run_sync(shell(script, name * 99, 1 + (name in "ab")), label=name, echo=True)
-list(ThreadPoolExecutor(4).map(echo, "abcd"))
-"""
-    slow_reader = cmd("dd", "bs=512", stderr=cuprum.DEVNULL)
-    host = cmd(sys.executable, *flags, "-c", program, stderr=cuprum.STDOUT)
-    lines = run_sync(host | slow_reader, timeout=50).stdout.splitlines()
-    assert Counter(lines) == {f"[{name}] {name * 99}": 4000 for name in "abcd"}
+@pytest.mark.parametrize("buffer", [io.BufferedWriter, lambda raw: raw], ids=["buffered", "raw"])
+def test_labelled_lines_are_written_in_pieces_that_a_shared_pipe_keeps_whole(buffer, monkeypatch):
+    writes = []
+
+    class Recorder(io.RawIOBase):
+        def writable(self):
+            return True
+
+        def write(self, data):
+            writes.append(bytes(data))
+            return len(data)
+
+    monkeypatch.setattr(sys, "stdout", io.TextIOWrapper(buffer(Recorder()), "utf-8"))
+    run_sync(["seq", 30_000], label="a", echo=True)
+    assert all(len(each) <= select.PIPE_BUF and each.endswith(b"\n") for each in writes)
+    assert b"".join(writes) == b"".join(b"[a] %d\n" % n for n in range(1, 30_001))
 
 
 @pytest.mark.parametrize("blocking", [True, False])

@@ -1,7 +1,4 @@
-"""What limits cost and how closely they hold, and a timeout on a crowded host.
-
-Usage: python -m benchmarks.limits [NAME ...]
-"""
+"""What limits cost and how closely they hold, and a timeout on a crowded host."""
 
 import contextlib
 import os

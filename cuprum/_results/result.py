@@ -69,6 +69,7 @@ class Result:
     exited_at: float = 0.0
     """When the last stage ended, or was given up on."""
     duration: float = 0.0
+    """Seconds from the start to ``exited_at``, which leaves out the ``drain``."""
     truncated: bool = False
     """Output may be incomplete: a pipe was closed before its end, a background job that could
     write to it was stopped, or bytes were dropped."""

@@ -147,7 +147,7 @@ def _on_exited(state: State, event: events.Exited, out: _Out) -> State:
     exited = Stage(StagePhase.EXITED, stage.pid, event.returncode, stage.terminated, stage.killed)
     state = _with_stage(state, index, exited)
     if state.phase is RunPhase.DRAINING and _ended_well(state, index, event.returncode):
-        return _close_write_end(state, index + 1, out)
+        return _close_stage_pipe(state, index, out)
     if state.phase is not RunPhase.RUNNING:
         return state  # We asked for this exit, or nobody reads its output, so it is no cause.
     if passed := excess(state.policy.limits, event.use):
@@ -162,8 +162,8 @@ def _judge_exit(state: State, index: int, now: int, out: _Out) -> State:
     failed = not _ended_well(state, index, state.stages[index].returncode)
     if failed:
         state = _blame(state, Outcome.FAILED, index)
-    elif not overran and index != state.policy.last:
-        state = _close_write_end(state, index + 1, out)
+    elif not overran:
+        state = _close_stage_pipe(state, index, out)
 
     if _work_is_over(state):
         return _end_of_work(state, now, out)
@@ -490,6 +490,11 @@ def _close_write_end(state: State, index: int, out: _Out) -> State:
         return state
     out.append(Effect(Action.CLOSE_WRITE_END, index))
     return state._replace(write_ends=_put(state.write_ends, index, PipePhase.CLOSED))
+
+
+def _close_stage_pipe(state: State, stage: int, out: _Out) -> State:
+    """Let the stage's reader see the end. The last stage of the main pipeline has no such pipe."""
+    return state if stage == state.policy.last else _close_write_end(state, stage + 1, out)
 
 
 def _close_write_ends(state: State, out: _Out) -> State:

@@ -9,10 +9,10 @@ from collections.abc import Callable
 from cuprum._engine.plan import FilePlan
 from cuprum._host import native
 from cuprum._host.interrupts import ignoring, mode_of, status_of
+from cuprum._host.readable import is_readable
 
 _BINARY = getattr(os, "O_BINARY", 0)
 _MOST_LINKS = 40
-_FD_SETSIZE = 1024
 _ACCESS_ATTRIBUTES = ("system.posix_acl_access", "security.selinux")
 
 
@@ -87,7 +87,7 @@ class RunFile:
                     raise
                 return False
             # Opening it to read succeeds at once, and with no writer it would look empty.
-            if not flags & os.O_WRONLY and not _has_data_or_ended(self.fileno()):
+            if not flags & os.O_WRONLY and not is_readable(self.fileno()):
                 return False
             os.set_blocking(self.fileno(), not self.plan.relayed)  # A child expects it to block.
             return True
@@ -149,15 +149,6 @@ if sys.platform != "win32":
             mode &= ~stat.S_ISGID
         with ignoring(OSError):  # Some file systems have no modes.
             os.fchmod(new, mode)
-
-    def _has_data_or_ended(fifo: int) -> bool:
-        """On macOS only ``select`` tells that a writer has left without writing. It cannot take a
-        high number, and ``poll`` must then not ask about writing, which is always possible."""
-        if fifo < _FD_SETSIZE:
-            return bool(native.select.select([fifo], [], [], 0)[0])
-        poller = native.select.poll()
-        poller.register(fifo, native.select.POLLIN)
-        return bool(poller.poll(0))
 
 
 def _without_last_link(path: str) -> str:

@@ -13,12 +13,13 @@ from typing import Any
 from cuprum._engine.plan import Function
 from cuprum._engine.system import Callback, Exit
 from cuprum._host import native
+from cuprum._host.readable import is_readable
 from cuprum._host.threads import start_raw_thread, start_thread
 from cuprum._host.wakeup import LockWakeup, has_green_threads
 
 _BLOCK = 256 << 10
 _FLUSH_GAP = 0.01
-_LONGEST_POLL_MS = 100
+_LONGEST_POLL = 0.1
 _BROKEN_PIPE, _KILLED = -13, -9
 
 
@@ -112,7 +113,9 @@ class FunctionThread:
 
     def _chunks(self, stdin: int) -> Iterator[bytes]:
         while not self._returncodes:
-            if not _is_readable(stdin) or self._returncodes:
+            # A read that was left waiting on the host's stdin would take someone else's input.
+            is_ready = sys.platform == "win32" or is_readable(stdin, _LONGEST_POLL)
+            if not is_ready or self._returncodes:
                 continue
             data = native.os.read(stdin, _BLOCK)
             if self._returncodes:
@@ -166,15 +169,6 @@ class FunctionThread:
 
     def disown(self) -> None:
         """It has no group."""
-
-
-def _is_readable(descriptor: int) -> bool:
-    """A read that was left waiting on the host's stdin would take input meant for someone else."""
-    if sys.platform == "win32":
-        return True
-    poller = native.select.poll()
-    poller.register(descriptor, native.select.POLLIN)
-    return bool(poller.poll(_LONGEST_POLL_MS))
 
 
 def _code_for(error: OSError) -> int:

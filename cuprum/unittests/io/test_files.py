@@ -16,7 +16,7 @@ import pytest
 from cuprum import File, TimeoutExpired, run_sync
 from cuprum._engine import files
 from cuprum._engine.plan import FilePlan
-from cuprum._host import native
+from cuprum._host import native, readable
 from cuprum.unittests.support import linux_only
 
 pytestmark = pytest.mark.hazard
@@ -158,7 +158,7 @@ class MacPoll:
 def mac_fifo(tmp_path, monkeypatch):
     """``select`` stays, since xnu's ``fifo_select`` answers as Linux does."""
     mac = SimpleNamespace(**vars(native.select) | {"poll": MacPoll})
-    monkeypatch.setattr(files, "native", SimpleNamespace(**vars(native) | {"select": mac}))
+    monkeypatch.setattr(readable, "native", SimpleNamespace(**vars(native) | {"select": mac}))
     os.mkfifo(path := tmp_path / "fifo")
     return path
 

@@ -196,11 +196,15 @@ def test_output_survives_a_system_that_discards_it_at_the_last_close(run, monkey
             terminal.register(end, 0)
             if terminal.poll(0):  # It has been hung up, so no copy of the slave is left.
                 termios.tcflush(end, termios.TCIFLUSH)
+            closed.unlink()
         return real(end, buffers)
 
     held_back, closed = [], tmp_path / "closed"
     monkeypatch.setattr(os, "readv", read)
-    result = run(shell('echo last words; exec <&- >&- 2>&-; touch "$1"', closed), pty=True, drain=9)
+    # On macOS the exit itself waits for the read, and here a loop has to.
+    wait = 'for _ in $(seq 3000); do test -e "$1" || break; sleep 0.01; done'
+    script = shell(f'echo last words; exec <&- >&- 2>&-; touch "$1"; {wait}', closed)
+    result = run(script, pty=True, drain=9)
     assert (result.stdout, result.truncated, held_back) == ("last words\r\n", False, [True])
 
 

@@ -27,7 +27,8 @@ def script(writes, ending, copies, beat):
     """A stage acts at once, or a beat later, or never: closer than that, real ones would race."""
     script = Script().ignore_stop() if "stubborn" in ending else Script()
     if copies:
-        script = script.copy_stdin()
+        # A stop reaches the stages one by one, so this one may see its input end just before.
+        script = script.copy_stdin().sleep(beat / 8)
     for step, *arguments in writes:
         script = getattr(script, step)(*arguments)
     if ending == "crash":

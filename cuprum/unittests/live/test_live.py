@@ -246,7 +246,7 @@ def test_concurrent_and_cancelled_requests(loop):
 def test_a_cancelled_block_gets_its_whole_grace(loop, seen):
     async def main():
         with anyio.CancelScope() as scope:
-            script = "trap 'sleep .1; echo tidied; exit' TERM; sleep 30 & echo up; wait"
+            script = "trap 'sleep .1; echo tidied; exit' TERM; (echo up; exec sleep 30) & wait"
             async with start(shell(script), grace=20) as process:
                 await process.ready(line="up", timeout=30)
                 scope.cancel()

@@ -37,6 +37,8 @@ class Alarm:
         finally:
             self._armed = False
             signal.setitimer(signal.ITIMER_REAL, 0)
+            # Else the handler would keep its exception, and so the files of every frame in it.
+            signal.signal(signal.SIGALRM, lambda number, frame: None)
 
     def _handle(self, number, frame):
         if not self._armed:

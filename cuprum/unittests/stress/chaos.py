@@ -23,6 +23,9 @@ from collections import Counter
 from contextlib import contextmanager, nullcontext
 from pathlib import Path
 
+import anyio
+
+import cuprum
 from cuprum._system.engines import rest
 from cuprum.unittests.stress import promises
 from cuprum.unittests.stress.alarms import LostPipes
@@ -50,6 +53,7 @@ class Soak:
         threading.excepthook = lambda report: self._fail("a thread died", report.exc_value)
         threading.Thread(target=self._watch, daemon=True).start()
         _restart_last_resort()
+        rest()
         baseline = promises.Baseline()
         for index, first in enumerate(range(0, len(numbers), ROUND)):
             _restart_last_resort()
@@ -104,7 +108,7 @@ class Soak:
         alarm = getattr(case, "alarm", None)
         if alarm and report.exc_value is alarm.exception:
             alarm.swallowed = True  # The handler ran in a finalizer, where Python drops errors.
-        else:
+        elif not _is_from_loggings_fork_hook(report):
             self._fail(f"a finalizer raised during {case}", report.exc_value)
 
     def _watch(self):
@@ -131,6 +135,24 @@ class Soak:
                 shutil.rmtree(self._folder, ignore_errors=True)
         finally:
             os._exit(1)
+
+
+def _is_from_loggings_fork_hook(report):
+    """On free-threaded Python 3.14, it sometimes fails to release logging's own lock."""
+    return getattr(report.object, "__module__", None) == "logging"
+
+
+def _import_everything():
+    """An exception from a handler can leave Python's own import lock held, whoever is importing."""
+
+    async def use_anyio():
+        with anyio.move_on_after(30):
+            await cuprum.run(["true"])
+
+    for name in cuprum.__all__:
+        getattr(cuprum, name)
+    for backend in ("asyncio", "trio"):
+        anyio.run(use_anyio, backend=backend)
 
 
 def _restart_last_resort():
@@ -180,6 +202,7 @@ def main():
     warnings.filterwarnings("ignore", ".*fork", DeprecationWarning)
     promises.mark_descendants()
     os.environ["INHERITED"] = "-inherited"  # What `inherit_env=False` has to keep from a child.
+    _import_everything()
     sys.setswitchinterval(2e-5)
     gc.freeze()  # So that a collection is cheap enough to do often.
     gc.set_threshold(200)

@@ -2,16 +2,16 @@
 
 import atexit
 import threading
-import weakref
-from collections.abc import Callable, Coroutine
+from collections.abc import Coroutine
 from contextlib import suppress
 from functools import partial
 from types import TracebackType
-from typing import TYPE_CHECKING, Any, TypeVar, Unpack, cast
+from typing import TYPE_CHECKING, Any, Unpack
 
 from cuprum._command.command import Target, commands_of
 from cuprum._host import event_loops, native
 from cuprum._host.threads import start_thread
+from cuprum._host.unskippable import unskippable
 from cuprum._live import callbacks
 from cuprum._live.live_run import LiveRun
 from cuprum._live.process import Process
@@ -26,7 +26,6 @@ from cuprum._system.engines import supervisor_threads
 if TYPE_CHECKING:
     from cuprum._run.awaiting import Task
 
-_Exit = TypeVar("_Exit", bound=Callable[..., object])
 _unfinished: set[RunHandle] = set()
 
 
@@ -48,30 +47,6 @@ def detach(target: Target, /, **options: Unpack[BlockingOptions]) -> Process:
     return Starting(target, Settings("detach", options))._enter(None, detached=True)
 
 
-class _UnskippableExit:
-    """Makes sure that a block's run is stopped, even if ``__exit__`` never gets to its first line.
-
-    A signal handler can raise as ``__exit__`` is entered, where no ``try`` can catch it. But a
-    ``with`` statement looks the method up before it enters, and drops it as the exception leaves.
-    If that happens before the method has got going, we stop the run there and then.
-    """
-
-    def __init__(self, method: Callable[..., object]) -> None:
-        self._method = method
-
-    def __get__(self, block: "Starting | None", owner: type) -> Callable[..., object]:
-        if block is None:
-            return self._method
-        bound = partial(self._method, block)
-        if block._run is None:
-            block._exit = weakref.ref(bound, lambda _: block._back_out(None))
-        return bound
-
-
-def _unskippable(method: _Exit) -> _Exit:
-    return cast(_Exit, _UnskippableExit(method))
-
-
 class Starting:
     """What :func:`start` returns. One thread or task enters it, once."""
 
@@ -89,7 +64,7 @@ class Starting:
     def __enter__(self) -> Process:
         return self._enter(innermost.get(), detached=False)
 
-    @_unskippable
+    @unskippable
     def __exit__(
         self,
         kind: type[BaseException] | None,
@@ -119,7 +94,7 @@ class Starting:
             await awaiting.drive_to_the_end(handle, ending, self._tasks, shielded=True)
             raise
 
-    @_unskippable
+    @unskippable
     def __aexit__(
         self,
         kind: type[BaseException] | None,
@@ -143,6 +118,10 @@ class Starting:
         except BaseException:
             self._back_out(error)
             raise
+
+    @property
+    def _is_entered(self) -> bool:
+        return self._run is not None
 
     def _create(self, budget: Budget | None, *, detached: bool, on_event_loop: bool) -> Process:
         if self._run is not None:

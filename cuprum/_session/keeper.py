@@ -5,10 +5,12 @@ so the usual search, and the watcher, find whatever the scripts have left.
 """
 
 from contextvars import Context
+from functools import partial
 from typing import Any
 
 from cuprum._command.command import cmd
 from cuprum._core.state import RunPhase
+from cuprum._host import native
 from cuprum._live.process import Process
 from cuprum._live.start import detach
 from cuprum._options.streams import DEVNULL, PIPE
@@ -31,7 +33,9 @@ class Keeper:
             streams = {"stdin": PIPE, "stdout": DEVNULL, "stderr": DEVNULL}
             options = {**self._options, **streams, "leftovers": "all", "inherit_env": False}
             # In an empty context, since no scope or observer of the caller's is meant for it.
-            self.processes.append(Context().run(detach, self._command, **options))
+            self.processes += native.opened(
+                Context().run, partial(detach, self._command, **options)
+            )
         return self._handle.run.plan.run_id
 
     @property

@@ -6,13 +6,14 @@ import shutil
 import sys
 import threading
 from collections.abc import Iterator
-from contextlib import AsyncExitStack, ExitStack, closing, contextmanager
+from contextlib import AsyncExitStack, closing, contextmanager
 from typing import Any, Self, Unpack
 
 from cuprum._command import arguments
 from cuprum._command.command import Argument
 from cuprum._core.events import Stopped
 from cuprum._engine.system import Callback
+from cuprum._host.unskippable import unskippable
 from cuprum._live.process import Process
 from cuprum._live.start import Starting
 from cuprum._options.budget import innermost
@@ -99,7 +100,8 @@ class ShellSession:
         self._keeper = Keeper(self._bash, options)
         self._detached: list[Process] = []
         self._current: Attempts | None = None
-        self._is_open = False
+        self._is_entered = False
+        self._exit: object = None
 
     @property
     def cwd(self) -> str:
@@ -141,13 +143,13 @@ class ShellSession:
         return process
 
     def __enter__(self) -> Self:
-        self._is_open = True
+        self._is_entered = True
         return self
 
+    @unskippable
     def __exit__(self, *exception: object) -> None:
-        with ExitStack() as stack:
-            for process in self._begin_closing():
-                stack.callback(process.stop_sync)
+        self._back_out(None)
+        self._exit = None
 
     async def __aenter__(self) -> Self:
         return self.__enter__()
@@ -160,9 +162,14 @@ class ShellSession:
     def __repr__(self) -> str:
         return f"<ShellSession in {self.cwd!r}>"
 
+    def _back_out(self, error: BaseException | None) -> None:
+        """It is called again if an exception cuts it short."""
+        for process in reversed(self._begin_closing()):
+            process.stop_sync()
+
     def _begin_closing(self) -> list[Process]:
         """What is to be stopped, last first. The keeper must not signal a detached run again."""
-        self._is_open, self._state = False, State(self.cwd)
+        self._is_entered, self._state = False, State(self.cwd)
         if (current := self._current) is not None:  # In another thread or task.
             current.handle.handover.tell(Stopped(current.engine.now()))
         for process in self._detached:
@@ -180,7 +187,7 @@ class ShellSession:
         defaults: dict[str, Any],
         options: dict[str, Any],
     ) -> Script:
-        if not self._is_open:
+        if not self._is_entered:
             raise RuntimeError("a shell session runs scripts only inside its `with` block")
         self._refuse_simulation()
         # A scope that was entered inside the session is like the script's own ``env``.
@@ -208,5 +215,5 @@ class ShellSession:
                 yield attempts
             finally:
                 self._current = None
-                if self._is_open:
+                if self._is_entered:
                     self._state = script.state_after()

@@ -28,6 +28,9 @@ ENTRY_POINTS = {
     "start/asyncio": (entry_points.start_async, "asyncio", 7),
     "start/trio": (entry_points.start_async, "trio", 6),
     "detach": (entry_points.detach, None, 7),
+    "session": (entry_points.session, None, 2),
+    "subprocess": (entry_points.standard, None, 3),
+    "retry": (entry_points.retried, None, 2),
     "dropped": (entry_points.dropped, None, 2),
     "forked": (entry_points.forked, None, 1),
 }
@@ -118,12 +121,14 @@ class Case:
             raise Broken(f"the handler's exception was lost for {ending!r}") from error
         if error and not interrupted and not isinstance(error, cuprum.CuprumError):
             raise error
-        if self.name == "forked":
-            return "succeeded"
 
         results = promises.results_in(self.events)
         for result in results:
             _require_reaped(result)
+        if self.name in ("session", "subprocess", "retry", "forked"):
+            if error and not interrupted:
+                raise error
+            return "interrupted" if interrupted else "succeeded"
         also = {Outcome.STOPPED} if self.use == "leave" else set()
         if interrupted or (self._cancel and ending is None):
             also |= {Outcome.CANCELLED, Outcome.STOPPED}
@@ -147,9 +152,9 @@ class Case:
         return returned[0].outcome.value
 
     def _job_of(self, result):
-        """Jobs of a batch whose commands do not have their word all expect the same."""
-        command = " ".join(result.stages[0].argv)
-        return next((job for job in self.jobs if job.word in command), self.job)
+        """Jobs of a batch that do not show their word all expect the same."""
+        shown = " ".join([*result.stages[0].argv, result.stdout_bytes[:99].decode("latin-1")])
+        return next((job for job in self.jobs if job.word in shown), self.job)
 
     def _require_right_error(self, result, error):
         require(result is not None, f"the error has no result: {error!r}")

@@ -1,4 +1,7 @@
-"""The ways in which the soak makes a run. Each takes a case, and returns a result or a batch."""
+"""The ways in which the soak makes a run. Each takes a case, and returns a result or a batch.
+
+Those that return nothing make runs of their own, and check them themselves.
+"""
 
 import asyncio
 import gc
@@ -11,6 +14,7 @@ from contextlib import suppress
 import anyio
 
 import cuprum
+import cuprum.subprocess
 from cuprum._system.engines import rest
 from cuprum.events import Finished
 from cuprum.unittests.stress.jobs import SLEEP
@@ -57,6 +61,10 @@ async def start_async(case):
         if use == "request":
             _require_read(await process.request(job.word, timeout=60), job.word)
             process.close_stdin()
+        elif use == "expect":
+            await process.send(job.line)
+            _require_read((await process.expect("\n", timeout=60)).before, job.word)
+            process.close_stdin()
         elif use == "lines":
             _require_read([line async for line in process.lines()], _lines(job))
         elif use == "chunks":
@@ -71,9 +79,9 @@ def _plan_use(case):
     if job.streams_plainly:
         uses += ["lines", "chunks"]
     if not job.options and job.target == cuprum.cmd("echo", job.word):
-        uses += ["request"] * 3
+        uses += ["request", "expect"] * 2
     case.use = case.random.choice(uses)
-    if case.use == "request":
+    if case.use in ("request", "expect"):
         job.target, job.options["stdin"] = cuprum.cmd("cat"), cuprum.PIPE
     return case.use
 
@@ -81,6 +89,10 @@ def _plan_use(case):
 def _use(process, use, job):
     if use == "request":
         _require_read(process.request_sync(job.word, timeout=60), job.word)
+        process.close_stdin()
+    elif use == "expect":
+        process.send_sync(job.line)
+        _require_read(process.expect_sync("\n", timeout=60).before, job.word)
         process.close_stdin()
     elif use == "lines":
         _require_read(list(process.lines()), _lines(job))
@@ -96,6 +108,27 @@ def _lines(job):
 
 def _require_read(read, expected):
     require(read == expected, f"read {read!r:.200}, and not {expected!r:.200}")
+
+
+def session(case):
+    with cuprum.shell_session(grace=0.01, drain=5) as shell:
+        shell.run_sync(f"word=$1; {SLEEP} >/dev/null 2>&1 &", case.job.word, drain=0)
+        with suppress(cuprum.TimeoutExpired):
+            shell.run_sync(SLEEP, timeout=case.random.uniform(0, 0.02))
+        _require_read(shell.run_sync("echo $word").stdout_bytes, case.job.line)
+
+
+def standard(case):
+    output = cuprum.subprocess.check_output(["cat"], input=case.job.line, timeout=60)
+    _require_read(output, case.job.line)
+    with suppress(cuprum.subprocess.TimeoutExpired):
+        cuprum.subprocess.run(SLEEP.split(), timeout=case.random.uniform(0, 0.01))
+
+
+def retried(case):
+    failing = cuprum.shell('echo "$1"; exit 3', case.job.word)
+    result = cuprum.run_sync(failing, retry=cuprum.Retry(3, backoff=0.001), check=False)
+    _require_read([each.stdout_bytes for each in (*result.earlier, result)], [case.job.line] * 3)
 
 
 def dropped(case):

@@ -67,6 +67,11 @@ def standard():
     return subprocess.check_output(["cat"], input="one\n", text=True, timeout=LONG)
 
 
+def session():
+    with cuprum.shell_session(timeout=LONG) as shell:
+        return shell.run_sync("echo one").stdout
+
+
 async def plain_async():
     return (await cuprum.run(["echo", "one"], timeout=LONG)).stdout
 
@@ -96,6 +101,7 @@ SCENARIOS = {
     "composed": Scenario(composed, "one\n"),
     "retried": Scenario(retried, 1, runs=2),
     "standard": Scenario(standard, "one\n"),
+    "session": Scenario(session, "one\n", extends=("plain", "live")),
     "plain_async": Scenario(plain_async, "one\n"),
     "live_async": Scenario(live_async, ("one", ["two"], True), extends=("live", "plain_async")),
 }

@@ -25,6 +25,7 @@ _NOT_CARRIED = (
 )
 # It is one compound command, so that bash has parsed all of it before it knows of any alias. The
 # state is saved after the script, or by the EXIT trap if the script never gets that far.
+# Nothing is saved until the script begins: a signal may come while the state is half loaded.
 # It is joined into one line, since bash numbers the script's lines from that of its ``eval``.
 # ``&& :`` keeps the script's ERR trap off our commands, and leaves the status as it was.
 # An ``exit`` in a function runs the trap among that function's locals. Each ``unset`` takes one
@@ -60,6 +61,7 @@ __cuprum_save() {{
   __cuprum_saved=1
   builtin return $__cuprum_status
 }}
+__cuprum_saved=1
 LC_ALL=C IFS= read -r -d '' -u %(given)d __cuprum_state
 LC_ALL=C IFS= read -r -d '' -u %(given)d __cuprum_script
 exec %(given)d<&- {_SAVED}>&%(saved)d-
@@ -67,6 +69,7 @@ trap '{{ \__cuprum_save && :; }} 2>/dev/null' EXIT
 trap '\builtin exit 130' INT
 trap '\builtin exit 131' QUIT
 builtin eval "$__cuprum_state" 2>/dev/null
+builtin unset -v __cuprum_saved
 builtin eval "$__cuprum_script"
 {{ __cuprum_save && :; }} 2>/dev/null
 }}"""
@@ -99,11 +102,12 @@ def is_variable(name: str) -> bool:
 def payload(state: State, script: str, own_env: Overlay, removed: str | None) -> bytes:
     """``own_env`` is for this script alone. ``removed`` is from ``nearest_directory``."""
     program = b"shopt -s expand_aliases" if state.program is None else state.program
-    changes = "".join(_temporary(name, value) for name, value in own_env)
+    changes = "" if removed is None else _enter_and_remove(removed)
+    changes += "".join(_temporary(name, value) for name, value in own_env)
     # These go on the script's first line, so that its line numbers stay right.
-    first = b"" if removed is None else os.fsencode(_enter_and_remove(removed))
+    first = b""
     if state.last_options:
-        first += b"{ %b; } 2>/dev/null; " % b"; ".join(map(_builtin, state.last_options))
+        first = b"{ %b; } 2>/dev/null; " % b"; ".join(map(_builtin, state.last_options))
     return b"%b\n%b\0%b%b\0" % (program, os.fsencode(changes), first, os.fsencode(script))
 
 
@@ -140,7 +144,7 @@ def _enter_and_remove(name: str) -> str:
     make, enter, remove = r"\command -p mkdir", r"\builtin cd", r"\command -p rmdir"
     in_place = f"{make} {here} 2>/dev/null && {enter} {here} && {remove} ../{here}"
     elsewhere = f"{make} {away} {away}/0 && {enter} {away}/0 && {remove} {away}/0 {away}"
-    return rf"{in_place} || {{ {elsewhere}; }} || {{ __cuprum_saved=1; \builtin exit 1; }}; "
+    return f"{in_place} || {{ {elsewhere}; }} || \\builtin exit 1\n"
 
 
 def _temporary(name: str, value: Word | None) -> str:

@@ -333,3 +333,12 @@ def test_a_scope_around_it_is_its_start_and_one_inside_is_for_those_scripts():
         with cuprum.scope(env={"B": "inner", "C": "inner"}):
             assert sh.run_sync("echo $A $B $C; unset A").stdout == "outer inner inner\n"
         assert sh.run_sync("echo ${A-unset} $B ${C-unset}").stdout == "unset outer unset\n"
+
+
+def test_a_timeout_while_the_state_is_being_loaded_loses_none_of_it():
+    with shell_session(timeout=GENEROUS) as sh:
+        sh.run_sync("for n in {1..20000}; do declare v$n=$n; done; z=kept")
+        for limit in (0.01, 0.02, 0.04, 0.08):
+            with pytest.raises(TimeoutExpired):
+                sh.run_sync("sleep 30", timeout=limit)
+        assert sh.run_sync("echo $z").stdout == "kept\n"

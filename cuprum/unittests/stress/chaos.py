@@ -108,7 +108,7 @@ class Soak:
         alarm = getattr(case, "alarm", None)
         if alarm and report.exc_value is alarm.exception:
             alarm.swallowed = True  # The handler ran in a finalizer, where Python drops errors.
-        elif not _is_from_loggings_fork_hook(report):
+        elif not (alarm and alarm.swallowed and _is_from_loggings_fork_hook(report)):
             self._fail(f"a finalizer raised during {case}", report.exc_value)
 
     def _watch(self):
@@ -138,8 +138,8 @@ class Soak:
 
 
 def _is_from_loggings_fork_hook(report):
-    """On free-threaded Python 3.14, it sometimes fails to release logging's own lock."""
-    return getattr(report.object, "__module__", None) == "logging"
+    """It releases a lock, which a handler's exception may have kept the hook before from taking."""
+    return report.exc_traceback.tb_frame.f_globals["__name__"] == "logging"
 
 
 def _import_everything():

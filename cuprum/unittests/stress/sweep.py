@@ -212,9 +212,10 @@ class Sweep:
 
     def share_of(self, places):
         """The places that fall to this blow."""
-        covered = {place for name in SCENARIOS[self._name].extends for place in self.survey(name)}
+        simpler = SCENARIOS[self._name].extends
+        covered = {place[:2] for name in simpler for place in self.survey(name)}
         turn = list(BLOWS).index(self._blow)
-        return [each for each in places if each not in covered or each.line % SAMPLE == turn]
+        return [each for each in places if each[:2] not in covered or each.line % SAMPLE == turn]
 
     def failures(self, places):
         """Strikes each place, and yields those at which a promise broke."""

@@ -161,6 +161,8 @@ class Case:
         expected = _ERRORS.get(result.outcome)
         if result.outcome is Outcome.FAILED and not self.job.options.get("check", True):
             expected = None
+        if result.outcome is Outcome.FAILED and result.truncated and result.returncode == 0:
+            expected = cuprum.CuprumError  # The file was not replaced; see ``Job.judge``.
         if error:
             require(expected and isinstance(error, expected), f"{error!r} came for {result!r}")
         elif not (self.detached and self.use == "leave"):  # Stopping raises nothing.

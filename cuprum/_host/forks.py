@@ -11,28 +11,31 @@ from cuprum._host import native
 
 _PATIENCE = 1.0
 
-_launches: dict[object, int] = {}
-"""Those under way, each with its thread."""
+_launches: set[object] = set()
+"""Those under way."""
 _forks: dict[int, float] = {}
 """The threads that are about to fork, each with the time at which to stop waiting for it."""
+_this_thread = native.thread._local()
 
 
 def begin_launch(launch: object) -> None:
     me = native.thread.get_ident()
-    _launches[launch] = me
+    _launches.add(launch)
     while _others_fork(me):
-        end_launch(launch)
+        _launches.discard(launch)
         native.time.sleep(0.0002)
-        _launches[launch] = me
+        _launches.add(launch)
+    _own_launches().add(launch)
 
 
 def end_launch(launch: object) -> None:
-    _launches.pop(launch, None)
+    _own_launches().discard(launch)
+    _launches.discard(launch)
 
 
 def is_launching() -> bool:
     """Whether a fork in this thread is ``Popen``'s own, on its way to ``exec``."""
-    return native.thread.get_ident() in _launches.copy().values()
+    return bool(_own_launches())
 
 
 def begin_fork() -> None:
@@ -45,9 +48,13 @@ def end_fork() -> None:
 
 
 def forget() -> None:
-    """In a forked child, which has none of the other threads."""
-    _launches.clear()
-    _forks.clear()
+    """In a forked child, which has none of the other threads.
+
+    Without the GIL, one of those may have been left holding the lock of either container.
+    """
+    global _launches, _forks
+    _launches, _forks = set(), {}
+    _own_launches().clear()
 
 
 def wait_briefly(condition: Callable[[], object]) -> None:
@@ -59,3 +66,9 @@ def wait_briefly(condition: Callable[[], object]) -> None:
 def _others_fork(me: int) -> bool:
     now = native.time.monotonic()
     return any(thread != me and now < until for thread, until in _forks.copy().items())
+
+
+def _own_launches() -> set[object]:
+    """Kept apart, so that a forked child need not look at what other threads were using."""
+    launches: set[object] = vars(_this_thread).setdefault("launches", set())
+    return launches

@@ -2,7 +2,6 @@
 
 import errno
 import os
-import shutil
 import sys
 import threading
 from collections.abc import Iterator
@@ -12,7 +11,7 @@ from typing import Any, Self, Unpack
 from cuprum._command import arguments
 from cuprum._command.command import Argument
 from cuprum._core.events import Stopped
-from cuprum._engine.system import Callback
+from cuprum._engine.system import Callback, CannotStart
 from cuprum._host.unskippable import unskippable
 from cuprum._live.process import Process
 from cuprum._live.start import Starting
@@ -32,6 +31,9 @@ from cuprum._session.keeper import Keeper
 from cuprum._session.script import Script
 from cuprum._system.engines import current_engine
 
+if sys.platform != "win32":
+    from cuprum._system.posix.programs import locate
+
 _NOT_FOR_DETACHED = ("timeout", "idle_timeout", "idle_on")
 
 
@@ -42,6 +44,17 @@ def shell_session(**options: Unpack[Options]) -> "ShellSession":
     ``options`` are defaults for each. Leaving the block stops all that the scripts have started.
     """
     return ShellSession(dict(options))
+
+
+def _find_bash() -> str:
+    """Not by ``shutil.which``, which would swallow a signal handler's ``TimeoutError``."""
+    if sys.platform == "win32":
+        raise ValueError("shell_session is not available on Windows")
+    try:
+        return locate("bash", os.environ)
+    except CannotStart:
+        what = "shell_session needs bash, which was not found in PATH"
+        raise ProgramNotFound(what, result=None, errno=errno.ENOENT, filename="bash") from None
 
 
 class _Turns:
@@ -83,14 +96,9 @@ class ShellSession:
 
     def __init__(self, options: dict[str, Any]) -> None:
         settings = Settings("shell_session", options)
-        if sys.platform == "win32":
-            raise ValueError("shell_session is not available on Windows")
+        self._bash = _find_bash()
         self._turns = _Turns()
         self._refuse_simulation()
-        if (bash := shutil.which("bash")) is None:
-            what = "shell_session needs bash, which was not found in PATH"
-            raise ProgramNotFound(what, result=None, errno=errno.ENOENT, filename="bash")
-        self._bash = arguments.absolute(bash)
         self._scope_env = current_scope.get().env
         self._defaults = {**options, "env": dict(self._scope_env + settings.env)}
         self._secrets = set(secrets_of((), settings))

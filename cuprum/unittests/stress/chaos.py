@@ -106,9 +106,10 @@ class Soak:
     def _on_unraisable(self, report):
         case, _ = self._in_hand.get(threading.get_ident(), (None, 0))
         alarm = getattr(case, "alarm", None)
-        if alarm and report.exc_value is alarm.exception:
+        is_alarms = alarm and report.exc_value is alarm.exception
+        if is_alarms or (alarm and alarm.raised_at and _is_from_loggings_fork_hook(report)):
             alarm.swallowed = True  # The handler ran in a finalizer, where Python drops errors.
-        elif not (alarm and alarm.swallowed and _is_from_loggings_fork_hook(report)):
+        else:
             self._fail(f"a finalizer raised during {case}", report.exc_value)
 
     def _watch(self):
@@ -138,7 +139,7 @@ class Soak:
 
 
 def _is_from_loggings_fork_hook(report):
-    """It releases a lock, which a handler's exception may have kept the hook before from taking."""
+    """It releases a lock, which a handler's exception may have kept it from taking."""
     return report.exc_traceback.tb_frame.f_globals["__name__"] == "logging"
 
 

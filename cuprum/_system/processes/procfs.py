@@ -18,6 +18,8 @@ from cuprum._system.processes.waits import waiting_for
 
 _PAGE = os.sysconf("SC_PAGE_SIZE")
 _FORKED_WITHOUT_EXEC = 0x40
+_EXITING_OR_KERNEL_THREAD = 0x4 | 0x200000
+_EXEC_TRIES = 100
 _MARK = f"\0{MARK_VARIABLE}=".encode()
 _HAS_CHILD_LISTS = os.access("/proc/thread-self/children", os.F_OK)
 
@@ -64,15 +66,16 @@ class ProcTable:
         return 0 < entry.started < moment - self.resolution  # Some sandboxes give 0 for all.
 
     def marks(self, pid: int) -> list[str]:
-        for _ in range(5):
-            if environment := read(f"/proc/{pid}/environ"):
-                marks = (b"\0" + environment).partition(_MARK)[2].partition(b"\0")[0]
-                return os.fsdecode(marks).split()
-            # In the middle of exec, a process has no environment for a moment.
-            if environment is None or status(f"/proc/{pid}")[1][:1] not in ([b"R"], [b"D"]):
-                break
-            native.time.sleep(0.0005)
-        return []
+        environment, tries = read(f"/proc/{pid}/environ"), _EXEC_TRIES
+        # In the middle of exec, a process has no environment for a moment. One that is past
+        # that is read once more, since it may have got there after our last read.
+        while environment == b"" and tries:
+            tries = tries - 1 if _is_in_exec(pid) else 0
+            if tries:
+                native.time.sleep(0.0005)
+            environment = read(f"/proc/{pid}/environ")
+        marks = (b"\0" + (environment or b"")).partition(_MARK)[2].partition(b"\0")[0]
+        return os.fsdecode(marks).split()
 
     def work(self, pid: int) -> Work:
         ticks = sum(map(int, status(f"/proc/{pid}")[1][11:15]))
@@ -109,6 +112,13 @@ class ProcTable:
             for each in [thread] if thread else os.listdir(f"/proc/{pid}/task"):
                 lists.append(read(f"/proc/{pid}/task/{each}/children") or b"")
         return [int(word) for words in lists for word in words.split()]
+
+
+def _is_in_exec(pid: int) -> bool:
+    """Linux sets the start of a program's code only after it has set up its environment."""
+    fields = status(f"/proc/{pid}")[1]
+    is_busy = bool(fields) and fields[0] in (b"R", b"D")
+    return is_busy and fields[23] == b"0" and not int(fields[6]) & _EXITING_OR_KERNEL_THREAD
 
 
 def _kilobytes(path: str, label: bytes) -> int | None:

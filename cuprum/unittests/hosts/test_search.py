@@ -8,6 +8,7 @@ import psutil
 import pytest
 
 import cuprum
+from cuprum._system.processes import procfs
 from cuprum.unittests import portable
 from cuprum.unittests.hosts.second_interpreter import in_host, own_pid_namespace
 from cuprum.unittests.limits.helpers import timed_out
@@ -172,3 +173,19 @@ def test_a_process_that_hides_its_environment_is_found_by_its_session_or_parent(
         patch.setattr(psutil.Process, "environ", lambda process: {})
         pids = timed_out(run, script, lambda result: len(result.stdout.split()) == 2).stdout.split()
     assert len(pids) == 2 and not any(map(alive, pids))
+
+
+@linux_only
+@pytest.mark.parametrize("looks_in_exec", [0, 20])
+def test_the_mark_of_a_process_that_is_caught_in_exec_is_read(looks_in_exec, monkeypatch):
+    """With none, its exec has ended between our read of its environment and that of its state."""
+
+    def status(directory):
+        fields = [b"0"] * 50
+        fields[0], fields[23] = (b"R", b"0") if in_exec.pop() else (b"S", b"4096")
+        return "sleep", fields
+
+    in_exec = [False] + [True] * looks_in_exec
+    monkeypatch.setattr(procfs, "status", status)
+    monkeypatch.setattr(procfs, "read", lambda path: b"" if in_exec else b"CUPRUM_RUNS=a b\0")
+    assert procfs.ProcTable().marks(1) == ["a", "b"]

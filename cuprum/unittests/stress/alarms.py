@@ -1,6 +1,7 @@
 """Real signals for the soak's main thread, with a handler that raises or makes a run."""
 
 import contextvars
+import logging
 import os
 import signal
 import stat
@@ -39,6 +40,9 @@ class Alarm:
             signal.setitimer(signal.ITIMER_REAL, 0)
             # Else the handler would keep its exception, and so the files of every frame in it.
             signal.signal(signal.SIGALRM, lambda number, frame: None)
+            # A pty's spawn runs logging's fork hooks, and the exception may have cut one short.
+            with suppress(RuntimeError):
+                logging._lock.release()
 
     def _handle(self, number, frame):
         if not self._armed:

@@ -101,6 +101,9 @@ def _on_spawned(state: State, event: events.Spawned, out: _Out) -> State:
     if stage.phase is StagePhase.ABANDONED:
         out.append(Effect(Action.KILL, index))
         state = _with_stage(state, index, stage._replace(pid=event.pid, killed=True))
+        # It has had time to start a daemon, which no search so far has looked for.
+        tree = state.tree._replace(phase=TreePhase.ABANDONED, reach=Reach.EVERYTHING)
+        state = state._replace(tree=tree._replace(search_at=event.now))
         if state.phase is RunPhase.FINISHED:
             out.append(Effect(Action.RELEASE, index))
             state = _close_write_ends(state, out)
@@ -416,7 +419,8 @@ def _on_searched(state: State, event: events.Searched, out: _Out) -> State:
         fresh = [pid for pid in pids if pid not in tree.killed]
         out.extend(Effect(Action.KILL_STRAY, pid) for pid in fresh)
         tree = tree._replace(killed=tree.killed.union(fresh), search_at=event.now)
-        return state._replace(tree=tree if fresh else _rest(tree))
+        asked_meanwhile = state.tree.search_at is not None
+        return state._replace(tree=tree if fresh or asked_meanwhile else _rest(tree))
     if not event.found and not _any_unfinished(state):
         return state._replace(tree=_rest(tree._replace(phase=TreePhase.GONE, strays=())))
 

@@ -85,6 +85,9 @@ def check_step(books, before, event, after, effects):
     for effect in effects:
         books = _check_effect(books, before, after, event, effect)
     _check_state(books, after)
+    if books.spawned > earlier.spawned and before.stages[event.stage].phase is StagePhase.ABANDONED:
+        will_search = after.tree.search_at is not None or (Action.SEARCH, 0) in effects
+        assert will_search and after.tree.reach is Reach.EVERYTHING, "a late spawn's daemons"
     return books
 
 

@@ -292,8 +292,18 @@ def test_a_spawn_that_returns_late():
     run = Run(outputs=1, spawn=0, fed=True)
     run(events.Stopped, 0), run.tick()
     assert run.tick() == (2500, "FINISH:0") and run.verdict().survivors == ()
-    assert run(events.Spawned, 3000, 0, 100) == "KILL:0 RELEASE:0 CLOSE_WRITE_END:0 FLUSH_OUTPUT:0"
-    assert run.state.outputs == (PipePhase.CLOSING,)
+    effects = run(events.Spawned, 3000, 0, 100)
+    assert effects == "KILL:0 RELEASE:0 CLOSE_WRITE_END:0 FLUSH_OUTPUT:0 SEARCH:0"
+    assert run.state.outputs == (PipePhase.CLOSING,) and run.verdict().search_failed
+    assert run.found(3001, (200, None)) == "KILL_STRAY:200 SEARCH:0"
+
+
+def test_a_search_that_began_before_a_late_spawn_is_made_again():
+    run = Run(2, spawn=1)
+    run(events.Stopped, 0), run.exit(1), run.tick()
+    assert run.tick() == (2500, "SEARCH:0 RELEASE:0 CLOSE_WRITE_END:1 FINISH:0")
+    assert run(events.Spawned, 3000, 1, 101) == "KILL:1 RELEASE:1"
+    assert (run.found(3001), run.found(3002)) == ("SEARCH:0", "")
 
 
 def test_a_spawn_failure():

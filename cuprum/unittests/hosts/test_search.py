@@ -1,6 +1,7 @@
 """Telling a run's processes from strangers, on a host that makes it hard."""
 
 import subprocess
+import time
 from contextlib import ExitStack
 from importlib.util import find_spec
 
@@ -8,11 +9,21 @@ import psutil
 import pytest
 
 import cuprum
+from cuprum._system.posix.spawn import Spawn
 from cuprum._system.processes import procfs
 from cuprum.unittests import portable
 from cuprum.unittests.hosts.second_interpreter import in_host, own_pid_namespace
 from cuprum.unittests.limits.helpers import timed_out
-from cuprum.unittests.support import GENEROUS, SOON, alive, kill_own, linux_only, started
+from cuprum.unittests.support import (
+    GENEROUS,
+    SOON,
+    alive,
+    eventually,
+    kill_own,
+    linux_only,
+    started,
+    written,
+)
 
 pytestmark = pytest.mark.hazard
 
@@ -189,3 +200,18 @@ def test_the_mark_of_a_process_that_is_caught_in_exec_is_read(looks_in_exec, mon
     monkeypatch.setattr(procfs, "status", status)
     monkeypatch.setattr(procfs, "read", lambda path: b"" if in_exec else b"CUPRUM_RUNS=a b\0")
     assert procfs.ProcTable().marks(1) == ["a", "b"]
+
+
+@linux_only
+def test_a_daemon_of_a_spawn_that_returned_after_the_run_gave_up_is_killed(monkeypatch, tmp_path):
+    def slow_start(self, *ends, real=Spawn.start):
+        real(self, *ends)
+        eventually(lambda: written(path))
+        time.sleep(0.5)
+
+    path = tmp_path / "pid"
+    monkeypatch.setattr(Spawn, "start", slow_start)
+    script = cuprum.shell("""setsid sh -c 'echo $$ > "$0"; exec sleep 50' "$1" &""", path)
+    with pytest.raises(cuprum.TimeoutExpired):
+        cuprum.run_sync(script, timeout=0.2, grace=0, drain=0)
+    eventually(lambda: not alive(path.read_text()))

@@ -14,6 +14,7 @@ import sys
 import tempfile
 import unittest
 
+import cuprum
 from cuprum import subprocess as ours
 
 SIX = ("run", "call", "check_call", "check_output", "getoutput", "getstatusoutput")
@@ -24,6 +25,8 @@ EXCEPTIONS = {
     "test_call_keyboardinterrupt_no_kill": _MOCKS_WAIT,
     "test_run_keyboardinterrupt_no_kill": _MOCKS_WAIT,
 }
+# It would count our watcher's spawn too, so another run keeps the watcher up meanwhile.
+COUNTS_FORKS = "test__use_vfork"
 
 
 class Result(unittest.TextTestResult):
@@ -35,6 +38,8 @@ class Result(unittest.TextTestResult):
     def startTest(self, test):
         Result.current = test.id()
         super().startTest(test)
+        if method_of(test).__name__ == COUNTS_FORKS:
+            test.enterContext(cuprum.start(["sleep", 60]))
 
 
 def counted(function):

@@ -213,5 +213,5 @@ def test_a_daemon_of_a_spawn_that_returned_after_the_run_gave_up_is_killed(monke
     monkeypatch.setattr(Spawn, "start", slow_start)
     script = cuprum.shell("""setsid sh -c 'echo $$ > "$0"; exec sleep 50' "$1" &""", path)
     with pytest.raises(cuprum.TimeoutExpired):
-        cuprum.run_sync(script, timeout=0.2, grace=0, drain=0)
+        cuprum.run_sync(script | cuprum.cmd("cat"), timeout=0.2, grace=0, drain=0)
     eventually(lambda: not alive(path.read_text()))

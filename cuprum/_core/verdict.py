@@ -20,14 +20,17 @@ class Verdict(NamedTuple):
     leftovers: tuple[int, ...] = ()
 
 
-def verdict(state: State, requests: Sequence[Request] = (), dropped: int = 0) -> Verdict:
+def verdict(
+    state: State, requests: Sequence[Request] = (), dropped: int = 0, committed: bool = False
+) -> Verdict:
     """Judge a finished run, of whose output ``dropped`` bytes were read and not kept.
 
     The caller's side can lag behind the processes: a sink may fail after they have all exited. So
-    ``requests`` counts here even where it came too late for the reducer.
+    ``requests`` counts here even where it came too late for the reducer. But a run whose atomic
+    files are ``committed`` has succeeded, whatever came during the commit.
     """
     aborted = (request.cause for request in requests if isinstance(request, Aborted))
-    outcome = state.cause or next(aborted, Outcome.SUCCEEDED)
+    outcome = Outcome.SUCCEEDED if committed else state.cause or next(aborted, Outcome.SUCCEEDED)
     if outcome is Outcome.SUCCEEDED and is_half_written(state):
         outcome = Outcome.FAILED
     untouched = not any(stage.terminated for stage in state.stages[: state.policy.last + 1])

@@ -95,6 +95,8 @@ class SharedRun:
         """The first error on our own side."""
         self.crashed = False
         """The supervisor itself failed, so ``state`` stops short of FINISHED."""
+        self.committed = False
+        """Set by the caller's side, once the atomic files are in place."""
         self.finished_at = 0
         self.done = False
 

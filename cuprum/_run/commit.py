@@ -38,8 +38,10 @@ class Commit:
         if self._in_thread and self._worker.setdefault("thread", me) != me:
             return  # An interrupted call had started a thread after all.
         try:
-            for file in self._files if commits_files(judge(self._handover.run)) else ():
-                file.commit()
+            if commits_files(judge(self._handover.run)):
+                for file in self._files:
+                    file.commit()
+                self._handover.run.committed = True
         except OSError as error:
             if is_interruption(error):
                 raise

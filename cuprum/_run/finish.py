@@ -13,7 +13,8 @@ from cuprum._run.prepare import label_of, secrets_of
 
 
 def judge(run: SharedRun) -> Verdict:
-    return verdict(run.state, run.requests, sum(capture.dropped for capture in run.captures))
+    dropped = sum(capture.dropped for capture in run.captures)
+    return verdict(run.state, run.requests, dropped, run.committed)
 
 
 def record(run: SharedRun, earlier: tuple[Result, ...]) -> Result:

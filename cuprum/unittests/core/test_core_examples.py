@@ -403,3 +403,11 @@ def test_when_undelivered_output_is_given_up(cancellations, stalled, given_up):
     told = [events.Stopped(0)] + [events.Cancelled(0)] * cancellations
     request = requests.for_undelivered_output(7, told, stalled)
     assert request == ((7, Outcome.CANCELLED) if given_up else None)
+
+
+def test_a_request_that_comes_during_the_commit_cannot_undo_it():
+    run = Run()
+    run.exit(1)
+    told = [requests.for_error(2)]
+    assert verdict(run.state, told).outcome is Outcome.FAILED
+    assert verdict(run.state, told, committed=True).outcome is Outcome.SUCCEEDED

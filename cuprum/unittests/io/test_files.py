@@ -1,5 +1,6 @@
 """Files that are replaced, files that Python has begun to read, and FIFOs."""
 
+import asyncio
 import codecs
 import errno
 import os
@@ -8,16 +9,18 @@ import select
 import stat
 import struct
 import tempfile
+import threading
 from contextlib import contextmanager
 from types import SimpleNamespace
 
 import pytest
 
+import cuprum
 from cuprum import File, TimeoutExpired, run_sync
 from cuprum._engine import files
 from cuprum._engine.plan import FilePlan
 from cuprum._host import native, readable
-from cuprum.unittests.support import linux_only
+from cuprum.unittests.support import eventually_async, linux_only
 
 pytestmark = pytest.mark.hazard
 
@@ -197,3 +200,21 @@ def test_on_macos_a_fifo_is_waited_for_at_a_number_too_high_for_select(mac_fifo)
         for descriptor in held:
             os.close(descriptor)
         resource.setrlimit(resource.RLIMIT_NOFILE, limits)
+
+
+def test_a_run_that_is_cancelled_twice_during_its_commit_has_succeeded(tmp_path, monkeypatch, seen):
+    async def main():
+        task = asyncio.create_task(
+            cuprum.run(["echo", "new"], stdout=[File(path, atomic=True), len])
+        )
+        await eventually_async(syncing.is_set)
+        for _ in range(2):
+            task.cancel()
+            await asyncio.sleep(0.05)
+        may_go_on.set()
+        await asyncio.wait([task])
+
+    path, syncing, may_go_on = tmp_path / "file", threading.Event(), threading.Event()
+    monkeypatch.setattr(os, "fsync", lambda descriptor: (syncing.set(), may_go_on.wait(30)))
+    asyncio.run(main())
+    assert (path.read_text(), seen[-1].result.ok, seen[-1].result.late) == ("new\n", True, True)

@@ -2,6 +2,7 @@
 
 import asyncio
 import os
+import sys
 from contextlib import nullcontext
 from functools import partial
 from inspect import iscoroutinefunction
@@ -34,6 +35,7 @@ ENTRY_POINTS = {
     "dropped": (entry_points.dropped, None, 2),
     "forked": (entry_points.forked, None, 1),
 }
+HAS_GIL = getattr(sys, "_is_gil_enabled", lambda: True)()
 DISTURBANCES = ["raise", "nested", "cancel", "dropped", "forked"]
 _WEIGHTS = [weight for *_, weight in ENTRY_POINTS.values()]
 _ERRORS = {
@@ -67,7 +69,10 @@ class Case:
         if self._loop and random.random() < 0.3 and "cancel" not in without:
             self._plan_cancellation(delay)
         kind = random.choice([KeyboardInterrupt, TimeoutError, None])
-        if lost_pipes and self.name not in ("dropped", "forked"):
+        # On free-threaded Python 3.14, a signal now and then makes trio lose its own wake-up: the
+        # call stays in its queue, and its one-shot epoll entry is spent.
+        hangs_trio = self._loop == "trio" and not HAS_GIL
+        if lost_pipes and self.name not in ("dropped", "forked") and not hangs_trio:
             # An exception at a random instant would as likely wreck the event loop itself.
             exception = kind("from the handler") if kind and not self._loop else None
             if ("raise" if exception else "nested") not in without:

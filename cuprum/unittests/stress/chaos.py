@@ -29,7 +29,7 @@ import cuprum
 from cuprum._system.engines import rest
 from cuprum.unittests.stress import promises
 from cuprum.unittests.stress.alarms import LostPipes
-from cuprum.unittests.stress.cases import DISTURBANCES, Case
+from cuprum.unittests.stress.cases import DISTURBANCES, HAS_GIL, Case
 
 THREADS = 4
 # Leaks are looked for after each round, before a forgotten child can have ended by itself.
@@ -162,7 +162,7 @@ def _restart_last_resort():
 
 
 def _dump_stacks():
-    if getattr(sys, "_is_gil_enabled", lambda: True)():
+    if HAS_GIL:
         faulthandler.dump_traceback()
     else:  # Without the GIL, faulthandler shows only the thread that calls it.
         for ident, frame in sys._current_frames().items():

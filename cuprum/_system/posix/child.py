@@ -1,5 +1,6 @@
 """One stage: signals to its group, and its exit."""
 
+import fcntl
 import os
 import resource
 import signal
@@ -34,6 +35,7 @@ class PosixChild:
         self,
         pid: int,
         leads_group: bool,
+        null: int,
         poller: Poller,
         before_signal: Callable[[int], None],
         on_change: "Callable[[PosixChild], None]",
@@ -45,6 +47,7 @@ class PosixChild:
         """This and ``reaped_at`` are on the clock of the process table."""
         self.reaped_at: float | None = None
         self.lingers = True
+        """Whether its group or its session may have had other members when it was reaped."""
         self.terminated = False
         self.is_recorded = True
         """Whether the watcher is told of it. A survivor is reaped after its run is over."""
@@ -52,6 +55,7 @@ class PosixChild:
         self._group: GroupHandle | None = None
         self._had_children = False
         """When we signalled it, which may have ended it before it could wait for them."""
+        self._null = null
         self._poller = poller
         self._before_signal = before_signal
         self._on_change = on_change
@@ -74,12 +78,13 @@ class PosixChild:
         self._poller.unwatch_exit(self.pid)
         if (watcher := self._gevent_watcher) is not None:
             watcher.loop.run_callback_threadsafe(watcher.close)
-        self.lingers = not self.leads_group or _group_exists(self.pid)
-        if self.lingers and self.leads_group and not self._is_released:
+        has_group = not self.leads_group or _group_exists(self.pid)
+        self.lingers = has_group or _is_in_use(self.pid, self._null)
+        if has_group and self.leads_group and not self._is_released:
             self._group = GroupHandle(self.pid)
         self._on_change(self)
         returncode = None if status is None else os.waitstatus_to_exitcode(status)
-        return Exit(returncode, self.lingers, None if usage is None else self._spent(usage))
+        return Exit(returncode, has_group, None if usage is None else self._spent(usage))
 
     def _spent(self, usage: resource.struct_rusage) -> Spent:
         cpu, peak = round((usage.ru_utime + usage.ru_stime) * 1e9), usage.ru_maxrss * _PEAK_UNIT
@@ -150,6 +155,18 @@ def _gevent_watcher(pid: int) -> Any:
             watcher.start(bool)
             return watcher
     return None
+
+
+def _is_in_use(pid: int, null: int) -> bool:
+    """No call asks whether a session has members, but Linux keeps its id for as long as it has.
+
+    It refuses any other id as the owner of a file. Owning the null device has no effect.
+    """
+    try:
+        fcntl.fcntl(null, fcntl.F_SETOWN, pid)
+    except OSError:
+        return False
+    return True
 
 
 def _group_exists(group: int) -> bool:

@@ -156,8 +156,8 @@ class _Listing:
         """Once a stage is reaped and its session is empty, its id can go to a stranger.
 
         So a member has to vouch for the session: one that we know, or that is older than the
-        reaping. A start time is too coarse to settle a near tie, but a group that still had members
-        at the reaping does.
+        reaping. A start time is too coarse to settle a near tie, but a session that still had
+        members at the reaping does.
         """
         if child.reaped_at is None:
             return True

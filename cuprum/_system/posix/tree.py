@@ -103,7 +103,8 @@ class PosixTree:
 
     def add_child(self, pid: int, kind: type[PosixChild] = PosixChild) -> PosixChild:
         record = partial(_record_stage, self._records, self.mark)
-        child = kind(pid, self.shared_group is None, self._poller, self._before_signal, record)
+        leads_group = self.shared_group is None
+        child = kind(pid, leads_group, self._null, self._poller, self._before_signal, record)
         record(child)  # While the supervisor cannot see it, so that two threads never write it.
         self.children.append(child)
         return child

@@ -9,6 +9,7 @@ import psutil
 import pytest
 
 import cuprum
+from cuprum._system import processes
 from cuprum._system.posix.spawn import Spawn
 from cuprum._system.processes import procfs
 from cuprum.unittests import portable
@@ -155,6 +156,19 @@ def test_a_stranger_that_is_given_a_stages_pid_gets_no_signal(host_call, strange
     first = 'echo 100 >/proc/sys/kernel/ns_last_pid && "$@"; exit $?'
     under = own_pid_namespace("sh", "-c", first, "sh")
     assert in_host(host_call, code, args=[STRANGERS[stranger]], under=under) == ["unharmed"]
+
+
+@linux_only
+def test_an_unmarked_job_in_its_own_group_is_found_though_its_stage_ends_at_once(
+    run, monkeypatch, tmp_path
+):
+    """Its start time cannot tell it from a stranger who got the stage's pid in the same tick."""
+    monkeypatch.setattr(processes.host, "resolution", GENEROUS)
+    script = "set -m; mkfifo $1; env -i sh -c ': >$0; exec sleep 30' $1 >&- 2>&- & : <$1; echo $!"
+    job = run(["bash", "-c", script, "bash", "up"], cwd=tmp_path, leftovers="all").stdout
+    if survived := alive(job):
+        kill_own(job)
+    assert not survived
 
 
 @linux_only

@@ -3,6 +3,7 @@
 import argparse
 import json
 import resource
+from concurrent.futures import ProcessPoolExecutor
 from functools import partial
 
 from benchmarks import conversation, lateness, limits, scale, speed
@@ -32,7 +33,9 @@ _, most_files = resource.getrlimit(resource.RLIMIT_NOFILE)
 resource.setrlimit(resource.RLIMIT_NOFILE, (min(most_files, 65536), most_files))
 results = {}
 for name in options.names or BENCHMARKS:
-    results[name] = BENCHMARKS[name]()
+    # In a new interpreter each, since the size of the host changes what some of them measure.
+    with ProcessPoolExecutor(1, max_tasks_per_child=1) as interpreter:
+        results[name] = interpreter.submit(BENCHMARKS[name]).result()
     print(f"{name}: {json.dumps(results[name])}", flush=True)
 if options.chart:
     from benchmarks.chart import draw

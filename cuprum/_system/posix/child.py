@@ -37,7 +37,7 @@ class PosixChild:
         leads_group: bool,
         null: int,
         poller: Poller,
-        before_signal: Callable[[int], None],
+        before_signal: Callable[[int], bool],
         on_change: "Callable[[PosixChild], None]",
     ) -> None:
         self.pid = pid
@@ -121,8 +121,7 @@ class PosixChild:
 
     def _signal_tree(self, number: int, whole_group: bool) -> None:
         with suppress(Exception):  # The search that follows will say that it cannot look.
-            self._before_signal(self.pid)
-            self._had_children = self._had_children or processes.host.children(self.pid) != []
+            self._had_children |= self._before_signal(self.pid)
         self.send(number, whole_group)
 
     def send(self, number: int, whole_group: bool) -> None:

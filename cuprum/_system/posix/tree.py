@@ -149,8 +149,11 @@ class PosixTree:
 
 def _note_descendants(
     children_of: Callable[[int], list[int]], known: dict[int, float], leader: int
-) -> None:
-    """Our signal may orphan a descendant that has no mark and that the signal does not reach."""
+) -> bool:
+    """Our signal may orphan a descendant that has no mark and that the signal does not reach.
+
+    It returns whether there are any.
+    """
     waiting, seen = [leader], {leader}
     while waiting:
         for pid in set(children_of(waiting.pop())) - seen:
@@ -158,6 +161,7 @@ def _note_descendants(
             waiting.append(pid)
             if entry := processes.host.entry(pid):
                 known[pid] = entry.started
+    return len(seen) > 1
 
 
 def _record_stage(records: Records, mark: str, child: PosixChild) -> None:

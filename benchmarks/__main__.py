@@ -40,4 +40,4 @@ for name in options.names or BENCHMARKS:
 if options.chart:
     from benchmarks.chart import draw
 
-    draw([results[name] for name in speed.WORKLOADS if name in results], options.chart)
+    draw([row for row in results.values() if "against" in row], options.chart)

@@ -31,7 +31,8 @@ def test_a_host_that_cancels_early_is_seen_and_recorded(loop, seen, tmp_path):
     async def main():
         async with anyio.create_task_group() as group:
             with budget(300), anyio.move_on_after(88) as host:
-                assert 70 < remaining() <= 88
+                # uvloop's clock may not have moved, and its sum can round to just over 88.
+                assert 70 < round(remaining(), 6) <= 88
                 group.start_soon(give_up, host)
                 await cuprum.run(job, timeout=195)
 
@@ -47,7 +48,7 @@ def test_remaining_sees_trios_own_deadline():
         with trio.move_on_after(88):
             return remaining()
 
-    assert 70 < trio.run(main) <= 88 and remaining() == math.inf
+    assert 70 < round(trio.run(main), 6) <= 88 and remaining() == math.inf
 
 
 def test_the_error_names_the_outer_clock_that_cut_an_inner_limit_short(run, cuprum_world):

@@ -24,6 +24,8 @@ class RunRecord(NamedTuple):
     spare: tuple[str, ...]
     shared_group: int | None
     outer_run: str | None
+    stage_count: int
+    """Of those that are processes. One whose spawn is under way has no record yet."""
 
 
 class StageRecord(NamedTuple):

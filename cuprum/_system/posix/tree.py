@@ -5,7 +5,7 @@ import os
 from collections.abc import Callable
 from functools import partial
 
-from cuprum._core.state import Writes
+from cuprum._core.state import Reach, Writes
 from cuprum._engine.plan import Plan, StagePlan
 from cuprum._engine.system import Callback, CannotStart, Descriptors, Obstacle
 from cuprum._host.interrupts import ignoring, is_interruption
@@ -112,7 +112,7 @@ class PosixTree:
     def _record_run(self) -> None:
         policy = self._plan.policy
         stopping = policy.stop_signal, policy.grace, policy.leftovers.value, policy.stages_only
-        finding = self.spare, self.shared_group, self._plan.outer_run
+        finding = self.spare, self.shared_group, self._plan.outer_run, len(self._plan.processes)
         self._records.put(self.mark, RunRecord(self.mark, *stopping, *finding))
 
     def _note_destinations(self, stage: StagePlan, descriptors: Descriptors) -> None:
@@ -125,6 +125,8 @@ class PosixTree:
 
     def is_in_charge(self) -> bool:
         """Whether its own run would still end all its processes, if told to stop."""
+        if self._plan.policy.leftovers is Reach.EVERYTHING:
+            return True
         return any(child.reaped_at is None or child.terminated for child in self.children)
 
     def _adopt(self, stages: list[PosixChild]) -> None:

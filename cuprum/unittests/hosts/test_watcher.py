@@ -182,6 +182,26 @@ def test_a_child_whose_spawn_had_not_returned_is_found_by_its_mark(tmp_path):
         all_die(pids)
 
 
+def test_a_pipeline_has_not_ended_while_its_last_spawn_has_not_returned(tmp_path):
+    code = """
+        from cuprum._system.posix.tree import PosixTree
+        recover = PosixTree.recover
+        def stall_the_second(tree):
+            if not tree.children:
+                return recover(tree)
+            while not tree.children[0].reaped_at:
+                time.sleep(0.01)
+            print("the first has been reaped", flush=True)
+            time.sleep(30)
+        PosixTree.recover = stall_the_second
+        run_sync(cmd("true") | shell(sys.argv[1]), grace=0.2, stderr=DEVNULL)
+    """
+    with hosting(tmp_path, code) as (host, pids):
+        assert host.stdout.readline()
+        host.kill()
+        all_die(pids)
+
+
 def test_runs_go_on_where_no_watcher_can_start():
     code = """
         def refuse(event, arguments):

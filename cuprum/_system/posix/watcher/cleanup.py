@@ -69,7 +69,8 @@ def main(records_file: int) -> None:
 
 def _rebuild(system: PosixSystem, record: RunRecord, stages: list[StageRecord]) -> SharedRun:
     was_stopping = any(stage.terminated for stage in stages)
-    had_ended = bool(stages) and not was_stopping and all(stage.reaped_at for stage in stages)
+    all_reaped = len(stages) >= record.stage_count and all(stage.reaped_at for stage in stages)
+    had_ended = all_reaped and not was_stopping
     # A spawn that was under way is found by its mark, but the reducer needs a stage to begin with.
     stages = stages or [StageRecord(record.mark, _NO_PID, 0, 0, False, False)]
     policy = Policy(

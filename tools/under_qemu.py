@@ -35,7 +35,7 @@ if not packages.exists():
 
 # The kernel cannot run the interpreter by itself, and the tests start it again and again. So this
 # script stands for it: Python takes ``sys.executable`` from the name that ``-0`` gives it.
-wrapper = python / "bin" / "emulated-python"
+wrapper = python / "bin" / "python-emulated"  # The watcher looks for a name that starts so.
 interpreter = shlex.quote(str(python / "bin" / f"python{VERSION}"))
 wrapper.write_text(f'#!/bin/sh\nexec qemu-aarch64-static -0 "$0" {interpreter} "$@"\n')
 wrapper.chmod(0o755)

@@ -59,6 +59,7 @@ class RunFile:
     def _open(self, path: str, flags: int, mode: int = 0o666) -> None:
         descriptor = native.opened(native.os.open, path, flags | _BINARY, mode)
         self.file = next(map(native.OwnedFile, descriptor, "w" if flags & os.O_WRONLY else "r"))
+        self.file = native.above_standard_streams(self.file)
 
     def _open_temporary(self) -> None:
         old = status_of(self.target)

@@ -1,21 +1,14 @@
 """A file that has no name: no other user can open it, and it goes with its last descriptor."""
 
 import os
-import sys
 from collections.abc import Callable
 
 from cuprum._host import native
 from cuprum._host.interrupts import ignoring
 
-if sys.platform != "win32":
-    import fcntl
-
 
 def nameless_file(purpose: str) -> native.OwnedFile:
-    """Its descriptor is above the standard streams, even if the host has closed one of those."""
-    assert sys.platform != "win32"
-    with _new_file(f"cuprum-{purpose}") as file:
-        return _opened(fcntl.fcntl, file.fileno(), fcntl.F_DUPFD_CLOEXEC, 3)
+    return native.above_standard_streams(_new_file(f"cuprum-{purpose}"))
 
 
 def _new_file(name: str) -> native.OwnedFile:

@@ -14,7 +14,10 @@ from itertools import chain, starmap
 from types import ModuleType
 from typing import TYPE_CHECKING, Any
 
-__all__ = ["OwnedFile", "fresh_copy", "opened", "opened_pair", "os", "select", "thread", "time"]
+if sys.platform != "win32":
+    import fcntl
+
+__all__ = ["os", "select", "thread", "time"]
 
 
 def fresh_copy(name: str) -> ModuleType:
@@ -53,3 +56,16 @@ class OwnedFile(FileIO):
     """A descriptor that may be closed twice, and closes quietly when the last thread drops it."""
 
     __del__ = FileIO.close
+
+
+def above_standard_streams(file: OwnedFile) -> OwnedFile:
+    """The file itself, or else a copy, and it is closed. Every descriptor that we keep needs this.
+
+    A host that has closed a standard stream may take our file for it, or put another file in its
+    place, which we would then use and close.
+    """
+    if sys.platform != "win32" and file.fileno() < 3:
+        with file:
+            copy = opened(fcntl.fcntl, file.fileno(), fcntl.F_DUPFD_CLOEXEC, 3)
+            return next(map(OwnedFile, copy, [file.mode]))
+    return file

@@ -65,7 +65,7 @@ class FunctionThread:
     def start(self, stdin: int | None, stdout: int | None) -> None:
         for end, mode in ((stdin, "r"), (stdout, "w")):
             source = [os.devnull] if end is None else native.opened(os.dup, end)
-            self._files += map(native.OwnedFile, source, mode)
+            self._files += map(native.above_standard_streams, map(native.OwnedFile, source, mode))
         if has_green_threads():  # A greenlet would block the host's hub in every read.
             start_raw_thread(bool, partial(copy_context().run, self._main))
         else:

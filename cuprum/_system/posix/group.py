@@ -20,6 +20,7 @@ class GroupHandle:
         with suppress(AttributeError, OSError):
             settings = {fcntl.F_SETSIG: signal.SIGKILL, fcntl.F_SETOWN: -group}
             ends = [*map(native.OwnedFile, native.os.pipe(), "rw")]
+            ends = [*map(native.above_standard_streams, ends)]
             for setting, value in settings.items():
                 fcntl.fcntl(ends[0], setting, value)
             self._ends = ends

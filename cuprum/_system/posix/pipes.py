@@ -39,7 +39,8 @@ def open_pair(call: Callable[[], tuple[int, int]], ends: list[int]) -> tuple[int
     return higher
 
 
-def _duplicate(end: int, ends: list[int]) -> int:
+def duplicate(end: int, ends: list[int]) -> int:
+    """The copy is above 2 as well."""
     ends += native.opened(fcntl.fcntl, end, fcntl.F_DUPFD_CLOEXEC, 3)
     return ends[-1]
 
@@ -98,10 +99,10 @@ class Pipes:
         os.set_blocking(screen, False)
         # Closing our last copy hangs up on a child that has closed its own and still runs, so
         # one stays open until the run ends.
-        keyboard = Keyboard(_duplicate(screen, ends), _write, self._poller, plan.raw)
-        write_end = _duplicate(screen, ends)
+        keyboard = Keyboard(duplicate(screen, ends), _write, self._poller, plan.raw)
+        write_end = duplicate(screen, ends)
         self._keyboards[write_end] = self._keyboards[keyboard.end] = keyboard
-        self._slave_copies[_duplicate(theirs, ends)] = _SlaveCopy(ends, theirs, all_reaped)
+        self._slave_copies[duplicate(theirs, ends)] = _SlaveCopy(ends, theirs, all_reaped)
         return screen, write_end, theirs
 
     def close_slave_copies(self) -> None:

@@ -2,6 +2,7 @@
 
 import os
 import sys
+from collections.abc import Callable
 from contextlib import suppress
 from typing import Any
 
@@ -96,9 +97,17 @@ class Poller:
 def _new_queue() -> tuple[Any, float]:
     """An object like ``select.poll()``, and the nanoseconds in its unit of time."""
     if sys.platform == "linux" and hasattr(select, "epoll"):
-        return select.epoll(), 1e9
+        return _kernel_queue(select.epoll), 1e9
     # On macOS, poll does not work for terminals.
     return (_Kqueue(select), 1e9) if hasattr(select, "kqueue") else (select.poll(), 1e6)
+
+
+def _kernel_queue(create: Callable[[], Any]) -> Any:
+    """Those that take the place of a closed standard stream are held until one does not."""
+    queues = [create()]
+    while queues[-1].fileno() < 3:
+        queues.append(create())
+    return queues[-1]
 
 
 class _Kqueue:
@@ -106,7 +115,7 @@ class _Kqueue:
 
     def __init__(self, module: Any) -> None:
         self._select = module
-        self._queue = module.kqueue()
+        self._queue = _kernel_queue(module.kqueue)
         self.close = self._queue.close
         self._filters: dict[int, int] = {}
 

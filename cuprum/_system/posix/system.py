@@ -1,6 +1,5 @@
 """The POSIX System."""
 
-import fcntl
 import os
 from contextlib import suppress
 
@@ -32,8 +31,7 @@ class PosixSystem:
 
     def __init__(self) -> None:
         self._poller = Poller()
-        with native.OwnedFile(os.devnull, "r+") as null:  # Its copy is above the standard streams.
-            self._null = native.OwnedFile(fcntl.fcntl(null, fcntl.F_DUPFD_CLOEXEC, 3))
+        self._null = native.above_standard_streams(native.OwnedFile(os.devnull, "r+"))
         self._pipes = Pipes(self._null.fileno(), self._poller)
         self._poller.after_exit = self._pipes.close_slave_copies
         self._records = Records()

@@ -6,6 +6,7 @@ from contextlib import suppress
 
 from cuprum._host import native
 from cuprum._host.interrupts import ignoring
+from cuprum._system.posix.pipes import duplicate
 
 
 class SavedModes:
@@ -14,9 +15,10 @@ class SavedModes:
     def __init__(self, ends: list[int]) -> None:
         self._terminal: int | None = None
         with ignoring(OSError, termios.error):  # There may be no terminal, as in CI.
-            ends += native.opened(native.os.open, "/dev/tty", os.O_RDWR | os.O_NONBLOCK)
-            self._modes = termios.tcgetattr(ends[-1])
-            self._terminal = ends[-1]
+            descriptor = native.opened(native.os.open, "/dev/tty", os.O_RDWR | os.O_NONBLOCK)
+            with next(map(native.OwnedFile, descriptor)) as terminal:
+                self._modes = termios.tcgetattr(terminal)
+                self._terminal = duplicate(terminal.fileno(), ends)
 
     def restore(self) -> None:
         with suppress(OSError, termios.error):

@@ -99,6 +99,30 @@ def test_over_1024_descriptors_and_a_closed_stdin(host_call):
     assert host(host_call, code) == ["True"] * 9
 
 
+@pytest.mark.parametrize(
+    "going",
+    [
+        "start(idle)",
+        "start(idle, stdout=File('out', atomic=True))",
+        "start(idle | transform(lambda lines: lines))",
+        "start(shell('sleep 30 & :') | idle)",
+    ],
+)
+def test_nothing_of_ours_stays_in_the_place_of_a_closed_standard_stream(tmp_path, going):
+    """The host may later put a file there, which we would then use, and close."""
+    code = f"""
+        os.chdir(sys.argv[1])
+        idle, report = cmd("sleep", 30), os.dup(1)
+        os.closerange(0, 3)
+        with {going}:
+            time.sleep(0.3)
+            taken = min(sum(os.path.exists(f"/dev/fd/{{n}}") for n in range(3)) for _ in range(99))
+        os.dup2(report, 1)
+        print(taken)
+    """
+    assert host("", code, tmp_path) == ["0"]
+
+
 def test_a_host_that_dies_of_sigpipe_survives_our_writes(host_call):
     code = """
         signal.signal(signal.SIGPIPE, signal.SIG_DFL)

@@ -140,7 +140,7 @@ def test_the_kqueue_poller_against_a_model_of_kqueue():
         """As kqueue(2) has it: an event is known by its descriptor and its filter together."""
 
         def __init__(self):
-            self.events, self.close = set(), bool
+            self.events, self.close, self.fileno = set(), bool, lambda: 3
 
         def control(self, changes, most, seconds):
             for ident, kind, flags in changes or ():

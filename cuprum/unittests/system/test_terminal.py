@@ -64,6 +64,16 @@ def test_a_prompt_on_dev_tty(host_call):
         terminal.expect("got Ada")
 
 
+def test_our_own_handle_on_it_does_not_replace_a_closed_stdin():
+    code = """
+        os.close(0)
+        with start(["sleep", 30], terminal=True):
+            print("stdin is a terminal:", os.isatty(0))
+    """
+    with on_a_terminal("", code) as terminal:
+        terminal.expect("stdin is a terminal: False")
+
+
 def test_ctrl_c_reaches_the_child_once_and_then_the_caller(host_call):
     code = """
         child = '''

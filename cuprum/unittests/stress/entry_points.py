@@ -4,6 +4,7 @@ Those that return nothing make runs of their own, and check them themselves.
 """
 
 import asyncio
+import faulthandler
 import gc
 import os
 import signal
@@ -158,6 +159,7 @@ def forked(case):
         code = 1
         try:
             signal.signal(signal.SIGALRM, signal.SIG_DFL)
+            faulthandler.register(signal.SIGALRM, all_threads=False, chain=True)
             signal.alarm(20)
             _require_read(cuprum.run_sync(case.job.target).stdout_bytes, case.job.line)
             rest()

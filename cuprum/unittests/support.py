@@ -12,11 +12,15 @@ import psutil
 import pytest
 
 import cuprum
+from cuprum.unittests import portable
 
 ROOT = Path(__file__).parents[2]
 WINDOWS = sys.platform == "win32"
 WINE = WINDOWS and hasattr(ctypes.windll.ntdll, "wine_get_version")
 linux_only = pytest.mark.skipif(sys.platform != "linux", reason="needs Linux")
+tuned_only = pytest.mark.skipif(portable.ALWAYS, reason="Linux's features are switched off")
+# The tree is listed in the last twentieth of a timeout, which this makes enough on a busy machine.
+TIME_FOR_A_TREE = 4
 
 # A blocking wait looks up ten times a second, which would hide a lost wake-up.
 NO_WAKE_UP = bool(os.environ.get("CUPRUM_TEST_NO_WAKE_UP"))

@@ -8,7 +8,14 @@ import sys
 import pytest
 
 from cuprum._cli.flags import duration, size
-from cuprum.unittests.support import alive, eventually, in_time, is_suspended, started
+from cuprum.unittests.support import (
+    TIME_FOR_A_TREE,
+    alive,
+    eventually,
+    in_time,
+    is_suspended,
+    started,
+)
 from cuprum.unittests.terminals import in_a_shell
 
 CUPRUM = [sys.executable, "-m", "cuprum"]
@@ -91,11 +98,10 @@ def test_a_passed_limit_is_in_the_report(tmp_path):
 
 def test_the_report(tmp_path):
     path = tmp_path / "a report.json"
-    cuprum(
-        "--timeout", 0.5, "--grace", 0, "--report", path, "--", "sh", "-c", "trap '' TERM; sleep 30"
-    )
+    options = "--timeout", TIME_FOR_A_TREE, "--grace", 0, "--report", path
+    cuprum(*options, "--", "sh", "-c", "trap '' TERM; sleep 30")
     report = json.loads(path.read_text())
-    assert report.pop("duration") >= 0.5 and not alive(report.pop("pid"))
+    assert report.pop("duration") >= TIME_FOR_A_TREE and not alive(report.pop("pid"))
     assert report.pop("usage").keys() == {"cpu_time", "peak_memory"} and report.pop("limit") is None
     assert "sleep" in [process["name"] for process in report.pop("tree")]
     assert report == {

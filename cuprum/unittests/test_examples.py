@@ -14,7 +14,7 @@ from contextlib import closing
 import pytest
 
 import cuprum
-from cuprum.unittests.support import ROOT, eventually_async, started
+from cuprum.unittests.support import ROOT, TIME_FOR_A_TREE, eventually_async, started
 
 EXAMPLES = ROOT / "docs" / "examples"
 
@@ -89,7 +89,7 @@ def test_agent_shell(data):
             answer = await tool.run("echo $word; seq 100000 >&2; exit 3")
             assert answer.startswith("kept\n1\n") and "100000\n[exit code 3" in answer
             assert len(answer) < 4200 and "bytes omitted" in answer
-            stuck = await tool.run("echo a; sleep 30", timeout=1)
+            stuck = await tool.run("echo a; sleep 30", timeout=TIME_FOR_A_TREE)
             assert stuck.startswith("a\n[timed out; running: [('bash', ") and "'sleep'" in stuck
             job = tool.start("echo $word; until [ -e go ]; do sleep .02; done; exit 4")
             await eventually_async(lambda: tool.poll(job) == "kept\n[still running]")

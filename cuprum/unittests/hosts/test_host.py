@@ -174,6 +174,8 @@ def test_a_fork_in_mid_run_harms_neither_side(host_call):
 
 def test_a_forked_child_does_not_hold_the_input_open():
     code = """
+        import warnings
+        warnings.filterwarnings("ignore", ".*multi-threaded")  # A live run has a thread.
         job = detach(["cat"], stdin=PIPE)
         wait, release = os.pipe()
         if (forked := os.fork()) == 0:

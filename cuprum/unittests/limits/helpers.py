@@ -1,11 +1,10 @@
 import pytest
 
 import cuprum
-from cuprum.unittests import portable
-from cuprum.unittests.support import GENEROUS, SOON, linux_only
+from cuprum.unittests.support import GENEROUS, SOON, linux_only, tuned_only
 
 MB = 1_000_000
-needs_proc = [linux_only, pytest.mark.skipif(portable.ALWAYS, reason="Linux's features are off")]
+needs_proc = [linux_only, tuned_only]
 
 
 def timed_out(run, target, is_as_wanted, clock="timeout", **options):

@@ -22,6 +22,7 @@ from cuprum.unittests.support import (
     kill_own,
     linux_only,
     run_host,
+    tuned_only,
     written,
 )
 from cuprum.unittests.system.test_terminal import on_a_terminal
@@ -127,6 +128,7 @@ def test_call_neither_hangs_on_a_pipe_nor_waits_for_its_holder(tmp_path):
 
 
 @linux_only
+@tuned_only
 def test_pipesize():
     code = f"import fcntl; print(*(fcntl.fcntl(n, {fcntl.F_GETPIPE_SZ}) for n in range(3)))"
     size, argv = 2 * os.sysconf("SC_PAGE_SIZE"), [sys.executable, "-S", "-c", code]

@@ -169,7 +169,10 @@ def forked(case):
         finally:
             os._exit(code)
     code = os.waitstatus_to_exitcode(os.waitpid(pid, 0)[1])
-    require(code == 0, "the forked child " + ("hung" if code == -signal.SIGALRM else "failed"))
+    require(
+        code == 0,
+        "the forked child " + ("hung" if code == -signal.SIGALRM else f"exited with {code}"),
+    )
 
 
 async def cancel_by_scope(call, delay):

@@ -16,7 +16,6 @@ from cuprum import cmd, run_sync, shell
 from cuprum._system import engines
 from cuprum._system.posix import poller
 from cuprum._system.posix.system import PosixSystem
-from cuprum.unittests import portable
 from cuprum.unittests.support import (
     GENEROUS,
     alive,
@@ -25,10 +24,10 @@ from cuprum.unittests.support import (
     linux_only,
     run_host,
     started,
+    tuned_only,
 )
 
 pytestmark = pytest.mark.hazard
-tuned_only = pytest.mark.skipif(portable.ALWAYS, reason="Linux's features are switched off")
 
 
 def test_neither_env_nor_cwd_is_carried_over(tmp_path):

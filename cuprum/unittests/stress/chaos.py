@@ -26,7 +26,7 @@ from pathlib import Path
 import anyio
 
 import cuprum
-from cuprum._system.engines import rest
+from cuprum._system.engines import rest, supervised_runs
 from cuprum.unittests.stress import promises
 from cuprum.unittests.stress.alarms import LostPipes
 from cuprum.unittests.stress.cases import DISTURBANCES, HAS_GIL, Case
@@ -130,6 +130,9 @@ class Soak:
             lines.append(f"FAILED with --seed {self._seed}: {what}\n")
             others = [each for each, _ in self._in_hand.copy().values() if each is not what]
             lines += [f"  meanwhile, {each!s:.400}\n" for each in others]
+            for each in supervised_runs():
+                argv = [stage.argv for stage in each.run.plan.stages]
+                lines.append(f"  the supervisor still has {argv}: {each.run.state}\n")
             os.write(2, "".join(lines).encode())
             if not forked:
                 promises.kill_marked()

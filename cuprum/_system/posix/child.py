@@ -127,7 +127,10 @@ class PosixChild:
     def send(self, number: int, whole_group: bool) -> None:
         # EPERM: the child changed user, or (on macOS) its group holds only zombies.
         with suppress(ProcessLookupError, PermissionError):
-            (os.killpg if whole_group and self.leads_group else os.kill)(self.pid, number)
+            try:
+                (os.killpg if whole_group and self.leads_group else os.kill)(self.pid, number)
+            except ProcessLookupError:  # After an interrupted spawn, it may have no group yet.
+                os.kill(self.pid, number)
         self._poller.expect_exit()
 
 

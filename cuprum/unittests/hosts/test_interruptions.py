@@ -213,3 +213,16 @@ def test_a_ctrl_c_that_was_handled_does_not_change_a_later_stop_signal(during):
         asyncio.run(main())
     """
     assert in_host(code, args=[during]) == [str(-signal.SIGUSR1)]
+
+
+@pytest.mark.parametrize("grace", [0, 30])
+def test_a_child_that_has_not_yet_made_its_group_is_still_stopped(grace):
+    """An exception in ``Popen`` can hand us a forked child that has not reached ``setsid``."""
+    code = """
+        from cuprum._system.posix import spawn, tree
+        tree.Spawn = lambda stage, program, own_session: spawn.Spawn(stage, program, False)
+        with start(["sleep", 20], grace=int(sys.argv[1])) as process:
+            result = process.stop_sync()
+        print(result.survivors, result.returncode in (-signal.SIGTERM, -signal.SIGKILL))
+    """
+    assert in_host(code, args=[grace]) == ["()", "True"]

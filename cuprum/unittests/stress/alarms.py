@@ -6,6 +6,7 @@ import os
 import signal
 import stat
 import subprocess
+import warnings
 from contextlib import contextmanager, suppress
 
 import cuprum
@@ -43,6 +44,9 @@ class Alarm:
             # A pty's spawn runs logging's fork hooks, and the exception may have cut one short.
             with suppress(RuntimeError):
                 logging._lock.release()
+            # From Python 3.14, the same goes for the lock that ``Popen`` takes to read PATH.
+            with suppress(AttributeError, RuntimeError):
+                warnings._release_lock()
 
     def _handle(self, number, frame):
         if not self._armed:

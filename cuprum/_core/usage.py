@@ -106,8 +106,7 @@ class Ledger:
         for reading in readings:
             self._accounts[reading.pid] = self._updated(earlier.get(reading.pid), reading)
         self._add_up()
-        peaks = [tally.peak for tally in self._tallies.values()]
-        self._peak = max(self._peak, memory_of(readings), *peaks)
+        self._peak = max(self._peak, memory_of(readings))
         self._most_processes = max(self._most_processes, processes)
 
     def _close_accounts(self, alive: set[tuple[int, float]]) -> None:

@@ -6,6 +6,7 @@ from cuprum._core import batch, events
 from cuprum._core.retry import may_retry, retry_time
 from cuprum._core.state import Outcome, Reach
 from cuprum._core.timeouts import Clock, Limit
+from cuprum._core.verdict import Verdict, verdict
 from cuprum.unittests.core.test_core_examples import GROUPS, Run
 
 
@@ -38,6 +39,15 @@ def test_an_unread_pipeline_gets_the_drain_and_is_then_stopped_without_blame():
     assert run.tick() == (501, "TERMINATE:3")
     assert "FINISH" in run.exit(502, stage=3, code=-15)
     assert run.verdict()[:2] == (Outcome.SUCCEEDED, 0) and run.state.exited_at == 502_000_000
+
+
+def test_a_caller_that_left_makes_a_run_late_though_an_unread_stage_was_stopped():
+    run = Run(stages=2, substituted=1, leftovers=Reach.NOTHING)
+    run(events.WaiterLeft, 1)
+    run.exit(2)
+    assert run.tick() == (502, "TERMINATE:1")
+    run.exit(503, stage=1, code=-15)
+    assert verdict(run.state) == Verdict(Outcome.SUCCEEDED, 0, True, False, ())
 
 
 def test_what_an_unread_stage_leaves_in_its_group_is_looked_for():

@@ -154,9 +154,12 @@ def test_a_fork_in_mid_run_harms_neither_side(host_call):
     code = """
         import warnings
         warnings.simplefilter("error")
+        # A live run has a thread, of which Python warns at a fork. From 3.15 that would raise.
+        warnings.filterwarnings("ignore", ".*multi-threaded", DeprecationWarning)
         with start(cmd("cat") | cmd("cat"), stdin=PIPE) as parents:
             to_child, from_parent = os.pipe()
             if (forked := os.fork()) == 0:
+                os.close(from_parent)  # So that it ends even if the parent dies.
                 print(call(["echo", "child"]).stdout, flush=True)
                 os.read(to_child, 1)
                 sys.exit()  # This leaves the block, and must not stop the parent's run.

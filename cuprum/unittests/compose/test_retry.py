@@ -69,6 +69,13 @@ def test_what_would_only_happen_again_is_not_retried(cuprum_world, seen, target,
     assert sum(hasattr(event, "result") for event in seen) == 1
 
 
+def test_a_callbacks_error_is_not_retried_when_a_timeout_came_first(cuprum_world):
+    cuprum_world.on("job", script=[Script().out("no line end").hang(), Script().out("1")])
+    with pytest.raises(ValueError, match="no line end"):
+        run_sync(["job"], retry=Retry(2), timeout=1, on_line=int)
+    assert len(cuprum_world.calls) == 1
+
+
 @pytest.mark.parametrize("script", ["exec sleep 30", "exit 1"])
 def test_a_cancellation_ends_an_attempt_or_a_wait_for_good(seen, script):
     async def main():
@@ -172,3 +179,29 @@ def test_a_batch_waits_for_descriptors():
         print(len(results), overlapping > 1)
     """
     assert in_host(code) == ["60", "True"]
+
+
+@pytest.mark.hazard
+def test_a_retry_in_a_batch_waits_for_descriptors():
+    code = """
+        import contextlib, resource
+        resource.setrlimit(resource.RLIMIT_NOFILE, (128, 128))
+        held = []
+        def use_up_descriptors(result):
+            with contextlib.suppress(OSError):
+                while True:
+                    held.append(open(os.devnull))
+            for _ in range(12):  # Enough for the run in flight to end, but not for six stages.
+                held.pop().close()
+            return True
+        def give_them_back(index, result):
+            while held:
+                held.pop().close()
+        cat = cmd("cat")
+        flaky = cmd("false") | cat | cat | cat | cat | cat | cat
+        jobs = [["sleep", 1], Job(flaky, retry=Retry(2, backoff=0, when=use_up_descriptors))]
+        options = dict(limit=2, check=False, stop_on_failure=False, on_result=give_them_back)
+        retried = run_many_sync(jobs, **options).results[1]
+        print(retried.outcome.name, len(retried.earlier))
+    """
+    assert in_host(code) == ["FAILED", "1"]

@@ -1,13 +1,16 @@
 """Budgets: deadlines that follow the context, nest, and can be paused."""
 
 import math
-import threading
+import os
+import sys
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from contextvars import ContextVar
+from typing import NamedTuple
 
 from cuprum._core import budget as core
 from cuprum._core.timeouts import Limit, earliest
+from cuprum._host import native
 from cuprum._host.event_loops import in_task
 from cuprum._options.durations import Duration, nanoseconds
 from cuprum._system.engines import current_engine
@@ -15,21 +18,40 @@ from cuprum._system.engines import current_engine
 innermost: "ContextVar[Budget | None]" = ContextVar("cuprum_budget", default=None)
 
 
+class _Pause:
+    """One ``paused()`` block, and the thread that entered it."""
+
+    def __init__(self) -> None:
+        self.thread = native.thread.get_ident()
+
+
+class _Version(NamedTuple):
+    """A budget's state between two changes. Any thread may read it, or add the next one."""
+
+    allowance: core.Allowance | None
+    pauses: frozenset[_Pause]
+    links: "dict[str, _Version]"
+    """``setdefault("next", ...)`` is atomic, so one writer wins and any other tries again.
+
+    A lock would not keep a signal handler out, and a fork could leave it held.
+    """
+
+
 class Budget:
     """The clock that :func:`budget` yields. Any thread or task may use it."""
 
     def __init__(self, length: int | None, outer: "Budget | None") -> None:
         self._now = current_engine().now
-        self._allowance = None if length is None else core.grant(length, self._now())
+        allowance = None if length is None else core.grant(length, self._now())
+        self._known = _Version(allowance, frozenset(), {})
         self._chain: tuple[Budget, ...] = (self, *(outer._chain if outer else ()))
-        self._lock = threading.RLock()
         self._runs: set[Callable[[], None]] = set()
 
     @property
     def remaining(self) -> float:
         """Seconds left in this budget or one around it, whichever has least."""
         now = self._now()
-        left = [core.time_left(b._allowance, now) for b in self._chain if b._allowance]
+        left = [core.time_left(allowance, now) for allowance in self._allowances()]
         return min(left, default=math.inf) / 1e9
 
     @contextmanager
@@ -38,28 +60,45 @@ class Budget:
 
         Pauses may nest and overlap, from any thread. A run's own ``timeout`` goes on.
         """
-        self._change(core.pause)
+        pause = _Pause()
         try:
+            self._set_in_chain(pause, active=True)
             yield
-        finally:
-            self._change(core.resume)
+            self._set_in_chain(pause, active=False)
+        except BaseException:  # Unlike ``finally``, this also covers the line above.
+            self._set_in_chain(pause, active=False)
+            raise
 
-    def _change(self, change: Callable[[core.Allowance, int], core.Allowance]) -> None:
+    def _set_in_chain(self, pause: _Pause, *, active: bool) -> None:
         for each in self._chain:
-            with each._lock:
-                if each._allowance is not None:
-                    each._allowance = change(each._allowance, self._now())
-        # Every run under any of them is under the outermost.
-        for moved in tuple(self._chain[-1]._runs):
+            each._set(pause, active=active)
+        for moved in tuple(self._followers()):
             moved()
+
+    def _set(self, pause: _Pause, *, active: bool) -> None:
+        """Begin or end a pause of this budget alone, unless that has been done."""
+        change = core.pause if active else core.resume
+        while (old := self._latest()).allowance and (pause in old.pauses) != active:
+            new = _Version(change(old.allowance, self._now()), old.pauses ^ {pause}, {})
+            self._known = old.links.setdefault("next", new)
+
+    def _latest(self) -> _Version:
+        version = self._known
+        while version.links:
+            version = version.links["next"]
+        return version
+
+    def _allowances(self) -> list[core.Allowance]:
+        return [found for each in self._chain if (found := each._latest().allowance)]
 
     def _limit(self) -> Limit | None:
         limit = None
-        for each in self._chain:
-            limit = earliest(limit, core.as_limit(each._allowance) if each._allowance else None)
+        for allowance in self._allowances():
+            limit = earliest(limit, core.as_limit(allowance))
         return limit
 
     def _followers(self) -> set[Callable[[], None]]:
+        """Every run under any budget of the chain is under the outermost."""
         return self._chain[-1]._runs
 
     def __repr__(self) -> str:
@@ -97,3 +136,16 @@ def remaining() -> float:
 
         left = min(left, max(anyio.current_effective_deadline() - anyio.current_time(), 0.0))
     return left
+
+
+def _end_pauses_of_other_threads() -> None:
+    """A forked child has none of those threads, so its budgets would stay stopped for ever."""
+    clock = innermost.get()
+    for each in clock._chain if clock else ():
+        for pause in each._latest().pauses:
+            if pause.thread != native.thread.get_ident():
+                each._set(pause, active=False)
+
+
+if sys.platform != "win32":
+    os.register_at_fork(after_in_child=_end_pauses_of_other_threads)

@@ -114,7 +114,8 @@ class Executor:
             self._emit(request._replace(now=self._now()))
         if launch_is_over and not self._launched:
             self._take_over()
-        while run.signals:
+        # A process runs before its spawn returns, so until then a signal would miss it.
+        while self._launched and run.signals:
             self._send_signal(*run.signals.popleft())
         if self._outputs is not None:
             self._attempt(self._outputs.resize)

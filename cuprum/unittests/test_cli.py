@@ -8,6 +8,7 @@ import sys
 import pytest
 
 from cuprum._cli.flags import duration, size
+from cuprum.unittests.hosts.second_interpreter import in_host
 from cuprum.unittests.support import (
     TIME_FOR_A_TREE,
     alive,
@@ -165,6 +166,26 @@ def test_a_user_signal_reaches_the_program_alone_and_ends_nothing(number):
         assert process.stdout.readline() == "got it\n"
         process.stdin.close()
         assert (process.stdout.read().split()[-1:], process.wait()) == (["0"], 0)
+
+
+@pytest.mark.hazard
+def test_a_user_signal_that_comes_before_the_spawn_returns_is_passed_on(tmp_path):
+    code = """
+        from cuprum._cli.wrapper import main
+        os.chdir(sys.argv[1])
+        spawn = subprocess.Popen.__init__
+
+        def slow_spawn(*args, **options):
+            spawn(*args, **options)
+            if threading.current_thread() is threading.main_thread():
+                eventually(lambda: os.path.exists("up"))
+                signal.raise_signal(signal.SIGUSR1)
+                time.sleep(0.3)  # The supervisor looks meanwhile, and finds no process.
+
+        subprocess.Popen.__init__ = slow_spawn
+        print(main(["sh", "-c", "trap 'exit 7' USR1; sleep 10 & : >up; wait"]))
+    """
+    assert in_host(code, args=[tmp_path]) == ["7"]
 
 
 @pytest.mark.hazard

@@ -62,10 +62,12 @@ class Budget:
         """
         pause = _Pause()
         try:
-            self._set_in_chain(pause, active=True)
-            yield
-            self._set_in_chain(pause, active=False)
-        except BaseException:  # Unlike ``finally``, this also covers the line above.
+            try:
+                self._set_in_chain(pause, active=True)
+                yield
+            finally:
+                self._set_in_chain(pause, active=False)
+        except BaseException:  # A signal handler may have cut the line above short.
             self._set_in_chain(pause, active=False)
             raise
 

@@ -12,7 +12,7 @@ from cuprum.unittests.hosts.second_interpreter import in_host
 pytestmark = pytest.mark.hazard
 
 
-def pause_with_interruption(clock, step, interruption):
+def pause_with_interruption(clock, step, interruption, error=None):
     """Whether the pause had as many lines as ``step``, and so was interrupted."""
     steps = itertools.count()
 
@@ -26,20 +26,22 @@ def pause_with_interruption(clock, step, interruption):
     earlier = sys.gettrace()
     sys.settrace(trace)
     try:
-        with contextlib.suppress(KeyboardInterrupt), clock.paused():
-            pass
+        with contextlib.suppress(KeyboardInterrupt, EOFError), clock.paused():
+            if error:
+                raise error
     finally:
         sys.settrace(earlier)
     return next(steps) > step
 
 
-def test_an_interrupted_pause_leaves_no_clock_stopped(cuprum_world):
+@pytest.mark.parametrize("error", [None, EOFError])
+def test_an_interrupted_pause_leaves_no_clock_stopped(cuprum_world, error):
     def ctrl_c():
         raise KeyboardInterrupt
 
     for step in itertools.count():
         with budget(100) as outer, budget(60) as inner:
-            if not pause_with_interruption(inner, step, ctrl_c):
+            if not pause_with_interruption(inner, step, ctrl_c, error):
                 break
             cuprum_world.advance(10)
             assert (outer.remaining, inner.remaining) == (90, 50), step

@@ -172,17 +172,16 @@ def test_a_user_signal_reaches_the_program_alone_and_ends_nothing(number):
 def test_a_user_signal_that_comes_before_the_spawn_returns_is_passed_on(tmp_path):
     code = """
         from cuprum._cli.wrapper import main
+        from cuprum._system.posix.spawn import Spawn
         os.chdir(sys.argv[1])
-        spawn = subprocess.Popen.__init__
 
-        def slow_spawn(*args, **options):
-            spawn(*args, **options)
-            if threading.current_thread() is threading.main_thread():
-                eventually(lambda: os.path.exists("up"))
-                signal.raise_signal(signal.SIGUSR1)
-                time.sleep(0.3)  # The supervisor looks meanwhile, and finds no process.
+        def slow_start(self, *ends, real=Spawn.start):
+            real(self, *ends)
+            eventually(lambda: os.path.exists("up"))
+            signal.raise_signal(signal.SIGUSR1)
+            time.sleep(0.3)  # The supervisor looks meanwhile, and finds no process.
 
-        subprocess.Popen.__init__ = slow_spawn
+        Spawn.start = slow_start
         print(main(["sh", "-c", "trap 'exit 7' USR1; sleep 10 & : >up; wait"]))
     """
     assert in_host(code, args=[tmp_path]) == ["7"]

@@ -8,6 +8,7 @@ from cuprum._command.display import escape
 from cuprum._command.secrets import mask
 from cuprum._core import events, requests
 from cuprum._core.state import Outcome
+from cuprum._host import event_loops, native
 from cuprum._host.wakeup import LockWakeup
 from cuprum._results import errors
 from cuprum._results.excerpt import Kept, excerpt
@@ -16,6 +17,7 @@ from cuprum._results.messages import ending, message, seconds
 from cuprum._results.result import Result
 from cuprum._run.handle import RunHandle
 from cuprum._run.waiting import Steps
+from cuprum._system.engines import supervisor_threads
 
 _QUOTED_CHARACTERS = 2000
 _QUOTED_LINES = 10
@@ -71,6 +73,19 @@ class LiveRun:
         self.error_seen = True
         assert self.handle.result is not None
         return self.handle.result
+
+    def ending(self, error: BaseException | None) -> Steps[None]:
+        """The block that owns it is being left. Unlike ``stop``, it waits only if it can."""
+        handle = self.handle
+        handle.leave(error)
+        # In a finalizer, the supervisor must not wait, and a closing coroutine cannot.
+        closing = handle.is_on_event_loop and isinstance(error, GeneratorExit)
+        if native.thread.get_ident() in supervisor_threads() or (
+            closing and not event_loops.in_task()
+        ):
+            handle.conclude_later()
+        elif not handle.handover.is_inherited:
+            yield from handle.conclusion()
 
     def checked_result(self) -> Result:
         self.error_seen = True

@@ -9,7 +9,7 @@ from types import TracebackType
 from typing import TYPE_CHECKING, Any, Unpack
 
 from cuprum._command.command import Target, commands_of
-from cuprum._host import event_loops, native
+from cuprum._host import event_loops
 from cuprum._host.threads import start_thread
 from cuprum._host.unskippable import unskippable
 from cuprum._live import callbacks
@@ -21,7 +21,6 @@ from cuprum._options.routing import route
 from cuprum._options.settings import Settings
 from cuprum._run.handle import RunHandle
 from cuprum._run.waiting import Steps, drive, drive_to_the_end
-from cuprum._system.engines import supervisor_threads
 
 if TYPE_CHECKING:
     from cuprum._run.awaiting import Task
@@ -90,7 +89,7 @@ class Starting:
         except GeneratorExit:
             raise
         except BaseException as error:
-            ending = self._ending(handle, error)
+            ending = process._run.ending(error)
             await awaiting.drive_to_the_end(handle, ending, self._tasks, shielded=True)
             raise
 
@@ -104,17 +103,17 @@ class Starting:
         from cuprum._run import awaiting
 
         assert self._run is not None
-        handle = self._run.handle
+        run = self._run
 
         def steps() -> Steps[None]:
-            yield from self._ending(handle, error)
+            yield from run.ending(error)
             self._raise_unseen(error)
 
         # Not a coroutine itself, so that all up to the driver's own ``try`` is guarded.
         try:
             tasks = self._tasks if event_loops.in_task() else ()
             self._exit = None
-            return awaiting.drive_to_the_end(handle, steps(), tasks, shielded=True)
+            return awaiting.drive_to_the_end(run.handle, steps(), tasks, shielded=True)
         except BaseException:
             self._back_out(error)
             raise
@@ -165,7 +164,7 @@ class Starting:
     def _leave(self, error: BaseException | None) -> None:
         assert self._run is not None
         handle = self._run.handle
-        drive_to_the_end(handle, self._ending(handle, error))
+        drive_to_the_end(handle, self._run.ending(error))
         self._exit = None
         for task in self._tasks:
             task.cancel()
@@ -173,17 +172,6 @@ class Starting:
         for thread, patience in threads.items():
             if thread and handle.result is not None and thread.ident != threading.get_ident():
                 thread.join(patience)
-
-    def _ending(self, handle: RunHandle, error: BaseException | None) -> Steps[None]:
-        handle.leave(error)
-        # In a finalizer, the supervisor must not wait, and a closing coroutine cannot.
-        closing = handle.is_on_event_loop and isinstance(error, GeneratorExit)
-        if native.thread.get_ident() in supervisor_threads() or (
-            closing and not event_loops.in_task()
-        ):
-            handle.conclude_later()
-        elif not handle.handover.is_inherited:
-            yield from handle.conclusion()
 
     def _raise_unseen(self, error: BaseException | None) -> None:
         assert self._run is not None

@@ -4,7 +4,7 @@ import errno
 import os
 import sys
 import threading
-from collections.abc import Iterator
+from collections.abc import Coroutine, Iterator
 from contextlib import AsyncExitStack, closing, contextmanager
 from typing import Any, Self, Unpack
 
@@ -12,6 +12,7 @@ from cuprum._command import arguments
 from cuprum._command.command import Argument
 from cuprum._core.events import Stopped
 from cuprum._engine.system import Callback, CannotStart
+from cuprum._host import event_loops
 from cuprum._host.unskippable import unskippable
 from cuprum._live.process import Process
 from cuprum._live.start import Starting
@@ -162,18 +163,35 @@ class ShellSession:
     async def __aenter__(self) -> Self:
         return self.__enter__()
 
-    async def __aexit__(self, *exception: object) -> None:
-        async with AsyncExitStack() as stack:
-            for process in self._begin_closing():
-                stack.push_async_callback(process.stop)
+    @unskippable
+    def __aexit__(self, *exception: object) -> Coroutine[Any, Any, None]:
+        # Not a coroutine itself, since the guard acts as soon as this call returns.
+        try:
+            self._exit = None
+            return self._close()
+        except BaseException:
+            self._back_out(None)
+            raise
 
     def __repr__(self) -> str:
         return f"<ShellSession in {self.cwd!r}>"
 
+    async def _close(self) -> None:
+        try:
+            if event_loops.in_task():
+                async with AsyncExitStack() as stack:
+                    for process in self._begin_closing():
+                        stack.push_async_callback(process.stop)
+            else:  # Its coroutine is being thrown away, or we were forked.
+                self._back_out(None)
+        except BaseException:  # A signal handler may have raised before a stop had begun.
+            self._back_out(None)
+            raise
+
     def _back_out(self, error: BaseException | None) -> None:
         """It is called again if an exception cuts it short."""
         for process in reversed(self._begin_closing()):
-            process.stop_sync()
+            drive_to_the_end(process._handle, process._run.ending(None))
 
     def _begin_closing(self) -> list[Process]:
         """What is to be stopped, last first. The keeper must not signal a detached run again."""

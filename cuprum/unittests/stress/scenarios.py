@@ -84,6 +84,11 @@ async def live_async():
         return reply, [line async for line in process.lines()], (await process.wait()).ok
 
 
+async def session_async():
+    async with cuprum.shell_session(timeout=LONG) as shell:
+        return (await shell.run("echo one")).stdout
+
+
 class Scenario(NamedTuple):
     call: Callable
     expected: object
@@ -104,6 +109,7 @@ SCENARIOS = {
     "session": Scenario(session, "one\n", extends=("plain", "live")),
     "plain_async": Scenario(plain_async, "one\n"),
     "live_async": Scenario(live_async, ("one", ["two"], True), extends=("live", "plain_async")),
+    "session_async": Scenario(session_async, "one\n", extends=("session", "live_async")),
 }
 
 

@@ -22,7 +22,12 @@ from cuprum._options.budget import innermost
 from cuprum._options.checks import callback, count, flag
 from cuprum._options.durations import Duration, nanoseconds
 from cuprum._options.options import BlockingOptions
-from cuprum._options.routing import Routes, route
+from cuprum._options.routing import (
+    Routes,
+    refuse_options_without_output,
+    route,
+    route_for_any_command,
+)
 from cuprum._options.settings import Settings
 from cuprum._results.errors import BatchFailed, CuprumError, Interrupted
 from cuprum._results.result import Batch, Result
@@ -97,7 +102,7 @@ class _Runner:
         self.listeners: list[Callback] = []
         self._limit = _usable_cpus() if limit is None else count("limit", limit, 1)
         self._settings = Settings("run_many", options)
-        self._routes = route(self._settings, live=False)
+        self._routes = route_for_any_command(self._settings, live=False)
         self._refuse_what_cannot_be_shared()
         if on_result is not None:
             callback("on_result", on_result)
@@ -151,11 +156,13 @@ class _Runner:
 
     def _described(self, target: Target | Job) -> tuple[tuple[Command, ...], Settings, Routes]:
         if not isinstance(target, Job):
-            return commands_of(target), self._settings, self._routes
+            commands = commands_of(target)
+            refuse_options_without_output(commands, self._settings, self._routes)
+            return commands, self._settings, self._routes
         env = self._settings.env + arguments.overlay("env", target._options.get("env"))
         settings = Settings("Job", {**self._settings.given, **target._options, "env": dict(env)})
         settings.refuse_async_input()
-        return target._commands, settings, route(settings, live=False)
+        return target._commands, settings, route(target._commands, settings, live=False)
 
     def _work(self) -> Steps[None]:
         more = True

@@ -46,8 +46,8 @@ def _prepare(request: Request) -> RunHandle:
     if sys.platform != "win32":
         # In the background, a program that reads the terminal would stop us with it, timer and all.
         options.update(terminal=owns_the_keyboard(), pass_fds=_inherited_descriptors())
-    settings = Settings("cuprum", options | request.options)
-    return RunHandle(commands_of(request.command), settings, route(settings, live=False), None)
+    commands, settings = commands_of(request.command), Settings("cuprum", options | request.options)
+    return RunHandle(commands, settings, route(commands, settings, live=False), None)
 
 
 def _inherited_descriptors() -> list[int]:

@@ -53,7 +53,7 @@ class Starting:
         self._commands = commands_of(target)
         self._settings = settings
         settings.refuse_for_live_run()
-        self._routes = route(settings, live=True)
+        self._routes = route(self._commands, settings, live=True)
         self._run: LiveRun | None = None
         self._exit: object = None
         self._callbacks: callbacks.CallbackThread | None = None

@@ -9,6 +9,8 @@ from types import SimpleNamespace
 from typing import Any, NamedTuple
 
 from cuprum._command import arguments
+from cuprum._command.command import Command
+from cuprum._command.composition import flatten
 from cuprum._engine.plan import Connection, FilePlan, Route
 from cuprum._host.interrupts import ignoring, mode_of
 from cuprum._options.checks import callback
@@ -48,21 +50,37 @@ class Routes(NamedTuple):
         return {"stdout": self.stdout, **({"stderr": self.stderr} if self.stderr else {})}
 
 
-def route(settings: Settings, live: bool) -> Routes:
+def route(commands: tuple[Command, ...], settings: Settings, live: bool) -> Routes:
+    routes = route_for_any_command(settings, live)
+    refuse_options_without_output(commands, settings, routes)
+    return routes
+
+
+def route_for_any_command(settings: Settings, live: bool) -> Routes:
     if settings.terminal and settings.idle_on == "output":
         raise ValueError("idle_on='output' cannot see what is written with terminal=True")
     stdin, stdout = _input(settings, live), output_route("stdout", settings.stdout, settings)
     if stdout is None:
         raise ValueError("stdout=STDOUT means nothing; STDOUT is for stderr")
     routes = Routes(stdin, stdout, output_route("stderr", settings.stderr, settings))
-    for name in ("echo", "keep"):
-        if settings.given.get(name) and not any(each.captured for each in routes.outputs.values()):
-            raise ValueError(f"{name} applies to captured output, and neither stream is captured")
-    if settings.on_line and all(each.direct for each in routes.outputs.values()):
-        raise ValueError("on_line would see nothing: neither stream is captured")
     if settings.retry and not live:
         _refuse_input_for_one_attempt(settings)
     return routes
+
+
+def refuse_options_without_output(
+    commands: tuple[Command, ...], settings: Settings, routes: Routes
+) -> None:
+    """A stage's own ``stderr`` may give them output where the run's streams give none."""
+    outputs = [*routes.outputs.values()]
+    for command, _, _ in flatten(commands):
+        if command._stderr is not None:
+            outputs += filter(None, [output_route("stderr", command._stderr, settings)])
+    for name in ("echo", "keep"):
+        if settings.given.get(name) and not any(each.captured for each in outputs):
+            raise ValueError(f"{name} applies to captured output, and neither stream is captured")
+    if settings.on_line and all(each.direct for each in outputs):
+        raise ValueError("on_line would see nothing: neither stream is captured")
 
 
 def _refuse_input_for_one_attempt(settings: Settings) -> None:

@@ -21,7 +21,7 @@ async def run(target: Target, /, **options: Unpack[Options]) -> Result:
     from cuprum._run import awaiting
 
     commands, settings = commands_of(target), Settings("run", options)
-    routes = route(settings, live=False)
+    routes = route(commands, settings, live=False)
     await awaiting.checkpoint_if_cancelled()
     return await finish(Attempts(commands, settings, routes, innermost.get(), on_event_loop=True))
 
@@ -44,6 +44,6 @@ def run_sync(target: Target, /, **options: Unpack[BlockingOptions]) -> Result:
     """:func:`run`, blocking. It works in any thread, and inside a running event loop."""
     commands, settings = commands_of(target), Settings("run_sync", options)
     settings.refuse_async_input()
-    attempts = Attempts(commands, settings, route(settings, live=False), innermost.get())
+    attempts = Attempts(commands, settings, route(commands, settings, live=False), innermost.get())
     drive_to_the_end(attempts, attempts.whole_run())
     return attempts.checked_result()

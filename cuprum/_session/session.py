@@ -233,8 +233,8 @@ class ShellSession:
         self, text: str, args: tuple[Argument, ...], options: dict[str, Any], on_event_loop: bool
     ) -> Iterator[Attempts]:
         with closing(self._script(text, args, self._defaults, options)) as script:
-            routes = route(script.settings, live=False)
             commands, budget = (script.command,), innermost.get()
+            routes = route(commands, script.settings, live=False)
             attempts = Attempts(commands, script.settings, routes, budget, on_event_loop)
             try:
                 self._current = attempts

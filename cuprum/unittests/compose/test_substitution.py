@@ -129,3 +129,22 @@ def test_a_stages_own_stderr_wins_over_the_runs(run, tmp_path):
     result = run(pipeline, stderr=cuprum.DEVNULL)
     assert (result.stdout, result.stderr, got) == ("piped\n", "both\n", [b"both\n"])
     assert (tmp_path / "log").read_text() == "filed\n"
+
+
+def test_a_stages_own_stderr_is_enough_for_the_options_that_need_output(run, capsys):
+    noisy, lines = shell("echo 12345 >&2", stderr=cuprum.CAPTURE), []
+    nowhere = {"stdout": cuprum.DEVNULL, "stderr": cuprum.DEVNULL}
+    run(cmd("cat", as_file(noisy)), on_line=lines.append, **nowhere)
+    assert lines == ["12345"]
+    assert run(noisy, keep=cuprum.Keep(tail=3), **nowhere).stderr.endswith("45\n")
+    cuprum.run_many_sync([noisy], echo=True, **nowhere)
+    assert capsys.readouterr().err == "12345\n"
+
+
+@pytest.mark.parametrize("option", [{"on_line": print}, {"echo": True}])
+def test_a_batch_starts_nothing_if_a_command_has_no_output_for_an_option(option, tmp_path):
+    first = cmd("touch", tmp_path / "ran", stderr=cuprum.CAPTURE)
+    nowhere = {"stdout": cuprum.DEVNULL, "stderr": cuprum.DEVNULL}
+    with pytest.raises(ValueError, match="neither stream is captured"):
+        cuprum.run_many_sync([first, cmd("true")], limit=1, **option, **nowhere)
+    assert not (tmp_path / "ran").exists()

@@ -64,21 +64,26 @@ class _Turns:
     def __init__(self) -> None:
         self.engine = current_engine()
         self.listeners: list[Callback] = []
-        self._queue: list[tuple[int, object]] = []
+        self._queues: dict[int, list[tuple[int, object]]] = {}
+
+    @property
+    def _queue(self) -> list[tuple[int, object]]:
+        """One for each process, since the threads that were waiting do not survive a fork."""
+        return self._queues.setdefault(os.getpid(), [])
 
     @contextmanager
     def place(self, blocking: bool) -> Iterator[Steps[None]]:
         """It gives the steps that wait for the turn, which lasts until the block is left."""
-        mine = threading.get_ident(), object()
-        if blocking and any(thread == mine[0] for thread, _ in self._queue.copy()):
+        mine, queue = (threading.get_ident(), object()), self._queue
+        if blocking and any(thread == mine[0] for thread, _ in queue.copy()):
             raise RuntimeError("this thread is already in a script of this session")
 
         def wait() -> Steps[None]:
-            while self._queue[0] is not mine:
+            while queue[0] is not mine:
                 yield None
 
         try:
-            self._queue.append(mine)
+            queue.append(mine)
             yield wait()
             self._leave(mine)  # Not in a ``finally``, whose own first line an exception could skip.
         except BaseException:

@@ -89,3 +89,21 @@ def test_a_forked_child_leaves_the_block_quietly_and_the_jobs_go_on(block):
             os.getpid() == parent or os._exit(1)
     """
     assert in_host(COMMON, code) == ["0", "True"]
+
+
+def test_a_forked_child_does_not_wait_for_a_script_in_another_thread_of_its_parent(tmp_path):
+    code = """
+        os.chdir(sys.argv[1])
+        with shell_session() as session:
+            script = "touch began; until [ -e done ]; do sleep .02; done"
+            thread = threading.Thread(target=lambda: session.run_sync(script, timeout=40))
+            thread.start()
+            eventually(lambda: os.path.exists("began"))
+            if not (child := os.fork()):
+                signal.alarm(GENEROUS)
+                os._exit(session.run_sync("exit 7", check=False).returncode)
+            print(os.waitstatus_to_exitcode(os.waitpid(child, 0)[1]))
+            open("done", "w").close()
+            thread.join()
+    """
+    assert in_host(code, args=[tmp_path]) == ["7"]

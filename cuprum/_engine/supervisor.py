@@ -131,6 +131,8 @@ class ThreadedEngine:
         self._pid = os.getpid()
         self._living: list[Supervisor] = []
         self._inherited: list[Supervisor] = []
+        self._has_started_afresh = False
+        """Since the latest fork. The pid cannot tell: in a new namespace it may be the parent's."""
         self._starting = (0, 0)
         """The thread that last began to start one, and until when others wait for it."""
 
@@ -187,11 +189,17 @@ class ThreadedEngine:
         forks.wait_briefly(lambda: all(each.is_gone_or_busy() for each in retiring))
 
     def before_fork(self) -> None:
+        self._has_started_afresh = False
         if not forks.is_launching():
             self.rest()  # So that a host with no run going has no thread of ours when it forks.
             forks.begin_fork()
 
     def after_fork_in_child(self) -> None:
+        if self._has_started_afresh:
+            # A signal handler, a finalizer or an earlier hook has made a run here already. If this
+            # is Popen's fork, it is about to close the descriptors of that run's supervisor.
+            self.rest()
+            return
         if forks.is_launching():
             return
         for supervisor in self._living:
@@ -207,5 +215,5 @@ class ThreadedEngine:
         # After a fork without hooks, the numbers of our descriptors may have passed to other
         # files. What owns them is kept, so that no finalizer closes them.
         self._inherited += self._living
-        self._living, self._pid = [], os.getpid()
+        self._living, self._pid, self._has_started_afresh = [], os.getpid(), True
         forks.forget()

@@ -4,7 +4,7 @@ import sys
 
 import pytest
 
-from cuprum.unittests.hosts.second_interpreter import in_host, permitted
+from cuprum.unittests.hosts.second_interpreter import in_host, own_pid_namespace, permitted
 from cuprum.unittests.support import linux_only, started
 
 pytestmark = pytest.mark.hazard
@@ -97,3 +97,41 @@ def test_a_child_forked_from_c_with_no_hooks_can_run_commands(host_call, earlier
         print(call(["echo", "parent"], timeout=GENEROUS).stdout)
     """
     assert in_host(host_call, code, args=[earlier_run]) == ["3", "False", "parent"]
+
+
+@linux_only
+def test_a_run_between_a_ptys_fork_and_its_exec_leaves_the_program_no_thread_and_no_child():
+    # This hook stands in for a signal handler, which Python 3.13 and later may run even earlier.
+    early = """
+        hooks = []
+        os.register_at_fork(after_in_child=lambda: hooks and hooks.pop()())
+    """
+    code = """
+        def count():
+            os.write(1, b"%d threads " % len(os.listdir("/proc/self/task")))
+
+        os.register_at_fork(after_in_child=count)
+        hooks.append(lambda: os.write(1, run_sync(["echo", "nested"]).stdout_bytes))
+        waits = [sys.executable, "-c", "import os; os.wait()"]
+        print(run_sync(waits, pty=True, check=False).stdout)
+    """
+    words = in_host(code, before_import=early)
+    assert words[:3] == ["nested", "1", "threads"] and "ChildProcessError:" in words
+
+
+@linux_only
+def test_a_forked_child_that_has_its_parents_pid_in_a_new_namespace_can_run_commands():
+    code = """
+        import ctypes
+        CLONE_NEWPID = 0x20000000
+        live = detach(["cat"], stdin=PIPE)
+        assert ctypes.CDLL(None).unshare(CLONE_NEWPID) == 0
+        if not (child := os.fork()):
+            signal.signal(signal.SIGALRM, lambda *_: os._exit(1))
+            signal.alarm(GENEROUS)
+            print(os.getpid(), run_sync(["echo", "inside"]).stdout, flush=True)
+            os._exit(0)
+        print(os.getpid(), os.waitpid(child, 0)[1], flush=True)
+        os._exit(0)
+    """
+    assert in_host(code, under=own_pid_namespace()) == ["1", "inside", "1", "0"]

@@ -8,7 +8,7 @@ import pytest
 from cuprum.unittests.support import ROOT
 
 
-def last_line_of(module, *args):
+def last_line_of(module, *args, timeout=200):
     argv = [sys.executable, "-m", f"{__package__}.{module}", *map(str, args)]
     done = subprocess.run(
         argv,
@@ -17,7 +17,7 @@ def last_line_of(module, *args):
         stdout=subprocess.PIPE,
         stderr=subprocess.STDOUT,
         text=True,
-        timeout=200,
+        timeout=timeout,
         start_new_session=True,
     )
     if done.returncode:

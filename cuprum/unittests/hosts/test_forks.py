@@ -116,7 +116,7 @@ def test_a_run_between_a_ptys_fork_and_its_exec_leaves_the_program_no_thread_and
         print(run_sync(waits, pty=True, check=False).stdout)
     """
     words = in_host(code, before_import=early)
-    assert words[:3] == ["nested", "1", "threads"] and "ChildProcessError:" in words
+    assert words[:3] == ["nested", "1", "threads"] and "No child processes" in " ".join(words)
 
 
 @linux_only

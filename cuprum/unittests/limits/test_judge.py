@@ -16,6 +16,8 @@ def test_the_judge(tmp_path):
     verdicts = [*OTHERS, *["accepted"] * (200 - len(OTHERS))]
     for number, verdict in enumerate(verdicts):
         (tmp_path / f"{number:03} é.py").write_text(OTHERS.get(verdict, "print(2 * int(input()))"))
-    _, *rows = example("judge", tmp_path, 21, 42).stdout.splitlines()
+    done = example("judge", tmp_path, 21, 42)
+    assert done.returncode == 0, done.stderr
+    _, *rows = done.stdout.splitlines()
     assert [row[20:36].strip() for row in rows] == verdicts
     assert float(rows[2].split()[-1]) >= 64 and float(rows[3].split()[-2]) >= 0.5

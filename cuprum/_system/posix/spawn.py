@@ -11,8 +11,12 @@ from typing import Any
 
 from cuprum._engine.plan import Route, StagePlan
 from cuprum._host import native
+from cuprum._host.interrupts import ignoring
 from cuprum._system import processes
 from cuprum._system.processes.table import LONGEST_NAME, children_by_parent
+
+# How often we look for the exec of an interrupted spawn, and the seconds between two looks.
+_EXEC_LOOKS, _EXEC_PAUSE = 50, 0.002
 
 
 class Spawn:
@@ -23,6 +27,7 @@ class Spawn:
         self._program = program
         self._own_session = own_session
         self._began = processes.host.now()
+        self._returned = False
         # Made in two steps, so that we have the object even if its constructor is interrupted.
         self._process: Any = object.__new__(popen_class())
 
@@ -44,6 +49,7 @@ class Spawn:
         }
         self._size_pipes(stdin, stdout, stderr)
         self._process.__init__(**{**ours, **self._stage.popen})
+        self._returned = True
 
     def _size_pipes(self, *streams: int) -> None:
         """``Popen`` applies ``pipesize`` only to the pipes that it makes itself."""
@@ -63,6 +69,8 @@ class Spawn:
             return None  # Its exec failed, and Popen has reaped it.
         if not getattr(self._process, "pid", None):
             self._process.pid = self._find_new_child(mark, known)
+        elif not self._returned:
+            _wait_for_exec(self._process.pid, mark)
         pid: int | None = self._process.pid
         return pid
 
@@ -71,7 +79,7 @@ class Spawn:
         pids = table.children(os.getpid(), native.thread.get_native_id())
         if pids is None:
             pids = children_by_parent(table)[os.getpid()]
-        for _ in range(50):
+        for _ in range(_EXEC_LOOKS):
             entries = filter(None, (table.entry(pid) for pid in pids if pid not in known))
             new = [entry for entry in entries if not table.predates(entry, self._began)]
             for entry in reversed(new):
@@ -83,8 +91,19 @@ class Spawn:
                     return entry.pid
             if all(entry.zombie for entry in new):
                 break
-            native.time.sleep(0.002)  # It may not have reached exec yet, or may be exiting.
+            native.time.sleep(_EXEC_PAUSE)  # It may not have reached exec yet, or may be exiting.
         return None
+
+
+def _wait_for_exec(pid: int, mark: str) -> None:
+    """Until then it has the host's signal handlers, which would take its stop signal."""
+    table = processes.host
+    with ignoring(OSError):  # A process that we cannot look at still has to be stopped.
+        for _ in range(_EXEC_LOOKS):
+            entry = table.entry(pid)
+            if entry is None or entry.zombie or mark in table.marks(pid):
+                return
+            native.time.sleep(_EXEC_PAUSE)
 
 
 def popen_class() -> type:

@@ -119,6 +119,58 @@ def test_a_run_between_a_ptys_fork_and_its_exec_leaves_the_program_no_thread_and
     assert words[:3] == ["nested", "1", "threads"] and "No child processes" in " ".join(words)
 
 
+# The fork hook holds the child before its exec, and interrupts the host, which is waiting for that.
+INTERRUPTED_BEFORE_EXEC = """
+    from cuprum._system.posix import spawn
+    host, pause, events = os.getpid(), float(sys.argv[1]), []
+    out = os.dup(1)
+
+    def handler(number, frame):
+        if os.getpid() == host:
+            raise KeyboardInterrupt
+        os.write(out, b"handled-in-the-child ")
+
+    def hold():
+        time.sleep(0.2)
+        os.kill(host, signal.SIGINT)
+        time.sleep(pause)
+
+    def interrupted_stage(**options):
+        signal.signal(signal.SIGINT, handler)
+        os.register_at_fork(after_in_child=hold)
+        try:
+            with scope(observe=events.append):
+                run_sync(["sleep", "30"], pty=True, **options)
+        except KeyboardInterrupt:
+            return events[-1].result.stages[0]
+"""
+
+
+@pytest.mark.parametrize("target", ["tree", "stages"])
+def test_the_stop_signal_of_an_interrupted_spawn_goes_to_the_program_and_not_the_hosts_copy(target):
+    code = """
+        spawn._EXEC_LOOKS = 5000  # So that a busy machine does not use up the wait.
+        print(interrupted_stage(stop_target=sys.argv[2], grace=GENEROUS).returncode)
+    """
+    assert in_host(INTERRUPTED_BEFORE_EXEC, code, args=["0.3", target]) == ["-2"]
+
+
+def test_an_interrupted_spawn_that_never_reaches_its_exec_is_killed():
+    code = "print(interrupted_stage(grace=0.1).returncode)"
+    assert in_host(INTERRUPTED_BEFORE_EXEC, code, args=["30"])[-1] == "-9"
+
+
+def test_an_interrupted_spawn_that_cannot_be_looked_at_is_killed():
+    code = """
+        def refuse(table, pid):
+            raise PermissionError
+
+        type(spawn.processes.host).marks = refuse
+        print(interrupted_stage(grace=0.1).returncode)
+    """
+    assert in_host(INTERRUPTED_BEFORE_EXEC, code, args=["30"])[-1] == "-9"
+
+
 @linux_only
 def test_a_forked_child_that_has_its_parents_pid_in_a_new_namespace_can_run_commands():
     code = """

@@ -134,7 +134,9 @@ class Soak:
                 argv = [stage.argv for stage in each.run.plan.stages]
                 lines.append(f"  the supervisor still has {argv}: {each.run.state}\n")
             os.write(2, "".join(lines).encode())
-            if not forked:
+            if forked:  # Nobody may look at its exit code, but the check for leaks finds this.
+                (self._folder / "a forked child failed").touch()
+            else:
                 promises.kill_marked()
                 shutil.rmtree(self._folder, ignore_errors=True)
         finally:

@@ -5,7 +5,6 @@ import os
 import sys
 from contextlib import nullcontext
 from functools import partial
-from inspect import iscoroutinefunction
 from random import Random
 
 import trio
@@ -96,8 +95,7 @@ class Case:
         """Returns a word for how it ended, or raises if a promise broke."""
         with cuprum.scope(observe=self.events.append):
             try:
-                with self.alarm.armed() if self.alarm else nullcontext():
-                    ending = self._call()
+                ending = self._call()
             except BaseException as error:
                 ending = error
         if self.detached:  # No block ends it, so after an exception that is up to us.
@@ -110,11 +108,19 @@ class Case:
 
     def _call(self):
         call = partial(self._entry_point, self)
-        if not iscoroutinefunction(self._entry_point):
-            return call()
+        armed = self.alarm.armed if self.alarm else nullcontext
         if self._cancel:
             call = partial(self._cancel, call)
-        return trio.run(call) if self._loop == "trio" else asyncio.run(call())
+
+        # As it ends, trio closes its wake-up socket while a signal would still be written to it.
+        async def armed_inside_trio():
+            with armed():
+                return await call()
+
+        if self._loop == "trio":
+            return trio.run(armed_inside_trio)
+        with armed():
+            return asyncio.run(call()) if self._loop else call()
 
     def _judge(self, ending):
         alarm = self.alarm

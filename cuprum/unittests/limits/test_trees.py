@@ -148,7 +148,8 @@ def test_a_stuck_proc_holds_up_no_timeout(stuck_proc):
 def test_a_stuck_proc_holds_up_no_limit_and_the_sample_stands_in(stuck_proc):
     result = exceeded(run_sync, cmd("sleep", 30) | cmd("sleep", 30), processes=1).result
     assert result.duration < GENEROUS
-    assert [(each.name, each.argv) for each in result.tree] == [("sleep", ())] * 2
+    # Not by name, since a sample can come before the kernel has renamed the newest process.
+    assert {each.pid: each.argv for each in result.tree} == {s.pid: () for s in result.stages}
 
 
 @with_proc

@@ -1,9 +1,11 @@
 """Cancellation and Ctrl-C."""
 
 import asyncio
+import os
 import signal
 import subprocess
 import threading
+import time
 
 import anyio
 import psutil
@@ -15,6 +17,7 @@ from cuprum._run import awaiting
 from cuprum._system.engines import rest
 from cuprum.events import Finished, Signalled
 from cuprum.unittests.support import (
+    GENEROUS,
     NO_WAKE_UP,
     alive,
     eventually,
@@ -78,6 +81,21 @@ async def test_asyncio_timeout_is_recorded_as_a_cancellation(seen, caplog):
     assert not isinstance(caught.value, cuprum.CuprumError)
     assert [result.outcome for result in results(seen)] == [Outcome.CANCELLED]
     assert "abandoned" in caplog.text
+
+
+def test_a_cancel_that_comes_as_a_wait_runs_out_is_not_lost(tmp_path):
+    os.mkfifo(fifo := tmp_path / "nobody reads this")
+
+    async def main():
+        task = asyncio.create_task(cuprum.run(["true"], stdout=fifo, timeout=GENEROUS))
+        await asyncio.sleep(0.1)
+        # The run's next try of the FIFO and the cancellation fall due in one turn of the loop.
+        asyncio.get_running_loop().call_later(0.05, task.cancel)
+        time.sleep(0.1)
+        await asyncio.wait([task])
+        assert task.cancelled()
+
+    asyncio.run(main())
 
 
 def test_fifty_runs_cancelled_while_starting(loop, seen):

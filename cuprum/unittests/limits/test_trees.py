@@ -84,7 +84,8 @@ def test_a_terminal_is_input_and_another_stages_output_is_not():
 def test_a_live_tree_has_its_daemons_and_hides_secrets():
     script = "(setsid sleep 29 &); sh -c 'sleep 30; true' $1; true"
     with cuprum.start(shell(script, Secret("hunter two"))) as process:
-        eventually(lambda: [each.name for each in process.tree()].count("sleep") == 2)
+        # Just after its exec, a process has its name and no memory yet.
+        eventually(lambda: sum(p.name == "sleep" and p.memory > 0 for p in process.tree()) == 2)
         stage, inner, job, daemon = eventually(lambda: len(tree := process.tree()) == 4 and tree)
     assert (stage.pid, stage.parent) == (process.pid, os.getpid())
     assert (inner.parent, job.parent, daemon.argv) == (stage.pid, inner.pid, ("sleep", "29"))

@@ -76,19 +76,20 @@ def _without_broken_secrets(head: str, tail: str, secrets: Collection[str]) -> t
 
 
 def _shortened(texts: list[str], gaps: list[int], limit: int, encoding: str) -> str:
-    notes = [*map(_note, gaps), ""]
+    notes = [*map(omission_note, gaps), ""]
     if sum(map(len, texts + notes)) <= limit:
         return "".join([text + note for text, note in zip(texts, notes, strict=True)])
     total = sum(gaps) + sum(_size(text, encoding) for text in texts)
-    if (room := limit - len(_note(total))) < 0:
+    if (room := limit - len(omission_note(total))) < 0:
         return "..."[:limit]
     first, last = texts[0], texts[-1]
     head = first[: max(room // 2, room - len(last))]
     tail = last[max(len(last) - (room - len(head)), 0) :]
-    return head + _note(total - _size(head + tail, encoding)) + tail
+    return head + omission_note(total - _size(head + tail, encoding)) + tail
 
 
-def _note(size: int) -> str:
+def omission_note(size: int) -> str:
+    """What stands in a text for ``size`` bytes that are left out of it."""
     return f"\n[... {size} bytes omitted ...]\n"
 
 

@@ -230,7 +230,9 @@ class Launch:
             assert end is not None
             self.read_ends.append(end)
             self.child_ends.remove(end)
-            argv[place], table[end] = system.path_of(end, stage.popen.get("user")), end
+            argv[place], table[end] = system.path_of(end), end
+            if "user" in stage.popen:
+                system.let_user_open(end, stage.popen["user"])
         return stage._replace(argv=tuple(argv))
 
     def _open_pty(self, system: System, connection: Connection) -> None:

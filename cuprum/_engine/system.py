@@ -183,6 +183,8 @@ class SearchResult(NamedTuple):
     work: Work = Work()
     sample: Sample | None = None
     """The answer to ``look``."""
+    unidentified: bool = False
+    """There is an orphan that may be the run's, and we could not tell. It is not a member."""
 
 
 class System(Protocol):
@@ -227,6 +229,9 @@ class System(Protocol):
     def write(self, end: int, data: Data) -> int:
         """How much was taken, or BrokenPipeError."""
 
+    def has_reader(self, end: int) -> bool:
+        """Whether the other end of a pipe that we could write to is still open anywhere."""
+
     def write_now(
         self, end: int, ends: list[int], data: bytes, is_next: Callable[[], bool]
     ) -> bool:
@@ -250,8 +255,14 @@ class System(Protocol):
 
     def new_function(self, function: Function) -> FunctionChild: ...
 
-    def path_of(self, end: int, user: int | None) -> str:
-        """By which a child that has this pipe, and runs as that user, can open it."""
+    def data_file(self, data: bytes, ends: list[int]) -> int:
+        """A file with no name that holds ``data``."""
+
+    def path_of(self, end: int) -> str:
+        """By which a child that has this descriptor can open it."""
+
+    def let_user_open(self, end: int, user: int) -> None:
+        """Let a child that runs as that user open one of our pipes or files by its path."""
 
     def inherited(self, stream: int) -> int | None:
         """Our own standard stream 0, 1 or 2, or None if it is closed."""

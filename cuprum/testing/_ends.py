@@ -51,6 +51,10 @@ class PipeEnd:
         assert self._sink is not None
         return len(self._sink.held) < CAPACITY or not self._sink.readers
 
+    def has_reader(self) -> bool:
+        assert self._sink is not None
+        return self._sink.readers > 0
+
     def read(self) -> bytes | None:
         assert self._source is not None
         data = bytes(self._source.held)

@@ -164,8 +164,19 @@ class SimulatedSystem:
     def _add_process(self, process: SimulatedProcess) -> None:
         self.processes.append(process)
 
-    def path_of(self, end: int, user: int | None) -> str:
+    def data_file(self, data: bytes, ends: list[int]) -> int:
+        """No script can open a path, so an empty pipe will do."""
+        ends.append(self._end(Pipe(), None))
+        return ends[-1]
+
+    def path_of(self, end: int) -> str:
         return f"/dev/fd/{end}"
+
+    def let_user_open(self, end: int, user: int) -> None:
+        """Users are not simulated."""
+
+    def has_reader(self, end: int) -> bool:
+        return self.ends[end].has_reader()
 
     def _copy_of(self, end: int | None) -> End:
         return FileEnd(end) if end is None or end < _FIRST_ID else self.ends[end].copy()

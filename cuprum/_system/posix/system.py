@@ -11,7 +11,7 @@ from cuprum._system import processes
 from cuprum._system.directories import check_cwd
 from cuprum._system.functions import FunctionThread
 from cuprum._system.ports import is_listening
-from cuprum._system.posix import programs
+from cuprum._system.posix import programs, streams
 from cuprum._system.posix.pipes import Pipes
 from cuprum._system.posix.poller import Poller
 from cuprum._system.posix.records import FileRecord, Records
@@ -27,6 +27,10 @@ class PosixSystem:
     locate = staticmethod(programs.locate)
     is_listening = staticmethod(is_listening)
     search = staticmethod(search_processes)
+    has_reader = staticmethod(streams.has_reader)
+    data_file = staticmethod(streams.data_file)
+    path_of = staticmethod(streams.path_of)
+    let_user_open = staticmethod(streams.let_user_open)
     new_function = FunctionThread
 
     def __init__(self) -> None:
@@ -99,12 +103,6 @@ class PosixSystem:
         assert isinstance(tree, PosixTree)
         stages = tree.children
         return self._pipes.pty(plan, ends, lambda: all(s.reaped_at is not None for s in stages))
-
-    def path_of(self, end: int, user: int | None) -> str:
-        if user is not None:
-            with ignoring(OSError):  # Linux opens the pipe anew, and asks whose it is.
-                os.fchown(end, user, -1)
-        return f"/dev/fd/{end}"
 
     def inherited(self, stream: int) -> int | None:
         with ignoring(OSError):

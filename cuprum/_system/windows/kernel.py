@@ -47,3 +47,7 @@ WriteFile = _bind("WriteFile", _BOOL, _HANDLE, _POINTER, _DWORD, _POINTER, _POIN
 # Popen closes the first thread's handle, so the process has to be resumed as a whole.
 NtResumeProcess = ctypes.WinDLL("ntdll").NtResumeProcess
 NtResumeProcess.argtypes = (_HANDLE,)
+
+# No Win32 call tells whether a pipe's reader has left without writing to the pipe.
+NtQueryInformationFile = ctypes.WinDLL("ntdll").NtQueryInformationFile
+NtQueryInformationFile.argtypes = (_HANDLE, _POINTER, _POINTER, _DWORD, ctypes.c_int)

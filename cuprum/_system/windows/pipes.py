@@ -13,6 +13,8 @@ _SIZE = 256 << 10
 _LARGEST_WRITE = _SIZE // 4  # A write that does not wait may be refused whole if it does not fit.
 _NO_WAIT = 1
 _OTHER_END_CLOSED = (109, 232, 233)
+# FILE_PIPE_LOCAL_INFORMATION is ten numbers, of which the ninth is the state of the connection.
+_LOCAL_INFORMATION, _STATE_FIELD, _CONNECTED = 24, 8, 3
 
 
 def pipe(use: PipeUse, ends: list[int]) -> tuple[int, int]:
@@ -56,3 +58,11 @@ def write(end: int, data: Data) -> int:
             raise
         raise BrokenPipeError from None
     return count.value
+
+
+def has_reader(end: int) -> bool:
+    status, fields = (ctypes.c_size_t * 2)(), (wintypes.ULONG * 10)()
+    failed = kernel.NtQueryInformationFile(
+        msvcrt.get_osfhandle(end), status, fields, ctypes.sizeof(fields), _LOCAL_INFORMATION
+    )
+    return not failed and fields[_STATE_FIELD] == _CONNECTED

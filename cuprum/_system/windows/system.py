@@ -25,6 +25,7 @@ class WindowsSystem:
     locate = staticmethod(programs.locate)
     is_listening = staticmethod(is_listening)
     pipe = staticmethod(pipes.pipe)
+    has_reader = staticmethod(pipes.has_reader)
     new_function = FunctionThread
 
     def __init__(self) -> None:
@@ -101,8 +102,14 @@ class WindowsSystem:
             self._gap = 0.0
         return count
 
-    def path_of(self, end: int, user: int | None) -> str:
+    def data_file(self, data: bytes, ends: list[int]) -> int:
+        raise OSError("Windows has no path for a file without a name")
+
+    def path_of(self, end: int) -> str:
         raise OSError("Windows has no path for an anonymous pipe")
+
+    def let_user_open(self, end: int, user: int) -> None:
+        raise OSError("a child cannot be given another user on Windows")
 
     def write_now(
         self, end: int, ends: list[int], data: bytes, is_next: Callable[[], bool]

@@ -39,6 +39,8 @@ class Exited(NamedTuple):
     """Whether its process group may still have members."""
     use: Use = Use()
     """As in Measured, with what this exit has revealed."""
+    reader_left: bool = False
+    """Whether the pipe that it writes to has no reader any more."""
 
 
 class OutputEnded(NamedTuple):
@@ -73,6 +75,12 @@ class Cancelled(NamedTuple):
 
 class Stopped(NamedTuple):
     """The caller has no more use for a live process."""
+
+    now: int
+
+
+class WindDown(NamedTuple):
+    """As Stopped, but the process has had all its input, so it gets ``grace`` to end by itself."""
 
     now: int
 
@@ -128,6 +136,8 @@ class Searched(NamedTuple):
     reach: Reach
     found: tuple[FoundProcess, ...] | None
     """Every live process within reach, stages included. None if the search failed."""
+    unidentified: bool = False
+    """Whether it met an orphan that may be the run's, and could not tell."""
 
 
 Event: TypeAlias = (
@@ -140,6 +150,7 @@ Event: TypeAlias = (
     | Tick
     | Cancelled
     | Stopped
+    | WindDown
     | Aborted
     | WaiterLeft
     | BudgetMoved

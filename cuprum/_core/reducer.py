@@ -16,8 +16,9 @@ TERMINATING, and a kill only by the move out of TERMINATING, so neither can happ
 the stage was reaped. (A spawn that returns after we gave up on it is killed on arrival.)
 
 The stages form a tree: the main pipeline, and after it those whose output was substituted for an
-argument. We hold a write end of each pipe, and close it only when its producer has ended well. So
-the reducer need not know who reads a pipe in order to keep every reader from a false end.
+argument. We hold a write end of each pipe, and close it only when its producer has ended well (or
+has ended at all, if the caller has turned ``fail_fast`` off). So the reducer need not know who
+reads a pipe in order to keep every reader from a false end.
 
 The first cause is the outcome. Timers fire only on a Tick, and the executor reports a run's exits
 before its ticks and cancellations, so a finished result is not thrown away.
@@ -68,8 +69,8 @@ def step(state: State, event: events.Event) -> tuple[State, tuple[Effect, ...]]:
 def next_tick(state: State) -> int | None:
     """When the run next needs a Tick."""
     if state.phase is RunPhase.RUNNING:
-        deadline = _deadline(state)
-        return deadline if state.idle is None else soonest(deadline, state.idle.check_at)
+        end = soonest(_deadline(state), state.stop_at)
+        return end if state.idle is None else soonest(end, state.idle.check_at)
     if state.phase in (RunPhase.NEW, RunPhase.FINISHED):
         return None
     search_at = state.tree.search_at if _can_search(state) else None
@@ -149,7 +150,8 @@ def _on_exited(state: State, event: events.Exited, out: _Out) -> State:
         return state
     exited = Stage(StagePhase.EXITED, stage.pid, event.returncode, stage.terminated, stage.killed)
     state = _with_stage(state, index, exited)
-    if state.phase is RunPhase.DRAINING and _ended_well(state, index, event.returncode):
+    ended_well = _ended_well(state, index, event.returncode, event.reader_left)
+    if state.phase is RunPhase.DRAINING and ended_well:
         return _close_stage_pipe(state, index, out)
     if state.phase is not RunPhase.RUNNING:
         return state  # We asked for this exit, or nobody reads its output, so it is no cause.
@@ -157,20 +159,19 @@ def _on_exited(state: State, event: events.Exited, out: _Out) -> State:
         return _exceed(state, passed, event.now, out)  # It did that before it exited.
     if event.lingers:
         state = state._replace(tree=state.tree._replace(reach=Reach.GROUPS))
-    return state if _awaits_pipes(state) else _judge_exit(state, index, event.now, out)
+    return state if _awaits_pipes(state) else _judge_exit(state, index, ended_well, event.now, out)
 
 
-def _judge_exit(state: State, index: int, now: int, out: _Out) -> State:
+def _judge_exit(state: State, index: int, ended_well: bool, now: int, out: _Out) -> State:
     overran = _is_overdue(state, now)
-    failed = not _ended_well(state, index, state.stages[index].returncode)
-    if failed:
+    ends_the_others = not ended_well and state.policy.fails_fast(index)
+    if not ended_well:
         state = _blame(state, Outcome.FAILED, index)
-    elif not overran:
+    if not ends_the_others and not overran:
         state = _close_stage_pipe(state, index, out)
-
     if _work_is_over(state):
         return _end_of_work(state, now, out)
-    if failed and state.policy.fails_fast(index):
+    if ends_the_others:
         return _stop_everything(state._replace(overran=overran), now, out)
     return state
 
@@ -183,7 +184,8 @@ def _after_pipe_ended(state: State, now: int, out: _Out) -> State:
     """An exit that had to wait for the pipes counts from now."""
     waited = state.phase is RunPhase.RUNNING and state.policy.waits_for_pipes
     if waited and _work_is_over(state) and not _awaits_pipes(state):
-        return _judge_exit(state, 0, now, out)
+        ended_well = _ended_well(state, 0, state.stages[0].returncode, reader_left=False)
+        return _judge_exit(state, 0, ended_well, now, out)
     return state
 
 
@@ -200,10 +202,12 @@ def _end_of_work(state: State, now: int, out: _Out) -> State:
     return _start_draining(state, now, out)
 
 
-def _ended_well(state: State, index: int, returncode: int | None) -> bool:
+def _ended_well(state: State, index: int, returncode: int | None, reader_left: bool) -> bool:
+    """A broken pipe is no failure if the stage's reader had had enough, as in ``yes | head``. While
+    that reader is still there, some other pipe broke, and the stage's output is cut short."""
     if returncode in state.policy.ok_codes[index]:
         return True
-    return index != state.policy.last and returncode in BROKEN_PIPE_CODES
+    return index != state.policy.last and reader_left and returncode in BROKEN_PIPE_CODES
 
 
 def _blame(state: State, cause: Outcome, index: int) -> State:
@@ -245,6 +249,14 @@ def _on_cancelled(state: State, event: events.Cancelled, out: _Out) -> State:
 
 def _on_stopped(state: State, event: events.Stopped, out: _Out) -> State:
     return _end_on_request(state, Outcome.STOPPED, event.now, out)
+
+
+def _on_wind_down(state: State, event: events.WindDown, out: _Out) -> State:
+    if state.phase is RunPhase.NEW:
+        return _end_early(state, Outcome.STOPPED, event.now, out)
+    if state.phase is RunPhase.RUNNING and state.stop_at is None:
+        return state._replace(stop_at=_after(event.now, state.policy.grace))
+    return state
 
 
 def _end_on_request(state: State, cause: Outcome, now: int, out: _Out) -> State:
@@ -352,6 +364,8 @@ def _on_tick(state: State, event: events.Tick, out: _Out) -> State:
     if state.phase is RunPhase.RUNNING:
         if _due(_deadline(state), now):
             return _time_out(state, _binding(state), now, out)
+        if _due(state.stop_at, now):
+            return _end_early(state, Outcome.STOPPED, now, out)
         if state.idle and _due(state.idle.check_at, now):
             out.append(Effect(Action.SAMPLE))
             return state._replace(idle=state.idle._replace(check_at=None))
@@ -412,6 +426,7 @@ def _on_searched(state: State, event: events.Searched, out: _Out) -> State:
     if event.found is None or event.reach is not tree.reach:
         return state._replace(tree=tree if tree.phase is not TreePhase.ABANDONED else _rest(tree))
 
+    tree = tree._replace(unidentified=event.unidentified)
     leaders = [stage.pid for stage in state.stages]
     strays = [process for process in event.found if process.pid not in leaders]
     pids = tuple(stray.pid for stray in strays)
@@ -595,6 +610,7 @@ _HANDLERS: dict[type, Callable[[State, Any, _Out], State]] = {
     events.Tick: _on_tick,
     events.Cancelled: _on_cancelled,
     events.Stopped: _on_stopped,
+    events.WindDown: _on_wind_down,
     events.Aborted: _on_aborted,
     events.WaiterLeft: _on_waiter_left,
     events.BudgetMoved: _on_budget_moved,

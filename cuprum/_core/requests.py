@@ -8,10 +8,10 @@ from collections.abc import Sequence
 from enum import Enum, auto
 from typing import TypeAlias
 
-from cuprum._core.events import Aborted, Cancelled, Stopped, WaiterLeft
+from cuprum._core.events import Aborted, Cancelled, Stopped, WaiterLeft, WindDown
 from cuprum._core.state import Outcome
 
-Request: TypeAlias = Cancelled | Stopped | Aborted | WaiterLeft
+Request: TypeAlias = Cancelled | Stopped | WindDown | Aborted | WaiterLeft
 
 SIGINT = 2
 
@@ -19,8 +19,9 @@ SIGINT = 2
 class Interruption(Enum):
     """Why the caller has stopped waiting, or has left its block."""
 
+    END_OF_BLOCK = auto()
     ORDINARY = auto()
-    """The end of a block, an ordinary exception, or an exit."""
+    """A call of ``stop``, an ordinary exception, or an exit."""
     CANCELLATION = auto()
     CTRL_C = auto()
     TYPED_CTRL_C = auto()
@@ -31,8 +32,14 @@ def for_interruption(now: int, why: Interruption) -> Cancelled:
     return Cancelled(now, {Interruption.CTRL_C: SIGINT, Interruption.TYPED_CTRL_C: 0}.get(why))
 
 
-def for_leaving(now: int, why: Interruption) -> Request:
-    """Leaving a block is the usual way to end a live process, unless the caller was cancelled."""
+def for_leaving(now: int, why: Interruption, has_all_its_input: bool) -> Request:
+    """Leaving a block is the usual way to end a live process, unless the caller was cancelled.
+
+    A process that has had all its input is probably a filter, such as gzip, which is about to write
+    the last of its output and exit. Stopping it at once would lose that.
+    """
+    if why is Interruption.END_OF_BLOCK:
+        return WindDown(now) if has_all_its_input else Stopped(now)
     return Stopped(now) if why is Interruption.ORDINARY else for_interruption(now, why)
 
 

@@ -104,6 +104,7 @@ class Policy(NamedTuple):
     """The stages that are Python functions, and no processes."""
     waits_for_pipes: bool = False
     """Whether its one stage is at work until its pipes have ended too, as under ``subprocess``."""
+    limits: Ceilings | None = None
 
     @property
     def last(self) -> int:
@@ -116,9 +117,7 @@ class Policy(NamedTuple):
 
     def holds_pipe(self, pipe: int) -> bool:
         """Pipe 0 is the run's input, and pipe ``n + 1`` is the one that stage ``n`` writes."""
-        return pipe - 1 != self.last and self.fails_fast(pipe - 1) if pipe else self.fed
-
-    limits: Ceilings | None = None
+        return pipe - 1 != self.last if pipe else self.fed
 
 
 class Stage(NamedTuple):
@@ -141,6 +140,8 @@ class Tree(NamedTuple):
     searching: bool = False
     searched: bool = False
     """Whether the latest search got an answer, so that ``strays`` can be believed."""
+    unidentified: bool = False
+    """Whether the latest answer left out an orphan that may be ours."""
     strays: tuple[int, ...] = ()
     """The pids that the latest search found."""
     terminated: tuple[int, ...] = ()
@@ -165,6 +166,8 @@ class State(NamedTuple):
     budget: Limit | None = None
     tree: Tree = Tree()
     phase_ends: int | None = None
+    stop_at: int | None = None
+    """When a run that is winding down is stopped, if it has not ended by then."""
     cause: Outcome | None = None
     failed_stage: int | None = None
     fired: Limit | None = None

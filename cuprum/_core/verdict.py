@@ -39,13 +39,14 @@ def verdict(
     abandoned = state.waiter_left or any(isinstance(each, Cancelled) for each in requests)
     unreaped = [s.pid for s in state.stages if s.phase is StagePhase.ABANDONED and s.pid]
     blamed = state.policy.last if state.failed_stage is None else state.failed_stage
+    unanswered = state.tree.phase is TreePhase.ABANDONED and not state.tree.searched
     return Verdict(
         outcome,
         state.stages[blamed].returncode,
         late=state.overran or (by_itself and abandoned),
         truncated=PipePhase.CUT in state.outputs or dropped > 0 or writer_stopped,
         survivors=(*unreaped, *state.tree.strays),
-        search_failed=state.tree.phase is TreePhase.ABANDONED and not state.tree.searched,
+        search_failed=unanswered or state.tree.unidentified,
         leftovers=tuple(sorted({*state.tree.terminated, *state.tree.killed})) if untouched else (),
     )
 

@@ -191,12 +191,21 @@ class Executor:
             use = self._meter.exited(
                 self._processes.index(index) if child.pid else None, exit.spent
             )
-            self._emit(events.Exited(self._now(), index, exit.returncode, exit.lingers, use))
+            reader_left = self._has_lost_its_reader(index)
+            self._emit(
+                events.Exited(self._now(), index, exit.returncode, exit.lingers, use, reader_left)
+            )
+
+    def _has_lost_its_reader(self, stage: int) -> bool:
+        end = self.run.launch.write_ends.get(stage + 1)
+        is_open = end is not None and self.run.state.write_ends[stage + 1] is PipePhase.OPEN
+        return end is not None and is_open and not self.loop.system.has_reader(end)
 
     def _searched(self, reach: Reach, finding: SearchResult | Exception) -> None:
-        found = None
+        found, unidentified = None, False
         if isinstance(finding, SearchResult):
             self._members = {member.pid: member for member in finding.members}
+            unidentified = finding.unidentified
             stages: dict[int | None, int] = dict(enumerate(self._processes))
             found = tuple(
                 events.FoundProcess(each.pid, stages.get(each.stage), each.writes)
@@ -205,7 +214,7 @@ class Executor:
         else:
             self.run.fault = self.run.fault or finding
         self._refresh()
-        self._emit(events.Searched(self._now(), reach, found))
+        self._emit(events.Searched(self._now(), reach, found, unidentified))
 
     def _sampled(self, finding: SearchResult | Exception, has_snapshot: bool = False) -> None:
         if not isinstance(finding, SearchResult):  # The run may be at work, for all that we know.

@@ -248,10 +248,7 @@ class Launch:
         read_end, write_end = system.pipe(PipeUse.STAGE if pipe else PipeUse.FEED, self.ends)
         self._give(Connection(Route.FROM_PIPE, pipe), read_end)
         self._opened[Connection(Route.TO_PIPE, pipe)] = write_end
-        if self._plan.policy.holds_pipe(pipe):
-            self.write_ends[pipe] = write_end
-        else:
-            self.child_ends.append(write_end)
+        self.write_ends[pipe] = write_end
 
     def _give(self, connection: Connection, end: int) -> None:
         self._opened[connection] = end

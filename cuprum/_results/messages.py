@@ -64,6 +64,12 @@ def size(count: int) -> str:
     return f"{count} bytes"
 
 
+def search_failure(run: SharedRun) -> str:
+    if run.state.tree.unidentified:
+        return "may have left a daemon: an orphan that began meanwhile could not be identified"
+    return "could not search for its other processes, so some may be left"
+
+
 def _measures(run: SharedRun, result: Result) -> str:
     state, plan = run.state, run.plan
     sent = signal_name(state.signal or signal.SIGINT)
@@ -80,7 +86,7 @@ def _measures(run: SharedRun, result: Result) -> str:
     if result.survivors:
         notes.append(f"could not be confirmed dead: pid {', '.join(map(str, result.survivors))}")
     if result.search_failed:
-        notes.append("could not search for its other processes, so some may be left")
+        notes.append(search_failure(run))
     if result.earlier:
         notes.append(f"this was attempt {len(result.earlier) + 1}")
     if state.overran:

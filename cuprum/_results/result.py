@@ -82,7 +82,8 @@ class Result:
     leftovers: tuple[int, ...] = ()
     """Pids of background jobs that were stopped after the stages had ended by themselves."""
     search_failed: bool = False
-    """We could not look for the run's other processes in time, so ``survivors`` may miss some."""
+    """We could not look for the run's other processes in time, or could not tell whether an orphan
+    was one of them. So ``survivors`` may miss some."""
     usage: Usage = _UNKNOWN
     """What all its processes used."""
     tree: tuple[ProcessInfo, ...] = ()

@@ -144,7 +144,7 @@ class RunHandle:
 
     def leave(self, error: BaseException | None) -> None:
         """The caller's block has ended, by ``error`` if not None."""
-        self._end(requests.for_leaving(self.engine.now(), self._classify(error)))
+        self._end(requests.for_leaving(self.engine.now(), self._classify(error), False))
 
     def _end(self, request: requests.Request) -> None:
         if self.result is None and not self.handover.is_inherited:

@@ -13,7 +13,7 @@ from cuprum._engine.shared import Happening, Notice, SharedRun
 from cuprum._engine.system import Callback
 from cuprum._host.interrupts import is_interruption
 from cuprum._results import events
-from cuprum._results.messages import command_of, masked, size
+from cuprum._results.messages import command_of, masked, search_failure, size
 from cuprum._results.result import Result
 
 _DEBUG, _WARNING, _ERROR = 10, 30, 40
@@ -120,7 +120,7 @@ def _warnings(run: SharedRun, result: Result) -> Iterator[str]:
         pids = list(result.leftovers)
         yield f"left background jobs, which were stopped: pids {pids}; leftovers='keep' keeps them"
     if result.search_failed:
-        yield "could not search for its other processes, so some may be left"
+        yield search_failure(run)
     if PipePhase.CUT in state.outputs:
         yield "had a pipe closed before its end, so its output may be truncated"
     if result.outcome is Outcome.CANCELLED:

@@ -60,6 +60,9 @@ class Scope(NamedTuple):
     functions: tuple = ()
     stages_only: bool = False
     waits_for_pipes: bool = False
+    winds_down: bool = False
+    unidentified: bool = False
+    """Whether a search may meet an orphan that it cannot identify."""
 
 
 SCOPES = {
@@ -79,6 +82,8 @@ TREE_SCOPES = {
     "a function": Scope(2, strays=False, functions=(0,), **_BRIEF),
     "only the stages told": Scope(2, (True,), output_lasts=False, stages_only=True),
     "a standard call": Scope(1, (True,), (Reach.NOTHING,), fed=True, waits_for_pipes=True),
+    "a block that is left": Scope(2, output_lasts=False, strays=False, winds_down=True),
+    "an unidentified orphan": Scope(1, (True,), output_lasts=False, unidentified=True),
 }
 
 
@@ -102,6 +107,8 @@ def timeless(state):
         changes["idle"] = IDLE._replace(check_at=state.idle.check_at and FUTURE)
     if state.phase_ends not in (None, FUTURE):
         changes["phase_ends"] = FUTURE
+    if state.stop_at not in (None, FUTURE, BLANK):
+        changes["stop_at"] = FUTURE
     if tree.search_at not in (None, FUTURE) or tree.search_gap != 1:
         search_at = None if tree.search_at is None else FUTURE
         changes["tree"] = tree._replace(search_at=search_at, search_gap=1)
@@ -109,7 +116,7 @@ def timeless(state):
 
 
 blank_reports = blanker(State, "signal", "overran", "waiter_left")
-blank_limits = blanker(State, "timeout", "budget", "idle")
+blank_limits = blanker(State, "timeout", "budget", "idle", "stop_at")
 blank_blame = blanker(State, "failed_stage")
 blank_ending = blanker(State, "cause", "failed_stage", "fired", "exceeded", "payload", "cancelled")
 blank_exit = blanker(Stage, "returncode", "killed")
@@ -143,7 +150,7 @@ def forgetful(books, state):
     state = blank_reports(state._replace(stages=tuple(stages), tree=blank_leftovers(state.tree)))
 
     if stopped:
-        books, state = books._replace(held_exit=None), blank_limits(state)
+        books, state = books._replace(held_exit=None, winds_down=False), blank_limits(state)
     if phase is RunPhase.FINISHED:
         books = books._replace(cause=BLANK, blamed=BLANK, clock=BLANK, passed=BLANK)
         return books, blank_ending(state)
@@ -167,6 +174,8 @@ def own_moves(state):
     timers = overdue(state)
     if state.phase_ends is not None:
         timers.append(state._replace(phase_ends=PAST))
+    if state.stop_at not in (None, BLANK):
+        timers.append(state._replace(stop_at=PAST))
     if state.tree.search_at is not None:
         timers.append(state._replace(tree=state.tree._replace(search_at=PAST)))
     if state.idle is not BLANK and state.idle and state.idle.check_at:
@@ -200,6 +209,8 @@ def other_moves(scope, books, state):
     for event in AT_ANY_TIME:
         yield state, event
     running, late = state.phase is RunPhase.RUNNING, overdue(state)
+    if scope.winds_down:
+        yield state, events.WindDown(NOW)
     if scope.limits:
         for use in (AT_THE_LIMITS, TOO_MUCH_MEMORY):
             yield state, events.Measured(NOW, use)
@@ -218,6 +229,8 @@ def other_moves(scope, books, state):
         if running and stage not in books.reaped:
             for when, code, lingers in product([state, *late], (0, 1, -13), (False, True)):
                 yield when, events.Exited(NOW, stage, code, lingers)
+                if code and stage != state.policy.last:
+                    yield when, events.Exited(NOW, stage, code, lingers, reader_left=True)
         else:
             unread = state.phase is RunPhase.DRAINING and stage not in books.reaped
             for code in (0, 1) if unread else (1,):
@@ -239,6 +252,8 @@ def other_moves(scope, books, state):
             answers.append((leader,))
         for found in answers:
             yield state, events.Searched(NOW, state.tree.reach, found)
+            if scope.unidentified:
+                yield state, events.Searched(NOW, state.tree.reach, found, unidentified=True)
         yield state, events.Searched(NOW, Reach.GROUPS, ())
 
 
@@ -279,6 +294,8 @@ def search(scope, on_step=None):
                     unaided_from[reached].append(number)
     if scope.limits is None:
         sent.add(events.Measured)  # Only a run with limits is sampled for them.
+    if not scope.winds_down:
+        sent.add(events.WindDown)
     unsent = [kind.__name__ for kind in get_args(events.Event) if kind not in sent]
     assert not unsent, f"never sent: {', '.join(unsent)}"
     can_end = set(ending)

@@ -34,6 +34,7 @@ class Books(NamedTuple):
     launch_failed: bool = False
     reaped: frozenset = frozenset()
     ended_well: frozenset = frozenset()
+    """The stages whose reader may see the end: those that ended well, or were allowed to fail."""
     cause: Outcome | None = None
     blamed: int | None = None
     clock: Clock | None = None
@@ -47,6 +48,8 @@ class Books(NamedTuple):
     searching: bool = False
     answered: bool = False
     """The latest search that counts did not fail, and reached as far as it had to."""
+    unidentified: bool = False
+    winds_down: bool = False
 
     def launching(self, state):
         return LAUNCH in self.done and not self.launch_failed and self.spawned < len(state.stages)
@@ -131,7 +134,9 @@ def _record(books, state, event):
             books = books._replace(reaped=books.reaped | {stage})
             others_run = not books.main_has_ended(state)
             overdue = deadline is not None and now > deadline
-            well = code == 0 or (code in (-13, 141) and stage != last_of(state))
+            well = code == 0 or (
+                code in (-13, 141) and event.reader_left and stage != last_of(state)
+            )
             if not at_work:
                 unread = well and state.phase is RunPhase.DRAINING
                 return books._replace(ended_well=books.ended_well | {stage}) if unread else books
@@ -140,6 +145,8 @@ def _record(books, state, event):
             if state.policy.waits_for_pipes and books.open_pipes(state):
                 return books._replace(held_exit=0 if well else 1)
             if not well:
+                if not overdue and not is_guarded(state, stage):
+                    books = books._replace(ended_well=books.ended_well | {stage})
                 return end(Outcome.FAILED, others_run and is_guarded(state, stage), blamed=stage)
             if not overdue:
                 return books._replace(ended_well=books.ended_well | {stage})
@@ -160,6 +167,12 @@ def _record(books, state, event):
             applies = begun == isinstance(event, events.Tick)
             if applies and deadline is not None and now >= deadline:
                 return end(Outcome.TIMED_OUT, clock=_binding_clock(state))
+            if applies and books.winds_down and now >= state.stop_at:
+                return end(Outcome.STOPPED)
+        case events.WindDown() if at_work:
+            if not begun:
+                return end(Outcome.STOPPED)
+            return books._replace(winds_down=state.policy.grace is not None)
         case events.Sampled(now, active_at) if at_work and begun and state.idle:
             if now - max(active_at, state.idle.progress_at) >= state.idle.window:
                 return end(Outcome.TIMED_OUT, clock=Clock.IDLE)
@@ -169,18 +182,25 @@ def _record(books, state, event):
             return end(Outcome.STOPPED)
         case events.Aborted(cause=cause):
             if state.phase is RunPhase.DRAINING:
-                books = books._replace(answered=False)  # The search starts over, for everything.
+                books = _searching_afresh(books)
             return end(cause)
         case events.Measured(use=use) if begun and state.phase is not RunPhase.KILLING:
             if passed := _passed(state, use):
                 if state.phase is RunPhase.DRAINING:
-                    books = books._replace(answered=False)
+                    books = _searching_afresh(books)
                 return end(Outcome.RESOURCE_LIMIT, passed=passed)
         case events.Searched(reach=reach, found=found) if books.searching:
             books = books._replace(searching=False)
+            if found is not None and reach is state.tree.reach:
+                books = books._replace(unidentified=event.unidentified)
             if state.tree.phase is not TreePhase.ABANDONED:
                 return books._replace(answered=found is not None and reach is state.tree.reach)
     return books
+
+
+def _searching_afresh(books):
+    """A run that is ended while it drains starts its search over, for everything."""
+    return books._replace(answered=False, unidentified=False)
 
 
 def _check_facts(books, before, event, after):
@@ -266,7 +286,7 @@ def _check_state(books, state):
             unread = index > last_of(state) and state.phase.value >= RunPhase.STOPPING.value
             assert (stage.terminated or stage.killed) == (books.ending or unread)
             assert stage.killed == (state.phase in (RunPhase.KILLING, RunPhase.FINISHED))
-        if index in books.ended_well and index != last_of(state) and is_guarded(state, index):
+        if index in books.ended_well and index != last_of(state):
             assert (Action.CLOSE_WRITE_END, index + 1) in books.done
     if books.ending and books.launching(state):
         assert (Action.WITHDRAW, 0) in books.done
@@ -274,6 +294,8 @@ def _check_state(books, state):
         assert state.tree.reach is Reach.EVERYTHING
     if state.phase in (RunPhase.RUNNING, RunPhase.DRAINING) and deadline_of(state) is not None:
         assert next_tick(state) <= deadline_of(state), "it would sleep through the deadline"
+    if state.phase is RunPhase.RUNNING and books.winds_down:
+        assert next_tick(state) <= state.stop_at, "it would wind down for ever"
     if state.phase is RunPhase.FINISHED:
         _check_finished(books, state)
 
@@ -284,7 +306,8 @@ def _check_finished(books, state):
     assert state.tree.phase in (TreePhase.GONE, TreePhase.ABANDONED)
     assert all((Action.KILL_STRAY, pid) in books.done for pid in state.tree.strays)
     needed = state.tree.reach is not Reach.NOTHING
-    assert verdict(filled(state)).search_failed == (needed and not books.answered), "search_failed"
+    failed = (needed and not books.answered) or books.unidentified
+    assert verdict(filled(state)).search_failed == failed, "search_failed"
     assert next_tick(state) is None and state.exited_at is not None
     if state.cause is not BLANK:
         assert (state.payload is not None) == (state.cause is Outcome.TIMED_OUT)
@@ -292,7 +315,7 @@ def _check_finished(books, state):
     assert all((Action.RELEASE, index) in books.done for index in range(books.spawned))
     if books.spawned:
         producers = range(len(state.stages))
-        held = [policy.fed, *(n != last_of(state) and is_guarded(state, n) for n in producers)]
+        held = [policy.fed, *(n != last_of(state) for n in producers)]
         assert [(Action.CLOSE_WRITE_END, n) in books.done for n in range(len(held))] == held
         for index in range(policy.outputs):
             closed = (Action.CLOSE_OUTPUT, index) in books.done

@@ -5,6 +5,7 @@ import pytest
 from cuprum._core import backpressure, events, requests
 from cuprum._core.events import FoundProcess
 from cuprum._core.idle import Work, watch_from
+from cuprum._core.limits import Use
 from cuprum._core.reducer import next_tick, step
 from cuprum._core.state import Outcome, PipePhase, Policy, Reach, RunPhase, TreePhase, initial
 from cuprum._core.timeouts import Clock, Limit, TimeoutPayload, earliest
@@ -29,8 +30,8 @@ class Run:
         self.state, effects = step(self.state, kind(round(at * MS), *details))
         return " ".join(f"{action.name}:{target}" for action, target in effects)
 
-    def exit(self, at, stage=0, code=0, lingers=False):
-        return self(events.Exited, at, stage, code, lingers)
+    def exit(self, at, stage=0, code=0, lingers=False, reader_left=False):
+        return self(events.Exited, at, stage, code, lingers, Use(), reader_left)
 
     def found(self, at, *strays, reach=ALL):
         return self(events.Searched, at, reach, tuple(FoundProcess(*stray) for stray in strays))
@@ -131,14 +132,43 @@ def test_a_failure_ends_the_others_and_keeps_their_input_open(at, late):
 
 def test_the_code_is_the_last_stages_when_none_is_to_blame():
     run = Run(3, ok_codes=((0,), (0,), (5,)))
-    assert [run.exit(1, 0, -13), run.exit(1, 1, 141)] == ["CLOSE_WRITE_END:1", "CLOSE_WRITE_END:2"]
+    assert run.exit(1, 0, -13, reader_left=True) == "CLOSE_WRITE_END:1"
+    assert run.exit(1, 1, 141, reader_left=True) == "CLOSE_WRITE_END:2"
     run.exit(1, 2, 5)
     assert run.verdict()[:2] == (Outcome.SUCCEEDED, 5)
 
 
+@pytest.mark.parametrize("code", [-13, 141])
+def test_a_broken_pipe_is_a_failure_while_the_stages_reader_is_there(code):
+    run = Run(2)
+    assert (run.exit(1, 0, code), run.state.failed_stage) == ("TERMINATE:1", 0)
+
+
+def test_a_run_that_winds_down_is_stopped_after_one_grace():
+    run = Run()
+    assert (run(events.WindDown, 1), run(events.WindDown, 5), run(events.Tick, 2000)) == ("",) * 3
+    assert (run.tick(), run.state.cause) == ((2001, "TERMINATE:0"), Outcome.STOPPED)
+
+
+def test_winding_down_leaves_a_drain_its_time_and_starts_nothing():
+    run = Run(outputs=1)
+    run.exit(1)
+    assert (run(events.WindDown, 2), run.next) == ("", 501)
+    state, _ = step(initial(run.state.policy, None), events.WindDown(3))
+    assert (state.phase, state.cause, state.exited_at) == (RunPhase.FINISHED, Outcome.STOPPED, 3)
+
+
+def test_an_orphan_that_could_not_be_identified_is_reported_and_gets_no_signal():
+    run = Run()
+    run(events.Stopped, 1)
+    assert run.exit(2, code=-15) == "SEARCH:0"
+    assert run(events.Searched, 3, ALL, (), True) == "RELEASE:0 FINISH:0"
+    assert run.verdict().search_failed is True
+
+
 def test_a_timeout_after_a_failure_names_no_limit():
     run = Run(2, fail_fast=False)
-    assert run.exit(1, 0, 3) == ""
+    assert run.exit(1, 0, 3) == "CLOSE_WRITE_END:1"
     assert run.tick() == (10_000, "TERMINATE:1")
     assert (run.state.cause, run.state.fired) == (Outcome.FAILED, None)
 
@@ -382,14 +412,20 @@ def test_what_raises_and_what_commits():
     ("why", "signal"), [("CANCELLATION", None), ("CTRL_C", 2), ("TYPED_CTRL_C", 0)]
 )
 def test_the_signal_that_an_interruption_sends(why, signal):
-    for request in (requests.for_interruption, requests.for_leaving):
-        made = request(7, requests.Interruption[why])
+    why = requests.Interruption[why]
+    for made in (requests.for_interruption(7, why), requests.for_leaving(7, why, True)):
         assert (type(made), *made) == (events.Cancelled, 7, signal)
+
+
+def test_the_end_of_a_block_lets_only_a_process_that_has_all_its_input_wind_down():
+    why = requests.Interruption.END_OF_BLOCK
+    assert repr(requests.for_leaving(7, why, True)) == repr(events.WindDown(7))
+    assert repr(requests.for_leaving(7, why, False)) == repr(events.Stopped(7))
 
 
 def test_an_ordinary_exception_stops_a_block_and_cancels_a_run():
     why = requests.Interruption.ORDINARY
-    assert repr(requests.for_leaving(7, why)) == repr(events.Stopped(7))
+    assert repr(requests.for_leaving(7, why, True)) == repr(events.Stopped(7))
     assert repr(requests.for_interruption(7, why)) == repr(events.Cancelled(7))
     assert requests.for_error(7) == (7, Outcome.FAILED)
     assert requests.for_too_much_output(7) == (7, Outcome.OUTPUT_LIMIT)

@@ -27,8 +27,8 @@ def test_its_failure_and_a_functions_end_the_reader_even_without_fail_fast(polic
 
 def test_the_main_pipelines_last_stage_is_not_excused_a_broken_pipe():
     run = Run(stages=2, substituted=1)
-    run.exit(1, stage=1, code=-13)
-    run.exit(2, code=-13)
+    run.exit(1, stage=1)
+    run.exit(2, code=-13, reader_left=True)
     assert (run.verdict().outcome, run.state.failed_stage) == (Outcome.FAILED, 0)
 
 
@@ -53,7 +53,7 @@ def test_a_caller_that_left_makes_a_run_late_though_an_unread_stage_was_stopped(
 def test_what_an_unread_stage_leaves_in_its_group_is_looked_for():
     run = Run(stages=2, substituted=1)
     run.exit(1)
-    assert (run.exit(2, stage=1, code=-13), run.state.tree.reach) == (
+    assert (run.exit(2, stage=1, code=-13, reader_left=True), run.state.tree.reach) == (
         "CLOSE_WRITE_END:2 SEARCH:0",
         GROUPS,
     )

@@ -147,10 +147,14 @@ class Lifecycle(RuleBasedStateMachine):
         )
 
     @rule(
-        stage=indices, code=st.sampled_from([0, 0, 1, -13, 141, -15, None]), lingers=st.booleans()
+        stage=indices,
+        code=st.sampled_from([0, 0, 1, -13, 141, -15, None]),
+        lingers=st.booleans(),
+        reader_left=st.booleans(),
     )
-    def exited(self, stage, code, lingers):
-        self.apply(events.Exited(self.now, stage % len(self.state.stages), code, lingers))
+    def exited(self, stage, code, lingers, reader_left):
+        stage %= len(self.state.stages)
+        self.apply(events.Exited(self.now, stage, code, lingers, Use(), reader_left))
 
     @rule(span=spans)
     def time_passes_unnoticed(self, span):
@@ -164,7 +168,13 @@ class Lifecycle(RuleBasedStateMachine):
 
     @rule(
         kind=st.sampled_from(
-            [events.Cancelled, events.Stopped, events.WaiterLeft, events.InputEnded]
+            [
+                events.Cancelled,
+                events.Stopped,
+                events.WindDown,
+                events.WaiterLeft,
+                events.InputEnded,
+            ]
         )
     )
     def request(self, kind):

@@ -2,20 +2,22 @@
 
 import os
 from collections.abc import Iterable
-from dataclasses import dataclass
+from typing import NoReturn
 
 from cuprum._command.masking import MASK, mask
 
 __all__ = ["MASK", "Secret", "mask", "reveal", "secrets_among"]
 
 
-@dataclass(frozen=True, repr=False)
 class Secret:
     """An argument or environment value that is masked in messages, reprs, logs and spans.
 
     The child gets it as it is, and the output in a :class:`Result` stays exact. Adding text, as in
     ``"--token=" + secret``, gives a ``Secret`` in which only the secret part is masked.
     """
+
+    # This is not a dataclass, because ``dataclasses.asdict`` of a command would take it apart.
+    __slots__ = ("__weakref__", "_parts")
 
     _parts: tuple[str, ...]
     """Plain and secret text in turn. The first and the last are plain, and may be empty."""
@@ -35,6 +37,21 @@ class Secret:
             return NotImplemented
         return _joined(other, self)
 
+    def __eq__(self, other: object) -> bool:
+        return self._parts == other._parts if isinstance(other, Secret) else NotImplemented
+
+    def __hash__(self) -> int:
+        return hash(self._parts)
+
+    def __setattr__(self, name: str, value: object) -> NoReturn:
+        raise AttributeError("a Secret is immutable")
+
+    def __delattr__(self, name: str) -> NoReturn:
+        raise AttributeError("a Secret is immutable")
+
+    def __reduce__(self) -> tuple[object, ...]:
+        return _from_parts, (self._parts,)
+
     def __repr__(self) -> str:
         return f"Secret({repr(str(self))[1:-1]})"
 
@@ -44,9 +61,13 @@ class Secret:
 
 def _joined(*words: str | bytes | Secret) -> Secret:
     left, right = (w._parts if isinstance(w, Secret) else (os.fsdecode(w),) for w in words)
-    joined = object.__new__(Secret)
-    object.__setattr__(joined, "_parts", (*left[:-1], left[-1] + right[0], *right[1:]))
-    return joined
+    return _from_parts((*left[:-1], left[-1] + right[0], *right[1:]))
+
+
+def _from_parts(parts: tuple[str, ...]) -> Secret:
+    secret = object.__new__(Secret)
+    object.__setattr__(secret, "_parts", parts)
+    return secret
 
 
 def reveal(word: str | Secret) -> str:

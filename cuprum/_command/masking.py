@@ -1,18 +1,22 @@
 """Hides secrets in text, in a piece of output, and in a stream that arrives bit by bit.
 
-Each finds the spans that hold some form of a secret, and puts one mask in place of each run of
+Each asks a matcher for the spans that hold a secret, and puts one mask in place of each run of
 spans that overlap or touch. Other threads may add to a collection of secrets, so it is copied.
+
+What counts as a secret is built up in layers: ``secret_forms`` lists the texts that give one away,
+``spellings`` lists the escapes of a character, ``vocabulary`` combines the two, and ``matcher``
+searches for the result.
 """
 
-from collections.abc import Collection, Iterable, Iterator
-from typing import AnyStr, TypeAlias
+from collections.abc import Collection, Iterable
+from typing import TYPE_CHECKING, AnyStr, TypeAlias
 
-from cuprum._command.quoting import Codec, byte_forms, text_forms, without_mark
+from cuprum._command.quoting import Codec, without_mark
+
+if TYPE_CHECKING:
+    from cuprum._command.matcher import Matcher
 
 MASK = "***"
-
-_TELLING_LENGTH = 6
-"""At an end of output that is not known to be cut, a shorter part of a secret passes for chance."""
 
 _Span: TypeAlias = tuple[int, int]
 
@@ -21,13 +25,22 @@ def mask(text: str, secrets: Collection[str], codec: Codec = ("utf-8", "replace"
     """``codec`` is that with which any output in the text was decoded."""
     if not secrets:
         return text
-    return _replaced(text, _whole_forms(text, _text_forms(secrets, codec)), MASK)
+    spans, _ = _matcher(secrets, codec).scan(text)
+    return _replaced(text, spans, MASK) if spans else text
+
+
+def mask_first_line(text: str, secrets: Collection[str], codec: Codec) -> str:
+    """Its start was cut off, so it may begin part of the way through a secret."""
+    if not secrets:
+        return text
+    return _replaced(text, _matcher(secrets, codec).scan_excerpt(text, True, None), MASK)
 
 
 def mask_last_line(text: str, secrets: Collection[str], codec: Codec, cut: bool) -> str:
     """It has no ending, so it may stop part of the way through a secret."""
-    forms = _text_forms(secrets, codec)
-    return _replaced(text, [*_whole_forms(text, forms), *_part_at_end(text, forms, cut)], MASK)
+    if not secrets:
+        return text
+    return _replaced(text, _matcher(secrets, codec).scan_excerpt(text, None, cut), MASK)
 
 
 def mask_output(
@@ -42,11 +55,19 @@ def mask_output(
     def characters_in(count: int) -> int:
         return len(data[:count].decode(encoding, "replace"))
 
-    text = data.decode(encoding, "replace")
-    spans = _forms_and_parts(text, _text_forms(secrets, (encoding, "replace")), cut_start, cut_end)
-    for start, end in _forms_and_parts(data, _byte_forms(secrets, encoding), cut_start, cut_end):
+    text, codec = data.decode(encoding, "replace"), (encoding, "replace")
+    if not secrets:
+        return text
+    spans = _matcher(secrets, codec).scan_excerpt(text, cut_start, cut_end)
+    of_bytes = _matcher(secrets, codec, binary=True)
+    for start, end in _merged(of_bytes.scan_excerpt(data.decode("latin-1"), cut_start, cut_end)):
         spans.append((characters_in(start), characters_in(end)))
     return _replaced(text, spans, MASK)
+
+
+def secrets_in(text: str, secrets: Collection[str], codec: Codec) -> set[str]:
+    """Those that :func:`mask` would hide some of the text for."""
+    return _matcher(secrets, codec).secrets_in(text) if secrets else set()
 
 
 class StreamMasker:
@@ -61,30 +82,38 @@ class StreamMasker:
         self._encoding = encoding
         self._mask = without_mark(MASK, encoding)
         self._known = 0
-        self._forms: frozenset[bytes] = frozenset()
+        self._matcher: Matcher | None = None
+        self._before = ""
+        """The last of what has been released, unmasked. It tells a matcher how a line began."""
         self._held = b""
         self._masked_until: int | None = None
         """If the last thing given out was a mask: how many of the held bytes it stands for."""
 
     def feed(self, data: bytes) -> bytes:
         """What can be passed on now."""
-        data, forms = self._held + data, self._current_forms()
-        undecided = max((_overlap(data, form[:-1]) for form in forms), default=0)
-        return self._release(data, len(data) - undecided, _whole_forms(data, forms))
+        if (matcher := self._current_matcher()) is None:
+            return data
+        data = self._held + data
+        text = data.decode("latin-1")
+        spans, undecided = matcher.scan(text, self._before)
+        count = len(data) - undecided
+        self._before = (self._before + text[:count])[-matcher.LOOK_BEHIND :]
+        return self._release(data, count, spans)
 
     def flush(self, *, cut: bool = False) -> bytes:
         """The rest, at the end of the stream. ``cut`` says that its writer did not finish."""
-        data, forms = self._held, self._current_forms()
-        part = _part_at_end(data, forms, cut)
-        rest = self._release(data, len(data), [*_whole_forms(data, forms), *part])
-        self._masked_until = None
+        if (matcher := self._current_matcher()) is None:
+            return b""
+        spans = matcher.scan_excerpt(self._held.decode("latin-1"), None, cut, self._before)
+        rest = self._release(self._held, len(self._held), spans)
+        self._before, self._masked_until = "", None
         return rest
 
-    def _current_forms(self) -> frozenset[bytes]:
+    def _current_matcher(self) -> "Matcher | None":
         if (count := len(self._secrets)) != self._known:
-            self._forms = _byte_forms(self._secrets, self._encoding)
+            self._matcher = _matcher(self._secrets, (self._encoding, "replace"), binary=True)
             self._known = count
-        return self._forms
+        return self._matcher
 
     def _release(self, data: bytes, count: int, found: Iterable[_Span]) -> bytes:
         """Give out ``count`` bytes. A span that starts among the rest will be found again."""
@@ -96,53 +125,11 @@ class StreamMasker:
         return released[len(self._mask) :] if continued else released
 
 
-def _text_forms(secrets: Collection[str], codec: Codec) -> frozenset[str]:
-    return frozenset().union(*(text_forms(secret, codec) for secret in frozenset(secrets)))
+def _matcher(secrets: Collection[str], codec: Codec, binary: bool = False) -> "Matcher":
+    # A program that has no secrets does not pay for importing the matcher and its tables.
+    import cuprum._command.matcher as matcher
 
-
-def _byte_forms(secrets: Collection[str], encoding: str) -> frozenset[bytes]:
-    return frozenset().union(*(byte_forms(secret, encoding) for secret in frozenset(secrets)))
-
-
-def _forms_and_parts(
-    text: AnyStr, forms: Collection[AnyStr], cut_start: bool, cut_end: bool
-) -> list[_Span]:
-    spans: list[_Span] = [
-        *_part_at_start(text, forms, cut_start),
-        *_part_at_end(text, forms, cut_end),
-    ]
-    return _merged([*spans, *_whole_forms(text, forms)])
-
-
-def _whole_forms(text: AnyStr, forms: Iterable[AnyStr]) -> Iterator[_Span]:
-    for form in forms:
-        start = -1
-        while (start := text.find(form, start + 1)) >= 0:
-            yield start, start + len(form)
-
-
-def _part_at_end(text: AnyStr, forms: Iterable[AnyStr], cut: bool) -> list[_Span]:
-    length = max((_overlap(text, form) for form in forms), default=0)
-    return [(len(text) - length, len(text))] if _is_telling(length, cut) else []
-
-
-def _part_at_start(text: AnyStr, forms: Iterable[AnyStr], cut: bool) -> list[_Span]:
-    """All of the text may come from the middle of a secret."""
-    lengths = (len(text) if text in form else _overlap(form, text) for form in forms)
-    length = max(lengths, default=0)
-    return [(0, length)] if _is_telling(length, cut) else []
-
-
-def _is_telling(length: int, cut: bool) -> bool:
-    return length >= (1 if cut else _TELLING_LENGTH)
-
-
-def _overlap(left: AnyStr, right: AnyStr) -> int:
-    """The length of the longest end of ``left`` with which ``right`` begins."""
-    start = max(len(left) - len(right), 0)
-    while (start := left.find(right[:1], start)) >= 0 and not right.startswith(left[start:]):
-        start += 1
-    return 0 if start < 0 else len(left) - start
+    return matcher.matcher_for(frozenset(secrets), codec, binary)
 
 
 def _merged(spans: Iterable[_Span]) -> list[_Span]:

@@ -3,7 +3,7 @@
 from collections.abc import Callable, Collection, Sequence
 from typing import NamedTuple
 
-from cuprum._command.secrets import mask
+from cuprum._command.masking import mask, mask_first_line, mask_last_line, secrets_in
 from cuprum._results.decoding import new_decoder
 from cuprum._results.terminal_text import as_displayed
 
@@ -30,10 +30,12 @@ def excerpt(
     if limit < 0:
         raise ValueError(f"limit must be at least 0, not {limit}")
 
+    codec = (encoding, "replace")
+
     def readable(text: str) -> str:
         # Cleaning can break a secret up, and can also join one that had a colour code inside.
-        cleaned = clean(masked := mask(text, secrets, (encoding, "replace")))
-        return cleaned if cleaned == masked else mask(cleaned, secrets)
+        cleaned = clean(masked := mask(text, secrets, codec))
+        return cleaned if cleaned == masked else mask(cleaned, secrets, codec)
 
     # The output is texts[0], then gaps[0] bytes that are missing, then texts[1], and so on.
     texts, gaps = [""], []
@@ -44,10 +46,29 @@ def excerpt(
             texts[-1] += readable(pipe.data.decode(encoding, "replace"))
             continue
         head, tail, missing = _around_the_gap(pipe, encoding)
-        head, tail, hidden = _without_broken_secrets(head, tail, secrets)
-        gaps.append(missing + _size(hidden, encoding))
-        texts[-1:] = texts[-1] + readable(head), readable(tail)
+        if secrets:
+            head = mask_last_line(head, secrets, codec, cut=True)
+            tail = mask_first_line(tail, secrets, codec)
+        # A secret that has a colour code inside is recognised only when it is whole. So a line
+        # that the gap went through has to go, or enough of it if it is long.
+        margin = max(map(len, secrets)) + _ROOM_FOR_ESCAPES if secrets else 0
+        end, start = _end_of_whole_lines(head, margin), _start_of_whole_lines(tail, margin)
+        gaps.append(missing + _size(head[end:] + tail[:start], encoding))
+        texts[-1:] = texts[-1] + readable(head[:end]), readable(tail[start:])
     return _shortened(texts, gaps, limit, encoding)
+
+
+def secrets_shown(pipes: Sequence[Kept], encoding: str, secrets: Collection[str]) -> set[str]:
+    """Those of the secrets that are in the output, as it was written or as it is displayed."""
+    found: set[str] = set()
+    for pipe in pipes if secrets else ():
+        if pipe.dropped:
+            texts = _around_the_gap(pipe, encoding)[:2]
+        else:
+            texts = pipe.data.decode(encoding, "replace"), ""
+        for text in {*texts, *map(as_displayed, texts)}:
+            found |= secrets_in(text, secrets, (encoding, "replace"))
+    return found
 
 
 def _around_the_gap(pipe: Kept, encoding: str) -> tuple[str, str, int]:
@@ -63,16 +84,22 @@ def _around_the_gap(pipe: Kept, encoding: str) -> tuple[str, str, int]:
     return head, tail, pipe.dropped + broken
 
 
-def _without_broken_secrets(head: str, tail: str, secrets: Collection[str]) -> tuple[str, str, str]:
-    """Half a secret cannot be recognised, so the lines that the gap went through have to go, or
-    enough of them if they are long. The third text is what went."""
-    if not secrets:
-        return head, tail, ""
-    margin = max(map(len, secrets)) + _ROOM_FOR_ESCAPES
-    head, tail = mask(head, secrets), mask(tail, secrets)
-    end = max(head.rfind("\n") + 1, len(head) - margin)
-    start = len(tail[:margin].partition("\n")[0])
-    return head[:end], tail[start:], head[end:] + tail[:start]
+def _end_of_whole_lines(head: str, margin: int = 0) -> int:
+    """Where to end text whose last line is broken: before a line break, as a note starts with one.
+
+    A line that is over half of the text is worth showing in part, without its last ``margin``
+    characters.
+    """
+    end = head.rfind("\n")
+    if end >= 0 and len(head) - (end + 1) <= max(len(head) // 2, margin):
+        return end
+    return max(len(head) - margin, 0)
+
+
+def _start_of_whole_lines(tail: str, margin: int = 0) -> int:
+    """The same, for where to start text whose first line is broken."""
+    end = tail.find("\n")
+    return end + 1 if 0 <= end <= max((len(tail) - 1) // 2, margin - 1) else margin
 
 
 def _shortened(texts: list[str], gaps: list[int], limit: int, encoding: str) -> str:
@@ -85,6 +112,12 @@ def _shortened(texts: list[str], gaps: list[int], limit: int, encoding: str) -> 
     first, last = texts[0], texts[-1]
     head = first[: max(room // 2, room - len(last))]
     tail = last[max(len(last) - (room - len(head)), 0) :]
+    # Each is given one more character, since the cut may be at a line break already.
+    if head != first:
+        head = head[: _end_of_whole_lines(first[: len(head) + 1])]
+    if tail != last:
+        longer = last[-len(tail) - 1 :]
+        tail = longer[max(_start_of_whole_lines(longer), 1) :]
     return head + omission_note(total - _size(head + tail, encoding)) + tail
 
 

@@ -10,7 +10,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from cuprum import Keep, Secret, cmd, run_sync, shell
-from cuprum._results.excerpt import Kept, excerpt
+from cuprum._results.excerpt import Kept, excerpt, secrets_shown
 from cuprum._results.terminal_text import as_displayed
 from cuprum.testing import Script
 
@@ -137,8 +137,30 @@ def test_it_is_both_ends_and_a_true_count_within_the_limit(text, encoding, limit
 def test_the_note_counts_what_keep_dropped():
     whole = run_sync(["seq", 100_000]).stdout
     head, omitted, tail = NOTE.split(run_sync(["seq", 100_000], keep=Keep(50, 9000)).excerpt())
-    assert head == whole[:50] and whole.endswith(tail) and len(tail) > 3900
+    assert head == whole[:50].rpartition("\n")[0] and whole.endswith(tail) and len(tail) > 3900
     assert len(head) + int(omitted) + len(tail) == len(whole)
+
+
+@pytest.mark.parametrize("keep", [Keep(10**6, 0), Keep(40, 9001), Keep(9001, 40), Keep(41, 42)])
+def test_it_is_cut_at_line_ends(keep):
+    result = run_sync(["seq", 1000, 9999], keep=keep)
+    lines = [str(number) for number in range(1000, 10_000)]
+    for limit in range(70, 130):
+        head, _, tail = NOTE.split(result.excerpt(limit))
+        first, last = head.split("\n"), tail.splitlines()
+        assert first == lines[: len(first)] and last == lines[-len(last) :]
+
+
+def test_a_line_that_just_fits_is_kept():
+    result = run_sync(["seq", 1000])
+    assert result.excerpt(48) == "1\n2\n3\n4\n5\n[... 3875 bytes omitted ...]\n999\n1000\n"
+
+
+@pytest.mark.parametrize("keep", [Keep(10**6, 0), Keep(100, 100)])
+def test_a_line_that_is_too_long_is_shown_in_part(keep):
+    result = run_sync(["printf", r"a\n%09000d\nz\n", 0], keep=keep)
+    head, _, tail = NOTE.split(result.excerpt(100))
+    assert head.startswith("a\n" + "0" * 30) and tail.endswith("0" * 30 + "\nz\n")
 
 
 def test_streams_and_mistakes():
@@ -161,3 +183,18 @@ def test_no_part_of_a_secret_shows(cuprum_world):
     for cut in range(len(output)):
         texts = [run_sync(command, keep=keep).excerpt() for keep in (Keep(cut, 0), Keep(0, cut))]
         assert not set("XYZ") & set("".join([*texts, run_sync(command).excerpt(cut)]))
+
+
+def test_no_part_of_a_long_escaped_secret_shows_at_a_gap():
+    secret = "".join(map(chr, range(0x4E00, 0x4E30)))
+    output = "." * 700 + secret.encode("unicode_escape").decode() + "." * 700
+    for cut in range(700, len(output) - 700, 17):
+        for keep in (Keep(cut, 0), Keep(0, cut)):
+            result = run_sync(cmd("printf", "%s%.0s", output, Secret(secret)), keep=keep)
+            assert set(NOTE.sub("", result.excerpt())) <= set(".*")
+
+
+def test_which_secrets_the_output_shows():
+    pipes = [Kept(b"a%40b!c, hun\x1b[1mter2", 0, 0), Kept(b"one twothree", 7, 5)]
+    shown = {"a@b!c", "hunter2", "unter", "one", "three"}
+    assert secrets_shown(pipes, "utf-8", shown | {"absent", "twothree"}) == shown

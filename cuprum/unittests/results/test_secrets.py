@@ -1,5 +1,10 @@
 """A secret is masked in every message, in whatever form it gets there."""
 
+import base64
+import copy
+import dataclasses
+import html
+import http.server
 import json
 import logging
 import os
@@ -7,7 +12,10 @@ import pickle
 import random
 import re
 import shlex
+import shutil
 import subprocess
+import sys
+import threading
 import urllib.parse
 
 import pytest
@@ -15,8 +23,6 @@ import pytest
 import cuprum
 from cuprum import Keep, Secret, cmd, run_sync, shell
 from cuprum._command.display import escape
-from cuprum._results.messages import command_of, message
-from cuprum._run.observers import Observers
 from cuprum.testing import Script
 
 pytestmark = pytest.mark.hazard
@@ -59,6 +65,13 @@ QUOTINGS = [
     json.dumps,
     urllib.parse.quote,
     urllib.parse.quote_plus,
+    html.escape,
+    lambda text: html.escape(json.dumps(text)),
+    lambda text: text.encode("ascii", "xmlcharrefreplace").decode(),
+    lambda text: urllib.parse.quote(urllib.parse.quote(text)),
+    lambda text: urllib.parse.quote(json.dumps(text)),
+    lambda text: repr(json.dumps(json.dumps(text))),
+    lambda text: shlex.quote(shlex.quote(text)),
     lambda text: json.dumps(text, ensure_ascii=False),
     lambda text: repr(text.encode()),
     lambda text: repr(re.escape(text)),
@@ -73,12 +86,12 @@ QUOTINGS = [
 
 @pytest.mark.parametrize("secret", [AWKWARD, "Zq1'Zq2\\", "Zq1\nZq2\r\n", 'Zq1\\"Zq2'])
 def test_a_message_is_masked_whatever_it_is_given(cuprum_world, secret):
-    cuprum_world.on("job", script=Script().hang())
-    with cuprum.start(["job", Secret(secret)], encoding="latin-1") as process:
-        for quoted in QUOTINGS:
-            for around in ("<{}>", '<"{}>', "<'{}>"):
-                text = message(process._run.shared, quoted(around.format(secret)))
-                assert "Zq" not in text and text.count("***") >= 2
+    cuprum_world.on("job", script=Script().exit(0))
+    for quoted in QUOTINGS:
+        for around in ("<{}>", '<"{}>', "<'{}>"):
+            command = cmd("job", Secret(secret), quoted(around.format(secret)), ok_codes=[1])
+            text = failure(command, encoding="latin-1")
+            assert "Zq" not in text and text.count("***") >= 2
 
 
 @pytest.mark.parametrize("script", ['set -x; : "$1"', 'printf "%q\\n" "$1" >&2', "export -p >&2"])
@@ -120,11 +133,10 @@ def test_a_secret_longer_than_what_is_quoted(cuprum_world):
     assert quote(cuprum_world, Script().err(f"{secret} no").exit(1), secret).endswith("*** no")
 
 
-def test_the_messages_of_a_run_follow_its_secrets_as_they_grow(cuprum_world):
-    cuprum_world.on("job", script=Script().hang())
-    with cuprum.start(["job", "x" * 190 + TOKEN]) as process:
-        plan = process._run.shared.plan
-        assert "Zq" in command_of(plan) and "Zq" not in command_of(plan._replace(secrets={TOKEN}))
+def test_the_messages_of_a_run_follow_its_secrets_as_they_grow():
+    command = shell("cat; exit 1", "x" * 150 + TOKEN * 5)
+    assert "Zq" in failure(command)
+    assert "Zq" not in failure(command, input=iter([Secret(TOKEN)]))
 
 
 def test_a_secret_in_a_ready_pattern():
@@ -150,9 +162,9 @@ def test_a_secret_that_was_pasted_elsewhere_in_a_command_or_pipeline():
 
 
 def test_a_secret_in_a_log_record(caplog):
-    with cuprum.start(["true", Secret(AWKWARD)]) as process:
-        Observers(process._run.shared, [])._log(logging.WARNING, f"met {OSError(AWKWARD)!r}")
-    assert "met OSError('***')" in caplog.text
+    with caplog.at_level(logging.DEBUG, "cuprum"):
+        run_sync(["true", Secret(AWKWARD), f"met {OSError(AWKWARD)!r}"])
+    assert "met OSError(" in caplog.text and "Zq" not in caplog.text
 
 
 def test_text_joined_to_a_secret_is_shown_and_the_secret_is_not():
@@ -180,3 +192,138 @@ def test_joined_secrets_are_values():
         cmd("echo", "\0" + token)
     with pytest.raises(TypeError):
         os.fspath("/" + token)
+
+
+def test_a_secret_is_immutable():
+    secret = Secret("x")
+    with pytest.raises(AttributeError):
+        secret._parts = ()
+    with pytest.raises(AttributeError):
+        del secret._parts
+    assert copy.deepcopy(secret) == secret != "x"
+
+
+@pytest.mark.parametrize("take_apart", [dataclasses.asdict, dataclasses.astuple])
+def test_taking_a_value_apart_shows_no_secret(take_apart):
+    secret = Secret(TOKEN)
+    command = cmd("true", "-t" + secret, cuprum.as_file(secret), env={"T": secret})
+    for value in (command, command | command, run_sync(command)):
+        text = repr(take_apart(value))
+        assert "***" in text and "Zq" not in text
+
+
+def needing(program, script):
+    missing = pytest.mark.skipif(not shutil.which(program), reason=f"{program} is not installed")
+    return pytest.param(script, marks=missing)
+
+
+def excerpt_of(script, secret, *args, **options):
+    return run_sync(shell(script, Secret(secret), *args), **options).excerpt(100_000, "both")
+
+
+@pytest.mark.parametrize("locale", ["C", "C.UTF-8"])
+@pytest.mark.parametrize(
+    "script",
+    [
+        *[
+            needing("node", f"node -p '{function}(process.argv[1])' \"$1\"")
+            for function in ("encodeURIComponent", "escape", "JSON.stringify", "util.inspect")
+        ],
+        *[
+            needing("jq", f"jq -nr --arg s \"$1\" '$s | {formats}'")
+            for formats in ("@uri", "@html", "@sh", "[.] | @csv", "@json | @json", "@json | @uri")
+        ],
+        needing("jq", "jq -na --arg s \"$1\" '$s'"),
+        needing("bash", """bash -xc ': "$1"' - "$1" """),
+        needing("bash", """bash -c 'printf %q "$1"' - "$1" """),
+        needing("bash", """bash -c 'x=$1; declare -p x' - "$1" """),
+        needing("ls", 'ls "$1" || true'),
+    ],
+)
+def test_a_secret_that_a_real_program_has_escaped(script, locale):
+    for secret in (AWKWARD, "Zq1@Zq2!Zq3<Zq4&Zq5 Zq6'Zq7", "Zq1\nZq2ä\n\nZq3"):
+        text = excerpt_of(script, secret, env={"LC_ALL": locale})
+        assert "Zq" not in text and text.count("***") == 1
+
+
+@pytest.mark.skipif(not shutil.which("base64"), reason="base64 is not installed")
+@pytest.mark.parametrize("pty", [False, True])
+@pytest.mark.parametrize("then", ["cat", "tr +/ -_"])
+def test_a_secret_at_any_place_in_wrapped_base64(then, pty):
+    """The zero bytes around the secret become A, and one digit at each end is of both."""
+    script = f"""for n in $(seq 30 62); do
+        {{ head -c $n /dev/zero; printf %s "$1"; head -c 9 /dev/zero; }} | base64 | {then}; echo ,
+    done"""
+    *encodings, _ = excerpt_of(script, "???>>>~~~hunter2ä", pty=pty).replace("\n", "").split(",")
+    assert len(encodings) == 33
+    assert [each for each in encodings if not re.fullmatch(r"A+.?\*\*\*.?A+=*", each)] == []
+
+
+@pytest.mark.skipif(not shutil.which("curl"), reason="curl is not installed")
+@pytest.mark.parametrize("user", ["al", "bob", "carl"])
+def test_the_password_in_curls_basic_header(user):
+    class Handler(http.server.BaseHTTPRequestHandler):
+        def do_GET(self):
+            self.send_response_only(204)
+            self.end_headers()
+
+    with http.server.HTTPServer(("127.0.0.1", 0), Handler) as server:
+        server.timeout = 30
+        serving = threading.Thread(target=server.handle_request)
+        serving.start()
+        url = f"http://127.0.0.1:{server.server_port}/"
+        text = excerpt_of('curl -qsv --noproxy "*" -u "$2:$1" "$3"', TOKEN, user, url)
+        serving.join()
+    shown = re.search(r"Authorization: Basic (\w+)\*\*\*\n", text)[1]
+    assert len(shown) == len(base64.b64encode(f"{user}:".encode()).rstrip(b"="))
+
+
+def test_the_base64_of_a_very_short_secret_is_not_looked_for():
+    assert base64.b64encode(b"j\xe9e") == b"aull"
+    assert excerpt_of("echo faullty", b"j\xe9e") == "faullty\n"
+
+
+def test_only_the_longer_lines_of_a_secret_count_alone():
+    secret = json.dumps({"key": "hunter2", "n": [12345, 67890]}, indent=2)
+    script = """echo '{ [ 12345, 67890 ] } "n": [' '"key": "hunter2",'; echo "$1" """
+    for pty in (False, True):
+        assert excerpt_of(script, secret, pty=pty) == '{ [ *** 67890 ] } "n": [ ***\n***\n'
+
+
+def test_a_short_secret_counts_without_the_blanks_around_it():
+    assert excerpt_of("echo pin 1234.", "1234\n") == "pin ***.\n"
+
+
+def test_a_thousand_secrets():
+    rng = random.Random(0)
+    secrets = [rng.randbytes(16).hex() for _ in range(1000)]
+    output = []
+    command = cmd("printf", r"<%s>\n", *map(Secret, secrets))
+    result = run_sync(command, on_line=output.append, mask_output=True)
+    assert output == result.excerpt(10_000).splitlines() == ["<***>"] * 1000
+
+
+@pytest.mark.parametrize(
+    "written", [urllib.parse.quote(AWKWARD), "Zq1'$'\\303\\244''Zq2", "WnExw6RacTI="]
+)
+def test_an_escaped_secret_that_is_cut_at_any_byte(cuprum_world, written):
+    cuprum_world.on("job", script=Script().err(f"({written})").exit(1))
+    command = cmd("job", Secret(AWKWARD), Secret("Zq1äZq2"))
+    for length in range(2, len(written) + 1):
+        assert failure(command, keep=Keep(tail=length)).endswith("| ***)")
+        assert failure(command, keep=Keep(head=length)).endswith("| (***")
+
+
+def test_a_program_without_secrets_does_not_load_the_matcher():
+    code = """if True:
+        import sys, cuprum
+        for word in ("plain", cuprum.Secret("hidden")):
+            cuprum.run_sync(["echo", word], echo=True, mask_output=True).excerpt()
+            print("cuprum._command.matcher" in sys.modules)
+    """
+    assert run_sync([sys.executable, "-c", code]).stdout.split() == [
+        "plain",
+        "False",
+        "***",
+        "True",
+    ]

@@ -1,48 +1,101 @@
 """Masking a stream gives the same bytes however it is split into reads."""
 
+import base64
+import html.entities
 import random
 import re
+import tracemalloc
+import urllib.parse
+from concurrent.futures import ThreadPoolExecutor
 from itertools import pairwise
 
 import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
 
-from cuprum._command import masking
-from cuprum._command.masking import StreamMasker
-from cuprum._command.quoting import byte_forms
+from cuprum._command import matcher
+from cuprum._command.masking import StreamMasker, mask
+from cuprum._command.spellings import ESCAPE_STARTS, spellings
+
+quick = settings(derandomize=True, deadline=None, max_examples=150)
+splits = st.lists(st.integers(0, 300), max_size=30)
 
 
-def masked_whole(data, forms, shortest_part):
-    """The rule, stated slowly: mark each byte of each form, and put one mask for each run."""
+def streamed(data, secrets, splits=(), cut=False):
+    masker = StreamMasker(secrets)
+    reads = [data[start:end] for start, end in pairwise([0, *sorted(splits), None])]
+    return b"".join(map(masker.feed, reads)) + masker.flush(cut=cut)
+
+
+def masked_slowly(data, secrets, shortest_part):
+    """The rule for plain text: mark each byte of each secret, and put one mask for each run."""
     hidden = bytearray(data)
     for start in range(len(data)):
-        for form in forms:
-            found = data[start : start + len(form)]
-            if found == form or (form.startswith(found) and len(found) >= shortest_part):
+        for secret in map(str.encode, secrets):
+            found = data[start : start + len(secret)]
+            if found == secret or (secret.startswith(found) and len(found) >= shortest_part):
                 hidden[start : start + len(found)] = bytes(len(found))
     return re.sub(b"\0+", b"***", hidden)
 
 
-@pytest.mark.parametrize("seed", range(4))
-def test_any_split_gives_what_masking_the_whole_does(seed):
-    rng = random.Random(seed)
+@quick
+@given(st.sets(st.text(".:", min_size=1, max_size=9), max_size=3), st.text(".: "), splits)
+def test_overlapping_secrets_are_masked_by_the_rule(secrets, text, splits):
+    data = text.join(["", *sorted(secrets), ""]).encode()
+    for cut, shortest_part in ((True, 1), (False, 6)):
+        assert streamed(data, secrets, splits, cut) == masked_slowly(data, secrets, shortest_part)
 
-    def text(longest):
-        return "".join(rng.choices("aaabb'ä\n", k=rng.randint(0, longest)))
 
-    for _ in range(150):
-        secrets, cut = {text(9) for _ in range(rng.randint(1, 3))}, rng.random() < 0.5
-        forms = sorted({form for secret in secrets for form in byte_forms(secret, "utf-8")})
-        pieces = [*forms, *(form[:-1] for form in forms), *(text(4).encode() for _ in range(20))]
-        data = b"".join(rng.choices(pieces, k=6))
-        splits = sorted(rng.choices(range(len(data) + 1), k=rng.choice([0, 3, 40])))
-        masker, given = StreamMasker(secrets), b""
-        for start, end in pairwise([0, *splits, len(data)]):
-            given += masker.feed(data[start:end])
-            endings = (data[n:end] for n in range(end + 1))
-            could_grow = (e for e in endings if any(f != e and f.startswith(e) for f in forms))
-            assert masker._held == next(could_grow, b"")
-        given += masker.flush(cut=cut)
-        assert given == masked_whole(data, forms, 1 if cut else 6), (secrets, data, splits)
+def escapes_of(character):
+    data, code = character.encode(), ord(character)
+    name = html.entities.codepoint2name.get(code)
+    return [
+        character,
+        *("".join(map(each.format, data)) for each in ("%{:02x}", "%{:02X}", "\\{:03o}")),
+        "".join(map("\\x{:02x}".format, data)),
+        "\\u" + character.encode("utf-16-be").hex(" ", 2).replace(" ", "\\u"),
+        ascii(character)[1:-1],
+        urllib.parse.quote_plus(character),
+        f"&#x{code:X};",
+        f"&{name};" if name else f"&#{code};",
+    ]
+
+
+@quick
+@given(
+    st.text(st.sampled_from("aZ0 \n\\%&'\"+/;äÿ€😀"), min_size=1, max_size=90),
+    st.randoms(use_true_random=True),
+    st.sampled_from([str, lambda text: text.replace("\\", "\\\\").replace('"', '\\"')]),
+    splits,
+)
+def test_each_character_may_have_an_escape_of_its_own(secret, rng, escaped_again, splits):
+    text = "(" + escaped_again("".join(rng.choice(escapes_of(each)) for each in secret)) + ")"
+    assert mask(text, {secret}) == "(***)"
+    assert streamed(text.encode(), {secret}, splits) == b"(***)"
+
+
+@quick
+@given(st.binary(min_size=5, max_size=99), st.integers(0, 60), st.booleans(), splits)
+def test_wrapped_base64_is_masked_across_reads(secret, offset, url_safe, splits):
+    data = base64.encodebytes(bytes(offset) + b"\xff" + secret).replace(b"\n", b"\r\n")
+    if url_safe:
+        data = data.replace(b"+", b"-").replace(b"/", b"_")
+    secrets = {secret.decode(errors="surrogateescape")}
+    shown = streamed(data, secrets, splits)
+    assert shown == streamed(data, secrets)
+    assert re.fullmatch(rb"A*[^*]{0,2}\*\*\*", re.sub(rb"[\r\n]", b"", shown))
+
+
+@quick
+@given(st.lists(st.sampled_from([*"\\%'\"ab\n", "%5c", "\\x61", "&amp;", "25"])), splits)
+def test_ambiguous_text_gives_the_same_however_it_is_split(pieces, splits):
+    data, secrets = "".join(pieces).encode(), {"a\\", "%a", "b'\"", "\\\\&"}
+    assert streamed(data, secrets, splits) == streamed(data, secrets)
+
+
+def test_the_shortcut_for_plain_characters_misses_no_escape():
+    for character in [*map(chr, range(256)), "😀", "\udcff"]:
+        assert {each[0] for each in spellings(character, None)} <= {character, *ESCAPE_STARTS}
 
 
 def test_only_what_could_become_a_secret_is_held_back():
@@ -71,11 +124,59 @@ def test_the_stream_stays_in_its_encoding(encoding):
     assert given.decode(encoding) == "a ***, or '***'."
 
 
-def test_an_endless_run_of_overlapping_secrets_is_not_searched_again_and_again(monkeypatch):
-    searched, search = [], masking._whole_forms
-    monkeypatch.setattr(
-        masking, "_whole_forms", lambda data, forms: searched.append(data) or search(data, forms)
-    )
-    masker = StreamMasker(["aaaa"])
-    assert b"".join(masker.feed(b"a" * 10) for _ in range(1000)) + masker.flush() == b"***"
-    assert max(map(len, searched)) == 13
+@pytest.mark.parametrize("encoding", ["gbk", "cp037"])
+def test_an_escape_that_the_wrong_encoding_has_garbled(encoding):
+    garbled = 'a€\\"b'.encode().decode(encoding, "replace")
+    assert mask(garbled, {'a€"b'}, (encoding, "replace")) == "***"
+
+
+def test_an_escape_is_held_back_only_while_it_could_spell_a_secret():
+    masker = StreamMasker(["hunter2"])
+    assert [*map(masker.feed, [b"5%", b" h%7", b"4"])] == [b"5", b"% ", b"h%74"]
+
+
+def test_the_end_of_an_ordinary_line_is_never_held_back():
+    rng = random.Random(0)
+    key = "\n".join(rng.randbytes(11).hex() + " x" for _ in range(200))
+    masker = StreamMasker([key, *(rng.randbytes(9).hex() for _ in range(200))])
+    lines = [b"step %c\n" % code for code in range(ord("A"), ord("Z"))] + [b"Password: "]
+    assert [*map(masker.feed, lines)] == lines
+
+
+@pytest.mark.parametrize("character", ["a", "\\", "'", "%"])
+def test_a_long_run_of_one_character_is_passed_on_as_it_comes(character):
+    innocent, run = StreamMasker([character * 20 + "b"]), character.encode() * 1000
+    assert len(b"".join(innocent.feed(run) for _ in range(50))) > 49_000
+    guilty = StreamMasker([character * 10_000])
+    assert b"".join(guilty.feed(run) for _ in range(50)) + guilty.feed(b".") == b"***."
+
+
+def test_a_long_secret_is_not_held_back_whole():
+    secret = random.Random(0).randbytes(5000).hex()
+    masker = StreamMasker([secret])
+    reads = [b"<" + secret[:100].encode(), secret[100:].encode() + b">"]
+    assert [*map(masker.feed, reads)] == [b"<***", b">"]
+
+
+def test_memory_is_bounded_and_forgetting_loses_no_secret(monkeypatch):
+    monkeypatch.setattr(matcher, "_BUDGET_BYTES", 100_000)
+    rng = random.Random(0)
+    secrets = sorted(rng.randbytes(20).hex() for _ in range(100))
+    masker = StreamMasker(secrets)
+    masker.feed(secrets[0].encode() + b" ")  # This also forgets what earlier tests left.
+    tracemalloc.start()
+    try:
+        assert {masker.feed(f"({secret})".encode()) for secret in secrets} == {b"(***)"}
+        _, peak = tracemalloc.get_traced_memory()
+    finally:
+        tracemalloc.stop()
+    assert peak < 500_000
+
+
+def test_threads_share_a_matcher_while_it_forgets(monkeypatch):
+    monkeypatch.setattr(matcher, "_BUDGET_BYTES", 50_000)
+    rng = random.Random(1)
+    secrets = [rng.randbytes(20).hex() for _ in range(100)]
+    with ThreadPoolExecutor(4) as pool:
+        shown = set(pool.map(mask, [" ".join(secrets)] * 4, [secrets] * 4))
+    assert shown == {" ".join(["***"] * 100)}

@@ -1,0 +1,61 @@
+"""How fast output that holds no secret gets through masking, and what hostile output costs."""
+
+import base64
+import random
+import time
+from pathlib import Path
+
+from benchmarks.rounds import expect
+from cuprum._command.masking import StreamMasker, mask, mask_output
+
+READ_SIZE = 65536
+
+
+def seconds(function, *args, **options):
+    start = time.perf_counter()
+    function(*args, **options)
+    return time.perf_counter() - start
+
+
+def megabytes_a_second(data, secrets):
+    """It includes building the matcher."""
+    masker = StreamMasker(secrets)
+    reads = (data[start : start + READ_SIZE] for start in range(0, len(data), READ_SIZE))
+    return round(len(data) / 1e6 / seconds(list, map(masker.feed, reads)), 3)
+
+
+def with_secrets(count, rng):
+    secrets = {base64.b64encode(rng.randbytes(30)).decode() for _ in range(count)}
+    source = b"".join(
+        path.read_bytes() for path in sorted(Path(random.__file__).parent.glob("*.py"))
+    )
+    line = "2030-01-01 12:00:00 INFO copied build/output.tar to the mirror"
+    first = seconds(mask, line, secrets)
+    expect(mask(f"{line} {min(secrets)}", secrets), f"{line} ***")
+    return {
+        "first call, ms": round(first * 1e3, 1),
+        "a line, us": round(min(seconds(mask, line, secrets) for _ in range(1000)) * 1e6, 1),
+        "a message's quote, ms": round(
+            1e3
+            * seconds(mask_output, source[-8000:], secrets, "utf-8", cut_start=True, cut_end=True)
+        ),
+        "source code, MB/s": megabytes_a_second(source, secrets),
+        "random Base64, MB/s": megabytes_a_second(
+            base64.encodebytes(rng.randbytes(3 << 20)), secrets
+        ),
+        "random bytes, MB/s": megabytes_a_second(rng.randbytes(2 << 20), secrets),
+    }
+
+
+def measure():
+    rng = random.Random(0)
+    mixed = b"".join(rng.choices([b"a", b"%61", b"\\x61"], k=5000))
+    return {
+        "1 secret": with_secrets(1, rng),
+        "1,000 secrets": with_secrets(1000, rng),
+        "hostile, MB/s": {
+            "a run of a": megabytes_a_second(b"a" * 4_000_000, {"a" * 10_000 + "b"}),
+            "a run of backslashes": megabytes_a_second(b"\\" * 4_000_000, {"\\" * 10_000 + "b"}),
+            "a in random escapes": megabytes_a_second(mixed, {"a" * 10_000}),
+        },
+    }

@@ -1,0 +1,204 @@
+"""Finds all the secrets of a set in one pass, with one dictionary look-up for each character.
+
+This is the Aho-Corasick automaton of every way to write every form of every secret. Its state is
+the longest ending of the text so far that begins one of those. Each state has a *fallback*, which
+is the state of the next longest such ending, so a mismatch never sends us back over the text.
+
+There are far too many ways to write a secret for the automaton to be built ahead. So a transition
+is worked out when the text first needs it, by moving the cursors of :mod:`vocabulary`, and is then
+remembered. Ordinary output soon needs no new ones. Output that keeps needing them is slower by a
+bounded factor, and all transitions are forgotten whenever they outgrow a budget.
+
+Threads share a matcher without a lock. A state never changes its meaning, so if two threads work
+out the same transition, or one forgets what another is using, that only costs time.
+"""
+
+import codecs
+import sys
+from collections import defaultdict
+from collections.abc import Iterable
+from functools import lru_cache
+from typing import TypeAlias
+
+from cuprum._command.quoting import Codec
+from cuprum._command.secret_forms import TELLING_LENGTH, forms_of
+from cuprum._command.vocabulary import FULL_LINE, Cursor, Vocabulary, advance, with_wraps_marked
+
+Span: TypeAlias = tuple[int, int]
+
+_BUDGET_BYTES = 32 << 20
+# These are rough sizes, in bytes.
+_TRANSITION_SIZE, _CURSOR_SIZE, _STATE_SIZE, _FORM_SIZE = 40, 100, 500, 8
+
+
+class _State(dict[str, "_State"]):
+    """It maps a character to the next state."""
+
+    __slots__ = ("completed", "cursors", "fallback", "matched", "matcher", "text", "undecided")
+
+    def __init__(
+        self,
+        matcher: "Matcher",
+        text: str,
+        cursors: Iterable[Cursor],
+        completed: Iterable[str] = (),
+        fallback: "_State | None" = None,
+    ) -> None:
+        self.matcher = matcher
+        self.text = text
+        self.cursors = tuple(cursors)
+        self.completed = tuple(completed)
+        self.fallback = fallback
+        matched, undecided = (0, 0) if fallback is None else (fallback.matched, fallback.undecided)
+        self.matched: int = len(text) if self.completed else matched
+        """The length of the longest ending of ``text`` that is a whole form."""
+        self.undecided: int = len(text) if self.cursors else undecided
+        """The length of the longest ending of ``text`` that could still grow into one."""
+
+    def __missing__(self, character: str) -> "_State":
+        return self.matcher.work_out(self, character)
+
+
+class Matcher:
+    """For text, or if ``binary``, for bytes that are given as Latin-1 characters."""
+
+    LOOK_BEHIND = FULL_LINE + 1
+    """How much of the text before a scan can matter to it."""
+
+    def __init__(self, secrets: frozenset[str], codec: Codec, binary: bool) -> None:
+        self._forms = {secret: forms_of(secret, codec) for secret in secrets}
+        plain = sorted({form for forms in self._forms.values() for form in forms.plain})
+        base64 = sorted({form for forms in self._forms.values() for form in forms.base64})
+        names = ("utf-8", sys.getfilesystemencoding(), codec[0])
+        encodings = {codecs.lookup(name).name if binary else None for name in names}
+        self._vocabularies = [
+            Vocabulary(forms, encoding, forms is base64)
+            for encoding in encodings
+            for forms in (plain, base64)
+        ]
+        self._start = _State(self, "", [(each, "", "", False) for each in self._vocabularies])
+        self._states: dict[str, _State] = {}
+        self.size = _FORM_SIZE * (len(plain) + len(base64)) + _STATE_SIZE * len(secrets)
+
+    def scan(self, text: str, before: str = "") -> tuple[list[Span], int]:
+        """The spans that hold secrets, and the length of the ending that could still become one."""
+        spans: list[Span] = []
+        state = self._start
+        for end, character in enumerate(with_wraps_marked(text, before), 1):
+            state = state[character]
+            if state.matched:
+                start = end - state.matched
+                while spans and spans[-1][1] >= start:
+                    start = min(start, spans.pop()[0])
+                spans.append((start, end))
+        return spans, state.undecided
+
+    def scan_excerpt(
+        self, text: str, cut_start: bool | None, cut_end: bool | None, before: str = ""
+    ) -> list[Span]:
+        """Spans that hold secrets, or a part of one at an end. They may overlap.
+
+        Any part counts at an end that is known to be cut, a telling part at one that may be whole,
+        and none at an end for which None is given.
+        """
+        if cut_start:
+            before = "A" * FULL_LINE  # What was cut off may have begun a full line of Base64.
+        spans, last = self.scan(text, before)
+        if cut_end is not None and _counts(last, cut_end):
+            spans.append((len(text) - last, len(text)))
+        if cut_start is not None and text:
+            first = self._part_at_start(with_wraps_marked(text, before))
+            if _counts(first, cut_start):
+                spans.append((0, first))
+        return spans
+
+    def secrets_in(self, text: str) -> set[str]:
+        state = self._start
+        found: set[str] = set()
+        for character in with_wraps_marked(text, ""):
+            state = ending = state[character]
+            while ending.matched and ending.fallback is not None:
+                found.update(ending.completed)
+                ending = ending.fallback
+        return {
+            secret
+            for secret, forms in self._forms.items()
+            if not found.isdisjoint(forms.plain | forms.base64)
+        }
+
+    def _part_at_start(self, text: str) -> int:
+        """The length of the longest start that ends a form, or of all if that lies inside one."""
+        longest = 0
+        joining: defaultdict[int, set[Cursor]] = defaultdict(set)
+        for vocabulary in self._vocabularies:
+            for length, prefix, is_whole in vocabulary.entries(text):
+                if is_whole:
+                    longest = max(longest, length)
+                else:
+                    joining[length].add((vocabulary, prefix, "", True))
+        cursors = joining.pop(0, set())
+        for end, character in enumerate(text, 1):
+            cursors, completed = advance(cursors, character)
+            cursors.update(joining.pop(end, ()))
+            if completed:
+                longest = max(longest, end)
+            if not cursors and not joining:
+                return longest
+        return len(text)
+
+    def work_out(self, state: _State, character: str) -> _State:
+        """Add a transition. It depends on that of the fallback, which may be missing as well."""
+        lacking: list[_State] = []
+        link: _State | None = state
+        target = None
+        while link is not None and (target := link.get(character)) is None:
+            lacking.append(link)
+            link = link.fallback
+        if target is None:
+            target = self._start
+
+        size = _TRANSITION_SIZE * len(lacking)
+        for source in reversed(lacking):
+            text = source.text + character
+            if (known := self._states.get(text)) is not None:
+                target = known
+            elif any(moved := advance(source.cursors, character)):
+                target = self._states[text] = _State(self, text, *moved, fallback=target)
+                size += _STATE_SIZE + len(text) + _CURSOR_SIZE * len(target.cursors)
+            source[character] = target
+        _budget.spend(self, size)
+        return target
+
+    def forget(self) -> None:
+        """States refer to each other in cycles, so they are emptied, which frees them at once."""
+        states, self._states = self._states, {}
+        for state in [self._start, *states.copy().values()]:
+            state.clear()
+
+
+def _counts(length: int, cut: bool) -> bool:
+    return length >= (1 if cut else TELLING_LENGTH)
+
+
+class _Budget:
+    """One bound on what all matchers remember, so that it does not grow with their number."""
+
+    def __init__(self) -> None:
+        self._spent = 0
+        self._spenders: set[Matcher] = set()
+
+    def spend(self, matcher: Matcher, size: int) -> None:
+        if matcher not in self._spenders:
+            self._spenders.add(matcher)
+            # We keep it alive, so it counts, but a huge one must leave room for its transitions.
+            size += min(matcher.size, _BUDGET_BYTES // 4)
+        self._spent += size
+        if self._spent > _BUDGET_BYTES:
+            spenders, self._spenders, self._spent = self._spenders, set(), 0
+            for each in spenders.copy():
+                each.forget()
+
+
+_budget = _Budget()
+
+matcher_for = lru_cache(64)(Matcher)

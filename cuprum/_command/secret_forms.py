@@ -1,0 +1,121 @@
+"""The texts that give a secret away, before any of their characters is escaped.
+
+These *forms* are the secret, its longer lines, what other encodings make of those, and their
+Base64. A long form is cut into overlapping pieces, each of which counts by itself. Their masks
+merge into one, and the matcher's work for each character, like the amount that a stream holds back,
+then has a bound that does not depend on the length of a secret.
+"""
+
+import codecs
+import json
+import os
+import re
+from binascii import b2a_base64
+from collections.abc import Iterable, Iterator
+from contextlib import suppress
+from functools import lru_cache
+from typing import NamedTuple
+from urllib.parse import quote, quote_plus
+
+from cuprum._command.quoting import Codec, without_mark
+
+TELLING_LENGTH = 6
+"""A shorter part of a secret, or a shorter Base64 form, is too likely to turn up by chance."""
+
+PIECE_LENGTH = 64
+
+_WORD = re.compile(r"\S{4}")
+
+
+class Forms(NamedTuple):
+    plain: frozenset[str]
+    base64: frozenset[str]
+
+
+@lru_cache(4096)
+def forms_of(secret: str, codec: Codec) -> Forms:
+    # Programs trim and re-wrap what they echo, so a line counts without its neighbours.
+    lines = [line.strip() for line in secret.splitlines() if _is_telling(line)]
+    texts = {secret, secret.strip(), *lines}
+    encoded = {data for text in texts for data in _encoded(text, codec[0])}
+    base64 = {form for data in encoded for form in _in_base64(data) if _is_telling(form)}
+    if codecs.lookup(codec[0]).name not in ("utf-8", "ascii", "iso8859-1"):
+        texts |= {each for text in texts for each in _quoted(text)}
+        encoded = {data for text in texts for data in _encoded(text, codec[0])}
+    # A lone surrogate stands for one byte, so these let each byte have an escape of its own.
+    bytewise = {data.decode("ascii", "surrogateescape") for data in encoded}
+    garbled = {each for text in texts for each in _garbled(text, codec)}
+    return Forms(frozenset(_pieces(texts | bytewise | garbled)), frozenset(_pieces(base64)))
+
+
+def _is_telling(text: str) -> bool:
+    return sum(map(len, text.split())) >= TELLING_LENGTH
+
+
+def _encoded(text: str, encoding: str) -> Iterator[bytes]:
+    """As an argument is encoded, as most programs write, and in the run's encoding."""
+    with suppress(UnicodeError):
+        yield os.fsencode(text)
+    with suppress(UnicodeError):
+        yield text.encode(errors="surrogateescape")
+    with suppress(UnicodeError):
+        text.encode(encoding)  # This raises where the next line would give question marks.
+        yield without_mark(text, encoding)
+
+
+def _garbled(text: str, codec: Codec) -> Iterator[str]:
+    """What we read when a child that was given the text writes the same bytes back."""
+    for encoding, errors in {("utf-8", "replace"), (codec[0], "replace"), codec}:
+        with suppress(UnicodeError):
+            yield os.fsencode(text).decode(encoding, errors)
+
+
+def _quoted(text: str) -> set[str]:
+    """The commonest quotings, for encodings that can make an escape unrecognisable.
+
+    UTF-7 encodes a backslash together with its neighbours, and GBK may read one as the second half
+    of a character. So the text has to be escaped first, and encoded or garbled afterwards.
+    """
+    data = text.encode(errors="surrogatepass")
+    quoted = {
+        text,
+        text.replace("'", "'\"'\"'"),  # shlex.quote
+        text.replace("'", "'\\''"),  # set -x
+        re.sub(r'(\\*)"', r'\1\1\\"', text),  # A command line on Windows
+        re.sub(r'["$`\\]', r"\\\g<0>", text),  # A shell's double quotes
+        re.sub(r"""[][ !"$&'()*,;<>?\\^`{|}]""", r"\\\g<0>", text),  # printf %q
+        re.escape(text),
+        *(json.dumps(text, ensure_ascii=only_ascii)[1:-1] for only_ascii in (True, False)),
+        *(quote(data), quote(data, safe=""), quote_plus(data)),
+    }
+    # Whether ``repr`` escapes a single quote depends on the text around it.
+    literals = {show(f'"{each}')[2:-1] for each in quoted for show in (repr, ascii)}
+    with suppress(UnicodeError):
+        literals |= {repr(b'"' + os.fsencode(each))[3:-1] for each in quoted}
+    return quoted | literals | {each.replace("\\'", "'") for each in literals}
+
+
+def _in_base64(data: bytes) -> Iterator[str]:
+    """Base64 takes three bytes at a time, so the data has three forms, by where it starts.
+
+    A digit holds six bits. One that also holds bits of a neighbouring byte is unknown, and is left
+    out. Where nothing follows the data, the last digit and the padding are known as well.
+    """
+    for offset in range(3):
+        digits = b2a_base64(bytes(offset) + data, newline=False).decode()
+        start, end = (8 * offset + 5) // 6, 8 * (offset + len(data)) // 6
+        for form in (digits[start:end], digits[start:], digits[start:].rstrip("=")):
+            yield from (form, form.replace("+", "-").replace("/", "_"))
+
+
+def _pieces(forms: Iterable[str]) -> Iterator[str]:
+    for form in filter(None, forms):
+        start = 0
+        while len(form) - start > PIECE_LENGTH:
+            yield form[start : start + PIECE_LENGTH]
+            # If a piece started with a blank, a stream would hold back the end of every line or
+            # prompt. So the next one starts at a word, about half-way through this one.
+            start += PIECE_LENGTH * 3 // 8
+            if word := _WORD.search(form, start, start + PIECE_LENGTH // 4):
+                start = word.start()
+        yield form[start:]

@@ -84,7 +84,7 @@ class PosixChild:
             self._group = GroupHandle(self.pid)
         self._on_change(self)
         returncode = None if status is None else os.waitstatus_to_exitcode(status)
-        return Exit(returncode, has_group, None if usage is None else self._spent(usage))
+        return Exit(returncode, self.lingers, None if usage is None else self._spent(usage))
 
     def _spent(self, usage: resource.struct_rusage) -> Spent:
         cpu, peak = round((usage.ru_utime + usage.ru_stime) * 1e9), usage.ru_maxrss * _PEAK_UNIT
@@ -162,7 +162,8 @@ def _gevent_watcher(pid: int) -> Any:
 def _is_in_use(pid: int, null: int) -> bool:
     """No call asks whether a session has members, but Linux keeps its id for as long as it has.
 
-    It refuses any other id as the owner of a file. Owning the null device has no effect.
+    It refuses any other id as the owner of a file. Owning the null device has no effect. macOS and
+    the BSDs refuse the id of every reaped process, so there only the stage's group can be seen.
     """
     try:
         fcntl.fcntl(null, fcntl.F_SETOWN, pid)

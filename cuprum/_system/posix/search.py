@@ -118,8 +118,10 @@ class _Listing:
             if entry.zombie and entry.pid not in stages:
                 _reap_orphan(entry.pid)
         if query.reach is Reach.GROUPS:
-            wanted = groups if tree.shared_group is None else {tree.shared_group}
-            entries = [entry for entry in entries if entry.group in wanted]
+            # A job may have a group of its own, as under ``timeout`` or ``set -m``. Only leaving
+            # the session makes it a daemon.
+            sessions = {*groups, *_shared_sessions(tree, entries)}
+            entries = [entry for entry in entries if entry.session in sessions]
         entries = [entry for entry in entries if not entry.zombie]
         is_clean_up = not query.measure and query.look is None
         if tree.spare and is_clean_up:
@@ -144,7 +146,7 @@ class _Listing:
     def _spared(self, tree: PosixTree, entries: list[Entry]) -> set[int]:
         """The named programs that have left the stages' sessions, with all that they started."""
         stages = [child.pid for child in tree.children]
-        sessions = {*stages, *(e.session for e in entries if e.group == tree.shared_group)}
+        sessions = {*stages, *_shared_sessions(tree, entries)}
         names = set(map(_plain_name, tree.spare))
         named = [entry for entry in entries if _plain_name(entry.name) in names]
         spared = self._with_descendants(e.pid for e in named if e.session not in sessions)
@@ -175,6 +177,14 @@ class _Listing:
             found |= children
             waiting += children
         return found
+
+
+def _shared_sessions(tree: PosixTree, entries: Iterable[Entry]) -> set[int]:
+    """The host's session, if the stages stayed in it."""
+    if tree.shared_group == os.getpgrp():
+        return {os.getsid(0)}
+    # The watcher has a session of its own, and can tell the host's only by a member of its group.
+    return {entry.session for entry in entries if entry.group == tree.shared_group}
 
 
 def _plain_name(name: str) -> str:

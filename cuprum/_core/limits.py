@@ -74,10 +74,11 @@ def paced(pace: Pace, limits: Ceilings, now: int, use: Use, cores: int) -> Pace:
     gap = max((now - pace.began) // SAMPLES_PER_AGE, now - changed_at)
     elapsed = now - pace.sampled_at
     if limits.memory is not None:
-        room = limits.memory - use.memory + MEMORY_MARGIN
-        gap = _sooner(
-            min(gap, room * MS // BYTES_PER_MS), room, use.memory - pace.use.memory, elapsed
-        )
+        headroom = limits.memory - use.memory
+        gap = min(gap, (headroom + MEMORY_MARGIN) * MS // BYTES_PER_MS)
+        # A tree that is seen to grow gets no margin. It might pass the limit and exit before the
+        # next sample, and an exit cannot always tell us that it did.
+        gap = _sooner(gap, headroom, use.memory - pace.use.memory, elapsed)
     if limits.cpu_time is not None:
         gap = min(gap, (limits.cpu_time - use.cpu_time + CPU_MARGIN) // cores)
     if limits.processes is not None:

@@ -3,6 +3,11 @@
 An exit tells the CPU time of a stage and of the descendants that it waited for. Daemons, and
 descendants that are killed along with their parent, are known only from samples. Every total here
 errs on the low side, so that no run is ended for what it did not use.
+
+Memory has two figures. The peak that a result reports is all that was resident, as other tools
+report it. What is *charged* to a limit leaves out the clean pages of files, which the system can
+drop whenever it needs the room. A peak that POSIX records does not say how much of it they were,
+so there only samples are charged.
 """
 
 from collections import defaultdict
@@ -26,6 +31,15 @@ class Counters(NamedTuple):
     resident: int = 0
 
 
+class Charge(NamedTuple):
+    """The bytes of one process that count towards a memory limit."""
+
+    whole: int = 0
+    """With all the pages that it shares."""
+    share: int = 0
+    """With each of those split among the processes that hold it."""
+
+
 class Reading(NamedTuple):
     """One live process, in a sample or a snapshot."""
 
@@ -43,6 +57,8 @@ class Reading(NamedTuple):
     """Its part of the tree's memory: a page that several processes hold is split among them."""
     argv: tuple[str, ...] = ()
     waiting_for: str | None = None
+    charge: Charge | None = None
+    """None if the figures above have no pages of files in them, and so count as they are."""
 
 
 class Spent(NamedTuple):
@@ -56,6 +72,8 @@ class Spent(NamedTuple):
     faults: int = 0
     left_others: bool = False
     """It may have had descendants that it did not wait for."""
+    peak_has_files: bool = False
+    """``peak`` may have clean pages of files in it, and so is not charged."""
 
 
 class _Account(NamedTuple):
@@ -96,7 +114,7 @@ class Ledger:
         self._accounts: dict[int, _Account] = {}
         self._ended: dict[int | None, _Tally] = defaultdict(_Tally)
         self._tallies: dict[int | None, _Tally] = {}
-        self._peak = self._most_processes = 0
+        self._peak = self._most_charged = self._most_processes = 0
 
     def add(self, readings: Sequence[Reading], processes: int) -> None:
         """Each parent has to be listed, and to have been read, before its children. Otherwise a
@@ -107,6 +125,8 @@ class Ledger:
             self._accounts[reading.pid] = self._updated(earlier.get(reading.pid), reading)
         self._add_up()
         self._peak = max(self._peak, memory_of(readings))
+        peaks = [each.peak for each in readings if each.charge is None]
+        self._most_charged = max(self._most_charged, charge_of(readings), *peaks)
         self._most_processes = max(self._most_processes, processes)
 
     def _close_accounts(self, alive: set[tuple[int, float]]) -> None:
@@ -154,17 +174,18 @@ class Ledger:
             tally.peak = max(tally.peak, memory_of(readings), *(each.peak for each in readings))
 
     def use(self) -> Use:
-        """The most that is known to have been used so far."""
-        stages = {*self._tallies, *self.exits}
-        memory = max([self._peak, *map(self._peak_of, stages)])
-        return Use(memory, sum(map(self._cpu_of, stages)), self._most_processes)
+        """The most that is known to have been used so far, as limits count it."""
+        exits = filter(None, self.exits.values())
+        peaks = [each.peak for each in exits if not (each.peak_is_hidden or each.peak_has_files)]
+        cpu = sum(map(self._cpu_of, {*self._tallies, *self.exits}))
+        return Use(max([self._most_charged, *peaks]), cpu, self._most_processes)
 
     def of_stage(self, stage: int) -> Figures:
         return self._figures([stage], self._cpu_of(stage), self._peak_of(stage))
 
     def of_run(self, started_stages: Sequence[int]) -> Figures:
-        use = self.use()
-        return self._figures(started_stages, use.cpu_time, use.memory)
+        peak = max([self._peak, *map(self._peak_of, {*self._tallies, *self.exits})])
+        return self._figures(started_stages, self.use().cpu_time, peak)
 
     def _figures(self, stages: Sequence[int], cpu: int, peak: int) -> Figures:
         peak_is_known = True
@@ -202,3 +223,9 @@ def memory_of(readings: Sequence[Reading]) -> int:
     """Shares leave out part of each page that strangers hold too, such as those of the C library.
     So the largest process can be more than their sum."""
     return max([sum(each.share for each in readings), *(r.counters.resident for r in readings)])
+
+
+def charge_of(readings: Sequence[Reading]) -> int:
+    """The part of ``memory_of`` that counts towards a limit."""
+    charges = [each.charge or Charge(each.counters.resident, each.share) for each in readings]
+    return max([sum(each.share for each in charges), *(each.whole for each in charges)])

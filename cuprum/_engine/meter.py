@@ -7,7 +7,7 @@ from cuprum._core import events, limits
 from cuprum._core.limits import Use
 from cuprum._core.state import Outcome, PipePhase, Reach, RunPhase
 from cuprum._core.timeouts import earliest
-from cuprum._core.usage import Spent, memory_of
+from cuprum._core.usage import Spent, charge_of
 from cuprum._engine.loop import Loop
 from cuprum._engine.plan import Route
 from cuprum._engine.shared import SharedRun
@@ -84,7 +84,7 @@ class Meter:
             self._sample = sample = finding.sample
             self._record(sample)
             run.ledger.saw_the_end, most = True, run.ledger.use()
-            memory = memory_of(sample.totals or sample.readings)
+            memory = charge_of(sample.totals or sample.readings)
             self._use = Use(memory, most.cpu_time, len(sample.readings))
             if limits.excess(ceilings, most):
                 self.after_snapshot(self._report)

@@ -19,7 +19,8 @@ class Usage:
     """Seconds of user and system time."""
     peak_memory: int | None = None
     """Bytes: the peak of its largest process or, if that is more, the most that a sample under
-    ``limits`` found in all of them together."""
+    ``limits`` found in all of them together. It includes the clean pages of mapped files, which
+    do not count towards a limit."""
 
 
 @dataclass(frozen=True, kw_only=True)

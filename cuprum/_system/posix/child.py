@@ -90,7 +90,7 @@ class PosixChild:
         cpu, peak = round((usage.ru_utime + usage.ru_stime) * 1e9), usage.ru_maxrss * _PEAK_UNIT
         left_others = self._had_children or (self.leads_group and self.lingers)
         faults = usage.ru_minflt + usage.ru_majflt
-        return Spent(cpu, peak, _may_be_the_hosts(peak), faults, left_others)
+        return Spent(cpu, peak, _may_be_the_hosts(peak), faults, left_others, peak_has_files=True)
 
     def _status_from_gevent(self) -> int | None:
         """Its hub notes the status just after it reaps, so we may be a moment early."""

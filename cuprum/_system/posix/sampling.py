@@ -4,11 +4,11 @@ import os
 from collections import defaultdict, deque
 from collections.abc import Iterator, Sequence
 
-from cuprum._core.usage import Reading
+from cuprum._core.usage import Charge, Reading
 from cuprum._engine.system import Probe, Sample, Snapshot
 from cuprum._system import processes
 from cuprum._system.posix.tree import PosixTree
-from cuprum._system.processes.table import Entry
+from cuprum._system.processes.table import Entry, Share
 
 _CORES = os.cpu_count() or 1
 _PAGE = os.sysconf("SC_PAGE_SIZE")
@@ -33,7 +33,7 @@ def look_at(tree: PosixTree, entries: list[Entry], look: Probe | Snapshot | None
     entries = list(_parents_first(entries))
     readings = [_reading(tree, entry) for entry in entries]
     if isinstance(look, Probe):
-        return _sample(readings, {entry.pid for entry in entries if entry.is_fork}, look.previous)
+        return _sample(readings, {entry.pid for entry in entries if entry.is_fork}, look)
     found = {each.pid: each for each in look.found}
     for reading in readings:
         if reading.pid not in found and look.is_wanted:
@@ -64,7 +64,9 @@ def _reading(tree: PosixTree, entry: Entry) -> Reading:
         if child.pid in (entry.pid, entry.session):
             stage, is_stage = index, child.pid == entry.pid
     counters = entry.counters or processes.host.counters(entry.pid)
-    return Reading(entry.pid, entry.parent, entry.started, entry.name, stage, is_stage, counters)
+    identity = entry.pid, entry.parent, entry.started, entry.name, stage, is_stage
+    # Nothing is charged until a sample has told the pages of files from the rest.
+    return Reading(*identity, counters, charge=Charge())
 
 
 def _described(reading: Reading, snapshot: Snapshot) -> Reading:
@@ -73,22 +75,41 @@ def _described(reading: Reading, snapshot: Snapshot) -> Reading:
     return reading._replace(peak=table.peak(pid), argv=table.argv(pid), waiting_for=waiting_for)
 
 
-def _sample(readings: list[Reading], forks: set[int], previous: Sample | None) -> Sample:
+def _sample(readings: list[Reading], forks: set[int], probe: Probe) -> Sample:
+    table, previous = processes.host, probe.previous
     before = () if previous is None else previous.readings
     if previous is not None and [r[:7] for r in readings] == [r[:7] for r in before]:
         return previous
     drift = None if previous is None else _drift(previous, readings)
-    if len(readings) == 1:
-        shares, drift = [readings[0].counters.resident], 0
+    wholes = [Share(each.counters.resident, _unbacked(each)) for each in readings]
+    if len(wholes) == 1 and not _may_hide_dirty_pages(wholes[0], probe.limits.memory):
+        shares, drift = wholes, 0
     elif drift is not None and drift <= min(sum(each.share for each in before) // 50, _MOST_DRIFT):
-        shares = [each.share for each in before]
+        shares = [Share(each.share, (each.charge or Charge()).share) for each in before]
     else:
-        shares, drift = _shares(readings, forks), 0
+        shares, drift = _shares(readings, wholes, forks), 0
     complete = [
-        reading._replace(peak=processes.host.peak(reading.pid), share=share)
-        for reading, share in zip(readings, shares, strict=True)
+        reading._replace(
+            peak=table.peak(reading.pid),
+            share=share.resident,
+            charge=Charge(whole.charged, share.charged),
+        )
+        for reading, whole, share in zip(readings, wholes, shares, strict=True)
     ]
     return Sample(tuple(complete), _CORES, drift=drift)
+
+
+def _unbacked(reading: Reading) -> int:
+    unbacked = processes.host.unbacked(reading.pid)
+    return reading.counters.resident if unbacked is None else unbacked
+
+
+def _may_hide_dirty_pages(whole: Share, limit: int | None) -> bool:
+    """A lone process shares nothing with its tree. So the slow reading is needed only to learn
+    which of its pages of files are dirty, and only if there are enough of them to matter."""
+    if limit is None:
+        return False
+    return whole.resident > limit or whole.resident - whole.charged > _MOST_DRIFT
 
 
 def _drift(previous: Sample, readings: Sequence[Reading]) -> int | None:
@@ -102,17 +123,17 @@ def _drift(previous: Sample, readings: Sequence[Reading]) -> int | None:
     return drift
 
 
-def _shares(readings: Sequence[Reading], forks: set[int]) -> list[int]:
+def _shares(readings: Sequence[Reading], wholes: Sequence[Share], forks: set[int]) -> list[Share]:
     table, shares, pids = processes.host, [], {each.pid for each in readings}
-    for reading, share in zip(readings, [table.share(r.pid) for r in readings], strict=True):
+    found = [table.share(r.pid) or whole for r, whole in zip(readings, wholes, strict=True)]
+    for reading, (share, charged) in zip(readings, found, strict=True):
         resident, faults = reading.counters.resident, reading.counters.faults
         is_new_fork = reading.pid in forks and faults < _FAULTS_BEFORE_EXEC
-        if share is None:
-            share = resident
         if is_new_fork and reading.parent in pids and 4 * share > 3 * resident:
             # After a fork it would have half of each page at most. After a vfork it runs in its
             # parent's memory, all of which the system reports for both.
             share = 0
         # If it has exited meanwhile, those that were read after it have inherited its share.
-        shares.append(min(share, table.counters(reading.pid).resident))
+        share = min(share, table.counters(reading.pid).resident)
+        shares.append(Share(share, min(charged, share)))
     return shares

@@ -89,6 +89,9 @@ class PsutilTable:
     def peak(self, pid: int) -> int:
         return 0
 
+    def unbacked(self, pid: int) -> None:
+        return None
+
     def share(self, pid: int) -> None:
         return None
 

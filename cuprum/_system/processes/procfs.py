@@ -11,8 +11,8 @@ from cuprum._core.usage import Counters
 from cuprum._engine.plan import MARK_VARIABLE
 from cuprum._host import native
 from cuprum._host.interrupts import ignoring, status_of
-from cuprum._system.processes import recent
-from cuprum._system.processes.proc_files import OUT_OF_REACH, TICKS, read, status
+from cuprum._system.processes import memory, recent
+from cuprum._system.processes.proc_files import OUT_OF_REACH, TICKS, live_directory, read, status
 from cuprum._system.processes.table import Entry
 from cuprum._system.processes.waits import waiting_for
 
@@ -30,6 +30,9 @@ class ProcTable:
     resolution = 1 / TICKS
     counts_reaped = True
     waiting_for = staticmethod(waiting_for)
+    peak = staticmethod(memory.peak)
+    unbacked = staticmethod(memory.unbacked)
+    share = staticmethod(memory.share)
 
     def __init__(self) -> None:
         self._recent = recent.RecentProcesses()
@@ -51,6 +54,8 @@ class ProcTable:
         parent, group, session = map(int, fields[1:4])
         # A process whose first thread has exited looks like a zombie, and runs on.
         zombie = fields[0] in b"ZX" and int(fields[17]) < 2
+        if fields[0] == b"Z" and not zombie:
+            fields[21] = (status(live_directory(pid))[1] or fields)[21]  # Its resident pages.
         faults, reaped_faults, major, reaped_major, *ticks = map(int, fields[7:15])
         counters = Counters(
             (ticks[0] + ticks[1]) * 10**9 // TICKS,
@@ -67,25 +72,28 @@ class ProcTable:
 
     def marks(self, pid: int) -> list[str]:
         environment, tries = read(f"/proc/{pid}/environ"), _EXEC_TRIES
+        if not environment:
+            environment = read(f"{live_directory(pid)}/environ") or environment
         # In the middle of exec, a process has no environment for a moment. One that is past
         # that is read once more, since it may have got there after our last read.
         while environment == b"" and tries:
             tries = tries - 1 if _is_in_exec(pid) else 0
             if tries:
                 native.time.sleep(0.0005)
-            environment = read(f"/proc/{pid}/environ")
+            environment = read(f"{live_directory(pid)}/environ")
         marks = (b"\0" + (environment or b"")).partition(_MARK)[2].partition(b"\0")[0]
         return os.fsdecode(marks).split()
 
     def work(self, pid: int) -> Work:
         ticks = sum(map(int, status(f"/proc/{pid}")[1][11:15]))
-        written = (read(f"/proc/{pid}/io") or b"").partition(b"wchar:")[2].split()[:1]
+        written = (read(f"{live_directory(pid)}/io") or b"").partition(b"wchar:")[2].split()[:1]
         return Work(ticks * 10**9 // TICKS, sum(map(int, written)))
 
     def may_write_to(self, pid: int, file: tuple[int, int], is_regular: bool) -> bool:
         with ignoring(PermissionError):
             with ignoring(FileNotFoundError, ProcessLookupError):
-                held = [status_of(f"/proc/{pid}/fd/{n}") for n in os.listdir(f"/proc/{pid}/fd")]
+                descriptors = f"{live_directory(pid)}/fd"
+                held = [status_of(f"{descriptors}/{each}") for each in os.listdir(descriptors)]
                 return any(each and (each.st_dev, each.st_ino) == file for each in held)
             return False
         return True
@@ -94,14 +102,8 @@ class ProcTable:
         entry = self.entry(pid)
         return (entry and entry.counters) or Counters()
 
-    def peak(self, pid: int) -> int:
-        return _kilobytes(f"/proc/{pid}/status", b"\nVmHWM:") or 0
-
-    def share(self, pid: int) -> int | None:
-        return _kilobytes(f"/proc/{pid}/smaps_rollup", b"\nPss:")
-
     def argv(self, pid: int) -> tuple[str, ...]:
-        words = (read(f"/proc/{pid}/cmdline") or b"").removesuffix(b"\0")
+        words = (read(f"{live_directory(pid)}/cmdline") or b"").removesuffix(b"\0")
         return tuple(map(os.fsdecode, words.split(b"\0"))) if words else ()
 
     def children(self, pid: int, thread: int | None = None) -> list[int] | None:
@@ -119,8 +121,3 @@ def _is_in_exec(pid: int) -> bool:
     fields = status(f"/proc/{pid}")[1]
     is_busy = bool(fields) and fields[0] in (b"R", b"D")
     return is_busy and fields[23] == b"0" and not int(fields[6]) & _EXITING_OR_KERNEL_THREAD
-
-
-def _kilobytes(path: str, label: bytes) -> int | None:
-    words = (read(path) or b"").partition(label)[2].split(None, 1)
-    return int(words[0]) * 1024 if words else None

@@ -26,6 +26,14 @@ class Entry(NamedTuple):
     """It is known not to have called ``exec``."""
 
 
+class Share(NamedTuple):
+    """A process's resident bytes, with each shared page split among those who hold it."""
+
+    resident: int
+    charged: int
+    """Without the clean pages of files."""
+
+
 class ProcessTable(Protocol):
     """The host's processes. Any thread may ask."""
 
@@ -61,9 +69,12 @@ class ProcessTable(Protocol):
     def peak(self, pid: int) -> int:
         """The most that it has had resident since its ``exec``, or 0 if that is not known."""
 
-    def share(self, pid: int) -> int | None:
-        """Its resident memory, with each shared page split among those who hold it. This is slow
-        for a large process. None if it is not known."""
+    def unbacked(self, pid: int) -> int | None:
+        """Its resident bytes that no file on disk backs, which are its anonymous and its shared
+        memory. None if they cannot be told from the rest."""
+
+    def share(self, pid: int) -> Share | None:
+        """This is slow for a large process. None if it is not known."""
 
     def argv(self, pid: int) -> tuple[str, ...]: ...
 

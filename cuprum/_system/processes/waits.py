@@ -56,8 +56,12 @@ def waiting_for(pid: int, stdin: int | None) -> str | None:
     with ignoring(OSError, ValueError, struct.error):
         threads = os.listdir(f"/proc/{pid}/task")
         directories = [f"/proc/{pid}/task/{thread}" for thread in threads]
-        if len(threads) <= _MOST_THREADS and all(status(d)[1][:1] == [b"S"] for d in directories):
-            wait = _wait_of(f"/proc/{pid}/task/{pid}", stdin)
+        if len(threads) > _MOST_THREADS:
+            return None
+        if status(f"/proc/{pid}")[1][:1] == [b"Z"]:
+            del directories[:1]  # The first thread has exited, so the next one stands in for it.
+        if directories and all(status(each)[1][:1] == [b"S"] for each in directories):
+            wait = _wait_of(directories[0], stdin)
             if wait != "futex":
                 return wait
             # The first thread waits for another. Only if all of them do is that sure to be a lock.

@@ -15,7 +15,7 @@ from cuprum._core.limits import (
     snapshot_time,
 )
 from cuprum._core.state import Outcome, RunPhase
-from cuprum._core.usage import Counters, Ledger, Reading, Spent, memory_of
+from cuprum._core.usage import Charge, Counters, Ledger, Reading, Spent, charge_of, memory_of
 from cuprum.unittests.core.test_core_examples import MS, Run
 
 LIMITS = Ceilings(10, 20, 30)
@@ -120,13 +120,15 @@ def test_the_next_sample_comes_before_the_headroom_could_be_gone():
     assert gap(Ceilings(10**12, 10**12, 10**6), age=16 * STEP) == STEP
 
 
-@pytest.mark.parametrize(("name", "margin"), [("memory", 64_000_000), ("processes", 8)])
-def test_a_tree_that_grows_fast_is_sampled_sooner(name, margin):
+@pytest.mark.parametrize(("name", "headroom"), [("memory", 8), ("processes", 0)])
+def test_a_tree_that_grows_fast_is_sampled_sooner(name, headroom):
+    """Each has room for 8 more, since only the count of processes gets its margin here."""
+
     def growing(by, elapsed):
         before, use = Use(**{name: 1}), Use(**{name: 1 + by})
-        return gap(Ceilings(**{name: 1 + by}), use, before, elapsed=elapsed)
+        return gap(Ceilings(**{name: 1 + by + headroom}), use, before, elapsed=elapsed)
 
-    assert (growing(margin, 2 * STEP), growing(margin, 2 * STEP - 1)) == (STEP, STEP // 2)
+    assert (growing(8, 2 * STEP), growing(8, 2 * STEP - 1)) == (STEP, STEP // 2)
     assert growing(1, 0) == 1 << 21 < growing(0, 0) == growing(-1, 0) == growing(1, NOW)
 
 
@@ -197,6 +199,15 @@ def test_memory_and_processes_are_the_most_at_any_time():
     assert ledger_of([seen(1, peak=9)], []).use().memory == 9
     assert ledger_of(both, exits=[Spent(0, 7)]).use().memory == 7
     assert ledger_of(both, exits=[Spent(0, 7, True)]).use().memory == 6
+
+
+def test_what_may_be_pages_of_files_is_in_the_peak_and_is_not_charged():
+    mapper = seen(1, peak=90, share=70, resident=80)._replace(charge=Charge(whole=4, share=3))
+    assert (charge_of([mapper]), charge_of([mapper] * 2), charge_of([])) == (4, 6, 0)
+    assert (charge_of([seen(1, resident=4)]), charge_of([seen(1, share=3)] * 2)) == (4, 6)
+    for at_exit, peak in ((1, 90), (99, 99)):
+        ledger = ledger_of([mapper], [], exits=[Spent(0, at_exit, peak_has_files=True)])
+        assert (ledger.use().memory, ledger.of_run([0])) == (4, (0, peak))
 
 
 def test_what_is_not_known_is_none():

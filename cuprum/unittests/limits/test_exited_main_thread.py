@@ -1,0 +1,60 @@
+"""A process whose main thread has called ``pthread_exit`` looks like a zombie, and runs on."""
+
+import os
+
+import pytest
+
+import cuprum
+from cuprum import shell
+from cuprum.unittests.limits.helpers import MB, exceeded, needs_proc
+from cuprum.unittests.support import GENEROUS, eventually, python
+
+pytestmark = [pytest.mark.hazard, *needs_proc]
+
+PROGRAM = """
+import ctypes, os, sys, threading, time
+def carry_on():
+    while open("/proc/self/stat").read().rpartition(")")[2].split()[0] != "Z":
+        time.sleep(0.005)
+    held = b"x" * int(sys.argv[1])
+    print(os.getpid(), flush=True)
+    time.sleep(30)
+    os._exit(0)
+threading.Thread(target=carry_on).start()
+ctypes.CDLL(None).pthread_exit(None)
+"""
+
+
+def holding(size):
+    return python(PROGRAM, size).argv
+
+
+def runs_on(pid):
+    try:
+        return len(os.listdir(f"/proc/{pid}/task")) > 1
+    except (FileNotFoundError, ProcessLookupError):
+        return False
+
+
+def test_its_memory_counts(run):
+    exceeded(run, holding(80 * MB), memory=50 * MB)
+
+
+def test_its_memory_is_added_to_that_of_others(run):
+    exceeded(run, shell('"$@" & "$@"; wait', *holding(30 * MB)), memory=55 * MB)
+
+
+def test_as_a_daemon_it_is_found_by_its_mark(run):
+    result = run(shell('(setsid "$@" 2>&- &) | head -1', *holding(0)), leftovers="all", drain=0.2)
+    pid = int(result.stdout)
+    if survived := runs_on(pid):
+        os.kill(pid, 9)
+    assert (survived, result.leftovers) == (False, (pid,))
+
+
+def test_it_is_described():
+    with cuprum.start(holding(30 * MB)) as process:
+        process.ready_sync(line=str(process.pid), timeout=GENEROUS)
+        eventually(lambda: process.tree()[0].waiting_for == "sleep")
+        (info,) = process.tree()
+    assert info.memory > 30 * MB and info.argv[-1] == str(30 * MB)

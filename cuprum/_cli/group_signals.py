@@ -12,13 +12,14 @@ import sys
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 
+assert sys.platform != "win32"
+
 _PATIENCE = 0.25
 
 
 @contextmanager
 def group_signal_test() -> Iterator[Callable[[int], bool]]:
     """Enter it before any thread has started, since it forks."""
-    assert sys.platform != "win32"
     ours, theirs = socket.socketpair()
     with ours:
         with theirs:
@@ -40,7 +41,6 @@ def group_signal_test() -> Iterator[Callable[[int], bool]]:
 
 
 def _report_signals(channel: int) -> None:
-    assert sys.platform != "win32"
     os.closerange(0, channel)
     os.closerange(channel + 1, os.sysconf("SC_OPEN_MAX"))
     for number in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP, signal.SIGQUIT):

@@ -10,7 +10,6 @@ from typing import Any
 from cuprum._cli import report
 from cuprum._cli.exits import NOT_EXECUTABLE, NOT_FOUND, OUR_ERROR, TIMED_OUT, complain
 from cuprum._cli.flags import Request, parse
-from cuprum._cli.group_signals import group_signal_test
 from cuprum._command.command import commands_of
 from cuprum._host.shutdown import owns_the_keyboard
 from cuprum._options.routing import route
@@ -20,6 +19,9 @@ from cuprum._results import errors
 from cuprum._run.handle import RunHandle
 from cuprum._run.signals import STOP_SIGNALS, SignalHandlers
 from cuprum._run.waiting import drive_to_the_end
+
+if sys.platform != "win32":
+    from cuprum._cli.group_signals import group_signal_test
 
 _SIGKILL = 9
 
@@ -100,7 +102,9 @@ def _wait_for(handle: RunHandle) -> int | None:
         signal.signal(signal.SIGCHLD, signal.SIG_DFL)  # Or we could not learn the exit code.
     _handle(("SIGUSR1", "SIGUSR2"), pass_on)
     with ExitStack() as stack:
-        shared = stack.enter_context(group_signal_test()) if handle.settings.terminal else _never
+        shared: Callable[[int], bool] = _never
+        if sys.platform != "win32" and handle.settings.terminal:
+            shared = stack.enter_context(group_signal_test())
         handlers = SignalHandlers(shared, always_forward=True)
         # These come back after the block, when the report is still to be written.
         _handle(STOP_SIGNALS, lambda number, frame: None)

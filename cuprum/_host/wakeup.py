@@ -6,6 +6,7 @@ wait may always end early, so whoever waits looks again at what it was waiting f
 
 import select
 import selectors
+import sys
 from collections.abc import Awaitable
 from types import BuiltinFunctionType
 from typing import Protocol
@@ -74,8 +75,9 @@ class PipeWakeup:
         while len(self._ends) < 2 or self.fileno() < 3:
             self._ends += map(native.OwnedFile, native.opened_pair(native.os.pipe), "rw")
         del self._ends[:-2]
-        for end in self._ends:
-            native.os.set_blocking(end.fileno(), False)
+        if sys.platform != "win32":
+            for end in self._ends:
+                native.os.set_blocking(end.fileno(), False)
 
     def fileno(self) -> int:
         return self._ends[-2].fileno()

@@ -118,16 +118,15 @@ class SignalHandlers:
             self._raise()
 
     def _suspend(self, number: int, frame: FrameType | None) -> None:
-        if sys.platform == "win32":
-            return
-        # The terminal itself suspends the runs that share it.
-        runs = [each.run for each in supervised_runs() if not each.run.shares_our_group()]
-        with suspended([run.launch.tree for run in runs if run.launch.tree is not None]):
-            try:
-                signal.signal(number, signal.SIG_DFL)
-                signal.raise_signal(number)
-            finally:
-                signal.signal(number, self._suspend)
+        if sys.platform != "win32":
+            # The terminal itself suspends the runs that share it.
+            runs = [each.run for each in supervised_runs() if not each.run.shares_our_group()]
+            with suspended([run.launch.tree for run in runs if run.launch.tree is not None]):
+                try:
+                    signal.signal(number, signal.SIG_DFL)
+                    signal.raise_signal(number)
+                finally:
+                    signal.signal(number, self._suspend)
 
 
 def _is_ending(each: Supervised) -> bool:

@@ -49,13 +49,13 @@ def shell_session(**options: Unpack[Options]) -> "ShellSession":
 
 def _find_bash() -> str:
     """Not by ``shutil.which``, which would swallow a signal handler's ``TimeoutError``."""
-    if sys.platform == "win32":
-        raise ValueError("shell_session is not available on Windows")
-    try:
-        return locate("bash", os.environ)
-    except CannotStart:
-        what = "shell_session needs bash, which was not found in PATH"
-        raise ProgramNotFound(what, result=None, errno=errno.ENOENT, filename="bash") from None
+    if sys.platform != "win32":
+        try:
+            return locate("bash", os.environ)
+        except CannotStart:
+            what = "shell_session needs bash, which was not found in PATH"
+            raise ProgramNotFound(what, result=None, errno=errno.ENOENT, filename="bash") from None
+    raise ValueError("shell_session is not available on Windows")
 
 
 class _Turns:

@@ -10,12 +10,12 @@ from typing import Any, Unpack
 
 from cuprum._batch.job import Job
 from cuprum._batch.room import DescriptorRoom
+from cuprum._batch.sharing import Sharing
 from cuprum._command import arguments
 from cuprum._command.command import Command, Pipeline, Target, commands_of
 from cuprum._core import batch as core
 from cuprum._core.state import Outcome
 from cuprum._core.timeouts import soonest
-from cuprum._engine.plan import FilePlan
 from cuprum._engine.system import Callback
 from cuprum._host.interrupts import ignoring
 from cuprum._options.budget import innermost
@@ -24,7 +24,9 @@ from cuprum._options.durations import Duration, nanoseconds
 from cuprum._options.options import BlockingOptions
 from cuprum._options.routing import (
     Routes,
+    refuse_for_many_runs,
     refuse_options_without_output,
+    rewinds_for_retry,
     route,
     route_for_any_command,
 )
@@ -101,9 +103,11 @@ class _Runner:
         self.engine = current_engine()
         self.listeners: list[Callback] = []
         self._limit = _usable_cpus() if limit is None else count("limit", limit, 1)
+        self._open_lines: dict[object, object] | None = {} if self._limit > 1 else None
         self._settings = Settings("run_many", options)
+        self._settings.open_lines = self._open_lines
         self._routes = route_for_any_command(self._settings, live=False)
-        self._refuse_what_cannot_be_shared()
+        refuse_for_many_runs(self._settings, self._routes, "run")
         if on_result is not None:
             callback("on_result", on_result)
         self._on_result = on_result
@@ -117,8 +121,10 @@ class _Runner:
                 f"targets must be an iterable of commands, not {type(targets).__name__}"
             )
         if isinstance(targets, list | tuple):
+            trial = Sharing(self._limit > 1)
             for target in targets:
-                self._described(target)
+                trial.admit(*self._described(target)[1:])
+        self._sharing = Sharing(self._limit > 1)
         self._targets = iter(targets)
         self._results: list[Result | None] = []
         self._running: dict[int, Attempts] = {}
@@ -128,16 +134,6 @@ class _Runner:
         self._due: deque[int] = deque()
         self._first_error: str | None = None
         self._bar = _progress_bar(targets) if flag("progress", progress) else None
-
-    def _refuse_what_cannot_be_shared(self) -> None:
-        if not isinstance(self._settings.input, bytes | None):
-            raise TypeError(
-                "input for a batch must be str or bytes: an iterator can feed one run only"
-            )
-        for name, output in self._routes.outputs.items():
-            places = (output.direct, *output.writers)
-            if any(isinstance(each, FilePlan) and not each.append for each in places):
-                raise ValueError(f"each run would overwrite {name}; use File(path, append=True)")
 
     def steps(self) -> Steps[None]:
         try:
@@ -158,10 +154,12 @@ class _Runner:
         if not isinstance(target, Job):
             commands = commands_of(target)
             refuse_options_without_output(commands, self._settings, self._routes)
+            rewinds_for_retry(commands, self._settings, self._routes)
             return commands, self._settings, self._routes
         env = self._settings.env + arguments.overlay("env", target._options.get("env"))
         settings = Settings("Job", {**self._settings.given, **target._options, "env": dict(env)})
         settings.refuse_async_input()
+        settings.open_lines = self._open_lines
         return target._commands, settings, route(target._commands, settings, live=False)
 
     def _work(self) -> Steps[None]:
@@ -185,6 +183,7 @@ class _Runner:
                 self._waiting = self._described(next(self._targets))
             except StopIteration:
                 return False
+            self._sharing.admit(*self._waiting[1:])
             self._collect()  # The iterable may have been slow, and a run may have failed meanwhile.
         commands, settings, routes = self._waiting
         now = self.engine.now()
@@ -211,7 +210,9 @@ class _Runner:
         """With no run in flight, waiting would free nothing."""
         if not self.engine.threaded or self._room.take(commands):
             return True
-        return all(each.handle.result is not None for each in self._running.values())
+        return all(
+            each.handle is None or each.handle.result is not None for each in self._running.values()
+        )
 
     def _notify(self, index: int) -> None:
         self._due.append(index)
@@ -233,8 +234,9 @@ class _Runner:
 
     def _finished(self, index: int, attempts: Attempts, result: Result) -> None:
         self._results[index] = result
-        self._tally = core.after_run(self._tally, result.outcome, attempts.handle.run.state.fired)
-        if not result.ok and (error := attempts.error()) is not None:
+        fired = None if attempts.handle is None else attempts.handle.run.state.fired
+        self._tally = core.after_run(self._tally, result.outcome, fired)
+        if (error := attempts.error()) is not None:
             is_ordinary = isinstance(error, CuprumError) and error.result is result
             if not is_ordinary or isinstance(error, Interrupted):
                 raise error

@@ -14,6 +14,10 @@ Word: TypeAlias = str | Secret
 Overlay: TypeAlias = tuple[tuple[str, Word | None], ...]
 
 
+class PathWord(str):
+    """An argument that was given as a ``Path``, and so is known to name a file."""
+
+
 def word(what: str, value: object) -> Word:
     if isinstance(value, Secret):
         _check_text(what, reveal(value))
@@ -24,7 +28,8 @@ def word(what: str, value: object) -> Word:
         return float.__repr__(value)
     if isinstance(value, list | tuple):
         raise TypeError(f"{what} is a {type(value).__name__}; unpack it with *")
-    return path(what, value, "str, bytes, a path, int or float")
+    text = path(what, value, "str, bytes, a path, int or float")
+    return PathWord(text) if isinstance(value, os.PathLike | PathWord) else text
 
 
 def path(what: str, value: object, expected: str = "a path") -> str:
@@ -55,6 +60,13 @@ def absolute(name: str) -> str:
     return name if os.path.isabs(name) else os.path.join(os.getcwd(), name)
 
 
+def within(outer: str | None, directory: str | None) -> str | None:
+    """Where ``cd outer; cd directory`` would lead. Either may be left out."""
+    if outer is None or directory is None:
+        return outer if directory is None else directory
+    return os.path.join(outer, directory)
+
+
 def overlay(what: str, env: object) -> Overlay:
     if env is None:
         return ()
@@ -71,3 +83,9 @@ def overlay(what: str, env: object) -> Overlay:
             name = name.upper()  # As os.environ has them.
         entries[name] = None if value is None else word(f"{what}[{name!r}]", value)
     return tuple(sorted(entries.items()))
+
+
+def flag(name: str, value: object) -> bool:
+    if not isinstance(value, bool):
+        raise TypeError(f"{name} must be True or False, not {type(value).__name__}")
+    return value

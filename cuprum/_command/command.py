@@ -12,24 +12,58 @@ from cuprum._command import arguments, attributes
 from cuprum._command.arguments import Arg, Env, Overlay, PathArg, Word
 from cuprum._command.attributes import Account
 from cuprum._command.display import Verbatim, describe, paste_form
-from cuprum._command.secrets import mask, secrets_among
+from cuprum._command.secrets import Secret, mask, secrets_among
+
+
+@dataclass(frozen=True)
+class FixedData:
+    """The content of a file that :func:`as_file` makes."""
+
+    value: str | bytes | Secret
 
 
 @dataclass(frozen=True, repr=False)
 class FileArgument:
-    """What :func:`as_file` returns: the stages whose output an argument is the path of."""
+    """What :func:`as_file` returns: an argument that will hold a path once its command runs.
 
-    _commands: "tuple[Command, ...]"
+    Text can be added to either end of it with ``+``.
+    """
+
+    _parts: "tuple[Word | FixedData | Pipeline, ...]"
+    """Text, and the sources of the files whose paths go between."""
+
+    def __add__(self, other: "str | Secret | FileArgument") -> "FileArgument":
+        if isinstance(other, FileArgument):
+            return FileArgument(self._parts + other._parts)
+        if not isinstance(other, str | Secret):
+            return NotImplemented
+        return FileArgument((*self._parts, arguments.word("the text after a file", other)))
+
+    def __radd__(self, other: str | Secret) -> "FileArgument":
+        if not isinstance(other, str | Secret):
+            return NotImplemented
+        return FileArgument((arguments.word("the text before a file", other), *self._parts))
+
+    def __format__(self, format_spec: str) -> str:
+        raise TypeError("as_file() has no path until its command runs; add text to it with +")
 
     def __repr__(self) -> str:
         return f"<FileArgument {self._shown(self._secrets)}>"
 
     @property
     def _secrets(self) -> frozenset[str]:
-        return frozenset().union(*(command._secrets for command in self._commands))
+        words = [part.value if isinstance(part, FixedData) else part for part in self._parts]
+        return secrets_among(words).union(*(p._secrets for p in words if isinstance(p, Pipeline)))
 
     def _shown(self, secrets: frozenset[str]) -> str:
-        return Verbatim(f"<({' | '.join(each._pasted(secrets) for each in self._commands)})")
+        def shown(part: Word | FixedData | Pipeline) -> str:
+            if isinstance(part, Pipeline):
+                return f"<({' | '.join(each._pasted(secrets) for each in part._commands)})"
+            if isinstance(part, FixedData):
+                return "<(data)"
+            return shlex.quote(mask(str(part), secrets))
+
+        return Verbatim("".join(map(shown, self._parts)))
 
 
 Argument: TypeAlias = Arg | FileArgument
@@ -50,6 +84,7 @@ class _Changes(TypedDict, total=False):
     umask: int | None
     pass_fds: Iterable[int] | None
     stderr: Destinations | None
+    read_only: bool
 
 
 @dataclass(frozen=True, repr=False)
@@ -71,6 +106,7 @@ class Command:
     _extra_groups: tuple[Account, ...] | None = None
     _umask: int | None = None
     _stderr: object = None
+    _read_only: bool = False
 
     @property
     def argv(self) -> tuple[Word | FileArgument, ...]:
@@ -183,13 +219,14 @@ def cmd(
     umask: int | None = None,
     pass_fds: Iterable[int] | None = None,
     stderr: Destinations | None = None,
+    read_only: bool = False,
 ) -> Command:
     """A command. No shell is involved, so each argument reaches the program as it is.
 
-    A bare name is looked up in the child's ``PATH``. A relative path is found from the caller's
-    directory, whatever ``cwd`` is. ``ok_codes`` lists the exit codes that count as success. The
-    other options are those of a run, and win over the run's. ``stderr=STDOUT`` sends this stage's
-    stderr down its own pipe.
+    A bare name is looked up in the child's ``PATH``, and a relative path is found from ``cwd``.
+    ``ok_codes`` lists the exit codes that count as success. ``read_only=True`` says that it changes
+    nothing, so it runs even in a dry run. The other options are those of a run, and win over the
+    run's. ``stderr=STDOUT`` sends this stage's stderr down its own pipe.
     """
     argv = (program_name("the program", program),)
     fields = _fields(
@@ -202,6 +239,7 @@ def cmd(
         umask=umask,
         pass_fds=pass_fds,
         stderr=stderr,
+        read_only=read_only,
     )
     return Command(argv, **fields)(*args)
 
@@ -218,6 +256,7 @@ def shell(
     umask: int | None = None,
     pass_fds: Iterable[int] | None = None,
     stderr: Destinations | None = None,
+    read_only: bool = False,
 ) -> Command:
     """A script for ``/bin/sh``, which gets ``args`` as ``$1...``, so data never needs quoting.
 
@@ -239,6 +278,7 @@ def shell(
         umask=umask,
         pass_fds=pass_fds,
         stderr=stderr,
+        read_only=read_only,
     )
     return Command(argv, _shell=True, **fields)(*args)
 
@@ -303,6 +343,7 @@ _CHECKS: dict[str, Callable[[str, object], object]] = {
     "umask": attributes.umask,
     "pass_fds": attributes.descriptors,
     "stderr": lambda _, given: tuple(given) if isinstance(given, list) else given,
+    "read_only": arguments.flag,
 }
 
 

@@ -1,15 +1,14 @@
 """Stages that are Python functions, and arguments that are the path of another stage's output."""
 
 import sys
-from collections import deque
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
 from inspect import isasyncgenfunction, iscoroutinefunction
 from typing import Any, Literal, NamedTuple, NoReturn, TypeAlias, overload
 
-from cuprum._command.command import Command, FileArgument, Pipeline, commands_of
+from cuprum._command.command import Command, FileArgument, FixedData, Pipeline, commands_of
 from cuprum._command.display import Verbatim, escape
-from cuprum._command.secrets import Secret, secrets_among
+from cuprum._command.secrets import Secret
 
 Pieces: TypeAlias = Iterable[str | bytes]
 
@@ -30,24 +29,6 @@ class Transform(Command):
         return tuple(map(Verbatim, super()._shown(secrets)))
 
 
-@dataclass(frozen=True)
-class _Data:
-    """The function of a stage that supplies fixed data."""
-
-    data: str | bytes | Secret
-
-    def __call__(self, _: object) -> list[Any]:
-        return [self.data]
-
-
-class DataSource(Transform):
-    """What ``as_file`` makes of data. The engine has it as a stage, but no result lists it."""
-
-    @property
-    def _secrets(self) -> frozenset[str]:
-        return secrets_among(vars(self._function).values())
-
-
 @overload
 def transform(
     function: Callable[[Iterator[str]], Pieces], binary: Literal[False] = False
@@ -61,6 +42,8 @@ def transform(function: Callable[[Iterator[Any]], Pieces], binary: bool = False)
     and yields text or bytes. If it raises, the run raises that, and the next stage is stopped
     before it can see the end of its input.
     """
+    if isinstance(function, Command | Pipeline):
+        raise TypeError("transform needs a function; a command goes in a pipeline as it is, with |")
     if not callable(function) or iscoroutinefunction(function) or isasyncgenfunction(function):
         raise TypeError("transform needs an ordinary function, such as a generator")
     if not isinstance(binary, bool):
@@ -70,19 +53,20 @@ def transform(function: Callable[[Iterator[Any]], Pieces], binary: bool = False)
 
 
 def as_file(source: str | bytes | Secret | Command | Pipeline) -> FileArgument:
-    """An argument that becomes the path of a pipe, as ``<(...)`` does in bash.
+    """An argument that becomes the path of a file with no name on disk, like bash's ``<(...)``.
 
-    The pipe holds ``source`` itself, or the stdout of a command or pipeline. Those commands are
-    stages of the run, listed after the main ones, and their failure is the run's.
+    Text, bytes or a secret make a file that can be opened again and can seek. A command or pipeline
+    makes a pipe that holds its stdout. Those commands are stages of the run, listed after the main
+    ones, and their failure is the run's. ``"file:" + as_file(...)`` is an argument too.
     """
     if sys.platform == "win32":
         raise ValueError("as_file is not available on Windows")
     if isinstance(source, str | bytes | Secret):
-        return FileArgument((DataSource(("data",), _function=_Data(source)),))
+        return FileArgument((FixedData(source),))
     if not isinstance(source, Command | Pipeline):
         given = type(source).__name__
         raise TypeError(f"as_file takes text, bytes, a Secret or a command, not {given}")
-    return FileArgument(commands_of(source))
+    return FileArgument((Pipeline(commands_of(source)),))
 
 
 class Node(NamedTuple):
@@ -91,27 +75,17 @@ class Node(NamedTuple):
     command: Command
     follows: bool
     """Whether its stdin is the output of the stage before it."""
-    files: dict[int, int]
-    """For each argument that is a file, the stage whose output that is."""
+    producers: list[int]
+    """For each command that is substituted in its arguments, the stage that writes the pipe."""
 
 
 def flatten(main: tuple[Command, ...]) -> list[Node]:
-    """The main pipeline, then the substituted commands, and last of all the fixed data."""
-    nodes: list[Node] = []
-    commands: deque[tuple[Node, int, FileArgument]] = deque()
-    data: deque[tuple[Node, int, FileArgument]] = deque()
-
-    def add(pipeline: tuple[Command, ...]) -> None:
-        for index, command in enumerate(pipeline):
-            nodes.append(Node(command, index > 0, {}))
-            for place, word in enumerate(command._argv):
-                if type(word) is FileArgument:
-                    is_data = isinstance(word._commands[0], DataSource)
-                    (data if is_data else commands).append((nodes[-1], place, word))
-
-    add(main)
-    while commands or data:
-        reader, place, argument = (commands or data).popleft()
-        add(argument._commands)
-        reader.files[place] = len(nodes) - 1
+    """The main pipeline, and then the substituted commands."""
+    nodes = [Node(command, index > 0, []) for index, command in enumerate(main)]
+    for reader in nodes:  # The list grows as we go, so nested substitutions are reached too.
+        for word in reader.command._argv:
+            for part in word._parts if isinstance(word, FileArgument) else ():
+                if isinstance(part, Pipeline):
+                    nodes += [Node(each, n > 0, []) for n, each in enumerate(part._commands)]
+                    reader.producers.append(len(nodes) - 1)
     return nodes

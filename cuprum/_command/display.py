@@ -51,8 +51,6 @@ def paste_form(argv: Sequence[str], cwd: str | None, env: Overlay) -> str:
     if sys.platform == "win32":
         return join(argv)
     text = join(argv)
-    if cwd is not None and "/" in argv[0] and not argv[0].startswith("/"):
-        text = '"$OLDPWD"/' + " ".join(map(quote, argv))
     if env:
         removals = [word for name, value in env if value is None for word in ("-u", name)]
         settings = [f"{name}={value}" for name, value in env if value is not None]

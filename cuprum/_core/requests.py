@@ -59,6 +59,11 @@ def for_too_much_output(now: int) -> Aborted:
     return Aborted(now, Outcome.OUTPUT_LIMIT)
 
 
+def is_impatient(requests: Sequence[Request]) -> bool:
+    """After a second interruption the caller waits for the tree, and for none of its own code."""
+    return sum(isinstance(request, Cancelled) for request in requests) > 1
+
+
 def for_undelivered_output(
     now: int, requests: Sequence[Request], stalled_at_the_end: bool
 ) -> Aborted | None:

@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from cuprum._core.events import Aborted, Cancelled
+from cuprum._core.events import Aborted, Cancelled, WindDown
 from cuprum._core.requests import Request
 from cuprum._core.state import Outcome, PipePhase, StagePhase, State, TreePhase, Writes
 
@@ -21,17 +21,22 @@ class Verdict(NamedTuple):
 
 
 def verdict(
-    state: State, requests: Sequence[Request] = (), dropped: int = 0, committed: bool = False
+    state: State,
+    requests: Sequence[Request] = (),
+    dropped: int = 0,
+    committed: bool = False,
+    left_a_writer: bool = False,
 ) -> Verdict:
     """Judge a finished run, of whose output ``dropped`` bytes were read and not kept.
 
     The caller's side can lag behind the processes: a sink may fail after they have all exited. So
     ``requests`` counts here even where it came too late for the reducer. But a run whose atomic
     files are ``committed`` has succeeded, whatever came during the commit.
+    ``left_a_writer`` says that a daemon, or a job that was kept, still has an atomic file open.
     """
     aborted = (request.cause for request in requests if isinstance(request, Aborted))
     outcome = Outcome.SUCCEEDED if committed else state.cause or next(aborted, Outcome.SUCCEEDED)
-    if outcome is Outcome.SUCCEEDED and is_half_written(state):
+    if outcome is Outcome.SUCCEEDED and (left_a_writer or is_half_written(state)):
         outcome = Outcome.FAILED
     untouched = not any(stage.terminated for stage in state.stages[: state.policy.last + 1])
     by_itself = untouched and outcome in (Outcome.SUCCEEDED, Outcome.FAILED)
@@ -67,3 +72,15 @@ def raises(outcome: Outcome, failed_stage: int | None, check: bool) -> bool:
         return check or failed_stage is None
     limits = (Outcome.TIMED_OUT, Outcome.OUTPUT_LIMIT, Outcome.RESOURCE_LIMIT)
     return outcome in (*limits, Outcome.SPAWN_FAILED)
+
+
+def loses_output(
+    outcome: Outcome, requests: Sequence[Request], has_atomic_file: bool, writes_data: bool
+) -> bool:
+    """Whether stopping a run at the end of its block has cost data that the caller counts on.
+
+    A server that is stopped beside its log file has lost nothing. A filter that had all its input
+    and was stopped all the same has left half a file.
+    """
+    wound_down = any(isinstance(request, WindDown) for request in requests)
+    return outcome is Outcome.STOPPED and (has_atomic_file or (wound_down and writes_data))

@@ -68,6 +68,14 @@ class Buffer:
         data = data[position - start : position - start + size]
         return Chunk(position, order, data) if data else None
 
+    def between(self, start: int, end: int) -> bytes:
+        """Fewer if some have not come yet, or were dropped."""
+        parts = []
+        while start < end and (chunk := self.read(start, end - start)):
+            parts.append(chunk.data)
+            start += len(chunk.data)
+        return b"".join(parts)
+
     # The supervisor's side
 
     def append(self, order: int, data: Data) -> None:

@@ -9,7 +9,7 @@ from collections.abc import Callable
 from cuprum._engine.plan import FilePlan
 from cuprum._host import native
 from cuprum._host.interrupts import ignoring, mode_of, status_of
-from cuprum._host.readable import is_readable
+from cuprum._host.readiness import is_readable
 
 _BINARY = getattr(os, "O_BINARY", 0)
 _MOST_LINKS = 40
@@ -22,15 +22,17 @@ class RunFile:
     Each method may be cut short by an exception and then called again.
     """
 
-    def __init__(self, plan: FilePlan) -> None:
+    def __init__(self, plan: FilePlan, umask: int | None = None) -> None:
         self.plan = plan
+        self._umask = umask
         self.target = plan.path
         """Where the path leads, if it is a link."""
         self.file: native.OwnedFile | None = None
         self.set_temporary: Callable[[str, bool], None] = lambda path, exists: None
         """The system's method of that name, from the launch on."""
         self._temporary: str | None = None
-        self._created = False
+        self.is_new = False
+        """Whether we have created it."""
         self._renaming = False
 
     def fileno(self) -> int:
@@ -52,14 +54,24 @@ class RunFile:
         elif sys.platform != "win32" and stat.S_ISFIFO(mode):
             return self._open_fifo(flags)
         else:
-            self._created = not mode and plan.stream != "stdin"
-            self._open(plan.path, flags)
+            self.is_new = not mode and plan.stream != "stdin"
+            self._open_or_create(plan.path, flags, self.is_new)
         return True
 
     def _open(self, path: str, flags: int, mode: int = 0o666) -> None:
         descriptor = native.opened(native.os.open, path, flags | _BINARY, mode)
         self.file = next(map(native.OwnedFile, descriptor, "w" if flags & os.O_WRONLY else "r"))
         self.file = native.above_standard_streams(self.file)
+
+    def _open_or_create(self, path: str, flags: int, is_new: bool) -> None:
+        """A new file gets the stage's ``umask``, as it would if the stage had created it."""
+        if sys.platform != "win32" and is_new and self._umask is not None:
+            mode = 0o666 & ~self._umask
+            self._open(path, flags, mode)
+            with ignoring(OSError):  # Some file systems have no modes.
+                os.fchmod(self.fileno(), mode)  # Our own umask may have taken more away.
+        else:
+            self._open(path, flags)
 
     def _open_temporary(self) -> None:
         old = status_of(self.target)
@@ -68,9 +80,11 @@ class RunFile:
         name = f".cuprum-{os.urandom(8).hex()}.tmp"
         self._temporary = path = os.path.join(os.path.dirname(self.target), name)
         self.set_temporary(path, True)
-        self._open(path, os.O_WRONLY | os.O_CREAT | os.O_EXCL, 0o666 if old is None else 0o600)
+        flags = os.O_WRONLY | os.O_CREAT | os.O_EXCL
         if old is None:
+            self._open_or_create(path, flags, is_new=True)
             return
+        self._open(path, flags, 0o600)
         if sys.platform == "win32":
             with ignoring(OSError):
                 os.chmod(path, stat.S_IMODE(old.st_mode))
@@ -99,16 +113,22 @@ class RunFile:
         if replaced and stat.S_ISREG(os.fstat(self.fileno()).st_mode):
             os.ftruncate(self.fileno(), 0)
 
-    def commit(self) -> None:
-        """Make an atomic file's new content durable, then visible."""
-        if self._temporary is None or self.file is None:
-            return
-        if not self.file.closed:
+    def sync(self) -> None:
+        """Make an atomic file's new content durable. A full disk may only show now."""
+        if self._temporary is not None and self.file is not None and not self.file.closed:
             os.fsync(self.fileno())
             self.file.close()
+
+    def commit(self) -> None:
+        """Put an atomic file in place, so that it stays there if the power fails."""
+        if self._temporary is None or self.file is None:
+            return
+        self.sync()
         if not self._renaming or mode_of(self._temporary):
             self._renaming = True
             os.replace(self._temporary, self.target)
+        if sys.platform != "win32":  # Windows cannot open a directory.
+            _sync_directory(os.path.dirname(self.target))
 
     def close(self) -> None:
         """An atomic file that was not committed leaves no trace."""
@@ -124,7 +144,7 @@ class RunFile:
         """Nothing was spawned after all."""
         self.close()
         with ignoring(OSError):
-            if self._created:
+            if self.is_new:
                 os.unlink(self.target)
 
 
@@ -150,6 +170,20 @@ if sys.platform != "win32":
             mode &= ~stat.S_ISGID
         with ignoring(OSError):  # Some file systems have no modes.
             os.fchmod(new, mode)
+
+
+def _sync_directory(path: str) -> None:
+    """A rename is a change to the directory, and is durable only once that has been synced."""
+    try:
+        descriptor = os.open(path, os.O_RDONLY)
+        try:
+            os.fsync(descriptor)
+        finally:
+            os.close(descriptor)
+    except OSError as error:
+        # We may be allowed to write to it and not to read it, and not every file system can do it.
+        if error.errno not in (errno.EACCES, errno.EINVAL, errno.ENOTSUP, errno.EBADF):
+            raise
 
 
 def _without_last_link(path: str) -> str:

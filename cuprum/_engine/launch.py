@@ -11,8 +11,8 @@ import stat
 from collections.abc import Iterator, Mapping, Sequence
 
 from cuprum._engine.files import RunFile
-from cuprum._engine.lookup import find_program
-from cuprum._engine.plan import Allowed, Connection, Plan, Route, StagePlan
+from cuprum._engine.lookup import find_program, seen_from
+from cuprum._engine.plan import Allowed, Connection, FilePlan, Plan, Route, StagePlan
 from cuprum._engine.system import (
     CannotStart,
     Child,
@@ -24,7 +24,7 @@ from cuprum._engine.system import (
     System,
 )
 from cuprum._host import forks
-from cuprum._host.interrupts import ignoring, is_interruption, mode_of, place_of
+from cuprum._host.interrupts import ignoring, is_interruption, mode_of, place_of, status_of
 
 RETRY = 10_000_000
 _BUSY_PROGRAM_TRIES = 100
@@ -47,7 +47,10 @@ class Launch:
         """Those of substituted files."""
         self.child_ends: list[int] = []
         """Those that only the stages need."""
-        self.files = [RunFile(file) for file in plan.files]
+        self.files = [
+            RunFile(_for_attempt(file, plan), umask)
+            for file, umask in zip(plan.files, plan.umasks, strict=True)
+        ]
         self.tree: ProcessTree | None = None
         self.functions: dict[int, FunctionChild] = {}
         """By their stages. The latest may not have started."""
@@ -121,6 +124,9 @@ class Launch:
             self._with_files(system, stage, table) if stage.files else stage
             for stage, table in zip(self._plan.stages, tables, strict=True)
         ]
+        for stage, table in zip(stages, tables, strict=True):
+            if stage.popen.get("user") is not None and not stage.standard:
+                self._let_user_open(system, stage.popen["user"], table)
         for file in self.files:
             file.begin()
         for self.stage, program in enumerate(programs):
@@ -161,10 +167,9 @@ class Launch:
                 for allowed in plan.allowed:
                     _check_allowed(system, system.locate(*_as_popen_sees_it(stage)), allowed)
                 return [_standard_program(stage)]
-            program = find_program(system, stage)
+            program = find_program(system, stage, thoroughly)
             for allowed in plan.allowed:
                 _check_allowed(system, program, allowed)
-            system.check_spawnable(stage, program, thoroughly)
             programs.append(program)
         return programs
 
@@ -191,6 +196,10 @@ class Launch:
         source = self.files[number].fileno() if route is Route.FILE else number
         if route in (Route.FILE, Route.DESCRIPTOR) and os.path.sameopenfile(source, file.fileno()):
             raise OSError(errno.EINVAL, "it is also stdin; use File(path, atomic=True)")
+        written = os.fstat(file.fileno())
+        for path in () if file.is_new else [p for stage in self._plan.stages for p in stage.paths]:
+            if (named := status_of(path)) is not None and os.path.samestat(named, written):
+                raise OSError(errno.EINVAL, "it is also an argument; use File(path, atomic=True)")
         for other in self.files[: self.files.index(file)]:
             same = other.plan.stream != "stdin" and place_of(other.target) == place_of(file.target)
             hint = "; use stderr=STDOUT" * (other.plan.stream != file.plan.stream)
@@ -223,17 +232,36 @@ class Launch:
     def _with_files(
         self, system: System, stage: StagePlan, table: dict[int, int | None]
     ) -> StagePlan:
-        """The stage with a path for each substituted argument. The pipes are added to its table."""
+        """The stage with a path in each argument that needs one. The files join its table."""
+
+        def text_of(part: str | bytes | int) -> str:
+            if isinstance(part, str):
+                return part
+            if isinstance(part, bytes):
+                end = system.data_file(part, self.ends)
+                self.child_ends.append(end)
+            else:
+                end = self._substituted_pipe(system, part)
+            table[end] = end
+            return system.path_of(end)
+
         argv = list(stage.argv)
-        for place, pipe in stage.files.items():
-            end = self._connect(system, Connection(Route.FROM_PIPE, pipe))
-            assert end is not None
-            self.read_ends.append(end)
-            self.child_ends.remove(end)
-            argv[place], table[end] = system.path_of(end), end
-            if "user" in stage.popen:
-                system.let_user_open(end, stage.popen["user"])
+        for place, parts in stage.files.items():
+            argv[place] = "".join(map(text_of, parts))
         return stage._replace(argv=tuple(argv))
+
+    def _substituted_pipe(self, system: System, pipe: int) -> int:
+        end = self._connect(system, Connection(Route.FROM_PIPE, pipe))
+        assert end is not None
+        self.read_ends.append(end)
+        self.child_ends.remove(end)
+        return end
+
+    def _let_user_open(self, system: System, user: int, table: Descriptors) -> None:
+        """Only what we made for this run: the caller's own files keep their permissions."""
+        for end in table.values():
+            if end is not None and end in self.ends:
+                system.let_user_open(end, user)
 
     def _open_pty(self, system: System, connection: Connection) -> None:
         assert self._plan.pty is not None and self.tree is not None
@@ -253,6 +281,12 @@ class Launch:
     def _give(self, connection: Connection, end: int) -> None:
         self._opened[connection] = end
         self.child_ends.append(end)
+
+
+def _for_attempt(file: FilePlan, plan: Plan) -> FilePlan:
+    """A log of errors keeps those of the failed attempts, which are the ones worth reading."""
+    is_log = file.stream == "stderr" and not file.atomic
+    return file._replace(append=True) if is_log and plan.is_retry else file
 
 
 def _check_allowed(system: System, program: str, allowed: Allowed) -> None:
@@ -279,8 +313,4 @@ def _as_popen_sees_it(stage: StagePlan) -> tuple[str, Mapping[str, str]]:
     program = _standard_program(stage)
     if os.name == "nt":
         return program, os.environ
-    if stage.cwd is None:
-        return program, stage.env
-    entries = [os.path.join(stage.cwd, entry) for entry in os.get_exec_path(stage.env)]
-    path = os.path.join(stage.cwd, program) if os.path.dirname(program) else program
-    return path, {"PATH": os.pathsep.join(entries)}
+    return seen_from(stage.cwd, program, stage.env)

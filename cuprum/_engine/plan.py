@@ -91,14 +91,15 @@ class StagePlan(NamedTuple):
     child under the number that it has in our process, whatever its key."""
     popen: Mapping[str, Any] = MappingProxyType({})
     """More arguments for ``Popen``, such as ``user``. They win over those that we would give."""
-    mask: Callable[[str], str] = str
-    """Hides the run's secrets in a warning."""
-    files: Mapping[int, int] = MappingProxyType({})
-    """For each place in ``argv`` that is to hold the path of a pipe, the number of that pipe."""
+    files: Mapping[int, tuple[str | bytes | int, ...]] = MappingProxyType({})
+    """The parts of each argument that is to hold a path, by its place in ``argv``. Text stands for
+    itself, bytes for a file that holds them, and a number for that pipe."""
+    paths: tuple[str, ...] = ()
+    """The arguments that are known to name a file."""
+    given_cwd: str | None = None
+    """``cwd`` as it was given, before it was joined to the directories of its run and scopes."""
     function: Function | None = None
     """What to run in a thread, in place of a process."""
-    listed: bool = True
-    """Whether the result has it among its stages."""
     standard: bool = False
     """Whether it is a call of ``cuprum.subprocess``. ``Popen`` then finds the program, and its
     errors stay as they are."""
@@ -121,10 +122,16 @@ class Plan(NamedTuple):
     secrets: set[str]
     """It grows as secrets are sent as input, so take a copy of it."""
     files: tuple[FilePlan, ...] = ()
+    umasks: tuple[int | None, ...] = ()
+    """For each file, that of the stage which writes it."""
+    is_retry: bool = False
+    """Whether an earlier attempt has written to its files."""
     outputs: tuple[OutputPlan, ...] = ()
     allowed: tuple[Allowed, ...] = ()
     max_output: int | None = None
     keep: tuple[int, int] | None = None
+    keeps_unread: bool = False
+    """Whether ``keep`` is our own default, and so gives way to output that nobody has read."""
     terminal: bool = False
     pty: PtyPlan | None = None
     spare: tuple[str, ...] = ()

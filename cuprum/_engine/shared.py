@@ -80,6 +80,10 @@ class SharedRun:
         """Each with whether it is for the stages' whole process groups."""
         self.host_signal: int | None = None
         """The signal to the host, under ``handle_signals``, for which this run is being ended."""
+        self.is_in_main_block = False
+        """Whether a block of the main thread will stop it when an exception unwinds that block."""
+        self.deferred: tuple[int, Request] | None = None
+        """A signal to the host, and the request that its block is to make for it."""
         self.terminal_sizes: deque[tuple[int, int]] = deque()
         self.heartbeat_at = 0
         self.listeners: list[Callback] = []
@@ -95,6 +99,8 @@ class SharedRun:
         """The first error on our own side."""
         self.crashed = False
         """The supervisor itself failed, so ``state`` stops short of FINISHED."""
+        self.left_a_writer = False
+        """Set by the caller's side: a process that runs on still has an atomic file open."""
         self.committed = False
         """Set by the caller's side, once the atomic files are in place."""
         self.finished_at = 0

@@ -1,20 +1,21 @@
-"""Hands output to sinks and ``on_line`` as it arrives."""
+"""Hands output to sinks, ``echo`` and ``on_line`` as it arrives."""
 
 import sys
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from enum import Enum, auto
-from typing import Any
+from functools import partial
+from typing import NamedTuple
 
-from cuprum._command.masking import StreamMasker, mask_last_line
+from cuprum._command.masking import StreamMasker
 from cuprum._core.state import PipePhase
 from cuprum._engine.handover import Handover
 from cuprum._engine.plan import FilePlan
-from cuprum._io.framing import Lines, any_overflowed, next_chunk, next_lines
-from cuprum._io.sinks import Sink
+from cuprum._io.framing import next_chunk
+from cuprum._io.sinks import LineCallback, LineTooLong, SharedSink, Sink
 from cuprum._io.subscription import Subscription
+from cuprum._options.destinations import identity_of
 from cuprum._options.settings import Settings
-from cuprum._options.streams import Line
-from cuprum._results.messages import label_prefix, masked
+from cuprum._results.messages import label_prefix
 
 _STEPS_AT_A_TIME = 16
 
@@ -28,63 +29,78 @@ class Progress(Enum):
     LINE_TOO_LONG = auto()
 
 
+class _Copy(NamedTuple):
+    """Where the bytes of one subscription go."""
+
+    output: int
+    """The pipe's place among the plan's outputs."""
+    masker: StreamMasker | None
+    put: Callable[[bytes, bool], None]
+    """It is given each piece, and whether that is the last."""
+
+
 class Delivery:
-    """The subscribers that a run's options ask for. It runs the user's code, in the run's home."""
+    """The subscribers that a run's options ask for. It runs the user's code."""
 
     def __init__(self, handover: Handover, settings: Settings) -> None:
         self._run = run = handover.run
         self._settings = settings
         self._sources: list[Subscription] = []
-        self._outputs: list[int] = []
-        """For each source, its place among the plan's outputs."""
+        self._copies: list[_Copy] = []
+        """One for each source."""
         self._ended: set[int] = set()
-        self._lines: list[Lines] = []
-        self._echoes: dict[str, Sink] = {}
-        self._sinks: dict[int, Sink] = {}
-        """By the ``id`` of their writers. They are made on first use, when the files are open."""
-        self._maskers: dict[int, StreamMasker] = {}
+        self._sinks: dict[object, Sink] = {}
+        """Echoes by the name of their stream. The others go by the ``id`` of their writers, and are
+        made on first use, when the files are open."""
 
-        def subscribe(index: int) -> Subscription:
+        def copy(index: int, is_masked: bool, put: Callable[[bytes, bool], None]) -> None:
             source = Subscription(run.buffers[index], settings, handover.notify)
             source.cursor.readers.add("delivery")
             source.open()
-            return source
+            masker = StreamMasker(run.plan.secrets, settings.encoding) if is_masked else None
+            self._sources.append(source)
+            self._copies.append(_Copy(index, masker, put))
 
+        # What is for watching is masked by default, and what holds data only on request.
+        masks_watched, masks_data = settings.mask_output is not False, settings.mask_output is True
         for index, (stream, _, captured, writers) in enumerate(run.plan.outputs):
-            echoed = settings.echo and captured and getattr(sys, stream) is not None
-            if echoed:
-                prefix = label_prefix(run.plan)
-                self._echoes[stream] = Sink(getattr(sys, stream), settings, True, prefix)
-            if echoed or writers:
-                self._sources.append(subscribe(index))
-                self._outputs.append(index)
-                if settings.mask_output:
-                    self._maskers[index] = StreamMasker(run.plan.secrets, settings.encoding)
+            if settings.echo and captured and getattr(sys, stream) is not None:
+                if stream not in self._sinks:
+                    prefix = label_prefix(run.plan)
+                    self._sinks[stream] = Sink(getattr(sys, stream), settings, True, prefix)
+                copy(index, masks_watched, partial(self._sinks[stream].put, index))
+            if writers:
+                copy(index, masks_data, partial(self._write, index, writers))
             if settings.on_line:
-                self._lines.append(Lines(subscribe(index)))
+                copy(index, masks_watched, LineCallback(settings, stream, run.plan.label).put)
 
     def __bool__(self) -> bool:
-        return bool(self._sources or self._lines)
+        return bool(self._sources or self._sinks)
+
+    def trace(self, line: str) -> None:
+        """Print it now. If the host's stderr is full, it waits there ahead of the output."""
+        if line and (sink := traced(line, self._settings)) is not None:
+            self._sinks["trace"] = sink
 
     def close(self) -> None:
         """Give up whatever has not been delivered."""
-        for source in (*self._sources, *(lines.source for lines in self._lines)):
+        for source in self._sources:
             source.close()
-        self._sources, self._lines = [], []
+        for sink in self._sinks.values():
+            sink.close()
+        self._sources, self._copies, self._sinks = [], [], {}
 
     def step(self) -> Progress:
         for _ in range(_STEPS_AT_A_TIME):
-            if not all(sink.push() for sink in (*self._echoes.values(), *self._sinks.values())):
-                return Progress.STALLED
-            chunk = next_chunk(self._sources) or self._next_ending()
-            if chunk is not None:
-                self._pass_on(self._outputs[chunk[0]], chunk[1])
-            if (lines := next_lines(self._lines, False)) and self._settings.on_line:
-                self._call_for_each(lines, self._settings.on_line)
-            elif any_overflowed(self._lines):
-                return Progress.LINE_TOO_LONG
-            elif chunk is None:
+            for sink in self._sinks.values():
+                if not sink.push():
+                    return Progress.STALLED
+            if (chunk := next_chunk(self._sources) or self._next_ending()) is None:
                 return Progress.DONE
+            try:
+                self._pass_on(self._copies[chunk[0]], chunk[1])
+            except LineTooLong:
+                return Progress.LINE_TOO_LONG
         return Progress.MORE
 
     def _next_ending(self) -> tuple[int, bytes] | None:
@@ -96,35 +112,36 @@ class Delivery:
                 return number, b""
         return None
 
-    def _pass_on(self, index: int, data: bytes) -> None:
-        output, is_last = self._run.plan.outputs[index], not data
-        if (masker := self._maskers.get(index)) is not None:
-            data = masker.flush(cut=self._was_cut(index)) if is_last else masker.feed(data)
-        if output.captured and output.stream in self._echoes:
-            self._echoes[output.stream].put(index, data, is_last)
-        for writer in output.writers:
-            self._sink(writer).put(index, data, is_last)
+    def _pass_on(self, copy: _Copy, data: bytes) -> None:
+        is_last, masker = not data, copy.masker
+        if masker is not None:
+            data = masker.flush(cut=self._was_cut(copy.output)) if is_last else masker.feed(data)
+        copy.put(data, is_last)
 
     def _was_cut(self, index: int) -> bool:
         state = self._run.state
         return state.outputs[index] is PipePhase.CUT or any(s.terminated for s in state.stages)
 
-    def _sink(self, writer: object) -> Sink:
-        if (key := id(writer)) not in self._sinks:
-            if isinstance(writer, FilePlan):
-                writer = self._run.launch.files[self._run.plan.files.index(writer)].file
-            self._sinks[key] = Sink(writer, self._settings)
-        return self._sinks[key]
+    def _write(self, index: int, writers: tuple[object, ...], data: bytes, is_last: bool) -> None:
+        for writer in writers:
+            if id(writer) not in self._sinks:
+                self._sinks[id(writer)] = self._new_sink(writer)
+            self._sinks[id(writer)].put(index, data, is_last)
 
-    def _call_for_each(self, texts: Iterator[str], on_line: Callable[[Line], object]) -> None:
-        plan = self._run.plan
-        index = next(n for n, pipe in enumerate(self._lines) if pipe.waiting(False) is texts)
-        stream: Any = plan.outputs[index].stream
-        hides = self._settings.mask_output
-        is_last = hides and self._lines[index].is_unterminated()
-        for text in texts:
-            if is_last:
-                text = mask_last_line(text, plan.secrets, plan.codec, self._was_cut(index))
-            line = Line(masked(plan, text) if hides else text)
-            line.stream, line.label = stream, plan.label
-            on_line(line)
+    def _new_sink(self, writer: object) -> Sink:
+        is_shared, destination = self._settings.open_lines is not None, writer
+        if isinstance(writer, FilePlan):
+            is_shared = is_shared and writer.append
+            writer = self._run.launch.files[self._run.plan.files.index(writer)].file
+        if is_shared:
+            return SharedSink(writer, self._settings, identity_of(destination))
+        return Sink(writer, self._settings)
+
+
+def traced(line: str, settings: Settings) -> Sink | None:
+    """Print a line to the host's stderr. If that is full, the sink that still has to be pushed."""
+    if sys.stderr is None:
+        return None
+    sink = Sink(sys.stderr, settings, text=True)
+    sink.put_text(line, "backslashreplace")
+    return None if sink.push() else sink

@@ -120,7 +120,7 @@ class _Bytes:
         self._position = source.position
 
     def value(self) -> bytes:
-        return self._source.bytes_between(self._start, self._end)
+        return self._source.buffer.between(self._start, self._end)
 
     def consume(self) -> None:
         self._source.skip_bytes(self._end)
@@ -166,7 +166,7 @@ class ThroughSeparator(_Bytes):
         while self._searched < arrived:
             start = max(self._searched - len(self._separator) + 1, self._start)
             end = min(self._searched + step, arrived)
-            if (index := source.bytes_between(start, end).find(self._separator)) >= 0:
+            if (index := source.buffer.between(start, end).find(self._separator)) >= 0:
                 return self._ends_at(start + index + len(self._separator))
             self._searched, step = end, min(step * 2, _LONGEST_STEP + len(self._separator))
         source.note_seen(arrived)

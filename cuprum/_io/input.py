@@ -96,7 +96,7 @@ class Feeder:
                 if self._news or not self._hungry or self._now() - began > _LONGEST_STEP:
                     break
                 self._draw_batch(self._items)
-        except Exception as error:
+        except BaseException as error:
             self._give_up(error)
         return True
 
@@ -155,6 +155,9 @@ class Feeder:
 
     async def feed_in_this_task(self, wakeup: AsyncWakeup) -> None:
         """For an async iterable, which may hang while the run has to end."""
+        from anyio import get_cancelled_exc_class
+
+        cancelled = get_cancelled_exc_class()
         assert isinstance(self._source, AsyncIterable)
         self._run.listeners.append(wakeup.notify)
         try:
@@ -164,7 +167,9 @@ class Feeder:
                     if self._hungry:
                         self._put(await anext(items, _END))
                 await wakeup.wait(0 if self._hungry or self._over else None)
-        except Exception as error:
+        except BaseException as error:
+            if isinstance(error, (GeneratorExit, cancelled)):
+                raise
             self._failed = True
             self._handover.fail(error)
 
@@ -177,8 +182,8 @@ class Feeder:
             feed.pieces.append(data)
             self._announce(is_quick)
 
-    def _give_up(self, error: Exception) -> None:
+    def _give_up(self, error: BaseException) -> None:
         self._failed = True
-        if is_interruption(error):
+        if is_interruption(error) and not self._run.live:
             raise error
         self._handover.fail(error)

@@ -2,73 +2,105 @@
 
 import codecs
 import io
-import re
-import select
 from collections import defaultdict
-from typing import Any
+from inspect import iscoroutine
+from itertools import count
+from typing import Any, AnyStr, Generic
 
+from cuprum._engine.buffer import Buffer
+from cuprum._io.descriptors import writer_for
+from cuprum._io.framing import Lines, next_lines
+from cuprum._io.subscription import Subscription
 from cuprum._options.settings import Settings
+from cuprum._options.streams import Line
 
 _LONGEST_LABELLED_LINE = 1 << 20  # A longer one is echoed in parts, each a line of its own.
-# As many whole lines as a pipe takes in one piece, or else a single line.
-_UNMIXED_WRITE = re.compile(rb"(?s).{0,%d}\n|[^\n]*\n?" % (getattr(select, "PIPE_BUF", 512) - 1))
+_LONGEST_SHARED_LINE = 64 << 20  # A longer one is passed on in parts.
+
+
+class WholeLines(Generic[AnyStr]):
+    """Holds the end of one stream back until its line is complete."""
+
+    def __init__(self, newline: AnyStr, longest: int) -> None:
+        self._newline: AnyStr = newline
+        self._longest = longest
+        self._held: list[AnyStr] = []
+        self._held_size = 0
+
+    def take(self, data: AnyStr, is_last: bool) -> AnyStr:
+        """What can be passed on now. Only at the end, or past ``longest``, is it half a line."""
+        lines, newline, rest = data.rpartition(self._newline)
+        if is_last or (not newline and self._held_size + len(data) > self._longest):
+            lines, newline, rest = data, data[:0], data[:0]
+        elif not newline:
+            self._held.append(data)
+            self._held_size += len(data)
+            return newline
+        self._held += lines, newline
+        whole = data[:0].join(self._held)
+        self._held, self._held_size = [rest], len(rest)
+        return whole
 
 
 class Sink:
-    """One of the user's writable objects, as the run's home writes to it."""
+    """One of the user's writable objects, as the callback thread writes to it.
+
+    Several pipes of a run may lead to one sink. They are told apart by a number, the ``source``.
+    """
 
     def __init__(
         self, writer: Any, settings: Settings, text: bool = False, prefix: str = ""
     ) -> None:
         """With a ``prefix``, it writes only whole lines, and puts that before each."""
+        self._descriptor = writer_for(writer)
         if isinstance(writer, int):
             writer = io.FileIO(writer, "w", closefd=False)
         text = text or isinstance(writer, io.TextIOBase) or bool(getattr(writer, "encoding", None))
-        self._flushed = writer
-        self._encoding: str | None = None
+        self._text_layer: io.TextIOWrapper | None = None
         if type(writer) is io.TextIOWrapper:
-            # Its text layer loses data when the descriptor would block, so we go beneath it.
-            self._encoding = writer.encoding
-            text = codecs.lookup(writer.encoding).name != codecs.lookup(settings.encoding).name
-            text = text or bool(prefix)
-            # A shared buffer would cut our lines wherever it happened to be full.
-            writer = getattr(writer.buffer, "raw", writer.buffer) if prefix else writer.buffer
+            # We write beneath the text layer, so that bytes in its own encoding pass unchanged.
+            self._text_layer, writer = writer, writer.buffer
+            ours, theirs = map(codecs.lookup, (settings.encoding, self._text_layer.encoding))
+            text = ours.name != theirs.name or bool(prefix)
         self._writer = writer
         self._decoders: dict[int, codecs.IncrementalDecoder] | None = None
         if text:
             self._decoders = defaultdict(settings.decoder)
         self._prefix = prefix
-        self._unfinished: dict[int, io.StringIO] = defaultdict(io.StringIO)
+        self._lines: dict[int, WholeLines[str]] = defaultdict(
+            lambda: WholeLines("\n", _LONGEST_LABELLED_LINE)
+        )
         self._unwritten: Any = b""
         self._unflushed = False
 
     def put(self, source: int, data: bytes, is_last: bool) -> None:
         """Only after ``push`` has returned True."""
-        self._unwritten = data
-        if self._decoders is not None:
-            self._unwritten = self._decoders[source].decode(data, final=is_last)
-            if self._prefix:
-                self._unwritten = self._whole_lines(source, self._unwritten, is_last)
-            if self._encoding is not None:
-                self._unwritten = self._unwritten.encode(self._encoding, "replace")
+        if self._decoders is None:
+            self._queue(data)
+            return
+        text = self._decoders[source].decode(data, final=is_last)
+        if self._prefix and (text := self._lines[source].take(text, is_last)):
+            body = text.removesuffix("\n").replace("\n", f"\n{self._prefix}")
+            text = f"{self._prefix}{body}\n"
+        self.put_text(text, "replace")
 
-    def _whole_lines(self, source: int, text: str, is_last: bool) -> str:
-        held, end = self._unfinished[source], text.rfind("\n") + 1
-        if is_last or (not end and held.tell() + len(text) > _LONGEST_LABELLED_LINE):
-            end = len(text)
-        elif not end:
-            held.write(text)
-            return ""
-        lines = self._unfinished.pop(source).getvalue() + text[:end]
-        self._unfinished[source].write(text[end:])
-        body = lines.removesuffix("\n").replace("\n", f"\n{self._prefix}")
-        return lines and f"{self._prefix}{body}\n"
+    def put_text(self, text: str, errors: str) -> None:
+        layer = self._text_layer
+        self._queue(text if layer is None else text.encode(layer.encoding, errors))
+
+    def _queue(self, data: Any) -> None:
+        if self._descriptor is None:
+            self._unwritten = data
+        else:
+            self._descriptor.unwritten = data
 
     def push(self) -> bool:
         """False if the writer is full, and has to be tried again."""
+        if self._descriptor is not None:
+            return self._descriptor.push()
         try:
-            if self._unwritten and self._encoding is not None:
-                self._flushed.flush()  # What the caller printed comes first.
+            if self._unwritten and self._text_layer is not None:
+                self._text_layer.flush()  # What the caller printed comes first.
             while self._unwritten:
                 self._unflushed = True
                 if not self._write_some():
@@ -80,18 +112,91 @@ class Sink:
             return False
         return True
 
+    def close(self) -> None:
+        """Give up what has not been written. The writer stays open, since it is the user's."""
+        if self._descriptor is not None:
+            self._descriptor.close()
+
     def _write_some(self) -> bool:
         data, self._unwritten = self._unwritten, b""
-        is_raw = isinstance(self._writer, io.RawIOBase)  # Only these may take a part, or nothing.
-        piece = data
-        if is_raw and self._prefix and (lines := _UNMIXED_WRITE.match(data)):
-            data, piece = memoryview(data), lines[0]
         try:
-            count = self._writer.write(piece)
+            taken = refuse_coroutine("a sink", self._writer.write(data))
         except BlockingIOError as error:
             self._unwritten = data[getattr(error, "characters_written", 0) :]
             return False
-        if is_raw:
-            self._unwritten = data[count or 0 :]
-            return bool(count)
+        if isinstance(self._writer, io.RawIOBase):  # Only these may take a part, or nothing.
+            self._unwritten = data[taken or 0 :]
+            return bool(taken)
         return True
+
+
+class SharedSink(Sink):
+    """A sink that other runs of a batch may write to as well, so it is given whole lines."""
+
+    def __init__(self, writer: Any, settings: Settings, destination: object) -> None:
+        """``destination`` is equal for all the runs that write to the same place."""
+        super().__init__(writer, settings)
+        assert settings.open_lines is not None
+        self._open_lines = settings.open_lines
+        self._destination = destination
+        self._identity = object()
+        # The second of two has no byte-order mark.
+        self._newline = "\n\n".encode(settings.encoding)[len("\n".encode(settings.encoding)) :]
+        self._pipes: dict[int, WholeLines[bytes]] = defaultdict(
+            lambda: WholeLines(self._newline, _LONGEST_SHARED_LINE)
+        )
+
+    def put(self, source: int, data: bytes, is_last: bool) -> None:
+        if data := self._pipes[source].take(data, is_last):
+            # A last line with no ending gets one only when another run would continue it. So the
+            # output stays exact wherever a run turns out to be the only writer.
+            me = self._identity, source
+            if self._open_lines.pop(self._destination, me) != me:
+                data = self._newline + data
+            if not data.endswith(self._newline):
+                self._open_lines[self._destination] = me
+        super().put(source, data, is_last)
+        self.push()  # At once, so that the order of the writes is the one that we have noted.
+
+
+class LineTooLong(Exception):
+    """A line for ``on_line`` passed ``max_output``."""
+
+
+class LineCallback:
+    """Calls ``on_line`` for the lines of one pipe.
+
+    It has a buffer of its own, because secrets are masked before the output is split. One that is
+    wrapped over two lines could not be recognised afterwards.
+    """
+
+    def __init__(self, settings: Settings, stream: Any, label: str | None) -> None:
+        self._on_line = settings.on_line
+        self._stream = stream
+        self._label = label
+        self._buffer = Buffer()
+        self._order = count()
+        self._lines = Lines(Subscription(self._buffer, settings, bool))
+
+    def put(self, data: bytes, is_last: bool) -> None:
+        assert self._on_line is not None
+        if data:
+            self._buffer.append(next(self._order), data)
+        self._buffer.closed = is_last
+        while texts := next_lines([self._lines], False):
+            for text in texts:
+                line = Line(text)
+                line.stream, line.label = self._stream, self._label
+                if (returned := self._on_line(line)) is not None:
+                    refuse_coroutine("on_line", returned)
+        self._buffer.drop_before(self._lines.source.cursor.needed)
+        if self._lines.overflowed:
+            raise LineTooLong
+
+
+def refuse_coroutine(what: str, returned: Any) -> Any:
+    """A lambda around an async function looks like any other, and would do nothing."""
+    if iscoroutine(returned):
+        returned.close()
+        raise TypeError(f"{what} returned a coroutine, but it is called and not awaited")
+    return returned

@@ -153,14 +153,6 @@ class Subscription:
             self._restart_at(*self._locate(piece, self.position - piece.start.character))
         return self._pieces[0].start.byte
 
-    def bytes_between(self, start: int, end: int) -> bytes:
-        """Fewer if some have not come yet, or were dropped."""
-        parts = []
-        while start < end and (chunk := self.buffer.read(start, end - start)):
-            parts.append(chunk.data)
-            start += len(chunk.data)
-        return b"".join(parts)
-
     def note_seen(self, position: int) -> None:
         """The bytes before it no longer count as waiting, so the child is not held for them."""
         self._seen = position
@@ -179,7 +171,7 @@ class Subscription:
     def _locate(self, piece: _Piece, characters: int) -> tuple[int, int]:
         """The byte that follows so many characters of a piece, and the decoder's flags there."""
         start = piece.start
-        data = self.bytes_between(start.byte, piece.end.byte) if characters else b""
+        data = self.buffer.between(start.byte, piece.end.byte) if characters else b""
 
         def decoded(size: int) -> int:
             self._decoder.setstate(start.decoder_state)

@@ -5,8 +5,7 @@ import io
 from collections.abc import Generator, Iterator
 from itertools import chain
 
-from cuprum._command.composition import DataSource, Transform
-from cuprum._command.secrets import Secret
+from cuprum._command.composition import Transform
 from cuprum._options.settings import Settings
 from cuprum._results.decoding import new_decoder
 from cuprum._results.errors import OutputLimitExceeded
@@ -31,8 +30,6 @@ def apply(
             yield piece.encode("utf-8", errors) if is_utf8 else encode(piece)
         elif isinstance(piece, bytes | bytearray | memoryview):
             yield bytes(piece)
-        elif isinstance(piece, Secret) and isinstance(stage, DataSource):
-            yield settings.encoder(set())(piece)  # As ``input`` would.
         else:
             raise TypeError(f"{stage._argv[0]} must yield str or bytes, not {type(piece).__name__}")
 

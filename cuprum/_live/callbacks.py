@@ -44,7 +44,7 @@ class CallbackThread:
         while not handle.is_waited_for and handle.engine.now() < until:
             wakeup.wait(0.001)
         if self.move_in(threading.get_ident()):
-            drive(handle, handle.conclusion())
+            drive(handle, handle.until(bool))
 
 
 async def serve_on_event_loop(handle: RunHandle, wakeup: AsyncWakeup) -> None:

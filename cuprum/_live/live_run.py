@@ -41,7 +41,7 @@ class LiveRun:
         while run.state.stages[-1].pid is None and not run.done:
             yield None if run.launch.over else handle.handover.advance_launch()
         if run.state.stages[-1].pid is None:
-            yield from handle.conclusion()
+            yield from handle.until(bool)
         if run.state.stages[0].pid is None or run.state.cause is Outcome.SPAWN_FAILED:
             self.checked_result()
 
@@ -69,15 +69,15 @@ class LiveRun:
 
     def stop(self) -> Steps[Result]:
         self.handle.leave(None)
-        yield from self.handle.conclusion()
+        yield from self.handle.until(bool)
         self.error_seen = True
         assert self.handle.result is not None
         return self.handle.result
 
-    def ending(self, error: BaseException | None) -> Steps[None]:
+    def ending(self, error: BaseException | None, is_clean: bool = False) -> Steps[None]:
         """The block that owns it is being left. Unlike ``stop``, it waits only if it can."""
         handle = self.handle
-        handle.leave(error)
+        handle.leave(error, is_clean)
         # In a finalizer, the supervisor must not wait, and a closing coroutine cannot.
         closing = handle.is_on_event_loop and isinstance(error, GeneratorExit)
         if native.thread.get_ident() in supervisor_threads() or (
@@ -86,6 +86,9 @@ class LiveRun:
             handle.conclude_later()
         elif not handle.handover.is_inherited:
             yield from handle.conclusion()
+
+    def lost_output(self) -> BaseException | None:
+        return None if self.error_seen or self.handle.result is None else self.handle.lost_output()
 
     def checked_result(self) -> Result:
         self.error_seen = True
@@ -98,7 +101,7 @@ class LiveRun:
 
     def line_too_long(self) -> Steps[NoReturn]:
         self.handle.handover.tell(requests.for_too_much_output(self.now()))
-        yield from self.handle.conclusion()
+        yield from self.handle.until(bool)
         assert self.handle.result is not None
         self.error_seen = True
         raise too_much_output(self.shared, self.handle.result)

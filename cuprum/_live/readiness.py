@@ -13,7 +13,7 @@ from cuprum._io.frames import LOOK_BACK
 from cuprum._io.framing import Lines, any_overflowed, next_lines
 from cuprum._live.live_run import LiveRun
 from cuprum._live.reading import Streams
-from cuprum._options.checks import count, flag
+from cuprum._options.checks import count, flag, refuse_our_own
 from cuprum._options.durations import Duration, nanoseconds
 from cuprum._results.errors import CuprumError
 from cuprum._results.terminal_text import without_escapes
@@ -43,6 +43,7 @@ class Readiness:
             raise TypeError("ready() needs line or port, or a probe")
         if port is not None and count("port", port, 1) > 65535:
             raise ValueError(f"port must be at most 65535, not {port}")
+        refuse_our_own("probe", probe)
         if probe is not None and not callable(probe):
             raise TypeError(f"probe must be callable, not {type(probe).__name__}")
         if flag("own", own) and port is None:
@@ -174,5 +175,5 @@ class Readiness:
             error = self.run.timed_out(f"is not ready: it {what}", self.timeout, quote_stdout=True)
             error.__cause__ = self._refusal
             raise error
-        yield from self.run.handle.conclusion()
+        yield from self.run.handle.until(bool)
         self.run.ended("was ready")

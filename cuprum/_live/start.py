@@ -20,6 +20,7 @@ from cuprum._options.options import BlockingOptions, Options
 from cuprum._options.routing import route
 from cuprum._options.settings import Settings
 from cuprum._run.handle import RunHandle
+from cuprum._run.tracing import is_skipped
 from cuprum._run.waiting import Steps, drive, drive_to_the_end
 
 if TYPE_CHECKING:
@@ -32,8 +33,11 @@ def start(target: Target, /, **options: Unpack[Options]) -> "Starting":
     """Run for the length of a ``with`` or ``async with`` block, which gets a :class:`Process`.
 
     Leaving the block stops the tree (outcome ``STOPPED``, which is no error), and raises a failure
-    or timeout that nobody has yet seen. It takes the options of :func:`run`; the result keeps the
-    first and last 64 KiB of each stream unless ``keep`` says otherwise.
+    or timeout that nobody has yet seen. A process that has had all its input first gets ``grace``
+    to end by itself, and the block raises if stopping it loses a file.
+
+    It takes the options of :func:`run`. Unless ``keep`` says otherwise, the result keeps the first
+    and last 64 KiB of each stream, and up to 16 MiB that nobody has read.
     """
     return Starting(target, Settings("start", options))
 
@@ -52,8 +56,8 @@ class Starting:
     def __init__(self, target: Target, settings: Settings) -> None:
         self._commands = commands_of(target)
         self._settings = settings
-        settings.refuse_for_live_run()
         self._routes = route(self._commands, settings, live=True)
+        settings.refuse_for_live_run(is_skipped(self._commands, settings, self._routes))
         self._run: LiveRun | None = None
         self._exit: object = None
         self._callbacks: callbacks.CallbackThread | None = None
@@ -70,7 +74,7 @@ class Starting:
         error: BaseException | None,
         traceback: TracebackType | None,
     ) -> None:
-        self._leave(error)
+        self._leave(error, is_clean=error is None)
         self._raise_unseen(error)
 
     async def __aenter__(self) -> Process:
@@ -106,7 +110,7 @@ class Starting:
         run = self._run
 
         def steps() -> Steps[None]:
-            yield from run.ending(error)
+            yield from self._ending(error, is_clean=error is None)
             self._raise_unseen(error)
 
         # Not a coroutine itself, so that all up to the driver's own ``try`` is guarded.
@@ -130,7 +134,18 @@ class Starting:
         self._run = LiveRun(handle, detached)
         if handle.engine.threaded:
             handle.listeners.append(partial(_track, handle))
-        return Process(self._run)
+        in_main_thread = threading.current_thread() is threading.main_thread()
+        handle.run.is_in_main_block = in_main_thread and not detached
+        self._process = Process(self._run)
+        return self._process
+
+    def _ending(self, error: BaseException | None, is_clean: bool) -> Steps[None]:
+        """A reader that is still open must not keep a process from winding down."""
+        assert self._run is not None
+        steps = self._run.ending(error, is_clean)
+        if not is_clean:
+            return steps
+        return self._process._streams.while_not_reading((threading.get_ident(), None), True, steps)
 
     def _enter(self, budget: Budget | None, *, detached: bool) -> Process:
         self._settings.refuse_async_input()
@@ -161,10 +176,10 @@ class Starting:
         if self._run is not None:
             self._leave(error)
 
-    def _leave(self, error: BaseException | None) -> None:
+    def _leave(self, error: BaseException | None, is_clean: bool = False) -> None:
         assert self._run is not None
         handle = self._run.handle
-        drive_to_the_end(handle, self._run.ending(error))
+        drive_to_the_end(handle, self._ending(error, is_clean))
         self._exit = None
         for task in self._tasks:
             task.cancel()
@@ -176,7 +191,9 @@ class Starting:
     def _raise_unseen(self, error: BaseException | None) -> None:
         assert self._run is not None
         handle = self._run.handle
-        if self._run.error_seen or handle.result is None or (unseen := handle.error()) is None:
+        if self._run.error_seen or handle.result is None:
+            return
+        if (unseen := handle.error() or (handle.lost_output() if error is None else None)) is None:
             return
         if error is None:
             raise unseen

@@ -3,13 +3,12 @@
 import codecs
 import signal
 import sys
-from inspect import iscoroutinefunction
+from inspect import isasyncgenfunction, iscoroutinefunction, isgeneratorfunction
 
+from cuprum._command.arguments import flag
+from cuprum._command.command import Command, Pipeline
 
-def flag(name: str, value: object) -> bool:
-    if not isinstance(value, bool):
-        raise TypeError(f"{name} must be True or False, not {type(value).__name__}")
-    return value
+__all__ = ["callback", "codec", "count", "flag", "one_of", "refuse_our_own", "signal_number"]
 
 
 def count(name: str, value: object, least: int = 0) -> int:
@@ -36,11 +35,27 @@ def signal_number(name: str, value: object) -> int:
 
 
 def callback(name: str, value: object) -> object:
+    """Refuses also what can be called and would then do nothing, so that data would be lost."""
+    refuse_our_own(name, value)
     if not callable(value):
         raise TypeError(f"{name} must be callable, not {type(value).__name__}")
-    if iscoroutinefunction(value):
-        raise TypeError(f"{name} is called and not awaited, so it cannot be async")
+    for function in (value, type(value).__call__):
+        if iscoroutinefunction(function) or isasyncgenfunction(function):
+            raise TypeError(f"{name} is called and not awaited, so it cannot be async")
+        if isgeneratorfunction(function):
+            raise TypeError(f"{name} is a generator function, whose body a call would not run")
     return value
+
+
+def refuse_our_own(name: str, value: object) -> None:
+    """Calling a command only adds arguments to it, but it would pass for a callback or a sink."""
+    if isinstance(value, Command | Pipeline):
+        is_stream = name in ("input", "stdin", "stdout", "stderr")
+        hint = "to connect two commands, join them with |" if is_stream else "nothing would run it"
+        raise TypeError(f"{name} cannot be a command; {hint}")
+    public_name = getattr(value, "__name__", None)
+    if isinstance(public_name, str) and vars(sys.modules["cuprum"]).get(public_name) is value:
+        raise TypeError(f"{name} cannot be cuprum.{public_name} itself")
 
 
 def codec(name: str, value: object) -> str:

@@ -55,15 +55,17 @@ class Defaults(TypedDict, total=False):
     max_output: int | None
     """Bytes captured per stream, and characters per line, past which the run is ended with
     :class:`OutputLimitExceeded`. 256 MiB by default; ``None`` lifts it."""
-    mask_output: bool
-    """Mask secrets in what ``echo``, ``on_line``, files and sinks get. The result stays exact."""
+    mask_output: bool | None
+    """By default, secrets are masked in what ``echo`` and ``on_line`` get. ``True`` masks them in
+    files and sinks too, and ``False`` in none of these. The result stays exact."""
     retry: Retry | None
     """Run again after a failure or a timeout. ``timeout`` is per attempt, and a budget covers them
     all. It is not for :func:`start` or :func:`detach`."""
     trace: bool
     """Print ``+`` and the command to ``sys.stderr`` before it starts."""
     dry_run: bool
-    """Trace, start nothing, touch no file, and return a ``SKIPPED`` result."""
+    """Trace, start nothing, touch no file, and return a ``SKIPPED`` result. A command that is
+    ``read_only`` runs even so."""
 
 
 class _CommonOptions(Defaults, total=False):
@@ -98,9 +100,10 @@ class _CommonOptions(Defaults, total=False):
     encoding: str
     """For all text, in and out. ``"utf-8"`` by default. Nothing is stripped or translated."""
     errors: str
-    """The codec's error handler. ``"replace"`` by default."""
+    """The codec's error handler. By default, output is decoded with ``"replace"``, and input that
+    cannot be encoded is an error."""
     cwd: PathArg | None
-    """The working directory of each command that has none of its own. ``PWD`` names it."""
+    """The working directory, from which a command's own relative one starts. ``PWD`` names it."""
     env: Env | None
     """Laid over the parent's environment. A value of ``None`` removes a name."""
     inherit_env: bool
@@ -118,7 +121,7 @@ class _CommonOptions(Defaults, total=False):
     """Descriptors of ours that stay open, under the same numbers, in each command that lists none
     of its own. POSIX only."""
     leftovers: Literal["group", "all", "keep"]
-    """What to stop after a run that ended by itself: what is still in a stage's process group (the
+    """What to stop after a run that ended by itself: what is still in a stage's session (the
     default), daemons too, or nothing. A run that is ended early always loses its whole tree."""
     terminal: bool
     """Give the child the user's terminal, and restore its modes afterwards. The three streams then

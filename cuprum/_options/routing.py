@@ -5,16 +5,18 @@ import os
 import stat
 import subprocess
 import sys
-from types import SimpleNamespace
 from typing import Any, NamedTuple
 
 from cuprum._command import arguments
 from cuprum._command.command import Command
 from cuprum._command.composition import flatten
+from cuprum._core.state import Reach
 from cuprum._engine.plan import Connection, FilePlan, Route
 from cuprum._host.interrupts import ignoring, mode_of
-from cuprum._options.checks import callback
+from cuprum._options.checks import callback, refuse_our_own
+from cuprum._options.destinations import CallableSink, is_for_watching, status_behind
 from cuprum._options.read_ahead import put_back
+from cuprum._options.rewinding import Rewind, rewinds_for_passed, rewinds_for_stdout
 from cuprum._options.settings import Settings
 from cuprum._options.streams import File, Stream
 
@@ -35,6 +37,11 @@ class OutputRoute(NamedTuple):
     writers: tuple[object, ...] = ()
     """The objects, descriptors and FilePlans to which the caller's side passes on what we read."""
 
+    @property
+    def destinations(self) -> tuple[object, ...]:
+        """All but the capture."""
+        return self.writers if self.direct is None else (self.direct,)
+
 
 class Routes(NamedTuple):
     """Where the three streams of a run go."""
@@ -53,7 +60,39 @@ class Routes(NamedTuple):
 def route(commands: tuple[Command, ...], settings: Settings, live: bool) -> Routes:
     routes = route_for_any_command(settings, live)
     refuse_options_without_output(commands, settings, routes)
+    if not live:
+        rewinds_for_retry(commands, settings, routes)  # What cannot be rewound is refused now.
     return routes
+
+
+def rewinds_for_retry(
+    commands: tuple[Command, ...], settings: Settings, routes: Routes
+) -> list[Rewind]:
+    """The calls that put the run's files back as they are now, before another attempt."""
+    if settings.retry is None or settings.retry.attempts == 1:
+        return []
+    lists = [node.command._pass_fds for node in flatten(commands)]
+    passed = {n for own in lists for n in (settings.pass_fds if own is None else own) or ()}
+    return rewinds_for_stdout(routes.stdout.destinations) + rewinds_for_passed(passed)
+
+
+def refuse_for_many_runs(settings: Settings, routes: Routes, what: str) -> None:
+    """For options that a batch or a session gives to each of its runs, which ``what`` names."""
+    if not isinstance(settings.input, bytes | None):
+        raise TypeError(
+            f"input for each {what} must be str or bytes: an iterator can feed one only"
+        )
+    for name, output in routes.outputs.items():
+        if any(map(is_overwritten, output.destinations)):
+            raise ValueError(f"each {what} would overwrite {name}; use File(path, append=True)")
+
+
+def is_overwritten(destination: object) -> bool:
+    """Whether a run replaces what it holds."""
+    if not isinstance(destination, FilePlan) or destination.append:
+        return False
+    status = status_behind(destination)
+    return status is None or stat.S_ISREG(status.st_mode)
 
 
 def route_for_any_command(settings: Settings, live: bool) -> Routes:
@@ -97,6 +136,7 @@ def _refuse_input_for_one_attempt(settings: Settings) -> None:
 
 def _input(settings: Settings, live: bool) -> Connection | FilePlan | None:
     source = _named(settings.stdin)
+    refuse_our_own("stdin", source)
     if settings.input is not None:
         if source not in (None, Stream.PIPE):
             raise ValueError("input and stdin exclude each other")
@@ -173,11 +213,17 @@ def has_to_be_read(name: str, direct: Connection | FilePlan, settings: Settings)
     masked = settings.mask_output and direct != Connection(Route.DEVNULL)
     # On Windows, appending is a habit of our C library, which the child does not inherit.
     appended = sys.platform == "win32" and isinstance(direct, FilePlan) and direct.append
-    return bool(on_pty or watched or masked or appended)
+    # Processes that write to one place by themselves cut one another's lines wherever their
+    # buffers fill. But a job that is to outlive its run needs the file itself, and not our pipe.
+    is_own_file = isinstance(direct, FilePlan) and not direct.append
+    shared = settings.open_lines is not None and settings.leftovers is not Reach.NOTHING
+    shared = shared and not is_own_file and not is_for_watching(direct)
+    return bool(on_pty or watched or masked or appended or shared)
 
 
 def _direct(name: str, destination: object) -> tuple[Connection | FilePlan | None, object]:
     """How the child can write there by itself, if it can, and what we would write to instead."""
+    refuse_our_own(name, destination)
     if destination is Stream.DEVNULL:
         return Connection(Route.DEVNULL), None
     if destination is Stream.INHERIT:
@@ -197,7 +243,8 @@ def _direct(name: str, destination: object) -> tuple[Connection | FilePlan | Non
         writer = destination if hasattr(destination, "write") else descriptor
         return Connection(Route.DESCRIPTOR, descriptor) if blocking else None, writer
     if callable(destination) and not hasattr(destination, "write"):
-        return None, SimpleNamespace(write=callback(name, destination))
+        callback(name, destination)
+        return None, CallableSink(destination)
     if not hasattr(destination, "write"):
         hint = "; for a file, use Path(...)" if isinstance(destination, str) else ""
         raise TypeError(

@@ -21,6 +21,8 @@ class Scope(NamedTuple):
     """What the scopes around a run add up to. It is immutable, and follows the context."""
 
     cwd: str | None = None
+    given_cwd: str | None = None
+    """The innermost one as it was given, before it was joined to those around it."""
     env: Overlay = ()
     allowed: tuple[Allowed, ...] = ()
     observers: tuple[Callable[[Event], object], ...] = ()
@@ -56,10 +58,12 @@ def scope(
         raise TypeError(f"scope() cannot set {others[0]!r}; give it to each run")
     inner = current_scope.get()
     if cwd is not None:
-        inner = inner._replace(cwd=arguments.absolute(arguments.path("cwd", cwd)))
+        given = arguments.path("cwd", cwd)
+        joined = arguments.absolute(os.path.join(inner.cwd or "", given))
+        inner = inner._replace(cwd=joined, given_cwd=given)
     inner = inner._replace(env=inner.env + arguments.overlay("env", env))
     if allow is not None:
-        inner = inner._replace(allowed=(*inner.allowed, _allowed(allow, inner.env)))
+        inner = inner._replace(allowed=(*inner.allowed, _allowed(allow, inner)))
     if observe is not None:
         callback("observe", observe)
         inner = inner._replace(observers=(*inner.observers, observe))
@@ -71,9 +75,10 @@ def scope(
         scope_defaults.reset(tokens[1])
 
 
-def _allowed(allow: object, env: Overlay) -> Allowed:
+def _allowed(allow: object, scope: Scope) -> Allowed:
     if isinstance(allow, str | bytes) or not isinstance(allow, Iterable):
         raise TypeError("allow must be a collection of programs, such as ['git']")
     names = [program_name("a program in allow", program) for program in allow]
-    programs = tuple(arguments.absolute(name) if os.path.dirname(name) else name for name in names)
-    return Allowed(programs, laid_over(inherited(), env))
+    here = scope.cwd or ""
+    paths = [arguments.absolute(os.path.join(here, n)) if os.path.dirname(n) else n for n in names]
+    return Allowed(tuple(paths), laid_over(inherited(), scope.env))

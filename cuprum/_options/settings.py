@@ -17,7 +17,15 @@ from cuprum._command.identity import ids_for
 from cuprum._command.secrets import Secret, reveal, secrets_among
 from cuprum._core.limits import Ceilings
 from cuprum._core.state import Reach
-from cuprum._options.checks import callback, codec, count, flag, one_of, signal_number
+from cuprum._options.checks import (
+    callback,
+    codec,
+    count,
+    flag,
+    one_of,
+    refuse_our_own,
+    signal_number,
+)
 from cuprum._options.durations import nanoseconds, patience
 from cuprum._options.limits import ceilings
 from cuprum._options.options import Piece
@@ -116,7 +124,7 @@ class Settings:
     echo: bool = _option(False, flag)
     on_line: Callable[[Line], object] | None = _option(None, _or_none(callback))
     label: str | None = _option(None, _or_none(partial(_instance, kind=str)))
-    mask_output: bool = _option(False, flag)
+    mask_output: bool | None = _option(None, _or_none(flag))
     retry: Retry | None = _option(None, _or_none(partial(_instance, kind=Retry)))
     trace: bool = _option(False, flag)
     dry_run: bool = _option(False, flag)
@@ -138,6 +146,11 @@ class Settings:
 
     outer_run: str | None = None
     """Not an option: a shell session sets it to the id of the run that adopts its scripts' jobs."""
+    open_lines: dict[object, object] | None = None
+    """Not an option: a batch whose runs overlap sets it, so that they write whole lines. It has the
+    destinations whose last line lacks its ending, each with the pipe that wrote that line."""
+    session_secrets: set[str] | None = None
+    """Not an option: a shell session sets it, so that its scripts share the secrets they meet."""
     standard: Mapping[str, object] | None = None
     """Not an option: ``cuprum.subprocess`` sets it to its caller's arguments for ``Popen``."""
 
@@ -146,7 +159,8 @@ class Settings:
         """Those in ``input``. Each run takes a copy, to which it adds its own."""
         self.given = given
         vars(self).update(scope_defaults.get(), **checked(caller, given))
-        ids_for(self.user, self.group, self.extra_groups)  # An unknown name is refused now.
+        if not self.dry_run:  # There, an earlier step might have created the user.
+            ids_for(self.user, self.group, self.extra_groups)  # An unknown name is refused now.
         if "idle_on" in given and "idle_timeout" not in vars(self):
             raise ValueError("idle_on means nothing without idle_timeout")
         if self.pty and self.terminal:
@@ -163,6 +177,7 @@ class Settings:
 
     def _settle_input(self, source: object) -> None:
         """Input that is all there is encoded now, so that a mistake in it starts nothing."""
+        refuse_our_own("input", source)
         if isinstance(source, Piece):
             self.input = self.encoder(self.secrets)(source)
         elif isinstance(source, list | tuple):
@@ -172,10 +187,10 @@ class Settings:
             given = type(source).__name__
             raise TypeError(f"input must be str, bytes or an iterable of them, not {given}{hint}")
 
-    def refuse_for_live_run(self) -> None:
+    def refuse_for_live_run(self, is_skipped: bool) -> None:
         """A scope's ``retry`` is passed over, but its ``dry_run`` must still start nothing."""
-        if self.dry_run or self.given.get("retry"):
-            name = "dry_run" if self.dry_run else "retry"
+        if is_skipped or self.given.get("retry"):
+            name = "dry_run" if is_skipped else "retry"
             raise ValueError(f"{name} does not work with start() or detach(), which give a Process")
 
     def refuse_async_input(self) -> None:
@@ -184,7 +199,10 @@ class Settings:
 
     def encoder(self, secrets: set[str]) -> Callable[[object], bytes]:
         """It adds the secrets that it meets to ``secrets``."""
-        text = codecs.getincrementalencoder(self.encoding)(self.errors)
+        # The default of "replace" is for output. In input it would send "?" for a character that
+        # the encoding lacks, and the child would take that for the data.
+        errors = self.errors if "errors" in self.given else "surrogateescape"
+        text = codecs.getincrementalencoder(self.encoding)(errors)
 
         def encode(piece: object) -> bytes:
             if isinstance(piece, Secret):

@@ -43,7 +43,8 @@ def error_for(run: SharedRun, result: Result) -> BaseException | None:
         return run.launch.functions[run.state.failed_stage].error
     if result.failed_stage is not None:
         return _failed(run, result, result.failed_stage)
-    return run.fault or (_half_written(run, result) if is_half_written(run.state) else None)
+    half_written = run.left_a_writer or is_half_written(run.state)
+    return run.fault or (_half_written(run, result) if half_written else None)
 
 
 def interrupted(run: SharedRun, result: Result, signal: int) -> errors.Interrupted:
@@ -57,6 +58,13 @@ def _half_written(run: SharedRun, result: Result) -> errors.CuprumError:
         f"ended while a background job still had its output open, so {escape(paths)} was not "
         "replaced; have the command wait for the job, redirect the job's output, or raise drain"
     )
+    return errors.CuprumError(message(run, what, result), result=result)
+
+
+def stopped_too_soon(run: SharedRun, result: Result) -> errors.CuprumError:
+    paths = " and ".join(repr(file.path) for file in run.plan.files if file.atomic)
+    loss = f"{escape(paths)} was not replaced" if paths else "its output is incomplete"
+    what = f"was still running when its block ended, so {loss}; wait for it inside the block"
     return errors.CuprumError(message(run, what, result), result=result)
 
 

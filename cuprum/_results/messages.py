@@ -37,7 +37,7 @@ def message(run: SharedRun, what: str, result: Result | None = None, details: st
 
 
 def stage_name(plan: Plan, index: int) -> str:
-    count = sum(stage.listed for stage in plan.stages)
+    count = len(plan.stages)
     return f"stage {index + 1} of {count}" if count > 1 else "it"
 
 

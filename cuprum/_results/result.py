@@ -1,15 +1,14 @@
 """What a run or a batch leaves behind. These are immutable values, which any thread may use."""
 
-import sys
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Any, Literal
 
 from cuprum._command.display import describe, escape
-from cuprum._command.secrets import MASK, Secret, reveal
+from cuprum._command.secrets import Secret, reveal
 from cuprum._core.batch import Reason
 from cuprum._core.state import Outcome
-from cuprum._results.excerpt import Kept, excerpt
+from cuprum._results.excerpt import Kept, excerpt, omission_note, secrets_shown
 from cuprum._results.usage import ProcessInfo, Usage
 
 _UNKNOWN = Usage()
@@ -35,10 +34,11 @@ class StageResult:
     _codec: tuple[str, str] = ("utf-8", "replace")
     _gap: tuple[int, int] = (0, 0)
     """Where in ``stderr_bytes`` output was dropped, and how much."""
+    _marks_gap: bool = False
 
     @cached_property
     def stderr(self) -> str:
-        return self.stderr_bytes.decode(*self._codec)
+        return _decoded(self.stderr_bytes, self)
 
     def __repr__(self) -> str:
         fate = " killed" if self.killed else " terminated" if self.terminated else ""
@@ -91,6 +91,8 @@ class Result:
     _codec: tuple[str, str] = ("utf-8", "replace")
     _gap: tuple[int, int] = (0, 0)
     """Where in ``stdout_bytes`` output was dropped, and how much."""
+    _marks_gap: bool = False
+    """Whether the text has a note there, because the caller did not ask for the cut."""
     _substituted: int = 0
     _secrets: frozenset[Secret] = field(default=frozenset(), compare=False)
 
@@ -101,7 +103,7 @@ class Result:
     @cached_property
     def stdout(self) -> str:
         """Decoded on first use."""
-        return self.stdout_bytes.decode(*self._codec)
+        return _decoded(self.stdout_bytes, self)
 
     @cached_property
     def stderr(self) -> str:
@@ -130,12 +132,10 @@ class Result:
     def __getstate__(self) -> dict[str, Any]:
         """A pickle gets only the secrets that the output gives away anyway."""
 
-        def shown(*secrets: Secret) -> str:
-            return replace(self, _secrets=frozenset(secrets)).excerpt(sys.maxsize, "both")
-
-        masks = shown().count(MASK) if self._secrets else 0
-        in_output = [each for each in self._secrets if shown(each).count(MASK) > masks]
-        return {**vars(self), "_secrets": frozenset(in_output)}
+        pipes = [Kept(self.stdout_bytes, *self._gap)]
+        pipes += [Kept(stage.stderr_bytes, *stage._gap) for stage in self.stages]
+        shown = secrets_shown(pipes, self._codec[0], [*map(reveal, self._secrets)])
+        return {**vars(self), "_secrets": frozenset(map(Secret, shown))}
 
     def json(self) -> Any:
         """``stdout``, parsed."""
@@ -158,6 +158,14 @@ class Result:
             f"returncode={self.returncode} stdout={len(self.stdout_bytes)}B "
             f"duration={self.duration:.3f}s{notes}>"
         )
+
+
+def _decoded(data: bytes, result: Result | StageResult) -> str:
+    gap, dropped = result._gap
+    if not (dropped and result._marks_gap):
+        return data.decode(*result._codec)
+    head, tail = data[:gap].decode(*result._codec), data[gap:].decode(*result._codec)
+    return head.removesuffix("\n") + omission_note(dropped) + tail
 
 
 @dataclass(frozen=True, repr=False)

@@ -8,14 +8,18 @@ from cuprum._command.command import Command
 from cuprum._core.retry import may_retry, retry_time
 from cuprum._engine.system import Callback
 from cuprum._host import shutdown
+from cuprum._io.delivery import traced
+from cuprum._io.sinks import Sink
 from cuprum._options.budget import Budget
 from cuprum._options.durations import nanoseconds
-from cuprum._options.routing import Routes
+from cuprum._options.routing import Routes, rewinds_for_retry
 from cuprum._options.settings import Settings
 from cuprum._results.result import Result
 from cuprum._run.finish import skipped
-from cuprum._run.handle import RunHandle, trace
+from cuprum._run.handle import RunHandle
+from cuprum._run.tracing import is_skipped, trace_line
 from cuprum._run.waiting import Steps
+from cuprum._system.engines import current_engine
 
 _LONGEST_NAP = 100_000_000
 
@@ -37,10 +41,13 @@ class Attempts:
         self._new_handle = partial(
             RunHandle, commands, settings, routes, budget, on_event_loop=on_event_loop
         )
-        self.handle = self._new_handle()
-        """The latest attempt."""
-        self.engine = self.handle.engine
-        self.listeners: list[Callback] = self.handle.listeners
+        self._routes = routes
+        self._rewinds = rewinds_for_retry(commands, settings, routes)
+        self._trace: Sink | None = None
+        self.handle = None if is_skipped(commands, settings, routes) else self._new_handle()
+        """The latest attempt. A dry run has none."""
+        self.engine = current_engine()
+        self.listeners: list[Callback] = [] if self.handle is None else self.handle.listeners
         """Later attempts share this list."""
         self.result: Result | None = None
         self.has_room: Callable[[tuple[Command, ...]], bool] = bool
@@ -50,23 +57,29 @@ class Attempts:
         """Set while we wait for the next attempt."""
 
     def submit(self) -> None:
-        if self.settings.dry_run:
-            trace(self._commands, self.settings)
-            self.result = skipped(self._commands, self.settings, self.engine.now())
+        if self.handle is None:
+            line = trace_line(self._commands, self.settings, self._routes)
+            self._trace = traced(line, self.settings)
         else:
             self.handle.submit()
 
     def whole_run(self) -> Steps[None]:
         self.submit()
         while self.result is None:
-            yield from self.handle.conclusion()
+            if self.handle is not None:
+                yield from self.handle.until(bool)
             again = self.poll()
-            if self.result is None and self.handle.result is not None:
+            if self.result is None and (self.handle is None or self.handle.result is not None):
                 yield again
 
     def poll(self) -> int | None:
         """Do what is due, and say when to come back if nothing wakes us."""
         if self.result is not None:
+            return None
+        if self.handle is None:
+            if self._trace is not None and not self._trace.push():
+                return self.engine.now() + 2_000_000
+            self.result = skipped(self._commands, self.settings, self.engine.now())
             return None
         again = self.handle.poll()
         if (result := self.handle.result) is None:
@@ -78,7 +91,7 @@ class Attempts:
 
     def _is_worth_retrying(self, result: Result) -> bool:
         retry, handle = self.settings.retry, self.handle
-        if retry is None or handle.handover.user_error is not None:
+        if retry is None or handle is None or handle.handover.user_error is not None:
             return False
         wanted = may_retry(handle.run.state, result.outcome, len(self._failed) + 1, retry.attempts)
         return wanted and (retry.when is None or bool(retry.when(result)))
@@ -96,6 +109,8 @@ class Attempts:
             return min(due, now + _LONGEST_NAP) if self.engine.threaded else due
         if not self.has_room(self._commands):
             return now + _LONGEST_NAP
+        for rewind in self._rewinds:
+            rewind()
         handle = self._new_handle(earlier=self._failed)
         handle.listeners = handle.run.listeners = self.listeners
         self.handle, self._failed_at = handle, None
@@ -103,7 +118,7 @@ class Attempts:
         return now
 
     def error(self) -> BaseException | None:
-        return None if self.settings.dry_run else self.handle.error()
+        return None if self.handle is None else self.handle.error()
 
     def checked_result(self) -> Result:
         if (error := self.error()) is not None:
@@ -114,13 +129,14 @@ class Attempts:
     # Being interrupted. The latest attempt is then the last.
 
     def interrupt(self, interruption: BaseException) -> None:
-        if not self.settings.dry_run:
+        if self.handle is not None:
             self.handle.interrupt(interruption)
 
     def conclusion(self) -> Steps[None]:
-        if not self.settings.dry_run:
+        if self.handle is not None:
             yield from self.handle.conclusion()
             self.result = self.handle.result
 
     def conclude_later(self) -> None:
-        self.handle.conclude_later()
+        if self.handle is not None:
+            self.handle.conclude_later()

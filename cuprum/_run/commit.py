@@ -1,7 +1,9 @@
 """Closes a finished run's files, and commits the atomic ones if the verdict says so."""
 
+from cuprum._core.state import Reach, Writes
 from cuprum._core.verdict import commits_files
 from cuprum._engine.handover import Handover
+from cuprum._engine.system import Query
 from cuprum._host import native
 from cuprum._host.interrupts import ignoring, is_interruption
 from cuprum._run.finish import judge
@@ -33,12 +35,31 @@ class Commit:
             file.close()
         return True
 
+    def abandon(self) -> None:
+        """Remove the temporary files, unless a thread is already putting them in place."""
+        for file in () if self._started else self._files:
+            file.close()
+
+    def _has_a_writer(self) -> bool:
+        """A daemon is left running, and could go on writing a file after it was put in place."""
+        tree, executor = self._handover.run.launch.tree, self._handover.executor
+        if tree is None or executor is None:
+            return False
+        with ignoring(OSError):  # Without /proc we cannot look, and daemons are rare.
+            (found,) = executor.loop.system.search([Query(tree, Reach.EVERYTHING)])
+            return any(member.writes is Writes.ATOMIC_FILE for member in found.members)
+        return False
+
     def _commit(self) -> None:
         me = native.thread.get_ident()
         if self._in_thread and self._worker.setdefault("thread", me) != me:
             return  # An interrupted call had started a thread after all.
         try:
-            if commits_files(judge(self._handover.run)):
+            run = self._handover.run
+            run.left_a_writer = commits_files(judge(run)) and self._has_a_writer()
+            if commits_files(judge(run)):
+                for file in self._files:  # All first, so that a full disk replaces none of them.
+                    file.sync()
                 for file in self._files:
                     file.commit()
                 self._handover.run.committed = True

@@ -1,19 +1,19 @@
 """The caller's side of one run: all that runs user code, from submission to the result."""
 
-import sys
+import stat
 import threading
 from collections.abc import Callable
 from contextlib import suppress
 from functools import partial
 
 from cuprum._command.command import Command
-from cuprum._command.display import one_line
 from cuprum._core import requests
 from cuprum._core.requests import Interruption
 from cuprum._core.state import Outcome
 from cuprum._core.timeouts import soonest
-from cuprum._core.verdict import raises
+from cuprum._core.verdict import loses_output, raises
 from cuprum._engine.handover import Handover
+from cuprum._engine.plan import FilePlan, Route
 from cuprum._host import native, shutdown
 from cuprum._host.event_loops import ctrl_c_count
 from cuprum._host.interrupts import is_interruption
@@ -21,15 +21,17 @@ from cuprum._host.threads import new_thread
 from cuprum._io import input
 from cuprum._io.delivery import Delivery, Progress
 from cuprum._options.budget import Budget
+from cuprum._options.destinations import is_for_watching, status_behind
 from cuprum._options.routing import Routes
 from cuprum._options.scope import current_scope
 from cuprum._options.settings import Settings
-from cuprum._results.failures import error_for, interrupted
+from cuprum._results.failures import error_for, interrupted, stopped_too_soon
 from cuprum._results.result import Result
 from cuprum._run.commit import Commit
 from cuprum._run.finish import record
 from cuprum._run.observers import Observers
-from cuprum._run.prepare import pasteable, prepare
+from cuprum._run.prepare import prepare
+from cuprum._run.tracing import trace_line
 from cuprum._run.waiting import Steps, drive
 from cuprum._system.engines import current_engine
 
@@ -57,15 +59,20 @@ class RunHandle:
     ) -> None:
         self.engine = current_engine()
         self.settings = settings
-        self._commands = commands
+        self._trace = (
+            trace_line(commands, settings, routes) if settings.trace or settings.dry_run else ""
+        )
         self._earlier = earlier
-        self.run = prepare(commands, settings, routes, budget, live, self.engine.now())
+        self.run = prepare(
+            commands, settings, routes, budget, live, self.engine.now(), bool(earlier)
+        )
         self.listeners = self.run.listeners
         self.handover = handover = Handover(self.engine, self.run)
         self.result: Result | None = None
         self.home: int | None = None
         self.is_on_event_loop = on_event_loop
         self.is_waited_for = False
+        self._routes = routes
         self.delivery = Delivery(handover, settings)
         self.feeder: input.Feeder | None = None
         if isinstance(settings.input, bytes):
@@ -88,8 +95,7 @@ class RunHandle:
         return bool(self.delivery) or plan.observed or any(file.atomic for file in plan.files)
 
     def submit(self) -> None:
-        if self.settings.trace:
-            trace(self._commands, self.settings)
+        self.delivery.trace(self._trace)
         self._followers.add(self.handover.notify)
         self.handover.submit()
 
@@ -97,10 +103,15 @@ class RunHandle:
 
     def whole_run(self) -> Steps[None]:
         self.submit()
-        yield from self.conclusion()
+        yield from self.until(bool)
 
     def conclusion(self) -> Steps[None]:
-        yield from self.until(bool)
+        """The end of a run whose caller may have been interrupted, and then may get no result."""
+        run = self.run
+        yield from self.until(lambda: run.done and requests.is_impatient(run.requests))
+        if self.result is None:  # A callback or a commit is stuck in another thread.
+            self._commit.abandon()
+            self.conclude_later()
 
     def until(self, condition: Callable[[], object], deadline: int | None = None) -> Steps[bool]:
         """Whether the condition came about before the run's result and the deadline."""
@@ -120,7 +131,7 @@ class RunHandle:
         """What the finished run should raise."""
         result = self.result
         assert result is not None
-        if self.handover.user_error is not None and not result.ok:
+        if self.handover.user_error is not None:
             return self.handover.user_error
         if self.run.crashed:
             return self.run.fault
@@ -142,13 +153,33 @@ class RunHandle:
     def interrupt(self, interruption: BaseException) -> None:
         self._end(requests.for_interruption(self.engine.now(), self._classify(interruption)))
 
-    def leave(self, error: BaseException | None) -> None:
-        """The caller's block has ended, by ``error`` if not None."""
-        self._end(requests.for_leaving(self.engine.now(), self._classify(error), False))
+    def leave(self, error: BaseException | None, is_clean: bool = False) -> None:
+        """The caller has no more use for it. ``is_clean`` says that its block came to its end."""
+        why = Interruption.END_OF_BLOCK if is_clean else self._classify(error)
+        self._end(requests.for_leaving(self.engine.now(), why, self._has_all_its_input()))
+
+    def _has_all_its_input(self) -> bool:
+        stdin = self._routes.stdin
+        if stdin is None:
+            was_closed = self.settings.stdin is not None and self.run.feed.ended
+            return was_closed or self.settings.input is not None
+        is_given = isinstance(stdin, FilePlan) or stdin.route is Route.DESCRIPTOR
+        status = status_behind(stdin) if is_given else None
+        return status is not None and stat.S_ISREG(status.st_mode)
+
+    def lost_output(self) -> BaseException | None:
+        """What a block that came to its end should raise, if stopping the run has cost data."""
+        assert self.result is not None
+        has_atomic = any(file.atomic for file in self.run.plan.files)
+        writes_data = not all(map(is_for_watching, self._routes.stdout.destinations))
+        is_lost = loses_output(self.result.outcome, self.run.requests, has_atomic, writes_data)
+        return stopped_too_soon(self.run, self.result) if is_lost else None
 
     def _end(self, request: requests.Request) -> None:
+        run = self.run
         if self.result is None and not self.handover.is_inherited:
-            if self.run.host_signal is None:  # Else this is only the echo of that signal.
+            if run.host_signal is None:  # Else this is only the echo of that signal.
+                run.host_signal, request = run.deferred or (None, request)
                 self.handover.tell(request)
             self.handover.end_launch()
 
@@ -167,7 +198,7 @@ class RunHandle:
         def conclude() -> None:
             if self.is_on_event_loop:
                 self.home = threading.get_ident()
-            drive(self, self.conclusion())
+            drive(self, self.until(bool))
 
         unstarted = [new_thread("cuprum-conclusion", conclude)]
 
@@ -210,7 +241,7 @@ class RunHandle:
     def _serve(self) -> int | None:
         try:
             self._in_user_code = True
-            self._observers.publish_notices()
+            self._guarded(self._observers.publish_notices)
             wait = self._deliver() if self.delivery else None
             if self.feeder is not None and self.feeder.step():
                 wait = 0
@@ -221,13 +252,24 @@ class RunHandle:
             raise
         return None if wait is None else self.engine.now() + wait
 
+    def _guarded(self, call: Callable[[], object]) -> None:
+        try:
+            call()
+        except BaseException as error:
+            if self._is_for_the_waiter(error):
+                raise
+            self.handover.fail(error)
+
+    def _is_for_the_waiter(self, error: BaseException) -> bool:
+        return self.home is None and is_interruption(error)
+
     def _deliver(self) -> int | None:
         now, asked = self.engine.now(), self.run.requests
         request = requests.for_undelivered_output(now, asked, False)
         try:
             progress = Progress.MORE if request else self.delivery.step()
-        except Exception as error:
-            if is_interruption(error):
+        except BaseException as error:
+            if self._is_for_the_waiter(error):
                 raise
             self.handover.fail(error)
         else:
@@ -253,12 +295,6 @@ class RunHandle:
         result = self._recorded.get("result") or self._recorded.setdefault(
             "result", record(self.run, self._earlier)
         )
-        self._observers.publish_result(result)
+        self._guarded(partial(self._observers.publish_result, result))
         self.result = result
         self.run.notify()
-
-
-def trace(commands: tuple[Command, ...], settings: Settings) -> None:
-    if sys.stderr is not None:
-        sys.stderr.write(f"+ {one_line(pasteable(commands, settings))}\n")
-        sys.stderr.flush()

@@ -2,16 +2,15 @@
 
 import os
 from collections.abc import Sequence
-from dataclasses import replace
 from functools import partial
 from itertools import count
 from typing import TypeVar
 
 from cuprum._command import arguments, attributes
-from cuprum._command.command import Command, FileArgument
-from cuprum._command.composition import DataSource, Node, Transform, flatten
+from cuprum._command.command import Command, FileArgument, FixedData, Pipeline
+from cuprum._command.composition import Node, Transform, flatten
 from cuprum._command.environment import inherited, laid_over, naming_directory
-from cuprum._command.identity import ids_for
+from cuprum._command.identity import ids_for, login_variables
 from cuprum._command.secrets import mask, reveal, secrets_among
 from cuprum._core.idle import watch_from
 from cuprum._core.state import Policy, initial
@@ -50,8 +49,9 @@ def prepare(
     budget: Budget | None,
     live: bool,
     now: int,
+    is_retry: bool,
 ) -> SharedRun:
-    plan = _plan(commands, settings, routes, budget, live)
+    plan = _plan(commands, settings, routes, budget, live)._replace(is_retry=is_retry)
     length, window = settings.timeout, settings.idle_timeout
     timeout = None if length is None else Limit(Clock.TIMEOUT, length, now + length)
     idle = None if window is None else watch_from(window, settings.idle_on == "work", now)
@@ -69,27 +69,21 @@ def label_of(settings: Settings, secrets: frozenset[str]) -> str | None:
     return settings.label and mask(settings.label, secrets)
 
 
-def pasteable(commands: tuple[Command, ...], settings: Settings) -> str:
-    """The pipeline as a shell would have to be given it, with what the run and its scopes add."""
-    secrets, env = secrets_of(commands, settings), current_scope.get().env + settings.env
-
-    def complete(command: Command) -> Command:
-        if isinstance(command, Transform):
-            return command
-        return replace(
-            command,
-            _cwd=_directory(command, settings),
-            _env=tuple(dict(env + command._env).items()),
-            _user=_own_or(command._user, settings.user),
-            _group=_own_or(command._group, settings.group),
-            _umask=_own_or(command._umask, settings.umask),
-        )
-
-    return " | ".join(complete(command)._pasted(secrets) for command in commands)
+def directory_of(command: Command, settings: Settings) -> str | None:
+    """As after a ``cd`` to that of the scope, then the run's, and then the command's own."""
+    return arguments.within(arguments.within(current_scope.get().cwd, settings.cwd), command._cwd)
 
 
-def _directory(command: Command, settings: Settings) -> str | None:
-    return _own_or(command._cwd, _own_or(settings.cwd, current_scope.get().cwd))
+def _file_arguments(node: Node, settings: Settings) -> dict[int, tuple[str | bytes | int, ...]]:
+    pipes = (producer + 1 for producer in node.producers)
+
+    def planned(part: arguments.Word | FixedData | Pipeline) -> str | bytes | int:
+        if isinstance(part, FixedData):
+            return settings.encoder(set())(part.value)
+        return next(pipes) if isinstance(part, Pipeline) else reveal(part)
+
+    words = enumerate(node.command._argv)
+    return {n: tuple(map(planned, w._parts)) for n, w in words if isinstance(w, FileArgument)}
 
 
 def _plan(
@@ -106,18 +100,19 @@ def _plan(
     nodes = flatten(commands)
     wiring = Wiring(nodes, len(commands) - 1, settings, routes)
     stages = []
-    for (command, _, files), table in zip(nodes, wiring.tables, strict=True):
+    for node, table in zip(nodes, wiring.tables, strict=True):
+        command = node.command
         shown = command._shown(secrets)
         if isinstance(command, Transform):
-            function, listed = partial(apply, command, settings), type(command) is not DataSource
-            stages.append(
-                StagePlan(shown, shown, None, {}, False, table, function=function, listed=listed)
-            )
+            function = partial(apply, command, settings)
+            stages.append(StagePlan(shown, shown, None, {}, False, table, function=function))
             continue
-        cwd = _directory(command, settings)
+        cwd = directory_of(command, settings)
         cwd = None if cwd is None else arguments.absolute(cwd)
-        pwd = naming_directory(cwd) if settings.inherit_env and not settings.standard else ()
-        overlay = (*pwd, *scope.env, *settings.env, *command._env, (MARK_VARIABLE, marks))
+        pwd_applies = settings.inherit_env and not settings.standard
+        pwd = naming_directory(cwd) if pwd_applies else ()
+        login = login_variables(_own_or(command._user, settings.user)) if pwd_applies else ()
+        overlay = (*pwd, *login, *scope.env, *settings.env, *command._env, (MARK_VARIABLE, marks))
         stages.append(
             StagePlan(
                 argv=tuple("" if isinstance(w, FileArgument) else reveal(w) for w in command._argv),
@@ -126,22 +121,32 @@ def _plan(
                 env=laid_over(base, overlay),
                 shell=command._shell,
                 descriptors=table | _passed(command, settings),
-                mask=partial(mask, secrets=secrets),
                 popen=settings.standard or _attributes(command, settings),
-                files={place: producer + 1 for place, producer in files.items()},
+                files=_file_arguments(node, settings),
+                paths=tuple(
+                    os.path.join(cwd or "", word)
+                    for word in command._argv
+                    if isinstance(word, arguments.PathWord)
+                ),
+                given_cwd=command._cwd or settings.cwd or scope.given_cwd,
                 standard=bool(settings.standard),
             )
         )
+    keeps_unread = live and "keep" not in vars(settings)
     keep = None if settings.keep is None else (settings.keep.head, settings.keep.tail)
+    known = set() if settings.session_secrets is None else settings.session_secrets
+    known |= secrets
     return Plan(
         run_id=run_id,
         stages=tuple(stages),
         policy=_policy(nodes, len(commands), settings, routes, wiring.outputs),
         files=tuple(wiring.files),
+        umasks=tuple(wiring.umasks),
         outputs=tuple(wiring.outputs),
         allowed=scope.allowed,
         max_output=settings.max_output,
-        keep=LIVE_KEEP if live and "keep" not in vars(settings) else keep,
+        keep=LIVE_KEEP if keeps_unread else keep,
+        keeps_unread=keeps_unread,
         terminal=settings.terminal,
         spare=settings.spare,
         label=label_of(settings, secrets),
@@ -150,7 +155,7 @@ def _plan(
         pty=PtyPlan(**vars(settings.pty)) if settings.pty else None,
         observed=wants_notices(scope.observers),
         budget=None if budget is None else budget._limit,
-        secrets=set(secrets),
+        secrets=known,
         codec=(settings.encoding, settings.errors),
     )
 

@@ -29,9 +29,9 @@ async def run(target: Target, /, **options: Unpack[Options]) -> Result:
 async def finish(attempts: Attempts) -> Result:
     from cuprum._run import awaiting
 
-    tasks, feeder = [], attempts.handle.feeder
+    tasks, feeder = [], None if attempts.handle is None else attempts.handle.feeder
     try:
-        if feeder is not None and feeder.is_async and not attempts.settings.dry_run:
+        if feeder is not None and feeder.is_async:
             tasks.append(awaiting.Task(feeder.feed_in_this_task))
         await awaiting.drive_to_the_end(attempts, attempts.whole_run(), tasks)
     finally:

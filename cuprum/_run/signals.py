@@ -103,6 +103,9 @@ class SignalHandlers:
             request = requests.for_host_signal(
                 now, number, own, shared and each.run.shares_our_group()
             )
+            if is_first and each.run.is_in_main_block:
+                each.run.deferred = number, request
+                continue
             each.run.host_signal = each.run.host_signal or number
             each.run.requests += [request] if is_first else [request, request]
             each.notify()

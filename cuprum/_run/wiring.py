@@ -13,11 +13,14 @@ class Wiring:
 
     def __init__(self, nodes: list[Node], last: int, settings: Settings, routes: Routes) -> None:
         self.files: list[FilePlan] = []
+        self.umasks: list[int | None] = []
+        """For each file, that of the first stage to write it."""
         self.outputs: list[OutputPlan] = []
         self._settings = settings
         self._routes = routes
         fed = Connection(Route.PTY if settings.pty else Route.FROM_PIPE)
-        stdin = self._direct(routes.stdin or fed)
+        self._umasks = [node.command._umask for node in nodes]
+        stdin = self._direct(routes.stdin or fed, 0)
         self._stdout = self._output("stdout", last, routes.stdout)
         self.tables: list[dict[int, Connection]] = []
         for stage, node in enumerate(nodes):
@@ -38,18 +41,20 @@ class Wiring:
 
     def _output(self, stream: str, stage: int, route: OutputRoute) -> Connection:
         if route.direct is not None:
-            return self._direct(route.direct)
+            return self._direct(route.direct, stage)
         for writer in route.writers:
             if isinstance(writer, FilePlan):
-                self._direct(writer)
+                self._direct(writer, stage)
         self.outputs.append(OutputPlan(stream, stage, route.captured, route.writers))
         if self._settings.pty and stream == "stdout":
             return Connection(Route.PTY)
         return Connection(Route.OUTPUT, len(self.outputs) - 1)
 
-    def _direct(self, place: Connection | FilePlan) -> Connection:
+    def _direct(self, place: Connection | FilePlan, stage: int) -> Connection:
         if not isinstance(place, FilePlan):
             return place
         if place not in self.files:
             self.files.append(place)
+            own = self._umasks[stage]
+            self.umasks.append(self._settings.umask if own is None else own)
         return Connection(Route.FILE, self.files.index(place))

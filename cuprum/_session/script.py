@@ -10,6 +10,7 @@ from cuprum._command.arguments import Overlay
 from cuprum._command.command import Argument, Command
 from cuprum._command.display import join
 from cuprum._command.environment import inherited
+from cuprum._command.identity import login_variables
 from cuprum._command.secrets import mask
 from cuprum._host.nameless import nameless_file
 from cuprum._options.scope import current_scope
@@ -93,7 +94,10 @@ def _environment(state: State, defaults: Mapping[str, Any], own_env: Overlay, cw
 
     After the first script the state has all variables, and what was unset has to stay so.
     """
-    env = {**(inherited() if defaults.get("inherit_env", True) else {}), **defaults["env"]}
+    env = dict(defaults["env"])
+    if defaults.get("inherit_env", True):
+        login = login_variables(defaults.get("user"))
+        env = {**inherited(), **dict(login), **env}
     if state.program is not None:
         env = {name: None if bash.is_variable(name) else value for name, value in env.items()}
     unset = dict.fromkeys(name for name, _ in current_scope.get().env + own_env)

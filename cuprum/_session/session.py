@@ -18,7 +18,7 @@ from cuprum._live.process import Process
 from cuprum._live.start import Starting
 from cuprum._options.budget import innermost
 from cuprum._options.options import BlockingOptions, Options
-from cuprum._options.routing import route
+from cuprum._options.routing import refuse_for_many_runs, route, route_for_any_command
 from cuprum._options.scope import current_scope
 from cuprum._options.settings import Settings
 from cuprum._results.errors import ProgramNotFound
@@ -102,6 +102,13 @@ class ShellSession:
 
     def __init__(self, options: dict[str, Any]) -> None:
         settings = Settings("shell_session", options)
+        outputs = {
+            k: v
+            for k, v in options.items()
+            if k in ("input", "stdout", "stderr", "encoding", "errors")
+        }
+        shared = Settings("shell_session", {**outputs, "retry": None})
+        refuse_for_many_runs(shared, route_for_any_command(shared, live=False), "script")
         self._bash = _find_bash()
         self._turns = _Turns()
         self._refuse_simulation()
@@ -109,8 +116,11 @@ class ShellSession:
         self._defaults = {**options, "env": dict(self._scope_env + settings.env)}
         self._secrets = set(secrets_of((), settings))
         self._state = State(
-            arguments.absolute(settings.cwd or current_scope.get().cwd or os.getcwd())
+            arguments.absolute(
+                arguments.within(current_scope.get().cwd, settings.cwd) or os.getcwd()
+            )
         )
+        self._unwinds = False
         self._keeper = Keeper(self._bash, options)
         self._detached: list[Process] = []
         self._current: Attempts | None = None
@@ -152,28 +162,33 @@ class ShellSession:
         defaults = {k: v for k, v in self._defaults.items() if k not in _NOT_FOR_DETACHED}
         with closing(self._script(script, args, defaults, dict(options))) as prepared:
             process = Starting(prepared.command, prepared.settings)._enter(None, detached=True)
+        process._handle.run.is_in_main_block = self._unwinds
         self._detached = [each for each in self._detached if each._handle.result is None]
         self._detached.append(process)
         return process
 
     def __enter__(self) -> Self:
         self._is_entered = True
+        self._unwinds = threading.current_thread() is threading.main_thread()
         return self
 
     @unskippable
-    def __exit__(self, *exception: object) -> None:
-        self._back_out(None)
+    def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
+        self._back_out(error, is_clean=error is None)
         self._exit = None
+        self._raise_for_lost_output(error)
 
     async def __aenter__(self) -> Self:
         return self.__enter__()
 
     @unskippable
-    def __aexit__(self, *exception: object) -> Coroutine[Any, Any, None]:
+    def __aexit__(
+        self, kind: object, error: BaseException | None, traceback: object
+    ) -> Coroutine[Any, Any, None]:
         # Not a coroutine itself, since the guard acts as soon as this call returns.
         try:
             self._exit = None
-            return self._close()
+            return self._close(error)
         except BaseException:
             self._back_out(None)
             raise
@@ -181,31 +196,42 @@ class ShellSession:
     def __repr__(self) -> str:
         return f"<ShellSession in {self.cwd!r}>"
 
-    async def _close(self) -> None:
+    async def _close(self, error: BaseException | None) -> None:
+        from cuprum._run import awaiting
+
         try:
             if event_loops.in_task():
                 async with AsyncExitStack() as stack:
-                    for process in self._begin_closing():
-                        stack.push_async_callback(process.stop)
+                    for process in self._begin_closing(error is None):
+                        steps = process._run.ending(None, is_clean=error is None)
+                        stack.push_async_callback(awaiting.drive_to_the_end, process._handle, steps)
             else:  # Its coroutine is being thrown away, or we were forked.
                 self._back_out(None)
         except BaseException:  # A signal handler may have raised before a stop had begun.
             self._back_out(None)
             raise
+        self._raise_for_lost_output(error)
 
-    def _back_out(self, error: BaseException | None) -> None:
+    def _back_out(self, error: BaseException | None, is_clean: bool = False) -> None:
         """It is called again if an exception cuts it short."""
-        for process in reversed(self._begin_closing()):
-            drive_to_the_end(process._handle, process._run.ending(None))
+        for process in reversed(self._begin_closing(is_clean)):
+            drive_to_the_end(process._handle, process._run.ending(None, is_clean))
 
-    def _begin_closing(self) -> list[Process]:
+    def _begin_closing(self, is_clean: bool) -> list[Process]:
         """What is to be stopped, last first. The keeper must not signal a detached run again."""
         self._is_entered, self._state = False, State(self.cwd)
-        if (current := self._current) is not None:  # In another thread or task.
-            current.handle.handover.tell(Stopped(current.engine.now()))
+        if (current := self._current) is not None and current.handle is not None:
+            current.handle.handover.tell(
+                Stopped(current.engine.now())
+            )  # In another thread or task.
         for process in self._detached:
-            process._handle.leave(None)
+            process._handle.leave(None, is_clean)
         return [*self._keeper.processes, *self._detached]
+
+    def _raise_for_lost_output(self, error: BaseException | None) -> None:
+        for process in self._detached if error is None else ():
+            if (lost := process._run.lost_output()) is not None:
+                raise lost
 
     def _refuse_simulation(self) -> None:
         if not current_engine().threaded:
@@ -229,8 +255,10 @@ class ShellSession:
         # A secret that one script was given may sit in a variable that a later one prints.
         self._secrets |= secrets_of((script.command,), script.settings)
         script.settings.secrets |= self._secrets
+        script.settings.session_secrets = self._secrets
         if not script.settings.dry_run:
             script.settings.outer_run = self._keeper.mark()
+            self._keeper.processes[-1]._handle.run.is_in_main_block = self._unwinds
         return script
 
     @contextmanager

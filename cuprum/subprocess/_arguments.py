@@ -15,6 +15,7 @@ from typing import Any
 from cuprum._command.command import Command
 from cuprum._engine.plan import Connection, Route
 from cuprum._options.routing import OutputRoute, Routes, has_to_be_read
+from cuprum._options.scope import current_scope
 from cuprum._options.settings import Settings
 
 _NOT_PASSED_ON = {"env", "universal_newlines", "text", "encoding", "errors"}
@@ -74,6 +75,8 @@ def translate(
         },
     )
     settings.standard = popen
+    if given.cwd is not None and (outer := current_scope.get().cwd) is not None:
+        popen["cwd"] = os.path.join(outer, os.fsdecode(given.cwd))
     command, routes = Command(_argv(given, popen["args"]), cwd, env), _routes(given, settings)
     for name, route in routes.outputs.items():
         if route.writers:

@@ -28,6 +28,7 @@ def complete(given: PopenArguments, input: Any, timeout: float | None) -> Comple
     if isinstance(error, errors.TimeoutExpired):
         raise _timed_out(error, given, timeout, codec)
     if isinstance(error, errors.SpawnError) and not isinstance(error, errors.ProgramNotAllowed):
+        assert attempts.handle is not None
         raise _not_started(attempts.handle.run.launch.error, error)
     result = attempts.checked_result()
     no_status = 0 if settings.dry_run else _UNKNOWN_STATUS

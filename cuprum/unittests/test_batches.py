@@ -123,7 +123,7 @@ def test_the_callers_own_error_ends_the_batch(run_many):
         (cuprum.cmd("true"), {}, "targets"),
         ([["true"]], {"limit": 0}, "limit"),
         ([["true"]], {"input": iter(["a"])}, "input"),
-        ([["true"]], {"stdout": cuprum.File("/dev/null")}, "overwrite stdout"),
+        ([["true"]], {"stdout": cuprum.File("one for all")}, "overwrite stdout"),
     ],
 )
 def test_mistakes_start_nothing(targets, options, words, seen):

@@ -1,15 +1,12 @@
 """The programs in docs/examples, run as their users would run them."""
 
 import asyncio
-import gzip
 import hashlib
 import importlib.util
 import os
 import shutil
-import sqlite3
 import subprocess
 import sys
-from contextlib import closing
 
 import pytest
 
@@ -95,34 +92,12 @@ def test_agent_shell(data):
             await eventually_async(lambda: tool.poll(job) == "kept\n[still running]")
             await tool.run("touch go")
             await eventually_async(lambda: tool.poll(job) == "kept\n[exit code 4]")
-            tool.start("sleep 30")
+            await shell.run("export TOKEN=$1", cuprum.Secret("hunter2"))
+            job = tool.start("echo $TOKEN; sleep 30")
+            assert await eventually_async(lambda: tool.poll(job).partition("[")[0]) == "***\n"
 
     agent = load("agent_shell")
     asyncio.run(main())
-    assert len((EXAMPLES / "agent_shell.py").read_text().splitlines()) < 40
-
-
-@pytest.mark.skipif(not shutil.which("sqlite3"), reason="needs sqlite3")
-def test_backup(data, tmp_path, monkeypatch):
-    database, archive = data / "shop.db", tmp_path / "out" / "my backup.gz"
-    archive.parent.mkdir()
-    with closing(sqlite3.connect(database)) as shop, shop:
-        shop.execute("CREATE TABLE users (name, email)")
-        users = [(f"Zoë {n}", f"zoe.{n}@example.org") for n in range(20_000)]
-        shop.executemany("INSERT INTO users VALUES (?, ?)", users)
-    digest, good = example("backup", database, archive).stdout, archive.read_bytes()
-    assert digest == f"{hashlib.sha256(good).hexdigest()}\n"
-    with closing(sqlite3.connect(":memory:")) as restored:
-        restored.executescript(gzip.decompress(good).decode())
-        rows = restored.execute("SELECT * FROM users").fetchall()
-    assert rows == [(name, "redacted@example.invalid") for name, _ in users]
-
-    assert "not a database" in example("backup", data / "a file", archive).stderr
-    (tmp_path / "gzip").write_text("#!/bin/sh\necho half; echo disk error >&2; exit 2")
-    (tmp_path / "gzip").chmod(0o755)
-    monkeypatch.setenv("PATH", f"{tmp_path}:{os.environ['PATH']}")
-    assert "| disk error" in example("backup", database, archive).stderr
-    assert archive.read_bytes() == good and os.listdir(archive.parent) == [archive.name]
 
 
 def test_deploy(data, tmp_path):

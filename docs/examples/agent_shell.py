@@ -1,6 +1,6 @@
 """A shell tool for an AI agent. It keeps its state, and always comes back with a short answer."""
 
-from cuprum import STDOUT, Keep, Process, ShellSession, TimeoutExpired, shell_session
+from cuprum import CAPTURE, STDOUT, Keep, Process, ShellSession, TimeoutExpired, shell_session
 
 
 def open_shell(directory: str) -> ShellSession:
@@ -10,7 +10,7 @@ def open_shell(directory: str) -> ShellSession:
 class ShellTool:
     def __init__(self, shell: ShellSession) -> None:
         self.shell = shell
-        self.jobs: list[Process] = []
+        self.jobs: list[tuple[Process, bytearray]] = []
 
     async def run(self, script: str, timeout: float = 120) -> str:
         try:
@@ -21,11 +21,15 @@ class ShellTool:
         return f"{result.excerpt()}[exit code {result.returncode}, in {self.shell.cwd}]"
 
     def start(self, script: str) -> int:
-        self.jobs.append(self.shell.detach(script))
+        news = bytearray()  # Reading the process itself would give secrets in the clear.
+        job = self.shell.detach(script, stdout=[CAPTURE, news.extend], mask_output=True)
+        self.jobs.append((job, news))
         return len(self.jobs) - 1
 
     def poll(self, number: int) -> str:
-        job = self.jobs[number]
+        job, news = self.jobs[number]
         if result := job.poll():
             return f"{result.excerpt()}[exit code {result.returncode}]"
-        return f"{job.read_available()[-4000:].decode(errors='replace')}[still running]"
+        taken = bytes(news)
+        del news[: len(taken)]
+        return f"{taken[-4000:].decode(errors='replace')}[still running]"

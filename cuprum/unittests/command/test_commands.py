@@ -59,7 +59,9 @@ def test_results_are_values():
 def test_str_can_be_pasted_into_a_shell(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     (tmp_path / "a b").mkdir()
-    (tool := tmp_path / "tool").write_text('#!/bin/sh\necho "$1" "$V" "${HOME-unset}"; pwd -P')
+    (tool := tmp_path / "a b" / "tool").write_text(
+        '#!/bin/sh\necho "$1" "$V" "${HOME-unset}"; pwd -P'
+    )
     tool.chmod(0o755)
     target = cmd("./tool", "it's $x", cwd="a b", env={"V": "1 2", "HOME": None}) | shell("cat")
     pasted = subprocess.run(str(target), shell=True, capture_output=True, text=True).stdout
@@ -75,8 +77,7 @@ def test_enums_give_their_values():
     assert str(cmd("echo", Mode.FAST)) == "echo fast"
 
 
-def test_programs_are_found_from_the_caller_and_by_the_childs_path(tmp_path, monkeypatch):
-    monkeypatch.chdir(tmp_path)
+def test_programs_are_found_from_cwd_and_by_the_childs_path(tmp_path):
     (tool := tmp_path / "tool").write_text("#!/bin/sh\necho found")
     tool.chmod(0o755)
     for target in (
@@ -84,9 +85,9 @@ def test_programs_are_found_from_the_caller_and_by_the_childs_path(tmp_path, mon
         cmd(Path("tool")),
         cmd("tool", env={"PATH": f"/none:{tmp_path}"}),
     ):
-        assert run_sync(target, cwd="/").stdout == "found\n"
+        assert run_sync(target, cwd=tmp_path).stdout == "found\n"
     with pytest.raises(FileNotFoundError):
-        run_sync(["tool"])
+        run_sync(["tool"], cwd=tmp_path)
 
 
 def test_a_commands_own_settings_win_over_the_runs_and_the_scopes(tmp_path, monkeypatch):

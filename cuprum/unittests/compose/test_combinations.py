@@ -4,9 +4,11 @@ import asyncio
 import io
 import os
 import select
+import socket
 import sys
 import threading
 import time
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
@@ -89,20 +91,18 @@ def test_a_substituted_command_has_its_environment_in_every_script_of_a_session(
     assert answers == ["ab1\n", "ab2\n"]
 
 
-@pytest.mark.parametrize("buffer", [io.BufferedWriter, lambda raw: raw], ids=["buffered", "raw"])
-def test_labelled_lines_are_written_in_pieces_that_a_shared_pipe_keeps_whole(buffer, monkeypatch):
-    writes = []
-
-    class Recorder(io.RawIOBase):
-        def writable(self):
-            return True
-
-        def write(self, data):
-            writes.append(bytes(data))
-            return len(data)
-
-    monkeypatch.setattr(sys, "stdout", io.TextIOWrapper(buffer(Recorder()), "utf-8"))
-    run_sync(["seq", 30_000], label="a", echo=True)
+@pytest.mark.parametrize("buffering", [-1, 0], ids=["buffered", "raw"])
+def test_labelled_lines_are_written_in_pieces_that_a_shared_pipe_keeps_whole(
+    buffering, monkeypatch
+):
+    ours, theirs = socket.socketpair(type=socket.SOCK_DGRAM)  # It keeps each write apart.
+    with ours, theirs, open(theirs.fileno(), "wb", buffering, closefd=False) as file:
+        monkeypatch.setattr(sys, "stdout", io.TextIOWrapper(file, "utf-8"))
+        with ThreadPoolExecutor() as pool:
+            reading = pool.submit(list, iter(lambda: ours.recv(1 << 20), b"end"))
+            run_sync(["seq", 30_000], label="a", echo=True)
+            theirs.send(b"end")
+    writes = reading.result()
     assert all(len(each) <= select.PIPE_BUF and each.endswith(b"\n") for each in writes)
     assert b"".join(writes) == b"".join(b"[a] %d\n" % n for n in range(1, 30_001))
 

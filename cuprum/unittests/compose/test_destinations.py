@@ -122,7 +122,9 @@ def test_a_dry_run_traces_and_touches_nothing(run, tmp_path, capsys, seen):
     files = {"stdout": tmp_path / "old", "stderr": File(tmp_path / "new", atomic=True)}
     result = run(cmd("no-such-program", Secret("hunter2")), dry_run=True, label="job", **files)
     assert (result.outcome, result.label, seen) == (cuprum.Outcome.SKIPPED, "job", [])
-    assert capsys.readouterr().err == "+ no-such-program '***'\n"
+    assert (
+        capsys.readouterr().err == f"+ no-such-program '***' > {tmp_path}/old 2> {tmp_path}/new\n"
+    )
     assert os.listdir(tmp_path) == ["old"] and (tmp_path / "old").read_text() == "old"
 
 

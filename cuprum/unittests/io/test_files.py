@@ -16,10 +16,11 @@ from types import SimpleNamespace
 import pytest
 
 import cuprum
+import cuprum.events
 from cuprum import File, TimeoutExpired, run_sync
 from cuprum._engine import files
 from cuprum._engine.plan import FilePlan
-from cuprum._host import native, readable
+from cuprum._host import native, readiness
 from cuprum.unittests.support import eventually_async, linux_only
 
 pytestmark = pytest.mark.hazard
@@ -161,7 +162,7 @@ class MacPoll:
 def mac_fifo(tmp_path, monkeypatch):
     """``select`` stays, since xnu's ``fifo_select`` answers as Linux does."""
     mac = SimpleNamespace(**vars(native.select) | {"poll": MacPoll})
-    monkeypatch.setattr(readable, "native", SimpleNamespace(**vars(native) | {"select": mac}))
+    monkeypatch.setattr(readiness, "native", SimpleNamespace(**vars(native) | {"select": mac}))
     os.mkfifo(path := tmp_path / "fifo")
     return path
 
@@ -211,8 +212,9 @@ def test_a_run_that_is_cancelled_twice_during_its_commit_has_succeeded(tmp_path,
         for _ in range(2):
             task.cancel()
             await asyncio.sleep(0.05)
+        assert task.cancelled()  # The second one does not wait for the disk.
         may_go_on.set()
-        await asyncio.wait([task])
+        await eventually_async(lambda: isinstance(seen[-1], cuprum.events.Finished))
 
     path, syncing, may_go_on = tmp_path / "file", threading.Event(), threading.Event()
     monkeypatch.setattr(os, "fsync", lambda descriptor: (syncing.set(), may_go_on.wait(30)))

@@ -290,7 +290,7 @@ def test_a_flood_costs_bounded_memory():
         flood = ["head", "-c", 1_000_000_000, "/dev/zero"]
         print(run_sync(flood, keep=Keep(10, 10)).dropped)
         with start(flood) as unread:
-            print(unread.wait_sync().dropped > 999_000_000)
+            print(unread.wait_sync().dropped > 980_000_000)
         print(resource.getrusage(resource.RUSAGE_SELF).ru_maxrss)
     """
     # By way of a shell, since a child's peak starts at its parent's size.

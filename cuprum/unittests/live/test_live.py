@@ -106,7 +106,7 @@ async def test_a_prompt_reader_gets_all_of_a_flood(start):
     for _ in range(3):
         async with start(["head", "-c", 100 * MIB, "/dev/zero"]) as process:
             assert sum([len(chunk) async for chunk in process.chunks()]) == 100 * MIB
-            assert len((await process.wait()).stdout_bytes) == 128 << 10
+            assert 128 << 10 <= len((await process.wait()).stdout_bytes) < 8 * MIB
 
 
 @each_way

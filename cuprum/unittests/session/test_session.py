@@ -190,7 +190,7 @@ def test_it_goes_on_if_its_keeper_is_killed(sh):
     os.kill(keeper.pid, 9)
     eventually(keeper.poll)
     job = sh.run_sync("sleep 30 & echo $!").stdout
-    sh.__exit__()
+    sh.__exit__(None, None, None)
     assert not alive(job)
 
 

@@ -8,7 +8,16 @@ from pathlib import Path
 
 import pytest
 
-from cuprum import ProgramNotFound, Secret, SpawnError, cmd, run_sync
+from cuprum import (
+    ProgramNotAllowed,
+    ProgramNotFound,
+    SpawnError,
+    cmd,
+    run_sync,
+    scope,
+    shell_session,
+)
+from cuprum import subprocess as drop_in
 from cuprum.unittests.support import linux_only
 
 pytestmark = pytest.mark.hazard
@@ -33,40 +42,52 @@ def script(name, text="#!/bin/sh\n"):
 
 
 @RELATIVE
-def test_a_program_that_is_only_in_cwd_is_pointed_out(run, here, build):
-    script("proj/bin/build")
-    with pytest.raises(ProgramNotFound, match="caller's directory") as caught:
-        run(build, cwd="proj")
-    assert f"'{here}/proj/bin/build' does exist" in str(caught.value)
-
-
-@RELATIVE
-def test_a_program_that_is_in_both_places_gives_a_warning(run, here, build):
+def test_a_relative_program_is_found_from_cwd(run, build):
     script("bin/build", "#!/bin/sh\necho ours")
-    script("proj/bin/build")
-    with pytest.warns(UserWarning) as caught:
-        assert run(build, cwd="proj").stdout == "ours\n"
-    (warning,) = caught
-    assert f"'{here}/bin/build'" in str(warning.message)
-    assert f"'{here}/proj/bin/build'" in str(warning.message)
-
-
-def test_the_warning_is_masked_and_points_at_the_caller():
-    os.rename("proj", "hunter2")
-    script("bin/build")
-    script("hunter2/bin/build")
-    with pytest.warns(UserWarning, match=r"/\*\*\*/bin/build") as caught:
-        run_sync(["./bin/build", Secret("hunter2")], cwd="hunter2")
-    assert caught[0].filename == __file__
+    script("proj/bin/build", "#!/bin/sh\necho theirs")
+    assert (run(build).stdout, run(build, cwd="proj").stdout) == ("ours\n", "theirs\n")
+    with scope(cwd="proj"):
+        assert run(build | cmd("cat")).stdout == "theirs\n"
 
 
 @RELATIVE
-@pytest.mark.filterwarnings("error")
-def test_one_file_gives_no_warning(here, build):
+def test_a_program_that_is_only_in_the_callers_directory_is_pointed_out(run, here, build):
     script("bin/build")
-    assert run_sync(build, cwd="proj").ok and run_sync(build, cwd=".").ok
-    os.symlink(here / "bin/build", "proj/bin/build")
-    assert run_sync(build, cwd="proj").ok
+    with pytest.raises(ProgramNotFound, match="found from cwd") as caught:
+        run(build, cwd="proj")
+    assert f"'{here}/bin/build' does exist" in str(caught.value)
+
+
+def test_a_scope_allows_a_relative_program_from_its_own_directory():
+    for name in ("bin/build", "proj/bin/build"):
+        script(name)
+    with scope(cwd="proj", allow=["bin/build"]):
+        assert run_sync(["./bin/build"]).ok
+        with pytest.raises(ProgramNotAllowed):
+            run_sync(["./bin/build"], cwd="..")
+
+
+def test_relative_directories_add_up_as_after_cd(run, here):
+    os.makedirs("proj/bin/a/b")
+    with scope(cwd="proj"), scope(cwd="bin"):
+        assert run(cmd("pwd", cwd="b"), cwd="a").stdout == f"{here}/proj/bin/a/b\n"
+        assert run(cmd("pwd", cwd="/dev"), cwd="a").stdout == "/dev\n"
+        assert drop_in.check_output("pwd", cwd="a", text=True) == f"{here}/proj/bin/a\n"
+        with shell_session(cwd="a") as session:
+            assert session.run_sync("pwd").stdout == f"{here}/proj/bin/a\n"
+
+
+def test_a_directory_that_is_only_beside_the_caller_is_pointed_out(run, here):
+    os.mkdir("docs")
+    with scope(cwd="proj"), pytest.raises(FileNotFoundError, match="proj/docs' does not") as caught:
+        run(["./anything"], cwd="docs")
+    assert f"'{here}/docs' does exist" in str(caught.value)
+
+
+def test_files_for_input_and_output_stay_relative_to_the_caller(run):
+    Path("in").write_text("data")
+    run(["cat"], cwd="proj", stdin=Path("in"), stdout=Path("out"))
+    assert Path("out").read_text() == "data"
 
 
 @pytest.mark.parametrize(
@@ -78,7 +99,7 @@ def test_a_tilde_is_said_not_to_be_expanded(target):
 
 
 def test_no_advice_is_given_that_does_not_apply():
-    with pytest.raises(ProgramNotFound, match=r"'./build~' does not exist$"):
+    with pytest.raises(ProgramNotFound, match=r"/proj/build~' does not exist$"):
         run_sync(["./build~"], cwd="proj")
 
 

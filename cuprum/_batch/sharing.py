@@ -1,0 +1,52 @@
+"""Refuses what the runs of a batch cannot share without losing or mixing their data."""
+
+import os
+import stat
+
+from cuprum._engine.plan import Connection, FilePlan, Route
+from cuprum._options.destinations import identity_of, is_appended_to, is_for_watching, status_behind
+from cuprum._options.routing import Routes, is_overwritten
+from cuprum._options.settings import Settings
+
+
+class Sharing:
+    """The files and sinks that a batch's runs have named so far. For the batch's caller."""
+
+    def __init__(self, runs_overlap: bool) -> None:
+        self._runs_overlap = runs_overlap
+        self._users: dict[object, tuple[object, bool]] = {}
+        """By its identity, each destination (which keeps that identity from being used again), and
+        whether a run has to have it to itself."""
+
+    def admit(self, settings: Settings, routes: Routes) -> None:
+        """Note one more run's, or raise if it clashes with an earlier one."""
+        if "stdin" in settings.given and _is_used_up_by_reading(routes.stdin):
+            # Two open files on one path each have a position of their own.
+            source = settings.stdin
+            identity = "stdin", source if isinstance(source, int | os.PathLike) else id(source)
+            self._claim(identity, source, True, "two runs would each get only a part of stdin")
+        for name, output in routes.outputs.items():
+            for each in output.destinations:
+                if is_for_watching(each):
+                    continue
+                if isinstance(each, FilePlan):
+                    problem = f"two runs would overwrite {each.path!r}; use File(path, append=True)"
+                    self._claim(identity_of(each), each, is_overwritten(each), problem)
+                elif self._runs_overlap and name == "stdout" and not is_appended_to(each):
+                    problem = "retry cannot rewind a stdout that other runs write to meanwhile"
+                    self._claim(identity_of(each), each, settings.retry is not None, problem)
+
+    def _claim(self, identity: object, place: object, needs_it_alone: bool, problem: str) -> None:
+        if identity in self._users and (needs_it_alone or self._users[identity][1]):
+            raise ValueError(problem)
+        self._users[identity] = place, needs_it_alone
+
+
+def _is_used_up_by_reading(source: Connection | FilePlan | None) -> bool:
+    if isinstance(source, FilePlan):
+        return (status := status_behind(source)) is not None and stat.S_ISFIFO(status.st_mode)
+    return (
+        False
+        if source is None
+        else source.route is Route.DESCRIPTOR and not is_for_watching(source)
+    )

@@ -1,0 +1,84 @@
+"""Tells a place that holds a run's data from one where a person only watches its output.
+
+The difference matters wherever output could arrive twice or in part. A failed attempt has to be
+taken out of a backup file, and should stay in a log.
+"""
+
+import os
+import stat
+import sys
+from collections.abc import Callable
+from contextlib import suppress
+from typing import Any, NamedTuple
+
+from cuprum._engine.plan import Connection, FilePlan, Route
+from cuprum._host.interrupts import status_of
+
+if sys.platform != "win32":
+    import fcntl
+
+
+class CallableSink(NamedTuple):
+    """A callable that was given as a destination, in the shape of a writable object."""
+
+    write: Callable[[bytes], object]
+
+
+def unwrapped(destination: object) -> Any:
+    """A descriptor as its number, and ``file.write`` as the file."""
+    if isinstance(destination, Connection):
+        return destination.number
+    if isinstance(destination, CallableSink):
+        function: Any = destination.write
+        is_method = getattr(function, "__name__", None) == "write"
+        return getattr(function, "__self__", function) if is_method else function
+    return destination
+
+
+def identity_of(destination: object) -> object:
+    """Equal for two mentions of one place, as long as that place exists."""
+    if isinstance(destination, FilePlan):
+        return os.path.realpath(destination.path)
+    if (status := status_behind(destination)) is not None:
+        return status.st_dev, status.st_ino
+    # Each mention of a bound method, such as ``digest.update``, is a new object.
+    return id(getattr(unwrapped(destination), "__self__", unwrapped(destination)))
+
+
+def is_for_watching(destination: object) -> bool:
+    """Whether it is one of the host's own streams, a terminal or the null device."""
+    if isinstance(destination, Connection) and destination.route is not Route.DESCRIPTOR:
+        return True
+    if (status := status_behind(destination)) is not None:
+        own = filter(None, map(status_behind, (1, 2)))
+        return stat.S_ISCHR(status.st_mode) or any(os.path.samestat(status, s) for s in own)
+    streams = [sys.stdout, sys.stderr]
+    streams += [getattr(stream, "buffer", None) for stream in streams]
+    return any(unwrapped(destination) is stream for stream in streams)
+
+
+def is_appended_to(destination: object) -> bool:
+    if isinstance(destination, FilePlan):
+        return destination.append
+    if sys.platform != "win32" and (descriptor := descriptor_behind(destination)) is not None:
+        return bool(fcntl.fcntl(descriptor, fcntl.F_GETFL) & os.O_APPEND)
+    return "a" in str(getattr(unwrapped(destination), "mode", ""))
+
+
+def status_behind(destination: object) -> os.stat_result | None:
+    if isinstance(destination, FilePlan):
+        return status_of(destination.path)
+    with suppress(OSError):
+        if (descriptor := descriptor_behind(destination)) is not None:
+            return os.fstat(descriptor)
+    return None
+
+
+def descriptor_behind(destination: object) -> int | None:
+    file = unwrapped(destination)
+    # Asking a SpooledTemporaryFile for its descriptor would move it to the disk.
+    if isinstance(file, int) or hasattr(file, "rollover"):
+        return file if isinstance(file, int) else None
+    with suppress(AttributeError, OSError, TypeError, ValueError):
+        return int(file.fileno())
+    return None

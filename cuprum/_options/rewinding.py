@@ -1,0 +1,88 @@
+"""Lets each attempt of a retried run start from where the first did, or refuses the run.
+
+Otherwise the attempt that succeeds would read only the input that the failed one left, or its
+output would follow the failed one's, and the result would be ok all the same.
+"""
+
+import os
+import stat
+import sys
+from collections.abc import Callable, Iterable
+from contextlib import suppress
+from functools import partial
+from typing import Any, NoReturn
+
+from cuprum._engine.plan import FilePlan
+from cuprum._options.destinations import is_appended_to, is_for_watching, status_behind, unwrapped
+
+if sys.platform != "win32":
+    import fcntl
+
+Rewind = Callable[[], object]
+
+
+def rewinds_for_stdout(destinations: Iterable[object]) -> list[Rewind]:
+    """The calls that take out of them whatever is written from now on."""
+    rewinds = []
+    for destination in destinations:
+        if is_for_watching(destination) or is_appended_to(destination):
+            continue
+        if not isinstance(destination, FilePlan):
+            rewinds.append(_rewind_for(unwrapped(destination)))
+        elif (status := status_behind(destination)) and stat.S_ISFIFO(status.st_mode):
+            _refuse_stdout()  # Any other file is opened, and so emptied, by each attempt.
+    return rewinds
+
+
+def rewinds_for_passed(descriptors: Iterable[int]) -> list[Rewind]:
+    """The same for ``pass_fds``, whose files the child may read as well as write."""
+    rewinds: list[Rewind] = []
+    for descriptor in descriptors:
+        status = status_behind(descriptor)
+        if status is None or is_for_watching(descriptor) or is_appended_to(descriptor):
+            continue
+        if stat.S_ISFIFO(status.st_mode):
+            raise ValueError(
+                f"retry cannot undo what an attempt does to the pipe {descriptor} in pass_fds; "
+                "pass a file, or use as_file"
+            )
+        if stat.S_ISREG(status.st_mode):
+            position = os.lseek(descriptor, 0, os.SEEK_CUR)
+            rewinds.append(partial(os.lseek, descriptor, position, os.SEEK_SET))
+            if position == status.st_size and _is_write_only(descriptor):
+                rewinds.append(partial(os.ftruncate, descriptor, position))
+    return rewinds
+
+
+def _rewind_for(file: Any) -> Rewind:
+    if isinstance(file, int):
+        file = open(file, "wb", buffering=0, closefd=False)  # noqa: SIM115
+    with suppress(AttributeError, OSError, TypeError, ValueError):
+        position = file.tell()
+        file.seek(0, os.SEEK_END)
+        end = file.tell()
+        # What an attempt overwrites in the middle of a file could not be put back.
+        if position == end:
+            _cut_at(file, position)  # It changes nothing yet, and shows that it can be done.
+            return partial(_cut_at, file, position)
+        file.seek(position)
+    _refuse_stdout()
+
+
+def _cut_at(file: Any, position: int) -> None:
+    file.seek(position)
+    file.truncate()
+
+
+def _is_write_only(descriptor: int) -> bool:
+    """One that is also open for reading may be a lock or a database, which we must not cut."""
+    if sys.platform != "win32":
+        return fcntl.fcntl(descriptor, fcntl.F_GETFL) & os.O_ACCMODE == os.O_WRONLY
+    return False
+
+
+def _refuse_stdout() -> NoReturn:
+    raise ValueError(
+        "retry cannot take a failed attempt's output back from a sink in stdout; use a Path, a "
+        "File or an open file that can seek and is at its end, or on_line to watch every attempt"
+    )

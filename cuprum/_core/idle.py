@@ -1,9 +1,13 @@
 """Whether a run is still making progress."""
 
-from typing import NamedTuple
+from typing import NamedTuple, TypeAlias
 
 BUSY_PERCENT = 5
 SAMPLES_PER_WINDOW = 4
+
+Traffic: TypeAlias = frozenset[tuple[int, object]]
+"""Figures that stay the same while a tree's sockets are silent, each with the id of its socket or
+thread. They are not added up, since a socket that closes would hide the traffic on another."""
 
 
 class Work(NamedTuple):
@@ -14,6 +18,7 @@ class Work(NamedTuple):
     newest: float = 0
     """When its newest descendant started. This is given only by a system that forgets the CPU time
     of a process that has ended, where starting programs is all that can be seen of a build."""
+    traffic: Traffic = frozenset()
 
 
 class IdleWatch(NamedTuple):
@@ -38,11 +43,14 @@ def judge(watch: IdleWatch, now: int, active_at: int, work: Work) -> IdleWatch |
     ``active_at`` is the latest output, heartbeat or moment of being held up by our own reader.
     """
     busy = (work.cpu - watch.baseline.cpu) * 100 > watch.window * BUSY_PERCENT
-    if busy or work.written > watch.baseline.written or work.newest > watch.baseline.newest:
+    moved_data = work.written > watch.baseline.written or work.traffic - watch.baseline.traffic
+    if busy or moved_data or work.newest > watch.baseline.newest:
         # We cannot tell when since the last sample the work was done, so err towards patience.
         watch = watch._replace(progress_at=now, baseline=work)
     else:
-        baseline = Work(min(work.cpu, watch.baseline.cpu), work.written, watch.baseline.newest)
+        baseline = work._replace(
+            cpu=min(work.cpu, watch.baseline.cpu), newest=watch.baseline.newest
+        )
         watch = watch._replace(progress_at=max(active_at, watch.progress_at), baseline=baseline)
     if now >= watch.progress_at + watch.window:
         return None

@@ -11,7 +11,7 @@ from cuprum._core.state import Reach, Writes
 from cuprum._engine.system import Query, SearchResult, Snapshot
 from cuprum._host import native
 from cuprum._system import processes
-from cuprum._system.posix import sampling
+from cuprum._system.posix import orphans, sampling
 from cuprum._system.posix.child import PosixChild
 from cuprum._system.posix.tree import PosixTree
 from cuprum._system.processes.table import LONGEST_NAME, Entry
@@ -71,6 +71,8 @@ class _Listing:
         self._by_parent: dict[int, list[int]] = defaultdict(list)
         self._by_session: dict[int, list[int]] = defaultdict(list)
         self._by_mark: dict[str, list[int]] = defaultdict(list)
+        self._unmarked: list[Entry] = []
+        self._lineage: dict[int, int] | None = None
         table, seen = processes.host, {os.getpid()}
         # A process may fork and exit between the listing and our look at it, so list again.
         for round_number in range(_ROUNDS):
@@ -83,7 +85,9 @@ class _Listing:
                     unread = entry.zombie or known.get(entry.pid) == entry.started
                     self._add(entry, () if unread else table.marks(entry.pid))
 
-    def _add(self, entry: Entry, marks: Iterable[str]) -> None:
+    def _add(self, entry: Entry, marks: Sequence[str]) -> None:
+        if not marks and not entry.zombie:
+            self._unmarked.append(entry)
         self._entries[entry.pid] = entry
         self._by_parent[entry.parent].append(entry.pid)
         self._by_session[entry.session].append(entry.pid)
@@ -109,6 +113,9 @@ class _Listing:
             if child.leads_group and self._session_is_ours(child, ours):
                 ours.update(self._by_session.get(child.pid, ()))
         ours = self._with_descendants(ours)
+        is_clean_up = not query.measure and query.look is None
+        wants_daemons = is_clean_up and query.reach is Reach.EVERYTHING
+        unidentified = wants_daemons and self._has_unidentified(tree, ours)
         for inner in tree.inner.copy():
             if inner.is_in_charge():  # Or they would be signalled twice, and lose their own grace.
                 ours -= self._with_descendants(self._by_mark.get(inner.mark, ()))
@@ -123,7 +130,6 @@ class _Listing:
             sessions = {*groups, *_shared_sessions(tree, entries)}
             entries = [entry for entry in entries if entry.session in sessions]
         entries = [entry for entry in entries if not entry.zombie]
-        is_clean_up = not query.measure and query.look is None
         if tree.spare and is_clean_up:
             spared = self._spared(tree, entries)
             entries = [entry for entry in entries if entry.pid not in spared]
@@ -135,13 +141,25 @@ class _Listing:
         ]
         if not query.measure:
             tree.known.update((entry.pid, entry.started) for entry in entries)
-            return SearchResult(members, sample=sampling.look_at(tree, entries, query.look))
+            sample = sampling.look_at(tree, entries, query.look)
+            return SearchResult(members, sample=sample, unidentified=unidentified)
         done = [processes.host.work(entry.pid) for entry in entries]
         work = Work(sum(each.cpu for each in done), sum(each.written for each in done))
+        work = work._replace(traffic=processes.host.traffic(entry.pid for entry in entries))
         if not processes.host.counts_reaped:
             starts = [entry.started for entry in entries if entry.pid not in stages]
             work = work._replace(newest=max(starts, default=0))
         return SearchResult(members, work)
+
+    def _has_unidentified(self, tree: PosixTree, ours: set[int]) -> bool:
+        """Whether an orphan that hides its marks may be a daemon that this run has to stop."""
+        spared = set(map(_plain_name, tree.spare))
+        for entry in self._unmarked:
+            if entry.pid not in ours and _plain_name(entry.name) not in spared:
+                self._lineage = self._lineage or orphans.lineage()
+                if orphans.may_be_ours(entry, tree, ours, self._lineage):
+                    return True
+        return False
 
     def _spared(self, tree: PosixTree, entries: list[Entry]) -> set[int]:
         """The named programs that have left the stages' sessions, with all that they started."""

@@ -2,10 +2,12 @@
 
 import os
 import sys
+from collections.abc import Iterable
+from contextlib import suppress
 
 import psutil
 
-from cuprum._core.idle import Work
+from cuprum._core.idle import Traffic, Work
 from cuprum._core.usage import Counters
 from cuprum._engine.plan import MARK_VARIABLE
 from cuprum._host import native
@@ -62,6 +64,21 @@ class PsutilTable:
                 native.time.sleep(0.0005)
         return []
 
+    def hides_marks(self, pid: int) -> bool:
+        """Apple's programs show an empty environment instead, and so are not counted. macOS starts
+        them all the time, as children of pid 1 that we could not tell from orphans."""
+        with suppress(Exception):
+            try:
+                psutil.Process(pid).environ()
+            except psutil.AccessDenied:
+                return psutil.Process(pid).status() != psutil.STATUS_ZOMBIE
+        return False
+
+    def could_descend_from_us(self, pid: int) -> bool:
+        with suppress(Exception):
+            return os.geteuid() == 0 or psutil.Process(pid).uids().real == os.getuid()
+        return False
+
     def work(self, pid: int) -> Work:
         seconds, written = 0.0, 0
         with ignoring(Exception):  # Under older gVisor, ``io_counters`` raises ValueError.
@@ -70,6 +87,9 @@ class PsutilTable:
             if hasattr(process, "io_counters"):  # macOS has none.
                 written = process.io_counters().write_bytes
         return Work(round(seconds * 1e9), written)
+
+    def traffic(self, pids: Iterable[int]) -> Traffic:
+        return frozenset()  # psutil has no figures for one socket.
 
     def may_write_to(self, pid: int, file: tuple[int, int], is_regular: bool) -> bool:
         with ignoring(Exception):

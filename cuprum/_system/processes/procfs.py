@@ -11,8 +11,15 @@ from cuprum._core.usage import Counters
 from cuprum._engine.plan import MARK_VARIABLE
 from cuprum._host import native
 from cuprum._host.interrupts import ignoring, status_of
-from cuprum._system.processes import memory, recent
-from cuprum._system.processes.proc_files import OUT_OF_REACH, TICKS, live_directory, read, status
+from cuprum._system.processes import memory, recent, sockets
+from cuprum._system.processes.proc_files import (
+    OUT_OF_REACH,
+    TICKS,
+    live_directory,
+    open_file,
+    read,
+    status,
+)
 from cuprum._system.processes.table import Entry
 from cuprum._system.processes.waits import waiting_for
 
@@ -33,6 +40,7 @@ class ProcTable:
     peak = staticmethod(memory.peak)
     unbacked = staticmethod(memory.unbacked)
     share = staticmethod(memory.share)
+    traffic = staticmethod(sockets.traffic)
 
     def __init__(self) -> None:
         self._recent = recent.RecentProcesses()
@@ -83,6 +91,26 @@ class ProcTable:
             environment = read(f"{live_directory(pid)}/environ")
         marks = (b"\0" + (environment or b"")).partition(_MARK)[2].partition(b"\0")[0]
         return os.fsdecode(marks).split()
+
+    def hides_marks(self, pid: int) -> bool:
+        directory = live_directory(pid)
+        try:
+            open_file(f"{directory}/environ").close()
+        except OUT_OF_REACH as error:
+            # Every process refuses an ordinary user for the moment in which it exits.
+            fields = status(directory)[1]
+            is_running = bool(fields) and not int(fields[6]) & _EXITING_OR_KERNEL_THREAD
+            return is_running and isinstance(error, PermissionError)
+        return False
+
+    def could_descend_from_us(self, pid: int) -> bool:
+        """A set-user-id program keeps our real user, and only root's children can take another.
+        Services are children of pid 1 as orphans are, but have control groups of their own."""
+        directory = live_directory(pid)
+        real_user = (read(f"{directory}/status") or b"").partition(b"\nUid:")[2].split()[:1]
+        if os.geteuid() != 0 and real_user != [b"%d" % os.getuid()]:
+            return False
+        return read(f"{directory}/cgroup") == read("/proc/thread-self/cgroup")
 
     def work(self, pid: int) -> Work:
         ticks = sum(map(int, status(f"/proc/{pid}")[1][11:15]))

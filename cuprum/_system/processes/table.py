@@ -1,9 +1,10 @@
 """The questions that we ask about processes."""
 
 from collections import defaultdict
+from collections.abc import Iterable
 from typing import NamedTuple, Protocol
 
-from cuprum._core.idle import Work
+from cuprum._core.idle import Traffic, Work
 from cuprum._core.usage import Counters
 
 LONGEST_NAME = 15  # Linux cuts a process's name short, and the BSDs a little later.
@@ -56,9 +57,18 @@ class ProcessTable(Protocol):
     def marks(self, pid: int) -> list[str]:
         """The runs that it descends from. Nothing else of its environment is kept."""
 
+    def hides_marks(self, pid: int) -> bool:
+        """Whether it is alive, and we are refused its environment."""
+
+    def could_descend_from_us(self, pid: int) -> bool:
+        """False if it lacks something that all our descendants inherit, such as our user."""
+
     def work(self, pid: int) -> Work:
         """Its totals, with those of the children that it has reaped, such as a build's
         compilers."""
+
+    def traffic(self, pids: Iterable[int]) -> Traffic:
+        """Empty if nothing can be seen of their sockets."""
 
     def may_write_to(self, pid: int, file: tuple[int, int], is_regular: bool) -> bool:
         """Whether it has that device and inode open. True if that cannot be told."""

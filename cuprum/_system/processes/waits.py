@@ -3,6 +3,8 @@
 import os
 import stat
 import struct
+from collections.abc import Iterator
+from contextlib import suppress
 
 from cuprum._host.interrupts import ignoring
 from cuprum._system.processes.proc_files import open_file, read, status
@@ -50,6 +52,8 @@ _BY_KERNEL_FUNCTION = {
 _MOST_THREADS = 64
 _MOST_DESCRIPTORS = 1024
 _POLLIN = 1
+_NO_TIMEOUT = (0, 2**32 - 1, 2**64 - 1)
+"""A null pointer, or the -1 of ``poll`` in a register of either width."""
 
 
 def waiting_for(pid: int, stdin: int | None) -> str | None:
@@ -69,10 +73,37 @@ def waiting_for(pid: int, stdin: int | None) -> str | None:
     return None
 
 
-def _wait_of(thread: str, stdin: int | None) -> str | None:
+def sockets_awaited_forever(pid: int) -> Iterator[tuple[int, set[int]]]:
+    """Each thread that waits with no timeout, and for sockets alone, with their inodes."""
+    with suppress(OSError):
+        for thread in os.listdir(f"/proc/{pid}/task")[:_MOST_THREADS]:
+            directory = f"/proc/{pid}/task/{thread}"
+            with suppress(OSError, ValueError, struct.error):
+                links = [os.readlink(f"{directory}/fd/{n}") for n in _awaited_forever(directory)]
+                if links and all(link.startswith("socket:[") for link in links):
+                    yield int(thread), {int(link[len("socket:[") : -1]) for link in links}
+
+
+def _awaited_forever(thread: str) -> list[int]:
+    kind, arguments = _call_of(thread)
+    if kind in ("read", "write"):
+        return arguments[:1]
+    if kind == "poll" and arguments[2] in _NO_TIMEOUT:
+        return [descriptor for descriptor, _ in _polled(thread, arguments)]
+    if kind == "select" and arguments[4] in _NO_TIMEOUT:
+        return [descriptor for descriptor, _ in _selected(thread, arguments)]
+    return []
+
+
+def _call_of(thread: str) -> tuple[str | None, list[int]]:
+    """The kind of system call that it is blocked in, and the arguments."""
     number, *words = (read(f"{thread}/syscall") or b"hidden").split()
     kind = _CALLS.get(int(number)) if number.isdigit() else None
-    arguments = [int(word, 16) for word in words]
+    return kind, [int(word, 16) for word in words]
+
+
+def _wait_of(thread: str, stdin: int | None) -> str | None:
+    kind, arguments = _call_of(thread)
     if kind in ("read", "write"):
         return _kind_of(thread, arguments[0], kind == "read", stdin)
     if kind in ("poll", "select"):

@@ -73,6 +73,16 @@ def test_totals_that_fall_are_no_progress_and_hide_none():
     assert idle_at(history(lambda now: Work(0, now))) is None
 
 
+def test_a_new_figure_of_a_socket_is_progress_and_one_that_stays_or_goes_is_not():
+    def traffic(figures):
+        return lambda now: Work(traffic=frozenset(figures(now).items()))
+
+    assert idle_at(traffic(lambda now: {1: now, 2: 0})) is None
+    steady = idle_at(traffic(lambda now: {1: 5, 2: 5}))
+    assert steady == WINDOW * 1.25
+    assert idle_at(traffic(lambda now: {1: 5, 2: 5} if now < WINDOW else {1: 5})) == steady
+
+
 def test_samples_are_taken_only_when_they_could_matter():
     assert watch_from(WINDOW, False, 7).check_at == 7 + WINDOW
     assert watch_from(WINDOW + 1, True, 7).check_at == 7 + WINDOW // 4

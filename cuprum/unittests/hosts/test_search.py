@@ -1,5 +1,6 @@
 """Telling a run's processes from strangers, on a host that makes it hard."""
 
+import os
 import subprocess
 import time
 from contextlib import ExitStack
@@ -229,3 +230,25 @@ def test_a_daemon_of_a_spawn_that_returned_after_the_run_gave_up_is_killed(monke
     with pytest.raises(cuprum.TimeoutExpired):
         cuprum.run_sync(script | cuprum.cmd("cat"), timeout=0.2, grace=0, drain=0)
     eventually(lambda: not alive(path.read_text()))
+
+
+@linux_only
+@pytest.mark.parametrize(("flags", "hides"), [(b"0", True), (b"4", False)])
+def test_a_process_that_refuses_us_only_as_it_exits_hides_nothing(flags, hides, monkeypatch):
+    def open_file(path):
+        raise PermissionError
+
+    monkeypatch.setattr(procfs, "open_file", open_file)
+    monkeypatch.setattr(procfs, "status", lambda directory: ("sleep", [b"R"] * 6 + [flags]))
+    assert procfs.ProcTable().hides_marks(os.getpid()) is hides
+
+
+@linux_only
+def test_a_service_in_another_control_group_is_no_orphan_of_ours(monkeypatch):
+    def read(path, real=procfs.read):
+        return b"0::/other.service\n" if path == f"/proc/{child.pid}/cgroup" else real(path)
+
+    with started(["sleep", "30"]) as child:
+        assert procfs.ProcTable().could_descend_from_us(child.pid)
+        monkeypatch.setattr(procfs, "read", read)
+        assert not procfs.ProcTable().could_descend_from_us(child.pid)

@@ -202,9 +202,10 @@ class ThreadedEngine:
             return
         if forks.is_launching():
             return
+        parent = forks.forking_pid() or os.getppid()
         for supervisor in self._living:
             loop = supervisor.loop
-            if loop.pid == self._pid == os.getppid():
+            if loop.pid == self._pid == parent:
                 for each in loop.runs:
                     for function in each.run.launch.functions.values():
                         function.release()

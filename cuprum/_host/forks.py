@@ -38,12 +38,23 @@ def is_launching() -> bool:
     return bool(_own_launches())
 
 
+def forking_pid() -> int | None:
+    """In a child's fork hook, its parent's pid. ``getppid`` loses that if the parent exits at once.
+
+    None if the fork was made from C, without the hook that comes before it.
+    """
+    pid: int | None = getattr(_this_thread, "forking_pid", None)
+    return pid
+
+
 def begin_fork() -> None:
+    _this_thread.forking_pid = native.os.getpid()
     _forks[native.thread.get_ident()] = native.time.monotonic() + _PATIENCE
     wait_briefly(lambda: not _launches)
 
 
 def end_fork() -> None:
+    _this_thread.forking_pid = None
     _forks.pop(native.thread.get_ident(), None)
 
 
@@ -55,6 +66,7 @@ def forget() -> None:
     global _launches, _forks
     _launches, _forks = set(), {}
     _own_launches().clear()
+    _this_thread.forking_pid = None
 
 
 def wait_briefly(condition: Callable[[], object]) -> None:

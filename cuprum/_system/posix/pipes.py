@@ -9,12 +9,14 @@ import sys
 import termios
 import tty
 from collections.abc import Callable
+from functools import partial
 from typing import NamedTuple
 
 from cuprum._engine.plan import PtyPlan
-from cuprum._engine.system import Data, PipeUse
+from cuprum._engine.system import Callback, Data, PipeUse
 from cuprum._host import native
 from cuprum._host.interrupts import ignoring, is_interruption
+from cuprum._system.posix.held import HeldEnds
 from cuprum._system.posix.keyboard import Keyboard
 from cuprum._system.posix.poller import Poller
 
@@ -63,8 +65,9 @@ class Pipes:
     Any thread may ``write_now``.
     """
 
-    def __init__(self, null: int, poller: Poller) -> None:
+    def __init__(self, null: int, poller: Poller, held: HeldEnds) -> None:
         self._null = null
+        self._held = held
         self._poller = poller
         self._buffer = memoryview(bytearray(_GROWN_SIZE))
         self._growth: dict[tuple[int, int], int] = {}
@@ -72,6 +75,8 @@ class Pipes:
         self._keyboards: dict[int, Keyboard] = {}
         """By our write end of each pseudo-terminal, and by the copy of it that stays open."""
         self._slave_copies: dict[int, _SlaveCopy] = {}
+        self._stage_inputs: dict[int, list[int]] = {}
+        """The read end of each pipe between stages, with all the ends of its run."""
         self._callers: set[tuple[int, int]] = set()
         """The end and the thread of each ``write_now`` that is under way."""
         self._discarded: list[int] = []
@@ -80,11 +85,25 @@ class Pipes:
 
     def pipe(self, use: PipeUse, ends: list[int]) -> tuple[int, int]:
         read_end, write_end = open_pair(os.pipe, ends)
+        ours = read_end if use is PipeUse.OUTPUT else write_end
         if use is PipeUse.STAGE:
             self._grow(write_end, _STAGE_PIPE_SIZE, id(ends))
+            self._stage_inputs[read_end] = ends
         else:
-            os.set_blocking(read_end if use is PipeUse.OUTPUT else write_end, False)
+            os.set_blocking(ours, False)
+        self._held.hold(ours)
         return read_end, write_end
+
+    def hold_for_function(self, stdin: int) -> Callback | None:
+        """A function reads its pipe in our process, so the watcher needs that read end too.
+
+        The supervisor makes the returned call once the function has ended.
+        """
+        if (ends := self._stage_inputs.get(stdin)) is None:
+            return None
+        copy = duplicate(stdin, ends)
+        self._held.hold(copy)
+        return partial(self.close, copy, ends)
 
     def pty(
         self, plan: PtyPlan, ends: list[int], all_reaped: Callable[[], bool]
@@ -100,6 +119,7 @@ class Pipes:
         # Closing our last copy hangs up on a child that has closed its own and still runs, so
         # one stays open until the run ends.
         keyboard = Keyboard(duplicate(screen, ends), _write, self._poller, plan.raw)
+        self._held.hold(keyboard.end)
         write_end = duplicate(screen, ends)
         self._keyboards[write_end] = self._keyboards[keyboard.end] = keyboard
         self._slave_copies[duplicate(theirs, ends)] = _SlaveCopy(ends, theirs, all_reaped)
@@ -126,6 +146,8 @@ class Pipes:
             return b""
         if count == _USUAL_SIZE:
             self._grow(end, _GROWN_SIZE)
+        elif not count:
+            self._held.release(end, has_ended=True)
         return self._buffer[:count] if count else b""
 
     def write(self, end: int, data: Data) -> int:
@@ -173,6 +195,8 @@ class Pipes:
     def close(self, end: int, ends: list[int]) -> None:
         if end not in ends:
             return
+        self._held.release(end)
+        self._stage_inputs.pop(end, None)
         self._growth.pop((0, end), None)
         self._slave_copies.pop(end, None)
         if (keyboard := self._keyboards.pop(end, None)) is not None:

@@ -1,4 +1,13 @@
-"""What the watcher has to know, in a file with no name. It is read only after our death."""
+"""What the watcher has to know, in a file with no name. It is read only after our death.
+
+A record is text, so that a shell can pick out its *summary* if there is no Python to read the rest:
+
+    live SUMMARY
+    #ALL THE FIELDS, MARSHALLED, IN HEXADECIMAL
+    #WHATEVER IS LEFT OF A LONGER RECORD THAT WAS HERE BEFORE
+
+Removing a record overwrites the start of its first word.
+"""
 
 import marshal
 import os
@@ -6,11 +15,15 @@ from collections.abc import Iterator
 from itertools import count
 from typing import NamedTuple
 
+from cuprum._core.state import Policy, Reach
 from cuprum._host import native
 from cuprum._host.interrupts import ignoring
 from cuprum._host.nameless import nameless_file
 
-_SLOT = 8192  # Room for the longest path. What is not written of it takes no memory.
+_SLOT = 16384  # Room for the longest path. What is not written of it takes no memory.
+_LIVE = b"\nlive "
+_REMOVED = b"\n#"
+_TICKS = os.sysconf("SC_CLK_TCK")
 
 
 class RunRecord(NamedTuple):
@@ -65,18 +78,19 @@ class Records:
         with ignoring(OSError):
             self.file = nameless_file("watcher")
 
-    def put(self, key: object, record: Record) -> None:
+    def put(self, key: object, record: Record, summary: str = "") -> None:
         if key not in self._slots:
             try:
                 self._slots[key] = self._free.pop()
             except IndexError:
                 self._slots[key] = next(self._unused)
-        data = b"%c%b" % (_KINDS.index(type(record)) + 1, marshal.dumps(tuple(record)))
-        self._write(self._slots[key], data if len(data) <= _SLOT else b"\0")
+        data = b"%c%b" % (_KINDS.index(type(record)), marshal.dumps(tuple(record)))
+        text = b"%b%b\n#%b\n#" % (_LIVE, os.fsencode(summary), data.hex().encode())
+        self._write(self._slots[key], text if len(text) <= _SLOT else _REMOVED)
 
     def remove(self, key: object) -> None:
         if (slot := self._slots.get(key)) is not None:
-            self._write(slot, b"\0")
+            self._write(slot, _REMOVED)
             if self._slots.pop(key, None) is not None:
                 self._free.append(slot)
 
@@ -88,5 +102,25 @@ class Records:
 
 def read_records(descriptor: int) -> Iterator[Record]:
     for slot in range(0, os.fstat(descriptor).st_size, _SLOT):
-        if (data := os.pread(descriptor, _SLOT, slot))[0]:
-            yield _KINDS[data[0] - 1](*marshal.loads(data[1:]))
+        if (text := os.pread(descriptor, _SLOT, slot)).startswith(_LIVE):
+            data = bytes.fromhex(text.split(b"\n#")[1].decode())
+            yield _KINDS[data[0]](*marshal.loads(data[1:]))
+
+
+def file_summary(path: str) -> str:
+    """A path with a newline has none, since the shell would take it for two records."""
+    return "" if "\n" in path else f"file {path}"
+
+
+def stage_summary(stage: StageRecord, policy: Policy, leads_group: bool) -> str:
+    """The arguments of ``stop_stage`` in the watcher's script, if there is anything to stop."""
+    if stage.reaped_at is not None:
+        is_kept = policy.leftovers is Reach.NOTHING and not stage.terminated
+        if is_kept or not (stage.lingers and leads_group):
+            return ""
+    known_at = int((stage.reaped_at or stage.spawned_at) * _TICKS)
+    is_past_signal = stage.terminated or (policy.stages_only and stage.reaped_at is not None)
+    signal = 0 if is_past_signal else policy.stop_signal
+    grace = -1 if policy.grace is None else policy.grace / 1e9
+    finding = f"{stage.mark} {stage.pid} {known_at} {leads_group}"
+    return f"stage {finding} {policy.stages_only} {signal:d} {grace:.3f}"

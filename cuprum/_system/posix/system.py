@@ -2,9 +2,10 @@
 
 import os
 from contextlib import suppress
+from functools import partial
 
-from cuprum._engine.plan import Plan, PtyPlan, StagePlan
-from cuprum._engine.system import Callback, ProcessTree
+from cuprum._engine.plan import Function, Plan, PtyPlan, StagePlan
+from cuprum._engine.system import Callback, Exit, ProcessTree
 from cuprum._host import native
 from cuprum._host.interrupts import ignoring
 from cuprum._system import processes
@@ -12,12 +13,33 @@ from cuprum._system.directories import check_cwd
 from cuprum._system.functions import FunctionThread
 from cuprum._system.ports import is_listening
 from cuprum._system.posix import programs, streams
+from cuprum._system.posix.held import HeldEnds
 from cuprum._system.posix.pipes import Pipes
 from cuprum._system.posix.poller import Poller
-from cuprum._system.posix.records import FileRecord, Records
+from cuprum._system.posix.records import FileRecord, Records, file_summary
 from cuprum._system.posix.search import search_processes
 from cuprum._system.posix.tree import PosixTree
 from cuprum._system.processes.table import children_by_parent
+
+
+class _PosixFunction(FunctionThread):
+    """A function whose input stays open if we die, so that the stage before it can clean up."""
+
+    def __init__(self, function: Function, pipes: Pipes) -> None:
+        super().__init__(function)
+        self._pipes = pipes
+        self._close_input: Callback | None = None
+
+    def start(self, stdin: int | None, stdout: int | None) -> None:
+        if stdin is not None:
+            self._close_input = self._pipes.hold_for_function(stdin)
+        super().start(stdin, stdout)
+
+    def reap(self) -> Exit | None:
+        if (exit := super().reap()) is not None and self._close_input is not None:
+            self._close_input()
+            self._close_input = None
+        return exit
 
 
 class PosixSystem:
@@ -31,12 +53,12 @@ class PosixSystem:
     data_file = staticmethod(streams.data_file)
     path_of = staticmethod(streams.path_of)
     let_user_open = staticmethod(streams.let_user_open)
-    new_function = FunctionThread
 
     def __init__(self) -> None:
         self._poller = Poller()
         self._null = native.above_standard_streams(native.OwnedFile(os.devnull, "r+"))
-        self._pipes = Pipes(self._null.fileno(), self._poller)
+        self._held = HeldEnds()
+        self._pipes = Pipes(self._null.fileno(), self._poller, self._held)
         self._poller.after_exit = self._pipes.close_slave_copies
         self._records = Records()
         self._trees: dict[str, PosixTree] = {}
@@ -60,7 +82,7 @@ class PosixSystem:
     def set_temporary(self, path: str, exists: bool) -> None:
         if exists:
             self._temporaries.add(path)
-            self._records.put(path, FileRecord(path))
+            self._records.put(path, FileRecord(path), file_summary(path))
         else:
             self._records.remove(path)
             self._temporaries.discard(path)
@@ -71,6 +93,7 @@ class PosixSystem:
 
     def close(self) -> None:
         self._records.file = None
+        self._held.close()
         self._pipes.close_all()
         self._null.close()
         self._poller.close()
@@ -86,11 +109,11 @@ class PosixSystem:
         if thoroughly:
             programs.check_executable(stage, program)
 
-    def new_tree(self, plan: Plan, ends: list[int]) -> PosixTree:
-        def on_close() -> None:
-            self._pipes.forget_growth(ends)
-            self._trees.pop(plan.run_id, None)
+    def new_function(self, function: Function) -> FunctionThread:
+        return _PosixFunction(function, self._pipes)
 
+    def new_tree(self, plan: Plan, ends: list[int]) -> PosixTree:
+        on_close = partial(self._forget_tree, plan.run_id, ends)
         null, records = self._null.fileno(), self._records
         tree = PosixTree(plan, ends, null, self._poller, records, self._children_of, on_close)
         if plan.outer_run is not None and (outer := self._trees.get(plan.outer_run)):
@@ -108,6 +131,10 @@ class PosixSystem:
         with ignoring(OSError):
             return stream if os.get_inheritable(stream) else None
         return None
+
+    def _forget_tree(self, run_id: str, ends: list[int]) -> None:
+        self._pipes.forget_growth(ends)
+        self._trees.pop(run_id, None)
 
     def _children_of(self, pid: int) -> list[int]:
         """Without the system's own lists, every process is asked. A crowd of timeouts shares that,

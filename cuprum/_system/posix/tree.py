@@ -5,7 +5,7 @@ import os
 from collections.abc import Callable
 from functools import partial
 
-from cuprum._core.state import Reach, Writes
+from cuprum._core.state import Policy, Reach, Writes
 from cuprum._engine.plan import Plan, StagePlan
 from cuprum._engine.system import Callback, CannotStart, Descriptors, Obstacle
 from cuprum._host.interrupts import ignoring, is_interruption
@@ -13,7 +13,7 @@ from cuprum._system import processes
 from cuprum._system.posix.child import PosixChild, unreaped
 from cuprum._system.posix.poller import Poller
 from cuprum._system.posix.programs import check_executable
-from cuprum._system.posix.records import Records, RunRecord, StageRecord
+from cuprum._system.posix.records import Records, RunRecord, StageRecord, stage_summary
 from cuprum._system.posix.spawn import Spawn
 from cuprum._system.posix.terminal import SavedModes
 
@@ -102,7 +102,7 @@ class PosixTree:
         self._spawning = None
 
     def add_child(self, pid: int, kind: type[PosixChild] = PosixChild) -> PosixChild:
-        record = partial(_record_stage, self._records, self.mark)
+        record = partial(_record_stage, self._records, self.mark, self._plan.policy)
         leads_group = self.shared_group is None
         child = kind(pid, leads_group, self._null, self._poller, self._before_signal, record)
         record(child)  # While the supervisor cannot see it, so that two threads never write it.
@@ -134,7 +134,9 @@ class PosixTree:
         for child in stages if self.children[0].is_recorded else ():
             if child.lingers and child.reaped_at is not None:
                 facts = child.spawned_at, child.reaped_at, True, False
-                self._records.put((self.mark, child.pid), StageRecord(self.mark, child.pid, *facts))
+                record = StageRecord(self.mark, child.pid, *facts)
+                summary = stage_summary(record, self._plan.policy, child.leads_group)
+                self._records.put((self.mark, child.pid), record, summary)
 
     def close(self) -> None:
         if self.outer is not None:
@@ -166,7 +168,8 @@ def _note_descendants(
     return len(seen) > 1
 
 
-def _record_stage(records: Records, mark: str, child: PosixChild) -> None:
+def _record_stage(records: Records, mark: str, policy: Policy, child: PosixChild) -> None:
     if child.is_recorded:
         facts = child.spawned_at, child.reaped_at, child.lingers, child.terminated
-        records.put((mark, child.pid), StageRecord(mark, child.pid, *facts))
+        record = StageRecord(mark, child.pid, *facts)
+        records.put((mark, child.pid), record, stage_summary(record, policy, child.leads_group))

@@ -2,61 +2,15 @@
 
 import os
 import signal
-import subprocess
-import textwrap
-from contextlib import contextmanager
 
 import psutil
 import pytest
 
+from cuprum.unittests.hosts.dying_host import HOSTS, all_die, hosting, watcher_of
 from cuprum.unittests.hosts.second_interpreter import in_host
-from cuprum.unittests.support import alive, eventually, host_argv, kill_own, started, written
+from cuprum.unittests.support import alive, eventually, kill_own, written
 
 pytestmark = pytest.mark.hazard
-
-PORTABLE = """
-import pytest, cuprum.unittests.portable
-cuprum.unittests.portable.switch_off(pytest.MonkeyPatch())
-"""
-FROZEN = "sys.frozen = True\n"
-HOSTS = {
-    "usual": "",
-    "portable": PORTABLE,
-    "frozen": FROZEN,
-    "frozen and portable": PORTABLE + FROZEN,
-    "no shell": "sys.modules['cuprum._system.posix.watcher.process']._SHELL = '/no/such/sh'\n",
-    "embedded": "sys.executable = '/bin/false'\n",
-}
-# It notes each signal and carries on. One job is a daemon, and the other ignores the signal.
-STUBBORN = """
-trap '' TERM HUP; sleep 30 & trap 'echo TERM >>signals' TERM; trap 'echo HUP >>signals' HUP
-daemon=$(setsid sleep 30 >/dev/null & echo $!)
-echo half; echo $$ $daemon $! >pids; for n in $(seq 300); do sleep .1; done 2>/dev/null
-"""
-
-
-@contextmanager
-def hosting(folder, *pieces, script=STUBBORN):
-    """The interpreter, and the pids that its script has written."""
-    argv = host_argv("".join(map(textwrap.dedent, pieces)), script)
-    with started(argv, cwd=folder, stdin=subprocess.PIPE) as host:
-        yield host, eventually(lambda: written(folder / "pids"))
-
-
-def watcher_of(host):
-    children = psutil.Process(host.pid).children()
-    return next((each for each in children if "cuprum-watcher" in command_line(each)), None)
-
-
-def command_line(process):
-    try:
-        return process.cmdline()
-    except psutil.Error:
-        return []
-
-
-def all_die(pids):
-    eventually(lambda: not any(map(alive, pids)))
 
 
 @pytest.mark.parametrize(

@@ -90,7 +90,7 @@ def test_a_run_succeeds_with_no_descriptors_left_for_the_next():
         run_sync(["true"])
         rest()
         before, hard = len(os.listdir("/dev/fd")), resource.getrlimit(resource.RLIMIT_NOFILE)[1]
-        for room in range(3, 16):
+        for room in range(3, 20):
             resource.setrlimit(resource.RLIMIT_NOFILE, (before + room, hard))
             try:
                 print(run_sync(["echo", "ran"]).stdout)

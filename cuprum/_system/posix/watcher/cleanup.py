@@ -4,6 +4,7 @@ It rebuilds each run from its records, and has the usual executor and reducer st
 """
 
 import os
+import resource
 import signal
 from collections import defaultdict
 from contextlib import suppress
@@ -21,6 +22,7 @@ from cuprum._system.posix.child import PosixChild
 from cuprum._system.posix.records import FileRecord, RunRecord, StageRecord, read_records
 from cuprum._system.posix.system import PosixSystem
 from cuprum._system.posix.tree import PosixTree
+from cuprum._system.posix.watcher.leftover_pipes import LeftoverPipes
 
 _DRAIN = 1_000_000_000
 _NO_PID = 2**31 - 1
@@ -43,7 +45,7 @@ class _Orphan(PosixChild):
         return entry is not None and not entry.zombie and entry.started <= self.spawned_at
 
 
-def main(records_file: int) -> None:
+def main(records_file: int, held_ends: int | None = None) -> None:
     # What stopped the host may be sent to every process of its job or service.
     for number in (signal.SIGHUP, signal.SIGINT, signal.SIGQUIT, signal.SIGTERM):
         signal.signal(number, signal.SIG_IGN)
@@ -59,10 +61,20 @@ def main(records_file: int) -> None:
     system = PosixSystem()
     loop = Loop(system, lambda search: search())
     runs = [record for record in records if isinstance(record, RunRecord)]
+    trees = []
     for record in sorted(runs, key=lambda each: each.outer_run is not None):
         executor = Executor(loop, _rebuild(system, record, stages[record.mark]))
+        assert isinstance(executor.run.launch.tree, PosixTree)
+        trees.append(executor.run.launch.tree)
         loop.runs.add(executor)
         executor.notify()
+    if held_ends is not None:
+        # The host may have raised its limit since it started us. Any end that we had no room for
+        # would be closed.
+        most = resource.getrlimit(resource.RLIMIT_NOFILE)[1]
+        with suppress(OSError, ValueError):
+            resource.setrlimit(resource.RLIMIT_NOFILE, (most, most))
+        LeftoverPipes(loop, trees, held_ends)
     while not all(each.run.done for each in loop.runs):
         loop.turn(None)
 

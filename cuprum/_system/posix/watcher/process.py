@@ -1,39 +1,44 @@
-"""Starts the watcher, replaces it if it dies, and ends it when the supervisor retires."""
+"""Starts the watcher, replaces it if it dies, and ends it when it is no longer needed."""
 
 import gc
 import os
 import signal
 import sys
 from contextlib import suppress
+from itertools import pairwise
 from typing import NoReturn
 
 from cuprum._host import forks, native
+from cuprum._host.nameless import nameless_file
+from cuprum._system.posix.held import HeldEnds
 from cuprum._system.posix.pipes import open_pair
 from cuprum._system.posix.poller import Poller
 from cuprum._system.posix.records import Records
 from cuprum._system.posix.spawn import popen_class
 from cuprum._system.posix.watcher import cleanup
+from cuprum._system.posix.watcher.script import SCRIPT
 
 _NAME = "cuprum-watcher"
 _SHELL = "/bin/sh"
 _RESTART_GAP = 100_000_000
-# A shell starts in a millisecond, and holds little memory. It becomes Python only if we die.
-_WAIT_IN_SHELL = """trap '' HUP INT QUIT TERM; read line; exec "$@" """
+# A shell starts in a millisecond, and holds little memory. It starts Python only if we die.
+# The script comes in a file, so that its words do not show in a search of command lines.
+_WAIT_IN_SHELL = """trap '' HUP INT QUIT TERM; read line; [ -r {0} ] && . {0}; exec "$@" """
 _CLEAN_UP_IN_PYTHON = f"""import sys
 sys.path += sys.argv[3:]
 from {cleanup.__name__} import main
-main(int(sys.argv[2]))"""
+main(*map(int, sys.argv[2].split()))"""
 _PACKAGE_HOME = __file__.rsplit(os.sep, __name__.count(".") + 1)[0]
 
 
 class Watcher:
     """Our side of it, for the supervisor's thread. Runs go on without one if none can start."""
 
-    def __init__(self, records: Records, poller: Poller, null: int) -> None:
+    def __init__(self, records: Records, held: HeldEnds, poller: Poller, null: int) -> None:
         self._records = records
+        self._held = held
         self._poller = poller
         self._null = null
-        self._owner = os.getpid()
         self._pid: int | None = None
         self._ends: list[int] = []
         self._start_at = 0
@@ -48,15 +53,18 @@ class Watcher:
                 self._start(self._records.file.fileno())
         return self._start_at - now if self._pid is None else None
 
-    def close(self) -> None:
-        """In a forked child, it only closes the pipe, so as not to keep the watcher waiting."""
-        ours = os.getpid() == self._owner
-        if ours and not self._reap() and self._pid is not None:
+    def stop(self) -> None:
+        """``keep_running`` may start another."""
+        if not self._reap() and self._pid is not None:
             with suppress(OSError):  # We have changed user, and closing the pipe has to do.
                 os.kill(self._pid, signal.SIGKILL)
         self._close_pipe()
-        if ours:
-            forks.wait_briefly(self._reap)
+        forks.wait_briefly(self._reap)
+        self._start_at = 0
+
+    def forget(self) -> None:
+        """In a forked child. It is the parent's watcher, so ``stop`` must only close our pipe."""
+        self._pid = None
 
     def _start(self, records: int) -> None:
         forks.begin_launch(self)
@@ -64,21 +72,28 @@ class Watcher:
             self._close_pipe()
             theirs, _ = open_pair(os.pipe, self._ends)
             python = _find_python()
-            self._pid = self._spawn(python, theirs, records) if python else _fork(theirs, records)
+            held = self._held.descriptor
+            passed = [records] if held is None else [records, held]
+            self._pid = self._spawn(python, theirs, passed) if python else _fork(theirs, passed)
             native.os.close(self._ends.pop(0))
         finally:
             forks.end_launch(self)
         self._poller.watch_exit(self._pid, self._reap)
 
-    def _spawn(self, python: str, pipe: int, records: int) -> int:
+    def _spawn(self, python: str, pipe: int, passed: list[int]) -> int:
         paths = [_PACKAGE_HOME, *(p for p in sys.path if isinstance(p, str) and os.path.isabs(p))]
-        argv = [python, "-I", "-S", "-c", _CLEAN_UP_IN_PYTHON, _NAME, str(records), *paths]
-        if os.access(_SHELL, os.X_OK):
-            argv = [_SHELL, "-c", _WAIT_IN_SHELL, _NAME, *argv]
+        numbers = " ".join(map(str, passed))
+        argv = [python, "-I", "-S", "-c", _CLEAN_UP_IN_PYTHON, _NAME, numbers, *paths]
+        if not os.access(_SHELL, os.X_OK):
+            return self._popen(argv, pipe, passed)
+        with nameless_file("script") as script:
+            script.write(f"records=/proc/self/fd/{passed[0]}{SCRIPT}".encode())
+            wait = _WAIT_IN_SHELL.format(f"/proc/self/fd/{script.fileno()}")
+            return self._popen([_SHELL, "-c", wait, _NAME, *argv], pipe, [*passed, script.fileno()])
+
+    def _popen(self, argv: list[str], pipe: int, passed: list[int]) -> int:
         streams = {"stdin": pipe, "stdout": self._null, "stderr": self._null}
-        process = popen_class()(
-            argv, **streams, pass_fds=[records], cwd="/", start_new_session=True
-        )
+        process = popen_class()(argv, **streams, pass_fds=passed, cwd="/", start_new_session=True)
         return int(process.pid)
 
     def _reap(self) -> bool:
@@ -107,20 +122,20 @@ def _find_python() -> str | None:
     return None
 
 
-def _fork(pipe: int, records: int) -> int:
+def _fork(pipe: int, passed: list[int]) -> int:
     """With no Python to start, as in a frozen application, a copy of ours has to do."""
-    return native.os.fork() or _watch_in_fork(pipe, records)
+    return native.os.fork() or _watch_in_fork(pipe, passed)
 
 
-def _watch_in_fork(pipe: int, records: int) -> NoReturn:
+def _watch_in_fork(pipe: int, passed: list[int]) -> NoReturn:
     try:
         gc.disable()  # The host's finalizers must not run here.
         signal.set_wakeup_fd(-1)
         os.setsid()
         os.chdir("/")
         os.dup2(pipe, 0)
-        os.closerange(1, records)
-        os.closerange(records + 1, os.sysconf("SC_OPEN_MAX"))
-        cleanup.main(records)
+        for kept, next_kept in pairwise([0, *sorted(passed), os.sysconf("SC_OPEN_MAX")]):
+            os.closerange(kept + 1, next_kept)
+        cleanup.main(*passed)
     finally:
         os._exit(0)

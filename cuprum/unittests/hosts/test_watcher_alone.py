@@ -111,7 +111,9 @@ def test_a_host_that_forks_and_exits_at_once_has_its_runs_stopped():
         stage = job.pid
         if os.fork():
             os._exit(0)
-        print(eventually(lambda: not alive(stage)), flush=True)
-        os._exit(0)
+        try:
+            print(eventually(lambda: not alive(stage)), flush=True)
+        finally:
+            os._exit(0)  # An ordinary exit would wait for the parent's watchdog thread.
     """
     assert in_host(code, before_import=early) == ["True"]

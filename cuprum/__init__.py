@@ -29,7 +29,7 @@ from cuprum._results.errors import (
 )
 from cuprum._results.result import Batch, Result, StageResult
 from cuprum._results.usage import ProcessInfo, Usage
-from cuprum._run.run import run, run_sync
+from cuprum._run.api import run, run_sync
 
 if TYPE_CHECKING:
     from cuprum._batch.job import Job

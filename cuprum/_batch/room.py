@@ -3,9 +3,7 @@
 import os
 import sys
 
-from cuprum._command.command import Command
-from cuprum._command.composition import flatten
-from cuprum._host.interrupts import ignoring
+from cuprum._host.system_errors import suppress_system_errors
 
 if sys.platform != "win32":
     import resource
@@ -20,9 +18,9 @@ class DescriptorRoom:
     def __init__(self) -> None:
         self._counted = self._left = 0
 
-    def take(self, commands: tuple[Command, ...]) -> bool:
+    def take(self, stages: int) -> bool:
         """Set aside the most that the run could need to start. False if that is too many."""
-        needed = _PER_STAGE * len(flatten(commands)) + _PER_RUN
+        needed = _PER_STAGE * stages + _PER_RUN
         if self._left < max(needed + _RESERVE, self._counted // 2):
             self._counted = self._left = _free_descriptors()
         if self._left < needed + _RESERVE:
@@ -34,7 +32,7 @@ class DescriptorRoom:
 def _free_descriptors() -> int:
     if sys.platform != "win32" and os.access("/dev/fd", os.R_OK):
         if (limit := resource.getrlimit(resource.RLIMIT_NOFILE)[0]) > 0:
-            with ignoring(OSError):  # Listing them takes one.
+            with suppress_system_errors():  # Listing them takes one.
                 return limit - len(os.listdir("/dev/fd"))
             return 0
     return sys.maxsize

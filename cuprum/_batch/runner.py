@@ -4,8 +4,9 @@ import os
 import threading
 from collections import deque
 from collections.abc import Callable, Iterable, Mapping
+from contextlib import suppress
 from functools import partial
-from operator import attrgetter, is_, length_hint
+from operator import length_hint
 from typing import Any, Unpack
 
 from cuprum._batch.job import Job
@@ -16,25 +17,20 @@ from cuprum._command.command import Command, Pipeline, Target, commands_of
 from cuprum._core import batch as core
 from cuprum._core.state import Outcome
 from cuprum._core.timeouts import soonest
+from cuprum._engine.plan import Plan
 from cuprum._engine.system import Callback
-from cuprum._host.interrupts import ignoring
 from cuprum._options.budget import innermost
 from cuprum._options.checks import callback, count, flag
 from cuprum._options.durations import Duration, nanoseconds
 from cuprum._options.options import BlockingOptions
-from cuprum._options.routing import (
-    Routes,
-    refuse_for_many_runs,
-    refuse_options_without_output,
-    rewinds_for_retry,
-    route,
-    route_for_any_command,
-)
+from cuprum._options.routing import refuse_for_many_runs, routes_for
 from cuprum._options.settings import Settings
 from cuprum._results.errors import BatchFailed, CuprumError, Interrupted
 from cuprum._results.result import Batch, Result
-from cuprum._run.attempts import Attempts
-from cuprum._run.finish import skipped
+from cuprum._run.api import new_call
+from cuprum._run.call import Call
+from cuprum._run.planning import PlannedRun, RunRequest, plan_run
+from cuprum._run.recording import skipped
 from cuprum._run.waiting import Steps, drive_to_the_end
 from cuprum._system.engines import current_engine
 
@@ -87,7 +83,7 @@ def run_many_sync(
 
 
 class _Runner:
-    """One batch, in the thread or task that called it, which is also the home of its runs."""
+    """One batch, in the thread or task that called it, which also runs the callbacks."""
 
     def __init__(
         self,
@@ -105,8 +101,7 @@ class _Runner:
         self._limit = _usable_cpus() if limit is None else count("limit", limit, 1)
         self._open_lines: dict[object, object] | None = {} if self._limit > 1 else None
         self._settings = Settings("run_many", options)
-        self._settings.open_lines = self._open_lines
-        self._routes = route_for_any_command(self._settings, live=False)
+        self._routes = routes_for(self._settings, shares_output=self._limit > 1)
         refuse_for_many_runs(self._settings, self._routes, "run")
         if on_result is not None:
             callback("on_result", on_result)
@@ -123,12 +118,12 @@ class _Runner:
         if isinstance(targets, list | tuple):
             trial = Sharing(self._limit > 1)
             for target in targets:
-                trial.admit(*self._described(target)[1:])
+                trial.admit(self._plan(target))
         self._sharing = Sharing(self._limit > 1)
         self._targets = iter(targets)
         self._results: list[Result | None] = []
-        self._running: dict[int, Attempts] = {}
-        self._waiting: tuple[tuple[Command, ...], Settings, Routes] | None = None
+        self._running: dict[int, Call] = {}
+        self._waiting: PlannedRun | None = None
         """It has been taken from the targets, and is waiting for descriptors."""
         self._room = DescriptorRoom()
         self._due: deque[int] = deque()
@@ -144,23 +139,20 @@ class _Runner:
 
     def checked_batch(self) -> Batch:
         now = self.engine.now()
-        rest = (skipped(*self._described(target)[:2], now) for target in self._targets)
+        rest = (skipped(self._plan(target), now) for target in self._targets)
         batch = Batch((*filter(None, self._results), *rest), core.reason(self._tally))
         if self._settings.check and (batch.failures or batch.reason != "completed"):
             raise self._failure(batch)
         return batch
 
-    def _described(self, target: Target | Job) -> tuple[tuple[Command, ...], Settings, Routes]:
+    def _plan(self, target: Target | Job) -> PlannedRun:
+        request = RunRequest((), self._settings, self._budget, open_lines=self._open_lines)
         if not isinstance(target, Job):
-            commands = commands_of(target)
-            refuse_options_without_output(commands, self._settings, self._routes)
-            rewinds_for_retry(commands, self._settings, self._routes)
-            return commands, self._settings, self._routes
+            return plan_run(request._replace(commands=commands_of(target), routes=self._routes))
         env = self._settings.env + arguments.overlay("env", target._options.get("env"))
         settings = Settings("Job", {**self._settings.given, **target._options, "env": dict(env)})
         settings.refuse_async_input()
-        settings.open_lines = self._open_lines
-        return target._commands, settings, route(target._commands, settings, live=False)
+        return plan_run(request._replace(commands=target._commands, settings=settings))
 
     def _work(self) -> Steps[None]:
         more = True
@@ -180,39 +172,34 @@ class _Runner:
             if core.is_stopped(self._tally):
                 return False
             try:
-                self._waiting = self._described(next(self._targets))
+                self._waiting = self._plan(next(self._targets))
             except StopIteration:
                 return False
-            self._sharing.admit(*self._waiting[1:])
+            self._sharing.admit(self._waiting)
             self._collect()  # The iterable may have been slow, and a run may have failed meanwhile.
-        commands, settings, routes = self._waiting
-        now = self.engine.now()
+        planned, now = self._waiting, self.engine.now()
         budget = self._budget._limit() if self._budget else None
         self._tally = core.before_start(self._tally, now, budget)
         if core.is_stopped(self._tally):
-            self._results.append(skipped(commands, settings, now))
+            self._results.append(skipped(planned, now))
             self._waiting = None
             return False
-        if not self._has_room(commands):
+        if not self._has_room(planned.plan):
             return True
         index, self._waiting = len(self._results), None
         self._results.append(None)
-        self._running[index] = attempts = Attempts(
-            commands, settings, routes, self._budget, self._on_event_loop
-        )
-        attempts.has_room = self._has_room
-        attempts.listeners.append(partial(self._notify, index))
-        attempts.submit()
+        call = new_call(planned, on_event_loop=self._on_event_loop, can_start=self._has_room)
+        self._running[index] = call
+        call.listeners.append(partial(self._notify, index))
+        call.begin()
         self._due.append(index)
         return True
 
-    def _has_room(self, commands: tuple[Command, ...]) -> bool:
+    def _has_room(self, plan: Plan) -> bool:
         """With no run in flight, waiting would free nothing."""
-        if not self.engine.threaded or self._room.take(commands):
+        if not self.engine.threaded or self._room.take(len(plan.stages)):
             return True
-        return all(
-            each.handle is None or each.handle.result is not None for each in self._running.values()
-        )
+        return not any(call.holds_descriptors for call in self._running.values())
 
     def _notify(self, index: int) -> None:
         self._due.append(index)
@@ -222,21 +209,20 @@ class _Runner:
     def _collect(self) -> int | None:
         come_back = None
         for index in dict.fromkeys(self._due.popleft() for _ in range(len(self._due))):
-            if (attempts := self._running.get(index)) is None:
+            if (call := self._running.get(index)) is None:
                 continue
-            again = attempts.poll()
-            if attempts.result is not None:
-                self._finished(index, attempts, attempts.result)
+            again = call.poll()
+            if call.result is not None:
+                self._finished(index, call, call.result)
             elif again is not None:
                 self._due.append(index)
                 come_back = soonest(again, come_back)
         return come_back
 
-    def _finished(self, index: int, attempts: Attempts, result: Result) -> None:
+    def _finished(self, index: int, call: Call, result: Result) -> None:
         self._results[index] = result
-        fired = None if attempts.handle is None else attempts.handle.run.state.fired
-        self._tally = core.after_run(self._tally, result.outcome, fired)
-        if (error := attempts.error()) is not None:
+        self._tally = core.after_run(self._tally, result.outcome, call.fired)
+        if (error := call.error()) is not None:
             is_ordinary = isinstance(error, CuprumError) and error.result is result
             if not is_ordinary or isinstance(error, Interrupted):
                 raise error
@@ -246,24 +232,24 @@ class _Runner:
         self._report(index)
 
     def _report(self, index: int) -> None:
-        """Once, wherever we are interrupted: no bytecode runs between the removal and the call."""
-        removed = map(attrgetter("result"), map(self._running.pop, [index]))
-        deque(map(self._on_result or is_, [index], removed), maxlen=0)
+        result = self._running.pop(index).result
+        if self._on_result is not None and result is not None:
+            self._on_result(index, result)
 
     def interrupt(self, interruption: BaseException) -> None:
-        for attempts in self._running.values():
-            attempts.interrupt(interruption)
+        for call in self._running.values():
+            call.interrupt(interruption)
 
-    def conclusion(self) -> Steps[None]:
-        for attempts in self._running.values():
-            yield from attempts.conclusion()
+    def until_stopped(self) -> Steps[None]:
+        for call in self._running.values():
+            yield from call.until_stopped()
         for index in [index for index, each in self._running.items() if each.result]:
-            with ignoring(Exception):  # What ended the batch is what its caller has to hear of.
+            with suppress(Exception):  # What ended the batch is what its caller has to hear of.
                 self._report(index)
 
     def conclude_later(self) -> None:
-        for attempts in self._running.values():
-            attempts.conclude_later()
+        for call in self._running.values():
+            call.conclude_later()
 
     def _failure(self, batch: Batch) -> BatchFailed:
         failures = batch.failures

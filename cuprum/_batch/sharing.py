@@ -1,12 +1,17 @@
 """Refuses what the runs of a batch cannot share without losing or mixing their data."""
 
 import os
-import stat
 
 from cuprum._engine.plan import Connection, FilePlan, Route
-from cuprum._options.destinations import identity_of, is_appended_to, is_for_watching, status_behind
-from cuprum._options.routing import Routes, is_overwritten
-from cuprum._options.settings import Settings
+from cuprum._options.destinations import (
+    identity_of,
+    is_appended_to,
+    is_fifo,
+    is_for_watching,
+    is_overwritten,
+)
+from cuprum._options.rewinding import rewinds_for
+from cuprum._run.planning import PlannedRun
 
 
 class Sharing:
@@ -18,8 +23,11 @@ class Sharing:
         """By its identity, each destination (which keeps that identity from being used again), and
         whether a run has to have it to itself."""
 
-    def admit(self, settings: Settings, routes: Routes) -> None:
+    def admit(self, planned: PlannedRun) -> None:
         """Note one more run's, or raise if it clashes with an earlier one."""
+        settings, routes = planned.request.settings, planned.routes
+        if settings.retry is not None:
+            rewinds_for(planned.plan, settings, routes)  # It refuses what cannot be rewound.
         if "stdin" in settings.given and _is_used_up_by_reading(routes.stdin):
             # Two open files on one path each have a position of their own.
             source = settings.stdin
@@ -44,7 +52,7 @@ class Sharing:
 
 def _is_used_up_by_reading(source: Connection | FilePlan | None) -> bool:
     if isinstance(source, FilePlan):
-        return (status := status_behind(source)) is not None and stat.S_ISFIFO(status.st_mode)
+        return is_fifo(source)
     return (
         False
         if source is None

@@ -12,11 +12,11 @@ from cuprum._cli.exits import NOT_EXECUTABLE, NOT_FOUND, OUR_ERROR, TIMED_OUT, c
 from cuprum._cli.flags import Request, parse
 from cuprum._command.command import commands_of
 from cuprum._host.shutdown import owns_the_keyboard
-from cuprum._options.routing import route
 from cuprum._options.settings import Settings
 from cuprum._options.streams import INHERIT
 from cuprum._results import errors
-from cuprum._run.handle import RunHandle
+from cuprum._run.planning import RunRequest, plan_run
+from cuprum._run.run import Run
 from cuprum._run.signals import STOP_SIGNALS, SignalHandlers
 from cuprum._run.waiting import drive_to_the_end
 
@@ -32,24 +32,24 @@ def main(argv: Sequence[str] | None = None) -> int:
         if request.report is not None:
             report.check_writable(request.report)
         try:
-            handle = _prepare(request)
+            run = _prepare(request)
         except (TypeError, ValueError) as error:
             return complain(str(error), OUR_ERROR)
-        code = _run(handle, request)
-        if request.report is not None and handle.result is not None:
-            report.write_report(request.report, handle.result, code, handle.run.state)
+        code = _exit_code(run, request)
+        if request.report is not None and run.result is not None:
+            report.write_report(request.report, run.result, code, run.state)
     except OSError as error:
         return complain(f"cannot write the report {request.report!r}: {error.strerror}", OUR_ERROR)
     return code
 
 
-def _prepare(request: Request) -> RunHandle:
+def _prepare(request: Request) -> Run:
     options: dict[str, Any] = dict.fromkeys(("stdin", "stdout", "stderr"), INHERIT)
     if sys.platform != "win32":
         # In the background, a program that reads the terminal would stop us with it, timer and all.
         options.update(terminal=owns_the_keyboard(), pass_fds=_inherited_descriptors())
     commands, settings = commands_of(request.command), Settings("cuprum", options | request.options)
-    return RunHandle(commands, settings, route(commands, settings, live=False), None)
+    return Run(plan_run(RunRequest(commands, settings)))
 
 
 def _inherited_descriptors() -> list[int]:
@@ -63,16 +63,16 @@ def _inherited_descriptors() -> list[int]:
     return inherited
 
 
-def _run(handle: RunHandle, request: Request) -> int:
+def _exit_code(run: Run, request: Request) -> int:
     try:
-        if (received := _wait_for(handle)) is not None:
+        if (received := _wait_for(run)) is not None:
             return 128 + received
-        handle.checked_result()
+        run.checked_result()
     except errors.CommandFailed as error:
         return _status(error)
     except (errors.TimeoutExpired, errors.LimitExceeded) as error:
         complain(str(error), TIMED_OUT)
-        as_it_ended = request.preserve_status or handle.settings.stop_signal == _SIGKILL
+        as_it_ended = request.preserve_status or run.settings.stop_signal == _SIGKILL
         has_status = error.result.returncode is not None
         return _status(error) if as_it_ended and has_status else TIMED_OUT
     except errors.ProgramNotFound as error:
@@ -90,26 +90,25 @@ def _status(error: errors.CommandFailed | errors.TimeoutExpired | errors.LimitEx
     return 128 - code if code < 0 else code
 
 
-def _wait_for(handle: RunHandle) -> int | None:
+def _wait_for(run: Run) -> int | None:
     """The signal that told us to stop, if any did."""
 
     def pass_on(number: int, frame: object) -> None:
         # To the program alone: what it has started may have no handler, and would die of it.
-        handle.run.signals.append((number, False))
-        handle.handover.notify()
+        run.send_signal(number, whole_group=False)
 
     if sys.platform != "win32":
         signal.signal(signal.SIGCHLD, signal.SIG_DFL)  # Or we could not learn the exit code.
     _handle(("SIGUSR1", "SIGUSR2"), pass_on)
     with ExitStack() as stack:
         shared: Callable[[int], bool] = _never
-        if sys.platform != "win32" and handle.settings.terminal:
+        if sys.platform != "win32" and run.settings.terminal:
             shared = stack.enter_context(group_signal_test())
         handlers = SignalHandlers(shared, always_forward=True)
         # These come back after the block, when the report is still to be written.
         _handle(STOP_SIGNALS, lambda number, frame: None)
         with suppress(KeyboardInterrupt, SystemExit), handlers:
-            drive_to_the_end(handle, handle.whole_run())
+            drive_to_the_end(run, run.from_start_to_result())
     return handlers.received
 
 

@@ -6,7 +6,7 @@ from collections.abc import Iterable
 from typing import TypeAlias
 
 from cuprum._command import arguments
-from cuprum._host.interrupts import ignoring
+from cuprum._host.system_errors import suppress_system_errors
 
 Account: TypeAlias = str | int
 """The name or the id of a user or of a group."""
@@ -53,13 +53,13 @@ def descriptors(what: str, value: object) -> tuple[int, ...] | None:
 def open_descriptors(what: str, value: object) -> tuple[int, ...] | None:
     numbers = descriptors(what, value)
     for number in numbers or ():
-        if not _is_open(number):
+        if not is_open(number):
             raise ValueError(f"{what} holds {number}, which is not an open descriptor")
     return numbers
 
 
-def _is_open(descriptor: int) -> bool:
-    with ignoring(OSError, OverflowError):
+def is_open(descriptor: int) -> bool:
+    with suppress_system_errors(OverflowError):
         os.fstat(descriptor)
         return True
     return False

@@ -3,7 +3,7 @@
 from typing import Literal, NamedTuple, TypeAlias
 
 from cuprum._core.state import Outcome
-from cuprum._core.timeouts import Clock, Limit
+from cuprum._core.timeouts import Clock, Deadline
 
 Reason: TypeAlias = Literal["completed", "failure", "budget"]
 
@@ -17,7 +17,7 @@ class Tally(NamedTuple):
     out_of_time: bool = False
 
 
-def before_start(tally: Tally, now: int, budget: Limit | None) -> Tally:
+def before_start(tally: Tally, now: int, budget: Deadline | None) -> Tally:
     """Check the clocks, now that another target is waiting."""
     too_late = (tally.stop_at is not None and now >= tally.stop_at) or (
         budget is not None and now >= budget.expires_at
@@ -25,7 +25,7 @@ def before_start(tally: Tally, now: int, budget: Limit | None) -> Tally:
     return tally._replace(out_of_time=True) if too_late else tally
 
 
-def after_run(tally: Tally, outcome: Outcome, fired: Limit | None) -> Tally:
+def after_run(tally: Tally, outcome: Outcome, fired: Deadline | None) -> Tally:
     if fired is not None and fired.clock is Clock.BUDGET:
         return tally._replace(out_of_time=True)
     fine = outcome in (Outcome.SUCCEEDED, Outcome.SKIPPED)  # The latter in a dry run.

@@ -2,7 +2,7 @@
 
 from typing import NamedTuple
 
-from cuprum._core.timeouts import Clock, Limit
+from cuprum._core.timeouts import Clock, Deadline
 
 
 class Allowance(NamedTuple):
@@ -34,10 +34,10 @@ def time_left(allowance: Allowance, now: int) -> int:
     return max(allowance.expires_at - (allowance.paused_at if allowance.pauses else now), 0)
 
 
-def as_limit(allowance: Allowance) -> Limit | None:
+def as_limit(allowance: Allowance) -> Deadline | None:
     if _is_stopped(allowance):
         return None
-    return Limit(Clock.BUDGET, allowance.length, allowance.expires_at)
+    return Deadline(Clock.BUDGET, allowance.length, allowance.expires_at)
 
 
 def _is_stopped(allowance: Allowance) -> bool:

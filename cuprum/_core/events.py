@@ -4,8 +4,8 @@ from typing import NamedTuple, TypeAlias
 
 from cuprum._core.idle import Work
 from cuprum._core.limits import Use
-from cuprum._core.state import Outcome, Reach, Writes
-from cuprum._core.timeouts import Limit
+from cuprum._core.state import CleanupScope, Outcome, Writes
+from cuprum._core.timeouts import Deadline
 
 
 class Begun(NamedTuple):
@@ -27,6 +27,8 @@ class SpawnFailed(NamedTuple):
 
     now: int
     stage: int
+    may_have_started: bool = False
+    """An exception cut the spawn short and lost the pid, so only a search can find the process."""
 
 
 class Exited(NamedTuple):
@@ -102,7 +104,7 @@ class BudgetMoved(NamedTuple):
     """The budget around the run was paused or resumed."""
 
     now: int
-    limit: Limit | None
+    limit: Deadline | None
 
 
 class Sampled(NamedTuple):
@@ -133,7 +135,7 @@ class Searched(NamedTuple):
     """The answer to SEARCH."""
 
     now: int
-    reach: Reach
+    reach: CleanupScope
     found: tuple[FoundProcess, ...] | None
     """Every live process within reach, stages included. None if the search failed."""
     unidentified: bool = False

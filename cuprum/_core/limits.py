@@ -22,7 +22,7 @@ LONGEST_HOLD = 10 * MS
 SHORTEST_LEAD, LONGEST_LEAD = 20 * MS, 200 * MS
 
 
-class Ceilings(NamedTuple):
+class ResourceLimits(NamedTuple):
     """Bytes, nanoseconds and a count. None is no limit."""
 
     memory: int | None = None
@@ -31,7 +31,7 @@ class Ceilings(NamedTuple):
 
 
 class Use(NamedTuple):
-    """What a tree uses, in the units of ``Ceilings``."""
+    """What a tree uses, in the units of ``ResourceLimits``."""
 
     memory: int = 0
     cpu_time: int = 0
@@ -56,7 +56,7 @@ class Pace(NamedTuple):
     sample_at: int
 
 
-def excess(limits: Ceilings | None, use: Use) -> Excess | None:
+def excess(limits: ResourceLimits | None, use: Use) -> Excess | None:
     """The first limit that ``use`` is past."""
     for place, allowed in enumerate(limits or ()):
         if allowed is not None and use[place] > allowed:
@@ -68,7 +68,7 @@ def pace_from(now: int) -> Pace:
     return Pace(now, now, now, Use(), _on_grid(now, SHORTEST_GAP))
 
 
-def paced(pace: Pace, limits: Ceilings, now: int, use: Use, cores: int) -> Pace:
+def paced(pace: Pace, limits: ResourceLimits, now: int, use: Use, cores: int) -> Pace:
     """The pace after a sample that found ``use``."""
     changed_at = pace.changed_at if use == pace.use else now
     gap = max((now - pace.began) // SAMPLES_PER_AGE, now - changed_at)

@@ -34,9 +34,9 @@ from cuprum._core.effects import Action, Effect
 from cuprum._core.idle import judge
 from cuprum._core.limits import Excess, excess
 from cuprum._core.state import (
+    CleanupScope,
     Outcome,
     PipePhase,
-    Reach,
     RunPhase,
     Stage,
     StagePhase,
@@ -45,10 +45,12 @@ from cuprum._core.state import (
     TreePhase,
 )
 from cuprum._core.targets import termination_targets
-from cuprum._core.timeouts import Clock, Limit, earliest, resolve_timeout_payload, soonest
+from cuprum._core.timeouts import Clock, Deadline, earliest, resolve_timeout_payload, soonest
 
 FIRST_SEARCH_GAP = 5_000_000
 LONGEST_SEARCH_GAP = 160_000_000
+TIME_TO_EXEC = 50_000_000
+"""A process whose pid we lost is known by its mark, which it shows only after its exec."""
 BROKEN_PIPE_CODES = (-13, 141)
 
 _SIGNALLABLE = (StagePhase.RUNNING, StagePhase.TERMINATING, StagePhase.KILLING)
@@ -86,7 +88,7 @@ def _on_begun(state: State, event: events.Begun, out: _Out) -> State:
     if _due(_deadline(state), event.now):
         return _time_out(state, _binding(state), event.now, out)
     if state.idle and state.idle.window <= 0:
-        return _time_out(state, Limit(Clock.IDLE, state.idle.window, event.now), event.now, out)
+        return _time_out(state, Deadline(Clock.IDLE, state.idle.window, event.now), event.now, out)
     out.append(Effect(Action.LAUNCH))
     return state._replace(phase=RunPhase.RUNNING)
 
@@ -103,7 +105,7 @@ def _on_spawned(state: State, event: events.Spawned, out: _Out) -> State:
         out.append(Effect(Action.KILL, index))
         state = _with_stage(state, index, stage._replace(pid=event.pid, killed=True))
         # It has had time to start a daemon, which no search so far has looked for.
-        tree = state.tree._replace(phase=TreePhase.ABANDONED, reach=Reach.EVERYTHING)
+        tree = state.tree._replace(phase=TreePhase.ABANDONED, reach=CleanupScope.EVERYTHING)
         state = state._replace(tree=tree._replace(search_at=event.now))
         if state.phase is RunPhase.FINISHED:
             out.append(Effect(Action.RELEASE, index))
@@ -131,6 +133,7 @@ def _on_spawn_failed(state: State, event: events.SpawnFailed, out: _Out) -> Stat
     if state.phase is RunPhase.NEW or not _launching(state):
         return state
     state = _blame(_never_start(state), Outcome.SPAWN_FAILED, event.stage)
+    state = state._replace(lost_a_spawn=event.may_have_started)
     return _stop_everything(state, event.now, out)
 
 
@@ -158,7 +161,7 @@ def _on_exited(state: State, event: events.Exited, out: _Out) -> State:
     if passed := excess(state.policy.limits, event.use):
         return _exceed(state, passed, event.now, out)  # It did that before it exited.
     if event.lingers:
-        state = state._replace(tree=state.tree._replace(reach=Reach.GROUPS))
+        state = state._replace(tree=state.tree._replace(reach=CleanupScope.GROUPS))
     return state if _awaits_pipes(state) else _judge_exit(state, index, ended_well, event.now, out)
 
 
@@ -218,9 +221,9 @@ def _start_draining(state: State, now: int, out: _Out) -> State:
     reach, unread = state.policy.leftovers, _any_unfinished(state)
     if unread:
         out.append(Effect(Action.CLOSE_READ_ENDS))
-    elif reach is Reach.GROUPS:
+    elif reach is CleanupScope.GROUPS:
         reach = state.tree.reach  # Nothing, unless a group lingered: a clean run needs no search.
-    tree = _NO_TREE if reach is Reach.NOTHING else _search_soon(Tree(reach=reach), now)
+    tree = _NO_TREE if reach is CleanupScope.NOTHING else _search_soon(Tree(reach=reach), now)
     return state._replace(
         phase=RunPhase.DRAINING,
         phase_ends=_after(now, state.policy.drain),
@@ -277,7 +280,7 @@ def _on_waiter_left(state: State, event: events.WaiterLeft, out: _Out) -> State:
     return state if state.phase is RunPhase.FINISHED else state._replace(waiter_left=True)
 
 
-def _time_out(state: State, limit: Limit | None, now: int, out: _Out) -> State:
+def _time_out(state: State, limit: Deadline | None, now: int, out: _Out) -> State:
     if state.cause is None:
         state = state._replace(fired=limit)
     return _end_early(state, Outcome.TIMED_OUT, now, out)
@@ -308,7 +311,7 @@ def _stop_everything(state: State, now: int, out: _Out) -> State:
         state = _never_start(state)
     elif _launching(state):
         out.append(Effect(Action.WITHDRAW))
-    tree = Tree(reach=Reach.EVERYTHING, searching=state.tree.searching)
+    tree = Tree(reach=CleanupScope.EVERYTHING, searching=state.tree.searching)
     return _start_stopping(_terminate_stages(state._replace(tree=tree), out), now)
 
 
@@ -385,7 +388,7 @@ def _on_sampled(state: State, event: events.Sampled, out: _Out) -> State:
         return state
     watch = judge(state.idle, event.now, event.active_at, event.work)
     if watch is None:
-        return _time_out(state, Limit(Clock.IDLE, state.idle.window, event.now), event.now, out)
+        return _time_out(state, Deadline(Clock.IDLE, state.idle.window, event.now), event.now, out)
     return state._replace(idle=watch)
 
 
@@ -393,7 +396,7 @@ def _on_budget_moved(state: State, event: events.BudgetMoved, out: _Out) -> Stat
     return state._replace(budget=event.limit)
 
 
-def _binding(state: State) -> Limit | None:
+def _binding(state: State) -> Deadline | None:
     return earliest(state.timeout, state.budget)
 
 
@@ -545,10 +548,11 @@ def _advance(state: State, now: int, out: _Out) -> State:
 
 def _last_stage_ended(state: State, now: int) -> State:
     tree = state.tree
-    if state.stages[0].pid is None:
+    if state.stages[0].pid is None and not state.lost_a_spawn:
         tree = _NO_TREE
     elif tree.phase not in _TREE_SETTLED:
-        tree = _search_soon(tree, now)._replace(search_at=now)
+        wait = TIME_TO_EXEC if state.lost_a_spawn else 0
+        tree = _search_soon(tree, now)._replace(search_at=now + wait)
     return _with_payload(state._replace(exited_at=now, tree=tree), now)
 
 
@@ -560,7 +564,9 @@ def _with_payload(state: State, now: int) -> State:
 
 
 def _finish(state: State, out: _Out) -> State:
-    keep = state.policy.leftovers is Reach.NOTHING and state.tree.reach is Reach.NOTHING
+    keep = (
+        state.policy.leftovers is CleanupScope.NOTHING and state.tree.reach is CleanupScope.NOTHING
+    )
     for index, stage in enumerate(state.stages):
         if stage.pid is not None:
             if keep:

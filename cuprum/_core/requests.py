@@ -50,6 +50,17 @@ def for_host_signal(now: int, number: int, names_its_own: bool, has_had_it: bool
     return Cancelled(now, 0 if has_had_it else number)
 
 
+def cancellations_for_host_signal(is_first: bool, is_in_main_block: bool) -> int:
+    """How often to cancel a run at once. Twice kills it, and that is what a second signal asks for.
+
+    The first signal raises an exception in the main thread. Its blocks are left to stop their own
+    runs as that unwinds them, so that a web server is gone before its database is told to stop.
+    """
+    if not is_first:
+        return 2
+    return 0 if is_in_main_block else 1
+
+
 def for_error(now: int) -> Aborted:
     """A sink, a callback, an input iterable, a commit or a system call of ours has failed."""
     return Aborted(now, Outcome.FAILED)

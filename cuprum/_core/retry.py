@@ -1,7 +1,7 @@
 """Whether a run that went wrong is tried again, and when."""
 
 from cuprum._core.state import Outcome, State
-from cuprum._core.timeouts import Clock, Limit
+from cuprum._core.timeouts import Clock, Deadline
 
 _MOST_DOUBLINGS = 40
 
@@ -16,7 +16,7 @@ def may_retry(state: State, outcome: Outcome, made: int, attempts: int) -> bool:
     return outcome is Outcome.FAILED and blamed is not None and blamed not in state.policy.functions
 
 
-def retry_time(ended_at: int, made: int, backoff: int, budget: Limit | None) -> int:
+def retry_time(ended_at: int, made: int, backoff: int, budget: Deadline | None) -> int:
     """A budget that runs out cuts the wait short. The next attempt then reports that, and starts
     nothing."""
     due = ended_at + (backoff << min(made - 1, _MOST_DOUBLINGS))

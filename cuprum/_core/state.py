@@ -4,8 +4,8 @@ from enum import Enum, IntEnum, auto
 from typing import NamedTuple
 
 from cuprum._core.idle import IdleWatch
-from cuprum._core.limits import Ceilings, Excess
-from cuprum._core.timeouts import Limit, TimeoutPayload
+from cuprum._core.limits import Excess, ResourceLimits
+from cuprum._core.timeouts import Deadline, TimeoutPayload
 
 
 class Outcome(Enum):
@@ -64,7 +64,7 @@ class TreePhase(Enum):
     ABANDONED = auto()
 
 
-class Reach(Enum):
+class CleanupScope(Enum):
     """Which descendants have to go. The values are those of the ``leftovers`` option."""
 
     NOTHING = "keep"
@@ -93,7 +93,7 @@ class Policy(NamedTuple):
     grace: int | None
     drain: int | None
     stop_signal: int
-    leftovers: Reach
+    leftovers: CleanupScope
     stages_only: bool = False
     """Whether a termination is for the stage's own process, and not for what it has started."""
     atomic_outputs: tuple[int, ...] = ()
@@ -104,7 +104,7 @@ class Policy(NamedTuple):
     """The stages that are Python functions, and no processes."""
     waits_for_pipes: bool = False
     """Whether its one stage is at work until its pipes have ended too, as under ``subprocess``."""
-    limits: Ceilings | None = None
+    limits: ResourceLimits | None = None
 
     @property
     def last(self) -> int:
@@ -134,7 +134,7 @@ class Tree(NamedTuple):
     """The strays: processes of the run other than its stages, known only by searching."""
 
     phase: TreePhase = TreePhase.UNTOUCHED
-    reach: Reach = Reach.NOTHING
+    reach: CleanupScope = CleanupScope.NOTHING
     search_at: int | None = None
     search_gap: int = 0
     searching: bool = False
@@ -161,25 +161,32 @@ class State(NamedTuple):
     """Our own write end of each pipe into a stage. While we hold it, that input cannot end."""
     signal: int
     """What a termination sends."""
-    timeout: Limit | None
+    timeout: Deadline | None
     idle: IdleWatch | None
-    budget: Limit | None = None
+    budget: Deadline | None = None
     tree: Tree = Tree()
     phase_ends: int | None = None
     stop_at: int | None = None
     """When a run that is winding down is stopped, if it has not ended by then."""
     cause: Outcome | None = None
     failed_stage: int | None = None
-    fired: Limit | None = None
+    fired: Deadline | None = None
     exceeded: Excess | None = None
     payload: TimeoutPayload | None = None
     exited_at: int | None = None
+    lost_a_spawn: bool = False
+    """A process may have started whose pid we never learnt."""
     overran: bool = False
     cancelled: bool = False
     waiter_left: bool = False
 
 
-def initial(policy: Policy, timeout: Limit | None, idle: IdleWatch | None = None) -> State:
+def initial(
+    policy: Policy,
+    timeout: Deadline | None,
+    idle: IdleWatch | None = None,
+    budget: Deadline | None = None,
+) -> State:
     count = len(policy.ok_codes)
     return State(
         policy,
@@ -190,4 +197,5 @@ def initial(policy: Policy, timeout: Limit | None, idle: IdleWatch | None = None
         signal=policy.stop_signal,
         timeout=timeout,
         idle=idle,
+        budget=budget,
     )

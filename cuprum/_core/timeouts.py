@@ -12,7 +12,7 @@ class Clock(Enum):
     BUDGET = "budget"
 
 
-class Limit(NamedTuple):
+class Deadline(NamedTuple):
     """One time limit: how long it was, and when it runs out."""
 
     clock: Clock
@@ -23,11 +23,11 @@ class Limit(NamedTuple):
 class TimeoutPayload(NamedTuple):
     """What the error of a timed-out run is built from. The output is that of the run's result."""
 
-    limit: Limit
+    limit: Deadline
     exited_at: int
 
 
-def earliest(first: Limit | None, second: Limit | None) -> Limit | None:
+def earliest(first: Deadline | None, second: Deadline | None) -> Deadline | None:
     """The limit that binds. A tie goes to ``first``."""
     if first is None or (second is not None and second.expires_at < first.expires_at):
         return second
@@ -42,7 +42,7 @@ def soonest(first: int | None, second: int | None) -> int | None:
 
 
 def resolve_timeout_payload(
-    captured: TimeoutPayload | None, configured: Limit | None, fallback_time: int
+    captured: TimeoutPayload | None, configured: Deadline | None, fallback_time: int
 ) -> TimeoutPayload:
     """What a timed-out run reports: the payload already captured, else a new one."""
     if captured is not None:

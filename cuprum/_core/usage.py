@@ -40,7 +40,7 @@ class Charge(NamedTuple):
     """With each of those split among the processes that hold it."""
 
 
-class Reading(NamedTuple):
+class ProcessSample(NamedTuple):
     """One live process, in a sample or a snapshot."""
 
     pid: int
@@ -61,7 +61,7 @@ class Reading(NamedTuple):
     """None if the figures above have no pages of files in them, and so count as they are."""
 
 
-class Spent(NamedTuple):
+class Rusage(NamedTuple):
     """What the exit of a stage tells of it, and of the descendants that it waited for."""
 
     cpu: int
@@ -79,7 +79,7 @@ class Spent(NamedTuple):
 class _Account(NamedTuple):
     """One process, as it was last seen."""
 
-    reading: Reading
+    reading: ProcessSample
     stage: int | None
     in_family: bool
     """Whether its parents lead up to the stage, whose exit may therefore count it."""
@@ -108,7 +108,7 @@ class Ledger:
     """The accounts of one run. The supervisor writes it, and callers read it at the end."""
 
     def __init__(self) -> None:
-        self.exits: dict[int, Spent | None] = {}
+        self.exits: dict[int, Rusage | None] = {}
         self.saw_the_end = False
         """Whether the tree was seen shortly before it ended, so that ``left_others`` is covered."""
         self._accounts: dict[int, _Account] = {}
@@ -116,7 +116,7 @@ class Ledger:
         self._tallies: dict[int | None, _Tally] = {}
         self._peak = self._most_charged = self._most_processes = 0
 
-    def add(self, readings: Sequence[Reading], processes: int) -> None:
+    def add(self, readings: Sequence[ProcessSample], processes: int) -> None:
         """Each parent has to be listed, and to have been read, before its children. Otherwise a
         child that is reaped in between would count twice."""
         self._close_accounts({(each.pid, each.started) for each in readings})
@@ -145,7 +145,7 @@ class Ledger:
             else:
                 self._ended[account.stage].add_cpu(account, account.cpu)
 
-    def _updated(self, account: _Account | None, reading: Reading) -> _Account:
+    def _updated(self, account: _Account | None, reading: ProcessSample) -> _Account:
         parent, stage = self._accounts.get(reading.parent), reading.stage
         below = 0 if account is None else account.ended_below
         # A stage can be seen before its launch has recorded it, so None is open to correction.
@@ -197,7 +197,7 @@ class Ledger:
                 peak_is_known = False
         return (cpu, peak if peak_is_known else None) if stages else (None, None)
 
-    def _saw_it_grow(self, stage: int, spent: Spent) -> bool:
+    def _saw_it_grow(self, stage: int, spent: Rusage) -> bool:
         """Memory is taken by page faults. If nearly all of them happened in processes that we then
         saw, no peak can have been far above what we saw."""
         tally = self._tallies.get(stage, _NOTHING)
@@ -211,21 +211,21 @@ class Ledger:
         seen, spent = self._tallies.get(stage, _NOTHING).peak, self._exit_of(stage)
         return seen if spent.peak_is_hidden else max(seen, spent.peak)
 
-    def _exit_of(self, stage: int | None) -> Spent:
+    def _exit_of(self, stage: int | None) -> Rusage:
         return (None if stage is None else self.exits.get(stage)) or _NOT_EXITED
 
 
 _NOTHING = _Tally()
-_NOT_EXITED = Spent(0, 0)
+_NOT_EXITED = Rusage(0, 0)
 
 
-def memory_of(readings: Sequence[Reading]) -> int:
+def memory_of(readings: Sequence[ProcessSample]) -> int:
     """Shares leave out part of each page that strangers hold too, such as those of the C library.
     So the largest process can be more than their sum."""
     return max([sum(each.share for each in readings), *(r.counters.resident for r in readings)])
 
 
-def charge_of(readings: Sequence[Reading]) -> int:
+def charge_of(readings: Sequence[ProcessSample]) -> int:
     """The part of ``memory_of`` that counts towards a limit."""
     charges = [each.charge or Charge(each.counters.resident, each.share) for each in readings]
     return max([sum(each.share for each in charges), *(each.whole for each in charges)])

@@ -1,11 +1,23 @@
 """What is recorded of a finished run, and what follows from it."""
 
 from collections.abc import Sequence
+from enum import Enum, auto
 from typing import NamedTuple
 
 from cuprum._core.events import Aborted, Cancelled, WindDown
 from cuprum._core.requests import Request
 from cuprum._core.state import Outcome, PipePhase, StagePhase, State, TreePhase, Writes
+
+
+class Commit(Enum):
+    """How far putting a run's atomic files in place has got."""
+
+    NOT_TRIED = auto()
+    BEGUN = auto()
+    """If it stays so, an exception has cut it short."""
+    STILL_OPEN = auto()
+    """A daemon, or a job that was kept, could go on writing one of the files, so none was moved."""
+    DONE = auto()
 
 
 class Verdict(NamedTuple):
@@ -24,20 +36,14 @@ def verdict(
     state: State,
     requests: Sequence[Request] = (),
     dropped: int = 0,
-    committed: bool = False,
-    left_a_writer: bool = False,
+    commit: Commit = Commit.NOT_TRIED,
 ) -> Verdict:
     """Judge a finished run, of whose output ``dropped`` bytes were read and not kept.
 
     The caller's side can lag behind the processes: a sink may fail after they have all exited. So
-    ``requests`` counts here even where it came too late for the reducer. But a run whose atomic
-    files are ``committed`` has succeeded, whatever came during the commit.
-    ``left_a_writer`` says that a daemon, or a job that was kept, still has an atomic file open.
+    ``requests`` counts here even where it came too late for the reducer.
     """
-    aborted = (request.cause for request in requests if isinstance(request, Aborted))
-    outcome = Outcome.SUCCEEDED if committed else state.cause or next(aborted, Outcome.SUCCEEDED)
-    if outcome is Outcome.SUCCEEDED and (left_a_writer or is_half_written(state)):
-        outcome = Outcome.FAILED
+    outcome = _outcome(state, requests, commit)
     untouched = not any(stage.terminated for stage in state.stages[: state.policy.last + 1])
     by_itself = untouched and outcome in (Outcome.SUCCEEDED, Outcome.FAILED)
     writer_stopped = untouched and state.tree.interrupted is not Writes.NOTHING
@@ -56,20 +62,34 @@ def verdict(
     )
 
 
-def is_half_written(state: State) -> bool:
-    """Whether we cut off a background job that might have had more for an atomic file."""
-    cut = any(state.outputs[index] is PipePhase.CUT for index in state.policy.atomic_outputs)
-    return cut or state.tree.interrupted is Writes.ATOMIC_FILE
+def _outcome(state: State, requests: Sequence[Request], commit: Commit) -> Outcome:
+    if commit is Commit.DONE:  # The files are in place, whatever came meanwhile.
+        return Outcome.SUCCEEDED
+    if state.cause is not None:
+        return state.cause
+    for request in requests:
+        if isinstance(request, Aborted):
+            return request.cause
+    if is_half_written(state, commit):
+        return Outcome.FAILED
+    return Outcome.CANCELLED if commit is Commit.BEGUN else Outcome.SUCCEEDED
+
+
+def is_half_written(state: State, commit: Commit = Commit.NOT_TRIED) -> bool:
+    """Whether a job that we cut off, or that runs on, might have had more for an atomic file."""
+    if commit is Commit.STILL_OPEN or state.tree.interrupted is Writes.ATOMIC_FILE:
+        return True
+    return PipePhase.CUT in [state.outputs[index] for index in state.policy.atomic_outputs]
 
 
 def commits_files(judged: Verdict) -> bool:
     return judged.outcome is Outcome.SUCCEEDED
 
 
-def raises(outcome: Outcome, failed_stage: int | None, check: bool) -> bool:
-    """``check=False`` excuses a stage's exit code, and nothing else."""
+def raises(outcome: Outcome, state: State, check: bool) -> bool:
+    """``check=False`` excuses a process's exit code, and nothing else. A function has no code."""
     if outcome is Outcome.FAILED:
-        return check or failed_stage is None
+        return check or state.failed_stage in (None, *state.policy.functions)
     limits = (Outcome.TIMED_OUT, Outcome.OUTPUT_LIMIT, Outcome.RESOURCE_LIMIT)
     return outcome in (*limits, Outcome.SPAWN_FAILED)
 

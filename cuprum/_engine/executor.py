@@ -1,181 +1,232 @@
-"""Runs one run: turns what the system reports into events, and effects into system calls."""
+"""Runs one run: turns messages and what the system reports into events, and effects into calls.
+
+Everything here is on the supervisor's thread, and nothing here decides. Each thing that happens
+becomes an event for the reducer, and each effect that the reducer returns has one method below.
+"""
 
 from collections import deque
 from collections.abc import Callable
 from contextlib import suppress
 from functools import partial
-from typing import ClassVar
+from itertools import groupby, repeat, starmap
+from typing import Any, ClassVar
 
 from cuprum._core import events, requests
 from cuprum._core.effects import Action
-from cuprum._core.idle import Work, judge
+from cuprum._core.idle import Work
+from cuprum._core.limits import Use
 from cuprum._core.reducer import next_tick, step
-from cuprum._core.state import PipePhase, Reach, RunPhase
+from cuprum._core.state import CleanupScope, PipePhase, RunPhase, State
 from cuprum._engine.input import Input
 from cuprum._engine.loop import Loop
-from cuprum._engine.meter import Meter
+from cuprum._engine.meter import Meter, needs_a_meter
 from cuprum._engine.output import Outputs
-from cuprum._engine.shared import Happening, Notice, SharedRun
-from cuprum._engine.system import Callback, Child, Member, Query, SearchResult
+from cuprum._engine.shared import (
+    Happening,
+    Heartbeat,
+    Message,
+    News,
+    Notice,
+    Resize,
+    Send,
+    SharedRun,
+    Signal,
+)
+from cuprum._engine.system import Child, Member, Query, SearchResult
 from cuprum._host import native
 
 SIGKILL = 9
-_FORCED_DEATH = 0.5
+_WAIT_FOR_FORCED_DEATH = 0.5
+_NO_USE = Use()
 
 
 class Executor:
-    """One run, on the supervisor's thread. The caller's side uses only ``notify``."""
+    """One run, on the supervisor's thread. Other threads use only ``wake``."""
 
-    def __init__(self, loop: Loop, run: SharedRun) -> None:
+    def __init__(self, loop: Loop, shared: SharedRun, state: State) -> None:
+        """``state`` is the reducer's after its first step, which the caller has taken."""
         self.loop = loop
-        self.run = run
+        self.shared = shared
+        self._state = state
         self._now = loop.system.now
         self._events: deque[events.Event] = deque()
-        self._stepping = False
-        self._requests_seen = 0
-        self._launched = False
-        self._children: list[Child] = []
-        self._unreaped: dict[int, Child] = {}
-        self._processes = run.plan.processes
-        self._members: dict[int, Member] = {}
-        self._outputs: Outputs | None = None
-        self._input: Input | None = None
-        self._meter = Meter(loop, run, self._emit)
-        self._unwanted: list[int] = []
+        self._is_stepping = False
         self._tick_at: int | None = None
         self._timer: int | None = None
+        self._is_launched = False
+        """Until then a spawn may be about to use any descriptor, or be missed by a signal."""
+        self._ends_to_close: list[int] = []
+        self._signals_to_send: list[Signal] = []
+        self._children: list[Child] = []
+        self._unreaped: dict[int, Child] = {}
+        self._members: dict[int, Member] = {}
+        """What the latest search found, by pid."""
+        self._heartbeat_at = 0
+        self._outputs: Outputs | None = None
+        self._input = (
+            Input(loop.system, shared, self._emit, self._fail) if state.policy.fed else None
+        )
+        self._meter: Meter | None = None
 
-    def notify(self) -> None:
-        """Have the supervisor look at what the caller's side has changed.
-
-        This is the only message that callers send. It carries nothing, so a caller that was
-        interrupted and cannot tell whether it was sent simply sends it again.
-        """
-        if not self.run.done:
-            self.loop.post(self._catch_up)
+    def wake(self, delay: int = 0) -> None:
+        """Have the supervisor read the run's inbox."""
+        if delay:
+            self.loop.post(partial(self.loop.call_at, self._now() + delay, self.read_inbox))
+        else:
+            self.loop.post(self.read_inbox)
 
     # Stepping
 
     def _emit(self, event: events.Event) -> None:
-        run, waiting = self.run, self._events
+        """An effect can cause an event of its own, which then waits until this step is complete."""
+        waiting = self._events
         waiting.append(event)
-        if self._stepping or run.crashed:
+        if self._is_stepping or self.shared.crashed:
             return
-        self._stepping = True
+        self._is_stepping = True
         while waiting:
-            phase = run.state.phase
-            run.state, effects = step(run.state, waiting.popleft())
-            self._meter.review()
+            phase = self._state.phase
+            self._state, effects = step(self._state, waiting.popleft())
+            self.shared.state = self._state
+            if self._meter is not None:
+                self._meter.review()
             for action, target in effects:
-                self._attempt(partial(self._ACTIONS[action], self, target))
-            if self._outputs is not None and run.state.phase is not phase:
-                self._attempt(self._outputs.review)
-        self._stepping = False
-        if (when := next_tick(run.state)) != self._tick_at:
-            self._set_timer(when)
-        self._finish_if_over()
+                self._attempt(self._ACTIONS[action], self, target)
+            if self._outputs is not None and self._state.phase is not phase:
+                self._attempt(self._outputs.review_held)
+        self._is_stepping = False
+        self._set_timer()
+        if self._state.phase is RunPhase.FINISHED:
+            self._finish_if_launched()
 
-    def _attempt(self, call: Callback) -> None:
+    def _attempt(self, call: Callable[..., object], *arguments: object) -> None:
+        """A system call that fails ends its own run, and leaves the loop to the others."""
         try:
-            call()
+            call(*arguments)
         except Exception as error:
             self._fail(error)
 
     def _fail(self, error: Exception) -> None:
-        self.run.fault = self.run.fault or error
+        self.shared.fault = self.shared.fault or error
         self._emit(requests.for_error(self._now()))
 
-    def _set_timer(self, when: int | None) -> None:
-        if self._timer is not None:
-            self.loop.cancel(self._timer)
-        self._tick_at = when
-        self._timer = None if when is None else self.loop.call_at(when, self._tick)
+    def _set_timer(self) -> None:
+        if (when := next_tick(self._state)) != self._tick_at:
+            if self._timer is not None:
+                self.loop.cancel(self._timer)
+            self._tick_at = when
+            self._timer = None if when is None else self.loop.call_at(when, self._tick)
 
-    # Events from the caller's side
+    # Messages from the caller's side
 
-    def _catch_up(self) -> None:
-        run, launch = self.run, self.run.launch
-        if run.done:
-            return
-        if run.state.phase is RunPhase.NEW:
-            self._emit(events.Begun(run.started_at))
-        # Read first: whatever the launch did, and whatever cancelled it, came before its end.
-        launch_is_over = launch.over
-        for child in launch.children[len(self._children) :]:
-            self._adopt(child)
-        if launch_is_over and not self._launched:
-            # Before any request, or our own copy of a child's end would make its pipe look cut.
-            for end in launch.child_ends:
-                self._close_now(end)
-        self._update_budget()
-        for request in run.requests[self._requests_seen :]:
-            self._requests_seen += 1
-            self._refresh()
-            self._emit(request._replace(now=self._now()))
-        if launch_is_over and not self._launched:
-            self._take_over()
-        # A process runs before its spawn returns, so until then a signal would miss it.
-        while self._launched and run.signals:
-            self._send_signal(*run.signals.popleft())
-        if self._outputs is not None:
-            self._attempt(self._outputs.resize)
-            self._attempt(self._outputs.review)
+    def read_inbox(self) -> None:
+        shared = self.shared
+        shared.is_input_announced = False
+        # Only those that are there now, or a quick feeder could keep us here past a deadline.
+        messages: list[Any] = [*starmap(shared.inbox.popleft, repeat((), len(shared.inbox)))]
+        for kind, group in groupby(messages, type):
+            if kind is not bytes:
+                for message in group:
+                    self._receive(message)
+            elif self._input is not None:  # A million lines are a few writes, and not a million.
+                self._input.add(b"".join(group))
         if self._input is not None:
             self._input.write()
 
-    def _adopt(self, child: Child) -> None:
-        run, index = self.run, len(self._children)
-        self._children.append(child)
-        self._unreaped[index] = child
-        if index == 0:
-            self._outputs = Outputs(self.loop, run, self._emit, self._fail)
-            if run.state.policy.fed:
-                self._input = Input(self.loop.system, run, self._emit, self._fail)
-        self._notice(Happening.STARTED, index, child.pid)
-        self._emit(events.Spawned(self._now(), index, child.pid))
-        if index in self._unreaped:
-            reap = partial(self._reap, index)
-            self._attempt(
-                partial(child.watch, reap if child.pid else partial(self.loop.post, reap))
-            )
+    def _receive(self, message: Message) -> None:
+        if self.shared.done:
+            return
+        match message:
+            case News.LAUNCH_ENDED:
+                self._take_over_from_launch()
+            case News.STAGE_SPAWNED:
+                self._adopt_new_stages()
+                self._set_timer()
+            case News.CURSOR_MOVED if self._outputs is not None:
+                self._attempt(self._outputs.review_held)
+            case News.INPUT_ENDED if self._input is not None:
+                self._input.end()
+            case Send() if self._input is not None:
+                self._input.add(message.data, message)
+            case Resize() if self._outputs is not None:
+                self._attempt(self._outputs.resize, *message)
+            case Signal():
+                self._signals_to_send.append(message)
+                self._send_signals()
+            case Heartbeat():
+                self._heartbeat_at = message.at
+            case events.BudgetMoved():
+                self._emit(message._replace(now=self._now()))
+            case _ if isinstance(message, requests.Request):
+                self._reap_all()
+                self._emit(message._replace(now=self._now()))
 
-    def _take_over(self) -> None:
-        """The launch is over, so its descriptors are ours to close."""
-        run = self.run
-        self._launched = True
+    def _adopt_new_stages(self) -> None:
+        for child in self.shared.launch.children[len(self._children) :]:
+            index = len(self._children)
+            self._children.append(child)
+            self._unreaped[index] = child
+            if index == 0:
+                self._start_on_the_pipes()
+            self._notice(Happening.STARTED, index, child.pid)
+            self._emit(events.Spawned(self._now(), index, child.pid))
+            if index in self._unreaped:
+                reap = partial(self._reap, index)
+                # A function, whose pid is 0, calls back on its own thread.
+                self._attempt(child.watch, reap if child.pid else partial(self.loop.post, reap))
+
+    def _start_on_the_pipes(self) -> None:
+        shared = self.shared
+        self._outputs = Outputs(self.loop, shared, self._emit, self._fail)
+        if self._input is not None:
+            self._input.start(shared.launch.write_ends[0])
+        if needs_a_meter(shared.plan, self._state):
+            self._meter = Meter(self.loop, shared, self._emit)
+        self._attempt(self._outputs.start)
+
+    def _take_over_from_launch(self) -> None:
+        launch = self.shared.launch
+        if self._is_launched:  # A caller that was interrupted may say so twice.
+            return
+        # First of all, since our own copy of a child's end would keep its pipe from ending.
+        for end in launch.child_ends:
+            self._close_now(end)
+        self._adopt_new_stages()
+        self._is_launched = True
         self._close()
-        if len(self._children) < len(run.plan.stages):
-            self._emit(events.SpawnFailed(self._now(), max(run.launch.stage, len(self._children))))
-        self._finish_if_over()
-        if run.live or run.state.policy.fed:
-            run.notify()
+        if len(self._children) < len(launch.plan.stages):
+            stage = max(launch.stage, len(self._children))
+            self._emit(events.SpawnFailed(self._now(), stage, launch.lost_a_spawn))
+        self._send_signals()
+        if self._state.phase is RunPhase.FINISHED:
+            self._finish_if_launched()
+        elif self.shared.plan.notifies_start:
+            self.shared.notify()
 
-    def _update_budget(self) -> None:
-        if self.run.plan.budget and (limit := self.run.plan.budget()) != self.run.state.budget:
-            self._emit(events.BudgetMoved(self._now(), limit))
-
-    def _send_signal(self, signal: int, whole_group: bool) -> None:
-        self._refresh()
-        for index, child in tuple(self._unreaped.items()):
-            self._attempt(partial(child.send, signal, whole_group))
-            self._notice(Happening.SIGNALLED, index, child.pid, signal)
+    def _send_signals(self) -> None:
+        while self._is_launched and self._signals_to_send:
+            number, whole_group = self._signals_to_send.pop(0)
+            self._reap_all()
+            for index, child in tuple(self._unreaped.items()):
+                self._attempt(child.send, number, whole_group)
+                self._notice(Happening.SIGNALLED, index, child.pid, number)
 
     # Events from the system
 
-    def _refresh(self) -> None:
-        """The reducer hears of pauses and exits before any timer or request."""
-        self._update_budget()
-        for index in tuple(self._unreaped):
-            self._reap(index)
-
     def _tick(self) -> None:
         self._tick_at = self._timer = None
-        self._refresh()
+        self.read_inbox()  # A budget may just have been paused.
+        self._reap_all()
         gone = []
-        if self.run.state.phase is RunPhase.KILLING:  # A busy host's search may be long in coming.
+        if self._state.phase is RunPhase.KILLING:  # A busy host's search may be long in coming.
             with suppress(Exception):
                 gone = [pid for pid, member in self._members.items() if not member.is_alive()]
         self._emit(events.Tick(self._now(), tuple(gone)))
+
+    def _reap_all(self) -> None:
+        """The reducer hears of exits before any timer or request, so no finished work is lost."""
+        for index in tuple(self._unreaped):
+            self._reap(index)
 
     def _reap(self, index: int) -> None:
         if (child := self._unreaped.get(index)) is None:
@@ -185,79 +236,77 @@ class Executor:
         except Exception as error:
             self._fail(error)
             return
-        if exit is not None:
-            del self._unreaped[index]
-            self._notice(Happening.EXITED, index, child.pid, exit.returncode)
-            use = self._meter.exited(
-                self._processes.index(index) if child.pid else None, exit.spent
-            )
-            reader_left = self._has_lost_its_reader(index)
-            self._emit(
-                events.Exited(self._now(), index, exit.returncode, exit.lingers, use, reader_left)
-            )
+        if exit is None:
+            return
+        shared = self.shared
+        del self._unreaped[index]
+        self._notice(Happening.EXITED, index, child.pid, exit.returncode)
+        if child.pid and not shared.done:
+            shared.ledger.exits[shared.plan.processes.index(index)] = exit.spent
+        use = _NO_USE if self._state.policy.limits is None else shared.ledger.use()
+        left = self._has_reader_left(index)
+        self._emit(events.Exited(self._now(), index, exit.returncode, exit.lingers, use, left))
 
-    def _has_lost_its_reader(self, stage: int) -> bool:
-        end = self.run.launch.write_ends.get(stage + 1)
-        is_open = end is not None and self.run.state.write_ends[stage + 1] is PipePhase.OPEN
-        return end is not None and is_open and not self.loop.system.has_reader(end)
+    def _has_reader_left(self, stage: int) -> bool:
+        end = self.shared.launch.write_ends.get(stage + 1)
+        if end is None or self._state.write_ends[stage + 1] is not PipePhase.OPEN:
+            return False
+        return not self.loop.system.has_reader(end)
 
-    def _searched(self, reach: Reach, finding: SearchResult | Exception) -> None:
+    def _searched(self, reach: CleanupScope, finding: SearchResult | Exception) -> None:
         found, unidentified = None, False
         if isinstance(finding, SearchResult):
             self._members = {member.pid: member for member in finding.members}
             unidentified = finding.unidentified
-            stages: dict[int | None, int] = dict(enumerate(self._processes))
+            stages: dict[int | None, int] = dict(enumerate(self.shared.plan.processes))
             found = tuple(
                 events.FoundProcess(each.pid, stages.get(each.stage), each.writes)
                 for each in finding.members
             )
         else:
-            self.run.fault = self.run.fault or finding
-        self._refresh()
+            self.shared.fault = self.shared.fault or finding
+        self._reap_all()
         self._emit(events.Searched(self._now(), reach, found, unidentified))
 
-    def _sampled(self, finding: SearchResult | Exception, has_snapshot: bool = False) -> None:
+    def _sampled(self, finding: SearchResult | Exception) -> None:
         if not isinstance(finding, SearchResult):  # The run may be at work, for all that we know.
-            self.run.fault = self.run.fault or finding
+            self.shared.fault = self.shared.fault or finding
             self._emit(events.Sampled(self._now(), self._now(), Work()))
             return
-        active_at, bytes_read = self.run.heartbeat_at, 0
+        active_at, written = self._heartbeat_at, finding.work.written
         if self._outputs is not None:
             active_at = max(active_at, self._outputs.active_at)
-            bytes_read = self._outputs.bytes_read
-        # What we read ourselves is output, which ``active_at`` dates more exactly.
-        written = finding.work.written - bytes_read
-        if self.run.state.idle and self.run.state.idle.counts_work:
-            written += sum(each.written for each in tuple(self.run.launch.functions.values()))
-        work = finding.work._replace(written=written)
-        self._refresh()
-        now, idle = self._now(), self.run.state.idle
-        if idle and not has_snapshot and judge(idle, now, active_at, work) is None:
-            self._meter.after_snapshot(partial(self._sampled, finding, True))
+            written -= self._outputs.bytes_read  # That is output, which ``active_at`` dates better.
+        if self._state.idle and self._state.idle.counts_work:
+            written += sum(each.written for each in tuple(self.shared.launch.functions.values()))
+        self._reap_all()
+        sampled = events.Sampled(self._now(), active_at, finding.work._replace(written=written))
+        if self._meter is None:
+            self._emit(sampled)
         else:
-            self._emit(events.Sampled(now, active_at, work))
+            self._meter.pass_on(sampled)
 
     def _notice(
         self, what: Happening, stage: int | None, pid: int, value: int | None = None
     ) -> None:
-        if pid and self.run.plan.observed and not self.run.done:
-            self.run.notices.append(Notice(what, self._now(), stage, pid, value))
-            self.run.notify()
+        if self.shared.plan.observed and pid and not self.shared.done:
+            self.shared.notices.append(Notice(what, self._now(), stage, pid, value))
+            self.shared.notify()
 
     # Effects
 
-    def _nothing(self, _: int) -> None:
-        """The caller has acted on LAUNCH already, and ``_finish_if_over`` acts on FINISH."""
+    def _done_elsewhere(self, _: int) -> None:
+        """The caller acts on LAUNCH. ``_emit`` acts on FINISH, once the step is complete."""
 
     def _withdraw(self, _: int) -> None:
-        self.run.launch.withdrawn = True
+        self.shared.launch.withdrawn = True
 
     def _terminate(self, index: int) -> None:
         # The stage may have been reaped while this effect's event waited its turn.
         if child := self._unreaped.get(index):
-            child.terminate(self.run.state.signal, not self.run.state.policy.stages_only)
-            if self.run.state.signal:
-                self._notice(Happening.SIGNALLED, index, child.pid, self.run.state.signal)
+            child.terminate(self._state.signal, not self._state.policy.stages_only)
+            if self._state.signal:
+                self._notice(Happening.SIGNALLED, index, child.pid, self._state.signal)
 
     def _kill(self, index: int) -> None:
         if child := self._unreaped.get(index):
@@ -265,9 +314,9 @@ class Executor:
             self._notice(Happening.SIGNALLED, index, child.pid, SIGKILL)
 
     def _terminate_stray(self, pid: int) -> None:
-        self._members[pid].terminate(self.run.state.signal)
-        if self.run.state.signal:
-            self._notice(Happening.SIGNALLED, None, pid, self.run.state.signal)
+        self._members[pid].terminate(self._state.signal)
+        if self._state.signal:
+            self._notice(Happening.SIGNALLED, None, pid, self._state.signal)
 
     def _kill_stray(self, pid: int) -> None:
         if member := self._members.get(pid):
@@ -275,14 +324,14 @@ class Executor:
             self._notice(Happening.SIGNALLED, None, pid, SIGKILL)
 
     def _search(self, _: int) -> None:
-        tree, reach = self.run.launch.tree, self.run.state.tree.reach
+        tree, reach = self.shared.launch.tree, self._state.tree.reach
         assert tree is not None
         self.loop.search(Query(tree, reach), partial(self._searched, reach))
 
     def _sample(self, _: int) -> None:
-        tree, idle = self.run.launch.tree, self.run.state.idle
+        tree, idle = self.shared.launch.tree, self._state.idle
         if tree is not None and idle is not None and idle.counts_work:
-            self.loop.search(Query(tree, Reach.EVERYTHING, True), self._sampled)
+            self.loop.search(Query(tree, CleanupScope.EVERYTHING, True), self._sampled)
         else:
             self._sampled(SearchResult(()))
 
@@ -293,18 +342,19 @@ class Executor:
     def _close_output(self, index: int) -> None:
         assert self._outputs is not None
         self._outputs.stop(index)
-        end, is_cut = self.run.launch.outputs[index], self.run.state.outputs[index] is PipePhase.CUT
-        if is_cut and self.run.plan.outer_run and self._launched:
-            self.loop.system.discard_end(end, self.run.launch.ends)
-        self._close(end)
+        launch, is_cut = self.shared.launch, self._state.outputs[index] is PipePhase.CUT
+        if is_cut and launch.plan.outer_run and self._is_launched:
+            # A session's job lives on, and would die of SIGPIPE at its next write.
+            self.loop.system.discard_end(launch.outputs[index], launch.ends)
+        self._close(launch.outputs[index])
 
     def _close_write_end(self, index: int) -> None:
         if index == 0 and self._input is not None:
             self._input.stop()
-        self._close(self.run.launch.write_ends[index])
+        self._close(self.shared.launch.write_ends[index])
 
     def _close_read_ends(self, _: int) -> None:
-        self._close(*self.run.launch.read_ends)
+        self._close(*self.shared.launch.read_ends)
 
     def _disown(self, index: int) -> None:
         self._children[index].disown()
@@ -313,7 +363,7 @@ class Executor:
         self._children[index].release()
 
     _ACTIONS: ClassVar[dict[Action, Callable[["Executor", int], None]]] = {
-        Action.LAUNCH: _nothing,
+        Action.LAUNCH: _done_elsewhere,
         Action.WITHDRAW: _withdraw,
         Action.TERMINATE: _terminate,
         Action.KILL: _kill,
@@ -327,53 +377,52 @@ class Executor:
         Action.CLOSE_READ_ENDS: _close_read_ends,
         Action.DISOWN: _disown,
         Action.RELEASE: _release,
-        Action.FINISH: _nothing,
+        Action.FINISH: _done_elsewhere,
     }
 
     # The end
 
     def _close(self, *ends: int) -> None:
         """Now, or as soon as the launch can no longer be using them."""
-        self._unwanted += ends
-        while self._launched and self._unwanted:
-            self._close_now(self._unwanted.pop())
+        self._ends_to_close += ends
+        while self._is_launched and self._ends_to_close:
+            self._close_now(self._ends_to_close.pop())
 
     def _close_now(self, end: int) -> None:
         with suppress(OSError):  # A descriptor is gone even if closing it reports an error.
-            self.loop.system.close_end(end, self.run.launch.ends)
+            self.loop.system.close_end(end, self.shared.launch.ends)
 
-    def _finish_if_over(self) -> None:
-        run = self.run
-        if run.state.phase is RunPhase.FINISHED and self._launched and not self._stepping:
+    def _finish_if_launched(self) -> None:
+        if self._is_launched and not self._is_stepping:
             # A survivor is still to be reaped, and a search that finds new strays goes on.
-            if not self._unreaped and not run.state.tree.searching:
+            if not self._unreaped and not self._state.tree.searching:
                 self.loop.runs.discard(self)
             self._finish()
 
     def _finish(self) -> None:
-        run = self.run
-        if run.done:
+        shared, launch = self.shared, self.shared.launch
+        if shared.done:
             return
         try:
-            for function in run.launch.functions.values():
+            for function in launch.functions.values():
                 function.release()
-            if run.launch.tree is not None:
-                run.launch.tree.close()
+            if launch.tree is not None:
+                launch.tree.close()
         except Exception as error:
-            run.fault = run.fault or error
-        self._close(*run.launch.ends)
+            shared.fault = shared.fault or error
+        self._close(*launch.ends)
+        if self._meter is not None:
+            self._meter.close()
         # They refer back to us, and a cycle would keep the output until a collection.
-        self._outputs = self._input = None
-        self._meter.close()
-        run.finished_at, run.done = self._now(), True
-        run.notify()
+        self._outputs = self._input = self._meter = None
+        shared.finish(self._state, self._now())
 
     def end_by_force(self, error: BaseException) -> None:
         """The last resort when the loop has failed. It does without the reducer and the timers,
         since either may be at fault, and is called again until the launch is over."""
-        run, launch_is_over = self.run, self.run.launch.over
-        run.crashed, run.fault, run.launch.withdrawn = not run.done, error, True
-        for child in run.launch.children[len(self._children) :]:
+        shared, launch_is_over = self.shared, self.shared.launch.over
+        shared.crashed, shared.fault, shared.launch.withdrawn = not shared.done, error, True
+        for child in shared.launch.children[len(self._children) :]:
             self._unreaped[len(self._children)] = child
             self._children.append(child)
         try:
@@ -381,8 +430,8 @@ class Executor:
         finally:
             if launch_is_over:
                 self.loop.runs.discard(self)
-                self._launched = True
-                for index in range(len(run.buffers)):
+                self._is_launched = True
+                for index in range(len(shared.buffers)):
                     with suppress(Exception):
                         self._close_output(index)
                 with suppress(Exception):
@@ -390,15 +439,17 @@ class Executor:
                 self._finish()
 
     def _kill_everything(self) -> None:
-        unreaped, self._unreaped, tree = self._unreaped.values(), {}, self.run.launch.tree
+        unreaped, self._unreaped, tree = self._unreaped.values(), {}, self.shared.launch.tree
         for child in unreaped:
             with suppress(Exception):
                 child.kill()
         with suppress(Exception):
-            for found in self.loop.system.search([Query(tree, Reach.EVERYTHING)] if tree else []):
+            for found in self.loop.system.search(
+                [Query(tree, CleanupScope.EVERYTHING)] if tree else []
+            ):
                 for member in found.members:
                     member.kill()
-        deadline = native.time.monotonic() + _FORCED_DEATH
+        deadline = native.time.monotonic() + _WAIT_FOR_FORCED_DEATH
         for child in unreaped:
             while child.reap() is None and native.time.monotonic() < deadline:
                 native.time.sleep(0.001)

@@ -8,8 +8,9 @@ from collections.abc import Callable
 
 from cuprum._engine.plan import FilePlan
 from cuprum._host import native
-from cuprum._host.interrupts import ignoring, mode_of, status_of
+from cuprum._host.paths import mode_of, status_of
 from cuprum._host.readiness import is_readable
+from cuprum._host.system_errors import suppress_system_errors
 
 _BINARY = getattr(os, "O_BINARY", 0)
 _MOST_LINKS = 40
@@ -17,14 +18,10 @@ _ACCESS_ATTRIBUTES = ("system.posix_acl_access", "security.selinux")
 
 
 class RunFile:
-    """A file that a run reads or writes, on the caller's side.
+    """A file that a run reads or writes, on the caller's side."""
 
-    Each method may be cut short by an exception and then called again.
-    """
-
-    def __init__(self, plan: FilePlan, umask: int | None = None) -> None:
+    def __init__(self, plan: FilePlan) -> None:
         self.plan = plan
-        self._umask = umask
         self.target = plan.path
         """Where the path leads, if it is a link."""
         self.file: native.OwnedFile | None = None
@@ -33,7 +30,6 @@ class RunFile:
         self._temporary: str | None = None
         self.is_new = False
         """Whether we have created it."""
-        self._renaming = False
 
     def fileno(self) -> int:
         assert self.file is not None
@@ -59,16 +55,15 @@ class RunFile:
         return True
 
     def _open(self, path: str, flags: int, mode: int = 0o666) -> None:
-        descriptor = native.opened(native.os.open, path, flags | _BINARY, mode)
-        self.file = next(map(native.OwnedFile, descriptor, "w" if flags & os.O_WRONLY else "r"))
-        self.file = native.above_standard_streams(self.file)
+        descriptor = native.os.open(path, flags | _BINARY, mode)
+        self.file = native.owned(descriptor, "w" if flags & os.O_WRONLY else "r")
 
     def _open_or_create(self, path: str, flags: int, is_new: bool) -> None:
         """A new file gets the stage's ``umask``, as it would if the stage had created it."""
-        if sys.platform != "win32" and is_new and self._umask is not None:
-            mode = 0o666 & ~self._umask
+        if sys.platform != "win32" and is_new and self.plan.umask is not None:
+            mode = 0o666 & ~self.plan.umask
             self._open(path, flags, mode)
-            with ignoring(OSError):  # Some file systems have no modes.
+            with suppress_system_errors():  # Some file systems have no modes.
                 os.fchmod(self.fileno(), mode)  # Our own umask may have taken more away.
         else:
             self._open(path, flags)
@@ -86,7 +81,7 @@ class RunFile:
             return
         self._open(path, flags, 0o600)
         if sys.platform == "win32":
-            with ignoring(OSError):
+            with suppress_system_errors():
                 os.chmod(path, stat.S_IMODE(old.st_mode))
         else:
             _copy_access(self.target, old, self.fileno())
@@ -124,26 +119,24 @@ class RunFile:
         if self._temporary is None or self.file is None:
             return
         self.sync()
-        if not self._renaming or mode_of(self._temporary):
-            self._renaming = True
-            os.replace(self._temporary, self.target)
+        os.replace(self._temporary, self.target)
         if sys.platform != "win32":  # Windows cannot open a directory.
             _sync_directory(os.path.dirname(self.target))
 
     def close(self) -> None:
         """An atomic file that was not committed leaves no trace."""
-        with ignoring(OSError):
+        with suppress_system_errors():
             if self.file is not None:
                 self.file.close()
         if self._temporary is not None:
-            with ignoring(OSError):
+            with suppress_system_errors():
                 os.unlink(self._temporary)
             self.set_temporary(self._temporary, False)
 
     def undo(self) -> None:
         """Nothing was spawned after all."""
         self.close()
-        with ignoring(OSError):
+        with suppress_system_errors():
             if self.is_new:
                 os.unlink(self.target)
 
@@ -156,11 +149,11 @@ if sys.platform != "win32":
         This goes by descriptor, since the directory's owner could swap the name for a link.
         """
         for owner, group in ((-1, old.st_gid), (old.st_uid, -1)):
-            with ignoring(OSError):  # Only root can give a file away.
+            with suppress_system_errors():  # Only root can give a file away.
                 os.fchown(new, owner, group)
         if sys.platform == "linux":
             for name in _ACCESS_ATTRIBUTES:
-                with ignoring(OSError):
+                with suppress_system_errors():
                     os.setxattr(new, name, os.getxattr(path, name))
         # The mode comes last, because a change of owner clears the set-id bits.
         mode, now = stat.S_IMODE(old.st_mode), os.fstat(new)
@@ -168,7 +161,7 @@ if sys.platform != "win32":
             mode &= ~stat.S_ISUID
         if now.st_gid != old.st_gid:
             mode &= ~stat.S_ISGID
-        with ignoring(OSError):  # Some file systems have no modes.
+        with suppress_system_errors():  # Some file systems have no modes.
             os.fchmod(new, mode)
 
 

@@ -11,20 +11,22 @@ import stat
 from collections.abc import Iterator, Mapping, Sequence
 
 from cuprum._engine.files import RunFile
-from cuprum._engine.lookup import find_program, seen_from
-from cuprum._engine.plan import Allowed, Connection, FilePlan, Plan, Route, StagePlan
+from cuprum._engine.lookup import find_program
+from cuprum._engine.plan import Connection, Plan, Route, StagePlan
 from cuprum._engine.system import (
     CannotStart,
     Child,
     Descriptors,
+    Function,
     FunctionChild,
-    Obstacle,
     PipeUse,
     ProcessTree,
+    SpawnFailure,
     System,
 )
 from cuprum._host import forks
-from cuprum._host.interrupts import ignoring, is_interruption, mode_of, place_of, status_of
+from cuprum._host.paths import mode_of, place_of, status_of
+from cuprum._host.system_errors import is_system_error
 
 RETRY = 10_000_000
 _BUSY_PROGRAM_TRIES = 100
@@ -37,7 +39,9 @@ class Launch:
     may be about to use any of the descriptors, whose numbers would pass to other files of the host.
     """
 
-    def __init__(self, plan: Plan) -> None:
+    def __init__(self, plan: Plan, functions: Mapping[int, Function]) -> None:
+        """``functions`` has the code of each stage that is no process."""
+        self.plan = plan
         self.ends: list[int] = []
         """Every descriptor of the run that is open, but for its files."""
         self.outputs: dict[int, int] = {}
@@ -47,10 +51,7 @@ class Launch:
         """Those of substituted files."""
         self.child_ends: list[int] = []
         """Those that only the stages need."""
-        self.files = [
-            RunFile(_for_attempt(file, plan), umask)
-            for file, umask in zip(plan.files, plan.umasks, strict=True)
-        ]
+        self.files = [RunFile(file) for file in plan.files]
         self.tree: ProcessTree | None = None
         self.functions: dict[int, FunctionChild] = {}
         """By their stages. The latest may not have started."""
@@ -59,8 +60,10 @@ class Launch:
         self.error: Exception | None = None
         self.withdrawn = False
         """Set by the supervisor: spawn no more."""
+        self.lost_a_spawn = False
+        """An exception landed in a spawn, which may have left a process whose pid we lack."""
         self.over = False
-        self._plan = plan
+        self._code = functions
         self._functions_started = 0
         self._opened: dict[Connection, int | None] = {}
         self._steps: Iterator[bool] = iter(())
@@ -69,7 +72,7 @@ class Launch:
     def children(self) -> Sequence[Child]:
         """The stages that have started, processes and functions alike."""
         children = [] if self.tree is None else [*self.tree.children]
-        for index in self._plan.policy.functions[: self._functions_started]:
+        for index in self.plan.policy.functions[: self._functions_started]:
             if index <= len(children):  # Else we looked at the tree just before its latest spawn.
                 children.insert(index, self.functions[index])
         return children
@@ -83,9 +86,9 @@ class Launch:
             forks.begin_launch(self)
             must_wait = None if self.withdrawn else next(self._steps, None)
         except Exception as error:
-            if is_interruption(error):
-                raise
-            self.error, must_wait = error.with_traceback(None), None
+            self.error, must_wait = error, None
+            if is_system_error(error) or isinstance(error, CannotStart):
+                error.__traceback__ = None  # Its frames may hold descriptors.
         if must_wait is None:
             self.end()
             return None
@@ -93,12 +96,12 @@ class Launch:
         return RETRY if must_wait else 0
 
     def end(self) -> None:
-        """Hand over whatever has been started. An interrupted call can be repeated."""
+        """Stop launching, and keep only the files that are still needed."""
         if self.over:
             return
         self._steps = iter(())
         if self.tree is not None:
-            self.tree.recover()
+            self.lost_a_spawn = self.tree.recover()
         for file in self.files:
             if not self.children:
                 file.undo()
@@ -115,14 +118,14 @@ class Launch:
             file.set_temporary = system.set_temporary
             while not self._open_file(file):
                 yield True
-        self.tree = tree = system.new_tree(self._plan, self.ends)
+        self.tree = tree = system.new_tree(self.plan, self.ends)
         tables = [
             {number: self._connect(system, each) for number, each in stage.descriptors.items()}
-            for stage in self._plan.stages
+            for stage in self.plan.stages
         ]
         stages = [
             self._with_files(system, stage, table) if stage.files else stage
-            for stage, table in zip(self._plan.stages, tables, strict=True)
+            for stage, table in zip(self.plan.stages, tables, strict=True)
         ]
         for stage, table in zip(stages, tables, strict=True):
             if stage.popen.get("user") is not None and not stage.standard:
@@ -133,10 +136,10 @@ class Launch:
             if self.stage:
                 yield False
             stage, table = stages[self.stage], tables[self.stage]
-            if stage.function is None:
+            if self.stage not in self._code:
                 yield from self._spawn(tree, stage, program, table)
             else:
-                self.functions[self.stage] = system.new_function(stage.function)
+                self.functions[self.stage] = system.new_function(self._code[self.stage])
                 self.functions[self.stage].start(table[0], table[1])
                 self._functions_started += 1
 
@@ -157,20 +160,13 @@ class Launch:
 
     def _locate(self, system: System) -> list[str]:
         """Find every program first: a mistake in the last stage should not run the first."""
-        plan, programs = self._plan, []
+        plan, programs = self.plan, []
         thoroughly = len(plan.stages) > 1 or bool(plan.files)
         for self.stage, stage in enumerate(plan.stages):
-            if stage.function is not None:
-                programs.append("")
-                continue
-            if stage.standard:
-                for allowed in plan.allowed:
-                    _check_allowed(system, system.locate(*_as_popen_sees_it(stage)), allowed)
-                return [_standard_program(stage)]
-            program = find_program(system, stage, thoroughly)
-            for allowed in plan.allowed:
-                _check_allowed(system, program, allowed)
-            programs.append(program)
+            is_function = self.stage in self._code
+            programs.append(
+                "" if is_function else find_program(system, stage, plan.allowed, thoroughly)
+            )
         return programs
 
     # Files
@@ -183,21 +179,21 @@ class Launch:
                 self._refuse_overlap(file)
             return True
         except OSError as error:
-            if is_interruption(error):
+            if not is_system_error(error):
                 raise
             stream, path = file.plan[:2]
             reason = f"cannot use {path!r} as {stream}: {error.strerror}"
-            raise CannotStart(Obstacle.OTHER, reason, error.errno, path) from None
+            raise CannotStart(SpawnFailure.OTHER, reason, error.errno, path) from None
 
     def _refuse_overlap(self, file: RunFile) -> None:
         if not stat.S_ISREG(mode_of(file.target)) and not file.plan.atomic:
             return
-        route, number = self._plan.stages[0].descriptors[0]
+        route, number = self.plan.stages[0].descriptors[0]
         source = self.files[number].fileno() if route is Route.FILE else number
         if route in (Route.FILE, Route.DESCRIPTOR) and os.path.sameopenfile(source, file.fileno()):
             raise OSError(errno.EINVAL, "it is also stdin; use File(path, atomic=True)")
         written = os.fstat(file.fileno())
-        for path in () if file.is_new else [p for stage in self._plan.stages for p in stage.paths]:
+        for path in () if file.is_new else [p for stage in self.plan.stages for p in stage.paths]:
             if (named := status_of(path)) is not None and os.path.samestat(named, written):
                 raise OSError(errno.EINVAL, "it is also an argument; use File(path, atomic=True)")
         for other in self.files[: self.files.index(file)]:
@@ -264,10 +260,10 @@ class Launch:
                 system.let_user_open(end, user)
 
     def _open_pty(self, system: System, connection: Connection) -> None:
-        assert self._plan.pty is not None and self.tree is not None
-        self.outputs[0], keyboard, theirs = system.pty(self._plan.pty, self.tree, self.ends)
+        assert self.plan.pty is not None and self.tree is not None
+        self.outputs[0], keyboard, theirs = system.pty(self.plan.pty, self.tree, self.ends)
         self._give(connection, theirs)
-        if self._plan.policy.fed:
+        if self.plan.policy.fed:
             self.write_ends[0] = keyboard
         else:
             self.child_ends.append(keyboard)
@@ -281,36 +277,3 @@ class Launch:
     def _give(self, connection: Connection, end: int) -> None:
         self._opened[connection] = end
         self.child_ends.append(end)
-
-
-def _for_attempt(file: FilePlan, plan: Plan) -> FilePlan:
-    """A log of errors keeps those of the failed attempts, which are the ones worth reading."""
-    is_log = file.stream == "stderr" and not file.atomic
-    return file._replace(append=True) if is_log and plan.is_retry else file
-
-
-def _check_allowed(system: System, program: str, allowed: Allowed) -> None:
-    """``/bin/sh`` is ``/usr/bin/sh`` where ``/bin`` is a link, but two links to one binary
-    (busybox) are two programs."""
-    for name in allowed.programs:
-        with ignoring(CannotStart):
-            if place_of(system.locate(name, allowed.env)) == place_of(program):
-                return
-    reason = f"{program!r} is not among the allowed programs {list(allowed.programs)}"
-    raise CannotStart(Obstacle.NOT_ALLOWED, reason, None, program)
-
-
-def _standard_program(stage: StagePlan) -> str:
-    """As ``Popen`` will be asked for it."""
-    return os.fsdecode(stage.popen.get("executable") or stage.argv[0])
-
-
-def _as_popen_sees_it(stage: StagePlan) -> tuple[str, Mapping[str, str]]:
-    """The program and the environment for a look-up that finds what ``Popen`` will.
-
-    On POSIX it looks after the change of directory, and on Windows before, in our own ``PATH``.
-    """
-    program = _standard_program(stage)
-    if os.name == "nt":
-        return program, os.environ
-    return seen_from(stage.cwd, program, stage.env)

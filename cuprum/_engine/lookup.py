@@ -3,18 +3,23 @@
 import os
 import stat
 import sys
-from collections.abc import Mapping
+from collections.abc import Sequence
 from contextlib import suppress
 
-from cuprum._engine.plan import StagePlan
-from cuprum._engine.system import CannotStart, System
-from cuprum._host.interrupts import mode_of
+from cuprum._engine.plan import Allowed, Environment, StagePlan
+from cuprum._engine.system import CannotStart, SpawnFailure, System
+from cuprum._host.paths import mode_of, place_of
 
 
-def find_program(system: System, stage: StagePlan, thoroughly: bool) -> str:
+def find_program(
+    system: System, stage: StagePlan, allowed: Sequence[Allowed], thoroughly: bool
+) -> str:
     """The path to run. If the stage cannot start, this raises why, as far as that can be told."""
+    if stage.standard:
+        return _standard_program(system, stage, allowed)
     try:
-        system.check_spawnable(stage, "", False)
+        if stage.cwd is not None:
+            system.check_directory(stage.cwd)
     except CannotStart as error:
         if stage.given_cwd is not None and stat.S_ISDIR(mode_of(stage.given_cwd)):
             rule = "a relative cwd starts from the cwd of its run or scope"
@@ -27,11 +32,13 @@ def find_program(system: System, stage: StagePlan, thoroughly: bool) -> str:
             ours = system.locate(stage.argv[0], stage.env)
             error = _with_hint(error, ours, "a relative path is found from cwd")
         raise error from None
+    for each in allowed:
+        _check_allowed(system, program, each)
     system.check_spawnable(stage, program, thoroughly)
     return program
 
 
-def seen_from(cwd: str | None, name: str, env: Mapping[str, str]) -> tuple[str, Mapping[str, str]]:
+def seen_from(cwd: str | None, name: str, env: Environment) -> tuple[str, Environment]:
     """The name and the environment with which we find what a process in ``cwd`` would find."""
     if cwd is None:
         return name, env
@@ -40,7 +47,34 @@ def seen_from(cwd: str | None, name: str, env: Mapping[str, str]) -> tuple[str, 
     if sys.platform == "win32":
         return name, env
     entries = env.get("PATH", os.defpath).split(":")
-    return name, {"PATH": ":".join(os.path.join(cwd, entry) for entry in entries)}
+    return name, Environment(False, {"PATH": ":".join(os.path.join(cwd, e) for e in entries)})
+
+
+def _standard_program(system: System, stage: StagePlan, allowed: Sequence[Allowed]) -> str:
+    """``Popen`` looks it up by itself, so we do only if a scope limits what may run.
+
+    On POSIX it looks after the change of directory, and on Windows before, in our own ``PATH``.
+    """
+    name = os.fsdecode(stage.popen.get("executable") or stage.argv[0])
+    for each in allowed:
+        seen = (
+            (name, Environment(True, {}))
+            if os.name == "nt"
+            else seen_from(stage.cwd, name, stage.env)
+        )
+        _check_allowed(system, system.locate(*seen), each)
+    return name
+
+
+def _check_allowed(system: System, program: str, allowed: Allowed) -> None:
+    """``/bin/sh`` is ``/usr/bin/sh`` where ``/bin`` is a link, but two links to one binary
+    (busybox) are two programs."""
+    for name in allowed.programs:
+        with suppress(CannotStart):
+            if place_of(system.locate(name, allowed.env)) == place_of(program):
+                return
+    reason = f"{program!r} is not among the allowed programs {list(allowed.programs)}"
+    raise CannotStart(SpawnFailure.NOT_ALLOWED, reason, None, program)
 
 
 def _with_hint(error: CannotStart, existing: str, rule: str) -> CannotStart:

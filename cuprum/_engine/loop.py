@@ -17,10 +17,7 @@ Answer: TypeAlias = Callable[[SearchResult | Exception], None]
 class Supervised(Protocol):
     """A run, as the loop knows it."""
 
-    run: SharedRun
-    loop: "Loop"
-
-    def notify(self) -> None: ...
+    shared: SharedRun
 
     def end_by_force(self, error: BaseException) -> None: ...
 

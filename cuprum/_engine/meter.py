@@ -4,18 +4,25 @@ from collections.abc import Callable
 from functools import partial
 
 from cuprum._core import events, limits
+from cuprum._core.idle import judge
 from cuprum._core.limits import Use
-from cuprum._core.state import Outcome, PipePhase, Reach, RunPhase
+from cuprum._core.state import CleanupScope, Outcome, PipePhase, RunPhase, State
 from cuprum._core.timeouts import earliest
-from cuprum._core.usage import Spent, charge_of
+from cuprum._core.usage import charge_of
 from cuprum._engine.loop import Loop
-from cuprum._engine.plan import Route
+from cuprum._engine.plan import Plan, Route
 from cuprum._engine.shared import SharedRun
 from cuprum._engine.system import Callback, Probe, Query, Sample, SearchResult, Snapshot
+from cuprum._host.callbacks import do_nothing
 
 _LIMITED = (RunPhase.RUNNING, RunPhase.DRAINING, RunPhase.STOPPING)
 _EXPLAINED = (Outcome.TIMED_OUT, Outcome.RESOURCE_LIMIT)
 _NO_USE = Use()
+
+
+def needs_a_meter(plan: Plan, state: State) -> bool:
+    """Whether the run has anything that could end it and would then have to be explained."""
+    return bool(state.timeout or state.idle or state.policy.limits or plan.has_budget)
 
 
 class Meter:
@@ -55,11 +62,15 @@ class Meter:
             self._pace = limits.pace_from(self._loop.system.now())
             self._call_at("sample", self._pace.sample_at, self._ask_for_sample)
 
-    def exited(self, process: int | None, spent: Spent | None) -> Use:
-        """``process`` is the stage's number among those that are processes, if it is one."""
-        if not self._run.done and process is not None:
-            self._run.ledger.exits[process] = spent
-        return _NO_USE if self._run.state.policy.limits is None else self._run.ledger.use()
+    def pass_on(self, sampled: events.Sampled) -> None:
+        """A sample that is going to end the run as idle waits for a snapshot of the tree."""
+        idle, emit = self._run.state.idle, self._emit
+        if emit is None:
+            return
+        if idle and judge(idle, *sampled) is None:
+            self.after_snapshot(lambda: emit(sampled._replace(now=self._loop.system.now())))
+        else:
+            emit(sampled)
 
     def close(self) -> None:
         self._emit = None  # It refers back to us.
@@ -123,7 +134,7 @@ class Meter:
     def _snapshot_before(self, length: int, ends_at: int) -> None:
         self._call_at("snapshot", limits.snapshot_time(length, ends_at), self._take_snapshot)
 
-    def _take_snapshot(self, then: Callback = bool) -> None:
+    def _take_snapshot(self, then: Callback = do_nothing) -> None:
         self._snapshot = snapshot = new_snapshot(self._run)
         self._ask(snapshot, partial(self._snapshot_taken, snapshot, then))
 
@@ -153,7 +164,7 @@ class Meter:
         self, what: Probe | Snapshot, answer: Callable[[SearchResult | Exception], None]
     ) -> None:
         if (tree := self._run.launch.tree) is not None:
-            self._loop.search(Query(tree, Reach.EVERYTHING, look=what), answer)
+            self._loop.search(Query(tree, CleanupScope.EVERYTHING, look=what), answer)
 
     def _call_at(self, name: str, when: int, callback: Callback) -> None:
         if self._emit is not None:

@@ -1,6 +1,5 @@
 """Reads a run's output pipes without blocking, into their captures and buffers."""
 
-from collections import Counter
 from collections.abc import Callable
 from functools import partial
 from itertools import count
@@ -22,21 +21,21 @@ class Outputs:
     def __init__(
         self,
         loop: Loop,
-        run: SharedRun,
+        shared: SharedRun,
         emit: Callable[[events.Event], None],
         fail: Callable[[Exception], None],
     ) -> None:
         self.bytes_read = 0
         self._loop = loop
         self._system = loop.system
-        self._run = run
+        self._shared = shared
         self._emit = emit
         self._fail = fail
-        self._ends = dict(run.launch.outputs)
+        self._ends = dict(shared.launch.outputs)
         self._watched: set[int] = set()
         self._active_at = self._system.now()
         self._order = count()
-        self._captured: Counter[str] = Counter()
+        self._captured = {"stdout": 0, "stderr": 0}
         self._hold_timers: dict[int, int] = {}
         self._held_before: set[int] = set()
 
@@ -45,14 +44,18 @@ class Outputs:
         """When output last came. A child that we are holding back is not idle."""
         return self._system.now() if len(self._watched) < len(self._ends) else self._active_at
 
-    def review(self) -> None:
-        """Start or stop reading each pipe, as its subscribers' progress calls for."""
-        for index in tuple(self._ends):
+    def start(self) -> None:
+        for index in self._ends:
+            self._set_watched(index, True)
+
+    def review_held(self) -> None:
+        """Go back to reading each pipe that was held back, if there is room for it now."""
+        for index in self._ends.keys() - self._watched:
             self._review(index)
 
-    def resize(self) -> None:
-        while self._run.terminal_sizes and 0 in self._ends:
-            self._system.resize(self._ends[0], *self._run.terminal_sizes.popleft())
+    def resize(self, rows: int, columns: int) -> None:
+        if 0 in self._ends:
+            self._system.resize(self._ends[0], rows, columns)
 
     def flush(self, index: int) -> None:
         stop_at = self.bytes_read + _LONGEST_FLUSH
@@ -68,9 +71,9 @@ class Outputs:
             self._set_watched(index, False)
         finally:
             self._ends.pop(index, None)
-            self._run.buffers[index].closed = True
-            if self._run.buffers[index].cursors:
-                self._run.notify()
+            self._shared.buffers[index].closed = True
+            if self._shared.buffers[index].cursors:
+                self._shared.notify()
 
     def _read(self, index: int) -> bool:
         """Whether there may be more."""
@@ -92,24 +95,24 @@ class Outputs:
     def _store(self, index: int, data: Data) -> None:
         self.bytes_read += len(data)
         self._active_at = self._system.now()
-        buffer = self._run.buffers[index]
+        buffer = self._shared.buffers[index]
         if buffer.cursors:
             buffer.append(next(self._order), data)
             self._review(index)
-            self._run.notify()
-        if self._run.plan.outputs[index].captured:
+            self._shared.notify()
+        if self._shared.plan.outputs[index].captured:
             self._capture(index, data)
 
     def _capture(self, index: int, data: Data) -> None:
-        plan, capture = self._run.plan, self._run.captures[index]
+        plan, capture = self._shared.plan, self._shared.captures[index]
         stream = plan.outputs[index].stream
         kept = data[: capture_room(self._captured[stream], plan.max_output, bool(plan.keep))]
         try:
-            if not isinstance(self._run.fault, MemoryError):
+            if not isinstance(self._shared.fault, MemoryError):
                 capture.add(kept)
         except MemoryError as error:
-            self._run.fault = error.with_traceback(None)
-        if isinstance(self._run.fault, MemoryError):
+            self._shared.fault = error.with_traceback(None)
+        if isinstance(self._shared.fault, MemoryError):
             kept = b""
         self._captured[stream] += len(kept)
         if len(kept) < len(data):
@@ -117,7 +120,7 @@ class Outputs:
             self._emit(requests.for_too_much_output(self._active_at))
 
     def _review(self, index: int) -> None:
-        buffer = self._run.buffers[index]
+        buffer = self._shared.buffers[index]
         if self._is_full(index):
             # A subscriber tells us of its progress only if it sees ``held``, and may have moved
             # on just before we set it. So look once more afterwards.
@@ -129,7 +132,10 @@ class Outputs:
 
     def _is_full(self, index: int) -> bool:
         """It also drops what no subscriber needs any more."""
-        buffer, ending = self._run.buffers[index], self._run.state.phase is not RunPhase.RUNNING
+        buffer, ending = (
+            self._shared.buffers[index],
+            self._shared.state.phase is not RunPhase.RUNNING,
+        )
         full, needed = False, buffer.end
         for cursor in buffer.cursors.copy():
             waiting, held_before = buffer.end - cursor.seen, index in self._held_before

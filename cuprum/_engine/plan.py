@@ -1,20 +1,18 @@
 """A run as the engine is asked for it: checked, and with every default filled in.
 
-A plan never changes, so any thread may read it.
+A plan is plain data. It holds none of the caller's objects and never changes, so any thread may
+read it, and it could be handed to another process.
 """
 
-from collections.abc import Callable, Generator, Iterator, Mapping
+import os
+from collections.abc import Mapping
 from enum import Enum, auto
-from types import MappingProxyType
 from typing import Any, NamedTuple, TypeAlias
 
 from cuprum._core.state import Policy, Writes
-from cuprum._core.timeouts import Limit
 
 MARK_VARIABLE = "CUPRUM_RUNS"
 """Lists the ids of the runs that a process descends from, so that it can be found anywhere."""
-
-Function: TypeAlias = Callable[[Iterator[bytes]], Generator[bytes, None, None]]
 
 
 class Route(Enum):
@@ -54,6 +52,8 @@ class FilePlan(NamedTuple):
     atomic: bool = False
     relayed: bool = False
     """Whether the caller's side writes it, with what it reads from a pipe."""
+    umask: int | None = None
+    """That of the stage which writes it, in case we have to create it."""
 
 
 class OutputPlan(NamedTuple):
@@ -63,8 +63,6 @@ class OutputPlan(NamedTuple):
     """``"stdout"`` or ``"stderr"``."""
     stage: int
     captured: bool
-    writers: tuple[object, ...] = ()
-    """The objects, descriptors and FilePlans to which the caller's side passes on what we read."""
 
 
 class PtyPlan(NamedTuple):
@@ -76,40 +74,57 @@ class PtyPlan(NamedTuple):
     raw: bool
 
 
+class Environment(NamedTuple):
+    """A child's variables, as changes to ours. Most runs add only the mark."""
+
+    inherits: bool
+    changes: Mapping[str, str | None]
+    """None removes a variable."""
+
+    def get(self, name: str, default: str) -> str:
+        value = self.changes.get(name, os.environ.get(name) if self.inherits else None)
+        return default if value is None else value
+
+    def as_dict(self) -> dict[str, str]:
+        variables = {**(os.environ if self.inherits else {}), **self.changes}
+        return {name: value for name, value in variables.items() if value is not None}
+
+
+FileArgumentPlan: TypeAlias = tuple[str | bytes | int, ...]
+"""The parts of an argument that is to hold paths. Text stands for itself, bytes for a file that
+holds them, and a number for that pipe."""
+
+
 class StagePlan(NamedTuple):
-    """One process to spawn, or one function to run."""
+    """One process to spawn, or the place of one function. ``Policy.functions`` tells which."""
 
     argv: tuple[str, ...]
     shown: tuple[str, ...]
     """``argv`` with its secrets masked."""
-    cwd: str | None
-    env: Mapping[str, str]
-    """The whole environment, our mark included."""
-    shell: bool
     descriptors: Mapping[int, Connection]
     """0, 1 and 2 come first. ``Popen`` cannot renumber any other, so an entry above 2 reaches the
     child under the number that it has in our process, whatever its key."""
-    popen: Mapping[str, Any] = MappingProxyType({})
+    cwd: str | None = None
+    env: Environment = Environment(False, {})
+    shell: bool = False
+    popen: Mapping[str, Any] = {}
     """More arguments for ``Popen``, such as ``user``. They win over those that we would give."""
-    files: Mapping[int, tuple[str | bytes | int, ...]] = MappingProxyType({})
-    """The parts of each argument that is to hold a path, by its place in ``argv``. Text stands for
-    itself, bytes for a file that holds them, and a number for that pipe."""
-    paths: tuple[str, ...] = ()
-    """The arguments that are known to name a file."""
-    given_cwd: str | None = None
-    """``cwd`` as it was given, before it was joined to the directories of its run and scopes."""
-    function: Function | None = None
-    """What to run in a thread, in place of a process."""
     standard: bool = False
     """Whether it is a call of ``cuprum.subprocess``. ``Popen`` then finds the program, and its
     errors stay as they are."""
+    files: Mapping[int, FileArgumentPlan] = {}
+    """By their places in ``argv``, the arguments that ``as_file`` made."""
+    paths: tuple[str, ...] = ()
+    """The other arguments that are known to name a file."""
+    given_cwd: str | None = None
+    """``cwd`` as it was given, before it was joined to the directories of its run and scopes."""
 
 
 class Allowed(NamedTuple):
     """The programs that one scope lets start."""
 
     programs: tuple[str, ...]
-    env: Mapping[str, str]
+    env: Environment
     """The environment in which they are looked up."""
 
 
@@ -119,36 +134,29 @@ class Plan(NamedTuple):
     run_id: str
     stages: tuple[StagePlan, ...]
     policy: Policy
-    secrets: set[str]
-    """It grows as secrets are sent as input, so take a copy of it."""
     files: tuple[FilePlan, ...] = ()
-    umasks: tuple[int | None, ...] = ()
-    """For each file, that of the stage which writes it."""
-    is_retry: bool = False
-    """Whether an earlier attempt has written to its files."""
     outputs: tuple[OutputPlan, ...] = ()
     allowed: tuple[Allowed, ...] = ()
     max_output: int | None = None
     keep: tuple[int, int] | None = None
-    keeps_unread: bool = False
-    """Whether ``keep`` is our own default, and so gives way to output that nobody has read."""
+    """How many bytes of the start and of the end of each stream to capture. None is all."""
     terminal: bool = False
     pty: PtyPlan | None = None
     spare: tuple[str, ...] = ()
-    label: str | None = None
     outer_run: str | None = None
     """The id of a run that takes over the jobs which outlive this one. They may go on writing to
     its pipes, unheard."""
-    names_stop_signal: bool = False
+    has_budget: bool = False
+    """Whether a budget is around it, even one that is paused."""
     observed: bool = False
-    budget: Callable[[], Limit | None] | None = None
-    codec: tuple[str, str] = ("utf-8", "replace")
-    """The encoding and the error handler."""
+    """Whether anyone wants to hear of each spawn, signal and exit."""
+    notifies_start: bool = False
+    """Whether the caller waits for the stages to start, and not only for the end."""
 
     @property
     def processes(self) -> list[int]:
         """The stages that are processes. A tree numbers its children as they come here."""
-        return [index for index, stage in enumerate(self.stages) if stage.function is None]
+        return [index for index in range(len(self.stages)) if index not in self.policy.functions]
 
     @property
     def is_merged(self) -> bool:

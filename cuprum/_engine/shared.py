@@ -1,24 +1,70 @@
-"""What the supervisor and the caller's side share of one run.
+"""All that passes between the caller's side of a run and the supervisor.
 
-Each attribute is written by one side alone, which then wakes the other. So neither ever waits for a
-lock that the other holds.
+Towards the supervisor there is one way: a message in the run's inbox. A deque is atomic and keeps
+its order, so any thread, signal handler or finalizer may send one, and a signal that was asked for
+before some input is sent before that input.
+
+The other way, the supervisor publishes: it sets attributes that only it writes, and then calls the
+listeners. So neither side ever waits for a lock that the other holds.
 """
 
-import os
-import sys
 from collections import deque
+from collections.abc import Callable
 from enum import Enum, auto
-from typing import NamedTuple
+from typing import NamedTuple, TypeAlias
 
-from cuprum._core.backpressure import READ_AHEAD
+from cuprum._core.events import BudgetMoved
 from cuprum._core.requests import Request
 from cuprum._core.state import State
-from cuprum._core.usage import Ledger, Reading
+from cuprum._core.usage import Ledger, ProcessSample
 from cuprum._engine.buffer import Buffer, Capture
 from cuprum._engine.launch import Launch
 from cuprum._engine.plan import Plan
-from cuprum._engine.system import Callback, Data
-from cuprum._host.interrupts import ignoring
+from cuprum._host.callbacks import Callback
+
+
+class News(Enum):
+    """The messages that carry nothing."""
+
+    STAGE_SPAWNED = auto()
+    """The launch has got further, or has to wait. It is not over."""
+    LAUNCH_ENDED = auto()
+    """From here on, the run's descriptors are the supervisor's to close."""
+    INPUT_ENDED = auto()
+    CURSOR_MOVED = auto()
+    """A subscriber has caught up, so a pipe that was held back may be read again."""
+
+
+class Signal(NamedTuple):
+    """Send this to each stage that still runs."""
+
+    number: int
+    whole_group: bool
+
+
+class Resize(NamedTuple):
+    """Change the size of the run's pseudo-terminal."""
+
+    rows: int
+    columns: int
+
+
+class Heartbeat(NamedTuple):
+    """Count this moment as progress for the idle limit."""
+
+    at: int
+
+
+class Send:
+    """Input whose sender waits until the pipe has taken it. Plain ``bytes`` need no answer."""
+
+    def __init__(self, data: bytes) -> None:
+        self.data = data
+        self.is_written = False
+        """Set by the supervisor."""
+
+
+Message: TypeAlias = Request | BudgetMoved | News | Signal | Resize | Heartbeat | Send | bytes
 
 
 class Happening(Enum):
@@ -40,81 +86,53 @@ class Notice(NamedTuple):
     """The signal, or the return code."""
 
 
-class Feed:
-    """Input on its way from the caller's side to the first stage."""
-
-    def __init__(self) -> None:
-        self.pieces: deque[Data] = deque()
-        self.queued = 0
-        self.ended = False
-        """The caller's side has no more to give."""
-        # Written by the supervisor
-        self.written = 0
-        self.idle = True
-        """It holds no piece that is partly written, and wants to hear of the next."""
-        self.closed = False
-
-    @property
-    def has_room(self) -> bool:
-        return self.queued - self.written < READ_AHEAD
-
-    @property
-    def is_flushed(self) -> bool:
-        return not self.pieces and self.idle  # In this order: ``idle`` is cleared before a pop.
-
-
 class SharedRun:
-    """One run, from the first request to the last byte of output."""
+    """One run, from the first message to the last byte of output."""
 
-    def __init__(self, plan: Plan, state: State, started_at: int, live: bool) -> None:
-        self.plan = plan
-        self.started_at = started_at
-        self.live = live
-        self.launch = Launch(plan)
-        self.feed = Feed()
-        self.buffers = [Buffer() for _ in plan.outputs]
+    def __init__(self, launch: Launch, state: State, listeners: list[Callback]) -> None:
+        self.launch = launch
+        self.plan: Plan = launch.plan
+        self.listeners = listeners
+        self.inbox: deque[Message] = deque()
+        self.wake_supervisor: Callable[[int], None] | None = None
+        """Has it read the inbox after so many nanoseconds. Until there is one, messages wait."""
+        self.is_input_announced = False
+        """Set by whoever feeds the run as it wakes the supervisor, which clears it before it reads
+        the inbox. Until then more input can be added for nothing, with no second wake-up."""
 
-        # Written by the caller's side
-        self.requests: list[Request] = []
-        self.signals: deque[tuple[int, bool]] = deque()
-        """Each with whether it is for the stages' whole process groups."""
-        self.host_signal: int | None = None
-        """The signal to the host, under ``handle_signals``, for which this run is being ended."""
-        self.is_in_main_block = False
-        """Whether a block of the main thread will stop it when an exception unwinds that block."""
-        self.deferred: tuple[int, Request] | None = None
-        """A signal to the host, and the request that its block is to make for it."""
-        self.terminal_sizes: deque[tuple[int, int]] = deque()
-        self.heartbeat_at = 0
-        self.listeners: list[Callback] = []
-
-        # Written by the supervisor, until it sets ``done``
+        # What the supervisor publishes, until it sets ``done``
         self.state = state
-        self.captures = [Capture(*plan.keep or (None,)) for _ in plan.outputs]
-        self.notices: list[Notice] = []
+        self.buffers = [Buffer() for _ in self.plan.outputs]
+        self.captures = [Capture(*self.plan.keep or (None,)) for _ in self.plan.outputs]
+        self.notices: deque[Notice] = deque()
+        self.input_written = 0
+        self.is_input_closed = False
         self.ledger = Ledger()
-        self.tree: tuple[Reading, ...] = ()
+        self.tree: tuple[ProcessSample, ...] = ()
         """As it was just before a timeout or a limit ended the run."""
         self.fault: BaseException | None = None
         """The first error on our own side."""
         self.crashed = False
         """The supervisor itself failed, so ``state`` stops short of FINISHED."""
-        self.left_a_writer = False
-        """Set by the caller's side: a process that runs on still has an atomic file open."""
-        self.committed = False
-        """Set by the caller's side, once the atomic files are in place."""
         self.finished_at = 0
         self.done = False
 
-    def shares_our_group(self) -> bool:
-        """Whether the keyboard's signals reach it. A standard call's child may have moved away."""
-        tree = self.launch.tree
-        if sys.platform != "win32" and self.plan.stages[0].standard and tree and tree.children:
-            with ignoring(OSError):
-                return os.getpgid(tree.children[0].pid) == os.getpgrp()
-        return self.plan.terminal
+    def send(self, message: Message) -> None:
+        if not self.done:
+            self.inbox.append(message)
+            if (wake := self.wake_supervisor) is not None:
+                wake(0)
+
+    def report_cursor_moved(self) -> None:
+        self.send(News.CURSOR_MOVED)
 
     def notify(self) -> None:
         """Wake all who wait for this run."""
         for listener in self.listeners.copy():
             listener()
+
+    def finish(self, state: State, now: int) -> None:
+        """Publish the end. For the supervisor, or for the caller if the run never got one."""
+        self.wake_supervisor = None
+        self.state, self.finished_at, self.done = state, now, True
+        self.notify()

@@ -35,6 +35,9 @@ class Engine(Protocol):
 
     def wait_async(self, wakeup: AsyncWakeup, until: int | None) -> Awaitable[None]: ...
 
+    def catch_up(self) -> None:
+        """For a caller that looks without waiting. A simulated world moves only when it is told."""
+
 
 class Supervisor:
     """One thread, with its loop. It retires for good when it has had no run for a moment.
@@ -169,12 +172,11 @@ class ThreadedEngine:
     def wait_async(self, wakeup: AsyncWakeup, until: int | None) -> Awaitable[None]:
         return wakeup.wait(None if until is None else (until - self.now()) / 1e9)
 
+    def catch_up(self) -> None:
+        """Real processes need no help."""
+
     def threads(self) -> list[int]:
         return [ident for each in self._living.copy() for ident in each.loop.threads.copy()]
-
-    def runs(self) -> list[Supervised]:
-        loops = [each.loop for each in self._living.copy() if each.loop.pid == os.getpid()]
-        return [run for loop in loops for run in loop.runs.copy()]
 
     def rest(self) -> None:
         """Have idle supervisors give up their threads and descriptors now, not in a moment."""
@@ -207,9 +209,9 @@ class ThreadedEngine:
             loop = supervisor.loop
             if loop.pid == self._pid == parent:
                 for each in loop.runs:
-                    for function in each.run.launch.functions.values():
+                    for function in each.shared.launch.functions.values():
                         function.release()
-                loop.system.forget([end for each in loop.runs for end in each.run.launch.ends])
+                loop.system.forget([end for each in loop.runs for end in each.shared.launch.ends])
         self._start_afresh()
 
     def _start_afresh(self) -> None:

@@ -1,28 +1,29 @@
 """What the engine needs from an operating system, real or simulated.
 
 Methods are called on the supervisor's thread and must not block, unless they say otherwise. Those
-that a launch calls, on the caller's thread, may be cut short by an exception at any point. They add
-each descriptor to the run's list of ``ends`` as they open it, and leave the closing to the
-supervisor.
+that a launch calls, on the caller's thread, add each descriptor that they open to the run's list of
+``ends``, and leave the closing to the supervisor.
 """
 
-from collections.abc import Callable, Collection, Mapping, Sequence
+from collections.abc import Callable, Collection, Generator, Iterator, Mapping, Sequence
 from enum import Enum, auto
 from typing import NamedTuple, Protocol, TypeAlias
 
 from cuprum._core.idle import Work
-from cuprum._core.limits import Ceilings
-from cuprum._core.state import Reach, Writes
-from cuprum._core.usage import Reading, Spent
-from cuprum._engine.plan import Function, Plan, PtyPlan, StagePlan
+from cuprum._core.limits import ResourceLimits
+from cuprum._core.state import CleanupScope, Writes
+from cuprum._core.usage import ProcessSample, Rusage
+from cuprum._engine.plan import Environment, Plan, PtyPlan, StagePlan
+from cuprum._host.callbacks import Callback as Callback
 
-Callback: TypeAlias = Callable[[], object]
+Function: TypeAlias = Callable[[Iterator[bytes]], Generator[bytes, None, None]]
+"""A stage that is no process: it is given its input, and yields its output."""
 Data: TypeAlias = bytes | memoryview
 Descriptors: TypeAlias = Mapping[int, int | None]
 """For each descriptor of a child, the one of ours that it copies. None is the null device."""
 
 
-class Obstacle(Enum):
+class SpawnFailure(Enum):
     """The kinds of reason why a stage cannot be spawned."""
 
     NOT_FOUND = auto()
@@ -34,7 +35,7 @@ class Obstacle(Enum):
 class CannotStart(Exception):
     """Why a stage cannot be spawned, in words for the user."""
 
-    def __init__(self, obstacle: Obstacle, reason: str, errno: int | None, path: str | None):
+    def __init__(self, obstacle: SpawnFailure, reason: str, errno: int | None, path: str | None):
         super().__init__(reason)
         self.obstacle = obstacle
         self.errno = errno
@@ -57,7 +58,7 @@ class Exit(NamedTuple):
 
     returncode: int | None
     lingers: bool
-    spent: Spent | None = None
+    spent: Rusage | None = None
 
 
 class Child(Protocol):
@@ -124,8 +125,9 @@ class ProcessTree(Protocol):
     def spawn(self, stage: StagePlan, program: str, descriptors: Descriptors) -> None:
         """For a launch. It blocks until ``exec`` is done."""
 
-    def recover(self) -> None:
-        """For a launch whose ``spawn`` was interrupted: account for the process, if one started."""
+    def recover(self) -> bool:
+        """For a launch whose ``spawn`` may have been interrupted: add the process, if its pid is
+        known. True if one may have started whose pid is not."""
 
     def close(self) -> None: ...
 
@@ -133,11 +135,11 @@ class ProcessTree(Protocol):
 class Sample(NamedTuple):
     """What the processes of a run are using."""
 
-    readings: tuple[Reading, ...]
+    readings: tuple[ProcessSample, ...]
     """Each parent comes before its children."""
     cores: int
     """How many it could keep busy."""
-    totals: tuple[Reading, ...] = ()
+    totals: tuple[ProcessSample, ...] = ()
     """One for each stage, if the system keeps such totals. They count in place of ``readings``."""
     drift: int = 0
     """By how much its memory may have grown since the shares were last read."""
@@ -148,7 +150,7 @@ class Sample(NamedTuple):
 class Probe(NamedTuple):
     """Asks for a sample. If nothing has changed, the answer may be ``previous`` itself."""
 
-    limits: Ceilings
+    limits: ResourceLimits
     previous: Sample | None
 
 
@@ -161,7 +163,7 @@ class Snapshot:
     def __init__(self, stdin: int | None) -> None:
         self.stdin = stdin
         """A descriptor of ours for the pipe or file that is the run's input."""
-        self.found: list[Reading] = []
+        self.found: list[ProcessSample] = []
         # Written by the supervisor
         self.is_wanted = True
         self.is_recorded = False
@@ -171,7 +173,7 @@ class Query(NamedTuple):
     """Which processes of a run to look for, and whether to measure their work."""
 
     tree: ProcessTree
-    reach: Reach
+    reach: CleanupScope
     measure: bool = False
     look: Probe | Snapshot | None = None
 
@@ -245,8 +247,11 @@ class System(Protocol):
 
     # For a launch
 
-    def locate(self, program: str, env: Mapping[str, str]) -> str:
+    def locate(self, program: str, env: Environment) -> str:
         """The path that would be run, or CannotStart."""
+
+    def check_directory(self, cwd: str) -> None:
+        """Raise CannotStart unless a child could start there."""
 
     def check_spawnable(self, stage: StagePlan, program: str, thoroughly: bool) -> None:
         """Raise the CannotStart that spawning would, as far as that can be told beforehand."""

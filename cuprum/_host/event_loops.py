@@ -7,18 +7,18 @@ import signal
 import sys
 import threading
 from collections.abc import Callable, Coroutine
+from contextlib import suppress
 from contextvars import copy_context
 from functools import partial
 from typing import Any
 
 from cuprum._host import native
-from cuprum._host.interrupts import ignoring
 
 _LONGEST_LOCK_WAIT = 0.02
 
 
 def in_task() -> bool:
-    with ignoring(KeyError, RuntimeError, AttributeError):
+    with suppress(KeyError, RuntimeError, AttributeError):
         return _in_trio() or sys.modules["asyncio"].current_task() is not None
     return False
 
@@ -39,7 +39,7 @@ def _schedule_on_trio(token: Any, callback: Callable[[], None]) -> None:
     is waiting for the supervisor, so a long wait for that lock is left to another thread."""
 
     def schedule_when_free() -> None:
-        with ignoring(RuntimeError):  # The loop has closed meanwhile.
+        with suppress(RuntimeError):  # The loop has closed meanwhile.
             token.run_sync_soon(callback)
 
     lock = getattr(getattr(token, "_reentry_queue", None), "lock", None)
@@ -71,10 +71,10 @@ def interrupt_soon(interrupt: Callable[[], object]) -> bool:
 
     False if no loop is running. trio can only be asked for a KeyboardInterrupt.
     """
-    with ignoring(KeyError, RuntimeError, AttributeError):
+    with suppress(KeyError, RuntimeError, AttributeError):
         sys.modules["asyncio"].get_running_loop().call_soon_threadsafe(interrupt)
         return True
-    with ignoring(KeyError, RuntimeError, AttributeError):
+    with suppress(KeyError, RuntimeError, AttributeError):
         sys.modules["trio"].lowlevel.current_root_task()._runner.deliver_ki()
         return True
     return False
@@ -91,6 +91,6 @@ def ctrl_c_count() -> int:
 
 def _in_trio() -> bool:
     if "trio" in sys.modules:
-        with ignoring(RuntimeError, AttributeError):  # The latter while it is being imported.
+        with suppress(RuntimeError, AttributeError):  # The latter while it is being imported.
             return bool(sys.modules["trio"].lowlevel.current_task())
     return False

@@ -5,7 +5,7 @@ import sys
 import threading
 
 from cuprum._host import native
-from cuprum._host.interrupts import ignoring
+from cuprum._host.system_errors import suppress_system_errors
 
 signals: list[int] = []
 """The first signal that each ``handle_signals`` block got, until that block is left."""
@@ -22,6 +22,6 @@ def owns_the_keyboard() -> bool:
     """Whether a typed Ctrl-C goes to our process group, and so to the children that share it."""
     if sys.platform == "win32":
         return True
-    with ignoring(OSError), native.OwnedFile("/dev/tty") as terminal:
+    with suppress_system_errors(), native.OwnedFile("/dev/tty") as terminal:
         return os.tcgetpgrp(terminal.fileno()) == os.getpgrp()
     return False

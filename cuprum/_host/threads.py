@@ -10,12 +10,15 @@ from collections.abc import Callable
 from contextvars import copy_context
 
 from cuprum._host import native
+from cuprum._host.callbacks import do_nothing
 from cuprum._host.wakeup import LockWakeup, has_green_threads
 
 _LONGEST_START = 30
 
 
-def start_raw_thread(prepare: Callable[[], object], work: Callable[[], object] = bool) -> None:
+def start_raw_thread(
+    prepare: Callable[[], object], work: Callable[[], object] = do_nothing
+) -> None:
     """The new thread calls both. We wait for ``prepare``, and raise what it raises."""
     ready, errors = LockWakeup(), []
 
@@ -36,6 +39,10 @@ def start_raw_thread(prepare: Callable[[], object], work: Callable[[], object] =
             raise RuntimeError("can't start new thread: it was never given a turn")
     if errors:
         raise errors.pop()
+
+
+def in_main_thread() -> bool:
+    return threading.current_thread() is threading.main_thread()
 
 
 def new_thread(name: str, target: Callable[[], object]) -> threading.Thread:

@@ -8,11 +8,11 @@ import select
 import selectors
 import sys
 from collections.abc import Awaitable
+from contextlib import suppress
 from types import BuiltinFunctionType
 from typing import Protocol
 
 from cuprum._host import native
-from cuprum._host.interrupts import ignoring
 
 # Python runs signal handlers between waits, and a signal does not always end one: not on Windows,
 # not if it comes just before the wait begins, and not if the system hands it to another thread.
@@ -55,7 +55,7 @@ class LockWakeup:
 
     def notify(self) -> None:
         if self._lock.locked():
-            with ignoring(RuntimeError):  # Another thread notified first.
+            with suppress(RuntimeError):  # Another thread notified first.
                 self._lock.release()
 
     def wait(self, seconds: float | None) -> bool:
@@ -70,17 +70,13 @@ class PipeWakeup:
     """
 
     def __init__(self) -> None:
-        self._ends: list[native.OwnedFile] = []
-        # A host that has closed a standard stream must not find one of ours in its place.
-        while len(self._ends) < 2 or self.fileno() < 3:
-            self._ends += map(native.OwnedFile, native.opened_pair(native.os.pipe), "rw")
-        del self._ends[:-2]
+        self._ends = list(map(native.owned, native.os.pipe(), "rw"))
         if sys.platform != "win32":
             for end in self._ends:
                 native.os.set_blocking(end.fileno(), False)
 
     def fileno(self) -> int:
-        return self._ends[-2].fileno()
+        return self._ends[0].fileno()
 
     def notify(self) -> None:
         self._ends[1].write(b"!")

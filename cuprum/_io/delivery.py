@@ -1,22 +1,23 @@
 """Hands output to sinks, ``echo`` and ``on_line`` as it arrives."""
 
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from enum import Enum, auto
 from functools import partial
 from typing import NamedTuple
 
 from cuprum._command.masking import StreamMasker
 from cuprum._core.state import PipePhase
-from cuprum._engine.handover import Handover
 from cuprum._engine.plan import FilePlan
 from cuprum._io.framing import next_chunk
 from cuprum._io.sinks import LineCallback, LineTooLong, SharedSink, Sink
 from cuprum._io.subscription import Subscription
 from cuprum._options.destinations import identity_of
 from cuprum._options.settings import Settings
-from cuprum._results.messages import label_prefix
+from cuprum._results.messages import RunView, label_prefix
 
+FULL_SINK_RETRY = 2_000_000
+"""Nothing tells us when a sink has room again, so we ask this often."""
 _STEPS_AT_A_TIME = 16
 
 
@@ -42,8 +43,16 @@ class _Copy(NamedTuple):
 class Delivery:
     """The subscribers that a run's options ask for. It runs the user's code."""
 
-    def __init__(self, handover: Handover, settings: Settings) -> None:
-        self._run = run = handover.run
+    def __init__(
+        self,
+        run: RunView,
+        settings: Settings,
+        writers: Sequence[tuple[object, ...]],
+        open_lines: dict[object, object] | None,
+    ) -> None:
+        """``writers`` has those of each output. ``open_lines`` is that of the run's batch."""
+        self._shared = shared = run.shared
+        self._open_lines = open_lines
         self._settings = settings
         self._sources: list[Subscription] = []
         self._copies: list[_Copy] = []
@@ -54,25 +63,25 @@ class Delivery:
         made on first use, when the files are open."""
 
         def copy(index: int, is_masked: bool, put: Callable[[bytes, bool], None]) -> None:
-            source = Subscription(run.buffers[index], settings, handover.notify)
+            source = Subscription(shared.buffers[index], settings, shared.report_cursor_moved)
             source.cursor.readers.add("delivery")
             source.open()
-            masker = StreamMasker(run.plan.secrets, settings.encoding) if is_masked else None
+            masker = StreamMasker(run.secrets, settings.encoding) if is_masked else None
             self._sources.append(source)
             self._copies.append(_Copy(index, masker, put))
 
         # What is for watching is masked by default, and what holds data only on request.
         masks_watched, masks_data = settings.mask_output is not False, settings.mask_output is True
-        for index, (stream, _, captured, writers) in enumerate(run.plan.outputs):
+        for index, (stream, _, captured) in enumerate(run.plan.outputs):
             if settings.echo and captured and getattr(sys, stream) is not None:
                 if stream not in self._sinks:
-                    prefix = label_prefix(run.plan)
+                    prefix = label_prefix(run)
                     self._sinks[stream] = Sink(getattr(sys, stream), settings, True, prefix)
                 copy(index, masks_watched, partial(self._sinks[stream].put, index))
-            if writers:
-                copy(index, masks_data, partial(self._write, index, writers))
+            if writers[index]:
+                copy(index, masks_data, partial(self._write, index, writers[index]))
             if settings.on_line:
-                copy(index, masks_watched, LineCallback(settings, stream, run.plan.label).put)
+                copy(index, masks_watched, LineCallback(settings, stream, run.label).put)
 
     def __bool__(self) -> bool:
         return bool(self._sources or self._sinks)
@@ -119,7 +128,7 @@ class Delivery:
         copy.put(data, is_last)
 
     def _was_cut(self, index: int) -> bool:
-        state = self._run.state
+        state = self._shared.state
         return state.outputs[index] is PipePhase.CUT or any(s.terminated for s in state.stages)
 
     def _write(self, index: int, writers: tuple[object, ...], data: bytes, is_last: bool) -> None:
@@ -129,13 +138,13 @@ class Delivery:
             self._sinks[id(writer)].put(index, data, is_last)
 
     def _new_sink(self, writer: object) -> Sink:
-        is_shared, destination = self._settings.open_lines is not None, writer
+        open_lines, destination = self._open_lines, writer
         if isinstance(writer, FilePlan):
-            is_shared = is_shared and writer.append
-            writer = self._run.launch.files[self._run.plan.files.index(writer)].file
-        if is_shared:
-            return SharedSink(writer, self._settings, identity_of(destination))
-        return Sink(writer, self._settings)
+            open_lines = open_lines if writer.append else None  # Any other file has one writer.
+            writer = self._shared.launch.files[self._shared.plan.files.index(writer)].file
+        if open_lines is None:
+            return Sink(writer, self._settings)
+        return SharedSink(writer, self._settings, identity_of(destination), open_lines)
 
 
 def traced(line: str, settings: Settings) -> Sink | None:

@@ -15,6 +15,7 @@ from typing import Any
 
 from cuprum._host import native
 from cuprum._host.readiness import is_writable
+from cuprum._host.system_errors import suppress_system_errors
 
 _SURE_TO_FIT = getattr(select, "PIPE_BUF", 512)
 # A reader that has just made room will usually make more at once, and is worth this many seconds.
@@ -106,9 +107,9 @@ def _reopen_terminal(descriptor: int) -> native.OwnedFile | None:
     """A terminal says that it has room even for one byte. But it has a name, so we can open it
     again and make our own copy non-blocking."""
     if sys.platform != "win32":
-        with suppress(OSError):
+        with suppress_system_errors():
             # The name of a pseudo-terminal's master would open a new one.
             if "ptmx" not in (name := os.ttyname(descriptor)):
                 flags = os.O_WRONLY | os.O_NOCTTY | os.O_NONBLOCK
-                return native.above_standard_streams(native.OwnedFile(os.open(name, flags), "w"))
+                return native.owned(os.open(name, flags), "w")
     return None

@@ -6,12 +6,36 @@ import sys
 from collections.abc import Iterator, Sequence
 from itertools import islice
 from operator import length_hint
-from typing import NamedTuple
+from typing import AnyStr, Generic, NamedTuple
 
 from cuprum._io.subscription import Subscription
 
 _LINE_ENDS = {False: re.compile("\n"), True: re.compile("\r\n?|\n")}
 _FIRST_WINDOW = 256
+
+
+class WholeLines(Generic[AnyStr]):
+    """Holds the end of one stream back until its line is complete."""
+
+    def __init__(self, newline: AnyStr, longest: int = sys.maxsize) -> None:
+        self._newline: AnyStr = newline
+        self._longest = longest
+        self._held: list[AnyStr] = []
+        self.held_size = 0
+
+    def take(self, data: AnyStr, is_last: bool) -> AnyStr:
+        """What can be passed on now. Only at the end, or past ``longest``, is it half a line."""
+        lines, newline, rest = data.rpartition(self._newline)
+        if is_last or (not newline and self.held_size + len(data) > self._longest):
+            lines, newline, rest = data, data[:0], data[:0]
+        elif not newline:
+            self._held.append(data)
+            self.held_size += len(data)
+            return newline
+        self._held += lines, newline
+        whole = data[:0].join(self._held)
+        self._held, self.held_size = [rest], len(rest)
+        return whole
 
 
 class _Batch(NamedTuple):

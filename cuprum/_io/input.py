@@ -1,14 +1,16 @@
-"""Puts a run's input into its feed, drawing an iterable no faster than the child takes it."""
+"""Draws a run's ``input`` iterable, no faster than the child takes what it gives."""
 
 import codecs
 from collections.abc import AsyncIterable, Iterable, Iterator
-from functools import partial
+from contextlib import AbstractContextManager
 from itertools import chain, islice
+from typing import Protocol
 
 from cuprum._core.backpressure import READ_AHEAD
 from cuprum._core.state import PipePhase, RunPhase
-from cuprum._engine.handover import Handover
-from cuprum._host.interrupts import is_interruption
+from cuprum._engine.shared import News, SharedRun
+from cuprum._engine.supervisor import Engine
+from cuprum._host.callbacks import Callback
 from cuprum._host.wakeup import AsyncWakeup, new_wakeup
 from cuprum._options.settings import Settings
 
@@ -21,169 +23,138 @@ _GATHERING_TIME = 2_000_000
 _END = object()
 
 
-def put(handover: Handover, data: bytes) -> None:
-    feed = handover.run.feed
-    feed.queued += len(data)
-    feed.pieces.append(data)
-    if feed.idle:
-        handover.notify()
+class UserCodeGuard(Protocol):
+    """``Run.calling_user_code``."""
 
-
-def write_now(handover: Handover, data: bytes) -> bool:
-    """Write a short piece from this thread, if the system can, which saves waking the supervisor.
-
-    If it returns False, nothing was written.
-    """
-    run, feed, executor = handover.run, handover.run.feed, handover.executor
-    if executor is None or feed.ended or feed.closed or handover.is_inherited:
-        return False
-    end, ends = run.launch.write_ends[0], run.launch.ends
-    return executor.loop.system.write_now(end, ends, data, lambda: feed.is_flushed)
-
-
-def end(handover: Handover) -> None:
-    handover.run.feed.ended = True
-    handover.notify()
+    def __call__(
+        self, on_error: Callback = ..., passing: tuple[type[BaseException], ...] = ...
+    ) -> AbstractContextManager[None]: ...
 
 
 class Feeder:
-    """Draws the ``input`` iterable: in the run's home, or in a thread or a task of its own.
+    """It works for whoever waits for the run, or in a thread or a task of its own.
 
-    If the iterable raises, the feed is never ended, so the child sees no end of input.
+    If the iterable raises, the input is never ended, so the child cannot take half for the whole.
     """
 
-    def __init__(self, handover: Handover, settings: Settings) -> None:
-        self._handover = handover
-        self._run = handover.run
-        self._now = handover.engine.now
-        self._encode = settings.encoder(self._run.plan.secrets)
+    def __init__(
+        self,
+        shared: SharedRun,
+        settings: Settings,
+        secrets: set[str],
+        engine: Engine,
+        guard: UserCodeGuard,
+    ) -> None:
+        self._shared = shared
+        self._engine = engine
+        self._guard = guard
+        self._encode = settings.encoder(secrets)
+        self._is_utf8 = codecs.lookup(settings.encoding).name == "utf-8"
         self._source = settings.input
         # A chain never asks again once it has met the end, for which a terminal would wait anew.
         self._items = chain(iter(self._source)) if isinstance(self._source, Iterable) else None
-        self._failed = False
-        self._is_utf8 = codecs.lookup(settings.encoding).name == "utf-8"
-        self._news: set[bool] = set()
-        """It stops being empty when the supervisor has written input, read output, or finished."""
-        self._run.listeners.append(partial(self._news.add, True))
+        self._queued = 0
+        self._has_stopped = False
 
     @property
     def is_async(self) -> bool:
         return self._items is None
 
     @property
-    def _over(self) -> bool:
-        return self._failed or self._run.feed.ended or self._run.feed.closed or self._run.done
+    def _is_over(self) -> bool:
+        return self._has_stopped or self._shared.is_input_closed or self._shared.done
 
     @property
-    def _hungry(self) -> bool:
-        state = self._run.state
-        reading = state.phase is RunPhase.RUNNING and state.write_ends[0] is PipePhase.OPEN
-        return reading and not self._over and self._run.feed.has_room
+    def _room(self) -> int:
+        """How many more bytes we may draw now."""
+        state = self._shared.state
+        is_read = state.phase is RunPhase.RUNNING and state.write_ends[0] is PipePhase.OPEN
+        unwritten = self._queued - self._shared.input_written
+        return max(READ_AHEAD - unwritten, 0) if is_read and not self._is_over else 0
 
     def step(self) -> bool:
-        """Whether to call again at once."""
-        if self._items is None:
+        """Draw for a few milliseconds at most. True if it should be called again at once."""
+        if self._items is None or not self._room:
             return False
-        try:
-            if not self._hungry:
-                return False
-            self._news.clear()
-            began = self._now()
-            self._put(next(self._items, _END), is_quick=self._now() - began < _QUICK)
+        with self._guard(self._stop):
+            now = self._engine.now
+            began = now()
+            self._put(next(self._items, _END), is_quick=now() - began < _QUICK)
             for _ in range(_MOST_BATCHES):
-                # After news the supervisor has to be woken again, and the iterable may be waiting
-                # for what a callback makes of the output.
-                if self._news or not self._hungry or self._now() - began > _LONGEST_STEP:
+                if not self._room or now() - began > _LONGEST_STEP or not self._draw(self._items):
                     break
-                self._draw_batch(self._items)
-        except BaseException as error:
-            self._give_up(error)
         return True
 
-    def _draw_batch(self, items: Iterator[object]) -> None:
-        """Add to the feed without waking the supervisor, which has yet to look until there is news.
+    def _draw(self, items: Iterator[object]) -> bool:
+        """Add pieces for as long as the supervisor has yet to look. False once it has.
 
-        Each piece is there at once, so it goes out even if the iterable then blocks.
+        Waking it for each would cost far more than drawing one. Each piece is in the inbox at once,
+        though, so it goes out even if the iterable then blocks.
         """
-        feed, news, is_utf8 = self._run.feed, self._news, self._is_utf8
-        append, encode = feed.pieces.append, self._encode
-        room = whole_room = READ_AHEAD - (feed.queued - feed.written)
-        data = None
-        try:
-            for item in islice(items, _ITEMS_AT_A_TIME):
-                if type(item) is str and is_utf8:
-                    try:
-                        data = item.encode()
-                    except UnicodeEncodeError:
-                        data = encode(item)  # Which knows the error handler.
-                else:
-                    data = item if type(item) is bytes else encode(item)
-                append(data)
-                room -= len(data)
-                if news or room <= 0:
-                    self._announce()
-                    break
-        finally:
-            feed.queued += whole_room - room
+        shared, encode, is_utf8 = self._shared, self._encode, self._is_utf8
+        append, data = shared.inbox.append, None
+        room = whole_room = self._room
+        if not shared.is_input_announced:
+            return False  # The iterable may now be waiting for what a callback makes of the output.
+        for item in islice(items, _ITEMS_AT_A_TIME):
+            if type(item) is str and is_utf8 and item.isascii():
+                data = item.encode()
+            else:
+                data = item if type(item) is bytes else encode(item)
+            append(data)
+            room -= len(data)
+            if room <= 0 or not shared.is_input_announced:
+                break
+        self._queued += whole_room - room
         if data is None:
-            end(self._handover)
+            self._put(_END)
+        elif room <= 0 or not shared.is_input_announced:
+            self._announce(0)
+            return False
+        return True
 
-    def _announce(self, is_quick: bool = False) -> None:
-        """Have the supervisor look at the feed.
-
-        If the iterable had its piece ready, more will follow, so they are left to gather. If it
-        made us wait, it may be one side of a conversation, and the piece goes at once.
-        """
-        handover = self._handover
-        if not self._run.feed.idle or (executor := handover.executor) is None:
+    def _put(self, item: object, is_quick: bool = False) -> None:
+        if item is _END:
+            self._stop()
+            self._shared.send(News.INPUT_ENDED)
             return
-        if is_quick and self._run.feed.has_room and handover.engine.threaded:
-            loop = executor.loop
-            loop.post(partial(loop.call_at, self._now() + _GATHERING_TIME, executor.notify))
-        else:
-            handover.notify()
+        data = self._encode(item)
+        self._queued += len(data)
+        self._shared.inbox.append(data)
+        # If the iterable had its piece ready, more will follow, so they are left to gather. If it
+        # made us wait, it may be one side of a conversation, and the piece goes at once.
+        gathers = is_quick and self._room and self._engine.threaded
+        if not self._shared.is_input_announced or not self._room:
+            self._announce(_GATHERING_TIME if gathers else 0)
+
+    def _announce(self, delay: int) -> None:
+        self._shared.is_input_announced = True
+        if (wake := self._shared.wake_supervisor) is not None:
+            wake(delay)
+
+    def _stop(self) -> None:
+        self._has_stopped = True
 
     def feed_in_this_thread(self) -> None:
         wakeup = new_wakeup()
-        self._run.listeners.append(wakeup.notify)
+        self._shared.listeners.append(wakeup.notify)
         try:
-            while not self._over:
+            while not self._is_over:
                 if not self.step():
                     wakeup.wait(None)
         finally:
-            self._run.listeners.remove(wakeup.notify)
+            self._shared.listeners.remove(wakeup.notify)
 
     async def feed_in_this_task(self, wakeup: AsyncWakeup) -> None:
         """For an async iterable, which may hang while the run has to end."""
         from anyio import get_cancelled_exc_class
 
-        cancelled = get_cancelled_exc_class()
         assert isinstance(self._source, AsyncIterable)
-        self._run.listeners.append(wakeup.notify)
-        try:
+        self._shared.listeners.append(wakeup.notify)
+        with self._guard(self._stop, passing=(GeneratorExit, get_cancelled_exc_class())):
             items = aiter(self._source)
-            while not self._over:
+            while not self._is_over:
                 for _ in range(_ITEMS_AT_A_TIME):
-                    if self._hungry:
+                    if self._room:
                         self._put(await anext(items, _END))
-                await wakeup.wait(0 if self._hungry or self._over else None)
-        except BaseException as error:
-            if isinstance(error, (GeneratorExit, cancelled)):
-                raise
-            self._failed = True
-            self._handover.fail(error)
-
-    def _put(self, item: object, is_quick: bool = False) -> None:
-        if item is _END:
-            end(self._handover)
-        else:
-            feed, data = self._run.feed, self._encode(item)
-            feed.queued += len(data)
-            feed.pieces.append(data)
-            self._announce(is_quick)
-
-    def _give_up(self, error: BaseException) -> None:
-        self._failed = True
-        if is_interruption(error) and not self._run.live:
-            raise error
-        self._handover.fail(error)
+                await wakeup.wait(0 if self._room or self._is_over else None)

@@ -15,8 +15,6 @@ class Reader(Generic[_T]):
     last reference to it goes.
     """
 
-    _close: Callable[[], object] = bool  # In case an exception cuts ``__init__`` short.
-
     def __init__(
         self,
         fetch: Callable[[], Iterator[_T] | None],

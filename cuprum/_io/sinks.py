@@ -5,41 +5,18 @@ import io
 from collections import defaultdict
 from inspect import iscoroutine
 from itertools import count
-from typing import Any, AnyStr, Generic
+from typing import Any
 
 from cuprum._engine.buffer import Buffer
+from cuprum._host.callbacks import do_nothing
 from cuprum._io.descriptors import writer_for
-from cuprum._io.framing import Lines, next_lines
+from cuprum._io.framing import Lines, WholeLines, next_lines
 from cuprum._io.subscription import Subscription
 from cuprum._options.settings import Settings
 from cuprum._options.streams import Line
 
 _LONGEST_LABELLED_LINE = 1 << 20  # A longer one is echoed in parts, each a line of its own.
 _LONGEST_SHARED_LINE = 64 << 20  # A longer one is passed on in parts.
-
-
-class WholeLines(Generic[AnyStr]):
-    """Holds the end of one stream back until its line is complete."""
-
-    def __init__(self, newline: AnyStr, longest: int) -> None:
-        self._newline: AnyStr = newline
-        self._longest = longest
-        self._held: list[AnyStr] = []
-        self._held_size = 0
-
-    def take(self, data: AnyStr, is_last: bool) -> AnyStr:
-        """What can be passed on now. Only at the end, or past ``longest``, is it half a line."""
-        lines, newline, rest = data.rpartition(self._newline)
-        if is_last or (not newline and self._held_size + len(data) > self._longest):
-            lines, newline, rest = data, data[:0], data[:0]
-        elif not newline:
-            self._held.append(data)
-            self._held_size += len(data)
-            return newline
-        self._held += lines, newline
-        whole = data[:0].join(self._held)
-        self._held, self._held_size = [rest], len(rest)
-        return whole
 
 
 class Sink:
@@ -133,11 +110,12 @@ class Sink:
 class SharedSink(Sink):
     """A sink that other runs of a batch may write to as well, so it is given whole lines."""
 
-    def __init__(self, writer: Any, settings: Settings, destination: object) -> None:
+    def __init__(
+        self, writer: Any, settings: Settings, destination: object, open_lines: dict[object, object]
+    ) -> None:
         """``destination`` is equal for all the runs that write to the same place."""
         super().__init__(writer, settings)
-        assert settings.open_lines is not None
-        self._open_lines = settings.open_lines
+        self._open_lines = open_lines
         self._destination = destination
         self._identity = object()
         # The second of two has no byte-order mark.
@@ -176,7 +154,7 @@ class LineCallback:
         self._label = label
         self._buffer = Buffer()
         self._order = count()
-        self._lines = Lines(Subscription(self._buffer, settings, bool))
+        self._lines = Lines(Subscription(self._buffer, settings, do_nothing))
 
     def put(self, data: bytes, is_last: bool) -> None:
         assert self._on_line is not None

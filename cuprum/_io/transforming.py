@@ -6,6 +6,7 @@ from collections.abc import Generator, Iterator
 from itertools import chain
 
 from cuprum._command.composition import Transform
+from cuprum._io.framing import WholeLines
 from cuprum._options.settings import Settings
 from cuprum._results.decoding import new_decoder
 from cuprum._results.errors import OutputLimitExceeded
@@ -41,16 +42,10 @@ def _decoded(chunks: Iterator[bytes], decoder: codecs.IncrementalDecoder) -> Ite
 
 def _lines(texts: Iterator[str], stage: Transform, settings: Settings) -> Iterator[Iterator[str]]:
     """In batches, so that no Python code runs between one line and the next."""
-    unfinished: list[str] = []
-    length, limit = 0, settings.max_output
+    whole_lines, limit = WholeLines("\n"), settings.max_output
     for text in texts:
-        if end := text.rfind("\n") + 1:
-            yield io.StringIO("".join([*unfinished, text[:end]]), newline="\n")
-            unfinished, length = [], 0
-        unfinished.append(text[end:])
-        length += len(text) - end
-        if limit is not None and length > limit:
+        yield io.StringIO(whole_lines.take(text, is_last=False), newline="\n")
+        if limit is not None and whole_lines.held_size > limit:
             what = f"was sent a line longer than max_output={limit}; try binary=True"
             raise OutputLimitExceeded(f"{stage._argv[0]} {what}")
-    if length:
-        yield iter(["".join(unfinished)])
+    yield io.StringIO(whole_lines.take("", is_last=True), newline="\n")

@@ -1,11 +1,11 @@
 """Awaits a probe of ``ready``. It needs anyio, so the first async call imports it."""
 
+from contextlib import suppress
 from inspect import isawaitable
 
 from anyio import move_on_after
 
 from cuprum._host import event_loops
-from cuprum._host.interrupts import ignoring
 from cuprum._live.readiness import Readiness
 
 
@@ -17,17 +17,17 @@ async def passes_probe(readiness: Readiness) -> bool:
 
     def cancel_if_over() -> None:
         if run.shared.done:
-            with ignoring(RuntimeError):  # The loop has closed, so nobody is waiting.
+            with suppress(RuntimeError):  # The loop has closed, so nobody is waiting.
                 schedule(scope.cancel)
 
-    with move_on_after(None if deadline is None else (deadline - run.now()) / 1e9) as scope:
+    with move_on_after(None if deadline is None else (deadline - run.engine.now()) / 1e9) as scope:
         try:
-            run.handle.listeners.append(cancel_if_over)
+            run.listeners.append(cancel_if_over)
             cancel_if_over()
             return bool(await answer)
         except OSError as error:
             readiness.note_refusal(error)
         finally:
-            if cancel_if_over in run.handle.listeners:
-                run.handle.listeners.remove(cancel_if_over)
+            if cancel_if_over in run.listeners:
+                run.listeners.remove(cancel_if_over)
     return False

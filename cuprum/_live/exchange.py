@@ -1,13 +1,15 @@
 """Writing to a live process, and pairing requests with replies."""
 
 from cuprum._core.state import RunPhase
-from cuprum._engine.system import Callback
-from cuprum._io import input
+from cuprum._engine.shared import Send
+from cuprum._host.callbacks import Callback, do_nothing
 from cuprum._io.framing import Lines, next_lines
-from cuprum._live.live_run import LiveRun
+from cuprum._live import failed_waits
 from cuprum._live.reading import Streams, skip_lines
 from cuprum._results import errors
 from cuprum._results.messages import command_of, message
+from cuprum._run.run import Run
+from cuprum._run.turns import Turns
 from cuprum._run.waiting import Steps
 
 _DYING_TIME = 100_000_000
@@ -16,113 +18,122 @@ _DYING_TIME = 100_000_000
 class Exchange:
     """The stdin of one live run. Any thread or task may use it, and requests take turns."""
 
-    def __init__(self, run: LiveRun, streams: Streams) -> None:
+    def __init__(self, run: Run, streams: Streams) -> None:
         self._run = run
         self._streams = streams
-        self._feed = run.shared.feed
         self._stdout: Lines | None = None
-        self._until = run.handle.until
-        self._encode = run.handle.settings.encoder(run.shared.plan.secrets)
+        self._encode = run.settings.encoder(run.secrets)
         self.writes_itself = True
         """Whether the caller's thread may write, and so get ahead of the supervisor."""
-        self._turns: list[object] = []
-        self._desynchronized = False
+        self._sends: set[Send] = set()
+        """Those that the supervisor has been given, and may not have written yet."""
+        self._turns = Turns(run.engine, run.listeners)
+        self._is_reply_owed = False
 
     def close(self) -> None:
         self._require_pipe("close_stdin")
-        input.end(self._run.handle.handover)
+        if not self._run.is_inherited:
+            self._run.end_input()
 
     def send(self, data: object, timeout: int | None) -> Steps[None]:
         self._require_pipe("send")
         encoded, deadline = self._encode(data), self._run.deadline(timeout)
         if not self._write_now(encoded) and not (yield from self._write(encoded, deadline)):
-            raise self._run.timed_out("did not take its input", timeout)
+            raise failed_waits.timed_out(self._run, "did not take its input", timeout)
 
     def request(self, line: str, timeout: int | None) -> Steps[str]:
         self._require_pipe("request")
-        run, deadline, turn = self._run, self._run.deadline(timeout), object()
+        run, deadline = self._run, self._run.deadline(timeout)
         stdout = self._stdout = self._stdout or self._streams.select("stdout")[0]
-        try:
-            self._turns.append(turn)
-            while self._turns[0] is not turn:
-                if deadline is not None and run.now() >= deadline:
-                    raise run.timed_out("was busy with another request, and did not reply", timeout)
+        with self._turns.place() as is_my_turn:
+            while not is_my_turn():
+                if deadline is not None and run.engine.now() >= deadline:
+                    what = "was busy with another request, and did not reply"
+                    raise failed_waits.timed_out(run, what, timeout)
                 yield deadline
-            if self._desynchronized:
+            if self._is_reply_owed:
                 raise errors.Desynchronized(
-                    f"{command_of(run.shared.plan)} still owes the reply to an earlier "
-                    "request, which timed out or was cancelled; start a new process"
+                    f"{command_of(run)} still owes the reply to an earlier request, which timed "
+                    "out or was cancelled; start a new process"
                 )
             steps = self._exchange(stdout, line, deadline)
             if (reply := (yield from self._streams.alone([stdout], steps))) is None:
-                raise run.timed_out("did not reply", timeout)
-            self._desynchronized = False
+                raise failed_waits.timed_out(run, "did not reply", timeout)
+            self._is_reply_owed = False
             return reply
-        finally:
-            if turn in self._turns:
-                self._turns.remove(turn)
-            if self._turns:
-                run.shared.notify()
 
     def _require_pipe(self, operation: str) -> None:
-        settings, fed = self._run.handle.settings, self._run.shared.state.policy.fed
-        if not fed or settings.stdin is None or settings.input is not None:
+        settings = self._run.settings
+        if not self._run.plan.policy.fed or settings.stdin is None or settings.input is not None:
             raise ValueError(f"{operation} needs a process started with stdin=PIPE, and no input")
 
-    def _write_now(self, data: bytes) -> bool:
-        return self.writes_itself and input.write_now(self._run.handle.handover, data)
+    def _is_flushed(self) -> bool:
+        if self._sends:
+            self._sends -= {each for each in self._sends.copy() if each.is_written}
+        return not self._sends
 
-    def _write(self, data: bytes, deadline: int | None, meanwhile: Callback = bool) -> Steps[bool]:
-        run, feed = self._run, self._feed
+    def _write_now(self, data: bytes) -> bool:
+        """Write a short piece from this thread, if the system can, which saves waking the
+        supervisor. If it returns False, nothing was written."""
+        run, launch = self._run, self._run.shared.launch
+        is_open = not run.is_input_ended and not run.shared.is_input_closed
+        if not self.writes_itself or not is_open or run.is_inherited:
+            return False
+        return run.loop.system.write_now(launch.write_ends[0], launch.ends, data, self._is_flushed)
+
+    def _write(
+        self, data: bytes, deadline: int | None, meanwhile: Callback = do_nothing
+    ) -> Steps[bool]:
+        """Have the supervisor write it. False if the deadline came first."""
+        run, shared = self._run, self._run.shared
 
         def is_over() -> bool:
             meanwhile()
-            return feed.closed or feed.is_flushed
+            return shared.is_input_closed or self._is_flushed()
 
-        if feed.ended:
-            raise errors.InputClosed(f"{command_of(run.shared.plan)} has had its stdin closed")
+        if run.is_input_ended:
+            raise errors.InputClosed(f"{command_of(run)} has had its stdin closed")
         # What an earlier send left goes first, so that the queue cannot grow without bound.
-        if (yield from self._until(is_over, deadline)) and not feed.closed:
-            input.put(run.handle.handover, data)
-            yield from self._until(is_over, deadline)
-            if feed.is_flushed:
+        if (yield from run.until(is_over, deadline)) and not shared.is_input_closed:
+            self._sends.add(send := Send(data))
+            shared.send(send)
+            yield from run.until(lambda: is_over() or send.is_written, deadline)
+            if send.is_written:
                 return True
-        if not feed.closed and not run.shared.done:
+        if not shared.is_input_closed and not shared.done:
             return False
         # A child that closes its input is usually dying, and that is the better thing to report.
-        yield from self._until(bool, run.deadline(_DYING_TIME))
-        if run.shared.state.phase is not RunPhase.RUNNING:
-            yield from self._until(bool, deadline)
-        if run.handle.result is not None:
+        yield from run.until_result(run.deadline(_DYING_TIME))
+        if run.state.phase is not RunPhase.RUNNING:
+            yield from run.until_result(deadline)
+        if run.result is not None:
             run.checked_result()
-        what = message(run.shared, "no longer reads its input")
-        raise errors.InputClosed(what, result=run.handle.result)
+        raise errors.InputClosed(message(run, "no longer reads its input"), result=run.result)
 
     def _exchange(self, stdout: Lines, line: str, deadline: int | None) -> Steps[str | None]:
         def replied() -> object:
             return next_lines([stdout], False) or stdout.overflowed
 
-        run, self._desynchronized = self._run, True
+        run, self._is_reply_owed = self._run, True
         if (start := stdout.clean_end()) is None:
             skip_lines(stdout, False)  # What came before the question is not its answer.
         if not self._write_now(question := self._encode(line + "\n")):
-            # Read while writing: a child that echoes a long line would block otherwise.
+            # We read while we write, since a child that echoes a long line would block otherwise.
             if not (yield from self._write(question, deadline, replied)):
                 return None
         elif start is not None:
             buffer = stdout.source.buffer
-            yield from self._until(lambda: buffer.end > start, deadline)
+            yield from run.until(lambda: buffer.end > start, deadline)
             if (reply := stdout.take_line_at(start)) is not None:
                 return reply
-        yield from self._until(replied, deadline)
+        yield from run.until(replied, deadline)
         lines = next_lines([stdout], False)
         if lines and not stdout.is_unterminated():
             return next(lines)
         if stdout.overflowed:
-            yield from run.line_too_long()
-        yield from self._until(bool, deadline)
-        if run.handle.result is None:
+            yield from failed_waits.end_for_a_long_line(run)
+        if (result := (yield from run.until_result(deadline))) is None:
             return None
-        if lines and run.handle.result.ok:
+        if lines and result.ok:
             return next(lines)
-        run.ended("replied")
+        failed_waits.raise_ended(run, "replied")

@@ -9,12 +9,13 @@ from cuprum._core.state import RunPhase
 from cuprum._core.timeouts import soonest
 from cuprum._io.frames import Found, Frame, OfSize, ThroughMatch, ThroughSeparator
 from cuprum._io.framing import Lines, next_chunk
-from cuprum._live.live_run import LiveRun
+from cuprum._live import failed_waits
 from cuprum._live.reading import Streams, Waiter, at_once
 from cuprum._options.checks import count
 from cuprum._options.durations import Duration, nanoseconds
 from cuprum._results import errors
 from cuprum._results.messages import ending, message
+from cuprum._run.run import Run
 from cuprum._run.waiting import Steps
 
 _DYING_TIME = 1_000_000_000
@@ -26,7 +27,7 @@ class FramedReads:
     Of several pipes, each is looked at by itself, and the first to complete the frame wins.
     """
 
-    def __init__(self, run: LiveRun, streams: Streams) -> None:
+    def __init__(self, run: Run, streams: Streams) -> None:
         self._run = run
         self._streams = streams
         self._latest: dict[Lines, tuple[object, Frame[Any]]] = {}
@@ -63,7 +64,7 @@ class FramedReads:
         return found.before + separator
 
     def read_available(self, stream: str) -> Steps[bytes]:
-        pipes, limit = self._streams.select(stream), self._run.handle.settings.max_output
+        pipes, limit = self._streams.select(stream), self._run.settings.max_output
 
         def take() -> bytes:
             for pipe in pipes:
@@ -78,7 +79,7 @@ class FramedReads:
             return b"".join(taken)
 
         self._streams.keep_for_the_next_read(pipes)
-        self._run.catch_up()
+        self._run.engine.catch_up()
         return self._streams.alone(pipes, at_once(take))
 
     def _read(
@@ -122,8 +123,8 @@ class FramedReads:
             return bool(whole) or ended or any(frame.is_too_long for frame in frames)
 
         self._streams.keep_for_the_next_read(pipes)
-        run.catch_up()  # Or a timeout of zero would never see a simulated child's output.
-        yield from run.handle.until(is_settled, deadline)
+        run.engine.catch_up()  # Or a timeout of zero would never see a simulated child's output.
+        yield from run.until(is_settled, deadline)
         if whole:
             frame = frames[min(whole)[1]]
             value = frame.value()
@@ -132,21 +133,29 @@ class FramedReads:
             return value
         what = self._describe(wanted)
         if any(frame.is_too_long for frame in frames):
-            limit = run.handle.settings.max_output
+            limit = run.settings.max_output
             what = f"cannot be read as far as {what}: a read holds at most max_output={limit}"
-            raise errors.OutputLimitExceeded(message(run.shared, what), result=run.handle.result)
-        if not ended and run.handle.result is None:
-            raise run.timed_out(f"did not print {what}", timeout, quote_stdout=stream != "stderr")
+            raise errors.OutputLimitExceeded(message(run, what), result=run.result)
+        if not ended and run.result is None:
+            raise failed_waits.timed_out(
+                run, f"did not print {what}", timeout, quote_stdout=stream != "stderr"
+            )
         # A child that closes its output is usually dying, and that is the better thing to report.
-        yield from run.handle.until(bool, soonest(run.deadline(_DYING_TIME), deadline))
-        if run.shared.state.phase is not RunPhase.RUNNING:
-            yield from run.handle.until(bool, deadline)
-        result = None if run.handle.result is None else run.checked_result()
+        yield from run.until_result(soonest(run.deadline(_DYING_TIME), deadline))
+        if run.state.phase is not RunPhase.RUNNING:
+            yield from run.until_result(deadline)
+        result = None if run.result is None else run.checked_result()
         how = "closed its output" if result is None else ending(result.returncode)
-        what = message(run.shared, f"{how} before it printed {what}", result)
-        raise errors.OutputEnded(what + run.quoted_stdout() * (stream != "stderr"), result=result)
+        what = message(run, f"{how} before it printed {what}", result)
+        raise errors.OutputEnded(
+            what + failed_waits.quoted_stdout(run) * (stream != "stderr"), result=result
+        )
 
     def _describe(self, wanted: object) -> str:
         if isinstance(wanted, tuple):
-            return " or ".join(map(self._run.shown, wanted))
-        return self._run.shown(wanted) if isinstance(wanted, bytes) else f"{wanted} more bytes"
+            return " or ".join(failed_waits.shown(self._run, each) for each in wanted)
+        return (
+            failed_waits.shown(self._run, wanted)
+            if isinstance(wanted, bytes)
+            else f"{wanted} more bytes"
+        )

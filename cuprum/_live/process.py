@@ -6,13 +6,14 @@ from collections.abc import Callable, Iterator
 from functools import partial
 from typing import AnyStr, Literal, TypeAlias, cast
 
+from cuprum._core import events
+from cuprum._engine.meter import new_snapshot
+from cuprum._engine.shared import Heartbeat, Resize
 from cuprum._io.frames import Found
 from cuprum._io.framing import Lines
 from cuprum._io.reader import Reader
-from cuprum._live import inspection
 from cuprum._live.exchange import Exchange
 from cuprum._live.framed_reads import FramedReads
-from cuprum._live.live_run import LiveRun
 from cuprum._live.readiness import Readiness
 from cuprum._live.reading import Claim, Streams, Waiter, at_once, skip_all, skip_lines
 from cuprum._options.checks import flag, signal_number
@@ -21,11 +22,15 @@ from cuprum._options.options import Piece
 from cuprum._options.streams import Pty
 from cuprum._results.messages import command_of
 from cuprum._results.result import Result
-from cuprum._results.usage import ProcessInfo
+from cuprum._results.usage import ProcessInfo, described
+from cuprum._run.run import Run
 from cuprum._run.waiting import Steps, T, drive, drive_to_the_end
 
 StreamName: TypeAlias = Literal["stdout", "stderr", "both"]
 Pattern: TypeAlias = str | re.Pattern[str] | None
+
+
+_HEARTBEAT_GAP = 1_000_000
 
 
 class Process:
@@ -37,9 +42,10 @@ class Process:
     read at a time.
     """
 
-    def __init__(self, run: LiveRun) -> None:
+    def __init__(self, run: Run, is_detached: bool) -> None:
         self._run = run
-        self._handle = run.handle
+        self._is_detached = is_detached
+        self._heartbeat_at: int | None = None
         self._streams = Streams(run)
         self._exchange = Exchange(run, self._streams)
         self._reads = FramedReads(run, self._streams)
@@ -47,12 +53,12 @@ class Process:
     @property
     def pids(self) -> tuple[int, ...]:
         """One per stage that is a process."""
-        return tuple(stage.pid for stage in self._run.shared.state.stages if stage.pid)
+        return tuple(stage.pid for stage in self._run.state.stages if stage.pid)
 
     @property
     def pid(self) -> int:
         """That of the main pipeline's last process."""
-        state = self._run.shared.state
+        state = self._run.state
         pids = [stage.pid for stage in state.stages[: state.policy.last + 1] if stage.pid]
         if not pids:
             raise ValueError("this run has no pid, since its pipeline holds only transforms")
@@ -193,7 +199,13 @@ class Process:
 
     def poll(self) -> Result | None:
         """The result, or None while it runs. It never waits, and never raises for the outcome."""
-        return self._run.poll()
+        run = self._run
+        run.engine.catch_up()
+        run.is_waited_for = True
+        run.poll()
+        if (result := run.result) is not None:
+            run.is_error_seen = True
+        return result
 
     async def wait(self, timeout: Duration = None) -> Result | None:
         """The result, or None if the run is still going: waiting never kills.
@@ -209,36 +221,44 @@ class Process:
         """End the tree if it still runs, and return the result without raising for it."""
         from cuprum._run import awaiting
 
-        return await awaiting.drive_to_the_end(self._handle, self._run.stop())
+        return await awaiting.drive_to_the_end(self._run, self._stop())
 
     def stop_sync(self) -> Result:
-        return drive_to_the_end(self._handle, self._run.stop())
+        return drive_to_the_end(self._run, self._stop())
 
     def signal(self, sig: int) -> None:
         """Send a signal to the process group of each stage that is still running."""
-        self._run.shared.signals.append((signal_number("sig", sig), True))
+        self._run.send_signal(signal_number("sig", sig), whole_group=True)
         self._exchange.writes_itself = False  # Input that is sent next must not overtake it.
-        self._handle.handover.notify()
 
     def resize(self, rows: int, columns: int) -> None:
         """Change the size of its pseudo-terminal, which tells the child by SIGWINCH."""
-        if self._run.shared.plan.pty is None:
+        if self._run.plan.pty is None:
             raise ValueError("resize needs a process started with pty")
         size = Pty(rows, columns)
-        self._run.shared.terminal_sizes.append((size.rows, size.columns))
-        self._handle.handover.notify()
+        self._run.shared.send(Resize(size.rows, size.columns))
 
     def heartbeat(self) -> None:
         """Count this moment as progress for ``idle_timeout``."""
-        self._run.shared.heartbeat_at = self._run.now()
+        now, last = self._run.engine.now(), self._heartbeat_at
+        # It may be called for each of a million lines, and each message wakes the supervisor.
+        if self._run.state.idle is not None and (last is None or now - last >= _HEARTBEAT_GAP):
+            self._heartbeat_at = now
+            self._run.shared.send(Heartbeat(now))
 
     def tree(self) -> tuple[ProcessInfo, ...]:
         """The run's live processes, each parent before its children."""
-        return inspection.tree(self._run)
+        run = self._run
+        run.refuse_if_inherited()
+        run.engine.catch_up()
+        if run.shared.done:
+            return ()
+        run.search(snapshot := new_snapshot(run.shared))
+        return described(snapshot.found, frozenset(run.secrets))
 
     def __repr__(self) -> str:
-        phase = self._run.shared.state.phase.name.lower()
-        return f"<Process {command_of(self._run.shared.plan)} {phase} pids={self.pids}>"
+        phase = self._run.state.phase.name.lower()
+        return f"<Process {command_of(self._run)} {phase} pids={self.pids}>"
 
     def _request(self, line: str, timeout: Duration) -> Steps[str]:
         if not isinstance(line, str):
@@ -249,7 +269,26 @@ class Process:
 
     def _wait(self, timeout: Duration, waiter: Waiter) -> Steps[Result | None]:
         length = nanoseconds("timeout", timeout)
-        return self._streams.while_not_reading(waiter, length is None, self._run.wait(length))
+        return self._streams.while_not_reading(waiter, length is None, self._until_result(length))
+
+    def _until_result(self, timeout: int | None) -> Steps[Result | None]:
+        run = self._run
+        try:
+            yield from run.until_result(run.deadline(timeout))
+        finally:
+            if self._is_detached and run.result is None and not run.state.waiter_left:
+                run.tell(events.WaiterLeft(run.engine.now()))
+        return None if run.result is None else run.checked_result()
+
+    def _without_readers(self, steps: Steps[T]) -> Steps[T]:
+        return self._streams.while_not_reading(_this_thread(), True, steps)
+
+    def _stop(self) -> Steps[Result]:
+        self._run.leave()
+        result = yield from self._run.until_result()
+        assert result is not None
+        self._run.is_error_seen = True
+        return result
 
     def _skip(self, pipes: list[Lines], skip: Callable[[Lines], None]) -> None:
         self._block(self._streams.alone(pipes, at_once(lambda: list(map(skip, pipes)))))
@@ -262,7 +301,7 @@ class Process:
             return None if claim.is_closed else self._block(alone(claim.pipes, steps()))
 
         def after_other_tasks() -> Steps[Iterator[T] | None]:
-            yield self._run.now()  # A flood must not starve the event loop.
+            yield self._run.engine.now()  # A flood must not starve the event loop.
             return None if claim.is_closed else (yield from steps())
 
         async def fetch_async() -> Iterator[T] | None:
@@ -281,7 +320,7 @@ class Process:
         return reader
 
     def _block(self, steps: Steps[T]) -> T:
-        return drive(self._handle, steps)
+        return drive(self._run, steps)
 
     async def _await_after_others(self, steps: Steps[T]) -> T:
         """For steps that may never wait: a loop of them must not starve the event loop, and a
@@ -289,14 +328,14 @@ class Process:
         from cuprum._run import awaiting
 
         await awaiting.checkpoint()
-        return await awaiting.drive(self._handle, steps)
+        return await awaiting.drive(self._run, steps)
 
     async def _await(self, steps: Steps[T], takes_effect: bool = False) -> T:
         from cuprum._run import awaiting
 
         if takes_effect:  # A cancelled task must send nothing, but may learn what has happened.
             await awaiting.checkpoint_if_cancelled()
-        return await awaiting.drive(self._handle, steps)
+        return await awaiting.drive(self._run, steps)
 
 
 def _this_thread() -> Waiter:

@@ -5,18 +5,17 @@ from collections.abc import Callable
 from inspect import isawaitable, iscoroutine
 from typing import NoReturn
 
-from cuprum._core.state import Reach, RunPhase
+from cuprum._core.state import RunPhase
 from cuprum._core.timeouts import soonest
-from cuprum._engine.system import Query
-from cuprum._host.interrupts import is_interruption
 from cuprum._io.frames import LOOK_BACK
 from cuprum._io.framing import Lines, any_overflowed, next_lines
-from cuprum._live.live_run import LiveRun
+from cuprum._live import failed_waits
 from cuprum._live.reading import Streams
 from cuprum._options.checks import count, flag, refuse_our_own
 from cuprum._options.durations import Duration, nanoseconds
 from cuprum._results.errors import CuprumError
 from cuprum._results.terminal_text import without_escapes
+from cuprum._run.run import Run
 from cuprum._run.waiting import Steps
 
 _PROMPT_PAUSE = 100_000_000
@@ -32,7 +31,7 @@ class Readiness:
 
     def __init__(
         self,
-        run: LiveRun,
+        run: Run,
         line: str | re.Pattern[str] | None,
         port: int | None,
         probe: Callable[[], object] | None,
@@ -73,7 +72,7 @@ class Readiness:
                 for copy in copies:
                     copy.source.close()
             if match is None:
-                shown = self.run.shown(self._pattern.pattern)
+                shown = failed_waits.shown(self.run, self._pattern.pattern)
                 yield from self._give_up(f"printed no line matching {shown}")
         while self._port is not None and not self._is_listening(self._port):
             yield from self.pause(f"did not listen on port {self._port}")
@@ -83,8 +82,8 @@ class Readiness:
     def pause(self, what: str = "did not pass its probe") -> Steps[None]:
         """Wait until the next try, or raise if there is to be none."""
         run, deadline = self.run, self.deadline
-        if self._is_running and (deadline is None or run.now() < deadline):
-            yield from run.handle.until(bool, soonest(run.deadline(self._gap), deadline))
+        if self._is_running and (deadline is None or run.engine.now() < deadline):
+            yield from run.until_result(soonest(run.deadline(self._gap), deadline))
             self._gap = min(self._gap + self._gap // 4, _LONGEST_PROBE_GAP)
             if self._is_running:
                 return
@@ -107,13 +106,13 @@ class Readiness:
 
     def note_refusal(self, error: OSError) -> None:
         """A server that is not up yet refuses connections, so that is no reason to stop trying."""
-        if is_interruption(error) or isinstance(error, CuprumError):
+        if isinstance(error, CuprumError):
             raise error
         self._refusal = error
 
     @property
     def _is_running(self) -> bool:
-        return self.run.shared.state.phase is RunPhase.RUNNING and not self.run.shared.done
+        return self.run.state.phase is RunPhase.RUNNING and not self.run.shared.done
 
     def _line_seen(self, pipes: list[Lines]) -> Steps[re.Match[str] | None]:
         def has_more() -> bool:
@@ -121,7 +120,7 @@ class Readiness:
 
         run, deadline = self.run, self.deadline
         searched = dict.fromkeys(pipes, 0)
-        while deadline is None or run.now() <= deadline:
+        while deadline is None or run.engine.now() <= deadline:
             for pipe in pipes:
                 if pipe.source.missed:
                     pipe.settle()
@@ -129,20 +128,20 @@ class Readiness:
             if lines := next_lines(pipes, True):
                 if match := next(filter(None, map(self._search, lines)), None):
                     return match
-                yield run.now()
+                yield run.engine.now()
                 continue
             if any_overflowed(pipes):
-                yield from run.line_too_long()
+                yield from failed_waits.end_for_a_long_line(run)
             # A prompt has no line ending, but half a line only counts once it stays so.
             if any(pipe.unfinished_end > pipe.source.position for pipe in pipes):
                 pause = soonest(run.deadline(_PROMPT_PAUSE), deadline)
-                if (yield from run.handle.until(has_more, pause)):
+                if (yield from run.until(has_more, pause)):
                     continue
                 for pipe in pipes:
                     if match := self._search_unfinished(pipe, searched[pipe]):
                         return match
                     searched[pipe] = pipe.unfinished_end
-            if not (yield from run.handle.until(has_more, deadline)):
+            if not (yield from run.until(has_more, deadline)):
                 break
         return None
 
@@ -161,19 +160,17 @@ class Readiness:
         return self._pattern.search(line, start)
 
     def _is_listening(self, port: int) -> bool:
-        executor, tree = self.run.handle.handover.executor, self.run.shared.launch.tree
-        if executor is None or tree is None or not self._is_running:
+        if not self._is_running:
             return False
-        system = executor.loop.system
-        if not self._own:
-            return system.is_listening(port)
-        (found,) = system.search([Query(tree, Reach.EVERYTHING)])
-        return system.is_listening(port, [member.pid for member in found.members])
+        owners = [member.pid for member in self.run.search().members] if self._own else None
+        return self.run.loop.system.is_listening(port, owners)
 
     def _give_up(self, what: str) -> Steps[NoReturn]:
         if self._is_running:
-            error = self.run.timed_out(f"is not ready: it {what}", self.timeout, quote_stdout=True)
+            error = failed_waits.timed_out(
+                self.run, f"is not ready: it {what}", self.timeout, quote_stdout=True
+            )
             error.__cause__ = self._refusal
             raise error
-        yield from self.run.handle.until(bool)
-        self.run.ended("was ready")
+        yield from self.run.until_result()
+        failed_waits.raise_ended(self.run, "was ready")

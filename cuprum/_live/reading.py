@@ -8,10 +8,11 @@ from typing import TypeAlias
 from cuprum._core.backpressure import BACKLOG
 from cuprum._io.framing import Lines, any_overflowed, next_chunk, next_lines
 from cuprum._io.subscription import Subscription
-from cuprum._live.live_run import LiveRun
+from cuprum._live import failed_waits
 from cuprum._options.checks import one_of
 from cuprum._results import errors
 from cuprum._results.messages import command_of
+from cuprum._run.run import Run
 from cuprum._run.waiting import Steps, T
 
 Waiter: TypeAlias = tuple[int, int | None]
@@ -69,16 +70,16 @@ class Streams:
     refused. A reader that is open, but is not being asked for more, is no such read.
     """
 
-    def __init__(self, run: LiveRun) -> None:
+    def __init__(self, run: Run) -> None:
         self._run = run
         self._claims: set[Claim] = set()
         self._names: dict[Lines, str] = {}
         self._reads: dict[Lines, object] = {}
         """The read that is under way on each pipe."""
-        limit = run.handle.settings.max_output
+        limit = run.settings.max_output
         self._long_backlog = sys.maxsize if limit is None else max(limit, BACKLOG)
-        for output, buffer in zip(run.shared.plan.outputs, run.shared.buffers, strict=True):
-            source = Subscription(buffer, run.handle.settings, run.handle.handover.notify)
+        for output, buffer in zip(run.plan.outputs, run.shared.buffers, strict=True):
+            source = Subscription(buffer, run.settings, run.shared.report_cursor_moved)
             source.open()
             self._names[Lines(source)] = output.stream
 
@@ -98,18 +99,14 @@ class Streams:
             for pipe in pipes:
                 if self._reads.setdefault(pipe, steps) is not steps:
                     raise errors.AlreadyReading(
-                        f"the {self._names[pipe]} of {command_of(self._run.shared.plan)} is being "
+                        f"the {self._names[pipe]} of {command_of(self._run)} is being "
                         "read by another thread or task, and each would take the other's output; "
                         "read it in one place, and use send() to write meanwhile"
                     )
                 pipe.source.cursor.readers.add(steps)
-            value = yield from steps
-            # Not in a ``finally``, whose own first line an exception could skip.
+            return (yield from steps)
+        finally:
             self._end_read(pipes, steps)
-        except BaseException:
-            self._end_read(pipes, steps)
-            raise
-        return value
 
     def _end_read(self, pipes: Sequence[Lines], read: object) -> None:
         for pipe in pipes:
@@ -145,10 +142,10 @@ class Streams:
         for pipe in pipes:
             if pipe.source.missed:
                 raise errors.OutputLimitExceeded(
-                    f"{command_of(self._run.shared.plan)} wrote {pipe.source.missed} bytes to "
+                    f"{command_of(self._run)} wrote {pipe.source.missed} bytes to "
                     f"{self._names[pipe]} that were dropped because nobody was reading; "
                     "begin sooner, or skip ahead by passing from_now=True to lines() or chunks()",
-                    result=self._run.handle.result,
+                    result=self._run.result,
                 )
 
     def lines(self, pipes: Sequence[Lines], cr: bool) -> Steps[Iterator[str] | None]:
@@ -157,11 +154,11 @@ class Streams:
                 self.refuse_gaps(pipes)
             return ready
 
-        yield from self._run.handle.until(is_ready)
+        yield from self._run.until(is_ready)
         if lines := next_lines(pipes, cr):
             return lines
         if any_overflowed(pipes):
-            yield from self._run.line_too_long()
+            yield from failed_waits.end_for_a_long_line(self._run)
         self._run.checked_result()
         return None
 
@@ -177,7 +174,7 @@ class Streams:
                 self.refuse_gaps(pipes)
             return taken
 
-        if (yield from self._run.handle.until(is_ready)):
+        if (yield from self._run.until(is_ready)):
             return iter(taken)
         self._run.checked_result()
         return None

@@ -2,31 +2,28 @@
 
 import atexit
 import threading
-from collections.abc import Coroutine
 from contextlib import suppress
 from functools import partial
 from types import TracebackType
-from typing import TYPE_CHECKING, Any, Unpack
+from typing import TYPE_CHECKING, Unpack
 
 from cuprum._command.command import Target, commands_of
 from cuprum._host import event_loops
-from cuprum._host.threads import start_thread
-from cuprum._host.unskippable import unskippable
+from cuprum._host.threads import in_main_thread, start_thread
 from cuprum._live import callbacks
-from cuprum._live.live_run import LiveRun
 from cuprum._live.process import Process
-from cuprum._options.budget import Budget, innermost
+from cuprum._options.budget import innermost
 from cuprum._options.options import BlockingOptions, Options
-from cuprum._options.routing import route
 from cuprum._options.settings import Settings
-from cuprum._run.handle import RunHandle
-from cuprum._run.tracing import is_skipped
+from cuprum._run.planning import PlannedRun, RunRequest, plan_run
+from cuprum._run.run import Run, active_runs
 from cuprum._run.waiting import Steps, drive, drive_to_the_end
 
 if TYPE_CHECKING:
     from cuprum._run.awaiting import Task
 
-_unfinished: set[RunHandle] = set()
+# How many seconds we wait for each of a run's threads to end. An iterable may be blocked for good.
+_CALLBACK_THREAD_EXIT, _INPUT_THREAD_EXIT = 1.0, 0.1
 
 
 def start(target: Target, /, **options: Unpack[Options]) -> "Starting":
@@ -39,7 +36,7 @@ def start(target: Target, /, **options: Unpack[Options]) -> "Starting":
     It takes the options of :func:`run`. Unless ``keep`` says otherwise, the result keeps the first
     and last 64 KiB of each stream, and up to 16 MiB that nobody has read.
     """
-    return Starting(target, Settings("start", options))
+    return Starting(plan_live_run(RunRequest(commands_of(target), Settings("start", options))))
 
 
 def detach(target: Target, /, **options: Unpack[BlockingOptions]) -> Process:
@@ -47,174 +44,141 @@ def detach(target: Target, /, **options: Unpack[BlockingOptions]) -> Process:
 
     Only its own limits, :meth:`Process.stop` and the interpreter's exit end it.
     """
-    return Starting(target, Settings("detach", options))._enter(None, detached=True)
+    planned = plan_live_run(RunRequest(commands_of(target), Settings("detach", options)))
+    return begin_detached(Run(planned))
+
+
+def plan_live_run(request: RunRequest) -> PlannedRun:
+    """A scope's ``retry`` is passed over, but its ``dry_run`` must still start nothing."""
+    planned = plan_run(request._replace(live=True))
+    if planned.is_skipped or request.settings.given.get("retry"):
+        name = "dry_run" if planned.is_skipped else "retry"
+        raise ValueError(f"{name} does not work with start() or detach(), which give a Process")
+    return planned
+
+
+def begin_detached(run: Run) -> Process:
+    process = Process(run, is_detached=True)
+    _begin_blocking(run, [], is_detached=True)
+    return process
+
+
+def _begin_blocking(
+    run: Run, threads: list[tuple[threading.Thread, float]], *, is_detached: bool
+) -> None:
+    """Spawn it, and start the threads that work for it while the caller is busy."""
+    run.settings.refuse_async_input()
+    feeder, is_real = run.feeder, run.engine.threaded
+    try:
+        if is_real:  # An iterable may block, and the caller may be the very one that it waits for.
+            run.feeder = None
+        drive(run, run.until_spawned())
+        if is_real and run.needs_a_callback_thread:
+            threads.append((callbacks.start_callback_thread(run), _CALLBACK_THREAD_EXIT))
+        elif is_detached or not is_real:
+            run.conclude_later()
+        if is_real and feeder is not None:
+            thread = start_thread("cuprum-input", feeder.feed_in_this_thread)
+            threads.append((thread, _INPUT_THREAD_EXIT))
+    except BaseException as error:  # The caller will never get this process, so never stop it.
+        run.interrupt(error)
+        drive_to_the_end(run, run.until_left(error))
+        raise
 
 
 class Starting:
     """What :func:`start` returns. One thread or task enters it, once."""
 
-    def __init__(self, target: Target, settings: Settings) -> None:
-        self._commands = commands_of(target)
-        self._settings = settings
-        self._routes = route(self._commands, settings, live=True)
-        settings.refuse_for_live_run(is_skipped(self._commands, settings, self._routes))
-        self._run: LiveRun | None = None
-        self._exit: object = None
-        self._callbacks: callbacks.CallbackThread | None = None
-        self._feeding: threading.Thread | None = None
+    _run: Run
+    _process: Process
+
+    def __init__(self, planned: PlannedRun) -> None:
+        self._planned: PlannedRun | None = planned
+        self._threads: list[tuple[threading.Thread, float]] = []
         self._tasks: list[Task] = []
 
     def __enter__(self) -> Process:
-        return self._enter(innermost.get(), detached=False)
+        self._create_run(on_event_loop=False)
+        _begin_blocking(self._run, self._threads, is_detached=False)
+        return self._process
 
-    @unskippable
     def __exit__(
         self,
         kind: type[BaseException] | None,
         error: BaseException | None,
         traceback: TracebackType | None,
     ) -> None:
-        self._leave(error, is_clean=error is None)
+        drive_to_the_end(self._run, self._leave(error))
+        for thread, longest in self._threads if self._run.result is not None else ():
+            if thread.ident != threading.get_ident():
+                thread.join(longest)
         self._raise_unseen(error)
 
     async def __aenter__(self) -> Process:
         from cuprum._run import awaiting
 
         await awaiting.checkpoint_if_cancelled()
-        process = self._create(innermost.get(), detached=False, on_event_loop=True)
-        handle = process._run.handle
+        run = self._create_run(on_event_loop=True)
         try:
-            await awaiting.drive_to_the_end(handle, process._run.begin())
-            handle.home = threading.get_ident()
-            self._tasks.append(awaiting.Task(partial(callbacks.serve_on_event_loop, handle)))
-            if handle.feeder is not None and handle.feeder.is_async:
-                self._tasks.append(awaiting.Task(handle.feeder.feed_in_this_task))
-            return process
-        except GeneratorExit:
-            raise
+            await awaiting.drive(run, run.until_spawned())
+            run.callback_thread = threading.get_ident()
+            self._tasks.append(awaiting.Task(partial(callbacks.serve_on_event_loop, run)))
+            if run.async_feeder is not None:
+                self._tasks.append(awaiting.Task(run.async_feeder.feed_in_this_task))
+            return self._process
         except BaseException as error:
-            ending = process._run.ending(error)
-            await awaiting.drive_to_the_end(handle, ending, self._tasks, shielded=True)
+            run.interrupt(error)
+            await awaiting.drive_to_the_end(run, run.until_left(error), self._tasks, shielded=True)
             raise
 
-    @unskippable
-    def __aexit__(
+    async def __aexit__(
         self,
         kind: type[BaseException] | None,
         error: BaseException | None,
         traceback: TracebackType | None,
-    ) -> Coroutine[Any, Any, None]:
+    ) -> None:
         from cuprum._run import awaiting
 
-        assert self._run is not None
-        run = self._run
+        tasks = self._tasks if event_loops.in_task() else ()
+        await awaiting.drive_to_the_end(self._run, self._leave(error), tasks, shielded=True)
+        self._raise_unseen(error)
 
-        def steps() -> Steps[None]:
-            yield from self._ending(error, is_clean=error is None)
-            self._raise_unseen(error)
-
-        # Not a coroutine itself, so that all up to the driver's own ``try`` is guarded.
-        try:
-            tasks = self._tasks if event_loops.in_task() else ()
-            self._exit = None
-            return awaiting.drive_to_the_end(run.handle, steps(), tasks, shielded=True)
-        except BaseException:
-            self._back_out(error)
-            raise
-
-    @property
-    def _is_entered(self) -> bool:
-        return self._run is not None
-
-    def _create(self, budget: Budget | None, *, detached: bool, on_event_loop: bool) -> Process:
-        if self._run is not None:
+    def _create_run(self, *, on_event_loop: bool) -> Run:
+        planned, self._planned = self._planned, None
+        if planned is None:
             raise RuntimeError("what start() returns can be entered once; call start() again")
-        run = self._commands, self._settings, self._routes, budget
-        handle = RunHandle(*run, live=True, on_event_loop=on_event_loop)
-        self._run = LiveRun(handle, detached)
-        if handle.engine.threaded:
-            handle.listeners.append(partial(_track, handle))
-        in_main_thread = threading.current_thread() is threading.main_thread()
-        handle.run.is_in_main_block = in_main_thread and not detached
-        self._process = Process(self._run)
-        return self._process
+        # The budget that counts is the one around the block, which may be entered later.
+        planned = planned.under(innermost.get())
+        self._run = Run(planned, on_event_loop=on_event_loop, in_main_block=in_main_thread())
+        self._process = Process(self._run, is_detached=False)
+        return self._run
 
-    def _ending(self, error: BaseException | None, is_clean: bool) -> Steps[None]:
-        """A reader that is still open must not keep a process from winding down."""
-        assert self._run is not None
-        steps = self._run.ending(error, is_clean)
-        if not is_clean:
-            return steps
-        return self._process._streams.while_not_reading((threading.get_ident(), None), True, steps)
-
-    def _enter(self, budget: Budget | None, *, detached: bool) -> Process:
-        self._settings.refuse_async_input()
-        process = self._create(budget, detached=detached, on_event_loop=False)
-        handle = process._run.handle
-        try:
-            feeder = handle.feeder
-            if handle.engine.threaded:
-                # An iterable may block, and the caller may be the very one that it waits for.
-                handle.feeder = None
-            drive_to_the_end(handle, process._run.begin())
-            if handle.engine.threaded and feeder is not None:
-                self._feeding = start_thread("cuprum-input", feeder.feed_in_this_thread)
-            if handle.engine.threaded and handle.needs_a_home:
-                self._callbacks = callbacks.CallbackThread(handle)
-                self._callbacks.start()
-            elif detached or not handle.engine.threaded:
-                handle.conclude_later()
-            return process
-        except BaseException as error:
-            self._back_out(error)
-            raise
-
-    def _back_out(self, error: BaseException | None) -> None:
-        """The caller will never get this process, or never stop it."""
-        if self._callbacks is not None:
-            self._callbacks.move_in(threading.get_ident())
-        if self._run is not None:
-            self._leave(error)
-
-    def _leave(self, error: BaseException | None, is_clean: bool = False) -> None:
-        assert self._run is not None
-        handle = self._run.handle
-        drive_to_the_end(handle, self._ending(error, is_clean))
-        self._exit = None
-        for task in self._tasks:
-            task.cancel()
-        threads = {self._callbacks and self._callbacks.thread: 1, self._feeding: 0.1}
-        for thread, patience in threads.items():
-            if thread and handle.result is not None and thread.ident != threading.get_ident():
-                thread.join(patience)
+    def _leave(self, error: BaseException | None) -> Steps[None]:
+        self._run.leave(error, at_end_of_block=error is None)
+        if error is None:  # A reader that is still open must not keep it from winding down.
+            yield from self._process._without_readers(self._run.until_left(error))
+        else:
+            yield from self._run.until_left(error)
 
     def _raise_unseen(self, error: BaseException | None) -> None:
-        assert self._run is not None
-        handle = self._run.handle
-        if self._run.error_seen or handle.result is None:
-            return
-        if (unseen := handle.error() or (handle.lost_output() if error is None else None)) is None:
+        run = self._run
+        if run.is_error_seen or run.result is None:
             return
         if error is None:
-            raise unseen
-        error.add_note(f"Meanwhile: {unseen}")
-
-
-def _track(handle: RunHandle) -> None:
-    """A listener, so it is first called as the run starts, and last when it has its result."""
-    _unfinished.add(handle)
-    if handle.result is not None:
-        _unfinished.discard(handle)
+            if (unseen := run.error() or run.lost_output()) is not None:
+                raise unseen
+        elif (unseen := run.error()) is not None:
+            error.add_note(f"Meanwhile: {unseen}")
 
 
 @atexit.register
 def _stop_unfinished() -> None:
     """Gracefully and all together, before they would be killed."""
-    handles = [each for each in _unfinished.copy() if not each.handover.is_inherited]
-    for handle in handles:
-        handle.leave(None)
-    for handle in handles:
-        if handle.is_on_event_loop:
-            handle.home = None  # Its loop will not run again.
+    runs = [run for run in active_runs.copy() if run.planned.request.live and not run.is_inherited]
+    for run in runs:
+        run.leave()
+    for run in runs:
+        if run.on_event_loop:
+            run.callback_thread = None  # Its loop will not run again.
         with suppress(Exception):
-            drive(handle, handle.conclusion())
+            drive(run, run.until_stopped())

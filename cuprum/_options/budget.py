@@ -9,7 +9,7 @@ from contextvars import ContextVar
 from typing import NamedTuple
 
 from cuprum._core import budget as core
-from cuprum._core.timeouts import Limit, earliest
+from cuprum._core.timeouts import Deadline, earliest
 from cuprum._host import native
 from cuprum._host.event_loops import in_task
 from cuprum._options.durations import Duration, nanoseconds
@@ -93,7 +93,7 @@ class Budget:
     def _allowances(self) -> list[core.Allowance]:
         return [found for each in self._chain if (found := each._latest().allowance)]
 
-    def _limit(self) -> Limit | None:
+    def _limit(self) -> Deadline | None:
         limit = None
         for allowance in self._allowances():
             limit = earliest(limit, core.as_limit(allowance))

@@ -1,14 +1,23 @@
 """Checks of one value each. They are given its name, for the message, and return it."""
 
 import codecs
+import os
 import signal
 import sys
+from collections.abc import AsyncIterable, Callable, Iterable
+from functools import partial
 from inspect import isasyncgenfunction, iscoroutinefunction, isgeneratorfunction
+from typing import TypeAlias
 
-from cuprum._command.arguments import flag
+from cuprum._command import arguments
+from cuprum._command.arguments import flag as flag
 from cuprum._command.command import Command, Pipeline
+from cuprum._command.secrets import Secret
+from cuprum._core.state import CleanupScope
 
-__all__ = ["callback", "codec", "count", "flag", "one_of", "refuse_our_own", "signal_number"]
+Check: TypeAlias = Callable[[str, object], object]
+
+_LONGEST_SPARE = 4096  # The names have to fit in one of the watcher's records.
 
 
 def count(name: str, value: object, least: int = 0) -> int:
@@ -65,4 +74,50 @@ def codec(name: str, value: object) -> str:
         "".encode(value) if name == "encoding" else codecs.lookup_error(value)
     except LookupError as error:
         raise ValueError(f"{name}: {error}") from None
+    return value
+
+
+def or_none(check: Check) -> Check:
+    return lambda name, value: None if value is None else check(name, value)
+
+
+def choice_of(*choices: str) -> Check:
+    return partial(one_of, choices=choices)
+
+
+def instance_of(kind: type) -> Check:
+    def check(name: str, value: object) -> object:
+        if not isinstance(value, kind):
+            raise TypeError(f"{name} must be a {kind.__name__}, not {type(value).__name__}")
+        return value
+
+    return check
+
+
+def leftovers(name: str, value: object) -> CleanupScope:
+    return CleanupScope(one_of(name, value, ("group", "all", "keep")))
+
+
+def program_names(name: str, value: object) -> tuple[str, ...]:
+    if isinstance(value, str | bytes) or not isinstance(value, Iterable):
+        raise TypeError(f"{name} must be a collection of program names, such as ['tmux']")
+    names = tuple(os.path.basename(arguments.path(f"a name in {name}", each)) for each in value)
+    if not all(names) or sum(len(os.fsencode(each)) + 8 for each in names) > _LONGEST_SPARE:
+        raise ValueError(f"{name} has an empty name, or names of over {_LONGEST_SPARE} bytes")
+    return names
+
+
+def stream(name: str, value: object) -> object:
+    """The rest is checked with the other options, by ``routing``."""
+    if value is None:
+        raise TypeError(f"{name}=None is ambiguous: say INHERIT or DEVNULL, or leave it out")
+    return value
+
+
+def input_source(name: str, value: object) -> object:
+    refuse_our_own(name, value)
+    if not isinstance(value, Secret | Iterable | AsyncIterable | None):
+        hint = "; a file goes in stdin" if isinstance(value, os.PathLike) else ""
+        given = type(value).__name__
+        raise TypeError(f"{name} must be str, bytes or an iterable of them, not {given}{hint}")
     return value

@@ -8,11 +8,11 @@ import os
 import stat
 import sys
 from collections.abc import Callable
-from contextlib import suppress
 from typing import Any, NamedTuple
 
 from cuprum._engine.plan import Connection, FilePlan, Route
-from cuprum._host.interrupts import status_of
+from cuprum._host.paths import status_of
+from cuprum._host.system_errors import suppress_system_errors
 
 if sys.platform != "win32":
     import fcntl
@@ -65,10 +65,22 @@ def is_appended_to(destination: object) -> bool:
     return "a" in str(getattr(unwrapped(destination), "mode", ""))
 
 
+def is_overwritten(destination: object) -> bool:
+    """Whether a run replaces what it holds."""
+    if not isinstance(destination, FilePlan) or destination.append:
+        return False
+    status = status_behind(destination)
+    return status is None or stat.S_ISREG(status.st_mode)
+
+
+def is_fifo(place: object) -> bool:
+    return (status := status_behind(place)) is not None and stat.S_ISFIFO(status.st_mode)
+
+
 def status_behind(destination: object) -> os.stat_result | None:
     if isinstance(destination, FilePlan):
         return status_of(destination.path)
-    with suppress(OSError):
+    with suppress_system_errors():
         if (descriptor := descriptor_behind(destination)) is not None:
             return os.fstat(descriptor)
     return None
@@ -79,6 +91,6 @@ def descriptor_behind(destination: object) -> int | None:
     # Asking a SpooledTemporaryFile for its descriptor would move it to the disk.
     if isinstance(file, int) or hasattr(file, "rollover"):
         return file if isinstance(file, int) else None
-    with suppress(AttributeError, OSError, TypeError, ValueError):
+    with suppress_system_errors(AttributeError, TypeError, ValueError):
         return int(file.fileno())
     return None

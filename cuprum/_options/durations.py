@@ -25,7 +25,7 @@ def nanoseconds(name: str, duration: object) -> int | None:
     return round(seconds * 1e9)
 
 
-def patience(name: str, duration: object) -> int | None:
+def non_negative(name: str, duration: object) -> int | None:
     length = nanoseconds(name, duration)
     if length is not None and length < 0:
         raise ValueError(f"{name} must not be negative")

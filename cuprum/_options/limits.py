@@ -2,9 +2,9 @@
 
 from dataclasses import dataclass
 
-from cuprum._core.limits import Ceilings
+from cuprum._core.limits import ResourceLimits
 from cuprum._options.checks import count
-from cuprum._options.durations import Duration, patience
+from cuprum._options.durations import Duration, non_negative
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -25,13 +25,13 @@ class Limits:
         for name in ("memory", "processes"):
             if (value := getattr(self, name)) is not None:
                 count(name, value, 1)
-        if patience("cpu_time", self.cpu_time) == 0:
+        if non_negative("cpu_time", self.cpu_time) == 0:
             raise ValueError("cpu_time must be more than zero")
 
 
-def ceilings(name: str, value: object) -> Ceilings | None:
+def ceilings(name: str, value: object) -> ResourceLimits | None:
     if value is None:
         return None
     if not isinstance(value, Limits):
         raise TypeError(f"{name} must be Limits(...), not {type(value).__name__}")
-    return Ceilings(value.memory, patience("cpu_time", value.cpu_time), value.processes)
+    return ResourceLimits(value.memory, non_negative("cpu_time", value.cpu_time), value.processes)

@@ -1,16 +1,24 @@
-"""The options of a run: their types for type checkers, each with its contract."""
+"""The options of a run. Each is declared once, with its type, default, check and contract.
+
+Type checkers read the types, ``Settings`` reads the defaults and checks, and the manual prints the
+contracts. A duration is checked into integer nanoseconds.
+"""
 
 import os
+import signal
 from collections.abc import AsyncIterable, Callable, Iterable, Sequence
-from typing import Any, Literal, Protocol, TypeAlias, TypedDict
+from typing import Annotated, Any, Literal, NamedTuple, Protocol, TypeAlias, TypedDict
 
+from cuprum._command import arguments, attributes
 from cuprum._command.arguments import Env, PathArg
 from cuprum._command.attributes import Account
 from cuprum._command.secrets import Secret
-from cuprum._options.durations import Duration
-from cuprum._options.limits import Limits
+from cuprum._core.state import CleanupScope
+from cuprum._options import checks
+from cuprum._options.durations import Duration, nanoseconds, non_negative
+from cuprum._options.limits import Limits, ceilings
 from cuprum._options.retry import Retry
-from cuprum._options.streams import File, Keep, Line, Pty, Stream
+from cuprum._options.streams import File, Keep, Line, Pty, Stream, keep_ends, pty_modes
 
 
 class Writable(Protocol):
@@ -32,38 +40,50 @@ Destination: TypeAlias = (
 )
 
 
+class Option(NamedTuple):
+    """An option's default, and the check that turns a given value into one of the default's kind.
+
+    The check is given the option's name, for its message, and the value.
+    """
+
+    default: object
+    check: Callable[[str, object], object]
+
+
 class Defaults(TypedDict, total=False):
     """Those that a scope can also set."""
 
-    timeout: Duration
+    timeout: Annotated[Duration, Option(None, nanoseconds)]
     """Wall time for the whole run. No limit by default; zero or less starts nothing."""
-    idle_timeout: Duration
+    idle_timeout: Annotated[Duration, Option(None, nanoseconds)]
     """End a run that makes no progress for this long."""
-    idle_on: Literal["work", "output"]
+    idle_on: Annotated[
+        Literal["work", "output"], Option("work", checks.choice_of("work", "output"))
+    ]
     """What counts as progress beside output and heartbeats: ``"work"`` (the default) adds CPU time
     and bytes written anywhere in the tree, ``"output"`` adds nothing."""
-    limits: Limits | None
+    limits: Annotated[Limits | None, Option(None, ceilings)]
     """The most memory, CPU time and processes that the whole tree may use. Past one, the run is
     ended at once with :class:`LimitExceeded`."""
-    grace: Duration
+    grace: Annotated[Duration, Option(2_000_000_000, non_negative)]
     """From ``stop_signal`` to SIGKILL. 2 seconds by default."""
-    drain: Duration
+    drain: Annotated[Duration, Option(500_000_000, non_negative)]
     """How long pipes and background jobs get after the last stage has ended, and a killed process
     to die. 0.5 seconds by default; output cannot extend it."""
-    echo: bool
+    echo: Annotated[bool, Option(False, checks.flag)]
     """Also copy captured output to ``sys.stdout`` and ``sys.stderr`` as it arrives."""
-    max_output: int | None
+    max_output: Annotated[int | None, Option(256 << 20, checks.or_none(checks.count))]
     """Bytes captured per stream, and characters per line, past which the run is ended with
     :class:`OutputLimitExceeded`. 256 MiB by default; ``None`` lifts it."""
-    mask_output: bool | None
+    mask_output: Annotated[bool | None, Option(None, checks.or_none(checks.flag))]
     """By default, secrets are masked in what ``echo`` and ``on_line`` get. ``True`` masks them in
     files and sinks too, and ``False`` in none of these. The result stays exact."""
-    retry: Retry | None
+    retry: Annotated[Retry | None, Option(None, checks.or_none(checks.instance_of(Retry)))]
     """Run again after a failure or a timeout. ``timeout`` is per attempt, and a budget covers them
     all. It is not for :func:`start` or :func:`detach`."""
-    trace: bool
+    trace: Annotated[bool, Option(False, checks.flag)]
     """Print ``+`` and the command to ``sys.stderr`` before it starts."""
-    dry_run: bool
+    dry_run: Annotated[bool, Option(False, checks.flag)]
     """Trace, start nothing, touch no file, and return a ``SKIPPED`` result. A command that is
     ``read_only`` runs even so."""
 
@@ -71,62 +91,68 @@ class Defaults(TypedDict, total=False):
 class _CommonOptions(Defaults, total=False):
     """Those of every entry point."""
 
-    stop_signal: int
+    stop_signal: Annotated[int, Option(int(signal.SIGTERM), checks.signal_number)]
     """SIGTERM by default. SIGCONT follows it, so that a stopped process can act on it."""
-    stop_target: Literal["tree", "stages"]
+    stop_target: Annotated[
+        Literal["tree", "stages"], Option("tree", checks.choice_of("tree", "stages"))
+    ]
     """Who gets ``stop_signal``: every process (the default), or only the stages' own, so that a
     master can wind its workers down. After ``grace`` the whole tree is killed."""
-    spare: Iterable[str]
+    spare: Annotated[Iterable[str], Option((), checks.program_names)]
     """Names of programs that a clean-up leaves alone, with their descendants, once they have left
     the stage's session: shared daemons such as ``"sccache"`` or ``"tmux"``."""
-    check: bool
+    check: Annotated[bool, Option(True, checks.flag)]
     """Raise :class:`CommandFailed` for a failing stage (the default). A timeout always raises."""
-    fail_fast: bool
+    fail_fast: Annotated[bool, Option(True, checks.flag)]
     """A failing stage ends the others (the default). ``False`` lets them finish."""
-    stdin: Source
+    stdin: Annotated[Source, Option(None, checks.stream)]
     """``DEVNULL`` (the default), ``INHERIT``, a ``Path``, an open file, or ``PIPE`` for
     :meth:`Process.send`."""
-    stdout: Destination | Sequence[Destination]
+    stdout: Annotated[Destination | Sequence[Destination], Option(None, checks.stream)]
     """``CAPTURE`` (the default), ``DEVNULL``, ``INHERIT``, a ``Path``, a :class:`File`, a
     writable object, a callable that takes bytes, or a list of several of these."""
-    stderr: Destination | Sequence[Destination]
+    stderr: Annotated[Destination | Sequence[Destination], Option(None, checks.stream)]
     """As ``stdout``, or ``STDOUT`` to merge the two in the order written."""
-    on_line: Callable[[Line], object] | None
+    on_line: Annotated[
+        Callable[[Line], object] | None, Option(None, checks.or_none(checks.callback))
+    ]
     """Called with each :class:`Line` of either stream, without its ending."""
-    label: str | None
+    label: Annotated[str | None, Option(None, checks.or_none(checks.instance_of(str)))]
     """Names the run in its result, messages, log records and spans, and on each echoed line."""
-    keep: Keep | None
+    keep: Annotated[Keep | None, Option(None, keep_ends)]
     """Run on in constant memory, keeping the two ends of each stream."""
-    encoding: str
+    encoding: Annotated[str, Option("utf-8", checks.codec)]
     """For all text, in and out. ``"utf-8"`` by default. Nothing is stripped or translated."""
-    errors: str
+    errors: Annotated[str, Option("replace", checks.codec)]
     """The codec's error handler. By default, output is decoded with ``"replace"``, and input that
     cannot be encoded is an error."""
-    cwd: PathArg | None
+    cwd: Annotated[PathArg | None, Option(None, arguments.directory)]
     """The working directory, from which a command's own relative one starts. ``PWD`` names it."""
-    env: Env | None
+    env: Annotated[Env | None, Option((), arguments.overlay)]
     """Laid over the parent's environment. A value of ``None`` removes a name."""
-    inherit_env: bool
+    inherit_env: Annotated[bool, Option(True, checks.flag)]
     """``False`` starts from an empty environment."""
-    user: Account | None
+    user: Annotated[Account | None, Option(None, attributes.account)]
     """The name or id of the user that each command runs as, unless it names its own. It gets that
     user's groups, and none of ours. POSIX only, as are the next three."""
-    group: Account | None
+    group: Annotated[Account | None, Option(None, attributes.account)]
     """The primary group, by name or id."""
-    extra_groups: Iterable[Account] | None
+    extra_groups: Annotated[Iterable[Account] | None, Option(None, attributes.accounts)]
     """All the supplementary groups."""
-    umask: int | None
+    umask: Annotated[int | None, Option(None, attributes.umask)]
     """The permissions that new files do not get, such as ``0o077``."""
-    pass_fds: Iterable[int] | None
+    pass_fds: Annotated[Iterable[int] | None, Option(None, attributes.open_descriptors)]
     """Descriptors of ours that stay open, under the same numbers, in each command that lists none
     of its own. POSIX only."""
-    leftovers: Literal["group", "all", "keep"]
+    leftovers: Annotated[
+        Literal["group", "all", "keep"], Option(CleanupScope.GROUPS, checks.leftovers)
+    ]
     """What to stop after a run that ended by itself: what is still in a stage's session (the
     default), daemons too, or nothing. A run that is ended early always loses its whole tree."""
-    terminal: bool
+    terminal: Annotated[bool, Option(False, checks.flag)]
     """Give the child the user's terminal, and restore its modes afterwards. The three streams then
     default to ``INHERIT``."""
-    pty: bool | Pty
+    pty: Annotated[bool | Pty, Option(None, pty_modes)]
     """Give the child a pseudo-terminal, and capture that as stdout. A :class:`Pty` sets its size
     and modes."""
 
@@ -134,7 +160,9 @@ class _CommonOptions(Defaults, total=False):
 class Options(_CommonOptions, total=False):
     """Those of the async entry points."""
 
-    input: Piece | Iterable[Piece] | AsyncIterable[Piece] | None
+    input: Annotated[
+        Piece | Iterable[Piece] | AsyncIterable[Piece] | None, Option(None, checks.input_source)
+    ]
     """Text, bytes, or an iterable of either (async too, on the async calls), fed to the first
     stage with back-pressure."""
 
@@ -143,3 +171,8 @@ class BlockingOptions(_CommonOptions, total=False):
     """Those of the blocking entry points."""
 
     input: Piece | Iterable[Piece] | None
+
+
+OPTIONS: dict[str, Option] = {
+    name: annotation.__metadata__[0] for name, annotation in Options.__annotations__.items()
+}

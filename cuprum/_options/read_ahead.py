@@ -4,9 +4,8 @@ import codecs
 import io
 import os
 import stat
+from contextlib import suppress
 from typing import Any
-
-from cuprum._host.interrupts import ignoring
 
 
 def put_back(file: Any, descriptor: int) -> bool:
@@ -30,13 +29,16 @@ def put_back(file: Any, descriptor: int) -> bool:
 
 
 def _seek_back(file: Any, descriptor: int) -> bool:
-    position = None
-    with ignoring(OSError):  # A text file cannot tell its position after ``next``.
+    try:
         position = file.tell()
         file.seek(0, os.SEEK_END)  # A short seek would only move within the buffer.
         file.seek(position)
+    except TimeoutError:  # It comes from a signal handler.
+        raise
+    except OSError:  # A text file cannot tell its position after ``next``.
+        return False
     # A text file keeps the state of its decoder above the first 64 bits.
-    return position is not None and position % 2**64 == os.lseek(descriptor, 0, os.SEEK_CUR)
+    return bool(position % 2**64 == os.lseek(descriptor, 0, os.SEEK_CUR))
 
 
 def _holds_text(reader: Any) -> bool:
@@ -45,7 +47,7 @@ def _holds_text(reader: Any) -> bool:
 
 def _has_decoded(file: io.TextIOWrapper) -> bool:
     """It does not say how much text it holds, but it refuses a new encoding if it may hold any."""
-    with ignoring(io.UnsupportedOperation):
+    with suppress(io.UnsupportedOperation):
         file.reconfigure(encoding=file.encoding, errors=file.errors)
         return False
     return True

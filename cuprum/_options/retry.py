@@ -4,7 +4,7 @@ from collections.abc import Callable
 from dataclasses import dataclass
 
 from cuprum._options.checks import callback, count
-from cuprum._options.durations import Duration, patience
+from cuprum._options.durations import Duration, non_negative
 from cuprum._results.result import Result
 
 
@@ -21,7 +21,7 @@ class Retry:
 
     def __post_init__(self) -> None:
         count("attempts", self.attempts, 1)
-        if patience("backoff", self.backoff) is None:
+        if non_negative("backoff", self.backoff) is None:
             raise ValueError("backoff must be finite; 0 tries again at once")
         if self.when is not None:
             callback("when", self.when)

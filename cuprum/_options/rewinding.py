@@ -8,12 +8,20 @@ import os
 import stat
 import sys
 from collections.abc import Callable, Iterable
-from contextlib import suppress
 from functools import partial
 from typing import Any, NoReturn
 
-from cuprum._engine.plan import FilePlan
-from cuprum._options.destinations import is_appended_to, is_for_watching, status_behind, unwrapped
+from cuprum._engine.plan import Connection, FilePlan, Plan, Route
+from cuprum._host.system_errors import suppress_system_errors
+from cuprum._options.destinations import (
+    is_appended_to,
+    is_fifo,
+    is_for_watching,
+    status_behind,
+    unwrapped,
+)
+from cuprum._options.routing import Routes
+from cuprum._options.settings import Settings
 
 if sys.platform != "win32":
     import fcntl
@@ -21,7 +29,29 @@ if sys.platform != "win32":
 Rewind = Callable[[], object]
 
 
-def rewinds_for_stdout(destinations: Iterable[object]) -> list[Rewind]:
+def rewinds_for(plan: Plan, settings: Settings, routes: Routes) -> list[Rewind]:
+    """The calls that put a run's files back as they are now, before another attempt."""
+    _refuse_input_for_one_attempt(settings, routes.stdin)
+    if settings.retry.attempts == 1:
+        return []
+    passed = {number for stage in plan.stages for number in stage.descriptors if number > 2}
+    return _rewinds_for_stdout(routes.stdout.destinations) + _rewinds_for_passed(passed)
+
+
+def _refuse_input_for_one_attempt(settings: Settings, stdin: Connection | FilePlan | None) -> None:
+    if isinstance(stdin, FilePlan):
+        is_repeatable = not is_fifo(stdin)
+    elif stdin is None:
+        is_repeatable = isinstance(settings.input, bytes | None)
+    else:  # The terminal that a run has by default is no input that was given to it.
+        is_repeatable = stdin.route is Route.DEVNULL or settings.stdin is None
+    if not is_repeatable:
+        raise ValueError(
+            "retry needs input that can be read again: text, bytes, a list, or a file's Path"
+        )
+
+
+def _rewinds_for_stdout(destinations: Iterable[object]) -> list[Rewind]:
     """The calls that take out of them whatever is written from now on."""
     rewinds = []
     for destination in destinations:
@@ -29,12 +59,12 @@ def rewinds_for_stdout(destinations: Iterable[object]) -> list[Rewind]:
             continue
         if not isinstance(destination, FilePlan):
             rewinds.append(_rewind_for(unwrapped(destination)))
-        elif (status := status_behind(destination)) and stat.S_ISFIFO(status.st_mode):
+        elif is_fifo(destination):
             _refuse_stdout()  # Any other file is opened, and so emptied, by each attempt.
     return rewinds
 
 
-def rewinds_for_passed(descriptors: Iterable[int]) -> list[Rewind]:
+def _rewinds_for_passed(descriptors: Iterable[int]) -> list[Rewind]:
     """The same for ``pass_fds``, whose files the child may read as well as write."""
     rewinds: list[Rewind] = []
     for descriptor in descriptors:
@@ -57,7 +87,7 @@ def rewinds_for_passed(descriptors: Iterable[int]) -> list[Rewind]:
 def _rewind_for(file: Any) -> Rewind:
     if isinstance(file, int):
         file = open(file, "wb", buffering=0, closefd=False)  # noqa: SIM115
-    with suppress(AttributeError, OSError, TypeError, ValueError):
+    with suppress_system_errors(AttributeError, TypeError, ValueError):
         position = file.tell()
         file.seek(0, os.SEEK_END)
         end = file.tell()

@@ -2,21 +2,18 @@
 
 import io
 import os
-import stat
 import subprocess
 import sys
 from typing import Any, NamedTuple
 
 from cuprum._command import arguments
-from cuprum._command.command import Command
-from cuprum._command.composition import flatten
-from cuprum._core.state import Reach
+from cuprum._command.attributes import is_open
+from cuprum._core.state import CleanupScope
 from cuprum._engine.plan import Connection, FilePlan, Route
-from cuprum._host.interrupts import ignoring, mode_of
+from cuprum._host.system_errors import suppress_system_errors
 from cuprum._options.checks import callback, refuse_our_own
-from cuprum._options.destinations import CallableSink, is_for_watching, status_behind
+from cuprum._options.destinations import CallableSink, is_for_watching, is_overwritten
 from cuprum._options.read_ahead import put_back
-from cuprum._options.rewinding import Rewind, rewinds_for_passed, rewinds_for_stdout
 from cuprum._options.settings import Settings
 from cuprum._options.streams import File, Stream
 
@@ -26,6 +23,7 @@ _NAMESAKES = {
     subprocess.STDOUT: Stream.STDOUT,
 }
 _COUNTS_WRITES = sys.platform in ("linux", "win32")
+_NOWHERE = Connection(Route.DEVNULL)
 
 
 class OutputRoute(NamedTuple):
@@ -43,6 +41,9 @@ class OutputRoute(NamedTuple):
         return self.writers if self.direct is None else (self.direct,)
 
 
+CAPTURED = OutputRoute(None, captured=True)
+
+
 class Routes(NamedTuple):
     """Where the three streams of a run go."""
 
@@ -57,23 +58,14 @@ class Routes(NamedTuple):
         return {"stdout": self.stdout, **({"stderr": self.stderr} if self.stderr else {})}
 
 
-def route(commands: tuple[Command, ...], settings: Settings, live: bool) -> Routes:
-    routes = route_for_any_command(settings, live)
-    refuse_options_without_output(commands, settings, routes)
-    if not live:
-        rewinds_for_retry(commands, settings, routes)  # What cannot be rewound is refused now.
-    return routes
-
-
-def rewinds_for_retry(
-    commands: tuple[Command, ...], settings: Settings, routes: Routes
-) -> list[Rewind]:
-    """The calls that put the run's files back as they are now, before another attempt."""
-    if settings.retry is None or settings.retry.attempts == 1:
-        return []
-    lists = [node.command._pass_fds for node in flatten(commands)]
-    passed = {n for own in lists for n in (settings.pass_fds if own is None else own) or ()}
-    return rewinds_for_stdout(routes.stdout.destinations) + rewinds_for_passed(passed)
+def routes_for(settings: Settings, *, live: bool = False, shares_output: bool = False) -> Routes:
+    """``shares_output`` says that other runs may write to the same places at the same time."""
+    if settings.terminal and settings.idle_on == "output":
+        raise ValueError("idle_on='output' cannot see what is written with terminal=True")
+    stdin = _input_route(settings, live)
+    if (stdout := output_route("stdout", settings.stdout, settings, shares_output)) is None:
+        raise ValueError("stdout=STDOUT means nothing; STDOUT is for stderr")
+    return Routes(stdin, stdout, output_route("stderr", settings.stderr, settings, shares_output))
 
 
 def refuse_for_many_runs(settings: Settings, routes: Routes, what: str) -> None:
@@ -87,67 +79,19 @@ def refuse_for_many_runs(settings: Settings, routes: Routes, what: str) -> None:
             raise ValueError(f"each {what} would overwrite {name}; use File(path, append=True)")
 
 
-def is_overwritten(destination: object) -> bool:
-    """Whether a run replaces what it holds."""
-    if not isinstance(destination, FilePlan) or destination.append:
-        return False
-    status = status_behind(destination)
-    return status is None or stat.S_ISREG(status.st_mode)
-
-
-def route_for_any_command(settings: Settings, live: bool) -> Routes:
-    if settings.terminal and settings.idle_on == "output":
-        raise ValueError("idle_on='output' cannot see what is written with terminal=True")
-    stdin, stdout = _input(settings, live), output_route("stdout", settings.stdout, settings)
-    if stdout is None:
-        raise ValueError("stdout=STDOUT means nothing; STDOUT is for stderr")
-    routes = Routes(stdin, stdout, output_route("stderr", settings.stderr, settings))
-    if settings.retry and not live:
-        _refuse_input_for_one_attempt(settings)
-    return routes
-
-
-def refuse_options_without_output(
-    commands: tuple[Command, ...], settings: Settings, routes: Routes
-) -> None:
-    """A stage's own ``stderr`` may give them output where the run's streams give none."""
-    outputs = [*routes.outputs.values()]
-    for command, _, _ in flatten(commands):
-        if command._stderr is not None:
-            outputs += filter(None, [output_route("stderr", command._stderr, settings)])
-    for name in ("echo", "keep"):
-        if settings.given.get(name) and not any(each.captured for each in outputs):
-            raise ValueError(f"{name} applies to captured output, and neither stream is captured")
-    if settings.on_line and all(each.direct for each in outputs):
-        raise ValueError("on_line would see nothing: neither stream is captured")
-
-
-def _refuse_input_for_one_attempt(settings: Settings) -> None:
+def _input_route(settings: Settings, live: bool) -> Connection | FilePlan | None:
     source = _named(settings.stdin)
-    if isinstance(source, os.PathLike):
-        repeatable = not stat.S_ISFIFO(mode_of(arguments.path("stdin", source)))
-    else:
-        repeatable = source in (None, Stream.DEVNULL, Stream.PIPE)
-    if not repeatable or not isinstance(settings.input, bytes | None):
-        raise ValueError(
-            "retry needs input that can be read again: text, bytes, a list, or a file's Path"
-        )
-
-
-def _input(settings: Settings, live: bool) -> Connection | FilePlan | None:
-    source = _named(settings.stdin)
-    refuse_our_own("stdin", source)
-    if settings.input is not None:
-        if source not in (None, Stream.PIPE):
-            raise ValueError("input and stdin exclude each other")
-        return None
     if source is None:
-        default = Connection(Route.INHERIT if settings.terminal else Route.DEVNULL)
-        return None if settings.pty else default
+        if settings.input is not None or settings.pty:
+            return None
+        return Connection(Route.INHERIT) if settings.terminal else _NOWHERE
+    refuse_our_own("stdin", source)
     if source is Stream.PIPE:
-        if not live:
+        if not live and settings.input is None:
             raise ValueError("stdin=PIPE is for start() and send(); give a run its data as input")
         return None
+    if settings.input is not None:
+        raise ValueError("input and stdin exclude each other")
     if source is Stream.DEVNULL or source is Stream.INHERIT:
         return Connection(Route[source.name])
     if isinstance(source, os.PathLike):
@@ -166,22 +110,40 @@ def _input(settings: Settings, live: bool) -> Connection | FilePlan | None:
     return Connection(Route.DESCRIPTOR, descriptor)
 
 
-def output_route(name: str, given: object, settings: Settings) -> OutputRoute | None:
+def output_route(
+    name: str, given: object, settings: Settings, shares_output: bool = False
+) -> OutputRoute | None:
     """None if it goes wherever stdout does."""
-    if given is None and settings.pty and name == "stderr":
-        return None
-    if given is None:
-        given = Stream.INHERIT if settings.terminal else Stream.CAPTURE
-    destinations = _listed(name, given)
+    if given is None and not settings.terminal:
+        return None if settings.pty and name == "stderr" else CAPTURED
+    destinations = _listed(name, Stream.INHERIT if given is None else given)
     if destinations == [Stream.STDOUT]:
         return None
     others = [_direct(name, each) for each in destinations if each is not Stream.CAPTURE]
-    if len(others) == len(destinations) == 1:
-        direct = others[0][0]
-        if direct is not None and not has_to_be_read(name, direct, settings):
+    if len(others) == len(destinations) == 1 and (direct := others[0][0]) is not None:
+        would_mix = shares_output and _could_mix_lines(direct, settings)
+        if not would_mix and not has_to_be_read(name, direct, settings):
             return OutputRoute(direct)
     writers = tuple(writer for _, writer in others if writer is not None)
     return OutputRoute(None, len(others) < len(destinations), writers)
+
+
+def has_to_be_read(name: str, direct: Connection | FilePlan, settings: Settings) -> bool:
+    """Whether output has to pass through us, although the child could write it there by itself."""
+    on_pty = settings.pty and name == "stdout"
+    unseen = settings.idle_on == "output" or not (_COUNTS_WRITES or settings.terminal)
+    watched = settings.idle_timeout is not None and unseen
+    masked = settings.mask_output and direct != _NOWHERE
+    # On Windows, appending is a habit of our C library, which the child does not inherit.
+    appended = sys.platform == "win32" and isinstance(direct, FilePlan) and direct.append
+    return bool(on_pty or watched or masked or appended)
+
+
+def _could_mix_lines(direct: Connection | FilePlan, settings: Settings) -> bool:
+    """Processes that write to one place cut one another's lines wherever their buffers fill."""
+    if settings.leftovers is CleanupScope.NOTHING:
+        return False  # A job that is to outlive its run needs the file itself, and not our pipe.
+    return (direct.append if isinstance(direct, FilePlan) else True) and not is_for_watching(direct)
 
 
 def _listed(name: str, given: object) -> list[object]:
@@ -204,21 +166,6 @@ def _place(destination: object) -> object:
     if isinstance(destination, os.PathLike):
         return os.path.abspath(os.fsdecode(destination))
     return destination if callable(destination) or type(destination) is int else (id(destination),)
-
-
-def has_to_be_read(name: str, direct: Connection | FilePlan, settings: Settings) -> bool:
-    on_pty = settings.pty and name == "stdout"
-    unseen = settings.idle_on == "output" or not (_COUNTS_WRITES or settings.terminal)
-    watched = settings.idle_timeout is not None and unseen
-    masked = settings.mask_output and direct != Connection(Route.DEVNULL)
-    # On Windows, appending is a habit of our C library, which the child does not inherit.
-    appended = sys.platform == "win32" and isinstance(direct, FilePlan) and direct.append
-    # Processes that write to one place by themselves cut one another's lines wherever their
-    # buffers fill. But a job that is to outlive its run needs the file itself, and not our pipe.
-    is_own_file = isinstance(direct, FilePlan) and not direct.append
-    shared = settings.open_lines is not None and settings.leftovers is not Reach.NOTHING
-    shared = shared and not is_own_file and not is_for_watching(direct)
-    return bool(on_pty or watched or masked or appended or shared)
 
 
 def _direct(name: str, destination: object) -> tuple[Connection | FilePlan | None, object]:
@@ -275,13 +222,12 @@ def _descriptor(name: str, file: Any, ability: str) -> int | None:
         descriptor = file if type(file) is int else file.fileno()
     except (AttributeError, io.UnsupportedOperation):
         return None
-    with ignoring(OSError, OverflowError):
-        os.fstat(descriptor)
-        return int(descriptor)
-    raise ValueError(f"{name} is not an open descriptor: {descriptor}")
+    if not is_open(descriptor):
+        raise ValueError(f"{name} is not an open descriptor: {descriptor}")
+    return int(descriptor)
 
 
 def _flush(file: Any) -> None:
     """What the caller has written should come before what the child writes."""
-    with ignoring(OSError, ValueError, AttributeError):
+    with suppress_system_errors(ValueError, AttributeError):
         file.flush()

@@ -3,33 +3,17 @@
 import os
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
-from contextvars import ContextVar
-from typing import NamedTuple, Unpack
+from typing import Unpack
 
 from cuprum._command import arguments
-from cuprum._command.arguments import Env, Overlay, PathArg
+from cuprum._command.arguments import Env, PathArg
 from cuprum._command.command import program_name
-from cuprum._command.environment import inherited, laid_over
-from cuprum._engine.plan import Allowed
+from cuprum._command.environment import revealed
+from cuprum._engine.plan import Allowed, Environment
 from cuprum._options.checks import callback
 from cuprum._options.options import Defaults
-from cuprum._options.settings import checked, scope_defaults
+from cuprum._options.settings import Scope, checked, current_scope
 from cuprum._results.events import Event
-
-
-class Scope(NamedTuple):
-    """What the scopes around a run add up to. It is immutable, and follows the context."""
-
-    cwd: str | None = None
-    given_cwd: str | None = None
-    """The innermost one as it was given, before it was joined to those around it."""
-    env: Overlay = ()
-    allowed: tuple[Allowed, ...] = ()
-    observers: tuple[Callable[[Event], object], ...] = ()
-
-
-_NO_SCOPE = Scope()
-current_scope = ContextVar("cuprum_scope", default=_NO_SCOPE)
 
 
 @contextmanager
@@ -53,10 +37,10 @@ def scope(
     ``max_output``, ``echo``, ``mask_output``, ``retry``, ``trace`` and ``dry_run``. A run's own
     option wins.
     """
-    defaults = {**scope_defaults.get(), **checked("scope", options)}
+    inner = current_scope.get()
+    inner = inner._replace(options={**inner.options, **checked("scope", options)})
     if others := sorted(options.keys() - Defaults.__optional_keys__):
         raise TypeError(f"scope() cannot set {others[0]!r}; give it to each run")
-    inner = current_scope.get()
     if cwd is not None:
         given = arguments.path("cwd", cwd)
         joined = arguments.absolute(os.path.join(inner.cwd or "", given))
@@ -67,12 +51,11 @@ def scope(
     if observe is not None:
         callback("observe", observe)
         inner = inner._replace(observers=(*inner.observers, observe))
-    tokens = current_scope.set(inner), scope_defaults.set(defaults)
+    token = current_scope.set(inner)
     try:
         yield
     finally:
-        current_scope.reset(tokens[0])
-        scope_defaults.reset(tokens[1])
+        current_scope.reset(token)
 
 
 def _allowed(allow: object, scope: Scope) -> Allowed:
@@ -81,4 +64,6 @@ def _allowed(allow: object, scope: Scope) -> Allowed:
     names = [program_name("a program in allow", program) for program in allow]
     here = scope.cwd or ""
     paths = [arguments.absolute(os.path.join(here, n)) if os.path.dirname(n) else n for n in names]
-    return Allowed(tuple(paths), laid_over(inherited(), scope.env))
+    return Allowed(
+        tuple(paths), Environment(False, Environment(True, revealed(scope.env)).as_dict())
+    )

@@ -6,6 +6,7 @@ from typing import Final, Literal
 
 from cuprum._command import arguments
 from cuprum._command.arguments import PathArg
+from cuprum._engine.plan import PtyPlan
 from cuprum._options.checks import count, flag
 
 _LARGEST_TERMINAL = 65535
@@ -84,3 +85,15 @@ class Line(str):
     stream: Literal["stdout", "stderr"]
     label: str | None
     """The run's."""
+
+
+def keep_ends(name: str, value: object) -> tuple[int, int] | None:
+    if value is not None and not isinstance(value, Keep):
+        raise TypeError(f"{name} must be Keep(head=..., tail=...), not {type(value).__name__}")
+    return None if value is None else (value.head, value.tail)
+
+
+def pty_modes(name: str, value: object) -> PtyPlan | None:
+    if not isinstance(value, bool | Pty):
+        raise TypeError(f"{name} must be True, False or Pty(...), not {type(value).__name__}")
+    return PtyPlan(**vars(Pty() if value is True else value)) if value else None

@@ -8,18 +8,25 @@ from cuprum._command.display import describe, escape
 from cuprum._command.secrets import mask
 from cuprum._core.state import Outcome
 from cuprum._core.timeouts import Clock
-from cuprum._core.verdict import is_half_written
-from cuprum._engine.shared import SharedRun
-from cuprum._engine.system import CannotStart, Obstacle
+from cuprum._core.verdict import Commit, is_half_written
+from cuprum._engine.system import CannotStart, SpawnFailure
 from cuprum._results import errors
-from cuprum._results.messages import ending, message, seconds, signal_name, size, stage_name
+from cuprum._results.messages import (
+    RunView,
+    ending,
+    message,
+    seconds,
+    signal_name,
+    size,
+    stage_name,
+)
 from cuprum._results.result import Result
 from cuprum._results.tree_lines import tree_lines
 
 _BY_OBSTACLE = {
-    Obstacle.NOT_FOUND: errors.ProgramNotFound,
-    Obstacle.NOT_EXECUTABLE: errors.ProgramNotExecutable,
-    Obstacle.NOT_ALLOWED: errors.ProgramNotAllowed,
+    SpawnFailure.NOT_FOUND: errors.ProgramNotFound,
+    SpawnFailure.NOT_EXECUTABLE: errors.ProgramNotExecutable,
+    SpawnFailure.NOT_ALLOWED: errors.ProgramNotAllowed,
 }
 _BY_ERRNO: dict[int | None, type[errors.SpawnError]] = {
     errno.ENOENT: errors.PathNotFound,
@@ -30,7 +37,7 @@ _BY_ERRNO: dict[int | None, type[errors.SpawnError]] = {
 }
 
 
-def error_for(run: SharedRun, result: Result) -> BaseException | None:
+def error_for(run: RunView, result: Result, commit: Commit) -> BaseException | None:
     if result.outcome is Outcome.TIMED_OUT:
         return _timed_out(run, result)
     if result.outcome is Outcome.RESOURCE_LIMIT:
@@ -39,20 +46,20 @@ def error_for(run: SharedRun, result: Result) -> BaseException | None:
         return _spawn_failed(run, result)
     if result.outcome is Outcome.OUTPUT_LIMIT:
         return too_much_output(run, result)
-    if run.state.failed_stage in run.launch.functions:
-        return run.launch.functions[run.state.failed_stage].error
+    if run.shared.state.failed_stage in run.shared.launch.functions:
+        return run.shared.launch.functions[run.shared.state.failed_stage].error
     if result.failed_stage is not None:
         return _failed(run, result, result.failed_stage)
-    half_written = run.left_a_writer or is_half_written(run.state)
-    return run.fault or (_half_written(run, result) if half_written else None)
+    half_written = is_half_written(run.shared.state, commit)
+    return run.shared.fault or (_half_written(run, result) if half_written else None)
 
 
-def interrupted(run: SharedRun, result: Result, signal: int) -> errors.Interrupted:
+def interrupted(run: RunView, result: Result, signal: int) -> errors.Interrupted:
     what = f"was interrupted, since this process got {signal_name(signal)}"
     return errors.Interrupted(message(run, what, result), result=result, signal=signal)
 
 
-def _half_written(run: SharedRun, result: Result) -> errors.CuprumError:
+def _half_written(run: RunView, result: Result) -> errors.CuprumError:
     paths = " and ".join(repr(file.path) for file in run.plan.files if file.atomic)
     what = (
         f"ended while a background job still had its output open, so {escape(paths)} was not "
@@ -61,18 +68,18 @@ def _half_written(run: SharedRun, result: Result) -> errors.CuprumError:
     return errors.CuprumError(message(run, what, result), result=result)
 
 
-def stopped_too_soon(run: SharedRun, result: Result) -> errors.CuprumError:
+def stopped_too_soon(run: RunView, result: Result) -> errors.CuprumError:
     paths = " and ".join(repr(file.path) for file in run.plan.files if file.atomic)
     loss = f"{escape(paths)} was not replaced" if paths else "its output is incomplete"
     what = f"was still running when its block ended, so {loss}; wait for it inside the block"
     return errors.CuprumError(message(run, what, result), result=result)
 
 
-def too_much_output(run: SharedRun, result: Result) -> errors.OutputLimitExceeded:
+def too_much_output(run: RunView, result: Result) -> errors.OutputLimitExceeded:
     limit, kind = run.plan.max_output, errors.OutputLimitExceeded
     advice = "pass keep=Keep(head=..., tail=...) to run on and keep the two ends"
-    if isinstance(run.fault, MemoryError):
-        kept = size(sum(len(part) for capture in run.captures for part in capture.ends()))
+    if isinstance(run.shared.fault, MemoryError):
+        kept = size(sum(len(part) for capture in run.shared.captures for part in capture.ends()))
         what = f"could not be captured: out of memory after {kept}; use a file, or {advice}"
         kind = errors.OutOfMemory
     elif run.plan.keep is None and result.dropped:
@@ -82,7 +89,7 @@ def too_much_output(run: SharedRun, result: Result) -> errors.OutputLimitExceede
     return kind(message(run, what, result), result=result)
 
 
-def _failed(run: SharedRun, result: Result, index: int) -> errors.CommandFailed:
+def _failed(run: RunView, result: Result, index: int) -> errors.CommandFailed:
     what, argv = ending(result.returncode), result.stages[index].argv
     if len(result.stages) > 1:
         what = f"failed: {stage_name(run.plan, index)}, {describe([argv])}, {what}"
@@ -91,9 +98,9 @@ def _failed(run: SharedRun, result: Result, index: int) -> errors.CommandFailed:
     )
 
 
-def _timed_out(run: SharedRun, result: Result) -> errors.TimeoutExpired:
-    assert run.state.payload is not None
-    clock, length, _ = run.state.payload.limit
+def _timed_out(run: RunView, result: Result) -> errors.TimeoutExpired:
+    assert run.shared.state.payload is not None
+    clock, length, _ = run.shared.state.payload.limit
     what = {
         Clock.TIMEOUT: f"timed out after {seconds(length)}",
         Clock.IDLE: f"timed out after {seconds(length)} idle, with no progress",
@@ -108,9 +115,9 @@ def _timed_out(run: SharedRun, result: Result) -> errors.TimeoutExpired:
     )
 
 
-def _limit_exceeded(run: SharedRun, result: Result) -> errors.LimitExceeded:
-    assert run.state.exceeded is not None
-    limit, allowed, used = run.state.exceeded
+def _limit_exceeded(run: RunView, result: Result) -> errors.LimitExceeded:
+    assert run.shared.state.exceeded is not None
+    limit, allowed, used = run.shared.state.exceeded
     what = {
         "memory": f"used {size(used)} of memory, over its limit of {size(allowed)}",
         "cpu_time": f"used {seconds(round(used, -6))} of CPU, over its limit of {seconds(allowed)}",
@@ -125,17 +132,17 @@ def _limit_exceeded(run: SharedRun, result: Result) -> errors.LimitExceeded:
     return errors.LimitExceeded(text, result=result, limit=limit, used=in_its_unit)
 
 
-def _spawn_failed(run: SharedRun, result: Result) -> BaseException | None:
-    cause = run.launch.error
+def _spawn_failed(run: RunView, result: Result) -> BaseException | None:
+    cause = run.shared.launch.error
     if isinstance(cause, OSError):
         reason = cause.strerror or str(cause)
         if cause.errno == errno.EMFILE:
             reason += "; raise the limit (ulimit -n), or run fewer at once"
-        cause = CannotStart(Obstacle.OTHER, reason, cause.errno, None)
+        cause = CannotStart(SpawnFailure.OTHER, reason, cause.errno, None)
     if not isinstance(cause, CannotStart):
         return cause
     where = f"{stage_name(run.plan, result.failed_stage or 0)}: " if len(result.stages) > 1 else ""
-    reason = escape(mask(str(cause), frozenset(run.plan.secrets)))
+    reason = escape(mask(str(cause), frozenset(run.secrets)))
     kind = _BY_OBSTACLE.get(cause.obstacle) or _BY_ERRNO.get(cause.errno, errors.SpawnError)
     return kind(
         message(run, f"could not start: {where}{reason}", result),

@@ -1,6 +1,7 @@
 """The words of an error: the command, what happened, what was done about it, and stderr."""
 
 import signal
+from typing import Protocol
 
 from cuprum._command.display import describe, escape
 from cuprum._command.masking import mask, mask_output
@@ -13,27 +14,38 @@ _QUOTED_CHARACTERS = 2000
 _QUOTED_LINES = 10
 
 
-def command_of(plan: Plan) -> str:
+class RunView(Protocol):
+    """What a message needs to know of a run."""
+
+    plan: Plan
+    shared: SharedRun
+    secrets: set[str]
+    label: str | None
+    codec: tuple[str, str]
+    """The encoding and the error handler."""
+
+
+def command_of(run: RunView) -> str:
     """Masked again, since the run may have been given more secrets after it was planned."""
-    main = plan.stages[: plan.policy.last + 1]
-    argvs = [[type(word)(masked(plan, word)) for word in stage.shown] for stage in main]
-    return label_prefix(plan) + describe(argvs)
+    main = run.plan.stages[: run.plan.policy.last + 1]
+    argvs = [[type(word)(masked(run, word)) for word in stage.shown] for stage in main]
+    return label_prefix(run) + describe(argvs)
 
 
-def label_prefix(plan: Plan) -> str:
-    return "" if plan.label is None else f"[{escape(plan.label)}] "
+def label_prefix(run: RunView) -> str:
+    return "" if run.label is None else f"[{escape(run.label)}] "
 
 
-def masked(plan: Plan, text: str) -> str:
+def masked(run: RunView, text: str) -> str:
     """Mask text before shortening it: a part of a secret cannot be recognised afterwards."""
-    return mask(text, plan.secrets, plan.codec)
+    return mask(text, run.secrets, run.codec)
 
 
-def message(run: SharedRun, what: str, result: Result | None = None, details: str = "") -> str:
+def message(run: RunView, what: str, result: Result | None = None, details: str = "") -> str:
     """``details`` are whole lines, each after a newline, that go before the quoted output."""
     measures = "" if result is None else _measures(run, result)
     quote = _quote(run, result)
-    return masked(run.plan, f"{command_of(run.plan)} {what}{measures}{details}{quote}")
+    return masked(run, f"{command_of(run)} {what}{measures}{details}{quote}")
 
 
 def stage_name(plan: Plan, index: int) -> str:
@@ -64,14 +76,14 @@ def size(count: int) -> str:
     return f"{count} bytes"
 
 
-def search_failure(run: SharedRun) -> str:
-    if run.state.tree.unidentified:
+def search_failure(run: RunView) -> str:
+    if run.shared.state.tree.unidentified:
         return "may have left a daemon: an orphan that began meanwhile could not be identified"
     return "could not search for its other processes, so some may be left"
 
 
-def _measures(run: SharedRun, result: Result) -> str:
-    state, plan = run.state, run.plan
+def _measures(run: RunView, result: Result) -> str:
+    state, plan = run.shared.state, run.plan
     sent = signal_name(state.signal or signal.SIGINT)
     grace = state.policy.grace
     later = "" if state.cancelled or grace is None else f" {seconds(grace)} later"
@@ -96,7 +108,7 @@ def _measures(run: SharedRun, result: Result) -> str:
     return f" ({'; '.join(notes)})" if notes else ""
 
 
-def _quote(run: SharedRun, result: Result | None) -> str:
+def _quote(run: RunView, result: Result | None) -> str:
     """The end of stderr: the blamed stage's if it wrote any, else everyone's."""
     blamed = None if result is None else result.failed_stage
     merged = run.plan.is_merged
@@ -124,15 +136,13 @@ def _is_whole(result: Result | None) -> bool:
     return not any(s.terminated or s.returncode is None or s.returncode < 0 for s in result.stages)
 
 
-def _last_words(run: SharedRun, index: int, whole: bool) -> tuple[int, str]:
+def _last_words(run: RunView, index: int, whole: bool) -> tuple[int, str]:
     """How many bytes come before them, and the words, masked."""
-    capture, secrets = run.captures[index], frozenset(run.plan.secrets)
+    capture, secrets = run.shared.captures[index], frozenset(run.secrets)
     head, tail = capture.ends()
     data = (tail or head) if capture.dropped else head + tail
     start = max(len(data) - 4 * _QUOTED_CHARACTERS, 0) // 4 * 4
     skipped = len(head) + len(tail) + capture.dropped - len(data) + start
     cut_start, cut_end = bool(start or (capture.dropped and tail)), not whole
-    text = mask_output(
-        data[start:], secrets, run.plan.codec[0], cut_start=cut_start, cut_end=cut_end
-    )
+    text = mask_output(data[start:], secrets, run.codec[0], cut_start=cut_start, cut_end=cut_end)
     return skipped, text.rstrip("\r\n").encode(errors="replace").decode()

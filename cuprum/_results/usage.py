@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 from typing import Literal, TypeAlias, cast
 
 from cuprum._command.secrets import mask
-from cuprum._core.usage import Figures, Reading
+from cuprum._core.usage import Figures, ProcessSample
 
 Wait: TypeAlias = Literal["input", "child", "pipe", "socket", "lock", "sleep"]
 
@@ -47,7 +47,9 @@ def usage_from(figures: Figures) -> Usage:
     return Usage(None if cpu is None else cpu / 1e9, peak)
 
 
-def described(readings: Sequence[Reading], secrets: Collection[str]) -> tuple[ProcessInfo, ...]:
+def described(
+    readings: Sequence[ProcessSample], secrets: Collection[str]
+) -> tuple[ProcessInfo, ...]:
     """Each parent is followed at once by its descendants."""
     # A shell may have split a secret into several arguments.
     hidden = {*secrets, *(word for secret in secrets for word in secret.split())}
@@ -65,7 +67,7 @@ def described(readings: Sequence[Reading], secrets: Collection[str]) -> tuple[Pr
     )
 
 
-def _depth_first(readings: Sequence[Reading]) -> list[Reading]:
+def _depth_first(readings: Sequence[ProcessSample]) -> list[ProcessSample]:
     pids, children = {each.pid for each in readings}, defaultdict(list)
     for each in readings:
         children[each.parent].append(each)

@@ -3,16 +3,26 @@
 import sys
 import threading
 from collections.abc import Awaitable, Callable, Sequence
+from contextlib import suppress
 
 from anyio import CancelScope, Event, get_current_task, move_on_after
 from anyio.lowlevel import checkpoint, checkpoint_if_cancelled
 
 from cuprum._host import event_loops
-from cuprum._host.interrupts import ignoring
 from cuprum._host.wakeup import AsyncWakeup
-from cuprum._run.waiting import Notifier, Steps, T, Waitable, prevailing
+from cuprum._results.result import Result
+from cuprum._run.call import Call
+from cuprum._run.waiting import Notifier, Steps, T, Waitable, note_interruption, pick_exception
 
-__all__ = ["Task", "checkpoint", "checkpoint_if_cancelled", "drive", "drive_to_the_end", "identity"]
+__all__ = [
+    "Task",
+    "checkpoint",
+    "checkpoint_if_cancelled",
+    "complete",
+    "drive",
+    "drive_to_the_end",
+    "identity",
+]
 
 _LONGEST_TASK_EXIT = 1
 
@@ -28,7 +38,7 @@ class TaskWakeup:
     def notify(self) -> None:
         if not self.notified:
             self.notified = True
-            with ignoring(RuntimeError):  # The loop has closed, so nobody is waiting.
+            with suppress(RuntimeError):  # The loop has closed, so nobody is waiting.
                 self._schedule(self._wake)
 
     def _wake(self) -> None:
@@ -50,16 +60,15 @@ class TaskWakeup:
 
 async def drive(subject: Notifier, steps: Steps[T]) -> T:
     wakeup = TaskWakeup()
+    subject.listeners.append(wakeup.notify)
     try:
-        subject.listeners.append(wakeup.notify)
         while True:
             await subject.engine.wait_async(wakeup, next(steps))
     except StopIteration as end:
         value: T = end.value
         return value
     finally:
-        if wakeup.notify in subject.listeners:
-            subject.listeners.remove(wakeup.notify)
+        subject.listeners.remove(wakeup.notify)
         steps.close()
 
 
@@ -77,17 +86,17 @@ async def drive_to_the_end(
         subject.conclude_later()
         raise
     except BaseException as first:
-        raised = latest = first
+        interruptions = [first]
         while True:
             try:
-                subject.interrupt(latest)
-                await _drive_and_stop(subject, subject.conclusion(), tasks, True)
+                subject.interrupt(interruptions[-1])
+                await _drive_and_stop(subject, subject.until_stopped(), tasks, True)
                 break
             except BaseException as again:
-                raised, latest = prevailing(subject, raised, again), again
-        if raised is first:
+                note_interruption(subject, interruptions, again)
+        if (chosen := pick_exception(interruptions)) is first:
             raise
-        raise raised from None
+        raise chosen from None
 
 
 async def _drive_and_stop(
@@ -104,8 +113,19 @@ async def _drive_and_stop(
     finally:
         # A coroutine that is being thrown away has no task, and its scopes have gone with that.
         if shielded and not isinstance(sys.exception(), GeneratorExit):
-            with ignoring(RuntimeError):  # It was interrupted before it had entered.
+            with suppress(RuntimeError):  # It was interrupted before it had entered.
                 shield.__exit__(None, None, None)
+
+
+async def complete(call: Call) -> Result:
+    feeder = call.async_feeder
+    tasks = [] if feeder is None else [Task(feeder.feed_in_this_task)]
+    try:
+        await drive_to_the_end(call, call.from_start_to_result(), tasks)
+    finally:
+        for task in tasks:
+            task.cancel()
+    return call.checked_result()
 
 
 def identity() -> tuple[int, int]:

@@ -1,33 +1,82 @@
-"""Tells observers and the log what became of a run. Both are user code, so never the supervisor."""
+"""Tells observers and the log what became of a run. Both are the user's code."""
 
 import sys
-from collections import deque
 from collections.abc import Callable, Iterator, Sequence
-from functools import cache, partial
-from operator import call, length_hint
-from typing import Any
+from functools import cache
+from typing import Any, TypeAlias
 
 from cuprum._command.display import escape
 from cuprum._core.state import Outcome, PipePhase
-from cuprum._engine.shared import Happening, Notice, SharedRun
-from cuprum._engine.system import Callback
-from cuprum._host.interrupts import is_interruption
+from cuprum._engine.shared import Happening, Notice
 from cuprum._results import events
-from cuprum._results.messages import command_of, masked, search_failure, size
+from cuprum._results.messages import RunView, command_of, masked, search_failure, size
 from cuprum._results.result import Result
+
+Observers: TypeAlias = Sequence[Callable[[events.Event], object]]
 
 _DEBUG, _WARNING, _ERROR = 10, 30, 40
 
 
-def wants_notices(observers: Sequence[object]) -> bool:
+def wants_notices(observers: Observers) -> bool:
     return bool(observers) or _logger_for(_DEBUG) is not None
 
 
+def logs_warnings() -> bool:
+    return _logger_for(_WARNING) is not None
+
+
+def publish_notice(run: RunView, notice: Notice, observers: Observers) -> None:
+    what, at, stage, pid, value = notice
+    run_id, time = run.plan.run_id, at / 1e9
+    event: events.Event
+    if stage is None or what is Happening.SIGNALLED:
+        event = events.Signalled(run_id, time, stage, pid, value or 0)
+    elif what is Happening.EXITED:
+        event = events.Exited(run_id, time, stage, pid, value)
+    else:
+        event = events.Started(run_id, time, stage, pid, run.plan.stages[stage].shown)
+        _log(run, _DEBUG, f"started stage {stage + 1} as pid {pid}")
+    _publish(run, event, observers)
+
+
+def publish_result(run: RunView, result: Result, observers: Observers) -> None:
+    for warning in _warnings(run, result):
+        _log(run, _WARNING, warning)
+    if run.plan.observed:
+        ending = f"{result.outcome.name}, code {result.returncode}, {result.duration:.3f}s"
+        usage = result.usage
+        if usage.cpu_time is not None:
+            ending += f", {usage.cpu_time:.3f}s of CPU"
+        if usage.peak_memory is not None:
+            ending += f", {size(usage.peak_memory)} at most"
+        _log(run, _DEBUG, f"finished: {ending}", **vars(usage))
+        finished = events.Finished(run.plan.run_id, run.shared.finished_at / 1e9, result)
+        _publish(run, finished, observers)
+
+
+def _publish(run: RunView, event: events.Event, observers: Observers) -> None:
+    for observer in observers:
+        try:
+            observer(event)
+        except Exception as error:
+            _log(run, _ERROR, f"has an observer that failed on {type(event).__name__}", error)
+
+
+def _log(
+    run: RunView, level: int, what: str, error: Exception | None = None, **fields: object
+) -> None:
+    if logger := _logger_for(level):
+        fields.update(run_id=run.plan.run_id, label=run.label and escape(run.label))
+        words = run.plan.run_id, command_of(run), masked(run, what)
+        logger.log(level, "[%s] %s %s", *words, extra=fields, exc_info=error)
+
+
 def _logger_for(level: int) -> Any:
-    # If nobody has imported logging, then nobody has configured it.
+    """None if it would drop the record. Nobody can have configured logging without an import."""
     if not hasattr(sys.modules.get("logging"), "NullHandler"):
         return None
-    return _logger() if _logger().isEnabledFor(level) else None
+    logger = _logger()
+    return logger if logger.isEnabledFor(level) else None
 
 
 @cache
@@ -37,78 +86,8 @@ def _logger() -> Any:
     return logger
 
 
-class Observers:
-    """Those of one run, with the log. For the run's home.
-
-    Each hears of each event exactly once, wherever an exception interrupts us. The calls for an
-    event are kept in an iterator, and ``map`` takes one out and makes it with no bytecode between.
-    """
-
-    def __init__(self, run: SharedRun, observers: Sequence[Callable[[events.Event], object]]):
-        self._run = run
-        self._observers = observers
-        self._calls: dict[int, Iterator[Callback]] = {}
-        """By the number of the notice. The last event comes after the last notice."""
-        self._published = 0
-
-    def publish_notices(self) -> None:
-        while (number := self._published) < len(self._run.notices):
-            self._publish(number, self._for_notice(self._run.notices[number]))
-            self._published = max(self._published, number + 1)
-
-    def publish_result(self, result: Result) -> None:
-        self.publish_notices()
-        run, logs = self._run, []
-        if _logger_for(_WARNING):
-            logs += [partial(self._log, _WARNING, each) for each in _warnings(run, result)]
-        if run.plan.observed:
-            ending = f"{result.outcome.name}, code {result.returncode}, {result.duration:.3f}s"
-            usage = result.usage
-            if usage.cpu_time is not None:
-                ending += f", {usage.cpu_time:.3f}s of CPU"
-            if usage.peak_memory is not None:
-                ending += f", {size(usage.peak_memory)} at most"
-            logs.append(partial(self._log, _DEBUG, f"finished: {ending}", **vars(usage)))
-        if logs:
-            event = events.Finished(run.plan.run_id, run.finished_at / 1e9, result)
-            self._publish(len(run.notices), [*logs, *self._for_event(event)])
-
-    def _publish(self, number: int, wanted: list[Callback]) -> None:
-        calls = self._calls.setdefault(number, iter(wanted))
-        while length_hint(calls):
-            try:
-                deque(map(call, calls), maxlen=0)
-            except Exception as error:
-                if is_interruption(error):
-                    raise
-                failed = wanted[len(wanted) - length_hint(calls) - 1]
-                event = type(getattr(failed, "args", [None])[0]).__name__
-                self._log(_ERROR, f"has an observer that failed on {event}", error)
-
-    def _for_notice(self, notice: Notice) -> list[Callback]:
-        what, at, stage, pid, value = notice
-        plan = self._run.plan
-        if stage is None or what is Happening.SIGNALLED:
-            return self._for_event(events.Signalled(plan.run_id, at / 1e9, stage, pid, value or 0))
-        if what is Happening.EXITED:
-            return self._for_event(events.Exited(plan.run_id, at / 1e9, stage, pid, value))
-        started = events.Started(plan.run_id, at / 1e9, stage, pid, plan.stages[stage].shown)
-        log = partial(self._log, _DEBUG, f"started stage {stage + 1} as pid {pid}")
-        return [log, *self._for_event(started)]
-
-    def _for_event(self, event: events.Event) -> list[Callback]:
-        return [partial(observer, event) for observer in self._observers]
-
-    def _log(self, level: int, what: str, error: Exception | None = None, **fields: object) -> None:
-        if logger := _logger_for(level):
-            plan = self._run.plan
-            words = plan.run_id, command_of(plan), masked(plan, what)
-            fields.update(run_id=plan.run_id, label=plan.label and escape(plan.label))
-            logger.log(level, "[%s] %s %s", *words, extra=fields, exc_info=error)
-
-
-def _warnings(run: SharedRun, result: Result) -> Iterator[str]:
-    state = run.state
+def _warnings(run: RunView, result: Result) -> Iterator[str]:
+    state = run.shared.state
     killed = [stage.pid for stage in state.stages if stage.killed] + sorted(state.tree.killed)
     if state.exceeded is not None:
         yield f"passed its limit on {state.exceeded.limit}; sent SIGKILL to pids {killed}"
@@ -128,5 +107,5 @@ def _warnings(run: SharedRun, result: Result) -> Iterator[str]:
     if result.late:
         after = "its deadline" if state.overran else "its waiter had given up"
         yield f"completed late, after {after}: {result.outcome.name}"
-    if run.fault is not None:
-        yield f"met an error in its supervision: {escape(repr(run.fault))}"
+    if run.shared.fault is not None:
+        yield f"met an error in its supervision: {escape(repr(run.shared.fault))}"

@@ -8,12 +8,10 @@ from contextlib import AbstractContextManager
 from types import FrameType, TracebackType
 from typing import Any
 
-from cuprum._core import requests
 from cuprum._core.state import RunPhase
-from cuprum._engine.loop import Supervised
 from cuprum._host import event_loops, native, shutdown
 from cuprum._results.errors import Interrupted
-from cuprum._system.engines import supervised_runs
+from cuprum._run.run import Run, active_runs
 
 if sys.platform != "win32":
     from cuprum._system.posix.suspension import suspended
@@ -72,7 +70,7 @@ class SignalHandlers:
     ) -> None:
         try:
             # The reducer bounds this wait, and meanwhile a second signal can still kill.
-            while self.received is not None and any(map(_is_ending, supervised_runs())):
+            while self.received is not None and any(map(_is_ending, _runs())):
                 native.time.sleep(0.005)
         finally:
             self._restore()
@@ -94,21 +92,14 @@ class SignalHandlers:
         if is_first:
             self.received = number
             shutdown.signals.append(number)
-        runs = supervised_runs()
-        shared = is_first and any(each.run.shares_our_group() for each in runs)
+        runs = _runs()
+        shared = is_first and any(run.shares_our_group() for run in runs)
         shared = shared and self._went_to_our_group(number)
-        for each in runs:
-            plan, now = each.run.plan, each.loop.system.now()
-            own = plan.names_stop_signal and not self._always_forward
-            request = requests.for_host_signal(
-                now, number, own, shared and each.run.shares_our_group()
+        for run in runs:
+            has_had_it = shared and run.shares_our_group()
+            run.on_host_signal(
+                number, is_first=is_first, has_had_it=has_had_it, forward=self._always_forward
             )
-            if is_first and each.run.is_in_main_block:
-                each.run.deferred = number, request
-                continue
-            each.run.host_signal = each.run.host_signal or number
-            each.run.requests += [request] if is_first else [request, request]
-            each.notify()
         if not (is_first and event_loops.interrupt_soon(self._raise_if_still_due)):
             self._raise()
 
@@ -123,8 +114,8 @@ class SignalHandlers:
     def _suspend(self, number: int, frame: FrameType | None) -> None:
         if sys.platform != "win32":
             # The terminal itself suspends the runs that share it.
-            runs = [each.run for each in supervised_runs() if not each.run.shares_our_group()]
-            with suspended([run.launch.tree for run in runs if run.launch.tree is not None]):
+            trees = [run.tree for run in _runs() if not run.shares_our_group()]
+            with suspended([tree for tree in trees if tree is not None]):
                 try:
                     signal.signal(number, signal.SIG_DFL)
                     signal.raise_signal(number)
@@ -132,9 +123,13 @@ class SignalHandlers:
                     signal.signal(number, self._suspend)
 
 
-def _is_ending(each: Supervised) -> bool:
-    run = each.run
-    return bool(run.host_signal) and run.state.phase is not RunPhase.FINISHED and not run.done
+def _runs() -> list[Run]:
+    return [run for run in active_runs.copy() if not run.is_inherited and not run.shared.done]
+
+
+def _is_ending(run: Run) -> bool:
+    """One whose spawn is stuck in another thread is finished without being done."""
+    return run.is_ending_for_the_host and run.state.phase is not RunPhase.FINISHED
 
 
 def _exception_for(number: int) -> BaseException:

@@ -1,33 +1,23 @@
-"""What ``trace`` and ``dry_run`` print, and which runs a dry run leaves out."""
+"""The line that ``trace`` and ``dry_run`` print."""
 
 import os
 import shlex
 from dataclasses import replace
 
 from cuprum._command.command import Command
-from cuprum._command.composition import Transform, flatten
+from cuprum._command.composition import Transform
 from cuprum._command.display import one_line
 from cuprum._command.secrets import mask
 from cuprum._engine.plan import Connection, FilePlan, Route
-from cuprum._options.routing import OutputRoute, Routes, output_route
-from cuprum._options.scope import current_scope
+from cuprum._options.routing import OutputRoute, output_route
 from cuprum._options.settings import Settings
-from cuprum._run.prepare import directory_of, secrets_of
+from cuprum._run.planning import PlannedRun, directory_of
 
 
-def is_skipped(commands: tuple[Command, ...], settings: Settings, routes: Routes) -> bool:
-    """A dry run still runs what only reads: commands that say so, and that write no file for us."""
-    if not settings.dry_run:
-        return False
-    programs = [node.command for node in flatten(commands) if type(node.command) is not Transform]
-    outputs = [*routes.outputs.values(), *(_own_stderr(each, settings) for each in programs)]
-    only_reads = bool(programs) and all(each._read_only for each in programs)
-    return not only_reads or any(_files_of(output) for output in outputs if output)
-
-
-def trace_line(commands: tuple[Command, ...], settings: Settings, routes: Routes) -> str:
+def trace_line(planned: PlannedRun) -> str:
     """The run as bash would have to be given it, with what its options and its scopes add."""
-    secrets = secrets_of(commands, settings)
+    commands, settings, routes = planned.request.commands, planned.request.settings, planned.routes
+    secrets = frozenset(planned.secrets)
     stages = [_completed(command, settings)._pasted(secrets) for command in commands]
     if isinstance(routes.stdin, FilePlan):
         stages[0] += f" < {_quoted(routes.stdin, secrets)}"
@@ -38,7 +28,9 @@ def trace_line(commands: tuple[Command, ...], settings: Settings, routes: Routes
     stages[-1] += "" if is_braced else output + errors
     for index, command in enumerate(commands):
         if command._stderr is not None:
-            stages[index] += _redirection("2", _own_stderr(command, settings), secrets)
+            stages[index] += _redirection(
+                "2", output_route("stderr", command._stderr, settings), secrets
+            )
     text = " | ".join(stages)
     return f"+ {one_line(f'{{ {text}; }}{output}{errors}' if is_braced else text)}\n"
 
@@ -49,15 +41,11 @@ def _completed(command: Command, settings: Settings) -> Command:
     return replace(
         command,
         _cwd=directory_of(command, settings),
-        _env=tuple(dict(current_scope.get().env + settings.env + command._env).items()),
+        _env=tuple(dict(settings.scope.env + settings.env + command._env).items()),
         _user=settings.user if command._user is None else command._user,
         _group=settings.group if command._group is None else command._group,
         _umask=settings.umask if command._umask is None else command._umask,
     )
-
-
-def _own_stderr(command: Command, settings: Settings) -> OutputRoute | None:
-    return None if command._stderr is None else output_route("stderr", command._stderr, settings)
 
 
 def _redirection(number: str, output: OutputRoute | None, secrets: frozenset[str]) -> str:

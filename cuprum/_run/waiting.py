@@ -1,19 +1,21 @@
 """Each operation is written once, as a generator of waits. This is the driver that blocks on them.
 
-``awaiting.py`` has the one that awaits them.
+Such a generator looks at what it wants, and if that has not come it yields. The driver then sleeps
+until the supervisor calls the subject's listeners. ``awaiting.py`` has the driver that awaits.
 """
 
 from collections.abc import Generator
 from typing import Protocol, TypeAlias, TypeVar
 
 from cuprum._engine.supervisor import Engine
-from cuprum._engine.system import Callback
-from cuprum._host.interrupts import is_interruption
+from cuprum._host.callbacks import Callback
 from cuprum._host.wakeup import new_wakeup
 
 T = TypeVar("T")
 Steps: TypeAlias = Generator[int | None, None, T]
 """Yields the time by which to resume, if nothing wakes it sooner."""
+
+_MOST_ERRORS = 3
 
 
 class Notifier(Protocol):
@@ -24,11 +26,13 @@ class Notifier(Protocol):
 
 
 class Waitable(Notifier, Protocol):
-    """A run or a batch, on the caller's side."""
+    """A run or a batch: something with processes that have to go if its caller is interrupted."""
 
-    def interrupt(self, interruption: BaseException) -> None: ...
+    def interrupt(self, interruption: BaseException) -> None:
+        """Ask for them to be stopped. A second call has them killed."""
 
-    def conclusion(self) -> Steps[None]: ...
+    def until_stopped(self) -> Steps[None]:
+        """The wait that follows ``interrupt``."""
 
     def conclude_later(self) -> None:
         """Nobody is going to wait for it."""
@@ -36,16 +40,15 @@ class Waitable(Notifier, Protocol):
 
 def drive(subject: Notifier, steps: Steps[T]) -> T:
     wakeup = new_wakeup()
+    subject.listeners.append(wakeup.notify)
     try:
-        subject.listeners.append(wakeup.notify)
         while True:
             subject.engine.wait(wakeup, next(steps))
     except StopIteration as end:
         value: T = end.value
         return value
     finally:
-        if wakeup.notify in subject.listeners:
-            subject.listeners.remove(wakeup.notify)
+        subject.listeners.remove(wakeup.notify)
         steps.close()
 
 
@@ -54,23 +57,35 @@ def drive_to_the_end(subject: Waitable, steps: Steps[T]) -> T:
     try:
         return drive(subject, steps)
     except BaseException as first:
-        raised = latest = first
+        interruptions = [first]
         while True:
             try:
-                subject.interrupt(latest)
-                drive(subject, subject.conclusion())
+                subject.interrupt(interruptions[-1])
+                drive(subject, subject.until_stopped())
                 break
             except BaseException as again:
-                raised, latest = prevailing(subject, raised, again), again
-        if raised is first:
+                note_interruption(subject, interruptions, again)
+        if (chosen := pick_exception(interruptions)) is first:
             raise
-        raise raised from None
+        raise chosen from None
 
 
-def prevailing(subject: Waitable, raised: BaseException, again: BaseException) -> BaseException:
-    """Which of two exceptions to raise in the end. It raises the second at once if that means that
-    we cannot wait: the coroutine is being thrown away, or the waiting itself fails."""
-    if isinstance(again, GeneratorExit) or not is_interruption(again):
+def note_interruption(
+    subject: Waitable, interruptions: list[BaseException], again: BaseException
+) -> None:
+    """Add one that came during the clean-up, or raise it if there is no use in waiting on.
+
+    That is so in a coroutine that is being thrown away. It is also so once errors keep coming. One
+    may be from a signal handler, but the next is more likely the failure of the wait itself.
+    """
+    interruptions.append(again)
+    errors = sum(isinstance(each, Exception) for each in interruptions)
+    if isinstance(again, GeneratorExit) or errors >= _MOST_ERRORS:
         subject.conclude_later()
         raise again
-    return again if isinstance(again, KeyboardInterrupt | SystemExit) else raised
+
+
+def pick_exception(interruptions: list[BaseException]) -> BaseException:
+    """The first, unless the user has since asked for the whole program to end."""
+    exits = [each for each in interruptions if isinstance(each, KeyboardInterrupt | SystemExit)]
+    return exits[-1] if exits else interruptions[0]

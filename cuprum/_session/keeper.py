@@ -5,16 +5,15 @@ so the usual search, and the watcher, find whatever the scripts have left.
 """
 
 from contextvars import Context
-from functools import partial
 from typing import Any
 
 from cuprum._command.command import cmd
 from cuprum._core.state import RunPhase
-from cuprum._host import native
-from cuprum._live.process import Process
-from cuprum._live.start import detach
+from cuprum._live.start import begin_detached, plan_live_run
+from cuprum._options.settings import Settings
 from cuprum._options.streams import DEVNULL, PIPE
-from cuprum._run.handle import RunHandle
+from cuprum._run.planning import RunRequest
+from cuprum._run.run import Run
 
 _SHARED_OPTIONS = ("grace", "drain", "stop_signal", "spare")
 
@@ -23,21 +22,20 @@ class Keeper:
     """For whichever caller has the session's turn."""
 
     def __init__(self, bash: str, options: dict[str, Any]) -> None:
-        self.processes: list[Process] = []
+        self.runs: list[Run] = []
         """The last is the current one. There are more only if a script has killed one."""
         self._command = cmd(bash, "-c", "read line", "cuprum-session", cwd="/")
         self._options = {name: options[name] for name in _SHARED_OPTIONS if name in options}
 
-    def mark(self) -> str:
-        if not self.processes or self._handle.run.state.phase is not RunPhase.RUNNING:
-            streams = {"stdin": PIPE, "stdout": DEVNULL, "stderr": DEVNULL}
-            options = {**self._options, **streams, "leftovers": "all", "inherit_env": False}
-            # In an empty context, since no scope or observer of the caller's is meant for it.
-            self.processes += native.opened(
-                Context().run, partial(detach, self._command, **options)
-            )
-        return self._handle.run.plan.run_id
+    def mark(self, in_main_block: bool) -> str:
+        if not self.runs or self.runs[-1].state.phase is not RunPhase.RUNNING:
+            # The context is empty, since no scope or observer of the caller's is meant for it.
+            Context().run(self._start, in_main_block)
+        return self.runs[-1].plan.run_id
 
-    @property
-    def _handle(self) -> RunHandle:
-        return self.processes[-1]._handle
+    def _start(self, in_main_block: bool) -> None:
+        streams = {"stdin": PIPE, "stdout": DEVNULL, "stderr": DEVNULL}
+        options = {**self._options, **streams, "leftovers": "all", "inherit_env": False}
+        planned = plan_live_run(RunRequest((self._command,), Settings("shell_session", options)))
+        self.runs.append(Run(planned, in_main_block=in_main_block))
+        begin_detached(self.runs[-1])

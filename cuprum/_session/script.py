@@ -9,12 +9,10 @@ from cuprum._command import arguments
 from cuprum._command.arguments import Overlay
 from cuprum._command.command import Argument, Command
 from cuprum._command.display import join
-from cuprum._command.environment import inherited
 from cuprum._command.identity import login_variables
 from cuprum._command.secrets import mask
 from cuprum._host.nameless import nameless_file
-from cuprum._options.scope import current_scope
-from cuprum._options.settings import Settings
+from cuprum._options.settings import Settings, current_scope
 from cuprum._session import bash
 from cuprum._session.bash import State
 
@@ -97,7 +95,7 @@ def _environment(state: State, defaults: Mapping[str, Any], own_env: Overlay, cw
     env = dict(defaults["env"])
     if defaults.get("inherit_env", True):
         login = login_variables(defaults.get("user"))
-        env = {**inherited(), **dict(login), **env}
+        env = {**os.environ, **dict(login), **env}
     if state.program is not None:
         env = {name: None if bash.is_variable(name) else value for name, value in env.items()}
     unset = dict.fromkeys(name for name, _ in current_scope.get().env + own_env)

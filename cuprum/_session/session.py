@@ -3,29 +3,29 @@
 import errno
 import os
 import sys
-import threading
-from collections.abc import Coroutine, Iterator
-from contextlib import AsyncExitStack, closing, contextmanager
+from collections.abc import Callable, Iterator
+from contextlib import AsyncExitStack, ExitStack, closing, contextmanager
 from typing import Any, Self, Unpack
 
 from cuprum._command import arguments
 from cuprum._command.command import Argument
-from cuprum._core.events import Stopped
-from cuprum._engine.system import Callback, CannotStart
+from cuprum._engine.plan import Environment
+from cuprum._engine.system import CannotStart
 from cuprum._host import event_loops
-from cuprum._host.unskippable import unskippable
+from cuprum._host.threads import in_main_thread
 from cuprum._live.process import Process
-from cuprum._live.start import Starting
+from cuprum._live.start import begin_detached, plan_live_run
 from cuprum._options.budget import innermost
 from cuprum._options.options import BlockingOptions, Options
-from cuprum._options.routing import refuse_for_many_runs, route, route_for_any_command
-from cuprum._options.scope import current_scope
-from cuprum._options.settings import Settings
+from cuprum._options.routing import refuse_for_many_runs, routes_for
+from cuprum._options.settings import Settings, current_scope
 from cuprum._results.errors import ProgramNotFound
 from cuprum._results.result import Result
-from cuprum._run.attempts import Attempts
-from cuprum._run.prepare import secrets_of
-from cuprum._run.run import finish
+from cuprum._run.api import complete, new_call
+from cuprum._run.call import Call
+from cuprum._run.planning import RunRequest, plan_run, secrets_of
+from cuprum._run.run import Run
+from cuprum._run.turns import Turns
 from cuprum._run.waiting import Steps, drive, drive_to_the_end
 from cuprum._session.bash import State
 from cuprum._session.keeper import Keeper
@@ -51,50 +51,16 @@ def _find_bash() -> str:
     """Not by ``shutil.which``, which would swallow a signal handler's ``TimeoutError``."""
     if sys.platform != "win32":
         try:
-            return locate("bash", os.environ)
+            return locate("bash", Environment(True, {}))
         except CannotStart:
             what = "shell_session needs bash, which was not found in PATH"
             raise ProgramNotFound(what, result=None, errno=errno.ENOENT, filename="bash") from None
     raise ValueError("shell_session is not available on Windows")
 
 
-class _Turns:
-    """Those who want to run a script, in order. Any thread or task may join."""
-
-    def __init__(self) -> None:
-        self.engine = current_engine()
-        self.listeners: list[Callback] = []
-        self._queues: dict[int, list[tuple[int, object]]] = {}
-
-    @property
-    def _queue(self) -> list[tuple[int, object]]:
-        """One for each process, since the threads that were waiting do not survive a fork."""
-        return self._queues.setdefault(os.getpid(), [])
-
-    @contextmanager
-    def place(self, blocking: bool) -> Iterator[Steps[None]]:
-        """It gives the steps that wait for the turn, which lasts until the block is left."""
-        mine, queue = (threading.get_ident(), object()), self._queue
-        if blocking and any(thread == mine[0] for thread, _ in queue.copy()):
-            raise RuntimeError("this thread is already in a script of this session")
-
-        def wait() -> Steps[None]:
-            while queue[0] is not mine:
-                yield None
-
-        try:
-            queue.append(mine)
-            yield wait()
-            self._leave(mine)  # Not in a ``finally``, whose own first line an exception could skip.
-        except BaseException:
-            self._leave(mine)
-            raise
-
-    def _leave(self, entry: tuple[int, object]) -> None:
-        if entry in self._queue:
-            self._queue.remove(entry)
-        for listener in self.listeners.copy():
-            listener()
+def _until(condition: Callable[[], bool]) -> Steps[None]:
+    while not condition():
+        yield None
 
 
 class ShellSession:
@@ -107,10 +73,10 @@ class ShellSession:
             for k, v in options.items()
             if k in ("input", "stdout", "stderr", "encoding", "errors")
         }
-        shared = Settings("shell_session", {**outputs, "retry": None})
-        refuse_for_many_runs(shared, route_for_any_command(shared, live=False), "script")
+        shared = Settings("shell_session", outputs)
+        refuse_for_many_runs(shared, routes_for(shared), "script")
         self._bash = _find_bash()
-        self._turns = _Turns()
+        self._turns = Turns(current_engine(), [])
         self._refuse_simulation()
         self._scope_env = current_scope.get().env
         self._defaults = {**options, "env": dict(self._scope_env + settings.env)}
@@ -120,12 +86,10 @@ class ShellSession:
                 arguments.within(current_scope.get().cwd, settings.cwd) or os.getcwd()
             )
         )
-        self._unwinds = False
         self._keeper = Keeper(self._bash, options)
-        self._detached: list[Process] = []
-        self._current: Attempts | None = None
-        self._is_entered = False
-        self._exit: object = None
+        self._detached: list[Run] = []
+        self._current: Call | None = None
+        self._is_entered = self._in_main_block = False
 
     @property
     def cwd(self) -> str:
@@ -137,20 +101,20 @@ class ShellSession:
         from cuprum._run import awaiting
 
         await awaiting.checkpoint_if_cancelled()
-        with self._turns.place(blocking=False) as wait:
-            await awaiting.drive(self._turns, wait)
-            with self._attempt(script, args, dict(options), on_event_loop=True) as attempts:
-                return await finish(attempts)
+        with self._turns.place() as is_my_turn:
+            await awaiting.drive(self._turns, _until(is_my_turn))
+            with self._call(script, args, dict(options), on_event_loop=True) as call:
+                return await awaiting.complete(call)
 
     def run_sync(
         self, script: str, /, *args: Argument, **options: Unpack[BlockingOptions]
     ) -> Result:
-        with self._turns.place(blocking=True) as wait:
-            drive(self._turns, wait)
-            with self._attempt(script, args, dict(options), on_event_loop=False) as attempts:
-                attempts.settings.refuse_async_input()
-                drive_to_the_end(attempts, attempts.whole_run())
-                return attempts.checked_result()
+        if self._turns.has_this_thread():
+            raise RuntimeError("this thread is already in a script of this session")
+        with self._turns.place() as is_my_turn:
+            drive(self._turns, _until(is_my_turn))
+            with self._call(script, args, dict(options), on_event_loop=False) as call:
+                return complete(call)
 
     def detach(
         self, script: str, /, *args: Argument, **options: Unpack[BlockingOptions]
@@ -161,76 +125,55 @@ class ShellSession:
         """
         defaults = {k: v for k, v in self._defaults.items() if k not in _NOT_FOR_DETACHED}
         with closing(self._script(script, args, defaults, dict(options))) as prepared:
-            process = Starting(prepared.command, prepared.settings)._enter(None, detached=True)
-        process._handle.run.is_in_main_block = self._unwinds
-        self._detached = [each for each in self._detached if each._handle.result is None]
-        self._detached.append(process)
-        return process
+            planned = plan_live_run(self._request(prepared))
+            run = Run(planned, in_main_block=self._in_main_block)
+            self._detached = [*(each for each in self._detached if each.result is None), run]
+            return begin_detached(run)
 
     def __enter__(self) -> Self:
-        self._is_entered = True
-        self._unwinds = threading.current_thread() is threading.main_thread()
+        self._is_entered, self._in_main_block = True, in_main_thread()
         return self
 
-    @unskippable
     def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
-        self._back_out(error, is_clean=error is None)
-        self._exit = None
+        with ExitStack() as stack:  # It goes on to the next even if one is interrupted.
+            for run in self._begin_closing():
+                stack.callback(drive_to_the_end, run, self._until_closed(run, error))
         self._raise_for_lost_output(error)
 
     async def __aenter__(self) -> Self:
         return self.__enter__()
 
-    @unskippable
-    def __aexit__(
-        self, kind: object, error: BaseException | None, traceback: object
-    ) -> Coroutine[Any, Any, None]:
-        # Not a coroutine itself, since the guard acts as soon as this call returns.
-        try:
-            self._exit = None
-            return self._close(error)
-        except BaseException:
-            self._back_out(None)
-            raise
+    async def __aexit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
+        from cuprum._run import awaiting
+
+        if not event_loops.in_task():  # Its coroutine is being thrown away, or we were forked.
+            return self.__exit__(kind, error, traceback)
+        async with AsyncExitStack() as stack:
+            for run in self._begin_closing():
+                steps = self._until_closed(run, error)
+                stack.push_async_callback(awaiting.drive_to_the_end, run, steps, shielded=True)
+        self._raise_for_lost_output(error)
 
     def __repr__(self) -> str:
         return f"<ShellSession in {self.cwd!r}>"
 
-    async def _close(self, error: BaseException | None) -> None:
-        from cuprum._run import awaiting
-
-        try:
-            if event_loops.in_task():
-                async with AsyncExitStack() as stack:
-                    for process in self._begin_closing(error is None):
-                        steps = process._run.ending(None, is_clean=error is None)
-                        stack.push_async_callback(awaiting.drive_to_the_end, process._handle, steps)
-            else:  # Its coroutine is being thrown away, or we were forked.
-                self._back_out(None)
-        except BaseException:  # A signal handler may have raised before a stop had begun.
-            self._back_out(None)
-            raise
-        self._raise_for_lost_output(error)
-
-    def _back_out(self, error: BaseException | None, is_clean: bool = False) -> None:
-        """It is called again if an exception cuts it short."""
-        for process in reversed(self._begin_closing(is_clean)):
-            drive_to_the_end(process._handle, process._run.ending(None, is_clean))
-
-    def _begin_closing(self, is_clean: bool) -> list[Process]:
-        """What is to be stopped, last first. The keeper must not signal a detached run again."""
+    def _begin_closing(self) -> list[Run]:
+        """What is to be stopped, last first. The keeper goes after the detached scripts, or it
+        would signal their processes a second time."""
         self._is_entered, self._state = False, State(self.cwd)
-        if (current := self._current) is not None and current.handle is not None:
-            current.handle.handover.tell(
-                Stopped(current.engine.now())
-            )  # In another thread or task.
-        for process in self._detached:
-            process._handle.leave(None, is_clean)
-        return [*self._keeper.processes, *self._detached]
+        if (current := self._current) is not None:  # It is in another thread or task.
+            current.stop()
+        return [*self._keeper.runs, *self._detached]
+
+    def _until_closed(self, run: Run, error: BaseException | None) -> Steps[None]:
+        # The detached scripts are all told at once, so that they share one grace.
+        for each in self._detached if run in self._detached else [run]:
+            each.leave(at_end_of_block=error is None)
+        yield from run.until_left(None)
 
     def _raise_for_lost_output(self, error: BaseException | None) -> None:
-        for process in self._detached if error is None else ():
-            if (lost := process._run.lost_output()) is not None:
+        for run in self._detached if error is None else ():
+            if (lost := run.lost_output()) is not None:
                 raise lost
 
     def _refuse_simulation(self) -> None:
@@ -251,27 +194,26 @@ class ShellSession:
         scoped, known = current_scope.get().env, self._scope_env
         later = scoped[len(known) :] if scoped[: len(known)] == known else scoped
         options["env"] = dict(later + arguments.overlay("env", options.get("env")))
-        script = Script(self._bash, self._state, text, args, defaults, options)
-        # A secret that one script was given may sit in a variable that a later one prints.
-        self._secrets |= secrets_of((script.command,), script.settings)
-        script.settings.secrets |= self._secrets
-        script.settings.session_secrets = self._secrets
-        if not script.settings.dry_run:
-            script.settings.outer_run = self._keeper.mark()
-            self._keeper.processes[-1]._handle.run.is_in_main_block = self._unwinds
-        return script
+        return Script(self._bash, self._state, text, args, defaults, options)
+
+    def _request(self, script: Script) -> RunRequest:
+        """A secret that one script was given may sit in a variable that a later one prints, so they
+        all share one set."""
+        outer_run = None if script.settings.dry_run else self._keeper.mark(self._in_main_block)
+        commands = (script.command,)
+        return RunRequest(commands, script.settings, outer_run=outer_run, secrets=self._secrets)
 
     @contextmanager
-    def _attempt(
+    def _call(
         self, text: str, args: tuple[Argument, ...], options: dict[str, Any], on_event_loop: bool
-    ) -> Iterator[Attempts]:
+    ) -> Iterator[Call]:
         with closing(self._script(text, args, self._defaults, options)) as script:
-            commands, budget = (script.command,), innermost.get()
-            routes = route(commands, script.settings, live=False)
-            attempts = Attempts(commands, script.settings, routes, budget, on_event_loop)
+            if not on_event_loop:
+                script.settings.refuse_async_input()
+            planned = plan_run(self._request(script)._replace(budget=innermost.get()))
             try:
-                self._current = attempts
-                yield attempts
+                self._current = new_call(planned, on_event_loop=on_event_loop)
+                yield self._current
             finally:
                 self._current = None
                 if self._is_entered:

@@ -4,8 +4,8 @@ import errno
 import os
 import stat
 
-from cuprum._engine.system import CannotStart, Obstacle
-from cuprum._host.interrupts import is_interruption, mode_of
+from cuprum._engine.system import CannotStart, SpawnFailure
+from cuprum._host.paths import mode_of
 
 _PROBLEMS = {
     errno.ENOENT: "does not exist",
@@ -14,9 +14,7 @@ _PROBLEMS = {
 }
 
 
-def check_cwd(cwd: str | None) -> None:
-    if cwd is None:
-        return
+def check_cwd(cwd: str) -> None:
     if not (mode := mode_of(cwd)):
         code = why_unreachable(cwd)
     elif not stat.S_ISDIR(mode):
@@ -27,7 +25,9 @@ def check_cwd(cwd: str | None) -> None:
         return
     problem = _PROBLEMS.get(code, f"cannot be used: {os.strerror(code)}")
     advice = tilde_advice(cwd) if code == errno.ENOENT else ""
-    raise CannotStart(Obstacle.OTHER, f"the working directory {cwd!r} {problem}{advice}", code, cwd)
+    raise CannotStart(
+        SpawnFailure.OTHER, f"the working directory {cwd!r} {problem}{advice}", code, cwd
+    )
 
 
 def why_unreachable(path: str) -> int:
@@ -35,9 +35,9 @@ def why_unreachable(path: str) -> int:
     try:
         os.stat(path)
     except OSError as error:
-        if is_interruption(error):
+        if error.errno is None:  # It comes from a signal handler.
             raise
-        return error.errno or errno.ENOENT
+        return error.errno
     return errno.ENOENT  # It has appeared since.
 
 

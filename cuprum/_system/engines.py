@@ -18,7 +18,6 @@ _real = ThreadedEngine(HostSystem)
 _stand_ins: list[Engine] = []
 rest = _real.rest
 supervisor_threads = _real.threads
-supervised_runs = _real.runs
 atexit.register(rest)  # Or an idle watcher would wake, only to find nothing to do.
 
 

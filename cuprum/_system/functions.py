@@ -10,9 +10,9 @@ from contextvars import copy_context
 from functools import partial
 from typing import Any
 
-from cuprum._engine.plan import Function
-from cuprum._engine.system import Callback, Exit
+from cuprum._engine.system import Callback, Exit, Function
 from cuprum._host import native
+from cuprum._host.callbacks import do_nothing
 from cuprum._host.readiness import is_readable
 from cuprum._host.threads import start_raw_thread, start_thread
 from cuprum._host.wakeup import LockWakeup, has_green_threads
@@ -54,7 +54,7 @@ class FunctionThread:
         """Nobody closes them. They go when the last thread lets go, so no number is used late."""
         self._returncodes: list[int] = []
         """The first one stands."""
-        self._on_exit: Callback = bool
+        self._on_exit: Callback = do_nothing
         self._ended = LockWakeup()
         self._output: _CountedFile | None = None
 
@@ -64,10 +64,10 @@ class FunctionThread:
 
     def start(self, stdin: int | None, stdout: int | None) -> None:
         for end, mode in ((stdin, "r"), (stdout, "w")):
-            source = [os.devnull] if end is None else native.opened(os.dup, end)
-            self._files += map(native.above_standard_streams, map(native.OwnedFile, source, mode))
+            descriptor = os.open(os.devnull, os.O_RDWR) if end is None else os.dup(end)
+            self._files.append(native.owned(descriptor, mode))
         if has_green_threads():  # A greenlet would block the host's hub in every read.
-            start_raw_thread(bool, partial(copy_context().run, self._main))
+            start_raw_thread(do_nothing, partial(copy_context().run, self._main))
         else:
             start_thread("cuprum-transform", self._main)
 
@@ -91,7 +91,7 @@ class FunctionThread:
             signal.pthread_sigmask(signal.SIG_BLOCK, [signal.SIGPIPE])
         self._output = _CountedFile(stdout, "w", closefd=False)
         writer = io.BufferedWriter(self._output, _BLOCK)
-        start_raw_thread(bool, partial(self._flush_regularly, writer))
+        start_raw_thread(do_nothing, partial(self._flush_regularly, writer))
         write, is_over = writer.write, self._returncodes
         try:
             with closing(self._function(self._chunks(stdin))) as output:
@@ -145,7 +145,7 @@ class FunctionThread:
                 for file in files:
                     os.dup2(null.fileno(), file.fileno(), inheritable=False)
         self._ended.notify()
-        on_exit, self._on_exit = self._on_exit, bool
+        on_exit, self._on_exit = self._on_exit, do_nothing
         on_exit()
 
     def watch(self, callback: Callback) -> None:

@@ -1,8 +1,9 @@
 """Probes a loopback port."""
 
 from collections.abc import Collection
+from contextlib import suppress
 
-from cuprum._host.interrupts import ignoring
+from cuprum._host.system_errors import suppress_system_errors
 
 _REACHED_BY_LOOPBACK = ("127.0.0.1", "0.0.0.0", "::1", "::", "::ffff:127.0.0.1")
 
@@ -13,9 +14,10 @@ def is_listening(port: int, among: Collection[int] | None = None) -> bool:
     if among is not None and not any(_has_listener(pid, port) for pid in among):
         return False
     for family, host in ((socket.AF_INET, "127.0.0.1"), (socket.AF_INET6, "::1")):
-        with ignoring(OSError), socket.socket(family) as probe:
+        with suppress_system_errors(), socket.socket(family) as probe:
             probe.settimeout(0.05)
-            probe.connect((host, port))
+            if probe.connect_ex((host, port)):
+                continue
             # A socket that is dealt the very port that it is calling connects to itself.
             if probe.getsockname() != probe.getpeername():
                 return True
@@ -27,7 +29,7 @@ def _has_listener(pid: int, port: int) -> bool:
     import psutil
 
     wanted = [(host, port) for host in _REACHED_BY_LOOPBACK]
-    with ignoring(psutil.Error):
+    with suppress(psutil.Error):
         sockets = psutil.Process(pid).net_connections("tcp")
         return any(each.status == psutil.CONN_LISTEN and each.laddr in wanted for each in sockets)
     return False

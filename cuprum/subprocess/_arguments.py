@@ -1,4 +1,4 @@
-"""Turns the arguments of ``Popen`` into a command, settings and routes.
+"""Turns the arguments of ``Popen`` into a request for a run.
 
 Whatever only the spawn needs is passed on to ``Popen`` as it came, to be checked and acted on by
 the standard code. The engine is told just enough to supervise the run, and to show or simulate it.
@@ -14,9 +14,10 @@ from typing import Any
 
 from cuprum._command.command import Command
 from cuprum._engine.plan import Connection, Route
+from cuprum._options.budget import innermost
 from cuprum._options.routing import OutputRoute, Routes, has_to_be_read
-from cuprum._options.scope import current_scope
 from cuprum._options.settings import Settings
+from cuprum._run.planning import RunRequest
 
 _NOT_PASSED_ON = {"env", "universal_newlines", "text", "encoding", "errors"}
 
@@ -54,9 +55,7 @@ class PopenArguments:
     process_group: Any = None
 
 
-def translate(
-    given: PopenArguments, input: bytes | None, timeout: float | None
-) -> tuple[Command, Settings, Routes]:
+def translate(given: PopenArguments, input: bytes | None, timeout: float | None) -> RunRequest:
     popen = _passed_on(given)
     cwd = None if given.cwd is None else os.fsdecode(given.cwd)
     names = () if given.env is None else given.env.items()
@@ -74,14 +73,13 @@ def translate(
             "terminal": not _is_set_apart(given),
         },
     )
-    settings.standard = popen
-    if given.cwd is not None and (outer := current_scope.get().cwd) is not None:
+    if given.cwd is not None and (outer := settings.scope.cwd) is not None:
         popen["cwd"] = os.path.join(outer, os.fsdecode(given.cwd))
     command, routes = Command(_argv(given, popen["args"]), cwd, env), _routes(given, settings)
     for name, route in routes.outputs.items():
         if route.writers:
             popen.pop(name, None)
-    return command, settings, routes
+    return RunRequest((command,), settings, innermost.get(), routes=routes, popen=popen)
 
 
 def _passed_on(given: PopenArguments) -> dict[str, Any]:

@@ -6,6 +6,9 @@ from typing import Any
 from cuprum.subprocess._arguments import PopenArguments
 from cuprum.subprocess._running import complete
 
+# Each of the six reaches ``complete`` through exactly one helper.
+_DEPTH = 2
+
 
 def run(
     *popenargs: Any,
@@ -16,7 +19,16 @@ def run(
     **kwargs: Any,
 ) -> CompletedProcess[Any]:
     """:func:`subprocess.run`, but a timeout or an interruption ends the whole tree."""
-    given = PopenArguments(*popenargs, **kwargs)
+    return _run(PopenArguments(*popenargs, **kwargs), input, capture_output, timeout, check)
+
+
+def _run(
+    given: PopenArguments,
+    input: Any = None,
+    capture_output: bool = False,
+    timeout: float | None = None,
+    check: bool = False,
+) -> CompletedProcess[Any]:
     if input is not None:
         if given.stdin is not None:
             raise ValueError("stdin and input arguments may not both be used.")
@@ -25,7 +37,7 @@ def run(
         if given.stdout is not None or given.stderr is not None:
             raise ValueError("stdout and stderr arguments may not be used with capture_output.")
         given.stdout = given.stderr = PIPE
-    completed = complete(given, input, timeout)
+    completed = complete(given, input, timeout, _DEPTH)
     if check:
         completed.check_returncode()
     return completed
@@ -49,24 +61,32 @@ def check_output(*popenargs: Any, timeout: float | None = None, **kwargs: Any) -
     for name in ("stdout", "check"):
         if name in kwargs:
             raise ValueError(f"{name} argument not allowed, it will be overridden.")
-    if kwargs.get("input", b"") is None:
-        kwargs["input"] = b""  # Here alone, None means empty input. Empty bytes do for text too.
-    return run(*popenargs, stdout=PIPE, timeout=timeout, check=True, **kwargs).stdout
+    input, capture_output = kwargs.pop("input", ...), kwargs.pop("capture_output", False)
+    # Here alone, None means empty input. Empty bytes do for text too.
+    input = None if input is ... else b"" if input is None else input
+    kwargs["stdout"] = PIPE
+    given = PopenArguments(*popenargs, **kwargs)
+    return _run(given, input, capture_output, timeout, check=True).stdout
 
 
 def getstatusoutput(
     cmd: Any, *, encoding: str | None = None, errors: str | None = None
 ) -> tuple[int, str]:
     """:func:`subprocess.getstatusoutput`, but an interruption ends the whole tree."""
-    completed = run(
-        cmd, shell=True, stdout=PIPE, stderr=STDOUT, text=True, encoding=encoding, errors=errors
-    )
+    completed = _run(_in_a_shell(cmd, encoding, errors))
     return completed.returncode, completed.stdout.removesuffix("\n")
 
 
 def getoutput(cmd: Any, *, encoding: str | None = None, errors: str | None = None) -> str:
     """:func:`subprocess.getoutput`, but an interruption ends the whole tree."""
-    return getstatusoutput(cmd, encoding=encoding, errors=errors)[1]
+    output: str = _run(_in_a_shell(cmd, encoding, errors)).stdout
+    return output.removesuffix("\n")
+
+
+def _in_a_shell(cmd: Any, encoding: str | None, errors: str | None) -> PopenArguments:
+    return PopenArguments(
+        cmd, shell=True, stdout=PIPE, stderr=STDOUT, text=True, encoding=encoding, errors=errors
+    )
 
 
 def _without_output(given: PopenArguments, timeout: float | None) -> CompletedProcess[Any]:
@@ -75,4 +95,4 @@ def _without_output(given: PopenArguments, timeout: float | None) -> CompletedPr
         given.stdout = DEVNULL
     if given.stderr == PIPE:
         given.stderr = DEVNULL
-    return complete(given, None, timeout)
+    return complete(given, None, timeout, _DEPTH)

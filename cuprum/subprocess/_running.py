@@ -3,13 +3,13 @@
 import os
 import subprocess
 import sys
+from contextlib import suppress
 from subprocess import PIPE, CompletedProcess
 from typing import Any
 
-from cuprum._host.interrupts import ignoring
-from cuprum._options.budget import innermost
 from cuprum._results import errors
-from cuprum._run.attempts import Attempts
+from cuprum._run.api import new_call
+from cuprum._run.planning import plan_run
 from cuprum._run.waiting import drive_to_the_end
 from cuprum.subprocess._arguments import PopenArguments, translate
 from cuprum.subprocess._text import Codec
@@ -19,19 +19,21 @@ from cuprum.subprocess._text import Codec
 _UNKNOWN_STATUS = 255
 
 
-def complete(given: PopenArguments, input: Any, timeout: float | None) -> CompletedProcess[Any]:
-    codec = Codec(given)
-    command, settings, routes = translate(given, codec.encode(input), timeout)
-    attempts = Attempts((command,), settings, routes, innermost.get())
-    drive_to_the_end(attempts, attempts.whole_run())
-    error = attempts.error()
+def complete(
+    given: PopenArguments, input: Any, timeout: float | None, depth: int
+) -> CompletedProcess[Any]:
+    """``depth`` counts our functions between this one and the user's code, for a warning."""
+    codec = Codec(given, depth + 1)
+    request = translate(given, codec.encode(input), timeout)
+    call = new_call(plan_run(request))
+    drive_to_the_end(call, call.from_start_to_result())
+    error = call.error()
     if isinstance(error, errors.TimeoutExpired):
         raise _timed_out(error, given, timeout, codec)
     if isinstance(error, errors.SpawnError) and not isinstance(error, errors.ProgramNotAllowed):
-        assert attempts.handle is not None
-        raise _not_started(attempts.handle.run.launch.error, error)
-    result = attempts.checked_result()
-    no_status = 0 if settings.dry_run else _UNKNOWN_STATUS
+        raise _not_started(call.spawn_error, error)
+    result = call.checked_result()
+    no_status = 0 if request.settings.dry_run else _UNKNOWN_STATUS
     return CompletedProcess(
         given.args,
         no_status if result.returncode is None else result.returncode,
@@ -45,7 +47,7 @@ def _timed_out(
 ) -> subprocess.TimeoutExpired:
     def so_far(stream: object, output: bytes) -> Any:
         if sys.platform == "win32" and stream == PIPE:
-            with ignoring(UnicodeError):  # The end may have cut a character in two.
+            with suppress(UnicodeError):  # The end may have cut a character in two.
                 return codec.decode(output)
         return output or None  # On POSIX it is bytes even in text mode.
 

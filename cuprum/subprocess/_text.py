@@ -1,6 +1,5 @@
 """Text mode, as the standard module has it."""
 
-import inspect
 import io
 import os
 from subprocess import PIPE, SubprocessError
@@ -12,13 +11,15 @@ from cuprum.subprocess._arguments import PopenArguments
 class Codec:
     """Converts one call's input and output, in text mode or not. For the caller's thread."""
 
-    def __init__(self, given: PopenArguments) -> None:
+    def __init__(self, given: PopenArguments, depth: int) -> None:
+        """``depth`` counts our functions above this one, so that an ``EncodingWarning`` can name
+        the user's line."""
         text, newlines = given.text, given.universal_newlines
         if text is not None and newlines is not None and bool(text) != bool(newlines):
             raise SubprocessError("text and universal_newlines disagree; pass only one of them")
         self._names: tuple[str, str] | None = None
         if given.encoding or given.errors or text or newlines:
-            encoding = io.text_encoding(given.encoding, _depth_of_caller())
+            encoding = io.text_encoding(given.encoding, depth + 2)
             if PIPE in (given.stdin, given.stdout, given.stderr):
                 # This resolves "locale", and refuses an unknown name before anything starts.
                 stream = io.TextIOWrapper(io.BytesIO(), encoding, given.errors)
@@ -37,11 +38,3 @@ class Codec:
         if self._names is None:
             return output
         return output.decode(*self._names).replace("\r\n", "\n").replace("\r", "\n")
-
-
-def _depth_of_caller() -> int:
-    """So that an ``EncodingWarning`` names the user's line, whichever function it called."""
-    depth, frame = 0, inspect.currentframe()
-    while frame and frame.f_globals.get("__package__") == __package__:
-        depth, frame = depth + 1, frame.f_back
-    return depth

@@ -3,7 +3,7 @@
 from collections.abc import Callable, Iterator
 from contextlib import closing
 
-from cuprum._engine.plan import Function
+from cuprum._engine.system import Function
 from cuprum.testing._ends import End
 from cuprum.testing._simulated import SIGPIPE, Call, Clock, SimulatedProcess
 

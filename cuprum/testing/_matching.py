@@ -8,7 +8,7 @@ from typing import TypeAlias
 
 from cuprum._command.display import describe
 from cuprum._engine.plan import StagePlan
-from cuprum._engine.system import CannotStart, Obstacle
+from cuprum._engine.system import CannotStart, SpawnFailure
 from cuprum.testing._script import Script, script_of_command
 from cuprum.testing._simulated import Call
 
@@ -49,5 +49,5 @@ class Matching:
 def _next_of(scripts: deque[Behaviour], program: str, starting: bool) -> Behaviour:
     if not scripts:
         reason = f"{program!r} was not found in PATH"
-        raise CannotStart(Obstacle.NOT_FOUND, reason, errno.ENOENT, program)
+        raise CannotStart(SpawnFailure.NOT_FOUND, reason, errno.ENOENT, program)
     return scripts.popleft() if starting and len(scripts) > 1 else scripts[0]

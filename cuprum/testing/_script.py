@@ -11,7 +11,7 @@ from cuprum._command import arguments
 from cuprum._command.arguments import PathArg
 from cuprum._command.command import Command, cmd
 from cuprum._options.checks import count, signal_number
-from cuprum._options.durations import Duration, patience
+from cuprum._options.durations import Duration, non_negative
 from cuprum.testing._actor import parse
 
 Step: TypeAlias = tuple[str, bytes | int | None]
@@ -44,11 +44,11 @@ class Script:
 
     def sleep(self, duration: Duration) -> "Script":
         """Do nothing for a while."""
-        return self._then("sleep", patience("duration", duration))
+        return self._then("sleep", non_negative("duration", duration))
 
     def work(self, duration: Duration) -> "Script":
         """Keep a core busy for a while, which is progress to ``idle_timeout``."""
-        return self._then("work", patience("duration", duration))
+        return self._then("work", non_negative("duration", duration))
 
     def use_memory(self, size: int) -> "Script":
         """Take ``size`` more bytes of memory, and keep them."""
@@ -93,7 +93,7 @@ class Script:
 
     def hold_pipes(self, duration: Duration = None) -> "Script":
         """Start a background child that keeps stdout and stderr open."""
-        return self._then("hold_pipes", patience("duration", duration))
+        return self._then("hold_pipes", non_negative("duration", duration))
 
     def listen(self, port: int) -> "Script":
         """Accept connections on a loopback port from here on, for ``Process.ready``."""

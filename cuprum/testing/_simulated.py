@@ -5,7 +5,7 @@ from collections.abc import Callable, Generator, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 
 from cuprum._core.state import Writes
-from cuprum._core.usage import Counters, Reading, Spent
+from cuprum._core.usage import Counters, ProcessSample, Rusage
 from cuprum._engine.system import Callback, Data, Exit
 from cuprum.testing._actor import write_file
 from cuprum.testing._ends import End
@@ -95,12 +95,12 @@ class SimulatedProcess:
     def working(self) -> bool:
         return self._working_since is not None
 
-    def reading(self, stage: "SimulatedProcess") -> Reading:
+    def reading(self, stage: "SimulatedProcess") -> ProcessSample:
         """A background child is a fork of its ``stage``, and so has the same arguments."""
         argv, counters = stage.call.argv, Counters(self.cpu, resident=self.memory)
         parent = os.getpid() if self is stage else stage.pid if stage.alive else 1
         identity = self.pid, parent, 0, os.path.basename(argv[0]), self.stage, self is stage
-        return Reading(*identity, counters, self.memory, self.memory, argv, self.waiting_for)
+        return ProcessSample(*identity, counters, self.memory, self.memory, argv, self.waiting_for)
 
     def advance(self) -> bool:
         """Act until it has to wait. Whether it did anything."""
@@ -206,7 +206,7 @@ class SimulatedProcess:
             return None
         self.reaped, self.on_exit = True, None
         lingers = any(member.alive for member in self.group)
-        return Exit(self.call.returncode, lingers, Spent(self.cpu, self.memory))
+        return Exit(self.call.returncode, lingers, Rusage(self.cpu, self.memory))
 
     def is_alive(self) -> bool:
         return self.alive

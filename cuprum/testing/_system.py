@@ -1,15 +1,16 @@
 """The simulated System. Nothing in it waits: its clock moves only when the world moves it."""
 
-from collections.abc import Callable, Collection, Mapping, Sequence
+from collections.abc import Callable, Collection, Sequence
 from functools import partial
 from itertools import count
 
 from cuprum._core.idle import Work
-from cuprum._engine.plan import Function, Plan, PtyPlan, StagePlan
+from cuprum._engine.plan import Environment, Plan, PtyPlan, StagePlan
 from cuprum._engine.system import (
     Callback,
     Data,
     Descriptors,
+    Function,
     PipeUse,
     Probe,
     ProcessTree,
@@ -18,6 +19,7 @@ from cuprum._engine.system import (
     SearchResult,
     Snapshot,
 )
+from cuprum._host.callbacks import do_nothing
 from cuprum.testing._ends import End, FileEnd, Pipe, PipeEnd
 from cuprum.testing._function import SimulatedFunction
 from cuprum.testing._matching import Behaviour
@@ -42,8 +44,8 @@ class SimulatedTree:
         self._system.spawn(stage, self.children, descriptors, feed)
         self.children[-1].writes = self._plan.direct_writes(stage)
 
-    def recover(self) -> None:
-        """A simulated stage is recorded as it is made."""
+    def recover(self) -> bool:
+        return False  # A simulated stage is recorded as it is made.
 
     def close(self) -> None:
         """A simulated tree holds nothing."""
@@ -79,7 +81,7 @@ class SimulatedSystem:
         self.watched: dict[int, Callback] = {}
         self.feeds: dict[str, list[Data]] = {}
         """By the id of a run that is about to start, all the input that its caller gives."""
-        self.on_wake: Callback = bool
+        self.on_wake: Callback = do_nothing
         self.busy = False
         """Whether the latest poll found anything to do."""
         self.changes = 0
@@ -125,8 +127,11 @@ class SimulatedSystem:
     def call_on_change(self, changes_seen: int, callback: Callback) -> None:
         self._change_watchers.append((changes_seen, callback))
 
-    def locate(self, program: str, env: Mapping[str, str]) -> str:
+    def locate(self, program: str, env: Environment) -> str:
         return program
+
+    def check_directory(self, cwd: str) -> None:
+        """A simulated process needs none."""
 
     def check_spawnable(self, stage: StagePlan, program: str, thoroughly: bool) -> None:
         self._match(stage, False)
@@ -142,7 +147,7 @@ class SimulatedSystem:
         feed: list[Data] | None,
     ) -> None:
         started_at = self.clock.now / 1e9
-        call = Call(stage.argv, stage.cwd, stage.env, next(self._ids), started_at)
+        call = Call(stage.argv, stage.cwd, stage.env.as_dict(), next(self._ids), started_at)
         call._shown = stage.shown
         if feed is not None:
             call._sent = feed

@@ -7,6 +7,7 @@ from collections.abc import Iterable
 
 from cuprum._core import events
 from cuprum._engine.loop import Loop, Supervised
+from cuprum._engine.shared import Message, Send
 from cuprum._engine.system import Data
 from cuprum._host.wakeup import AsyncWakeup, LockWakeup, Wakeup
 from cuprum.testing._system import SimulatedSystem
@@ -15,16 +16,19 @@ from cuprum.testing._system import SimulatedSystem
 _SETTLING_TURNS = 16
 
 
-class _RecordedPieces(deque[Data]):
-    """The queue of a run's input, which also keeps all that is ever put in it."""
+class _RecordingInbox(deque[Message]):
+    """A run's inbox, which also keeps all the input that is ever put in it."""
 
-    def __init__(self, pieces: Iterable[Data]) -> None:
-        super().__init__(pieces)
-        self.history = list(self)
+    def __init__(self, messages: Iterable[Message]) -> None:
+        super().__init__()
+        self.history: list[Data] = []
+        for message in messages:
+            self.append(message)
 
-    def append(self, piece: Data) -> None:
-        self.history.append(piece)
-        super().append(piece)
+    def append(self, message: Message) -> None:
+        if isinstance(message, bytes | Send):
+            self.history.append(message if isinstance(message, bytes) else message.data)
+        super().append(message)
 
 
 class VirtualEngine:
@@ -49,9 +53,10 @@ class VirtualEngine:
 
     def admit(self, loop: Loop, run: Supervised) -> bool:
         loop.runs.add(run)
-        if run.run.plan.policy.fed:  # A script may end before any of it has reached the pipe.
-            pieces = run.run.feed.pieces = _RecordedPieces(run.run.feed.pieces)
-            self._system.feeds[run.run.plan.run_id] = pieces.history
+        shared = run.shared
+        if shared.plan.policy.fed:  # A script may end before any of it has reached the pipe.
+            inbox = shared.inbox = _RecordingInbox(shared.inbox)
+            self._system.feeds[shared.plan.run_id] = inbox.history
         return True
 
     def wait(self, wakeup: Wakeup, until: int | None) -> None:
@@ -142,6 +147,9 @@ class VirtualEngine:
                 self._system.clock.now = max(soonest, self.now())
             return soonest is not None
 
+    def catch_up(self) -> None:
+        self.pass_time(0)
+
     def pass_time(self, duration: int) -> None:
         self.wait(LockWakeup(), self.now() + duration)
 
@@ -149,8 +157,7 @@ class VirtualEngine:
         """Stop what still runs, as the interpreter's exit would."""
         runs = self.loop.runs.copy()
         for each in runs:
-            each.run.requests.append(events.Stopped(self.now()))
-            each.notify()
-        while self._turn() or (not all(each.run.done for each in runs) and self._jump([])):
+            each.shared.send(events.Stopped(self.now()))
+        while self._turn() or (not all(each.shared.done for each in runs) and self._jump([])):
             pass
         self._system.close()

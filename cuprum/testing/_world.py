@@ -10,7 +10,7 @@ from cuprum._command.secrets import reveal
 from cuprum._options import budget
 from cuprum._options.budget import innermost
 from cuprum._options.checks import flag
-from cuprum._options.durations import Duration, nanoseconds, patience
+from cuprum._options.durations import Duration, nanoseconds, non_negative
 from cuprum._system.engines import standing_in
 from cuprum.testing._matching import Behaviour, Matching
 from cuprum.testing._script import Script
@@ -55,7 +55,7 @@ class World:
 
     def advance(self, duration: Duration) -> None:
         """Let virtual time pass, as when the code under test is busy with something else."""
-        length = patience("duration", duration)
+        length = non_negative("duration", duration)
         if length is None:
             raise ValueError("duration must be finite")
         self._engine.pass_time(length)

@@ -53,7 +53,7 @@ def test_public_classes_live_where_users_import_them_from():
 
 
 def test_the_typed_options_are_the_checked_ones():
-    assert options.Options.__optional_keys__ == set(settings.CHECKS)
+    assert options.Options.__optional_keys__ == set(settings.OPTIONS)
 
 
 def test_the_readmes_example_runs_and_ci_uses_its_test_command():

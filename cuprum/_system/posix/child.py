@@ -9,10 +9,10 @@ from collections.abc import Callable
 from contextlib import suppress
 from typing import Any
 
-from cuprum._core.usage import Spent
+from cuprum._core.usage import Rusage
 from cuprum._engine.system import Callback, Exit
 from cuprum._host import native
-from cuprum._host.interrupts import ignoring
+from cuprum._host.callbacks import do_nothing
 from cuprum._system import processes
 from cuprum._system.posix.group import GroupHandle
 from cuprum._system.posix.poller import Poller
@@ -25,7 +25,7 @@ _host_peak = 0
 """The most that the host has had resident, as of the latest time that we asked."""
 
 unreaped: set[int] = set()
-"""The pids of all runs' stages."""
+"""The pids of all runs' stages, which the reaping of adopted orphans must leave alone."""
 
 
 class PosixChild:
@@ -86,11 +86,11 @@ class PosixChild:
         returncode = None if status is None else os.waitstatus_to_exitcode(status)
         return Exit(returncode, self.lingers, None if usage is None else self._spent(usage))
 
-    def _spent(self, usage: resource.struct_rusage) -> Spent:
+    def _spent(self, usage: resource.struct_rusage) -> Rusage:
         cpu, peak = round((usage.ru_utime + usage.ru_stime) * 1e9), usage.ru_maxrss * _PEAK_UNIT
         left_others = self._had_children or (self.leads_group and self.lingers)
         faults = usage.ru_minflt + usage.ru_majflt
-        return Spent(cpu, peak, _may_be_the_hosts(peak), faults, left_others, peak_has_files=True)
+        return Rusage(cpu, peak, _may_be_the_hosts(peak), faults, left_others, peak_has_files=True)
 
     def _status_from_gevent(self) -> int | None:
         """Its hub notes the status just after it reaps, so we may be a moment early."""
@@ -152,9 +152,9 @@ def _gevent_watcher(pid: int) -> Any:
     """
     hub = getattr(sys.modules.get("gevent.hub"), "_get_hub", lambda: None)()
     if hub is not None and hub.loop is not None and hub.loop.default:
-        with ignoring(AttributeError, TypeError):
+        with suppress(AttributeError, TypeError):
             watcher = hub.loop.child(pid, ref=False)
-            watcher.start(bool)
+            watcher.start(do_nothing)
             return watcher
     return None
 

@@ -19,8 +19,7 @@ class GroupHandle:
         self._ends: list[native.OwnedFile] = []
         with suppress(AttributeError, OSError):
             settings = {fcntl.F_SETSIG: signal.SIGKILL, fcntl.F_SETOWN: -group}
-            ends = [*map(native.OwnedFile, native.os.pipe(), "rw")]
-            ends = [*map(native.above_standard_streams, ends)]
+            ends = [*map(native.owned, native.os.pipe(), "rw")]
             for setting, value in settings.items():
                 fcntl.fcntl(ends[0], setting, value)
             self._ends = ends

@@ -24,6 +24,8 @@ from array import array
 from collections.abc import Collection
 from contextlib import suppress
 
+from cuprum._host.system_errors import suppress_system_errors
+
 # A message has room for 253 descriptors, and a queue for about 270 messages.
 _BUCKET_SIZE = 128
 _MOST_ENDED = 8
@@ -127,16 +129,13 @@ class HeldEnds:
     def hold(self, end: int) -> None:
         if self._root is None:
             return
-        try:
+        with suppress_system_errors():
             if (bucket := self._buckets.get(end // _BUCKET_SIZE)) is None:
                 bucket = _Bucket()
                 self._root.send([bucket.queue.receiver.fileno()])
                 # Another launch may have made one meanwhile. Ours then stays empty.
                 bucket = self._buckets.setdefault(end // _BUCKET_SIZE, bucket)
             bucket.add(end)
-        except OSError as error:
-            if error.errno is None:  # It comes from a signal handler, and not from the system.
-                raise
 
     def release(self, end: int, has_ended: bool = False) -> None:
         """For the supervisor, before it closes any end. No copy is left when this returns.

@@ -15,7 +15,7 @@ from typing import NamedTuple
 from cuprum._engine.plan import PtyPlan
 from cuprum._engine.system import Callback, Data, PipeUse
 from cuprum._host import native
-from cuprum._host.interrupts import ignoring, is_interruption
+from cuprum._host.system_errors import suppress_system_errors
 from cuprum._system.posix.held import HeldEnds
 from cuprum._system.posix.keyboard import Keyboard
 from cuprum._system.posix.poller import Poller
@@ -30,7 +30,7 @@ _DARWIN_F_SETNOSIGPIPE = 73  # Python has no name for it before 3.13.
 
 def open_pair(call: Callable[[], tuple[int, int]], ends: list[int]) -> tuple[int, int]:
     """Both are above 2, so that a host that has closed a standard stream cannot take one for it."""
-    ends += native.opened_pair(call)
+    ends += call()
     first, second = ends[-2:]
     if min(first, second) > 2:
         return first, second
@@ -43,7 +43,7 @@ def open_pair(call: Callable[[], tuple[int, int]], ends: list[int]) -> tuple[int
 
 def duplicate(end: int, ends: list[int]) -> int:
     """The copy is above 2 as well."""
-    ends += native.opened(fcntl.fcntl, end, fcntl.F_DUPFD_CLOEXEC, 3)
+    ends.append(fcntl.fcntl(end, fcntl.F_DUPFD_CLOEXEC, 3))
     return ends[-1]
 
 
@@ -173,15 +173,11 @@ class Pipes:
         try:
             self._callers.add(caller)
             allowed = fits and _is_sigpipe_ignored() and end in ends and is_next()
-            written = allowed and native.os.write(end, data) > 0
-            # Not in a ``finally``, whose own first line an exception could skip.
-            self._callers.discard(caller)
-        except BaseException as error:
-            self._callers.discard(caller)
-            if not isinstance(error, OSError) or is_interruption(error):
-                raise
+            with suppress_system_errors():
+                return allowed and native.os.write(end, data) > 0
             return False  # The pipe is full or broken, and the supervisor deals with both.
-        return written
+        finally:
+            self._callers.discard(caller)
 
     def _is_in_use(self, end: int) -> bool:
         return bool(self._callers) and any(each == end for each, _ in self._callers.copy())
@@ -244,7 +240,7 @@ class Pipes:
             size = _GROWN_SIZE  # So that a few long pipelines do not take it all.
         if used + size <= _MOST_GROWTH:
             self._growth[run, end] = size
-            with ignoring(OSError):
+            with suppress_system_errors():
                 fcntl.fcntl(end, fcntl.F_SETPIPE_SZ, size)
 
 

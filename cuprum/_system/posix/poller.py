@@ -8,6 +8,7 @@ from typing import Any
 
 from cuprum._engine.system import Callback
 from cuprum._host import native
+from cuprum._host.callbacks import do_nothing
 from cuprum._host.native import select
 from cuprum._host.wakeup import PipeWakeup
 
@@ -29,7 +30,7 @@ class Poller:
         self._callbacks: dict[int, Callback] = {}
         self._pidfds: dict[int, int] = {}
         self._asked: dict[int, Callback] = {}
-        self.after_exit: Callback = bool
+        self.after_exit: Callback = do_nothing
         """Called when a child has been reaped, before its run hears of that."""
         self._asked_at = 0
         self._gap = _SHORTEST_GAP
@@ -89,7 +90,7 @@ class Poller:
         with suppress(AttributeError, OSError):  # A poll object has no descriptor.
             self._queue.close()
         self._callbacks.clear()
-        self.after_exit = bool
+        self.after_exit = do_nothing
         while self._pidfds:
             native.os.close(self._pidfds.popitem()[1])
 

@@ -3,18 +3,18 @@
 import errno
 import os
 import stat
-from collections.abc import Mapping
 
-from cuprum._engine.plan import StagePlan
-from cuprum._engine.system import CannotStart, Obstacle
+from cuprum._engine.plan import Environment, StagePlan
+from cuprum._engine.system import CannotStart, SpawnFailure
 from cuprum._host import native
-from cuprum._host.interrupts import ignoring, mode_of
+from cuprum._host.paths import mode_of
+from cuprum._host.system_errors import suppress_system_errors
 from cuprum._system.directories import tilde_advice, why_unreachable
 
 _LONGEST_LINUX_ARGUMENT = 32 * os.sysconf("SC_PAGE_SIZE") - 1
 
 
-def locate(program: str, env: Mapping[str, str]) -> str:
+def locate(program: str, env: Environment) -> str:
     candidates = _candidates(program, env.get("PATH", os.defpath))
     for candidate in candidates:
         if os.access(candidate, os.X_OK) and stat.S_ISREG(mode_of(candidate)):
@@ -27,21 +27,21 @@ def _why_not(program: str, candidates: list[str]) -> CannotStart:
     for candidate in candidates:
         if stat.S_ISREG(mode_of(candidate)):
             reason = f"{candidate!r} is not executable; try `chmod +x`"
-            return CannotStart(Obstacle.NOT_EXECUTABLE, reason, errno.EACCES, candidate)
+            return CannotStart(SpawnFailure.NOT_EXECUTABLE, reason, errno.EACCES, candidate)
     for candidate in filter(mode_of, candidates):
         reason = f"{candidate!r} is not a file"
-        return CannotStart(Obstacle.NOT_EXECUTABLE, reason, errno.EACCES, candidate)
+        return CannotStart(SpawnFailure.NOT_EXECUTABLE, reason, errno.EACCES, candidate)
     if "/" not in program:
         reason = f"{program!r} was not found in PATH"
         if " " in program:
             reason += "; give each argument separately, or use shell()"
     elif why_unreachable(program) == errno.EACCES:
         reason = f"{program!r} is in a directory that may not be entered"
-        return CannotStart(Obstacle.NOT_EXECUTABLE, reason, errno.EACCES, program)
+        return CannotStart(SpawnFailure.NOT_EXECUTABLE, reason, errno.EACCES, program)
     else:
         reason = f"{program!r} does not exist"
     reason += tilde_advice(*candidates)
-    return CannotStart(Obstacle.NOT_FOUND, reason, errno.ENOENT, program)
+    return CannotStart(SpawnFailure.NOT_FOUND, reason, errno.ENOENT, program)
 
 
 def _candidates(program: str, path: str) -> list[str]:
@@ -54,16 +54,15 @@ def check_executable(stage: StagePlan, program: str) -> None:
     """Raise what exec would, for the causes that can be seen beforehand."""
     _check_size(stage)
     start = b"\0"  # It may be executable without being readable.
-    with ignoring(OSError):
-        descriptor = native.opened(native.os.open, program, os.O_RDONLY)
-        start = next(map(native.OwnedFile, descriptor)).read(256)
+    with suppress_system_errors(), native.OwnedFile(program) as file:
+        start = file.read(256)
     if start.startswith(b"#!"):
         _check_interpreter(stage, program, start[2:].split(b"\n")[0])
     elif b"\0" not in start:
         reason = f"{program!r} is text that does not start with a #! line"
         if start.startswith(b"\xef\xbb\xbf#!"):
             reason += "; remove its byte-order mark"
-        raise CannotStart(Obstacle.NOT_EXECUTABLE, reason, errno.ENOEXEC, program)
+        raise CannotStart(SpawnFailure.NOT_EXECUTABLE, reason, errno.ENOEXEC, program)
 
 
 def _check_interpreter(stage: StagePlan, program: str, line: bytes) -> None:
@@ -74,16 +73,16 @@ def _check_interpreter(stage: StagePlan, program: str, line: bytes) -> None:
         reason = f"the #! interpreter {interpreter!r} of {program!r} does not exist"
         if interpreter.endswith("\r"):
             reason += "; the script has Windows line endings"
-        raise CannotStart(Obstacle.NOT_FOUND, reason, errno.ENOENT, interpreter)
+        raise CannotStart(SpawnFailure.NOT_FOUND, reason, errno.ENOENT, interpreter)
     if not stat.S_ISREG(mode) or not os.access(path, os.X_OK):
         reason = f"the #! interpreter {interpreter!r} of {program!r} is not an executable file"
-        raise CannotStart(Obstacle.NOT_EXECUTABLE, reason, errno.EACCES, interpreter)
+        raise CannotStart(SpawnFailure.NOT_EXECUTABLE, reason, errno.EACCES, interpreter)
 
 
 def _check_size(stage: StagePlan) -> None:
-    words = [*stage.argv, *(f"{name}={value}" for name, value in stage.env.items())]
+    words = [*stage.argv, *(f"{name}={value}" for name, value in stage.env.as_dict().items())]
     sizes = [len(os.fsencode(word)) for word in words]
     too_long = os.uname().sysname == "Linux" and max(sizes) > _LONGEST_LINUX_ARGUMENT
     if too_long or sum(sizes) + 9 * len(sizes) > os.sysconf("SC_ARG_MAX") > 0:
         reason = "its arguments or environment are too long; pass the data as input"
-        raise CannotStart(Obstacle.OTHER, reason, errno.E2BIG, None)
+        raise CannotStart(SpawnFailure.OTHER, reason, errno.E2BIG, None)

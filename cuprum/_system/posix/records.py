@@ -15,10 +15,10 @@ from collections.abc import Iterator
 from itertools import count
 from typing import NamedTuple
 
-from cuprum._core.state import Policy, Reach
+from cuprum._core.state import CleanupScope, Policy
 from cuprum._host import native
-from cuprum._host.interrupts import ignoring
 from cuprum._host.nameless import nameless_file
+from cuprum._host.system_errors import suppress_system_errors
 
 _SLOT = 16384  # Room for the longest path. What is not written of it takes no memory.
 _LIVE = b"\nlive "
@@ -75,7 +75,7 @@ class Records:
         self._slots: dict[object, int] = {}
         self._free: list[int] = []
         self._unused = count(0, _SLOT)
-        with ignoring(OSError):
+        with suppress_system_errors():
             self.file = nameless_file("watcher")
 
     def put(self, key: object, record: Record, summary: str = "") -> None:
@@ -96,7 +96,7 @@ class Records:
 
     def _write(self, slot: int, data: bytes) -> None:
         if (file := self.file) is not None:
-            with ignoring(OSError):  # A full disk is no reason to fail the run.
+            with suppress_system_errors():  # A full disk is no reason to fail the run.
                 os.pwrite(file.fileno(), data, slot)
 
 
@@ -115,7 +115,7 @@ def file_summary(path: str) -> str:
 def stage_summary(stage: StageRecord, policy: Policy, leads_group: bool) -> str:
     """The arguments of ``stop_stage`` in the watcher's script, if there is anything to stop."""
     if stage.reaped_at is not None:
-        is_kept = policy.leftovers is Reach.NOTHING and not stage.terminated
+        is_kept = policy.leftovers is CleanupScope.NOTHING and not stage.terminated
         if is_kept or not (stage.lingers and leads_group):
             return ""
     known_at = int((stage.reaped_at or stage.spawned_at) * _TICKS)

@@ -4,7 +4,7 @@ import os
 from collections import defaultdict, deque
 from collections.abc import Iterator, Sequence
 
-from cuprum._core.usage import Charge, Reading
+from cuprum._core.usage import Charge, ProcessSample
 from cuprum._engine.system import Probe, Sample, Snapshot
 from cuprum._system import processes
 from cuprum._system.posix.tree import PosixTree
@@ -58,7 +58,7 @@ def _parents_first(entries: list[Entry]) -> Iterator[Entry]:
         waiting += [(child, is_stale or child.pid < entry.pid) for child in children[entry.pid]]
 
 
-def _reading(tree: PosixTree, entry: Entry) -> Reading:
+def _reading(tree: PosixTree, entry: Entry) -> ProcessSample:
     stage, is_stage = 0 if tree.has_one_stage else None, False
     for index, child in enumerate(tree.children):
         if child.pid in (entry.pid, entry.session):
@@ -66,16 +66,16 @@ def _reading(tree: PosixTree, entry: Entry) -> Reading:
     counters = entry.counters or processes.host.counters(entry.pid)
     identity = entry.pid, entry.parent, entry.started, entry.name, stage, is_stage
     # Nothing is charged until a sample has told the pages of files from the rest.
-    return Reading(*identity, counters, charge=Charge())
+    return ProcessSample(*identity, counters, charge=Charge())
 
 
-def _described(reading: Reading, snapshot: Snapshot) -> Reading:
+def _described(reading: ProcessSample, snapshot: Snapshot) -> ProcessSample:
     table, pid = processes.host, reading.pid
     waiting_for = table.waiting_for(pid, snapshot.stdin)
     return reading._replace(peak=table.peak(pid), argv=table.argv(pid), waiting_for=waiting_for)
 
 
-def _sample(readings: list[Reading], forks: set[int], probe: Probe) -> Sample:
+def _sample(readings: list[ProcessSample], forks: set[int], probe: Probe) -> Sample:
     table, previous = processes.host, probe.previous
     before = () if previous is None else previous.readings
     if previous is not None and [r[:7] for r in readings] == [r[:7] for r in before]:
@@ -99,7 +99,7 @@ def _sample(readings: list[Reading], forks: set[int], probe: Probe) -> Sample:
     return Sample(tuple(complete), _CORES, drift=drift)
 
 
-def _unbacked(reading: Reading) -> int:
+def _unbacked(reading: ProcessSample) -> int:
     unbacked = processes.host.unbacked(reading.pid)
     return reading.counters.resident if unbacked is None else unbacked
 
@@ -112,7 +112,7 @@ def _may_hide_dirty_pages(whole: Share, limit: int | None) -> bool:
     return whole.resident > limit or whole.resident - whole.charged > _MOST_DRIFT
 
 
-def _drift(previous: Sample, readings: Sequence[Reading]) -> int | None:
+def _drift(previous: Sample, readings: Sequence[ProcessSample]) -> int | None:
     """Shares are slow to read, and hardly move while the same processes touch few new pages."""
     if [each.pid for each in readings] != [each.pid for each in previous.readings]:
         return None
@@ -123,7 +123,9 @@ def _drift(previous: Sample, readings: Sequence[Reading]) -> int | None:
     return drift
 
 
-def _shares(readings: Sequence[Reading], wholes: Sequence[Share], forks: set[int]) -> list[Share]:
+def _shares(
+    readings: Sequence[ProcessSample], wholes: Sequence[Share], forks: set[int]
+) -> list[Share]:
     table, shares, pids = processes.host, [], {each.pid for each in readings}
     found = [table.share(r.pid) or whole for r, whole in zip(readings, wholes, strict=True)]
     for reading, (share, charged) in zip(readings, found, strict=True):

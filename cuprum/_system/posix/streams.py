@@ -2,10 +2,10 @@
 
 import os
 import stat
-from contextlib import suppress
 
 from cuprum._host import native
 from cuprum._host.nameless import nameless_file
+from cuprum._host.system_errors import suppress_system_errors
 from cuprum._system.posix.pipes import duplicate
 
 
@@ -36,7 +36,7 @@ def path_of(end: int) -> str:
 
 def let_user_open(end: int, user: int) -> None:
     """Linux checks permissions again when a process opens ``/dev/stdout`` or ``/dev/fd/N``."""
-    with suppress(OSError):  # Then we cannot change user either, and the spawn will say so.
+    with suppress_system_errors():  # Then we cannot change user either, and the spawn will say so.
         if stat.S_ISFIFO(os.fstat(end).st_mode):
             # The stages at a pipe's two ends may run as different users. It has no name, so only
             # a process that holds it can make use of this mode.

@@ -4,9 +4,9 @@ import signal
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 
-from cuprum._core.state import Reach
+from cuprum._core.state import CleanupScope
 from cuprum._engine.system import ProcessTree, Query
-from cuprum._host.interrupts import ignoring
+from cuprum._host.system_errors import suppress_system_errors
 from cuprum._system.posix.search import PosixMember, search_processes
 
 _MOST_ROUNDS = 10
@@ -30,7 +30,11 @@ def suspended(trees: Sequence[ProcessTree]) -> Iterator[None]:
 
 
 def _members(trees: Sequence[ProcessTree]) -> list[PosixMember]:
-    with ignoring(OSError):  # If we cannot look, the host is suspended alone.
-        found = search_processes([Query(tree, Reach.EVERYTHING) for tree in trees]) if trees else []
+    with suppress_system_errors():  # If we cannot look, the host is suspended alone.
+        found = (
+            search_processes([Query(tree, CleanupScope.EVERYTHING) for tree in trees])
+            if trees
+            else []
+        )
         return [m for each in found for m in each.members if isinstance(m, PosixMember)]
     return []

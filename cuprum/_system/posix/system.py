@@ -4,10 +4,10 @@ import os
 from contextlib import suppress
 from functools import partial
 
-from cuprum._engine.plan import Function, Plan, PtyPlan, StagePlan
-from cuprum._engine.system import Callback, Exit, ProcessTree
+from cuprum._engine.plan import Plan, PtyPlan, StagePlan
+from cuprum._engine.system import Callback, Exit, Function, ProcessTree
 from cuprum._host import native
-from cuprum._host.interrupts import ignoring
+from cuprum._host.system_errors import suppress_system_errors
 from cuprum._system import processes
 from cuprum._system.directories import check_cwd
 from cuprum._system.functions import FunctionThread
@@ -47,6 +47,7 @@ class PosixSystem:
 
     now = staticmethod(native.time.monotonic_ns)
     locate = staticmethod(programs.locate)
+    check_directory = staticmethod(check_cwd)
     is_listening = staticmethod(is_listening)
     search = staticmethod(search_processes)
     has_reader = staticmethod(streams.has_reader)
@@ -56,7 +57,7 @@ class PosixSystem:
 
     def __init__(self) -> None:
         self._poller = Poller()
-        self._null = native.above_standard_streams(native.OwnedFile(os.devnull, "r+"))
+        self._null = native.owned(native.os.open(os.devnull, os.O_RDWR), "r+")
         self._held = HeldEnds()
         self._pipes = Pipes(self._null.fileno(), self._poller, self._held)
         self._poller.after_exit = self._pipes.close_slave_copies
@@ -105,7 +106,6 @@ class PosixSystem:
         self.close()
 
     def check_spawnable(self, stage: StagePlan, program: str, thoroughly: bool) -> None:
-        check_cwd(stage.cwd)
         if thoroughly:
             programs.check_executable(stage, program)
 
@@ -128,7 +128,7 @@ class PosixSystem:
         return self._pipes.pty(plan, ends, lambda: all(s.reaped_at is not None for s in stages))
 
     def inherited(self, stream: int) -> int | None:
-        with ignoring(OSError):
+        with suppress_system_errors():
             return stream if os.get_inheritable(stream) else None
         return None
 

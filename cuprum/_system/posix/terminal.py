@@ -5,7 +5,7 @@ import termios
 from contextlib import suppress
 
 from cuprum._host import native
-from cuprum._host.interrupts import ignoring
+from cuprum._host.system_errors import suppress_system_errors
 from cuprum._system.posix.pipes import duplicate
 
 
@@ -14,9 +14,9 @@ class SavedModes:
 
     def __init__(self, ends: list[int]) -> None:
         self._terminal: int | None = None
-        with ignoring(OSError, termios.error):  # There may be no terminal, as in CI.
-            descriptor = native.opened(native.os.open, "/dev/tty", os.O_RDWR | os.O_NONBLOCK)
-            with next(map(native.OwnedFile, descriptor)) as terminal:
+        with suppress_system_errors(termios.error):  # There may be no terminal, as in CI.
+            descriptor = native.os.open("/dev/tty", os.O_RDWR | os.O_NONBLOCK)
+            with native.OwnedFile(descriptor) as terminal:
                 self._modes = termios.tcgetattr(terminal)
                 self._terminal = duplicate(terminal.fileno(), ends)
 

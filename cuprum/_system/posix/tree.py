@@ -5,12 +5,13 @@ import os
 from collections.abc import Callable
 from functools import partial
 
-from cuprum._core.state import Policy, Reach, Writes
+from cuprum._core.state import CleanupScope, Policy, Writes
 from cuprum._engine.plan import Plan, StagePlan
-from cuprum._engine.system import Callback, CannotStart, Descriptors, Obstacle
-from cuprum._host.interrupts import ignoring, is_interruption
+from cuprum._engine.system import Callback, CannotStart, Descriptors, SpawnFailure
+from cuprum._host import native
+from cuprum._host.system_errors import is_system_error
 from cuprum._system import processes
-from cuprum._system.posix.child import PosixChild, unreaped
+from cuprum._system.posix.child import PosixChild
 from cuprum._system.posix.poller import Poller
 from cuprum._system.posix.programs import check_executable
 from cuprum._system.posix.records import Records, RunRecord, StageRecord, stage_summary
@@ -19,6 +20,8 @@ from cuprum._system.posix.terminal import SavedModes
 
 # By name, since only macOS has the last three.
 _EXEC_ERRORS = ("ENOENT", "ENOEXEC", "EACCES", "E2BIG", "EBADARCH", "EBADEXEC", "EBADMACHO")
+
+_TIME_TO_EXEC = 0.05
 
 
 class PosixTree:
@@ -58,7 +61,7 @@ class PosixTree:
         # A caller of the standard functions expects the work of `stty` to last.
         restores_modes = plan.terminal and not plan.stages[0].standard
         self._modes = SavedModes(ends) if restores_modes else None
-        self._spawning: tuple[int, Spawn] | None = None
+        self._spawning: Spawn | None = None
 
     @property
     def has_one_stage(self) -> bool:
@@ -69,37 +72,43 @@ class PosixTree:
         if not self.children:
             self._record_run()
         self._note_destinations(stage, descriptors)
-        spawn = Spawn(stage, program, self.shared_group is None)
-        self._spawning = len(self.children), spawn
+        self._spawning = spawn = Spawn(stage, program, self.shared_group is None)
         try:
             spawn.start(*(self._null if end is None else end for end in descriptors.values()))
         except OSError as error:
-            if is_interruption(error):
+            if not is_system_error(error):
                 raise
             self._spawning = None
             if stage.standard:
                 raise
             if error.errno == errno.EPERM and stage.popen.keys() - {"umask"}:
                 reason = "we may not change its user or groups; that takes root"
-                raise CannotStart(Obstacle.NOT_EXECUTABLE, reason, error.errno, None) from None
+                raise CannotStart(SpawnFailure.NOT_EXECUTABLE, reason, error.errno, None) from None
             if errno.errorcode.get(error.errno or 0) not in _EXEC_ERRORS:
                 raise
             check_executable(stage, program)
             reason = f"{program!r} cannot be executed: {error.strerror}"
             obstacle = (
-                Obstacle.NOT_FOUND if error.errno == errno.ENOENT else Obstacle.NOT_EXECUTABLE
+                SpawnFailure.NOT_FOUND
+                if error.errno == errno.ENOENT
+                else SpawnFailure.NOT_EXECUTABLE
             )
             raise CannotStart(obstacle, reason, error.errno, program) from None
         self.recover()
 
-    def recover(self) -> None:
-        if self._spawning is None:
-            return
-        index, spawn = self._spawning
-        with ignoring(OSError):  # We cannot look, and so can do no more.
-            if len(self.children) == index and (pid := spawn.find_pid(self.mark, unreaped)):
-                self.add_child(pid)
+    def recover(self) -> bool:
+        spawn = self._spawning
+        if spawn is None or spawn.exec_failed:
+            return False
+        if spawn.pid is None:
+            # A signal handler often runs just as the fork returns, before ``Popen`` has stored the
+            # pid. A search will find that child by its mark, but only once it has got to ``exec``.
+            native.time.sleep(_TIME_TO_EXEC)
+            return True
+        if not self.children or self.children[-1].pid != spawn.pid:
+            self.add_child(spawn.pid)
         self._spawning = None
+        return False
 
     def add_child(self, pid: int, kind: type[PosixChild] = PosixChild) -> PosixChild:
         record = partial(_record_stage, self._records, self.mark, self._plan.policy)
@@ -125,7 +134,7 @@ class PosixTree:
 
     def is_in_charge(self) -> bool:
         """Whether its own run would still end all its processes, if told to stop."""
-        if self._plan.policy.leftovers is Reach.EVERYTHING:
+        if self._plan.policy.leftovers is CleanupScope.EVERYTHING:
             return True
         return any(child.reaped_at is None or child.terminated for child in self.children)
 

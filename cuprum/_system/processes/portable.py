@@ -1,5 +1,6 @@
 """What psutil can tell, on systems other than Linux."""
 
+import errno
 import os
 import sys
 from collections.abc import Iterable
@@ -11,7 +12,8 @@ from cuprum._core.idle import Traffic, Work
 from cuprum._core.usage import Counters
 from cuprum._engine.plan import MARK_VARIABLE
 from cuprum._host import native
-from cuprum._host.interrupts import ignoring, status_of
+from cuprum._host.paths import status_of
+from cuprum._host.system_errors import suppress_system_errors
 from cuprum._system.processes.table import Entry
 
 
@@ -30,20 +32,22 @@ class PsutilTable:
 
     def pids(self, since: float | None = None) -> list[int]:
         if self.entry(os.getpid()) is None:
-            raise OSError("psutil cannot examine our own process")
+            raise OSError(errno.ENOTSUP, "psutil cannot examine our own process")
         return psutil.pids()
 
     def entry(self, pid: int) -> Entry | None:
-        with ignoring(Exception):
+        with suppress_system_errors(Exception):
             process = psutil.Process(pid)
             with process.oneshot():
                 zombie = process.status() == psutil.STATUS_ZOMBIE
                 parent, started, name = process.ppid(), process.create_time(), process.name()
-            with ignoring(psutil.Error):
+            with suppress(psutil.Error):
                 # A process whose first thread has exited looks like a zombie, and runs on.
                 zombie = zombie and process.num_threads() < 2
             group = session = -1
-            with ignoring(OSError):  # POSIX may refuse this across sessions, and macOS for zombies.
+            with (
+                suppress_system_errors()
+            ):  # POSIX may refuse this across sessions, and macOS for zombies.
                 group, session = os.getpgid(pid), os.getsid(pid)
             return Entry(pid, parent, group, session, started, zombie, name)
         return None
@@ -53,7 +57,7 @@ class PsutilTable:
         return moment > 0 and entry.started < psutil.Process().create_time() - self.resolution
 
     def marks(self, pid: int) -> list[str]:
-        with ignoring(Exception):
+        with suppress_system_errors(Exception):
             process = psutil.Process(pid)
             for _ in range(5):
                 if environment := process.environ():
@@ -81,7 +85,9 @@ class PsutilTable:
 
     def work(self, pid: int) -> Work:
         seconds, written = 0.0, 0
-        with ignoring(Exception):  # Under older gVisor, ``io_counters`` raises ValueError.
+        with suppress_system_errors(
+            Exception
+        ):  # Under older gVisor, ``io_counters`` raises ValueError.
             process = psutil.Process(pid)
             seconds = sum(process.cpu_times()[:4])
             if hasattr(process, "io_counters"):  # macOS has none.
@@ -92,14 +98,14 @@ class PsutilTable:
         return frozenset()  # psutil has no figures for one socket.
 
     def may_write_to(self, pid: int, file: tuple[int, int], is_regular: bool) -> bool:
-        with ignoring(Exception):
+        with suppress_system_errors(Exception):
             if is_regular:  # psutil lists no others.
                 held = [status_of(each.path) for each in psutil.Process(pid).open_files()]
                 return any(each and (each.st_dev, each.st_ino) == file for each in held)
         return True
 
     def counters(self, pid: int) -> Counters:
-        with ignoring(Exception):
+        with suppress_system_errors(Exception):
             process = psutil.Process(pid)
             times, memory = process.cpu_times(), process.memory_info()
             own, reaped = round(sum(times[:2]) * 1e9), round(sum(times[2:4]) * 1e9)
@@ -116,7 +122,7 @@ class PsutilTable:
         return None
 
     def argv(self, pid: int) -> tuple[str, ...]:
-        with ignoring(Exception):
+        with suppress_system_errors(Exception):
             return tuple(psutil.Process(pid).cmdline())
         return ()
 

@@ -4,7 +4,6 @@ import os
 from contextlib import suppress
 
 from cuprum._host import native
-from cuprum._host.interrupts import ignoring
 
 TICKS = os.sysconf("SC_CLK_TCK")
 OUT_OF_REACH = (FileNotFoundError, ProcessLookupError, PermissionError)
@@ -32,10 +31,10 @@ def live_directory(pid: int) -> str:
 
 def read(path: str) -> bytes | None:
     """None if the process is gone or hidden. Any other error means that we could not look."""
-    with ignoring(*OUT_OF_REACH):
+    with suppress(*OUT_OF_REACH):
         return open_file(path).readall()
     return None
 
 
 def open_file(path: str) -> native.OwnedFile:
-    return next(map(native.OwnedFile, native.opened(native.os.open, path, os.O_RDONLY)))
+    return native.OwnedFile(path)

@@ -4,13 +4,15 @@ psutil would do, but it needs the wall clock, which tests move, and files outsid
 hardened services hide. It also takes as long to import as all the rest of us.
 """
 
+import errno
 import os
+from contextlib import suppress
 
 from cuprum._core.idle import Work
 from cuprum._core.usage import Counters
 from cuprum._engine.plan import MARK_VARIABLE
 from cuprum._host import native
-from cuprum._host.interrupts import ignoring, status_of
+from cuprum._host.paths import status_of
 from cuprum._system.processes import memory, recent, sockets
 from cuprum._system.processes.proc_files import (
     OUT_OF_REACH,
@@ -50,7 +52,7 @@ class ProcTable:
 
     def pids(self, since: float | None = None) -> list[int]:
         if os.readlink("/proc/self") != str(os.getpid()):
-            raise OSError("/proc belongs to another pid namespace")
+            raise OSError(errno.ENOTSUP, "/proc belongs to another pid namespace")
         if since is None or not recent.IS_SUPPORTED:
             return [int(name) for name in os.listdir("/proc") if name.isdigit()]
         return self._recent.pids_since(since - self.resolution)
@@ -118,8 +120,8 @@ class ProcTable:
         return Work(ticks * 10**9 // TICKS, sum(map(int, written)))
 
     def may_write_to(self, pid: int, file: tuple[int, int], is_regular: bool) -> bool:
-        with ignoring(PermissionError):
-            with ignoring(FileNotFoundError, ProcessLookupError):
+        with suppress(PermissionError):
+            with suppress(FileNotFoundError, ProcessLookupError):
                 descriptors = f"{live_directory(pid)}/fd"
                 held = [status_of(f"{descriptors}/{each}") for each in os.listdir(descriptors)]
                 return any(each and (each.st_dev, each.st_ino) == file for each in held)
@@ -138,7 +140,7 @@ class ProcTable:
         if not _HAS_CHILD_LISTS:
             return None
         lists = []
-        with ignoring(*OUT_OF_REACH):
+        with suppress(*OUT_OF_REACH):
             for each in [thread] if thread else os.listdir(f"/proc/{pid}/task"):
                 lists.append(read(f"/proc/{pid}/task/{each}/children") or b"")
         return [int(word) for words in lists for word in words.split()]

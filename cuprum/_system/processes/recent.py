@@ -9,7 +9,6 @@ Neither shortcut takes it on trust that a pid is used once, or that pids come in
 """
 
 import os
-from itertools import chain
 from typing import NamedTuple
 
 from cuprum._host import native
@@ -50,8 +49,8 @@ class RecentProcesses:
         return sorted(pid for pid, started in starts.items() if not 0 < started < tick)
 
     def _list(self) -> dict[int, int]:
-        listing = chain.from_iterable(native.opened(os.scandir, "/proc"))
-        keys = [(each.name, each.inode()) for each in listing if each.name.isdigit()]
+        with os.scandir("/proc") as listing:
+            keys = [(each.name, each.inode()) for each in listing if each.name.isdigit()]
         known, starts = self._by_inode, {}
         for key in keys:
             if not (started := known.get(key)):

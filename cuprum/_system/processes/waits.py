@@ -6,7 +6,7 @@ import struct
 from collections.abc import Iterator
 from contextlib import suppress
 
-from cuprum._host.interrupts import ignoring
+from cuprum._host.system_errors import suppress_system_errors
 from cuprum._system.processes.proc_files import open_file, read, status
 
 _X86_64 = {
@@ -57,7 +57,7 @@ _NO_TIMEOUT = (0, 2**32 - 1, 2**64 - 1)
 
 
 def waiting_for(pid: int, stdin: int | None) -> str | None:
-    with ignoring(OSError, ValueError, struct.error):
+    with suppress_system_errors(ValueError, struct.error):
         threads = os.listdir(f"/proc/{pid}/task")
         directories = [f"/proc/{pid}/task/{thread}" for thread in threads]
         if len(threads) > _MOST_THREADS:

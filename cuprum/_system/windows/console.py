@@ -5,7 +5,7 @@ import msvcrt
 from contextlib import suppress
 from ctypes import wintypes
 
-from cuprum._host.interrupts import ignoring
+from cuprum._host.system_errors import suppress_system_errors
 from cuprum._system.windows import kernel
 
 _BREAK = 1
@@ -29,7 +29,7 @@ class SavedModes:
     def __init__(self) -> None:
         self._modes: dict[str, int] = {}
         for name in ("CONIN$", "CONOUT$"):
-            with ignoring(OSError), open(name, "r+b", 0) as device:
+            with suppress_system_errors(), open(name, "r+b", 0) as device:
                 mode = wintypes.DWORD()
                 kernel.GetConsoleMode(msvcrt.get_osfhandle(device.fileno()), ctypes.byref(mode))
                 self._modes[name] = mode.value

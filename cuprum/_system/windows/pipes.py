@@ -6,7 +6,6 @@ import os
 from ctypes import wintypes
 
 from cuprum._engine.system import Data, PipeUse
-from cuprum._host import native
 from cuprum._system.windows import kernel
 
 _SIZE = 256 << 10
@@ -25,8 +24,8 @@ def pipe(use: PipeUse, ends: list[int]) -> tuple[int, int]:
             write_end, ctypes.byref(wintypes.DWORD(_NO_WAIT)), None, None
         )
     flags = os.O_BINARY | os.O_NOINHERIT
-    ends += native.opened(msvcrt.open_osfhandle, read_end.value, os.O_RDONLY | flags)
-    ends += native.opened(msvcrt.open_osfhandle, write_end.value, os.O_WRONLY | flags)
+    ends.append(msvcrt.open_osfhandle(read_end.value or 0, os.O_RDONLY | flags))
+    ends.append(msvcrt.open_osfhandle(write_end.value or 0, os.O_WRONLY | flags))
     return ends[-2], ends[-1]
 
 

@@ -6,11 +6,10 @@ import os
 import re
 import stat
 import subprocess
-from collections.abc import Mapping
 
-from cuprum._engine.plan import StagePlan
-from cuprum._engine.system import CannotStart, Obstacle
-from cuprum._host.interrupts import mode_of
+from cuprum._engine.plan import Environment, StagePlan
+from cuprum._engine.system import CannotStart, SpawnFailure
+from cuprum._host.paths import mode_of
 
 _LONGEST_COMMAND_LINE = 32766
 _LONGEST_FOR_CMD = 8191
@@ -19,7 +18,7 @@ _UNQUOTABLE = re.compile(r'["%!\r\n]')
 _PLAIN = re.compile(r"[\w.:\\/@#$+*?-]+")
 
 
-def locate(program: str, env: Mapping[str, str]) -> str:
+def locate(program: str, env: Environment) -> str:
     """Unlike Windows itself, this never looks in the current directory unasked."""
     extensions = [e for e in env.get("PATHEXT", ".COM;.EXE;.BAT;.CMD").lower().split(";") if e]
     names = [program + extension for extension in extensions]
@@ -31,7 +30,7 @@ def locate(program: str, env: Mapping[str, str]) -> str:
             if stat.S_ISREG(mode_of(candidate := ntpath.join(directory, name))):
                 return os.path.abspath(candidate)
     where = "does not exist" if ntpath.dirname(program) else "was not found in PATH"
-    raise CannotStart(Obstacle.NOT_FOUND, f"{program!r} {where}", errno.ENOENT, program)
+    raise CannotStart(SpawnFailure.NOT_FOUND, f"{program!r} {where}", errno.ENOENT, program)
 
 
 def command_line(stage: StagePlan, program: str) -> tuple[str, str]:
@@ -47,7 +46,7 @@ def command_line(stage: StagePlan, program: str) -> tuple[str, str]:
         line, longest = subprocess.list2cmdline([program, *stage.argv[1:]]), _LONGEST_COMMAND_LINE
     if len(line) > longest:
         reason = f"its command line is longer than {longest} characters; pass the data as input"
-        raise CannotStart(Obstacle.OTHER, reason, errno.E2BIG, None)
+        raise CannotStart(SpawnFailure.OTHER, reason, errno.E2BIG, None)
     return program, line
 
 
@@ -59,5 +58,5 @@ def _for_batch_file(position: int, word: str) -> str:
             f"argument {position} cannot be quoted safely for a batch file, as it holds a quote, "
             "%, !, a line break or a last backslash; pass it through env"
         )
-        raise CannotStart(Obstacle.OTHER, reason, errno.EINVAL, None)
+        raise CannotStart(SpawnFailure.OTHER, reason, errno.EINVAL, None)
     return f'"{word}"'

@@ -6,7 +6,7 @@ import subprocess
 from typing import Any
 
 from cuprum._engine.plan import StagePlan
-from cuprum._engine.system import CannotStart, Descriptors, Obstacle
+from cuprum._engine.system import CannotStart, Descriptors, SpawnFailure
 from cuprum._system.windows import console
 from cuprum._system.windows.programs import command_line
 
@@ -22,7 +22,9 @@ def start_suspended(
     if stage.standard:
         ours = {"stdin": stdin, "stdout": stdout, "stderr": stderr, "cwd": stage.cwd}
         flags = _SUSPENDED | stage.popen["creationflags"]
-        process.__init__(**{**ours, **stage.popen, "env": stage.env, "creationflags": flags})
+        process.__init__(
+            **{**ours, **stage.popen, "env": stage.env.as_dict(), "creationflags": flags}
+        )
         return
     executable, line = command_line(stage, program)
     flags = _SUSPENDED | (subprocess.CREATE_NEW_PROCESS_GROUP if own_group else 0)
@@ -37,11 +39,11 @@ def start_suspended(
             stderr=stderr,
             cwd=stage.cwd,
             # Few programs can start without SYSTEMROOT.
-            env={"SYSTEMROOT": os.environ.get("SYSTEMROOT", ""), **stage.env},
+            env={"SYSTEMROOT": os.environ.get("SYSTEMROOT", ""), **stage.env.as_dict()},
             creationflags=flags,
         )
     except OSError as error:
         if error.winerror not in _NOT_EXECUTABLE:
             raise
         reason = f"{program!r} cannot be executed: {error.strerror}"
-        raise CannotStart(Obstacle.NOT_EXECUTABLE, reason, errno.EACCES, program) from None
+        raise CannotStart(SpawnFailure.NOT_EXECUTABLE, reason, errno.EACCES, program) from None

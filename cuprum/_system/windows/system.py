@@ -6,7 +6,7 @@ from collections.abc import Callable, Sequence
 from cuprum._engine.plan import Plan, PtyPlan, StagePlan
 from cuprum._engine.system import Callback, Data, ProcessTree, Query, SearchResult
 from cuprum._host import native
-from cuprum._host.interrupts import ignoring
+from cuprum._host.system_errors import suppress_system_errors
 from cuprum._host.wakeup import LockWakeup
 from cuprum._system.directories import check_cwd
 from cuprum._system.functions import FunctionThread
@@ -23,6 +23,7 @@ class WindowsSystem:
 
     now = staticmethod(native.time.monotonic_ns)
     locate = staticmethod(programs.locate)
+    check_directory = staticmethod(check_cwd)
     is_listening = staticmethod(is_listening)
     pipe = staticmethod(pipes.pipe)
     has_reader = staticmethod(pipes.has_reader)
@@ -61,7 +62,6 @@ class WindowsSystem:
         return [*self._readers.values(), *self._writers.values(), *exits]
 
     def check_spawnable(self, stage: StagePlan, program: str, thoroughly: bool) -> None:
-        check_cwd(stage.cwd)
         programs.command_line(stage, program)
 
     def new_tree(self, plan: Plan, ends: list[int]) -> WindowsTree:
@@ -71,7 +71,7 @@ class WindowsSystem:
         return [q.tree.search(q) for q in queries if isinstance(q.tree, WindowsTree)]
 
     def inherited(self, stream: int) -> int | None:
-        with ignoring(OSError):
+        with suppress_system_errors():
             os.fstat(stream)
             return stream
         return None

@@ -8,7 +8,7 @@ import psutil
 
 from cuprum._core.idle import Work
 from cuprum._core.state import Writes
-from cuprum._core.usage import Counters, Reading, Spent
+from cuprum._core.usage import Counters, ProcessSample, Rusage
 from cuprum._engine.plan import MARK_VARIABLE, Plan, StagePlan
 from cuprum._engine.system import (
     Callback,
@@ -20,7 +20,7 @@ from cuprum._engine.system import (
     SearchResult,
     Snapshot,
 )
-from cuprum._host.interrupts import ignoring
+from cuprum._host.system_errors import suppress_system_errors
 from cuprum._system.windows import console
 from cuprum._system.windows.jobs import JobObject
 from cuprum._system.windows.spawn import start_suspended
@@ -56,7 +56,7 @@ class WindowsChild:
             return None
         self._watched.pop(self, None)
         lingers, peak = any(pid != self.pid for pid in self.job.pids()), self.job.peak()
-        spent = Spent(self.job.work().cpu, peak) if peak else None  # Wine keeps no accounts.
+        spent = Rusage(self.job.work().cpu, peak) if peak else None  # Wine keeps no accounts.
         return Exit(self._process.returncode, lingers, spent)
 
     def send(self, signal: int, whole_group: bool) -> None:
@@ -110,19 +110,23 @@ class WindowsTree:
         job.adopt(process.pid)
         self.children.append(WindowsChild(process, job, self._modes is None, self._watched))
 
-    def recover(self) -> None:
-        """A process that never became a stage may still be suspended, and outside its job."""
+    def recover(self) -> bool:
+        """A process that never became a stage may still be suspended, and outside its job.
+
+        No search could find it there, so it is ended here and now.
+        """
         if self._spawning is None or any(c.job is self._spawning[1] for c in self.children):
-            return
+            return False
         process, job = self._spawning
         if getattr(process, "pid", None):
-            with ignoring(OSError, subprocess.TimeoutExpired):
+            with suppress_system_errors(subprocess.TimeoutExpired):
                 process.kill()
                 process.wait(5)
         else:
             _kill_lost_children(self._mark, {child.pid for child in self.children})
         job.close()
         self._spawning = None
+        return False
 
     def search(self, query: Query) -> SearchResult:
         children = tuple(self.children)
@@ -148,7 +152,7 @@ def _look_at(
 ) -> Sample:
     readings = look.found if isinstance(look, Snapshot) else []
     for member in members:
-        with ignoring(psutil.Error, OSError):
+        with suppress_system_errors(psutil.Error):
             reading = _read(member, isinstance(look, Snapshot))
             if reading.name.lower() != "conhost.exe":  # Windows starts one for each new console.
                 readings.append(reading)
@@ -158,26 +162,30 @@ def _look_at(
             child.job.limit_cpu(look.limits.cpu_time)
         memory = sum(each.counters.resident for each in readings if each.stage == stage)
         counters, peak = Counters(child.job.work().cpu, resident=memory), child.job.peak()
-        totals.append(Reading(child.pid, 0, 0, "", stage, True, counters, peak, memory))
+        totals.append(ProcessSample(child.pid, 0, 0, "", stage, True, counters, peak, memory))
     return Sample(tuple(readings), os.cpu_count() or 1, tuple(totals))
 
 
-def _read(member: WindowsMember, with_parent: bool) -> Reading:
+def _read(member: WindowsMember, with_parent: bool) -> ProcessSample:
     """Memory is what it has committed, since that is what a job counts."""
     process = psutil.Process(member.pid)
     cpu = round(sum(process.cpu_times()[:2]) * 1e9)
     counters = Counters(cpu, resident=process.memory_info().vms)
     parent, argv = 0, []
-    with ignoring(psutil.Error, OSError):  # A process that will not say what it is still counts.
+    with suppress_system_errors(
+        psutil.Error
+    ):  # A process that will not say what it is still counts.
         argv = process.cmdline()
         if with_parent:  # This lists every process of the host.
             parent = process.ppid()
     name = os.path.basename(argv[0]) if argv else "?"
-    return Reading(member.pid, parent, 0, name, member.stage, False, counters, argv=tuple(argv))
+    return ProcessSample(
+        member.pid, parent, 0, name, member.stage, False, counters, argv=tuple(argv)
+    )
 
 
 def _kill_lost_children(mark: str, stages: set[int]) -> None:
     for child in psutil.Process().children():
-        with ignoring(psutil.Error, OSError):
+        with suppress_system_errors(psutil.Error):
             if child.pid not in stages and mark in child.environ().get(MARK_VARIABLE, "").split():
                 child.kill()

@@ -14,16 +14,16 @@ import pytest
 
 import cuprum
 from cuprum import Secret, as_file, cmd, run_many_sync, run_sync, scope, shell, transform
-from cuprum._core.usage import Counters, Ledger, Reading, Spent
+from cuprum._core.usage import Counters, Ledger, ProcessSample, Rusage
 
 SECRET = Secret("hunter2hunter2")
 
 
 def test_a_stage_that_was_sampled_before_it_was_recorded_counts_once():
     ledger = Ledger()
-    ledger.add([Reading(7, 1, 0, "a", None, False, Counters(cpu=10))], 1)
-    ledger.add([Reading(7, 1, 0, "a", 1, True, Counters(cpu=300))], 1)
-    ledger.exits[1] = Spent(310, 0)
+    ledger.add([ProcessSample(7, 1, 0, "a", None, False, Counters(cpu=10))], 1)
+    ledger.add([ProcessSample(7, 1, 0, "a", 1, True, Counters(cpu=300))], 1)
+    ledger.exits[1] = Rusage(310, 0)
     assert ledger.use().cpu_time == 310
 
 

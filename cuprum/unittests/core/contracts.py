@@ -3,9 +3,9 @@
 from cuprum._core import events
 from cuprum._core.effects import Action, Effect
 from cuprum._core.reducer import step
-from cuprum._core.state import Outcome, Policy, Reach, RunPhase, Stage, StagePhase, initial
+from cuprum._core.state import CleanupScope, Outcome, Policy, RunPhase, Stage, StagePhase, initial
 from cuprum._core.targets import termination_targets
-from cuprum._core.timeouts import Clock, Limit, TimeoutPayload, resolve_timeout_payload
+from cuprum._core.timeouts import Clock, Deadline, TimeoutPayload, resolve_timeout_payload
 
 
 def captured_payload_is_used_as_it_is(
@@ -14,8 +14,8 @@ def captured_payload_is_used_as_it_is(
     """
     post: _.limit.clock is clock and _.limit.length == length and _.exited_at == at
     """
-    captured = TimeoutPayload(Limit(clock, length, at), at)
-    limit = Limit(Clock.BUDGET, other, other) if configured else None
+    captured = TimeoutPayload(Deadline(clock, length, at), at)
+    limit = Deadline(Clock.BUDGET, other, other) if configured else None
     return resolve_timeout_payload(captured, limit, other)
 
 
@@ -25,7 +25,7 @@ def payload_is_built_from_the_limit_or_raises(
     """
     post: _
     """
-    limit = Limit(clock, length, 0)
+    limit = Deadline(clock, length, 0)
     try:
         payload = resolve_timeout_payload(None, limit if configured else None, at)
     except RuntimeError:
@@ -78,8 +78,8 @@ def deliberately_false(now: int, deadline: int) -> bool:
 
 
 def _one_stage(phase: RunPhase, stage: StagePhase, deadline: int, ends: int):
-    policy = Policy(((0,),), 1, False, True, 2, 1, 15, Reach.GROUPS)
-    state = initial(policy, Limit(Clock.TIMEOUT, 1, deadline))
+    policy = Policy(((0,),), 1, False, True, 2, 1, 15, CleanupScope.GROUPS)
+    state = initial(policy, Deadline(Clock.TIMEOUT, 1, deadline))
     return state._replace(phase=phase, stages=(Stage(stage, 100),), phase_ends=ends, cancelled=True)
 
 

@@ -15,13 +15,13 @@ from typing import NamedTuple, get_args
 from cuprum._core import events
 from cuprum._core.effects import Action
 from cuprum._core.idle import Work, watch_from
-from cuprum._core.limits import Ceilings, Use
+from cuprum._core.limits import ResourceLimits, Use
 from cuprum._core.reducer import next_tick, step
 from cuprum._core.state import (
+    CleanupScope,
     Outcome,
     PipePhase,
     Policy,
-    Reach,
     RunPhase,
     Stage,
     State,
@@ -29,18 +29,18 @@ from cuprum._core.state import (
     TreePhase,
     initial,
 )
-from cuprum._core.timeouts import Clock, Limit
+from cuprum._core.timeouts import Clock, Deadline
 from cuprum.unittests.core.blanks import BLANK, blanker, same_but_for_blanks, without_reading_blanks
 from cuprum.unittests.core.referee import Books, check_step, pid_of
 
 NOW, PAST, FUTURE = 0, -1, 10**12
 STRAY = 999
-TIMEOUT = Limit(Clock.TIMEOUT, 1, FUTURE)
-BINDING_BUDGET = Limit(Clock.BUDGET, 1, FUTURE - 1)
-SLACK_BUDGET = Limit(Clock.BUDGET, 1, FUTURE + 1)
-SPENT_BUDGET = Limit(Clock.BUDGET, 1, PAST)
+TIMEOUT = Deadline(Clock.TIMEOUT, 1, FUTURE)
+BINDING_BUDGET = Deadline(Clock.BUDGET, 1, FUTURE - 1)
+SLACK_BUDGET = Deadline(Clock.BUDGET, 1, FUTURE + 1)
+SPENT_BUDGET = Deadline(Clock.BUDGET, 1, PAST)
 IDLE = watch_from(FUTURE, False, NOW)
-LIMITS = Ceilings(memory=1, cpu_time=1)
+LIMITS = ResourceLimits(memory=1, cpu_time=1)
 AT_THE_LIMITS, TOO_MUCH_MEMORY, TOO_MUCH_CPU = Use(1, 1, 9), Use(2, 1, 9), Use(1, 2, 9)
 
 
@@ -49,13 +49,13 @@ class Scope(NamedTuple):
 
     stages: int
     fail_fast: tuple = (True, False)
-    leftovers: tuple = (Reach.GROUPS,)
+    leftovers: tuple = (CleanupScope.GROUPS,)
     output_lasts: bool = True
     """If not, the output pipe ends as soon as it is open, which saves most of the states."""
     strays: bool = True
     fed: bool = False
     idle: bool = False
-    limits: Ceilings | None = None
+    limits: ResourceLimits | None = None
     substituted: int = 0
     functions: tuple = ()
     stages_only: bool = False
@@ -66,22 +66,22 @@ class Scope(NamedTuple):
 
 
 SCOPES = {
-    1: Scope(1, fail_fast=(True,), leftovers=tuple(Reach), fed=True, idle=True),
+    1: Scope(1, fail_fast=(True,), leftovers=tuple(CleanupScope), fed=True, idle=True),
     2: Scope(2),
     3: Scope(3, output_lasts=False, strays=False),
 }
 LIMITED_SCOPES = {
-    1: Scope(1, fail_fast=(True,), leftovers=tuple(Reach), limits=LIMITS),
+    1: Scope(1, fail_fast=(True,), leftovers=tuple(CleanupScope), limits=LIMITS),
     2: Scope(2, output_lasts=False, strays=False, limits=LIMITS),
 }
 
 _BRIEF = {"fail_fast": (False,), "output_lasts": False}
 TREE_SCOPES = {
-    "a substituted command": Scope(2, leftovers=tuple(Reach), substituted=1, **_BRIEF),
+    "a substituted command": Scope(2, leftovers=tuple(CleanupScope), substituted=1, **_BRIEF),
     "a substituted pipeline": Scope(3, strays=False, substituted=2, **_BRIEF),
     "a function": Scope(2, strays=False, functions=(0,), **_BRIEF),
     "only the stages told": Scope(2, (True,), output_lasts=False, stages_only=True),
-    "a standard call": Scope(1, (True,), (Reach.NOTHING,), fed=True, waits_for_pipes=True),
+    "a standard call": Scope(1, (True,), (CleanupScope.NOTHING,), fed=True, waits_for_pipes=True),
     "a block that is left": Scope(2, output_lasts=False, strays=False, winds_down=True),
     "an unidentified orphan": Scope(1, (True,), output_lasts=False, unidentified=True),
 }
@@ -254,7 +254,7 @@ def other_moves(scope, books, state):
             yield state, events.Searched(NOW, state.tree.reach, found)
             if scope.unidentified:
                 yield state, events.Searched(NOW, state.tree.reach, found, unidentified=True)
-        yield state, events.Searched(NOW, Reach.GROUPS, ())
+        yield state, events.Searched(NOW, CleanupScope.GROUPS, ())
 
 
 def moves_from(scope, books, state):

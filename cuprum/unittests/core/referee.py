@@ -9,7 +9,7 @@ from typing import NamedTuple
 from cuprum._core import events
 from cuprum._core.effects import Action
 from cuprum._core.reducer import next_tick, step
-from cuprum._core.state import Outcome, PipePhase, Reach, RunPhase, StagePhase, TreePhase
+from cuprum._core.state import CleanupScope, Outcome, PipePhase, RunPhase, StagePhase, TreePhase
 from cuprum._core.timeouts import Clock
 from cuprum._core.verdict import verdict
 from cuprum.unittests.core.blanks import BLANK, filled, same_but_for_blanks
@@ -90,7 +90,7 @@ def check_step(books, before, event, after, effects):
     _check_state(books, after)
     if books.spawned > earlier.spawned and before.stages[event.stage].phase is StagePhase.ABANDONED:
         will_search = after.tree.search_at is not None or (Action.SEARCH, 0) in effects
-        assert will_search and after.tree.reach is Reach.EVERYTHING, "a late spawn's daemons"
+        assert will_search and after.tree.reach is CleanupScope.EVERYTHING, "a late spawn's daemons"
     return books
 
 
@@ -233,8 +233,8 @@ def _check_progress(before, after):
     for old, new in moves:
         assert new is old or new.value > old.value
     assert before.exited_at in (None, after.exited_at)
-    if before.tree.reach is Reach.EVERYTHING and after.stages[0].pid is not None:
-        assert after.tree.reach is Reach.EVERYTHING
+    if before.tree.reach is CleanupScope.EVERYTHING and after.stages[0].pid is not None:
+        assert after.tree.reach is CleanupScope.EVERYTHING
 
 
 def _check_effect(books, before, after, event, effect):
@@ -270,9 +270,10 @@ def _check_effect(books, before, after, event, effect):
         assert target < books.spawned and after.phase is RunPhase.FINISHED
     if action is Action.DISOWN:
         assert (
-            after.policy.leftovers is Reach.NOTHING and (Action.RELEASE, target) not in books.done
+            after.policy.leftovers is CleanupScope.NOTHING
+            and (Action.RELEASE, target) not in books.done
         )
-        assert after.tree.reach is not Reach.EVERYTHING
+        assert after.tree.reach is not CleanupScope.EVERYTHING
     return books
 
 
@@ -291,7 +292,7 @@ def _check_state(books, state):
     if books.ending and books.launching(state):
         assert (Action.WITHDRAW, 0) in books.done
     if any(stage.terminated is True for stage in state.stages[: last_of(state) + 1]):
-        assert state.tree.reach is Reach.EVERYTHING
+        assert state.tree.reach is CleanupScope.EVERYTHING
     if state.phase in (RunPhase.RUNNING, RunPhase.DRAINING) and deadline_of(state) is not None:
         assert next_tick(state) <= deadline_of(state), "it would sleep through the deadline"
     if state.phase is RunPhase.RUNNING and books.winds_down:
@@ -305,7 +306,7 @@ def _check_finished(books, state):
     assert all(stage.phase in FINAL for stage in state.stages)
     assert state.tree.phase in (TreePhase.GONE, TreePhase.ABANDONED)
     assert all((Action.KILL_STRAY, pid) in books.done for pid in state.tree.strays)
-    needed = state.tree.reach is not Reach.NOTHING
+    needed = state.tree.reach is not CleanupScope.NOTHING
     failed = (needed and not books.answered) or books.unidentified
     assert verdict(filled(state)).search_failed == failed, "search_failed"
     assert next_tick(state) is None and state.exited_at is not None

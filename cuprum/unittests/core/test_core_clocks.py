@@ -6,7 +6,7 @@ from hypothesis import strategies as st
 from cuprum._core import batch, budget
 from cuprum._core.idle import Work, judge, watch_from
 from cuprum._core.state import Outcome
-from cuprum._core.timeouts import Clock, Limit
+from cuprum._core.timeouts import Clock, Deadline
 
 seeded = settings(derandomize=True, deadline=None, max_examples=300)
 
@@ -92,8 +92,8 @@ def test_samples_are_taken_only_when_they_could_matter():
 RUNS = {
     "ok": (Outcome.SUCCEEDED, None),
     "failed": (Outcome.FAILED, None),
-    "timed out": (Outcome.TIMED_OUT, Limit(Clock.TIMEOUT, 1, 1)),
-    "out of budget": (Outcome.TIMED_OUT, Limit(Clock.BUDGET, 1, 1)),
+    "timed out": (Outcome.TIMED_OUT, Deadline(Clock.TIMEOUT, 1, 1)),
+    "out of budget": (Outcome.TIMED_OUT, Deadline(Clock.BUDGET, 1, 1)),
 }
 times = st.none() | st.integers(0, 8)
 
@@ -102,7 +102,7 @@ times = st.none() | st.integers(0, 8)
 @given(st.lists(st.sampled_from(list(RUNS)), max_size=8), st.booleans(), times, times)
 def test_a_batch_stops_for_the_right_reason(runs, stop_on_failure, stop_at, expires_at):
     """One run starts per unit of time."""
-    limit = None if expires_at is None else Limit(Clock.BUDGET, 1, expires_at)
+    limit = None if expires_at is None else Deadline(Clock.BUDGET, 1, expires_at)
     tally, ran = batch.Tally(stop_on_failure, stop_at), []
     for now, run in enumerate(runs):
         if batch.is_stopped(tally := batch.before_start(tally, now, limit)):

@@ -7,13 +7,21 @@ from cuprum._core.events import FoundProcess
 from cuprum._core.idle import Work, watch_from
 from cuprum._core.limits import Use
 from cuprum._core.reducer import next_tick, step
-from cuprum._core.state import Outcome, PipePhase, Policy, Reach, RunPhase, TreePhase, initial
-from cuprum._core.timeouts import Clock, Limit, TimeoutPayload, earliest
-from cuprum._core.verdict import Verdict, commits_files, raises, verdict
+from cuprum._core.state import (
+    CleanupScope,
+    Outcome,
+    PipePhase,
+    Policy,
+    RunPhase,
+    TreePhase,
+    initial,
+)
+from cuprum._core.timeouts import Clock, Deadline, TimeoutPayload, earliest
+from cuprum._core.verdict import Commit, Verdict, commits_files, raises, verdict
 
 MS = 1_000_000
-TIMEOUT = Limit(Clock.TIMEOUT, 10_000 * MS, 10_000 * MS)
-ALL, GROUPS = Reach.EVERYTHING, Reach.GROUPS
+TIMEOUT = Deadline(Clock.TIMEOUT, 10_000 * MS, 10_000 * MS)
+ALL, GROUPS = CleanupScope.EVERYTHING, CleanupScope.GROUPS
 
 
 class Run:
@@ -73,7 +81,7 @@ def test_a_timeout_from_the_signal_to_giving_up():
 
 
 def test_the_payload_dates_from_the_exit_and_names_the_earliest_limit():
-    run, budget = Run(), Limit(Clock.BUDGET, 1, 50 * MS)
+    run, budget = Run(), Deadline(Clock.BUDGET, 1, 50 * MS)
     run(events.BudgetMoved, 1, budget)
     assert run.tick() == (50, "TERMINATE:0")
     assert run.exit(60) == "SEARCH:0"
@@ -91,8 +99,8 @@ def test_a_tie_between_limits_goes_to_the_first():
 @pytest.mark.parametrize(
     ("options", "fired"),
     [
-        ({"timeout": Limit(Clock.TIMEOUT, 0, 0)}, Limit(Clock.TIMEOUT, 0, 0)),
-        ({"idle": watch_from(0, True, 0)}, Limit(Clock.IDLE, 0, 0)),
+        ({"timeout": Deadline(Clock.TIMEOUT, 0, 0)}, Deadline(Clock.TIMEOUT, 0, 0)),
+        ({"idle": watch_from(0, True, 0)}, Deadline(Clock.IDLE, 0, 0)),
     ],
 )
 def test_an_expired_limit_launches_nothing(options, fired):
@@ -244,8 +252,8 @@ def test_leftovers_get_the_drain_then_grace_then_the_kill():
 @pytest.mark.parametrize(
     ("leftovers", "lingers", "effects", "reach"),
     [
-        (Reach.NOTHING, True, "DISOWN:0 RELEASE:0 FINISH:0", Reach.NOTHING),
-        (GROUPS, False, "RELEASE:0 FINISH:0", Reach.NOTHING),
+        (CleanupScope.NOTHING, True, "DISOWN:0 RELEASE:0 FINISH:0", CleanupScope.NOTHING),
+        (GROUPS, False, "RELEASE:0 FINISH:0", CleanupScope.NOTHING),
         (GROUPS, True, "", GROUPS),
         (ALL, False, "", ALL),
     ],
@@ -256,7 +264,7 @@ def test_what_is_searched_for_after_a_run_that_ended_by_itself(leftovers, linger
 
 
 def test_keep_disowns_every_stage():
-    run = Run(2, leftovers=Reach.NOTHING)
+    run = Run(2, leftovers=CleanupScope.NOTHING)
     run.exit(1, 0)
     assert run.exit(1, 1) == "DISOWN:0 RELEASE:0 DISOWN:1 RELEASE:1 FINISH:0"
 
@@ -351,7 +359,7 @@ def test_the_idle_watch():
     assert (run(events.Tick, 99), run.tick(), run.next) == ("", (100, "SAMPLE:0"), 10_000)
     assert (run(events.Sampled, 101, 30 * MS, Work()), run.tick()) == ("", (130, "SAMPLE:0"))
     assert run(events.Sampled, 130, 30 * MS, Work()) == "TERMINATE:0"
-    assert (run.state.fired, run.next) == (Limit(Clock.IDLE, 100 * MS, 130 * MS), 135)
+    assert (run.state.fired, run.next) == (Deadline(Clock.IDLE, 100 * MS, 130 * MS), 135)
 
 
 @pytest.mark.parametrize(
@@ -400,7 +408,8 @@ def test_giving_up_says_whether_the_last_search_had_failed(found, failed):
 
 def test_what_raises_and_what_commits():
     def raising(stage, check):
-        return " ".join(outcome.name for outcome in Outcome if raises(outcome, stage, check))
+        state = Run().state._replace(failed_stage=stage)
+        return " ".join(outcome.name for outcome in Outcome if raises(outcome, state, check))
 
     always = "TIMED_OUT OUTPUT_LIMIT SPAWN_FAILED RESOURCE_LIMIT"
     assert raising(0, True) == raising(None, False) == f"FAILED {always}"
@@ -446,4 +455,4 @@ def test_a_request_that_comes_during_the_commit_cannot_undo_it():
     run.exit(1)
     told = [requests.for_error(2)]
     assert verdict(run.state, told).outcome is Outcome.FAILED
-    assert verdict(run.state, told, committed=True).outcome is Outcome.SUCCEEDED
+    assert verdict(run.state, told, commit=Commit.DONE).outcome is Outcome.SUCCEEDED

@@ -5,9 +5,9 @@ import pytest
 from cuprum._core import events
 from cuprum._core.idle import Work, judge, watch_from
 from cuprum._core.limits import (
-    Ceilings,
     Excess,
     Pace,
+    ResourceLimits,
     Use,
     excess,
     pace_from,
@@ -15,20 +15,25 @@ from cuprum._core.limits import (
     snapshot_time,
 )
 from cuprum._core.state import Outcome, RunPhase
-from cuprum._core.usage import Charge, Counters, Ledger, Reading, Spent, charge_of, memory_of
+from cuprum._core.usage import Charge, Counters, Ledger, ProcessSample, Rusage, charge_of, memory_of
 from cuprum.unittests.core.test_core_examples import MS, Run
 
-LIMITS = Ceilings(10, 20, 30)
+LIMITS = ResourceLimits(10, 20, 30)
 OVER = Use(11, 0, 0)
 
 # The reducer
 
 
 def test_a_limit_is_passed_only_beyond_its_value():
-    assert excess(LIMITS, Use(10, 20, 30)) is excess(None, OVER) is excess(Ceilings(), OVER) is None
+    assert (
+        excess(LIMITS, Use(10, 20, 30))
+        is excess(None, OVER)
+        is excess(ResourceLimits(), OVER)
+        is None
+    )
     assert excess(LIMITS, Use(11, 21, 31)) == Excess("memory", 10, 11)
     assert excess(LIMITS, Use(0, 21, 31)) == Excess("cpu_time", 20, 21)
-    assert excess(Ceilings(processes=30), Use(11, 21, 31)) == Excess("processes", 30, 31)
+    assert excess(ResourceLimits(processes=30), Use(11, 21, 31)) == Excess("processes", 30, 31)
 
 
 def test_past_a_limit_there_is_no_grace():
@@ -87,7 +92,7 @@ def test_a_newer_process_is_progress_once():
 
 NOW = 1 << 40
 STEP = 1 << 24
-NO_LIMITS, NOTHING = Ceilings(), Use()
+NO_LIMITS, NOTHING = ResourceLimits(), Use()
 
 
 def gap(limits=NO_LIMITS, use=NOTHING, before=None, age=NOW, quiet=0, elapsed=1000, cores=1):
@@ -110,14 +115,14 @@ def test_a_young_tree_is_sampled_often_until_it_stops_changing():
 
 def test_the_next_sample_comes_before_the_headroom_could_be_gone():
     memory = 8 * STEP - 64_000_000
-    assert gap(Ceilings(memory=memory + 5), Use(memory=5)) == 4 * STEP
-    assert gap(Ceilings(memory=memory + 5), Use(memory=6)) == 2 * STEP
+    assert gap(ResourceLimits(memory=memory + 5), Use(memory=5)) == 4 * STEP
+    assert gap(ResourceLimits(memory=memory + 5), Use(memory=6)) == 2 * STEP
     cpu = 3 * STEP - 40 * MS
-    assert gap(Ceilings(cpu_time=cpu + 5), Use(cpu_time=5), cores=3) == STEP
-    assert gap(Ceilings(cpu_time=cpu + 5), Use(cpu_time=6), cores=3) == STEP // 2
-    assert gap(Ceilings(processes=14), Use(processes=5)) == 16 * STEP
-    assert gap(Ceilings(processes=14), Use(processes=6)) == 8 * STEP
-    assert gap(Ceilings(10**12, 10**12, 10**6), age=16 * STEP) == STEP
+    assert gap(ResourceLimits(cpu_time=cpu + 5), Use(cpu_time=5), cores=3) == STEP
+    assert gap(ResourceLimits(cpu_time=cpu + 5), Use(cpu_time=6), cores=3) == STEP // 2
+    assert gap(ResourceLimits(processes=14), Use(processes=5)) == 16 * STEP
+    assert gap(ResourceLimits(processes=14), Use(processes=6)) == 8 * STEP
+    assert gap(ResourceLimits(10**12, 10**12, 10**6), age=16 * STEP) == STEP
 
 
 @pytest.mark.parametrize(("name", "headroom"), [("memory", 8), ("processes", 0)])
@@ -126,7 +131,7 @@ def test_a_tree_that_grows_fast_is_sampled_sooner(name, headroom):
 
     def growing(by, elapsed):
         before, use = Use(**{name: 1}), Use(**{name: 1 + by})
-        return gap(Ceilings(**{name: 1 + by + headroom}), use, before, elapsed=elapsed)
+        return gap(ResourceLimits(**{name: 1 + by + headroom}), use, before, elapsed=elapsed)
 
     assert (growing(8, 2 * STEP), growing(8, 2 * STEP - 1)) == (STEP, STEP // 2)
     assert growing(1, 0) == 1 << 21 < growing(0, 0) == growing(-1, 0) == growing(1, NOW)
@@ -143,7 +148,9 @@ def test_a_snapshot_is_taken_ahead_of_the_signal(length, lead):
 
 def seen(pid, parent=0, stage=0, started=0, peak=0, share=0, **counters):
     """Pids below 10 are stages."""
-    return Reading(pid, parent, started, "", stage, pid < 10, Counters(**counters), peak, share)
+    return ProcessSample(
+        pid, parent, started, "", stage, pid < 10, Counters(**counters), peak, share
+    )
 
 
 def ledger_of(*samples, exits=()):
@@ -171,12 +178,12 @@ def test_a_child_counts_once_whether_or_not_it_is_waited_for():
 def test_an_exit_counts_the_family_and_no_daemon():
     daemons = [seen(20, cpu=4000), seen(21, 20, cpu=50_000), seen(22, cpu=600_000)]
     for later in ([], [[]], [daemons[2:], []]):
-        assert cpu(FAMILY + daemons, *later, exits=[Spent(330, 0)]) == 654_330
-        assert cpu(FAMILY + daemons, *later, exits=[Spent(1, 0)]) == 654_321
+        assert cpu(FAMILY + daemons, *later, exits=[Rusage(330, 0)]) == 654_330
+        assert cpu(FAMILY + daemons, *later, exits=[Rusage(1, 0)]) == 654_321
 
 
 def test_an_orphan_leaves_the_family():
-    assert cpu(FAMILY, [seen(1, cpu=1), seen(11, cpu=400)], exits=[Spent(25, 0)]) == 425
+    assert cpu(FAMILY, [seen(1, cpu=1), seen(11, cpu=400)], exits=[Rusage(25, 0)]) == 425
 
 
 def test_a_pid_that_is_used_again_is_another_process():
@@ -186,7 +193,7 @@ def test_a_pid_that_is_used_again_is_another_process():
 def test_a_process_stays_with_the_stage_that_it_came_from():
     first = [seen(1, cpu=1), seen(2, stage=1, cpu=20), seen(10, 2, stage=None, cpu=100)]
     later = [seen(10, stage=None, cpu=300), seen(11, stage=None, cpu=4000)]
-    ledger = ledger_of(first, later, exits=[Spent(1, 7), Spent(20, 8)])
+    ledger = ledger_of(first, later, exits=[Rusage(1, 7), Rusage(20, 8)])
     figures = [ledger.of_stage(0), ledger.of_stage(1), ledger.of_run([0, 1])]
     assert figures == [(1, 7), (320, 8), (4321, 8)]
 
@@ -195,10 +202,10 @@ def test_memory_and_processes_are_the_most_at_any_time():
     both = [seen(1, share=3, resident=4), seen(2, stage=1, share=3, resident=4)]
     assert ledger_of(both, both[:1]).use() == Use(6, 0, 2) and ledger_of([]).use() == Use()
     assert (memory_of(both), memory_of(both[:1]), memory_of([])) == (6, 4, 0)
-    assert ledger_of(both, [], exits=[Spent(0, 1)]).of_stage(0) == (0, 4)
+    assert ledger_of(both, [], exits=[Rusage(0, 1)]).of_stage(0) == (0, 4)
     assert ledger_of([seen(1, peak=9)], []).use().memory == 9
-    assert ledger_of(both, exits=[Spent(0, 7)]).use().memory == 7
-    assert ledger_of(both, exits=[Spent(0, 7, True)]).use().memory == 6
+    assert ledger_of(both, exits=[Rusage(0, 7)]).use().memory == 7
+    assert ledger_of(both, exits=[Rusage(0, 7, True)]).use().memory == 6
 
 
 def test_what_may_be_pages_of_files_is_in_the_peak_and_is_not_charged():
@@ -206,28 +213,28 @@ def test_what_may_be_pages_of_files_is_in_the_peak_and_is_not_charged():
     assert (charge_of([mapper]), charge_of([mapper] * 2), charge_of([])) == (4, 6, 0)
     assert (charge_of([seen(1, resident=4)]), charge_of([seen(1, share=3)] * 2)) == (4, 6)
     for at_exit, peak in ((1, 90), (99, 99)):
-        ledger = ledger_of([mapper], [], exits=[Spent(0, at_exit, peak_has_files=True)])
+        ledger = ledger_of([mapper], [], exits=[Rusage(0, at_exit, peak_has_files=True)])
         assert (ledger.use().memory, ledger.of_run([0])) == (4, (0, peak))
 
 
 def test_what_is_not_known_is_none():
-    unknown, ledger = (None, None), ledger_of(exits=[Spent(5, 6, left_others=True), None])
+    unknown, ledger = (None, None), ledger_of(exits=[Rusage(5, 6, left_others=True), None])
     assert ledger.of_run([]) == ledger.of_stage(0) == ledger.of_stage(2) == unknown
     assert ledger.saw_the_end is False
     ledger.saw_the_end = True
     assert (ledger.of_stage(0), ledger.of_run([0, 1])) == ((5, 6), unknown)
-    assert ledger_of(exits=[Spent(5, 6, True)]).of_stage(0) == (5, None)
+    assert ledger_of(exits=[Rusage(5, 6, True)]).of_stage(0) == (5, None)
 
 
 def test_a_hidden_peak_does_not_matter_below_a_known_one():
     for hidden, peak in ((9, 9), (10, None)):
-        assert ledger_of(exits=[Spent(0, hidden, True), Spent(0, 9)]).of_run([0, 1]) == (0, peak)
+        assert ledger_of(exits=[Rusage(0, hidden, True), Rusage(0, 9)]).of_run([0, 1]) == (0, peak)
 
 
 @pytest.mark.parametrize(("faults", "peak"), [(79, 5), (80, None)])
 def test_a_sampled_peak_stands_if_nearly_all_page_faults_were_seen(faults, peak):
     first = [seen(1, faults=10), seen(10, 1, faults=25, peak=5), seen(11, 1, faults=15)]
-    by_exit = ledger_of(first, [seen(1, faults=30)], exits=[Spent(0, 99, True, faults)])
+    by_exit = ledger_of(first, [seen(1, faults=30)], exits=[Rusage(0, 99, True, faults)])
     last = [seen(1, faults=30, reaped_faults=faults - 30)]
-    by_sample = ledger_of(first, last, [], exits=[Spent(0, 99, True)])
+    by_sample = ledger_of(first, last, [], exits=[Rusage(0, 99, True)])
     assert by_exit.of_stage(0) == by_sample.of_stage(0) == (0, peak)

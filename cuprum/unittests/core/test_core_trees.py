@@ -4,8 +4,8 @@ import pytest
 
 from cuprum._core import batch, events
 from cuprum._core.retry import may_retry, retry_time
-from cuprum._core.state import Outcome, Reach
-from cuprum._core.timeouts import Clock, Limit
+from cuprum._core.state import CleanupScope, Outcome
+from cuprum._core.timeouts import Clock, Deadline
 from cuprum._core.verdict import Verdict, verdict
 from cuprum.unittests.core.test_core_examples import GROUPS, Run
 
@@ -33,7 +33,7 @@ def test_the_main_pipelines_last_stage_is_not_excused_a_broken_pipe():
 
 
 def test_an_unread_pipeline_gets_the_drain_and_is_then_stopped_without_blame():
-    run = Run(stages=4, substituted=3, leftovers=Reach.NOTHING)
+    run = Run(stages=4, substituted=3, leftovers=CleanupScope.NOTHING)
     assert run.exit(1) == "CLOSE_READ_ENDS:0"
     assert (run.exit(2, stage=1), run.exit(3, stage=2, code=1)) == ("CLOSE_WRITE_END:2", "")
     assert run.tick() == (501, "TERMINATE:3")
@@ -42,7 +42,7 @@ def test_an_unread_pipeline_gets_the_drain_and_is_then_stopped_without_blame():
 
 
 def test_a_caller_that_left_makes_a_run_late_though_an_unread_stage_was_stopped():
-    run = Run(stages=2, substituted=1, leftovers=Reach.NOTHING)
+    run = Run(stages=2, substituted=1, leftovers=CleanupScope.NOTHING)
     run(events.WaiterLeft, 1)
     run.exit(2)
     assert run.tick() == (502, "TERMINATE:1")
@@ -82,14 +82,17 @@ def test_only_a_commands_own_failure_or_timeout_is_retried():
         assert not may_retry(run.state, Outcome.FAILED, 1, 3)
     assert not may_retry(failed().state, Outcome.SPAWN_FAILED, 1, 3)
     for clock in Clock:
-        state = Run().state._replace(fired=Limit(clock, 1, 1))
+        state = Run().state._replace(fired=Deadline(clock, 1, 1))
         assert may_retry(state, Outcome.TIMED_OUT, 1, 3) is (clock is not Clock.BUDGET)
 
 
 def test_the_wait_doubles_up_to_a_point_and_ends_with_the_budget():
     assert [retry_time(100, made, 5, None) for made in (1, 2, 3)] == [105, 110, 120]
     assert retry_time(0, 10**9, 1, None) == 2**40
-    assert [retry_time(100, 3, 5, Limit(Clock.BUDGET, 1, end)) for end in (110, 130)] == [110, 120]
+    assert [retry_time(100, 3, 5, Deadline(Clock.BUDGET, 1, end)) for end in (110, 130)] == [
+        110,
+        120,
+    ]
 
 
 def test_a_dry_run_does_not_stop_a_batch():
@@ -108,7 +111,7 @@ def test_a_standard_call_is_at_work_until_its_pipes_end(code, outcome, input_fir
 
 
 def test_its_deadline_then_ends_the_job_that_holds_them():
-    run = Run(outputs=1, waits_for_pipes=True, leftovers=Reach.NOTHING)
+    run = Run(outputs=1, waits_for_pipes=True, leftovers=CleanupScope.NOTHING)
     run.exit(1, code=1, lingers=True)
     assert (run.tick(), run.state.cause) == ((10_000, "SEARCH:0"), Outcome.TIMED_OUT)
     assert run.found(10_001, (900, 0)) == "TERMINATE_STRAY:900"

@@ -17,11 +17,11 @@ from cuprum import Outcome, TimeoutExpired, cmd
 from cuprum._core import events
 from cuprum._core.effects import Action
 from cuprum._core.idle import Work, watch_from
-from cuprum._core.limits import Ceilings, Use
+from cuprum._core.limits import ResourceLimits, Use
 from cuprum._core.reducer import next_tick
-from cuprum._core.state import Policy, Reach, RunPhase, StagePhase, initial
+from cuprum._core.state import CleanupScope, Policy, RunPhase, StagePhase, initial
 from cuprum._core.targets import termination_targets
-from cuprum._core.timeouts import Clock, Limit, TimeoutPayload, resolve_timeout_payload
+from cuprum._core.timeouts import Clock, Deadline, TimeoutPayload, resolve_timeout_payload
 from cuprum._engine.system import System
 from cuprum.events import Finished, Signalled
 from cuprum.testing import Script, simulate
@@ -33,7 +33,7 @@ from cuprum.unittests.core.referee import Books, deadline_of, pid_of, refereed_s
 from cuprum.unittests.support import ROOT
 
 seeded = settings(derandomize=True, deadline=None, max_examples=300)
-limits = st.builds(Limit, st.sampled_from(Clock), st.integers(), st.integers())
+limits = st.builds(Deadline, st.sampled_from(Clock), st.integers(), st.integers())
 payloads = st.builds(TimeoutPayload, limits, st.integers())
 
 # Payloads
@@ -47,7 +47,7 @@ def test_a_captured_payload_comes_back_field_for_field(captured, limit, now):
 
 @seeded
 @given(limits, st.integers())
-@example(Limit(Clock.TIMEOUT, 0, 0), 0)
+@example(Deadline(Clock.TIMEOUT, 0, 0), 0)
 def test_otherwise_it_is_built_from_the_limit_and_the_fallback_time(limit, now):
     payload = resolve_timeout_payload(None, limit, now)
     assert payload._asdict() == {"limit": limit, "exited_at": now}
@@ -101,7 +101,7 @@ class Lifecycle(RuleBasedStateMachine):
         outputs=st.integers(0, 3),
         flags=st.tuples(st.booleans(), st.booleans()),
         patience=st.tuples(spans, spans),
-        leftovers=st.sampled_from(Reach),
+        leftovers=st.sampled_from(CleanupScope),
         timeout=spans.map(lambda span: 4 * span),
         idle=st.none() | spans.map(lambda span: span + MS),
         head_start=st.integers(-1, 4),
@@ -109,14 +109,14 @@ class Lifecycle(RuleBasedStateMachine):
     )
     def begin(self, stages, outputs, flags, patience, leftovers, timeout, idle, head_start, tree):
         policy = Policy(
-            ((0,),) * stages, outputs, *flags, *patience, 15, leftovers, Ceilings(9, 9, 9)
+            ((0,),) * stages, outputs, *flags, *patience, 15, leftovers, ResourceLimits(9, 9, 9)
         )
         substituted, functions, stages_only = tree
         policy = policy._replace(
             substituted=substituted % stages, functions=tuple(functions), stages_only=stages_only
         )
         watch = idle and watch_from(idle, False, 0)
-        self.state = initial(policy, Limit(Clock.TIMEOUT, timeout, timeout), watch)
+        self.state = initial(policy, Deadline(Clock.TIMEOUT, timeout, timeout), watch)
         self.books, self.now, self.last, self.unanswered = Books(), 0, events.Tick(0), []
         if head_start >= 0:
             self.begun()
@@ -191,7 +191,7 @@ class Lifecycle(RuleBasedStateMachine):
 
     @rule(left=st.none() | spans)
     def budget_moved(self, left):
-        limit = None if left is None else Limit(Clock.BUDGET, 1, self.now + left)
+        limit = None if left is None else Deadline(Clock.BUDGET, 1, self.now + left)
         self.apply(events.BudgetMoved(self.now, limit))
 
     @rule(ago=spans)

@@ -46,16 +46,19 @@ def eventually(condition):
     return value
 
 def has_children():
+    return bool(children())
+
+def children():
     """Zombies count. The watcher does not: it is the child of a thread of our own."""
     if sys.platform != "linux":
         import psutil
-        return any("cuprum-watcher" not in each.cmdline() for each in psutil.Process().children())
+        return [p.pid for p in psutil.Process().children() if "cuprum-watcher" not in p.cmdline()]
     pids = []
     for thread in threading.enumerate():
         if not isinstance(thread, threading._DummyThread):
             with open(f"/proc/self/task/{thread.native_id}/children") as children:
                 pids += children.read().split()
-    return bool(pids)
+    return [*map(int, pids)]
 
 def timed_out(call, script, got_going=lambda error: error.result.stdout_bytes, **options):
     """The error of a script that times out, with more time if a busy machine needs it."""

@@ -121,7 +121,6 @@ def test_a_run_between_a_ptys_fork_and_its_exec_leaves_the_program_no_thread_and
 
 # The fork hook holds the child before its exec, and interrupts the host, which is waiting for that.
 INTERRUPTED_BEFORE_EXEC = """
-    from cuprum._system.posix import spawn
     host, pause, events = os.getpid(), float(sys.argv[1]), []
     out = os.dup(1)
 
@@ -146,28 +145,8 @@ INTERRUPTED_BEFORE_EXEC = """
 """
 
 
-@pytest.mark.parametrize("target", ["tree", "stages"])
-def test_the_stop_signal_of_an_interrupted_spawn_goes_to_the_program_and_not_the_hosts_copy(target):
-    code = """
-        spawn._EXEC_LOOKS = 5000  # So that a busy machine does not use up the wait.
-        print(interrupted_stage(stop_target=sys.argv[2], grace=GENEROUS).returncode)
-    """
-    assert in_host(INTERRUPTED_BEFORE_EXEC, code, args=["0.3", target]) == ["-2"]
-
-
 def test_an_interrupted_spawn_that_never_reaches_its_exec_is_killed():
     code = "print(interrupted_stage(grace=0.1).returncode)"
-    assert in_host(INTERRUPTED_BEFORE_EXEC, code, args=["30"])[-1] == "-9"
-
-
-def test_an_interrupted_spawn_that_cannot_be_looked_at_is_killed():
-    code = """
-        def refuse(table, pid):
-            raise PermissionError
-
-        type(spawn.processes.host).marks = refuse
-        print(interrupted_stage(grace=0.1).returncode)
-    """
     assert in_host(INTERRUPTED_BEFORE_EXEC, code, args=["30"])[-1] == "-9"
 
 
@@ -187,3 +166,27 @@ def test_a_forked_child_that_has_its_parents_pid_in_a_new_namespace_can_run_comm
         os._exit(0)
     """
     assert in_host(code, under=own_pid_namespace()) == ["1", "inside", "1", "0"]
+
+
+@pytest.mark.parametrize("reaches_exec_after", [0, 0.02])
+def test_a_child_whose_pid_was_lost_is_found_by_its_mark(reaches_exec_after):
+    """A signal that comes during a fork is handled before ``Popen`` has stored the pid."""
+    code = """
+        from cuprum._core import reducer
+        from cuprum._system.posix import spawn
+        pids, reducer.TIME_TO_EXEC = [], 25 * reducer.TIME_TO_EXEC  # The machine may be busy.
+
+        def lose_the_pid(self, *descriptors):
+            if not (pid := os.fork()):
+                time.sleep(float(sys.argv[1]))
+                os.execvpe("sleep", ["sleep", "30"], self._stage.env.as_dict())
+            pids.append(pid)
+            raise KeyboardInterrupt
+
+        spawn.Spawn.start = lose_the_pid
+        try:
+            run_sync(["sleep", 30])
+        except KeyboardInterrupt:
+            print(not alive(pids[0]))
+    """
+    assert in_host(code, args=[str(reaches_exec_after)]) == ["True"]

@@ -114,9 +114,10 @@ def test_nothing_of_ours_stays_in_the_place_of_a_closed_standard_stream(tmp_path
         os.chdir(sys.argv[1])
         idle, report = cmd("sleep", 30), os.dup(1)
         os.closerange(0, 3)
-        with {going}:
+        with {going} as process:
             time.sleep(0.3)
             taken = min(sum(os.path.exists(f"/dev/fd/{{n}}") for n in range(3)) for _ in range(99))
+            process.stop_sync()
         os.dup2(report, 1)
         print(taken)
     """
@@ -233,7 +234,7 @@ def test_if_the_supervisor_fails_every_waiter_hears_and_the_trees_die(monkeypatc
     with monkeypatch.context() as patch:
         owner = executor if broken == "step" else supervisor_system()
         patch.setattr(owner, broken, fail)
-        jobs[0]._run.handle.handover.tell(WaiterLeft(0))
+        jobs[0]._run.tell(WaiterLeft(0))
         for job in jobs:
             with pytest.raises(ZeroDivisionError):
                 job.wait_sync(15)

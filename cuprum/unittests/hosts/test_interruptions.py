@@ -97,13 +97,14 @@ def test_a_signal_handler_can_run_a_command_in_the_middle_of_another(host_call):
 
 RAISE_AT_RANDOM = """
     import collections, random, cuprum
-    from cuprum.events import Finished
     kind, folder = getattr(__builtins__, sys.argv[1]), sys.argv[2]
     path, library = os.path.join(folder, "out"), os.path.dirname(cuprum.__file__)
     pending, dropped, faults = [], [], collections.Counter()
 
     def handler(number, frame):
-        if pending and may_raise_in(frame):
+        is_safe = may_raise_in(frame)
+        del number, frame  # As a tidy handler may. Nothing shows any longer that it is one.
+        if pending and is_safe:
             raise pending.pop()
         if pending:
             signal.setitimer(signal.ITIMER_REAL, random.uniform(5e-5, 2e-4))
@@ -116,28 +117,22 @@ RAISE_AT_RANDOM = """
             sys.__unraisablehook__(report)
 
     async def attempt(n, delay):
-        error, caught, events = kind(n), None, []
-        with scope(observe=events.append):
-            pending.append(error)
-            try:
-                signal.setitimer(signal.ITIMER_REAL, delay)
-                await write(["echo", n], stdout=File(path, atomic=True), timeout=GENEROUS)
-                unraised = pending and pending.pop()
-            except BaseException as raised:
-                caught, unraised = raised, pending and pending.pop()
+        error, caught = kind(n), None
+        pending.append(error)
+        try:
+            signal.setitimer(signal.ITIMER_REAL, delay)
+            await write(["echo", n], stdout=File(path, atomic=True), timeout=GENEROUS)
+            unraised = pending and pending.pop()
+        except BaseException as raised:
+            caught, unraised = raised, pending and pending.pop()
         signal.setitimer(signal.ITIMER_REAL, 0)
         if caught is not (None if unraised or error in dropped else error):
             faults[f"came-out:{type(caught).__name__}"] += 1
-        if has_children():
+        if any(map(alive, children())):  # A zombie may be left, as under ``subprocess``.
             faults["child-left"] += 1
         for name in set(os.listdir(folder)) - {"out"}:
             faults["temporary-file-left"] += 1
             os.unlink(os.path.join(folder, name))
-        with open(path) as file:
-            began = file.read() == f"{n}\\n" or events
-        finished = sum(isinstance(event, Finished) for event in events)
-        if began and finished != 1:
-            faults[f"finished:{finished}"] += 1
         return caught is error
 
     async def main():

@@ -2,6 +2,7 @@
 
 import os
 import threading
+from contextlib import nullcontext
 from itertools import count
 from types import SimpleNamespace
 
@@ -25,7 +26,8 @@ class Kernel:
         self.tasks, self.last_pid, self.created, self.tick = {}, 0, 1, 100
         self.listings, self.examined, self._inodes = 0, [], count(2)
         clock = SimpleNamespace(clock_gettime=lambda _: (self.tick + 0.5) / TICKS, CLOCK_BOOTTIME=0)
-        patch.setattr(recent, "native", SimpleNamespace(time=clock, opened=self._list))
+        patch.setattr(recent, "native", SimpleNamespace(time=clock))
+        patch.setattr(recent, "os", SimpleNamespace(**vars(os) | {"scandir": self._list}))
         patch.setattr(recent, "read", self._read)
         patch.setattr(recent, "status", self._status)
 
@@ -48,7 +50,7 @@ class Kernel:
     def _list(self, *_):
         self.listings += 1
         shown = [(pid, inode) for pid, (_, inode, thread) in self.tasks.items() if not thread]
-        return [[SimpleNamespace(name=str(pid), inode=inode.__int__) for pid, inode in shown]]
+        return nullcontext([SimpleNamespace(name=str(p), inode=i.__int__) for p, i in shown])
 
     def _read(self, path):
         return b"cpu\nprocesses %d\n" % self.created if "stat" in path else b"%d" % self.last_pid

@@ -355,17 +355,17 @@ def test_a_process_that_its_caller_never_gets_is_stopped(entry, error, seen, mon
         with pytest.raises(error):
             start(["sleep", 30]).__enter__() if entry == "with" else cuprum.detach(["sleep", 30])
     result = seen[-1].result
-    assert result.outcome is (Outcome.STOPPED if error is RuntimeError else Outcome.CANCELLED)
+    assert result.outcome is Outcome.CANCELLED
     assert not alive(result.stages[0].pid)
 
 
 def test_a_finalizer_on_the_callback_thread_can_stop_the_run_before_any_callback(monkeypatch, seen):
-    def serve(self, real=callbacks.CallbackThread._serve):
+    def serve(run, real=callbacks._serve_in_thread):
         stopped.append(eventually(lambda: processes)[0].stop_sync())
-        real(self)
+        real(run)
 
     processes, stopped = [], []
-    monkeypatch.setattr(callbacks.CallbackThread, "_serve", serve)
+    monkeypatch.setattr(callbacks, "_serve_in_thread", serve)
     with start(["sleep", 30]) as process:
         processes.append(process)
         assert eventually(lambda: stopped)[0].outcome is Outcome.STOPPED

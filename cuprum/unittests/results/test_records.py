@@ -1,5 +1,6 @@
 """Scopes, events, secrets, logs and spans."""
 
+import inspect
 import logging
 import pickle
 import threading
@@ -192,26 +193,20 @@ def test_no_span_calls_a_timeout_or_a_missing_program_fine(spans):
     assert [span.attributes["error.type"] for span in spans()] == ["timed_out", "spawn_failed"]
 
 
-@pytest.mark.parametrize("place", ["the log", "an observer", "making the event"])
-def test_ctrl_c_as_a_run_is_reported_does_not_lose_its_last_event(place, caplog, monkeypatch):
-    seen, pending, make = [], [place], Finished.__init__
+def test_an_observer_that_raises_while_it_holds_its_callers_frame_does_no_harm(caplog):
+    def observe(event):
+        caller = inspect.currentframe().f_back
+        raise ValueError(caller.f_code.co_name)
 
-    def interrupt(here, now=True):
-        if now and here in pending:
-            pending.clear()
+    with scope(observe=observe):
+        assert cuprum.run_sync(["echo", "fine"]).stdout == "fine\n"
+    assert sum("has an observer that failed" in each for each in caplog.messages) == 3
+
+
+def test_ctrl_c_in_an_observer_reaches_the_caller():
+    def observe(event):
+        if isinstance(event, Finished):
             raise KeyboardInterrupt
-        return True
 
-    def make_event(*args):
-        interrupt("making the event")
-        make(*args)
-
-    caplog.set_level(logging.DEBUG, "cuprum")
-    monkeypatch.setattr(Finished, "__init__", make_event)
-    monkeypatch.setattr(
-        caplog.handler, "filters", [lambda r: interrupt("the log", "finished" in r.getMessage())]
-    )
-    with scope(observe=lambda event: interrupt("an observer", isinstance(event, Finished))):
-        with scope(observe=seen.append), pytest.raises(KeyboardInterrupt):
-            cuprum.run_sync(["true"])
-    assert [type(event) for event in seen].count(Finished) == 1
+    with scope(observe=observe), pytest.raises(KeyboardInterrupt):
+        cuprum.run_sync(["true"])

@@ -95,7 +95,7 @@ def test_a_clean_run_needs_no_search(monkeypatch):
 
 def test_a_stranger_that_got_a_reaped_stages_id_is_left_alone():
     with cuprum.start(shell("exit 0") | shell("sleep 30")) as process:
-        reaped = process._run.handle.run.launch.tree.children[0]
+        reaped = process._run.tree.children[0]
         eventually(lambda: reaped.reaped_at)
         with cuprum.start(["sleep", 30]) as stranger:
             # Pids cannot be made to wrap, so pretend that the stage was reaped long ago.

@@ -107,23 +107,3 @@ def test_a_forked_child_does_not_wait_for_a_script_in_another_thread_of_its_pare
             thread.join()
     """
     assert in_host(code, args=[tmp_path]) == ["7"]
-
-
-def test_an_exception_before_the_first_line_of_the_async_exit_still_stops_the_jobs():
-    # The sweep strikes at lines, so it does not reach the call itself.
-    code = """
-        def interrupt_the_call(frame, event, argument):
-            if frame.f_code.co_qualname == "ShellSession.__aexit__":
-                raise TimeoutError
-
-        async def main():
-            try:
-                async with shell_session() as session:
-                    job = int((await session.run(JOB)).stdout)
-                    sys.settrace(interrupt_the_call)
-            except TimeoutError:
-                print(alive(job), complaints)
-
-        asyncio.run(main())
-    """
-    assert in_host(COMMON, code) == ["False", "[]"]

@@ -186,9 +186,9 @@ def test_the_jobs_die_with_the_interpreter():
 
 def test_it_goes_on_if_its_keeper_is_killed(sh):
     sh.run_sync(":")
-    keeper = sh._keeper.processes[0]
-    os.kill(keeper.pid, 9)
-    eventually(keeper.poll)
+    keeper = sh._keeper.runs[0]
+    os.kill(keeper.state.stages[0].pid, 9)
+    eventually(lambda: keeper.shared.done)
     job = sh.run_sync("sleep 30 & echo $!").stdout
     sh.__exit__(None, None, None)
     assert not alive(job)
@@ -259,7 +259,7 @@ def test_what_it_cannot_do_is_refused_by_name(sh, monkeypatch):
 def test_a_dry_run_starts_nothing(tmp_path, capsys):
     with shell_session(cwd=tmp_path, dry_run=True) as sh:
         assert sh.run_sync("touch file").outcome is cuprum.Outcome.SKIPPED
-        assert not sh._keeper.processes and os.listdir(tmp_path) == []
+        assert not sh._keeper.runs and os.listdir(tmp_path) == []
     assert capsys.readouterr().err == "+ bash -c 'touch file'\n"
 
 

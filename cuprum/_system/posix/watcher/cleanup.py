@@ -10,11 +10,13 @@ from collections import defaultdict
 from contextlib import suppress
 
 from cuprum._core import events
-from cuprum._core.state import Policy, Reach, initial
+from cuprum._core.reducer import step
+from cuprum._core.state import CleanupScope, Policy, initial
 from cuprum._engine.executor import Executor
+from cuprum._engine.launch import Launch
 from cuprum._engine.loop import Loop
 from cuprum._engine.plan import Connection, Plan, Route, StagePlan
-from cuprum._engine.shared import SharedRun
+from cuprum._engine.shared import News, SharedRun
 from cuprum._engine.system import Exit
 from cuprum._host import native
 from cuprum._system import processes
@@ -26,7 +28,7 @@ from cuprum._system.posix.watcher.leftover_pipes import LeftoverPipes
 
 _DRAIN = 1_000_000_000
 _NO_PID = 2**31 - 1
-_ANY_STAGE = StagePlan((), (), None, {}, False, dict.fromkeys(range(3), Connection(Route.DEVNULL)))
+_ANY_STAGE = StagePlan((), (), dict.fromkeys(range(3), Connection(Route.DEVNULL)))
 
 
 class _Orphan(PosixChild):
@@ -63,11 +65,12 @@ def main(records_file: int, held_ends: int | None = None) -> None:
     runs = [record for record in records if isinstance(record, RunRecord)]
     trees = []
     for record in sorted(runs, key=lambda each: each.outer_run is not None):
-        executor = Executor(loop, _rebuild(system, record, stages[record.mark]))
-        assert isinstance(executor.run.launch.tree, PosixTree)
-        trees.append(executor.run.launch.tree)
+        shared = _rebuild(system, record, stages[record.mark])
+        assert isinstance(shared.launch.tree, PosixTree)
+        trees.append(shared.launch.tree)
+        executor = Executor(loop, shared, shared.state)
         loop.runs.add(executor)
-        executor.notify()
+        executor.wake()
     if held_ends is not None:
         # The host may have raised its limit since it started us. Any end that we had no room for
         # would be closed.
@@ -75,7 +78,7 @@ def main(records_file: int, held_ends: int | None = None) -> None:
         with suppress(OSError, ValueError):
             resource.setrlimit(resource.RLIMIT_NOFILE, (most, most))
         LeftoverPipes(loop, trees, held_ends)
-    while not all(each.run.done for each in loop.runs):
+    while not all(each.shared.done for each in loop.runs):
         loop.turn(None)
 
 
@@ -93,15 +96,17 @@ def _rebuild(system: PosixSystem, record: RunRecord, stages: list[StageRecord]) 
         grace=record.grace,
         drain=_DRAIN,
         stop_signal=0 if was_stopping else record.stop_signal,
-        leftovers=Reach(record.leftovers) if had_ended else Reach.EVERYTHING,
+        leftovers=CleanupScope(record.leftovers) if had_ended else CleanupScope.EVERYTHING,
         stages_only=record.stages_only,
     )
-    plan = Plan(record.mark, (_ANY_STAGE,) * len(stages), policy, set(), spare=record.spare)
+    plan = Plan(record.mark, (_ANY_STAGE,) * len(stages), policy, spare=record.spare)
     plan = plan._replace(outer_run=record.outer_run)
-    run = SharedRun(plan, initial(policy, None), system.now(), live=False)
-    run.launch.tree, run.launch.over = _tree(system, plan, record.shared_group, stages), True
-    run.requests.append(events.Stopped(system.now()))
-    return run
+    state, _ = step(initial(policy, None), events.Begun(system.now()))
+    shared = SharedRun(Launch(plan, {}), state, [])
+    shared.launch.tree, shared.launch.over = _tree(system, plan, record.shared_group, stages), True
+    shared.send(News.LAUNCH_ENDED)
+    shared.send(events.Stopped(system.now()))
+    return shared
 
 
 def _tree(

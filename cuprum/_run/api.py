@@ -1,0 +1,56 @@
+"""Run a command or a pipeline to its end."""
+
+from collections.abc import Callable
+from typing import Unpack
+
+from cuprum._command.command import Target, commands_of
+from cuprum._engine.plan import Plan
+from cuprum._options.budget import innermost
+from cuprum._options.options import BlockingOptions, Options
+from cuprum._options.settings import Settings
+from cuprum._results.result import Result
+from cuprum._run.call import Call
+from cuprum._run.dry_run import DryRun
+from cuprum._run.planning import PlannedRun, RunRequest, plan_run
+from cuprum._run.retrying import Retrying
+from cuprum._run.run import Run
+from cuprum._run.waiting import drive_to_the_end
+
+
+def run_sync(target: Target, /, **options: Unpack[BlockingOptions]) -> Result:
+    """:func:`run`, blocking. It works in any thread, and inside a running event loop."""
+    request = RunRequest(commands_of(target), Settings("run_sync", options), innermost.get())
+    request.settings.refuse_async_input()
+    return complete(new_call(plan_run(request)))
+
+
+async def run(target: Target, /, **options: Unpack[Options]) -> Result:
+    """Run a command, a pipeline or a list of arguments, on asyncio, uvloop or trio.
+
+    It returns by ``timeout + grace + drain``, whatever the children do. If the task is cancelled,
+    the tree is dead and reaped before the cancellation propagates.
+    """
+    # This imports anyio, for which a program that only makes blocking calls should not wait.
+    from cuprum._run import awaiting
+
+    planned = plan_run(RunRequest(commands_of(target), Settings("run", options), innermost.get()))
+    await awaiting.checkpoint_if_cancelled()
+    return await awaiting.complete(new_call(planned, on_event_loop=True))
+
+
+def new_call(
+    planned: PlannedRun,
+    *,
+    on_event_loop: bool = False,
+    can_start: Callable[[Plan], bool] | None = None,
+) -> Call:
+    if planned.is_skipped:
+        return DryRun(planned)
+    if planned.request.settings.retry is not None:
+        return Retrying(planned, on_event_loop, can_start)
+    return Run(planned, on_event_loop=on_event_loop)
+
+
+def complete(call: Call) -> Result:
+    drive_to_the_end(call, call.from_start_to_result())
+    return call.checked_result()

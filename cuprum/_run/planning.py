@@ -1,0 +1,315 @@
+"""Turns commands and settings into a plan, in one pass over the stages.
+
+Whatever can be refused before a spawn is refused here, so a mistake starts nothing.
+"""
+
+import os
+from collections.abc import Iterator, Mapping
+from functools import partial
+from itertools import count
+from typing import Any, NamedTuple, TypeVar
+
+from cuprum._command import arguments, attributes
+from cuprum._command.command import Command, FileArgument, FixedData, Pipeline
+from cuprum._command.composition import Transform, flatten
+from cuprum._command.environment import naming_directory, revealed
+from cuprum._command.identity import ids_for, login_variables
+from cuprum._command.secrets import mask, reveal, secrets_among
+from cuprum._core.state import Policy
+from cuprum._engine.plan import (
+    MARK_VARIABLE,
+    Connection,
+    Environment,
+    FileArgumentPlan,
+    FilePlan,
+    OutputPlan,
+    Plan,
+    Route,
+    StagePlan,
+)
+from cuprum._engine.system import Function
+from cuprum._io.transforming import apply
+from cuprum._options.budget import Budget
+from cuprum._options.routing import OutputRoute, Routes, output_route, routes_for
+from cuprum._options.settings import Settings
+from cuprum._run.observers import wants_notices
+
+_T = TypeVar("_T")
+
+LIVE_KEEP = (64 << 10, 64 << 10)
+_NOWHERE = Connection(Route.DEVNULL)
+_TOKEN = os.urandom(4).hex()
+_serial = count(1)
+
+
+class RunRequest(NamedTuple):
+    """What the caller asks for. The fields after ``settings`` are for our own entry points."""
+
+    commands: tuple[Command, ...]
+    settings: Settings
+    budget: Budget | None = None
+    live: bool = False
+    """Whether the caller gets a ``Process``."""
+    open_lines: dict[object, object] | None = None
+    """A batch whose runs overlap gives them all one of these, so that they write whole lines. It
+    has each destination whose last line lacks its ending, with the pipe that wrote that line."""
+    outer_run: str | None = None
+    """A shell session gives the id of the run that adopts its scripts' jobs."""
+    secrets: set[str] | None = None
+    """A shell session gives its own, so that its scripts share the secrets that they meet."""
+    routes: Routes | None = None
+    popen: Mapping[str, Any] | None = None
+    """``cuprum.subprocess`` gives these two, since ``Popen`` has its own rules for both."""
+
+
+class PlannedRun(NamedTuple):
+    """A plan, and beside it the caller's own objects, which a plan cannot hold."""
+
+    request: RunRequest
+    plan: Plan
+    routes: Routes
+    writers: list[tuple[object, ...]]
+    """For each of the plan's outputs, where the caller's side passes it on. A ``FilePlan`` there is
+    one of the plan's files."""
+    functions: dict[int, Function]
+    """By their stages."""
+    secrets: set[str]
+    """It grows as secrets are sent as input, so take a copy of it."""
+    is_skipped: bool
+    """Whether a dry run leaves it out."""
+
+    def under(self, budget: Budget | None) -> "PlannedRun":
+        plan = self.plan._replace(has_budget=budget is not None)
+        return self._replace(request=self.request._replace(budget=budget), plan=plan)
+
+
+def plan_run(request: RunRequest, *, is_retry: bool = False) -> PlannedRun:
+    return _Planner(request, is_retry).planned()
+
+
+def secrets_of(commands: tuple[Command, ...], settings: Settings) -> frozenset[str]:
+    """All that are known before the run starts."""
+    secrets = frozenset(settings.secrets).union(*[command._secrets for command in commands])
+    if overlay := settings.scope.env + settings.env:
+        return secrets | secrets_among(value for _, value in overlay)
+    return secrets
+
+
+def label_of(settings: Settings, secrets: frozenset[str] | set[str]) -> str | None:
+    return None if settings.label is None else mask(settings.label, secrets)
+
+
+def directory_of(command: Command, settings: Settings) -> str | None:
+    """As after a ``cd`` to that of the scope, then the run's, and then the command's own."""
+    given = [each for each in (settings.scope.cwd, settings.cwd, command._cwd) if each is not None]
+    return os.path.join(*given) if given else None
+
+
+class _Planner:
+    """It lives for one pass, and collects the files and pipes that the stages turn out to need."""
+
+    def __init__(self, request: RunRequest, is_retry: bool) -> None:
+        self._request = request
+        self._settings = settings = request.settings
+        self._is_retry = is_retry
+        self._shares_output = request.open_lines is not None
+        self._routes = request.routes or routes_for(
+            settings, live=request.live, shares_output=self._shares_output
+        )
+        self._nodes = flatten(request.commands)
+        self._last = len(request.commands) - 1
+        self._run_id = f"{_TOKEN}-{os.getpid()}-{next(_serial)}"  # A fork copies all but the pid.
+        self._secrets = secrets_of(request.commands, settings).union(request.secrets or ())
+        self._files: dict[FilePlan, FilePlan] = {}
+        """Each as its option named it, and as the launch is to open it."""
+        self._outputs: list[OutputPlan] = []
+        self._writers: list[tuple[object, ...]] = []
+        self._atomic_outputs: list[int] = []
+        self._functions: dict[int, Function] = {}
+
+    def planned(self) -> PlannedRun:
+        request, settings, routes = self._request, self._settings, self._routes
+        fed = Connection(Route.PTY if settings.pty else Route.FROM_PIPE)
+        stdin = self._connection(routes.stdin or fed, 0)
+        stdout = self._output("stdout", self._last, routes.stdout)
+        tables = [self._streams(index, stdin, stdout) for index in range(len(self._nodes))]
+        if settings.given:
+            self._refuse_options_without_output()
+        is_skipped = settings.dry_run and not self._only_reads()
+        stages = [self._stage(index, table, is_skipped) for index, table in enumerate(tables)]
+        keeps_unread = request.live and not settings.is_set("keep")
+        plan = Plan(
+            run_id=self._run_id,
+            stages=tuple(stages),
+            policy=self._policy(),
+            files=tuple(self._files.values()),
+            outputs=tuple(self._outputs),
+            allowed=settings.scope.allowed,
+            max_output=settings.max_output,
+            keep=LIVE_KEEP if keeps_unread else settings.keep,
+            terminal=settings.terminal,
+            pty=settings.pty,
+            spare=settings.spare,
+            outer_run=request.outer_run,
+            has_budget=request.budget is not None,
+            observed=wants_notices(settings.scope.observers),
+            notifies_start=request.live or routes.stdin is None,
+        )
+        secrets = set() if request.secrets is None else request.secrets
+        secrets |= self._secrets
+        return PlannedRun(
+            request, plan, routes, self._writers, self._functions, secrets, is_skipped
+        )
+
+    def _policy(self) -> Policy:
+        settings = self._settings
+        return Policy(
+            ok_codes=tuple([node.command._ok_codes for node in self._nodes]),
+            outputs=len(self._outputs),
+            fed=self._routes.stdin is None,
+            fail_fast=settings.fail_fast,
+            grace=settings.grace,
+            drain=settings.drain,
+            stop_signal=settings.stop_signal,
+            leftovers=settings.leftovers,
+            stages_only=settings.stop_target == "stages",
+            atomic_outputs=tuple(self._atomic_outputs),
+            substituted=len(self._nodes) - self._last - 1,
+            functions=tuple(self._functions),
+            waits_for_pipes=self._request.popen is not None,
+            limits=settings.limits,
+        )
+
+    def _refuse_options_without_output(self) -> None:
+        is_captured = any(output.captured for output in self._outputs)
+        for name in ("echo", "keep"):
+            if self._settings.given.get(name) and not is_captured:
+                raise ValueError(
+                    f"{name} applies to captured output, and neither stream is captured"
+                )
+        if self._settings.on_line and not self._outputs:
+            raise ValueError("on_line would see nothing: neither stream is captured")
+
+    def _only_reads(self) -> bool:
+        """Whether all its programs say so, and we would write no file for them."""
+        programs = [node.command for node in self._nodes if not isinstance(node.command, Transform)]
+        writes_a_file = any(file.stream != "stdin" for file in self._files)
+        return bool(programs) and all(each._read_only for each in programs) and not writes_a_file
+
+    # Streams
+
+    def _streams(self, stage: int, stdin: Connection, stdout: Connection) -> dict[int, Connection]:
+        """``stdin`` and ``stdout`` are those of the whole run."""
+        command, follows, _ = self._nodes[stage]
+        reads = stdin if stage == 0 else Connection(Route.FROM_PIPE, stage) if follows else _NOWHERE
+        writes = stdout if stage == self._last else Connection(Route.TO_PIPE, stage + 1)
+        route = self._routes.stderr
+        if command._stderr is not None:
+            own = output_route("stderr", command._stderr, self._settings, self._shares_output)
+            errors = writes if own is None else self._output("stderr", stage, own)
+        elif route is None:
+            errors = stdout
+        elif isinstance(command, Transform) and route.direct is None:
+            errors = _NOWHERE  # A function has no stderr to read.
+        else:
+            errors = self._output("stderr", stage, route)
+        return {0: reads, 1: writes, 2: errors}
+
+    def _output(self, stream: str, stage: int, route: OutputRoute) -> Connection:
+        if route.direct is not None:
+            return self._connection(route.direct, stage)
+        index, writers = len(self._outputs), list(route.writers)
+        for place, writer in enumerate(writers):
+            if isinstance(writer, FilePlan):
+                writers[place] = self._file(writer, stage)
+                self._atomic_outputs += [index] * writer.atomic
+        self._outputs.append(OutputPlan(stream, stage, route.captured))
+        self._writers.append(tuple(writers))
+        on_pty = self._settings.pty and stream == "stdout"
+        return Connection(Route.PTY) if on_pty else Connection(Route.OUTPUT, index)
+
+    def _connection(self, place: Connection | FilePlan, stage: int) -> Connection:
+        if isinstance(place, Connection):
+            return place
+        self._file(place, stage)
+        return Connection(Route.FILE, list(self._files).index(place))
+
+    def _file(self, named: FilePlan, stage: int) -> FilePlan:
+        """Stages that name one file share it, and it gets the umask of the first."""
+        # A log of errors keeps those of the failed attempts, which are the ones worth reading.
+        is_continued = self._is_retry and named.stream == "stderr" and not named.atomic
+        umask = _own_or(self._nodes[stage].command._umask, self._settings.umask)
+        file = named._replace(append=named.append or is_continued, umask=umask)
+        return self._files.setdefault(named, file)
+
+    # Stages
+
+    def _stage(self, index: int, table: dict[int, Connection], is_skipped: bool) -> StagePlan:
+        node, settings, popen = self._nodes[index], self._settings, self._request.popen
+        command = node.command
+        shown = command._shown(self._secrets)
+        if isinstance(command, Transform):
+            self._functions[index] = partial(apply, command, settings)
+        if isinstance(command, Transform) or is_skipped:
+            # Nothing is looked up for a dry run, since an earlier step might have changed it.
+            return StagePlan(shown, shown, table)
+        cwd = directory_of(command, settings)
+        cwd = None if cwd is None else arguments.absolute(cwd)
+        # These are checked now, before a descriptor of the run can take a closed one's number.
+        passed = _own_or(command._pass_fds, settings.pass_fds)
+        for number in attributes.open_descriptors("pass_fds", passed) or () if passed else ():
+            table.setdefault(number, Connection(Route.DESCRIPTOR, number))
+        argv, files, paths = [], {}, []
+        pipes = iter(node.producers)
+        for place, word in enumerate(command._argv):
+            if isinstance(word, FileArgument):
+                files[place] = self._file_argument(word, pipes)
+            elif isinstance(word, arguments.PathWord):
+                paths.append(os.path.join(cwd or "", word))
+            argv.append("" if isinstance(word, FileArgument) else reveal(word))
+        return StagePlan(
+            argv=tuple(argv),
+            shown=shown,
+            descriptors=table,
+            cwd=cwd,
+            env=self._environment(command, cwd),
+            shell=command._shell,
+            popen=self._attributes(command) if popen is None else popen,
+            standard=popen is not None,
+            files=files,
+            paths=tuple(paths),
+            given_cwd=command._cwd or settings.cwd or settings.scope.given_cwd,
+        )
+
+    def _file_argument(self, word: FileArgument, producers: Iterator[int]) -> FileArgumentPlan:
+        def planned(part: arguments.Word | FixedData | Pipeline) -> str | bytes | int:
+            if isinstance(part, FixedData):
+                return self._settings.encoder(set())(part.value)
+            return next(producers) + 1 if isinstance(part, Pipeline) else reveal(part)
+
+        return tuple(map(planned, word._parts))
+
+    def _environment(self, command: Command, cwd: str | None) -> Environment:
+        settings = self._settings
+        overlay = settings.scope.env + settings.env + command._env
+        if settings.inherit_env and self._request.popen is None:
+            user = _own_or(command._user, settings.user)
+            overlay = naming_directory(cwd) + login_variables(user) + overlay
+        marks = os.environ.get(MARK_VARIABLE), self._request.outer_run, self._run_id
+        changes = revealed(overlay) | {MARK_VARIABLE: " ".join(filter(None, marks))}
+        return Environment(settings.inherit_env, changes)
+
+    def _attributes(self, command: Command) -> dict[str, object]:
+        """As arguments of ``Popen``."""
+        settings = self._settings
+        ids = ids_for(
+            _own_or(command._user, settings.user),
+            _own_or(command._group, settings.group),
+            _own_or(command._extra_groups, settings.extra_groups),
+        )
+        umask = _own_or(command._umask, settings.umask)
+        return ids if umask is None else {**ids, "umask": umask}
+
+
+def _own_or(own: _T | None, the_runs: _T | None) -> _T | None:
+    return the_runs if own is None else own

@@ -1,0 +1,110 @@
+"""Judges a finished run, and builds its Result."""
+
+from collections.abc import Callable
+
+from cuprum._command.secrets import Secret
+from cuprum._core.backpressure import BACKLOG
+from cuprum._core.state import Outcome
+from cuprum._core.verdict import Verdict
+from cuprum._engine.buffer import Buffer, Capture
+from cuprum._engine.shared import SharedRun
+from cuprum._results.excerpt import Kept
+from cuprum._results.result import Result, StageResult
+from cuprum._results.usage import described, usage_from
+from cuprum._run.planning import PlannedRun, label_of
+
+_NOTHING = Kept(b"", 0, 0)
+
+
+def record(
+    planned: PlannedRun,
+    shared: SharedRun,
+    judge: Callable[[int], Verdict],
+    started_at: int,
+    earlier: tuple[Result, ...],
+) -> Result:
+    """``judge`` gives the verdict, once it is told how many bytes of output were not kept."""
+    plan, settings = planned.plan, planned.request.settings
+    state, codec, processes = shared.state, (settings.encoding, settings.errors), plan.processes
+    keeps_unread = planned.request.live and not settings.is_set("keep")
+    stdout, stderrs, dropped = _NOTHING, {}, 0
+    for output, capture, buffer in zip(plan.outputs, shared.captures, shared.buffers, strict=True):
+        if keeps_unread and capture.dropped:
+            kept = _with_unread_output(capture, buffer, settings.encoding)
+        else:
+            head, tail = capture.ends()
+            kept = Kept(head + tail, len(head), capture.dropped)
+        dropped += kept.dropped
+        if output.stream == "stdout":
+            stdout = kept
+        else:
+            stderrs[output.stage] = kept
+    stages, started = [], []
+    for index, stage in enumerate(state.stages):
+        number = processes.index(index) if stage.pid else -1
+        started += [number] if stage.pid else []
+        stderr = stderrs.get(index, _NOTHING)
+        stages.append(
+            StageResult(
+                argv=plan.stages[index].shown,
+                pid=stage.pid or None,
+                returncode=stage.returncode,
+                stderr_bytes=stderr.data,
+                terminated=stage.terminated,
+                killed=stage.killed,
+                usage=usage_from(shared.ledger.of_stage(number)),
+                _codec=codec,
+                _gap=stderr[1:],
+                _marks_gap=keeps_unread,
+            )
+        )
+    exited_at = shared.finished_at if state.exited_at is None else state.exited_at
+    secrets = frozenset(planned.secrets)
+    return Result(
+        **judge(dropped)._asdict(),
+        stdout_bytes=stdout.data,
+        stages=tuple(stages),
+        label=label_of(settings, secrets),
+        earlier=earlier,
+        failed_stage=state.failed_stage,
+        started_at=started_at / 1e9,
+        exited_at=exited_at / 1e9,
+        duration=(exited_at - started_at) / 1e9,
+        dropped=dropped,
+        usage=usage_from(shared.ledger.of_run(started)),
+        tree=described(shared.tree, secrets) if shared.tree else (),
+        _codec=codec,
+        _gap=stdout[1:],
+        _marks_gap=keeps_unread,
+        _substituted=plan.policy.substituted,
+        _secrets=frozenset(map(Secret, secrets)),
+    )
+
+
+def _with_unread_output(capture: Capture, buffer: Buffer, encoding: str) -> Kept:
+    """Our own default for a live process must not cost the caller output that it has yet to see.
+
+    That is still in the buffer, so a process that is read as it runs needs no more memory for this.
+    """
+    head, tail = capture.ends()
+    total = len(head) + capture.dropped + len(tail)
+    read_up_to = min((cursor.needed for cursor in buffer.cursors), default=total)
+    start = max(read_up_to, buffer.start, total - BACKLOG, len(head))
+    if start < total - len(tail):
+        tail = buffer.between(start, total)
+    if len(head) + len(tail) < total and "\n".encode(encoding) == b"\n":
+        # Joining two half lines would make one that was never printed.
+        head = head[: head.rfind(b"\n") + 1 or None]
+        tail = tail[tail.find(b"\n", 0, -1) + 1 :]
+    return Kept(head + tail, len(head), total - len(head) - len(tail))
+
+
+def skipped(planned: PlannedRun, now: int) -> Result:
+    return Result(
+        outcome=Outcome.SKIPPED,
+        stages=tuple(StageResult(argv=stage.shown) for stage in planned.plan.stages),
+        label=label_of(planned.request.settings, planned.secrets),
+        started_at=now / 1e9,
+        exited_at=now / 1e9,
+        _substituted=planned.plan.policy.substituted,
+    )

@@ -8,7 +8,7 @@ from cuprum._command.arguments import absolute
 from cuprum._core.state import State
 from cuprum._engine.files import RunFile
 from cuprum._engine.plan import FilePlan
-from cuprum._host.paths import mode_of
+from cuprum._host.files import mode_of
 from cuprum._results.result import Result
 
 

@@ -32,6 +32,6 @@ def decide_flow(
     return Flow.DROP if held_before else Flow.HOLD_BRIEFLY
 
 
-def capture_room(captured: int, max_output: int | None, keeps_ends: bool) -> int | None:
+def capturable_bytes(captured: int, max_output: int | None, keeps_ends: bool) -> int | None:
     """How many more bytes of a stream may be captured before the run has to end. None is any."""
     return None if max_output is None or keeps_ends else max(max_output - captured, 0)

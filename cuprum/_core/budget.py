@@ -34,7 +34,7 @@ def time_left(allowance: Allowance, now: int) -> int:
     return max(allowance.expires_at - (allowance.paused_at if allowance.pauses else now), 0)
 
 
-def as_limit(allowance: Allowance) -> Deadline | None:
+def as_deadline(allowance: Allowance) -> Deadline | None:
     if _is_stopped(allowance):
         return None
     return Deadline(Clock.BUDGET, allowance.length, allowance.expires_at)

@@ -135,7 +135,7 @@ class Searched(NamedTuple):
     """The answer to SEARCH."""
 
     now: int
-    reach: CleanupScope
+    scope: CleanupScope
     found: tuple[FoundProcess, ...] | None
     """Every live process within reach, stages included. None if the search failed."""
     unidentified: bool = False

@@ -26,7 +26,7 @@ before its ticks and cancellations, so a finished result is not thrown away.
 An event handler records a fact. ``_advance`` then draws the conclusions that need no timer.
 """
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any, TypeAlias, TypeVar
 
 from cuprum._core import events
@@ -44,7 +44,6 @@ from cuprum._core.state import (
     Tree,
     TreePhase,
 )
-from cuprum._core.targets import termination_targets
 from cuprum._core.timeouts import Clock, Deadline, earliest, resolve_timeout_payload, soonest
 
 FIRST_SEARCH_GAP = 5_000_000
@@ -105,7 +104,7 @@ def _on_spawned(state: State, event: events.Spawned, out: _Out) -> State:
         out.append(Effect(Action.KILL, index))
         state = _with_stage(state, index, stage._replace(pid=event.pid, killed=True))
         # It has had time to start a daemon, which no search so far has looked for.
-        tree = state.tree._replace(phase=TreePhase.ABANDONED, reach=CleanupScope.EVERYTHING)
+        tree = state.tree._replace(phase=TreePhase.ABANDONED, scope=CleanupScope.EVERYTHING)
         state = state._replace(tree=tree._replace(search_at=event.now))
         if state.phase is RunPhase.FINISHED:
             out.append(Effect(Action.RELEASE, index))
@@ -161,7 +160,7 @@ def _on_exited(state: State, event: events.Exited, out: _Out) -> State:
     if passed := excess(state.policy.limits, event.use):
         return _exceed(state, passed, event.now, out)  # It did that before it exited.
     if event.lingers:
-        state = state._replace(tree=state.tree._replace(reach=CleanupScope.GROUPS))
+        state = state._replace(tree=state.tree._replace(scope=CleanupScope.GROUPS))
     return state if _awaits_pipes(state) else _judge_exit(state, index, ended_well, event.now, out)
 
 
@@ -218,12 +217,12 @@ def _blame(state: State, cause: Outcome, index: int) -> State:
 
 
 def _start_draining(state: State, now: int, out: _Out) -> State:
-    reach, unread = state.policy.leftovers, _any_unfinished(state)
+    scope, unread = state.policy.leftovers, _any_unfinished(state)
     if unread:
         out.append(Effect(Action.CLOSE_READ_ENDS))
-    elif reach is CleanupScope.GROUPS:
-        reach = state.tree.reach  # Nothing, unless a group lingered: a clean run needs no search.
-    tree = _NO_TREE if reach is CleanupScope.NOTHING else _search_soon(Tree(reach=reach), now)
+    elif scope is CleanupScope.GROUPS:
+        scope = state.tree.scope  # Nothing, unless a group lingered: a clean run needs no search.
+    tree = _NO_TREE if scope is CleanupScope.NOTHING else _search_soon(Tree(scope=scope), now)
     return state._replace(
         phase=RunPhase.DRAINING,
         phase_ends=_after(now, state.policy.drain),
@@ -311,7 +310,7 @@ def _stop_everything(state: State, now: int, out: _Out) -> State:
         state = _never_start(state)
     elif _launching(state):
         out.append(Effect(Action.WITHDRAW))
-    tree = Tree(reach=CleanupScope.EVERYTHING, searching=state.tree.searching)
+    tree = Tree(scope=CleanupScope.EVERYTHING, searching=state.tree.searching)
     return _start_stopping(_terminate_stages(state._replace(tree=tree), out), now)
 
 
@@ -320,6 +319,15 @@ def _start_stopping(state: State, now: int) -> State:
         phase=RunPhase.STOPPING,
         phase_ends=_after(now, state.policy.grace),
         tree=_search_soon(state.tree, now),
+    )
+
+
+def termination_targets(phases: Sequence[StagePhase], failed_stage: int | None) -> frozenset[int]:
+    """The running stages: never the failed one, a finished one, or one already told to stop."""
+    return frozenset(
+        index
+        for index, phase in enumerate(phases)
+        if phase is StagePhase.RUNNING and index != failed_stage
     )
 
 
@@ -425,8 +433,8 @@ def _on_searched(state: State, event: events.Searched, out: _Out) -> State:
     gap = min(state.tree.search_gap * 2, LONGEST_SEARCH_GAP)
     tree = state.tree._replace(searching=False, search_at=event.now + gap, search_gap=gap)
     if tree.phase is not TreePhase.ABANDONED:
-        tree = tree._replace(searched=event.found is not None and event.reach is tree.reach)
-    if event.found is None or event.reach is not tree.reach:
+        tree = tree._replace(searched=event.found is not None and event.scope is tree.scope)
+    if event.found is None or event.scope is not tree.scope:
         return state._replace(tree=tree if tree.phase is not TreePhase.ABANDONED else _rest(tree))
 
     tree = tree._replace(unidentified=event.unidentified)
@@ -565,7 +573,7 @@ def _with_payload(state: State, now: int) -> State:
 
 def _finish(state: State, out: _Out) -> State:
     keep = (
-        state.policy.leftovers is CleanupScope.NOTHING and state.tree.reach is CleanupScope.NOTHING
+        state.policy.leftovers is CleanupScope.NOTHING and state.tree.scope is CleanupScope.NOTHING
     )
     for index, stage in enumerate(state.stages):
         if stage.pid is not None:

@@ -134,7 +134,7 @@ class Tree(NamedTuple):
     """The strays: processes of the run other than its stages, known only by searching."""
 
     phase: TreePhase = TreePhase.UNTOUCHED
-    reach: CleanupScope = CleanupScope.NOTHING
+    scope: CleanupScope = CleanupScope.NOTHING
     search_at: int | None = None
     search_gap: int = 0
     searching: bool = False

@@ -79,7 +79,7 @@ class Rusage(NamedTuple):
 class _Account(NamedTuple):
     """One process, as it was last seen."""
 
-    reading: ProcessSample
+    process: ProcessSample
     stage: int | None
     in_family: bool
     """Whether its parents lead up to the stage, whose exit may therefore count it."""
@@ -88,7 +88,7 @@ class _Account(NamedTuple):
 
     @property
     def cpu(self) -> int:
-        return self.reading.counters.cpu + self.ended_below
+        return self.process.counters.cpu + self.ended_below
 
 
 class _Tally:
@@ -116,17 +116,17 @@ class Ledger:
         self._tallies: dict[int | None, _Tally] = {}
         self._peak = self._most_charged = self._most_processes = 0
 
-    def add(self, readings: Sequence[ProcessSample], processes: int) -> None:
+    def add(self, sampled: Sequence[ProcessSample], processes: int) -> None:
         """Each parent has to be listed, and to have been read, before its children. Otherwise a
         child that is reaped in between would count twice."""
-        self._close_accounts({(each.pid, each.started) for each in readings})
+        self._close_accounts({(each.pid, each.started) for each in sampled})
         earlier, self._accounts = self._accounts, {}
-        for reading in readings:
-            self._accounts[reading.pid] = self._updated(earlier.get(reading.pid), reading)
+        for process in sampled:
+            self._accounts[process.pid] = self._updated(earlier.get(process.pid), process)
         self._add_up()
-        self._peak = max(self._peak, memory_of(readings))
-        peaks = [each.peak for each in readings if each.charge is None]
-        self._most_charged = max(self._most_charged, charge_of(readings), *peaks)
+        self._peak = max(self._peak, memory_of(sampled))
+        peaks = [each.peak for each in sampled if each.charge is None]
+        self._most_charged = max(self._most_charged, charge_of(sampled), *peaks)
         self._most_processes = max(self._most_processes, processes)
 
     def _close_accounts(self, alive: set[tuple[int, float]]) -> None:
@@ -134,28 +134,28 @@ class Ledger:
         accounts = self._accounts
         for pid in reversed(list(accounts)):
             account = accounts[pid]
-            reading = account.reading
-            if (pid, reading.started) in alive:
+            process = account.process
+            if (pid, process.started) in alive:
                 continue
             del accounts[pid]
-            self._ended[account.stage].seen_faults += reading.counters.faults
-            if parent := accounts.get(reading.parent):
+            self._ended[account.stage].seen_faults += process.counters.faults
+            if parent := accounts.get(process.parent):
                 below = parent.ended_below + account.cpu
-                accounts[reading.parent] = parent._replace(ended_below=below)
+                accounts[process.parent] = parent._replace(ended_below=below)
             else:
                 self._ended[account.stage].add_cpu(account, account.cpu)
 
-    def _updated(self, account: _Account | None, reading: ProcessSample) -> _Account:
-        parent, stage = self._accounts.get(reading.parent), reading.stage
+    def _updated(self, account: _Account | None, process: ProcessSample) -> _Account:
+        parent, stage = self._accounts.get(process.parent), process.stage
         below = 0 if account is None else account.ended_below
         # A stage can be seen before its launch has recorded it, so None is open to correction.
         if account is not None and account.stage is not None:
             stage = account.stage
         elif parent is not None:
             stage = parent.stage
-        in_family = reading.is_stage or (parent is not None and parent.in_family)
+        in_family = process.is_stage or (parent is not None and parent.in_family)
         # The system's figure has the children that we never saw, and ours those never waited for.
-        return _Account(reading, stage, in_family, max(below, reading.counters.reaped_cpu))
+        return _Account(process, stage, in_family, max(below, process.counters.reaped_cpu))
 
     def _add_up(self) -> None:
         by_stage: dict[int | None, list[_Account]] = {s: [] for s in (*self._ended, *self._tallies)}
@@ -163,15 +163,15 @@ class Ledger:
             by_stage.setdefault(account.stage, []).append(account)
         for stage, accounts in by_stage.items():
             tally, ended = self._tallies.setdefault(stage, _Tally()), self._ended[stage]
-            readings = [account.reading for account in accounts]
+            sampled = [account.process for account in accounts]
             tally.family_cpu, tally.daemon_cpu = ended.family_cpu, ended.daemon_cpu
             for account in accounts:
                 tally.add_cpu(account, account.cpu)
-            own = sum(each.counters.faults for each in readings)
-            reaped = sum(each.counters.reaped_faults for each in readings)
+            own = sum(each.counters.faults for each in sampled)
+            reaped = sum(each.counters.reaped_faults for each in sampled)
             tally.seen_faults = ended.seen_faults + own
             tally.faults = max(tally.faults, own + reaped)
-            tally.peak = max(tally.peak, memory_of(readings), *(each.peak for each in readings))
+            tally.peak = max(tally.peak, memory_of(sampled), *(each.peak for each in sampled))
 
     def use(self) -> Use:
         """The most that is known to have been used so far, as limits count it."""
@@ -190,26 +190,30 @@ class Ledger:
     def _figures(self, stages: Sequence[int], cpu: int, peak: int) -> Figures:
         peak_is_known = True
         for stage in stages:
-            spent = self.exits.get(stage)
-            if spent is None or (spent.left_others and not self.saw_the_end):
+            rusage = self.exits.get(stage)
+            if rusage is None or (rusage.left_others and not self.saw_the_end):
                 return None, None
-            if spent.peak_is_hidden and spent.peak > peak and not self._saw_it_grow(stage, spent):
+            if (
+                rusage.peak_is_hidden
+                and rusage.peak > peak
+                and not self._saw_it_grow(stage, rusage)
+            ):
                 peak_is_known = False
         return (cpu, peak if peak_is_known else None) if stages else (None, None)
 
-    def _saw_it_grow(self, stage: int, spent: Rusage) -> bool:
+    def _saw_it_grow(self, stage: int, rusage: Rusage) -> bool:
         """Memory is taken by page faults. If nearly all of them happened in processes that we then
         saw, no peak can have been far above what we saw."""
         tally = self._tallies.get(stage, _NOTHING)
-        return 8 * tally.seen_faults > 7 * max(spent.faults, tally.faults)
+        return 8 * tally.seen_faults > 7 * max(rusage.faults, tally.faults)
 
     def _cpu_of(self, stage: int | None) -> int:
-        tally, spent = self._tallies.get(stage, _NOTHING), self._exit_of(stage)
-        return max(tally.family_cpu, spent.cpu) + tally.daemon_cpu
+        tally, rusage = self._tallies.get(stage, _NOTHING), self._exit_of(stage)
+        return max(tally.family_cpu, rusage.cpu) + tally.daemon_cpu
 
     def _peak_of(self, stage: int | None) -> int:
-        seen, spent = self._tallies.get(stage, _NOTHING).peak, self._exit_of(stage)
-        return seen if spent.peak_is_hidden else max(seen, spent.peak)
+        seen, rusage = self._tallies.get(stage, _NOTHING).peak, self._exit_of(stage)
+        return seen if rusage.peak_is_hidden else max(seen, rusage.peak)
 
     def _exit_of(self, stage: int | None) -> Rusage:
         return (None if stage is None else self.exits.get(stage)) or _NOT_EXITED
@@ -219,13 +223,13 @@ _NOTHING = _Tally()
 _NOT_EXITED = Rusage(0, 0)
 
 
-def memory_of(readings: Sequence[ProcessSample]) -> int:
+def memory_of(sampled: Sequence[ProcessSample]) -> int:
     """Shares leave out part of each page that strangers hold too, such as those of the C library.
     So the largest process can be more than their sum."""
-    return max([sum(each.share for each in readings), *(r.counters.resident for r in readings)])
+    return max([sum(each.share for each in sampled), *(r.counters.resident for r in sampled)])
 
 
-def charge_of(readings: Sequence[ProcessSample]) -> int:
+def charge_of(sampled: Sequence[ProcessSample]) -> int:
     """The part of ``memory_of`` that counts towards a limit."""
-    charges = [each.charge or Charge(each.counters.resident, each.share) for each in readings]
+    charges = [each.charge or Charge(each.counters.resident, each.share) for each in sampled]
     return max([sum(each.share for each in charges), *(each.whole for each in charges)])

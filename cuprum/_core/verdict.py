@@ -1,4 +1,4 @@
-"""What is recorded of a finished run, and what follows from it."""
+"""What is recorded of a finished run, and what follows from it: a commit, an error or a retry."""
 
 from collections.abc import Sequence
 from enum import Enum, auto
@@ -7,6 +7,9 @@ from typing import NamedTuple
 from cuprum._core.events import Aborted, Cancelled, WindDown
 from cuprum._core.requests import Request
 from cuprum._core.state import Outcome, PipePhase, StagePhase, State, TreePhase, Writes
+from cuprum._core.timeouts import Clock, Deadline
+
+_MOST_DOUBLINGS = 40
 
 
 class Commit(Enum):
@@ -104,3 +107,23 @@ def loses_output(
     """
     wound_down = any(isinstance(request, WindDown) for request in requests)
     return outcome is Outcome.STOPPED and (has_atomic_file or (wound_down and writes_data))
+
+
+# Retries
+
+
+def may_retry(state: State, outcome: Outcome, made: int, attempts: int) -> bool:
+    """Only after a command's own failure or timeout. Anything else would only happen again."""
+    if made >= attempts or state.cancelled:
+        return False
+    if outcome is Outcome.TIMED_OUT:
+        return state.fired is not None and state.fired.clock is not Clock.BUDGET
+    blamed = state.failed_stage
+    return outcome is Outcome.FAILED and blamed is not None and blamed not in state.policy.functions
+
+
+def retry_time(ended_at: int, made: int, backoff: int, budget: Deadline | None) -> int:
+    """A budget that runs out cuts the wait short. The next attempt then reports that, and starts
+    nothing."""
+    due = ended_at + (backoff << min(made - 1, _MOST_DOUBLINGS))
+    return due if budget is None else min(due, budget.expires_at)

@@ -242,7 +242,7 @@ class Executor:
         del self._unreaped[index]
         self._notice(Happening.EXITED, index, child.pid, exit.returncode)
         if child.pid and not shared.done:
-            shared.ledger.exits[shared.plan.processes.index(index)] = exit.spent
+            shared.ledger.exits[shared.plan.processes.index(index)] = exit.rusage
         use = _NO_USE if self._state.policy.limits is None else shared.ledger.use()
         left = self._has_reader_left(index)
         self._emit(events.Exited(self._now(), index, exit.returncode, exit.lingers, use, left))
@@ -253,7 +253,7 @@ class Executor:
             return False
         return not self.loop.system.has_reader(end)
 
-    def _searched(self, reach: CleanupScope, finding: SearchResult | Exception) -> None:
+    def _searched(self, scope: CleanupScope, finding: SearchResult | Exception) -> None:
         found, unidentified = None, False
         if isinstance(finding, SearchResult):
             self._members = {member.pid: member for member in finding.members}
@@ -266,7 +266,7 @@ class Executor:
         else:
             self.shared.fault = self.shared.fault or finding
         self._reap_all()
-        self._emit(events.Searched(self._now(), reach, found, unidentified))
+        self._emit(events.Searched(self._now(), scope, found, unidentified))
 
     def _sampled(self, finding: SearchResult | Exception) -> None:
         if not isinstance(finding, SearchResult):  # The run may be at work, for all that we know.
@@ -324,9 +324,9 @@ class Executor:
             self._notice(Happening.SIGNALLED, None, pid, SIGKILL)
 
     def _search(self, _: int) -> None:
-        tree, reach = self.shared.launch.tree, self._state.tree.reach
+        tree, scope = self.shared.launch.tree, self._state.tree.scope
         assert tree is not None
-        self.loop.search(Query(tree, reach), partial(self._searched, reach))
+        self.loop.search(Query(tree, scope), partial(self._searched, scope))
 
     def _sample(self, _: int) -> None:
         tree, idle = self.shared.launch.tree, self._state.idle

@@ -25,7 +25,7 @@ from cuprum._engine.system import (
     System,
 )
 from cuprum._host import forks
-from cuprum._host.paths import mode_of, place_of, status_of
+from cuprum._host.files import mode_of, place_of, status_of
 from cuprum._host.system_errors import is_system_error
 
 RETRY = 10_000_000

@@ -8,7 +8,7 @@ from contextlib import suppress
 
 from cuprum._engine.plan import Allowed, Environment, StagePlan
 from cuprum._engine.system import CannotStart, SpawnFailure, System
-from cuprum._host.paths import mode_of, place_of
+from cuprum._host.files import mode_of, place_of
 
 
 def find_program(
@@ -79,4 +79,4 @@ def _check_allowed(system: System, program: str, allowed: Allowed) -> None:
 
 def _with_hint(error: CannotStart, existing: str, rule: str) -> CannotStart:
     reason = f"{error}; {existing.replace('/./', '/')!r} does exist, but {rule}"
-    return CannotStart(error.obstacle, reason, error.errno, error.path)
+    return CannotStart(error.failure, reason, error.errno, error.path)

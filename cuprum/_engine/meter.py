@@ -85,8 +85,8 @@ class Meter:
             self._ask(Probe(state.policy.limits, self._sample), self._sampled)
 
     def _sampled(self, finding: SearchResult | Exception) -> None:
-        run, ceilings = self._run, self._run.state.policy.limits
-        assert ceilings is not None and self._pace is not None
+        run, resource_limits = self._run, self._run.state.policy.limits
+        assert resource_limits is not None and self._pace is not None
         if run.done:
             return
         if isinstance(finding, Exception):  # Not being able to look is no reason to end a run.
@@ -95,21 +95,23 @@ class Meter:
             self._sample = sample = finding.sample
             self._record(sample)
             run.ledger.saw_the_end, most = True, run.ledger.use()
-            memory = charge_of(sample.totals or sample.readings)
-            self._use = Use(memory, most.cpu_time, len(sample.readings))
-            if limits.excess(ceilings, most):
+            memory = charge_of(sample.totals or sample.processes)
+            self._use = Use(memory, most.cpu_time, len(sample.processes))
+            if limits.excess(resource_limits, most):
                 self.after_snapshot(self._report)
                 return
             self._report()
         cores = 1 if self._sample is None else self._sample.cores
-        self._pace = limits.paced(self._pace, ceilings, self._loop.system.now(), self._use, cores)
+        self._pace = limits.paced(
+            self._pace, resource_limits, self._loop.system.now(), self._use, cores
+        )
         if self._sample is not None and self._sample.on_change is not None:
             self._sample.on_change(self._ask_for_sample)
         else:
             self._call_at("sample", self._pace.sample_at, self._ask_for_sample)
 
     def _record(self, sample: Sample) -> None:
-        self._run.ledger.add(sample.totals or sample.readings, len(sample.readings))
+        self._run.ledger.add(sample.totals or sample.processes, len(sample.processes))
 
     def _report(self) -> None:
         if self._emit is not None:
@@ -155,7 +157,7 @@ class Meter:
         if snapshot.is_recorded:
             run.ledger.saw_the_end = True
         elif self._sample is not None:
-            found = {each.pid: each for each in self._sample.readings} | found
+            found = {each.pid: each for each in self._sample.processes} | found
         run.tree, snapshot.is_wanted = tuple(found.values()), False
 
     # The loop

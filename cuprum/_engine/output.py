@@ -5,7 +5,7 @@ from functools import partial
 from itertools import count
 
 from cuprum._core import events, requests
-from cuprum._core.backpressure import HOLD, Flow, capture_room, decide_flow
+from cuprum._core.backpressure import HOLD, Flow, capturable_bytes, decide_flow
 from cuprum._core.state import RunPhase
 from cuprum._engine.loop import Loop
 from cuprum._engine.shared import SharedRun
@@ -106,7 +106,7 @@ class Outputs:
     def _capture(self, index: int, data: Data) -> None:
         plan, capture = self._shared.plan, self._shared.captures[index]
         stream = plan.outputs[index].stream
-        kept = data[: capture_room(self._captured[stream], plan.max_output, bool(plan.keep))]
+        kept = data[: capturable_bytes(self._captured[stream], plan.max_output, bool(plan.keep))]
         try:
             if not isinstance(self._shared.fault, MemoryError):
                 capture.add(kept)

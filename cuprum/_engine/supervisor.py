@@ -178,7 +178,7 @@ class ThreadedEngine:
     def threads(self) -> list[int]:
         return [ident for each in self._living.copy() for ident in each.loop.threads.copy()]
 
-    def rest(self) -> None:
+    def retire_idle_supervisors(self) -> None:
         """Have idle supervisors give up their threads and descriptors now, not in a moment."""
         retiring = []
         for supervisor in self._living.copy():
@@ -193,14 +193,15 @@ class ThreadedEngine:
     def before_fork(self) -> None:
         self._has_started_afresh = False
         if not forks.is_launching():
-            self.rest()  # So that a host with no run going has no thread of ours when it forks.
+            # A host with no run going should have no thread of ours when it forks.
+            self.retire_idle_supervisors()
             forks.begin_fork()
 
     def after_fork_in_child(self) -> None:
         if self._has_started_afresh:
             # A signal handler, a finalizer or an earlier hook has made a run here already. If this
             # is Popen's fork, it is about to close the descriptors of that run's supervisor.
-            self.rest()
+            self.retire_idle_supervisors()
             return
         if forks.is_launching():
             return

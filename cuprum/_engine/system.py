@@ -35,9 +35,9 @@ class SpawnFailure(Enum):
 class CannotStart(Exception):
     """Why a stage cannot be spawned, in words for the user."""
 
-    def __init__(self, obstacle: SpawnFailure, reason: str, errno: int | None, path: str | None):
+    def __init__(self, failure: SpawnFailure, reason: str, errno: int | None, path: str | None):
         super().__init__(reason)
-        self.obstacle = obstacle
+        self.failure = failure
         self.errno = errno
         self.path = path
 
@@ -58,7 +58,7 @@ class Exit(NamedTuple):
 
     returncode: int | None
     lingers: bool
-    spent: Rusage | None = None
+    rusage: Rusage | None = None
 
 
 class Child(Protocol):
@@ -135,12 +135,12 @@ class ProcessTree(Protocol):
 class Sample(NamedTuple):
     """What the processes of a run are using."""
 
-    readings: tuple[ProcessSample, ...]
+    processes: tuple[ProcessSample, ...]
     """Each parent comes before its children."""
     cores: int
     """How many it could keep busy."""
     totals: tuple[ProcessSample, ...] = ()
-    """One for each stage, if the system keeps such totals. They count in place of ``readings``."""
+    """One for each stage, if the system keeps such totals. They count in place of ``processes``."""
     drift: int = 0
     """By how much its memory may have grown since the shares were last read."""
     on_change: Callable[[Callback], object] | None = None
@@ -173,7 +173,7 @@ class Query(NamedTuple):
     """Which processes of a run to look for, and whether to measure their work."""
 
     tree: ProcessTree
-    reach: CleanupScope
+    scope: CleanupScope
     measure: bool = False
     look: Probe | Snapshot | None = None
 

@@ -14,7 +14,7 @@ from contextlib import suppress
 from typing import Any
 
 from cuprum._host import native
-from cuprum._host.readiness import is_writable
+from cuprum._host.files import is_writable
 from cuprum._host.system_errors import suppress_system_errors
 
 _SURE_TO_FIT = getattr(select, "PIPE_BUF", 512)

@@ -96,7 +96,7 @@ class Budget:
     def _limit(self) -> Deadline | None:
         limit = None
         for allowance in self._allowances():
-            limit = earliest(limit, core.as_limit(allowance))
+            limit = earliest(limit, core.as_deadline(allowance))
         return limit
 
     def _followers(self) -> set[Callable[[], None]]:

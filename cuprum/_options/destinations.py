@@ -11,7 +11,7 @@ from collections.abc import Callable
 from typing import Any, NamedTuple
 
 from cuprum._engine.plan import Connection, FilePlan, Route
-from cuprum._host.paths import status_of
+from cuprum._host.files import status_of
 from cuprum._host.system_errors import suppress_system_errors
 
 if sys.platform != "win32":

@@ -29,7 +29,7 @@ class Limits:
             raise ValueError("cpu_time must be more than zero")
 
 
-def ceilings(name: str, value: object) -> ResourceLimits | None:
+def resource_limits(name: str, value: object) -> ResourceLimits | None:
     if value is None:
         return None
     if not isinstance(value, Limits):

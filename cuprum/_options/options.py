@@ -16,7 +16,7 @@ from cuprum._command.secrets import Secret
 from cuprum._core.state import CleanupScope
 from cuprum._options import checks
 from cuprum._options.durations import Duration, nanoseconds, non_negative
-from cuprum._options.limits import Limits, ceilings
+from cuprum._options.limits import Limits, resource_limits
 from cuprum._options.retry import Retry
 from cuprum._options.streams import File, Keep, Line, Pty, Stream, keep_ends, pty_modes
 
@@ -62,7 +62,7 @@ class Defaults(TypedDict, total=False):
     ]
     """What counts as progress beside output and heartbeats: ``"work"`` (the default) adds CPU time
     and bytes written anywhere in the tree, ``"output"`` adds nothing."""
-    limits: Annotated[Limits | None, Option(None, ceilings)]
+    limits: Annotated[Limits | None, Option(None, resource_limits)]
     """The most memory, CPU time and processes that the whole tree may use. Past one, the run is
     ended at once with :class:`LimitExceeded`."""
     grace: Annotated[Duration, Option(2_000_000_000, non_negative)]

@@ -23,7 +23,7 @@ from cuprum._results.messages import (
 from cuprum._results.result import Result
 from cuprum._results.tree_lines import tree_lines
 
-_BY_OBSTACLE = {
+_BY_FAILURE = {
     SpawnFailure.NOT_FOUND: errors.ProgramNotFound,
     SpawnFailure.NOT_EXECUTABLE: errors.ProgramNotExecutable,
     SpawnFailure.NOT_ALLOWED: errors.ProgramNotAllowed,
@@ -143,7 +143,7 @@ def _spawn_failed(run: RunView, result: Result) -> BaseException | None:
         return cause
     where = f"{stage_name(run.plan, result.failed_stage or 0)}: " if len(result.stages) > 1 else ""
     reason = escape(mask(str(cause), frozenset(run.secrets)))
-    kind = _BY_OBSTACLE.get(cause.obstacle) or _BY_ERRNO.get(cause.errno, errors.SpawnError)
+    kind = _BY_FAILURE.get(cause.failure) or _BY_ERRNO.get(cause.errno, errors.SpawnError)
     return kind(
         message(run, f"could not start: {where}{reason}", result),
         result=result,

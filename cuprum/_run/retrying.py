@@ -3,8 +3,8 @@
 from collections.abc import Callable
 from dataclasses import replace
 
-from cuprum._core.retry import may_retry, retry_time
 from cuprum._core.timeouts import Deadline
+from cuprum._core.verdict import may_retry, retry_time
 from cuprum._engine.plan import Plan
 from cuprum._host import shutdown
 from cuprum._options.durations import nanoseconds

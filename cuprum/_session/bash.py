@@ -13,7 +13,7 @@ from typing import NamedTuple
 from cuprum._command.arguments import Overlay, Word
 from cuprum._command.secrets import reveal
 from cuprum._engine.plan import MARK_VARIABLE
-from cuprum._host.paths import mode_of
+from cuprum._host.files import mode_of
 
 STAND_IN = "/tmp/cuprum-removed-"
 _SAVED = 217  # A descriptor that scripts are unlikely to pick for themselves.

@@ -11,7 +11,7 @@ from cuprum._command.command import Argument, Command
 from cuprum._command.display import join
 from cuprum._command.identity import login_variables
 from cuprum._command.secrets import mask
-from cuprum._host.nameless import nameless_file
+from cuprum._host.files import nameless_file
 from cuprum._options.settings import Settings, current_scope
 from cuprum._session import bash
 from cuprum._session.bash import State

@@ -5,7 +5,7 @@ import os
 import stat
 
 from cuprum._engine.system import CannotStart, SpawnFailure
-from cuprum._host.paths import mode_of
+from cuprum._host.files import mode_of
 
 _PROBLEMS = {
     errno.ENOENT: "does not exist",

@@ -16,9 +16,10 @@ else:
 
 _real = ThreadedEngine(HostSystem)
 _stand_ins: list[Engine] = []
-rest = _real.rest
+retire_idle_supervisors = _real.retire_idle_supervisors
 supervisor_threads = _real.threads
-atexit.register(rest)  # Or an idle watcher would wake, only to find nothing to do.
+# Otherwise our exit would wake an idle watcher, only for it to find nothing to do.
+atexit.register(retire_idle_supervisors)
 
 
 def current_engine() -> Engine:

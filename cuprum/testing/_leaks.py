@@ -11,7 +11,7 @@ from contextlib import contextmanager, suppress
 import psutil
 
 from cuprum._engine.plan import MARK_VARIABLE
-from cuprum._system.engines import rest, supervisor_threads
+from cuprum._system.engines import retire_idle_supervisors, supervisor_threads
 
 _PATIENCE = 5.0
 
@@ -21,7 +21,7 @@ def no_leaks(patience: float = _PATIENCE) -> Iterator[None]:
     """Processes are recognised by a mark in the environment, so orphans are found too."""
     mark = f"leak-check-{os.urandom(8).hex()}"
     marks = os.environ.get(MARK_VARIABLE)
-    rest()
+    retire_idle_supervisors()
     before = _holdings(mark)
     os.environ[MARK_VARIABLE] = f"{marks or ''} {mark}".lstrip()
     try:
@@ -30,7 +30,7 @@ def no_leaks(patience: float = _PATIENCE) -> Iterator[None]:
         os.environ.pop(MARK_VARIABLE, None)
         os.environ.update({MARK_VARIABLE: marks} if marks else {})
     deadline = time.monotonic() + patience
-    rest()
+    retire_idle_supervisors()
     while leaks := _holdings(mark) - before:
         if time.monotonic() > deadline:
             raise AssertionError(f"left behind: {', '.join(sorted(leaks))}")

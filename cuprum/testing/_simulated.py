@@ -95,7 +95,7 @@ class SimulatedProcess:
     def working(self) -> bool:
         return self._working_since is not None
 
-    def reading(self, stage: "SimulatedProcess") -> ProcessSample:
+    def sample(self, stage: "SimulatedProcess") -> ProcessSample:
         """A background child is a fork of its ``stage``, and so has the same arguments."""
         argv, counters = stage.call.argv, Counters(self.cpu, resident=self.memory)
         parent = os.getpid() if self is stage else stage.pid if stage.alive else 1

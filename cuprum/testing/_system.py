@@ -57,15 +57,15 @@ class SimulatedTree:
 
     def _look(self, look: Probe | Snapshot) -> Sample:
         alive = [(each, stage) for stage in self.children for each in stage.group if each.alive]
-        readings = tuple(each.reading(stage) for each, stage in alive)
+        sampled = tuple(each.sample(stage) for each, stage in alive)
         working = sum(each.working for each, _ in alive)
         if isinstance(look, Snapshot):
-            look.found += readings
+            look.found += sampled
         elif not working or look.limits.cpu_time is None:
             # Sampling by the clock would keep a world in which all are stuck turning for ever.
             on_change = partial(self._system.call_on_change, self._system.changes)
-            return Sample(readings, 1, on_change=on_change)
-        return Sample(readings, working or 1)
+            return Sample(sampled, 1, on_change=on_change)
+        return Sample(sampled, working or 1)
 
 
 class SimulatedSystem:

@@ -16,7 +16,7 @@ def switch_off(patch):
     from cuprum._system import engines, processes
     from cuprum._system.processes.portable import PsutilTable
 
-    engines.rest()
+    engines.retire_idle_supervisors()
     for module, name in (
         (native.select, "epoll"),
         (os, "pidfd_open"),

@@ -14,7 +14,6 @@ from cuprum._engine.system import Callback, Exit
 from cuprum._host import native
 from cuprum._host.callbacks import do_nothing
 from cuprum._system import processes
-from cuprum._system.posix.group import GroupHandle
 from cuprum._system.posix.poller import Poller
 
 _GEVENT_PATIENCE = 0.1
@@ -84,9 +83,9 @@ class PosixChild:
             self._group = GroupHandle(self.pid)
         self._on_change(self)
         returncode = None if status is None else os.waitstatus_to_exitcode(status)
-        return Exit(returncode, self.lingers, None if usage is None else self._spent(usage))
+        return Exit(returncode, self.lingers, None if usage is None else self._rusage(usage))
 
-    def _spent(self, usage: resource.struct_rusage) -> Rusage:
+    def _rusage(self, usage: resource.struct_rusage) -> Rusage:
         cpu, peak = round((usage.ru_utime + usage.ru_stime) * 1e9), usage.ru_maxrss * _PEAK_UNIT
         left_others = self._had_children or (self.leads_group and self.lingers)
         faults = usage.ru_minflt + usage.ru_majflt
@@ -132,6 +131,30 @@ class PosixChild:
             except ProcessLookupError:  # After an interrupted spawn, it may have no group yet.
                 os.kill(self.pid, number)
         self._poller.expect_exit()
+
+
+class GroupHandle:
+    """Kills a process group whose leader has been reaped, without searching for its members.
+
+    The group's number could pass to a stranger at any time, so ``killpg`` is not safe. But Linux
+    can be told to signal a group when a pipe becomes readable, and it then remembers the group
+    itself and not its number. Other systems cannot, and there this does nothing. Only the
+    supervisor's thread uses it.
+    """
+
+    def __init__(self, group: int) -> None:
+        self._ends: list[native.OwnedFile] = []
+        with suppress(AttributeError, OSError):
+            settings = {fcntl.F_SETSIG: signal.SIGKILL, fcntl.F_SETOWN: -group}
+            ends = [*map(native.owned, native.os.pipe(), "rw")]
+            for setting, value in settings.items():
+                fcntl.fcntl(ends[0], setting, value)
+            self._ends = ends
+
+    def kill(self) -> None:
+        if self._ends:
+            fcntl.fcntl(self._ends[0], fcntl.F_SETFL, os.O_ASYNC)
+            self._ends[1].write(b"!")
 
 
 def _may_be_the_hosts(peak: int) -> bool:

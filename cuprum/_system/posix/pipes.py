@@ -1,4 +1,4 @@
-"""Pipes and pseudo-terminals."""
+"""Pipes, pseudo-terminals, and the modes of the user's own terminal."""
 
 import errno
 import fcntl
@@ -9,6 +9,7 @@ import sys
 import termios
 import tty
 from collections.abc import Callable
+from contextlib import suppress
 from functools import partial
 from typing import NamedTuple
 
@@ -274,3 +275,24 @@ def _write_without_sigpipe(end: int, data: Data) -> int:
         if signal.SIGPIPE in signal.sigpending():
             signal.sigwait([signal.SIGPIPE])
         signal.pthread_sigmask(signal.SIG_SETMASK, mask)
+
+
+class SavedModes:
+    """The modes of the user's terminal, which a child that is killed cannot put back itself.
+
+    A launch saves them, and the supervisor restores them.
+    """
+
+    def __init__(self, ends: list[int]) -> None:
+        self._terminal: int | None = None
+        with suppress_system_errors(termios.error):  # There may be no terminal, as in CI.
+            descriptor = native.os.open("/dev/tty", os.O_RDWR | os.O_NONBLOCK)
+            with native.OwnedFile(descriptor) as terminal:
+                self._modes = termios.tcgetattr(terminal)
+                self._terminal = duplicate(terminal.fileno(), ends)
+
+    def restore(self) -> None:
+        with suppress(OSError, termios.error):
+            # In the background the terminal is someone else's, and SIGTTOU would stop us.
+            if self._terminal is not None and os.tcgetpgrp(self._terminal) == os.getpgrp():
+                termios.tcsetattr(self._terminal, termios.TCSANOW, self._modes)

@@ -17,7 +17,7 @@ from typing import NamedTuple
 
 from cuprum._core.state import CleanupScope, Policy
 from cuprum._host import native
-from cuprum._host.nameless import nameless_file
+from cuprum._host.files import nameless_file
 from cuprum._host.system_errors import suppress_system_errors
 
 _SLOT = 16384  # Room for the longest path. What is not written of it takes no memory.

@@ -23,7 +23,7 @@ def begin_snapshot(tree: PosixTree, snapshot: Snapshot) -> None:
     while waiting and snapshot.is_wanted:
         pid, parent = waiting.popleft()
         if (entry := table.entry(pid)) and entry.parent == parent and not entry.zombie:
-            snapshot.found.append(_described(_reading(tree, entry), snapshot))
+            snapshot.found.append(_described(_process_sample(tree, entry), snapshot))
             waiting += [(child, pid) for child in table.children(pid) or ()]
 
 
@@ -31,15 +31,15 @@ def look_at(tree: PosixTree, entries: list[Entry], look: Probe | Snapshot | None
     if look is None:
         return None
     entries = list(_parents_first(entries))
-    readings = [_reading(tree, entry) for entry in entries]
+    sampled = [_process_sample(tree, entry) for entry in entries]
     if isinstance(look, Probe):
-        return _sample(readings, {entry.pid for entry in entries if entry.is_fork}, look)
+        return _sample(sampled, {entry.pid for entry in entries if entry.is_fork}, look)
     found = {each.pid: each for each in look.found}
-    for reading in readings:
-        if reading.pid not in found and look.is_wanted:
-            found[reading.pid] = _described(reading, look)
-            look.found.append(found[reading.pid])
-    return Sample(tuple(r._replace(peak=found.get(r.pid, r).peak) for r in readings), _CORES)
+    for process in sampled:
+        if process.pid not in found and look.is_wanted:
+            found[process.pid] = _described(process, look)
+            look.found.append(found[process.pid])
+    return Sample(tuple(r._replace(peak=found.get(r.pid, r).peak) for r in sampled), _CORES)
 
 
 def _parents_first(entries: list[Entry]) -> Iterator[Entry]:
@@ -58,7 +58,7 @@ def _parents_first(entries: list[Entry]) -> Iterator[Entry]:
         waiting += [(child, is_stale or child.pid < entry.pid) for child in children[entry.pid]]
 
 
-def _reading(tree: PosixTree, entry: Entry) -> ProcessSample:
+def _process_sample(tree: PosixTree, entry: Entry) -> ProcessSample:
     stage, is_stage = 0 if tree.has_one_stage else None, False
     for index, child in enumerate(tree.children):
         if child.pid in (entry.pid, entry.session):
@@ -69,39 +69,39 @@ def _reading(tree: PosixTree, entry: Entry) -> ProcessSample:
     return ProcessSample(*identity, counters, charge=Charge())
 
 
-def _described(reading: ProcessSample, snapshot: Snapshot) -> ProcessSample:
-    table, pid = processes.host, reading.pid
+def _described(process: ProcessSample, snapshot: Snapshot) -> ProcessSample:
+    table, pid = processes.host, process.pid
     waiting_for = table.waiting_for(pid, snapshot.stdin)
-    return reading._replace(peak=table.peak(pid), argv=table.argv(pid), waiting_for=waiting_for)
+    return process._replace(peak=table.peak(pid), argv=table.argv(pid), waiting_for=waiting_for)
 
 
-def _sample(readings: list[ProcessSample], forks: set[int], probe: Probe) -> Sample:
+def _sample(sampled: list[ProcessSample], forks: set[int], probe: Probe) -> Sample:
     table, previous = processes.host, probe.previous
-    before = () if previous is None else previous.readings
-    if previous is not None and [r[:7] for r in readings] == [r[:7] for r in before]:
+    before = () if previous is None else previous.processes
+    if previous is not None and [r[:7] for r in sampled] == [r[:7] for r in before]:
         return previous
-    drift = None if previous is None else _drift(previous, readings)
-    wholes = [Share(each.counters.resident, _unbacked(each)) for each in readings]
+    drift = None if previous is None else _drift(previous, sampled)
+    wholes = [Share(each.counters.resident, _unbacked(each)) for each in sampled]
     if len(wholes) == 1 and not _may_hide_dirty_pages(wholes[0], probe.limits.memory):
         shares, drift = wholes, 0
     elif drift is not None and drift <= min(sum(each.share for each in before) // 50, _MOST_DRIFT):
         shares = [Share(each.share, (each.charge or Charge()).share) for each in before]
     else:
-        shares, drift = _shares(readings, wholes, forks), 0
+        shares, drift = _shares(sampled, wholes, forks), 0
     complete = [
-        reading._replace(
-            peak=table.peak(reading.pid),
+        process._replace(
+            peak=table.peak(process.pid),
             share=share.resident,
             charge=Charge(whole.charged, share.charged),
         )
-        for reading, whole, share in zip(readings, wholes, shares, strict=True)
+        for process, whole, share in zip(sampled, wholes, shares, strict=True)
     ]
     return Sample(tuple(complete), _CORES, drift=drift)
 
 
-def _unbacked(reading: ProcessSample) -> int:
-    unbacked = processes.host.unbacked(reading.pid)
-    return reading.counters.resident if unbacked is None else unbacked
+def _unbacked(process: ProcessSample) -> int:
+    unbacked = processes.host.unbacked(process.pid)
+    return process.counters.resident if unbacked is None else unbacked
 
 
 def _may_hide_dirty_pages(whole: Share, limit: int | None) -> bool:
@@ -112,30 +112,30 @@ def _may_hide_dirty_pages(whole: Share, limit: int | None) -> bool:
     return whole.resident > limit or whole.resident - whole.charged > _MOST_DRIFT
 
 
-def _drift(previous: Sample, readings: Sequence[ProcessSample]) -> int | None:
+def _drift(previous: Sample, sampled: Sequence[ProcessSample]) -> int | None:
     """Shares are slow to read, and hardly move while the same processes touch few new pages."""
-    if [each.pid for each in readings] != [each.pid for each in previous.readings]:
+    if [each.pid for each in sampled] != [each.pid for each in previous.processes]:
         return None
     drift = previous.drift
-    for old, new in zip(previous.readings, readings, strict=True):
+    for old, new in zip(previous.processes, sampled, strict=True):
         copied = (new.counters.faults - old.counters.faults) * _PAGE
         drift += max(copied, abs(new.counters.resident - old.counters.resident))
     return drift
 
 
 def _shares(
-    readings: Sequence[ProcessSample], wholes: Sequence[Share], forks: set[int]
+    sampled: Sequence[ProcessSample], wholes: Sequence[Share], forks: set[int]
 ) -> list[Share]:
-    table, shares, pids = processes.host, [], {each.pid for each in readings}
-    found = [table.share(r.pid) or whole for r, whole in zip(readings, wholes, strict=True)]
-    for reading, (share, charged) in zip(readings, found, strict=True):
-        resident, faults = reading.counters.resident, reading.counters.faults
-        is_new_fork = reading.pid in forks and faults < _FAULTS_BEFORE_EXEC
-        if is_new_fork and reading.parent in pids and 4 * share > 3 * resident:
+    table, shares, pids = processes.host, [], {each.pid for each in sampled}
+    found = [table.share(r.pid) or whole for r, whole in zip(sampled, wholes, strict=True)]
+    for process, (share, charged) in zip(sampled, found, strict=True):
+        resident, faults = process.counters.resident, process.counters.faults
+        is_new_fork = process.pid in forks and faults < _FAULTS_BEFORE_EXEC
+        if is_new_fork and process.parent in pids and 4 * share > 3 * resident:
             # After a fork it would have half of each page at most. After a vfork it runs in its
             # parent's memory, all of which the system reports for both.
             share = 0
         # If it has exited meanwhile, those that were read after it have inherited its share.
-        share = min(share, table.counters(reading.pid).resident)
+        share = min(share, table.counters(process.pid).resident)
         shares.append(Share(share, min(charged, share)))
     return shares

@@ -114,7 +114,7 @@ class _Listing:
                 ours.update(self._by_session.get(child.pid, ()))
         ours = self._with_descendants(ours)
         is_clean_up = not query.measure and query.look is None
-        wants_daemons = is_clean_up and query.reach is CleanupScope.EVERYTHING
+        wants_daemons = is_clean_up and query.scope is CleanupScope.EVERYTHING
         unidentified = wants_daemons and self._has_unidentified(tree, ours)
         for inner in tree.inner.copy():
             if inner.is_in_charge():  # Or they would be signalled twice, and lose their own grace.
@@ -124,7 +124,7 @@ class _Listing:
         for entry in entries:
             if entry.zombie and entry.pid not in stages:
                 _reap_orphan(entry.pid)
-        if query.reach is CleanupScope.GROUPS:
+        if query.scope is CleanupScope.GROUPS:
             # A job may have a group of its own, as under ``timeout`` or ``set -m``. Only leaving
             # the session makes it a daemon.
             sessions = {*groups, *_shared_sessions(tree, entries)}

@@ -4,7 +4,7 @@ import os
 import stat
 
 from cuprum._host import native
-from cuprum._host.nameless import nameless_file
+from cuprum._host.files import nameless_file
 from cuprum._host.system_errors import suppress_system_errors
 from cuprum._system.posix.pipes import duplicate
 

@@ -12,11 +12,11 @@ from cuprum._host import native
 from cuprum._host.system_errors import is_system_error
 from cuprum._system import processes
 from cuprum._system.posix.child import PosixChild
+from cuprum._system.posix.pipes import SavedModes
 from cuprum._system.posix.poller import Poller
 from cuprum._system.posix.programs import check_executable
 from cuprum._system.posix.records import Records, RunRecord, StageRecord, stage_summary
 from cuprum._system.posix.spawn import Spawn
-from cuprum._system.posix.terminal import SavedModes
 
 # By name, since only macOS has the last three.
 _EXEC_ERRORS = ("ENOENT", "ENOEXEC", "EACCES", "E2BIG", "EBADARCH", "EBADEXEC", "EBADMACHO")
@@ -88,12 +88,12 @@ class PosixTree:
                 raise
             check_executable(stage, program)
             reason = f"{program!r} cannot be executed: {error.strerror}"
-            obstacle = (
+            failure = (
                 SpawnFailure.NOT_FOUND
                 if error.errno == errno.ENOENT
                 else SpawnFailure.NOT_EXECUTABLE
             )
-            raise CannotStart(obstacle, reason, error.errno, program) from None
+            raise CannotStart(failure, reason, error.errno, program) from None
         self.recover()
 
     def recover(self) -> bool:

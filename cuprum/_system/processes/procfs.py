@@ -12,7 +12,7 @@ from cuprum._core.idle import Work
 from cuprum._core.usage import Counters
 from cuprum._engine.plan import MARK_VARIABLE
 from cuprum._host import native
-from cuprum._host.paths import status_of
+from cuprum._host.files import status_of
 from cuprum._system.processes import memory, recent, sockets
 from cuprum._system.processes.proc_files import (
     OUT_OF_REACH,

@@ -121,12 +121,12 @@ def _only(waits: set[str | None]) -> str | None:
     return waits.pop() if len(waits) == 1 else None
 
 
-def _kind_of(thread: str, descriptor: int, reading: bool, stdin: int | None) -> str | None:
+def _kind_of(thread: str, descriptor: int, is_read: bool, stdin: int | None) -> str | None:
     path = f"{thread}/fd/{descriptor}"
     file = os.stat(path)
-    if reading and stdin is not None and os.path.samestat(file, os.fstat(stdin)):
+    if is_read and stdin is not None and os.path.samestat(file, os.fstat(stdin)):
         return "input"
-    if reading and os.readlink(path).startswith(("/dev/pts/", "/dev/tty")):
+    if is_read and os.readlink(path).startswith(("/dev/pts/", "/dev/tty")):
         return "input"
     return {stat.S_IFIFO: "pipe", stat.S_IFSOCK: "socket"}.get(stat.S_IFMT(file.st_mode))
 
@@ -140,9 +140,9 @@ def _polled(thread: str, arguments: list[int]) -> list[tuple[int, bool]]:
 
 def _selected(thread: str, arguments: list[int]) -> list[tuple[int, bool]]:
     count, watched = _checked(arguments[0]), []
-    for address, reading in zip(arguments[1:4], (True, False, False), strict=True):
+    for address, is_read in zip(arguments[1:4], (True, False, False), strict=True):
         bits = int.from_bytes(_memory(thread, address, (count + 7) // 8), "little")
-        watched += [(each, reading) for each in range(count) if bits >> each & 1]
+        watched += [(each, is_read) for each in range(count) if bits >> each & 1]
     return watched
 
 

@@ -9,7 +9,7 @@ import subprocess
 
 from cuprum._engine.plan import Environment, StagePlan
 from cuprum._engine.system import CannotStart, SpawnFailure
-from cuprum._host.paths import mode_of
+from cuprum._host.files import mode_of
 
 _LONGEST_COMMAND_LINE = 32766
 _LONGEST_FOR_CMD = 8191

@@ -56,8 +56,8 @@ class WindowsChild:
             return None
         self._watched.pop(self, None)
         lingers, peak = any(pid != self.pid for pid in self.job.pids()), self.job.peak()
-        spent = Rusage(self.job.work().cpu, peak) if peak else None  # Wine keeps no accounts.
-        return Exit(self._process.returncode, lingers, spent)
+        rusage = Rusage(self.job.work().cpu, peak) if peak else None  # Wine keeps no accounts.
+        return Exit(self._process.returncode, lingers, rusage)
 
     def send(self, signal: int, whole_group: bool) -> None:
         if signal and not (self._leads_group and console.send_break(self.pid)):
@@ -150,20 +150,20 @@ class WindowsTree:
 def _look_at(
     children: tuple[WindowsChild, ...], members: list[WindowsMember], look: Probe | Snapshot
 ) -> Sample:
-    readings = look.found if isinstance(look, Snapshot) else []
+    sampled = look.found if isinstance(look, Snapshot) else []
     for member in members:
         with suppress_system_errors(psutil.Error):
-            reading = _read(member, isinstance(look, Snapshot))
-            if reading.name.lower() != "conhost.exe":  # Windows starts one for each new console.
-                readings.append(reading)
+            process = _read(member, isinstance(look, Snapshot))
+            if process.name.lower() != "conhost.exe":  # Windows starts one for each new console.
+                sampled.append(process)
     totals = []
     for stage, child in enumerate(children):
         if isinstance(look, Probe) and look.limits.cpu_time is not None:
             child.job.limit_cpu(look.limits.cpu_time)
-        memory = sum(each.counters.resident for each in readings if each.stage == stage)
+        memory = sum(each.counters.resident for each in sampled if each.stage == stage)
         counters, peak = Counters(child.job.work().cpu, resident=memory), child.job.peak()
         totals.append(ProcessSample(child.pid, 0, 0, "", stage, True, counters, peak, memory))
-    return Sample(tuple(readings), os.cpu_count() or 1, tuple(totals))
+    return Sample(tuple(sampled), os.cpu_count() or 1, tuple(totals))
 
 
 def _read(member: WindowsMember, with_parent: bool) -> ProcessSample:

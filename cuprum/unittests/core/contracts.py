@@ -2,9 +2,8 @@
 
 from cuprum._core import events
 from cuprum._core.effects import Action, Effect
-from cuprum._core.reducer import step
+from cuprum._core.reducer import step, termination_targets
 from cuprum._core.state import CleanupScope, Outcome, Policy, RunPhase, Stage, StagePhase, initial
-from cuprum._core.targets import termination_targets
 from cuprum._core.timeouts import Clock, Deadline, TimeoutPayload, resolve_timeout_payload
 
 

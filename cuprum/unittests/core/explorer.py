@@ -251,9 +251,9 @@ def other_moves(scope, books, state):
         else:
             answers.append((leader,))
         for found in answers:
-            yield state, events.Searched(NOW, state.tree.reach, found)
+            yield state, events.Searched(NOW, state.tree.scope, found)
             if scope.unidentified:
-                yield state, events.Searched(NOW, state.tree.reach, found, unidentified=True)
+                yield state, events.Searched(NOW, state.tree.scope, found, unidentified=True)
         yield state, events.Searched(NOW, CleanupScope.GROUPS, ())
 
 

@@ -90,7 +90,7 @@ def check_step(books, before, event, after, effects):
     _check_state(books, after)
     if books.spawned > earlier.spawned and before.stages[event.stage].phase is StagePhase.ABANDONED:
         will_search = after.tree.search_at is not None or (Action.SEARCH, 0) in effects
-        assert will_search and after.tree.reach is CleanupScope.EVERYTHING, "a late spawn's daemons"
+        assert will_search and after.tree.scope is CleanupScope.EVERYTHING, "a late spawn's daemons"
     return books
 
 
@@ -189,12 +189,12 @@ def _record(books, state, event):
                 if state.phase is RunPhase.DRAINING:
                     books = _searching_afresh(books)
                 return end(Outcome.RESOURCE_LIMIT, passed=passed)
-        case events.Searched(reach=reach, found=found) if books.searching:
+        case events.Searched(scope=scope, found=found) if books.searching:
             books = books._replace(searching=False)
-            if found is not None and reach is state.tree.reach:
+            if found is not None and scope is state.tree.scope:
                 books = books._replace(unidentified=event.unidentified)
             if state.tree.phase is not TreePhase.ABANDONED:
-                return books._replace(answered=found is not None and reach is state.tree.reach)
+                return books._replace(answered=found is not None and scope is state.tree.scope)
     return books
 
 
@@ -233,8 +233,8 @@ def _check_progress(before, after):
     for old, new in moves:
         assert new is old or new.value > old.value
     assert before.exited_at in (None, after.exited_at)
-    if before.tree.reach is CleanupScope.EVERYTHING and after.stages[0].pid is not None:
-        assert after.tree.reach is CleanupScope.EVERYTHING
+    if before.tree.scope is CleanupScope.EVERYTHING and after.stages[0].pid is not None:
+        assert after.tree.scope is CleanupScope.EVERYTHING
 
 
 def _check_effect(books, before, after, event, effect):
@@ -273,7 +273,7 @@ def _check_effect(books, before, after, event, effect):
             after.policy.leftovers is CleanupScope.NOTHING
             and (Action.RELEASE, target) not in books.done
         )
-        assert after.tree.reach is not CleanupScope.EVERYTHING
+        assert after.tree.scope is not CleanupScope.EVERYTHING
     return books
 
 
@@ -292,7 +292,7 @@ def _check_state(books, state):
     if books.ending and books.launching(state):
         assert (Action.WITHDRAW, 0) in books.done
     if any(stage.terminated is True for stage in state.stages[: last_of(state) + 1]):
-        assert state.tree.reach is CleanupScope.EVERYTHING
+        assert state.tree.scope is CleanupScope.EVERYTHING
     if state.phase in (RunPhase.RUNNING, RunPhase.DRAINING) and deadline_of(state) is not None:
         assert next_tick(state) <= deadline_of(state), "it would sleep through the deadline"
     if state.phase is RunPhase.RUNNING and books.winds_down:
@@ -306,7 +306,7 @@ def _check_finished(books, state):
     assert all(stage.phase in FINAL for stage in state.stages)
     assert state.tree.phase in (TreePhase.GONE, TreePhase.ABANDONED)
     assert all((Action.KILL_STRAY, pid) in books.done for pid in state.tree.strays)
-    needed = state.tree.reach is not CleanupScope.NOTHING
+    needed = state.tree.scope is not CleanupScope.NOTHING
     failed = (needed and not books.answered) or books.unidentified
     assert verdict(filled(state)).search_failed == failed, "search_failed"
     assert next_tick(state) is None and state.exited_at is not None

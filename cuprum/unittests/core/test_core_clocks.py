@@ -16,16 +16,16 @@ seeded = settings(derandomize=True, deadline=None, max_examples=300)
     st.integers(-1, 20), st.lists(st.sampled_from(["pause", "resume", "tick", "tick"]), max_size=60)
 )
 def test_a_budget_is_spent_only_while_nobody_has_paused_it(length, moves):
-    now, pauses, spent = 1000, 0, 0
+    now, pauses, rusage = 1000, 0, 0
     allowance = budget.grant(length, now)
     for move in moves:
         if move == "tick":
-            now, spent = now + 1, spent + (not pauses)
+            now, rusage = now + 1, rusage + (not pauses)
         elif move == "pause":
             allowance, pauses = budget.pause(allowance, now), pauses + 1
         elif pauses:
             allowance, pauses = budget.resume(allowance, now), pauses - 1
-        left, limit = max(length - spent, 0), budget.as_limit(allowance)
+        left, limit = max(length - rusage, 0), budget.as_deadline(allowance)
         assert budget.time_left(allowance, now) == left
         if pauses and left:
             assert limit is None

@@ -41,8 +41,8 @@ class Run:
     def exit(self, at, stage=0, code=0, lingers=False, reader_left=False):
         return self(events.Exited, at, stage, code, lingers, Use(), reader_left)
 
-    def found(self, at, *strays, reach=ALL):
-        return self(events.Searched, at, reach, tuple(FoundProcess(*stray) for stray in strays))
+    def found(self, at, *strays, scope=ALL):
+        return self(events.Searched, at, scope, tuple(FoundProcess(*stray) for stray in strays))
 
     def tick(self):
         at = self.next
@@ -230,22 +230,22 @@ def test_leftovers_get_the_drain_then_grace_then_the_kill():
     searches = []
     while run.next < 600:
         searches.append(run.tick()[0])
-        assert run.found(searches[-1], job, reach=GROUPS) == ""
+        assert run.found(searches[-1], job, scope=GROUPS) == ""
     assert searches == [105, 115, 135, 175, 255, 415, 575]
     assert run.tick() == (600, "FLUSH_OUTPUT:0")
     run(events.OutputEnded, 600, 0, False)
     assert run.tick() == (605, "SEARCH:0")
-    assert run.found(605, job, reach=GROUPS) == "TERMINATE_STRAY:900"
+    assert run.found(605, job, scope=GROUPS) == "TERMINATE_STRAY:900"
     assert run.tick() == (615, "SEARCH:0")
-    assert run.found(615, job, (901, 0), reach=GROUPS) == ""
+    assert run.found(615, job, (901, 0), scope=GROUPS) == ""
     assert run(events.Tick, 2600) == "KILL_STRAY:900 KILL_STRAY:901"
     assert run.tick() == (2605, "SEARCH:0")
-    assert run.found(2605, job, (902, 0), reach=GROUPS) == "KILL_STRAY:902"
+    assert run.found(2605, job, (902, 0), scope=GROUPS) == "KILL_STRAY:902"
     assert run(events.Tick, 3100) == "SEARCH:0 RELEASE:0 FINISH:0"
     survivors, stopped = (900, 902), (900, 901, 902)
     assert run.verdict() == Verdict(Outcome.SUCCEEDED, 0, False, True, survivors, False, stopped)
-    assert run.found(3101, job, (903, 0), reach=GROUPS) == "KILL_STRAY:903 SEARCH:0"
-    assert run.found(3102, job, (903, 0), reach=GROUPS) == ""
+    assert run.found(3101, job, (903, 0), scope=GROUPS) == "KILL_STRAY:903 SEARCH:0"
+    assert run.found(3102, job, (903, 0), scope=GROUPS) == ""
     assert run(events.Tick, 9000) == ""
 
 
@@ -258,9 +258,9 @@ def test_leftovers_get_the_drain_then_grace_then_the_kill():
         (ALL, False, "", ALL),
     ],
 )
-def test_what_is_searched_for_after_a_run_that_ended_by_itself(leftovers, lingers, effects, reach):
+def test_what_is_searched_for_after_a_run_that_ended_by_itself(leftovers, lingers, effects, scope):
     run = Run(leftovers=leftovers)
-    assert (run.exit(1, lingers=lingers), run.state.tree.reach) == (effects, reach)
+    assert (run.exit(1, lingers=lingers), run.state.tree.scope) == (effects, scope)
 
 
 def test_keep_disowns_every_stage():
@@ -283,7 +283,7 @@ def test_a_search_that_proves_nothing_is_repeated():
     run.exit(0)
     run.tick()
     assert (run(events.Searched, 5, ALL, None), run.tick()) == ("", (15, "SEARCH:0"))
-    assert (run.found(15, reach=GROUPS), run.tick()) == ("", (35, "SEARCH:0"))
+    assert (run.found(15, scope=GROUPS), run.tick()) == ("", (35, "SEARCH:0"))
     assert (run.found(35, (100, 0)), run.tick()) == ("", (75, "SEARCH:0"))
     run.found(75, (900, 0))
     run.tick()
@@ -384,7 +384,7 @@ def test_a_larger_backlog_is_filled_before_anything_is_held():
 
 
 def test_room_for_capture():
-    room = backpressure.capture_room
+    room = backpressure.capturable_bytes
     assert [room(3, 5, False), room(5, 5, False), room(6, 5, False)] == [2, 0, 0]
     assert room(9, None, False) is room(9, 5, True) is None
 

@@ -11,16 +11,16 @@ def with_a_leftover(writes, **policy):
     run = Run(**policy)
     run.exit(0, lingers=True)
     run.tick()
-    run.found(5, (900, 0, writes), reach=GROUPS)
+    run.found(5, (900, 0, writes), scope=GROUPS)
     return run
 
 
 def stopped(run, *strays):
     assert run(events.Tick, 500).count("SEARCH") == 0
     run.tick()
-    effects = run.found(505, *strays, reach=GROUPS)
+    effects = run.found(505, *strays, scope=GROUPS)
     run.tick()
-    run.found(520, reach=GROUPS)
+    run.found(520, scope=GROUPS)
     return effects
 
 
@@ -44,7 +44,7 @@ def test_a_leftover_that_is_stopped(writes, outcome, truncated, stages_only):
 def test_a_writer_that_ends_within_the_drain_cuts_nothing():
     run = with_a_leftover(Writes.ATOMIC_FILE)
     run.tick()
-    run.found(20, reach=GROUPS)
+    run.found(20, scope=GROUPS)
     assert run.verdict()[:4] == (Outcome.SUCCEEDED, 0, False, False)
 
 

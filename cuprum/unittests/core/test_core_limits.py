@@ -155,8 +155,8 @@ def seen(pid, parent=0, stage=0, started=0, peak=0, share=0, **counters):
 
 def ledger_of(*samples, exits=()):
     ledger = Ledger()
-    for readings in samples:
-        ledger.add(readings, len(readings))
+    for sampled in samples:
+        ledger.add(sampled, len(sampled))
     ledger.exits.update(enumerate(exits))
     return ledger
 

@@ -3,10 +3,9 @@
 import pytest
 
 from cuprum._core import batch, events
-from cuprum._core.retry import may_retry, retry_time
 from cuprum._core.state import CleanupScope, Outcome
 from cuprum._core.timeouts import Clock, Deadline
-from cuprum._core.verdict import Verdict, verdict
+from cuprum._core.verdict import Verdict, may_retry, retry_time, verdict
 from cuprum.unittests.core.test_core_examples import GROUPS, Run
 
 
@@ -53,7 +52,7 @@ def test_a_caller_that_left_makes_a_run_late_though_an_unread_stage_was_stopped(
 def test_what_an_unread_stage_leaves_in_its_group_is_looked_for():
     run = Run(stages=2, substituted=1)
     run.exit(1)
-    assert (run.exit(2, stage=1, code=-13, reader_left=True), run.state.tree.reach) == (
+    assert (run.exit(2, stage=1, code=-13, reader_left=True), run.state.tree.scope) == (
         "CLOSE_WRITE_END:2 SEARCH:0",
         GROUPS,
     )

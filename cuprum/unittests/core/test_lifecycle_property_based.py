@@ -18,9 +18,8 @@ from cuprum._core import events
 from cuprum._core.effects import Action
 from cuprum._core.idle import Work, watch_from
 from cuprum._core.limits import ResourceLimits, Use
-from cuprum._core.reducer import next_tick
+from cuprum._core.reducer import next_tick, termination_targets
 from cuprum._core.state import CleanupScope, Policy, RunPhase, StagePhase, initial
-from cuprum._core.targets import termination_targets
 from cuprum._core.timeouts import Clock, Deadline, TimeoutPayload, resolve_timeout_payload
 from cuprum._engine.system import System
 from cuprum.events import Finished, Signalled
@@ -207,7 +206,7 @@ class Lifecycle(RuleBasedStateMachine):
         found = (
             None if pids is None else tuple(events.FoundProcess(pid, stage) for pid in sorted(pids))
         )
-        self.apply(events.Searched(self.now, self.state.tree.reach, found))
+        self.apply(events.Searched(self.now, self.state.tree.scope, found))
 
     @precondition(lambda self: not isinstance(self.last, events.Cancelled | events.Tick))
     @rule()

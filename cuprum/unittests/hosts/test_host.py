@@ -54,10 +54,10 @@ def test_a_missing_program_leaks_nothing_however_often(run):
 def test_running_out_of_descriptors_at_any_point(host_call):
     code = """
         import errno, resource, anyio, psutil
-        from cuprum._system.engines import rest
+        from cuprum._system.engines import retire_idle_supervisors
         target = shell("echo a") | cmd("cat") | cmd("cat")
         call(target, leftovers="all")
-        rest()
+        retire_idle_supervisors()
         open_now = lambda: len(os.listdir("/dev/fd"))
         before, hard = open_now(), resource.getrlimit(resource.RLIMIT_NOFILE)[1]
         for room in range(3, 32):
@@ -68,7 +68,7 @@ def test_running_out_of_descriptors_at_any_point(host_call):
                 assert error.errno == errno.EMFILE and "ulimit" in str(error), error
                 print(f"stage-{error.result.failed_stage}")
             resource.setrlimit(resource.RLIMIT_NOFILE, (before + 100, hard))
-            rest()
+            retire_idle_supervisors()
             assert open_now() == before and not psutil.Process().children(), room
     """
     assert set(host(host_call, code)) >= {"stage-0", "a"}
@@ -291,7 +291,7 @@ def test_a_host_with_no_thread_to_spare(monkeypatch):
             patch.setattr(native.thread, "start_new_thread", refuse)
             process.wait_sync()
     assert not alive(process.pid) and not process.stop_sync().search_failed
-    engines.rest()
+    engines.retire_idle_supervisors()
     with monkeypatch.context() as patch, pytest.raises(RuntimeError, match="new thread"):
         patch.setattr(native.thread, "start_new_thread", refuse)
         cuprum.run_sync(["true"])

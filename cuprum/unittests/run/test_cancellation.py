@@ -14,7 +14,7 @@ import pytest
 import cuprum
 from cuprum import Outcome, shell
 from cuprum._run import awaiting
-from cuprum._system.engines import rest
+from cuprum._system.engines import retire_idle_supervisors
 from cuprum.events import Finished, Signalled
 from cuprum.unittests.support import (
     GENEROUS,
@@ -109,7 +109,7 @@ def test_fifty_runs_cancelled_while_starting(loop, seen):
     with in_time():
         loop(main)
     assert [result.outcome for result in results(seen)] == [Outcome.CANCELLED] * 50
-    rest()  # It takes the watcher with it.
+    retire_idle_supervisors()  # It takes the watcher with it.
     assert not psutil.Process().children()
 
 

@@ -26,7 +26,7 @@ from pathlib import Path
 import anyio
 
 import cuprum
-from cuprum._system.engines import rest, supervised_runs
+from cuprum._system.engines import retire_idle_supervisors, supervised_runs
 from cuprum.unittests.stress import promises
 from cuprum.unittests.stress.alarms import LostPipes
 from cuprum.unittests.stress.cases import DISTURBANCES, HAS_GIL, Case
@@ -53,7 +53,7 @@ class Soak:
         threading.excepthook = lambda report: self._fail("a thread died", report.exc_value)
         threading.Thread(target=self._watch, daemon=True).start()
         _restart_last_resort()
-        rest()
+        retire_idle_supervisors()
         baseline = promises.Baseline()
         for index, first in enumerate(range(0, len(numbers), ROUND)):
             _restart_last_resort()
@@ -65,7 +65,7 @@ class Soak:
                 baseline.require_back(
                     patience=15,
                     # Now and then, the supervisor has to retire without being told.
-                    retire=rest if index % 4 else lambda: None,
+                    retire=retire_idle_supervisors if index % 4 else lambda: None,
                     orphans=True,
                     excuse=self._lost_pipes.without,
                 )

@@ -16,7 +16,7 @@ import anyio
 
 import cuprum
 import cuprum.subprocess
-from cuprum._system.engines import rest
+from cuprum._system.engines import retire_idle_supervisors
 from cuprum.events import Finished
 from cuprum.unittests.stress.jobs import SLEEP
 from cuprum.unittests.stress.promises import require
@@ -162,7 +162,7 @@ def forked(case):
             faulthandler.register(signal.SIGALRM, all_threads=False, chain=True)
             signal.alarm(20)
             _require_read(cuprum.run_sync(case.job.target).stdout_bytes, case.job.line)
-            rest()
+            retire_idle_supervisors()
             code = 0
         except BaseException:
             os.write(2, traceback.format_exc().encode())

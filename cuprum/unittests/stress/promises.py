@@ -10,7 +10,7 @@ from contextlib import suppress
 
 import psutil
 
-from cuprum._system.engines import rest
+from cuprum._system.engines import retire_idle_supervisors
 from cuprum.events import Finished, Signalled
 
 MARK = "CUPRUM_STRESS_MARK"
@@ -122,7 +122,7 @@ class Baseline:
         self._descriptors = descriptors()
         self._threads = self._process.num_threads()
 
-    def require_back(self, patience, *, retire=rest, orphans=False, excuse=set):
+    def require_back(self, patience, *, retire=retire_idle_supervisors, orphans=False, excuse=set):
         """``excuse`` is given the new descriptors, and returns those that count as leaks."""
         began = time.monotonic()
         while True:

@@ -86,9 +86,9 @@ def test_a_child_can_open_its_stdout_after_the_host_gave_up_root():
 def test_a_run_succeeds_with_no_descriptors_left_for_the_next():
     code = """
         import resource
-        from cuprum._system.engines import rest
+        from cuprum._system.engines import retire_idle_supervisors
         run_sync(["true"])
-        rest()
+        retire_idle_supervisors()
         before, hard = len(os.listdir("/dev/fd")), resource.getrlimit(resource.RLIMIT_NOFILE)[1]
         for room in range(3, 20):
             resource.setrlimit(resource.RLIMIT_NOFILE, (before + room, hard))
@@ -96,7 +96,7 @@ def test_a_run_succeeds_with_no_descriptors_left_for_the_next():
                 print(run_sync(["echo", "ran"]).stdout)
             except SpawnError:
                 print("refused")
-            rest()
+            retire_idle_supervisors()
     """
     assert set(run_host(code)) == {"refused", "ran"}
 
@@ -150,8 +150,8 @@ def test_the_kqueue_poller_against_a_model_of_kqueue():
 
     names = {"KQ_FILTER_READ": -1, "KQ_FILTER_WRITE": -2, "KQ_EV_ADD": 1, "KQ_EV_DELETE": 2}
     model = SimpleNamespace(kqueue=Kqueue, kevent=lambda *fields: fields, **names)
-    engines.rest()
+    engines.retire_idle_supervisors()
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(poller, "_new_queue", lambda: (poller._Kqueue(model), 1e9))
         assert run_sync(["cat"], input="x" * 10**6, timeout=GENEROUS).stdout == "x" * 10**6
-        engines.rest()
+        engines.retire_idle_supervisors()

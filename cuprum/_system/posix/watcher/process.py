@@ -9,7 +9,7 @@ from itertools import pairwise
 from typing import NoReturn
 
 from cuprum._host import forks, native
-from cuprum._host.nameless import nameless_file
+from cuprum._host.files import nameless_file
 from cuprum._system.posix.held import HeldEnds
 from cuprum._system.posix.pipes import open_pair
 from cuprum._system.posix.poller import Poller

@@ -1,0 +1,71 @@
+"""Questions about paths and descriptors, and files that have no name.
+
+All of this may run on the caller's thread, where a signal handler can raise ``TimeoutError`` at any
+point. That is an ``OSError``, and ``os.path.exists`` and its relatives would swallow it. The
+functions here let it through.
+"""
+
+import os
+import sys
+from contextlib import suppress
+
+from cuprum._host import native
+from cuprum._host.system_errors import suppress_system_errors
+
+_FD_SETSIZE = 1024
+
+
+def status_of(path: str, *, follow_links: bool = True) -> os.stat_result | None:
+    """None if it does not exist, or cannot be reached."""
+    with suppress_system_errors():
+        return os.stat(path, follow_symlinks=follow_links)
+    return None
+
+
+def mode_of(path: str, *, follow_links: bool = True) -> int:
+    """For the tests of the ``stat`` module, all of which are false for a missing file."""
+    status = status_of(path, follow_links=follow_links)
+    return 0 if status is None else status.st_mode
+
+
+def place_of(path: str) -> tuple[object, str]:
+    """Equal for two paths to one directory entry, but not for two links to one file."""
+    directory, name = os.path.split(os.path.normcase(path))
+    status = status_of(directory)
+    return directory if status is None else (status.st_dev, status.st_ino), name
+
+
+def is_readable(descriptor: int, seconds: float = 0) -> bool:
+    """With data, or with the end."""
+    return _is_ready(descriptor, False, seconds)
+
+
+def is_writable(descriptor: int, seconds: float = 0) -> bool:
+    """Also if the write would fail, because the reader has left."""
+    return _is_ready(descriptor, True, seconds)
+
+
+def _is_ready(descriptor: int, writing: bool, seconds: float) -> bool:
+    """On macOS only ``select`` works on a terminal, or tells that a FIFO's writer has left without
+    writing. It cannot take a high number, though, so those get ``poll``."""
+    if sys.platform != "win32" and descriptor >= _FD_SETSIZE:
+        poller = native.select.poll()
+        poller.register(descriptor, native.select.POLLOUT if writing else native.select.POLLIN)
+        return bool(poller.poll(seconds * 1000))
+    readers, writers = ([], [descriptor]) if writing else ([descriptor], [])
+    return any(native.select.select(readers, writers, [], seconds))
+
+
+def nameless_file(purpose: str) -> native.OwnedFile:
+    """No other user can open it, and it is deleted when its last descriptor is closed."""
+    name = f"cuprum-{purpose}"
+    if create := getattr(os, "memfd_create", None):
+        with suppress_system_errors():
+            return native.owned(create(name), "r+")
+    # We do without ``tempfile``, which takes a lock and is slow to import.
+    path = os.path.join(os.environ.get("TMPDIR") or "/tmp", f"{name}-{os.urandom(8).hex()}")
+    try:
+        return native.owned(native.os.open(path, os.O_RDWR | os.O_CREAT | os.O_EXCL, 0o600), "r+")
+    finally:
+        with suppress(FileNotFoundError):
+            os.unlink(path)

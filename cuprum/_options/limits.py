@@ -15,7 +15,7 @@ class Limits:
     """
 
     memory: int | None = None
-    """Bytes of resident memory, with shared pages counted once."""
+    """Bytes of resident memory, without clean pages of files. Shared pages count once."""
     cpu_time: Duration = None
     """User and system time on all cores together, with that of processes that have ended."""
     processes: int | None = None

@@ -8,7 +8,6 @@ from functools import partial
 from cuprum._core.state import CleanupScope, Policy, Writes
 from cuprum._engine.plan import Plan, StagePlan
 from cuprum._engine.system import Callback, CannotStart, Descriptors, SpawnFailure
-from cuprum._host import native
 from cuprum._host.system_errors import is_system_error
 from cuprum._system import processes
 from cuprum._system.posix.child import PosixChild
@@ -20,8 +19,6 @@ from cuprum._system.posix.spawn import Spawn
 
 # By name, since only macOS has the last three.
 _EXEC_ERRORS = ("ENOENT", "ENOEXEC", "EACCES", "E2BIG", "EBADARCH", "EBADEXEC", "EBADMACHO")
-
-_TIME_TO_EXEC = 0.05
 
 
 class PosixTree:
@@ -102,8 +99,7 @@ class PosixTree:
             return False
         if spawn.pid is None:
             # A signal handler often runs just as the fork returns, before ``Popen`` has stored the
-            # pid. A search will find that child by its mark, but only once it has got to ``exec``.
-            native.time.sleep(_TIME_TO_EXEC)
+            # pid. A search will find that child by its mark.
             return True
         if not self.children or self.children[-1].pid != spawn.pid:
             self.add_child(spawn.pid)

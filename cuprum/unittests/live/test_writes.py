@@ -1,6 +1,7 @@
 """Input: the order of what is sent, batches from an iterable, and secrets."""
 
 import os
+import signal
 import threading
 from itertools import count
 
@@ -10,17 +11,53 @@ import pytest
 import cuprum
 from cuprum import PIPE, CommandFailed, Secret, shell, start
 from cuprum._engine.input import Input
+from cuprum._host import native
 from cuprum._system.posix import pipes
-from cuprum.unittests.support import eventually, in_time, run_host
+from cuprum.unittests.support import GENEROUS, eventually, in_time, run_host
 
 
-def test_a_short_piece_never_lands_inside_a_long_one():
+@pytest.fixture
+def before_our_write(monkeypatch):
+    """Calls that happen between this thread's decision to write and its system call."""
+
+    def write(end, data, real=native.os.write):
+        if calls and threading.get_ident() == threading.main_thread().ident:
+            calls.pop()(end)
+        return real(end, data)
+
+    calls = []
+    monkeypatch.setattr(native.os, "write", write)
+    yield calls
+    assert not calls
+
+
+def test_a_number_is_not_given_up_while_a_caller_may_write_to_it(before_our_write, tmp_path):
+    def end_the_run_and_reuse_numbers(end):
+        cat.stop_sync()
+        while not files or files[-1].fileno() < end:
+            files.append(open(tmp_path / "file of the host", "ab"))  # noqa: SIM115
+
+    files = []
+    with start(["cat"], stdin=PIPE) as cat:
+        before_our_write.append(end_the_run_and_reuse_numbers)
+        cat.send_sync("for cat")
+    for file in files:
+        file.close()
+    assert (tmp_path / "file of the host").read_bytes() == b""
+
+
+def test_a_short_piece_never_lands_inside_a_long_one(before_our_write):
+    def send_from_another_thread(end):
+        other.start()
+        eventually(lambda: cat._exchange._sends)
+        with pytest.raises(TimeoutError):
+            cat.read_sync(1, timeout=0.1)
+
     with start(["cat"], stdin=PIPE) as cat:
         other = threading.Thread(target=cat.send_sync, args=[b"x" * 1_000_000])
-        other.start()
-        first = cat.read_sync(1, timeout=30)
+        before_our_write.append(send_from_another_thread)
         cat.send_sync("short")
-        assert first + cat.read_sync(1_000_004, timeout=30) == b"x" * 1_000_000 + b"short"
+        assert cat.read_sync(1_000_005, timeout=30) == b"short" + b"x" * 1_000_000
         other.join()
 
 
@@ -33,6 +70,21 @@ def test_nor_does_it_overtake_one_that_is_queued(monkeypatch):
                     cat.send_sync(piece, timeout=0.01)
         cat.close_stdin()
         assert cat.wait_sync().stdout == "x" * 5000
+
+
+def test_a_signal_handler_may_send_in_the_middle_of_a_send(before_our_write):
+    with start(["cat"], stdin=PIPE) as cat:
+        before_our_write.append(lambda end: cat.send_sync(b"x" * 5000, timeout=GENEROUS))
+        cat.send_sync("short")
+        assert cat.read_sync(5005, timeout=30) == b"x" * 5000 + b"short"
+
+
+def test_input_does_not_overtake_a_signal(before_our_write):
+    with start(["cat"], stdin=PIPE) as cat:
+        cat.signal(signal.SIGCONT)
+        before_our_write.append(lambda end: pytest.fail("the caller's thread wrote it"))
+        assert cat.request_sync("after", timeout=30) == "after"
+        before_our_write.clear()
 
 
 def test_input_does_not_overtake_a_new_size():

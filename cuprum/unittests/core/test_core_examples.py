@@ -250,7 +250,7 @@ def test_leftovers_get_the_drain_then_grace_then_the_kill():
 
 
 @pytest.mark.parametrize(
-    ("leftovers", "lingers", "effects", "reach"),
+    ("leftovers", "lingers", "effects", "scope"),
     [
         (CleanupScope.NOTHING, True, "DISOWN:0 RELEASE:0 FINISH:0", CleanupScope.NOTHING),
         (GROUPS, False, "RELEASE:0 FINISH:0", CleanupScope.NOTHING),

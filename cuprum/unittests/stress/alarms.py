@@ -4,8 +4,6 @@ import contextvars
 import logging
 import os
 import signal
-import stat
-import subprocess
 import warnings
 from contextlib import contextmanager, suppress
 
@@ -16,13 +14,13 @@ from cuprum.unittests.stress import frames, promises
 class Alarm:
     """One signal. Its handler raises ``exception``, or without one calls ``run_sync``."""
 
-    def __init__(self, delay, exception, lost_pipes):
+    def __init__(self, delay, exception):
         self.exception = exception
         self.raised_at = None
         self.swallowed = False
+        self.is_in_observer = False
         self.nested_error = None
         self._delay = delay
-        self._lost_pipes = lost_pipes
         self._armed = False
 
     def __repr__(self):
@@ -62,7 +60,8 @@ class Alarm:
                 f"{os.path.basename(each.f_code.co_filename)}:{each.f_lineno}"
                 for each in list(frames.outwards(frame))[:5]
             )
-            self._lost_pipes.note(frame)
+            names = {each.f_code.co_name for each in frames.outwards(frame)}
+            self.is_in_observer = "_publish" in names
             raise self.exception
 
 
@@ -75,7 +74,9 @@ def _nested_run():
 
 
 def _is_the_librarys_to_handle(frame):
-    # The collector is closing a block of the "dropped" case. See the limits in guarantees.rst.
+    if frames.before_a_block_is_guarded(frame):
+        return False
+    # The collector is closing a block of the "dropped" case. There an exception has no caller.
     if any(each.f_code.co_qualname == "dropped.<locals>.hold" for each in frames.outwards(frame)):
         return False
     for each in frames.outwards(frame):
@@ -84,32 +85,3 @@ def _is_the_librarys_to_handle(frame):
         if frames.in_tests(each.f_code.co_filename):
             return False
     return False
-
-
-class LostPipes:
-    """An exception inside ``Popen`` can lose the pipe by which it learns of a failed exec."""
-
-    def __init__(self):
-        self._inodes = set()
-        self._unnamed = 0
-
-    def note(self, frame):
-        for each in frames.outwards(frame):
-            code = each.f_code
-            if code.co_filename == subprocess.__file__ and code.co_name == "_execute_child":
-                if (end := each.f_locals.get("errpipe_read")) is None:
-                    self._unnamed += 1  # It may have been made, and not yet given its name.
-                else:
-                    with suppress(OSError):
-                        self._inodes.add(os.fstat(end).st_ino)
-
-    def without(self, descriptors):
-        """Those of the (number, inode) pairs that this does not explain."""
-        left = {pair for pair in descriptors if pair[1] not in self._inodes}
-        pipes = {}
-        for number, inode in left:
-            with suppress(OSError):
-                if stat.S_ISFIFO(os.fstat(number).st_mode):
-                    pipes.setdefault(inode, []).append((number, inode))
-        whole = [ends for ends in pipes.values() if len(ends) == 2]
-        return left.difference(*whole[: self._unnamed])

@@ -47,8 +47,8 @@ _ERRORS = {
 
 
 class Case:
-    def __init__(self, seed, number, folder, lost_pipes=None, without=()):
-        """Only a case for the main thread, which is given ``lost_pipes``, can get a signal."""
+    def __init__(self, seed, number, folder, in_main_thread, without):
+        """Only a case for the main thread can get a signal."""
         self.number = number
         self.random = random = Random(f"{seed}/{number}")
         [self.name] = random.choices(list(ENTRY_POINTS), _WEIGHTS)
@@ -71,11 +71,11 @@ class Case:
         # On free-threaded Python 3.14, a signal now and then makes trio lose its own wake-up: the
         # call stays in its queue, and its one-shot epoll entry is spent.
         hangs_trio = self._loop == "trio" and not HAS_GIL
-        if lost_pipes and self.name not in ("dropped", "forked") and not hangs_trio:
+        if in_main_thread and self.name not in ("dropped", "forked") and not hangs_trio:
             # An exception at a random instant would as likely wreck the event loop itself.
             exception = kind("from the handler") if kind and not self._loop else None
             if ("raise" if exception else "nested") not in without:
-                self.alarm = Alarm(delay, exception, lost_pipes)
+                self.alarm = Alarm(delay, exception)
 
     def _plan_cancellation(self, delay):
         times = self.random.randrange(3) if self._loop == "asyncio" else 0
@@ -91,8 +91,11 @@ class Case:
         parts = [self.name, self.use, self.job, cancel, self.alarm]
         return f"case {self.number}: {'; '.join(str(part) for part in parts if part)}"
 
-    def run(self):
-        """Returns a word for how it ended, or raises if a promise broke."""
+    def run(self, logged):
+        """Returns a word for how it ended, or raises if a promise broke.
+
+        ``logged`` has the errors that have been put down to observers.
+        """
         with cuprum.scope(observe=self.events.append):
             try:
                 ending = self._call()
@@ -100,6 +103,8 @@ class Case:
                 ending = error
         if self.detached:  # No block ends it, so after an exception that is up to us.
             self.detached.stop_sync()
+        if (alarm := self.alarm) and alarm.is_in_observer and alarm.exception in logged:
+            alarm.swallowed = True
         word = self._judge(ending)
         for job in self.jobs:
             for path in job.files:
@@ -126,15 +131,16 @@ class Case:
         alarm = self.alarm
         if alarm and alarm.nested_error:
             raise Broken("the handler's own run went wrong") from alarm.nested_error
-        interrupted = bool(alarm and alarm.raised_at and not alarm.swallowed)
+        struck = bool(alarm and alarm.raised_at)
+        interrupted = struck and not alarm.swallowed
         error = ending if isinstance(ending, BaseException) else None
         if interrupted and error is not alarm.exception:
             raise Broken(f"the handler's exception was lost for {ending!r}") from error
         if error and not interrupted and not isinstance(error, cuprum.CuprumError):
             raise error
 
-        results = promises.results_in(self.events)
-        for result in results:
+        results = promises.results_in(self.events, struck)
+        for result in () if struck else results:
             _require_reaped(result)
         if self.name in ("session", "subprocess", "retry", "forked"):
             if error and not interrupted:
@@ -157,7 +163,7 @@ class Case:
             returned = [error.result if error else ending]
             self._require_right_error(returned[0], error)
         same = len(results) == len(returned) and all(each in results for each in returned)
-        require(same, f"Finished has {results}, and the caller got {returned}")
+        require(same or struck, f"Finished has {results}, and the caller got {returned}")
         for job, result in zip(self.jobs, returned, strict=True):
             job.judge(result, also)
         return returned[0].outcome.value

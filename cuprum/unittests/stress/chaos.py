@@ -21,14 +21,15 @@ import traceback
 import warnings
 from collections import Counter
 from contextlib import contextmanager, nullcontext
+from functools import partial
 from pathlib import Path
 
 import anyio
 
 import cuprum
-from cuprum._system.engines import retire_idle_supervisors, supervised_runs
+from cuprum._run.run import active_runs
+from cuprum._system.engines import retire_idle_supervisors
 from cuprum.unittests.stress import promises
-from cuprum.unittests.stress.alarms import LostPipes
 from cuprum.unittests.stress.cases import DISTURBANCES, HAS_GIL, Case
 
 THREADS = 4
@@ -43,7 +44,6 @@ class Soak:
         self._seed = seed
         self._without = without
         self._folder = Path(tempfile.mkdtemp(prefix="cuprum-soak-"))
-        self._lost_pipes = LostPipes()
         self._in_hand = {}  # By thread: what it is doing, and since when.
         self._pid = os.getpid()
         self._failing = threading.Lock()
@@ -58,8 +58,11 @@ class Soak:
         for index, first in enumerate(range(0, len(numbers), ROUND)):
             _restart_last_resort()
             batch = numbers[first : first + ROUND]
+            # An exception may cost a descriptor or a zombie, so some rounds have none, and there
+            # any leak counts.
+            raises = index % 3 != 1
             with _busy_neighbour() if index % 2 == 0 else nullcontext():
-                self._round(batch)
+                self._round(batch, self._without if raises else [*self._without, "raise"])
             with self._doing(f"the check for leaks after cases {batch[0]} to {batch[-1]}"):
                 promises.require_no_temporary_file(self._folder)
                 baseline.require_back(
@@ -67,28 +70,31 @@ class Soak:
                     # Now and then, the supervisor has to retire without being told.
                     retire=retire_idle_supervisors if index % 4 else lambda: None,
                     orphans=True,
-                    excuse=self._lost_pipes.without,
+                    interrupted=raises,
                 )
         self._folder.rmdir()
 
-    def _round(self, numbers):
+    def _round(self, numbers, without):
         sys.stdout = io.StringIO()  # For `echo`.
         endings = []
         shares = [numbers[index::THREADS] for index in range(THREADS)]
-        threads = [threading.Thread(target=self._work, args=(each, endings)) for each in shares[1:]]
-        for thread in threads:
-            thread.start()
-        self._work(shares[0], endings, self._lost_pipes)
-        for thread in threads:
-            thread.join()
+        with promises.observers_errors() as logged:
+            work = partial(self._work, without=without, logged=logged, endings=endings)
+            threads = [threading.Thread(target=work, args=(each,)) for each in shares[1:]]
+            for thread in threads:
+                thread.start()
+            work(shares[0])
+            for thread in threads:
+                thread.join()
         self.counts.update(endings)
 
-    def _work(self, numbers, endings, lost_pipes=None):
+    def _work(self, numbers, without, logged, endings):
+        in_main_thread = threading.current_thread() is threading.main_thread()
         folder = Path(tempfile.mkdtemp(dir=self._folder))
         for number in numbers:
-            case = Case(self._seed, number, folder, lost_pipes, self._without)
+            case = Case(self._seed, number, folder, in_main_thread, without)
             with self._doing(case):
-                endings.append((case.name, case.run()))
+                endings.append((case.name, case.run(logged)))
                 promises.require_no_temporary_file(folder)
                 if case.random.random() < 0.03:
                     gc.collect()
@@ -130,9 +136,9 @@ class Soak:
             lines.append(f"FAILED with --seed {self._seed}: {what}\n")
             others = [each for each, _ in self._in_hand.copy().values() if each is not what]
             lines += [f"  meanwhile, {each!s:.400}\n" for each in others]
-            for each in supervised_runs():
-                argv = [stage.argv for stage in each.run.plan.stages]
-                lines.append(f"  the supervisor still has {argv}: {each.run.state}\n")
+            for each in active_runs.copy():
+                argv = [stage.argv for stage in each.plan.stages]
+                lines.append(f"  {argv} is still {each.phase.name}: {each.state}\n")
             os.write(2, "".join(lines).encode())
             if forked:  # Nobody may look at its exit code, but the check for leaks finds this.
                 (self._folder / "a forked child failed").touch()

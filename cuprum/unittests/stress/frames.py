@@ -8,6 +8,7 @@ import cuprum
 
 PACKAGE = os.path.dirname(cuprum.__file__) + os.sep
 _TESTS = f"{PACKAGE}unittests{os.sep}"
+_EXITS = {f"{kind}.__{a}exit__" for kind in ("Starting", "ShellSession") for a in ("", "a")}
 
 
 @cache
@@ -29,11 +30,25 @@ def in_finalizer(frame):
     return any(each.f_code.co_name == "__del__" for each in outwards(frame))
 
 
+def before_a_block_is_guarded(frame):
+    """Whether we are in the ``__exit__`` of a block of ours, but outside the driver that stops it.
+
+    An exception at the entry of ``__exit__`` skips it, and no Python code can prevent that.
+    """
+    for each in outwards(frame):
+        if each.f_code.co_name in ("drive", "_drive_and_stop"):
+            return False
+        if each.f_code.co_qualname in _EXITS:
+            return True
+    return False
+
+
 def beyond_signals(frame):
     """Whether only a trace function could raise here, so that no code could guard against it.
 
     The interpreter runs no signal handler on a ``try:``, which lies outside its own protection,
-    nor between the end of a ``with`` block and the call to ``__exit__``.
+    nor just before a bare ``yield``, nor between the end of a ``with`` block and the call to
+    ``__exit__``.
     """
     return frame.f_lasti in _offsets_beyond_signals(frame.f_code)
 
@@ -49,6 +64,7 @@ def _offsets_beyond_signals(code):
             ("LOAD_CONST", None)
         ] * 3 and ahead[3].opname in ("PRECALL", "CALL")
         unwinds = any(each.opname == "WITH_EXCEPT_START" for each in ahead[:2])
-        if step.opname == "NOP" or calls_exit or unwinds:
+        yields = [each.opname for each in ahead[:2]] == ["LOAD_CONST", "YIELD_VALUE"]
+        if step.opname == "NOP" or yields or calls_exit or unwinds:
             offsets.add(step.offset)
     return offsets

@@ -1,12 +1,17 @@
-"""Checks the promises from outside: by a run's events, and by what this process still holds."""
+"""Checks the promises from outside: by a run's events, and by what this process still holds.
+
+A call that no exception has interrupted leaves nothing at all. One that was ``interrupted`` leaves
+no live process and no temporary file, but it may lose a descriptor, a zombie or one event.
+"""
 
 import gc
+import logging
 import os
 import signal
 import sys
 import time
 from collections import Counter, defaultdict
-from contextlib import suppress
+from contextlib import contextmanager, suppress
 
 import psutil
 
@@ -26,7 +31,7 @@ def require(condition, complaint):
         raise Broken(complaint)
 
 
-def results_in(events):
+def results_in(events, interrupted=False):
     """The result of each run, once its events have been found to be in order."""
     runs = defaultdict(list)
     for event in list(events):
@@ -34,8 +39,8 @@ def results_in(events):
     for run in runs.values():
         story = " ".join(type(event).__name__ for event in run)
         ends = sum(isinstance(event, Finished) for event in run)
-        require(ends == 1, f"a run has {ends} Finished events: {story}")
-        require(isinstance(run[-1], Finished), f"a run has events after Finished: {story}")
+        require(ends == 1 or (interrupted and not ends), f"a run finished {ends} times: {story}")
+        require(not ends or isinstance(run[-1], Finished), f"events came after Finished: {story}")
         sent = [
             (event.stage, event.signal)
             for event in run
@@ -44,7 +49,20 @@ def results_in(events):
         ]
         counts = Counter((stage, number == signal.SIGKILL) for stage, number in sent)
         require(set(counts.values()) <= {1}, f"a stage was stopped or killed twice: {sent}")
-    return [run[-1].result for run in runs.values()]
+    return [run[-1].result for run in runs.values() if isinstance(run[-1], Finished)]
+
+
+@contextmanager
+def observers_errors():
+    """What is logged as the failure of an observer. A handler's ``Exception`` that lands inside an
+    observer's call cannot be told from one, so it never reaches the caller."""
+    errors, handler = [], logging.Handler(logging.ERROR)
+    handler.handle = lambda record: errors.append(record.exc_info[1])
+    logging.getLogger("cuprum").addHandler(handler)
+    try:
+        yield errors
+    finally:
+        logging.getLogger("cuprum").removeHandler(handler)
 
 
 def mark_descendants():
@@ -95,9 +113,10 @@ def describe(pid):
     return f"process {pid} ({' '.join(argv or ['a zombie'])})"
 
 
-def require_no_process(pids):
+def require_no_process(pids, *, zombies_too):
     """For while the supervisor may be up, and its watcher with it."""
     left = [each for each in map(describe, pids) if "cuprum-watcher" not in each]
+    left = [each for each in left if zombies_too or not each.endswith(("zombie)", "gone since)"))]
     require(not left, f"left as the call ended: {', '.join(left)}")
 
 
@@ -122,13 +141,15 @@ class Baseline:
         self._descriptors = descriptors()
         self._threads = self._process.num_threads()
 
-    def require_back(self, patience, *, retire=retire_idle_supervisors, orphans=False, excuse=set):
-        """``excuse`` is given the new descriptors, and returns those that count as leaks."""
+    def require_back(self, patience, *, retire=retire_idle_supervisors, orphans=False, interrupted=False):
+        """What an interruption may lose is written off, so that it counts against no later run."""
         began = time.monotonic()
         while True:
             retire()
+            if interrupted and self._process.num_threads() <= self._threads:
+                self._write_off()
             left = [describe(pid) for pid in {*children(), *(marked() if orphans else ())}]
-            for number, _ in sorted(excuse(descriptors() - self._descriptors)):
+            for number, _ in sorted(descriptors() - self._descriptors):
                 with suppress(FileNotFoundError):  # It has just been closed.
                     left.append(f"descriptor {number} ({os.path.realpath(f'/dev/fd/{number}')})")
             if (threads := self._process.num_threads() - self._threads) > 0:
@@ -140,3 +161,10 @@ class Baseline:
             if waited > 0.3:
                 gc.collect()
             time.sleep(min(0.05, 0.0001 + waited / 4))
+
+    def _write_off(self):
+        """Only once the supervisor has gone, since until then a zombie may be its to reap."""
+        self._descriptors = descriptors()
+        for pid in children():
+            with suppress(ChildProcessError):
+                os.waitpid(pid, os.WNOHANG)

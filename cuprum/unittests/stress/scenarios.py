@@ -92,24 +92,23 @@ async def session_async():
 class Scenario(NamedTuple):
     call: Callable
     expected: object
-    extends: tuple = ("plain",)  # Simpler scenarios, which share much of its path.
     runs: int = 1
 
 
 SCENARIOS = {
-    "plain": Scenario(plain, "one\n", extends=()),
+    "plain": Scenario(plain, "one\n"),
     "timed_out": Scenario(timed_out, ("TIMED_OUT", ())),
     "atomic": Scenario(atomic, True),
     "live": Scenario(live, ("one", ["two"], True)),
-    "on_line": Scenario(on_line, (["one"], "STOPPED"), extends=("live",)),
+    "on_line": Scenario(on_line, (["one"], "STOPPED")),
     "batch": Scenario(batch, ["one\n", "two\n", "three\n"], runs=3),
     "composed": Scenario(composed, "one\n"),
     "retried": Scenario(retried, 1, runs=2),
     "standard": Scenario(standard, "one\n"),
-    "session": Scenario(session, "one\n", extends=("plain", "live")),
+    "session": Scenario(session, "one\n"),
     "plain_async": Scenario(plain_async, "one\n"),
-    "live_async": Scenario(live_async, ("one", ["two"], True), extends=("live", "plain_async")),
-    "session_async": Scenario(session_async, "one\n", extends=("session", "live_async")),
+    "live_async": Scenario(live_async, ("one", ["two"], True)),
+    "session_async": Scenario(session_async, "one\n"),
 }
 
 
@@ -134,10 +133,10 @@ class Folder:
         try:
             os.read(self._held, 1)
         except BlockingIOError:
-            promises.require_no_process(promises.marked())
+            promises.require_no_process(promises.marked(), zombies_too=False)
             # The search does not see a process that is half way through dying, or through an exec.
             require(select.select([self._held], [], [], 2)[0], "the grandchild lives on")
 
-    def require_file(self, committed):
-        text, expected = self._file.read_text(), "new\n" if committed else "old\n"
-        require(text == expected, f"the file holds {text!r}, and by Finished it is {expected!r}")
+    def require_file(self, *allowed):
+        text = self._file.read_text()
+        require(text in allowed, f"the file holds {text!r}, which is not among {allowed}")

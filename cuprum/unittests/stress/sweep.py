@@ -1,12 +1,9 @@
 """Interrupts the library at each line that a scenario takes its caller through.
 
-    python -m cuprum.unittests.stress.sweep atomic TimeoutError [--at FILE:LINE[:VISIT]]
+    python -m cuprum.unittests.stress.sweep atomic [--blow TimeoutError] [--at FILE:LINE[:VISIT]]
 
-A trace function stands in for a signal handler: it raises, or makes a run of its own.
-
-Most lines are on the path of several scenarios. To save time, a line gets all three blows only in
-the simplest scenario that reaches it, and the others strike a sample of such lines. ``--all``, or
-``CUPRUM_SWEEP_ALL=1``, deals every blow everywhere.
+A trace function stands in for a signal handler: it raises, or makes a run of its own. Each of these
+blows falls on the first and on the last visit to each line, unless ``--sample`` asks for fewer.
 """
 
 import argparse
@@ -17,6 +14,7 @@ import inspect
 import linecache
 import mmap
 import os
+import random
 import signal
 import sys
 import tempfile
@@ -24,6 +22,7 @@ import traceback
 from collections import Counter
 from contextlib import chdir
 from contextvars import copy_context
+from itertools import islice
 from typing import NamedTuple
 
 import cuprum
@@ -33,7 +32,6 @@ from cuprum.unittests.stress.scenarios import SCENARIOS, Folder, atomic
 
 BLOWS = {"KeyboardInterrupt": KeyboardInterrupt, "TimeoutError": TimeoutError, "nested": None}
 IN_TIME = 10
-SAMPLE = 9  # Each blow falls on one in so many of the lines that a simpler scenario covers.
 
 
 class Place(NamedTuple):
@@ -55,19 +53,25 @@ class Trial:
 
     def __init__(self, scenario, blow, folder, place=None):
         self.visits = Counter()
-        self.struck = self.swallowed = False
+        self.struck = self.swallowed = self._is_in_observer = False
         self._scenario = scenario
         self._folder = folder
         self._place = place
         self._exception = BLOWS[blow] and BLOWS[blow]("from the sweep")
+        self._raises = bool(BLOWS[blow])
         self._events = []
         self._unraisable = []
-        self._nested = self._struck_in = None
+        self._nested = None
+        self._logged = []
+
+    @property
+    def _interrupted(self):
+        return self.struck and self._raises
 
     def run(self, loop):
         self._folder.reset()
         sys.unraisablehook = self._note_unraisable
-        with cuprum.scope(observe=self._events.append):
+        with cuprum.scope(observe=self._events.append), promises.observers_errors() as self._logged:
             self._context = copy_context()  # A callback of the event loop is outside the scope.
             if inspect.iscoroutinefunction(self._scenario.call):
                 loop.run_until_complete(self._await())
@@ -91,8 +95,7 @@ class Trial:
             ending = error
         sys.settrace(None)
         self._judge(ending)
-        # Interrupted as `__aexit__` is called, the library cannot await its task, only cancel it.
-        for _ in range(3 * (self._struck_in == "__aexit__")):
+        for _ in range(3 * self._interrupted):  # A task may have been cancelled, and not awaited.
             await asyncio.sleep(0)
         tasks = asyncio.all_tasks() - {asyncio.current_task()}
         require(not tasks, f"tasks left: {tasks}")
@@ -103,17 +106,16 @@ class Trial:
         return self._on_line if wanted else None
 
     def _on_line(self, frame, event, argument):
-        # The library knows a signal handler by its having been handed the interrupted frame, so
-        # this function raises by itself, and leaves `frame` as it is.
         place = self._place
-        if event != "line" or (place and frame.f_lineno != place.line) or self._spares(frame):
+        if event != "line" or (place and frame.f_lineno != place.line):
+            return self._on_line
+        if self._raises and self._spares(frame):
             return self._on_line
         line = frame.f_code.co_filename, frame.f_lineno
         self.visits[line] += 1
         if place and self.visits[line] == place.visit:
             self.struck = True
-            names = {each.f_code.co_name for each in frames.outwards(frame)}
-            self._struck_in = "__aexit__" if "__aexit__" in names else None
+            self._is_in_observer = frame.f_code.co_name == "_publish"
             if self._exception:
                 raise self._exception
             sys.settrace(None)
@@ -124,12 +126,11 @@ class Trial:
         return self._on_line
 
     def _spares(self, frame):
-        if not self._exception:
-            return False
         # What is raised in a callback of the event loop goes to the loop, and never to the caller.
         caller = self._scenario.call.__code__
         on_path = any(each.f_code is caller for each in frames.outwards(frame))
-        return not on_path or frames.in_finalizer(frame) or frames.beyond_signals(frame)
+        limits = frames.in_finalizer, frames.beyond_signals, frames.before_a_block_is_guarded
+        return not on_path or any(applies(frame) for applies in limits)
 
     def _note_unraisable(self, report):
         # Weak reference callbacks and dropped generators are finalizers that no stack gives away.
@@ -142,27 +143,30 @@ class Trial:
         if self.swallowed:
             return
         children = promises.children()
-        interrupted = self.struck and self._exception is not None
-        right = ending is self._exception if interrupted else ending == self._scenario.expected
+        interrupted = self._interrupted
+        reaches_caller = interrupted and not (self._is_in_observer and self._logged)
+        right = ending is self._exception if reaches_caller else ending == self._scenario.expected
         if not right:
             raise Broken(f"the call ended with {_show(ending)}")
-        promises.require_no_process(children)
+        promises.require_no_process(children, zombies_too=not interrupted)
         self._folder.require_nothing_left()
-        results = promises.results_in(self._events)
+        results = promises.results_in(self._events, interrupted)
         if self.struck and not interrupted:
             require(self._nested == "nested\n", f"the nested run gave {_show(self._nested)}")
         if not interrupted:
             expected = self._scenario.runs + self.struck
             require(len(results) == expected, f"{len(results)} of {expected} runs were reported")
         if self._scenario.call is atomic:
-            self._folder.require_file(any(each.ok and len(each.stages) == 2 for each in results))
+            reported = [each.ok for each in results if len(each.stages) == 2]
+            possible = reported or [True, False]  # Finished may be the event that was lost.
+            self._folder.require_file(*("new\n" if ok else "old\n" for ok in possible))
 
     def finish(self, baseline):
         """What has to hold once the supervisor has gone, when no more events can come."""
-        self._exception = None  # Its traceback keeps the library's frames alive.
+        self._exception = self._logged = None  # Its traceback keeps the library's frames alive.
         if not self.swallowed:
-            baseline.require_back(patience=3)
-            promises.results_in(self._events)
+            baseline.require_back(patience=3, interrupted=self._interrupted)
+            promises.results_in(self._events, self._interrupted)
             require(not self._unraisable, f"a finalizer raised: {self._unraisable}")
 
 
@@ -178,10 +182,10 @@ class Sweep:
     So a hang ends only that copy, and what one failure leaves behind cannot cause the next.
     """
 
-    def __init__(self, name, blow):
+    def __init__(self, name, blow, folder):
         self._name = name
         self._blow = blow
-        self._folder = Folder()
+        self._folder = folder
         # Shared with the copy: the index of the place in hand, and how many have been struck.
         self._progress = memoryview(mmap.mmap(-1, 16)).cast("q")
 
@@ -189,33 +193,26 @@ class Sweep:
     def struck(self):
         return self._progress[1]
 
-    def _try(self, name, place, loop, baseline):
+    def _try(self, place, loop, baseline):
         signal.alarm(IN_TIME)
-        trial = Trial(SCENARIOS[name], self._blow, self._folder, place)
+        trial = Trial(SCENARIOS[self._name], self._blow, self._folder, place)
         trial.run(loop)
         trial.finish(baseline)
         signal.alarm(0)
         return trial
 
-    def survey(self, name):
+    def survey(self):
         """The first and the last visit to each line."""
         loop = asyncio.new_event_loop()
         baseline = promises.Baseline()
         # The first go also imports and fills caches, which no later one will do again.
-        _, *trials = (self._try(name, None, loop, baseline) for _ in range(4))
+        _, *trials = (self._try(None, loop, baseline) for _ in range(4))
         loop.close()
         places = {}
         for line in dict.fromkeys(line for trial in trials for line in trial.visits):
             last = min(trial.visits[line] for trial in trials if line in trial.visits)
             places.update(dict.fromkeys([Place(*line), Place(*line, last)]))
         return list(places)
-
-    def share_of(self, places):
-        """The places that fall to this blow."""
-        simpler = SCENARIOS[self._name].extends
-        covered = {place[:2] for name in simpler for place in self.survey(name)}
-        turn = list(BLOWS).index(self._blow)
-        return [each for each in places if each[:2] not in covered or each.line % SAMPLE == turn]
 
     def failures(self, places):
         """Strikes each place, and yields those at which a promise broke."""
@@ -237,10 +234,10 @@ class Sweep:
             loop = asyncio.new_event_loop()
             baseline = promises.Baseline()
             for place in places[self._progress[0] :]:
-                trial = self._try(self._name, place, loop, baseline)
+                trial = self._try(place, loop, baseline)
                 if not trial.struck and trial.visits:  # The path was shorter this time.
                     place = place._replace(visit=trial.visits.total())
-                    trial = self._try(self._name, place, loop, baseline)
+                    trial = self._try(place, loop, baseline)
                 self._progress[1] += trial.struck and not trial.swallowed
                 self._progress[0] += 1
                 if trial.swallowed:  # A finalizer was cut short, so go on in a new copy.
@@ -257,31 +254,33 @@ class Sweep:
 def main():
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("scenario", choices=SCENARIOS)
-    parser.add_argument("blow", choices=BLOWS)
+    parser.add_argument("--blow", choices=BLOWS, help="only this one")
     parser.add_argument("--at", type=Place.parse, help="only this FILE:LINE[:VISIT]")
-    parser.add_argument("--all", action="store_true", help="every blow at every line")
-    parser.add_argument("--failures", type=int, default=5, help="stop after so many")
+    parser.add_argument("--sample", type=int, help="deal each blow at only so many places")
+    parser.add_argument("--failures", type=int, default=5, help="give a blow up after so many")
     asked = parser.parse_args()
 
     # Children would inherit an ignored SIGINT from a background job.
     signal.signal(signal.SIGINT, signal.default_int_handler)
     faulthandler.register(signal.SIGALRM, sys.stdout, chain=True)  # Show the stacks, then die.
     promises.mark_descendants()
-    failed = 0
-    with tempfile.TemporaryDirectory() as folder, chdir(folder):
-        sweep = Sweep(asked.scenario, asked.blow)
-        places = sweep.survey(asked.scenario)
-        if asked.at:
-            places = [asked.at]
-        elif not (asked.all or os.environ.get("CUPRUM_SWEEP_ALL")):
-            places = sweep.share_of(places)
-        for place in sweep.failures(places):
-            source = linecache.getline(place.file, place.line).strip()
-            print(f"FAILED {asked.scenario} {asked.blow} --at {place}  # {source}\n", flush=True)
-            if (failed := failed + 1) == asked.failures:
-                break
-    print(f"{sweep.struck} struck and passed, {failed} failed, of {len(places)} places")
-    return int(failed > 0 or sweep.struck == 0)
+    struck = failed = tried = 0
+    with tempfile.TemporaryDirectory() as name, chdir(name):
+        folder = Folder()
+        for blow in [asked.blow] if asked.blow else BLOWS:
+            sweep = Sweep(asked.scenario, blow, folder)
+            places = sweep.survey()
+            if asked.at:
+                places = [asked.at]
+            elif asked.sample:
+                places = random.Random(f"{asked.scenario} {blow}").sample(places, asked.sample)
+            for place in islice(sweep.failures(places), asked.failures):
+                source = linecache.getline(place.file, place.line).strip()
+                print(f"FAILED {asked.scenario} --blow {blow} --at {place}  # {source}\n", flush=True)
+                failed += 1
+            struck, tried = struck + sweep.struck, tried + len(places)
+    print(f"{struck} struck and passed, {failed} failed, of {tried} places")
+    return int(failed > 0 or struck == 0)
 
 
 if __name__ == "__main__":

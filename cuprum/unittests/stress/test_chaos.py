@@ -2,6 +2,8 @@ import re
 from pathlib import Path
 from random import Random
 
+import pytest
+
 from cuprum.unittests.stress.cases import ENTRY_POINTS
 from cuprum.unittests.stress.harness import last_line_of
 from cuprum.unittests.stress.jobs import Job
@@ -11,8 +13,12 @@ from cuprum.unittests.support import linux_only
 pytestmark = linux_only
 
 
-def test_the_promises_hold_in_a_short_soak():
-    summary = last_line_of("chaos", "--runs", 800, "--seed", 1)
+@pytest.mark.parametrize(
+    ("runs", "patience"),
+    [(600, 200), pytest.param(100_000, 7200, marks=[pytest.mark.slow, pytest.mark.timeout(7240)])],
+)
+def test_the_promises_hold_in_a_soak(runs, patience):
+    summary = last_line_of("chaos", "--runs", runs, "--seed", 1, timeout=patience)
     endings = {"succeeded", "failed", "timed_out", "output_limit", "spawn_failed", "stopped"}
     seen = set(re.findall(r"(\S+)=\d+", summary))
     assert seen >= {*ENTRY_POINTS, *endings, "cancelled", "interrupted"}

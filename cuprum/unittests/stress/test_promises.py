@@ -2,12 +2,12 @@
 
 import os
 import signal
+import subprocess
 
 import pytest
 
 from cuprum.events import Finished, Signalled
-from cuprum.unittests.stress.alarms import LostPipes
-from cuprum.unittests.stress.promises import Baseline, Broken, results_in
+from cuprum.unittests.stress.promises import Baseline, Broken, require_no_process, results_in
 from cuprum.unittests.support import linux_only
 
 pytestmark = linux_only
@@ -37,12 +37,29 @@ def test_a_second_signal_or_a_misplaced_end_is_caught(events):
         results_in(events)
 
 
-def test_a_pipe_that_popen_did_not_lose_is_a_leak():
+def test_only_an_interrupted_run_may_lack_its_end():
+    assert results_in(story(signal.SIGTERM)[:-1], interrupted=True) == []
+    with pytest.raises(Broken):
+        results_in(story() * 2, interrupted=True)
+
+
+def test_only_an_interruption_excuses_a_descriptor():
     baseline = Baseline()
-    ends = os.pipe()
-    try:
-        with pytest.raises(Broken, match=f"descriptor {ends[0]} "):
-            baseline.require_back(0, excuse=LostPipes().without)
-    finally:
-        for end in ends:
-            os.close(end)
+    with open(os.devnull) as file:
+        with pytest.raises(Broken, match=f"descriptor {file.fileno()} "):
+            baseline.require_back(0)
+        baseline.require_back(0, interrupted=True)
+
+
+def test_an_interruption_excuses_a_zombie_but_no_live_process():
+    baseline = Baseline()
+    with subprocess.Popen(["cat"], stdin=subprocess.PIPE) as child:
+        with pytest.raises(Broken, match="cat"):
+            require_no_process([child.pid], zombies_too=False)
+        with pytest.raises(Broken, match="cat"):
+            baseline.require_back(0, interrupted=True)
+        child.stdin.close()
+        os.waitid(os.P_PID, child.pid, os.WEXITED | os.WNOWAIT)
+        require_no_process([child.pid], zombies_too=False)
+        with pytest.raises(Broken, match="zombie"):
+            require_no_process([child.pid], zombies_too=True)

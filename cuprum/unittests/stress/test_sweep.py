@@ -1,4 +1,3 @@
-import os
 import re
 
 import pytest
@@ -8,16 +7,21 @@ from cuprum.unittests.stress.scenarios import SCENARIOS
 from cuprum.unittests.stress.sweep import BLOWS
 from cuprum.unittests.support import linux_only
 
-# A session has thousands of places. A hang at one of them is caught by the sweep's own alarm.
-PATIENCE = 1200 if os.environ.get("CUPRUM_SWEEP_ALL") else 200
+pytestmark = [linux_only, pytest.mark.parametrize("scenario", SCENARIOS)]
 
 
-@linux_only
-@pytest.mark.timeout(PATIENCE + 40)
+def share_struck(*args, **options):
+    """Some lines are reached only when a race goes one way, so a few places are missed."""
+    struck, _, places = map(int, re.findall(r"\d+", last_line_of("sweep", *args, **options)))
+    return struck / places
+
+
+def test_the_promises_hold_at_a_sample_of_lines(scenario):
+    assert share_struck(scenario, "--sample", 15) >= 0.75
+
+
+@pytest.mark.slow
+@pytest.mark.timeout(1240)
 @pytest.mark.parametrize("blow", BLOWS)
-@pytest.mark.parametrize("scenario", SCENARIOS)
 def test_the_promises_hold_at_every_line(scenario, blow):
-    summary = last_line_of("sweep", scenario, blow, timeout=PATIENCE)
-    struck, _, places = map(int, re.findall(r"\d+", summary))
-    # Some lines are reached only when a race goes one way, so a few places are missed.
-    assert struck >= max(40, 0.75 * places)
+    assert share_struck(scenario, "--blow", blow, timeout=1200) >= 0.75

@@ -149,6 +149,8 @@ class Case:
         also = {Outcome.STOPPED} if self.use == "leave" else set()
         if interrupted or (self._cancel and ending is None):
             also |= {Outcome.CANCELLED, Outcome.STOPPED}
+            if interrupted:  # An `Exception` that lands in a launch is reported as its failure.
+                also.add(Outcome.SPAWN_FAILED)
             require(len(results) <= len(self.jobs), f"{len(results)} runs were reported")
             for result in results:
                 self._job_of(result).judge(result, also)
@@ -180,6 +182,8 @@ class Case:
             expected = None
         if result.outcome is Outcome.FAILED and result.truncated and result.returncode == 0:
             expected = cuprum.CuprumError  # The file was not replaced; see ``Job.judge``.
+        if error and result.outcome is Outcome.STOPPED and "stdout" in self.job.options:
+            expected = cuprum.CuprumError  # Leaving the block has cost it its output.
         if error:
             require(expected and isinstance(error, expected), f"{error!r} came for {result!r}")
         elif not (self.detached and self.use == "leave"):  # Stopping raises nothing.

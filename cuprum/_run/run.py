@@ -210,6 +210,10 @@ class Run(Call):
             if wait:
                 return self.engine.now() + wait
         self._end_launch()
+        error = self._foreign_error
+        if error is not None and len(self.shared.launch.children) == len(self.plan.stages):
+            # A signal handler raised just after the last spawn, so the supervisor sees no failure.
+            self._fail(error)
         return None
 
     def _end_launch(self) -> None:

@@ -141,7 +141,9 @@ class Baseline:
         self._descriptors = descriptors()
         self._threads = self._process.num_threads()
 
-    def require_back(self, patience, *, retire=retire_idle_supervisors, orphans=False, interrupted=False):
+    def require_back(
+        self, patience, *, retire=retire_idle_supervisors, orphans=False, interrupted=False
+    ):
         """What an interruption may lose is written off, so that it counts against no later run."""
         began = time.monotonic()
         while True:

@@ -157,9 +157,13 @@ class Trial:
             expected = self._scenario.runs + self.struck
             require(len(results) == expected, f"{len(results)} of {expected} runs were reported")
         if self._scenario.call is atomic:
-            reported = [each.ok for each in results if len(each.stages) == 2]
-            possible = reported or [True, False]  # Finished may be the event that was lost.
-            self._folder.require_file(*("new\n" if ok else "old\n" for ok in possible))
+            mine = [each for each in results if len(each.stages) == 2]
+            if any(each.ok for each in mine):
+                self._folder.require_file("new\n")
+            elif all(stage.returncode == 0 for each in mine for stage in each.stages):
+                self._folder.require_file("old\n", "new\n")  # The commit was cut short.
+            else:
+                self._folder.require_file("old\n")
 
     def finish(self, baseline):
         """What has to hold once the supervisor has gone, when no more events can come."""
@@ -276,7 +280,9 @@ def main():
                 places = random.Random(f"{asked.scenario} {blow}").sample(places, asked.sample)
             for place in islice(sweep.failures(places), asked.failures):
                 source = linecache.getline(place.file, place.line).strip()
-                print(f"FAILED {asked.scenario} --blow {blow} --at {place}  # {source}\n", flush=True)
+                print(
+                    f"FAILED {asked.scenario} --blow {blow} --at {place}  # {source}\n", flush=True
+                )
                 failed += 1
             struck, tried = struck + sweep.struck, tried + len(places)
     print(f"{struck} struck and passed, {failed} failed, of {tried} places")

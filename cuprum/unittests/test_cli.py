@@ -112,7 +112,6 @@ def test_the_report(tmp_path):
     }  # fmt: skip
 
 
-@pytest.mark.hazard
 @pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM, signal.SIGHUP, signal.SIGQUIT])
 def test_a_signal_stops_the_tree_gracefully(tmp_path, number):
     script = f"trap 'echo tidied; exit 0' {number:d}; sh -c 'sleep .1; echo $$; exec sleep 30'"
@@ -145,7 +144,6 @@ def test_the_report_can_follow_the_output_in_the_same_file(tmp_path):
     assert (first, json.loads(rest)["ok"]) == ("first", True)
 
 
-@pytest.mark.hazard
 def test_inherited_descriptors_reach_the_program():
     script = '"$@" --report >(grep outcome) -- diff <(echo a) <(echo a); echo $?'
     done = subprocess.run(["bash", "-c", script, "-", *CUPRUM], capture_output=True, timeout=60)
@@ -155,7 +153,6 @@ def test_inherited_descriptors_reach_the_program():
     )
 
 
-@pytest.mark.hazard
 @pytest.mark.parametrize("number", [signal.SIGUSR1, signal.SIGUSR2])
 def test_a_user_signal_reaches_the_program_alone_and_ends_nothing(number):
     job = "sh -c 'echo up; exec cat' <&3 &"
@@ -168,7 +165,6 @@ def test_a_user_signal_reaches_the_program_alone_and_ends_nothing(number):
         assert (process.stdout.read().split()[-1:], process.wait()) == (["0"], 0)
 
 
-@pytest.mark.hazard
 def test_a_user_signal_that_comes_before_the_spawn_returns_is_passed_on(tmp_path):
     code = """
         from cuprum._cli.wrapper import main
@@ -187,7 +183,6 @@ def test_a_user_signal_that_comes_before_the_spawn_returns_is_passed_on(tmp_path
     assert in_host(code, args=[tmp_path]) == ["7"]
 
 
-@pytest.mark.hazard
 def test_at_a_terminal_the_program_can_ask_and_be_suspended():
     ask = "stty -echo </dev/tty; echo pid=$$.; read word </dev/tty; echo got=$word."
     with in_a_shell(shlex.join([*CUPRUM, "sh", "-c", ask])) as terminal:
@@ -213,7 +208,6 @@ print(f"count={count}.")
 """
 
 
-@pytest.mark.hazard
 @pytest.mark.parametrize("typed", [True, False])
 def test_at_a_terminal_an_interrupt_reaches_the_program_once(tmp_path, typed):
     (tmp_path / "count.py").write_text(COUNT_INTERRUPTS)
@@ -225,7 +219,6 @@ def test_at_a_terminal_an_interrupt_reaches_the_program_once(tmp_path, typed):
         eventually(lambda: not alive(wrapper))
 
 
-@pytest.mark.hazard
 def test_in_the_background_the_timeout_holds_for_a_program_that_reads_the_terminal():
     line = f"{shlex.join([*CUPRUM, '--timeout=.3', 'cat'])} & wait $!; echo code=$?."
     with in_a_shell(line) as terminal:

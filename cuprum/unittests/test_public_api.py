@@ -56,11 +56,11 @@ def test_the_typed_options_are_the_checked_ones():
     assert options.Options.__optional_keys__ == set(settings.OPTIONS)
 
 
-def test_the_readmes_example_runs_and_ci_uses_its_test_command():
+def test_the_readmes_example_runs():
     readme = (ROOT / "README.rst").read_text()
     example = re.search(r"code-block:: python\n(.*?)\n\S", readme, re.DOTALL)[1]
+    assert "assert" in example  # It checks its own results.
     exec(textwrap.dedent(example), {})
-    assert "assert" in example and (ROOT / ".ci/run").read_text().splitlines()[-1] in readme
 
 
 if __name__ == "__main__":

@@ -14,6 +14,8 @@ from cuprum._system.posix.spawn import Spawn
 from cuprum.testing import Script, simulate
 from cuprum.unittests.support import SOON, alive, in_time, run_host
 
+pytestmark = pytest.mark.permissions
+
 as_root = pytest.mark.skipif(os.geteuid() != 0, reason="only root can become another user")
 NOBODY = pwd.getpwnam("nobody")
 IDS = "echo $(id -u) $(id -g) / $(id -G)"
@@ -101,7 +103,6 @@ def test_a_commands_own_user_wins_even_if_it_is_id_0():
 
 
 @as_root
-@pytest.mark.hazard
 def test_a_timeout_ends_a_tree_that_runs_as_another_user(every_run):
     script = "trap '' TERM; echo $$; sleep 30 & echo $!; setsid sleep 30 & echo $!; wait"
     with in_time(), pytest.raises(TimeoutExpired) as caught:
@@ -116,7 +117,6 @@ def test_a_live_process_on_a_pty_takes_a_user():
         assert list(process.lines()) == [str(NOBODY.pw_uid)]
 
 
-@pytest.mark.hazard
 def test_an_ordinary_user_may_name_itself_and_is_told_why_not_another():
     code = """
         import pwd
@@ -161,7 +161,6 @@ def test_windows_refuses_each_by_name(option, monkeypatch):
                 entry()
 
 
-@pytest.mark.hazard
 @pytest.mark.parametrize(
     ("cwd", "named"), [("a b", "a b"), ("./a b/", "a b"), ("link", "link"), ("link/..", "a b")]
 )
@@ -182,7 +181,6 @@ def test_pwd_is_left_to_a_caller_who_sets_it_or_asks_for_an_empty_environment(mo
         assert run_sync(show, inherit_env=False).stdout == ""
 
 
-@pytest.mark.hazard
 @pytest.mark.parametrize(("name", "code"), [("EBADEXEC", 85), ("EBADARCH", 86), ("EBADMACHO", 88)])
 def test_what_macos_says_of_a_foreign_binary_means_not_executable(name, code, monkeypatch):
     def refuse(*_):

@@ -46,7 +46,6 @@ def test_a_slow_one_holds_the_child_back_and_loses_nothing(tmp_path):
     )
 
 
-@pytest.mark.hazard
 def test_a_failing_one_fails_the_run_and_commits_no_file(run, tmp_path):
     with pytest.raises(ZeroDivisionError):
         run(["echo", "a"], stdout=[File(tmp_path / "out", atomic=True), lambda data: 1 / 0])

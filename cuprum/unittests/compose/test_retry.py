@@ -168,7 +168,6 @@ def test_an_interrupted_batch_reports_every_run_that_started(cuprum_world):
     assert reported == [(2, Outcome.SUCCEEDED), (0, Outcome.CANCELLED), (1, Outcome.FAILED)]
 
 
-@pytest.mark.hazard
 def test_a_batch_waits_for_descriptors():
     code = """
         import resource
@@ -181,7 +180,6 @@ def test_a_batch_waits_for_descriptors():
     assert in_host(code) == ["60", "True"]
 
 
-@pytest.mark.hazard
 def test_a_retry_in_a_batch_waits_for_descriptors():
     code = """
         import contextlib, resource

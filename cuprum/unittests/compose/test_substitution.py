@@ -40,7 +40,6 @@ def test_a_secret_is_in_no_argument_and_no_message():
     assert "hunter2" not in f"{caught.value} {script} {script!r}" and "<(data)" in str(script)
 
 
-@pytest.mark.hazard
 @pytest.mark.parametrize("fail_fast", [True, False])
 @pytest.mark.parametrize("then", [None, cmd("cat")])
 def test_a_failing_producer_is_blamed_and_its_reader_sees_no_end(run, tmp_path, fail_fast, then):
@@ -62,7 +61,6 @@ UNREAD = {
 }
 
 
-@pytest.mark.hazard
 @pytest.mark.parametrize("producer", UNREAD.values(), ids=UNREAD)
 @pytest.mark.parametrize("leftovers", ["group", "all"])
 def test_a_producer_whose_reader_never_opens_it_has_not_failed(producer, leftovers):

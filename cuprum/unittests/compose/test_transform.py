@@ -62,7 +62,6 @@ def test_the_result_lists_it_and_blames_the_right_process(seen):
     assert None not in (last.usage.cpu_time, caught.value.result.usage.cpu_time)
 
 
-@pytest.mark.hazard
 @pytest.mark.parametrize("error", [ValueError(), BrokenPipeError(), SystemExit()], ids=repr)
 @pytest.mark.parametrize("fail_fast", [True, False])
 def test_what_it_raises_is_raised_and_the_next_stage_sees_no_end(run, tmp_path, error, fail_fast):
@@ -77,7 +76,6 @@ def test_what_it_raises_is_raised_and_the_next_stage_sees_no_end(run, tmp_path, 
     assert caught.value is error and os.listdir(tmp_path) == []
 
 
-@pytest.mark.hazard
 def test_it_sees_no_end_after_its_producer_has_failed(run):
     story = []
 
@@ -93,7 +91,6 @@ def test_it_sees_no_end_after_its_producer_has_failed(run):
     assert eventually(lambda: story) == ["unwound"]
 
 
-@pytest.mark.hazard
 @pytest.mark.parametrize("then", [None, cmd("cat")])
 def test_one_that_is_stuck_does_not_delay_the_return(run, then):
     release = threading.Event()
@@ -161,7 +158,6 @@ def test_it_is_simulated():
             run_sync(cmd("dump") | transform(lambda lines: 1 / 0))
 
 
-@pytest.mark.hazard
 @pytest.mark.parametrize(
     "before",
     ["signal.signal(signal.SIGPIPE, signal.SIG_DFL)", "import gevent.monkey as m; m.patch_all()"],
@@ -173,7 +169,6 @@ def test_it_works_in_an_awkward_host(before):
     assert in_host(code, before_import=before) == ["y"]
 
 
-@pytest.mark.hazard
 def test_a_forked_child_does_not_hold_its_pipes():
     code = """
         job = detach(transform(lambda lines: lines) | cmd("cat"), stdin=PIPE)

@@ -13,8 +13,6 @@ import pytest
 import cuprum
 from cuprum import CAPTURE, INHERIT, File, Retry, cmd, shell
 
-pytestmark = pytest.mark.hazard
-
 TWICE = Retry(2, backoff=0)
 FLAKY = shell(
     "if [ -e tried ]; then echo good; echo second >&2; "

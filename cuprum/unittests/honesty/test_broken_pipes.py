@@ -8,8 +8,6 @@ from cuprum import CommandFailed, File, TimeoutExpired, as_file, cmd, shell, tra
 from cuprum.testing import Script
 from cuprum.unittests.support import SOON
 
-pytestmark = pytest.mark.hazard
-
 OWN_PIPE_BREAKS = "set -eo pipefail; echo half; x=$(seq 1000000 | head -1); echo rest"
 DUMPS = {141: cmd("bash", "-c", OWN_PIPE_BREAKS), -13: shell("echo half; kill -PIPE $$")}
 UPLOAD = shell("trap '' TERM; cat; touch committed")

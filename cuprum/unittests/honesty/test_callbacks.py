@@ -12,8 +12,6 @@ from cuprum import File, Secret, shell
 from cuprum.unittests.live.ways import every_way
 from cuprum.unittests.support import GENEROUS, host_argv, in_time, started
 
-pytestmark = pytest.mark.hazard
-
 TALKER = shell("echo one; echo two; sleep 30")
 
 

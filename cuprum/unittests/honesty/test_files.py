@@ -12,8 +12,6 @@ import cuprum
 from cuprum import CAPTURE, CuprumError, File, Secret, as_file, cmd, run_sync, shell
 from cuprum.unittests.support import kill_own, linux_only, python
 
-pytestmark = pytest.mark.hazard
-
 needs_root = pytest.mark.skipif(os.geteuid() != 0, reason="needs root")
 
 

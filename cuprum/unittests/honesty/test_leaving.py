@@ -12,8 +12,6 @@ from cuprum import CAPTURE, PIPE, CommandFailed, CuprumError, File, Keep, Outcom
 from cuprum.unittests.live.ways import collect, each_way
 from cuprum.unittests.support import in_time
 
-pytestmark = pytest.mark.hazard
-
 ATOMIC = File("out", atomic=True)
 SLOW_GZIP = shell("sleep 0.1; gzip")
 

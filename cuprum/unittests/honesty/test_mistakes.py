@@ -8,8 +8,6 @@ import pytest
 import cuprum
 from cuprum import CAPTURE, File, Job, Retry, SpawnError, as_file, cmd, run_many_sync, shell
 
-pytestmark = pytest.mark.hazard
-
 TEE, TOUCH = cmd("tee", "copy"), cmd("touch", "started")
 FUNCTION = cuprum.transform(iter)
 

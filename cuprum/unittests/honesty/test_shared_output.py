@@ -18,8 +18,6 @@ import cuprum
 from cuprum import File, Job, run_many_sync, shell
 from cuprum.unittests.support import GENEROUS, python, run_host
 
-pytestmark = pytest.mark.hazard
-
 # It writes in blocks that end in the middle of a line, and lets the other job in between.
 WRITER = """
     import json, os, sys, time

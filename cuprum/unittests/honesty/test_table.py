@@ -18,8 +18,6 @@ import cuprum
 from cuprum import CAPTURE, PIPE, CuprumError, File, Retry, as_file, cmd, shell, transform
 from cuprum.unittests.support import alive, eventually, host_argv, started, written
 
-pytestmark = pytest.mark.hazard
-
 DATA = b"".join(b"row %d\n" % n for n in range(20_000))
 HALF = DATA[: len(DATA) // 2]
 COPY = """trap '' TERM; echo $$ >pid; cat "$@" && touch 'saw the end'"""

@@ -10,8 +10,6 @@ import pytest
 
 from cuprum.unittests.support import GENEROUS, eventually, host_argv, in_time, started
 
-pytestmark = pytest.mark.hazard
-
 # The web server takes a moment over its last requests, for which it needs the database.
 PRELUDE = """
 signal.signal(signal.SIGINT, signal.default_int_handler)

@@ -7,8 +7,6 @@ import pytest
 from cuprum.unittests.hosts.second_interpreter import in_host, own_pid_namespace, permitted
 from cuprum.unittests.support import linux_only, started
 
-pytestmark = pytest.mark.hazard
-
 SIX_AT_ONCE = {
     "blocking": """
         from concurrent.futures import ThreadPoolExecutor
@@ -151,6 +149,7 @@ def test_an_interrupted_spawn_that_never_reaches_its_exec_is_killed():
 
 
 @linux_only
+@pytest.mark.permissions
 def test_a_forked_child_that_has_its_parents_pid_in_a_new_namespace_can_run_commands():
     code = """
         import ctypes

@@ -6,8 +6,6 @@ import pytest
 
 from cuprum.unittests.hosts.second_interpreter import in_host
 
-pytestmark = pytest.mark.hazard
-
 PATCHES = {
     "gevent": """
         from gevent import monkey, spawn

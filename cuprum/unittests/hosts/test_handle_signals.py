@@ -14,8 +14,6 @@ from cuprum.unittests.hosts.second_interpreter import in_host
 from cuprum.unittests.support import alive, eventually, host_argv, in_time, is_suspended, started
 from cuprum.unittests.terminals import in_a_shell
 
-pytestmark = pytest.mark.hazard
-
 PRELUDE = """
 from concurrent.futures import ThreadPoolExecutor
 TRAPS = 'for name in INT TERM HUP QUIT USR1; do trap "sleep .1; echo got $name; $1" $name; done'

@@ -16,7 +16,7 @@ from cuprum.unittests.hosts.dying_host import (
 from cuprum.unittests.hosts.second_interpreter import in_host, permitted
 from cuprum.unittests.support import GENEROUS, alive, eventually, linux_only
 
-pytestmark = [pytest.mark.hazard, linux_only]
+pytestmark = linux_only
 
 # It outlasts its stop signal, so it would commit if its input ended at any time before the kill.
 UPLOADER = """
@@ -122,6 +122,7 @@ def test_a_new_watcher_holds_the_pipes_of_older_runs(tmp_path):
     assert os.listdir(tmp_path) == ["pids"]
 
 
+@pytest.mark.permissions
 def test_a_forked_childs_runs_do_not_disturb_the_parents_pipes(tmp_path):
     code = """
         job = detach(stage, stdin=PIPE, grace=0.2)

@@ -27,8 +27,6 @@ from cuprum.unittests.support import (
     thread_count,
 )
 
-pytestmark = pytest.mark.hazard
-
 
 def supervisor_system():
     return engines.current_engine().loop_for_new_run().system

@@ -11,8 +11,6 @@ import cuprum
 from cuprum.unittests.hosts.second_interpreter import in_host
 from cuprum.unittests.support import GENEROUS, in_time, linux_only
 
-pytestmark = pytest.mark.hazard
-
 SAME_AS_SUBPROCESS = """
     def compare():
         for argv in (["nice"], ["grep", "SigBlk", "/proc/self/status"]):

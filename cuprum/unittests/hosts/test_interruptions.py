@@ -6,8 +6,6 @@ import pytest
 
 from cuprum.unittests.hosts.second_interpreter import in_host
 
-pytestmark = pytest.mark.hazard
-
 # The main thread allocates nothing between enabling the collector and the end of its wait. So the
 # collection falls to the thread that is reading the chatter.
 COLLECT_ELSEWHERE = """

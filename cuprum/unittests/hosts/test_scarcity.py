@@ -10,7 +10,7 @@ import cuprum
 from cuprum.unittests.hosts.second_interpreter import in_host, permitted
 from cuprum.unittests.support import linux_only
 
-pytestmark = pytest.mark.hazard
+pytestmark = pytest.mark.permissions
 
 NOBODY = 65534
 

@@ -27,7 +27,7 @@ from cuprum.unittests.support import (
     written,
 )
 
-pytestmark = pytest.mark.hazard
+pytestmark = pytest.mark.permissions
 
 DEAD_OR_ADMITTED = """
     error = timed_out(call, DAEMON + "; sleep 30")

@@ -13,8 +13,6 @@ import cuprum
 from cuprum.unittests.hosts.second_interpreter import in_host
 from cuprum.unittests.support import GENEROUS, alive, eventually, eventually_async
 
-pytestmark = pytest.mark.hazard
-
 FORTY_WAITING = {
     "blocking": """
         from concurrent.futures import ThreadPoolExecutor

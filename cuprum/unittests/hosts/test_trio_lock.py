@@ -3,12 +3,8 @@
 import threading
 from types import SimpleNamespace
 
-import pytest
-
 from cuprum._host.event_loops import _schedule_on_trio
 from cuprum.unittests.hosts.second_interpreter import in_host
-
-pytestmark = pytest.mark.hazard
 
 # trio hashes an idempotent call under its lock. A run that a task is awaiting ends just then.
 HOLDING_THE_LOCK = """

@@ -13,7 +13,7 @@ from cuprum.unittests.hosts.second_interpreter import in_host, own_pid_namespace
 from cuprum.unittests.support import linux_only
 
 pytestmark = [
-    pytest.mark.hazard,
+    pytest.mark.permissions,
     linux_only,
     pytest.mark.skipif(shutil.which("ssh-agent") is None, reason="needs ssh-agent"),
 ]

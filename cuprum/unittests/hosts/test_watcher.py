@@ -10,8 +10,6 @@ from cuprum.unittests.hosts.dying_host import HOSTS, all_die, hosting, watcher_o
 from cuprum.unittests.hosts.second_interpreter import in_host
 from cuprum.unittests.support import alive, eventually, kill_own, written
 
-pytestmark = pytest.mark.hazard
-
 
 @pytest.mark.parametrize(
     ("kind", "death"), [("usual", signal.SIGTERM), *((kind, signal.SIGKILL) for kind in HOSTS)]

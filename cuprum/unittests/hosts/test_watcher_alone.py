@@ -11,8 +11,6 @@ from cuprum.unittests.hosts.dying_host import all_die, hosting, kill_and_await_t
 from cuprum.unittests.hosts.second_interpreter import in_host, own_pid_namespace
 from cuprum.unittests.support import alive, kill_own, linux_only, written
 
-pytestmark = pytest.mark.hazard
-
 # The host's Python is a link in the test's folder, which it removes once its watcher has started.
 LOSES_PYTHON = """
     os.symlink(sys.executable, "python")
@@ -76,6 +74,7 @@ def test_without_python_no_input_ends_and_what_was_kept_stays(tmp_path):
 
 
 @linux_only
+@pytest.mark.permissions
 def test_without_python_a_group_that_has_passed_to_a_stranger_is_left_alone(tmp_path):
     code = f"""
         os.chdir(sys.argv[1])

@@ -8,8 +8,6 @@ from cuprum.unittests.hosts.dying_host import all_die, hosting
 from cuprum.unittests.hosts.second_interpreter import in_host
 from cuprum.unittests.support import linux_only, written
 
-pytestmark = pytest.mark.hazard
-
 # As a subreaper it inherits every orphan, and like many a pid 1 it does not reap them.
 SUBREAPER = """
     import ctypes, multiprocessing, psutil

@@ -23,7 +23,7 @@ from cuprum._engine.plan import FilePlan
 from cuprum._host import native, readiness
 from cuprum.unittests.support import eventually_async, linux_only
 
-pytestmark = pytest.mark.hazard
+pytestmark = pytest.mark.permissions
 
 root_only = pytest.mark.skipif(os.geteuid() != 0, reason="only root can give a file away")
 OWNER, GROUP = 12345, 23456

@@ -77,7 +77,6 @@ def test_a_real_child_that_writes_a_byte_at_a_time(data, options, cr, lines):
         assert list(process.lines(cr=cr)) == lines
 
 
-@pytest.mark.hazard
 @pytest.mark.parametrize("encoding", ["utf-16", "utf-32"])
 @pytest.mark.parametrize("mark", ["", "\ufeff"])
 @pytest.mark.parametrize("order", ["le", "be"])

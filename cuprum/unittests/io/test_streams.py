@@ -19,8 +19,6 @@ import cuprum
 from cuprum import DEVNULL, INHERIT, STDOUT, CommandFailed, File, Keep, SpawnError, cmd, shell
 from cuprum.unittests.support import SOON, alive, eventually, host_argv, in_time, python, run_host
 
-pytestmark = pytest.mark.hazard
-
 BOTH = shell("echo out; echo err >&2")
 MEGABYTE = bytes(range(256)) * 4096
 

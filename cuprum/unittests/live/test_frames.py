@@ -156,7 +156,6 @@ def test_so_does_polling_for_a_reply_that_comes_a_byte_at_a_time(read, monkeypat
     assert cuprum_world.now == 500 and work[0] < 10 * 500
 
 
-@pytest.mark.hazard
 def test_and_ready_on_one_line_of_16_megabytes(monkeypatch, cuprum_world):
     steps = [("out", b"x" * 100_000), ("sleep", 10**9)] * 160
     cuprum_world.on("server", script=Script(tuple(steps)).out("\nup\n").hang())

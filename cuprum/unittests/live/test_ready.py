@@ -12,7 +12,6 @@ from cuprum.unittests.live.ways import each_way, every_way, free_port
 from cuprum.unittests.support import in_time
 
 
-@pytest.mark.hazard
 @each_way
 async def test_colour_codes_do_not_defeat_a_match_and_a_timeout_quotes_stdout(start):
     script = r"head -c 16000000 /dev/zero; printf '\nlocalhost:\033[1m5173\033[22m/\n'; sleep 30"

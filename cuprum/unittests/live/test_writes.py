@@ -141,7 +141,6 @@ pipes.sys = types.SimpleNamespace(platform="darwin")
 """
 
 
-@pytest.mark.hazard
 @pytest.mark.parametrize("model", ["", MACOS_BEFORE_PYTHON_3_13], ids=["here", "macOS"])
 def test_a_host_with_the_default_sigpipe_survives(model):
     assert run_host(model + SEND_TO_A_DEAF_CHILD) == ["refused"]

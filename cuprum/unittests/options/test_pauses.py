@@ -9,8 +9,6 @@ import pytest
 from cuprum import budget
 from cuprum.unittests.hosts.second_interpreter import in_host
 
-pytestmark = pytest.mark.hazard
-
 
 def pause_with_interruption(clock, step, interruption, error=None):
     """Whether the pause had as many lines as ``step``, and so was interrupted."""

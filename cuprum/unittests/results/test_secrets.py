@@ -25,8 +25,6 @@ from cuprum import Keep, Secret, cmd, run_sync, shell
 from cuprum._command.display import escape
 from cuprum.testing import Script
 
-pytestmark = pytest.mark.hazard
-
 AWKWARD = "Zq1 'Zq2\"Zq3\\Zq4\tZq5äZq6$Zq7\x1bZq8/Zq9😀Zq0"
 TOKEN = "Zq1Zq2äZq3Zq4Zq5"
 

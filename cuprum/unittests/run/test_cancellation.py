@@ -28,8 +28,6 @@ from cuprum.unittests.support import (
     written,
 )
 
-pytestmark = pytest.mark.hazard
-
 
 def results(events):
     return [event.result for event in events if isinstance(event, Finished)]

@@ -9,7 +9,7 @@ from cuprum import cmd
 from cuprum.unittests.support import alive, kill_own, linux_only, python
 
 # Other systems cannot tell that a session still has members once its leader's group is empty.
-pytestmark = [pytest.mark.hazard, linux_only]
+pytestmark = linux_only
 
 JOB_CONTROL = cmd("bash", "-c", "set -m; sleep 30 >/dev/null 2>&1 & echo $!")
 JOB_AND_DAEMON = python("""

@@ -13,7 +13,7 @@ from cuprum._system.posix.system import PosixSystem
 from cuprum.testing import Script, simulate
 from cuprum.unittests.support import alive, eventually, in_time, kill_own, python, thread_count
 
-pytestmark = pytest.mark.hazard
+pytestmark = pytest.mark.permissions
 
 
 def test_a_job_that_holds_the_pipe_is_cut_off_and_stopped(every_run):

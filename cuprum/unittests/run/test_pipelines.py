@@ -8,8 +8,6 @@ from cuprum import STDOUT, CommandFailed, Outcome, ProgramNotFound, TimeoutExpir
 from cuprum._system.posix.spawn import Spawn
 from cuprum.unittests.support import SOON, alive, eventually, in_time
 
-pytestmark = pytest.mark.hazard
-
 COMMIT = shell("trap '' TERM; cat >/dev/null && echo committed")
 
 

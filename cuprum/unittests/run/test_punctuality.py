@@ -35,12 +35,18 @@ def timed_out(run, script, **options):
 
 
 def test_a_timeout(run):
-    assert_punctual(lambda: timed_out(run, "exec sleep 30", timeout=LIMIT).stages[0].terminated, LIMIT)
+    assert_punctual(
+        lambda: timed_out(run, "exec sleep 30", timeout=LIMIT).stages[0].terminated, LIMIT
+    )
 
 
 def test_an_idle_timeout(run):
     def attempt():
-        return timed_out(run, "exec sleep 30", idle_timeout=LIMIT, idle_on="output").stages[0].terminated
+        return (
+            timed_out(run, "exec sleep 30", idle_timeout=LIMIT, idle_on="output")
+            .stages[0]
+            .terminated
+        )
 
     assert_punctual(attempt, LIMIT)
 

@@ -15,8 +15,6 @@ from cuprum import File, Keep, Outcome, OutputLimitExceeded, TimeoutExpired, cmd
 from cuprum.testing import Script, simulate
 from cuprum.unittests.support import SOON, alive, eventually, host_argv, in_time, python
 
-pytestmark = pytest.mark.hazard
-
 
 def time_out(run, target, **options):
     with in_time(), pytest.raises(TimeoutExpired) as caught:

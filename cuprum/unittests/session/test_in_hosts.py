@@ -5,8 +5,6 @@ import pytest
 from cuprum.unittests.hosts.second_interpreter import in_host
 from cuprum.unittests.hosts.test_interruptions import COLLECT_ELSEWHERE
 
-pytestmark = pytest.mark.hazard
-
 COMMON = """
     JOB = "sleep 30 >/dev/null 2>&1 & echo $!"
     complaints = []

@@ -87,7 +87,6 @@ HOSTILE = {
 }
 
 
-@pytest.mark.hazard
 @pytest.mark.parametrize(("script", "code"), HOSTILE.items(), ids=HOSTILE)
 def test_no_script_breaks_it_or_leaks_into_the_next(sh, script, code):
     sh.run_sync("kept=yes")
@@ -115,7 +114,6 @@ def test_tracing_shows_only_the_scripts_own_commands(sh):
     assert [line.split()[1] for line in result.stderr.splitlines()] == ["echo", "false"]
 
 
-@pytest.mark.hazard
 @pytest.mark.parametrize(
     "stuck", ["sleep 30 & echo $! >job; wait", "echo $$ >job; while :; do :; done"]
 )
@@ -127,7 +125,6 @@ def test_a_timeout_ends_that_script_and_no_earlier_job(sh, tmp_path, stuck):
     assert alive(earlier) and sh.run_sync("echo on").stdout == "on\n"
 
 
-@pytest.mark.hazard
 def test_a_job_goes_on_writing_unheard(sh, tmp_path):
     sh.run_sync("(until [ -e go ]; do sleep .02; done; seq 200000 && echo $? >done) &")
     result = sh.run_sync("touch go; until [ -s done ]; do sleep .02; done; echo mine")
@@ -140,7 +137,6 @@ JOBS = """
 """
 
 
-@pytest.mark.hazard
 @pytest.mark.parametrize("features", ["all", "portable"])
 def test_leaving_stops_every_job_and_daemon(monkeypatch, features):
     if features == "portable":
@@ -156,7 +152,6 @@ def test_leaving_stops_every_job_and_daemon(monkeypatch, features):
         sh.run_sync(":")
 
 
-@pytest.mark.hazard
 def test_a_cancellation_ends_the_script_and_the_jobs(loop):
     pids = []
 
@@ -171,7 +166,6 @@ def test_a_cancellation_ends_the_script_and_the_jobs(loop):
     assert len(pids) == 3 and not any(map(alive, pids))
 
 
-@pytest.mark.hazard
 def test_the_jobs_die_with_the_interpreter():
     code = """
         with shell_session(drain=0.1) as sh:
@@ -287,7 +281,6 @@ def test_no_later_line_runs_after_sigquit(sh):
     assert caught.value.stdout == ""
 
 
-@pytest.mark.hazard
 def test_a_job_without_the_mark_is_stopped_however_it_was_started():
     with shell_session(drain=0.05) as sh:
         detached = sh.detach("env -i sleep 30 & echo $!").wait_sync().stdout
@@ -295,7 +288,6 @@ def test_a_job_without_the_mark_is_stopped_however_it_was_started():
     assert not alive(detached) and not alive(in_its_own_group)
 
 
-@pytest.mark.hazard
 @pytest.mark.parametrize(
     ("death", "spawn"),
     [(signal.SIGTERM, "prompt"), (signal.SIGKILL, "prompt"), (signal.SIGKILL, "stalled")],
@@ -329,7 +321,7 @@ def test_leaving_stops_a_script_that_another_thread_is_running():
         assert job.result().outcome is cuprum.Outcome.STOPPED
 
 
-@pytest.mark.hazard
+@pytest.mark.permissions
 @pytest.mark.parametrize("spoil", ["rmdir ../d; touch ../d", "chmod 644 ."])
 def test_a_directory_that_cannot_be_entered_breaks_nothing(sh, tmp_path, spoil):
     sh.run_sync(f"touch precious; mkdir d; cd d; {spoil}")

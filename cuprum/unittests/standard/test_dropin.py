@@ -48,7 +48,6 @@ def test_the_arguments_are_popens_in_its_order():
     assert parameters(PopenArguments) == parameters(standard.Popen)
 
 
-@pytest.mark.hazard
 @each_grouping
 def test_a_timeout_ends_the_whole_tree_gracefully(grouping):
     script = """
@@ -64,7 +63,6 @@ def test_a_timeout_ends_the_whole_tree_gracefully(grouping):
     assert (error.cmd, error.timeout, error.stderr) == (script, SOON, None)
 
 
-@pytest.mark.hazard
 def test_a_child_in_our_group_is_never_signalled_by_group(monkeypatch):
     groups = []
     monkeypatch.setattr(os, "killpg", lambda group, number: groups.append(group))
@@ -79,20 +77,17 @@ def test_the_child_shares_our_group_and_session():
     assert seen == f"{os.getpgrp()} {os.getsid(0)}\n"
 
 
-@pytest.mark.hazard
 def test_a_job_that_holds_the_pipe_is_waited_for():
     # Longer than the drain, after which `run_sync` would close the pipe.
     assert subprocess.getstatusoutput("(sleep 0.7; echo late) & exit 3") == (3, "late")
 
 
-@pytest.mark.hazard
 def test_a_job_that_reads_the_input_gets_all_of_it(tmp_path):
     script = "exec 3<&0; (sleep 0.1; wc -c <&3 >count) & exit 0"
     subprocess.run(script, shell=True, input=bytes(3_000_000), cwd=tmp_path)
     assert eventually(lambda: written(tmp_path / "count")) == ["3000000"]
 
 
-@pytest.mark.hazard
 @each_grouping
 @pytest.mark.parametrize("code", [0, 1])
 def test_a_job_that_holds_the_pipe_too_long_is_a_timeout(grouping, code, seen):
@@ -104,7 +99,6 @@ def test_a_job_that_holds_the_pipe_too_long_is_a_timeout(grouping, code, seen):
     assert not alive(job) and signals == [signal.SIGTERM]
 
 
-@pytest.mark.hazard
 @each_grouping
 def test_a_daemon_is_left_after_a_clean_exit(grouping):
     script = "sleep 30 >/dev/null 2>&1 & echo $!"
@@ -180,7 +174,6 @@ def test_allow_judges_the_program_that_would_really_run(tmp_path, monkeypatch):
             subprocess.call(["missing"])
 
 
-@pytest.mark.hazard
 def test_an_unknown_status_is_not_a_success():
     code = "signal.signal(signal.SIGCHLD, signal.SIG_IGN); print(subprocess.call(['false']))"
     assert run_host(IMPORT + code) == ["255"]
@@ -194,7 +187,6 @@ def test_an_encoding_warning_names_the_callers_line():
     assert places == ["<string>:2:", "<string>:3:"]
 
 
-@pytest.mark.hazard
 @pytest.mark.parametrize("grouping", ["", "process_group=0", "start_new_session=True"])
 def test_a_typed_ctrl_c_reaches_the_child_once(grouping):
     code = f"""
@@ -228,7 +220,6 @@ def test_the_child_has_the_terminal_and_its_changes_last():
         assert not terminal.echoes()
 
 
-@pytest.mark.hazard
 def test_a_call_from_a_finalizer_at_shutdown_is_refused_and_does_not_hang():
     code = """
         class Last:

@@ -27,8 +27,6 @@ from cuprum.unittests.support import (
     thread_count,
 )
 
-pytestmark = pytest.mark.hazard
-
 SLEEP = Script().sleep(30).command()
 MEGABYTE = bytes(range(256)) * 4096
 FLOOD = python("import os\nfor _ in range(10**6): os.write(1, b'y' * 65536)")

@@ -20,7 +20,7 @@ from cuprum import (
 from cuprum import subprocess as drop_in
 from cuprum.unittests.support import linux_only
 
-pytestmark = pytest.mark.hazard
+pytestmark = pytest.mark.permissions
 
 RELATIVE = pytest.mark.parametrize(
     "build", [cmd("./bin/build"), cmd("build", env={"PATH": "/none:bin"})], ids=["path", "PATH"]

@@ -27,8 +27,6 @@ from cuprum.unittests.support import (
     tuned_only,
 )
 
-pytestmark = pytest.mark.hazard
-
 
 def test_neither_env_nor_cwd_is_carried_over(tmp_path):
     report = shell('echo "${GREETING-unset} $(pwd -P)"')

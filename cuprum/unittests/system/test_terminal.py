@@ -163,7 +163,6 @@ def test_resize_tells_the_child_and_comes_before_later_input():
     process.resize(1, 1)
 
 
-@pytest.mark.hazard
 @pytest.mark.parametrize("length", [4095, 4096, 5000, 8190])
 def test_a_line_longer_than_a_terminal_holds_arrives_whole(run, length):
     line = "x" * length
@@ -173,7 +172,6 @@ def test_a_line_longer_than_a_terminal_holds_arrives_whole(run, length):
     assert run(["cat"], pty=True, input=iter(line), timeout=30).stdout == line
 
 
-@pytest.mark.hazard
 def test_the_end_of_input_reaches_a_slow_reader(run):
     for ending in ("", "half a line"):
         text = "a line.\n" * 1728 + ending
@@ -182,7 +180,6 @@ def test_the_end_of_input_reaches_a_slow_reader(run):
         )
 
 
-@pytest.mark.hazard
 @pytest.mark.parametrize("room", [0, 1])
 def test_also_if_the_terminal_is_full_just_then(room, monkeypatch):
     def write(end, data, real=pipes._write):
@@ -195,7 +192,6 @@ def test_also_if_the_terminal_is_full_just_then(room, monkeypatch):
     assert run_sync(["cat"], pty=True, input="half", timeout=9).stdout == "half" and not answers
 
 
-@pytest.mark.hazard
 def test_output_survives_a_system_that_discards_it_at_the_last_close(run, monkeypatch, tmp_path):
     """As macOS does, to a supervisor that is too busy to read before the child has closed."""
 

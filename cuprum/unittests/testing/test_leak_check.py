@@ -9,8 +9,6 @@ import pytest
 
 from cuprum.testing._leaks import no_leaks
 
-pytestmark = pytest.mark.hazard
-
 SUITE = """
 import asyncio, pytest
 from cuprum import PIPE, TimeoutExpired, cmd, detach, run, run_sync, start

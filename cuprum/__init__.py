@@ -7,10 +7,20 @@ from cuprum._command.composition import as_file, transform
 from cuprum._command.secrets import Secret
 from cuprum._core.state import Outcome
 from cuprum._options.budget import Budget, budget, remaining
-from cuprum._options.limits import Limits
-from cuprum._options.retry import Retry
 from cuprum._options.scope import scope
-from cuprum._options.streams import CAPTURE, DEVNULL, INHERIT, PIPE, STDOUT, File, Keep, Line, Pty
+from cuprum._options.values import (
+    CAPTURE,
+    DEVNULL,
+    INHERIT,
+    PIPE,
+    STDOUT,
+    File,
+    Keep,
+    Limits,
+    Line,
+    Pty,
+    Retry,
+)
 from cuprum._public import claim_names as _claim_names
 from cuprum._public import import_on_first_use as _import_on_first_use
 from cuprum._results.errors import (
@@ -32,8 +42,7 @@ from cuprum._results.usage import ProcessInfo, Usage
 from cuprum._run.api import run, run_sync
 
 if TYPE_CHECKING:
-    from cuprum._batch.job import Job
-    from cuprum._batch.runner import run_many, run_many_sync
+    from cuprum._batch.runner import Job, run_many, run_many_sync
     from cuprum._live.process import Process
     from cuprum._live.start import detach, start
     from cuprum._run.signals import handle_signals
@@ -100,8 +109,7 @@ if not TYPE_CHECKING:
     __getattr__, __dir__ = _import_on_first_use(
         globals(),
         {
-            "cuprum._batch.job": ["Job"],
-            "cuprum._batch.runner": ["run_many", "run_many_sync"],
+            "cuprum._batch.runner": ["Job", "run_many", "run_many_sync"],
             "cuprum._live.start": ["Process", "detach", "start"],
             "cuprum._run.signals": ["handle_signals"],
             "cuprum._session.session": ["ShellSession", "shell_session"],

@@ -5,12 +5,12 @@ import threading
 from collections import deque
 from collections.abc import Callable, Iterable, Mapping
 from contextlib import suppress
+from dataclasses import dataclass
 from functools import partial
 from operator import length_hint
 from typing import Any, Unpack
 
-from cuprum._batch.job import Job
-from cuprum._batch.room import DescriptorRoom
+from cuprum._batch.descriptors import DescriptorCounter
 from cuprum._batch.sharing import Sharing
 from cuprum._command import arguments
 from cuprum._command.command import Command, Pipeline, Target, commands_of
@@ -19,12 +19,11 @@ from cuprum._core.state import Outcome
 from cuprum._core.timeouts import soonest
 from cuprum._engine.plan import Plan
 from cuprum._engine.system import Callback
-from cuprum._options.budget import innermost
-from cuprum._options.checks import callback, count, flag
-from cuprum._options.durations import Duration, nanoseconds
+from cuprum._options.budget import current_budget
+from cuprum._options.checks import Duration, callback, count, flag, nanoseconds
 from cuprum._options.options import BlockingOptions
 from cuprum._options.routing import refuse_for_many_runs, routes_for
-from cuprum._options.settings import Settings
+from cuprum._options.settings import Settings, refuse_unknown
 from cuprum._results.errors import BatchFailed, CuprumError, Interrupted
 from cuprum._results.result import Batch, Result
 from cuprum._run.api import new_call
@@ -35,6 +34,26 @@ from cuprum._run.waiting import Steps, drive_to_the_end
 from cuprum._system.engines import current_engine
 
 _ROOM_RETRY = 50_000_000
+
+
+@dataclass(frozen=True, repr=False, eq=False)
+class Job:
+    """A target for :func:`run_many`, with options that win over the batch's.
+
+    Its ``env`` is laid over that of the batch.
+    """
+
+    _commands: tuple[Command, ...]
+    _options: Mapping[str, object]
+
+    def __init__(self, target: Target, /, **options: Unpack[BlockingOptions]) -> None:
+        refuse_unknown("Job", options)
+        if "check" in options:
+            raise ValueError("check is for the whole batch; give a job's command ok_codes instead")
+        vars(self).update(_commands=commands_of(target), _options=options)
+
+    def __repr__(self) -> str:
+        return f"<Job {self._options.get('label')!r}>"
 
 
 async def run_many(
@@ -107,7 +126,7 @@ class _Runner:
             callback("on_result", on_result)
         self._on_result = on_result
         self._on_event_loop = on_event_loop
-        self._budget = innermost.get()
+        self._budget = current_budget.get()
         span = nanoseconds("stop_after", stop_after)
         stop_at = None if span is None else self.engine.now() + span
         self._tally = core.Tally(flag("stop_on_failure", stop_on_failure), stop_at)
@@ -125,7 +144,7 @@ class _Runner:
         self._running: dict[int, Call] = {}
         self._waiting: PlannedRun | None = None
         """It has been taken from the targets, and is waiting for descriptors."""
-        self._room = DescriptorRoom()
+        self._room = DescriptorCounter()
         self._due: deque[int] = deque()
         self._first_error: str | None = None
         self._bar = _progress_bar(targets) if flag("progress", progress) else None
@@ -178,7 +197,7 @@ class _Runner:
             self._sharing.admit(self._waiting)
             self._collect()  # The iterable may have been slow, and a run may have failed meanwhile.
         planned, now = self._waiting, self.engine.now()
-        budget = self._budget._limit() if self._budget else None
+        budget = self._budget._deadline() if self._budget else None
         self._tally = core.before_start(self._tally, now, budget)
         if core.is_stopped(self._tally):
             self._results.append(skipped(planned, now))

@@ -1,18 +1,22 @@
-"""The flags, and their values as people type them."""
+"""The interface of the command line: its flags, its own exit codes, and how it reports an error."""
 
 import argparse
+import os
 import re
 import signal
 import sys
 from collections.abc import Sequence
+from contextlib import suppress
 from typing import Any, NamedTuple, NoReturn
 
-from cuprum._cli.exits import OUR_ERROR, complain
-from cuprum._options.limits import Limits
+from cuprum._command.display import escape
+from cuprum._options.values import Limits
 
 _NUMBER = r"((?:\d+\.?\d*|\.\d+)(?:e[+-]?\d+)?)"
 _SECONDS = {"": 1, "s": 1, "m": 60, "h": 3600, "d": 86400}
 _LIMITS = ("memory", "cpu_time", "processes")
+
+TIMED_OUT, OUR_ERROR, NOT_EXECUTABLE, NOT_FOUND = 124, 125, 126, 127
 
 
 class Request(NamedTuple):
@@ -96,3 +100,16 @@ def signal_number(text: str) -> int:
     if number is None or number not in signal.valid_signals():
         raise argparse.ArgumentTypeError(f"{text!r} is not a signal such as TERM, SIGINT or 1")
     return int(number)
+
+
+def complain(message: str, code: int) -> int:
+    with suppress(OSError):
+        os.write(2, f"cuprum: {escape(_on_one_line(message))}\n".encode())
+    return code
+
+
+def _on_one_line(message: str) -> str:
+    """A timeout's message ends with a table of the processes that were running."""
+    summary, _, table = message.partition("\n  running | ")
+    rows = [re.sub(r"  +", ", ", row.lstrip(" |")) for row in table.split("\n")]
+    return f"{summary}; running: {'; '.join(rows)}" if table else summary

@@ -8,12 +8,19 @@ from contextlib import ExitStack, suppress
 from typing import Any
 
 from cuprum._cli import report
-from cuprum._cli.exits import NOT_EXECUTABLE, NOT_FOUND, OUR_ERROR, TIMED_OUT, complain
-from cuprum._cli.flags import Request, parse
+from cuprum._cli.flags import (
+    NOT_EXECUTABLE,
+    NOT_FOUND,
+    OUR_ERROR,
+    TIMED_OUT,
+    Request,
+    complain,
+    parse,
+)
 from cuprum._command.command import commands_of
 from cuprum._host.shutdown import owns_the_keyboard
 from cuprum._options.settings import Settings
-from cuprum._options.streams import INHERIT
+from cuprum._options.values import INHERIT
 from cuprum._results import errors
 from cuprum._run.planning import RunRequest, plan_run
 from cuprum._run.run import Run

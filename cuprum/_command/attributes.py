@@ -1,8 +1,13 @@
-"""Checks the attributes that a child can be given on POSIX. None stands for one that is not set."""
+"""The attributes that a child can be given on POSIX: user, groups, umask and extra descriptors.
+
+Each check is given the name of the option, for its message, and the value. None stands for an
+attribute that is not set. :func:`ids_for` then turns the names of a user and of groups into ids.
+"""
 
 import os
 import sys
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
+from contextlib import suppress
 from typing import TypeAlias
 
 from cuprum._command import arguments
@@ -84,3 +89,50 @@ def _number(what: str, value: object, expected: str) -> int:
 def _refuse_on_windows(what: str) -> None:
     if sys.platform == "win32":
         raise ValueError(f"{what} is not available on Windows")
+
+
+def ids_for(
+    user: Account | None, group: Account | None, extra_groups: Sequence[Account] | None
+) -> dict[str, object]:
+    """As arguments of ``Popen``, which by itself would leave another user in our own groups."""
+    ids: dict[str, object] = {}
+    if sys.platform != "win32":  # There, these options have been refused.
+        if user is not None:
+            ids = _ids_of_user(user, group is not None)
+        if group is not None:
+            ids["group"] = _group_id("group", group)
+        if extra_groups is not None:
+            ids["extra_groups"] = [_group_id("extra_groups", each) for each in extra_groups]
+    return ids
+
+
+if sys.platform != "win32":
+    import grp
+    import pwd
+
+    def passwd_entry(user: Account) -> pwd.struct_passwd | None:
+        with suppress(KeyError):
+            return pwd.getpwnam(user) if isinstance(user, str) else pwd.getpwuid(user)
+        return None
+
+    def _ids_of_user(user: Account, has_group: bool) -> dict[str, object]:
+        entry = passwd_entry(user)
+        uid = user if entry is None else entry.pw_uid
+        if isinstance(uid, str):
+            raise ValueError(f"user: there is no user named {user!r}")
+        if uid == os.geteuid() != 0:  # It is we ourselves, and only root may set a list of groups.
+            return {"user": uid}
+        if entry is not None:
+            groups = os.getgrouplist(entry.pw_name, entry.pw_gid)[: os.sysconf("SC_NGROUPS_MAX")]
+            return {"user": uid, "group": entry.pw_gid, "extra_groups": groups}
+        if not has_group:
+            problem = f"no account has the id {uid}, so it has no group; pass group too"
+            raise ValueError(f"user: {problem}")
+        return {"user": uid, "extra_groups": []}
+
+    def _group_id(what: str, group: Account) -> int:
+        if isinstance(group, int):
+            return group
+        with suppress(KeyError):
+            return grp.getgrnam(group).gr_gid
+        raise ValueError(f"{what}: there is no group named {group!r}")

@@ -145,7 +145,7 @@ class Command:
         return self._pasted(self._secrets)
 
     def __repr__(self) -> str:
-        return self._described(self._secrets)
+        return self._repr(self._secrets)
 
     def _pasted(self, secrets: frozenset[str]) -> str:
         env = tuple((mask(k, secrets), v and mask(str(v), secrets)) for k, v in self._env)
@@ -158,7 +158,7 @@ class Command:
             text = shlex.join(["sh", "-c", text])
         return f"sudo {shlex.join(sudo)} -- {text}" if sudo else text
 
-    def _described(self, secrets: frozenset[str]) -> str:
+    def _repr(self, secrets: frozenset[str]) -> str:
         return f"<Command {describe([self._shown(secrets)])}>"
 
     @property
@@ -196,7 +196,7 @@ class Pipeline:
 
     def __repr__(self) -> str:
         secrets = self._secrets
-        return f"<Pipeline {' | '.join(each._described(secrets) for each in self._commands)}>"
+        return f"<Pipeline {' | '.join(each._repr(secrets) for each in self._commands)}>"
 
     @property
     def _secrets(self) -> frozenset[str]:

@@ -12,7 +12,7 @@ from cuprum._command.quoting import escape
 __all__ = ["Verbatim", "describe", "escape", "join", "one_line", "paste_form"]
 
 _LONGEST_COMMAND = 200
-_SHELL_WORDS = "case|do|done|elif|else|esac|fi|for|function|if|in|select|then|time|until|while"
+_SHELL_KEYWORDS = "case|do|done|elif|else|esac|fi|for|function|if|in|select|then|time|until|while"
 
 
 class Verbatim(str):
@@ -42,7 +42,7 @@ def join(argv: Sequence[str]) -> str:
     if sys.platform == "win32":
         return subprocess.list2cmdline(argv)
     first, *rest = map(quote, argv)
-    if first == argv[0] and ("=" in first or first in _SHELL_WORDS.split("|")):
+    if first == argv[0] and ("=" in first or first in _SHELL_KEYWORDS.split("|")):
         first = f"'{first}'"
     return " ".join([first, *rest])
 

@@ -11,7 +11,7 @@ searches for the result.
 from collections.abc import Collection, Iterable
 from typing import TYPE_CHECKING, AnyStr, TypeAlias
 
-from cuprum._command.quoting import Codec, without_mark
+from cuprum._command.quoting import Codec, encode_without_bom
 
 if TYPE_CHECKING:
     from cuprum._command.matcher import Matcher
@@ -80,7 +80,7 @@ class StreamMasker:
     def __init__(self, secrets: Collection[str], encoding: str = "utf-8") -> None:
         self._secrets = secrets
         self._encoding = encoding
-        self._mask = without_mark(MASK, encoding)
+        self._mask = encode_without_bom(MASK, encoding)
         self._known = 0
         self._matcher: Matcher | None = None
         self._before = ""

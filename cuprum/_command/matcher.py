@@ -21,7 +21,7 @@ from functools import lru_cache
 from typing import TypeAlias
 
 from cuprum._command.quoting import Codec
-from cuprum._command.secret_forms import TELLING_LENGTH, forms_of
+from cuprum._command.secret_forms import SHORTEST_PART, forms_of
 from cuprum._command.vocabulary import FULL_LINE, Cursor, Vocabulary, advance, with_wraps_marked
 
 Span: TypeAlias = tuple[int, int]
@@ -56,7 +56,7 @@ class _State(dict[str, "_State"]):
         """The length of the longest ending of ``text`` that could still grow into one."""
 
     def __missing__(self, character: str) -> "_State":
-        return self.matcher.work_out(self, character)
+        return self.matcher.add_transition(self, character)
 
 
 class Matcher:
@@ -104,11 +104,11 @@ class Matcher:
         if cut_start:
             before = "A" * FULL_LINE  # What was cut off may have begun a full line of Base64.
         spans, last = self.scan(text, before)
-        if cut_end is not None and _counts(last, cut_end):
+        if cut_end is not None and _is_worth_masking(last, cut_end):
             spans.append((len(text) - last, len(text)))
         if cut_start is not None and text:
             first = self._part_at_start(with_wraps_marked(text, before))
-            if _counts(first, cut_start):
+            if _is_worth_masking(first, cut_start):
                 spans.append((0, first))
         return spans
 
@@ -146,19 +146,19 @@ class Matcher:
                 return longest
         return len(text)
 
-    def work_out(self, state: _State, character: str) -> _State:
+    def add_transition(self, state: _State, character: str) -> _State:
         """Add a transition. It depends on that of the fallback, which may be missing as well."""
-        lacking: list[_State] = []
+        incomplete: list[_State] = []
         link: _State | None = state
         target = None
         while link is not None and (target := link.get(character)) is None:
-            lacking.append(link)
+            incomplete.append(link)
             link = link.fallback
         if target is None:
             target = self._start
 
-        size = _TRANSITION_SIZE * len(lacking)
-        for source in reversed(lacking):
+        size = _TRANSITION_SIZE * len(incomplete)
+        for source in reversed(incomplete):
             text = source.text + character
             if (known := self._states.get(text)) is not None:
                 target = known
@@ -166,7 +166,7 @@ class Matcher:
                 target = self._states[text] = _State(self, text, *moved, fallback=target)
                 size += _STATE_SIZE + len(text) + _CURSOR_SIZE * len(target.cursors)
             source[character] = target
-        _budget.spend(self, size)
+        _budget.charge(self, size)
         return target
 
     def forget(self) -> None:
@@ -176,26 +176,26 @@ class Matcher:
             state.clear()
 
 
-def _counts(length: int, cut: bool) -> bool:
-    return length >= (1 if cut else TELLING_LENGTH)
+def _is_worth_masking(length: int, cut: bool) -> bool:
+    return length >= (1 if cut else SHORTEST_PART)
 
 
 class _Budget:
     """One bound on what all matchers remember, so that it does not grow with their number."""
 
     def __init__(self) -> None:
-        self._spent = 0
-        self._spenders: set[Matcher] = set()
+        self._used = 0
+        self._matchers: set[Matcher] = set()
 
-    def spend(self, matcher: Matcher, size: int) -> None:
-        if matcher not in self._spenders:
-            self._spenders.add(matcher)
+    def charge(self, matcher: Matcher, size: int) -> None:
+        if matcher not in self._matchers:
+            self._matchers.add(matcher)
             # We keep it alive, so it counts, but a huge one must leave room for its transitions.
             size += min(matcher.size, _BUDGET_BYTES // 4)
-        self._spent += size
-        if self._spent > _BUDGET_BYTES:
-            spenders, self._spenders, self._spent = self._spenders, set(), 0
-            for each in spenders.copy():
+        self._used += size
+        if self._used > _BUDGET_BYTES:
+            matchers, self._matchers, self._used = self._matchers, set(), 0
+            for each in matchers.copy():
                 each.forget()
 
 

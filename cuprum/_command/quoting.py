@@ -14,7 +14,7 @@ def escape(text: str) -> str:
     return "".join(c if c.isprintable() else ascii(c)[1:-1] for c in text)
 
 
-def without_mark(text: str, encoding: str) -> bytes:
+def encode_without_bom(text: str, encoding: str) -> bytes:
     """As it is encoded in the middle of a stream, with no byte-order mark."""
     encoder = codecs.getincrementalencoder(encoding)("replace")
     encoder.encode("")

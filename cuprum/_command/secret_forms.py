@@ -17,9 +17,9 @@ from functools import lru_cache
 from typing import NamedTuple
 from urllib.parse import quote, quote_plus
 
-from cuprum._command.quoting import Codec, without_mark
+from cuprum._command.quoting import Codec, encode_without_bom
 
-TELLING_LENGTH = 6
+SHORTEST_PART = 6
 """A shorter part of a secret, or a shorter Base64 form, is too likely to turn up by chance."""
 
 PIECE_LENGTH = 64
@@ -35,10 +35,10 @@ class Forms(NamedTuple):
 @lru_cache(4096)
 def forms_of(secret: str, codec: Codec) -> Forms:
     # Programs trim and re-wrap what they echo, so a line counts without its neighbours.
-    lines = [line.strip() for line in secret.splitlines() if _is_telling(line)]
+    lines = [line.strip() for line in secret.splitlines() if _is_long_enough(line)]
     texts = {secret, secret.strip(), *lines}
     encoded = {data for text in texts for data in _encoded(text, codec[0])}
-    base64 = {form for data in encoded for form in _in_base64(data) if _is_telling(form)}
+    base64 = {form for data in encoded for form in _in_base64(data) if _is_long_enough(form)}
     if codecs.lookup(codec[0]).name not in ("utf-8", "ascii", "iso8859-1"):
         texts |= {each for text in texts for each in _quoted(text)}
         encoded = {data for text in texts for data in _encoded(text, codec[0])}
@@ -48,8 +48,8 @@ def forms_of(secret: str, codec: Codec) -> Forms:
     return Forms(frozenset(_pieces(texts | bytewise | garbled)), frozenset(_pieces(base64)))
 
 
-def _is_telling(text: str) -> bool:
-    return sum(map(len, text.split())) >= TELLING_LENGTH
+def _is_long_enough(text: str) -> bool:
+    return sum(map(len, text.split())) >= SHORTEST_PART
 
 
 def _encoded(text: str, encoding: str) -> Iterator[bytes]:
@@ -60,7 +60,7 @@ def _encoded(text: str, encoding: str) -> Iterator[bytes]:
         yield text.encode(errors="surrogateescape")
     with suppress(UnicodeError):
         text.encode(encoding)  # This raises where the next line would give question marks.
-        yield without_mark(text, encoding)
+        yield encode_without_bom(text, encoding)
 
 
 def _garbled(text: str, codec: Codec) -> Iterator[str]:

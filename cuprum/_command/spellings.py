@@ -15,7 +15,7 @@ from contextlib import suppress
 from functools import cache, lru_cache
 from html.entities import html5
 
-from cuprum._command.quoting import escape, without_mark
+from cuprum._command.quoting import encode_without_bom, escape
 
 ESCAPE_STARTS = frozenset("\\%&'\"+\r")
 """Every spelling of a character, apart from the character itself, starts with one of these."""
@@ -92,7 +92,7 @@ def _encoded(texts: Iterable[str], encoding: str) -> Iterator[str]:
                 yield text.encode(errors="surrogateescape").decode("latin-1")
             else:
                 text.encode(encoding)  # This raises where the next line would give a "?".
-                yield without_mark(text, encoding).decode("latin-1")
+                yield encode_without_bom(text, encoding).decode("latin-1")
 
 
 def _escapes(character: str) -> Iterator[str]:

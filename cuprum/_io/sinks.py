@@ -13,7 +13,7 @@ from cuprum._io.descriptors import writer_for
 from cuprum._io.framing import Lines, WholeLines, next_lines
 from cuprum._io.subscription import Subscription
 from cuprum._options.settings import Settings
-from cuprum._options.streams import Line
+from cuprum._options.values import Line
 
 _LONGEST_LABELLED_LINE = 1 << 20  # A longer one is echoed in parts, each a line of its own.
 _LONGEST_SHARED_LINE = 64 << 20  # A longer one is passed on in parts.

@@ -8,7 +8,7 @@ from cuprum._command.display import escape
 from cuprum._command.secrets import mask
 from cuprum._core import requests
 from cuprum._results import errors
-from cuprum._results.excerpt import Kept, excerpt
+from cuprum._results.excerpt import KeptOutput, excerpt
 from cuprum._results.failures import too_much_output
 from cuprum._results.messages import ending, message, seconds
 from cuprum._run.run import Run
@@ -51,7 +51,7 @@ def quoted_stdout(run: Run) -> str:
     for output, capture in zip(run.plan.outputs, run.shared.captures, strict=True):
         if output.stream == "stdout":
             head, tail = capture.ends()
-            pipes.append(Kept(head + tail, len(head), capture.dropped))
+            pipes.append(KeptOutput(head + tail, len(head), capture.dropped))
     text = excerpt(pipes, _QUOTED_CHARACTERS, run.codec[0], frozenset(run.secrets), clean=str)
     lines = text.removesuffix("\n").split("\n")[-_QUOTED_LINES:] if text else []
     labels = chain(["stdout"], repeat(""))

@@ -11,8 +11,7 @@ from cuprum._io.frames import Found, Frame, OfSize, ThroughMatch, ThroughSeparat
 from cuprum._io.framing import Lines, next_chunk
 from cuprum._live import failed_waits
 from cuprum._live.reading import Streams, Waiter, at_once
-from cuprum._options.checks import count
-from cuprum._options.durations import Duration, nanoseconds
+from cuprum._options.checks import Duration, count, nanoseconds
 from cuprum._results import errors
 from cuprum._results.messages import ending, message
 from cuprum._run.run import Run

@@ -16,13 +16,12 @@ from cuprum._live.exchange import Exchange
 from cuprum._live.framed_reads import FramedReads
 from cuprum._live.readiness import Readiness
 from cuprum._live.reading import Claim, Streams, Waiter, at_once, skip_all, skip_lines
-from cuprum._options.checks import flag, signal_number
-from cuprum._options.durations import Duration, nanoseconds
+from cuprum._options.checks import Duration, flag, nanoseconds, signal_number
 from cuprum._options.options import Piece
-from cuprum._options.streams import Pty
+from cuprum._options.values import Pty
 from cuprum._results.messages import command_of
 from cuprum._results.result import Result
-from cuprum._results.usage import ProcessInfo, described
+from cuprum._results.usage import ProcessInfo, process_infos
 from cuprum._run.run import Run
 from cuprum._run.waiting import Steps, T, drive, drive_to_the_end
 
@@ -254,7 +253,7 @@ class Process:
         if run.shared.done:
             return ()
         run.search(snapshot := new_snapshot(run.shared))
-        return described(snapshot.found, frozenset(run.secrets))
+        return process_infos(snapshot.found, frozenset(run.secrets))
 
     def __repr__(self) -> str:
         phase = self._run.state.phase.name.lower()

@@ -11,8 +11,7 @@ from cuprum._io.frames import LOOK_BACK
 from cuprum._io.framing import Lines, any_overflowed, next_lines
 from cuprum._live import failed_waits
 from cuprum._live.reading import Streams
-from cuprum._options.checks import count, flag, refuse_our_own
-from cuprum._options.durations import Duration, nanoseconds
+from cuprum._options.checks import Duration, count, flag, nanoseconds, refuse_our_own
 from cuprum._results.errors import CuprumError
 from cuprum._results.terminal_text import without_escapes
 from cuprum._run.run import Run

@@ -12,7 +12,7 @@ from cuprum._host import event_loops
 from cuprum._host.threads import in_main_thread, start_thread
 from cuprum._live import callbacks
 from cuprum._live.process import Process
-from cuprum._options.budget import innermost
+from cuprum._options.budget import current_budget
 from cuprum._options.options import BlockingOptions, Options
 from cuprum._options.settings import Settings
 from cuprum._run.planning import PlannedRun, RunRequest, plan_run
@@ -148,7 +148,7 @@ class Starting:
         if planned is None:
             raise RuntimeError("what start() returns can be entered once; call start() again")
         # The budget that counts is the one around the block, which may be entered later.
-        planned = planned.under(innermost.get())
+        planned = planned.under(current_budget.get())
         self._run = Run(planned, on_event_loop=on_event_loop, in_main_block=in_main_thread())
         self._process = Process(self._run, is_detached=False)
         return self._run

@@ -12,10 +12,10 @@ from cuprum._core import budget as core
 from cuprum._core.timeouts import Deadline, earliest
 from cuprum._host import native
 from cuprum._host.event_loops import in_task
-from cuprum._options.durations import Duration, nanoseconds
+from cuprum._options.checks import Duration, nanoseconds
 from cuprum._system.engines import current_engine
 
-innermost: "ContextVar[Budget | None]" = ContextVar("cuprum_budget", default=None)
+current_budget: "ContextVar[Budget | None]" = ContextVar("cuprum_budget", default=None)
 
 
 class _Pause:
@@ -43,9 +43,9 @@ class Budget:
     def __init__(self, length: int | None, outer: "Budget | None") -> None:
         self._now = current_engine().now
         allowance = None if length is None else core.grant(length, self._now())
-        self._known = _Version(allowance, frozenset(), {})
+        self._recent = _Version(allowance, frozenset(), {})
         self._chain: tuple[Budget, ...] = (self, *(outer._chain if outer else ()))
-        self._runs: set[Callable[[], None]] = set()
+        self._own_listeners: set[Callable[[], None]] = set()
 
     @property
     def remaining(self) -> float:
@@ -74,18 +74,18 @@ class Budget:
     def _set_in_chain(self, pause: _Pause, *, active: bool) -> None:
         for each in self._chain:
             each._set(pause, active=active)
-        for moved in tuple(self._followers()):
-            moved()
+        for listener in tuple(self._listeners()):
+            listener()
 
     def _set(self, pause: _Pause, *, active: bool) -> None:
         """Begin or end a pause of this budget alone, unless that has been done."""
         change = core.pause if active else core.resume
         while (old := self._latest()).allowance and (pause in old.pauses) != active:
             new = _Version(change(old.allowance, self._now()), old.pauses ^ {pause}, {})
-            self._known = old.links.setdefault("next", new)
+            self._recent = old.links.setdefault("next", new)
 
     def _latest(self) -> _Version:
-        version = self._known
+        version = self._recent
         while version.links:
             version = version.links["next"]
         return version
@@ -93,15 +93,15 @@ class Budget:
     def _allowances(self) -> list[core.Allowance]:
         return [found for each in self._chain if (found := each._latest().allowance)]
 
-    def _limit(self) -> Deadline | None:
-        limit = None
+    def _deadline(self) -> Deadline | None:
+        deadline = None
         for allowance in self._allowances():
-            limit = earliest(limit, core.as_deadline(allowance))
-        return limit
+            deadline = earliest(deadline, core.as_deadline(allowance))
+        return deadline
 
-    def _followers(self) -> set[Callable[[], None]]:
+    def _listeners(self) -> set[Callable[[], None]]:
         """Every run under any budget of the chain is under the outermost."""
-        return self._chain[-1]._runs
+        return self._chain[-1]._own_listeners
 
     def __repr__(self) -> str:
         return f"<Budget remaining={self.remaining:.3f}s>"
@@ -113,17 +113,17 @@ def budget(duration: Duration) -> Iterator[Budget]:
 
     Budgets nest, and the earliest deadline binds. An expired budget starts nothing.
     """
-    with entered(Budget(nanoseconds("budget", duration), innermost.get())) as clock:
+    with entered(Budget(nanoseconds("budget", duration), current_budget.get())) as clock:
         yield clock
 
 
 @contextmanager
 def entered(clock: Budget) -> Iterator[Budget]:
-    token = innermost.set(clock)
+    token = current_budget.set(clock)
     try:
         yield clock
     finally:
-        innermost.reset(token)
+        current_budget.reset(token)
 
 
 def remaining() -> float:
@@ -131,7 +131,7 @@ def remaining() -> float:
 
     ``asyncio.timeout`` cannot be inspected, so it is not counted.
     """
-    clock = innermost.get()
+    clock = current_budget.get()
     left = math.inf if clock is None else clock.remaining
     if in_task():
         import anyio
@@ -142,7 +142,7 @@ def remaining() -> float:
 
 def _end_pauses_of_other_threads() -> None:
     """A forked child has none of those threads, so its budgets would stay stopped for ever."""
-    clock = innermost.get()
+    clock = current_budget.get()
     for each in clock._chain if clock else ():
         for pause in each._latest().pauses:
             if pause.thread != native.thread.get_ident():

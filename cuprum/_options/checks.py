@@ -1,10 +1,12 @@
 """Checks of one value each. They are given its name, for the message, and return it."""
 
 import codecs
+import math
 import os
 import signal
 import sys
 from collections.abc import AsyncIterable, Callable, Iterable
+from datetime import timedelta
 from functools import partial
 from inspect import isasyncgenfunction, iscoroutinefunction, isgeneratorfunction
 from typing import TypeAlias
@@ -19,6 +21,10 @@ Check: TypeAlias = Callable[[str, object], object]
 
 _LONGEST_SPARE = 4096  # The names have to fit in one of the watcher's records.
 
+Duration: TypeAlias = float | timedelta | None
+
+_FOREVER = 1e12
+
 
 def count(name: str, value: object, least: int = 0) -> int:
     if isinstance(value, bool) or not isinstance(value, int):
@@ -26,6 +32,29 @@ def count(name: str, value: object, least: int = 0) -> int:
     if value < least:
         raise ValueError(f"{name} must be at least {least}, not {value}")
     return value
+
+
+def nanoseconds(name: str, duration: object) -> int | None:
+    """None for no limit."""
+    if duration is None:
+        return None
+    if isinstance(duration, timedelta):
+        duration = duration.total_seconds()
+    if isinstance(duration, bool) or not isinstance(duration, int | float):
+        raise TypeError(f"{name} must be seconds or a timedelta, not {type(duration).__name__}")
+    if duration > _FOREVER:
+        return None
+    seconds = max(duration, -_FOREVER)
+    if math.isnan(seconds):
+        raise ValueError(f"{name} must not be NaN")
+    return round(seconds * 1e9)
+
+
+def non_negative(name: str, duration: object) -> int | None:
+    length = nanoseconds(name, duration)
+    if length is not None and length < 0:
+        raise ValueError(f"{name} must not be negative")
+    return length
 
 
 def one_of(name: str, value: object, choices: tuple[str, ...]) -> str:

@@ -15,10 +15,19 @@ from cuprum._command.attributes import Account
 from cuprum._command.secrets import Secret
 from cuprum._core.state import CleanupScope
 from cuprum._options import checks
-from cuprum._options.durations import Duration, nanoseconds, non_negative
-from cuprum._options.limits import Limits, resource_limits
-from cuprum._options.retry import Retry
-from cuprum._options.streams import File, Keep, Line, Pty, Stream, keep_ends, pty_modes
+from cuprum._options.checks import Duration, nanoseconds, non_negative
+from cuprum._options.values import (
+    File,
+    Keep,
+    Limits,
+    Line,
+    Pty,
+    Retry,
+    Stream,
+    keep_ends,
+    pty_modes,
+    resource_limits,
+)
 
 
 class Writable(Protocol):

@@ -15,7 +15,7 @@ from cuprum._options.checks import callback, refuse_our_own
 from cuprum._options.destinations import CallableSink, is_for_watching, is_overwritten
 from cuprum._options.read_ahead import put_back
 from cuprum._options.settings import Settings
-from cuprum._options.streams import File, Stream
+from cuprum._options.values import File, Stream
 
 _NAMESAKES = {
     subprocess.PIPE: Stream.PIPE,

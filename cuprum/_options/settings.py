@@ -8,7 +8,7 @@ from contextvars import ContextVar
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 from cuprum._command.arguments import Overlay
-from cuprum._command.identity import ids_for
+from cuprum._command.attributes import ids_for
 from cuprum._command.secrets import Secret, reveal, secrets_among
 from cuprum._engine.plan import Allowed
 from cuprum._options.options import OPTIONS, Piece

@@ -10,7 +10,7 @@ from cuprum._results.terminal_text import as_displayed
 _ROOM_FOR_ESCAPES = 100
 
 
-class Kept(NamedTuple):
+class KeptOutput(NamedTuple):
     """What a result holds of one pipe: ``dropped`` bytes are missing at ``gap`` in ``data``."""
 
     data: bytes
@@ -19,7 +19,7 @@ class Kept(NamedTuple):
 
 
 def excerpt(
-    pipes: Sequence[Kept],
+    pipes: Sequence[KeptOutput],
     limit: int,
     encoding: str,
     secrets: Collection[str],
@@ -58,7 +58,7 @@ def excerpt(
     return _shortened(texts, gaps, limit, encoding)
 
 
-def secrets_shown(pipes: Sequence[Kept], encoding: str, secrets: Collection[str]) -> set[str]:
+def secrets_shown(pipes: Sequence[KeptOutput], encoding: str, secrets: Collection[str]) -> set[str]:
     """Those of the secrets that are in the output, as it was written or as it is displayed."""
     found: set[str] = set()
     for pipe in pipes if secrets else ():
@@ -71,7 +71,7 @@ def secrets_shown(pipes: Sequence[Kept], encoding: str, secrets: Collection[str]
     return found
 
 
-def _around_the_gap(pipe: Kept, encoding: str) -> tuple[str, str, int]:
+def _around_the_gap(pipe: KeptOutput, encoding: str) -> tuple[str, str, int]:
     """The whole characters before and after it, and how many bytes lie between those."""
     decoder = new_decoder(encoding, "replace")
     head = decoder.decode(pipe.data[: pipe.gap])

@@ -19,9 +19,9 @@ from cuprum._results.messages import (
     signal_name,
     size,
     stage_name,
+    tree_lines,
 )
 from cuprum._results.result import Result
-from cuprum._results.tree_lines import tree_lines
 
 _BY_FAILURE = {
     SpawnFailure.NOT_FOUND: errors.ProgramNotFound,

@@ -8,7 +8,7 @@ from cuprum._command.display import describe, escape
 from cuprum._command.secrets import Secret, reveal
 from cuprum._core.batch import Reason
 from cuprum._core.state import Outcome
-from cuprum._results.excerpt import Kept, excerpt, omission_note, secrets_shown
+from cuprum._results.excerpt import KeptOutput, excerpt, omission_note, secrets_shown
 from cuprum._results.usage import ProcessInfo, Usage
 
 _UNKNOWN = Usage()
@@ -122,8 +122,8 @@ class Result:
         Escape sequences are removed, a redrawn line is shown as it ended, and secrets are masked.
         Longer output gives its two ends, around a note of how much was left out.
         """
-        stdout = [Kept(self.stdout_bytes, *self._gap)]
-        stderr = [Kept(stage.stderr_bytes, *stage._gap) for stage in self.stages]
+        stdout = [KeptOutput(self.stdout_bytes, *self._gap)]
+        stderr = [KeptOutput(stage.stderr_bytes, *stage._gap) for stage in self.stages]
         choices = {"stdout": stdout, "stderr": stderr, "both": stdout + stderr}
         if stream not in choices:
             raise ValueError(f"stream must be 'stdout', 'stderr' or 'both', not {stream!r}")
@@ -132,8 +132,8 @@ class Result:
     def __getstate__(self) -> dict[str, Any]:
         """A pickle gets only the secrets that the output gives away anyway."""
 
-        pipes = [Kept(self.stdout_bytes, *self._gap)]
-        pipes += [Kept(stage.stderr_bytes, *stage._gap) for stage in self.stages]
+        pipes = [KeptOutput(self.stdout_bytes, *self._gap)]
+        pipes += [KeptOutput(stage.stderr_bytes, *stage._gap) for stage in self.stages]
         shown = secrets_shown(pipes, self._codec[0], [*map(reveal, self._secrets)])
         return {**vars(self), "_secrets": frozenset(map(Secret, shown))}
 

@@ -47,7 +47,7 @@ def usage_from(figures: Figures) -> Usage:
     return Usage(None if cpu is None else cpu / 1e9, peak)
 
 
-def described(
+def process_infos(
     readings: Sequence[ProcessSample], secrets: Collection[str]
 ) -> tuple[ProcessInfo, ...]:
     """Each parent is followed at once by its descendants."""

@@ -5,7 +5,7 @@ from typing import Unpack
 
 from cuprum._command.command import Target, commands_of
 from cuprum._engine.plan import Plan
-from cuprum._options.budget import innermost
+from cuprum._options.budget import current_budget
 from cuprum._options.options import BlockingOptions, Options
 from cuprum._options.settings import Settings
 from cuprum._results.result import Result
@@ -19,7 +19,7 @@ from cuprum._run.waiting import drive_to_the_end
 
 def run_sync(target: Target, /, **options: Unpack[BlockingOptions]) -> Result:
     """:func:`run`, blocking. It works in any thread, and inside a running event loop."""
-    request = RunRequest(commands_of(target), Settings("run_sync", options), innermost.get())
+    request = RunRequest(commands_of(target), Settings("run_sync", options), current_budget.get())
     request.settings.refuse_async_input()
     return complete(new_call(plan_run(request)))
 
@@ -33,7 +33,9 @@ async def run(target: Target, /, **options: Unpack[Options]) -> Result:
     # This imports anyio, for which a program that only makes blocking calls should not wait.
     from cuprum._run import awaiting
 
-    planned = plan_run(RunRequest(commands_of(target), Settings("run", options), innermost.get()))
+    planned = plan_run(
+        RunRequest(commands_of(target), Settings("run", options), current_budget.get())
+    )
     await awaiting.checkpoint_if_cancelled()
     return await awaiting.complete(new_call(planned, on_event_loop=True))
 

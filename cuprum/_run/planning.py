@@ -10,10 +10,10 @@ from itertools import count
 from typing import Any, NamedTuple, TypeVar
 
 from cuprum._command import arguments, attributes
+from cuprum._command.attributes import ids_for
 from cuprum._command.command import Command, FileArgument, FixedData, Pipeline
 from cuprum._command.composition import Transform, flatten
-from cuprum._command.environment import naming_directory, revealed
-from cuprum._command.identity import ids_for, login_variables
+from cuprum._command.environment import login_variables, pwd_variable, revealed
 from cuprum._command.secrets import mask, reveal, secrets_among
 from cuprum._core.state import Policy
 from cuprum._engine.plan import (
@@ -294,7 +294,7 @@ class _Planner:
         overlay = settings.scope.env + settings.env + command._env
         if settings.inherit_env and self._request.popen is None:
             user = _own_or(command._user, settings.user)
-            overlay = naming_directory(cwd) + login_variables(user) + overlay
+            overlay = pwd_variable(cwd) + login_variables(user) + overlay
         marks = os.environ.get(MARK_VARIABLE), self._request.outer_run, self._run_id
         changes = revealed(overlay) | {MARK_VARIABLE: " ".join(filter(None, marks))}
         return Environment(settings.inherit_env, changes)

@@ -8,12 +8,12 @@ from cuprum._core.state import Outcome
 from cuprum._core.verdict import Verdict
 from cuprum._engine.buffer import Buffer, Capture
 from cuprum._engine.shared import SharedRun
-from cuprum._results.excerpt import Kept
+from cuprum._results.excerpt import KeptOutput
 from cuprum._results.result import Result, StageResult
-from cuprum._results.usage import described, usage_from
+from cuprum._results.usage import process_infos, usage_from
 from cuprum._run.planning import PlannedRun, label_of
 
-_NOTHING = Kept(b"", 0, 0)
+_NOTHING = KeptOutput(b"", 0, 0)
 
 
 def record(
@@ -33,7 +33,7 @@ def record(
             kept = _with_unread_output(capture, buffer, settings.encoding)
         else:
             head, tail = capture.ends()
-            kept = Kept(head + tail, len(head), capture.dropped)
+            kept = KeptOutput(head + tail, len(head), capture.dropped)
         dropped += kept.dropped
         if output.stream == "stdout":
             stdout = kept
@@ -72,7 +72,7 @@ def record(
         duration=(exited_at - started_at) / 1e9,
         dropped=dropped,
         usage=usage_from(shared.ledger.of_run(started)),
-        tree=described(shared.tree, secrets) if shared.tree else (),
+        tree=process_infos(shared.tree, secrets) if shared.tree else (),
         _codec=codec,
         _gap=stdout[1:],
         _marks_gap=keeps_unread,
@@ -81,7 +81,7 @@ def record(
     )
 
 
-def _with_unread_output(capture: Capture, buffer: Buffer, encoding: str) -> Kept:
+def _with_unread_output(capture: Capture, buffer: Buffer, encoding: str) -> KeptOutput:
     """Our own default for a live process must not cost the caller output that it has yet to see.
 
     That is still in the buffer, so a process that is read as it runs needs no more memory for this.
@@ -96,7 +96,7 @@ def _with_unread_output(capture: Capture, buffer: Buffer, encoding: str) -> Kept
         # Joining two half lines would make one that was never printed.
         head = head[: head.rfind(b"\n") + 1 or None]
         tail = tail[tail.find(b"\n", 0, -1) + 1 :]
-    return Kept(head + tail, len(head), total - len(head) - len(tail))
+    return KeptOutput(head + tail, len(head), total - len(head) - len(tail))
 
 
 def skipped(planned: PlannedRun, now: int) -> Result:

@@ -7,9 +7,9 @@ from cuprum._core.timeouts import Deadline
 from cuprum._core.verdict import may_retry, retry_time
 from cuprum._engine.plan import Plan
 from cuprum._host import shutdown
-from cuprum._options.durations import nanoseconds
-from cuprum._options.retry import Retry
+from cuprum._options.checks import nanoseconds
 from cuprum._options.rewinding import rewinds_for
+from cuprum._options.values import Retry
 from cuprum._results.result import Result
 from cuprum._run.call import Call
 from cuprum._run.planning import PlannedRun, plan_run
@@ -64,7 +64,9 @@ class Retrying(Call):
     def _try_again_when_due(self, failed_at: int) -> int:
         now, budget = self.engine.now(), self._request.budget
         backoff = nanoseconds("backoff", self._retry.backoff) or 0
-        due = retry_time(failed_at, len(self._failed), backoff, budget._limit() if budget else None)
+        due = retry_time(
+            failed_at, len(self._failed), backoff, budget._deadline() if budget else None
+        )
         if now < due and shutdown.signal_for_this_thread() is None:
             # Nothing wakes us if the budget is resumed, or the host is told to stop.
             return min(due, now + _LONGEST_SLEEP) if self.engine.threaded else due

@@ -132,7 +132,7 @@ class Run(Call):
         length, window = settings.timeout, settings.idle_timeout
         timeout = None if length is None else Deadline(Clock.TIMEOUT, length, now + length)
         idle = None if window is None else watch_from(window, settings.idle_on == "work", now)
-        return initial(self.plan.policy, timeout, idle, budget._limit() if budget else None)
+        return initial(self.plan.policy, timeout, idle, budget._deadline() if budget else None)
 
     def _set_up_input(self) -> None:
         source = self.settings.input
@@ -184,7 +184,7 @@ class Run(Call):
         self.shared.wake_supervisor = executor.wake
         self.phase = Phase.LAUNCHING
         if (budget := self.planned.request.budget) is not None:
-            budget._followers().add(self._follow_budget)
+            budget._listeners().add(self._follow_budget)
             self._follow_budget()
         self.shared.launch.begin(loop.system)
         if len(self.plan.stages) > 1:  # If one spawn is slow, the deadline has to prevent the next.
@@ -227,9 +227,9 @@ class Run(Call):
         budget = self.planned.request.budget
         assert budget is not None
         while not self.is_inherited:
-            limit = budget._limit()
+            limit = budget._deadline()
             self.shared.send(events.BudgetMoved(self.engine.now(), limit))
-            if budget._limit() == limit:
+            if budget._deadline() == limit:
                 return
 
     # Waiting
@@ -539,7 +539,7 @@ class Run(Call):
     def _conclude(self) -> None:
         self._close_files()
         if (budget := self.planned.request.budget) is not None:
-            budget._followers().discard(self._follow_budget)
+            budget._listeners().discard(self._follow_budget)
         # Two threads that wait, or a signal handler, may get here at once. The first result stands.
         judge = partial(verdict, self.state, self.requests, commit=self.commit)
         mine = record(self.planned, self.shared, judge, self.started_at, self._earlier)

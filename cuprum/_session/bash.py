@@ -15,8 +15,8 @@ from cuprum._command.secrets import reveal
 from cuprum._engine.plan import MARK_VARIABLE
 from cuprum._host.files import mode_of
 
-STAND_IN = "/tmp/cuprum-removed-"
-_SAVED = 217  # A descriptor that scripts are unlikely to pick for themselves.
+PLACEHOLDER_PREFIX = "/tmp/cuprum-removed-"
+_STATE_FD = 217  # A descriptor that scripts are unlikely to pick for themselves.
 # Each bash has its own of these. A few others cannot be unset, but refuse to be loaded.
 _NOT_CARRIED = (
     "BASH BASHPID BASH_ALIASES BASH_ARGV0 BASH_CMDS BASH_COMMAND BASH_EXECUTION_STRING "
@@ -57,14 +57,14 @@ __cuprum_save() {{
     builtin printf '\0'; builtin declare -p
     builtin printf '\0'; builtin declare -f
     builtin printf '\0'
-  ) >&{_SAVED} || :
+  ) >&{_STATE_FD} || :
   __cuprum_saved=1
   builtin return $__cuprum_status
 }}
 __cuprum_saved=1
 LC_ALL=C IFS= read -r -d '' -u %(given)d __cuprum_state
 LC_ALL=C IFS= read -r -d '' -u %(given)d __cuprum_script
-exec %(given)d<&- {_SAVED}>&%(saved)d-
+exec %(given)d<&- {_STATE_FD}>&%(saved)d-
 trap '{{ \__cuprum_save && :; }} 2>/dev/null' EXIT
 trap '\builtin exit 130' INT
 trap '\builtin exit 131' QUIT
@@ -75,7 +75,7 @@ builtin eval "$__cuprum_script"
 }}"""
 _DRIVER = re.sub(r"(?:(?<=[{(])|(?<= do)|(?<= then))\n *", " ", _DRIVER).replace("\n", "; ")
 _SECTIONS = 8
-_SET_LAST = (b"set -o errexit", b"set -o verbose", b"set -o xtrace")
+_DELAYED_OPTIONS = (b"set -o errexit", b"set -o verbose", b"set -o xtrace")
 _NAME = re.compile(r"[A-Za-z_][A-Za-z0-9_]*")
 
 
@@ -85,7 +85,7 @@ class State(NamedTuple):
     cwd: str
     program: bytes | None = None
     """None until a script has saved one."""
-    last_options: tuple[bytes, ...] = ()
+    delayed_options: tuple[bytes, ...] = ()
     """Those that must not act on our own commands."""
 
 
@@ -106,8 +106,8 @@ def payload(state: State, script: str, own_env: Overlay, removed: str | None) ->
     changes += "".join(_temporary(name, value) for name, value in own_env)
     # These go on the script's first line, so that its line numbers stay right.
     first = b""
-    if state.last_options:
-        first = b"{ %b; } 2>/dev/null; " % b"; ".join(map(_builtin, state.last_options))
+    if state.delayed_options:
+        first = b"{ %b; } 2>/dev/null; " % b"; ".join(map(_builtin, state.delayed_options))
     return b"%b\n%b\0%b%b\0" % (program, os.fsencode(changes), first, os.fsencode(script))
 
 
@@ -116,15 +116,15 @@ def parse(saved: bytes) -> State | None:
     if len(sections := saved.split(b"\0")) != _SECTIONS:
         return None
     undo, options, shopts, cwd, umask_and_aliases, variables, functions, _ = sections
-    settings = [line for line in (options + shopts).splitlines() if line not in _SET_LAST]
+    settings = [line for line in (options + shopts).splitlines() if line not in _DELAYED_OPTIONS]
     # No alias is expanded until the options are set. A function may need extglob to be parsed.
     # bash makes up a PATH that ends in ".". POSIX mode, which a variable can turn on, refuses
     # some names of functions.
     before_functions = b"shopt -s extglob; [[ ! -o posix ]] || set +o posix"
     program = [b"unset -v PATH", variables, undo, umask_and_aliases, before_functions, functions]
-    last_options = tuple(line for line in options.splitlines() if line in _SET_LAST)
+    delayed_options = tuple(line for line in options.splitlines() if line in _DELAYED_OPTIONS)
     program += map(_builtin, settings)
-    return State(os.fsdecode(cwd.removesuffix(b"\n")), b"\n".join(program), last_options)
+    return State(os.fsdecode(cwd.removesuffix(b"\n")), b"\n".join(program), delayed_options)
 
 
 def nearest_directory(cwd: str) -> tuple[str, str | None]:
@@ -140,7 +140,7 @@ def _enter_and_remove(name: str) -> str:
 
     So we make a directory and remove it again: in the same place if we can, for ``cd ..`` to work.
     """
-    here, away = shlex.quote(f"./{name}"), STAND_IN + os.urandom(8).hex()
+    here, away = shlex.quote(f"./{name}"), PLACEHOLDER_PREFIX + os.urandom(8).hex()
     make, enter, remove = r"\command -p mkdir", r"\builtin cd", r"\command -p rmdir"
     in_place = f"{make} {here} 2>/dev/null && {enter} {here} && {remove} ../{here}"
     elsewhere = f"{make} {away} {away}/0 && {enter} {away}/0 && {remove} {away}/0 {away}"
@@ -153,7 +153,7 @@ def _temporary(name: str, value: Word | None) -> str:
         raise ValueError(f"{name!r} in env is not a name that bash can set")
     undo = f"\\builtin echo unset -v {name}; \\builtin declare -p {name}"
     change = f"unset -v {name}" if value is None else f"export {name}={shlex.quote(reveal(value))}"
-    return f"{{ {undo}; }} >&{_SAVED}\n\\builtin {change}\n"
+    return f"{{ {undo}; }} >&{_STATE_FD}\n\\builtin {change}\n"
 
 
 def _builtin(line: bytes) -> bytes:

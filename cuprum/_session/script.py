@@ -9,7 +9,7 @@ from cuprum._command import arguments
 from cuprum._command.arguments import Overlay
 from cuprum._command.command import Argument, Command
 from cuprum._command.display import join
-from cuprum._command.identity import login_variables
+from cuprum._command.environment import login_variables
 from cuprum._command.secrets import mask
 from cuprum._host.files import nameless_file
 from cuprum._options.settings import Settings, current_scope
@@ -71,7 +71,7 @@ class Script:
     def state_after(self) -> State:
         self._saved.seek(0)
         after = bash.parse(self._saved.readall()) or self._before
-        stays = self._stays_in_cwd or after.cwd.startswith(bash.STAND_IN)
+        stays = self._stays_in_cwd or after.cwd.startswith(bash.PLACEHOLDER_PREFIX)
         return after._replace(cwd=self._before.cwd) if stays else after
 
     def close(self) -> None:

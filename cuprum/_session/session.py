@@ -15,7 +15,7 @@ from cuprum._host import event_loops
 from cuprum._host.threads import in_main_thread
 from cuprum._live.process import Process
 from cuprum._live.start import begin_detached, plan_live_run
-from cuprum._options.budget import innermost
+from cuprum._options.budget import current_budget
 from cuprum._options.options import BlockingOptions, Options
 from cuprum._options.routing import refuse_for_many_runs, routes_for
 from cuprum._options.settings import Settings, current_scope
@@ -28,7 +28,7 @@ from cuprum._run.run import Run
 from cuprum._run.turns import Turns
 from cuprum._run.waiting import Steps, drive, drive_to_the_end
 from cuprum._session.bash import State
-from cuprum._session.keeper import Keeper
+from cuprum._session.cleanup_run import CleanupRun
 from cuprum._session.script import Script
 from cuprum._system.engines import current_engine
 
@@ -86,7 +86,7 @@ class ShellSession:
                 arguments.within(current_scope.get().cwd, settings.cwd) or os.getcwd()
             )
         )
-        self._keeper = Keeper(self._bash, options)
+        self._cleanup_run = CleanupRun(self._bash, options)
         self._detached: list[Run] = []
         self._current: Call | None = None
         self._is_entered = self._in_main_block = False
@@ -163,7 +163,7 @@ class ShellSession:
         self._is_entered, self._state = False, State(self.cwd)
         if (current := self._current) is not None:  # It is in another thread or task.
             current.stop()
-        return [*self._keeper.runs, *self._detached]
+        return [*self._cleanup_run.runs, *self._detached]
 
     def _until_closed(self, run: Run, error: BaseException | None) -> Steps[None]:
         # The detached scripts are all told at once, so that they share one grace.
@@ -199,7 +199,7 @@ class ShellSession:
     def _request(self, script: Script) -> RunRequest:
         """A secret that one script was given may sit in a variable that a later one prints, so they
         all share one set."""
-        outer_run = None if script.settings.dry_run else self._keeper.mark(self._in_main_block)
+        outer_run = None if script.settings.dry_run else self._cleanup_run.mark(self._in_main_block)
         commands = (script.command,)
         return RunRequest(commands, script.settings, outer_run=outer_run, secrets=self._secrets)
 
@@ -210,7 +210,7 @@ class ShellSession:
         with closing(self._script(text, args, self._defaults, options)) as script:
             if not on_event_loop:
                 script.settings.refuse_async_input()
-            planned = plan_run(self._request(script)._replace(budget=innermost.get()))
+            planned = plan_run(self._request(script)._replace(budget=current_budget.get()))
             try:
                 self._current = new_call(planned, on_event_loop=on_event_loop)
                 yield self._current

@@ -14,7 +14,7 @@ from typing import Any
 
 from cuprum._command.command import Command
 from cuprum._engine.plan import Connection, Route
-from cuprum._options.budget import innermost
+from cuprum._options.budget import current_budget
 from cuprum._options.routing import OutputRoute, Routes, has_to_be_read
 from cuprum._options.settings import Settings
 from cuprum._run.planning import RunRequest
@@ -79,7 +79,7 @@ def translate(given: PopenArguments, input: bytes | None, timeout: float | None)
     for name, route in routes.outputs.items():
         if route.writers:
             popen.pop(name, None)
-    return RunRequest((command,), settings, innermost.get(), routes=routes, popen=popen)
+    return RunRequest((command,), settings, current_budget.get(), routes=routes, popen=popen)
 
 
 def _passed_on(given: PopenArguments) -> dict[str, Any]:

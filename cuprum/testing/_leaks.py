@@ -13,32 +13,32 @@ import psutil
 from cuprum._engine.plan import MARK_VARIABLE
 from cuprum._system.engines import retire_idle_supervisors, supervisor_threads
 
-_PATIENCE = 5.0
+_TIMEOUT = 5.0
 
 
 @contextmanager
-def no_leaks(patience: float = _PATIENCE) -> Iterator[None]:
+def no_leaks(timeout: float = _TIMEOUT) -> Iterator[None]:
     """Processes are recognised by a mark in the environment, so orphans are found too."""
     mark = f"leak-check-{os.urandom(8).hex()}"
     marks = os.environ.get(MARK_VARIABLE)
     retire_idle_supervisors()
-    before = _holdings(mark)
+    before = _resources(mark)
     os.environ[MARK_VARIABLE] = f"{marks or ''} {mark}".lstrip()
     try:
         yield
     finally:
         os.environ.pop(MARK_VARIABLE, None)
         os.environ.update({MARK_VARIABLE: marks} if marks else {})
-    deadline = time.monotonic() + patience
+    deadline = time.monotonic() + timeout
     retire_idle_supervisors()
-    while leaks := _holdings(mark) - before:
+    while leaks := _resources(mark) - before:
         if time.monotonic() > deadline:
             raise AssertionError(f"left behind: {', '.join(sorted(leaks))}")
         gc.collect()
         time.sleep(0.02)
 
 
-def _holdings(mark: str) -> set[str]:
+def _resources(mark: str) -> set[str]:
     threads = [each for each in threading.enumerate() if not _belongs_to_a_test_runner(each)]
     held = {f"thread {thread.name} ({thread.ident})" for thread in threads}
     # The supervisor is a raw thread, which ``threading`` does not list.

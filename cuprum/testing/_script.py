@@ -10,8 +10,7 @@ from typing import TypeAlias
 from cuprum._command import arguments
 from cuprum._command.arguments import PathArg
 from cuprum._command.command import Command, cmd
-from cuprum._options.checks import count, signal_number
-from cuprum._options.durations import Duration, non_negative
+from cuprum._options.checks import Duration, count, non_negative, signal_number
 from cuprum.testing._actor import parse
 
 Step: TypeAlias = tuple[str, bytes | int | None]

@@ -21,10 +21,9 @@ from cuprum._engine.system import (
 )
 from cuprum._host.callbacks import do_nothing
 from cuprum.testing._ends import End, FileEnd, Pipe, PipeEnd
-from cuprum.testing._function import SimulatedFunction
 from cuprum.testing._matching import Behaviour
 from cuprum.testing._script import Script
-from cuprum.testing._simulated import Call, Clock, SimulatedProcess
+from cuprum.testing._simulated import Call, Clock, SimulatedFunction, SimulatedProcess
 
 # Beyond any real pid or descriptor, so that one handed to the real system hits nothing.
 _FIRST_ID = 1 << 30

@@ -8,9 +8,8 @@ from cuprum._command.arguments import Arg
 from cuprum._command.command import Command
 from cuprum._command.secrets import reveal
 from cuprum._options import budget
-from cuprum._options.budget import innermost
-from cuprum._options.checks import flag
-from cuprum._options.durations import Duration, nanoseconds, non_negative
+from cuprum._options.budget import current_budget
+from cuprum._options.checks import Duration, flag, nanoseconds, non_negative
 from cuprum._system.engines import standing_in
 from cuprum.testing._matching import Behaviour, Matching
 from cuprum.testing._script import Script
@@ -82,7 +81,7 @@ def simulate(*, subprocess: bool = False) -> Iterator[World]:
     """
     flag("subprocess", subprocess)
     world = World()
-    outer = innermost.get()
+    outer = current_budget.get()
     left = None if outer is None else nanoseconds("budget", outer.remaining)
     with standing_in(world._engine), ExitStack() as stack:
         if outer is not None:  # What is left of it, on the virtual clock.

@@ -8,7 +8,7 @@ import pytest
 
 import cuprum
 from cuprum import PIPE, ProcessInfo, Secret, cmd, run_sync, shell
-from cuprum._results.tree_lines import tree_lines
+from cuprum._results.messages import tree_lines
 from cuprum._system import processes
 from cuprum.unittests.limits.helpers import MB, exceeded, timed_out, with_proc
 from cuprum.unittests.support import GENEROUS, SOON, eventually, python

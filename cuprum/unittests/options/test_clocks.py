@@ -103,7 +103,7 @@ def test_a_pause_from_another_thread_reaches_a_real_run():
         pause.__exit__(None, None, None)
         with in_time(), pytest.raises(TimeoutExpired):
             process.wait_sync()
-    assert not clock._followers()
+    assert not clock._listeners()
 
 
 def test_a_detached_run_is_under_no_budget(cuprum_world):

@@ -10,7 +10,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from cuprum import Keep, Secret, cmd, run_sync, shell
-from cuprum._results.excerpt import Kept, excerpt, secrets_shown
+from cuprum._results.excerpt import KeptOutput, excerpt, secrets_shown
 from cuprum._results.terminal_text import as_displayed
 from cuprum.testing import Script
 
@@ -124,7 +124,9 @@ def test_it_is_both_ends_and_a_true_count_within_the_limit(text, encoding, limit
     data, mark = text.encode(encoding), len("".encode(encoding))
     gap = min(gap, len(data))
     dropped = min(dropped, len(data) - gap)
-    shown = excerpt([Kept(data[:gap] + data[gap + dropped :], gap, dropped)], limit, encoding, ())
+    shown = excerpt(
+        [KeptOutput(data[:gap] + data[gap + dropped :], gap, dropped)], limit, encoding, ()
+    )
     assert len(shown) <= limit
     if not dropped and len(text) <= limit:
         assert shown == text
@@ -195,6 +197,6 @@ def test_no_part_of_a_long_escaped_secret_shows_at_a_gap():
 
 
 def test_which_secrets_the_output_shows():
-    pipes = [Kept(b"a%40b!c, hun\x1b[1mter2", 0, 0), Kept(b"one twothree", 7, 5)]
+    pipes = [KeptOutput(b"a%40b!c, hun\x1b[1mter2", 0, 0), KeptOutput(b"one twothree", 7, 5)]
     shown = {"a@b!c", "hunter2", "unter", "one", "three"}
     assert secrets_shown(pipes, "utf-8", shown | {"absent", "twothree"}) == shown

@@ -178,11 +178,11 @@ def test_the_jobs_die_with_the_interpreter():
     eventually(lambda: not alive(job))
 
 
-def test_it_goes_on_if_its_keeper_is_killed(sh):
+def test_it_goes_on_if_its_cleanup_run_is_killed(sh):
     sh.run_sync(":")
-    keeper = sh._keeper.runs[0]
-    os.kill(keeper.state.stages[0].pid, 9)
-    eventually(lambda: keeper.shared.done)
+    cleanup_run = sh._cleanup_run.runs[0]
+    os.kill(cleanup_run.state.stages[0].pid, 9)
+    eventually(lambda: cleanup_run.shared.done)
     job = sh.run_sync("sleep 30 & echo $!").stdout
     sh.__exit__(None, None, None)
     assert not alive(job)
@@ -253,7 +253,7 @@ def test_what_it_cannot_do_is_refused_by_name(sh, monkeypatch):
 def test_a_dry_run_starts_nothing(tmp_path, capsys):
     with shell_session(cwd=tmp_path, dry_run=True) as sh:
         assert sh.run_sync("touch file").outcome is cuprum.Outcome.SKIPPED
-        assert not sh._keeper.runs and os.listdir(tmp_path) == []
+        assert not sh._cleanup_run.runs and os.listdir(tmp_path) == []
     assert capsys.readouterr().err == "+ bash -c 'touch file'\n"
 
 

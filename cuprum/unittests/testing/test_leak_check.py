@@ -30,7 +30,7 @@ def test_runs_beside_it(cuprum_no_leaks, server):
 def test_a_leak_beside_it_is_still_found(server):
     from cuprum.testing._leaks import no_leaks
 
-    with pytest.raises(AssertionError) as caught, no_leaks(patience=0.1):
+    with pytest.raises(AssertionError) as caught, no_leaks(timeout=0.1):
         leaked = detach(["sleep", 30])
     leaked.stop_sync()
     assert f"process {leaked.pid}" in str(caught.value)

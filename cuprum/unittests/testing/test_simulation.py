@@ -154,7 +154,7 @@ def test_the_leak_check_can_fail(kind):
         from cuprum.testing._leaks import no_leaks
         held = []
         try:
-            with no_leaks(patience=0.1):
+            with no_leaks(timeout=0.1):
                 {LEAKS[kind]}
         except AssertionError as error:
             what, number = str(error).split()[2:4]

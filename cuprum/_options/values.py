@@ -1,13 +1,16 @@
-"""The values that say where a stream goes and how much of it is kept."""
+"""The constants and small classes that users pass as the values of options."""
 
+from collections.abc import Callable
 from dataclasses import dataclass
 from enum import Enum
 from typing import Final, Literal
 
 from cuprum._command import arguments
 from cuprum._command.arguments import PathArg
+from cuprum._core.limits import ResourceLimits
 from cuprum._engine.plan import PtyPlan
-from cuprum._options.checks import count, flag
+from cuprum._options.checks import Duration, callback, count, flag, non_negative
+from cuprum._results.result import Result
 
 _LARGEST_TERMINAL = 65535
 
@@ -79,6 +82,47 @@ class Pty:
         flag("raw", self.raw)
 
 
+@dataclass(frozen=True, kw_only=True)
+class Limits:
+    """The most that a run's whole tree may use, daemons included. None is no limit.
+
+    ``Limits()`` limits nothing, but still has the tree sampled for :attr:`Result.usage`.
+    """
+
+    memory: int | None = None
+    """Bytes of resident memory, without clean pages of files. Shared pages count once."""
+    cpu_time: Duration = None
+    """User and system time on all cores together, with that of processes that have ended."""
+    processes: int | None = None
+    """How many may be alive at once. Threads do not count."""
+
+    def __post_init__(self) -> None:
+        for name in ("memory", "processes"):
+            if (value := getattr(self, name)) is not None:
+                count(name, value, 1)
+        if non_negative("cpu_time", self.cpu_time) == 0:
+            raise ValueError("cpu_time must be more than zero")
+
+
+@dataclass(frozen=True)
+class Retry:
+    """Run again after a failure or the run's own timeout, if ``when(result)`` allows.
+
+    ``attempts`` counts the first. The wait before the second is ``backoff``, and then it doubles.
+    """
+
+    attempts: int
+    backoff: Duration = 1
+    when: Callable[[Result], object] | None = None
+
+    def __post_init__(self) -> None:
+        count("attempts", self.attempts, 1)
+        if non_negative("backoff", self.backoff) is None:
+            raise ValueError("backoff must be finite; 0 tries again at once")
+        if self.when is not None:
+            callback("when", self.when)
+
+
 class Line(str):
     """What ``on_line`` is given: a ``str`` that knows where it came from."""
 
@@ -97,3 +141,11 @@ def pty_modes(name: str, value: object) -> PtyPlan | None:
     if not isinstance(value, bool | Pty):
         raise TypeError(f"{name} must be True, False or Pty(...), not {type(value).__name__}")
     return PtyPlan(**vars(Pty() if value is True else value)) if value else None
+
+
+def resource_limits(name: str, value: object) -> ResourceLimits | None:
+    if value is None:
+        return None
+    if not isinstance(value, Limits):
+        raise TypeError(f"{name} must be Limits(...), not {type(value).__name__}")
+    return ResourceLimits(value.memory, non_negative("cpu_time", value.cpu_time), value.processes)

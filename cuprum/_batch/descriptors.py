@@ -12,7 +12,7 @@ _RESERVE = 24  # For the supervisor, its searches, and the host's own callbacks.
 _PER_STAGE, _PER_RUN = 5, 10
 
 
-class DescriptorRoom:
+class DescriptorCounter:
     """For one batch's caller. Counting descriptors is slow, so between counts it keeps a tally."""
 
     def __init__(self) -> None:

@@ -11,14 +11,14 @@ from cuprum._command.command import cmd
 from cuprum._core.state import RunPhase
 from cuprum._live.start import begin_detached, plan_live_run
 from cuprum._options.settings import Settings
-from cuprum._options.streams import DEVNULL, PIPE
+from cuprum._options.values import DEVNULL, PIPE
 from cuprum._run.planning import RunRequest
 from cuprum._run.run import Run
 
 _SHARED_OPTIONS = ("grace", "drain", "stop_signal", "spare")
 
 
-class Keeper:
+class CleanupRun:
     """For whichever caller has the session's turn."""
 
     def __init__(self, bash: str, options: dict[str, Any]) -> None:

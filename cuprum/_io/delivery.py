@@ -9,9 +9,8 @@ from typing import NamedTuple
 from cuprum._command.masking import StreamMasker
 from cuprum._core.state import PipePhase
 from cuprum._engine.plan import FilePlan
-from cuprum._io.framing import next_chunk
 from cuprum._io.sinks import LineCallback, LineTooLong, SharedSink, Sink
-from cuprum._io.subscription import Subscription
+from cuprum._io.subscription import Subscription, next_chunk
 from cuprum._options.destinations import identity_of
 from cuprum._options.settings import Settings
 from cuprum._results.messages import RunView, label_prefix
@@ -115,7 +114,7 @@ class Delivery:
     def _next_ending(self) -> tuple[int, bytes] | None:
         """A sink has to hear of the end, which may leave half a character, line or secret."""
         for number, source in enumerate(self._sources):
-            at_end = source.buffer.closed and source.byte_position() == source.buffer.end
+            at_end = source.buffer.closed and source.place.byte == source.buffer.end
             if at_end and number not in self._ended:
                 self._ended.add(number)
                 return number, b""

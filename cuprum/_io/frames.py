@@ -6,19 +6,16 @@ side, one reader at a time.
 """
 
 import re
-import sys
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Protocol, TypeVar
 
-from cuprum._io.subscription import Subscription
+from cuprum._io.subscription import FIRST_STEP, LONGEST_STEP, Subscription, TextAhead
 
 LOOK_BACK = 8192
 """How many characters of what has been searched a regex gets to see again as more comes."""
 _CONTEXT = 256
 """How many more are kept before those, for look-behinds, and so that ``^`` cannot match there."""
-_FIRST_STEP = 256
-_LONGEST_STEP = 32 << 10
 
 _T_co = TypeVar("_T_co", covariant=True)
 
@@ -52,40 +49,39 @@ class Frame(Protocol[_T_co]):
         """Whether the read position is still where it begins."""
 
 
-def longest_read(source: Subscription) -> int:
-    return sys.maxsize if source.settings.max_output is None else source.settings.max_output
-
-
 class ThroughMatch:
     """The text through the earliest match of some patterns. A ``str`` is literal."""
 
     def __init__(self, source: Subscription, patterns: Sequence[str | re.Pattern[str]]) -> None:
         self.is_too_long = False
-        self._source = source
+        self._ahead = TextAhead(source)
         self._patterns = [re.compile(re.escape(p)) if isinstance(p, str) else p for p in patterns]
         self._look_back = max(len(p) if isinstance(p, str) else LOOK_BACK for p in patterns)
-        self._start = source.position
-        self._stop = self._start + longest_read(source)
-        self._searched = self._start, ""
+        self._longest = source.longest_read
+        self._step = FIRST_STEP
+        self._searched = 0, ""
         """Up to where, and the last of that text. They change together."""
         self._found: tuple[int, int, re.Match[str]]
         """Where the match's string begins, the pattern's index, and the match."""
 
     def look(self) -> int | None:
-        source, arrived = self._source, self._source.buffer.end
+        ahead, arrived = self._ahead, self._ahead.source.buffer.end
         while True:
             position, tail = self._searched
-            text = source.text_at(position, min(_LONGEST_STEP, self._stop - position))
-            window, end = tail + text, position + len(text)
+            if position == ahead.length:
+                ahead.extend(self._step)
+                self._step = min(self._step * 2, LONGEST_STEP)
+            end = min(ahead.length, self._longest)
+            window = tail + ahead.between(position, end)
             best = self._earliest(window, max(len(tail) - self._look_back, 0))
-            more = end < self._stop and source.order_at(end) is not None
+            more = end < self._longest and ahead.next_order() is not None
             # Near the window's end, text that has already come may lengthen a match, or undo it.
             if best and not (more and best[1].start() >= len(window) - self._look_back):
                 self._found = position - len(tail), *best
-                return source.order_at(max(self._end() - 1, self._start)) or 0
+                return ahead.order_before(self._end())
             self._searched = end, window[-self._look_back - _CONTEXT :]
-            self.is_too_long = end >= self._stop
-            if not more or (not best and source.decoded_bytes > arrived):  # A flood has no end.
+            self.is_too_long = end >= self._longest
+            if not more or (not best and ahead.end_byte > arrived):  # A flood has no end.
                 return None
 
     def _earliest(self, text: str, start: int) -> tuple[int, re.Match[str]] | None:
@@ -101,13 +97,13 @@ class ThroughMatch:
 
     def value(self) -> Found:
         offset, index, match = self._found
-        return Found(index, match, self._source.text_between(self._start, offset + match.start()))
+        return Found(index, match, self._ahead.between(0, offset + match.start()))
 
     def consume(self) -> None:
-        self._source.consume(self._end())
+        self._ahead.source.move_to(self._ahead.place_at(self._end()))
 
     def is_current(self) -> bool:
-        return self._source.position == self._start
+        return self._ahead.is_current
 
 
 class _Bytes:
@@ -116,17 +112,17 @@ class _Bytes:
     def __init__(self, source: Subscription) -> None:
         self.is_too_long = False
         self._source = source
-        self._start = self._end = source.byte_position()
-        self._position = source.position
+        self._start = self._end = source.place.byte
+        self._origin = source.place
 
     def value(self) -> bytes:
         return self._source.buffer.between(self._start, self._end)
 
     def consume(self) -> None:
-        self._source.skip_bytes(self._end)
+        self._source.skip_to(self._end)
 
     def is_current(self) -> bool:
-        return self._source.position == self._position
+        return self._source.place is self._origin
 
     def _ends_at(self, end: int) -> int:
         self._end = end
@@ -139,7 +135,7 @@ class OfSize(_Bytes):
 
     def __init__(self, source: Subscription, size: int) -> None:
         super().__init__(source)
-        self.is_too_long = size > longest_read(source)
+        self.is_too_long = size > source.longest_read
         self._size = size
 
     def look(self) -> int | None:
@@ -157,18 +153,18 @@ class ThroughSeparator(_Bytes):
     def __init__(self, source: Subscription, separator: bytes) -> None:
         super().__init__(source)
         self._separator = separator
-        self._stop = self._start + longest_read(source)
+        self._stop = self._start + source.longest_read
         self._searched = self._start
 
     def look(self) -> int | None:
-        source, step = self._source, _FIRST_STEP
+        source, step = self._source, FIRST_STEP
         arrived = min(source.buffer.end, self._stop)
         while self._searched < arrived:
             start = max(self._searched - len(self._separator) + 1, self._start)
             end = min(self._searched + step, arrived)
             if (index := source.buffer.between(start, end).find(self._separator)) >= 0:
                 return self._ends_at(start + index + len(self._separator))
-            self._searched, step = end, min(step * 2, _LONGEST_STEP + len(self._separator))
+            self._searched, step = end, min(step * 2, LONGEST_STEP + len(self._separator))
         source.note_seen(arrived)
         self.is_too_long = arrived == self._stop
         return None

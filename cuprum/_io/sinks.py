@@ -10,7 +10,7 @@ from typing import Any
 from cuprum._engine.buffer import Buffer
 from cuprum._host.callbacks import do_nothing
 from cuprum._io.descriptors import writer_for
-from cuprum._io.framing import Lines, WholeLines, next_lines
+from cuprum._io.lines import Lines, WholeLines, next_lines
 from cuprum._io.subscription import Subscription
 from cuprum._options.settings import Settings
 from cuprum._options.values import Line
@@ -161,7 +161,7 @@ class LineCallback:
         if data:
             self._buffer.append(next(self._order), data)
         self._buffer.closed = is_last
-        while texts := next_lines([self._lines], False):
+        while texts := next_lines([self._lines]):
             for text in texts:
                 line = Line(text)
                 line.stream, line.label = self._stream, self._label

@@ -1,56 +1,45 @@
-"""One subscriber's read position in a pipe's buffer, in bytes and in text."""
+"""One subscriber's read position in a pipe's buffer, and the text that lies ahead of it.
+
+The position counts bytes, and is all that one read leaves for the next. A read of text decodes
+ahead without moving it, and in the end converts what it took back into bytes. So lines, ``expect``
+and reads of bytes can follow each other in any order, and one that times out has taken nothing.
+"""
 
 import sys
-from bisect import bisect_left, bisect_right
+from bisect import bisect_left
+from collections.abc import Sequence
+from operator import attrgetter
 from typing import NamedTuple
 
 from cuprum._engine.buffer import Buffer, Cursor
-from cuprum._engine.system import Callback
+from cuprum._host.callbacks import Callback
 from cuprum._options.settings import Settings
 from cuprum._results.decoding import new_decoder
 
-_FIRST_WINDOW = 256
+FIRST_STEP, LONGEST_STEP = 256, 32 << 10
+"""A read looks at little at first, in case it wants little, and then at twice as much each time."""
 
 
-class _Mark(NamedTuple):
-    """A point in the stream, with all that is needed to decode on from it."""
+class Place(NamedTuple):
+    """A point in a stream."""
 
     byte: int
-    character: int
-    decoder_state: tuple[bytes, int]
-
-
-class _Piece(NamedTuple):
-    """The text between two marks."""
-
-    start: _Mark
-    end: _Mark
-    order: int = 0
-    text: str = ""
-    is_last: bool = False
+    decoder_flags: int | None = None
+    """What an encoding such as UTF-16 has learnt before here. None until text has been read."""
 
 
 class Subscription:
-    """For the caller's side, one reader at a time.
-
-    Looking at text moves nothing. Only ``consume`` and ``skip_bytes`` move the read position, each
-    by one assignment, so a read that times out or is interrupted takes nothing away.
-    """
+    """For the caller's side, one reader at a time."""
 
     def __init__(self, buffer: Buffer, settings: Settings, notify: Callback) -> None:
-        """``notify`` tells the supervisor that there may be room for more."""
+        """``notify`` tells the supervisor that it may be able to read more."""
         self.buffer = buffer
         self.cursor = Cursor(0)
         self.settings = settings
+        self.longest_read = sys.maxsize if settings.max_output is None else settings.max_output
+        self.place = Place(0)
+        """A new object after each move, so whoever has looked ahead can tell that it is stale."""
         self._notify = notify
-        self._decoder = new_decoder(settings.encoding, settings.errors)
-        start = _Mark(0, 0, self._decoder.getstate())
-        self._pieces = [_Piece(start, start)]
-        """What has been decoded, from the piece that holds the read position."""
-        self._consumed = 0
-        self._seen = 0
-        """How far a read of bytes has looked."""
-        self._window = _FIRST_WINDOW
 
     def open(self) -> None:
         self.buffer.cursors.append(self.cursor)
@@ -60,127 +49,153 @@ class Subscription:
             self.buffer.cursors.remove(self.cursor)
         self.report_progress()
 
-    def copy(self) -> "Subscription":
-        """A second one at the same position, to look ahead with. It is not yet open."""
+    def copy_at(self, place: Place) -> "Subscription":
+        """A second one, to look ahead with. It is not yet open."""
         other = Subscription(self.buffer, self.settings, self._notify)
-        other._pieces, other._consumed = self._pieces.copy(), self._consumed
-        other.report_progress()
+        other.move_to(place)
         return other
-
-    def report_progress(self) -> None:
-        pieces = self._pieces
-        start = pieces[0].start  # A read of bytes may yet want the half character before it.
-        self.cursor.needed = start.byte - len(start.decoder_state[0])
-        self.cursor.seen = max(pieces[-1].end.byte, self._seen)
-        if self.buffer.held:
-            self._notify()
 
     @property
     def missed(self) -> int:
-        """How many bytes were dropped before they were seen."""
-        return max(self.buffer.start - self._pieces[-1].end.byte, 0)
+        """How many bytes were dropped before they were read."""
+        return max(self.buffer.start - self.place.byte, 0)
 
-    # Text. Positions count characters.
+    def move_to(self, place: Place) -> None:
+        self.place = place
+        self.cursor.needed = place.byte
+        self.note_seen(place.byte)
 
-    @property
-    def position(self) -> int:
-        return max(self._consumed, self._pieces[0].start.character)
+    def skip_to(self, byte: int) -> None:
+        self.move_to(Place(byte, self.place.decoder_flags))
 
-    @property
-    def decoded_bytes(self) -> int:
-        return self._pieces[-1].end.byte
-
-    def consume(self, position: int) -> None:
-        self._consumed = position
-        self._pieces = self._pieces[self._index_of(position) :]
+    def note_seen(self, byte: int) -> None:
+        """A read has looked this far and may want more, so the child is not held for these."""
+        self.cursor.seen = max(self.cursor.seen, byte)
         self.report_progress()
 
-    def is_read_up_to(self, byte: int) -> bool:
-        end = self._pieces[-1].end
-        return end.byte == byte and self.position >= end.character and not end.decoder_state[0]
+    def report_progress(self) -> None:
+        if self.buffer.held:
+            self._notify()
 
-    def order_at(self, position: int) -> int | None:
-        """When what lies there arrived. None if ``text_at`` would have nothing new to tell."""
-        last = self._pieces[-1]
-        if position < last.end.character:
-            return self._pieces[self._index_of(position)].order
-        closed, chunk = self.buffer.closed, self.buffer.read(last.end.byte, 1)
-        if chunk is not None:
+
+def next_chunk(
+    sources: Sequence[Subscription], size: int = sys.maxsize
+) -> tuple[int, bytes] | None:
+    """Take the oldest bytes that wait in any of them. The number says in which."""
+    chunks = [source.buffer.read(source.place.byte, size) for source in sources]
+    heads = [(chunk.order, number, chunk) for number, chunk in enumerate(chunks) if chunk]
+    if not heads:
+        return None
+    _, number, chunk = min(heads)
+    sources[number].skip_to(chunk.start + len(chunk.data))
+    return number, chunk.data
+
+
+class _Piece(NamedTuple):
+    """Some decoded text, with where it ends and all that is needed to decode on from there."""
+
+    text: str
+    end_character: int
+    end_byte: int
+    decoder_state: tuple[bytes, int]
+    order: int = 0
+    is_last: bool = False
+
+
+_end_character = attrgetter("end_character")
+
+
+class TextAhead:
+    """The text after a subscription's position, as far as it has been decoded.
+
+    Its indexes count characters from that position, so it is of no use once that has moved.
+    """
+
+    def __init__(self, source: Subscription) -> None:
+        self.source = source
+        self._origin = byte, flags = source.place
+        self._decoder = new_decoder(source.settings.encoding, source.settings.errors)
+        state = self._decoder.getstate() if flags is None else (b"", flags)
+        self._pieces = [_Piece("", 0, byte, state)]
+
+    @property
+    def is_current(self) -> bool:
+        return self.source.place is self._origin
+
+    @property
+    def length(self) -> int:
+        return self._pieces[-1].end_character
+
+    @property
+    def end_byte(self) -> int:
+        return self._pieces[-1].end_byte
+
+    @property
+    def is_complete(self) -> bool:
+        """Whether it reaches to the end of the stream."""
+        return self._pieces[-1].is_last
+
+    def next_order(self) -> int | None:
+        """When the bytes that ``extend`` would decode arrived. None if it has nothing to do."""
+        buffer, last = self.source.buffer, self._pieces[-1]
+        is_closed = buffer.closed  # We read this first, since the last bytes come before it is set.
+        if (chunk := buffer.read(last.end_byte, 1)) is not None:
             return chunk.order
-        return last.order if closed and not last.is_last and not self.missed else None
-
-    def text_at(self, position: int, size: int = sys.maxsize) -> str:
-        """Some of the text from there on. It may be empty, as after half a character."""
-        if position >= self._pieces[-1].end.character:
-            self._decode_more()
-        piece = self._pieces[self._index_of(position)]
-        offset = position - piece.start.character
-        return piece.text[offset : offset + size]
-
-    def text_between(self, start: int, end: int) -> str:
-        pieces = self._pieces[self._index_of(start) : self._index_of(end) + 1]
-        return "".join(
-            [p.text[max(start - p.start.character, 0) : end - p.start.character] for p in pieces]
+        return (
+            last.order if is_closed and not last.is_last and last.end_byte >= buffer.end else None
         )
 
-    def ends_at(self, position: int) -> bool:
-        return self._pieces[-1].is_last and position >= self._pieces[-1].end.character
-
-    def _index_of(self, position: int) -> int:
-        return bisect_right(self._pieces, position, key=lambda piece: piece.start.character) - 1
-
-    def _decode_more(self) -> None:
-        if (order := self.order_at(self._pieces[-1].end.character)) is None:
-            return
-        # Little at first, in case the next read wants bytes, and more while text is wanted.
-        start, self._window = self._pieces[-1].end, min(self._window * 2, 1 << 20)
-        chunk = self.buffer.read(start.byte, self._window)
-        if chunk is None and self.missed:
-            return
+    def extend(self, size: int) -> str:
+        """Decode up to so many more bytes. The text may be empty, as after half a character."""
+        if (order := self.next_order()) is None:
+            return ""
+        last = self._pieces[-1]
+        if (chunk := self.source.buffer.read(last.end_byte, size)) is None and self.source.missed:
+            return ""
         data = b"" if chunk is None else chunk.data
-        self._decoder.setstate(start.decoder_state)
+        # Any cut will do. One after a newline lets a batch of lines be consumed with no search.
+        data = data[: data.rfind(b"\n") + 1 or None]
+        self._decoder.setstate(last.decoder_state)
         text = self._decoder.decode(data, final=not data)
-        end = _Mark(start.byte + len(data), start.character + len(text), self._decoder.getstate())
-        self._pieces.append(_Piece(start, end, order, text, is_last=not data))
-        self.report_progress()
+        ends = last.end_character + len(text), last.end_byte + len(data)
+        self._pieces.append(_Piece(text, *ends, self._decoder.getstate(), order, not data))
+        self.source.note_seen(ends[1])
+        return text
 
-    # Bytes
+    def between(self, start: int, end: int) -> str:
+        pieces = self._pieces[self._piece_ending(start + 1) : self._piece_ending(end) + 1]
+        offset = pieces[0].end_character - len(pieces[0].text) if pieces else 0
+        return "".join([piece.text for piece in pieces])[start - offset : end - offset]
 
-    def byte_position(self) -> int:
-        """It gives up the text that was decoded and not consumed."""
-        piece = self._pieces[self._index_of(self.position)]
-        if len(self._pieces) > 1 or piece.end != piece.start:
-            self._restart_at(*self._locate(piece, self.position - piece.start.character))
-        return self._pieces[0].start.byte
+    def order_before(self, end: int) -> int:
+        """When the character before that index arrived."""
+        return self._pieces[self._piece_ending(end)].order
 
-    def note_seen(self, position: int) -> None:
-        """The bytes before it no longer count as waiting, so the child is not held for them."""
-        self._seen = position
-        self.report_progress()
+    def place_at(self, index: int) -> Place:
+        if index == 0:
+            return self._origin
+        number = self._piece_ending(index)
+        before, piece = self._pieces[number - 1 : number + 1]
+        if piece.is_last or (index == piece.end_character and not piece.decoder_state[0]):
+            return Place(piece.end_byte, piece.decoder_state[1])
+        return self._search(before, piece, index - before.end_character)
 
-    def skip_bytes(self, position: int) -> None:
-        """Move the read position to that byte."""
-        self._restart_at(position, self._pieces[-1].end.decoder_state[1])
+    def _piece_ending(self, end: int) -> int:
+        return bisect_left(self._pieces, end, key=_end_character)
 
-    def _restart_at(self, byte: int, decoder_flags: int) -> None:
-        # The count of characters jumps ahead, so that no position from before is valid after.
-        mark = _Mark(byte, self._pieces[-1].end.character + 1, (b"", decoder_flags))
-        self._pieces, self._window = [_Piece(mark, mark)], _FIRST_WINDOW
-        self.report_progress()
-
-    def _locate(self, piece: _Piece, characters: int) -> tuple[int, int]:
-        """The byte that follows so many characters of a piece, and the decoder's flags there."""
-        start = piece.start
-        data = self.buffer.between(start.byte, piece.end.byte) if characters else b""
+    def _search(self, before: _Piece, piece: _Piece, characters: int) -> Place:
+        """Find the fewest bytes of a piece that decode to so many characters."""
+        settings = self.source.settings
+        data = self.source.buffer.between(before.end_byte, piece.end_byte)
+        decoder = new_decoder(settings.encoding, settings.errors)
 
         def decoded(size: int) -> int:
-            self._decoder.setstate(start.decoder_state)
-            return len(self._decoder.decode(data[:size]))
+            decoder.setstate(before.decoder_state)
+            return len(decoder.decode(data[:size]))
 
         size = bisect_left(range(len(data)), characters, key=decoded)
         if overshot := decoded(size) > characters:
             # A bad sequence is only found out by the byte after it, which is not consumed.
             decoded(size := size - 1)
-        pending, flags = self._decoder.getstate()
-        is_pending_unread = not overshot and not (piece.is_last and characters)
-        return start.byte + size - len(pending) * is_pending_unread, flags
+        pending, flags = decoder.getstate()
+        return Place(before.end_byte + size - (0 if overshot else len(pending)), flags)

@@ -6,7 +6,7 @@ from collections.abc import Generator, Iterator
 from itertools import chain
 
 from cuprum._command.composition import Transform
-from cuprum._io.framing import WholeLines
+from cuprum._io.lines import WholeLines
 from cuprum._options.settings import Settings
 from cuprum._results.decoding import new_decoder
 from cuprum._results.errors import OutputLimitExceeded

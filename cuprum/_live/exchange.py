@@ -3,7 +3,7 @@
 from cuprum._core.state import RunPhase
 from cuprum._engine.shared import Send
 from cuprum._host.callbacks import Callback, do_nothing
-from cuprum._io.framing import Lines, next_lines
+from cuprum._io.lines import Lines, next_lines
 from cuprum._live import failed_waits
 from cuprum._live.reading import Streams, skip_lines
 from cuprum._results import errors
@@ -112,22 +112,20 @@ class Exchange:
 
     def _exchange(self, stdout: Lines, line: str, deadline: int | None) -> Steps[str | None]:
         def replied() -> object:
-            return next_lines([stdout], False) or stdout.overflowed
+            return next_lines([stdout]) or stdout.overflowed
 
         run, self._is_reply_owed = self._run, True
-        if (start := stdout.clean_end()) is None:
-            skip_lines(stdout, False)  # What came before the question is not its answer.
-        if not self._write_now(question := self._encode(line + "\n")):
-            # We read while we write, since a child that echoes a long line would block otherwise.
-            if not (yield from self._write(question, deadline, replied)):
-                return None
-        elif start is not None:
-            buffer = stdout.source.buffer
-            yield from run.until(lambda: buffer.end > start, deadline)
-            if (reply := stdout.take_line_at(start)) is not None:
-                return reply
+        skip_lines(stdout)  # What came before the question is not its answer.
+        question = self._encode(line + "\n")
+        # We read while we write, since a child that echoes a long line would block otherwise.
+        if not (self._write_now(question) or (yield from self._write(question, deadline, replied))):
+            return None
+        source = stdout.source
+        yield from run.until(lambda: source.buffer.end > source.place.byte, deadline)
+        if (reply := stdout.take_short_line()) is not None:
+            return reply
         yield from run.until(replied, deadline)
-        lines = next_lines([stdout], False)
+        lines = next_lines([stdout])
         if lines and not stdout.is_unterminated():
             return next(lines)
         if stdout.overflowed:

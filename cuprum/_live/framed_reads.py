@@ -8,7 +8,8 @@ from typing import Any
 from cuprum._core.state import RunPhase
 from cuprum._core.timeouts import soonest
 from cuprum._io.frames import Found, Frame, OfSize, ThroughMatch, ThroughSeparator
-from cuprum._io.framing import Lines, next_chunk
+from cuprum._io.lines import Lines
+from cuprum._io.subscription import next_chunk
 from cuprum._live import failed_waits
 from cuprum._live.reading import Streams, Waiter, at_once
 from cuprum._options.checks import Duration, count, nanoseconds
@@ -67,9 +68,9 @@ class FramedReads:
 
         def take() -> bytes:
             for pipe in pipes:
-                pipe.settle()
+                pipe.consume_taken()
             sources, taken = [pipe.source for pipe in pipes], []
-            room = sum(source.buffer.end - source.byte_position() for source in sources)
+            room = sum(source.buffer.end - source.place.byte for source in sources)
             room = room if limit is None else min(room, limit)
             self._streams.refuse_gaps(pipes)
             while room and (chunk := next_chunk(sources, room)):
@@ -95,7 +96,7 @@ class FramedReads:
         return self._streams.while_not_reading(by, length is None, steps)
 
     def _frame(self, kind: Callable[..., Frame[Any]], wanted: object, pipe: Lines) -> Frame[Any]:
-        pipe.settle()
+        pipe.consume_taken()
         latest = self._latest.get(pipe)
         if latest is None or latest[0] != wanted or not latest[1].is_current():
             latest = self._latest[pipe] = wanted, kind(pipe.source, wanted)

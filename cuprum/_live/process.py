@@ -10,7 +10,7 @@ from cuprum._core import events
 from cuprum._engine.meter import new_snapshot
 from cuprum._engine.shared import Heartbeat, Resize
 from cuprum._io.frames import Found
-from cuprum._io.framing import Lines
+from cuprum._io.lines import Lines, LineStyle
 from cuprum._io.reader import Reader
 from cuprum._live.exchange import Exchange
 from cuprum._live.framed_reads import FramedReads
@@ -73,10 +73,10 @@ class Process:
         ``with`` block, the child waits for it.
         """
         pipes = self._streams.select(stream)
-        flag("cr", cr)
+        style = LineStyle(flag("cr", cr))
         if flag("from_now", from_now):
-            self._skip(pipes, partial(skip_lines, cr=cr))
-        return self._reader(self._streams.claim(pipes), lambda: self._streams.lines(pipes, cr))
+            self._skip(pipes, partial(skip_lines, style=style))
+        return self._reader(self._streams.claim(pipes), lambda: self._streams.lines(pipes, style))
 
     def chunks(self, stream: StreamName = "stdout", *, from_now: bool = False) -> Reader[bytes]:
         """As :meth:`lines`, but the exact bytes, as they arrive."""

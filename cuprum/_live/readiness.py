@@ -8,7 +8,8 @@ from typing import NoReturn
 from cuprum._core.state import RunPhase
 from cuprum._core.timeouts import soonest
 from cuprum._io.frames import LOOK_BACK
-from cuprum._io.framing import Lines, any_overflowed, next_lines
+from cuprum._io.lines import Lines, LineStyle, any_overflowed, next_lines
+from cuprum._io.subscription import TextAhead
 from cuprum._live import failed_waits
 from cuprum._live.reading import Streams
 from cuprum._options.checks import Duration, count, flag, nanoseconds, refuse_our_own
@@ -118,13 +119,13 @@ class Readiness:
             return any(pipe.next_order() is not None or pipe.source.missed for pipe in pipes)
 
         run, deadline = self.run, self.deadline
-        searched = dict.fromkeys(pipes, 0)
+        searched: dict[Lines, tuple[TextAhead, int]] = {}
         while deadline is None or run.engine.now() <= deadline:
             for pipe in pipes:
                 if pipe.source.missed:
-                    pipe.settle()
-                    pipe.source.skip_bytes(pipe.source.buffer.start)
-            if lines := next_lines(pipes, True):
+                    pipe.consume_taken()
+                    pipe.source.skip_to(pipe.source.buffer.start)
+            if lines := next_lines(pipes, LineStyle(cr=True)):
                 if match := next(filter(None, map(self._search, lines)), None):
                     return match
                 yield run.engine.now()
@@ -132,24 +133,26 @@ class Readiness:
             if any_overflowed(pipes):
                 yield from failed_waits.end_for_a_long_line(run)
             # A prompt has no line ending, but half a line only counts once it stays so.
-            if any(pipe.unfinished_end > pipe.source.position for pipe in pipes):
+            if any(pipe.unfinished.length for pipe in pipes):
                 pause = soonest(run.deadline(_PROMPT_PAUSE), deadline)
                 if (yield from run.until(has_more, pause)):
                     continue
                 for pipe in pipes:
-                    if match := self._search_unfinished(pipe, searched[pipe]):
+                    line, length = searched.get(pipe, (None, 0))
+                    length = length if line is pipe.unfinished else 0
+                    if match := self._search_unfinished(pipe.unfinished, length):
                         return match
-                    searched[pipe] = pipe.unfinished_end
+                    searched[pipe] = pipe.unfinished, pipe.unfinished.length
             if not (yield from run.until(has_more, deadline)):
                 break
         return None
 
-    def _search_unfinished(self, pipe: Lines, searched: int) -> re.Match[str] | None:
+    def _search_unfinished(self, line: TextAhead, searched: int) -> re.Match[str] | None:
         """A line that keeps growing is not searched from its start each time."""
-        start = max(searched - LOOK_BACK, pipe.source.position)
-        text = pipe.source.text_between(start, pipe.unfinished_end)
+        start = max(searched - LOOK_BACK, 0)
+        text = line.between(start, line.length)
         # From the second character of a part, so that ``^`` does not take it for the whole.
-        return self._search(text, int(start > pipe.source.position)) if text else None
+        return self._search(text, int(start > 0)) if text else None
 
     def _search(self, line: str, start: int = 0) -> re.Match[str] | None:
         assert self._pattern is not None

@@ -6,8 +6,8 @@ from contextlib import contextmanager
 from typing import TypeAlias
 
 from cuprum._core.backpressure import BACKLOG
-from cuprum._io.framing import Lines, any_overflowed, next_chunk, next_lines
-from cuprum._io.subscription import Subscription
+from cuprum._io.lines import PLAIN, Lines, LineStyle, any_overflowed, next_lines
+from cuprum._io.subscription import Subscription, next_chunk
 from cuprum._live import failed_waits
 from cuprum._options.checks import one_of
 from cuprum._results import errors
@@ -148,14 +148,14 @@ class Streams:
                     result=self._run.result,
                 )
 
-    def lines(self, pipes: Sequence[Lines], cr: bool) -> Steps[Iterator[str] | None]:
+    def lines(self, pipes: Sequence[Lines], style: LineStyle) -> Steps[Iterator[str] | None]:
         def is_ready() -> object:
-            if not (ready := next_lines(pipes, cr) or any_overflowed(pipes)):
+            if not (ready := next_lines(pipes, style) or any_overflowed(pipes)):
                 self.refuse_gaps(pipes)
             return ready
 
         yield from self._run.until(is_ready)
-        if lines := next_lines(pipes, cr):
+        if lines := next_lines(pipes, style):
             return lines
         if any_overflowed(pipes):
             yield from failed_waits.end_for_a_long_line(self._run)
@@ -167,7 +167,7 @@ class Streams:
 
         def is_ready() -> object:
             for pipe in pipes:
-                pipe.settle()
+                pipe.consume_taken()
             if chunk := next_chunk(sources):
                 taken.append(chunk[1])
             else:
@@ -186,13 +186,13 @@ def at_once(call: Callable[[], T]) -> Steps[T]:
     return call()
 
 
-def skip_lines(pipe: Lines, cr: bool) -> None:
+def skip_lines(pipe: Lines, style: LineStyle = PLAIN) -> None:
     """Skip to the start of the line that is being written now."""
     source, end = pipe.source, pipe.source.buffer.end
-    pipe.settle()
+    pipe.consume_taken()
     if source.missed:
-        source.skip_bytes(source.buffer.start)
-    while (lines := next_lines([pipe], cr)) is not None:
+        source.skip_to(source.buffer.start)
+    while source.place.byte < end and (lines := next_lines([pipe], style)) is not None:
         for _ in lines:
             pass
         if source.cursor.seen > end:
@@ -200,5 +200,5 @@ def skip_lines(pipe: Lines, cr: bool) -> None:
 
 
 def skip_all(pipe: Lines) -> None:
-    pipe.settle()
-    pipe.source.skip_bytes(pipe.source.buffer.end)
+    pipe.consume_taken()
+    pipe.source.skip_to(pipe.source.buffer.end)

@@ -8,7 +8,7 @@ from hypothesis import strategies as st
 
 import cuprum
 from cuprum._engine.buffer import Buffer, Capture
-from cuprum._io.framing import Lines, next_lines
+from cuprum._io.lines import Lines, LineStyle, next_lines
 from cuprum._io.subscription import Subscription
 from cuprum._options.settings import Settings
 from cuprum._results.decoding import new_decoder
@@ -38,7 +38,7 @@ def test_lines_do_not_depend_on_where_reads_fall(text, cuts, encoding, cr, limit
     splitter = Lines(Subscription(buffer, options, bool))
     for order, piece in enumerate([*in_pieces(text.encode(encoding), cuts), b""]):
         buffer.append(order, piece) if piece else setattr(buffer, "closed", True)
-        while batch := next_lines([splitter], cr):
+        while batch := next_lines([splitter], LineStyle(cr)):
             lines += batch
     expected = re.split("\r\n|\n|\r" if cr else "\r?\n", text)
     expected = expected if expected[-1] else expected[:-1]

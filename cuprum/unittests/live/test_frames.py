@@ -11,7 +11,7 @@ from hypothesis import strategies as st
 from cuprum import CuprumError, start
 from cuprum._engine.buffer import Buffer
 from cuprum._io.frames import LOOK_BACK
-from cuprum._io.subscription import Subscription
+from cuprum._io.subscription import TextAhead
 from cuprum.testing import Script, simulate
 
 LITERALS = st.sampled_from(["a", "é", "😀b", "\n", "\r\n", "aba"])
@@ -121,8 +121,7 @@ def counting_work(monkeypatch):
 
     work = [0]
     monkeypatch.setattr(Buffer, "read", counted(Buffer.read, lambda c: len(c.data) if c else 0))
-    monkeypatch.setattr(Subscription, "text_between", counted(Subscription.text_between, len))
-    monkeypatch.setattr(Subscription, "text_at", counted(Subscription.text_at, len))
+    monkeypatch.setattr(TextAhead, "between", counted(TextAhead.between, len))
     yield work
 
 

@@ -31,7 +31,9 @@ class Reader(Generic[_T]):
         self._batch = iter(())
         self._close()
 
-    __del__ = close
+    def __del__(self) -> None:
+        if hasattr(self, "_close"):  # An interruption may have cut ``__init__`` short.
+            self.close()
 
     def __enter__(self) -> Self:
         return self

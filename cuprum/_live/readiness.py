@@ -91,8 +91,10 @@ class Readiness:
 
     def try_probe(self) -> object:
         """Its answer, which may be awaitable. With no probe, True."""
+        if self._probe is None:
+            return True
         try:
-            return self._probe is None or self._probe()
+            return self._probe()
         except OSError as error:
             self.note_refusal(error)
             return False

@@ -58,14 +58,12 @@ def plan_live_run(request: RunRequest) -> PlannedRun:
 
 
 def begin_detached(run: Run) -> Process:
-    process = Process(run, is_detached=True)
-    _begin_blocking(run, [], is_detached=True)
-    return process
+    return _begin_blocking(run, Process(run, is_detached=True), [], is_detached=True)
 
 
 def _begin_blocking(
-    run: Run, threads: list[tuple[threading.Thread, float]], *, is_detached: bool
-) -> None:
+    run: Run, process: Process, threads: list[tuple[threading.Thread, float]], *, is_detached: bool
+) -> Process:
     """Spawn it, and start the threads that work for it while the caller is busy."""
     run.settings.refuse_async_input()
     feeder, is_real = run.feeder, run.engine.threaded
@@ -80,6 +78,7 @@ def _begin_blocking(
         if is_real and feeder is not None:
             thread = start_thread("cuprum-input", feeder.feed_in_this_thread)
             threads.append((thread, _INPUT_THREAD_EXIT))
+        return process
     except BaseException as error:  # The caller will never get this process, so never stop it.
         run.interrupt(error)
         drive_to_the_end(run, run.until_left(error))
@@ -99,8 +98,7 @@ class Starting:
 
     def __enter__(self) -> Process:
         self._create_run(on_event_loop=False)
-        _begin_blocking(self._run, self._threads, is_detached=False)
-        return self._process
+        return _begin_blocking(self._run, self._process, self._threads, is_detached=False)
 
     def __exit__(
         self,

@@ -138,7 +138,7 @@ class ShellSession:
         with ExitStack() as stack:  # It goes on to the next even if one is interrupted.
             for run in self._begin_closing():
                 stack.callback(drive_to_the_end, run, self._until_closed(run, error))
-        self._raise_for_lost_output(error)
+        self._raise_unseen(error)
 
     async def __aenter__(self) -> Self:
         return self.__enter__()
@@ -152,7 +152,7 @@ class ShellSession:
             for run in self._begin_closing():
                 steps = self._until_closed(run, error)
                 stack.push_async_callback(awaiting.drive_to_the_end, run, steps, shielded=True)
-        self._raise_for_lost_output(error)
+        self._raise_unseen(error)
 
     def __repr__(self) -> str:
         return f"<ShellSession in {self.cwd!r}>"
@@ -171,7 +171,10 @@ class ShellSession:
             each.leave(at_end_of_block=error is None)
         yield from run.until_left(None)
 
-    def _raise_for_lost_output(self, error: BaseException | None) -> None:
+    def _raise_unseen(self, error: BaseException | None) -> None:
+        for run in self._keeper.runs:
+            if run.has_user_error:  # A signal handler raised while its end was being logged.
+                run.checked_result()
         for run in self._detached if error is None else ():
             if (lost := run.lost_output()) is not None:
                 raise lost

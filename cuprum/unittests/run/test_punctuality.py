@@ -1,7 +1,7 @@
 """A time limit is kept to well within a second. Other tests only tell "in time" from "never".
 
-A busy machine can make any one try late, but it cannot make one early. So a test passes at its first
-punctual try, and a timer that is always late fails them all.
+A busy machine can make any one try late, but it cannot make one early. So a test passes at its
+first punctual try, and a timer that is always late fails them all.
 """
 
 import time

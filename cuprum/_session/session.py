@@ -172,7 +172,7 @@ class ShellSession:
         yield from run.until_left(None)
 
     def _raise_unseen(self, error: BaseException | None) -> None:
-        for run in self._keeper.runs:
+        for run in self._cleanup_run.runs:
             if run.has_user_error:  # A signal handler raised while its end was being logged.
                 run.checked_result()
         for run in self._detached if error is None else ():

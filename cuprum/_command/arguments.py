@@ -1,4 +1,8 @@
-"""Checks what is handed to a child: arguments, environment and working directory."""
+"""Checks what is handed to a child: arguments, environment and working directory.
+
+Each check is given ``what``, which names the value in an error message, and returns the value in
+the form that we keep.
+"""
 
 import os
 import sys
@@ -12,6 +16,7 @@ Arg: TypeAlias = PathArg | int | float | Secret
 Env: TypeAlias = Mapping[str, Arg | None]
 Word: TypeAlias = str | Secret
 Overlay: TypeAlias = tuple[tuple[str, Word | None], ...]
+"""Changes to an environment, as pairs of a name and a value. None removes the name."""
 
 
 class PathWord(str):
@@ -23,7 +28,8 @@ def word(what: str, value: object) -> Word:
         _check_text(what, reveal(value))
         return value
     if isinstance(value, int) and not isinstance(value, bool):
-        return int.__repr__(value)  # Not an IntEnum's name.
+        # The base class's method gives an IntEnum's number, where ``repr`` would give its name.
+        return int.__repr__(value)
     if isinstance(value, float):
         return float.__repr__(value)
     if isinstance(value, list | tuple):
@@ -36,7 +42,8 @@ def path(what: str, value: object, expected: str = "a path") -> str:
     if not isinstance(value, str | bytes | os.PathLike):
         given = "None" if value is None else type(value).__name__
         raise TypeError(f"{what} must be {expected}, not {given}")
-    text = str.__str__(os.fsdecode(value))  # Not a str enum's name.
+    # The base class's method gives a str enum's value, where ``str`` would give its name.
+    text = str.__str__(os.fsdecode(value))
     _check_text(what, text)
     return text
 
@@ -56,7 +63,7 @@ def directory(what: str, value: object) -> str | None:
 
 
 def absolute(name: str) -> str:
-    """Unlike ``abspath``, this keeps ``link/..`` as the system would resolve it."""
+    """Make a path absolute. ``abspath`` would collapse ``link/..``, which changes its meaning."""
     return name if os.path.isabs(name) else os.path.join(os.getcwd(), name)
 
 
@@ -80,7 +87,8 @@ def overlay(what: str, env: object) -> Overlay:
                 f"{name.partition('=')[0]!r} in {what}: a name cannot be empty or hold '='"
             )
         if sys.platform == "win32":
-            name = name.upper()  # As os.environ has them.
+            # Windows ignores the case of names, and ``os.environ`` keeps them in capitals.
+            name = name.upper()
         entries[name] = None if value is None else word(f"{what}[{name!r}]", value)
     return tuple(sorted(entries.items()))
 

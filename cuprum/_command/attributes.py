@@ -36,7 +36,8 @@ def accounts(what: str, value: object) -> tuple[Account, ...] | None:
 
 
 def umask(what: str, value: object) -> int | None:
-    if value is None or value == -1:  # The second is how ``subprocess`` says it.
+    # ``subprocess`` uses -1 for "leave it unchanged", so we accept that too.
+    if value is None or value == -1:
         return None
     _refuse_on_windows(what)
     if (mask := _number(what, value, "an int, such as 0o077")) > 0o777:
@@ -94,9 +95,13 @@ def _refuse_on_windows(what: str) -> None:
 def ids_for(
     user: Account | None, group: Account | None, extra_groups: Sequence[Account] | None
 ) -> dict[str, object]:
-    """As arguments of ``Popen``, which by itself would leave another user in our own groups."""
+    """The ``user``, ``group`` and ``extra_groups`` arguments for ``Popen``, as ids.
+
+    Given only a user, ``Popen`` would leave the child in our own groups, so we look up that user's.
+    """
     ids: dict[str, object] = {}
-    if sys.platform != "win32":  # There, these options have been refused.
+    # On Windows, the checks above have already refused these options.
+    if sys.platform != "win32":
         if user is not None:
             ids = _ids_of_user(user, group is not None)
         if group is not None:
@@ -120,7 +125,8 @@ if sys.platform != "win32":
         uid = user if entry is None else entry.pw_uid
         if isinstance(uid, str):
             raise ValueError(f"user: there is no user named {user!r}")
-        if uid == os.geteuid() != 0:  # It is we ourselves, and only root may set a list of groups.
+        # We already are that user. Only root may set a list of groups, so ask for none.
+        if uid == os.geteuid() != 0:
             return {"user": uid}
         if entry is not None:
             groups = os.getgrouplist(entry.pw_name, entry.pw_gid)[: os.sysconf("SC_NGROUPS_MAX")]

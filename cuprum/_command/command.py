@@ -135,6 +135,7 @@ class Command:
     def __call__(self, *args: "Argument") -> "Command":
         if self._shell and args and sys.platform == "win32":
             raise ValueError("cmd.exe has no $1: pass data to shell() through env")
+        # Messages number a script's arguments from $1, so ``sh -c SCRIPT`` is not counted.
         first = len(self._argv) - (3 if self._shell else 0)
         return replace(self, _argv=(*self._argv, *_words(args, first)))
 
@@ -148,6 +149,7 @@ class Command:
         return self._repr(self._secrets)
 
     def _pasted(self, secrets: frozenset[str]) -> str:
+        """The command as a line for a shell, with the given secrets masked."""
         env = tuple((mask(k, secrets), v and mask(str(v), secrets)) for k, v in self._env)
         text = paste_form(self._shown(secrets), self._cwd and mask(self._cwd, secrets), env)
         if self._umask is not None:
@@ -167,7 +169,7 @@ class Command:
         return own.union(*[each._secrets for each in self._argv if type(each) is FileArgument])
 
     def _shown(self, secrets: frozenset[str]) -> tuple[str, ...]:
-        """A secret is also masked where it was pasted into a plain argument."""
+        """The arguments, masked. A secret is hidden even where it was copied into a plain one."""
         return tuple(
             [
                 word._shown(secrets) if type(word) is FileArgument else mask(str(word), secrets)
@@ -200,7 +202,7 @@ class Pipeline:
 
     @property
     def _secrets(self) -> frozenset[str]:
-        """One stage's secret may have been pasted into another."""
+        """The secrets of all stages, since one stage's may have been copied into another."""
         return frozenset().union(*(command._secrets for command in self._commands))
 
 
@@ -288,7 +290,8 @@ def program_name(what: str, program: object) -> str:
     if not name:
         raise ValueError(f"{what} is empty")
     if not isinstance(program, str | bytes) and not os.path.dirname(name):
-        return os.path.join(os.curdir, name)  # Path("./tool") has forgotten its dot.
+        # Path("./tool") drops its "./", and the bare name would be looked up in PATH.
+        return os.path.join(os.curdir, name)
     return name
 
 
@@ -348,7 +351,7 @@ _CHECKS: dict[str, Callable[[str, object], object]] = {
 
 
 def _fields(**given: object) -> dict[str, Any]:
-    """Checked, and under the names that a Command keeps them by."""
+    """Check the options, and return them under the names of a Command's fields."""
     return {f"_{name}": _CHECKS[name](name, value) for name, value in given.items()}
 
 

@@ -80,7 +80,7 @@ class Node(NamedTuple):
 
 
 def flatten(main: tuple[Command, ...]) -> list[Node]:
-    """The main pipeline, and then the substituted commands."""
+    """List the stages of a run: the main pipeline first, and then the commands in ``as_file``."""
     nodes = [Node(command, index > 0, []) for index, command in enumerate(main)]
     for reader in nodes:  # The list grows as we go, so nested substitutions are reached too.
         for word in reader.command._argv:

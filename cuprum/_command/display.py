@@ -16,7 +16,7 @@ _SHELL_KEYWORDS = "case|do|done|elif|else|esac|fi|for|function|if|in|select|then
 
 
 class Verbatim(str):
-    """A word that is shown as it is, such as ``<(sort a)``. It is ours, and never the user's."""
+    """A word that is shown unquoted, such as ``<(sort a)``. A user's own text is never one."""
 
 
 def quote(word: str) -> str:
@@ -24,9 +24,10 @@ def quote(word: str) -> str:
 
 
 def one_line(pasteable: str) -> str:
-    """The same command to bash or zsh, with no character that could forge a line.
+    """Rewrite a command so that it prints as one line, and still means the same to bash or zsh.
 
-    Such a character is always inside single quotes, so those are closed around its escape.
+    A control character could forge a line in a log. Quoting has left each one inside single quotes,
+    so we close those, write the character as ``$'...'``, and open them again.
     """
     if sys.platform == "win32" or pasteable.isprintable():
         return escape(pasteable)
@@ -41,13 +42,15 @@ def _byte_escapes(character: str) -> str:
 def join(argv: Sequence[str]) -> str:
     if sys.platform == "win32":
         return subprocess.list2cmdline(argv)
-    first, *rest = map(quote, argv)
+    first, *args = map(quote, argv)
+    # Unquoted, a shell would take this program for an assignment or a keyword.
     if first == argv[0] and ("=" in first or first in _SHELL_KEYWORDS.split("|")):
         first = f"'{first}'"
-    return " ".join([first, *rest])
+    return " ".join([first, *args])
 
 
 def paste_form(argv: Sequence[str], cwd: str | None, env: Overlay) -> str:
+    """The command with its environment and directory, as it could be pasted into a shell."""
     if sys.platform == "win32":
         return join(argv)
     text = join(argv)
@@ -67,7 +70,7 @@ def describe(argvs: Sequence[Sequence[str]]) -> str:
 
 
 def _as_written(argv: Sequence[str], piped: bool) -> str:
-    """A shell script is easier to recognise without a second layer of quotes."""
+    """Show a shell script by itself, which is easier to read than ``sh -c`` and more quotes."""
     if len(argv) == 4 and (*argv[:2], argv[3]) == ("/bin/sh", "-c", "sh"):
         return f"({argv[2]})" if piped else argv[2]
     return join(argv)

@@ -11,17 +11,21 @@ from cuprum._host.system_errors import suppress_system_errors
 
 
 def pwd_variable(cwd: str | None) -> Overlay:
-    """Programs such as make trust ``PWD``, which would otherwise still name our own directory."""
+    """Set ``PWD`` to the child's directory, since programs such as make trust the variable."""
     if cwd is None or sys.platform == "win32":
         return ()
-    if os.pardir in cwd.split(os.sep):  # POSIX allows none in PWD, and it may follow a link.
+    # POSIX allows no ".." in PWD. After a symbolic link, only the file system knows where it leads.
+    if os.pardir in cwd.split(os.sep):
         with suppress_system_errors():
             cwd = os.path.realpath(cwd, strict=True)
     return (("PWD", os.path.normpath(cwd)),)
 
 
 def login_variables(user: Account | None) -> Overlay:
-    """Programs find their settings by these, and ours would lead another user's to our files."""
+    """Set ``HOME``, ``USER`` and ``LOGNAME`` for a child that runs as another user.
+
+    Programs find their settings through these variables, so ours would lead them to our files.
+    """
     if sys.platform != "win32" and user is not None:
         entry = attributes.passwd_entry(user)
         home, name = (None, None) if entry is None else (entry.pw_dir, entry.pw_name)
@@ -30,5 +34,5 @@ def login_variables(user: Account | None) -> Overlay:
 
 
 def revealed(overlay: Overlay) -> dict[str, str | None]:
-    """As the child gets them. Of two entries for one name, the later wins."""
+    """The changes with their secrets unmasked. Of two entries for one name, the later wins."""
     return {name: None if value is None else reveal(value) for name, value in overlay}

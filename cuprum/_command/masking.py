@@ -1,14 +1,15 @@
 """Hides secrets in text, in a piece of output, and in a stream that arrives bit by bit.
 
-Each asks a matcher for the spans that hold a secret, and puts one mask in place of each run of
-spans that overlap or touch. Other threads may add to a collection of secrets, so it is copied.
+Each function asks a matcher for the spans that hold a secret, and puts one mask in place of each
+run of spans that overlap or touch. Another thread may add to a run's secrets meanwhile, as when it
+sends one as input, so the matcher is built from a copy of the collection.
 
 What counts as a secret is built up in layers: ``secret_forms`` lists the texts that give one away,
 ``spellings`` lists the escapes of a character, ``vocabulary`` combines the two, and ``matcher``
 searches for the result.
 """
 
-from collections.abc import Collection, Iterable
+from collections.abc import Collection, Iterable, Sequence
 from typing import TYPE_CHECKING, AnyStr, TypeAlias
 
 from cuprum._command.quoting import Codec, encode_without_bom
@@ -22,22 +23,47 @@ _Span: TypeAlias = tuple[int, int]
 
 
 def mask(text: str, secrets: Collection[str], codec: Codec = ("utf-8", "replace")) -> str:
-    """``codec`` is that with which any output in the text was decoded."""
+    """Replace each secret with ``MASK``. ``codec`` is how any output in the text was decoded."""
     if not secrets:
         return text
     spans, _ = _matcher(secrets, codec).scan(text)
     return _replaced(text, spans, MASK) if spans else text
 
 
+def mask_arguments(argv: Sequence[str], secrets: Collection[str]) -> tuple[str, ...]:
+    """Mask a process's arguments, among which a shell may have split a secret into its words."""
+    if not secrets:
+        return tuple(argv)
+    from cuprum._command.secret_forms import forms_after_splitting
+
+    # The arguments are searched as one text, so that a secret is found across several of them.
+    forms = {*secrets, *(form for secret in secrets for form in forms_after_splitting(secret))}
+    spans, _ = _matcher(forms, ("utf-8", "replace")).scan(" ".join(argv))
+    # A script may also put other arguments between the words, as in ``login -u $1 -p $2``. If all
+    # the words of a secret are there, they give it away, however short they are.
+    present = set(argv)
+    scattered = {w for words in map(str.split, secrets) if present.issuperset(words) for w in words}
+
+    masked, offset = [], 0
+    for argument in argv:
+        clipped = [
+            (max(start - offset, 0), min(end - offset, len(argument))) for start, end in spans
+        ]
+        inside = [(start, end) for start, end in clipped if start < end]
+        masked.append(MASK if argument in scattered else _replaced(argument, inside, MASK))
+        offset += len(argument) + 1
+    return tuple(masked)
+
+
 def mask_first_line(text: str, secrets: Collection[str], codec: Codec) -> str:
-    """Its start was cut off, so it may begin part of the way through a secret."""
+    """Mask a text whose start was cut off, so that it may begin in the middle of a secret."""
     if not secrets:
         return text
     return _replaced(text, _matcher(secrets, codec).scan_excerpt(text, True, None), MASK)
 
 
 def mask_last_line(text: str, secrets: Collection[str], codec: Codec, cut: bool) -> str:
-    """It has no ending, so it may stop part of the way through a secret."""
+    """Mask a text whose last line is unfinished, so that it may stop in the middle of a secret."""
     if not secrets:
         return text
     return _replaced(text, _matcher(secrets, codec).scan_excerpt(text, None, cut), MASK)
@@ -66,7 +92,7 @@ def mask_output(
 
 
 def secrets_in(text: str, secrets: Collection[str], codec: Codec) -> set[str]:
-    """Those that :func:`mask` would hide some of the text for."""
+    """The secrets for which :func:`mask` would hide some of the text."""
     return _matcher(secrets, codec).secrets_in(text) if secrets else set()
 
 
@@ -81,7 +107,7 @@ class StreamMasker:
         self._secrets = secrets
         self._encoding = encoding
         self._mask = encode_without_bom(MASK, encoding)
-        self._known = 0
+        self._secret_count = 0
         self._matcher: Matcher | None = None
         self._before = ""
         """The last of what has been released, unmasked. It tells a matcher how a line began."""
@@ -90,7 +116,7 @@ class StreamMasker:
         """If the last thing given out was a mask: how many of the held bytes it stands for."""
 
     def feed(self, data: bytes) -> bytes:
-        """What can be passed on now."""
+        """Take the next bytes, and return all that is now safe to pass on, masked."""
         if (matcher := self._current_matcher()) is None:
             return data
         data = self._held + data
@@ -101,22 +127,29 @@ class StreamMasker:
         return self._release(data, count, spans)
 
     def flush(self, *, cut: bool = False) -> bytes:
-        """The rest, at the end of the stream. ``cut`` says that its writer did not finish."""
+        """Return what was held back, at the end of the stream.
+
+        ``cut`` says that the writer did not finish, so even a short start of a secret is masked.
+        """
         if (matcher := self._current_matcher()) is None:
             return b""
         spans = matcher.scan_excerpt(self._held.decode("latin-1"), None, cut, self._before)
-        rest = self._release(self._held, len(self._held), spans)
+        released = self._release(self._held, len(self._held), spans)
         self._before, self._masked_until = "", None
-        return rest
+        return released
 
     def _current_matcher(self) -> "Matcher | None":
-        if (count := len(self._secrets)) != self._known:
+        if (count := len(self._secrets)) != self._secret_count:
             self._matcher = _matcher(self._secrets, (self._encoding, "replace"), binary=True)
-            self._known = count
+            self._secret_count = count
         return self._matcher
 
     def _release(self, data: bytes, count: int, found: Iterable[_Span]) -> bytes:
-        """Give out ``count`` bytes. A span that starts among the rest will be found again."""
+        """Mask and return the first ``count`` bytes, and hold back the others.
+
+        A span that starts among the held bytes is ignored, since the next scan finds it again. A
+        secret that straddles two calls gets only one mask.
+        """
         continued = [] if self._masked_until is None else [(0, self._masked_until)]
         spans = _merged([*continued, *(span for span in found if span[0] < count)])
         released = _replaced(data[:count], spans, self._mask)

@@ -32,7 +32,7 @@ _TRANSITION_SIZE, _CURSOR_SIZE, _STATE_SIZE, _FORM_SIZE = 40, 100, 500, 8
 
 
 class _State(dict[str, "_State"]):
-    """It maps a character to the next state."""
+    """A state of the automaton. As a dictionary, it maps a character to the next state."""
 
     __slots__ = ("completed", "cursors", "fallback", "matched", "matcher", "text", "undecided")
 
@@ -60,7 +60,7 @@ class _State(dict[str, "_State"]):
 
 
 class Matcher:
-    """For text, or if ``binary``, for bytes that are given as Latin-1 characters."""
+    """Searches text or, if ``binary``, bytes that are given as Latin-1 characters."""
 
     LOOK_BEHIND = FULL_LINE + 1
     """How much of the text before a scan can matter to it."""
@@ -96,10 +96,11 @@ class Matcher:
     def scan_excerpt(
         self, text: str, cut_start: bool | None, cut_end: bool | None, before: str = ""
     ) -> list[Span]:
-        """Spans that hold secrets, or a part of one at an end. They may overlap.
+        """The spans that hold a secret, or a part of one at either end. They may overlap.
 
-        Any part counts at an end that is known to be cut, a telling part at one that may be whole,
-        and none at an end for which None is given.
+        ``cut_start`` and ``cut_end`` say how much of a secret is worth masking at that end. True
+        means that the text was cut there, so any part is. False means that it may be whole, so only
+        a part of ``SHORTEST_PART`` characters is. None means that no part is.
         """
         if cut_start:
             before = "A" * FULL_LINE  # What was cut off may have begun a full line of Base64.
@@ -127,7 +128,10 @@ class Matcher:
         }
 
     def _part_at_start(self, text: str) -> int:
-        """The length of the longest start that ends a form, or of all if that lies inside one."""
+        """How many characters at the start of the text could be the remainder of a cut secret.
+
+        That is the longest start that ends a form, or the whole text if it lies inside one.
+        """
         longest = 0
         joining: defaultdict[int, set[Cursor]] = defaultdict(set)
         for vocabulary in self._vocabularies:
@@ -147,7 +151,11 @@ class Matcher:
         return len(text)
 
     def add_transition(self, state: _State, character: str) -> _State:
-        """Add a transition. It depends on that of the fallback, which may be missing as well."""
+        """Work out which state follows ``state`` on this character, and remember it.
+
+        The answer depends on the same transition of the state's fallback, which may be missing too.
+        So we follow the fallbacks to one that has it, and fill in the others on the way back.
+        """
         incomplete: list[_State] = []
         link: _State | None = state
         target = None
@@ -170,7 +178,11 @@ class Matcher:
         return target
 
     def forget(self) -> None:
-        """States refer to each other in cycles, so they are emptied, which frees them at once."""
+        """Drop every transition.
+
+        States refer to each other in cycles. Emptying them frees their memory at once, without
+        waiting for the garbage collector.
+        """
         states, self._states = self._states, {}
         for state in [self._start, *states.copy().values()]:
             state.clear()
@@ -190,7 +202,8 @@ class _Budget:
     def charge(self, matcher: Matcher, size: int) -> None:
         if matcher not in self._matchers:
             self._matchers.add(matcher)
-            # We keep it alive, so it counts, but a huge one must leave room for its transitions.
+            # Our reference keeps the matcher alive, so its own size is charged too. The charge is
+            # capped, or a huge matcher would use up the budget with each transition.
             size += min(matcher.size, _BUDGET_BYTES // 4)
         self._used += size
         if self._used > _BUDGET_BYTES:

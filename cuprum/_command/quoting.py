@@ -8,14 +8,15 @@ Codec: TypeAlias = tuple[str, str]
 
 
 def escape(text: str) -> str:
-    """Control characters spelt out, so that text can neither forge a line nor drive a terminal."""
+    """Spell out control characters, so that text can neither forge a line nor drive a terminal."""
     if text.isprintable():
         return text
     return "".join(c if c.isprintable() else ascii(c)[1:-1] for c in text)
 
 
 def encode_without_bom(text: str, encoding: str) -> bytes:
-    """As it is encoded in the middle of a stream, with no byte-order mark."""
+    """Encode the text as it would be in the middle of a stream, with no byte-order mark."""
     encoder = codecs.getincrementalencoder(encoding)("replace")
+    # An encoder writes its byte-order mark on the first call, so that call is thrown away.
     encoder.encode("")
     return encoder.encode(text, final=True)

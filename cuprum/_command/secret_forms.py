@@ -28,6 +28,8 @@ _WORD = re.compile(r"\S{4}")
 
 
 class Forms(NamedTuple):
+    """The forms of one secret. Base64 ones are separate, since line breaks may interrupt them."""
+
     plain: frozenset[str]
     base64: frozenset[str]
 
@@ -48,18 +50,29 @@ def forms_of(secret: str, codec: Codec) -> Forms:
     return Forms(frozenset(_pieces(texts | bytewise | garbled)), frozenset(_pieces(base64)))
 
 
+def forms_after_splitting(secret: str) -> set[str]:
+    """What to look for in arguments that are joined by spaces, if a shell has split the secret.
+
+    Splitting loses the blanks between words. A word counts alone only if it is long enough, as a
+    line does.
+    """
+    parts = filter(_is_long_enough, [*secret.splitlines(), *secret.split()])
+    return {" ".join(text.split()) for text in (secret, *parts)}
+
+
 def _is_long_enough(text: str) -> bool:
     return sum(map(len, text.split())) >= SHORTEST_PART
 
 
 def _encoded(text: str, encoding: str) -> Iterator[bytes]:
-    """As an argument is encoded, as most programs write, and in the run's encoding."""
+    """The text as bytes: as an argument is encoded, in UTF-8, and in the run's encoding."""
     with suppress(UnicodeError):
         yield os.fsencode(text)
     with suppress(UnicodeError):
         yield text.encode(errors="surrogateescape")
     with suppress(UnicodeError):
-        text.encode(encoding)  # This raises where the next line would give question marks.
+        # Skip an encoding that lacks one of the characters, which would become a "?" below.
+        text.encode(encoding)
         yield encode_without_bom(text, encoding)
 
 
@@ -109,6 +122,7 @@ def _in_base64(data: bytes) -> Iterator[str]:
 
 
 def _pieces(forms: Iterable[str]) -> Iterator[str]:
+    """Cut the long forms into overlapping pieces of at most ``PIECE_LENGTH`` characters."""
     for form in filter(None, forms):
         start = 0
         while len(form) - start > PIECE_LENGTH:

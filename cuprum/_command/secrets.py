@@ -71,10 +71,10 @@ def _from_parts(parts: tuple[str, ...]) -> Secret:
 
 
 def reveal(word: str | Secret) -> str:
-    """The whole text, as the child gets it."""
+    """The unmasked text of an argument, as the child gets it."""
     return word if isinstance(word, str) else "".join(word._parts)
 
 
 def secrets_among(words: Iterable[object]) -> frozenset[str]:
-    """The parts that are to be masked."""
+    """The secret parts of every ``Secret`` among the words, without any plain text."""
     return frozenset([part for w in words if isinstance(w, Secret) for part in w._parts[1::2]])

@@ -69,7 +69,7 @@ _SECOND_PASSES = [
 
 @lru_cache(4096)
 def spellings(character: str, encoding: str | None) -> tuple[str, ...]:
-    """See :func:`with_further_escapes` for the shape of the result."""
+    """Every way to write the character, in the form that :func:`with_further_escapes` gives."""
     return with_further_escapes((character, *_escapes(character)), encoding)
 
 
@@ -91,7 +91,8 @@ def _encoded(texts: Iterable[str], encoding: str) -> Iterator[str]:
             if encoding == "utf-8":
                 yield text.encode(errors="surrogateescape").decode("latin-1")
             else:
-                text.encode(encoding)  # This raises where the next line would give a "?".
+                # Skip a text that the encoding cannot hold, which would become "?" below.
+                text.encode(encoding)
                 yield encode_without_bom(text, encoding).decode("latin-1")
 
 

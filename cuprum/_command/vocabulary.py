@@ -42,7 +42,10 @@ and whether a separator may come next."""
 
 
 def with_wraps_marked(text: str, before: str) -> str:
-    """``before`` is the text that leads up to it."""
+    """Replace each line break that may wrap Base64 with a marker character.
+
+    ``before`` is the text that came earlier, in which the first line may have begun.
+    """
     marked = _WRAPPING_LF.sub(_LF_MARK, _WRAPPING_CR.sub(_CR_MARK, before + text))
     return marked[len(before) :]
 
@@ -59,14 +62,14 @@ def advance(cursors: Iterable[Cursor], character: str) -> tuple[set[Cursor], set
         read = pending + written
         spelt, is_unfinished = vocabulary.read(prefix, read)
         for longer in spelt:
-            is_form, goes_on = _look_up(vocabulary.forms, longer)
+            is_form, has_longer = _look_up(vocabulary.forms, longer)
             if is_form:
                 completed.add(longer)
-            if goes_on:
+            if has_longer:
                 moved.add((vocabulary, longer, "", True))
         if may_separate:
-            is_separator, goes_on = _look_up(vocabulary.separators, read)
-            is_unfinished |= goes_on
+            is_separator, has_longer = _look_up(vocabulary.separators, read)
+            is_unfinished |= has_longer
             if is_separator:
                 moved.add((vocabulary, prefix, "", False))
         if is_unfinished:
@@ -87,22 +90,26 @@ class Vocabulary:
         self._encoding = encoding
 
     def read(self, prefix: str, text: str) -> tuple[list[str], bool]:
-        """``prefix`` with each character that the text spells, and whether more text might."""
+        """Try the text as the spelling of the character that follows ``prefix`` in a form.
+
+        Return ``prefix`` extended by each character that it spells, and whether it is also the
+        start of a longer spelling.
+        """
         if self._spells_only_itself(text):
             return [prefix + text], False
         spelt, is_unfinished = [], False
         for character in self._characters_after(prefix):
-            is_spelling, goes_on = _look_up(spellings(character, self._encoding), text)
-            is_unfinished |= goes_on
+            is_spelling, has_longer = _look_up(spellings(character, self._encoding), text)
+            is_unfinished |= has_longer
             if is_spelling:
                 spelt.append(prefix + character)
         return spelt, is_unfinished
 
     def entries(self, text: str) -> Iterator[tuple[int, str, bool]]:
-        """Where text could join a form whose start was cut off, perhaps in mid-spelling.
+        """The places where text whose start was cut off could join a form, even inside an escape.
 
-        Each is how much of the text belongs to that spelling, the prefix of the form up to there,
-        and whether that is all of the form.
+        Each is a tuple: how many characters of the text finish the spelling that was cut, the
+        prefix of the form up to there, and whether that prefix is the whole form.
         """
         ending_at: dict[int, set[str]] = {0: set(self._alphabet)}
         for character in self._alphabet:
@@ -147,17 +154,17 @@ class Vocabulary:
 
 
 def _look_up(ordered: Sequence[str], text: str) -> tuple[bool, bool]:
-    """Whether the text is one of these, and whether a longer one starts with it."""
+    """Whether the text is in the sorted list, and whether a longer entry starts with it."""
     index = bisect_right(ordered, text)
     is_there = index > 0 and ordered[index - 1] == text
     return is_there, index < len(ordered) and ordered[index].startswith(text)
 
 
 def _overlaps(candidates: Iterable[str], text: str) -> Iterator[int]:
-    """The lengths over which the text agrees with the rest of a candidate, from any place in it."""
+    """For each place in a candidate from which the text matches it, the length of that match."""
     for candidate in candidates:
         start = -1
         while (start := candidate.find(text[0], start + 1)) >= 0:
-            rest = candidate[start : start + len(text)]
-            if text.startswith(rest):
-                yield len(rest)
+            suffix = candidate[start : start + len(text)]
+            if text.startswith(suffix):
+                yield len(suffix)

@@ -4,23 +4,23 @@ import codecs
 import sys
 from typing import Any
 
-_ORDERS = ("le", "be") if sys.byteorder == "little" else ("be", "le")
+_BYTE_ORDERS = ("le", "be") if sys.byteorder == "little" else ("be", "le")
 
 
 def new_decoder(encoding: str, errors: str) -> codecs.IncrementalDecoder:
     name = codecs.lookup(encoding).name
     if name in ("utf-16", "utf-32"):
-        return _OptionalMark([f"{name}-{order}" for order in _ORDERS], errors)
+        return _OptionalBomDecoder([f"{name}-{order}" for order in _BYTE_ORDERS], errors)
     if name == "utf-8-sig":
-        return _OptionalMark(["utf-8"], errors)
+        return _OptionalBomDecoder(["utf-8"], errors)
     return codecs.getincrementaldecoder(encoding)(errors)
 
 
-class _OptionalMark(codecs.IncrementalDecoder):
-    """Lets a byte-order mark choose among encodings, and takes the first if there is no mark.
+class _OptionalBomDecoder(codecs.IncrementalDecoder):
+    """A decoder that lets a byte-order mark choose the encoding, and takes the first without one.
 
-    That is what ``bytes.decode`` does, whereas the standard incremental decoders raise. It is for
-    one thread at a time.
+    That is what ``bytes.decode`` does, whereas the standard incremental decoders raise if the mark
+    is missing. It is for one thread at a time.
     """
 
     def __init__(self, encodings: list[str], errors: str) -> None:
@@ -29,6 +29,7 @@ class _OptionalMark(codecs.IncrementalDecoder):
         self._decoders = [codecs.getincrementaldecoder(each)(errors) for each in encodings]
         self._pending = b""
         self._choice = -1
+        """The index of the encoding, or -1 until enough bytes have come to choose one."""
 
     def decode(self, input: Any, final: bool = False) -> str:
         data, self._pending = self._pending + input, b""

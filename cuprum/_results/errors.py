@@ -21,6 +21,7 @@ class CuprumError(Exception):
         return str(self.args[0])
 
     def __reduce__(self) -> tuple[Any, ...]:
+        # An OSError keeps these attributes outside ``__dict__``, where pickle would miss them.
         slots = ("errno", "strerror", "filename") if isinstance(self, OSError) else ()
         return (
             type(self),
@@ -120,10 +121,10 @@ class Interrupted(CuprumError):
 
 
 class Desynchronized(CuprumError):
-    """An earlier request was not answered, so the next reply might be its and not yours."""
+    """An earlier request was not answered, so the next reply might belong to that request."""
 
 
-# Users catch these by their bases, so they need no public names.
+# Users catch the errors below by their base classes, so these need no public names.
 
 
 class PathNotFound(SpawnError, FileNotFoundError):

@@ -1,4 +1,9 @@
-"""Output as a bounded text for a person or a model."""
+"""Turns output into a text of bounded length, for a person or a model.
+
+Output can lose its middle twice: the capture may have dropped bytes, and what it kept may still be
+over the limit. A note stands in for what is missing, and cuts fall at line breaks where they can.
+Secrets are masked before we shorten the text, since half a secret cannot be recognised afterwards.
+"""
 
 from collections.abc import Callable, Collection, Sequence
 from typing import NamedTuple
@@ -7,7 +12,7 @@ from cuprum._command.masking import mask, mask_first_line, mask_last_line, secre
 from cuprum._results.decoding import new_decoder
 from cuprum._results.terminal_text import as_displayed
 
-_ROOM_FOR_ESCAPES = 100
+_MARGIN_FOR_ESCAPES = 100
 
 
 class KeptOutput(NamedTuple):
@@ -51,7 +56,7 @@ def excerpt(
             tail = mask_first_line(tail, secrets, codec)
         # A secret that has a colour code inside is recognised only when it is whole. So a line
         # that the gap went through has to go, or enough of it if it is long.
-        margin = max(map(len, secrets)) + _ROOM_FOR_ESCAPES if secrets else 0
+        margin = max(map(len, secrets)) + _MARGIN_FOR_ESCAPES if secrets else 0
         end, start = _end_of_whole_lines(head, margin), _start_of_whole_lines(tail, margin)
         gaps.append(missing + _size(head[end:] + tail[:start], encoding))
         texts[-1:] = texts[-1] + readable(head[:end]), readable(tail[start:])
@@ -59,7 +64,7 @@ def excerpt(
 
 
 def secrets_shown(pipes: Sequence[KeptOutput], encoding: str, secrets: Collection[str]) -> set[str]:
-    """Those of the secrets that are in the output, as it was written or as it is displayed."""
+    """The secrets that occur in the output, either as it was written or as it is displayed."""
     found: set[str] = set()
     for pipe in pipes if secrets else ():
         if pipe.dropped:
@@ -72,23 +77,23 @@ def secrets_shown(pipes: Sequence[KeptOutput], encoding: str, secrets: Collectio
 
 
 def _around_the_gap(pipe: KeptOutput, encoding: str) -> tuple[str, str, int]:
-    """The whole characters before and after it, and how many bytes lie between those."""
+    """The whole characters before and after the gap, and how many bytes lie between them."""
     decoder = new_decoder(encoding, "replace")
     head = decoder.decode(pipe.data[: pipe.gap])
     half_a_character, flags = decoder.getstate()
     decoder.setstate((b"", flags))
-    out_of_step = -(pipe.gap + pipe.dropped) % _size("a", encoding)
-    rest = decoder.decode(pipe.data[pipe.gap + out_of_step :], final=True)
-    tail = rest[:3].lstrip("\ufffd") + rest[3:]
-    broken = len(half_a_character) + out_of_step + (len(rest) - len(tail)) * _size("a", encoding)
+    misaligned = -(pipe.gap + pipe.dropped) % _size("a", encoding)
+    after = decoder.decode(pipe.data[pipe.gap + misaligned :], final=True)
+    tail = after[:3].lstrip("\ufffd") + after[3:]
+    broken = len(half_a_character) + misaligned + (len(after) - len(tail)) * _size("a", encoding)
     return head, tail, pipe.dropped + broken
 
 
 def _end_of_whole_lines(head: str, margin: int = 0) -> int:
-    """Where to end text whose last line is broken: before a line break, as a note starts with one.
+    """Where to end a text so as to drop its broken last line.
 
-    A line that is over half of the text is worth showing in part, without its last ``margin``
-    characters.
+    The line break is dropped too, since the note that follows starts with one. A line that is over
+    half of the text is worth showing in part, so it loses only its last ``margin`` characters.
     """
     end = head.rfind("\n")
     if end >= 0 and len(head) - (end + 1) <= max(len(head) // 2, margin):
@@ -97,7 +102,7 @@ def _end_of_whole_lines(head: str, margin: int = 0) -> int:
 
 
 def _start_of_whole_lines(tail: str, margin: int = 0) -> int:
-    """The same, for where to start text whose first line is broken."""
+    """Where to start a text so as to drop its broken first line, by the same rule."""
     end = tail.find("\n")
     return end + 1 if 0 <= end <= max((len(tail) - 1) // 2, margin - 1) else margin
 
@@ -107,12 +112,12 @@ def _shortened(texts: list[str], gaps: list[int], limit: int, encoding: str) -> 
     if sum(map(len, texts + notes)) <= limit:
         return "".join([text + note for text, note in zip(texts, notes, strict=True)])
     total = sum(gaps) + sum(_size(text, encoding) for text in texts)
-    if (room := limit - len(omission_note(total))) < 0:
+    if (available := limit - len(omission_note(total))) < 0:
         return "..."[:limit]
     first, last = texts[0], texts[-1]
-    head = first[: max(room // 2, room - len(last))]
-    tail = last[max(len(last) - (room - len(head)), 0) :]
-    # Each is given one more character, since the cut may be at a line break already.
+    head = first[: max(available // 2, available - len(last))]
+    tail = last[max(len(last) - (available - len(head)), 0) :]
+    # Look one character past each cut. If that is a line break, no line was broken.
     if head != first:
         head = head[: _end_of_whole_lines(first[: len(head) + 1])]
     if tail != last:
@@ -127,5 +132,5 @@ def omission_note(size: int) -> str:
 
 
 def _size(text: str, encoding: str) -> int:
-    """In bytes, without the byte-order mark that some encodings would add."""
+    """The length of the text in bytes, without the byte-order mark that some encodings add."""
     return len(text.encode(encoding, "replace")) - len("".encode(encoding))

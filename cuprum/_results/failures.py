@@ -38,6 +38,7 @@ _BY_ERRNO: dict[int | None, type[errors.SpawnError]] = {
 
 
 def error_for(run: RunView, result: Result, commit: Commit) -> BaseException | None:
+    """The exception that describes how the run ended, or None if nothing went wrong."""
     if result.outcome is Outcome.TIMED_OUT:
         return _timed_out(run, result)
     if result.outcome is Outcome.RESOURCE_LIMIT:
@@ -125,7 +126,8 @@ def _limit_exceeded(run: RunView, result: Result) -> errors.LimitExceeded:
     }[limit]
     if any(stage.killed for stage in result.stages):
         what += ", and was killed"
-    # The usual notes on stages would say that they ignored a signal, but they were given no grace.
+    # A run over its limit is killed with no grace. The usual note on a killed stage says that it
+    # ignored the stop signal, which would be untrue here, so hide the kills from the message.
     stages = tuple(replace(stage, terminated=False, killed=False) for stage in result.stages)
     text = message(run, what, replace(result, stages=stages), tree_lines(result.tree, limit))
     in_its_unit = used / 1e9 if limit == "cpu_time" else used

@@ -1,4 +1,9 @@
-"""The words of an error: the command, what happened, what was done about it, and stderr."""
+"""Builds the text of an error.
+
+A message names the command, says what happened, adds in brackets what we did about it, and ends by
+quoting stderr. After a timeout or a limit, a table of the run's processes comes before the
+quotation. Secrets are masked in all of it.
+"""
 
 import signal
 from collections.abc import Sequence
@@ -41,7 +46,7 @@ class RunView(Protocol):
 
 
 def command_of(run: RunView) -> str:
-    """Masked again, since the run may have been given more secrets after it was planned."""
+    """The run's label and command. It is masked afresh, since input may have added secrets."""
     main = run.plan.stages[: run.plan.policy.last + 1]
     argvs = [[type(word)(masked(run, word)) for word in stage.shown] for stage in main]
     return label_prefix(run) + describe(argvs)
@@ -57,10 +62,13 @@ def masked(run: RunView, text: str) -> str:
 
 
 def message(run: RunView, what: str, result: Result | None = None, details: str = "") -> str:
-    """``details`` are whole lines, each after a newline, that go before the quoted output."""
-    measures = "" if result is None else _measures(run, result)
-    quote = _quote(run, result)
-    return masked(run, f"{command_of(run)} {what}{measures}{details}{quote}")
+    """The whole message, in which ``what`` says what happened to the command.
+
+    ``details`` are whole lines, each after a newline, that go before the quoted output.
+    """
+    notes = "" if result is None else _cleanup_notes(run, result)
+    quote = _quoted_output(run, result)
+    return masked(run, f"{command_of(run)} {what}{notes}{details}{quote}")
 
 
 def stage_name(plan: Plan, index: int) -> str:
@@ -97,7 +105,8 @@ def search_failure(run: RunView) -> str:
     return "could not search for its other processes, so some may be left"
 
 
-def _measures(run: RunView, result: Result) -> str:
+def _cleanup_notes(run: RunView, result: Result) -> str:
+    """What we did to the run's processes and what we could not do, in brackets."""
     state, plan = run.shared.state, run.plan
     sent = signal_name(state.signal or signal.SIGINT)
     grace = state.policy.grace
@@ -123,18 +132,18 @@ def _measures(run: RunView, result: Result) -> str:
     return f" ({'; '.join(notes)})" if notes else ""
 
 
-def _quote(run: RunView, result: Result | None) -> str:
-    """The end of stderr: the blamed stage's if it wrote any, else everyone's."""
+def _quoted_output(run: RunView, result: Result | None) -> str:
+    """The last lines of stderr: of the stage to blame if it wrote any, or else of all stages."""
     blamed = None if result is None else result.failed_stage
     merged = run.plan.is_merged
     texts = {
-        output.stage: _last_words(run, index, _is_whole(result))
+        output.stage: _output_tail(run, index, _is_output_complete(result))
         for index, output in enumerate(run.plan.outputs)
         if merged or output.stream == "stderr"
     }
     chosen = [texts[blamed]] if blamed in texts and texts[blamed][1] else texts.values()
     omitted = sum(skipped for skipped, _ in chosen)
-    text = "\n".join(words for _, words in chosen if words)
+    text = "\n".join(tail for _, tail in chosen if tail)
     lines = text[-_QUOTED_CHARACTERS:].split("\n")[-_QUOTED_LINES:] if text else []
     omitted += len(text.encode()) - len("\n".join(lines).encode())
     quoted = [escape(line.removesuffix("\r").expandtabs()) for line in lines]
@@ -144,18 +153,19 @@ def _quote(run: RunView, result: Result | None) -> str:
     return "".join(f"\n  {'' if n else label:6} | {line}" for n, line in enumerate(quoted))
 
 
-def _is_whole(result: Result | None) -> bool:
+def _is_output_complete(result: Result | None) -> bool:
     """Whether every stage got to the end of what it was writing, and all of that was read."""
     if result is None or result.truncated:
         return False
     return not any(s.terminated or s.returncode is None or s.returncode < 0 for s in result.stages)
 
 
-def _last_words(run: RunView, index: int, whole: bool) -> tuple[int, str]:
-    """How many bytes come before them, and the words, masked."""
+def _output_tail(run: RunView, index: int, whole: bool) -> tuple[int, str]:
+    """The end of one captured stream, masked, with the number of bytes that come before it."""
     capture, secrets = run.shared.captures[index], frozenset(run.secrets)
     head, tail = capture.ends()
     data = (tail or head) if capture.dropped else head + tail
+    # A character takes up to four bytes, and a multiple of four keeps UTF-16 and UTF-32 aligned.
     start = max(len(data) - 4 * _QUOTED_CHARACTERS, 0) // 4 * 4
     skipped = len(head) + len(tail) + capture.dropped - len(data) + start
     cut_start, cut_end = bool(start or (capture.dropped and tail)), not whole
@@ -164,15 +174,19 @@ def _last_words(run: RunView, index: int, whole: bool) -> tuple[int, str]:
 
 
 def tree_lines(tree: Sequence[ProcessInfo], limit: str | None = None) -> str:
-    """Each line comes after a newline. ``limit`` is the one that was passed, if any was."""
-    shown, names = _chosen(tree, limit), []
+    """A table of the run's processes, with a newline before each row.
+
+    Arguments are left out, since they may hold secrets that nobody marked. ``limit`` names the
+    resource limit that was exceeded, if one was.
+    """
+    shown, names = _processes_to_show(tree, limit), []
     depths: dict[int, int] = {}
     for each in shown:
         depths[each.pid] = depths.get(each.parent, -1) + 1
         names.append("  " * depths[each.pid] + escape(each.name[:_LONGEST_NAME]))
     width = max(map(len, names), default=0) + 4
     lines = [
-        f"{name:{width}}{_doing(each, limit)}".rstrip()
+        f"{name:{width}}{_activity(each, limit)}".rstrip()
         for name, each in zip(names, shown, strict=True)
     ]
     if len(tree) > len(shown):
@@ -180,8 +194,8 @@ def tree_lines(tree: Sequence[ProcessInfo], limit: str | None = None) -> str:
     return "".join(f"\n  {'' if n else 'running':7} | {line}" for n, line in enumerate(lines))
 
 
-def _chosen(tree: Sequence[ProcessInfo], limit: str | None) -> list[ProcessInfo]:
-    """Those that use the most, each with as many of its ancestors as there is room for."""
+def _processes_to_show(tree: Sequence[ProcessInfo], limit: str | None) -> list[ProcessInfo]:
+    """The processes that use the most, each with as many of its ancestors as will fit."""
     parents, chosen = {each.pid: each.parent for each in tree}, set[int]()
     for each in sorted(tree, key=lambda p: -(p.memory if limit == "memory" else p.cpu_time)):
         pid = each.pid
@@ -191,7 +205,7 @@ def _chosen(tree: Sequence[ProcessInfo], limit: str | None) -> list[ProcessInfo]
     return [each for each in tree if each.pid in chosen]
 
 
-def _doing(process: ProcessInfo, limit: str | None) -> str:
+def _activity(process: ProcessInfo, limit: str | None) -> str:
     notes = [] if process.waiting_for is None else [_WAITS[process.waiting_for]]
     if process.cpu_time >= _NOTABLE_CPU:
         notes.append(f"{process.cpu_time:.{0 if process.cpu_time >= 10 else 1}f}s of CPU")

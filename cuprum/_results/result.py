@@ -54,7 +54,7 @@ class Result:
 
     outcome: Outcome
     returncode: int | None = None
-    """That of the stage to blame, else of the main pipeline's last stage."""
+    """The code of the stage to blame, or else of the main pipeline's last stage."""
     stdout_bytes: bytes = b""
     """The exact bytes; empty where not captured."""
     stages: tuple[StageResult, ...] = ()
@@ -92,8 +92,9 @@ class Result:
     _gap: tuple[int, int] = (0, 0)
     """Where in ``stdout_bytes`` output was dropped, and how much."""
     _marks_gap: bool = False
-    """Whether the text has a note there, because the caller did not ask for the cut."""
+    """Whether ``stdout`` has a note at the gap, as it does if the caller did not ask for a cut."""
     _substituted: int = 0
+    """How many of the last ``stages`` come from ``as_file``."""
     _secrets: frozenset[Secret] = field(default=frozenset(), compare=False)
 
     @property
@@ -131,7 +132,6 @@ class Result:
 
     def __getstate__(self) -> dict[str, Any]:
         """A pickle gets only the secrets that the output gives away anyway."""
-
         pipes = [KeptOutput(self.stdout_bytes, *self._gap)]
         pipes += [KeptOutput(stage.stderr_bytes, *stage._gap) for stage in self.stages]
         shown = secrets_shown(pipes, self._codec[0], [*map(reveal, self._secrets)])

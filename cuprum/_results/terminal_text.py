@@ -12,7 +12,7 @@ _ESCAPE = r"""
 _MOVEMENT = r"\r | \x08 | \x1b\[ [0-9]{0,9} [A-GJK]"
 _CONTROL = r"[\x00-\x07\x0b\x0c\x0e-\x1f\x7f-\x9f]"
 _FARTHEST_JUMP = 500
-"""The column beyond which a movement adds no spaces, so that little output stays little."""
+"""A movement adds no spaces beyond this column, or one short escape could fill our memory."""
 
 
 def without_escapes(text: str) -> str:
@@ -20,7 +20,7 @@ def without_escapes(text: str) -> str:
 
 
 def as_displayed(text: str) -> str:
-    """With no control character but newline and tab, and each redrawn line as it ended."""
+    """The text with each redrawn line as it ended, and no control character but newline and tab."""
     text = re.sub(f"(?x)(?={_CONTROL})(?!{_MOVEMENT})(?:{_ESCAPE}|.)", "", text)
     text = text.replace("\r\n", "\n")
     screen, position = _Screen(), 0
@@ -35,7 +35,7 @@ def as_displayed(text: str) -> str:
 
 
 class _Screen:
-    """Enough of a terminal for progress bars, with no edges. It lives for one call."""
+    """Enough of a terminal to replay progress bars. It never wraps a line or scrolls one away."""
 
     def __init__(self) -> None:
         self._rows: list[str | list[str]] = [""]
@@ -63,7 +63,8 @@ class _Screen:
             self._row = max(self._row - steps, 0)
         elif kind in "BE":
             self._row = min(self._row + steps, len(self._rows) - 1)
-        elif kind == "K" or (kind == "J" and not number):  # Clearing the screen hides nothing.
+        elif kind == "K" or (kind == "J" and not number):
+            # A request to clear the whole screen is ignored, so that earlier output stays.
             self._erase(number)
             if kind == "J":
                 del self._rows[self._row + 1 :]
@@ -86,7 +87,7 @@ class _Screen:
             self._column += len(text)
 
     def _erase(self, part: int) -> None:
-        """0 is from the cursor on, 1 is up to the cursor, and 2 is the whole line."""
+        """Erase in the current row: 0 is from the cursor on, 1 is up to it, and 2 is all."""
         row = self._current_row()
         if part == 1 and self._column + 1 < len(row):
             row[: self._column + 1] = " " * (self._column + 1)

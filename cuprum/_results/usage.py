@@ -5,7 +5,7 @@ from collections.abc import Collection, Sequence
 from dataclasses import dataclass, field
 from typing import Literal, TypeAlias, cast
 
-from cuprum._command.secrets import mask
+from cuprum._command.masking import mask, mask_arguments
 from cuprum._core.usage import Figures, ProcessSample
 
 Wait: TypeAlias = Literal["input", "child", "pipe", "socket", "lock", "sleep"]
@@ -30,7 +30,7 @@ class ProcessInfo:
     pid: int
     parent: int
     name: str
-    """That of its program. A process can choose its own, so escape it before you print it."""
+    """The program's name. A process can choose its own, so escape it before you print it."""
     argv: tuple[str, ...] = field(repr=False)
     """With the run's secrets masked. Empty if it could not be read."""
     cpu_time: float
@@ -48,32 +48,30 @@ def usage_from(figures: Figures) -> Usage:
 
 
 def process_infos(
-    readings: Sequence[ProcessSample], secrets: Collection[str]
+    samples: Sequence[ProcessSample], secrets: Collection[str]
 ) -> tuple[ProcessInfo, ...]:
-    """Each parent is followed at once by its descendants."""
-    # A shell may have split a secret into several arguments.
-    hidden = {*secrets, *(word for secret in secrets for word in secret.split())}
+    """Turn samples into public records, with each parent followed by its descendants."""
     return tuple(
         ProcessInfo(
             pid=each.pid,
             parent=each.parent,
             name=mask(each.name, secrets),
-            argv=tuple(mask(word, hidden) for word in each.argv),
+            argv=mask_arguments(each.argv, secrets),
             cpu_time=each.counters.cpu / 1e9,
             memory=each.counters.resident,
             waiting_for=cast(Wait | None, each.waiting_for),
         )
-        for each in _depth_first(readings)
+        for each in _depth_first(samples)
     )
 
 
-def _depth_first(readings: Sequence[ProcessSample]) -> list[ProcessSample]:
-    pids, children = {each.pid for each in readings}, defaultdict(list)
-    for each in readings:
+def _depth_first(samples: Sequence[ProcessSample]) -> list[ProcessSample]:
+    pids, children = {each.pid for each in samples}, defaultdict(list)
+    for each in samples:
         children[each.parent].append(each)
-    waiting = [each for each in reversed(readings) if each.parent not in pids]
+    stack = [each for each in reversed(samples) if each.parent not in pids]
     ordered = []
-    while waiting:
-        ordered.append(waiting.pop())
-        waiting += reversed(children.pop(ordered[-1].pid, []))
+    while stack:
+        ordered.append(stack.pop())
+        stack += reversed(children.pop(ordered[-1].pid, []))
     return ordered

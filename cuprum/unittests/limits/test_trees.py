@@ -8,7 +8,9 @@ import pytest
 
 import cuprum
 from cuprum import PIPE, ProcessInfo, Secret, cmd, run_sync, shell
+from cuprum._core.usage import Counters, ProcessSample
 from cuprum._results.messages import tree_lines
+from cuprum._results.usage import process_infos
 from cuprum._system import processes
 from cuprum.unittests.limits.helpers import MB, exceeded, timed_out, with_proc
 from cuprum.unittests.support import GENEROUS, SOON, eventually, python
@@ -92,6 +94,26 @@ def test_a_live_tree_has_its_daemons_and_hides_secrets():
     assert stage.argv[-1:] + inner.argv[-2:] == ("***",) * 3
     assert 0 < job.memory < 20 * MB and job.cpu_time < 1
     assert process.tree() == process.stop_sync().tree == ()
+
+
+@pytest.mark.parametrize(
+    ("secret", "argv", "shown"),
+    [
+        ("a horse staple", ["cat", "a", "horse"], ["cat", "a", "horse"]),
+        ("a horse staple", ["cat", "--word=staple"], ["cat", "--word=***"]),
+        ("abc", ["cat", "xabcx"], ["cat", "x***x"]),
+        ("a b c", ["cat", "a b c", "a"], ["cat", "***", "a"]),
+        ("a b c", ["cat", "a", "b", "c", "-n"], ["cat", "***", "***", "***", "-n"]),
+        (" a\t b\nc\n", ["cat", "--key=a", "b", "c,1"], ["cat", "--key=***", "***", "***,1"]),
+        ("abc def\nghi", ["cat", "abc", "def"], ["cat", "***", "***"]),
+        ("me pw", ["home", "-u", "me", "-p", "pw"], ["home", "-u", "***", "-p", "***"]),
+        ("", ["cat", "", "a"], ["cat", "", "a"]),
+    ],
+)
+def test_a_short_word_of_a_secret_is_masked_only_with_the_others(secret, argv, shown):
+    sample = ProcessSample(2, 1, 0, argv[0], 0, True, Counters(0), argv=tuple(argv))
+    (process,) = process_infos([sample], [secret])
+    assert list(process.argv) == shown
 
 
 @with_proc

@@ -1,4 +1,16 @@
-"""Budgets: deadlines that follow the context, nest, and can be paused."""
+"""Budgets: deadlines that follow the context, nest, and can be paused.
+
+The arithmetic is in ``_core/budget.py``. This file lets any thread, task or signal handler pause a
+budget while others read it. It uses no lock: a signal handler that interrupted the holder would
+wait for ever, and so would a child that was forked while another thread held it.
+
+Instead, a budget's state is a linked list of immutable versions. To change it, a writer finds the
+last version and links a new one to it with ``dict.setdefault``, which is atomic. If two writers
+race, one link wins, and the loser starts again from the winner's version. So no pause is lost.
+
+Runs in flight register a listener, which is called after each change so that they can move their
+deadlines.
+"""
 
 import math
 import os
@@ -26,15 +38,12 @@ class _Pause:
 
 
 class _Version(NamedTuple):
-    """A budget's state between two changes. Any thread may read it, or add the next one."""
+    """A budget's state between two changes."""
 
     allowance: core.Allowance | None
     pauses: frozenset[_Pause]
     links: "dict[str, _Version]"
-    """``setdefault("next", ...)`` is atomic, so one writer wins and any other tries again.
-
-    A lock would not keep a signal handler out, and a fork could leave it held.
-    """
+    """Empty in the last version. In any other, the key "next" leads to its successor."""
 
 
 class Budget:
@@ -67,7 +76,9 @@ class Budget:
                 yield
             finally:
                 self._set_in_chain(pause, active=False)
-        except BaseException:  # A signal handler may have cut the line above short.
+        except BaseException:
+            # A signal handler may have raised inside the ``finally`` above. If we did not try
+            # again, the budget could stay paused, and its runs would never time out.
             self._set_in_chain(pause, active=False)
             raise
 
@@ -78,7 +89,7 @@ class Budget:
             listener()
 
     def _set(self, pause: _Pause, *, active: bool) -> None:
-        """Begin or end a pause of this budget alone, unless that has been done."""
+        """Begin or end a pause of this budget alone. Doing so a second time changes nothing."""
         change = core.pause if active else core.resume
         while (old := self._latest()).allowance and (pause in old.pauses) != active:
             new = _Version(change(old.allowance, self._now()), old.pauses ^ {pause}, {})
@@ -94,13 +105,18 @@ class Budget:
         return [found for each in self._chain if (found := each._latest().allowance)]
 
     def _deadline(self) -> Deadline | None:
+        """The earliest deadline of this budget and those around it, if any has one."""
         deadline = None
         for allowance in self._allowances():
             deadline = earliest(deadline, core.as_deadline(allowance))
         return deadline
 
     def _listeners(self) -> set[Callable[[], None]]:
-        """Every run under any budget of the chain is under the outermost."""
+        """The callbacks of the runs in flight, to be called when a pause begins or ends.
+
+        A pause also stops the budgets around this one, and so affects every run under the
+        outermost. That budget therefore keeps the one set for the whole chain.
+        """
         return self._chain[-1]._own_listeners
 
     def __repr__(self) -> str:
@@ -141,7 +157,10 @@ def remaining() -> float:
 
 
 def _end_pauses_of_other_threads() -> None:
-    """A forked child has none of those threads, so its budgets would stay stopped for ever."""
+    """In a forked child, end the pauses that other threads of the parent had begun.
+
+    Those threads do not exist in the child, so its budgets would otherwise stay paused for ever.
+    """
     clock = current_budget.get()
     for each in clock._chain if clock else ():
         for pause in each._latest().pauses:

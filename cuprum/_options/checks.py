@@ -1,4 +1,8 @@
-"""Checks of one value each. They are given its name, for the message, and return it."""
+"""Checks of one value each.
+
+A check is given the name of the option, for its message, and the value. It returns the value in the
+form that the rest of the library uses: a duration, for example, becomes integer nanoseconds.
+"""
 
 import codecs
 import math
@@ -35,7 +39,7 @@ def count(name: str, value: object, least: int = 0) -> int:
 
 
 def nanoseconds(name: str, duration: object) -> int | None:
-    """None for no limit."""
+    """Convert seconds or a timedelta. None means no limit, as does a length beyond ``_FOREVER``."""
     if duration is None:
         return None
     if isinstance(duration, timedelta):
@@ -73,7 +77,11 @@ def signal_number(name: str, value: object) -> int:
 
 
 def callback(name: str, value: object) -> object:
-    """Refuses also what can be called and would then do nothing, so that data would be lost."""
+    """Check that the value can be called, and that a call would run its body.
+
+    Calling an async or a generator function runs none of it, so the data passed to it would be
+    lost.
+    """
     refuse_our_own(name, value)
     if not callable(value):
         raise TypeError(f"{name} must be callable, not {type(value).__name__}")
@@ -86,7 +94,10 @@ def callback(name: str, value: object) -> object:
 
 
 def refuse_our_own(name: str, value: object) -> None:
-    """Calling a command only adds arguments to it, but it would pass for a callback or a sink."""
+    """Refuse a command, or one of cuprum's own functions or classes, as a callback or a stream.
+
+    They are callable, so they would pass for one. But calling a command only adds arguments to it.
+    """
     if isinstance(value, Command | Pipeline):
         is_stream = name in ("input", "stdin", "stdout", "stderr")
         hint = "to connect two commands, join them with |" if is_stream else "nothing would run it"
@@ -137,7 +148,7 @@ def program_names(name: str, value: object) -> tuple[str, ...]:
 
 
 def stream(name: str, value: object) -> object:
-    """The rest is checked with the other options, by ``routing``."""
+    """Refuse None. ``routing`` checks any other value, together with the other options."""
     if value is None:
         raise TypeError(f"{name}=None is ambiguous: say INHERIT or DEVNULL, or leave it out")
     return value

@@ -25,7 +25,7 @@ class CallableSink(NamedTuple):
 
 
 def unwrapped(destination: object) -> Any:
-    """A descriptor as its number, and ``file.write`` as the file."""
+    """What is behind a destination: the number of a descriptor, or the file of ``file.write``."""
     if isinstance(destination, Connection):
         return destination.number
     if isinstance(destination, CallableSink):
@@ -36,7 +36,7 @@ def unwrapped(destination: object) -> Any:
 
 
 def identity_of(destination: object) -> object:
-    """Equal for two mentions of one place, as long as that place exists."""
+    """A value that is equal for two mentions of one place, as long as that place exists."""
     if isinstance(destination, FilePlan):
         return os.path.realpath(destination.path)
     if (status := status_behind(destination)) is not None:
@@ -66,7 +66,7 @@ def is_appended_to(destination: object) -> bool:
 
 
 def is_overwritten(destination: object) -> bool:
-    """Whether a run replaces what it holds."""
+    """Whether each run replaces the contents of the destination."""
     if not isinstance(destination, FilePlan) or destination.append:
         return False
     status = status_behind(destination)

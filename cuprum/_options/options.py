@@ -60,7 +60,7 @@ class Option(NamedTuple):
 
 
 class Defaults(TypedDict, total=False):
-    """Those that a scope can also set."""
+    """The options that a scope can set as well as a call."""
 
     timeout: Annotated[Duration, Option(None, nanoseconds)]
     """Wall time for the whole run. No limit by default; zero or less starts nothing."""
@@ -69,8 +69,8 @@ class Defaults(TypedDict, total=False):
     idle_on: Annotated[
         Literal["work", "output"], Option("work", checks.choice_of("work", "output"))
     ]
-    """What counts as progress beside output and heartbeats: ``"work"`` (the default) adds CPU time
-    and bytes written anywhere in the tree, ``"output"`` adds nothing."""
+    """What counts as progress beside output and heartbeats: ``"work"`` (the default) adds CPU time,
+    bytes written and socket traffic anywhere in the tree, and ``"output"`` adds nothing."""
     limits: Annotated[Limits | None, Option(None, resource_limits)]
     """The most memory, CPU time and processes that the whole tree may use. Past one, the run is
     ended at once with :class:`LimitExceeded`."""
@@ -98,7 +98,7 @@ class Defaults(TypedDict, total=False):
 
 
 class _CommonOptions(Defaults, total=False):
-    """Those of every entry point."""
+    """The options that every entry point takes."""
 
     stop_signal: Annotated[int, Option(int(signal.SIGTERM), checks.signal_number)]
     """SIGTERM by default. SIGCONT follows it, so that a stopped process can act on it."""
@@ -167,7 +167,7 @@ class _CommonOptions(Defaults, total=False):
 
 
 class Options(_CommonOptions, total=False):
-    """Those of the async entry points."""
+    """The options of the async entry points."""
 
     input: Annotated[
         Piece | Iterable[Piece] | AsyncIterable[Piece] | None, Option(None, checks.input_source)
@@ -177,7 +177,7 @@ class Options(_CommonOptions, total=False):
 
 
 class BlockingOptions(_CommonOptions, total=False):
-    """Those of the blocking entry points."""
+    """The options of the blocking entry points."""
 
     input: Piece | Iterable[Piece] | None
 

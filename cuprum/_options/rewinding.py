@@ -43,7 +43,9 @@ def _refuse_input_for_one_attempt(settings: Settings, stdin: Connection | FilePl
         is_repeatable = not is_fifo(stdin)
     elif stdin is None:
         is_repeatable = isinstance(settings.input, bytes | None)
-    else:  # The terminal that a run has by default is no input that was given to it.
+    else:
+        # With terminal=True a run inherits stdin without having asked for any input. Each attempt
+        # can simply inherit it again.
         is_repeatable = stdin.route is Route.DEVNULL or settings.stdin is None
     if not is_repeatable:
         raise ValueError(
@@ -52,7 +54,7 @@ def _refuse_input_for_one_attempt(settings: Settings, stdin: Connection | FilePl
 
 
 def _rewinds_for_stdout(destinations: Iterable[object]) -> list[Rewind]:
-    """The calls that take out of them whatever is written from now on."""
+    """The calls that remove from the destinations whatever is written from now on."""
     rewinds = []
     for destination in destinations:
         if is_for_watching(destination) or is_appended_to(destination):
@@ -60,12 +62,13 @@ def _rewinds_for_stdout(destinations: Iterable[object]) -> list[Rewind]:
         if not isinstance(destination, FilePlan):
             rewinds.append(_rewind_for(unwrapped(destination)))
         elif is_fifo(destination):
-            _refuse_stdout()  # Any other file is opened, and so emptied, by each attempt.
+            # Any other path needs no rewind, since each attempt empties the file as it opens it.
+            _refuse_stdout()
     return rewinds
 
 
 def _rewinds_for_passed(descriptors: Iterable[int]) -> list[Rewind]:
-    """The same for ``pass_fds``, whose files the child may read as well as write."""
+    """The calls that rewind the files in ``pass_fds``, which the child may read or write."""
     rewinds: list[Rewind] = []
     for descriptor in descriptors:
         status = status_behind(descriptor)
@@ -93,19 +96,20 @@ def _rewind_for(file: Any) -> Rewind:
         end = file.tell()
         # What an attempt overwrites in the middle of a file could not be put back.
         if position == end:
-            _cut_at(file, position)  # It changes nothing yet, and shows that it can be done.
-            return partial(_cut_at, file, position)
+            # Try it now, while it changes nothing, to find out whether the file allows it.
+            _truncate_at(file, position)
+            return partial(_truncate_at, file, position)
         file.seek(position)
     _refuse_stdout()
 
 
-def _cut_at(file: Any, position: int) -> None:
+def _truncate_at(file: Any, position: int) -> None:
     file.seek(position)
     file.truncate()
 
 
 def _is_write_only(descriptor: int) -> bool:
-    """One that is also open for reading may be a lock or a database, which we must not cut."""
+    """Whether it is safe to truncate: a file that is also read may be a lock or a database."""
     if sys.platform != "win32":
         return fcntl.fcntl(descriptor, fcntl.F_GETFL) & os.O_ACCMODE == os.O_WRONLY
     return False

@@ -1,4 +1,10 @@
-"""Works out, from the options together, where each of the three streams goes."""
+"""Works out, from the options together, where each of the three streams goes.
+
+Output takes one of two routes. On the *direct* route the child is given the destination's
+descriptor and writes there by itself, which costs us nothing. Otherwise it writes to a pipe, and we
+read that, capture it and pass it on. We choose the direct route unless something needs us to see
+the bytes: a capture, several destinations, a Python object, masking, or an idle timeout.
+"""
 
 import io
 import os
@@ -17,13 +23,13 @@ from cuprum._options.read_ahead import put_back
 from cuprum._options.settings import Settings
 from cuprum._options.values import File, Stream
 
-_NAMESAKES = {
+_FROM_SUBPROCESS = {
     subprocess.PIPE: Stream.PIPE,
     subprocess.DEVNULL: Stream.DEVNULL,
     subprocess.STDOUT: Stream.STDOUT,
 }
-_COUNTS_WRITES = sys.platform in ("linux", "win32")
-_NOWHERE = Connection(Route.DEVNULL)
+_CAN_COUNT_WRITES = sys.platform in ("linux", "win32")
+_DEVNULL = Connection(Route.DEVNULL)
 
 
 class OutputRoute(NamedTuple):
@@ -37,7 +43,7 @@ class OutputRoute(NamedTuple):
 
     @property
     def destinations(self) -> tuple[object, ...]:
-        """All but the capture."""
+        """Every place that the output goes to, apart from the capture."""
         return self.writers if self.direct is None else (self.direct,)
 
 
@@ -48,7 +54,7 @@ class Routes(NamedTuple):
     """Where the three streams of a run go."""
 
     stdin: Connection | FilePlan | None
-    """None if we write it."""
+    """None if it is a pipe or a pseudo-terminal that we write to."""
     stdout: OutputRoute
     stderr: OutputRoute | None
     """None if it is merged with stdout."""
@@ -59,7 +65,10 @@ class Routes(NamedTuple):
 
 
 def routes_for(settings: Settings, *, live: bool = False, shares_output: bool = False) -> Routes:
-    """``shares_output`` says that other runs may write to the same places at the same time."""
+    """Route all three streams, or raise if the options contradict each other.
+
+    ``shares_output`` says that other runs may write to the same places at the same time.
+    """
     if settings.terminal and settings.idle_on == "output":
         raise ValueError("idle_on='output' cannot see what is written with terminal=True")
     stdin = _input_route(settings, live)
@@ -69,7 +78,10 @@ def routes_for(settings: Settings, *, live: bool = False, shares_output: bool = 
 
 
 def refuse_for_many_runs(settings: Settings, routes: Routes, what: str) -> None:
-    """For options that a batch or a session gives to each of its runs, which ``what`` names."""
+    """Refuse streams that only one run could use, when a batch or a session gives them to all.
+
+    ``what`` is the word for one of those runs in the message.
+    """
     if not isinstance(settings.input, bytes | None):
         raise TypeError(
             f"input for each {what} must be str or bytes: an iterator can feed one only"
@@ -80,11 +92,11 @@ def refuse_for_many_runs(settings: Settings, routes: Routes, what: str) -> None:
 
 
 def _input_route(settings: Settings, live: bool) -> Connection | FilePlan | None:
-    source = _named(settings.stdin)
+    source = _as_stream(settings.stdin)
     if source is None:
         if settings.input is not None or settings.pty:
             return None
-        return Connection(Route.INHERIT) if settings.terminal else _NOWHERE
+        return Connection(Route.INHERIT) if settings.terminal else _DEVNULL
     refuse_our_own("stdin", source)
     if source is Stream.PIPE:
         if not live and settings.input is None:
@@ -113,13 +125,13 @@ def _input_route(settings: Settings, live: bool) -> Connection | FilePlan | None
 def output_route(
     name: str, given: object, settings: Settings, shares_output: bool = False
 ) -> OutputRoute | None:
-    """None if it goes wherever stdout does."""
+    """Route stdout or stderr. None means that it goes wherever stdout does."""
     if given is None and not settings.terminal:
         return None if settings.pty and name == "stderr" else CAPTURED
-    destinations = _listed(name, Stream.INHERIT if given is None else given)
+    destinations = _as_list(name, Stream.INHERIT if given is None else given)
     if destinations == [Stream.STDOUT]:
         return None
-    others = [_direct(name, each) for each in destinations if each is not Stream.CAPTURE]
+    others = [_ways_to_write(name, each) for each in destinations if each is not Stream.CAPTURE]
     if len(others) == len(destinations) == 1 and (direct := others[0][0]) is not None:
         would_mix = shares_output and _could_mix_lines(direct, settings)
         if not would_mix and not has_to_be_read(name, direct, settings):
@@ -131,36 +143,42 @@ def output_route(
 def has_to_be_read(name: str, direct: Connection | FilePlan, settings: Settings) -> bool:
     """Whether output has to pass through us, although the child could write it there by itself."""
     on_pty = settings.pty and name == "stdout"
-    unseen = settings.idle_on == "output" or not (_COUNTS_WRITES or settings.terminal)
+    unseen = settings.idle_on == "output" or not (_CAN_COUNT_WRITES or settings.terminal)
     watched = settings.idle_timeout is not None and unseen
-    masked = settings.mask_output and direct != _NOWHERE
-    # On Windows, appending is a habit of our C library, which the child does not inherit.
+    masked = settings.mask_output and direct != _DEVNULL
+    # On Windows our C library does the appending, so a child given the file would not append.
     appended = sys.platform == "win32" and isinstance(direct, FilePlan) and direct.append
     return bool(on_pty or watched or masked or appended)
 
 
 def _could_mix_lines(direct: Connection | FilePlan, settings: Settings) -> bool:
-    """Processes that write to one place cut one another's lines wherever their buffers fill."""
+    """Whether runs that all wrote there directly could break up one another's lines.
+
+    A process writes whenever its buffer fills, which may be in the middle of a line.
+    """
     if settings.leftovers is CleanupScope.NOTHING:
         return False  # A job that is to outlive its run needs the file itself, and not our pipe.
     return (direct.append if isinstance(direct, FilePlan) else True) and not is_for_watching(direct)
 
 
-def _listed(name: str, given: object) -> list[object]:
-    named = map(_named, given if isinstance(given, list | tuple) else [given])
+def _as_list(name: str, given: object) -> list[object]:
+    named = map(_as_stream, given if isinstance(given, list | tuple) else [given])
     destinations = [Stream.CAPTURE if each is Stream.PIPE else each for each in named]
     if len(destinations) != 1:
         if not destinations or Stream.STDOUT in destinations:
             raise ValueError(f"a list for {name} needs at least one destination, and no STDOUT")
-        places = [_place(each) for each in destinations]
-        for index, place in enumerate(places):
-            if place in places[:index]:
+        keys = [_comparison_key(each) for each in destinations]
+        for index, key in enumerate(keys):
+            if key in keys[:index]:
                 raise ValueError(f"{name} names {destinations[index]!r} twice")
     return destinations
 
 
-def _place(destination: object) -> object:
-    """Equal for one destination, however it is written. The launch notices links to one file."""
+def _comparison_key(destination: object) -> object:
+    """A value that is equal for two spellings of one destination.
+
+    Two links to one file get different keys, and are noticed later, when the run opens them.
+    """
     if isinstance(destination, File):
         return os.path.abspath(destination.path)
     if isinstance(destination, os.PathLike):
@@ -168,8 +186,8 @@ def _place(destination: object) -> object:
     return destination if callable(destination) or type(destination) is int else (id(destination),)
 
 
-def _direct(name: str, destination: object) -> tuple[Connection | FilePlan | None, object]:
-    """How the child can write there by itself, if it can, and what we would write to instead."""
+def _ways_to_write(name: str, destination: object) -> tuple[Connection | FilePlan | None, object]:
+    """Return what the child could write to directly, if anything, and what we would write to."""
     refuse_our_own(name, destination)
     if destination is Stream.DEVNULL:
         return Connection(Route.DEVNULL), None
@@ -202,12 +220,15 @@ def _direct(name: str, destination: object) -> tuple[Connection | FilePlan | Non
     return None, destination
 
 
-def _named(given: object) -> object:
-    return _NAMESAKES.get(given, given) if isinstance(given, int) else given
+def _as_stream(given: object) -> object:
+    return _FROM_SUBPROCESS.get(given, given) if isinstance(given, int) else given
 
 
 def _descriptor(name: str, file: Any, ability: str) -> int | None:
-    """The descriptor, if using it is the same as using the object: a GzipFile's is not."""
+    """The file's descriptor, or None if using that is not the same as using the object.
+
+    A ``GzipFile``, for example, has a descriptor, but bytes written to it would not be compressed.
+    """
     if getattr(file, "closed", False) is True:
         raise ValueError(f"{name} is closed")
     if isinstance(file, io.IOBase):
@@ -228,6 +249,6 @@ def _descriptor(name: str, file: Any, ability: str) -> int | None:
 
 
 def _flush(file: Any) -> None:
-    """What the caller has written should come before what the child writes."""
+    """Flush the caller's file, so that what it has written comes before what the child writes."""
     with suppress_system_errors(ValueError, AttributeError):
         file.flush()

@@ -22,10 +22,10 @@ class Scope(NamedTuple):
     """What the scopes around a run add up to. It is immutable, and follows the context."""
 
     options: Mapping[str, object] = {}
-    """Those that they have set, checked."""
+    """The options that the scopes have set, already checked."""
     cwd: str | None = None
     given_cwd: str | None = None
-    """The innermost one as it was given, before it was joined to those around it."""
+    """The innermost ``cwd`` as it was given, before it was joined to those around it."""
     env: Overlay = ()
     allowed: tuple[Allowed, ...] = ()
     observers: tuple[Callable[[Event], object], ...] = ()
@@ -36,9 +36,10 @@ current_scope = ContextVar("cuprum_scope", default=_NO_SCOPE)
 
 
 class Settings:
-    """It has an attribute for each option in ``options.py``. Any thread may read them.
+    """The checked options of one call, with an attribute for each option in ``options.py``.
 
-    An instance holds only those that were set, by the call or by a scope. The class has the rest.
+    An instance holds only the options that the call or a scope has set. The defaults are attributes
+    of the class, so an option that is not used costs nothing. Any thread may read them.
     """
 
     if TYPE_CHECKING:
@@ -50,19 +51,21 @@ class Settings:
         self.given = given
         self.scope = current_scope.get()
         self.secrets: set[str] = set()
-        """Those in ``input``. Each run takes a copy, to which it adds its own."""
+        """The secrets in ``input``. Each run takes a copy, to which it adds its own."""
         vars(self).update(self.scope.options)
         if given:
             vars(self).update(checked(caller, given))
             self._check_together()
 
     def is_set(self, option: str) -> bool:
-        """By the call or by a scope, even if to its default."""
+        """Whether the call or a scope has set the option, even if only to its default."""
         return option in vars(self)
 
     def _check_together(self) -> None:
-        if not self.dry_run:  # There, an earlier step might have created the user.
-            ids_for(self.user, self.group, self.extra_groups)  # An unknown name is refused now.
+        # Refuse an unknown user or group now. A dry run is excused, since one of the steps that it
+        # skipped might have created the account.
+        if not self.dry_run:
+            ids_for(self.user, self.group, self.extra_groups)
         if "idle_on" in self.given and not self.is_set("idle_timeout"):
             raise ValueError("idle_on means nothing without idle_timeout")
         if self.pty and self.terminal:
@@ -73,7 +76,8 @@ class Settings:
         has_limit = self.given.get("max_output") is not None
         if self.keep and has_limit and sum(self.keep) > self.max_output:
             raise ValueError("keep asks for more than max_output allows")
-        # Input that is all there is encoded now, so that a mistake in it starts nothing.
+        # Input that is already complete is encoded now, so that an error in it is raised before any
+        # process starts.
         source = self.given.get("input")
         if isinstance(source, Piece):
             vars(self)["input"] = self.encoder(self.secrets)(source)
@@ -90,7 +94,7 @@ class Settings:
             raise TypeError("an async iterable as input needs `await run` or `async with start`")
 
     def encoder(self, secrets: set[str]) -> Callable[[object], bytes]:
-        """Turns each piece of input into bytes, and adds the secrets it meets to ``secrets``."""
+        """A function that turns a piece of input into bytes, and adds any secret to ``secrets``."""
         # The default of "replace" is for output. In input it would send "?" for a character that
         # the encoding lacks, and the child would take that for the data.
         errors = self.errors if "errors" in self.given else "surrogateescape"

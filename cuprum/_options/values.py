@@ -128,7 +128,7 @@ class Line(str):
 
     stream: Literal["stdout", "stderr"]
     label: str | None
-    """The run's."""
+    """The label of the run that wrote it."""
 
 
 def keep_ends(name: str, value: object) -> tuple[int, int] | None:

@@ -29,7 +29,7 @@ def switch_off(patch):
         patch.delattr(module, name, raising=False)
     patch.setattr(processes, "host", PsutilTable())
     patch.setattr(PsutilTable, "counts_reaped", False)
-    patch.setattr(routing, "_COUNTS_WRITES", False)
+    patch.setattr(routing, "_CAN_COUNT_WRITES", False)
 
     def killpg(group, number, real=os.killpg):
         """As on macOS: EPERM for a group that holds only zombies."""

@@ -1,4 +1,10 @@
-"""``run_many``: starts each run when there is room for it, and collects the results."""
+"""``run_many``: runs many commands, a few at a time, and collects their results.
+
+A batch has no thread or task of its own. ``_Runner.steps`` is one generator of waits, which the
+blocking and the async entry point both drive. Each turn polls the runs that have news, and then
+starts one more if fewer than ``limit`` are running and there are enough free descriptors. When to
+stop starting runs is decided in ``_core/batch.py``.
+"""
 
 import os
 import threading
@@ -33,7 +39,7 @@ from cuprum._run.recording import skipped
 from cuprum._run.waiting import Steps, drive_to_the_end
 from cuprum._system.engines import current_engine
 
-_ROOM_RETRY = 50_000_000
+_DESCRIPTOR_RETRY_INTERVAL = 50_000_000
 
 
 @dataclass(frozen=True, repr=False, eq=False)
@@ -135,31 +141,33 @@ class _Runner:
                 f"targets must be an iterable of commands, not {type(targets).__name__}"
             )
         if isinstance(targets, list | tuple):
-            trial = Sharing(self._limit > 1)
+            # All the targets are at hand, so a mistake in any can be raised before one starts.
+            preflight = Sharing(self._limit > 1)
             for target in targets:
-                trial.admit(self._plan(target))
+                preflight.admit(self._plan(target))
         self._sharing = Sharing(self._limit > 1)
         self._targets = iter(targets)
         self._results: list[Result | None] = []
         self._running: dict[int, Call] = {}
-        self._waiting: PlannedRun | None = None
-        """It has been taken from the targets, and is waiting for descriptors."""
-        self._room = DescriptorCounter()
-        self._due: deque[int] = deque()
+        self._next_run: PlannedRun | None = None
+        """A run that has been taken from the targets, and is waiting for free descriptors."""
+        self._descriptors = DescriptorCounter()
+        self._to_poll: deque[int] = deque()
+        """The indices of the runs that have news. The supervisor's thread appends to it too."""
         self._first_error: str | None = None
         self._bar = _progress_bar(targets) if flag("progress", progress) else None
 
     def steps(self) -> Steps[None]:
         try:
-            yield from self._work()
+            yield from self._run_all()
         finally:
             if self._bar is not None:
                 self._bar.close()
 
     def checked_batch(self) -> Batch:
         now = self.engine.now()
-        rest = (skipped(self._plan(target), now) for target in self._targets)
-        batch = Batch((*filter(None, self._results), *rest), core.reason(self._tally))
+        never_started = (skipped(self._plan(target), now) for target in self._targets)
+        batch = Batch((*filter(None, self._results), *never_started), core.reason(self._tally))
         if self._settings.check and (batch.failures or batch.reason != "completed"):
             raise self._failure(batch)
         return batch
@@ -173,70 +181,79 @@ class _Runner:
         settings.refuse_async_input()
         return plan_run(request._replace(commands=target._commands, settings=settings))
 
-    def _work(self) -> Steps[None]:
+    def _run_all(self) -> Steps[None]:
         more = True
         while more or self._running:
-            again = self._collect()
+            poll_at = self._collect()
             if more and len(self._running) < self._limit:
                 more = self._start_next()
                 now = self.engine.now()
-                # A spawn holds the event loop up, so give it a turn.
-                yield now if self._waiting is None else soonest(again, now + _ROOM_RETRY)
+                # Spawning blocks the event loop, so yield to other tasks after each one. Nothing
+                # tells us when descriptors become free, so a run that lacks them polls.
+                yield (
+                    now
+                    if self._next_run is None
+                    else soonest(poll_at, now + _DESCRIPTOR_RETRY_INTERVAL)
+                )
             elif self._running:
-                yield again
+                yield poll_at
 
     def _start_next(self) -> bool:
-        """Whether there may be more."""
-        if self._waiting is None:
+        """Start the next target if it can start now. Return whether there may be more to start."""
+        if self._next_run is None:
             if core.is_stopped(self._tally):
                 return False
             try:
-                self._waiting = self._plan(next(self._targets))
+                self._next_run = self._plan(next(self._targets))
             except StopIteration:
                 return False
-            self._sharing.admit(self._waiting)
+            self._sharing.admit(self._next_run)
             self._collect()  # The iterable may have been slow, and a run may have failed meanwhile.
-        planned, now = self._waiting, self.engine.now()
+        planned, now = self._next_run, self.engine.now()
         budget = self._budget._deadline() if self._budget else None
         self._tally = core.before_start(self._tally, now, budget)
         if core.is_stopped(self._tally):
             self._results.append(skipped(planned, now))
-            self._waiting = None
+            self._next_run = None
             return False
-        if not self._has_room(planned.plan):
+        if not self._can_start(planned.plan):
             return True
-        index, self._waiting = len(self._results), None
+        index, self._next_run = len(self._results), None
         self._results.append(None)
-        call = new_call(planned, on_event_loop=self._on_event_loop, can_start=self._has_room)
+        call = new_call(planned, on_event_loop=self._on_event_loop, can_start=self._can_start)
         self._running[index] = call
         call.listeners.append(partial(self._notify, index))
         call.begin()
-        self._due.append(index)
+        self._to_poll.append(index)
         return True
 
-    def _has_room(self, plan: Plan) -> bool:
-        """With no run in flight, waiting would free nothing."""
-        if not self.engine.threaded or self._room.take(len(plan.stages)):
+    def _can_start(self, plan: Plan) -> bool:
+        """Whether to start a run now, or to wait for others to free their descriptors.
+
+        If no other run holds any, waiting would not help, so the run starts and takes its chance.
+        """
+        if not self.engine.threaded or self._descriptors.reserve(len(plan.stages)):
             return True
         return not any(call.holds_descriptors for call in self._running.values())
 
     def _notify(self, index: int) -> None:
-        self._due.append(index)
+        self._to_poll.append(index)
         for listener in tuple(self.listeners):
             listener()
 
     def _collect(self) -> int | None:
-        come_back = None
-        for index in dict.fromkeys(self._due.popleft() for _ in range(len(self._due))):
+        """Poll the runs that have news, and return the earliest time at which one is due again."""
+        earliest = None
+        for index in dict.fromkeys(self._to_poll.popleft() for _ in range(len(self._to_poll))):
             if (call := self._running.get(index)) is None:
                 continue
-            again = call.poll()
+            poll_at = call.poll()
             if call.result is not None:
                 self._finished(index, call, call.result)
-            elif again is not None:
-                self._due.append(index)
-                come_back = soonest(again, come_back)
-        return come_back
+            elif poll_at is not None:
+                self._to_poll.append(index)
+                earliest = soonest(poll_at, earliest)
+        return earliest
 
     def _finished(self, index: int, call: Call, result: Result) -> None:
         self._results[index] = result
@@ -263,7 +280,8 @@ class _Runner:
         for call in self._running.values():
             yield from call.until_stopped()
         for index in [index for index, each in self._running.items() if each.result]:
-            with suppress(Exception):  # What ended the batch is what its caller has to hear of.
+            # An error from ``on_result`` must not replace the exception that ended the batch.
+            with suppress(Exception):
                 self._report(index)
 
     def conclude_later(self) -> None:

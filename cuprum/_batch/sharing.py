@@ -19,17 +19,19 @@ class Sharing:
 
     def __init__(self, runs_overlap: bool) -> None:
         self._runs_overlap = runs_overlap
-        self._users: dict[object, tuple[object, bool]] = {}
-        """By its identity, each destination (which keeps that identity from being used again), and
-        whether a run has to have it to itself."""
+        self._claims: dict[object, tuple[object, bool]] = {}
+        """Maps the identity of each place to the place, and to whether a run needs it alone.
+        Holding the object stops Python from giving its ``id`` to another."""
 
     def admit(self, planned: PlannedRun) -> None:
-        """Note one more run's, or raise if it clashes with an earlier one."""
+        """Record the files and sinks of one more run, or raise if they clash with earlier ones."""
         settings, routes = planned.request.settings, planned.routes
         if settings.retry is not None:
-            rewinds_for(planned.plan, settings, routes)  # It refuses what cannot be rewound.
+            # We call this only so that it raises for what a retry could not rewind.
+            rewinds_for(planned.plan, settings, routes)
         if "stdin" in settings.given and _is_used_up_by_reading(routes.stdin):
-            # Two open files on one path each have a position of their own.
+            # Compare the objects and not the files behind them: two open files on one path each
+            # have their own position, so they do not clash.
             source = settings.stdin
             identity = "stdin", source if isinstance(source, int | os.PathLike) else id(source)
             self._claim(identity, source, True, "two runs would each get only a part of stdin")
@@ -45,16 +47,12 @@ class Sharing:
                     self._claim(identity_of(each), each, settings.retry is not None, problem)
 
     def _claim(self, identity: object, place: object, needs_it_alone: bool, problem: str) -> None:
-        if identity in self._users and (needs_it_alone or self._users[identity][1]):
+        if identity in self._claims and (needs_it_alone or self._claims[identity][1]):
             raise ValueError(problem)
-        self._users[identity] = place, needs_it_alone
+        self._claims[identity] = place, needs_it_alone
 
 
 def _is_used_up_by_reading(source: Connection | FilePlan | None) -> bool:
     if isinstance(source, FilePlan):
         return is_fifo(source)
-    return (
-        False
-        if source is None
-        else source.route is Route.DESCRIPTOR and not is_for_watching(source)
-    )
+    return source is not None and source.route is Route.DESCRIPTOR and not is_for_watching(source)

@@ -1,7 +1,19 @@
 """The bash side of a session: a program that loads a state, runs a script, and saves the state.
 
-A state is itself bash code, made of what ``declare -p`` and its relatives print. We keep it in
-memory, and it travels in files that have no name.
+Each script gets a new bash, which runs ``_DRIVER`` with two files that have no name. From the
+first, the driver reads two texts that each end in a NUL, the state and the script, and evaluates
+them in turn. To the second it writes the new state, in sections that each end in a NUL:
+
+1. the commands that undo the script's own ``env``;
+2. the options of ``set``;
+3. the options of ``shopt``;
+4. the working directory;
+5. the umask and the aliases;
+6. the variables;
+7. the functions.
+
+All but the directory are themselves bash code, as ``declare -p`` and its relatives print it.
+:func:`parse` joins them into the program that the next bash evaluates, and we keep that in memory.
 """
 
 import os
@@ -17,19 +29,24 @@ from cuprum._host.files import mode_of
 
 PLACEHOLDER_PREFIX = "/tmp/cuprum-removed-"
 _STATE_FD = 217  # A descriptor that scripts are unlikely to pick for themselves.
-# Each bash has its own of these. A few others cannot be unset, but refuse to be loaded.
+# Each bash sets these variables for itself, so they are not saved. A few others like them cannot be
+# unset, so they are saved, but bash refuses to load them.
 _NOT_CARRIED = (
     "BASH BASHPID BASH_ALIASES BASH_ARGV0 BASH_CMDS BASH_COMMAND BASH_EXECUTION_STRING "
     "BASH_MONOSECONDS BASH_SUBSHELL BASH_VERSION DIRSTACK EPOCHREALTIME EPOCHSECONDS FUNCNAME "
     f"GROUPS HISTCMD LINENO PIPESTATUS PWD RANDOM SECONDS SRANDOM {MARK_VARIABLE}"
 )
-# It is one compound command, so that bash has parsed all of it before it knows of any alias. The
-# state is saved after the script, or by the EXIT trap if the script never gets that far.
-# Nothing is saved until the script begins: a signal may come while the state is half loaded.
-# It is joined into one line, since bash numbers the script's lines from that of its ``eval``.
-# ``&& :`` keeps the script's ERR trap off our commands, and leaves the status as it was.
-# An ``exit`` in a function runs the trap among that function's locals. Each ``unset`` takes one
-# layer of them off, down to the global, which has been given the trace attribute to tell it by.
+# The driver has to survive whatever a script does to its shell, which explains its oddities:
+#
+# - It is one compound command, so bash has parsed all of it before the state defines any alias.
+# - It is joined into one line below, since bash numbers a script's lines from that of its ``eval``.
+# - The state is saved after the script, or by the EXIT trap if the script exits early.
+# - ``__cuprum_saved`` is set until the script begins. Otherwise a signal that came while the state
+#   was half loaded would have the EXIT trap save that half, and the session would lose the rest.
+# - ``&& :`` keeps the script's ERR trap from firing for our commands, and preserves the status.
+# - An ``exit`` inside a function runs the EXIT trap with that function's locals still hiding the
+#   globals. Each ``unset`` removes one layer of locals. ``__cuprum_drop_locals`` gives the global
+#   the trace attribute, so that it can tell when it has reached that and must stop.
 _DRIVER = rf"""{{
 __cuprum_drop_locals() {{
   builtin shopt -u localvar_unset nocasematch
@@ -84,27 +101,33 @@ class State(NamedTuple):
 
     cwd: str
     program: bytes | None = None
-    """None until a script has saved one."""
+    """The bash code that restores the state, or None until a script has saved one."""
     delayed_options: tuple[bytes, ...] = ()
-    """Those that must not act on our own commands."""
+    """Options such as ``errexit``, set just before the script so that they spare our commands."""
 
 
 def driver(given: int, saved: int) -> str:
-    """It reads a ``payload`` from the first descriptor, and writes a state to the second."""
+    """The driver, set to read a ``payload`` from ``given`` and to write the state to ``saved``."""
     return _DRIVER % {"given": given, "saved": saved}
 
 
 def is_variable(name: str) -> bool:
-    """bash passes other entries of the environment on, but ``declare`` does not list them."""
+    """Whether an entry of the environment becomes a variable or a function in the saved state.
+
+    bash passes other entries on to its children, but ``declare`` does not list them.
+    """
     return bool(_NAME.fullmatch(name)) or name.startswith("BASH_FUNC_")
 
 
 def payload(state: State, script: str, own_env: Overlay, removed: str | None) -> bytes:
-    """``own_env`` is for this script alone. ``removed`` is from ``nearest_directory``."""
+    """What the driver reads: the code that restores the state, and then the script.
+
+    ``own_env`` applies to this script alone. ``removed`` comes from :func:`nearest_directory`.
+    """
     program = b"shopt -s expand_aliases" if state.program is None else state.program
     changes = "" if removed is None else _enter_and_remove(removed)
     changes += "".join(_temporary(name, value) for name, value in own_env)
-    # These go on the script's first line, so that its line numbers stay right.
+    # The delayed options go on the script's first line, so that its line numbers stay right.
     first = b""
     if state.delayed_options:
         first = b"{ %b; } 2>/dev/null; " % b"; ".join(map(_builtin, state.delayed_options))
@@ -112,14 +135,18 @@ def payload(state: State, script: str, own_env: Overlay, removed: str | None) ->
 
 
 def parse(saved: bytes) -> State | None:
-    """None if it is not whole: the script was killed, or replaced its bash."""
+    """Read the state that the driver saved.
+
+    Return None if it is incomplete, as when the script was killed, or replaced bash by ``exec``.
+    """
     if len(sections := saved.split(b"\0")) != _SECTIONS:
         return None
     undo, options, shopts, cwd, umask_and_aliases, variables, functions, _ = sections
     settings = [line for line in (options + shopts).splitlines() if line not in _DELAYED_OPTIONS]
-    # No alias is expanded until the options are set. A function may need extglob to be parsed.
-    # bash makes up a PATH that ends in ".". POSIX mode, which a variable can turn on, refuses
-    # some names of functions.
+    # The order matters. The options come last, so that no alias is expanded while the state loads.
+    # PATH is unset first, since a bash that starts without one makes up a value that ends in ".".
+    # Before the functions we turn extglob on, which one may need to be parsed, and POSIX mode off,
+    # which a variable may have turned on and which refuses some names.
     before_functions = b"shopt -s extglob; [[ ! -o posix ]] || set +o posix"
     program = [b"unset -v PATH", variables, undo, umask_and_aliases, before_functions, functions]
     delayed_options = tuple(line for line in options.splitlines() if line in _DELAYED_OPTIONS)
@@ -128,7 +155,10 @@ def parse(saved: bytes) -> State | None:
 
 
 def nearest_directory(cwd: str) -> tuple[str, str | None]:
-    """Where to start. If ``cwd`` cannot be entered, also the name in there that leads to it."""
+    """The directory to start bash in, which is ``cwd`` or its nearest ancestor that we can enter.
+
+    For an ancestor, the second value is the name in it that led to ``cwd``. Otherwise it is None.
+    """
     missing = None
     while not (stat.S_ISDIR(mode_of(cwd)) and os.access(cwd, os.X_OK)) and cwd != "/":
         cwd, missing = os.path.split(cwd)
@@ -136,9 +166,11 @@ def nearest_directory(cwd: str) -> tuple[str, str | None]:
 
 
 def _enter_and_remove(name: str) -> str:
-    """A real shell stays in its removed directory. In the parent, ``rm -r *`` would do harm.
+    """The commands that put bash into a directory that no longer exists.
 
-    So we make a directory and remove it again: in the same place if we can, for ``cd ..`` to work.
+    A real shell stays in its directory when that is removed. If we ran the script in the parent
+    instead, ``rm -r *`` would do harm. So we make a directory, enter it and remove it again. We do
+    that in the old place if we can, so that ``cd ..`` works.
     """
     here, away = shlex.quote(f"./{name}"), PLACEHOLDER_PREFIX + os.urandom(8).hex()
     make, enter, remove = r"\command -p mkdir", r"\builtin cd", r"\command -p rmdir"
@@ -148,7 +180,7 @@ def _enter_and_remove(name: str) -> str:
 
 
 def _temporary(name: str, value: Word | None) -> str:
-    """The way back is saved first."""
+    """The commands that set a variable for one script, after saving how to restore it."""
     if not _NAME.fullmatch(name):
         raise ValueError(f"{name!r} in env is not a name that bash can set")
     undo = f"\\builtin echo unset -v {name}; \\builtin declare -p {name}"

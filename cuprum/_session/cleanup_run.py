@@ -1,7 +1,9 @@
-"""Looks after the jobs that outlive a session's scripts, until the session ends.
+"""Makes sure that the background jobs of a session's scripts end when the session does.
 
-It is a run of its own, which does nothing. Every script carries that run's mark as well as its own,
-so the usual search, and the watcher, find whatever the scripts have left.
+A job may outlive the script that started it, so that script's run cannot clean it up. The session
+therefore starts one extra run, a bash that only waits on its stdin. Every script carries that run's
+mark in its environment, as well as its own. When the extra run is stopped, the usual search by mark
+finds every job that the scripts have left. If the host dies, the watcher finds them the same way.
 """
 
 from contextvars import Context
@@ -19,17 +21,18 @@ _SHARED_OPTIONS = ("grace", "drain", "stop_signal", "spare")
 
 
 class CleanupRun:
-    """For whichever caller has the session's turn."""
+    """A session's extra run, which is started when the first script needs it."""
 
     def __init__(self, bash: str, options: dict[str, Any]) -> None:
         self.runs: list[Run] = []
-        """The last is the current one. There are more only if a script has killed one."""
+        """The last is the current run. There are earlier ones only if a script has killed them."""
         self._command = cmd(bash, "-c", "read line", "cuprum-session", cwd="/")
         self._options = {name: options[name] for name in _SHARED_OPTIONS if name in options}
 
     def mark(self, in_main_block: bool) -> str:
+        """The mark for the next script to carry. This starts the run if it is not running."""
         if not self.runs or self.runs[-1].state.phase is not RunPhase.RUNNING:
-            # The context is empty, since no scope or observer of the caller's is meant for it.
+            # Start it in an empty context, so that the caller's scopes and observers ignore it.
             Context().run(self._start, in_main_block)
         return self.runs[-1].plan.run_id
 

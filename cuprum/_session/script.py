@@ -21,7 +21,7 @@ _FOR_THE_WHOLE_SESSION = ("user", "group", "extra_groups", "umask", "inherit_env
 
 @dataclass(frozen=True, repr=False, kw_only=True)
 class _ScriptCommand(Command):
-    """It is shown as the user's script, and not as the driver that runs it."""
+    """A command that messages show as the user's script, and not as the driver that runs it."""
 
     _script: str
 
@@ -34,7 +34,7 @@ class _ScriptCommand(Command):
 
 
 class Script:
-    """One script, with the two files that it needs until it has ended. For its caller."""
+    """One script, with the files that carry the state in and out. Only its caller uses it."""
 
     def __init__(
         self,
@@ -55,11 +55,11 @@ class Script:
             cwd, removed = os.path.join(state.cwd, own_cwd or "").removesuffix("/") or "/", None
         self._before = state
         self._stays_in_cwd = own_cwd is not None
-        self._given, self._saved = nameless_file("script"), nameless_file("state")
-        with open(self._given.fileno(), "wb", closefd=False) as given:
+        self._payload_file, self._state_file = nameless_file("script"), nameless_file("state")
+        with open(self._payload_file.fileno(), "wb", closefd=False) as given:
             given.write(bash.payload(state, text, own_env, removed))
             given.seek(0)
-        files = self._given.fileno(), self._saved.fileno()
+        files = self._payload_file.fileno(), self._state_file.fileno()
         merged = {"leftovers": "keep", **defaults, **options, "cwd": cwd}
         merged["pass_fds"] = (*(merged.get("pass_fds") or ()), *files)
         merged["env"] = {**defaults["env"], **dict(own_env)}
@@ -69,16 +69,17 @@ class Script:
         self.command = _ScriptCommand(argv, _env=env, _shell=True, _script=text)(*args)
 
     def state_after(self) -> State:
-        self._saved.seek(0)
-        after = bash.parse(self._saved.readall()) or self._before
-        stays = self._stays_in_cwd or after.cwd.startswith(bash.PLACEHOLDER_PREFIX)
-        return after._replace(cwd=self._before.cwd) if stays else after
+        """The state for the next script. If this one saved none, the earlier state still holds."""
+        self._state_file.seek(0)
+        after = bash.parse(self._state_file.readall()) or self._before
+        keeps_cwd = self._stays_in_cwd or after.cwd.startswith(bash.PLACEHOLDER_PREFIX)
+        return after._replace(cwd=self._before.cwd) if keeps_cwd else after
 
     def close(self) -> None:
-        """A job may still have the state's file open, so that is emptied."""
-        self._saved.truncate(0)
-        self._saved.close()
-        self._given.close()
+        """Close both files. A background job may keep the state's open, so we also empty it."""
+        self._state_file.truncate(0)
+        self._state_file.close()
+        self._payload_file.close()
 
 
 def _settings(options: dict[str, Any]) -> Settings:
@@ -88,9 +89,11 @@ def _settings(options: dict[str, Any]) -> Settings:
 
 
 def _environment(state: State, defaults: Mapping[str, Any], own_env: Overlay, cwd: str) -> Overlay:
-    """That of bash alone, since a command in ``as_file`` loads no state.
+    """The environment of the script's bash.
 
-    After the first script the state has all variables, and what was unset has to stay so.
+    It is set on the command and not on the run, because a command in ``as_file`` loads no state and
+    needs the ordinary environment. After the first script, all variables come from the state. They
+    are removed here, or one that a script had unset would come back.
     """
     env = dict(defaults["env"])
     if defaults.get("inherit_env", True):

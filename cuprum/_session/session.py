@@ -48,7 +48,7 @@ def shell_session(**options: Unpack[Options]) -> "ShellSession":
 
 
 def _find_bash() -> str:
-    """Not by ``shutil.which``, which would swallow a signal handler's ``TimeoutError``."""
+    """Look bash up in PATH. ``shutil.which`` would swallow a signal handler's ``TimeoutError``."""
     if sys.platform != "win32":
         try:
             return locate("bash", Environment(True, {}))
@@ -135,7 +135,8 @@ class ShellSession:
         return self
 
     def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
-        with ExitStack() as stack:  # It goes on to the next even if one is interrupted.
+        # An ExitStack goes on to stop the other runs even if one wait is interrupted.
+        with ExitStack() as stack:
             for run in self._begin_closing():
                 stack.callback(drive_to_the_end, run, self._until_closed(run, error))
         self._raise_unseen(error)
@@ -146,7 +147,8 @@ class ShellSession:
     async def __aexit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
         from cuprum._run import awaiting
 
-        if not event_loops.in_task():  # Its coroutine is being thrown away, or we were forked.
+        # We cannot await if the coroutine is being garbage-collected, or in a forked child.
+        if not event_loops.in_task():
             return self.__exit__(kind, error, traceback)
         async with AsyncExitStack() as stack:
             for run in self._begin_closing():
@@ -158,15 +160,19 @@ class ShellSession:
         return f"<ShellSession in {self.cwd!r}>"
 
     def _begin_closing(self) -> list[Run]:
-        """What is to be stopped, last first. The keeper goes after the detached scripts, or it
-        would signal their processes a second time."""
+        """Refuse further scripts, and list the runs to stop, for a stack that takes the last first.
+
+        The clean-up run must be stopped after the detached scripts. Its search finds their
+        processes too, so it would otherwise signal them a second time.
+        """
         self._is_entered, self._state = False, State(self.cwd)
-        if (current := self._current) is not None:  # It is in another thread or task.
+        # A script that is still running belongs to another thread or task, which will collect it.
+        if (current := self._current) is not None:
             current.stop()
         return [*self._cleanup_run.runs, *self._detached]
 
     def _until_closed(self, run: Run, error: BaseException | None) -> Steps[None]:
-        # The detached scripts are all told at once, so that they share one grace.
+        # Tell all the detached scripts to stop at once, so that their grace periods overlap.
         for each in self._detached if run in self._detached else [run]:
             each.leave(at_end_of_block=error is None)
         yield from run.until_left(None)
@@ -200,8 +206,11 @@ class ShellSession:
         return Script(self._bash, self._state, text, args, defaults, options)
 
     def _request(self, script: Script) -> RunRequest:
-        """A secret that one script was given may sit in a variable that a later one prints, so they
-        all share one set."""
+        """The request for one script's run.
+
+        All scripts share one set of secrets, since one may store a secret in a variable that a
+        later one prints.
+        """
         outer_run = None if script.settings.dry_run else self._cleanup_run.mark(self._in_main_block)
         commands = (script.command,)
         return RunRequest(commands, script.settings, outer_run=outer_run, secrets=self._secrets)

@@ -16,6 +16,7 @@ _NUMBER = r"((?:\d+\.?\d*|\.\d+)(?:e[+-]?\d+)?)"
 _SECONDS = {"": 1, "s": 1, "m": 60, "h": 3600, "d": 86400}
 _LIMITS = ("memory", "cpu_time", "processes")
 
+# These are the exit codes of coreutils' ``timeout``.
 TIMED_OUT, OUR_ERROR, NOT_EXECUTABLE, NOT_FOUND = 124, 125, 126, 127
 
 
@@ -32,7 +33,7 @@ class _Parser(argparse.ArgumentParser):
     """Reports a mistake in one line, with our own exit code."""
 
     def error(self, message: str) -> NoReturn:
-        sys.exit(complain(f"{message} (see --help)", OUR_ERROR))
+        sys.exit(print_error(f"{message} (see --help)", OUR_ERROR))
 
 
 def parse(argv: Sequence[str] | None) -> Request:
@@ -102,14 +103,15 @@ def signal_number(text: str) -> int:
     return int(number)
 
 
-def complain(message: str, code: int) -> int:
+def print_error(message: str, code: int) -> int:
+    """Write the message to stderr as one line, and return ``code`` for the caller to exit with."""
     with suppress(OSError):
         os.write(2, f"cuprum: {escape(_on_one_line(message))}\n".encode())
     return code
 
 
 def _on_one_line(message: str) -> str:
-    """A timeout's message ends with a table of the processes that were running."""
+    """Fold the table of processes that ends a timeout's message into the first line."""
     summary, _, table = message.partition("\n  running | ")
     rows = [re.sub(r"  +", ", ", row.lstrip(" |")) for row in table.split("\n")]
     return f"{summary}; running: {'; '.join(rows)}" if table else summary

@@ -1,7 +1,9 @@
 """Tells a signal to our whole process group, such as a typed Ctrl-C, from one to us alone.
 
-At a terminal the program shares our group. It has had the first kind already, and must be sent the
-second. A handler cannot see the difference, but another process of the group gets only the first.
+At a terminal the program shares our process group. A signal to the group has reached it already,
+and forwarding that would deliver it twice. A signal to us alone must be forwarded. A handler cannot
+see the difference, so we fork a helper that stays in the group and writes each signal that it gets
+to a socket. If the helper reports the same signal soon after ours, it went to the group.
 """
 
 import os
@@ -14,12 +16,15 @@ from contextlib import contextmanager
 
 assert sys.platform != "win32"
 
-_PATIENCE = 0.25
+_REPORT_TIMEOUT = 0.25
 
 
 @contextmanager
 def group_signal_test() -> Iterator[Callable[[int], bool]]:
-    """Enter it before any thread has started, since it forks."""
+    """Yield a function that says whether a signal that we just got went to the whole group.
+
+    Enter the block before any thread has started, since it forks.
+    """
     ours, theirs = socket.socketpair()
     with ours:
         with theirs:
@@ -31,7 +36,8 @@ def group_signal_test() -> Iterator[Callable[[int], bool]]:
         ours.recv(1)
 
         def went_to_the_group(number: int) -> bool:
-            return bool(select.select([ours], [], [], _PATIENCE)[0]) and number in ours.recv(16)
+            readable, _, _ = select.select([ours], [], [], _REPORT_TIMEOUT)
+            return bool(readable) and number in ours.recv(16)
 
         try:
             yield went_to_the_group
@@ -45,5 +51,7 @@ def _report_signals(channel: int) -> None:
     os.closerange(channel + 1, os.sysconf("SC_OPEN_MAX"))
     for number in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP, signal.SIGQUIT):
         signal.signal(number, lambda number, frame: os.write(channel, bytes([number])))
-    os.write(channel, b"\0")  # Ready.
-    os.read(channel, 1)  # It ends when we do.
+    # Tell the parent that the handlers are in place.
+    os.write(channel, b"\0")
+    # The parent never writes, so this returns only if the parent dies, and then we exit too.
+    os.read(channel, 1)

@@ -13,10 +13,11 @@ from cuprum._results.result import Result
 
 
 def check_writable(path: str) -> None:
-    """So that a bad path is found before the program has run."""
+    """Raise now if the report could not be written, rather than after the program has run."""
     if _can_be_replaced(path):
         _replace(path, None)
-    elif not stat.S_ISFIFO(mode_of(path)):  # Its reader would take our closing for the end.
+    elif not stat.S_ISFIFO(mode_of(path)):
+        # A FIFO is not tried, because its reader would take our close for the end of the report.
         open(path, "ab").close()
 
 
@@ -30,7 +31,10 @@ def write_report(path: str, result: Result, code: int, state: State) -> None:
 
 
 def _is_a_stream(path: str) -> bool:
-    """Such a name may lead to a regular file that also holds the program's output."""
+    """Whether the path names an open descriptor.
+
+    That may lead to a regular file which also holds the program's output, so we must only append.
+    """
     return path.startswith(("/dev/std", "/dev/fd/", "/proc/"))
 
 

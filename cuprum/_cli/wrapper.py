@@ -14,8 +14,8 @@ from cuprum._cli.flags import (
     OUR_ERROR,
     TIMED_OUT,
     Request,
-    complain,
     parse,
+    print_error,
 )
 from cuprum._command.command import commands_of
 from cuprum._host.shutdown import owns_the_keyboard
@@ -41,26 +41,29 @@ def main(argv: Sequence[str] | None = None) -> int:
         try:
             run = _prepare(request)
         except (TypeError, ValueError) as error:
-            return complain(str(error), OUR_ERROR)
+            return print_error(str(error), OUR_ERROR)
         code = _exit_code(run, request)
         if request.report is not None and run.result is not None:
             report.write_report(request.report, run.result, code, run.state)
     except OSError as error:
-        return complain(f"cannot write the report {request.report!r}: {error.strerror}", OUR_ERROR)
+        return print_error(
+            f"cannot write the report {request.report!r}: {error.strerror}", OUR_ERROR
+        )
     return code
 
 
 def _prepare(request: Request) -> Run:
     options: dict[str, Any] = dict.fromkeys(("stdin", "stdout", "stderr"), INHERIT)
     if sys.platform != "win32":
-        # In the background, a program that reads the terminal would stop us with it, timer and all.
+        # Share the terminal only from the foreground. In the background, a program that read it
+        # would have our whole group suspended, and with it the timer that enforces the timeout.
         options.update(terminal=owns_the_keyboard(), pass_fds=_inherited_descriptors())
     commands, settings = commands_of(request.command), Settings("cuprum", options | request.options)
     return Run(plan_run(RunRequest(commands, settings)))
 
 
 def _inherited_descriptors() -> list[int]:
-    """Python's own are never inheritable."""
+    """The extra descriptors that we were started with. Python's own are never inheritable."""
     inherited = []
     with suppress(OSError):
         for number in map(int, os.listdir("/dev/fd")):
@@ -78,42 +81,44 @@ def _exit_code(run: Run, request: Request) -> int:
     except errors.CommandFailed as error:
         return _status(error)
     except (errors.TimeoutExpired, errors.LimitExceeded) as error:
-        complain(str(error), TIMED_OUT)
+        print_error(str(error), TIMED_OUT)
         as_it_ended = request.preserve_status or run.settings.stop_signal == _SIGKILL
         has_status = error.result.returncode is not None
         return _status(error) if as_it_ended and has_status else TIMED_OUT
     except errors.ProgramNotFound as error:
-        return complain(str(error), NOT_FOUND)
+        return print_error(str(error), NOT_FOUND)
     except errors.ProgramNotExecutable as error:
-        return complain(str(error), NOT_EXECUTABLE)
+        return print_error(str(error), NOT_EXECUTABLE)
     except Exception as error:
-        return complain(str(error), OUR_ERROR)
+        return print_error(str(error), OUR_ERROR)
     return 0
 
 
 def _status(error: errors.CommandFailed | errors.TimeoutExpired | errors.LimitExceeded) -> int:
     if (code := error.result.returncode) is None:
-        return complain(str(error), OUR_ERROR)
+        return print_error(str(error), OUR_ERROR)
     return 128 - code if code < 0 else code
 
 
 def _wait_for(run: Run) -> int | None:
-    """The signal that told us to stop, if any did."""
+    """Run the program to its end, forwarding signals. Return the one that stopped us, if any."""
 
-    def pass_on(number: int, frame: object) -> None:
-        # To the program alone: what it has started may have no handler, and would die of it.
+    def forward(number: int, frame: object) -> None:
+        # Signal only the program. Its children may have no handler, and would be killed.
         run.send_signal(number, whole_group=False)
 
     if sys.platform != "win32":
-        signal.signal(signal.SIGCHLD, signal.SIG_DFL)  # Or we could not learn the exit code.
-    _handle(("SIGUSR1", "SIGUSR2"), pass_on)
+        # If we inherited SIGCHLD as ignored, the system would discard the exit code.
+        signal.signal(signal.SIGCHLD, signal.SIG_DFL)
+    _install_handler(("SIGUSR1", "SIGUSR2"), forward)
     with ExitStack() as stack:
-        shared: Callable[[int], bool] = _never
+        went_to_the_group: Callable[[int], bool] = _never
         if sys.platform != "win32" and run.settings.terminal:
-            shared = stack.enter_context(group_signal_test())
-        handlers = SignalHandlers(shared, always_forward=True)
-        # These come back after the block, when the report is still to be written.
-        _handle(STOP_SIGNALS, lambda number, frame: None)
+            went_to_the_group = stack.enter_context(group_signal_test())
+        handlers = SignalHandlers(went_to_the_group, always_forward=True)
+        # ``handlers`` restores these when its block ends. They do nothing, so that a late signal
+        # cannot kill us before the report is written.
+        _install_handler(STOP_SIGNALS, lambda number, frame: None)
         with suppress(KeyboardInterrupt, SystemExit), handlers:
             drive_to_the_end(run, run.from_start_to_result())
     return handlers.received
@@ -123,8 +128,8 @@ def _never(number: int) -> bool:
     return False
 
 
-def _handle(names: Sequence[str], handler: Callable[[int, Any], None]) -> None:
+def _install_handler(names: Sequence[str], handler: Callable[[int, Any], None]) -> None:
     for name in names:
-        # One that we inherited as ignored, as under nohup, stays ignored.
+        # A signal that we inherited as ignored, as under nohup, stays ignored.
         if hasattr(signal, name) and signal.getsignal(getattr(signal, name)) != signal.SIG_IGN:
             signal.signal(getattr(signal, name), handler)

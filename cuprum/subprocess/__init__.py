@@ -19,7 +19,7 @@ __all__ = list(_standard.__all__)
 
 
 def __getattr__(name: str) -> object:
-    """Looked up at each use, so that a ``Popen`` that the host patches in later is seen."""
+    """Look the name up at each use, so that we see a ``Popen`` that the host patches in later."""
     return getattr(_standard, name)
 
 

@@ -24,7 +24,7 @@ _NOT_PASSED_ON = {"env", "universal_newlines", "text", "encoding", "errors"}
 
 @dataclass(repr=False)
 class PopenArguments:
-    """Those of one call, in the order that ``Popen`` takes them. For the caller's thread."""
+    """The arguments of one call, in the order that ``Popen`` takes them."""
 
     args: Any
     bufsize: Any = -1
@@ -56,21 +56,22 @@ class PopenArguments:
 
 
 def translate(given: PopenArguments, input: bytes | None, timeout: float | None) -> RunRequest:
-    popen = _passed_on(given)
+    popen = _popen_keywords(given)
     cwd = None if given.cwd is None else os.fsdecode(given.cwd)
     names = () if given.env is None else given.env.items()
     env = tuple((os.fsdecode(name), os.fsdecode(value)) for name, value in names)
+    # Adding 0.0 to the timeout accepts what the standard module does: numbers, but not text.
     settings = Settings(
         "run",
         {
-            **({} if timeout is None else {"timeout": timeout + 0.0}),  # Any number, but not text.
+            **({} if timeout is None else {"timeout": timeout + 0.0}),
             "retry": None,  # The standard functions run a command once, whatever a scope says.
             "input": input,
             "check": False,
             "max_output": None,
             "leftovers": "keep",
             "inherit_env": given.env is None,
-            "terminal": not _is_set_apart(given),
+            "terminal": not _leads_own_group(given),
         },
     )
     if given.cwd is not None and (outer := settings.scope.cwd) is not None:
@@ -82,12 +83,12 @@ def translate(given: PopenArguments, input: bytes | None, timeout: float | None)
     return RunRequest((command,), settings, current_budget.get(), routes=routes, popen=popen)
 
 
-def _passed_on(given: PopenArguments) -> dict[str, Any]:
+def _popen_keywords(given: PopenArguments) -> dict[str, Any]:
     popen = {name: value for name, value in vars(given).items() if name not in _NOT_PASSED_ON}
     if not isinstance(given.args, str | bytes | os.PathLike):
         popen["args"] = list(given.args)
     if given.cwd is None:
-        del popen["cwd"]  # A scope may have one.
+        del popen["cwd"]  # Passing None on would override a scope's directory.
     for stream in ("stdin", "stdout", "stderr"):
         if popen[stream] not in (None, STDOUT):
             del popen[stream]  # The launch supplies the descriptor.
@@ -99,7 +100,7 @@ def _passed_on(given: PopenArguments) -> dict[str, Any]:
     return popen
 
 
-def _is_set_apart(given: PopenArguments) -> bool:
+def _leads_own_group(given: PopenArguments) -> bool:
     """Whether the child leads a group that it cannot leave, and so may be signalled by group."""
     if sys.platform == "win32":
         return bool(given.creationflags & subprocess.CREATE_NEW_PROCESS_GROUP)
@@ -107,7 +108,7 @@ def _is_set_apart(given: PopenArguments) -> bool:
 
 
 def _argv(given: PopenArguments, args: Any) -> tuple[str, ...]:
-    """What scopes, observers and the simulator see."""
+    """The command as scopes, observers and the simulator see it. ``Popen`` gets the original."""
     words = [os.fsdecode(word) for word in (args if isinstance(args, list) else [args])]
     if sys.platform == "win32":
         line = args if isinstance(args, str) else subprocess.list2cmdline(words)
@@ -157,5 +158,8 @@ def _connection(stream: Any, number: int) -> Connection:
 
 
 def _check_open(descriptor: int) -> None:
-    """Raises what ``Popen`` would, before one of the run's own pipes can take that number."""
+    """Raise what ``Popen`` would for a closed descriptor.
+
+    It has to be checked early, since one of the run's own pipes could be given that free number.
+    """
     os.fstat(descriptor)

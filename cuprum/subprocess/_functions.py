@@ -6,7 +6,8 @@ from typing import Any
 from cuprum.subprocess._arguments import PopenArguments
 from cuprum.subprocess._running import complete
 
-# Each of the six reaches ``complete`` through exactly one helper.
+# Two of our frames lie between the user's code and ``complete``: one of the six functions, and one
+# helper. An ``EncodingWarning`` needs that count to name the user's line.
 _DEPTH = 2
 
 
@@ -62,7 +63,8 @@ def check_output(*popenargs: Any, timeout: float | None = None, **kwargs: Any) -
         if name in kwargs:
             raise ValueError(f"{name} argument not allowed, it will be overridden.")
     input, capture_output = kwargs.pop("input", ...), kwargs.pop("capture_output", False)
-    # Here alone, None means empty input. Empty bytes do for text too.
+    # Unlike ``run``, the standard ``check_output`` takes ``input=None`` for empty input. Empty
+    # bytes serve for that in text mode too.
     input = None if input is ... else b"" if input is None else input
     kwargs["stdout"] = PIPE
     given = PopenArguments(*popenargs, **kwargs)
@@ -90,7 +92,11 @@ def _in_a_shell(cmd: Any, encoding: str | None, errors: str | None) -> PopenArgu
 
 
 def _without_output(given: PopenArguments, timeout: float | None) -> CompletedProcess[Any]:
-    """Nobody could read such a pipe. We would fill memory from it, and wait for its end."""
+    """Run for ``call`` or ``check_call``, sending to DEVNULL any output that was to be piped.
+
+    These give the caller no way to read a pipe. Capturing it would only fill memory, and make us
+    wait for the pipe to close.
+    """
     if given.stdout == PIPE:
         given.stdout = DEVNULL
     if given.stderr == PIPE:

@@ -14,13 +14,13 @@ from cuprum._run.planning import plan_run
 from cuprum._run.waiting import drive_to_the_end
 from cuprum.subprocess._arguments import PopenArguments, translate
 
-# Where something else has reaped the child, the standard module reports 0, and so a success that
-# nobody has seen. This is what asyncio reports.
+# If something else has reaped the child, its status is lost. The standard module then reports 0,
+# which claims a success that nobody saw. We report 255, as asyncio does.
 _UNKNOWN_STATUS = 255
 
 
 class Codec:
-    """Converts one call's input and output, in text mode or not. For the caller's thread."""
+    """Converts one call's input and output as the standard module does, in text mode or not."""
 
     def __init__(self, given: PopenArguments, depth: int) -> None:
         """``depth`` counts our functions above this one, so that an ``EncodingWarning`` can name
@@ -28,33 +28,37 @@ class Codec:
         text, newlines = given.text, given.universal_newlines
         if text is not None and newlines is not None and bool(text) != bool(newlines):
             raise SubprocessError("text and universal_newlines disagree; pass only one of them")
-        self._names: tuple[str, str] | None = None
+        self._codec: tuple[str, str] | None = None
         if given.encoding or given.errors or text or newlines:
             encoding = io.text_encoding(given.encoding, depth + 2)
             if PIPE in (given.stdin, given.stdout, given.stderr):
                 # This resolves "locale", and refuses an unknown name before anything starts.
                 stream = io.TextIOWrapper(io.BytesIO(), encoding, given.errors)
-                self._names = stream.encoding, stream.errors or "strict"
+                self._codec = stream.encoding, stream.errors or "strict"
 
     def encode(self, input: Any) -> bytes | None:
         if input is None or (isinstance(input, str | bytes) and not input):
             return None
-        if self._names is None:
+        if self._codec is None:
             return input if type(input) is bytes else bytes(memoryview(input))
         if not isinstance(input, str):
             raise TypeError(f"in text mode, input must be str, not {type(input).__name__}")
-        return input.replace("\n", os.linesep).encode(*self._names)
+        return input.replace("\n", os.linesep).encode(*self._codec)
 
     def decode(self, output: bytes) -> str | bytes:
-        if self._names is None:
+        if self._codec is None:
             return output
-        return output.decode(*self._names).replace("\r\n", "\n").replace("\r", "\n")
+        return output.decode(*self._codec).replace("\r\n", "\n").replace("\r", "\n")
 
 
 def complete(
     given: PopenArguments, input: Any, timeout: float | None, depth: int
 ) -> CompletedProcess[Any]:
-    """``depth`` counts our functions between this one and the user's code, for a warning."""
+    """Run one call to its end.
+
+    ``depth`` counts our functions between this one and the user's code, so that a warning can name
+    the user's line.
+    """
     codec = Codec(given, depth + 1)
     request = translate(given, codec.encode(input), timeout)
     call = new_call(plan_run(request))
@@ -77,21 +81,23 @@ def complete(
 def _timed_out(
     ours: errors.TimeoutExpired, given: PopenArguments, timeout: float | None, codec: Codec
 ) -> subprocess.TimeoutExpired:
-    def so_far(stream: object, output: bytes) -> Any:
+    def partial_output(stream: object, output: bytes) -> Any:
         if sys.platform == "win32" and stream == PIPE:
             with suppress(UnicodeError):  # The end may have cut a character in two.
                 return codec.decode(output)
-        return output or None  # On POSIX it is bytes even in text mode.
+        # On POSIX, the standard exception holds bytes even in text mode.
+        return output or None
 
     result = ours.result
     error = subprocess.TimeoutExpired(
         given.args,
         timeout if ours.clock == "timeout" and timeout is not None else ours.timeout,
-        so_far(given.stdout, result.stdout_bytes),
-        so_far(given.stderr, result.stderr_bytes),
+        partial_output(given.stdout, result.stdout_bytes),
+        partial_output(given.stderr, result.stderr_bytes),
     )
     if ours.clock != "timeout" or result.survivors or result.search_failed:
-        error.add_note(str(ours))  # The standard message has no words for these.
+        # The standard message cannot mention a budget, an idle timeout or survivors.
+        error.add_note(str(ours))
     return error
 
 

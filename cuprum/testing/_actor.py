@@ -8,7 +8,7 @@ from collections.abc import Sequence
 
 LONGEST_WAIT = 60.0
 
-held: list[bytes] = []
+allocations: list[bytes] = []
 
 
 def write(descriptor: int, data: bytes) -> None:
@@ -49,7 +49,7 @@ def parse(words: Sequence[str]) -> list[tuple[str, str]]:
 
 
 def expect(data: bytes) -> None:
-    """A byte at a time, so that what follows is left for the next step."""
+    """Read until ``data`` has come, a byte at a time, to leave what follows for later steps."""
     seen = bytearray()
     while not seen.endswith(data):
         if not (byte := os.read(0, 1)):
@@ -68,7 +68,7 @@ def die(number: int) -> None:
 
 
 def write_file(value: bytes, cwd: str = "") -> bool:
-    """Whether it could."""
+    """Write the file that ``value`` gives as a path, a NUL and data. Return whether that worked."""
     path, _, data = value.partition(b"\0")
     try:
         with open(os.path.join(cwd, os.fsdecode(path)), "wb") as file:
@@ -88,7 +88,8 @@ def act(name: str, value: str) -> None:
         while time.monotonic() < until:
             pass
     elif name == "use_memory":
-        held.append(b"x" * int(value))  # Zeros would not be resident until they were written.
+        # Zeros would not become resident until they were written to, so use another byte.
+        allocations.append(b"x" * int(value))
     elif name == "exit":
         os._exit(int(value))
     elif name == "die":

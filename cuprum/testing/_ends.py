@@ -15,10 +15,10 @@ class End(Protocol):
     """All that has been sent to whoever reads it."""
 
     def read(self) -> bytes | None:
-        """Empty at the end, None if there is nothing yet."""
+        """The next bytes, empty bytes at the end of input, or None if there is nothing yet."""
 
     def write(self, data: Data) -> int:
-        """How much was taken, or BrokenPipeError."""
+        """Return how many bytes were taken, or raise BrokenPipeError if no reader is left."""
 
     def copy(self) -> "End": ...
 
@@ -26,10 +26,10 @@ class End(Protocol):
 
 
 class Pipe:
-    """The bytes in a simulated pipe, and how many hold each end."""
+    """The bytes in a simulated pipe, and how many readers and writers have it open."""
 
     def __init__(self, terminal: bool = False) -> None:
-        self.held = bytearray()
+        self.buffer = bytearray()
         self.history: list[Data] = []
         self.readers = 0
         self.writers = 0
@@ -37,7 +37,7 @@ class Pipe:
 
 
 class PipeEnd:
-    """It may be both ends at once, of two pipes, as a terminal is."""
+    """One open end of a pipe. A terminal's end reads from one pipe and writes to another."""
 
     def __init__(self, source: Pipe | None, sink: Pipe | None) -> None:
         self._source = source
@@ -47,9 +47,9 @@ class PipeEnd:
 
     def is_ready(self) -> bool:
         if self._source is not None:
-            return bool(self._source.held) or not self._source.writers
+            return bool(self._source.buffer) or not self._source.writers
         assert self._sink is not None
-        return len(self._sink.held) < CAPACITY or not self._sink.readers
+        return len(self._sink.buffer) < CAPACITY or not self._sink.readers
 
     def has_reader(self) -> bool:
         assert self._sink is not None
@@ -57,8 +57,8 @@ class PipeEnd:
 
     def read(self) -> bytes | None:
         assert self._source is not None
-        data = bytes(self._source.held)
-        self._source.held.clear()
+        data = bytes(self._source.buffer)
+        self._source.buffer.clear()
         return None if not data and self._source.writers else data
 
     def write(self, data: Data) -> int:
@@ -66,9 +66,9 @@ class PipeEnd:
         if not self._sink.readers:
             self._sink.history.append(bytes(data))
             raise BrokenPipeError
-        taken = bytes(data[: max(CAPACITY - len(self._sink.held), 0)])
+        taken = bytes(data[: max(CAPACITY - len(self._sink.buffer), 0)])
         self._sink.history += [taken] if taken else []
-        self._sink.held += taken.replace(b"\n", b"\r\n") if self._sink.terminal else taken
+        self._sink.buffer += taken.replace(b"\n", b"\r\n") if self._sink.terminal else taken
         return len(taken)
 
     def copy(self) -> "PipeEnd":

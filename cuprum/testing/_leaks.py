@@ -18,7 +18,10 @@ _TIMEOUT = 5.0
 
 @contextmanager
 def no_leaks(timeout: float = _TIMEOUT) -> Iterator[None]:
-    """Processes are recognised by a mark in the environment, so orphans are found too."""
+    """Fail if anything that the block created is still there ``timeout`` seconds after it ends.
+
+    Processes are recognised by a mark in their environment, so orphans are found too.
+    """
     mark = f"leak-check-{os.urandom(8).hex()}"
     marks = os.environ.get(MARK_VARIABLE)
     retire_idle_supervisors()

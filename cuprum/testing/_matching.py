@@ -25,16 +25,18 @@ class Matching:
     def add(
         self, prefix: tuple[str, ...], shown: tuple[str, ...], scripts: Sequence[Behaviour]
     ) -> None:
-        """With no scripts, the program is missing."""
+        """Register scripts for a prefix. An empty list makes the program count as missing."""
         self._scripts[prefix] = deque(scripts)
         self._shown[prefix] = shown
 
     def match(self, stage: StagePlan, starting: bool) -> Behaviour:
+        """Find the script with the longest prefix. Only a ``starting`` stage uses one up."""
         if (own := script_of_command(stage.argv)) is not None:
             return own
         program, *args = stage.argv
         if stage.standard and stage.popen["shell"] and len(args) == 2:
-            args.append("sh")  # As shell() has it, so that ``world.on(shell(...))`` matches.
+            # shell() adds this as $0, so we must too for ``world.on(shell(...))`` to match.
+            args.append("sh")
         for length in range(min(len(args), max(map(len, self._scripts), default=0)), -1, -1):
             for name in (program, os.path.basename(program)):
                 if (scripts := self._scripts.get((name, *args[:length]))) is not None:
@@ -42,7 +44,7 @@ class Matching:
         if () in self._scripts:
             return _next_of(self._scripts[()], program, starting)
         known = ", ".join(describe([shown]) for shown in self._shown.values()) or "none"
-        # Not one of our errors, which the code under test may well catch.
+        # The code under test may well catch our own errors, and so would hide this mistake.
         raise AssertionError(f"no script matches {describe([stage.shown])}; the scripts: {known}")
 
 

@@ -19,7 +19,7 @@ _ACTOR = os.path.join(os.path.dirname(os.path.abspath(__file__)), "_actor.py")
 _PREFIX = (sys.executable, "-I", "-S", _ACTOR)
 _BYTES_PER_ARGUMENT = 8192
 _TRAITS = ("ignore_stop", "unkillable")
-_TAKE_BYTES = ("out", "err", "expect", "write_file")
+_STEPS_WITH_BYTES = ("out", "err", "expect", "write_file")
 _NOT_FATAL = "SIGCHLD SIGCONT SIGINFO SIGSTOP SIGTSTP SIGTTIN SIGTTOU SIGURG SIGWINCH"
 HARMLESS_SIGNALS = {0} | {getattr(signals, name, 0) for name in _NOT_FATAL.split()}
 
@@ -105,7 +105,7 @@ class Script:
         if sys.platform == "win32" and any(name == "die" for name, _ in self._steps):
             raise ValueError("no signal ends a process on Windows; give this script to world.on")
         words = []
-        for name, value in self._acted():
+        for name, value in self._steps_in_order():
             if isinstance(value, bytes):
                 for start in range(0, len(value) or 1, _BYTES_PER_ARGUMENT):
                     piece = value[start : start + _BYTES_PER_ARGUMENT]
@@ -117,7 +117,11 @@ class Script:
     def _then(self, name: str, value: bytes | int | None) -> "Script":
         return Script((*self._steps, (name, value)))
 
-    def _acted(self) -> tuple[Step, ...]:
+    def _steps_in_order(self) -> tuple[Step, ...]:
+        """The steps to act out, with any final ``ignore_stop`` or ``unkillable`` moved first.
+
+        In ``hang().ignore_stop()`` the last step would otherwise never be reached.
+        """
         end = len(self._steps)
         while end and self._steps[end - 1][0] in _TRAITS:
             end -= 1
@@ -128,12 +132,13 @@ class Script:
 
 
 def script_of_command(argv: Sequence[str]) -> Script | None:
+    """The script that ``Script.command`` put into these arguments, or None if it did not."""
     if tuple(argv[: len(_PREFIX)]) != _PREFIX:
         return None
     steps: list[Step] = []
     for name, text in parse(argv[len(_PREFIX) :]):
-        number = int(text) if text and name not in _TAKE_BYTES else None
-        steps.append((name, bytes.fromhex(text) if name in _TAKE_BYTES else number))
+        number = int(text) if text and name not in _STEPS_WITH_BYTES else None
+        steps.append((name, bytes.fromhex(text) if name in _STEPS_WITH_BYTES else number))
     return Script(tuple(steps))
 
 

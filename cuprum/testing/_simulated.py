@@ -1,4 +1,8 @@
-"""A process that acts a script out in virtual time."""
+"""The processes of a simulated world, which act scripts out in virtual time.
+
+Each process is a generator. It yields True when it has made progress, and False when it is blocked
+on a pipe or on the clock. The simulated system advances every process on each poll.
+"""
 
 import os
 from collections.abc import Callable, Generator, Iterator, Mapping, Sequence
@@ -26,7 +30,7 @@ class Call:
     pid: int
     started_at: float
     signals: list[int] = field(default_factory=list)
-    """Those sent to it, in order."""
+    """The signals that were sent to it, in order."""
     returncode: int | None = None
     _shown: tuple[str, ...] = ()
     _sent: list[Data] = field(default_factory=list)
@@ -47,7 +51,7 @@ class Clock:
 
 
 class SimulatedProcess:
-    """Serves as both a Child and a Member."""
+    """A pretend process. To the engine it is both a stage's ``Child`` and a tree's ``Member``."""
 
     def __init__(
         self,
@@ -63,7 +67,7 @@ class SimulatedProcess:
         self.stage: int | None = stage
         self.ends = ends
         self.group = [self]
-        """It and, for a stage, its background children."""
+        """Its process group: itself and, if it is a stage, its background children."""
         self.traits: set[str] = set()
         self.ports: set[int] = set()
         self.wakes_at: int | None = None
@@ -79,9 +83,9 @@ class SimulatedProcess:
         self._disowned = False
         self._unread = b""
         """What came after the data that ``expect`` was waiting for."""
-        self._worked = 0
+        self._cpu_time = 0
         self._working_since: int | None = None
-        self._life = self._act(steps)
+        self._coroutine = self._act(steps)
 
     @property
     def alive(self) -> bool:
@@ -90,7 +94,7 @@ class SimulatedProcess:
     @property
     def cpu(self) -> int:
         since = self._working_since
-        return self._worked + (0 if since is None else self._clock.now - since)
+        return self._cpu_time + (0 if since is None else self._clock.now - since)
 
     @property
     def working(self) -> bool:
@@ -104,14 +108,14 @@ class SimulatedProcess:
         return ProcessSample(*identity, counters, self.memory, self.memory, argv, self.waiting_for)
 
     def advance(self) -> bool:
-        """Act until it has to wait. Whether it did anything."""
+        """Act until the process has to wait, and return whether it did anything."""
         acted = False
-        while self.alive and next(self._life, True):
+        while self.alive and next(self._coroutine, True):
             acted = True
         return acted
 
     def _act(self, steps: Sequence[Step]) -> Iterator[bool]:
-        """Yields whether it got anywhere."""
+        """Carry the steps out, yielding True after progress and False while blocked."""
         try:
             for name, value in steps:
                 if isinstance(value, bytes):
@@ -138,11 +142,11 @@ class SimulatedProcess:
             self.die(-SIGPIPE)
 
     def _write(self, end: End, data: bytes) -> Iterator[bool]:
-        rest = memoryview(data)
-        while rest:
-            count = end.write(rest)
+        unwritten = memoryview(data)
+        while unwritten:
+            count = end.write(unwritten)
             self.written += count
-            rest = rest[count:]
+            unwritten = unwritten[count:]
             self.waiting_for = "pipe"
             yield count > 0
 
@@ -155,7 +159,7 @@ class SimulatedProcess:
             self.die(1)
 
     def _read(self) -> Generator[bool, None, bytes]:
-        """Empty at the end."""
+        """Wait for input and return it. Empty bytes mean the end of the input."""
         data: bytes | None = self._unread or self.ends[0].read()
         while data is None:
             self.waiting_for = "pipe" if self.stage else "input"
@@ -183,11 +187,11 @@ class SimulatedProcess:
         self.waiting_for = None if working else "sleep"
         while self.wakes_at is None or self._clock.now < self.wakes_at:
             yield False
-        self._worked, self._working_since, self.wakes_at = self.cpu, None, None
+        self._cpu_time, self._working_since, self.wakes_at = self.cpu, None, None
 
     def die(self, returncode: int) -> None:
         if self.alive:
-            self._worked, self._working_since = self.cpu, None
+            self._cpu_time, self._working_since = self.cpu, None
             self.call.returncode = returncode
             for end in self.ends:
                 end.close()
@@ -235,7 +239,10 @@ class SimulatedProcess:
 
 
 class SimulatedFunction(SimulatedProcess):
-    """It has no thread in which to wait for input, so it is called once all of that has come."""
+    """A transform in a simulated pipeline. The function is real, and its pipes are not.
+
+    It has no thread in which to wait for input, so it is called only once all its input has come.
+    """
 
     def __init__(
         self,
@@ -246,7 +253,7 @@ class SimulatedFunction(SimulatedProcess):
     ) -> None:
         super().__init__(clock, Call((), None, {}, 0, 0), 0, (), (), lambda *_: None)
         self.error: BaseException | None = None
-        self._life = self._apply(function)
+        self._coroutine = self._apply(function)
         self._copy_of = copy_of
         self._on_start = on_start
 

@@ -8,18 +8,22 @@ from typing import Any, NoReturn
 from cuprum.subprocess import _functions
 
 _NAMES = ("run", "call", "check_call", "check_output", "getoutput", "getstatusoutput")
-# Noted at import, since a test may have put mocks under these names by the time that it simulates.
+# These are saved at import, since a test may replace them with mocks before it simulates.
 _ORIGINALS = {name: getattr(subprocess, name) for name in _NAMES}
 _POPEN = subprocess.Popen
 
 _blocks: list[object] = []
-"""Those that are open. They need not close in order, so the last to close undoes the changes."""
+"""The open blocks. They may close in any order, so the last to close undoes the changes."""
 _undo = ExitStack()
 
 
 @contextmanager
 def serving_subprocess() -> Iterator[None]:
-    """The functions are changed in place, so that ``from subprocess import run`` is served too."""
+    """Send the standard functions to the simulator, and refuse any other use of ``Popen``.
+
+    The function objects are changed in place, which also covers code that has already done ``from
+    subprocess import run``.
+    """
     block = object()
     try:
         _blocks.append(block)
@@ -37,7 +41,11 @@ def serving_subprocess() -> Iterator[None]:
 
 
 def _redirect(function: Any, target: Callable[..., object]) -> None:
-    """Borrowed code runs among its new owner's globals, so the target goes in as a default."""
+    """Make ``function`` call ``target``, by replacing its code.
+
+    The new code runs with the globals of ``subprocess``, where it could not find the target. So the
+    target is passed in as the default of a keyword argument.
+    """
 
     def forward(*args: object, _served_by: Callable[..., object], **kwargs: object) -> object:
         return _served_by(*args, **kwargs)
@@ -52,7 +60,7 @@ def _change(owner: object, name: str, value: object) -> None:
 
 
 def _refuse(self: object, args: object = None, *_: object, **__: object) -> NoReturn:
-    # Not an OSError, which the code under test may well catch.
+    # The code under test may well catch an OSError, and so would hide this mistake.
     raise AssertionError(
         f"Popen({args!r}) would start a real process; simulate(subprocess=True) serves only "
         f"{', '.join(_NAMES)}"

@@ -25,7 +25,8 @@ from cuprum.testing._matching import Behaviour
 from cuprum.testing._script import Script
 from cuprum.testing._simulated import Call, Clock, SimulatedFunction, SimulatedProcess
 
-# Beyond any real pid or descriptor, so that one handed to the real system hits nothing.
+# Simulated pids and descriptors start beyond any real one. If a test passes one to the real system
+# by mistake, it then names nothing.
 _FIRST_ID = 1 << 30
 
 
@@ -61,7 +62,8 @@ class SimulatedTree:
         if isinstance(look, Snapshot):
             look.found += sampled
         elif not working or look.limits.cpu_time is None:
-            # Sampling by the clock would keep a world in which all are stuck turning for ever.
+            # Ask for the next sample when a process acts, and not at a time. A timer would always
+            # be due, so a world whose processes are all stuck would run for ever.
             on_change = partial(self._system.call_on_change, self._system.changes)
             return Sample(sampled, 1, on_change=on_change)
         return Sample(sampled, working or 1)
@@ -75,11 +77,11 @@ class SimulatedSystem:
         self.clock = Clock()
         self.calls: list[Call] = []
         self.processes: list[SimulatedProcess] = []
-        """Those that are alive or still to be reaped."""
+        """The processes that are alive or still to be reaped."""
         self.ends: dict[int, PipeEnd] = {}
         self.watched: dict[int, Callback] = {}
         self.feeds: dict[str, list[Data]] = {}
-        """By the id of a run that is about to start, all the input that its caller gives."""
+        """Maps the id of a run that is about to start to all the input that its caller gives."""
         self.on_wake: Callback = do_nothing
         self.busy = False
         """Whether the latest poll found anything to do."""
@@ -154,7 +156,7 @@ class SimulatedSystem:
         script = behaviour if isinstance(behaviour, Script) else behaviour(call)
         if not isinstance(script, Script):
             raise TypeError(f"the function for {call!r} must return a Script, not {script!r}")
-        steps, ends = script._acted(), [self._copy_of(end) for end in descriptors.values()]
+        steps, ends = script._steps_in_order(), [self._copy_of(end) for end in descriptors.values()]
         if call._sent is not feed:
             call._sent = ends[0].history
         process = SimulatedProcess(self.clock, call, len(stages), steps, ends, self._fork)

@@ -1,4 +1,16 @@
-"""An Engine with no thread: whoever waits turns the loop, and time jumps when nothing is to do."""
+"""The engine of a simulated world. It has no thread, and its clock jumps.
+
+Whoever waits for a run turns the real loop. When a turn finds nothing to do, the clock jumps to the
+next time at which anything is due, so an hour's timeout passes at once.
+
+Blocking callers take turns under a lock. Among async callers, the first to wait becomes the
+*driver*, and turns the loop for all of them. When it leaves, it wakes another to take over.
+
+The driver races with the other tasks on the event loop. If it moved the clock while one of them was
+about to start a run or send input, that task would seem to have been late, and a timeout could fire
+wrongly. So the driver first yields ``_SETTLING_TURNS`` times, and moves the clock only if nothing
+has happened meanwhile. If nothing is due at all, it parks until another task wakes it.
+"""
 
 import os
 import threading
@@ -42,10 +54,10 @@ class VirtualEngine:
         self._system = system
         self._lock = threading.RLock()
         self._waiters: dict[AsyncWakeup, int | None] = {}
-        self._turner: AsyncWakeup | None = None
+        self._driver: AsyncWakeup | None = None
         self._parked = False
         self._activity = 0
-        system.on_wake = self._stir
+        system.on_wake = self._note_activity
 
     def loop_for_new_run(self) -> Loop:
         self.loop.pid = os.getpid()  # A forked child goes on with its own copy of the world.
@@ -54,7 +66,9 @@ class VirtualEngine:
     def admit(self, loop: Loop, run: Supervised) -> bool:
         loop.runs.add(run)
         shared = run.shared
-        if shared.plan.policy.fed:  # A script may end before any of it has reached the pipe.
+        # Record input as the caller gives it. ``Call.stdin`` has to show all of it, even if the
+        # script ends before any has reached the pipe.
+        if shared.plan.policy.fed:
             inbox = shared.inbox = _RecordingInbox(shared.inbox)
             self._system.feeds[shared.plan.run_id] = inbox.history
         return True
@@ -66,7 +80,7 @@ class VirtualEngine:
                     continue
                 if until is not None and self.now() >= until:
                     return
-                if not self._jump([until]):
+                if not self._advance_clock([until]):
                     raise AssertionError(
                         "this would wait for ever: every simulated process is stuck, and no "
                         "timeout applies"
@@ -76,11 +90,11 @@ class VirtualEngine:
         import anyio
 
         self._waiters[wakeup] = until
-        self._stir()
+        self._note_activity()
         try:
-            if self._turner is None:
-                self._turner = wakeup
-                await self._turn_for_all(wakeup, until)
+            if self._driver is None:
+                self._driver = wakeup
+                await self._drive_for_all(wakeup, until)
                 await anyio.lowlevel.checkpoint()
                 wakeup.notified = False
             elif until is not None and self.now() >= until:
@@ -90,19 +104,22 @@ class VirtualEngine:
         finally:
             del self._waiters[wakeup]
             self._activity += 1
-            if self._turner is wakeup:
-                self._turner = None
-            if self._turner is None and self._waiters:
+            if self._driver is wakeup:
+                self._driver = None
+            if self._driver is None and self._waiters:
                 next(iter(self._waiters)).notify()
 
-    async def _turn_for_all(self, wakeup: AsyncWakeup, until: int | None) -> None:
+    async def _drive_for_all(self, wakeup: AsyncWakeup, until: int | None) -> None:
         while not wakeup.notified:
             if self._turn():
                 continue
             if until is not None and self.now() >= until:
                 return
-            if await self._others_are_waiting() and not self._jump(list(self._waiters.values())):
-                self._parked = True  # Only the real world can help: a cancellation, or more input.
+            if await self._others_are_waiting() and not self._advance_clock(
+                list(self._waiters.values())
+            ):
+                # Nothing is due in virtual time, so wait for another task to act or to cancel us.
+                self._parked = True
                 try:
                     await wakeup.wait(None)
                 finally:
@@ -110,6 +127,7 @@ class VirtualEngine:
                 return
 
     async def _others_are_waiting(self) -> bool:
+        """Let the other tasks run, and return whether they all stayed idle."""
         import anyio
 
         for other, until in self._waiters.items():
@@ -122,13 +140,13 @@ class VirtualEngine:
                 return False
         return not any(other.notified for other in self._waiters)
 
-    def _stir(self) -> None:
+    def _note_activity(self) -> None:
         self._activity += 1
-        if self._parked and self._turner is not None:
-            self._turner.notify()
+        if self._parked and self._driver is not None:
+            self._driver.notify()
 
     def _turn(self) -> bool:
-        """Whether anything happened."""
+        """Turn the loop once, and return whether anything happened."""
         with self._lock:
             timer = self.loop.next_timer()
             pending = bool(self.loop.inbox) or (timer is not None and timer <= self.now())
@@ -139,7 +157,8 @@ class VirtualEngine:
                 return True
             return pending or self._system.busy
 
-    def _jump(self, wanted: list[int | None]) -> bool:
+    def _advance_clock(self, wanted: list[int | None]) -> bool:
+        """Jump to the next timer, or to an earlier time in ``wanted``. False if there is none."""
         with self._lock:
             times = [self.loop.next_timer(), self._system.next_wake(), *wanted]
             soonest = min((time for time in times if time is not None), default=None)
@@ -158,6 +177,8 @@ class VirtualEngine:
         runs = self.loop.runs.copy()
         for each in runs:
             each.shared.send(events.Stopped(self.now()))
-        while self._turn() or (not all(each.shared.done for each in runs) and self._jump([])):
+        while self._turn() or (
+            not all(each.shared.done for each in runs) and self._advance_clock([])
+        ):
             pass
         self._system.close()

@@ -84,7 +84,8 @@ def simulate(*, subprocess: bool = False) -> Iterator[World]:
     outer = current_budget.get()
     left = None if outer is None else nanoseconds("budget", outer.remaining)
     with standing_in(world._engine), ExitStack() as stack:
-        if outer is not None:  # What is left of it, on the virtual clock.
+        # An enclosing budget runs on the real clock, so carry what is left to the virtual one.
+        if outer is not None:
             stack.enter_context(budget.entered(budget.Budget(left, None)))
         if subprocess:
             stack.enter_context(serving_subprocess())

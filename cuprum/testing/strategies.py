@@ -20,7 +20,7 @@ except ImportError:
 __all__ = ["pipelines", "scripts"]
 
 _MOST_MEMORY = 32 << 20
-_DEATHS = (9, 11, 6, 15)  # SIGKILL, SIGSEGV, SIGABRT and SIGTERM.
+_FATAL_SIGNALS = (9, 11, 6, 15)  # SIGKILL, SIGSEGV, SIGABRT and SIGTERM.
 
 
 @st.composite
@@ -53,7 +53,7 @@ def scripts(
         st.tuples(st.just("hang")),
     ]
     if sys.platform != "win32":
-        endings.append(st.tuples(st.just("die"), st.sampled_from(_DEATHS)))
+        endings.append(st.tuples(st.just("die"), st.sampled_from(_FATAL_SIGNALS)))
     script = Script()
     chosen: list[Any] = draw(st.lists(st.one_of(steps), max_size=6))
     for name, *args in chosen + draw(st.lists(st.one_of(endings), max_size=1)):

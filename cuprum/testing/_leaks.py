@@ -25,33 +25,40 @@ def no_leaks(timeout: float = _TIMEOUT) -> Iterator[None]:
     mark = f"leak-check-{os.urandom(8).hex()}"
     marks = os.environ.get(MARK_VARIABLE)
     retire_idle_supervisors()
-    before = _resources(mark)
+    older, before = set(psutil.pids()), _resources()
     os.environ[MARK_VARIABLE] = f"{marks or ''} {mark}".lstrip()
     try:
         yield
     finally:
         os.environ.pop(MARK_VARIABLE, None)
         os.environ.update({MARK_VARIABLE: marks} if marks else {})
-    deadline = time.monotonic() + timeout
+    deadline, pause = time.monotonic() + timeout, 0.02
     retire_idle_supervisors()
-    while leaks := _resources(mark) - before:
+    while leaks := (_resources() - before) | _new_processes(mark, older):
         if time.monotonic() > deadline:
             raise AssertionError(f"left behind: {', '.join(sorted(leaks))}")
-        gc.collect()
-        time.sleep(0.02)
+        gc.collect()  # It holds the GIL, so the pauses grow, or a thread might never get to end.
+        time.sleep(pause)
+        pause = min(2 * pause, 0.5)
 
 
-def _resources(mark: str) -> set[str]:
-    threads = [each for each in threading.enumerate() if not _belongs_to_a_test_runner(each)]
-    held = {f"thread {thread.name} ({thread.ident})" for thread in threads}
-    # The supervisor is a raw thread, which ``threading`` does not list.
-    held |= {f"thread {ident} of the supervisor" for ident in supervisor_threads()}
-    for pid in psutil.pids():
+def _new_processes(mark: str, older: set[int]) -> set[str]:
+    """Reading a process is slow, and one that was there before cannot have the mark."""
+    found = set()
+    for pid in set(psutil.pids()) - older:
         # On macOS, psutil raises the last two for an environment that it cannot read.
         with suppress(psutil.Error, OSError, SystemError):
             process = psutil.Process(pid)
             if process.ppid() == os.getpid() or mark in process.environ().get(MARK_VARIABLE, ""):
-                held.add(f"process {pid}")
+                found.add(f"process {pid}")
+    return found
+
+
+def _resources() -> set[str]:
+    threads = [each for each in threading.enumerate() if not _belongs_to_a_test_runner(each)]
+    held = {f"thread {thread.name} ({thread.ident})" for thread in threads}
+    # The supervisor is a raw thread, which ``threading`` does not list.
+    held |= {f"thread {ident} of the supervisor" for ident in supervisor_threads()}
     if sys.platform != "win32":
         for name in os.listdir("/dev/fd"):
             with suppress(OSError):  # The listing's own descriptor is closed by now.

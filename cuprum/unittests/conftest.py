@@ -18,6 +18,9 @@ if "MUTANT_UNDER_TEST" in os.environ:
     settings.register_profile("mutation", phases=[Phase.explicit, Phase.generate])
     settings.load_profile("mutation")
 
+# Hundreds of tests start a second interpreter, and each would compile the whole package again.
+os.environ.pop("PYTHONDONTWRITEBYTECODE", None)
+
 if NO_WAKE_UP:
     wakeup.LONGEST_WAIT = 3600
 

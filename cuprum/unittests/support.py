@@ -34,6 +34,11 @@ SOON = 0.4
 GENEROUS = 15
 
 
+def sizes(name, quick, full):
+    """Run a test at a small size by default, and at its full size among the slow tests."""
+    return pytest.mark.parametrize(name, [quick, pytest.param(full, marks=pytest.mark.slow)])
+
+
 def python(code, *args, **options):
     return cuprum.cmd(sys.executable, "-S", "-c", textwrap.dedent(code), *args, **options)
 

@@ -10,7 +10,7 @@ import cuprum
 from cuprum import BatchFailed, Outcome, budget, run_many_sync, shell
 from cuprum.events import Finished, Started
 from cuprum.testing import Script
-from cuprum.unittests.support import eventually_async, in_time, on_loop
+from cuprum.unittests.support import eventually_async, in_time, on_loop, sizes
 
 
 @pytest.fixture(params=["blocking", "asyncio", "trio"])
@@ -140,18 +140,19 @@ def test_progress(capsys, monkeypatch):
         run_many_sync([["true"]], progress=True)
 
 
-def test_memory_grows_only_by_the_results():
+@sizes("runs", 200, 1000)
+def test_memory_grows_only_by_the_results(runs):
     held = {}
 
     def note(index, result):
-        if index in (200, 1199):
+        if index in (100, 100 + runs):
             gc.collect()
             held[index] = tracemalloc.get_traced_memory()[0]
 
     tracemalloc.start()
     try:
         with budget(1000):
-            run_many_sync((["true"] for _ in range(1200)), timeout=1000, on_result=note)
+            run_many_sync((["true"] for _ in range(150 + runs)), timeout=1000, on_result=note)
     finally:
         tracemalloc.stop()
-    assert (held[1199] - held[200]) / 1000 < 2000
+    assert (held[100 + runs] - held[100]) / runs < 2000

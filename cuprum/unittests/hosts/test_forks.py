@@ -5,7 +5,7 @@ import sys
 import pytest
 
 from cuprum.unittests.hosts.second_interpreter import in_host, own_pid_namespace, permitted
-from cuprum.unittests.support import linux_only, started
+from cuprum.unittests.support import linux_only, sizes, started
 
 SIX_AT_ONCE = {
     "blocking": """
@@ -30,16 +30,17 @@ SIX_AT_ONCE = {
 
 
 @pytest.mark.parametrize("way", SIX_AT_ONCE)
-def test_ptys_that_start_together_after_a_rest_never_hang(way):
+@sizes("rounds", 3, 10)
+def test_ptys_that_start_together_after_a_rest_never_hang(way, rounds):
     code = """
         sys.setswitchinterval(1e-5)
-        for _ in range(10):
+        for _ in range(int(sys.argv[1])):
             print(*(result.ok for result in six()))
             time.sleep(0.25)  # Long enough for an idle supervisor to retire.
     """
     spin = [sys.executable, "-S", "-c", "import signal\nsignal.alarm(60)\nwhile True: pass"]
     with started(spin), started(spin):
-        assert in_host(SIX_AT_ONCE[way], code) == ["True"] * 60
+        assert in_host(SIX_AT_ONCE[way], code, args=[rounds]) == ["True"] * 6 * rounds
 
 
 @linux_only

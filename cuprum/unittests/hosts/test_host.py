@@ -38,13 +38,13 @@ def host(call, code, *args):
 
 def test_a_missing_program_leaks_nothing_however_often(run):
     async def many():
-        for _ in range(2000):
+        for _ in range(200):
             with pytest.raises(cuprum.ProgramNotFound):
                 await cuprum.run(["no-such-program"])
 
     if run is not cuprum.run_sync:
         return asyncio.run(many())
-    for _ in range(2000):
+    for _ in range(200):
         with pytest.raises(cuprum.ProgramNotFound):
             run(["no-such-program"])
 

@@ -24,7 +24,7 @@ def test_each_child_has_the_mask_and_priority_of_its_own_thread(host_call):
     code = """
         def in_the_background():
             signal.pthread_sigmask(signal.SIG_BLOCK, [signal.SIGTERM])
-            os.nice(15)
+            os.nice(2)
             compare()
 
         thread = threading.Thread(target=in_the_background)

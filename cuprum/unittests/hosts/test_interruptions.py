@@ -5,6 +5,7 @@ import signal
 import pytest
 
 from cuprum.unittests.hosts.second_interpreter import in_host
+from cuprum.unittests.support import sizes
 
 # The main thread allocates nothing between enabling the collector and the end of its wait. So the
 # collection falls to the thread that is reading the chatter.
@@ -70,7 +71,8 @@ def test_a_finalizer_on_our_own_thread_can_run_a_command():
     assert in_host(COLLECT_ELSEWHERE, code) == ["True", "released"]
 
 
-def test_a_signal_handler_can_run_a_command_in_the_middle_of_another(host_call):
+@sizes("signals", 50, 300)
+def test_a_signal_handler_can_run_a_command_in_the_middle_of_another(host_call, signals):
     code = """
         import random
         inner = []
@@ -83,14 +85,14 @@ def test_a_signal_handler_can_run_a_command_in_the_middle_of_another(host_call):
         call(["true"])
         span = time.monotonic() - began
         signal.signal(signal.SIGALRM, handler)
-        for n in range(300):
+        for n in range(int(sys.argv[1])):
             # Half of the signals come early, where the run is being handed over.
             signal.setitimer(signal.ITIMER_REAL, 1e-6 + span * random.random() ** 2)
             assert call(["echo", n], timeout=GENEROUS).stdout == f"{n}\\n"
             eventually(lambda: len(inner) > n)
         print(*set(inner), has_children())
     """
-    assert in_host(host_call, code) == ["inner", "False"]
+    assert in_host(host_call, code, args=[signals]) == ["inner", "False"]
 
 
 RAISE_AT_RANDOM = """
@@ -140,7 +142,7 @@ RAISE_AT_RANDOM = """
             await attempt(n, 0)
             spans.append(time.monotonic() - began)
         span = sorted(spans)[2]
-        landed = [await attempt(n, random.uniform(1e-6, span)) for n in range(300)]
+        landed = [await attempt(n, random.uniform(1e-6, span)) for n in range(int(sys.argv[3]))]
         print(any(landed), *(f"{fault}*{count}" for fault, count in faults.items()))
 
     signal.signal(signal.SIGALRM, handler)
@@ -167,8 +169,9 @@ WRITERS = {
 
 @pytest.mark.parametrize("kind", ["TimeoutError", "KeyboardInterrupt"])
 @pytest.mark.parametrize("writer", WRITERS)
-def test_what_a_signal_handler_raises_comes_out_and_leaves_nothing(writer, kind, tmp_path):
-    assert in_host(WRITERS[writer], RAISE_AT_RANDOM, args=[kind, tmp_path]) == ["True"]
+@sizes("signals", 60, 300)
+def test_what_a_signal_handler_raises_comes_out_and_leaves_nothing(writer, kind, signals, tmp_path):
+    assert in_host(WRITERS[writer], RAISE_AT_RANDOM, args=[kind, tmp_path, signals]) == ["True"]
 
 
 @pytest.mark.parametrize("during", ["a run", "a sleep"])

@@ -62,9 +62,10 @@ def test_without_python_no_input_ends_and_what_was_kept_stays(tmp_path):
     code = """
         kept = run_sync(shell("sleep 30 >/dev/null 2>&1 & echo $!"), leftovers="keep").stdout
         job = detach(shell(sys.argv[1], kept), stdin=PIPE, grace=0.2)
+        job.send_sync("by now the watcher knows of it\\n")
         time.sleep(30)
     """
-    script = "trap '' TERM; echo $$ $1 >pids; read -r line; touch committed"
+    script = "trap '' TERM; read -r line; echo $$ $1 >pids; read -r line; touch committed"
     with hosting(tmp_path, LOSES_PYTHON, code, script=script) as (host, (stage, kept)):
         kill_and_await_the_clean_up(host)
         all_die([stage])
@@ -80,7 +81,10 @@ def test_without_python_a_group_that_has_passed_to_a_stranger_is_left_alone(tmp_
         os.chdir(sys.argv[1])
         if not (host := os.fork()):
             exec(textwrap.dedent({LOSES_PYTHON!r}))
-            run_sync(shell("echo $$ >stage; exec sleep 30"), grace=0.9)
+            job = detach(["sleep", "30"], grace=0.9)
+            with open("stage", "w") as file:  # By now the watcher knows of it.
+                file.write(str(job.pid))
+            time.sleep(30)
         stage = int(eventually(lambda: os.path.exists("stage") and open("stage").read()))
         (watcher,) = (each for each in psutil.Process(host).children() if each.name() == "sh")
         os.kill(host, signal.SIGKILL)

@@ -3,6 +3,7 @@
 import asyncio
 import os
 import sys
+import time
 from contextlib import nullcontext
 from functools import partial
 from random import Random
@@ -11,6 +12,7 @@ import trio
 
 import cuprum
 from cuprum import Outcome
+from cuprum.events import Finished
 from cuprum.unittests.stress import entry_points, promises
 from cuprum.unittests.stress.alarms import Alarm
 from cuprum.unittests.stress.jobs import Job
@@ -103,6 +105,8 @@ class Case:
                 ending = error
         if self.detached:  # No block ends it, so after an exception that is up to us.
             self.detached.stop_sync()
+        if self._cancel and self._cancel.keywords.get("times") == 2:
+            self._await_conclusions()
         if (alarm := self.alarm) and alarm.is_in_observer and alarm.exception in logged:
             alarm.swallowed = True
         word = self._judge(ending)
@@ -110,6 +114,12 @@ class Case:
             for path in job.files:
                 path.unlink()
         return word
+
+    def _await_conclusions(self):
+        """A second cancellation does not wait for a commit, so a thread concludes such a run."""
+        begun = {event.run_id for event in self.events.copy()}
+        while begun - {each.run_id for each in self.events.copy() if isinstance(each, Finished)}:
+            time.sleep(0.001)  # The soak's watchdog ends a wait that is in vain.
 
     def _call(self):
         call = partial(self._entry_point, self)

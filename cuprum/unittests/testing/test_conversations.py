@@ -3,7 +3,7 @@
 import signal
 
 import pytest
-from hypothesis import find, settings
+from hypothesis import Phase, find, settings
 
 import cuprum
 from cuprum import PIPE, Secret, cmd, run_sync
@@ -60,8 +60,22 @@ def test_long_data_reaches_a_real_process_whole(tmp_path):
     assert (tmp_path / "file").read_bytes() == data and eval(repr(script)) == script
 
 
-@pytest.mark.parametrize("step", ["expect", "die", "use_memory", "write_file"])
+each_step = pytest.mark.parametrize("step", ["expect", "die", "use_memory", "write_file"])
+
+
+def find_script_with(step, **options):
+    seeded = settings(derandomize=True, database=None, **options)
+    return repr(
+        find(scripts(files=["file"]), lambda each: f".{step}(" in repr(each), settings=seeded)
+    )
+
+
+@each_step
 def test_the_strategy_generates_each_step(step):
-    seeded = settings(derandomize=True, database=None)
-    found = find(scripts(files=["file"]), lambda each: f".{step}(" in repr(each), settings=seeded)
-    assert repr(found).count(".") == 1
+    assert f".{step}(" in find_script_with(step, phases=[Phase.generate])
+
+
+@pytest.mark.slow
+@each_step
+def test_a_script_shrinks_to_the_step_that_matters(step):
+    assert find_script_with(step).count(".") == 1

@@ -58,6 +58,7 @@ def test_a_process_whose_environment_cannot_be_read_is_no_error(monkeypatch, err
 
     with monkeypatch.context() as patch:
         patch.setattr(psutil.Process, "environ", environ)
-        with no_leaks():
-            pass
+        patch.setattr(psutil, "pids", list)
+        with no_leaks():  # To the check, we ourselves are a stranger that has started meanwhile.
+            patch.setattr(psutil, "pids", lambda: [os.getpid()])
     assert asked

@@ -10,8 +10,8 @@ drop whenever it needs the room. A peak that POSIX records does not say how much
 so there only samples are charged.
 """
 
-from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
+from types import MappingProxyType
 from typing import NamedTuple, TypeAlias
 
 from cuprum._core.limits import Use
@@ -91,136 +91,169 @@ class _Account(NamedTuple):
         return self.process.counters.cpu + self.ended_below
 
 
-class _Tally:
+class _Tally(NamedTuple):
     """What some processes of one stage add up to."""
 
-    def __init__(self) -> None:
-        self.family_cpu = self.daemon_cpu = self.seen_faults = self.faults = self.peak = 0
+    family_cpu: int = 0
+    daemon_cpu: int = 0
+    seen_faults: int = 0
+    """The page faults that samples have shown in the processes that made them."""
+    faults: int = 0
+    """The most that any sample has counted, with those of children that we never saw."""
+    peak: int = 0
 
-    def add_cpu(self, account: _Account, cpu: int) -> None:
-        if account.in_family:
-            self.family_cpu += cpu
-        else:
-            self.daemon_cpu += cpu
+
+_NO_TALLY = _Tally()
+_NOT_EXITED = Rusage(0, 0)
+_Tallies: TypeAlias = Mapping[int | None, _Tally]
+"""By stage. None stands for the processes whose stage cannot be told."""
 
 
-class Ledger:
-    """The accounts of one run. The supervisor writes it, and callers read it at the end."""
+class Ledger(NamedTuple):
+    """The accounts of one run. Each sample and each exit gives a new ledger."""
 
-    def __init__(self) -> None:
-        self.exits: dict[int, Rusage | None] = {}
-        self.saw_the_end = False
-        """Whether the tree was seen shortly before it ended, so that ``left_others`` is covered."""
-        self._accounts: dict[int, _Account] = {}
-        self._ended: dict[int | None, _Tally] = defaultdict(_Tally)
-        self._tallies: dict[int | None, _Tally] = {}
-        self._peak = self._most_charged = self._most_processes = 0
+    exits: Mapping[int, Rusage | None] = MappingProxyType({})
+    saw_the_end: bool = False
+    """Whether the tree was seen shortly before it ended, so that ``left_others`` is covered."""
+    accounts: Mapping[int, _Account] = MappingProxyType({})
+    """The processes of the latest sample, by pid, with each parent before its children."""
+    ended: _Tallies = MappingProxyType({})
+    """What the processes that have gone had used, unless a parent's account has taken it over."""
+    tallies: _Tallies = MappingProxyType({})
+    """What all the processes that were ever sampled have used."""
+    peak: int = 0
+    most_charged: int = 0
+    most_processes: int = 0
 
-    def add(self, sampled: Sequence[ProcessSample], processes: int) -> None:
+    def with_exit(self, stage: int, rusage: Rusage | None) -> "Ledger":
+        return self._replace(exits={**self.exits, stage: rusage})
+
+    def with_sample(self, sampled: Sequence[ProcessSample], processes: int) -> "Ledger":
         """Each parent has to be listed, and to have been read, before its children. Otherwise a
         child that is reaped in between would count twice."""
-        self._close_accounts({(each.pid, each.started) for each in sampled})
-        earlier, self._accounts = self._accounts, {}
+        surviving, ended = _close_accounts(self.accounts, self.ended, sampled)
+        accounts: dict[int, _Account] = {}
         for process in sampled:
-            self._accounts[process.pid] = self._updated(earlier.get(process.pid), process)
-        self._add_up()
-        self._peak = max(self._peak, memory_of(sampled))
+            earlier, parent = surviving.get(process.pid), accounts.get(process.parent)
+            accounts[process.pid] = _updated_account(earlier, parent, process)
         peaks = [each.peak for each in sampled if each.charge is None]
-        self._most_charged = max(self._most_charged, charge_of(sampled), *peaks)
-        self._most_processes = max(self._most_processes, processes)
-
-    def _close_accounts(self, alive: set[tuple[int, float]]) -> None:
-        """Children first, so that each hands its time on to a parent whose account is open."""
-        accounts = self._accounts
-        for pid in reversed(list(accounts)):
-            account = accounts[pid]
-            process = account.process
-            if (pid, process.started) in alive:
-                continue
-            del accounts[pid]
-            self._ended[account.stage].seen_faults += process.counters.faults
-            if parent := accounts.get(process.parent):
-                below = parent.ended_below + account.cpu
-                accounts[process.parent] = parent._replace(ended_below=below)
-            else:
-                self._ended[account.stage].add_cpu(account, account.cpu)
-
-    def _updated(self, account: _Account | None, process: ProcessSample) -> _Account:
-        parent, stage = self._accounts.get(process.parent), process.stage
-        below = 0 if account is None else account.ended_below
-        # A stage can be seen before its launch has recorded it, so None is open to correction.
-        if account is not None and account.stage is not None:
-            stage = account.stage
-        elif parent is not None:
-            stage = parent.stage
-        in_family = process.is_stage or (parent is not None and parent.in_family)
-        # The system's figure has the children that we never saw, and ours those never waited for.
-        return _Account(process, stage, in_family, max(below, process.counters.reaped_cpu))
-
-    def _add_up(self) -> None:
-        by_stage: dict[int | None, list[_Account]] = {s: [] for s in (*self._ended, *self._tallies)}
-        for account in self._accounts.values():
-            by_stage.setdefault(account.stage, []).append(account)
-        for stage, accounts in by_stage.items():
-            tally, ended = self._tallies.setdefault(stage, _Tally()), self._ended[stage]
-            sampled = [account.process for account in accounts]
-            tally.family_cpu, tally.daemon_cpu = ended.family_cpu, ended.daemon_cpu
-            for account in accounts:
-                tally.add_cpu(account, account.cpu)
-            own = sum(each.counters.faults for each in sampled)
-            reaped = sum(each.counters.reaped_faults for each in sampled)
-            tally.seen_faults = ended.seen_faults + own
-            tally.faults = max(tally.faults, own + reaped)
-            tally.peak = max(tally.peak, memory_of(sampled), *(each.peak for each in sampled))
+        return self._replace(
+            accounts=accounts,
+            ended=ended,
+            tallies=_updated_tallies(self.tallies, ended, accounts),
+            peak=max(self.peak, memory_of(sampled)),
+            most_charged=max(self.most_charged, charge_of(sampled), *peaks),
+            most_processes=max(self.most_processes, processes),
+        )
 
     def use(self) -> Use:
         """The most that is known to have been used so far, as limits count it."""
         exits = filter(None, self.exits.values())
         peaks = [each.peak for each in exits if not (each.peak_is_hidden or each.peak_has_files)]
-        cpu = sum(map(self._cpu_of, {*self._tallies, *self.exits}))
-        return Use(max([self._most_charged, *peaks]), cpu, self._most_processes)
+        cpu = sum(map(self._cpu_of, {*self.tallies, *self.exits}))
+        return Use(max([self.most_charged, *peaks]), cpu, self.most_processes)
 
     def of_stage(self, stage: int) -> Figures:
         return self._figures([stage], self._cpu_of(stage), self._peak_of(stage))
 
     def of_run(self, started_stages: Sequence[int]) -> Figures:
-        peak = max([self._peak, *map(self._peak_of, {*self._tallies, *self.exits})])
+        peak = max([self.peak, *map(self._peak_of, {*self.tallies, *self.exits})])
         return self._figures(started_stages, self.use().cpu_time, peak)
 
     def _figures(self, stages: Sequence[int], cpu: int, peak: int) -> Figures:
+        """``cpu`` and ``peak``, with None for either if it may be far too low."""
         peak_is_known = True
         for stage in stages:
             rusage = self.exits.get(stage)
             if rusage is None or (rusage.left_others and not self.saw_the_end):
                 return None, None
-            if (
-                rusage.peak_is_hidden
-                and rusage.peak > peak
-                and not self._saw_it_grow(stage, rusage)
-            ):
-                peak_is_known = False
+            if rusage.peak_is_hidden and rusage.peak > peak:
+                peak_is_known = peak_is_known and self._saw_it_grow(stage, rusage)
         return (cpu, peak if peak_is_known else None) if stages else (None, None)
 
     def _saw_it_grow(self, stage: int, rusage: Rusage) -> bool:
         """Memory is taken by page faults. If nearly all of them happened in processes that we then
         saw, no peak can have been far above what we saw."""
-        tally = self._tallies.get(stage, _NOTHING)
+        tally = self.tallies.get(stage, _NO_TALLY)
         return 8 * tally.seen_faults > 7 * max(rusage.faults, tally.faults)
 
     def _cpu_of(self, stage: int | None) -> int:
-        tally, rusage = self._tallies.get(stage, _NOTHING), self._exit_of(stage)
+        tally, rusage = self.tallies.get(stage, _NO_TALLY), self._exit_of(stage)
         return max(tally.family_cpu, rusage.cpu) + tally.daemon_cpu
 
     def _peak_of(self, stage: int | None) -> int:
-        seen, rusage = self._tallies.get(stage, _NOTHING).peak, self._exit_of(stage)
+        seen, rusage = self.tallies.get(stage, _NO_TALLY).peak, self._exit_of(stage)
         return seen if rusage.peak_is_hidden else max(seen, rusage.peak)
 
     def _exit_of(self, stage: int | None) -> Rusage:
         return (None if stage is None else self.exits.get(stage)) or _NOT_EXITED
 
 
-_NOTHING = _Tally()
-_NOT_EXITED = Rusage(0, 0)
+EMPTY_LEDGER = Ledger()
+
+
+def _close_accounts(
+    accounts: Mapping[int, _Account], ended: _Tallies, sampled: Sequence[ProcessSample]
+) -> tuple[Mapping[int, _Account], _Tallies]:
+    """The accounts and the ``ended`` tallies, once those that are not in the sample are closed."""
+    alive = {(each.pid, each.started) for each in sampled}
+    surviving, ended = dict(accounts), dict(ended)
+    # Children go first, so that each hands its time on to a parent whose account is still open.
+    for pid in reversed(list(accounts)):
+        account = surviving[pid]
+        process = account.process
+        if (pid, process.started) in alive:
+            continue
+        del surviving[pid]
+        tally = ended.get(account.stage, _NO_TALLY)
+        if parent := surviving.get(process.parent):
+            below = parent.ended_below + account.cpu
+            surviving[process.parent] = parent._replace(ended_below=below)
+        elif account.in_family:
+            tally = tally._replace(family_cpu=tally.family_cpu + account.cpu)
+        else:
+            tally = tally._replace(daemon_cpu=tally.daemon_cpu + account.cpu)
+        seen_faults = tally.seen_faults + process.counters.faults
+        ended[account.stage] = tally._replace(seen_faults=seen_faults)
+    return surviving, ended
+
+
+def _updated_account(
+    earlier: _Account | None, parent: _Account | None, process: ProcessSample
+) -> _Account:
+    stage = process.stage
+    # A stage can be seen before its launch has recorded it, so None is open to correction.
+    if earlier is not None and earlier.stage is not None:
+        stage = earlier.stage
+    elif parent is not None:
+        stage = parent.stage
+    in_family = process.is_stage or (parent is not None and parent.in_family)
+    # The system counts the children that were waited for, even those that we never saw. We count
+    # those that we saw, even if nobody waited for them. Both are lower bounds, so take the larger.
+    below = max(0 if earlier is None else earlier.ended_below, process.counters.reaped_cpu)
+    return _Account(process, stage, in_family, below)
+
+
+def _updated_tallies(
+    earlier: _Tallies, ended: _Tallies, accounts: Mapping[int, _Account]
+) -> _Tallies:
+    by_stage: dict[int | None, list[_Account]] = {stage: [] for stage in (*ended, *earlier)}
+    for account in accounts.values():
+        by_stage.setdefault(account.stage, []).append(account)
+    tallies = {}
+    for stage, live in by_stage.items():
+        before, gone = earlier.get(stage, _NO_TALLY), ended.get(stage, _NO_TALLY)
+        sampled = [account.process for account in live]
+        own_faults = sum(each.counters.faults for each in sampled)
+        reaped_faults = sum(each.counters.reaped_faults for each in sampled)
+        tallies[stage] = _Tally(
+            family_cpu=gone.family_cpu + sum(each.cpu for each in live if each.in_family),
+            daemon_cpu=gone.daemon_cpu + sum(each.cpu for each in live if not each.in_family),
+            seen_faults=gone.seen_faults + own_faults,
+            faults=max(before.faults, own_faults + reaped_faults),
+            peak=max(before.peak, memory_of(sampled), *(each.peak for each in sampled)),
+        )
+    return tallies
 
 
 def memory_of(sampled: Sequence[ProcessSample]) -> int:

@@ -15,6 +15,7 @@ from cuprum._core import events, requests
 from cuprum._core.effects import Action
 from cuprum._core.idle import Work
 from cuprum._core.limits import Use
+from cuprum._core.meter import RunStepped
 from cuprum._core.reducer import next_tick, step
 from cuprum._core.state import CleanupScope, PipePhase, RunPhase, State
 from cuprum._engine.input import Input
@@ -89,7 +90,7 @@ class Executor:
             self._state, effects = step(self._state, waiting.popleft())
             self.shared.state = self._state
             if self._meter is not None:
-                self._meter.review()
+                self._meter.step(RunStepped(self._now()))
             for action, target in effects:
                 self._attempt(self._ACTIONS[action], self, target)
             if self._outputs is not None and self._state.phase is not phase:
@@ -242,7 +243,7 @@ class Executor:
         del self._unreaped[index]
         self._notice(Happening.EXITED, index, child.pid, exit.returncode)
         if child.pid and not shared.done:
-            shared.ledger.exits[shared.plan.processes.index(index)] = exit.rusage
+            shared.ledger = shared.ledger.with_exit(shared.plan.processes.index(index), exit.rusage)
         use = _NO_USE if self._state.policy.limits is None else shared.ledger.use()
         left = self._has_reader_left(index)
         self._emit(events.Exited(self._now(), index, exit.returncode, exit.lingers, use, left))
@@ -284,7 +285,7 @@ class Executor:
         if self._meter is None:
             self._emit(sampled)
         else:
-            self._meter.pass_on(sampled)
+            self._meter.step(sampled)
 
     def _notice(
         self, what: Happening, stage: int | None, pid: int, value: int | None = None

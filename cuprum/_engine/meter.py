@@ -1,184 +1,145 @@
-"""Samples a run's tree for its limits, and takes a snapshot before a timeout or a limit ends it."""
+"""Takes the samples and snapshots that ``_core/meter.py`` asks for, and enters them in the ledger.
+
+This is to that reducer what the executor is to the run's own, and nothing here decides.
+"""
 
 from collections.abc import Callable
 from functools import partial
 
-from cuprum._core import events, limits
-from cuprum._core.idle import judge
+from cuprum._core import events
+from cuprum._core import meter as core
 from cuprum._core.limits import Use
-from cuprum._core.state import CleanupScope, Outcome, PipePhase, RunPhase, State
-from cuprum._core.timeouts import earliest
+from cuprum._core.meter import MeterAction
+from cuprum._core.state import CleanupScope, PipePhase, State
 from cuprum._core.usage import charge_of
-from cuprum._engine.loop import Loop
+from cuprum._engine.loop import Answer, Loop
 from cuprum._engine.plan import Plan, Route
 from cuprum._engine.shared import SharedRun
-from cuprum._engine.system import Callback, Probe, Query, Sample, SearchResult, Snapshot
-from cuprum._host.callbacks import do_nothing
-
-_LIMITED = (RunPhase.RUNNING, RunPhase.DRAINING, RunPhase.STOPPING)
-_EXPLAINED = (Outcome.TIMED_OUT, Outcome.RESOURCE_LIMIT)
-_NO_USE = Use()
+from cuprum._engine.system import Probe, Query, Sample, SearchResult, Snapshot
 
 
 def needs_a_meter(plan: Plan, state: State) -> bool:
-    """Whether the run has anything that could end it and would then have to be explained."""
+    """Whether a timeout or a limit could end the run, so that its error would show the tree."""
     return bool(state.timeout or state.idle or state.policy.limits or plan.has_budget)
 
 
 class Meter:
-    """That of one run, on the supervisor's thread. The looking is done on another thread, which
-    nothing waits for: the system may take any time to answer for a process that is stuck."""
+    """The meter of one run, on the supervisor's thread.
+
+    Processes are read on another thread, which nothing waits for, because the system may take any
+    time to answer for a process that is stuck.
+    """
 
     def __init__(self, loop: Loop, run: SharedRun, emit: Callable[[events.Event], None]) -> None:
         self._loop = loop
+        self._now = loop.system.now
         self._run = run
         self._emit: Callable[[events.Event], None] | None = emit
-        self._timers: dict[str, int] = {}
-        self._situation: object = None
-        self._pace: limits.Pace | None = None
+        """Steps the run's reducer. None once the run is over."""
+        self._state = core.MeterState()
+        self._tick_at: int | None = None
+        self._timer: int | None = None
         self._sample: Sample | None = None
-        self._use = _NO_USE
-        """At the latest sample."""
         self._snapshot: Snapshot | None = None
-        self._explained = False
 
-    def review(self) -> None:
-        """After each step of the reducer, and before its effects."""
-        state = self._run.state
-        situation = state.phase, state.budget, state.stages[0].pid
-        if situation == self._situation or state.stages[0].pid is None:
+    def step(self, event: core.MeterEvent) -> None:
+        """An effect may step the run's reducer, which calls this again. So the new state and its
+        timer are in place before any effect is applied."""
+        if self._emit is None:
             return
-        self._situation = situation
-        if state.cause in _EXPLAINED and not self._explained:
-            self._keep_snapshot()
-        self._cancel("snapshot")
-        if state.phase is RunPhase.RUNNING and (limit := earliest(state.timeout, state.budget)):
-            self._snapshot = None
-            self._snapshot_before(limit.length, limit.expires_at)
-        elif state.phase is RunPhase.STOPPING and self._explained and state.policy.grace:
-            # Whatever ignores the stop signal goes on using CPU time until it is killed.
-            self._snapshot_before(state.policy.grace, self._loop.system.now() + state.policy.grace)
-        if state.policy.limits is not None and self._pace is None:
-            self._pace = limits.pace_from(self._loop.system.now())
-            self._call_at("sample", self._pace.sample_at, self._ask_for_sample)
-
-    def pass_on(self, sampled: events.Sampled) -> None:
-        """A sample that is going to end the run as idle waits for a snapshot of the tree."""
-        idle, emit = self._run.state.idle, self._emit
-        if emit is None:
-            return
-        if idle and judge(idle, *sampled) is None:
-            self.after_snapshot(lambda: emit(sampled._replace(now=self._loop.system.now())))
-        else:
-            emit(sampled)
+        self._state, effects = core.step(self._state, self._run.state, event)
+        self._set_timer(core.next_tick(self._state))
+        for effect in effects:
+            self._apply(effect)
 
     def close(self) -> None:
-        self._emit = None  # It refers back to us.
-        for name in tuple(self._timers):
-            self._cancel(name)
+        # ``_emit`` leads back to us, and a cycle would keep the run's output until a collection.
+        self._emit = None
+        self._set_timer(None)
 
-    # Samples
+    def _set_timer(self, when: int | None) -> None:
+        if when != self._tick_at:
+            if self._timer is not None:
+                self._loop.cancel(self._timer)
+            self._tick_at = when
+            self._timer = None if when is None else self._loop.call_at(when, self._timer_fired)
 
-    def _ask_for_sample(self) -> None:
-        state = self._run.state
-        if state.phase in _LIMITED and state.policy.limits is not None:
-            self._ask(Probe(state.policy.limits, self._sample), self._sampled)
+    # Effects
 
-    def _sampled(self, finding: SearchResult | Exception) -> None:
-        run, resource_limits = self._run, self._run.state.policy.limits
-        assert resource_limits is not None and self._pace is not None
-        if run.done:
+    def _apply(self, effect: core.MeterEffect) -> None:
+        if self._emit is None:  # An earlier effect of the same step has finished the run.
             return
-        if isinstance(finding, Exception):  # Not being able to look is no reason to end a run.
-            run.fault = run.fault or finding
-        elif finding.sample is not None and finding.sample is not self._sample:
-            self._sample = sample = finding.sample
-            self._record(sample)
-            run.ledger.saw_the_end, most = True, run.ledger.use()
-            memory = charge_of(sample.totals or sample.processes)
-            self._use = Use(memory, most.cpu_time, len(sample.processes))
-            if limits.excess(resource_limits, most):
-                self.after_snapshot(self._report)
-                return
-            self._report()
-        cores = 1 if self._sample is None else self._sample.cores
-        self._pace = limits.paced(
-            self._pace, resource_limits, self._loop.system.now(), self._use, cores
-        )
-        if self._sample is not None and self._sample.on_change is not None:
-            self._sample.on_change(self._ask_for_sample)
-        else:
-            self._call_at("sample", self._pace.sample_at, self._ask_for_sample)
+        match effect:
+            case events.Sampled():
+                self._emit(effect._replace(now=self._now()))
+            case MeterAction.REPORT_USE:
+                self._emit(events.Measured(self._now(), self._run.ledger.use()))
+            case MeterAction.TAKE_SAMPLE:
+                limits = self._run.state.policy.limits
+                assert limits is not None
+                self._search(Probe(limits, self._sample), self._sample_taken)
+            case MeterAction.AWAIT_CHANGE:
+                assert self._sample is not None and self._sample.on_change is not None
+                self._sample.on_change(lambda: self.step(core.TreeChanged(self._now())))
+            case MeterAction.TAKE_SNAPSHOT:
+                self._snapshot = new_snapshot(self._run)
+                self._search(self._snapshot, partial(self._snapshot_taken, self._snapshot))
+            case MeterAction.KEEP_SNAPSHOT | MeterAction.KEEP_PARTIAL_SNAPSHOT:
+                self._keep_snapshot(is_complete=effect is MeterAction.KEEP_SNAPSHOT)
 
-    def _record(self, sample: Sample) -> None:
-        self._run.ledger.add(sample.totals or sample.processes, len(sample.processes))
+    def _search(self, look: Probe | Snapshot, answer: Answer) -> None:
+        if (tree := self._run.launch.tree) is not None:
+            self._loop.search(Query(tree, CleanupScope.EVERYTHING, look=look), answer)
 
-    def _report(self) -> None:
-        if self._emit is not None:
-            self._emit(events.Measured(self._loop.system.now(), self._run.ledger.use()))
-
-    # Snapshots
-
-    def after_snapshot(self, then: Callback) -> None:
-        """For an ending that could not be foreseen. ``then`` is called once, and soon."""
-        name = f"hold {id(then)}"
-
-        def go_on() -> None:
-            if name in self._timers:
-                self._cancel(name)
-                then()
-                self._snapshot = None
-
-        if self._emit is not None:
-            self._call_at(name, self._loop.system.now() + limits.LONGEST_HOLD, go_on)
-            self._take_snapshot(go_on)
-
-    def _snapshot_before(self, length: int, ends_at: int) -> None:
-        self._call_at("snapshot", limits.snapshot_time(length, ends_at), self._take_snapshot)
-
-    def _take_snapshot(self, then: Callback = do_nothing) -> None:
-        self._snapshot = snapshot = new_snapshot(self._run)
-        self._ask(snapshot, partial(self._snapshot_taken, snapshot, then))
-
-    def _snapshot_taken(
-        self, snapshot: Snapshot, then: Callback, finding: SearchResult | Exception
-    ) -> None:
-        if isinstance(finding, SearchResult) and finding.sample and not self._run.done:
-            self._record(finding.sample)
-            snapshot.is_recorded = True
-        then()
-
-    def _keep_snapshot(self) -> None:
-        """As much as has been found by now. If it is not all, the latest sample has the rest."""
-        run, snapshot, self._explained = self._run, self._snapshot, True
-        if snapshot is None:
-            return
+    def _keep_snapshot(self, is_complete: bool) -> None:
+        run, snapshot = self._run, self._snapshot
+        assert snapshot is not None
+        # The search's thread may still be adding to the list, so we work on a copy.
         found = {each.pid: each for each in snapshot.found.copy()}
-        if snapshot.is_recorded:
-            run.ledger.saw_the_end = True
+        if is_complete:
+            run.ledger = run.ledger._replace(saw_the_end=True)
         elif self._sample is not None:
             found = {each.pid: each for each in self._sample.processes} | found
         run.tree, snapshot.is_wanted = tuple(found.values()), False
 
-    # The loop
+    # Events
 
-    def _ask(
-        self, what: Probe | Snapshot, answer: Callable[[SearchResult | Exception], None]
-    ) -> None:
-        if (tree := self._run.launch.tree) is not None:
-            self._loop.search(Query(tree, CleanupScope.EVERYTHING, look=what), answer)
+    def _timer_fired(self) -> None:
+        self._tick_at = self._timer = None
+        self.step(core.TimerFired(self._now()))
 
-    def _call_at(self, name: str, when: int, callback: Callback) -> None:
-        if self._emit is not None:
-            self._timers[name] = self._loop.call_at(when, callback)
+    def _sample_taken(self, finding: SearchResult | Exception) -> None:
+        run, use = self._run, None
+        if run.done:
+            return
+        if isinstance(finding, Exception):  # Not being able to look is no reason to end a run.
+            run.fault = run.fault or finding
+        elif (sample := finding.sample) is not None and sample is not self._sample:
+            self._sample = sample
+            self._record(sample)
+            run.ledger = run.ledger._replace(saw_the_end=True)
+            memory = charge_of(sample.totals or sample.processes)
+            use = Use(memory, run.ledger.use().cpu_time, len(sample.processes))
+        latest = self._sample or Sample((), cores=1)
+        announces_changes = latest.on_change is not None
+        self.step(
+            core.SampleTaken(self._now(), use, run.ledger.use(), latest.cores, announces_changes)
+        )
 
-    def _cancel(self, name: str) -> None:
-        if name in self._timers:
-            self._loop.cancel(self._timers.pop(name))
+    def _snapshot_taken(self, snapshot: Snapshot, finding: SearchResult | Exception) -> None:
+        sample = finding.sample if isinstance(finding, SearchResult) else None
+        if sample is not None and not self._run.done:
+            self._record(sample)
+        if snapshot is self._snapshot:
+            self.step(core.SnapshotTaken(self._now(), complete=sample is not None))
+
+    def _record(self, sample: Sample) -> None:
+        counted = sample.totals or sample.processes
+        self._run.ledger = self._run.ledger.with_sample(counted, len(sample.processes))
 
 
 def new_snapshot(run: SharedRun) -> Snapshot:
-    """From any thread."""
+    """An empty snapshot that knows the run's input. Any thread may call this."""
     route, number = run.plan.stages[0].descriptors[0]
     if run.state.write_ends[0] is PipePhase.OPEN:
         return Snapshot(run.launch.write_ends[0])

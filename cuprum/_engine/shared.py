@@ -16,7 +16,7 @@ from typing import NamedTuple, TypeAlias
 from cuprum._core.events import BudgetMoved
 from cuprum._core.requests import Request
 from cuprum._core.state import State
-from cuprum._core.usage import Ledger, ProcessSample
+from cuprum._core.usage import EMPTY_LEDGER, ProcessSample
 from cuprum._engine.buffer import Buffer, Capture
 from cuprum._engine.launch import Launch
 from cuprum._engine.plan import Plan
@@ -107,7 +107,7 @@ class SharedRun:
         self.notices: deque[Notice] = deque()
         self.input_written = 0
         self.is_input_closed = False
-        self.ledger = Ledger()
+        self.ledger = EMPTY_LEDGER
         self.tree: tuple[ProcessSample, ...] = ()
         """As it was just before a timeout or a limit ended the run."""
         self.fault: BaseException | None = None

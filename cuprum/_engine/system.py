@@ -164,9 +164,8 @@ class Snapshot:
         self.stdin = stdin
         """A descriptor of ours for the pipe or file that is the run's input."""
         self.found: list[ProcessSample] = []
-        # Written by the supervisor
         self.is_wanted = True
-        self.is_recorded = False
+        """The supervisor clears this once it has taken what there is, so the search can stop."""
 
 
 class Query(NamedTuple):

@@ -1,14 +1,14 @@
 """Reads what the processes of one run are using, and what they are doing. For any thread."""
 
 import os
-from collections import defaultdict, deque
+from collections import defaultdict
 from collections.abc import Iterator, Sequence
 
 from cuprum._core.usage import Charge, ProcessSample
 from cuprum._engine.system import Probe, Sample, Snapshot
 from cuprum._system import processes
 from cuprum._system.posix.tree import PosixTree
-from cuprum._system.processes.table import Entry, Share
+from cuprum._system.processes.table import Entry, Share, walk_tree
 
 _CORES = os.cpu_count() or 1
 _PAGE = os.sysconf("SC_PAGE_SIZE")
@@ -17,14 +17,22 @@ _FAULTS_BEFORE_EXEC = 128
 
 
 def begin_snapshot(tree: PosixTree, snapshot: Snapshot) -> None:
-    """The stages and their descendants need no search, so they are there even if time runs out."""
-    table = processes.host
-    waiting = deque((child.pid, os.getpid()) for child in tree.children if child.reaped_at is None)
-    while waiting and snapshot.is_wanted:
-        pid, parent = waiting.popleft()
-        if (entry := table.entry(pid)) and entry.parent == parent and not entry.zombie:
+    """Describe the stages and their descendants first. Finding those takes no search of the host,
+    so they are in the snapshot even if the supervisor cannot wait for the rest."""
+    table, confirmed = processes.host, set[int]()
+
+    def children_of(pid: int) -> Sequence[int]:
+        return (table.children(pid) or ()) if pid in confirmed else ()
+
+    stages = [child.pid for child in tree.children if child.reaped_at is None]
+    for pid, parent in walk_tree(stages, children_of):
+        if not snapshot.is_wanted:
+            return
+        # If its parent is not the one that listed it, the pid may have passed to a stranger.
+        entry = table.entry(pid)
+        if entry and entry.parent == (parent or os.getpid()) and not entry.zombie:
+            confirmed.add(pid)
             snapshot.found.append(_described(_process_sample(tree, entry), snapshot))
-            waiting += [(child, pid) for child in table.children(pid) or ()]
 
 
 def look_at(tree: PosixTree, entries: list[Entry], look: Probe | Snapshot | None) -> Sample | None:
@@ -45,17 +53,18 @@ def look_at(tree: PosixTree, entries: list[Entry], look: Probe | Snapshot | None
 def _parents_first(entries: list[Entry]) -> Iterator[Entry]:
     """The entries were read in the order of their pids. Once those have wrapped round, that can put
     a child before its parent, so it is read again."""
-    pids, children = {entry.pid for entry in entries}, defaultdict(list)
+    by_pid, children = {entry.pid: entry for entry in entries}, defaultdict(list)
     for entry in entries:
-        children[entry.parent].append(entry)
-    waiting = deque((entry, False) for entry in entries if entry.parent not in pids)
-    while waiting:
-        entry, is_stale = waiting.popleft()
-        if not is_stale:
-            yield entry
-        elif (again := processes.host.entry(entry.pid)) and again.started == entry.started:
+        children[entry.parent].append(entry.pid)
+    roots = [entry.pid for entry in entries if entry.parent not in by_pid]
+    reread = set()
+    for pid, parent in walk_tree(roots, children.__getitem__):
+        if parent is None or (pid > parent and parent not in reread):
+            yield by_pid[pid]
+            continue
+        reread.add(pid)
+        if (again := processes.host.entry(pid)) and again.started == by_pid[pid].started:
             yield again
-        waiting += [(child, is_stale or child.pid < entry.pid) for child in children[entry.pid]]
 
 
 def _process_sample(tree: PosixTree, entry: Entry) -> ProcessSample:

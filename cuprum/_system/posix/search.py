@@ -14,7 +14,7 @@ from cuprum._system import processes
 from cuprum._system.posix import orphans, sampling
 from cuprum._system.posix.child import PosixChild
 from cuprum._system.posix.tree import PosixTree
-from cuprum._system.processes.table import LONGEST_NAME, Entry
+from cuprum._system.processes.table import LONGEST_NAME, Entry, walk_tree
 
 _ROUNDS = 4
 
@@ -188,13 +188,7 @@ class _Listing:
         return child.pid not in members and any(self._entries[p].started <= latest for p in members)
 
     def _with_descendants(self, pids: Iterable[int]) -> set[int]:
-        found = set(pids)
-        waiting = list(found)
-        while waiting:
-            children = set(self._by_parent.get(waiting.pop(), ())) - found
-            found |= children
-            waiting += children
-        return found
+        return {pid for pid, _ in walk_tree(pids, lambda pid: self._by_parent.get(pid, ()))}
 
 
 def _shared_sessions(tree: PosixTree, entries: Iterable[Entry]) -> set[int]:

@@ -16,6 +16,7 @@ from cuprum._system.posix.poller import Poller
 from cuprum._system.posix.programs import check_executable
 from cuprum._system.posix.records import Records, RunRecord, StageRecord, stage_summary
 from cuprum._system.posix.spawn import Spawn
+from cuprum._system.processes.table import walk_tree
 
 # By name, since only macOS has the last three.
 _EXEC_ERRORS = ("ENOENT", "ENOEXEC", "EACCES", "E2BIG", "EBADARCH", "EBADEXEC", "EBADMACHO")
@@ -159,18 +160,18 @@ class PosixTree:
 def _note_descendants(
     children_of: Callable[[int], list[int]], known: dict[int, float], leader: int
 ) -> bool:
-    """Our signal may orphan a descendant that has no mark and that the signal does not reach.
+    """Add a stage's descendants to ``known`` before it is signalled. True if it has any.
 
-    It returns whether there are any.
+    The signal may end their parent. An orphan that has dropped its mark and left the stage's
+    session could then never be recognised as ours.
     """
-    waiting, seen = [leader], {leader}
-    while waiting:
-        for pid in set(children_of(waiting.pop())) - seen:
-            seen.add(pid)
-            waiting.append(pid)
+    has_descendants = False
+    for pid, parent in walk_tree([leader], children_of):
+        if parent is not None:
+            has_descendants = True
             if entry := processes.host.entry(pid):
                 known[pid] = entry.started
-    return len(seen) > 1
+    return has_descendants
 
 
 def _record_stage(records: Records, mark: str, policy: Policy, child: PosixChild) -> None:

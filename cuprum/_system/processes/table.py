@@ -1,7 +1,7 @@
 """The questions that we ask about processes."""
 
-from collections import defaultdict
-from collections.abc import Iterable
+from collections import defaultdict, deque
+from collections.abc import Callable, Iterable, Iterator
 from typing import NamedTuple, Protocol
 
 from cuprum._core.idle import Traffic, Work
@@ -101,3 +101,22 @@ def children_by_parent(table: ProcessTable) -> dict[int, list[int]]:
     for entry in filter(None, map(table.entry, table.pids())):
         children[entry.parent].append(entry.pid)
     return children
+
+
+def walk_tree(
+    roots: Iterable[int], children_of: Callable[[int], Iterable[int]]
+) -> Iterator[tuple[int, int | None]]:
+    """Each root and each descendant, breadth first, with its parent. A root's parent is None.
+
+    A process's children are asked for only after it has been yielded. Each pid comes once, since
+    pids that are reused while we read can make the links look like a cycle.
+    """
+    parents: dict[int, int | None] = dict.fromkeys(roots)
+    waiting = deque(parents)
+    while waiting:
+        pid = waiting.popleft()
+        yield pid, parents[pid]
+        for child in children_of(pid):
+            if child not in parents:
+                parents[child] = pid
+                waiting.append(child)

@@ -21,9 +21,9 @@ SECRET = Secret("hunter2hunter2")
 
 def test_a_stage_that_was_sampled_before_it_was_recorded_counts_once():
     ledger = Ledger()
-    ledger.add([ProcessSample(7, 1, 0, "a", None, False, Counters(cpu=10))], 1)
-    ledger.add([ProcessSample(7, 1, 0, "a", 1, True, Counters(cpu=300))], 1)
-    ledger.exits[1] = Rusage(310, 0)
+    ledger = ledger.with_sample([ProcessSample(7, 1, 0, "a", None, False, Counters(cpu=10))], 1)
+    ledger = ledger.with_sample([ProcessSample(7, 1, 0, "a", 1, True, Counters(cpu=300))], 1)
+    ledger = ledger.with_exit(1, Rusage(310, 0))
     assert ledger.use().cpu_time == 310
 
 

@@ -156,8 +156,9 @@ def seen(pid, parent=0, stage=0, started=0, peak=0, share=0, **counters):
 def ledger_of(*samples, exits=()):
     ledger = Ledger()
     for sampled in samples:
-        ledger.add(sampled, len(sampled))
-    ledger.exits.update(enumerate(exits))
+        ledger = ledger.with_sample(sampled, len(sampled))
+    for stage, rusage in enumerate(exits):
+        ledger = ledger.with_exit(stage, rusage)
     return ledger
 
 
@@ -180,6 +181,13 @@ def test_an_exit_counts_the_family_and_no_daemon():
     for later in ([], [[]], [daemons[2:], []]):
         assert cpu(FAMILY + daemons, *later, exits=[Rusage(330, 0)]) == 654_330
         assert cpu(FAMILY + daemons, *later, exits=[Rusage(1, 0)]) == 654_321
+
+
+def test_a_sample_or_an_exit_leaves_the_earlier_ledger_as_it_was():
+    ledger = ledger_of(FAMILY, FAMILY[:2])
+    ledger.with_sample([seen(20, cpu=5)], 1)
+    ledger.with_exit(0, Rusage(999, 9))
+    assert ledger == ledger_of(FAMILY, FAMILY[:2])
 
 
 def test_an_orphan_leaves_the_family():
@@ -221,7 +229,7 @@ def test_what_is_not_known_is_none():
     unknown, ledger = (None, None), ledger_of(exits=[Rusage(5, 6, left_others=True), None])
     assert ledger.of_run([]) == ledger.of_stage(0) == ledger.of_stage(2) == unknown
     assert ledger.saw_the_end is False
-    ledger.saw_the_end = True
+    ledger = ledger._replace(saw_the_end=True)
     assert (ledger.of_stage(0), ledger.of_run([0, 1])) == ((5, 6), unknown)
     assert ledger_of(exits=[Rusage(5, 6, True)]).of_stage(0) == (5, None)
 

@@ -74,8 +74,7 @@ def next_tick(state: State) -> int | None:
         return end if state.idle is None else soonest(end, state.idle.check_at)
     if state.phase in (RunPhase.NEW, RunPhase.FINISHED):
         return None
-    search_at = state.tree.search_at if _can_search(state) else None
-    return soonest(_phase_ends(state), search_at)
+    return soonest(_phase_ends(state), _search_time(state))
 
 
 # Starting
@@ -104,8 +103,7 @@ def _on_spawned(state: State, event: events.Spawned, out: _Out) -> State:
         out.append(Effect(Action.KILL, index))
         state = _with_stage(state, index, stage._replace(pid=event.pid, killed=True))
         # It has had time to start a daemon, which no search so far has looked for.
-        tree = state.tree._replace(phase=TreePhase.ABANDONED, scope=CleanupScope.EVERYTHING)
-        state = state._replace(tree=tree._replace(search_at=event.now))
+        state = _search_after_giving_up(state, event.now)
         if state.phase is RunPhase.FINISHED:
             out.append(Effect(Action.RELEASE, index))
             state = _close_write_ends(state, out)
@@ -129,11 +127,23 @@ def _open_pipes(state: State) -> State:
 
 
 def _on_spawn_failed(state: State, event: events.SpawnFailed, out: _Out) -> State:
+    stage = state.stages[event.stage]
+    if stage.phase is StagePhase.ABANDONED and stage.pid is None:
+        # The run gave up while this spawn was under way, but must still look for what it started.
+        if event.may_have_started and not state.lost_a_spawn:
+            return _search_after_giving_up(state._replace(lost_a_spawn=True), event.now)
+        return state
     if state.phase is RunPhase.NEW or not _launching(state):
         return state
     state = _blame(_never_start(state), Outcome.SPAWN_FAILED, event.stage)
-    state = state._replace(lost_a_spawn=event.may_have_started)
+    if event.may_have_started:
+        state = state._replace(lost_a_spawn=True, execs_by=event.now + TIME_TO_EXEC)
     return _stop_everything(state, event.now, out)
+
+
+def _search_after_giving_up(state: State, now: int) -> State:
+    tree = state.tree._replace(phase=TreePhase.ABANDONED, scope=CleanupScope.EVERYTHING)
+    return state._replace(tree=tree._replace(search_at=now))
 
 
 def _never_start(state: State) -> State:
@@ -486,9 +496,16 @@ def _rest(tree: Tree) -> Tree:
     return tree._replace(search_at=None)
 
 
-def _can_search(state: State) -> bool:
+def _search_time(state: State) -> int | None:
+    """When the next search is due, or None if none is wanted or can be made yet."""
+    tree = state.tree
     # A search that overlaps a spawn could miss all that the new stage starts.
-    return not state.tree.searching and not _launching(state)
+    if tree.search_at is None or tree.searching or _launching(state):
+        return None
+    # A run that has given up gets no more ticks, so it cannot wait for a lost spawn's exec.
+    if state.execs_by is None or tree.phase is TreePhase.ABANDONED:
+        return tree.search_at
+    return max(tree.search_at, state.execs_by)
 
 
 # Pipes
@@ -541,7 +558,7 @@ def _advance(state: State, now: int, out: _Out) -> State:
         return state
     if state.exited_at is None and not _any_unfinished(state):
         state = _last_stage_ended(state, now)
-    if _due(state.tree.search_at, now) and _can_search(state):
+    if _due(_search_time(state), now):
         out.append(Effect(Action.SEARCH))
         state = state._replace(tree=state.tree._replace(searching=True, search_at=None))
     settled = state.tree.phase in _TREE_SETTLED and not _any_unfinished(state)
@@ -559,8 +576,7 @@ def _last_stage_ended(state: State, now: int) -> State:
     if state.stages[0].pid is None and not state.lost_a_spawn:
         tree = _NO_TREE
     elif tree.phase not in _TREE_SETTLED:
-        wait = TIME_TO_EXEC if state.lost_a_spawn else 0
-        tree = _search_soon(tree, now)._replace(search_at=now + wait)
+        tree = _search_soon(tree, now)._replace(search_at=now)
     return _with_payload(state._replace(exited_at=now, tree=tree), now)
 
 

@@ -176,6 +176,8 @@ class State(NamedTuple):
     exited_at: int | None = None
     lost_a_spawn: bool = False
     """A process may have started whose pid we never learnt."""
+    execs_by: int | None = None
+    """When that process should have got to its ``exec``. No search could recognise it sooner."""
     overran: bool = False
     cancelled: bool = False
     waiter_left: bool = False

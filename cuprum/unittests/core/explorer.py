@@ -6,6 +6,8 @@ A new event or cause goes in ``AT_ANY_TIME``, in ``other_moves`` if it depends o
 ``own_moves`` if it needs no help from a child or the caller. The search fails until it sends every
 type of event. A new field needs nothing, unless it holds a time (see ``timeless``) or is worth
 blanking to save states (see ``forgetful``).
+
+A second search, ``search_with_meter``, steps a run and its meter together, as the engine does.
 """
 
 from collections import defaultdict
@@ -13,9 +15,11 @@ from itertools import product
 from typing import NamedTuple, get_args
 
 from cuprum._core import events
+from cuprum._core import meter as metering
 from cuprum._core.effects import Action
 from cuprum._core.idle import Work, watch_from
-from cuprum._core.limits import ResourceLimits, Use
+from cuprum._core.limits import ResourceLimits, Use, pace_from
+from cuprum._core.meter import MeterAction
 from cuprum._core.reducer import next_tick, step
 from cuprum._core.state import (
     CleanupScope,
@@ -27,11 +31,20 @@ from cuprum._core.state import (
     State,
     Tree,
     TreePhase,
+    Writes,
     initial,
 )
 from cuprum._core.timeouts import Clock, Deadline
 from cuprum.unittests.core.blanks import BLANK, blanker, same_but_for_blanks, without_reading_blanks
-from cuprum.unittests.core.referee import Books, check_step, pid_of
+from cuprum.unittests.core.referee import (
+    Books,
+    MeterBooks,
+    check_meter_at_rest,
+    check_meter_step,
+    check_step,
+    pid_of,
+    refereed_step,
+)
 
 NOW, PAST, FUTURE = 0, -1, 10**12
 STRAY = 999
@@ -63,6 +76,10 @@ class Scope(NamedTuple):
     winds_down: bool = False
     unidentified: bool = False
     """Whether a search may meet an orphan that it cannot identify."""
+    loses_spawns: bool = False
+    """Whether a spawn may be interrupted after the fork, so that its pid is lost."""
+    atomic: bool = False
+    """Whether the output goes to an atomic file, which a stray may have open too."""
 
 
 SCOPES = {
@@ -76,7 +93,7 @@ LIMITED_SCOPES = {
 }
 
 _BRIEF = {"fail_fast": (False,), "output_lasts": False}
-TREE_SCOPES = {
+SPECIAL_SCOPES = {
     "a substituted command": Scope(2, leftovers=tuple(CleanupScope), substituted=1, **_BRIEF),
     "a substituted pipeline": Scope(3, strays=False, substituted=2, **_BRIEF),
     "a function": Scope(2, strays=False, functions=(0,), **_BRIEF),
@@ -84,6 +101,16 @@ TREE_SCOPES = {
     "a standard call": Scope(1, (True,), (CleanupScope.NOTHING,), fed=True, waits_for_pipes=True),
     "a block that is left": Scope(2, output_lasts=False, strays=False, winds_down=True),
     "an unidentified orphan": Scope(1, (True,), output_lasts=False, unidentified=True),
+    "a lost spawn": Scope(1, (True,), output_lasts=False, loses_spawns=True),
+    "a lost spawn in a pipeline": Scope(2, (True,), output_lasts=False, loses_spawns=True),
+    "an atomic file": Scope(1, (True,), atomic=True),
+}
+
+_METERED = Scope(1, (True,), output_lasts=False, strays=False)
+METER_SCOPES = {
+    "an idle limit": _METERED._replace(idle=True),
+    "resource limits": _METERED._replace(limits=LIMITS),
+    "both": _METERED._replace(idle=True, limits=LIMITS),
 }
 
 
@@ -93,6 +120,7 @@ def starting_states(scope):
         policy = Policy(ok_codes, 1, scope.fed, fail_fast, FUTURE, FUTURE, 15, leftovers)
         shared = ("limits", "substituted", "functions", "stages_only", "waits_for_pipes")
         policy = policy._replace(**{name: getattr(scope, name) for name in shared})
+        policy = policy._replace(atomic_outputs=(0,) if scope.atomic else ())
         yield initial(policy, TIMEOUT, IDLE if scope.idle else None)
 
 
@@ -177,7 +205,10 @@ def own_moves(state):
     if state.stop_at not in (None, BLANK):
         timers.append(state._replace(stop_at=PAST))
     if state.tree.search_at is not None:
-        timers.append(state._replace(tree=state.tree._replace(search_at=PAST)))
+        due = state._replace(tree=state.tree._replace(search_at=PAST))
+        timers.append(due)
+        if state.execs_by not in (None, PAST):
+            timers.append(due._replace(execs_by=PAST))
     if state.idle is not BLANK and state.idle and state.idle.check_at:
         timers.append(state._replace(idle=state.idle._replace(check_at=PAST)))
     for due in timers:
@@ -225,6 +256,8 @@ def other_moves(scope, books, state):
         for when in late if scope.substituted else ():
             yield when, events.Spawned(NOW, books.spawned, pid_of(books.spawned))
         yield state, events.SpawnFailed(NOW, books.spawned)
+        if scope.loses_spawns:
+            yield state, events.SpawnFailed(NOW, books.spawned, may_have_started=True)
     for stage in range(books.spawned):
         if running and stage not in books.reaped:
             for when, code, lingers in product([state, *late], (0, 1, -13), (False, True)):
@@ -245,7 +278,11 @@ def other_moves(scope, books, state):
     if books.searching:
         leader = events.FoundProcess(pid_of(0), 0)
         answers = [None, ()]
-        if scope.strays:
+        if scope.atomic:
+            answers.append((events.FoundProcess(STRAY, None, Writes.ATOMIC_FILE),))
+        if not books.spawned:
+            answers.append((events.FoundProcess(STRAY, None),))  # It is the lost spawn.
+        elif scope.strays:
             answers.append((leader, events.FoundProcess(STRAY, None)))
             answers += [(events.FoundProcess(STRAY, stage),) for stage in range(books.spawned)]
         else:
@@ -298,6 +335,11 @@ def search(scope, on_step=None):
         sent.add(events.WindDown)
     unsent = [kind.__name__ for kind in get_args(events.Event) if kind not in sent]
     assert not unsent, f"never sent: {', '.join(unsent)}"
+    _require_an_end(numbers, ending, unaided_from)
+    return len(numbers), steps
+
+
+def _require_an_end(numbers, ending, unaided_from):
     can_end = set(ending)
     while ending:
         earlier = set(unaided_from[ending.pop()]) - can_end
@@ -305,6 +347,137 @@ def search(scope, on_step=None):
         ending += earlier
     stuck = [node for node, number in numbers.items() if number not in can_end]
     assert not stuck, f"cannot reach the end: {stuck[0]}"
+
+
+# A run together with its meter
+
+
+class Metered(NamedTuple):
+    """One state of a run and its meter, with the referee's books for each."""
+
+    books: Books
+    state: State
+    meter_books: MeterBooks
+    meter: metering.MeterState
+
+
+PACE = pace_from(NOW)
+ACTIVE, GONE_IDLE = events.Sampled(NOW, NOW, Work()), events.Sampled(NOW, -FUTURE, Work())
+SAMPLES = (
+    metering.SampleTaken(NOW, None, AT_THE_LIMITS),
+    metering.SampleTaken(NOW, AT_THE_LIMITS, AT_THE_LIMITS),
+    metering.SampleTaken(NOW, AT_THE_LIMITS, AT_THE_LIMITS, announces_changes=True),
+    metering.SampleTaken(NOW, AT_THE_LIMITS, TOO_MUCH_MEMORY),
+)
+SEEN_BY_THE_METER = (
+    events.Cancelled(NOW),
+    events.Aborted(NOW, Outcome.FAILED),
+    events.BudgetMoved(NOW, None),
+    events.BudgetMoved(NOW, BINDING_BUDGET),
+)
+"""One event for each way in which the caller can change a run's phase, cause or deadline."""
+
+
+def step_run(node, event):
+    """As the executor does it: the meter is shown each step that the run's reducer takes."""
+    before = _quiet_for_long(node.state) if event == GONE_IDLE else node.state
+    after, effects = without_reading_blanks(step, before, event)
+    books = check_step(node.books, before, event, after, effects)
+    return step_meter(node._replace(books=books, state=after), metering.RunStepped(NOW))
+
+
+def step_meter(node, event):
+    """As the engine's meter does it: what it passes on goes to the run's reducer at once."""
+    run = _quiet_for_long(node.state) if event == GONE_IDLE else node.state
+    meter, effects = without_reading_blanks(metering.step, node.meter, run, event)
+    meter_books = check_meter_step(node.meter_books, run, node.meter, event, meter, effects)
+    node = node._replace(meter_books=meter_books, meter=meter)
+    for effect in effects:
+        if isinstance(effect, events.Sampled):
+            node = step_run(node, effect)
+        elif effect is MeterAction.REPORT_USE:
+            use = event.most if isinstance(event, metering.SampleTaken) else TOO_MUCH_MEMORY
+            node = step_run(node, events.Measured(NOW, use))
+    return node
+
+
+def _quiet_for_long(state):
+    if state.idle is BLANK:
+        return state
+    return state._replace(idle=state.idle._replace(progress_at=-FUTURE))
+
+
+def metered_moves(scope, node):
+    """Each move, as whether it needs no help, who takes the step, the state and the event."""
+    books, state, meter_books, meter = node
+    for due, event in own_moves(state):
+        yield True, step_run, node._replace(state=due), event
+    for timer in ("sample_at", "snapshot_at", "release_at"):
+        due = meter._replace(**{timer: PAST})
+        if getattr(meter, timer) is not None and metering.next_tick(due) == PAST:
+            yield True, step_meter, node._replace(meter=due), metering.TimerFired(NOW)
+
+    run_events = [*SEEN_BY_THE_METER]
+    if not books.reaped:
+        run_events += [events.Exited(NOW, 0, code, lingers=True) for code in (0, 1)]
+        run_events += [events.Exited(NOW, 0, 0, False, TOO_MUCH_CPU)] if scope.limits else []
+    if books.searching:
+        run_events.append(events.Searched(NOW, state.tree.scope, ()))
+    for event in run_events:
+        yield False, step_run, node, event
+
+    answers = []
+    if MeterAction.TAKE_SAMPLE in meter_books.awaited:
+        answers += SAMPLES
+    if MeterAction.AWAIT_CHANGE in meter_books.awaited:
+        answers.append(metering.TreeChanged(NOW))
+    if MeterAction.TAKE_SNAPSHOT in meter_books.awaited:
+        answers += [metering.SnapshotTaken(NOW, complete) for complete in (True, False)]
+    may_be_asked = scope.idle and (state.idle is BLANK or state.idle.check_at is None)
+    if may_be_asked and GONE_IDLE not in meter_books.owed:
+        answers += [ACTIVE, GONE_IDLE]
+    for event in answers:
+        yield False, step_meter, node, event
+
+
+def timeless_metered(node):
+    meter = node.meter
+    times = {
+        name: FUTURE - 2  # This is before any deadline.
+        for name in ("sample_at", "snapshot_at", "release_at")
+        if getattr(meter, name) is not None
+    }
+    meter = meter._replace(pace=meter.pace and PACE, **times)
+    return Metered(*forgetful(node.books, timeless(node.state)), node.meter_books, meter)
+
+
+def search_with_meter(scope):
+    """The number of states and of steps of a one-stage run with its meter, from the spawn on."""
+    (state,) = starting_states(scope)
+    books, state, _ = refereed_step(Books(), state, events.Begun(NOW))
+    node = Metered(books, state, MeterBooks(), metering.MeterState())
+    node = step_run(node, events.Spawned(NOW, 0, pid_of(0)))
+    nodes = [timeless_metered(step_run(node, events.OutputEnded(NOW, 0, True)))]
+    numbers = {nodes[0]: 0}
+    unaided_from, ending, steps, sent = defaultdict(list), [], 0, {metering.RunStepped}
+    for number, node in enumerate(nodes):
+        if node.state.phase is RunPhase.FINISHED:
+            ending.append(number)
+            continue
+        for unaided, take_step, before, event in metered_moves(scope, node):
+            steps += 1
+            sent.add(type(event))
+            after = take_step(before, event)
+            check_meter_at_rest(after.meter_books, after.state, after.meter)
+            successor, known = timeless_metered(after), len(numbers)
+            if (reached := numbers.setdefault(successor, known)) == known:
+                nodes.append(successor)
+            if unaided:
+                unaided_from[reached].append(number)
+    if scope.idle and scope.limits:
+        unsent = [kind.__name__ for kind in get_args(metering.MeterEvent) if kind not in sent]
+        assert not unsent, f"never sent: {', '.join(unsent)}"
+    _require_an_end(numbers, ending, unaided_from)
     return len(numbers), steps
 
 
@@ -313,5 +486,7 @@ if __name__ == "__main__":
         print(count, "stages: {:,} states, {:,} steps".format(*explore(count)), flush=True)
     for count, scope in LIMITED_SCOPES.items():
         print(count, "stages, limits: {:,} states, {:,} steps".format(*search(scope)), flush=True)
-    for name, scope in TREE_SCOPES.items():
+    for name, scope in SPECIAL_SCOPES.items():
         print(name + ": {:,} states, {:,} steps".format(*search(scope)), flush=True)
+    for name, scope in METER_SCOPES.items():
+        print(f"a meter, {name}:", "{:,} states, {:,} steps".format(*search_with_meter(scope)))

@@ -4,14 +4,26 @@ The referee keeps its own books, so a reducer that misrecords its state cannot f
 exhaustive search blanks a fact in the books and in the state alike, once it has been checked.
 """
 
+from collections import Counter
 from typing import NamedTuple
 
 from cuprum._core import events
+from cuprum._core import meter as metering
 from cuprum._core.effects import Action
+from cuprum._core.limits import LONGEST_HOLD
+from cuprum._core.meter import MeterAction
 from cuprum._core.reducer import next_tick, step
-from cuprum._core.state import CleanupScope, Outcome, PipePhase, RunPhase, StagePhase, TreePhase
+from cuprum._core.state import (
+    CleanupScope,
+    Outcome,
+    PipePhase,
+    RunPhase,
+    StagePhase,
+    TreePhase,
+    Writes,
+)
 from cuprum._core.timeouts import Clock
-from cuprum._core.verdict import verdict
+from cuprum._core.verdict import Commit, commits_files, verdict
 from cuprum.unittests.core.blanks import BLANK, filled, same_but_for_blanks
 
 FINAL = {StagePhase.EXITED, StagePhase.ABANDONED, StagePhase.NOT_STARTED}
@@ -21,6 +33,15 @@ ONCE = {
     Action.CLOSE_READ_ENDS, Action.DISOWN, Action.RELEASE, Action.FINISH,
 }  # fmt: skip
 LAUNCH, FINISH = (Action.LAUNCH, 0), (Action.FINISH, 0)
+
+LATE_REQUESTS = ([], [events.Cancelled(0)], [events.Aborted(0, Outcome.FAILED)])
+OUTCOMES_OF_A_COMMIT = {
+    Commit.NOT_TRIED: (Outcome.SUCCEEDED, Outcome.SUCCEEDED, Outcome.FAILED),
+    Commit.BEGUN: (Outcome.CANCELLED, Outcome.CANCELLED, Outcome.FAILED),
+    Commit.STILL_OPEN: (Outcome.FAILED, Outcome.FAILED, Outcome.FAILED),
+    Commit.DONE: (Outcome.SUCCEEDED, Outcome.SUCCEEDED, Outcome.SUCCEEDED),
+}
+"""For a run that had succeeded, with each of ``LATE_REQUESTS``."""
 
 
 def pid_of(stage):
@@ -32,6 +53,9 @@ class Books(NamedTuple):
     """The effects that may happen once only, and have."""
     spawned: int = 0
     launch_failed: bool = False
+    lost_a_spawn: bool = False
+    half_written: bool = False
+    """Something that was writing an atomic file has been cut off."""
     reaped: frozenset = frozenset()
     ended_well: frozenset = frozenset()
     """The stages whose reader may see the end: those that ended well, or were allowed to fail."""
@@ -80,7 +104,7 @@ def refereed_step(books, before, event):
 
 def check_step(books, before, event, after, effects):
     """The books after this step."""
-    earlier, books = books, _record(books, before, event)
+    earlier, books = books, _record(_record_cut_writers(books, before, event), before, event)
     _check_facts(books, before, event, after)
     if not effects and books == earlier and same_but_for_blanks(before, after):
         return books  # The rest was checked by the step that led here.
@@ -91,6 +115,10 @@ def check_step(books, before, event, after, effects):
     if books.spawned > earlier.spawned and before.stages[event.stage].phase is StagePhase.ABANDONED:
         will_search = after.tree.search_at is not None or (Action.SEARCH, 0) in effects
         assert will_search and after.tree.scope is CleanupScope.EVERYTHING, "a late spawn's daemons"
+    if books.lost_a_spawn and not earlier.lost_a_spawn:
+        _check_lost_spawn(event, after, effects)
+    if FINISH in effects:
+        _check_verdicts(books, filled(after))
     return books
 
 
@@ -128,7 +156,7 @@ def _record(books, state, event):
             if overdue and books.main_has_ended(state) and books.cause is None:
                 return end(Outcome.TIMED_OUT, clock=_binding_clock(state))
         case events.SpawnFailed(stage=stage) if books.launching(state):
-            books = books._replace(launch_failed=True)
+            books = books._replace(launch_failed=True, lost_a_spawn=event.may_have_started)
             return end(Outcome.SPAWN_FAILED, blamed=stage)
         case events.Exited(now, stage, code) if stage < books.spawned and stage not in books.reaped:
             books = books._replace(reaped=books.reaped | {stage})
@@ -198,6 +226,21 @@ def _record(books, state, event):
     return books
 
 
+def _record_cut_writers(books, state, event):
+    if not state.policy.atomic_outputs:
+        return books
+    match event:
+        case events.OutputEnded(output=output, complete=False) if books.spawned:
+            is_cut = (Action.CLOSE_OUTPUT, output) not in books.done
+        case events.Searched(scope=scope, found=found) if books.searching and found:
+            is_stopping = state.phase is not RunPhase.DRAINING
+            counts = scope is state.tree.scope and state.tree.phase is not TreePhase.ABANDONED
+            is_cut = is_stopping and counts and any(p.writes is Writes.ATOMIC_FILE for p in found)
+        case _:
+            is_cut = False
+    return books._replace(half_written=True) if is_cut else books
+
+
 def _searching_afresh(books):
     """A run that is ended while it drains starts its search over, for everything."""
     return books._replace(answered=False, unidentified=False)
@@ -221,6 +264,31 @@ def _check_facts(books, before, event, after):
     leaves = kind is events.WaiterLeft or (kind is events.Cancelled and before.cancelled is False)
     leaves = leaves and before.phase is not RunPhase.FINISHED
     assert after.waiter_left is (leaves or before.waiter_left), "waiter_left is misrecorded"
+
+
+def _check_lost_spawn(event, after, effects):
+    will_search = after.tree.search_at is not None or (Action.SEARCH, 0) in effects
+    assert will_search and after.tree.scope is CleanupScope.EVERYTHING, "a lost spawn is forgotten"
+    if after.tree.phase is not TreePhase.ABANDONED:
+        assert after.execs_by is not None and after.execs_by > event.now, "no time for its exec"
+
+
+def _check_verdicts(books, state):
+    """The outcome, for each way in which the commit of atomic files can go.
+
+    A request can reach the caller's side after the run has finished, so each is tried with one too.
+    """
+    expected = books.cause or (Outcome.FAILED if books.half_written else Outcome.SUCCEEDED)
+    judged = verdict(state)
+    assert judged.outcome is expected, "the outcome before a commit"
+    assert commits_files(judged) == (expected is Outcome.SUCCEEDED), "a commit of a bad run"
+    if not commits_files(judged):
+        return
+    for commit, outcomes in OUTCOMES_OF_A_COMMIT.items():
+        for requests, outcome in zip(LATE_REQUESTS, outcomes, strict=True):
+            assert verdict(state, requests, 0, commit).outcome is outcome, (
+                f"the outcome of {commit}"
+            )
 
 
 def _check_progress(before, after):
@@ -259,7 +327,9 @@ def _check_effect(books, before, after, event, effect):
     if action is Action.CLOSE_READ_ENDS:
         assert books.main_has_ended(after), "a producer would fail for its reader's leaving"
     if action is Action.SEARCH:
-        assert books.spawned and not books.searching
+        assert (books.spawned or books.lost_a_spawn) and not books.searching
+        if after.execs_by is not None and after.tree.phase is not TreePhase.ABANDONED:
+            assert event.now >= after.execs_by, "a search before a lost spawn's exec"
         books = books._replace(searching=True)
     if action in (Action.FLUSH_OUTPUT, Action.CLOSE_OUTPUT, Action.CLOSE_WRITE_END):
         assert books.spawned
@@ -293,6 +363,9 @@ def _check_state(books, state):
         assert (Action.WITHDRAW, 0) in books.done
     if any(stage.terminated is True for stage in state.stages[: last_of(state) + 1]):
         assert state.tree.scope is CleanupScope.EVERYTHING
+    assert state.lost_a_spawn == books.lost_a_spawn, "a lost spawn is forgotten"
+    if books.lost_a_spawn:
+        assert state.tree.scope is CleanupScope.EVERYTHING, "a lost spawn is forgotten"
     if state.phase in (RunPhase.RUNNING, RunPhase.DRAINING) and deadline_of(state) is not None:
         assert next_tick(state) <= deadline_of(state), "it would sleep through the deadline"
     if state.phase is RunPhase.RUNNING and books.winds_down:
@@ -321,3 +394,113 @@ def _check_finished(books, state):
         for index in range(policy.outputs):
             closed = (Action.CLOSE_OUTPUT, index) in books.done
             assert closed or state.outputs[index] is PipePhase.CLOSING
+
+
+# The meter
+
+KEEPS = {"partial": MeterAction.KEEP_PARTIAL_SNAPSHOT, "complete": MeterAction.KEEP_SNAPSHOT}
+ANSWERS = {
+    metering.SampleTaken: MeterAction.TAKE_SAMPLE,
+    metering.TreeChanged: MeterAction.AWAIT_CHANGE,
+    metering.SnapshotTaken: MeterAction.TAKE_SNAPSHOT,
+}
+"""The effect that each of these events answers."""
+
+
+class MeterBooks(NamedTuple):
+    awaited: frozenset = frozenset()
+    """The effects that are still to be answered."""
+    owed: frozenset = frozenset()
+    """The effects that would end the run, and that the meter has yet to pass on."""
+    snapshot: str | None = None
+    """A key of ``KEEPS``, or None if there is no snapshot or the deadline has moved since."""
+    deadline: int | None = None
+    saw_deadline: bool = False
+    """Whether the snapshot that was planned for that deadline has been asked for."""
+    is_explained: bool = False
+    """Whether a timeout or a limit has become the run's cause."""
+
+
+def check_meter_step(books, run, before, event, after, effects):
+    """The meter's books after this step. ``run`` is the state of the run that it was shown."""
+    if run.phase is RunPhase.FINISHED:
+        assert not effects and metering.next_tick(after) is None, "it goes on after the end"
+        return MeterBooks()
+    books = books._replace(awaited=books.awaited - {ANSWERS.get(type(event))})
+    books = _check_holding(books, run, before, event, after, effects)
+    books = _check_snapshots(books, run, before, event, after, effects)
+    for effect in effects:
+        if effect in (MeterAction.TAKE_SAMPLE, MeterAction.AWAIT_CHANGE):
+            assert run.policy.limits and not books.awaited - {MeterAction.TAKE_SNAPSHOT}
+        if effect is MeterAction.TAKE_SAMPLE:
+            assert run.phase is not RunPhase.KILLING, "a sample of a tree that has been killed"
+        if effect in ANSWERS.values():
+            books = books._replace(awaited=books.awaited | {effect})
+    return books
+
+
+def check_meter_at_rest(books, run, meter):
+    """Once the run and its meter have both done all that an event called for."""
+    if run.policy.limits and run.phase not in (RunPhase.KILLING, RunPhase.FINISHED):
+        is_awaited = books.awaited - {MeterAction.TAKE_SNAPSHOT}
+        is_owed = MeterAction.REPORT_USE in books.owed
+        assert meter.sample_at is not None or is_awaited or is_owed, "the limits go unwatched"
+
+
+def _check_holding(books, run, before, event, after, effects):
+    """A sample is held if and only if it will end the run. It is passed on once, and soon."""
+    news, ends_the_run = None, False
+    if isinstance(event, events.Sampled):
+        news = event
+        if run.phase is RunPhase.RUNNING:
+            ends_the_run = event.now - max(event.active_at, run.idle.progress_at) >= run.idle.window
+    elif isinstance(event, metering.SampleTaken) and event.use is not None:
+        news, ends_the_run = MeterAction.REPORT_USE, bool(_passed(run, event.most))
+
+    is_due = (
+        isinstance(event, metering.TimerFired) and books.owed and before.release_at <= event.now
+    )
+    owed, expected = books.owed, []
+    if is_due or isinstance(event, metering.SnapshotTaken):
+        owed, expected = frozenset(), [*owed]
+    elif ends_the_run:
+        assert owed or MeterAction.TAKE_SNAPSHOT in effects, "an ending with no snapshot"
+        owed |= {news}
+    elif news is not None:
+        expected = [news]
+    passed_on = [e for e in effects if e is MeterAction.REPORT_USE or isinstance(e, events.Sampled)]
+    assert Counter(passed_on) == Counter(expected), "a sample is lost, early or doubled"
+    if owed:
+        latest = before.release_at if books.owed else event.now + LONGEST_HOLD
+        assert after.release_at is not None and after.release_at <= latest, "held for too long"
+        assert metering.next_tick(after) <= after.release_at, "held for too long"
+    return books._replace(owed=owed)
+
+
+def _check_snapshots(books, run, before, event, after, effects):
+    """One comes before each deadline. The latest is kept when a timeout or a limit ends the run."""
+    if isinstance(event, metering.SnapshotTaken) and event.complete and books.snapshot:
+        books = books._replace(snapshot="complete")
+    expected = []
+    if not books.is_explained and run.cause in (Outcome.TIMED_OUT, Outcome.RESOURCE_LIMIT):
+        expected = [KEEPS[books.snapshot]] if books.snapshot else []
+        books = books._replace(is_explained=True, snapshot=None)
+    assert [each for each in effects if each in KEEPS.values()] == expected, (
+        "the wrong tree is kept"
+    )
+
+    deadline = deadline_of(run) if run.phase is RunPhase.RUNNING else None
+    if deadline != books.deadline:
+        is_stale = deadline is not None and not books.owed
+        snapshot = None if is_stale else books.snapshot
+        books = books._replace(deadline=deadline, saw_deadline=False, snapshot=snapshot)
+    if MeterAction.TAKE_SNAPSHOT in effects:
+        books = books._replace(snapshot=None if books.is_explained else "partial")
+        if deadline is not None and before.snapshot_at is not None:
+            books = books._replace(saw_deadline=before.snapshot_at <= event.now)
+    if deadline is not None and not books.saw_deadline:
+        assert after.snapshot_at is not None, "no snapshot before the deadline"
+        assert metering.next_tick(after) <= after.snapshot_at <= deadline
+    if run.phase is RunPhase.STOPPING and before.phase is not run.phase and books.is_explained:
+        assert after.snapshot_at is not None, "the CPU time that is used in the grace goes unseen"
+    return books

@@ -2,24 +2,47 @@ from typing import NamedTuple
 
 import pytest
 
-from cuprum._core import events, reducer
+from cuprum._core import events, meter, reducer
 from cuprum._core.effects import Action, Effect
+from cuprum._core.meter import MeterAction
 from cuprum._core.state import Outcome, PipePhase, Policy, RunPhase, StagePhase, State, TreePhase
 from cuprum._core.timeouts import Clock
-from cuprum._core.verdict import verdict
+from cuprum._core.verdict import Commit, verdict
 from cuprum.unittests.core import explorer, referee
 from cuprum.unittests.core.blanks import blanker
-from cuprum.unittests.core.explorer import LIMITED_SCOPES, SCOPES, Scope, explore, search
+from cuprum.unittests.core.explorer import (
+    LIMITED_SCOPES,
+    SCOPES,
+    Scope,
+    explore,
+    search,
+    search_with_meter,
+)
 
 SMALL = Scope(1, fail_fast=(True,), output_lasts=False, strays=False)
 
 
+def slow_but_for(scopes, *quick):
+    """Parameters for a test of each scope. Only the quick ones are in the default run."""
+    return [
+        pytest.param(scope, id=name, marks=() if name in quick else pytest.mark.slow)
+        for name, scope in scopes.items()
+    ]
+
+
+def test_every_state_of_a_small_pipeline_keeps_the_promises_and_can_end():
+    states, steps = search(SMALL._replace(stages=2))
+    assert steps > states > 1000  # A search that shrank to nothing would pass everything.
+
+
+@pytest.mark.slow
 @pytest.mark.parametrize("stages", SCOPES)
 def test_every_reachable_state_keeps_the_promises_and_can_end(stages):
     states, steps = explore(stages)
     assert steps > states > 1000  # A search that shrank to nothing would pass everything.
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("stages", LIMITED_SCOPES)
 def test_so_does_every_state_of_a_run_with_limits(stages):
     states, steps = search(LIMITED_SCOPES[stages])
@@ -42,8 +65,8 @@ def test_the_search_notices_grace_past_a_limit(monkeypatch):
         search(SMALL._replace(limits=explorer.LIMITS))
 
 
-@pytest.mark.parametrize("scope", explorer.TREE_SCOPES.values(), ids=explorer.TREE_SCOPES)
-def test_so_does_every_state_of_a_tree_of_stages(scope):
+@pytest.mark.parametrize("scope", slow_but_for(explorer.SPECIAL_SCOPES, "a lost spawn"))
+def test_so_does_every_state_of_a_special_kind_of_run(scope):
     states, steps = search(scope)
     assert steps > states > 1000  # A search that shrank to nothing would pass everything.
 
@@ -52,7 +75,7 @@ def test_so_does_every_state_of_a_tree_of_stages(scope):
 def test_the_search_notices_a_producer_whose_failure_ends_nothing(monkeypatch, name):
     monkeypatch.setattr(Policy, "fails_fast", lambda policy, stage: policy.fail_fast)
     with pytest.raises(AssertionError):
-        search(explorer.TREE_SCOPES[name])
+        search(explorer.SPECIAL_SCOPES[name])
 
 
 def test_the_search_notices_a_broken_pipe_that_is_excused_while_it_has_a_reader(monkeypatch):
@@ -133,6 +156,7 @@ KEPT = {
 }
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("when", KEPT.values(), ids=KEPT)
 def test_the_search_notices_a_second_termination_that_depends_on_history(monkeypatch, when):
     terminate_again(monkeypatch, events.InputEnded, lambda state, event: when(state))
@@ -196,9 +220,99 @@ def test_the_search_notices_a_failed_search_taken_for_an_answer(monkeypatch):
 
 
 def test_the_search_notices_a_verdict_that_hides_a_failed_search(monkeypatch):
-    def hiding(state):
-        return verdict(state)._replace(search_failed=False)
+    def hiding(*facts):
+        return verdict(*facts)._replace(search_failed=False)
 
     monkeypatch.setattr(referee, "verdict", hiding)
     with pytest.raises(AssertionError, match="search_failed"):
         search(SMALL)
+
+
+# Lost spawns
+
+LOSING = explorer.SPECIAL_SCOPES["a lost spawn"]
+
+
+@pytest.mark.parametrize("phase", [StagePhase.PENDING, StagePhase.ABANDONED])
+def test_the_search_notices_a_lost_spawn_that_is_not_searched_for(monkeypatch, phase):
+    def forgetting(state, event, out):
+        if state.stages[event.stage].phase is phase:
+            event = event._replace(may_have_started=False)
+        return reducer._on_spawn_failed(state, event, out)
+
+    monkeypatch.setitem(reducer._HANDLERS, events.SpawnFailed, forgetting)
+    with pytest.raises(AssertionError, match="a lost spawn is forgotten"):
+        search(LOSING)
+
+
+def test_the_search_notices_a_search_that_comes_before_a_lost_spawn_has_its_mark(monkeypatch):
+    honest = reducer._search_time
+    monkeypatch.setattr(reducer, "_search_time", lambda s: honest(s._replace(execs_by=None)))
+    with pytest.raises(AssertionError, match="before a lost spawn's exec"):
+        search(LOSING)
+
+
+# Commits
+
+
+@pytest.mark.parametrize("ignored", [Commit.BEGUN, Commit.STILL_OPEN, Commit.DONE])
+def test_the_search_notices_a_verdict_that_ignores_the_commit(monkeypatch, ignored):
+    def ignoring(state, requests=(), dropped=0, commit=Commit.NOT_TRIED):
+        return verdict(state, requests, dropped, Commit.NOT_TRIED if commit is ignored else commit)
+
+    monkeypatch.setattr(referee, "verdict", ignoring)
+    with pytest.raises(AssertionError, match=f"the outcome of {ignored}"):
+        search(SMALL)
+
+
+def test_the_search_notices_a_half_written_file_that_would_be_committed(monkeypatch):
+    monkeypatch.setattr("cuprum._core.verdict.is_half_written", lambda state, commit: False)
+    with pytest.raises(AssertionError, match="the outcome before a commit"):
+        search(explorer.SPECIAL_SCOPES["an atomic file"])
+
+
+# The meter
+
+
+@pytest.mark.parametrize(
+    "scope", slow_but_for(explorer.METER_SCOPES, "an idle limit", "resource limits")
+)
+def test_so_does_every_state_of_a_run_with_its_meter(scope):
+    states, steps = search_with_meter(scope)
+    assert steps > states > 1000  # A search that shrank to nothing would pass everything.
+
+
+def never_holding(state, effect, now, out):
+    out.append(effect)
+    return state
+
+
+def prolonging(state, effect, now, out, honest=meter._hold):
+    return honest(state, effect, now, out)._replace(release_at=explorer.FUTURE)
+
+
+def never_pacing(state, run, event, out, honest=meter._on_sample_taken):
+    return honest(state, run, event, out)._replace(sample_at=None)
+
+
+def always_keeping(state, out):
+    out.append(MeterAction.KEEP_SNAPSHOT)
+    return state._replace(snapshot=meter.SnapshotPhase.KEPT)
+
+
+FAULTY_METERS = {
+    "an ending with no snapshot": ("_hold", never_holding),
+    "held for too long": ("_hold", prolonging),
+    "a sample is lost": ("_release", lambda state, out: state._replace(held=(), release_at=None)),
+    "the limits go unwatched": ("_on_sample_taken", never_pacing),
+    "a sample of a tree that has been killed": ("_PHASES_WITH_LIMITS", tuple(RunPhase)),
+    "the wrong tree is kept": ("_keep_snapshot", always_keeping),
+    "no snapshot before the deadline": ("snapshot_time", lambda length, ends_at: None),
+}
+
+
+@pytest.mark.parametrize("complaint", FAULTY_METERS)
+def test_the_search_notices_a_faulty_meter(monkeypatch, complaint):
+    monkeypatch.setattr(meter, *FAULTY_METERS[complaint])
+    with pytest.raises(AssertionError, match=complaint):
+        search_with_meter(explorer.METER_SCOPES["both"])

@@ -9,7 +9,7 @@ Reason: TypeAlias = Literal["completed", "failure", "budget"]
 
 
 class Tally(NamedTuple):
-    """What a batch has been told, and what it has met so far."""
+    """When a batch is to stop, and whether a failure or the clock has called for that yet."""
 
     stop_on_failure: bool
     stop_at: int | None
@@ -18,7 +18,7 @@ class Tally(NamedTuple):
 
 
 def before_start(tally: Tally, now: int, budget: Deadline | None) -> Tally:
-    """Check the clocks, now that another target is waiting."""
+    """Note whether it is too late to start the next command."""
     too_late = (tally.stop_at is not None and now >= tally.stop_at) or (
         budget is not None and now >= budget.expires_at
     )
@@ -28,7 +28,8 @@ def before_start(tally: Tally, now: int, budget: Deadline | None) -> Tally:
 def after_run(tally: Tally, outcome: Outcome, fired: Deadline | None) -> Tally:
     if fired is not None and fired.clock is Clock.BUDGET:
         return tally._replace(out_of_time=True)
-    fine = outcome in (Outcome.SUCCEEDED, Outcome.SKIPPED)  # The latter in a dry run.
+    # A dry run skips every command, and that is no failure.
+    fine = outcome in (Outcome.SUCCEEDED, Outcome.SKIPPED)
     return tally if fine else tally._replace(found_failure=True)
 
 

@@ -1,4 +1,8 @@
-"""The arithmetic of a budget that can be paused."""
+"""The arithmetic of a budget that can be paused.
+
+Pauses may overlap, so they are counted. When the last one ends, the budget's end moves later by the
+time since the first one began.
+"""
 
 from typing import NamedTuple
 
@@ -10,7 +14,7 @@ class Allowance(NamedTuple):
 
     length: int
     expires_at: int
-    """As of ``paused_at``, while there are pauses."""
+    """During a pause this is out of date, since it is moved only when the pause ends."""
     pauses: int = 0
     paused_at: int = 0
 

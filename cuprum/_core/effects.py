@@ -10,7 +10,7 @@ class Action(IntEnum):
     LAUNCH = auto()
     """Spawn the stages in order. Answered by Spawned for each, up to a SpawnFailed."""
     WITHDRAW = auto()
-    """Spawn no more of them."""
+    """Spawn no more stages."""
     TERMINATE = auto()
     KILL = auto()
     TERMINATE_STRAY = auto()
@@ -24,11 +24,12 @@ class Action(IntEnum):
     CLOSE_OUTPUT = auto()
     CLOSE_WRITE_END = auto()
     CLOSE_READ_ENDS = auto()
-    """Ours, of the substituted files. Until then, no reader can break one by leaving early."""
+    """Close our own read ends of the pipes that substituted stages write to. While we hold them, a
+    reader that leaves early cannot make its producer fail with a broken pipe."""
     DISOWN = auto()
     """Let what is left of the stage's group outlive the run and the interpreter."""
     RELEASE = auto()
-    """Give up our hold on the stage."""
+    """Free the handle by which we could kill the stage's group. It may still be reaped later."""
     FINISH = auto()
 
 

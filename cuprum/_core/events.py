@@ -15,7 +15,7 @@ class Begun(NamedTuple):
 
 
 class Spawned(NamedTuple):
-    """Stages are spawned in order, and the first brings all of our pipe ends with it."""
+    """A stage has started. They start in order, and all our pipes are open once the first has."""
 
     now: int
     stage: int
@@ -40,7 +40,7 @@ class Exited(NamedTuple):
     lingers: bool
     """Whether its process group may still have members."""
     use: Use = Use()
-    """As in Measured, with what this exit has revealed."""
+    """The most that the tree is known to have used, counting this stage's final figures."""
     reader_left: bool = False
     """Whether the pipe that it writes to has no reader any more."""
 
@@ -72,7 +72,7 @@ class Cancelled(NamedTuple):
 
     now: int
     signal: int | None = None
-    """Sent in place of the stop signal. 0 where the terminal has sent one already."""
+    """Sent in place of the stop signal. It is 0 if the terminal has sent one already."""
 
 
 class Stopped(NamedTuple):
@@ -95,7 +95,7 @@ class Aborted(NamedTuple):
 
 
 class WaiterLeft(NamedTuple):
-    """A wait on a detached run has given up, so its end will be late."""
+    """A wait on a detached run has given up, so the result is to be marked as late."""
 
     now: int
 
@@ -137,7 +137,7 @@ class Searched(NamedTuple):
     now: int
     scope: CleanupScope
     found: tuple[FoundProcess, ...] | None
-    """Every live process within reach, stages included. None if the search failed."""
+    """Every live process in that scope, stages included. None if the search failed."""
     unidentified: bool = False
     """Whether it met an orphan that may be the run's, and could not tell."""
 

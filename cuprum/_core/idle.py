@@ -1,4 +1,9 @@
-"""Whether a run is still making progress."""
+"""Whether a run is still making progress.
+
+A run is idle once a whole *window* has passed with no progress. Output and heartbeats are progress,
+and we know when they came. The caller may ask for work to count too: CPU time, bytes written and
+traffic on sockets. Work can only be sampled, so the tree is then sampled several times a window.
+"""
 
 from typing import NamedTuple, TypeAlias
 
@@ -45,9 +50,12 @@ def judge(watch: IdleWatch, now: int, active_at: int, work: Work) -> IdleWatch |
     busy = (work.cpu - watch.baseline.cpu) * 100 > watch.window * BUSY_PERCENT
     moved_data = work.written > watch.baseline.written or work.traffic - watch.baseline.traffic
     if busy or moved_data or work.newest > watch.baseline.newest:
-        # We cannot tell when since the last sample the work was done, so err towards patience.
+        # The work was done at some time since the last sample. We date it as late as possible, so
+        # that no run is ended early.
         watch = watch._replace(progress_at=now, baseline=work)
     else:
+        # Small amounts of CPU time add up over a window, so that baseline is not raised. It is
+        # lowered if a process has left, or its total would hide the work of the others.
         baseline = work._replace(
             cpu=min(work.cpu, watch.baseline.cpu), newest=watch.baseline.newest
         )

@@ -13,6 +13,8 @@ LONGEST_GAP = 1 << 29
 SAMPLES_PER_AGE = 16
 """A tree that changes is sampled this often within its own age, so that its peak is seen."""
 
+# For each limit, how far it may be overshot, and how fast a tree is assumed to grow. CPU time needs
+# no such guess, since it cannot grow faster than the clock on every core.
 MEMORY_MARGIN, BYTES_PER_MS = 64_000_000, 2_000_000
 CPU_MARGIN = 40 * MS
 PROCESS_MARGIN, MS_PER_PROCESS = 8, 16
@@ -20,6 +22,7 @@ PROCESS_MARGIN, MS_PER_PROCESS = 8, 16
 LONGEST_HOLD = 10 * MS
 """How long a sample that ends a run may wait for a snapshot of the tree."""
 SHORTEST_LEAD, LONGEST_LEAD = 20 * MS, 200 * MS
+"""How long before a deadline its snapshot is begun."""
 
 
 class ResourceLimits(NamedTuple):
@@ -78,19 +81,19 @@ def paced(pace: Pace, limits: ResourceLimits, now: int, use: Use, cores: int) ->
         gap = min(gap, (headroom + MEMORY_MARGIN) * MS // BYTES_PER_MS)
         # A tree that is seen to grow gets no margin. It might pass the limit and exit before the
         # next sample, and an exit cannot always tell us that it did.
-        gap = _sooner(gap, headroom, use.memory - pace.use.memory, elapsed)
+        gap = _allow_for_growth(gap, headroom, use.memory - pace.use.memory, elapsed)
     if limits.cpu_time is not None:
         gap = min(gap, (limits.cpu_time - use.cpu_time + CPU_MARGIN) // cores)
     if limits.processes is not None:
-        room = limits.processes - use.processes + PROCESS_MARGIN
+        headroom = limits.processes - use.processes + PROCESS_MARGIN
         grown = use.processes - pace.use.processes
-        gap = _sooner(min(gap, room * MS * MS_PER_PROCESS), room, grown, elapsed)
+        gap = _allow_for_growth(min(gap, headroom * MS * MS_PER_PROCESS), headroom, grown, elapsed)
     return Pace(pace.began, now, changed_at, use, _on_grid(now, gap))
 
 
-def _sooner(gap: int, room: int, grown: int, elapsed: int) -> int:
+def _allow_for_growth(gap: int, headroom: int, grown: int, elapsed: int) -> int:
     """A tree may grow faster than we assumed, so allow for twice its latest speed."""
-    return min(gap, room * elapsed // (2 * grown)) if grown > 0 else gap
+    return min(gap, headroom * elapsed // (2 * grown)) if grown > 0 else gap
 
 
 def _on_grid(now: int, gap: int) -> int:

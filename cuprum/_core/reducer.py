@@ -84,7 +84,7 @@ def _on_begun(state: State, event: events.Begun, out: _Out) -> State:
     if state.phase is not RunPhase.NEW:
         return state
     if _due(_deadline(state), event.now):
-        return _time_out(state, _binding(state), event.now, out)
+        return _time_out(state, _earliest_limit(state), event.now, out)
     if state.idle and state.idle.window <= 0:
         return _time_out(state, Deadline(Clock.IDLE, state.idle.window, event.now), event.now, out)
     out.append(Effect(Action.LAUNCH))
@@ -99,7 +99,7 @@ def _on_spawned(state: State, event: events.Spawned, out: _Out) -> State:
         return state
     if index == 0:
         state = _open_pipes(state)
-    if stage.phase is StagePhase.ABANDONED:
+    if stage.phase is StagePhase.ABANDONED:  # The spawn took so long that we gave up on it.
         out.append(Effect(Action.KILL, index))
         state = _with_stage(state, index, stage._replace(pid=event.pid, killed=True))
         # It has had time to start a daemon, which no search so far has looked for.
@@ -135,7 +135,7 @@ def _on_spawn_failed(state: State, event: events.SpawnFailed, out: _Out) -> Stat
         return state
     if state.phase is RunPhase.NEW or not _launching(state):
         return state
-    state = _blame(_never_start(state), Outcome.SPAWN_FAILED, event.stage)
+    state = _record_failure(_never_start(state), Outcome.SPAWN_FAILED, event.stage)
     if event.may_have_started:
         state = state._replace(lost_a_spawn=True, execs_by=event.now + TIME_TO_EXEC)
     return _stop_everything(state, event.now, out)
@@ -166,9 +166,11 @@ def _on_exited(state: State, event: events.Exited, out: _Out) -> State:
     if state.phase is RunPhase.DRAINING and ended_well:
         return _close_stage_pipe(state, index, out)
     if state.phase is not RunPhase.RUNNING:
-        return state  # We asked for this exit, or nobody reads its output, so it is no cause.
+        # We asked for this exit, or nobody reads the stage's output, so it is not a failure.
+        return state
     if passed := excess(state.policy.limits, event.use):
-        return _exceed(state, passed, event.now, out)  # It did that before it exited.
+        # The limit was passed before the exit, so it is the first cause.
+        return _exceed(state, passed, event.now, out)
     if event.lingers:
         state = state._replace(tree=state.tree._replace(scope=CleanupScope.GROUPS))
     return state if _awaits_pipes(state) else _judge_exit(state, index, ended_well, event.now, out)
@@ -178,7 +180,7 @@ def _judge_exit(state: State, index: int, ended_well: bool, now: int, out: _Out)
     overran = _is_overdue(state, now)
     ends_the_others = not ended_well and state.policy.fails_fast(index)
     if not ended_well:
-        state = _blame(state, Outcome.FAILED, index)
+        state = _record_failure(state, Outcome.FAILED, index)
     if not ends_the_others and not overran:
         state = _close_stage_pipe(state, index, out)
     if _work_is_over(state):
@@ -193,7 +195,7 @@ def _awaits_pipes(state: State) -> bool:
 
 
 def _after_pipe_ended(state: State, now: int, out: _Out) -> State:
-    """An exit that had to wait for the pipes counts from now."""
+    """Under ``waits_for_pipes``, a stage's exit is judged only now that its last pipe has ended."""
     waited = state.phase is RunPhase.RUNNING and state.policy.waits_for_pipes
     if waited and _work_is_over(state) and not _awaits_pipes(state):
         ended_well = _ended_well(state, 0, state.stages[0].returncode, reader_left=False)
@@ -210,7 +212,7 @@ def _end_of_work(state: State, now: int, out: _Out) -> State:
     if _is_overdue(state, now):
         state = state._replace(overran=True)
         if state.cause is None:
-            return _time_out(state, _binding(state), now, out)
+            return _time_out(state, _earliest_limit(state), now, out)
     return _start_draining(state, now, out)
 
 
@@ -222,7 +224,7 @@ def _ended_well(state: State, index: int, returncode: int | None, reader_left: b
     return index != state.policy.last and reader_left and returncode in BROKEN_PIPE_CODES
 
 
-def _blame(state: State, cause: Outcome, index: int) -> State:
+def _record_failure(state: State, cause: Outcome, index: int) -> State:
     return state if state.cause else state._replace(cause=cause, failed_stage=index)
 
 
@@ -231,7 +233,8 @@ def _start_draining(state: State, now: int, out: _Out) -> State:
     if unread:
         out.append(Effect(Action.CLOSE_READ_ENDS))
     elif scope is CleanupScope.GROUPS:
-        scope = state.tree.scope  # Nothing, unless a group lingered: a clean run needs no search.
+        # This is NOTHING unless a stage's group outlived it, so a clean run needs no search.
+        scope = state.tree.scope
     tree = _NO_TREE if scope is CleanupScope.NOTHING else _search_soon(Tree(scope=scope), now)
     return state._replace(
         phase=RunPhase.DRAINING,
@@ -303,7 +306,7 @@ def _on_measured(state: State, event: events.Measured, out: _Out) -> State:
 
 
 def _exceed(state: State, passed: Excess, now: int, out: _Out) -> State:
-    """There is no grace, in which the tree could go on taking what it must not have."""
+    """Kill at once. During a grace, the tree could go on using more than it is allowed."""
     if state.cause is None:
         state = state._replace(exceeded=passed)
     return _start_killing(_end_early(state, Outcome.RESOURCE_LIMIT, now, out), now, out)
@@ -345,8 +348,8 @@ def _terminate_stages(state: State, out: _Out) -> State:
     phases = [stage.phase for stage in state.stages]
     for index in sorted(termination_targets(phases, state.failed_stage)):
         out.append(Effect(Action.TERMINATE, index))
-        told = state.stages[index]._replace(phase=StagePhase.TERMINATING, terminated=True)
-        state = _with_stage(state, index, told)
+        terminating = state.stages[index]._replace(phase=StagePhase.TERMINATING, terminated=True)
+        state = _with_stage(state, index, terminating)
     return state
 
 
@@ -368,11 +371,12 @@ def _kill_stages(state: State, out: _Out) -> State:
 
 
 def _give_up(state: State, now: int, out: _Out) -> State:
+    """Stop waiting for what has survived the kill, so that the run still ends in bounded time."""
     for index, stage in enumerate(state.stages):
         if stage.phase in _UNFINISHED:
             state = _with_stage(state, index, stage._replace(phase=StagePhase.ABANDONED))
     if state.tree.phase not in _TREE_SETTLED:
-        # The waiter is let go, but the search goes on for as long as it finds anything new.
+        # The caller gets its result now, but searches go on for as long as they find anything new.
         state = state._replace(tree=state.tree._replace(phase=TreePhase.ABANDONED, search_at=now))
     return _flush_outputs(state, out)
 
@@ -384,7 +388,7 @@ def _on_tick(state: State, event: events.Tick, out: _Out) -> State:
     now = event.now
     if state.phase is RunPhase.RUNNING:
         if _due(_deadline(state), now):
-            return _time_out(state, _binding(state), now, out)
+            return _time_out(state, _earliest_limit(state), now, out)
         if _due(state.stop_at, now):
             return _end_early(state, Outcome.STOPPED, now, out)
         if state.idle and _due(state.idle.check_at, now):
@@ -414,12 +418,12 @@ def _on_budget_moved(state: State, event: events.BudgetMoved, out: _Out) -> Stat
     return state._replace(budget=event.limit)
 
 
-def _binding(state: State) -> Deadline | None:
+def _earliest_limit(state: State) -> Deadline | None:
     return earliest(state.timeout, state.budget)
 
 
 def _deadline(state: State) -> int | None:
-    limit = _binding(state)
+    limit = _earliest_limit(state)
     return limit.expires_at if limit else None
 
 
@@ -438,6 +442,7 @@ def _phase_ends(state: State) -> int | None:
 
 
 def _on_searched(state: State, event: events.Searched, out: _Out) -> State:
+    """Signal the strays as the run's phase calls for, and search again until there are none."""
     if not state.tree.searching:
         return state
     gap = min(state.tree.search_gap * 2, LONGEST_SEARCH_GAP)
@@ -445,7 +450,10 @@ def _on_searched(state: State, event: events.Searched, out: _Out) -> State:
     if tree.phase is not TreePhase.ABANDONED:
         tree = tree._replace(searched=event.found is not None and event.scope is tree.scope)
     if event.found is None or event.scope is not tree.scope:
-        return state._replace(tree=tree if tree.phase is not TreePhase.ABANDONED else _rest(tree))
+        # The search failed, or the scope was widened while it was under way, so it proves nothing.
+        return state._replace(
+            tree=tree if tree.phase is not TreePhase.ABANDONED else _without_next_search(tree)
+        )
 
     tree = tree._replace(unidentified=event.unidentified)
     leaders = [stage.pid for stage in state.stages]
@@ -456,24 +464,29 @@ def _on_searched(state: State, event: events.Searched, out: _Out) -> State:
         out.extend(Effect(Action.KILL_STRAY, pid) for pid in fresh)
         tree = tree._replace(killed=tree.killed.union(fresh), search_at=event.now)
         asked_meanwhile = state.tree.search_at is not None
-        return state._replace(tree=tree if fresh or asked_meanwhile else _rest(tree))
+        return state._replace(tree=tree if fresh or asked_meanwhile else _without_next_search(tree))
     if not event.found and not _any_unfinished(state):
-        return state._replace(tree=_rest(tree._replace(phase=TreePhase.GONE, strays=())))
+        return state._replace(
+            tree=_without_next_search(tree._replace(phase=TreePhase.GONE, strays=()))
+        )
 
     if state.phase is not RunPhase.DRAINING:
         tree = tree._replace(interrupted=max([tree.interrupted, *(s.writes for s in strays)]))
     if state.phase is RunPhase.STOPPING and tree.phase is TreePhase.UNTOUCHED:
-        # Once only: whatever starts after this may be doing the clean-up that we asked for.
+        # Strays are terminated only once. A process that starts later may be part of the clean-up
+        # that our signal asked for, so it is left alone until the kill.
         targets = tuple(stray.pid for stray in strays if _needs_own_signal(state, stray))
         out.extend(Effect(Action.TERMINATE_STRAY, pid) for pid in targets)
         tree = tree._replace(phase=TreePhase.TERMINATING, terminated=targets)
     if state.phase is RunPhase.STOPPING and _any_unfinished(state):
-        tree = _rest(tree)  # Nothing can come of another search before the last exit or the kill.
+        # Another search could change nothing until the last stage exits or the grace ends.
+        tree = _without_next_search(tree)
     state = state._replace(tree=tree._replace(strays=pids))
     return _kill_strays(state, out) if state.phase is RunPhase.KILLING else state
 
 
 def _needs_own_signal(state: State, stray: events.FoundProcess) -> bool:
+    """False if the signal to a stage has covered it, since no process may be terminated twice."""
     if state.policy.stages_only:  # A stage that was told to stop winds its own workers down.
         return not any(stage.terminated for stage in state.stages)
     return stray.stage is None or not state.stages[stray.stage].terminated
@@ -486,13 +499,13 @@ def _kill_strays(state: State, out: _Out) -> State:
 
 
 def _search_soon(tree: Tree, now: int) -> Tree:
-    """After a short wait, since most of a tree that was just signalled is about to go."""
+    """Plan a search after a short wait, since most of a tree that was just signalled will go."""
     if tree.phase in _TREE_SETTLED:
         return tree
     return tree._replace(search_at=now + FIRST_SEARCH_GAP, search_gap=FIRST_SEARCH_GAP)
 
 
-def _rest(tree: Tree) -> Tree:
+def _without_next_search(tree: Tree) -> Tree:
     return tree._replace(search_at=None)
 
 
@@ -567,7 +580,8 @@ def _advance(state: State, now: int, out: _Out) -> State:
     if PipePhase.OPEN not in state.outputs and PipePhase.CLOSING not in state.outputs:
         return _finish(_with_payload(state, now), out)
     if state.phase is RunPhase.STOPPING:
-        return _start_killing(state, now, out)  # Only a pipe is left, and grace is not for pipes.
+        # Every process has gone and only a pipe is open. That gets ``drain``, and not ``grace``.
+        return _start_killing(state, now, out)
     return state
 
 
@@ -581,7 +595,8 @@ def _last_stage_ended(state: State, now: int) -> State:
 
 
 def _with_payload(state: State, now: int) -> State:
-    """It is captured when the last stage ends, so the clean-up that follows does not move it."""
+    """Record a timeout's details when the last stage ends, so that the clean-up that follows does
+    not change the time of exit that the error reports."""
     if state.cause is not Outcome.TIMED_OUT:
         return state
     return state._replace(payload=resolve_timeout_payload(state.payload, state.fired, now))
@@ -596,7 +611,8 @@ def _finish(state: State, out: _Out) -> State:
             if keep:
                 out.append(Effect(Action.DISOWN, index))
             out.append(Effect(Action.RELEASE, index))
-    state = _close_write_ends(state, out)  # Last, when no consumer is left to see its input end.
+    # These are closed last, when no consumer is left to take half an input for the whole.
+    state = _close_write_ends(state, out)
     out.append(Effect(Action.FINISH))
     return state._replace(phase=RunPhase.FINISHED)
 

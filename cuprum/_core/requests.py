@@ -43,11 +43,16 @@ def for_leaving(now: int, why: Interruption, has_all_its_input: bool) -> Request
     return Stopped(now) if why is Interruption.ORDINARY else for_interruption(now, why)
 
 
-def for_host_signal(now: int, number: int, names_its_own: bool, has_had_it: bool) -> Cancelled:
-    """The host got a signal. A run in the host's process group may have had it already."""
-    if names_its_own:
+def for_host_signal(
+    now: int, number: int, has_own_stop_signal: bool, was_delivered: bool
+) -> Cancelled:
+    """The host got a signal, which is passed on unless the run has a stop signal of its own.
+
+    A run in the host's process group may have had the signal already, and must not get it twice.
+    """
+    if has_own_stop_signal:
         return Cancelled(now)
-    return Cancelled(now, 0 if has_had_it else number)
+    return Cancelled(now, 0 if was_delivered else number)
 
 
 def cancellations_for_host_signal(is_first: bool, is_in_main_block: bool) -> int:
@@ -84,5 +89,5 @@ def for_undelivered_output(
     second cancellation gives it up at once, since the sink may be what the caller wants to escape.
     """
     cancellations = sum(isinstance(request, Cancelled) for request in requests)
-    patience = 0 if stalled_at_the_end else 1
-    return Aborted(now, Outcome.CANCELLED) if cancellations > patience else None
+    tolerated = 0 if stalled_at_the_end else 1
+    return Aborted(now, Outcome.CANCELLED) if cancellations > tolerated else None

@@ -147,7 +147,7 @@ class Tree(NamedTuple):
     terminated: tuple[int, ...] = ()
     killed: frozenset[int] = frozenset()
     interrupted: Writes = Writes.NOTHING
-    """The most that any stray which we stopped was writing."""
+    """The most important kind of output that any stray had open when we stopped it."""
 
 
 class State(NamedTuple):
@@ -166,19 +166,23 @@ class State(NamedTuple):
     budget: Deadline | None = None
     tree: Tree = Tree()
     phase_ends: int | None = None
+    """When the present ``drain`` or ``grace`` runs out."""
     stop_at: int | None = None
     """When a run that is winding down is stopped, if it has not ended by then."""
     cause: Outcome | None = None
     failed_stage: int | None = None
     fired: Deadline | None = None
+    """The time limit that ran out, if that is the cause."""
     exceeded: Excess | None = None
     payload: TimeoutPayload | None = None
     exited_at: int | None = None
+    """When the last stage ended, or was given up on."""
     lost_a_spawn: bool = False
     """A process may have started whose pid we never learnt."""
     execs_by: int | None = None
     """When that process should have got to its ``exec``. No search could recognise it sooner."""
     overran: bool = False
+    """The work ended by itself, but only after the deadline."""
     cancelled: bool = False
     waiter_left: bool = False
 

@@ -28,14 +28,14 @@ class TimeoutPayload(NamedTuple):
 
 
 def earliest(first: Deadline | None, second: Deadline | None) -> Deadline | None:
-    """The limit that binds. A tie goes to ``first``."""
+    """The limit that runs out first. A tie goes to ``first``."""
     if first is None or (second is not None and second.expires_at < first.expires_at):
         return second
     return first
 
 
 def soonest(first: int | None, second: int | None) -> int | None:
-    """Of two times. None is never."""
+    """The earlier of two times, where None means never."""
     if first is None:
         return second
     return first if second is None else min(first, second)

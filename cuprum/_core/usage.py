@@ -25,7 +25,7 @@ class Counters(NamedTuple):
 
     cpu: int = 0
     reaped_cpu: int = 0
-    """That of the descendants that it has waited for."""
+    """The CPU time of the descendants that it has waited for."""
     faults: int = 0
     reaped_faults: int = 0
     resident: int = 0
@@ -35,9 +35,9 @@ class Charge(NamedTuple):
     """The bytes of one process that count towards a memory limit."""
 
     whole: int = 0
-    """With all the pages that it shares."""
+    """Each page that it shares with other processes is counted in full."""
     share: int = 0
-    """With each of those split among the processes that hold it."""
+    """Each shared page is split among the processes that hold it."""
 
 
 class ProcessSample(NamedTuple):
@@ -66,7 +66,7 @@ class Rusage(NamedTuple):
 
     cpu: int
     peak: int
-    """That of the largest process."""
+    """The most that any one of those processes had resident."""
     peak_is_hidden: bool = False
     """``peak`` may be the host's own from before ``exec``, and so is only an upper bound."""
     faults: int = 0

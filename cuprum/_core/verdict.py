@@ -17,7 +17,7 @@ class Commit(Enum):
 
     NOT_TRIED = auto()
     BEGUN = auto()
-    """If it stays so, an exception has cut it short."""
+    """If a finished run is still at this step, an exception has cut its commit short."""
     STILL_OPEN = auto()
     """A daemon, or a job that was kept, could go on writing one of the files, so none was moved."""
     DONE = auto()

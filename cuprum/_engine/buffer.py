@@ -37,9 +37,9 @@ class Cursor:
         self.seen = position
         """What lies after this is waiting."""
         self.readers: set[object] = set()
-        """While there are any, the child is held back rather than have output dropped."""
+        """Who is reading now. While anyone is, we block the child sooner than drop its output."""
         self.backlog = BACKLOG
-        """How much may wait while there are none."""
+        """How many bytes may wait while nobody is reading."""
 
 
 class Buffer:
@@ -89,7 +89,8 @@ class Buffer:
 
     def drop_before(self, position: int) -> None:
         if (index := bisect_right(self._chunks, position, key=_start_of)) > 1:
-            self._chunks = self._chunks[index - 1 :]  # A new list: a reader may be using the old.
+            # A subscriber's thread may be indexing the old list in ``read``, so we make a new one.
+            self._chunks = self._chunks[index - 1 :]
 
 
 class Capture:
@@ -99,24 +100,24 @@ class Capture:
     def __init__(self, head: int | None, tail: int = 0) -> None:
         self.dropped = 0
         self._head = BytesIO()
-        self._head_room = head
+        self._head_space_left = head
         self._tail = bytearray()
         self._tail_size = tail
         self._checked_size = _SPARE_MEMORY // 4
 
     def add(self, data: Data) -> None:
-        kept = data[: self._head_room]
+        kept = data[: self._head_space_left]
         if (size := self._head.tell() + len(kept)) > self._checked_size:
             # A BytesIO that fails to grow loses all that it holds, so ask for the memory first.
             # Untouched zeroes cost only address space.
             bytes(size // 2 + _SPARE_MEMORY)
             self._checked_size = size + size // 8
         self._head.write(kept)
-        if self._head_room is not None:
-            self._head_room -= len(kept)
-            rest = len(data) - len(kept)
-            self.dropped += max(len(self._tail) + rest - self._tail_size, 0)
-            self._tail += data[len(data) - min(rest, self._tail_size) :]
+        if self._head_space_left is not None:
+            self._head_space_left -= len(kept)
+            overflow = len(data) - len(kept)
+            self.dropped += max(len(self._tail) + overflow - self._tail_size, 0)
+            self._tail += data[len(data) - min(overflow, self._tail_size) :]
             del self._tail[: max(len(self._tail) - self._tail_size, 0)]
 
     def ends(self) -> tuple[bytes, bytes]:

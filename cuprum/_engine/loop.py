@@ -38,14 +38,16 @@ class Loop:
         self.inbox: deque[Callback] = deque()
         self.runs: set[Supervised] = set()
         self.threads: set[int] = set()
-        """Those that work for it, and so must never wait for it."""
+        """The ids of the loop's own thread and of its searches. A run that a finalizer starts on
+        one of these needs another loop, or it would wait for itself."""
         self.pid = os.getpid()
         self._in_background = in_background
         self._now = system.now
         self._heap: list[tuple[int, int]] = []
         self._timers: dict[int, Callback] = {}
         self._tickets = count()
-        # Apart, so that measuring one tree never holds up the clean-up of another.
+        # Samples and snapshots have a queue of their own, so that measuring one tree never holds
+        # up the clean-up of another.
         self._searches, self._looks = _Searches(), _Searches()
 
     def post(self, message: Callback) -> None:
@@ -61,6 +63,7 @@ class Loop:
         return ticket
 
     def cancel(self, ticket: int) -> None:
+        """The entry stays in the heap, which is rebuilt once most of it has been cancelled."""
         self._timers.pop(ticket, None)
         if len(self._heap) > 2 * len(self._timers) + 64:
             self._heap = [entry for entry in self._heap if entry[1] in self._timers]
@@ -83,7 +86,7 @@ class Loop:
         elif (when := self.next_timer()) is not None:
             delay = max(when - self._now(), 0)
             timeout = delay if longest is None else min(delay, longest)
-        # Timers are served between callbacks, so that a crowd cannot delay a deadline.
+        # Timers are served between callbacks, so that many busy runs cannot delay a deadline.
         ready, inbox = self.system.poll(timeout), self.inbox
         for callback in ready:
             callback()
@@ -124,7 +127,10 @@ class Loop:
             self._fire_timers()
 
     def end_by_force(self, error: BaseException) -> None:
-        """The loop cannot be trusted to turn again. A run that is still launching stays in it."""
+        """Kill every run, because the loop has raised and cannot be trusted to turn again.
+
+        A run that is still launching stays in ``runs``, and needs another call.
+        """
         self.inbox.clear()
         self._searches.waiting.clear()
         self._looks.waiting.clear()

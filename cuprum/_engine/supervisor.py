@@ -1,4 +1,10 @@
-"""The thread that keeps the deadlines, and what callers need of it."""
+"""The thread that keeps the deadlines, and what callers need of it.
+
+One thread, the *supervisor*, serves all the runs of the process. The first run starts it. It exits,
+or *retires*, once it has had no run for ``LINGER``, so an idle host has no thread or descriptor of
+ours. No lock guards any of this, because a signal handler or a finalizer may start a run at any
+point, and would deadlock on a lock that its own thread held.
+"""
 
 import os
 from collections.abc import Awaitable, Callable
@@ -13,8 +19,8 @@ from cuprum._host.threads import start_raw_thread
 from cuprum._host.wakeup import AsyncWakeup, Wakeup
 
 LINGER = 200_000_000
-_USUAL_START = 100_000_000
-_user: Callable[[], int] = getattr(os, "geteuid", int)
+_LONGEST_WAIT_FOR_START = 100_000_000
+_effective_user: Callable[[], int] = getattr(os, "geteuid", int)
 
 
 class Engine(Protocol):
@@ -49,7 +55,7 @@ class Supervisor:
 
     def __init__(self, new_system: Callable[[], System], living: "list[Supervisor]") -> None:
         self.accepting = True
-        self.user = _user()
+        self.user = _effective_user()
         self._living = living
         self._thread_ids: list[int] = []
         start_raw_thread(partial(self._open, new_system), self._main)
@@ -65,7 +71,9 @@ class Supervisor:
 
     def _open(self, new_system: Callable[[], System]) -> None:
         self._thread_ids = [native.thread.get_native_id()]
-        forks.begin_launch(self)  # A forked child has to know of all that we open.
+        # A fork in another thread must not come between our opening a descriptor and recording it,
+        # or the forked child could not close its copy.
+        forks.begin_launch(self)
         try:
             self.loop = Loop(new_system(), self._in_background)
             self.loop.threads.add(native.thread.get_ident())
@@ -89,8 +97,10 @@ class Supervisor:
             self._living.remove(self)
 
     def _serve(self, loop: Loop) -> None:
-        # A caller adds its run and then reads ``accepting``; we clear that and then look for runs.
-        # So either the caller goes elsewhere, or we see its run.
+        # Retiring races with a caller in ``admit``. If each missed the other, a run would be left
+        # in a loop that never turns again. The caller adds its run and then reads ``accepting``,
+        # while we clear ``accepting`` and then look for runs. So either the caller sees that it
+        # needs another supervisor, or we see its run and serve it.
         retire_at = loop.system.now() + LINGER
         while self.accepting or self.is_busy():
             if self.is_busy():
@@ -135,9 +145,10 @@ class ThreadedEngine:
         self._living: list[Supervisor] = []
         self._inherited: list[Supervisor] = []
         self._has_started_afresh = False
-        """Since the latest fork. The pid cannot tell: in a new namespace it may be the parent's."""
+        """Whether the parent's supervisors have been set aside since the latest fork. The pid
+        cannot tell us that, since a child in a new pid namespace may have its parent's."""
         self._starting = (0, 0)
-        """The thread that last began to start one, and until when others wait for it."""
+        """The thread that is starting a supervisor, and until when other threads wait for it."""
 
     def now(self) -> int:
         return native.time.monotonic_ns()
@@ -151,13 +162,13 @@ class ThreadedEngine:
                 # A finalizer can call us on a supervisor's own thread, which cannot serve itself.
                 usable = supervisor.accepting and me not in supervisor.loop.threads
                 # A host that has given up its privileges must not go on using a watcher with them.
-                if usable and supervisor.user == _user():
+                if usable and supervisor.user == _effective_user():
                     return supervisor.loop
             (starter, until), now = self._starting, self.now()
             if starter == me or now >= until:
                 break
             native.time.sleep(0.0002)
-        self._starting = me, now + _USUAL_START
+        self._starting = me, now + _LONGEST_WAIT_FOR_START
         loop = Supervisor(self._new_system, self._living).loop
         self._starting = 0, 0
         return loop

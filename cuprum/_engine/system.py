@@ -2,7 +2,8 @@
 
 Methods are called on the supervisor's thread and must not block, unless they say otherwise. Those
 that a launch calls, on the caller's thread, add each descriptor that they open to the run's list of
-``ends``, and leave the closing to the supervisor.
+``ends``, and leave the closing to the supervisor. An *end* is a descriptor of ours for a pipe, a
+pseudo-terminal or a file that a run uses.
 """
 
 from collections.abc import Callable, Collection, Generator, Iterator, Mapping, Sequence
@@ -138,7 +139,7 @@ class Sample(NamedTuple):
     processes: tuple[ProcessSample, ...]
     """Each parent comes before its children."""
     cores: int
-    """How many it could keep busy."""
+    """How many cores the tree could keep busy."""
     totals: tuple[ProcessSample, ...] = ()
     """One for each stage, if the system keeps such totals. They count in place of ``processes``."""
     drift: int = 0
@@ -202,13 +203,13 @@ class System(Protocol):
         """In a forked child: close its copies of ``ends`` and of our own, and disturb nothing."""
 
     def now(self) -> int:
-        """From any thread."""
+        """Monotonic nanoseconds. Any thread may ask."""
 
     def poll(self, timeout: int | None) -> Sequence[Callback]:
-        """Wait for what is watched, or for ``wake``. A callback must bear a needless call."""
+        """Wait for what is watched, or for ``wake``. A callback may be handed out needlessly."""
 
     def wake(self) -> None:
-        """From any thread, even after ``close``."""
+        """End the wait in ``poll``. Any thread may call this, even after ``close``."""
 
     def search(self, queries: Sequence[Query]) -> list[SearchResult]:
         """Find the live processes of several runs in one pass. It may block, on any thread."""
@@ -263,7 +264,7 @@ class System(Protocol):
         """A file with no name that holds ``data``."""
 
     def path_of(self, end: int) -> str:
-        """By which a child that has this descriptor can open it."""
+        """The path by which a child that has inherited this descriptor can open it."""
 
     def let_user_open(self, end: int, user: int) -> None:
         """Let a child that runs as that user open one of our pipes or files by its path."""

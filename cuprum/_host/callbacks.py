@@ -1,4 +1,4 @@
-"""Callbacks that take no arguments, and the two that stand for having none."""
+"""Callbacks that take no arguments, and the two defaults for when there is nothing to call."""
 
 from collections.abc import Callable
 from typing import TypeAlias

@@ -91,6 +91,7 @@ def ctrl_c_count() -> int:
 
 def _in_trio() -> bool:
     if "trio" in sys.modules:
-        with suppress(RuntimeError, AttributeError):  # The latter while it is being imported.
+        # AttributeError means that another thread is in the middle of importing trio.
+        with suppress(RuntimeError, AttributeError):
             return bool(sys.modules["trio"].lowlevel.current_task())
     return False

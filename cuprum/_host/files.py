@@ -23,7 +23,7 @@ def status_of(path: str, *, follow_links: bool = True) -> os.stat_result | None:
 
 
 def mode_of(path: str, *, follow_links: bool = True) -> int:
-    """For the tests of the ``stat`` module, all of which are false for a missing file."""
+    """The file's mode, or 0 if it is missing, which fails all the tests of the ``stat`` module."""
     status = status_of(path, follow_links=follow_links)
     return 0 if status is None else status.st_mode
 
@@ -36,12 +36,12 @@ def place_of(path: str) -> tuple[object, str]:
 
 
 def is_readable(descriptor: int, seconds: float = 0) -> bool:
-    """With data, or with the end."""
+    """Whether a read would return at once, with data or with the end of the file."""
     return _is_ready(descriptor, False, seconds)
 
 
 def is_writable(descriptor: int, seconds: float = 0) -> bool:
-    """Also if the write would fail, because the reader has left."""
+    """Whether a write would return at once, if only to fail because the reader has left."""
     return _is_ready(descriptor, True, seconds)
 
 

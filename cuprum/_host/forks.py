@@ -9,10 +9,10 @@ from collections.abc import Callable
 
 from cuprum._host import native
 
-_PATIENCE = 1.0
+_LONGEST_WAIT = 1.0
 
 _launches: set[object] = set()
-"""Those under way."""
+"""The launches that are under way, in any thread."""
 _forks: dict[int, float] = {}
 """The threads that are about to fork, each with the time at which to stop waiting for it."""
 _this_thread = native.thread._local()
@@ -20,6 +20,8 @@ _this_thread = native.thread._local()
 
 def begin_launch(launch: object) -> None:
     me = native.thread.get_ident()
+    # We announce the launch and then look for forks, and ``begin_fork`` does the reverse, so at
+    # least one sees the other. If both do, the launch steps back and the fork goes first.
     _launches.add(launch)
     while _others_fork(me):
         _launches.discard(launch)
@@ -49,7 +51,7 @@ def forking_pid() -> int | None:
 
 def begin_fork() -> None:
     _this_thread.forking_pid = native.os.getpid()
-    _forks[native.thread.get_ident()] = native.time.monotonic() + _PATIENCE
+    _forks[native.thread.get_ident()] = native.time.monotonic() + _LONGEST_WAIT
     wait_briefly(lambda: not _launches)
 
 
@@ -70,7 +72,7 @@ def forget() -> None:
 
 
 def wait_briefly(condition: Callable[[], object]) -> None:
-    deadline = native.time.monotonic() + _PATIENCE
+    deadline = native.time.monotonic() + _LONGEST_WAIT
     while not condition() and native.time.monotonic() < deadline:
         native.time.sleep(0.0002)
 
@@ -81,6 +83,7 @@ def _others_fork(me: int) -> bool:
 
 
 def _own_launches() -> set[object]:
-    """Kept apart, so that a forked child need not look at what other threads were using."""
+    """This thread's launches. A forked child can read these safely, whereas another thread may have
+    been changing ``_launches`` at the moment of the fork."""
     launches: set[object] = vars(_this_thread).setdefault("launches", set())
     return launches

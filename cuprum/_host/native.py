@@ -19,6 +19,7 @@ __all__ = ["os", "select", "thread", "time"]
 
 
 def fresh_copy(name: str) -> ModuleType:
+    """Load a module again, outside ``sys.modules``, where no patching can find it."""
     spec = find_spec(name)
     assert spec is not None and spec.loader is not None
     module = module_from_spec(spec)

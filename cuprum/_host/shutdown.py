@@ -12,7 +12,10 @@ signals: list[int] = []
 
 
 def signal_for_this_thread() -> int | None:
-    """The main thread may still run commands, so that it can clean up."""
+    """The signal that forbids this thread to start a run, if the host has had one.
+
+    The main thread may still run commands, so that it can clean up.
+    """
     if (latest := signals[-1:]) and threading.current_thread() is not threading.main_thread():
         return latest[0]
     return None

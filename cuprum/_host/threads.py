@@ -26,7 +26,7 @@ def start_raw_thread(
         try:
             prepare()
         except Exception as error:
-            errors.append(error.with_traceback(None))  # Its frames may hold descriptors.
+            errors.append(error.with_traceback(None))  # Its frames may keep files open.
             return
         finally:
             ready.notify()
@@ -46,7 +46,7 @@ def in_main_thread() -> bool:
 
 
 def new_thread(name: str, target: Callable[[], object]) -> threading.Thread:
-    """One for the user's code, which it runs in the present context."""
+    """A thread for the user's code, which sees the context variables of the present thread."""
     return threading.Thread(target=copy_context().run, args=(target,), name=name, daemon=True)
 
 

@@ -39,6 +39,7 @@ class AsyncWakeup(Protocol):
 
 
 def has_green_threads() -> bool:
+    """Whether gevent or eventlet has patched the standard library."""
     return not isinstance(select.select, BuiltinFunctionType)
 
 
@@ -55,7 +56,7 @@ class LockWakeup:
 
     def notify(self) -> None:
         if self._lock.locked():
-            with suppress(RuntimeError):  # Another thread notified first.
+            with suppress(RuntimeError):  # Another thread released it since we looked.
                 self._lock.release()
 
     def wait(self, seconds: float | None) -> bool:

@@ -23,12 +23,14 @@ atexit.register(retire_idle_supervisors)
 
 
 def current_engine() -> Engine:
+    # A slice is one step, so another thread cannot empty the list between a test and an index.
     return (_stand_ins[-1:] or [_real])[0]
 
 
 @contextmanager
 def standing_in(engine: Engine) -> Iterator[None]:
-    """For every thread: code under test must not reach real processes by way of a thread pool."""
+    """Send new runs to ``engine``. This applies to every thread, so that code under test cannot
+    reach real processes by way of a thread pool."""
     _stand_ins.append(engine)
     try:
         yield

@@ -28,7 +28,7 @@ class _Stopped(BaseException):
 
 
 class _CountedFile(io.FileIO):
-    """Beneath a stage's buffer, so that counting costs nothing for each line."""
+    """Counts what is written. It sits beneath the stage's buffer, so it is called once a block."""
 
     written = 0
 
@@ -51,9 +51,10 @@ class FunctionThread:
         self.error: BaseException | None = None
         self._function = function
         self._files: list[native.OwnedFile] = []
-        """Nobody closes them. They go when the last thread lets go, so no number is used late."""
+        """Its input and output. They close only when the last thread drops them. If the supervisor
+        closed them, the function's thread might go on to use a number that had been reused."""
         self._returncodes: list[int] = []
-        """The first one stands."""
+        """The function's thread and the supervisor race to end the stage. The first entry wins."""
         self._on_exit: Callback = do_nothing
         self._ended = LockWakeup()
         self._output: _CountedFile | None = None
@@ -84,7 +85,7 @@ class FunctionThread:
             self.error = None if self._returncodes else error
             self._end(1)
         finally:
-            files.clear()  # The error's traceback keeps this frame.
+            files.clear()  # The error's traceback keeps this frame, and so would keep them open.
 
     def _run(self, stdin: int, stdout: int) -> int:
         if sys.platform != "win32" and signal.getsignal(signal.SIGPIPE) is not signal.SIG_IGN:
@@ -139,7 +140,8 @@ class FunctionThread:
     def _end(self, returncode: int) -> None:
         self._returncodes.append(returncode)
         files, self._files = self._files, []
-        # Windows would make us wait for a read that is under way.
+        # Putting the null device in their place closes the pipes and keeps the numbers ours. On
+        # Windows that would make us wait for a read that is under way.
         if files and sys.platform != "win32":
             with suppress(OSError), native.OwnedFile(os.devnull, "r+") as null:
                 for file in files:

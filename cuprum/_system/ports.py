@@ -18,7 +18,7 @@ def is_listening(port: int, among: Collection[int] | None = None) -> bool:
             probe.settimeout(0.05)
             if probe.connect_ex((host, port)):
                 continue
-            # A socket that is dealt the very port that it is calling connects to itself.
+            # If the system gives our socket the very port that we call, it connects to itself.
             if probe.getsockname() != probe.getpeername():
                 return True
     return False

@@ -16,7 +16,7 @@ from cuprum._host.callbacks import do_nothing
 from cuprum._system import processes
 from cuprum._system.posix.poller import Poller
 
-_GEVENT_PATIENCE = 0.1
+_LONGEST_WAIT_FOR_GEVENT = 0.1
 _PEAK_UNIT = 1 if sys.platform == "darwin" else 1024
 _PEAK_ERROR = 4 << 20  # Linux counts resident pages on each core, and adds them up lazily.
 
@@ -53,7 +53,8 @@ class PosixChild:
         self._is_released = False
         self._group: GroupHandle | None = None
         self._had_children = False
-        """When we signalled it, which may have ended it before it could wait for them."""
+        """Whether it had children when we signalled it. It may have died without waiting for
+        them, and its ``rusage`` then leaves them out."""
         self._null = null
         self._poller = poller
         self._before_signal = before_signal
@@ -78,7 +79,7 @@ class PosixChild:
         if (watcher := self._gevent_watcher) is not None:
             watcher.loop.run_callback_threadsafe(watcher.close)
         has_group = not self.leads_group or _group_exists(self.pid)
-        self.lingers = has_group or _is_in_use(self.pid, self._null)
+        self.lingers = has_group or _session_exists(self.pid, self._null)
         if has_group and self.leads_group and not self._is_released:
             self._group = GroupHandle(self.pid)
         self._on_change(self)
@@ -89,11 +90,12 @@ class PosixChild:
         cpu, peak = round((usage.ru_utime + usage.ru_stime) * 1e9), usage.ru_maxrss * _PEAK_UNIT
         left_others = self._had_children or (self.leads_group and self.lingers)
         faults = usage.ru_minflt + usage.ru_majflt
-        return Rusage(cpu, peak, _may_be_the_hosts(peak), faults, left_others, peak_has_files=True)
+        return Rusage(cpu, peak, _may_be_host_peak(peak), faults, left_others, peak_has_files=True)
 
     def _status_from_gevent(self) -> int | None:
-        """Its hub notes the status just after it reaps, so we may be a moment early."""
-        deadline = native.time.monotonic() + _GEVENT_PATIENCE
+        """gevent's hub, on another thread, reaps the child and then notes its status. We may have
+        come between the two, so we wait a moment."""
+        deadline = native.time.monotonic() + _LONGEST_WAIT_FOR_GEVENT
         while self._gevent_watcher is not None and native.time.monotonic() < deadline:
             if self._gevent_watcher.rpid == self.pid:
                 return int(self._gevent_watcher.rstatus)
@@ -111,7 +113,8 @@ class PosixChild:
 
     def terminate(self, number: int, whole_group: bool) -> None:
         self.terminated = True
-        self._on_change(self)  # First, so that the watcher never sends a second signal.
+        # This is recorded first. If we die in between, the watcher must not signal a second time.
+        self._on_change(self)
         self._signal_tree(number, whole_group)
         self.send(signal.SIGCONT, True)
 
@@ -157,7 +160,7 @@ class GroupHandle:
             self._ends[1].write(b"!")
 
 
-def _may_be_the_hosts(peak: int) -> bool:
+def _may_be_host_peak(peak: int) -> bool:
     """Until its ``exec``, a child has the host's memory, and that counts towards its peak."""
     global _host_peak
     if peak > _host_peak + _PEAK_ERROR:
@@ -182,7 +185,7 @@ def _gevent_watcher(pid: int) -> Any:
     return None
 
 
-def _is_in_use(pid: int, null: int) -> bool:
+def _session_exists(pid: int, null: int) -> bool:
     """No call asks whether a session has members, but Linux keeps its id for as long as it has.
 
     It refuses any other id as the owner of a file. Owning the null device has no effect. macOS and

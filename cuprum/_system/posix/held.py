@@ -164,9 +164,9 @@ def receive_held_ends(descriptor: int) -> list[int]:
 def _receive_all(descriptor: int) -> list[int]:
     receiver, received = _Socket(fileno=descriptor), array("i")
     receiver.setblocking(False)
-    room = _socket.CMSG_SPACE(_BUCKET_SIZE * received.itemsize)
+    ancillary_size = _socket.CMSG_SPACE(_BUCKET_SIZE * received.itemsize)
     with suppress(BlockingIOError):
-        while (message := receiver.recvmsg(1, room))[0]:
+        while (message := receiver.recvmsg(1, ancillary_size))[0]:
             for _, _, rights in message[1]:
                 received.frombytes(rights)
     return received.tolist()

@@ -63,7 +63,7 @@ class Keyboard:
                 return  # The key would be one more byte of data.
             self._keys_to_end -= self._write(self.end, _END_OF_FILE_KEY * self._keys_to_end)
             if self._keys_to_end:
-                self._poller.watch(self.end, self._go_on, True)
+                self._poller.watch(self.end, self._on_writable, True)
                 self._watched = True
 
     def stop(self) -> None:
@@ -71,7 +71,7 @@ class Keyboard:
             self._watched = False
             self._poller.unwatch(self.end)
 
-    def _go_on(self) -> None:
+    def _on_writable(self) -> None:
         if self._watched:  # The run may have ended since the poll, and its descriptor with it.
             self.end_input()
 

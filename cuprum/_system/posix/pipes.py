@@ -127,7 +127,7 @@ class Pipes:
         return screen, write_end, theirs
 
     def close_slave_copies(self) -> None:
-        """Close those that have done their job, so that the end of the output can come."""
+        """Close our copies for the runs whose stages are all reaped, so their output can end."""
         for end, (ends, original, all_reaped) in self._slave_copies.copy().items():
             # The original is open until the launch is over, and with it the spawning of stages.
             if original not in ends and all_reaped():
@@ -165,11 +165,14 @@ class Pipes:
     ) -> bool:
         """Write all of it or none, from the caller's thread, if ``is_next`` says that it may.
 
-        We name ourselves in ``_callers`` and then look whether the end is still open and nothing is
-        queued. The supervisor looks at ``_callers`` after either has changed, so one of us yields.
+        This races with the supervisor, which may close the end or write queued input to it. We
+        would then write to a reused number, or out of order. So we enter ourselves in ``_callers``
+        and only then check that the end is open and nothing is queued. The supervisor changes
+        those first and then checks ``_callers``. At least one of us sees the other, and gives way.
         """
         fits = len(data) <= select.PIPE_BUF and end not in self._keyboards
-        # A signal handler that sends from inside this call takes the name out, so it cannot hang.
+        # A signal handler that sends from inside this call has the same entry, and removes it. So
+        # the supervisor is free to write what that handler waits for, and it cannot hang.
         caller = end, native.thread.get_ident()
         try:
             self._callers.add(caller)
@@ -202,7 +205,9 @@ class Pipes:
             elif keyboard.end in ends:
                 keyboard.end_input()
         # Another thread may fork at any point here, and its child closes all that ``ends`` holds.
-        # So the pipe goes first, while its number still belongs to us.
+        # If we closed the number first, the child might close another file that had reused it. If
+        # we unlisted it first, the child would keep the pipe open. So the null device takes the
+        # pipe's place, then the number is unlisted, and only then is it closed.
         try:
             os.dup2(self._null, end, inheritable=False)
         finally:
@@ -223,7 +228,8 @@ class Pipes:
         ends.remove(end)
 
     def close_all(self) -> None:
-        """Those that belong to no run. In a forked child too, so the poller is left alone."""
+        """Close the ends that belong to no run. A forked child calls this too, and shares the
+        poller with its parent, so the poller is left alone."""
         self._unclosed += self._discarded
         self._discarded.clear()
         self.close_unused()

@@ -19,9 +19,10 @@ _GAP_PER_CHILD = 10_000
 
 
 class Poller:
-    """For the supervisor's thread, but for ``wake``.
+    """Only the supervisor's thread uses it, except that any thread may call ``wake``.
 
-    An exit is noticed by a pidfd where there are any, and else by asking every so often.
+    An exit is noticed through a pidfd where the system has them. Otherwise each child is polled, at
+    intervals that grow while nothing happens.
     """
 
     def __init__(self) -> None:
@@ -29,10 +30,10 @@ class Poller:
         self._queue, self._unit = _new_queue()
         self._callbacks: dict[int, Callback] = {}
         self._pidfds: dict[int, int] = {}
-        self._asked: dict[int, Callback] = {}
+        self._polled_children: dict[int, Callback] = {}
         self.after_exit: Callback = do_nothing
         """Called when a child has been reaped, before its run hears of that."""
-        self._asked_at = 0
+        self._polled_at = 0
         self._gap = _SHORTEST_GAP
         self.watch(self._wakeup.fileno(), self._wakeup.clear, False)
 
@@ -58,11 +59,11 @@ class Poller:
                 if self._pidfds[pid] > 2:  # Or the host may take it for a standard stream.
                     return self.watch(self._pidfds[pid], callback, False)
         self.unwatch_exit(pid)
-        self._asked[pid] = callback
+        self._polled_children[pid] = callback
         self.expect_exit()
 
     def unwatch_exit(self, pid: int) -> None:
-        self._asked.pop(pid, None)
+        self._polled_children.pop(pid, None)
         if (pidfd := self._pidfds.pop(pid, None)) is not None:
             if pidfd in self._callbacks:
                 self.unwatch(pidfd)
@@ -70,18 +71,18 @@ class Poller:
         self.after_exit()
 
     def expect_exit(self) -> None:
-        """A spawn, a signal or the end of a pipe: ask often for a while."""
+        """Poll often for a while. A spawn, a signal or the end of a pipe often precedes an exit."""
         self._gap = _SHORTEST_GAP
 
     def poll(self, timeout: int | None) -> list[Callback]:
         timeout = _LONGEST_POLL if timeout is None else min(timeout, _LONGEST_POLL)
-        ask_at = self._asked_at + max(self._gap, _GAP_PER_CHILD * len(self._asked))
-        if self._asked:
-            timeout = min(timeout, max(ask_at - native.time.monotonic_ns(), 0))
+        poll_at = self._polled_at + max(self._gap, _GAP_PER_CHILD * len(self._polled_children))
+        if self._polled_children:
+            timeout = min(timeout, max(poll_at - native.time.monotonic_ns(), 0))
         ready = [self._callbacks[each] for each, _ in self._queue.poll(timeout / self._unit)]
-        if self._asked and (now := native.time.monotonic_ns()) >= ask_at:
-            self._asked_at, self._gap = now, min(self._gap * 2, _LONGEST_GAP)
-            ready += self._asked.values()
+        if self._polled_children and (now := native.time.monotonic_ns()) >= poll_at:
+            self._polled_at, self._gap = now, min(self._gap * 2, _LONGEST_GAP)
+            ready += self._polled_children.values()
         return ready
 
     def close(self) -> None:
@@ -104,7 +105,8 @@ def _new_queue() -> tuple[Any, float]:
 
 
 def _kernel_queue(create: Callable[[], Any]) -> Any:
-    """Those that take the place of a closed standard stream are held until one does not."""
+    """A queue whose descriptor is above 2. If the host has closed a standard stream, the first ones
+    get its number, and are kept open until we have one that does not."""
     queues = [create()]
     while queues[-1].fileno() < 3:
         queues.append(create())

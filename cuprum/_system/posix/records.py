@@ -1,4 +1,4 @@
-"""What the watcher has to know, in a file with no name. It is read only after our death.
+"""What the watcher has to know, in a file with no name. It is read only if the host dies.
 
 A record is text, so that a shell can pick out its *summary* if there is no Python to read the rest:
 
@@ -20,7 +20,7 @@ from cuprum._host import native
 from cuprum._host.files import nameless_file
 from cuprum._host.system_errors import suppress_system_errors
 
-_SLOT = 16384  # Room for the longest path. What is not written of it takes no memory.
+_SLOT = 16384  # It fits the longest path. What is not written of it takes no memory.
 _LIVE = b"\nlive "
 _REMOVED = b"\n#"
 _TICKS = os.sysconf("SC_CLK_TCK")

@@ -1,4 +1,9 @@
-"""Reads what the processes of one run are using, and what they are doing. For any thread."""
+"""Reads what the processes of one run are using, and what they are doing, on any thread.
+
+Adding up resident sizes would count a page once for each process that shares it. The right figure
+is each process's *share* (Linux's PSS), but that is slow to read. So shares are reused from the
+previous sample until the *drift*, a bound on how far they can have moved since, grows too large.
+"""
 
 import os
 from collections import defaultdict
@@ -87,6 +92,7 @@ def _described(process: ProcessSample, snapshot: Snapshot) -> ProcessSample:
 def _sample(sampled: list[ProcessSample], forks: set[int], probe: Probe) -> Sample:
     table, previous = processes.host, probe.previous
     before = () if previous is None else previous.processes
+    # The first seven fields end with the counters. If none has changed, no memory has either.
     if previous is not None and [r[:7] for r in sampled] == [r[:7] for r in before]:
         return previous
     drift = None if previous is None else _drift(previous, sampled)

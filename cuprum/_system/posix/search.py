@@ -1,4 +1,14 @@
-"""Searches the host for the processes of some runs: by session, by mark and by ancestry."""
+"""Searches the host for the processes of some runs: by session, by mark and by ancestry.
+
+No one test finds every process of a run, so a process is ours if any of these holds:
+
+- It is in the session of one of the stages. A daemon leaves that with ``setsid``.
+- Its environment has the run's mark. A program can clear its environment, or hide it.
+- It descends from a process that is ours. That link is lost when its parent exits.
+- An earlier search found it, and its start time shows that it is still the same process.
+
+The machine's processes are listed once, and every run that is asking is answered from that listing.
+"""
 
 import os
 import signal
@@ -101,7 +111,7 @@ class _Listing:
             if pid in self._entries and self._entries[pid].started == started:
                 ours.add(pid)
             elif query.look is not None and processes.host.entry(pid) is None:
-                tree.known.pop(pid, None)  # Or a long run's samples would pile them up.
+                tree.known.pop(pid, None)  # Otherwise a long run would collect dead pids.
         groups = {}
         for stage, child in enumerate(children):
             if child.reaped_at is None and child.pid in self._entries:
@@ -117,7 +127,8 @@ class _Listing:
         wants_daemons = is_clean_up and query.scope is CleanupScope.EVERYTHING
         unidentified = wants_daemons and self._has_unidentified(tree, ours)
         for inner in tree.inner.copy():
-            if inner.is_in_charge():  # Or they would be signalled twice, and lose their own grace.
+            # A nested run stops its own processes. If we did too, they would be signalled twice.
+            if inner.is_in_charge():
                 ours -= self._with_descendants(self._by_mark.get(inner.mark, ()))
         entries = [self._entries[pid] for pid in sorted(ours)]
         stages = {child.pid for child in children}
@@ -175,7 +186,7 @@ class _Listing:
     def _session_is_ours(self, child: PosixChild, ours: set[int]) -> bool:
         """Once a stage is reaped and its session is empty, its id can go to a stranger.
 
-        So a member has to vouch for the session: one that we know, or that is older than the
+        So the session is ours only if it has a member that we know, or that is older than the
         reaping. A start time is too coarse to settle a near tie, but a session that still had
         members at the reaping does.
         """

@@ -22,7 +22,7 @@ def suspended(trees: Sequence[ProcessTree]) -> Iterator[None]:
                 break
             for member in fresh:
                 paused[member.pid] = member
-                member.send(signal.SIGSTOP)  # With no terminal, SIGTSTP would be discarded.
+                member.send(signal.SIGSTOP)  # With no terminal, SIGTSTP is discarded.
         yield
     finally:
         for member in paused.values():

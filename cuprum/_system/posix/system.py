@@ -1,4 +1,4 @@
-"""The POSIX System."""
+"""The ``System`` of Linux, macOS and the BSDs, put together from the modules beside this one."""
 
 import os
 from contextlib import suppress
@@ -87,7 +87,9 @@ class PosixSystem:
         else:
             self._records.remove(path)
             self._temporaries.discard(path)
-            self.wake()  # The supervisor may have stayed only for this.
+            # The supervisor sleeps with no timeout while any temporary file exists. If this was
+            # the last, it must be told, or it never retires.
+            self.wake()
 
     def has_temporaries(self) -> bool:
         return bool(self._temporaries)
@@ -137,8 +139,11 @@ class PosixSystem:
         self._trees.pop(run_id, None)
 
     def _children_of(self, pid: int) -> list[int]:
-        """Without the system's own lists, every process is asked. A crowd of timeouts shares that,
-        for as long again as it took."""
+        """Where the system keeps no lists of children, every process is asked for its parent.
+
+        That is slow, and many runs may time out together. So the answer is reused for as long as
+        it took to get.
+        """
         if (children := processes.host.children(pid)) is not None:
             return children
         if (began := self.now()) >= self._children_stale_at:

@@ -44,10 +44,11 @@ class PosixTree:
         self.known: dict[int, float] = {}
         """Descendants seen so far, with their start times. They stay ours whatever they do."""
         self.outer: PosixTree | None = None
+        """The tree of the shell session that this run is a script of, if any."""
         self.inner: set[PosixTree] = set()
         """The open trees that have this one as their ``outer``."""
         self.adopted: list[PosixChild] = []
-        """The stages of those that have closed, whose sessions may still have members."""
+        """The stages of inner trees that have closed, whose sessions may still have members."""
         self.destinations: dict[tuple[int, int], Writes] = {}
         """By device and inode, where the stages' output goes without passing through us."""
         self._plan = plan
@@ -63,7 +64,7 @@ class PosixTree:
 
     @property
     def has_one_stage(self) -> bool:
-        """By the plan, since ``children`` lags behind a launch."""
+        """This goes by the plan, since ``children`` is incomplete during a launch."""
         return len(self._plan.processes) == 1
 
     def spawn(self, stage: StagePlan, program: str, descriptors: Descriptors) -> None:
@@ -111,7 +112,9 @@ class PosixTree:
         record = partial(_record_stage, self._records, self.mark, self._plan.policy)
         leads_group = self.shared_group is None
         child = kind(pid, leads_group, self._null, self._poller, self._before_signal, record)
-        record(child)  # While the supervisor cannot see it, so that two threads never write it.
+        # The supervisor rewrites this record once it can see the child. We write it before that,
+        # or our older version could overwrite the supervisor's.
+        record(child)
         self.children.append(child)
         return child
 

@@ -16,7 +16,7 @@ def peak(pid: int) -> int:
 def unbacked(pid: int) -> int | None:
     text = read(f"{live_directory(pid)}/status") or b""
     if b"\nVmRSS:" in text and b"\nRssAnon:" not in text:
-        return None  # What only imitates Linux may give the total alone.
+        return None  # A system that only imitates Linux may give the total alone.
     return _size(text, b"RssAnon", b"RssShmem")
 
 
@@ -52,5 +52,5 @@ def _dirty(text: bytes) -> int:
 
 def _size(text: bytes, *labels: bytes) -> int:
     """The bytes in lines such as ``Pss:  12 kB``, added up. A missing line counts as none."""
-    rests = [text.partition(b"\n%s:" % label)[2].split(None, 1) for label in labels]
-    return sum(int(words[0]) * 1024 for words in rests if words)
+    values = [text.partition(b"\n%s:" % label)[2].split(None, 1) for label in labels]
+    return sum(int(words[0]) * 1024 for words in values if words)

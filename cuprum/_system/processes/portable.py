@@ -25,7 +25,7 @@ class PsutilTable:
     """
 
     resolution = 1.0  # Some systems count from a boot time in whole seconds.
-    counts_reaped = sys.platform != "darwin"  # There, psutil gives zeros for them.
+    counts_reaped = sys.platform != "darwin"  # On macOS, psutil gives zeros for them.
 
     def now(self) -> float:
         return native.time.time()
@@ -45,9 +45,8 @@ class PsutilTable:
                 # A process whose first thread has exited looks like a zombie, and runs on.
                 zombie = zombie and process.num_threads() < 2
             group = session = -1
-            with (
-                suppress_system_errors()
-            ):  # POSIX may refuse this across sessions, and macOS for zombies.
+            # POSIX may refuse these calls across sessions, and macOS refuses them for zombies.
+            with suppress_system_errors():
                 group, session = os.getpgid(pid), os.getsid(pid)
             return Entry(pid, parent, group, session, started, zombie, name)
         return None
@@ -85,9 +84,8 @@ class PsutilTable:
 
     def work(self, pid: int) -> Work:
         seconds, written = 0.0, 0
-        with suppress_system_errors(
-            Exception
-        ):  # Under older gVisor, ``io_counters`` raises ValueError.
+        # Under older gVisor, ``io_counters`` raises ValueError.
+        with suppress_system_errors(Exception):
             process = psutil.Process(pid)
             seconds = sum(process.cpu_times()[:4])
             if hasattr(process, "io_counters"):  # macOS has none.

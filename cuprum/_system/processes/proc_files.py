@@ -6,13 +6,16 @@ from contextlib import suppress
 from cuprum._host import native
 
 TICKS = os.sysconf("SC_CLK_TCK")
-OUT_OF_REACH = (FileNotFoundError, ProcessLookupError, PermissionError)
+GONE_OR_HIDDEN = (FileNotFoundError, ProcessLookupError, PermissionError)
 
 
 def status(directory: str) -> tuple[str, list[bytes]]:
-    """The name in the ``stat`` of a process or a thread, which may hold anything, and the rest."""
-    start, _, rest = (read(f"{directory}/stat") or b"").rpartition(b")")
-    return os.fsdecode(start.partition(b"(")[2]), rest.split()
+    """The name in the ``stat`` file of a process or a thread, and the fields that follow it.
+
+    Index 0 of those is field 3 in proc(5), the state. The name may hold spaces and brackets.
+    """
+    start, _, fields = (read(f"{directory}/stat") or b"").rpartition(b")")
+    return os.fsdecode(start.partition(b"(")[2]), fields.split()
 
 
 def live_directory(pid: int) -> str:
@@ -23,7 +26,7 @@ def live_directory(pid: int) -> str:
     """
     directory = f"/proc/{pid}"
     if status(directory)[1][:1] == [b"Z"]:
-        with suppress(*OUT_OF_REACH):
+        with suppress(*GONE_OR_HIDDEN):
             others = (each for each in os.listdir(f"{directory}/task") if each != str(pid))
             return f"/proc/{next(others, pid)}"
     return directory
@@ -31,7 +34,7 @@ def live_directory(pid: int) -> str:
 
 def read(path: str) -> bytes | None:
     """None if the process is gone or hidden. Any other error means that we could not look."""
-    with suppress(*OUT_OF_REACH):
+    with suppress(*GONE_OR_HIDDEN):
         return open_file(path).readall()
     return None
 

@@ -15,7 +15,7 @@ from cuprum._host import native
 from cuprum._host.files import status_of
 from cuprum._system.processes import memory, recent, sockets
 from cuprum._system.processes.proc_files import (
-    OUT_OF_REACH,
+    GONE_OR_HIDDEN,
     TICKS,
     live_directory,
     open_file,
@@ -98,7 +98,7 @@ class ProcTable:
         directory = live_directory(pid)
         try:
             open_file(f"{directory}/environ").close()
-        except OUT_OF_REACH as error:
+        except GONE_OR_HIDDEN as error:
             # Every process refuses an ordinary user for the moment in which it exits.
             fields = status(directory)[1]
             is_running = bool(fields) and not int(fields[6]) & _EXITING_OR_KERNEL_THREAD
@@ -140,7 +140,7 @@ class ProcTable:
         if not _HAS_CHILD_LISTS:
             return None
         lists = []
-        with suppress(*OUT_OF_REACH):
+        with suppress(*GONE_OR_HIDDEN):
             for each in [thread] if thread else os.listdir(f"/proc/{pid}/task"):
                 lists.append(read(f"/proc/{pid}/task/{each}/children") or b"")
         return [int(word) for words in lists for word in words.split()]

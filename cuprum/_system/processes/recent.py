@@ -17,7 +17,7 @@ from cuprum._system.processes.proc_files import TICKS, read, status
 IS_SUPPORTED = all(
     os.access(f"/proc/self/{name}", os.F_OK) for name in ("smaps_rollup", "timerslack_ns")
 )
-"""What only imitates Linux lacks these files, and may number its inodes in any way."""
+"""A system that only imitates Linux lacks these files, and may number its inodes in any way."""
 
 _UNKNOWN_INODE = 1
 _MOST_NEW_PIDS = 64
@@ -40,7 +40,7 @@ class RecentProcesses:
         """The counters from just before it, and each pid's start in ticks (0 if not known)."""
 
     def pids_since(self, moment: float) -> list[int]:
-        """Some may have ended."""
+        """The pids of the processes that started after that moment. Some may have ended since."""
         (before, starts), now = self._latest, _count()
         new = None if before is None or now is None else _created_between(before, now, starts)
         starts = self._list() if new is None else starts | new
@@ -85,7 +85,8 @@ def _created_between(before: _Count, now: _Count, old: dict[int, int]) -> dict[i
         fields = status(f"/proc/{pid}")[1]
         if fields and int(fields[19]) >= before.tick and pid not in old:
             found += 1
-            if fields[35] != b"-1":  # That is a thread's signal on exit.
+            if fields[35] != b"-1":  # Only a thread has -1 as its exit signal.
                 starts[pid] = int(fields[19])
-    # It is read again, so that it has all that we found, and one cannot stand in for another.
+    # Other programs fork while we look. The counter is read again so that it covers all that we
+    # found. Otherwise a process that is newer than the count could make up for one that we missed.
     return starts if found == _created() - before.created else None

@@ -13,7 +13,7 @@ from collections.abc import Iterable, Iterator
 from contextlib import closing, suppress
 
 from cuprum._core.idle import Traffic
-from cuprum._system.processes.proc_files import OUT_OF_REACH, live_directory, read
+from cuprum._system.processes.proc_files import GONE_OR_HIDDEN, live_directory, read
 from cuprum._system.processes.waits import sockets_awaited_forever
 
 _AF_NETLINK, _NETLINK_SOCK_DIAG, _SOCK_DIAG_BY_FAMILY = 16, 4, 20
@@ -23,7 +23,7 @@ _LARGEST_REPLY = 1 << 16
 
 _ANY_STATE = 0xFFFFFFFF
 _CONNECTED = _ANY_STATE & ~(1 << 2 | 1 << 3 | 1 << 6 | 1 << 10)
-"""Not SYN_SENT, SYN_RECV, TIME_WAIT or LISTEN. A call that nobody answers is no traffic."""
+"""Not SYN_SENT, SYN_RECV, TIME_WAIT or LISTEN. An unanswered attempt to connect is no traffic."""
 _INET_DIAG_INFO = 2
 _UNIX_DIAG_RQLEN, _UDIAG_SHOW_RQLEN = 4, 0x10
 _TCP_BYTES = slice(120, 136)
@@ -69,7 +69,7 @@ def traffic(pids: Iterable[int]) -> Traffic:
 def _sockets_of(pid: int) -> Iterator[tuple[int, bytes]]:
     """The inode and the protocol of each."""
     directory = f"{live_directory(pid)}/fd"
-    with suppress(*OUT_OF_REACH):
+    with suppress(*GONE_OR_HIDDEN):
         for number in os.listdir(directory):
             path = f"{directory}/{number}"
             with suppress(OSError):  # It has been closed meanwhile.

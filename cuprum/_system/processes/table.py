@@ -22,7 +22,7 @@ class Entry(NamedTuple):
     zombie: bool
     name: str
     counters: Counters | None = None
-    """None if they take a question of their own."""
+    """None if the table needs a separate call of ``counters`` to get them."""
     is_fork: bool = False
     """It is known not to have called ``exec``."""
 
@@ -52,7 +52,7 @@ class ProcessTable(Protocol):
         """None if it is gone, or hidden from us."""
 
     def predates(self, entry: Entry, moment: float) -> bool:
-        """Whether it is sure to have started before that reading of ``now``. None has before 0."""
+        """Whether it is sure to have started before ``moment``. That is never so for 0."""
 
     def marks(self, pid: int) -> list[str]:
         """The runs that it descends from. Nothing else of its environment is kept."""

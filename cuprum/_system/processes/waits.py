@@ -37,7 +37,7 @@ _CALLS = {
     for kind, numbers in _BY_MACHINE.get(os.uname().machine, {}).items()
     for number in numbers
 }
-"""Calls of one kind take alike the arguments that we look at."""
+"""By number. The calls of one kind have the arguments that we read in the same positions."""
 
 _BY_KERNEL_FUNCTION = {
     b"do_wait": "child",

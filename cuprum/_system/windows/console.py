@@ -13,9 +13,9 @@ _BREAK = 1
 
 def attached() -> list[int]:
     """The pids on our console: none, if we have none."""
-    room = kernel.GetConsoleProcessList((wintypes.DWORD * 1)(), 1) + 64
-    pids = (wintypes.DWORD * room)()
-    return list(pids[: kernel.GetConsoleProcessList(pids, room)])
+    capacity = kernel.GetConsoleProcessList((wintypes.DWORD * 1)(), 1) + 64
+    pids = (wintypes.DWORD * capacity)()
+    return list(pids[: kernel.GetConsoleProcessList(pids, capacity)])
 
 
 def send_break(group: int) -> bool:

@@ -54,7 +54,8 @@ class JobObject:
 
     def __init__(self) -> None:
         self._handle: int | None = kernel.CreateJobObject(None, None)
-        self._lock = threading.Lock()  # A search may still be using the handle when it closes.
+        self._lock = threading.Lock()
+        """Keeps the supervisor from closing the handle while a search's thread is using it."""
         self._may_be_limited = True
         self._set_limits(_Limits(flags=_KILL_ON_CLOSE))
 
@@ -98,15 +99,15 @@ class JobObject:
                 kernel.TerminateProcess(process, code)
 
     def pids(self) -> list[int]:
-        header, room = 8 // ctypes.sizeof(ctypes.c_size_t), 64
+        header, capacity = 8 // ctypes.sizeof(ctypes.c_size_t), 64
         while True:
-            listing = (ctypes.c_size_t * (header + room))()
+            listing = (ctypes.c_size_t * (header + capacity))()
             try:
                 self._query(_PROCESS_LIST, listing)
             except OSError as error:
                 if error.winerror != _MORE_DATA:
                     raise
-                room *= 8
+                capacity *= 8
                 continue
             _, listed = (wintypes.DWORD * 2).from_buffer(listing)
             return list(listing[header : header + listed])

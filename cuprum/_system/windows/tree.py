@@ -172,9 +172,8 @@ def _read(member: WindowsMember, with_parent: bool) -> ProcessSample:
     cpu = round(sum(process.cpu_times()[:2]) * 1e9)
     counters = Counters(cpu, resident=process.memory_info().vms)
     parent, argv = 0, []
-    with suppress_system_errors(
-        psutil.Error
-    ):  # A process that will not say what it is still counts.
+    # A process still counts towards the limits if its command line is hidden from us.
+    with suppress_system_errors(psutil.Error):
         argv = process.cmdline()
         if with_parent:  # This lists every process of the host.
             parent = process.ppid()

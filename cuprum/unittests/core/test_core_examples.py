@@ -367,7 +367,7 @@ def test_the_idle_watch():
     [
         (backpressure.READ_AHEAD, True, False, False, "READ"),
         (backpressure.READ_AHEAD + 1, True, True, False, "HOLD"),
-        (backpressure.READ_AHEAD + backpressure.ENDING_ROOM, True, False, True, "READ"),
+        (backpressure.READ_AHEAD + backpressure.EXTRA_WHEN_ENDING, True, False, True, "READ"),
         (16 << 20, False, True, False, "READ"),
         ((16 << 20) + 1, False, False, False, "HOLD_BRIEFLY"),
         ((16 << 20) + 1, False, True, False, "DROP"),

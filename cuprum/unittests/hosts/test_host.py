@@ -246,7 +246,7 @@ def test_the_portable_path_really_is_the_one_under_test(monkeypatch):
     portable.switch_off(monkeypatch)
     with cuprum.start(["sleep", 30]):
         poller = supervisor_system()._poller
-        eventually(lambda: poller._asked)
+        eventually(lambda: poller._polled_children)
         assert type(poller._queue).__name__ == "poll"
 
 

@@ -51,7 +51,7 @@ def main(records_file: int, held_ends: int | None = None) -> None:
     # What stopped the host may be sent to every process of its job or service.
     for number in (signal.SIGHUP, signal.SIGINT, signal.SIGQUIT, signal.SIGTERM):
         signal.signal(number, signal.SIG_IGN)
-    native.os.read(0, 1)
+    native.os.read(0, 1)  # Only the host can write to this pipe, so it returns when the host dies.
     records = list(read_records(records_file))
     stages = defaultdict(list)
     for record in records:
@@ -72,8 +72,8 @@ def main(records_file: int, held_ends: int | None = None) -> None:
         loop.runs.add(executor)
         executor.wake()
     if held_ends is not None:
-        # The host may have raised its limit since it started us. Any end that we had no room for
-        # would be closed.
+        # The host may have raised its limit since it started us. The system closes any descriptor
+        # that we receive beyond our own limit, and a stage would then see its input end.
         most = resource.getrlimit(resource.RLIMIT_NOFILE)[1]
         with suppress(OSError, ValueError):
             resource.setrlimit(resource.RLIMIT_NOFILE, (most, most))

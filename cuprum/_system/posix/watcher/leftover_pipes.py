@@ -34,7 +34,10 @@ class LeftoverPipes:
         self._look_again_soon()
 
     def _become_a_reader(self, end: int) -> None:
-        """Our signal may end a pipe's reader at once, while its writer has yet to say goodbye."""
+        """Our signal may end a pipe's reader at once, while its writer is still cleaning up.
+
+        We open the pipe for reading too, so that the writer does not die of SIGPIPE.
+        """
         with suppress(OSError):
             both_ways = os.open(f"/proc/self/fd/{end}", os.O_RDWR)
             self._inputs[os.fstat(end).st_ino] = both_ways
@@ -53,7 +56,8 @@ class LeftoverPipes:
             self._loop.call_at(self._loop.system.now() + _LOOK_GAP, self._drain_unread_inputs)
 
     def _drain_unread_inputs(self) -> None:
-        """To read beside a stage's own reader would leave holes in what that one gets."""
+        """Drain the pipes whose readers have gone. If we read one that a stage is still reading,
+        that stage would get its input with pieces missing."""
         pids = {pid for tree in self._trees for pid in tree.known}
         pids |= {c.pid for tree in self._trees for c in tree.children if c.reaped_at is None}
         with suppress(OSError):  # A process that we cannot look at may be reading any of them.

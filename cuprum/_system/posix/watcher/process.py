@@ -28,11 +28,11 @@ _CLEAN_UP_IN_PYTHON = f"""import sys
 sys.path += sys.argv[3:]
 from {cleanup.__name__} import main
 main(*map(int, sys.argv[2].split()))"""
-_PACKAGE_HOME = __file__.rsplit(os.sep, __name__.count(".") + 1)[0]
+_PACKAGE_PARENT = __file__.rsplit(os.sep, __name__.count(".") + 1)[0]
 
 
 class Watcher:
-    """Our side of it, for the supervisor's thread. Runs go on without one if none can start."""
+    """The supervisor's handle on the watcher. If no watcher can start, runs go on without one."""
 
     def __init__(self, records: Records, held: HeldEnds, poller: Poller, null: int) -> None:
         self._records = records
@@ -44,7 +44,7 @@ class Watcher:
         self._start_at = 0
 
     def keep_running(self) -> int | None:
-        """How soon to call again, if there is no watcher now."""
+        """Start a watcher if there is none. If that fails, return how soon to try again."""
         if self._pid is not None or self._records.file is None:
             return None
         if (now := native.time.monotonic_ns()) >= self._start_at:
@@ -54,7 +54,7 @@ class Watcher:
         return self._start_at - now if self._pid is None else None
 
     def stop(self) -> None:
-        """``keep_running`` may start another."""
+        """End the watcher and reap it. A later ``keep_running`` starts another."""
         if not self._reap() and self._pid is not None:
             with suppress(OSError):  # We have changed user, and closing the pipe has to do.
                 os.kill(self._pid, signal.SIGKILL)
@@ -81,7 +81,7 @@ class Watcher:
         self._poller.watch_exit(self._pid, self._reap)
 
     def _spawn(self, python: str, pipe: int, passed: list[int]) -> int:
-        paths = [_PACKAGE_HOME, *(p for p in sys.path if isinstance(p, str) and os.path.isabs(p))]
+        paths = [_PACKAGE_PARENT, *(p for p in sys.path if isinstance(p, str) and os.path.isabs(p))]
         numbers = " ".join(map(str, passed))
         argv = [python, "-I", "-S", "-c", _CLEAN_UP_IN_PYTHON, _NAME, numbers, *paths]
         if not os.access(_SHELL, os.X_OK):

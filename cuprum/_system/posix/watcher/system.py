@@ -15,7 +15,7 @@ from cuprum._system.posix.watcher.process import Watcher
 class WatchedSystem(PosixSystem):
     """A supervisor's thread makes and closes it. The watcher starts before the first child.
 
-    The watcher usually stays for as long as the supervisor, which ``atexit`` sends away. But a
+    The watcher usually stays for as long as the supervisor, which ``atexit`` retires. But a
     worker of ``multiprocessing`` ends by ``os._exit``, or by its pool's SIGTERM the moment that its
     task is done. An idle watcher would be orphaned, and stay as a zombie under a pid 1 that reaps
     nothing. So in a worker it is there only while it has something to watch.
@@ -59,8 +59,9 @@ class WatchedSystem(PosixSystem):
 
     def _review_watcher(self) -> int | None:
         """Start or stop it, on the supervisor's thread. It returns how soon to call again."""
-        # A caller makes its change and then waits, so we take the waiters before we look. One
-        # that came in between would otherwise go on to spawn with no watcher.
+        # This races with callers, each of which adds its tree and then joins ``_waiting``. We copy
+        # the waiters before we look at the trees. In the other order, a caller that came in
+        # between would be released unseen, and would go on to spawn with no watcher.
         waiting, retry_in = self._waiting.copy(), None
         if self._trees or self._temporaries or not _is_worker():
             retry_in = self._watcher.keep_running()
@@ -80,6 +81,6 @@ class WatchedSystem(PosixSystem):
 
 
 def _is_worker() -> bool:
-    """A host that has not imported ``multiprocessing`` is none, and should not pay for that."""
+    """A worker has imported ``multiprocessing`` already, so we need not pay for importing it."""
     parent_process = getattr(sys.modules.get("multiprocessing"), "parent_process", None)
     return parent_process is not None and parent_process() is not None

@@ -32,13 +32,25 @@ def payload_is_built_from_the_limit_or_raises(
     return configured and payload == (limit, at)
 
 
-def targets_are_the_other_running_stages(running: list[bool], failed: int, shift: int) -> bool:
+def targets_are_the_other_running_stages(running: list[bool], failed: int) -> bool:
+    """
+    pre: len(running) <= 4 and -1 <= failed < len(running)
+    post: _
+    """
+    return _targets_are_right(running, failed, 0)
+
+
+def so_they_are_with_each_phase_in_each_place(running: list[bool], failed: int, shift: int) -> bool:
     """CrossHair spends a path on each value of an enum, and 7 ** 5 are too many. So the phases that
     are not RUNNING come in rotation, which still puts each of them in each place.
 
     pre: len(running) <= 5 and -1 <= failed < len(running) and 0 <= shift < 6
     post: _
     """
+    return _targets_are_right(running, failed, shift)
+
+
+def _targets_are_right(running: list[bool], failed: int, shift: int) -> bool:
     others = [phase for phase in StagePhase if phase is not StagePhase.RUNNING] * 2
     flags = [True if flag else False for flag in running]  # noqa: SIM210
     phases = [StagePhase.RUNNING if flag else others[shift + n] for n, flag in enumerate(flags)]

@@ -266,7 +266,9 @@ def test_the_search_notices_a_verdict_that_ignores_the_commit(monkeypatch, ignor
 
 
 def test_the_search_notices_a_half_written_file_that_would_be_committed(monkeypatch):
-    monkeypatch.setattr("cuprum._core.verdict.is_half_written", lambda state, commit: False)
+    monkeypatch.setattr(
+        "cuprum._core.verdict.is_half_written", lambda state, commit: commit is Commit.STILL_OPEN
+    )
     with pytest.raises(AssertionError, match="the outcome before a commit"):
         search(explorer.SPECIAL_SCOPES["an atomic file"])
 
@@ -274,9 +276,7 @@ def test_the_search_notices_a_half_written_file_that_would_be_committed(monkeypa
 # The meter
 
 
-@pytest.mark.parametrize(
-    "scope", slow_but_for(explorer.METER_SCOPES, "an idle limit", "resource limits")
-)
+@pytest.mark.parametrize("scope", slow_but_for(explorer.METER_SCOPES, "an idle limit"))
 def test_so_does_every_state_of_a_run_with_its_meter(scope):
     states, steps = search_with_meter(scope)
     assert steps > states > 1000  # A search that shrank to nothing would pass everything.

@@ -378,8 +378,12 @@ def crosshair(function):
     return confirmed, report
 
 
+SLOW_CONTRACTS = (
+    contracts.so_they_are_with_each_phase_in_each_place,
+    contracts.one_stage_moves_forward_and_is_signalled_once,
+)
 CONTRACTS = [
-    each
+    pytest.param(each, marks=pytest.mark.slow if each in SLOW_CONTRACTS else ())
     for _, each in inspect.getmembers(contracts)
     if inspect.isfunction(each) and "post:" in (each.__doc__ or "")
 ]

@@ -91,12 +91,14 @@ def test_the_search_notices_a_second_termination(monkeypatch):
         explore(2)
 
 
+@pytest.mark.slow
 def test_the_search_notices_a_wait_without_end(monkeypatch):
     monkeypatch.setattr(reducer, "_give_up", lambda state, now, out: state)
     with pytest.raises(AssertionError, match="cannot reach the end"):
         search(SMALL)
 
 
+@pytest.mark.slow
 def test_the_search_notices_the_types_of_event_that_it_never_sent(monkeypatch):
     class Novel(NamedTuple):
         now: int
@@ -178,6 +180,7 @@ BLANKED = {
 }
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("field", BLANKED)
 def test_the_search_notices_a_second_termination_that_depends_on_a_blank(monkeypatch, field):
     terminate_again(monkeypatch, events.InputEnded, lambda state, event: BLANKED[field](state))

@@ -159,8 +159,8 @@ class Case:
         also = {Outcome.STOPPED} if self.use == "leave" else set()
         if interrupted or (self._cancel and ending is None):
             also |= {Outcome.CANCELLED, Outcome.STOPPED}
-            if interrupted:  # An `Exception` that lands in a launch is reported as its failure.
-                also.add(Outcome.SPAWN_FAILED)
+            if interrupted:  # An `Exception` that lands in a launch or a callback fails the run.
+                also |= {Outcome.SPAWN_FAILED, Outcome.FAILED}
             require(len(results) <= len(self.jobs), f"{len(results)} runs were reported")
             for result in results:
                 self._job_of(result).judge(result, also)

@@ -91,7 +91,9 @@ def test_a_failure_a_broken_pipe_a_timeout_and_a_retry(database):
     assert is_new() and digest == f"{hashlib.sha256(ARCHIVE.read_bytes()).hexdigest()}\n"
 
 
-@pytest.mark.parametrize("kills", [5, pytest.param(100, marks=pytest.mark.slow)])
+@pytest.mark.parametrize(
+    "kills", [5, pytest.param(100, marks=[pytest.mark.slow, pytest.mark.timeout(1200)])]
+)
 def test_sigkill_of_the_host_at_random_moments(database, kills):
     began = time.monotonic()
     assert attempt(database).returncode == 0 and is_new()

@@ -20,7 +20,8 @@ import cuprum.events
 from cuprum import File, TimeoutExpired, run_sync
 from cuprum._engine import files
 from cuprum._engine.plan import FilePlan
-from cuprum._host import native, readiness
+from cuprum._host import files as host_files
+from cuprum._host import native
 from cuprum.unittests.support import eventually_async, linux_only
 
 pytestmark = pytest.mark.permissions
@@ -162,7 +163,7 @@ class MacPoll:
 def mac_fifo(tmp_path, monkeypatch):
     """``select`` stays, since xnu's ``fifo_select`` answers as Linux does."""
     mac = SimpleNamespace(**vars(native.select) | {"poll": MacPoll})
-    monkeypatch.setattr(readiness, "native", SimpleNamespace(**vars(native) | {"select": mac}))
+    monkeypatch.setattr(host_files, "native", SimpleNamespace(**vars(native) | {"select": mac}))
     os.mkfifo(path := tmp_path / "fifo")
     return path
 

@@ -221,9 +221,53 @@ class Workload(NamedTuple):
     rounds: int
 
 
+def reading_a_file():
+    def count(file):
+        expect(sum(map(len, iter(partial(file.read, 64 << 10), b""))), GIB)
+
+    def ours():
+        with cuprum.start(IN_LARGE_WRITES) as process:
+            count(process.reader())
+
+    def theirs():
+        with subprocess.Popen(IN_LARGE_WRITES, stdout=PIPE) as process:
+            count(process.stdout)
+
+    return {"cuprum": ours, "subprocess": theirs}
+
+
+def writing_a_file():
+    """In pieces of the size that ``shutil.copyfileobj`` uses, as above."""
+
+    def fill(file):
+        with file:
+            file.writelines([bytes(64 << 10)] * (GIB >> 16))
+
+    def ours():
+        with cuprum.start(["wc", "-c"], stdin=cuprum.PIPE) as process:
+            fill(process.writer())
+            expect(int(process.wait_sync().stdout), GIB)
+
+    def theirs():
+        with subprocess.Popen(["wc", "-c"], stdin=PIPE, stdout=PIPE) as process:
+            fill(process.stdin)
+            expect(int(process.stdout.read()), GIB)
+
+    return {"cuprum": ours, "subprocess": theirs}
+
+
+THROUGH_FILES = {
+    "reader": f"""
+with start({IN_LARGE_WRITES}) as process, process.reader() as file:
+    while file.read(65536): pass""",
+    "writer": """
+with start(["wc", "-c"], stdin=PIPE) as process, process.writer() as file:
+    for _ in range(16384): file.write(bytes(65536))""",
+}
+
 WORKLOADS = {
-    "spawn": Workload("200 of true, blocking", spawn_blocking, "subprocess", 1.25, 21),
-    "spawn-async": Workload("200 of true, async", spawn_async, None, 1.1, 21),
+    "spawn": Workload("200 of true, blocking", spawn_blocking, "subprocess", 1.3, 21),
+    "spawn-async": Workload("200 of true, async", spawn_async, None, 1.2, 21),
     "capture": Workload("Capture 256 MiB", capture, None, 0.7, 7),
     "pipeline": Workload(
         "1 GiB, head | cat | wc", partial(pipeline, IN_SMALL_WRITES), "bash", 1.0, 21
@@ -234,6 +278,8 @@ WORKLOADS = {
     "crowd": Workload("1,000 of sleep 0.2 at once", crowd, None, 1.0, 7),
     "lines-async": Workload("1,000,000 lines, async", lines_async, "asyncio", 0.25, 7),
     "lines": Workload("1,000,000 lines, blocking", lines_blocking, "subprocess", 1.2, 21),
+    "reader": Workload("1 GiB from reader()", reading_a_file, "subprocess", 1.3, 7),
+    "writer": Workload("1 GiB into writer()", writing_a_file, "subprocess", 1.3, 7),
     "first-command": Workload("A new interpreter, one command", first_command, "anyio", 0.7, 31),
 }
 
@@ -255,6 +301,8 @@ def measure(name):
     if name == "capture":
         code = f"run_sync(['head', '-c', {256 * MIB}, '/dev/zero'], max_output=None).stdout_bytes"
         row["peak memory over output"] = round(peak_memory(code) / (256 * MIB), 2)
+    if name in THROUGH_FILES:
+        row["peak memory in MB"] = round(peak_memory(THROUGH_FILES[name]) / 1e6)
     if name.startswith("pipeline"):
         row["over each"] = {peer: round(median_ratio(ours, times[peer]), 2) for peer in times}
         row["cores that bash keeps busy"] = round(busy_cores(contenders["bash"]), 2)

@@ -43,6 +43,7 @@ from cuprum._run.api import run, run_sync
 
 if TYPE_CHECKING:
     from cuprum._batch.runner import Job, run_many, run_many_sync
+    from cuprum._io.frames import EOF
     from cuprum._live.process import Process
     from cuprum._live.start import detach, start
     from cuprum._run.signals import handle_signals
@@ -51,6 +52,7 @@ if TYPE_CHECKING:
 __all__ = [
     "CAPTURE",
     "DEVNULL",
+    "EOF",
     "INHERIT",
     "PIPE",
     "STDOUT",
@@ -110,6 +112,7 @@ if not TYPE_CHECKING:
         globals(),
         {
             "cuprum._batch.runner": ["Job", "run_many", "run_many_sync"],
+            "cuprum._io.frames": ["EOF"],
             "cuprum._live.start": ["Process", "detach", "start"],
             "cuprum._run.signals": ["handle_signals"],
             "cuprum._session.session": ["ShellSession", "shell_session"],

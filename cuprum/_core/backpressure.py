@@ -26,7 +26,12 @@ class Flow(Enum):
 
 
 def decide_flow(
-    waiting: int, has_reader: bool, held_before: bool, ending: bool, backlog: int = BACKLOG
+    waiting: int,
+    has_reader: bool,
+    held_before: bool,
+    ending: bool,
+    backlog: int = BACKLOG,
+    read_ahead: int = READ_AHEAD,
 ) -> Flow:
     """``waiting`` is the number of bytes that the subscriber has yet to read.
 
@@ -35,7 +40,7 @@ def decide_flow(
     """
     extra = EXTRA_WHEN_ENDING if ending else 0
     if has_reader:
-        return Flow.HOLD if waiting > READ_AHEAD + extra else Flow.READ
+        return Flow.HOLD if waiting > read_ahead + extra else Flow.READ
     if waiting <= backlog + extra:
         return Flow.READ
     return Flow.DROP if held_before else Flow.HOLD_BRIEFLY

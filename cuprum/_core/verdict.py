@@ -97,6 +97,14 @@ def raises(outcome: Outcome, state: State, check: bool) -> bool:
     return outcome in (*limits, Outcome.SPAWN_FAILED)
 
 
+def ends_cleanly(outcome: Outcome, pipes: Sequence[PipePhase], check: bool) -> bool:
+    """Whether a reader may be told that these pipes have ended, given that the run raises nothing.
+
+    It would take that to mean that it has had all the output, which a stop or a cut makes untrue.
+    """
+    return not check or (outcome is Outcome.SUCCEEDED and PipePhase.CUT not in pipes)
+
+
 def loses_output(
     outcome: Outcome, requests: Sequence[Request], has_atomic_file: bool, writes_data: bool
 ) -> bool:

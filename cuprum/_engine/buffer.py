@@ -10,7 +10,7 @@ from io import BytesIO
 from operator import attrgetter
 from typing import NamedTuple
 
-from cuprum._core.backpressure import BACKLOG
+from cuprum._core.backpressure import BACKLOG, READ_AHEAD
 from cuprum._engine.system import Data
 
 _SMALL = 4096
@@ -38,6 +38,8 @@ class Cursor:
         """What lies after this is waiting."""
         self.readers: set[object] = set()
         """Who is reading now. While anyone is, we block the child sooner than drop its output."""
+        self.read_ahead = READ_AHEAD
+        """How much may wait before that."""
         self.backlog = BACKLOG
         """How many bytes may wait while nobody is reading."""
 

@@ -139,7 +139,8 @@ class Outputs:
         full, needed = False, buffer.end
         for cursor in buffer.cursors.copy():
             waiting, held_before = buffer.end - cursor.seen, index in self._held_before
-            flow = decide_flow(waiting, bool(cursor.readers), held_before, ending, cursor.backlog)
+            sizes = cursor.backlog, cursor.read_ahead
+            flow = decide_flow(waiting, bool(cursor.readers), held_before, ending, *sizes)
             if flow is Flow.HOLD_BRIEFLY and index not in self._hold_timers:
                 until = self._system.now() + HOLD
                 self._hold_timers[index] = self._loop.call_at(until, partial(self._end_hold, index))

@@ -123,6 +123,12 @@ class SharedRun:
             if (wake := self.wake_supervisor) is not None:
                 wake(0)
 
+    def announce_input(self, delay: int) -> None:
+        """For bytes that were put straight into the inbox, which wakes nobody."""
+        self.is_input_announced = True
+        if (wake := self.wake_supervisor) is not None:
+            wake(delay)
+
     def report_cursor_moved(self) -> None:
         self.send(News.CURSOR_MOVED)
 

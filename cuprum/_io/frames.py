@@ -8,7 +8,8 @@ side, one reader at a time.
 import re
 from collections.abc import Sequence
 from dataclasses import dataclass, field
-from typing import Protocol, TypeVar
+from enum import Enum
+from typing import Protocol, TypeAlias, TypeVar
 
 from cuprum._io.subscription import FIRST_STEP, LONGEST_STEP, Subscription, TextAhead
 
@@ -18,6 +19,19 @@ _CONTEXT = 256
 """How many more are kept before those, for look-behinds, and so that ``^`` cannot match there."""
 
 _T_co = TypeVar("_T_co", covariant=True)
+
+
+class _EndOfStream(Enum):
+    """The type of ``EOF``."""
+
+    EOF = "EOF"
+
+    def __repr__(self) -> str:
+        return "EOF"
+
+
+EOF = _EndOfStream.EOF
+Expected: TypeAlias = str | re.Pattern[str] | _EndOfStream
 
 
 @dataclass(frozen=True)
@@ -52,11 +66,16 @@ class Frame(Protocol[_T_co]):
 class ThroughMatch:
     """The text through the earliest match of some patterns. A ``str`` is literal."""
 
-    def __init__(self, source: Subscription, patterns: Sequence[str | re.Pattern[str]]) -> None:
+    def __init__(self, source: Subscription, patterns: Sequence[Expected]) -> None:
         self.is_too_long = False
         self._ahead = TextAhead(source)
-        self._patterns = [re.compile(re.escape(p)) if isinstance(p, str) else p for p in patterns]
-        self._look_back = max(len(p) if isinstance(p, str) else LOOK_BACK for p in patterns)
+        self._patterns = {
+            index: re.compile(re.escape(each)) if isinstance(each, str) else each
+            for index, each in enumerate(patterns)
+            if not isinstance(each, _EndOfStream)
+        }
+        lengths = [len(p) if isinstance(p, str) else LOOK_BACK for p in patterns if p is not EOF]
+        self._look_back = max(lengths, default=0)
         self._longest = source.longest_read
         self._step = FIRST_STEP
         self._searched = 0, ""
@@ -86,7 +105,7 @@ class ThroughMatch:
 
     def _earliest(self, text: str, start: int) -> tuple[int, re.Match[str]] | None:
         best = None
-        for index, pattern in enumerate(self._patterns):
+        for index, pattern in self._patterns.items():
             match = pattern.search(text, start)
             if match and (best is None or match.start() < best[1].start()):
                 best = index, match
@@ -104,6 +123,13 @@ class ThroughMatch:
 
     def is_current(self) -> bool:
         return self._ahead.is_current
+
+    def take_the_rest(self) -> str:
+        """For a stream that has ended with no match."""
+        ahead = self._ahead
+        rest = ahead.between(0, ahead.length)
+        ahead.source.move_to(ahead.place_at(ahead.length))
+        return rest
 
 
 class _Bytes:

@@ -19,7 +19,8 @@ _MOST_BATCHES = 64
 _LONGEST_STEP = 5_000_000
 _QUICK = 10_000
 """An iterable that gives a piece within this many nanoseconds had it ready."""
-_GATHERING_TIME = 2_000_000
+GATHERING_TIME = 2_000_000
+"""How long small pieces of input may wait, so that the supervisor wakes once for many."""
 _END = object()
 
 
@@ -109,7 +110,7 @@ class Feeder:
         if data is None:
             self._put(_END)
         elif room <= 0 or not shared.is_input_announced:
-            self._announce(0)
+            self._shared.announce_input(0)
             return False
         return True
 
@@ -125,12 +126,7 @@ class Feeder:
         # made us wait, it may be one side of a conversation, and the piece goes at once.
         gathers = is_quick and self._room and self._engine.threaded
         if not self._shared.is_input_announced or not self._room:
-            self._announce(_GATHERING_TIME if gathers else 0)
-
-    def _announce(self, delay: int) -> None:
-        self._shared.is_input_announced = True
-        if (wake := self._shared.wake_supervisor) is not None:
-            wake(delay)
+            self._shared.announce_input(GATHERING_TIME if gathers else 0)
 
     def _stop(self) -> None:
         self._has_stopped = True

@@ -1,6 +1,7 @@
 """Cuts output into lines: to hand them out one by one, or to pass on only whole ones."""
 
 import codecs
+import io
 import re
 import sys
 from collections.abc import Iterator, Sequence
@@ -17,6 +18,7 @@ class LineStyle(NamedTuple):
     """The options of ``Process.lines``."""
 
     cr: bool = False
+    keepends: bool = False
 
 
 PLAIN = LineStyle()
@@ -98,7 +100,7 @@ class Lines:
         self._batch = self._unfinished = None
         if taken < len(batch.text):  # Its reader wanted only a few lines, and so may the next.
             self._step = FIRST_STEP
-        elif self._style.cr and batch.text.endswith("\r"):
+        elif self._style == LineStyle(cr=True) and batch.text.endswith("\r"):
             self._after_cr = self.source.place
         batch.lines.clear()
 
@@ -117,7 +119,13 @@ class Lines:
         if start == 0 and self._after_cr is self.source.place and text.startswith("\n"):
             self.source.move_to(ahead.place_at(1))
             return None
-        end = max(text.rfind("\n"), text.rfind("\r") if cr else -1) + 1
+        last_cr = text.rfind("\r") if cr else -1
+        if cr and self._style.keepends:
+            # A line is given with its whole ending, so a last CR waits for the character after it.
+            start = max(start - 1, 0)
+            text = ahead.between(start, ahead.length)
+            last_cr = text.rfind("\r", 0, -1)
+        end = max(text.rfind("\n"), last_cr) + 1
         if end or (ahead.is_complete and ahead.length):
             return self._split(ahead.between(0, start + (end or len(text))), ahead)
         if text:
@@ -133,6 +141,8 @@ class Lines:
         if len(text) > limit and max(map(len, lines)) > limit:
             count = next(n for n, line in enumerate(lines) if len(line) > limit)
             lines, text, self.overflowed = lines[:count], text[: self._length(text, count)], True
+        if self._style.keepends:
+            lines = io.StringIO(text, newline="" if self._style.cr else "\n").readlines()
         self._batch = _Batch(lines, iter(lines), text, ahead)
         return self._batch.unread if lines else None
 

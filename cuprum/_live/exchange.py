@@ -1,11 +1,13 @@
 """Writing to a live process, and pairing requests with replies."""
 
+from typing import NoReturn
+
 from cuprum._core.state import RunPhase
 from cuprum._engine.shared import Send
 from cuprum._host.callbacks import Callback, do_nothing
 from cuprum._io.lines import Lines, next_lines
 from cuprum._live import failed_waits
-from cuprum._live.reading import Streams, skip_lines
+from cuprum._live.reading import Streams, Waiter, skip_lines
 from cuprum._results import errors
 from cuprum._results.messages import command_of, message
 from cuprum._run.run import Run
@@ -29,19 +31,23 @@ class Exchange:
         """Those that the supervisor has been given, and may not have written yet."""
         self._turns = Turns(run.engine, run.listeners)
         self._is_reply_owed = False
+        self._has_had_file = False
 
     def close(self) -> None:
         self._require_pipe("close_stdin")
         if not self._run.is_inherited:
             self._run.end_input()
 
-    def send(self, data: object, timeout: int | None) -> Steps[None]:
+    def send(self, data: object, timeout: int | None, by: Waiter) -> Steps[None]:
         self._require_pipe("send")
         encoded, deadline = self._encode(data), self._run.deadline(timeout)
-        if not self._write_now(encoded) and not (yield from self._write(encoded, deadline)):
+        if self._write_now(encoded):
+            return
+        steps = self._write(encoded, deadline)
+        if not (yield from self._streams.while_not_reading(by, timeout is None, steps)):
             raise failed_waits.timed_out(self._run, "did not take its input", timeout)
 
-    def request(self, line: str, timeout: int | None) -> Steps[str]:
+    def request(self, line: str, timeout: int | None, by: Waiter) -> Steps[str]:
         self._require_pipe("request")
         run, deadline = self._run, self._run.deadline(timeout)
         stdout = self._stdout = self._stdout or self._streams.select("stdout")[0]
@@ -56,11 +62,20 @@ class Exchange:
                     f"{command_of(run)} still owes the reply to an earlier request, which timed "
                     "out or was cancelled; start a new process"
                 )
-            steps = self._exchange(stdout, line, deadline)
-            if (reply := (yield from self._streams.alone([stdout], steps))) is None:
+            steps = self._streams.alone([stdout], self._exchange(stdout, line, deadline))
+            reply = yield from self._streams.while_not_reading(by, False, steps, [stdout])
+            if reply is None:
                 raise failed_waits.timed_out(run, "did not reply", timeout)
             self._is_reply_owed = False
             return reply
+
+    def begin_writing_file(self) -> None:
+        self._require_pipe("writer")
+        if self._has_had_file:
+            raise ValueError(
+                "this process has already given a writer, whose closing ends its input"
+            )
+        self._has_had_file, self.writes_itself = True, False
 
     def _require_pipe(self, operation: str) -> None:
         settings = self._run.settings
@@ -92,7 +107,7 @@ class Exchange:
             return shared.is_input_closed or self._is_flushed()
 
         if run.is_input_ended:
-            raise errors.InputClosed(f"{command_of(run)} has had its stdin closed")
+            yield from self.raise_closed(deadline)
         # What an earlier send left goes first, so that the queue cannot grow without bound.
         if (yield from run.until(is_over, deadline)) and not shared.is_input_closed:
             self._sends.add(send := Send(data))
@@ -102,6 +117,12 @@ class Exchange:
                 return True
         if not shared.is_input_closed and not shared.done:
             return False
+        return (yield from self.raise_closed(deadline))
+
+    def raise_closed(self, deadline: int | None) -> Steps[NoReturn]:
+        run = self._run
+        if run.is_input_ended:
+            raise errors.InputClosed(f"{command_of(run)} has had its stdin closed")
         # A child that closes its input is usually dying, and that is the better thing to report.
         yield from run.until_result(run.deadline(_DYING_TIME))
         if run.state.phase is not RunPhase.RUNNING:

@@ -3,11 +3,11 @@
 import re
 from collections.abc import Callable, Sequence
 from functools import partial
-from typing import Any
+from typing import Any, cast
 
 from cuprum._core.state import RunPhase
 from cuprum._core.timeouts import soonest
-from cuprum._io.frames import Found, Frame, OfSize, ThroughMatch, ThroughSeparator
+from cuprum._io.frames import EOF, Expected, Found, Frame, OfSize, ThroughMatch, ThroughSeparator
 from cuprum._io.lines import Lines
 from cuprum._io.subscription import next_chunk
 from cuprum._live import failed_waits
@@ -19,6 +19,7 @@ from cuprum._run.run import Run
 from cuprum._run.waiting import Steps
 
 _DYING_TIME = 1_000_000_000
+_EMPTY_MATCH = cast(re.Match[str], re.match("", ""))
 
 
 class FramedReads:
@@ -34,18 +35,20 @@ class FramedReads:
         """What each pipe was last asked for, so that asking again does not begin again."""
 
     def expect(
-        self, patterns: Sequence[str | re.Pattern[str]], timeout: Duration, stream: str, by: Waiter
+        self, patterns: Sequence[Expected], timeout: Duration, stream: str, by: Waiter
     ) -> Steps[Found]:
         if not patterns:
             raise TypeError("expect() needs at least one pattern")
         for each in patterns:
+            if each is EOF:
+                continue
             if not isinstance(text := each.pattern if isinstance(each, re.Pattern) else each, str):
                 hint = "; for bytes, use read_until" if isinstance(text, bytes) else ""
                 kind = type(text).__name__
                 raise TypeError(f"a pattern must be str or a regex of str, not {kind}{hint}")
             if each == "":
                 raise ValueError("a pattern is empty")
-        return self._read(ThroughMatch, tuple(patterns), timeout, stream, by)
+        return self._read(ThroughMatch, tuple(patterns), timeout, stream, by, holds_child=False)
 
     def read(self, size: int, timeout: Duration, stream: str, by: Waiter) -> Steps[bytes]:
         return self._read(OfSize, count("size", size), timeout, stream, by)
@@ -78,7 +81,7 @@ class FramedReads:
                 room -= len(chunk[1])
             return b"".join(taken)
 
-        self._streams.keep_for_the_next_read(pipes)
+        self._streams.let_child_run_on(pipes)
         self._run.engine.catch_up()
         return self._streams.alone(pipes, at_once(take))
 
@@ -89,11 +92,20 @@ class FramedReads:
         timeout: Duration,
         stream: str,
         by: Waiter,
+        holds_child: bool = True,
     ) -> Steps[Any]:
-        pipes, length = self._streams.select(stream), nanoseconds("timeout", timeout)
-        steps = self._wait_for(partial(self._frame, kind, wanted), wanted, pipes, length, stream)
-        steps = self._streams.alone(pipes, steps)
-        return self._streams.while_not_reading(by, length is None, steps)
+        streams = self._streams
+        pipes, length = streams.select(stream), nanoseconds("timeout", timeout)
+
+        def steps() -> Steps[Any]:
+            if holds_child:
+                streams.hold_child_until_next_read(pipes, by)
+            else:
+                streams.let_child_run_on(pipes)
+            frame_of = partial(self._frame, kind, wanted)
+            return (yield from self._wait_for(frame_of, wanted, pipes, length, stream))
+
+        return streams.while_not_reading(by, length is None, streams.alone(pipes, steps()), pipes)
 
     def _frame(self, kind: Callable[..., Frame[Any]], wanted: object, pipe: Lines) -> Frame[Any]:
         pipe.consume_taken()
@@ -122,7 +134,6 @@ class FramedReads:
             whole = [(at, n) for n, frame in enumerate(frames) if (at := frame.look()) is not None]
             return bool(whole) or ended or any(frame.is_too_long for frame in frames)
 
-        self._streams.keep_for_the_next_read(pipes)
         run.engine.catch_up()  # Or a timeout of zero would never see a simulated child's output.
         yield from run.until(is_settled, deadline)
         if whole:
@@ -136,7 +147,12 @@ class FramedReads:
             limit = run.settings.max_output
             what = f"cannot be read as far as {what}: a read holds at most max_output={limit}"
             raise errors.OutputLimitExceeded(message(run, what), result=run.result)
-        if not ended and run.result is None:
+        awaits_end = isinstance(wanted, tuple) and EOF in wanted
+        if awaits_end and ended and (yield from run.until_result(deadline)):
+            self._streams.check_the_end(pipes)
+            rest = "".join(cast(ThroughMatch, frame).take_the_rest() for frame in frames)
+            return Found(cast(tuple[Expected], wanted).index(EOF), _EMPTY_MATCH, rest)
+        if (awaits_end or not ended) and run.result is None:
             raise failed_waits.timed_out(
                 run, f"did not print {what}", timeout, quote_stdout=stream != "stderr"
             )
@@ -153,7 +169,9 @@ class FramedReads:
 
     def _describe(self, wanted: object) -> str:
         if isinstance(wanted, tuple):
-            return " or ".join(failed_waits.shown(self._run, each) for each in wanted)
+            return " or ".join(
+                "EOF" if p is EOF else failed_waits.shown(self._run, p) for p in wanted
+            )
         return (
             failed_waits.shown(self._run, wanted)
             if isinstance(wanted, bytes)

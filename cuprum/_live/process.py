@@ -1,21 +1,30 @@
 """The handle on a live run."""
 
+import io
 import re
-import threading
 from collections.abc import Callable, Iterator
 from functools import partial
-from typing import AnyStr, Literal, TypeAlias, cast
+from typing import TYPE_CHECKING, AnyStr, Literal, TypeAlias, cast
 
 from cuprum._core import events
 from cuprum._engine.meter import new_snapshot
 from cuprum._engine.shared import Heartbeat, Resize
-from cuprum._io.frames import Found
+from cuprum._io.frames import Expected, Found
 from cuprum._io.lines import Lines, LineStyle
 from cuprum._io.reader import Reader
 from cuprum._live.exchange import Exchange
+from cuprum._live.files import InputFile, OutputFile
 from cuprum._live.framed_reads import FramedReads
 from cuprum._live.readiness import Readiness
-from cuprum._live.reading import Claim, Streams, Waiter, at_once, skip_all, skip_lines
+from cuprum._live.reading import (
+    ReaderKind,
+    Streams,
+    Waiter,
+    at_once,
+    skip_all,
+    skip_lines,
+    this_thread,
+)
 from cuprum._options.checks import Duration, flag, nanoseconds, signal_number
 from cuprum._options.options import Piece
 from cuprum._options.values import Pty
@@ -24,6 +33,9 @@ from cuprum._results.result import Result
 from cuprum._results.usage import ProcessInfo, process_infos
 from cuprum._run.run import Run
 from cuprum._run.waiting import Steps, T, drive, drive_to_the_end
+
+if TYPE_CHECKING:
+    from typing_extensions import Buffer
 
 StreamName: TypeAlias = Literal["stdout", "stderr", "both"]
 Pattern: TypeAlias = str | re.Pattern[str] | None
@@ -64,34 +76,61 @@ class Process:
         return pids[-1]
 
     def lines(
-        self, stream: StreamName = "stdout", *, cr: bool = False, from_now: bool = False
+        self,
+        stream: StreamName = "stdout",
+        *,
+        cr: bool = False,
+        keepends: bool = False,
+        from_now: bool = False,
     ) -> Reader[str]:
-        """Every line not yet read, without its ending, for ``for`` or ``async for``.
+        """Every line not yet read, for ``for`` or ``async for``.
 
-        ``cr=True`` also splits on a lone carriage return, and ``from_now=True`` skips the backlog.
+        ``keepends=True`` leaves each line its exact ending, as :mod:`csv` needs. ``cr=True`` also
+        splits on a lone carriage return, and ``from_now=True`` skips the backlog.
+
         At the end, the run's error is raised. Until the reader is closed, by ``close()`` or by a
         ``with`` block, the child waits for it.
         """
         pipes = self._streams.select(stream)
-        style = LineStyle(flag("cr", cr))
+        style = LineStyle(flag("cr", cr), flag("keepends", keepends))
         if flag("from_now", from_now):
             self._skip(pipes, partial(skip_lines, style=style))
-        return self._reader(self._streams.claim(pipes), lambda: self._streams.lines(pipes, style))
+        return self._iterator(pipes, lambda: self._streams.lines(pipes, style))
 
     def chunks(self, stream: StreamName = "stdout", *, from_now: bool = False) -> Reader[bytes]:
         """As :meth:`lines`, but the exact bytes, as they arrive."""
         pipes = self._streams.select(stream)
         if flag("from_now", from_now):
             self._skip(pipes, skip_all)
-        return self._reader(self._streams.claim(pipes), lambda: self._streams.chunks(pipes))
+        return self._iterator(pipes, lambda: self._streams.chunks(pipes))
+
+    def reader(self, stream: StreamName = "stdout") -> io.BufferedIOBase:
+        """A blocking binary file of the output that has not been read. The child waits for it.
+
+        It gives end of file only once the run has ended well. Otherwise it raises, so half the
+        output is never taken for the whole; with ``check=False``, only a limit makes it raise. It
+        cannot seek, and has no ``fileno()``.
+        """
+        return OutputFile(self._run, self._streams, self._streams.select(stream))
+
+    def writer(self) -> io.BufferedIOBase:
+        """A blocking binary file for the input of a process started with ``stdin=PIPE``.
+
+        A write waits while the child is behind, and raises the run's error if it has failed.
+        Closing the file ends the input. If it is closed during an exception, or dropped unclosed,
+        the run is stopped instead, and the child sees no end of input.
+        """
+        return InputFile(self._run, self._streams, self._exchange)
 
     async def expect(
-        self, *patterns: str | re.Pattern[str], timeout: Duration, stream: StreamName = "stdout"
+        self, *patterns: Expected, timeout: Duration, stream: StreamName = "stdout"
     ) -> Found:
         """Wait for the earliest match in the unread text, and consume through it.
 
         A ``str`` is literal, and a compiled pattern is a regex, whose match may span up to 8,192
-        characters. What it returns has the pattern's ``index``, the ``match``, and the text
+        characters. :data:`EOF` matches the end of the stream, once the run has ended well.
+
+        What it returns has the pattern's ``index``, the ``match``, and the text
         ``before`` it. Like every read, it consumes nothing if it times out or is cancelled. If the
         stream ends first it raises the run's error, or else a :class:`CuprumError` that is also an
         ``EOFError``.
@@ -101,16 +140,16 @@ class Process:
         )
 
     def expect_sync(
-        self, *patterns: str | re.Pattern[str], timeout: Duration, stream: StreamName = "stdout"
+        self, *patterns: Expected, timeout: Duration, stream: StreamName = "stdout"
     ) -> Found:
-        return self._block(self._reads.expect(patterns, timeout, stream, _this_thread()))
+        return self._block(self._reads.expect(patterns, timeout, stream, this_thread()))
 
     async def read(self, size: int, *, timeout: Duration, stream: StreamName = "stdout") -> bytes:
-        """Exactly ``size`` bytes."""
+        """Exactly ``size`` bytes. From now on the child waits for the next read."""
         return await self._await_after_others(self._reads.read(size, timeout, stream, _this_task()))
 
     def read_sync(self, size: int, *, timeout: Duration, stream: StreamName = "stdout") -> bytes:
-        return self._block(self._reads.read(size, timeout, stream, _this_thread()))
+        return self._block(self._reads.read(size, timeout, stream, this_thread()))
 
     async def read_until(
         self, separator: AnyStr, *, timeout: Duration, stream: StreamName = "stdout"
@@ -122,19 +161,20 @@ class Process:
     def read_until_sync(
         self, separator: AnyStr, *, timeout: Duration, stream: StreamName = "stdout"
     ) -> AnyStr:
-        steps = self._reads.read_until(separator, timeout, stream, _this_thread())
+        steps = self._reads.read_until(separator, timeout, stream, this_thread())
         return cast(AnyStr, self._block(steps))
 
     def read_available(self, stream: StreamName = "stdout") -> bytes:
         """The unread bytes, up to ``max_output`` and possibly none. It never waits."""
         return self._block(self._reads.read_available(stream))
 
-    async def send(self, data: Piece, *, timeout: Duration = None) -> None:
+    async def send(self, data: "Piece | Buffer", *, timeout: Duration = None) -> None:
         """Write to a process started with ``stdin=PIPE``, and wait until the pipe has taken it."""
-        await self._await_after_others(self._exchange.send(data, nanoseconds("timeout", timeout)))
+        steps = self._exchange.send(data, nanoseconds("timeout", timeout), _this_task())
+        await self._await_after_others(steps)
 
-    def send_sync(self, data: Piece, *, timeout: Duration = None) -> None:
-        self._block(self._exchange.send(data, nanoseconds("timeout", timeout)))
+    def send_sync(self, data: "Piece | Buffer", *, timeout: Duration = None) -> None:
+        self._block(self._exchange.send(data, nanoseconds("timeout", timeout), this_thread()))
 
     def close_stdin(self) -> None:
         """End the input, after what has been sent."""
@@ -147,10 +187,10 @@ class Process:
         :class:`Desynchronized`, so that no caller gets another's reply. While another thread or
         task is reading stdout, it is refused before anything is sent.
         """
-        return await self._await(self._request(line, timeout), True)
+        return await self._await(self._request(line, timeout, _this_task()), takes_effect=True)
 
     def request_sync(self, line: str, *, timeout: Duration) -> str:
-        return self._block(self._request(line, timeout))
+        return self._block(self._request(line, timeout, this_thread()))
 
     async def ready(
         self,
@@ -174,7 +214,7 @@ class Process:
 
         wait = Readiness(self._run, line, port, probe, own, timeout)
         waiter, for_ever = _this_task(), wait.timeout is None
-        with self._streams.not_reading(waiter, for_ever):
+        with self._streams.waiting_for_child(waiter, for_ever):
             match = await self._await(wait.begin(self._streams))
             while not await passes_probe(wait):
                 await self._await(wait.pause())
@@ -190,7 +230,7 @@ class Process:
         timeout: Duration,
     ) -> re.Match[str] | None:
         wait = Readiness(self._run, line, port, probe, own, timeout)
-        with self._streams.not_reading(_this_thread(), wait.timeout is None):
+        with self._streams.waiting_for_child(this_thread(), wait.timeout is None):
             match = self._block(wait.begin(self._streams))
             while not wait.passes_blocking_probe():
                 self._block(wait.pause())
@@ -214,7 +254,7 @@ class Process:
         return await self._await(self._wait(timeout, _this_task()))
 
     def wait_sync(self, timeout: Duration = None) -> Result | None:
-        return self._block(self._wait(timeout, _this_thread()))
+        return self._block(self._wait(timeout, this_thread()))
 
     async def stop(self) -> Result:
         """End the tree if it still runs, and return the result without raising for it."""
@@ -259,16 +299,17 @@ class Process:
         phase = self._run.state.phase.name.lower()
         return f"<Process {command_of(self._run)} {phase} pids={self.pids}>"
 
-    def _request(self, line: str, timeout: Duration) -> Steps[str]:
+    def _request(self, line: str, timeout: Duration, by: Waiter) -> Steps[str]:
         if not isinstance(line, str):
             raise TypeError(f"line must be str, not {type(line).__name__}")
         if "\n" in (line := line.removesuffix("\n")):
             raise ValueError("line holds a line break, so it would get more than one reply")
-        return self._exchange.request(line, nanoseconds("timeout", timeout))
+        return self._exchange.request(line, nanoseconds("timeout", timeout), by)
 
     def _wait(self, timeout: Duration, waiter: Waiter) -> Steps[Result | None]:
         length = nanoseconds("timeout", timeout)
-        return self._streams.while_not_reading(waiter, length is None, self._until_result(length))
+        with self._streams.waiting_for_child(waiter, length is None):
+            return (yield from self._until_result(length))
 
     def _until_result(self, timeout: int | None) -> Steps[Result | None]:
         run = self._run
@@ -280,7 +321,8 @@ class Process:
         return None if run.result is None else run.checked_result()
 
     def _without_readers(self, steps: Steps[T]) -> Steps[T]:
-        return self._streams.while_not_reading(_this_thread(), True, steps)
+        with self._streams.waiting_for_child(this_thread(), True):
+            return (yield from steps)
 
     def _stop(self) -> Steps[Result]:
         self._run.leave()
@@ -292,27 +334,32 @@ class Process:
     def _skip(self, pipes: list[Lines], skip: Callable[[Lines], None]) -> None:
         self._block(self._streams.alone(pipes, at_once(lambda: list(map(skip, pipes)))))
 
-    def _reader(self, claim: Claim, steps: Callable[[], Steps[Iterator[T] | None]]) -> Reader[T]:
-        alone = self._streams.alone
+    def _iterator(
+        self, pipes: list[Lines], steps: Callable[[], Steps[Iterator[T] | None]]
+    ) -> Reader[T]:
+        streams = self._streams
+        claim = streams.claim(pipes, ReaderKind.ITERATOR)
+
+        def read(by: Waiter, steps: Steps[Iterator[T] | None]) -> Steps[Iterator[T] | None]:
+            claim.note_read(by)
+            return streams.while_not_reading(by, False, streams.alone(pipes, steps), pipes)
 
         def fetch() -> Iterator[T] | None:
-            claim.reader = _this_thread()
-            return None if claim.is_closed else self._block(alone(claim.pipes, steps()))
+            return None if claim.is_closed else self._block(read(this_thread(), steps()))
 
         def after_other_tasks() -> Steps[Iterator[T] | None]:
             yield self._run.engine.now()  # A flood must not starve the event loop.
             return None if claim.is_closed else (yield from steps())
 
         async def fetch_async() -> Iterator[T] | None:
-            claim.reader = _this_task()
             if claim.is_closed:
                 return None
-            return await self._await(alone(claim.pipes, after_other_tasks()))
+            return await self._await(read(_this_task(), after_other_tasks()))
 
         reader = Reader(fetch, fetch_async, claim.close)
         try:
             claim.hold()
-            self._streams.refuse_gaps(claim.pipes)
+            streams.refuse_gaps(pipes)
         except BaseException:
             reader.close()
             raise
@@ -335,10 +382,6 @@ class Process:
         if takes_effect:  # A cancelled task must send nothing, but may learn what has happened.
             await awaiting.checkpoint_if_cancelled()
         return await awaiting.drive(self._run, steps)
-
-
-def _this_thread() -> Waiter:
-    return threading.get_ident(), None
 
 
 def _this_task() -> Waiter:

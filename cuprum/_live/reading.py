@@ -1,16 +1,24 @@
-"""Reading a live run's streams, and the claims that hold its child back meanwhile."""
+"""Reading a live run's streams, and what becomes of output that comes faster than it is read.
+
+While a pipe has a *claim*, the supervisor stops reading it when the reader falls behind, so the
+child waits and nothing is lost. With no claim the child runs on, and its output piles up in a
+backlog, of which the oldest is dropped in the end. A read that meets such a gap raises.
+"""
 
 import sys
+import threading
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
+from enum import Enum, auto
 from typing import TypeAlias
 
-from cuprum._core.backpressure import BACKLOG
+from cuprum._core.backpressure import BACKLOG, READ_AHEAD
+from cuprum._core.verdict import ends_cleanly
 from cuprum._io.lines import PLAIN, Lines, LineStyle, any_overflowed, next_lines
 from cuprum._io.subscription import Subscription, next_chunk
 from cuprum._live import failed_waits
 from cuprum._options.checks import one_of
-from cuprum._results import errors
+from cuprum._results import errors, failures
 from cuprum._results.messages import command_of
 from cuprum._run.run import Run
 from cuprum._run.waiting import Steps, T
@@ -19,37 +27,64 @@ Waiter: TypeAlias = tuple[int, int | None]
 """A thread, and a task of it or None for the whole thread."""
 
 
+def this_thread() -> Waiter:
+    return threading.get_ident(), None
+
+
+class ReaderKind(Enum):
+    """What has made a claim."""
+
+    ITERATOR = auto()
+    FILE = auto()
+    SINGLE_READS = auto()
+    """``read`` or ``read_until``, whose caller is expected back for more, and cannot close it."""
+
+
 class Claim:
-    """Says that someone is reading these pipes, so that none of their output may be dropped.
+    """Says that someone is reading these pipes, so the child has to wait for them.
 
     Only its reader changes it, but for ``close``, which a finalizer may call on any thread.
     """
 
-    def __init__(self, pipes: Sequence[Lines], claims: "set[Claim]") -> None:
+    def __init__(self, pipes: Sequence[Lines], kind: ReaderKind, claims: "set[Claim]") -> None:
         self.pipes = pipes
+        self.kind = kind
         self.reader: Waiter | None = None
         """Who read last."""
         self.is_closed = False
+        self._is_held = False
         self._claims = claims
 
+    def note_read(self, reader: Waiter) -> None:
+        """If a wait had let go of it for want of a reader, here is one."""
+        self.reader = reader
+        if not self._is_held:
+            self.hold()
+
     def hold(self) -> None:
+        self._is_held = True
         self._claims.add(self)
         for pipe in self.pipes:
             pipe.source.cursor.readers.add(self)
-        self._set_backlog(BACKLOG)
         if self.is_closed:
             self.close()
 
     def let_go(self, backlog: int) -> None:
-        self._set_backlog(backlog)
+        self._is_held = False
         for pipe in self.pipes:
+            pipe.source.cursor.backlog = backlog
             pipe.source.cursor.readers.discard(self)
             pipe.source.report_progress()
 
-    def close(self) -> None:
+    def close(self, backlog: int = BACKLOG) -> None:
         self.is_closed = True
         self._claims.discard(self)
-        self.let_go(BACKLOG)
+        self.let_go(backlog)
+
+    def set_read_ahead(self, size: int) -> None:
+        for pipe in self.pipes:
+            pipe.source.cursor.read_ahead = size
+            pipe.source.report_progress()
 
     def is_stalled_by(self, waiter: Waiter, for_ever: bool) -> bool:
         """Whether its reader cannot read while that one waits."""
@@ -58,16 +93,12 @@ class Claim:
         (thread, task), (waiting_thread, waiting_task) = self.reader, waiter
         return thread == waiting_thread and (task == waiting_task or None in (task, waiting_task))
 
-    def _set_backlog(self, size: int) -> None:
-        for pipe in self.pipes:
-            pipe.source.cursor.backlog = size
-
 
 class Streams:
     """The one read position of each pipe of a live run, which all its reads share.
 
     Any thread or task may read. A read that begins while another of the same pipe is under way is
-    refused. A reader that is open, but is not being asked for more, is no such read.
+    refused. An iterator that is open, but is not being asked for more, is no such read.
     """
 
     def __init__(self, run: Run) -> None:
@@ -76,6 +107,7 @@ class Streams:
         self._names: dict[Lines, str] = {}
         self._reads: dict[Lines, object] = {}
         """The read that is under way on each pipe."""
+        self._between_reads: dict[Lines, Claim] = {}
         limit = run.settings.max_output
         self._long_backlog = sys.maxsize if limit is None else max(limit, BACKLOG)
         for output, buffer in zip(run.plan.outputs, run.shared.buffers, strict=True):
@@ -89,54 +121,118 @@ class Streams:
             return chosen
         raise ValueError(f"stream={stream!r} cannot be read, since it is not captured")
 
-    def claim(self, pipes: Sequence[Lines]) -> Claim:
-        """It has no effect until ``hold`` is called."""
-        return Claim(pipes, self._claims)
+    # One read at a time
 
     def alone(self, pipes: Sequence[Lines], steps: Steps[T]) -> Steps[T]:
         """Take the steps as the only read of those pipes, none of whose output is dropped."""
         try:
-            for pipe in pipes:
-                if self._reads.setdefault(pipe, steps) is not steps:
-                    raise errors.AlreadyReading(
-                        f"the {self._names[pipe]} of {command_of(self._run)} is being "
-                        "read by another thread or task, and each would take the other's output; "
-                        "read it in one place, and use send() to write meanwhile"
-                    )
-                pipe.source.cursor.readers.add(steps)
+            self.begin_read(pipes, steps)
             return (yield from steps)
         finally:
-            self._end_read(pipes, steps)
+            self.end_read(pipes, steps)
 
-    def _end_read(self, pipes: Sequence[Lines], read: object) -> None:
+    def begin_read(self, pipes: Sequence[Lines], read: object) -> None:
+        for pipe in pipes:
+            if self._reads.setdefault(pipe, read) is not read:
+                raise self._already_read(
+                    pipe,
+                    "is being read by another thread or task",
+                    "read it in one place, and use send() to write meanwhile",
+                )
+            pipe.source.cursor.readers.add(read)
+
+    def end_read(self, pipes: Sequence[Lines], read: object) -> None:
         for pipe in pipes:
             if self._reads.get(pipe) is read:
-                pipe.source.cursor.readers.discard(read)
-                if pipe.source.buffer.held:
+                readers = pipe.source.cursor.readers
+                readers.discard(read)
+                if not readers:
                     pipe.source.report_progress()
                 del self._reads[pipe]
 
-    def keep_for_the_next_read(self, pipes: Sequence[Lines]) -> None:
-        """Between two reads nothing holds the child back, so its output may have to pile up."""
+    def _already_read(self, pipe: Lines, what: str, advice: str) -> errors.AlreadyReading:
+        stream = f"the {self._names[pipe]} of {command_of(self._run)}"
+        return errors.AlreadyReading(
+            f"{stream} {what}, and each would take the other's output; {advice}"
+        )
+
+    # Who the child waits for
+
+    def claim(self, pipes: Sequence[Lines], kind: ReaderKind) -> Claim:
+        """For a new iterator or file, which has to ``hold`` it once it can be closed."""
+        for other in self._claims.copy():
+            shared = [pipe for pipe in pipes if pipe in other.pipes]
+            kinds = {kind, other.kind}
+            if shared and ReaderKind.FILE in kinds and ReaderKind.SINGLE_READS not in kinds:
+                raise self._already_read(shared[0], "already has a reader", "close that one first")
+        self.let_child_run_on(pipes)
+        return Claim(pipes, kind, self._claims)
+
+    def hold_child_until_next_read(self, pipes: Sequence[Lines], reader: Waiter) -> None:
+        for pipe in pipes:
+            if pipe not in self._between_reads:
+                self._between_reads[pipe] = Claim([pipe], ReaderKind.SINGLE_READS, self._claims)
+            self._between_reads[pipe].note_read(reader)
+
+    def let_child_run_on(self, pipes: Sequence[Lines]) -> None:
+        """Its output piles up for the next read instead."""
         for pipe in pipes:
             pipe.source.cursor.backlog = self._long_backlog
+            if (claim := self._between_reads.pop(pipe, None)) is not None:
+                claim.close(self._long_backlog)
 
-    def while_not_reading(self, waiter: Waiter, for_ever: bool, steps: Steps[T]) -> Steps[T]:
-        with self.not_reading(waiter, for_ever):
-            return (yield from steps)
+    def while_not_reading(
+        self, waiter: Waiter, for_ever: bool, steps: Steps[T], but: Sequence[Lines] = ()
+    ) -> Steps[T]:
+        """A reader that waits for the child must not also hold it back, or neither could go on.
 
-    @contextmanager
-    def not_reading(self, waiter: Waiter, for_ever: bool) -> Iterator[None]:
-        """A reader that waits for the child must not also hold it back. Its output piles up for it
-        meanwhile, as far as ``max_output``."""
-        stalled = [claim for claim in self._claims.copy() if claim.is_stalled_by(waiter, for_ever)]
+        The pipes in ``but`` are the ones that these steps do read.
+        """
+        stalled = self._let_go(waiter, for_ever, but)
         try:
-            for claim in stalled:
-                claim.let_go(self._long_backlog)
-            yield
+            return (yield from steps)
         finally:
             for claim in stalled:
                 claim.hold()
+
+    @contextmanager
+    def waiting_for_child(self, waiter: Waiter, for_ever: bool) -> Iterator[None]:
+        """The same for a wait that takes no output at all, such as the one for its exit.
+
+        Another thread or task that has made single reads may never come back. It has no way to tell
+        us, so the child may now get far ahead of it, though nothing is dropped.
+        """
+        stalled = self._let_go(waiter, for_ever, ())
+        unattended = [*self._between_reads.copy().values()]
+        try:
+            for claim in unattended:
+                claim.set_read_ahead(self._long_backlog)
+            yield
+        finally:
+            for claim in unattended:
+                claim.set_read_ahead(READ_AHEAD)
+            for claim in stalled:
+                claim.hold()
+
+    def _let_go(self, waiter: Waiter, for_ever: bool, but: Sequence[Lines]) -> list[Claim]:
+        stalled = [
+            claim
+            for claim in self._claims.copy()
+            if claim.is_stalled_by(waiter, for_ever) and not all(p in but for p in claim.pipes)
+        ]
+        for claim in stalled:
+            claim.let_go(self._long_backlog)
+        return stalled
+
+    # Reading
+
+    def check_the_end(self, pipes: Sequence[Lines]) -> None:
+        """Once the run has its result: raise, unless these pipes gave all that they should."""
+        run, result = self._run, self._run.checked_result()
+        phases = zip(self._names, run.state.outputs, strict=True)
+        ours = [phase for pipe, phase in phases if pipe in pipes]
+        if not ends_cleanly(result.outcome, ours, run.settings.check):
+            raise failures.output_cut_short(run, result)
 
     def refuse_gaps(self, pipes: Sequence[Lines]) -> None:
         for pipe in pipes:

@@ -100,7 +100,7 @@ class Settings:
         errors = self.errors if "errors" in self.given else "surrogateescape"
         text = codecs.getincrementalencoder(self.encoding)(errors)
 
-        def encode(piece: object) -> bytes:
+        def encode(piece: Any) -> bytes:
             if isinstance(piece, Secret):
                 secrets.update(secrets_among([piece]))
                 piece = reveal(piece)
@@ -108,9 +108,10 @@ class Settings:
                     return os.fsencode(piece)  # It was made from bytes that are not text.
             if isinstance(piece, str):
                 return text.encode(piece)
-            if isinstance(piece, bytes | bytearray | memoryview):
-                return bytes(piece)
-            raise TypeError(f"input must be str or bytes, not {type(piece).__name__}")
+            try:
+                return piece if type(piece) is bytes else bytes(memoryview(piece))
+            except TypeError:
+                raise TypeError(f"input must be str or bytes, not {type(piece).__name__}") from None
 
         return encode
 

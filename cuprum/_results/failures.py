@@ -69,6 +69,21 @@ def _half_written(run: RunView, result: Result) -> errors.CuprumError:
     return errors.CuprumError(message(run, what, result), result=result)
 
 
+def input_abandoned(run: RunView, result: Result) -> errors.CuprumError:
+    what = (
+        "did not get all its input: its writer was never closed, or was closed during an "
+        "exception; use `with process.writer() as file`"
+    )
+    return errors.CuprumError(message(run, what, result), result=result)
+
+
+def output_cut_short(run: RunView, result: Result) -> errors.CuprumError:
+    """It is no ``EOFError``, which many readers of a file would take for its proper end."""
+    why = "left a job that still had its output open" if result.ok else "did not run to its end"
+    what = f"{why}, so what was read of it may be incomplete"
+    return errors.CuprumError(message(run, what, result), result=result)
+
+
 def stopped_too_soon(run: RunView, result: Result) -> errors.CuprumError:
     paths = " and ".join(repr(file.path) for file in run.plan.files if file.atomic)
     loss = f"{escape(paths)} was not replaced" if paths else "its output is incomplete"

@@ -105,6 +105,7 @@ class Run(Call):
         self.is_error_seen = False
         """Whether the caller has had its outcome, so that leaving a block need not raise it."""
         self.is_input_ended = False
+        self._is_input_abandoned = False
         self._pid = os.getpid()
         self._loop: Loop | None = None
         self._in_main_block = in_main_block
@@ -374,8 +375,14 @@ class Run(Call):
             self.shared.send(request)
 
     def end_input(self) -> None:
-        self.is_input_ended = True
-        self.shared.send(News.INPUT_ENDED)
+        if not self._is_input_abandoned:
+            self.is_input_ended = True
+            self.shared.send(News.INPUT_ENDED)
+
+    def abandon_input(self) -> None:
+        """Its input will never be whole, so stop it without letting it see an end."""
+        self._is_input_abandoned = True
+        self.stop()
 
     def send_signal(self, number: int, *, whole_group: bool) -> None:
         self.shared.send(Signal(number, whole_group))
@@ -576,6 +583,8 @@ class Run(Call):
         """What a block that came to its end should raise, if stopping the run has cost data."""
         if self.result is None or self.is_error_seen:
             return None
+        if self._is_input_abandoned and self.result.outcome is Outcome.STOPPED:
+            return failures.input_abandoned(self, self.result)
         writes_data = not all(map(is_for_watching, self.planned.routes.stdout.destinations))
         is_lost = loses_output(
             self.result.outcome, self.requests, self._has_atomic_files, writes_data

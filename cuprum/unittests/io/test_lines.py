@@ -47,6 +47,20 @@ def test_lines_do_not_depend_on_where_reads_fall(text, cuts, encoding, cr, limit
 
 
 @seeded
+@given(st.text("aé\r\n\u2028", max_size=12), st.lists(st.integers(0, 50)), st.booleans())
+def test_nor_do_their_endings(text, cuts, cr):
+    buffer, lines = Buffer(), []
+    splitter = Lines(Subscription(buffer, Settings("test", {}), bool))
+    for order, piece in enumerate([*in_pieces(text.encode(), cuts), b""]):
+        buffer.append(order, piece) if piece else setattr(buffer, "closed", True)
+        while batch := next_lines([splitter], LineStyle(cr, keepends=True)):
+            lines.append(next(batch))
+            splitter.consume_taken()
+    pattern = "[^\r\n]*(?:\r\n|\r|\n)|[^\r\n]+" if cr else "[^\n]*\n|[^\n]+"
+    assert lines == re.findall(pattern, text)
+
+
+@seeded
 @given(st.binary(max_size=30), st.lists(st.integers(0, 50)), st.integers(0, 12), st.integers(0, 12))
 def test_nor_does_what_is_kept(data, cuts, head, tail):
     capture = Capture(head, tail)

@@ -46,7 +46,9 @@ def test_a_whole_dump_goes_up_and_comes_back(bucket, size):
 
 
 @SIZES
-@pytest.mark.parametrize(("then", "error"), [("exit 1", CommandFailed), ("sleep 30", TimeoutExpired)])
+@pytest.mark.parametrize(
+    ("then", "error"), [("exit 1", CommandFailed), ("sleep 30", TimeoutExpired)]
+)
 def test_half_a_dump_publishes_nothing(bucket, size, then, error):
     with pytest.raises(error), start(dump(size, then), timeout=5) as process:
         bucket.upload_fileobj(process.reader(), "dump")

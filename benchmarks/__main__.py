@@ -6,7 +6,7 @@ import resource
 from concurrent.futures import ProcessPoolExecutor
 from functools import partial
 
-from benchmarks import conversation, lateness, limits, masking, scale, speed
+from benchmarks import conversation, lateness, limits, load, masking, scale, speed
 
 BENCHMARKS = {name: partial(speed.measure, name) for name in speed.WORKLOADS} | {
     "round-trips": conversation.round_trips,
@@ -15,6 +15,7 @@ BENCHMARKS = {name: partial(speed.measure, name) for name in speed.WORKLOADS} | 
     "session": conversation.session,
     "masking": masking.measure,
     **limits.BENCHMARKS,
+    **load.BENCHMARKS,
     "once-a-second": scale.once_a_second,
     "lateness": lateness.measure,
     "growth": scale.growth,

@@ -113,9 +113,10 @@ class Starting:
         self._raise_unseen(error)
 
     async def __aenter__(self) -> Process:
-        from cuprum._run import awaiting
+        from cuprum._run import awaiting, launch_queue
 
-        await awaiting.checkpoint_if_cancelled()
+        planned = self._planned
+        await launch_queue.wait_for_turn(planned.request.settings.timeout if planned else None)
         run = self._create_run(on_event_loop=True)
         try:
             await awaiting.drive(run, run.until_spawned())

@@ -31,12 +31,12 @@ async def run(target: Target, /, **options: Unpack[Options]) -> Result:
     the tree is dead and reaped before the cancellation propagates.
     """
     # This imports anyio, for which a program that only makes blocking calls should not wait.
-    from cuprum._run import awaiting
+    from cuprum._run import awaiting, launch_queue
 
     planned = plan_run(
         RunRequest(commands_of(target), Settings("run", options), current_budget.get())
     )
-    await awaiting.checkpoint_if_cancelled()
+    await launch_queue.wait_for_turn(planned.request.settings.timeout)
     return await awaiting.complete(new_call(planned, on_event_loop=True))
 
 

@@ -8,6 +8,9 @@ No one test finds every process of a run, so a process is ours if any of these h
 - An earlier search found it, and its start time shows that it is still the same process.
 
 The machine's processes are listed once, and every run that is asking is answered from that listing.
+
+A run with limits is looked at many times a second, and a process that is not ours never becomes so.
+Such *strangers* are therefore remembered, and later looks do not read them. A clean-up reads all.
 """
 
 import os
@@ -15,6 +18,8 @@ import signal
 from collections import defaultdict
 from collections.abc import Iterable, Mapping, Sequence
 from contextlib import suppress
+from functools import reduce
+from operator import and_
 
 from cuprum._core.idle import Work
 from cuprum._core.state import CleanupScope, Writes
@@ -24,9 +29,11 @@ from cuprum._system import processes
 from cuprum._system.posix import orphans, sampling
 from cuprum._system.posix.child import PosixChild
 from cuprum._system.posix.tree import PosixTree
-from cuprum._system.processes.table import LONGEST_NAME, Entry, walk_tree
+from cuprum._system.processes.table import LONGEST_NAME, Entry, Identities, walk_tree
 
 _ROUNDS = 4
+_MOST_STRANGERS = 20_000
+"""Most have long since ended by then, so we forget them all and begin again."""
 
 
 class PosixMember:
@@ -68,25 +75,35 @@ def search_processes(queries: Sequence[Query]) -> list[SearchResult]:
             sampling.begin_snapshot(tree, query.look)
         if query.look is not None:
             known |= tree.known
-    listing = _Listing(min(tree.began for tree in trees), known)
-    return [listing.answer(tree, query) for tree, query in zip(trees, queries, strict=True)]
+    skipped: Identities = frozenset()
+    if all(query.measure or query.look is not None for query in queries):
+        # Runs that were looked at together share one set, so there are few to intersect.
+        skipped = reduce(and_, {tree.strangers for tree in trees})
+    listing = _Listing(min(tree.began for tree in trees), known, skipped)
+    answers = [listing.answer(tree, query) for tree, query in zip(trees, queries, strict=True)]
+    if found := listing.strangers():
+        skipped = found if len(skipped) > _MOST_STRANGERS else skipped | found
+    for tree in trees:
+        tree.strangers = skipped
+    return answers
 
 
 class _Listing:
     """The processes that are young enough to be ours. It lives for one search."""
 
-    def __init__(self, since: float, known: Mapping[int, float]) -> None:
+    def __init__(self, since: float, known: Mapping[int, float], skipped: Identities) -> None:
         """The ``known`` processes have been found before, so their marks need no reading."""
         self._entries: dict[int, Entry] = {}
         self._by_parent: dict[int, list[int]] = defaultdict(list)
         self._by_session: dict[int, list[int]] = defaultdict(list)
         self._by_mark: dict[str, list[int]] = defaultdict(list)
         self._unmarked: list[Entry] = []
+        self._claimed: set[int] = set()
         self._lineage: dict[int, int] | None = None
         table, seen = processes.host, {os.getpid()}
         # A process may fork and exit between the listing and our look at it, so list again.
         for round_number in range(_ROUNDS):
-            fresh = [pid for pid in table.pids(since) if pid not in seen]
+            fresh = [pid for pid in table.pids(since, skipped) if pid not in seen]
             if round_number and not fresh:
                 break
             seen.update(fresh)
@@ -123,6 +140,7 @@ class _Listing:
             if child.leads_group and self._session_is_ours(child, ours):
                 ours.update(self._by_session.get(child.pid, ()))
         ours = self._with_descendants(ours)
+        self._claimed |= ours
         is_clean_up = not query.measure and query.look is None
         wants_daemons = is_clean_up and query.scope is CleanupScope.EVERYTHING
         unidentified = wants_daemons and self._has_unidentified(tree, ours)
@@ -161,6 +179,15 @@ class _Listing:
             starts = [entry.started for entry in entries if entry.pid not in stages]
             work = work._replace(newest=max(starts, default=0))
         return SearchResult(members, work)
+
+    def strangers(self) -> Identities:
+        """Those that no answer has claimed. A fork of the host may yet become a stage."""
+        host = os.getpid()
+        return frozenset(
+            (entry.pid, entry.started)
+            for entry in self._entries.values()
+            if entry.pid not in self._claimed and not (entry.is_fork and entry.parent == host)
+        )
 
     def _has_unidentified(self, tree: PosixTree, ours: set[int]) -> bool:
         """Whether an orphan that hides its marks may be a daemon that this run has to stop."""

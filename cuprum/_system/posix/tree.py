@@ -43,6 +43,8 @@ class PosixTree:
         self.children: list[PosixChild] = []
         self.known: dict[int, float] = {}
         """Descendants seen so far, with their start times. They stay ours whatever they do."""
+        self.strangers: frozenset[tuple[int, float]] = frozenset()
+        """Young processes that are known not to be ours, with their start times."""
         self.outer: PosixTree | None = None
         """The tree of the shell session that this run is a script of, if any."""
         self.inner: set[PosixTree] = set()

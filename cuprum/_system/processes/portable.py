@@ -14,7 +14,7 @@ from cuprum._engine.plan import MARK_VARIABLE
 from cuprum._host import native
 from cuprum._host.files import status_of
 from cuprum._host.system_errors import suppress_system_errors
-from cuprum._system.processes.table import Entry
+from cuprum._system.processes.table import Entry, Identities
 
 
 class PsutilTable:
@@ -30,7 +30,7 @@ class PsutilTable:
     def now(self) -> float:
         return native.time.time()
 
-    def pids(self, since: float | None = None) -> list[int]:
+    def pids(self, since: float | None = None, but: Identities = frozenset()) -> list[int]:
         if self.entry(os.getpid()) is None:
             raise OSError(errno.ENOTSUP, "psutil cannot examine our own process")
         return psutil.pids()

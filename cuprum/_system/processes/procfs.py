@@ -22,7 +22,7 @@ from cuprum._system.processes.proc_files import (
     read,
     status,
 )
-from cuprum._system.processes.table import Entry
+from cuprum._system.processes.table import Entry, Identities
 from cuprum._system.processes.waits import waiting_for
 
 _PAGE = os.sysconf("SC_PAGE_SIZE")
@@ -50,12 +50,12 @@ class ProcTable:
     def now(self) -> float:
         return native.time.clock_gettime(native.time.CLOCK_BOOTTIME)
 
-    def pids(self, since: float | None = None) -> list[int]:
+    def pids(self, since: float | None = None, but: Identities = frozenset()) -> list[int]:
         if os.readlink("/proc/self") != str(os.getpid()):
             raise OSError(errno.ENOTSUP, "/proc belongs to another pid namespace")
         if since is None or not recent.IS_SUPPORTED:
             return [int(name) for name in os.listdir("/proc") if name.isdigit()]
-        return self._recent.pids_since(since - self.resolution)
+        return self._recent.pids_since(since - self.resolution, but)
 
     def entry(self, pid: int) -> Entry | None:
         name, fields = status(f"/proc/{pid}")

@@ -13,6 +13,7 @@ from typing import NamedTuple
 
 from cuprum._host import native
 from cuprum._system.processes.proc_files import TICKS, read, status
+from cuprum._system.processes.table import Identities
 
 IS_SUPPORTED = all(
     os.access(f"/proc/self/{name}", os.F_OK) for name in ("smaps_rollup", "timerslack_ns")
@@ -39,14 +40,18 @@ class RecentProcesses:
         self._latest: tuple[_Count | None, dict[int, int]] = None, {}
         """The counters from just before it, and each pid's start in ticks (0 if not known)."""
 
-    def pids_since(self, moment: float) -> list[int]:
+    def pids_since(self, moment: float, but: Identities = frozenset()) -> list[int]:
         """The pids of the processes that started after that moment. Some may have ended since."""
         (before, starts), now = self._latest, _count()
         new = None if before is None or now is None else _created_between(before, now, starts)
         starts = self._list() if new is None else starts | new
         self._latest = now, starts
         tick = moment * TICKS
-        return sorted(pid for pid, started in starts.items() if not 0 < started < tick)
+        return sorted(
+            pid
+            for pid, started in starts.items()
+            if not started or (started >= tick and (pid, started / TICKS) not in but)
+        )
 
     def _list(self) -> dict[int, int]:
         with os.scandir("/proc") as listing:

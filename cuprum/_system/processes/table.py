@@ -2,12 +2,15 @@
 
 from collections import defaultdict, deque
 from collections.abc import Callable, Iterable, Iterator
-from typing import NamedTuple, Protocol
+from typing import NamedTuple, Protocol, TypeAlias
 
 from cuprum._core.idle import Traffic, Work
 from cuprum._core.usage import Counters
 
 LONGEST_NAME = 15  # Linux cuts a process's name short, and the BSDs a little later.
+
+Identities: TypeAlias = frozenset[tuple[int, float]]
+"""Pids with their start times, which tell a process from a later one with the same pid."""
 
 
 class Entry(NamedTuple):
@@ -45,8 +48,9 @@ class ProcessTable(Protocol):
 
     def now(self) -> float: ...
 
-    def pids(self, since: float | None = None) -> list[int]:
-        """It may leave out those that predate ``since``, and raises if it cannot be trusted."""
+    def pids(self, since: float | None = None, but: Identities = frozenset()) -> list[int]:
+        """It may leave out those that predate ``since``, and those in ``but``. It raises if it
+        cannot be trusted."""
 
     def entry(self, pid: int) -> Entry | None:
         """None if it is gone, or hidden from us."""

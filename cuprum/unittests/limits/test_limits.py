@@ -123,7 +123,7 @@ def test_the_stages_of_a_pipeline_share_the_limits():
 
 @pytest.mark.parametrize("options", [{"limits": Limits(processes=9)}, {"idle_timeout": 0.1}])
 def test_a_sample_that_fails_ends_no_run_and_is_logged(run, options, monkeypatch, caplog):
-    def pids(since=None):
+    def pids(*_):
         raise OSError("no listing today")
 
     monkeypatch.setattr(processes.host, "pids", pids)

@@ -27,7 +27,7 @@ from cuprum._engine.system import Query, SearchResult, Snapshot
 from cuprum._host import native
 from cuprum._system import processes
 from cuprum._system.posix import orphans, sampling
-from cuprum._system.posix.child import PosixChild
+from cuprum._system.posix.child import PosixChild, unreaped
 from cuprum._system.posix.tree import PosixTree
 from cuprum._system.processes.table import LONGEST_NAME, Entry, Identities, walk_tree
 
@@ -79,7 +79,7 @@ def search_processes(queries: Sequence[Query]) -> list[SearchResult]:
     if all(query.measure or query.look is not None for query in queries):
         # Runs that were looked at together share one set, so there are few to intersect.
         skipped = reduce(and_, {tree.strangers for tree in trees})
-    listing = _Listing(min(tree.began for tree in trees), known, skipped)
+    listing = _Listing(min(tree.began for tree in trees), known, skipped, _other_stages(trees))
     answers = [listing.answer(tree, query) for tree, query in zip(trees, queries, strict=True)]
     if found := listing.strangers():
         skipped = found if len(skipped) > _MOST_STRANGERS else skipped | found
@@ -88,11 +88,25 @@ def search_processes(queries: Sequence[Query]) -> list[SearchResult]:
     return answers
 
 
+def _other_stages(trees: Sequence[PosixTree]) -> set[int]:
+    """When thousands of runs time out together, nearly all young processes are such stages."""
+    stages = unreaped.copy()
+    for tree in trees:
+        for each in (tree, *tree.inner.copy()):
+            stages.difference_update(child.pid for child in each.children + each.adopted)
+    return stages
+
+
 class _Listing:
     """The processes that are young enough to be ours. It lives for one search."""
 
-    def __init__(self, since: float, known: Mapping[int, float], skipped: Identities) -> None:
-        """The ``known`` processes have been found before, so their marks need no reading."""
+    def __init__(
+        self, since: float, known: Mapping[int, float], skipped: Identities, others: set[int]
+    ) -> None:
+        """The ``known`` processes have been found before, so their marks need no reading.
+
+        Those in ``skipped`` and ``others`` cannot be ours, and are not read at all.
+        """
         self._entries: dict[int, Entry] = {}
         self._by_parent: dict[int, list[int]] = defaultdict(list)
         self._by_session: dict[int, list[int]] = defaultdict(list)
@@ -100,7 +114,7 @@ class _Listing:
         self._unmarked: list[Entry] = []
         self._claimed: set[int] = set()
         self._lineage: dict[int, int] | None = None
-        table, seen = processes.host, {os.getpid()}
+        table, seen = processes.host, {os.getpid(), *others}
         # A process may fork and exit between the listing and our look at it, so list again.
         for round_number in range(_ROUNDS):
             fresh = [pid for pid in table.pids(since, skipped) if pid not in seen]

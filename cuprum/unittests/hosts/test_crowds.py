@@ -66,9 +66,7 @@ def test_a_call_that_is_cancelled_in_the_queue_starts_nothing_and_blocks_nobody(
     scopes, cancelled, finished = [], [], []
     on_loop(loop, main)
     assert len(cancelled) > 2 and sorted(finished + cancelled) == list(range(30))
-    assert (
-        sum(str(number) in slow_launches for number in cancelled) <= 1
-    )  # It had its turn already.
+    assert sorted(map(int, slow_launches)) == sorted(finished)
 
 
 @linux_only
@@ -90,3 +88,16 @@ def test_a_stranger_is_read_once_and_a_later_daemon_still_counts(monkeypatch):
             assert read.count(stranger.pid) <= 1
             process.send_sync("\n")
             process.wait_sync(30)
+
+
+def test_a_search_does_not_read_the_stages_of_other_runs(monkeypatch):
+    def entry(pid, real=processes.host.entry):
+        read.append(pid)
+        return real(pid)
+
+    read = []
+    with start(shell("setsid sleep 30 & echo $!; wait")) as first, start(["sleep", 30]) as second:
+        daemon = int(next(first.lines()))
+        monkeypatch.setattr(processes.host, "entry", entry)
+        first.stop_sync()
+        assert daemon in read and second.pid not in read

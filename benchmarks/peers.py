@@ -2,8 +2,8 @@
 
 Usage: python -m benchmarks.peers
 
-It needs Linux, pexpect and plumbum. Each library is called in its documented way, with its default
-options. A dash means that it has no call of its own for the job.
+It needs Linux, pexpect, plumbum and processkit-py. Each library is called in its documented way,
+with its default options. A dash means that it has no call of its own for the job.
 """
 
 import asyncio
@@ -21,12 +21,14 @@ from pathlib import Path
 import anyio
 import pexpect
 import plumbum
+import processkit
 import psutil
 
 import cuprum
 
+PACKAGES = {"processkit": "processkit-py"}
 TIMEOUT = 1
-PATIENCE = 3
+SLACK = 3
 """How long past a timeout, or a kill, still counts as in time."""
 LIFETIME = 8
 """Every process ends by itself after this many seconds."""
@@ -76,17 +78,25 @@ def with_plumbum(timeout):
         return error, getattr(error, "stdout", None)
 
 
+def with_processkit(timeout):
+    try:
+        processkit.Command("sh", ["script"]).timeout(timeout).run()
+    except processkit.Timeout as error:
+        return error, error.stdout
+
+
 RUNNERS = {
     "cuprum": with_cuprum,
     "subprocess": with_subprocess,
     "anyio": with_anyio,
     "pexpect": with_pexpect,
     "plumbum": with_plumbum,
+    "processkit": with_processkit,
 }
 
 
 def soon(condition):
-    deadline = time.monotonic() + PATIENCE
+    deadline = time.monotonic() + SLACK
     while not (met := condition()) and time.monotonic() < deadline:
         time.sleep(0.01)
     return met
@@ -132,7 +142,7 @@ def returns_in_time(library):
     with script(f"{SLEEP} & wait"):
         began = time.monotonic()
         assert RUNNERS[library](TIMEOUT)
-        return time.monotonic() - began < TIMEOUT + PATIENCE
+        return time.monotonic() - began < TIMEOUT + SLACK
 
 
 def ends(command, library):
@@ -173,22 +183,49 @@ def starts_no_helper(library):
 
 
 def needs_no_other_package(library):
-    needs = [] if library in sys.stdlib_module_names else requires(library) or []
+    package = PACKAGES.get(library, library)
+    needs = [] if library in sys.stdlib_module_names else requires(package) or []
     return all(";" in each for each in needs)  # The rest are for extras and other platforms.
 
 
-def fails_with_a_first_stage(library):
+def piped(library, first, second):
+    """Whether that pipeline of two scripts raised. None if the library has no pipelines."""
     calls = {
-        "cuprum": lambda: cuprum.run_sync(cuprum.cmd("false") | cuprum.cmd("cat")),
-        "plumbum": lambda: (plumbum.local["false"] | plumbum.local["cat"]).run(),
+        "cuprum": lambda: cuprum.run_sync(cuprum.shell(first) | cuprum.shell(second)),
+        "plumbum": lambda: (plumbum.local["sh"]["-c", first] | plumbum.local["sh"]["-c", second])(),
+        "processkit": lambda: (
+            processkit.Command("sh", ["-c", first]).pipe(processkit.Command("sh", ["-c", second]))
+        ).run(),
     }
     if library not in calls:
         return None
     try:
         calls[library]()
-    except (cuprum.CommandFailed, plumbum.ProcessExecutionError):
+    except (cuprum.CommandFailed, plumbum.ProcessExecutionError, processkit.ProcessError):
         return True
     return False
+
+
+def fails_with_a_first_stage(library):
+    return piped(library, "false", "cat")
+
+
+def commits_no_half_input(library):
+    """A race can go either way, so it has to hold five times."""
+    with script(""), plumbum.local.cwd(os.getcwd()):
+        for _ in range(5):
+            if piped(library, "echo half; sleep 0.1; false", "cat > part && mv part whole") is None:
+                return None
+        time.sleep(0.2)
+        return not Path("whole").exists()
+
+
+async def answer_with_processkit():
+    process = await processkit.Command("sh", ["script"]).pty().keep_stdin_open().astart()
+    await process.await_for_output("Name? ", timeout=LIFETIME)
+    stdin = process.take_stdin()
+    await stdin.write_line("Ada")
+    return "hello Ada" in (await process.aoutput()).stdout
 
 
 def answers_a_prompt(library):
@@ -203,6 +240,8 @@ def answers_a_prompt(library):
                 child.expect_exact("Name? ")
                 child.sendline("Ada")
                 return b"hello Ada" in child.read()
+        if library == "processkit":
+            return asyncio.run(answer_with_processkit())
     return None
 
 
@@ -223,6 +262,7 @@ def can_be_awaited(library):
         "anyio": lambda: anyio.run_process(["sleep", "0.5"]),
         "pexpect": expect_the_end,
         "plumbum": lambda: plumbum.async_local["sleep"]["0.5"].run(),
+        "processkit": lambda: processkit.Command("sleep", ["0.5"]).arun(),
     }
     return asyncio.run(lets_the_loop_run(calls[library])) if library in calls else None
 
@@ -236,6 +276,7 @@ CHECKS = {
     "It names the process that was stuck": names_what_was_stuck,
     "The child ends if Python is killed": ends_with_python,
     "A pipeline fails if its first stage does": fails_with_a_first_stage,
+    "Its last stage cannot then commit half an input": commits_no_half_input,
     "Answers a prompt on a terminal": answers_a_prompt,
     "Can be awaited": can_be_awaited,
     "Starts no helper process": starts_no_helper,
@@ -244,7 +285,8 @@ CHECKS = {
 
 
 def main():
-    packages = [f"{name} {version(name)}" for name in ("anyio", "pexpect", "plumbum")]
+    names = ("anyio", "pexpect", "plumbum", "processkit-py")
+    packages = [f"{name} {version(name)}" for name in names]
     print(f"Python {sys.version.split()[0]}", *packages, sep=", ")
     print(" " * 50, *(f"{library:10}" for library in RUNNERS))
     for title, check in CHECKS.items():

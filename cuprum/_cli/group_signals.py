@@ -12,7 +12,9 @@ import signal
 import socket
 import sys
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
+
+from cuprum._cli.descriptors import open_descriptors
 
 assert sys.platform != "win32"
 
@@ -47,8 +49,10 @@ def group_signal_test() -> Iterator[Callable[[int], bool]]:
 
 
 def _report_signals(channel: int) -> None:
-    os.closerange(0, channel)
-    os.closerange(channel + 1, os.sysconf("SC_OPEN_MAX"))
+    for descriptor in open_descriptors():
+        if descriptor != channel:
+            with suppress(OSError):
+                os.close(descriptor)
     for number in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP, signal.SIGQUIT):
         signal.signal(number, lambda number, frame: os.write(channel, bytes([number])))
     # Tell the parent that the handlers are in place.

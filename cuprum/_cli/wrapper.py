@@ -8,6 +8,8 @@ from contextlib import ExitStack, suppress
 from typing import Any
 
 from cuprum._cli import report
+from cuprum._cli.descriptors import open_descriptors
+from cuprum._cli.environment import callers_locale
 from cuprum._cli.flags import (
     NOT_EXECUTABLE,
     NOT_FOUND,
@@ -26,15 +28,36 @@ from cuprum._run.planning import RunRequest, plan_run
 from cuprum._run.run import Run
 from cuprum._run.signals import STOP_SIGNALS, SignalHandlers
 from cuprum._run.waiting import drive_to_the_end
+from cuprum._system.engines import retire_idle_supervisors
 
 if sys.platform != "win32":
+    import resource
+
     from cuprum._cli.group_signals import group_signal_test
 
 _SIGKILL = 9
 
 
 def main(argv: Sequence[str] | None = None) -> int:
-    request = parse(argv)
+    stop_signals: list[int] = []
+    code = _run_and_report(parse(argv), stop_signals)
+    if stop_signals:
+        _die_of(stop_signals[0])
+    return code
+
+
+def _die_of(number: int) -> None:
+    """A shell ends its script after Ctrl-C only if the command died of it. To the shell, an exit
+    with 130 means that the command has dealt with the signal. As pid 1, we survive this."""
+    if sys.platform != "win32":
+        retire_idle_supervisors()
+        resource.setrlimit(resource.RLIMIT_CORE, (0, 0))  # SIGQUIT would dump ours.
+        signal.signal(number, signal.SIG_DFL)
+        signal.raise_signal(number)
+
+
+def _run_and_report(request: Request, stop_signals: list[int]) -> int:
+    """The signals that tell us to stop meanwhile are added to ``stop_signals``."""
     try:
         if request.report is not None:
             report.check_writable(request.report)
@@ -42,7 +65,7 @@ def main(argv: Sequence[str] | None = None) -> int:
             run = _prepare(request)
         except (TypeError, ValueError) as error:
             return print_error(str(error), OUR_ERROR)
-        code = _exit_code(run, request)
+        code = _exit_code(run, request, stop_signals)
         if request.report is not None and run.result is not None:
             report.write_report(request.report, run.result, code, run.state)
     except OSError as error:
@@ -54,6 +77,7 @@ def main(argv: Sequence[str] | None = None) -> int:
 
 def _prepare(request: Request) -> Run:
     options: dict[str, Any] = dict.fromkeys(("stdin", "stdout", "stderr"), INHERIT)
+    options["env"] = callers_locale()
     if sys.platform != "win32":
         # Share the terminal only from the foreground. In the background, a program that read it
         # would have our whole group suspended, and with it the timer that enforces the timeout.
@@ -64,19 +88,14 @@ def _prepare(request: Request) -> Run:
 
 def _inherited_descriptors() -> list[int]:
     """The extra descriptors that we were started with. Python's own are never inheritable."""
-    inherited = []
-    with suppress(OSError):
-        for number in map(int, os.listdir("/dev/fd")):
-            with suppress(OSError):  # The listing's own descriptor is closed by now.
-                if number > 2 and os.get_inheritable(number):
-                    inherited.append(number)
-    return inherited
+    return [number for number in open_descriptors() if number > 2 and os.get_inheritable(number)]
 
 
-def _exit_code(run: Run, request: Request) -> int:
+def _exit_code(run: Run, request: Request, stop_signals: list[int]) -> int:
     try:
-        if (received := _wait_for(run)) is not None:
-            return 128 + received
+        _wait_for(run, stop_signals)
+        if stop_signals:
+            return 128 + stop_signals[0]
         run.checked_result()
     except errors.CommandFailed as error:
         return _status(error)
@@ -100,8 +119,8 @@ def _status(error: errors.CommandFailed | errors.TimeoutExpired | errors.LimitEx
     return 128 - code if code < 0 else code
 
 
-def _wait_for(run: Run) -> int | None:
-    """Run the program to its end, forwarding signals. Return the one that stopped us, if any."""
+def _wait_for(run: Run, stop_signals: list[int]) -> None:
+    """Run the program to its end, forwarding signals."""
 
     def forward(number: int, frame: object) -> None:
         # Signal only the program. Its children may have no handler, and would be killed.
@@ -111,17 +130,19 @@ def _wait_for(run: Run) -> int | None:
         # If we inherited SIGCHLD as ignored, the system would discard the exit code.
         signal.signal(signal.SIGCHLD, signal.SIG_DFL)
     _install_handler(("SIGUSR1", "SIGUSR2"), forward)
+    _install_handler(("SIGALRM",), lambda number, frame: run.time_out())
     with ExitStack() as stack:
         went_to_the_group: Callable[[int], bool] = _never
         if sys.platform != "win32" and run.settings.terminal:
             went_to_the_group = stack.enter_context(group_signal_test())
         handlers = SignalHandlers(went_to_the_group, always_forward=True)
-        # ``handlers`` restores these when its block ends. They do nothing, so that a late signal
-        # cannot kill us before the report is written.
-        _install_handler(STOP_SIGNALS, lambda number, frame: None)
+        # ``handlers`` restores these when its block ends. They only take note, so that a late
+        # signal cannot kill us before the report is written.
+        _install_handler(STOP_SIGNALS, lambda number, frame: stop_signals.append(number))
         with suppress(KeyboardInterrupt, SystemExit), handlers:
             drive_to_the_end(run, run.from_start_to_result())
-    return handlers.received
+    if handlers.received is not None:
+        stop_signals.insert(0, handlers.received)
 
 
 def _never(number: int) -> bool:

@@ -390,6 +390,13 @@ class Run(Call):
     def stop(self) -> None:
         self.tell(events.Stopped(self.engine.now()))
 
+    def time_out(self) -> None:
+        """End it as if its timeout had just run out. It must have no budget, whose place this
+        deadline takes."""
+        now = self.engine.now()
+        deadline = Deadline(Clock.TIMEOUT, now - self.started_at, now)
+        self.shared.send(events.BudgetMoved(now, deadline))
+
     def interrupt(self, interruption: BaseException) -> None:
         self._end(requests.for_interruption(self.engine.now(), self._classify(interruption)))
 

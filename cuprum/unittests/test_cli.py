@@ -119,9 +119,72 @@ def test_a_signal_stops_the_tree_gracefully(tmp_path, number):
     with in_time(), started(argv, stderr=subprocess.DEVNULL, cwd=tmp_path) as process:
         grandchild = process.stdout.readline()
         process.send_signal(number)
-        assert (process.stdout.read(), process.wait()) == ("tidied\n", 128 + number)
+        assert (process.stdout.read(), process.wait()) == ("tidied\n", -number)
     assert not alive(grandchild)
-    assert json.loads((tmp_path / "r").read_text())["outcome"] == "cancelled"
+    report = json.loads((tmp_path / "r").read_text())
+    assert (report["outcome"], report["exit_code"]) == ("cancelled", 128 + number)
+    assert os.listdir(tmp_path) == ["r"]
+
+
+@pytest.mark.hazard
+def test_ctrl_c_ends_the_script_around_us():
+    step = shlex.join([*CUPRUM, "sh", "-c", "echo up; exec sleep 30"])
+    script = f"for i in 1 2; do {step}; break; done; echo DEPLOYED"
+    with started(["bash", "-c", script], start_new_session=True) as bash:
+        assert bash.stdout.readline() == "up\n"
+        os.killpg(bash.pid, signal.SIGINT)
+        assert (bash.stdout.read(), bash.wait()) == ("", -signal.SIGINT)
+
+
+@pytest.mark.hazard
+@pytest.mark.parametrize("locale", [{"LANG": "C"}, {"LC_CTYPE": "C"}, {"LC_CTYPE": "C.UTF-8"}])
+def test_the_program_gets_the_callers_environment(locale):
+    env = {"PATH": os.environ["PATH"], **locale}
+    seen = dict(
+        line.split("=", 1) for line in cuprum("env", env=env, text=True).stdout.splitlines()
+    )
+    assert seen.pop("CUPRUM_RUNS") and seen == env
+
+
+@pytest.mark.hazard
+@pytest.mark.parametrize("options", [[], ["--timeout=1h"]])
+def test_sigalrm_acts_as_the_timeout(tmp_path, options):
+    script = "trap 'echo tidied; exit' HUP; sleep 30 & echo up; wait"
+    argv = [*CUPRUM, *options, "-s", "HUP", "--report", tmp_path / "r", "sh", "-c", script]
+    with in_time(), started(argv, stderr=subprocess.PIPE) as process:
+        assert process.stdout.readline() == "up\n"
+        process.send_signal(signal.SIGALRM)
+        assert (process.stdout.read(), process.wait()) == ("tidied\n", 124)
+        assert "timed out" in process.stderr.read()
+    report = json.loads((tmp_path / "r").read_text())
+    assert (report["outcome"], report["clock"]) == ("timed_out", "timeout")
+
+
+@pytest.mark.hazard
+def test_the_helper_closes_only_the_descriptors_that_are_open():
+    """Without ``close_range``, Python closes a range one number at a time."""
+    code = """
+        from cuprum._cli.group_signals import group_signal_test
+        os.closerange = lambda low, high: time.sleep(GENEROUS)
+        read_end, write_end = os.pipe()
+        began = time.monotonic()
+        with group_signal_test():
+            os.close(write_end)
+            print(os.read(read_end, 1), time.monotonic() - began < GENEROUS)
+    """
+    assert in_host(code) == ["b''", "True"]
+
+
+@pytest.mark.hazard
+def test_descriptors_are_passed_on_where_dev_fd_lists_only_three():
+    """As on FreeBSD without fdescfs."""
+    code = """
+        from cuprum._cli.wrapper import main
+        os.listdir = lambda path, real=os.listdir: list("012") if path == "/dev/fd" else real(path)
+        os.dup2(1, 7)
+        main(["sh", "-c", "echo passed >&7"])
+    """
+    assert in_host(code) == ["passed"]
 
 
 def test_the_report_is_whole_or_untouched(tmp_path):

@@ -16,6 +16,7 @@ import processkit
 from shellous import sh
 
 import cuprum
+import cuprum.subprocess
 from benchmarks.rounds import busy_cores, expect, median_ratio, peak_memory, race
 
 MIB = 1 << 20
@@ -85,6 +86,16 @@ def spawn_blocking():
     contenders = {name: repeat(run) for name, run in BLOCKING.items()}
     loop = f"for ((i = 0; i < 200; i++)); do x=$({shutil.which('true')}); done"
     return contenders | {"bash": lambda: expect(bash(loop), b"")}
+
+
+def spawn_popen():
+    def repeat(popen):
+        def once():
+            return popen(["true"], stdout=PIPE, stderr=PIPE).communicate(timeout=LIMIT)[0]
+
+        return lambda: expect([once() for _ in range(200)], [b""] * 200)
+
+    return {"cuprum": repeat(cuprum.subprocess.Popen), "subprocess": repeat(subprocess.Popen)}
 
 
 def spawn_async():
@@ -268,6 +279,7 @@ with start(["wc", "-c"], stdin=PIPE) as process, process.writer() as file:
 WORKLOADS = {
     "spawn": Workload("200 of true, blocking", spawn_blocking, "subprocess", 1.3, 21),
     "spawn-async": Workload("200 of true, async", spawn_async, None, 1.2, 21),
+    "popen": Workload("200 of true, Popen", spawn_popen, "subprocess", 1.15, 21),
     "capture": Workload("Capture 256 MiB", capture, None, 0.7, 7),
     "pipeline": Workload(
         "1 GiB, head | cat | wc", partial(pipeline, IN_SMALL_WRITES), "bash", 1.0, 21

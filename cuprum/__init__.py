@@ -1,4 +1,7 @@
-"""Run commands and pipelines under a timeout that holds."""
+"""Run commands and pipelines under a timeout that holds.
+
+PYTEST_DONT_REWRITE: without this word, pytest warns if we were imported before it started.
+"""
 
 from typing import TYPE_CHECKING
 

@@ -1,12 +1,11 @@
-"""Run this interpreter's own ``test_subprocess``, with the six functions replaced by ours.
+"""Run this interpreter's own ``test_subprocess``, with our six functions or our ``Popen``.
 
-Usage: python tools/cpython_tests.py [--quick]
+Usage: python tools/cpython_tests.py functions|popen [--quick]
 
-``--quick`` runs only the tests whose source names one of the six.
+``--quick`` runs only the tests whose source names what was replaced.
 """
 
 import contextlib
-import functools
 import inspect
 import re
 import subprocess
@@ -16,21 +15,20 @@ import unittest
 
 import cuprum
 from cuprum import subprocess as ours
+from cuprum.subprocess import _functions, _popen
 
 SIX = ("run", "call", "check_call", "check_output", "getoutput", "getstatusoutput")
+REPLACED = {"functions": SIX, "popen": ("Popen",)}
 
-_MOCKS_WAIT = "it has a mock of Popen._wait raise KeyboardInterrupt, and we never wait in Popen"
-# Each has to fail, so that this list cannot go stale.
-EXCEPTIONS = {
-    "test_call_keyboardinterrupt_no_kill": _MOCKS_WAIT,
-    "test_run_keyboardinterrupt_no_kill": _MOCKS_WAIT,
-}
+# These compare the child's whole environment, which also has our mark. Each has to fail, so that
+# this list cannot go stale.
+EXCEPTIONS = {"functions": (), "popen": ("test_empty_env", "test_one_environment_variable")}
 # It would count our watcher's spawn too, so another run keeps the watcher up meanwhile.
 COUNTS_FORKS = "test__use_vfork"
 
 
 class Result(unittest.TextTestResult):
-    """Also notes which tests called one of the six."""
+    """Also notes which tests reached our code."""
 
     current = None
     served = set()  # noqa: RUF012
@@ -43,7 +41,6 @@ class Result(unittest.TextTestResult):
 
 
 def counted(function):
-    @functools.wraps(function)
     def call(*args, **kwargs):
         Result.served.add(Result.current)
         return function(*args, **kwargs)
@@ -60,29 +57,31 @@ def method_of(test):
     return getattr(type(test), test.id().rpartition(".")[2])
 
 
-def names_one_of_the_six(test):
-    calls = rf"subprocess\.({'|'.join(SIX)})\b|self\.run_python\b"
+def names_one_of(names, test):
+    calls = rf"subprocess\.({'|'.join(names)})\b|self\.run_python\b"
     return re.search(calls, inspect.getsource(method_of(test)))
 
 
-def main():
-    for name in SIX:
-        setattr(subprocess, name, counted(getattr(ours, name)))
+def main(mode, *flags):
+    names, exceptions = REPLACED[mode], EXCEPTIONS[mode]
+    vars(subprocess).update({name: getattr(ours, name) for name in names})
+    _functions.complete = counted(_functions.complete)
+    _popen.Descendants.prepare = counted(_popen.Descendants.prepare)
     from test import test_subprocess
 
     tests = list(each_test(unittest.defaultTestLoader.loadTestsFromModule(test_subprocess)))
     for test in tests:
-        if method_of(test).__name__ in EXCEPTIONS:
+        if method_of(test).__name__ in exceptions:
             unittest.expectedFailure(method_of(test))
-    if "--quick" in sys.argv[1:]:
-        tests = filter(names_one_of_the_six, tests)
+    if "--quick" in flags:
+        tests = [test for test in tests if names_one_of(names, test)]
     with tempfile.TemporaryDirectory() as scratch, contextlib.chdir(scratch):
         result = unittest.TextTestRunner(resultclass=Result).run(unittest.TestSuite(tests))
     for test, _ in result.expectedFailures:
-        print(f"{test.id()} fails: {EXCEPTIONS[method_of(test).__name__]}")
-    print(f"{len(Result.served - {None})} tests called one of the six functions")
+        print(f"{test.id()} fails, since it sees CUPRUM_RUNS")
+    print(f"{len(Result.served - {None})} tests reached our code")
     return not (result.wasSuccessful() and Result.served)
 
 
 if __name__ == "__main__":
-    sys.exit(main())
+    sys.exit(main(*sys.argv[1:]))

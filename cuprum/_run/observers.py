@@ -17,12 +17,12 @@ Observers: TypeAlias = Sequence[Callable[[events.Event], object]]
 _DEBUG, _WARNING, _ERROR = 10, 30, 40
 
 
-def wants_notices(observers: Observers) -> bool:
-    return bool(observers) or _logger_for(_DEBUG) is not None
+def wants_notices(observers: Observers, is_standard: bool) -> bool:
+    return bool(observers) or _logger_for(_DEBUG, is_standard) is not None
 
 
 def logs_warnings() -> bool:
-    return _logger_for(_WARNING) is not None
+    return _logger_for(_WARNING, False) is not None
 
 
 def publish_notice(run: RunView, notice: Notice, observers: Observers) -> None:
@@ -65,18 +65,24 @@ def _publish(run: RunView, event: events.Event, observers: Observers) -> None:
 def _log(
     run: RunView, level: int, what: str, error: Exception | None = None, **fields: object
 ) -> None:
-    if logger := _logger_for(level):
+    if logger := _logger_for(level, run.plan.stages[0].standard):
         fields.update(run_id=run.plan.run_id, label=run.label and escape(run.label))
         words = run.plan.run_id, command_of(run), masked(run, what)
         logger.log(level, "[%s] %s %s", *words, extra=fields, exc_info=error)
 
 
-def _logger_for(level: int) -> Any:
+def _logger_for(level: int, is_standard: bool) -> Any:
     """None if it would drop the record. Nobody can have configured logging without an import."""
     if not hasattr(sys.modules.get("logging"), "NullHandler"):
         return None
     logger = _logger()
-    return logger if logger.isEnabledFor(level) else None
+    if not logger.isEnabledFor(level):
+        return None
+    # The standard ``subprocess`` logs nothing, and a program that moves from it may print all that
+    # reaches the root logger. So its calls are logged only if our own logger has been set up.
+    null_handler = sys.modules["logging"].NullHandler
+    is_set_up = logger.level or any(type(each) is not null_handler for each in logger.handlers)
+    return logger if is_set_up or not is_standard else None
 
 
 @cache

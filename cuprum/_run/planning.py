@@ -152,7 +152,7 @@ class _Planner:
             spare=settings.spare,
             outer_run=request.outer_run,
             has_budget=request.budget is not None,
-            observed=wants_notices(settings.scope.observers),
+            observed=wants_notices(settings.scope.observers, request.popen is not None),
             notifies_start=request.live or routes.stdin is None,
         )
         secrets = set() if request.secrets is None else request.secrets

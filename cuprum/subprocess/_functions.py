@@ -4,13 +4,15 @@ from subprocess import DEVNULL, PIPE, STDOUT, CalledProcessError, CompletedProce
 from typing import Any
 
 from cuprum.subprocess._arguments import PopenArguments
+from cuprum.subprocess._patches import honouring_patches
 from cuprum.subprocess._running import complete
 
-# Two of our frames lie between the user's code and ``complete``: one of the six functions, and one
-# helper. An ``EncodingWarning`` needs that count to name the user's line.
-_DEPTH = 2
+# Three of our frames lie between the user's code and ``complete``: the decorator, one of the six
+# functions, and one helper. An ``EncodingWarning`` needs that count to name the user's line.
+_DEPTH = 3
 
 
+@honouring_patches
 def run(
     *popenargs: Any,
     input: Any = None,
@@ -44,11 +46,13 @@ def _run(
     return completed
 
 
+@honouring_patches
 def call(*popenargs: Any, timeout: float | None = None, **kwargs: Any) -> int:
     """:func:`subprocess.call`, but a timeout or an interruption ends the whole tree."""
     return _without_output(PopenArguments(*popenargs, **kwargs), timeout).returncode
 
 
+@honouring_patches
 def check_call(*popenargs: Any, timeout: float | None = None, **kwargs: Any) -> int:
     """:func:`subprocess.check_call`, but a timeout or an interruption ends the whole tree."""
     completed = _without_output(PopenArguments(*popenargs, **kwargs), timeout)
@@ -57,6 +61,7 @@ def check_call(*popenargs: Any, timeout: float | None = None, **kwargs: Any) -> 
     return 0
 
 
+@honouring_patches
 def check_output(*popenargs: Any, timeout: float | None = None, **kwargs: Any) -> Any:
     """:func:`subprocess.check_output`, but a timeout or an interruption ends the whole tree."""
     for name in ("stdout", "check"):
@@ -71,6 +76,7 @@ def check_output(*popenargs: Any, timeout: float | None = None, **kwargs: Any) -
     return _run(given, input, capture_output, timeout, check=True).stdout
 
 
+@honouring_patches
 def getstatusoutput(
     cmd: Any, *, encoding: str | None = None, errors: str | None = None
 ) -> tuple[int, str]:
@@ -79,6 +85,7 @@ def getstatusoutput(
     return completed.returncode, completed.stdout.removesuffix("\n")
 
 
+@honouring_patches
 def getoutput(cmd: Any, *, encoding: str | None = None, errors: str | None = None) -> str:
     """:func:`subprocess.getoutput`, but an interruption ends the whole tree."""
     output: str = _run(_in_a_shell(cmd, encoding, errors)).stdout

@@ -97,6 +97,18 @@ def _other_stages(trees: Sequence[PosixTree]) -> set[int]:
     return stages
 
 
+def find_descendants(
+    mark: str, since: float, leader: int, child: int | None, known: dict[int, float]
+) -> list[PosixMember]:
+    """The tree of a process that belongs to no run, parents first. It is added to ``known``.
+
+    ``leader`` is the pid that the process had, and ``child`` the same unless it has been reaped.
+    """
+    entries = _Listing(since, known, frozenset(), set()).tree_of(mark, leader, child, known)
+    known.update((entry.pid, entry.started) for entry in entries)
+    return [PosixMember(entry, None, Writes.NOTHING) for entry in entries]
+
+
 class _Listing:
     """The processes that are young enough to be ours. It lives for one search."""
 
@@ -202,6 +214,19 @@ class _Listing:
             for entry in self._entries.values()
             if entry.pid not in self._claimed and not (entry.is_fork and entry.parent == host)
         )
+
+    def tree_of(
+        self, mark: str, leader: int, child: int | None, known: Mapping[int, float]
+    ) -> list[Entry]:
+        ours = set(self._by_mark.get(mark, ()))
+        ours.update(p for p, e in self._entries.items() if p == child or known.get(p) == e.started)
+        # Once the leader is reaped, only a member that we know shows that the session is still its.
+        if not ours.isdisjoint(session := self._by_session.get(leader, ())):
+            ours.update(session)
+        ours = self._with_descendants(ours)
+        roots = [pid for pid in ours if self._entries[pid].parent not in ours]
+        walk = walk_tree(roots, lambda pid: self._by_parent.get(pid, ()))
+        return [self._entries[pid] for pid, _ in walk if not self._entries[pid].zombie]
 
     def _has_unidentified(self, tree: PosixTree, ours: set[int]) -> bool:
         """Whether an orphan that hides its marks may be a daemon that this run has to stop."""

@@ -50,14 +50,15 @@ class Spawn:
             "stderr": stderr,
             "pass_fds": passed,
             "cwd": stage.cwd,
-            "env": _encoded(stage.env),
             "start_new_session": self._own_session,
             # This costs a full fork in place of vfork, so only a pseudo-terminal pays it.
             "preexec_fn": partial(fcntl.ioctl, 1, termios.TIOCSCTTY, 0) if on_pty else None,
         }
         if stage.standard:
             self._size_pipes(stdin, stdout, stderr)
-        self._process.__init__(**{**ours, **stage.popen})
+        inherits = stage.standard and stage.env.inherits
+        env = _standard_environment(stage) if inherits else {"env": _encoded(stage.env)}
+        self._process.__init__(**{**ours, **stage.popen, **env})
 
     def _size_pipes(self, *streams: int) -> None:
         """``Popen`` applies ``pipesize`` only to the pipes that it makes itself."""
@@ -66,6 +67,15 @@ class Spawn:
             for number, end in enumerate(streams):
                 if self._stage.descriptors[number].route in (Route.FROM_PIPE, Route.OUTPUT):
                     fcntl.fcntl(end, fcntl.F_SETPIPE_SZ, size)
+
+
+def _standard_environment(stage: StagePlan) -> dict[str, Any]:
+    """The arguments of ``Popen`` that give the child what ``env=None`` would, with our changes."""
+    # This needs ctypes, for which only those who import ``cuprum.subprocess`` should wait.
+    from cuprum._host.c_environment import env_and_preexec_fn
+
+    env, preexec_fn = env_and_preexec_fn(stage.env.changes, stage.popen["preexec_fn"])
+    return {"env": env, "preexec_fn": preexec_fn}
 
 
 def _encoded(env: Environment) -> dict[Any, Any]:

@@ -9,7 +9,7 @@ from ctypes import wintypes
 from cuprum._core.idle import Work
 from cuprum._system.windows import kernel
 
-_KILL_ON_CLOSE, _JOB_TIME = 0x2000, 0x4
+_KILL_ON_CLOSE, _BREAKAWAY_OK, _JOB_TIME = 0x2000, 0x800, 0x4
 _PROCESS_LIST, _ACCOUNTING, _EXTENDED_LIMITS = 3, 8, 9
 _TERMINATE, _SET_QUOTA, _QUERY, _SUSPEND_RESUME = 0x1, 0x100, 0x400, 0x800
 _MORE_DATA = 234
@@ -52,12 +52,13 @@ def _opened(pid: int, access: int) -> Iterator[int]:
 class JobObject:
     """A launch makes it. The supervisor and its searches then use it, and no caller does."""
 
-    def __init__(self) -> None:
+    def __init__(self, *, binding: bool = True) -> None:
+        """Unless it is ``binding``, its processes outlive our handle, and may ask to leave it."""
         self._handle: int | None = kernel.CreateJobObject(None, None)
         self._lock = threading.Lock()
         """Keeps the supervisor from closing the handle while a search's thread is using it."""
         self._may_be_limited = True
-        self._set_limits(_Limits(flags=_KILL_ON_CLOSE))
+        self._set_limits(_Limits(flags=_KILL_ON_CLOSE if binding else _BREAKAWAY_OK))
 
     def limit_cpu(self, length: int) -> None:
         """Have Windows end the job after so much more time in user mode, even if we are held up."""
@@ -79,11 +80,11 @@ class JobObject:
                 self._handle, _EXTENDED_LIMITS, ctypes.byref(limits), size
             )
 
-    def adopt(self, pid: int) -> None:
+    def adopt(self, pid: int, *, resume: bool = True) -> None:
         """Take in a process that was started suspended, and let it run."""
         with _opened(pid, _TERMINATE | _SET_QUOTA | _SUSPEND_RESUME) as process:
             kernel.AssignProcessToJobObject(self._handle, process)
-            if status := kernel.NtResumeProcess(process):
+            if resume and (status := kernel.NtResumeProcess(process)):
                 raise OSError(f"the process could not be resumed (status {status & 0xFFFFFFFF:#x})")
 
     def end(self, code: int) -> None:

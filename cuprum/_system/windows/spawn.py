@@ -7,6 +7,7 @@ from typing import Any
 
 from cuprum._engine.plan import StagePlan
 from cuprum._engine.system import CannotStart, Descriptors, SpawnFailure
+from cuprum._host.c_environment import inherited_with
 from cuprum._system.windows import console
 from cuprum._system.windows.programs import command_line
 
@@ -22,9 +23,8 @@ def start_suspended(
     if stage.standard:
         ours = {"stdin": stdin, "stdout": stdout, "stderr": stderr, "cwd": stage.cwd}
         flags = _SUSPENDED | stage.popen["creationflags"]
-        process.__init__(
-            **{**ours, **stage.popen, "env": stage.env.as_dict(), "creationflags": flags}
-        )
+        env = inherited_with(stage.env.changes) if stage.env.inherits else stage.env.as_dict()
+        process.__init__(**{**ours, **stage.popen, "env": env, "creationflags": flags})
         return
     executable, line = command_line(stage, program)
     flags = _SUSPENDED | (subprocess.CREATE_NEW_PROCESS_GROUP if own_group else 0)

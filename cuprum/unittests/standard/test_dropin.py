@@ -36,7 +36,10 @@ IMPORT = "from cuprum import subprocess\n"
 def test_every_other_name_is_the_standard_one():
     assert subprocess.__all__ == standard.__all__ and set(dir(standard)) <= set(dir(subprocess))
     names = [*standard.__all__, "list2cmdline"]
-    assert {n for n in names if getattr(subprocess, n) is not getattr(standard, n)} == SIX
+    assert {n for n in names if getattr(subprocess, n) is not getattr(standard, n)} == {
+        *SIX,
+        "Popen",
+    }
 
 
 def test_the_arguments_are_popens_in_its_order():
@@ -233,3 +236,55 @@ def test_a_call_from_a_finalizer_at_shutdown_is_refused_and_does_not_hang():
         subprocess.call(["true"])
     """
     assert run_host(IMPORT + textwrap.dedent(code)) == ["refused"]
+
+
+def through_popen(argv, **options):
+    return subprocess.Popen(argv, stdout=subprocess.PIPE, **options).communicate()[0]
+
+
+@pytest.mark.hazard
+@pytest.mark.parametrize("output_of", [subprocess.check_output, through_popen])
+def test_the_child_has_the_c_librarys_environment(output_of, monkeypatch):
+    for name in ("CHANGED", "REMOVED", "PATH"):
+        monkeypatch.setenv(name, os.environ.get(name, "old"))  # Undoing this undoes the rest.
+    os.putenv("CHANGED", b"a=\xff")
+    os.unsetenv("REMOVED")
+    os.putenv("PATH", "/nowhere")  # The program is still found by that of ``os.environ``.
+    seen, expected = (
+        {each for each in output(["env", "-0"]).split(b"\0") if b"CUPRUM_RUNS" not in each}
+        for output in (output_of, standard.check_output)
+    )
+    assert seen == expected and b"CHANGED=a=\xff" in seen and b"REMOVED=old" not in seen
+
+
+@pytest.mark.parametrize("output_of", [subprocess.check_output, through_popen])
+def test_a_preexec_fn_can_set_a_variable(output_of):
+    argv = ["sh", "-c", "echo $FRUIT ${CUPRUM_RUNS:+marked}"]
+    assert output_of(argv, preexec_fn=lambda: os.putenv("FRUIT", "fig")) == b"fig marked\n"
+
+
+def test_a_scopes_path_finds_the_program(tmp_path):
+    (tmp_path / "tool").symlink_to("/bin/sh")
+    with cuprum.scope(env={"PATH": str(tmp_path)}):
+        assert subprocess.call(["tool", "-c", "exit 5"]) == 5
+
+
+@pytest.mark.hazard
+@pytest.mark.parametrize(
+    ("set_up", "logs"),
+    [("", False), ("ours.setLevel(10)", True), ("ours.addHandler(logging.Handler(99))", True)],
+)
+def test_it_logs_only_if_our_own_logger_is_set_up(set_up, logs):
+    code = f"""
+        import logging
+        logging.basicConfig(level=logging.DEBUG, stream=sys.stdout)
+        ours = logging.getLogger("cuprum")
+        {set_up}
+        subprocess.call(["true"])
+        try:
+            with scope(grace=0):
+                subprocess.call(["sleep", "30"], timeout=0.1)
+        except subprocess.TimeoutExpired:
+            pass
+    """
+    assert bool(run_host(IMPORT + textwrap.dedent(code))) == logs

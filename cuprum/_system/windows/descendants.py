@@ -1,0 +1,42 @@
+"""The descendants of a process that no run supervises: the child of ``cuprum.subprocess.Popen``."""
+
+from collections.abc import Callable
+from typing import IO, Any
+
+from cuprum._system.windows.jobs import JobObject
+
+_SUSPENDED = 0x4
+_FLAGS = 7  # Their place among the arguments of ``Popen._execute_child`` that follow ``args``.
+_TERMINATED = 1  # The code that the standard ``terminate`` gives.
+
+
+class Descendants:
+    is_inherited = False
+
+    def __init__(self) -> None:
+        self._job = JobObject(binding=False)
+
+    def __del__(self) -> None:
+        if hasattr(self, "_job"):
+            self._job.close()
+
+    def prepare(self, *arguments: Any) -> list[Any]:
+        """Have the child start suspended, so that it can start nothing before it is in the job."""
+        changed = list(arguments)
+        self._stays_suspended = bool(changed[_FLAGS] & _SUSPENDED)
+        changed[_FLAGS] |= _SUSPENDED
+        return changed
+
+    def follow(self, pid: int) -> None:
+        self._job.adopt(pid, resume=not self._stays_suspended)
+
+    @staticmethod
+    def may_hold(pipe: IO[Any]) -> bool:
+        """A look at the pipe would block while a thread of ``communicate`` is reading it."""
+        return not pipe.closed
+
+    def signal(self, number: int, signal_child: Callable[[], None], is_reaped: bool) -> None:
+        try:
+            signal_child()
+        finally:
+            self._job.end(_TERMINATED)

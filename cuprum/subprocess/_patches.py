@@ -1,0 +1,148 @@
+"""Honours a test's mocks, which would otherwise be passed by while the real program ran.
+
+The standard functions call one another, so a patch of ``run`` also catches ``check_output``, and
+one of ``Popen`` catches them all. Ours call none of those. So when something is patched that the
+standard function would reach, we run the standard function's code in place of our own, and the
+patch gets exactly the arguments that it always got.
+"""
+
+import subprocess as standard
+import sys
+from collections.abc import Callable
+from contextvars import ContextVar
+from functools import cache, wraps
+from types import FunctionType, ModuleType
+from typing import Any
+
+from cuprum._host import native
+from cuprum._options.settings import current_scope
+
+_CALLS = {
+    "run": "Popen",
+    "call": "Popen",
+    "check_call": "call",
+    "check_output": "run",
+    "getstatusoutput": "check_output",
+    "getoutput": "getstatusoutput",
+}
+"""What each of the standard functions calls."""
+FUNCTIONS = tuple(_CALLS)
+_METHODS = ("__init__", "_execute_child", "__enter__", "communicate", "wait", "poll")
+
+# What gevent and eventlet put in place does the standard job, and so is no patch to us.
+_HOMES = {
+    "subprocess",
+    "gevent.subprocess",
+    "eventlet.green.subprocess",
+    "cuprum.subprocess",
+    "cuprum.subprocess._patches",
+    "cuprum.subprocess._popen",
+    "cuprum.testing._standard",
+}
+
+_entered: ContextVar[frozenset[str]] = ContextVar("cuprum_patches", default=frozenset())
+"""The names whose patches we are inside. If one of them calls us back, it means the real thing."""
+
+
+class Patch:
+    """Stands for what a name has been patched with, and notes while that is being called."""
+
+    __slots__ = ("__wrapped__", "_patched_name")
+    __wrapped__: Any
+    _patched_name: str
+
+    def __init__(self, name: str, replacement: object) -> None:
+        object.__setattr__(self, "_patched_name", name)
+        object.__setattr__(self, "__wrapped__", replacement)
+
+    def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
+        token = _entered.set(_entered.get() | {self._patched_name})
+        try:
+            return self.__wrapped__(*args, **kwargs)
+        finally:
+            _entered.reset(token)
+
+    # A test may reach its mock through us, as in ``subprocess.run.return_value = ...``.
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self.__wrapped__, name)
+
+    def __setattr__(self, name: str, value: object) -> None:
+        setattr(self.__wrapped__, name, value)
+
+    def __eq__(self, other: object) -> bool:
+        return bool(self.__wrapped__ == other)
+
+    def __hash__(self) -> int:
+        return hash(self.__wrapped__)
+
+    def __repr__(self) -> str:
+        return repr(self.__wrapped__)
+
+
+def patch_of(name: str) -> Patch | None:
+    value = getattr(standard, name, None)
+    return None if is_original(name, value) or name in _entered.get() else Patch(name, value)
+
+
+def is_original(name: str, value: Any) -> bool:
+    """This goes by where it was defined, since we may have been imported while it was patched."""
+    if name == "Popen":
+        return isinstance(value, type) and value.__module__ in _HOMES and value.__name__ == name
+    return _is_from_home(value) and value.__name__ == name
+
+
+def _is_from_home(function: Any) -> bool:
+    # Unlike ``__module__``, a function's globals are not copied by ``wraps`` or by ``autospec``.
+    return type(function) is FunctionType and function.__globals__.get("__name__") in _HOMES
+
+
+def honouring_patches(ours: Callable[..., Any]) -> Callable[..., Any]:
+    name = ours.__name__
+
+    @wraps(ours)
+    def function(*args: Any, **kwargs: Any) -> Any:
+        # A patch may only wrap the real ``Popen``, and a dry run must start nothing even then.
+        if _reaches_a_patch(name) and not current_scope.get().options.get("dry_run"):
+            return _standard_function(name)(*args, **kwargs)
+        return ours(*args, **kwargs)
+
+    return function
+
+
+def _reaches_a_patch(name: str) -> bool:
+    while name != "Popen":
+        name = _CALLS[name]
+        if patch_of(name) is not None:
+            return True
+    return "Popen" not in _entered.get() and _has_patched_method(_drop_in().Popen)
+
+
+def _has_patched_method(popen: type) -> bool:
+    """Error trackers and tracers wrap these methods for good, and must not switch us off. They
+    say what they wrap, as a mock does not."""
+    for name in _METHODS:
+        method = getattr(popen, name)
+        while not _is_from_home(method):
+            if (method := getattr(method, "__wrapped__", None)) is None:
+                return True
+    return False
+
+
+def _standard_function(name: str) -> Callable[..., Any]:
+    """The standard code, with the name that it calls looked up in ``cuprum.subprocess``."""
+    model, callee = getattr(standard_copy(), name), _CALLS[name]
+    function = FunctionType(model.__code__, vars(standard) | {callee: getattr(_drop_in(), callee)})
+    function.__kwdefaults__ = model.__kwdefaults__
+    # Any method of a patched ``Popen`` may call us back, and not only its constructor.
+    return Patch(callee, function) if callee == "Popen" else function
+
+
+@cache
+def standard_copy() -> ModuleType:
+    """The functions of the module itself may have been replaced, or redirected to ours."""
+    return native.fresh_copy("subprocess")
+
+
+def _drop_in(module: ModuleType = sys.modules["cuprum.subprocess"]) -> Any:
+    return module

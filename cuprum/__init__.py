@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING
 from cuprum._command.command import Command, Pipeline, cmd, shell
 from cuprum._command.composition import as_file, transform
 from cuprum._command.secrets import Secret
+from cuprum._command.via import Via
 from cuprum._core.state import Outcome
 from cuprum._options.budget import Budget, budget, remaining
 from cuprum._options.scope import scope
@@ -29,6 +30,7 @@ from cuprum._public import import_on_first_use as _import_on_first_use
 from cuprum._results.errors import (
     BatchFailed,
     CommandFailed,
+    ConnectionFailed,
     CuprumError,
     Desynchronized,
     Interrupted,
@@ -64,6 +66,7 @@ __all__ = [
     "Budget",
     "Command",
     "CommandFailed",
+    "ConnectionFailed",
     "CuprumError",
     "Desynchronized",
     "File",
@@ -90,6 +93,7 @@ __all__ = [
     "StageResult",
     "TimeoutExpired",
     "Usage",
+    "Via",
     "as_file",
     "budget",
     "cmd",

@@ -13,6 +13,7 @@ from cuprum._command.arguments import Arg, Env, Overlay, PathArg, Word
 from cuprum._command.attributes import Account
 from cuprum._command.display import Verbatim, describe, paste_form
 from cuprum._command.secrets import Secret, mask, secrets_among
+from cuprum._command.via import Inherited, Via, checked_via
 
 
 @dataclass(frozen=True)
@@ -85,6 +86,7 @@ class _Changes(TypedDict, total=False):
     pass_fds: Iterable[int] | None
     stderr: Destinations | None
     read_only: bool
+    via: Via | None
 
 
 @dataclass(frozen=True, repr=False)
@@ -107,6 +109,7 @@ class Command:
     _umask: int | None = None
     _stderr: object = None
     _read_only: bool = False
+    _via: Via | Inherited | None = Inherited.INHERITED
 
     @property
     def argv(self) -> tuple[Word | FileArgument, ...]:
@@ -154,6 +157,8 @@ class Command:
         text = paste_form(self._shown(secrets), self._cwd and mask(self._cwd, secrets), env)
         if self._umask is not None:
             text = f"(umask {self._umask:03o} && {text})"
+        if isinstance(self._via, Via):
+            return mask(self._via._pasted(text), secrets)
         # Pasted without its user, a command would run with all the rights of whoever pastes it.
         sudo = [*_sudo_option("-u", self._user), *_sudo_option("-g", self._group)]
         if sudo and (self._cwd is not None or self._umask is not None):
@@ -161,7 +166,8 @@ class Command:
         return f"sudo {shlex.join(sudo)} -- {text}" if sudo else text
 
     def _repr(self, secrets: frozenset[str]) -> str:
-        return f"<Command {describe([self._shown(secrets)])}>"
+        where = f" via {mask(str(self._via), secrets)}" if isinstance(self._via, Via) else ""
+        return f"<Command {describe([self._shown(secrets)])}{where}>"
 
     @property
     def _secrets(self) -> frozenset[str]:
@@ -222,13 +228,15 @@ def cmd(
     pass_fds: Iterable[int] | None = None,
     stderr: Destinations | None = None,
     read_only: bool = False,
+    via: Via | Inherited | None = Inherited.INHERITED,
 ) -> Command:
     """A command. No shell is involved, so each argument reaches the program as it is.
 
     A bare name is looked up in the child's ``PATH``, and a relative path is found from ``cwd``.
     ``ok_codes`` lists the exit codes that count as success. ``read_only=True`` says that it changes
     nothing, so it runs even in a dry run. The other options are those of a run, and win over the
-    run's. ``stderr=STDOUT`` sends this stage's stderr down its own pipe.
+    run's. ``stderr=STDOUT`` sends this stage's stderr down its own pipe. ``via=None`` keeps it
+    on this machine, whatever its run or scope says.
     """
     argv = (program_name("the program", program),)
     fields = _fields(
@@ -242,6 +250,7 @@ def cmd(
         pass_fds=pass_fds,
         stderr=stderr,
         read_only=read_only,
+        via=via,
     )
     return Command(argv, **fields)(*args)
 
@@ -259,6 +268,7 @@ def shell(
     pass_fds: Iterable[int] | None = None,
     stderr: Destinations | None = None,
     read_only: bool = False,
+    via: Via | Inherited | None = Inherited.INHERITED,
 ) -> Command:
     """A script for ``/bin/sh``, which gets ``args`` as ``$1...``, so data never needs quoting.
 
@@ -281,6 +291,7 @@ def shell(
         pass_fds=pass_fds,
         stderr=stderr,
         read_only=read_only,
+        via=via,
     )
     return Command(argv, _shell=True, **fields)(*args)
 
@@ -347,6 +358,7 @@ _CHECKS: dict[str, Callable[[str, object], object]] = {
     "pass_fds": attributes.descriptors,
     "stderr": lambda _, given: tuple(given) if isinstance(given, list) else given,
     "read_only": arguments.flag,
+    "via": lambda what, given: given if given is Inherited.INHERITED else checked_via(what, given),
 }
 
 

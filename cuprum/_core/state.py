@@ -80,6 +80,27 @@ class Writes(IntEnum):
     ATOMIC_FILE = auto()
 
 
+class FarTree(Enum):
+    """What is known of a far stage's processes once it has ended."""
+
+    GONE = auto()
+    LEFT = auto()
+    """Some may remain, which ``leftovers`` allows after a run that ends by itself."""
+    UNCONFIRMED = auto()
+
+
+class FarEnd(NamedTuple):
+    """How a stage that ran somewhere else has ended, beside its status."""
+
+    tree: FarTree = FarTree.GONE
+    lost: bool = False
+    """The connection failed, so there is no status."""
+    refused: bool = False
+    """The far side could not start the program."""
+    cut: Writes = Writes.NOTHING
+    """The most important kind of output that we stopped reading before its end."""
+
+
 class Policy(NamedTuple):
     """What is fixed for the life of a run."""
 
@@ -105,6 +126,8 @@ class Policy(NamedTuple):
     waits_for_pipes: bool = False
     """Whether its one stage is at work until its pipes have ended too, as under ``subprocess``."""
     limits: ResourceLimits | None = None
+    far: tuple[int, ...] = ()
+    """The stages that run somewhere else. Like functions, they have no pid and no local tree."""
 
     @property
     def last(self) -> int:
@@ -128,6 +151,7 @@ class Stage(NamedTuple):
     returncode: int | None = None
     terminated: bool = False
     killed: bool = False
+    far: FarEnd | None = None
 
 
 class Tree(NamedTuple):

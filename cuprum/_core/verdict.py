@@ -6,7 +6,17 @@ from typing import NamedTuple
 
 from cuprum._core.events import Aborted, Cancelled, WindDown
 from cuprum._core.requests import Request
-from cuprum._core.state import Outcome, PipePhase, StagePhase, State, TreePhase, Writes
+from cuprum._core.state import (
+    CleanupScope,
+    FarEnd,
+    FarTree,
+    Outcome,
+    PipePhase,
+    StagePhase,
+    State,
+    TreePhase,
+    Writes,
+)
 from cuprum._core.timeouts import Clock, Deadline
 
 _MOST_DOUBLINGS = 40
@@ -58,11 +68,48 @@ def verdict(
         outcome,
         state.stages[blamed].returncode,
         late=state.overran or (by_itself and abandoned),
-        truncated=PipePhase.CUT in state.outputs or dropped > 0 or writer_stopped,
+        truncated=PipePhase.CUT in state.outputs
+        or dropped > 0
+        or writer_stopped
+        or _far_cut(state) is not Writes.NOTHING,
         survivors=(*unreaped, *state.tree.strays),
-        search_failed=unanswered or state.tree.unidentified,
+        search_failed=unanswered or state.tree.unidentified or bool(unconfirmed_stages(state)),
         leftovers=tuple(sorted({*state.tree.terminated, *state.tree.killed})) if untouched else (),
     )
+
+
+def _far_ends(state: State) -> dict[int, FarEnd]:
+    """Of each far stage that was started. Nothing is known of one that we gave up waiting for."""
+    stages = {index: state.stages[index] for index in state.policy.far}
+    unknown = FarEnd(FarTree.UNCONFIRMED)
+    return {index: stage.far or unknown for index, stage in stages.items() if stage.pid is not None}
+
+
+def _far_cut(state: State) -> Writes:
+    if not state.policy.far:
+        return Writes.NOTHING
+    return max([end.cut for end in _far_ends(state).values()], default=Writes.NOTHING)
+
+
+def unconfirmed_stages(state: State) -> list[int]:
+    """The far stages of which something may be running that should not be.
+
+    A stage that ends by itself may leave daemons, and its connection is then closed. If the run is
+    ended early after that, they should go too, but we can no longer reach them.
+    """
+    if not state.policy.far:
+        return []
+    must_all_go = state.tree.scope is CleanupScope.EVERYTHING
+    fine = (FarTree.GONE,) if must_all_go else (FarTree.GONE, FarTree.LEFT)
+    return [index for index, end in _far_ends(state).items() if end.tree not in fine]
+
+
+def lost_stage(state: State) -> int | None:
+    """A far stage whose connection failed before we had told it to stop."""
+    for index, end in _far_ends(state).items():
+        if (end.lost or end.refused) and not state.stages[index].terminated:
+            return index
+    return None
 
 
 def _outcome(state: State, requests: Sequence[Request], commit: Commit) -> Outcome:
@@ -80,7 +127,10 @@ def _outcome(state: State, requests: Sequence[Request], commit: Commit) -> Outco
 
 def is_half_written(state: State, commit: Commit = Commit.NOT_TRIED) -> bool:
     """Whether a job that we cut off, or that runs on, might have had more for an atomic file."""
-    if commit is Commit.STILL_OPEN or state.tree.interrupted is Writes.ATOMIC_FILE:
+    if commit is Commit.STILL_OPEN or Writes.ATOMIC_FILE in (
+        state.tree.interrupted,
+        _far_cut(state),
+    ):
         return True
     return PipePhase.CUT in [state.outputs[index] for index in state.policy.atomic_outputs]
 
@@ -92,7 +142,8 @@ def commits_files(judged: Verdict) -> bool:
 def raises(outcome: Outcome, state: State, check: bool) -> bool:
     """``check=False`` excuses a process's exit code, and nothing else. A function has no code."""
     if outcome is Outcome.FAILED:
-        return check or state.failed_stage in (None, *state.policy.functions)
+        has_no_code = state.failed_stage in (None, *state.policy.functions)
+        return check or has_no_code or lost_stage(state) is not None
     limits = (Outcome.TIMED_OUT, Outcome.OUTPUT_LIMIT, Outcome.RESOURCE_LIMIT)
     return outcome in (*limits, Outcome.SPAWN_FAILED)
 

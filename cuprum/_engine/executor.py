@@ -173,7 +173,7 @@ class Executor:
             self._emit(events.Spawned(self._now(), index, child.pid))
             if index in self._unreaped:
                 reap = partial(self._reap, index)
-                # A function, whose pid is 0, calls back on its own thread.
+                # A function or a far stage, whose pid is 0, calls back on its own thread.
                 self._attempt(child.watch, reap if child.pid else partial(self.loop.post, reap))
 
     def _start_on_the_pipes(self) -> None:
@@ -246,7 +246,9 @@ class Executor:
             shared.ledger = shared.ledger.with_exit(shared.plan.processes.index(index), exit.rusage)
         use = _NO_USE if self._state.policy.limits is None else shared.ledger.use()
         left = self._has_reader_left(index)
-        self._emit(events.Exited(self._now(), index, exit.returncode, exit.lingers, use, left))
+        self._emit(
+            events.Exited(self._now(), index, exit.returncode, exit.lingers, use, left, exit.far)
+        )
 
     def _has_reader_left(self, stage: int) -> bool:
         end = self.shared.launch.write_ends.get(stage + 1)
@@ -280,6 +282,7 @@ class Executor:
             written -= self._outputs.bytes_read  # That is output, which ``active_at`` dates better.
         if self._state.idle and self._state.idle.counts_work:
             written += sum(each.written for each in tuple(self.shared.launch.functions.values()))
+            written += sum(each.written for each in tuple(self.shared.launch.far_stages.values()))
         self._reap_all()
         sampled = events.Sampled(self._now(), active_at, finding.work._replace(written=written))
         if self._meter is None:
@@ -407,6 +410,8 @@ class Executor:
         try:
             for function in launch.functions.values():
                 function.release()
+            for far_stage in launch.far_stages.values():
+                far_stage.release()
             if launch.tree is not None:
                 launch.tree.close()
         except Exception as error:

@@ -17,6 +17,7 @@ from cuprum._engine.system import (
     CannotStart,
     Child,
     Descriptors,
+    FarChild,
     Function,
     FunctionChild,
     PipeUse,
@@ -39,8 +40,11 @@ class Launch:
     may be about to use any of the descriptors, whose numbers would pass to other files of the host.
     """
 
-    def __init__(self, plan: Plan, functions: Mapping[int, Function]) -> None:
-        """``functions`` has the code of each stage that is no process."""
+    def __init__(
+        self, plan: Plan, functions: Mapping[int, Function], timeout_at: int | None = None
+    ) -> None:
+        """``functions`` has the code of each stage that is no process. ``timeout_at`` is for the
+        far stages, which have to end by then even if they cannot hear from us."""
         self.plan = plan
         self.ends: list[int] = []
         """Every descriptor of the run that is open, but for its files."""
@@ -55,6 +59,8 @@ class Launch:
         self.tree: ProcessTree | None = None
         self.functions: dict[int, FunctionChild] = {}
         """By their stages. The latest may not have started."""
+        self.far_stages: dict[int, FarChild] = {}
+        """Likewise."""
         self.stage = 0
         """The one that it is working on, and so the one that ``error`` is about."""
         self.error: Exception | None = None
@@ -64,7 +70,8 @@ class Launch:
         """An exception landed in a spawn, which may have left a process whose pid we lack."""
         self.over = False
         self._code = functions
-        self._functions_started = 0
+        self._timeout_at = timeout_at
+        self._started_without_pid: list[tuple[int, Child]] = []
         self._opened: dict[Connection, int | None] = {}
         self._steps: Iterator[bool] = iter(())
 
@@ -72,9 +79,9 @@ class Launch:
     def children(self) -> Sequence[Child]:
         """The stages that have started, processes and functions alike."""
         children = [] if self.tree is None else [*self.tree.children]
-        for index in self.plan.policy.functions[: self._functions_started]:
+        for index, child in self._started_without_pid[:]:
             if index <= len(children):  # Else we looked at the tree just before its latest spawn.
-                children.insert(index, self.functions[index])
+                children.insert(index, child)
         return children
 
     def begin(self, system: System) -> None:
@@ -136,12 +143,17 @@ class Launch:
             if self.stage:
                 yield False
             stage, table = stages[self.stage], tables[self.stage]
-            if self.stage not in self._code:
+            if stage.far is not None:
+                far_stage = system.new_far_stage(self.plan, self.stage, self._timeout_at)
+                self.far_stages[self.stage] = far_stage
+                far_stage.start(program, table)
+                self._started_without_pid.append((self.stage, far_stage))
+            elif self.stage not in self._code:
                 yield from self._spawn(tree, stage, program, table)
             else:
                 self.functions[self.stage] = system.new_function(self._code[self.stage])
                 self.functions[self.stage].start(table[0], table[1])
-                self._functions_started += 1
+                self._started_without_pid.append((self.stage, self.functions[self.stage]))
 
     def _spawn(
         self, tree: ProcessTree, stage: StagePlan, program: str, table: Descriptors

@@ -95,6 +95,14 @@ FileArgumentPlan: TypeAlias = tuple[str | bytes | int, ...]
 holds them, and a number for that pipe."""
 
 
+class FarPlan(NamedTuple):
+    """How to reach a stage that runs somewhere else."""
+
+    prefix: tuple[str, ...]
+    has_login_shell: bool
+    umask: int | None
+
+
 class StagePlan(NamedTuple):
     """One process to spawn, or the place of one function. ``Policy.functions`` tells which."""
 
@@ -118,6 +126,9 @@ class StagePlan(NamedTuple):
     """The other arguments that are known to name a file."""
     given_cwd: str | None = None
     """``cwd`` as it was given, before it was joined to the directories of its run and scopes."""
+    via: object = None
+    """The ``Via`` that says where it runs. ``argv``, ``cwd`` and ``env`` then apply there."""
+    far: FarPlan | None = None
 
 
 class Allowed(NamedTuple):
@@ -155,8 +166,9 @@ class Plan(NamedTuple):
 
     @property
     def processes(self) -> list[int]:
-        """The stages that are processes. A tree numbers its children as they come here."""
-        return [index for index in range(len(self.stages)) if index not in self.policy.functions]
+        """The stages that are local processes. A tree numbers its children as they come here."""
+        others = self.policy.functions + self.policy.far
+        return [index for index in range(len(self.stages)) if index not in others]
 
     @property
     def is_merged(self) -> bool:

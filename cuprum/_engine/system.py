@@ -12,7 +12,7 @@ from typing import NamedTuple, Protocol, TypeAlias
 
 from cuprum._core.idle import Work
 from cuprum._core.limits import ResourceLimits
-from cuprum._core.state import CleanupScope, Writes
+from cuprum._core.state import CleanupScope, FarEnd, Writes
 from cuprum._core.usage import ProcessSample, Rusage
 from cuprum._engine.plan import Environment, Plan, PtyPlan, StagePlan
 from cuprum._host.callbacks import Callback as Callback
@@ -60,6 +60,7 @@ class Exit(NamedTuple):
     returncode: int | None
     lingers: bool
     rusage: Rusage | None = None
+    far: FarEnd | None = None
 
 
 class Child(Protocol):
@@ -99,6 +100,25 @@ class FunctionChild(Child, Protocol):
         """The bytes that it has written. No search can see them, and they are work."""
 
     def start(self, stdin: int | None, stdout: int | None) -> None:
+        """For a launch. It takes copies of the descriptors."""
+
+
+class FarChild(Child, Protocol):
+    """A stage that runs somewhere else. Its pid is 0, and ``watch`` may call back on any thread."""
+
+    error: BaseException | None
+    """Why the far side could not start it, or why we could not pass its streams on."""
+    client_returncode: int | None
+
+    @property
+    def written(self) -> int:
+        """The bytes that it has read and written, which are all that we see of its work."""
+
+    @property
+    def recent_stderr(self) -> bytes:
+        """The end of what came on the client's stderr."""
+
+    def start(self, client: str, descriptors: Descriptors) -> None:
         """For a launch. It takes copies of the descriptors."""
 
 
@@ -259,6 +279,8 @@ class System(Protocol):
     def new_tree(self, plan: Plan, ends: list[int]) -> ProcessTree: ...
 
     def new_function(self, function: Function) -> FunctionChild: ...
+
+    def new_far_stage(self, plan: Plan, index: int, timeout_at: int | None) -> FarChild: ...
 
     def data_file(self, data: bytes, ends: list[int]) -> int:
         """A file with no name that holds ``data``."""

@@ -63,7 +63,7 @@ class Process:
 
     @property
     def pids(self) -> tuple[int, ...]:
-        """One per stage that is a process."""
+        """One per stage that is a process on this machine."""
         return tuple(stage.pid for stage in self._run.state.stages if stage.pid)
 
     @property
@@ -72,7 +72,7 @@ class Process:
         state = self._run.state
         pids = [stage.pid for stage in state.stages[: state.policy.last + 1] if stage.pid]
         if not pids:
-            raise ValueError("this run has no pid, since its pipeline holds only transforms")
+            raise ValueError("this run has no pid, since none of its stages is a local process")
         return pids[-1]
 
     def lines(

@@ -45,6 +45,8 @@ class Readiness:
         refuse_our_own("probe", probe)
         if probe is not None and not callable(probe):
             raise TypeError(f"probe must be callable, not {type(probe).__name__}")
+        if port is not None and any(stage.via for stage in run.plan.stages):
+            raise ValueError("port cannot be used with via; wait for a line, or give a probe")
         if flag("own", own) and port is None:
             raise ValueError("own means nothing without port")
         self.run = run

@@ -13,6 +13,7 @@ from cuprum._command import arguments, attributes
 from cuprum._command.arguments import Env, PathArg
 from cuprum._command.attributes import Account
 from cuprum._command.secrets import Secret
+from cuprum._command.via import Via, checked_via
 from cuprum._core.state import CleanupScope
 from cuprum._options import checks
 from cuprum._options.checks import Duration, nanoseconds, non_negative
@@ -95,6 +96,9 @@ class Defaults(TypedDict, total=False):
     dry_run: Annotated[bool, Option(False, checks.flag)]
     """Trace, start nothing, touch no file, and return a ``SKIPPED`` result. A command that is
     ``read_only`` runs even so."""
+    via: Annotated[Via | None, Option(None, checked_via)]
+    """Where each command runs, unless it has a ``via`` of its own. ``None`` is this machine. See
+    :doc:`remote`."""
 
 
 class _CommonOptions(Defaults, total=False):

@@ -34,8 +34,8 @@ def scope(
     exceptions are logged, and harm no run.
 
     ``options`` may be ``timeout``, ``idle_timeout``, ``idle_on``, ``limits``, ``grace``, ``drain``,
-    ``max_output``, ``echo``, ``mask_output``, ``retry``, ``trace`` and ``dry_run``. A run's own
-    option wins.
+    ``max_output``, ``echo``, ``mask_output``, ``retry``, ``trace``, ``dry_run`` and ``via``. A
+    run's own option wins.
     """
     inner = current_scope.get()
     inner = inner._replace(options={**inner.options, **checked("scope", options)})
@@ -44,7 +44,8 @@ def scope(
     if cwd is not None:
         given = arguments.path("cwd", cwd)
         joined = arguments.absolute(os.path.join(inner.cwd or "", given))
-        inner = inner._replace(cwd=joined, given_cwd=given)
+        far_cwd = os.path.join(inner.far_cwd or "", given)
+        inner = inner._replace(cwd=joined, given_cwd=given, far_cwd=far_cwd)
     inner = inner._replace(env=inner.env + arguments.overlay("env", env))
     if allow is not None:
         inner = inner._replace(allowed=(*inner.allowed, _allowed(allow, inner)))

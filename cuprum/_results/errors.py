@@ -107,6 +107,15 @@ class ProgramNotAllowed(SpawnError):
     """The program is not in the ``allow`` list of an enclosing :func:`scope`."""
 
 
+class ConnectionFailed(CuprumError):
+    """The client of a :class:`Via` failed, or ended without the far program's status.
+
+    The program may or may not have done its work. ``check=False`` does not excuse this.
+    """
+
+    result: Result
+
+
 class BatchFailed(CuprumError):
     """A batch was not ``ok``. ``batch`` is whole, and ``result`` is its first failure, if any."""
 

@@ -8,13 +8,14 @@ from cuprum._command.display import describe, escape
 from cuprum._command.secrets import mask
 from cuprum._core.state import Outcome
 from cuprum._core.timeouts import Clock
-from cuprum._core.verdict import Commit, is_half_written
+from cuprum._core.verdict import Commit, is_half_written, lost_stage
 from cuprum._engine.system import CannotStart, SpawnFailure
 from cuprum._results import errors
 from cuprum._results.messages import (
     RunView,
     ending,
     message,
+    quoted_client,
     seconds,
     signal_name,
     size,
@@ -47,6 +48,8 @@ def error_for(run: RunView, result: Result, commit: Commit) -> BaseException | N
         return _spawn_failed(run, result)
     if result.outcome is Outcome.OUTPUT_LIMIT:
         return too_much_output(run, result)
+    if (lost := lost_stage(run.shared.state)) is not None:
+        return _connection_failed(run, result, lost)
     if run.shared.state.failed_stage in run.shared.launch.functions:
         return run.shared.launch.functions[run.shared.state.failed_stage].error
     if result.failed_stage is not None:
@@ -114,6 +117,20 @@ def _failed(run: RunView, result: Result, index: int) -> errors.CommandFailed:
     )
 
 
+def _connection_failed(run: RunView, result: Result, index: int) -> BaseException | None:
+    stage = run.shared.launch.far_stages[index]
+    if isinstance(stage.error, CannotStart):
+        return _cannot_start(run, result, stage.error, index)
+    if stage.error is not None:  # The fault was on this side, such as a full disk.
+        return stage.error
+    code = stage.client_returncode
+    how = f"the client {ending(code)}" if code else "the far side ended without a status"
+    where = f" of {stage_name(run.plan, index)}" if len(result.stages) > 1 else ""
+    quote = quoted_client(run, stage.recent_stderr)
+    text = message(run, f"failed in the connection{where}: {how}", result, quote=quote)
+    return errors.ConnectionFailed(text, result=result)
+
+
 def _timed_out(run: RunView, result: Result) -> errors.TimeoutExpired:
     assert run.shared.state.payload is not None
     clock, length, _ = run.shared.state.payload.limit
@@ -150,7 +167,9 @@ def _limit_exceeded(run: RunView, result: Result) -> errors.LimitExceeded:
 
 
 def _spawn_failed(run: RunView, result: Result) -> BaseException | None:
-    cause = run.shared.launch.error
+    cause: BaseException | None = run.shared.launch.error
+    if result.failed_stage in run.shared.launch.far_stages:
+        cause = run.shared.launch.far_stages[result.failed_stage].error or cause
     if isinstance(cause, OSError):
         reason = cause.strerror or str(cause)
         if cause.errno == errno.EMFILE:
@@ -158,7 +177,13 @@ def _spawn_failed(run: RunView, result: Result) -> BaseException | None:
         cause = CannotStart(SpawnFailure.OTHER, reason, cause.errno, None)
     if not isinstance(cause, CannotStart):
         return cause
-    where = f"{stage_name(run.plan, result.failed_stage or 0)}: " if len(result.stages) > 1 else ""
+    return _cannot_start(run, result, cause, result.failed_stage or 0)
+
+
+def _cannot_start(
+    run: RunView, result: Result, cause: CannotStart, index: int
+) -> errors.SpawnError:
+    where = f"{stage_name(run.plan, index)}: " if len(result.stages) > 1 else ""
     reason = escape(mask(str(cause), frozenset(run.secrets)))
     kind = _BY_FAILURE.get(cause.failure) or _BY_ERRNO.get(cause.errno, errors.SpawnError)
     return kind(

@@ -12,6 +12,7 @@ from typing import Protocol
 from cuprum._command.display import describe, escape
 from cuprum._command.masking import mask, mask_output
 from cuprum._core.state import Outcome
+from cuprum._core.verdict import unconfirmed_stages
 from cuprum._engine.plan import Plan
 from cuprum._engine.shared import SharedRun
 from cuprum._results.result import Result
@@ -49,7 +50,15 @@ def command_of(run: RunView) -> str:
     """The run's label and command. It is masked afresh, since input may have added secrets."""
     main = run.plan.stages[: run.plan.policy.last + 1]
     argvs = [[type(word)(masked(run, word)) for word in stage.shown] for stage in main]
-    return label_prefix(run) + describe(argvs)
+    return label_prefix(run) + describe(argvs) + masked(run, _places(run.plan))
+
+
+def _places(plan: Plan) -> str:
+    """Where its stages run, if not all on this machine."""
+    vias = [stage.via for stage in plan.stages]
+    if len(set(vias)) == 1:
+        return "" if vias[0] is None else f" via {vias[0]}"
+    return f" ({', '.join(f'stage {n} via {via}' for n, via in enumerate(vias, 1) if via)})"
 
 
 def label_prefix(run: RunView) -> str:
@@ -61,13 +70,20 @@ def masked(run: RunView, text: str) -> str:
     return mask(text, run.secrets, run.codec)
 
 
-def message(run: RunView, what: str, result: Result | None = None, details: str = "") -> str:
+def message(
+    run: RunView,
+    what: str,
+    result: Result | None = None,
+    details: str = "",
+    quote: str | None = None,
+) -> str:
     """The whole message, in which ``what`` says what happened to the command.
 
-    ``details`` are whole lines, each after a newline, that go before the quoted output.
+    ``details`` are whole lines, each after a newline, that go before the quoted output. ``quote``
+    takes the place of that.
     """
     notes = "" if result is None else _cleanup_notes(run, result)
-    quote = _quoted_output(run, result)
+    quote = _quoted_output(run, result) if quote is None else quote
     return masked(run, f"{command_of(run)} {what}{notes}{details}{quote}")
 
 
@@ -100,6 +116,8 @@ def size(count: int) -> str:
 
 
 def search_failure(run: RunView) -> str:
+    if unconfirmed_stages(run.shared.state):
+        return "may have left far processes: the far side did not confirm that they are gone"
     if run.shared.state.tree.unidentified:
         return "may have left a daemon: an orphan that began meanwhile could not be identified"
     return "could not search for its other processes, so some may be left"
@@ -111,12 +129,14 @@ def _cleanup_notes(run: RunView, result: Result) -> str:
     sent = signal_name(state.signal or signal.SIGINT)
     grace = state.policy.grace
     later = "" if state.cancelled or grace is None else f" {seconds(grace)} later"
+    unconfirmed = unconfirmed_stages(state)
     notes = [
         f"{stage_name(plan, index)} ignored {sent} and was killed{later}"
         for index, stage in enumerate(result.stages)
-        if stage.killed
+        if stage.killed and index not in unconfirmed
     ]
-    if stopped := [i for i, s in enumerate(result.stages) if s.terminated and not s.killed]:
+    told = [i for i, s in enumerate(result.stages) if s.terminated and not s.killed]
+    if stopped := [index for index in told if index not in unconfirmed]:
         who = f"{stage_name(plan, stopped[0])} was" if len(stopped) == 1 else None
         notes.append(f"{who or f'{len(stopped)} stages were'} stopped with {sent}")
     if result.survivors:
@@ -144,12 +164,21 @@ def _quoted_output(run: RunView, result: Result | None) -> str:
     chosen = [texts[blamed]] if blamed in texts and texts[blamed][1] else texts.values()
     omitted = sum(skipped for skipped, _ in chosen)
     text = "\n".join(tail for _, tail in chosen if tail)
+    return _quotation("output" if merged else "stderr", text, omitted)
+
+
+def quoted_client(run: RunView, stderr: bytes) -> str:
+    """The end of a client's stderr. That has the far program's too, cut anywhere."""
+    text = mask_output(stderr, frozenset(run.secrets), run.codec[0], cut_start=True, cut_end=True)
+    return _quotation("stderr", text.rstrip("\r\n").encode(errors="replace").decode(), 0)
+
+
+def _quotation(label: str, text: str, omitted: int) -> str:
     lines = text[-_QUOTED_CHARACTERS:].split("\n")[-_QUOTED_LINES:] if text else []
     omitted += len(text.encode()) - len("\n".join(lines).encode())
     quoted = [escape(line.removesuffix("\r").expandtabs()) for line in lines]
     if omitted and quoted:
         quoted.insert(0, f"... {size(omitted)} omitted ...")
-    label = "output" if merged else "stderr"
     return "".join(f"\n  {'' if n else label:6} | {line}" for n, line in enumerate(quoted))
 
 

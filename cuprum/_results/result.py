@@ -21,7 +21,7 @@ class StageResult:
     argv: tuple[str, ...]
     """With secrets masked."""
     pid: int | None = None
-    """None if it never started, or is a :func:`transform`."""
+    """None if it never started, is a :func:`transform`, or ran somewhere else."""
     returncode: int | None = None
     """Negative for a signal; None where there is none, or it cannot be known."""
     stderr_bytes: bytes = b""
@@ -83,7 +83,8 @@ class Result:
     """Pids of background jobs that were stopped after the stages had ended by themselves."""
     search_failed: bool = False
     """We could not look for the run's other processes in time, or could not tell whether an orphan
-    was one of them. So ``survivors`` may miss some."""
+    was one of them, or a far side did not confirm that its tree is gone. So ``survivors`` may miss
+    some."""
     usage: Usage = _UNKNOWN
     """What all its processes used."""
     tree: tuple[ProcessInfo, ...] = ()

@@ -94,7 +94,9 @@ def _logger() -> Any:
 
 def _warnings(run: RunView, result: Result) -> Iterator[str]:
     state = run.shared.state
-    killed = [stage.pid for stage in state.stages if stage.killed] + sorted(state.tree.killed)
+    killed = [stage.pid for stage in state.stages if stage.killed and stage.pid] + sorted(
+        state.tree.killed
+    )
     if state.exceeded is not None:
         yield f"passed its limit on {state.exceeded.limit}; sent SIGKILL to pids {killed}"
     elif killed:

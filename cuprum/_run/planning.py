@@ -32,7 +32,9 @@ from cuprum._io.transforming import apply
 from cuprum._options.budget import Budget
 from cuprum._options.routing import OutputRoute, Routes, output_route, routes_for
 from cuprum._options.settings import Settings
+from cuprum._run.far_planning import far_stage, refuse_local_options, via_of
 from cuprum._run.observers import wants_notices
+from cuprum._system.engines import current_engine
 
 _T = TypeVar("_T")
 
@@ -126,6 +128,7 @@ class _Planner:
         self._writers: list[tuple[object, ...]] = []
         self._atomic_outputs: list[int] = []
         self._functions: dict[int, Function] = {}
+        self._far: list[int] = []
 
     def planned(self) -> PlannedRun:
         request, settings, routes = self._request, self._settings, self._routes
@@ -178,6 +181,7 @@ class _Planner:
             functions=tuple(self._functions),
             waits_for_pipes=self._request.popen is not None,
             limits=settings.limits,
+            far=tuple(self._far),
         )
 
     def _refuse_options_without_output(self) -> None:
@@ -250,6 +254,14 @@ class _Planner:
         shown = command._shown(self._secrets)
         if isinstance(command, Transform):
             self._functions[index] = partial(apply, command, settings)
+        if (via := via_of(command, settings)) is not None:
+            if popen is not None or self._request.outer_run is not None:
+                what = "cuprum.subprocess" if popen is not None else "shell_session"
+                raise ValueError(f"{what} cannot be used with via; put it in scope(via=None)")
+            refuse_local_options(command, settings)
+            is_simulated = not current_engine().threaded
+            self._far += [] if is_simulated else [index]
+            return far_stage(command, via, settings, shown, table, is_simulated=is_simulated)
         if isinstance(command, Transform) or is_skipped:
             # Nothing is looked up for a dry run, since an earlier step might have changed it.
             return StagePlan(shown, shown, table)

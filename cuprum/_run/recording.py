@@ -10,7 +10,7 @@ from cuprum._engine.buffer import Buffer, Capture
 from cuprum._engine.shared import SharedRun
 from cuprum._results.excerpt import KeptOutput
 from cuprum._results.result import Result, StageResult
-from cuprum._results.usage import process_infos, usage_from
+from cuprum._results.usage import Usage, process_infos, usage_from
 from cuprum._run.planning import PlannedRun, label_of
 
 _NOTHING = KeptOutput(b"", 0, 0)
@@ -71,7 +71,7 @@ def record(
         exited_at=exited_at / 1e9,
         duration=(exited_at - started_at) / 1e9,
         dropped=dropped,
-        usage=usage_from(shared.ledger.of_run(started)),
+        usage=Usage() if plan.policy.far else usage_from(shared.ledger.of_run(started)),
         tree=process_infos(shared.tree, secrets) if shared.tree else (),
         _codec=codec,
         _gap=stdout[1:],

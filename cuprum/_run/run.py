@@ -94,8 +94,9 @@ class Run(Call):
         self.phase = Phase.PLANNED
         self.started_at = self.engine.now()
         self.listeners = [] if listeners is None else listeners
-        launch = Launch(self.plan, planned.functions)
-        self.shared = SharedRun(launch, self._first_state(), self.listeners)
+        state = self._first_state()
+        launch = Launch(self.plan, planned.functions, state.timeout and state.timeout.expires_at)
+        self.shared = SharedRun(launch, state, self.listeners)
         self.requests: list[Request] = []
         """All that has been asked of it. The verdict reads those that came too late to matter."""
         self.commit = Commit.NOT_TRIED

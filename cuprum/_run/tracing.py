@@ -11,6 +11,7 @@ from cuprum._command.secrets import mask
 from cuprum._engine.plan import Connection, FilePlan, Route
 from cuprum._options.routing import OutputRoute, output_route
 from cuprum._options.settings import Settings
+from cuprum._run.far_planning import far_directory_of, via_of
 from cuprum._run.planning import PlannedRun, directory_of
 
 
@@ -38,9 +39,11 @@ def trace_line(planned: PlannedRun) -> str:
 def _completed(command: Command, settings: Settings) -> Command:
     if isinstance(command, Transform):
         return command
+    via = via_of(command, settings)
     return replace(
         command,
-        _cwd=directory_of(command, settings),
+        _via=via,
+        _cwd=(directory_of if via is None else far_directory_of)(command, settings),
         _env=tuple(dict(settings.scope.env + settings.env + command._env).items()),
         _user=settings.user if command._user is None else command._user,
         _group=settings.group if command._group is None else command._group,

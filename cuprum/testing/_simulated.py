@@ -9,6 +9,7 @@ from collections.abc import Callable, Generator, Iterator, Mapping, Sequence
 from contextlib import closing
 from dataclasses import dataclass, field
 
+from cuprum._command.via import Via
 from cuprum._core.state import Writes
 from cuprum._core.usage import Counters, ProcessSample, Rusage
 from cuprum._engine.system import Callback, Data, Exit, Function
@@ -32,6 +33,8 @@ class Call:
     signals: list[int] = field(default_factory=list)
     """The signals that were sent to it, in order."""
     returncode: int | None = None
+    via: Via | None = None
+    """Where it was to run. If anywhere else, ``env`` has only the changes to what is there."""
     _shown: tuple[str, ...] = ()
     _sent: list[Data] = field(default_factory=list)
 

@@ -3,7 +3,9 @@
 from collections.abc import Callable, Collection, Sequence
 from functools import partial
 from itertools import count
+from typing import NoReturn
 
+from cuprum._command.via import Via
 from cuprum._core.idle import Work
 from cuprum._engine.plan import Environment, Plan, PtyPlan, StagePlan
 from cuprum._engine.system import (
@@ -150,6 +152,7 @@ class SimulatedSystem:
         started_at = self.clock.now / 1e9
         call = Call(stage.argv, stage.cwd, stage.env.as_dict(), next(self._ids), started_at)
         call._shown = stage.shown
+        call.via = stage.via if isinstance(stage.via, Via) else None
         if feed is not None:
             call._sent = feed
         behaviour = self._match(stage, True)
@@ -166,6 +169,9 @@ class SimulatedSystem:
 
     def new_function(self, function: Function) -> SimulatedFunction:
         return SimulatedFunction(self.clock, function, self._copy_of, self._add_process)
+
+    def new_far_stage(self, plan: Plan, index: int, timeout_at: int | None) -> NoReturn:
+        raise AssertionError("in a simulation, a far stage is planned as an ordinary process")
 
     def _add_process(self, process: SimulatedProcess) -> None:
         self.processes.append(process)

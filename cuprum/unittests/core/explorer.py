@@ -23,6 +23,8 @@ from cuprum._core.meter import MeterAction
 from cuprum._core.reducer import next_tick, step
 from cuprum._core.state import (
     CleanupScope,
+    FarEnd,
+    FarTree,
     Outcome,
     PipePhase,
     Policy,
@@ -80,6 +82,7 @@ class Scope(NamedTuple):
     """Whether a spawn may be interrupted after the fork, so that its pid is lost."""
     atomic: bool = False
     """Whether the output goes to an atomic file, which a stray may have open too."""
+    far: tuple = ()
 
 
 SCOPES = {
@@ -104,6 +107,7 @@ SPECIAL_SCOPES = {
     "a lost spawn": Scope(1, (True,), output_lasts=False, loses_spawns=True),
     "a lost spawn in a pipeline": Scope(2, (True,), output_lasts=False, loses_spawns=True),
     "an atomic file": Scope(1, (True,), atomic=True),
+    "a far stage": Scope(2, output_lasts=False, strays=False, far=(0,)),
 }
 
 _METERED = Scope(1, (True,), output_lasts=False, strays=False)
@@ -118,7 +122,7 @@ def starting_states(scope):
     ok_codes = ((0,),) * scope.stages
     for fail_fast, leftovers in product(scope.fail_fast, scope.leftovers):
         policy = Policy(ok_codes, 1, scope.fed, fail_fast, FUTURE, FUTURE, 15, leftovers)
-        shared = ("limits", "substituted", "functions", "stages_only", "waits_for_pipes")
+        shared = ("limits", "substituted", "functions", "stages_only", "waits_for_pipes", "far")
         policy = policy._replace(**{name: getattr(scope, name) for name in shared})
         policy = policy._replace(atomic_outputs=(0,) if scope.atomic else ())
         yield initial(policy, TIMEOUT, IDLE if scope.idle else None)
@@ -235,6 +239,15 @@ AT_ANY_TIME = (
 )
 
 
+FAR_ENDS = (
+    (0, FarEnd()),
+    (1, FarEnd()),
+    (0, FarEnd(FarTree.LEFT)),
+    (None, FarEnd(FarTree.UNCONFIRMED, lost=True)),
+    (None, FarEnd(refused=True)),
+)
+
+
 def other_moves(scope, books, state):
     """What the children and the caller may do, or never do."""
     for event in AT_ANY_TIME:
@@ -259,7 +272,10 @@ def other_moves(scope, books, state):
         if scope.loses_spawns:
             yield state, events.SpawnFailed(NOW, books.spawned, may_have_started=True)
     for stage in range(books.spawned):
-        if running and stage not in books.reaped:
+        if stage in scope.far:
+            for when, (code, end) in product([state, *late], FAR_ENDS):
+                yield when, events.Exited(NOW, stage, code, False, far=end)
+        elif running and stage not in books.reaped:
             for when, code, lingers in product([state, *late], (0, 1, -13), (False, True)):
                 yield when, events.Exited(NOW, stage, code, lingers)
                 if code and stage != state.policy.last:

@@ -15,6 +15,7 @@ from cuprum._core.meter import MeterAction
 from cuprum._core.reducer import next_tick, step
 from cuprum._core.state import (
     CleanupScope,
+    FarTree,
     Outcome,
     PipePhase,
     RunPhase,
@@ -74,6 +75,8 @@ class Books(NamedTuple):
     """The latest search that counts did not fail, and reached as far as it had to."""
     unidentified: bool = False
     winds_down: bool = False
+    far_trees: frozenset = frozenset()
+    """Each far stage that has ended while we waited, with what it said of its tree."""
 
     def launching(self, state):
         return LAUNCH in self.done and not self.launch_failed and self.spawned < len(state.stages)
@@ -160,6 +163,8 @@ def _record(books, state, event):
             return end(Outcome.SPAWN_FAILED, blamed=stage)
         case events.Exited(now, stage, code) if stage < books.spawned and stage not in books.reaped:
             books = books._replace(reaped=books.reaped | {stage})
+            if event.far and state.stages[stage].phase is not StagePhase.ABANDONED:
+                books = books._replace(far_trees=books.far_trees | {(stage, event.far.tree)})
             others_run = not books.main_has_ended(state)
             overdue = deadline is not None and now > deadline
             well = code == 0 or (
@@ -170,6 +175,9 @@ def _record(books, state, event):
                 return books._replace(ended_well=books.ended_well | {stage}) if unread else books
             if passed := _passed(state, event.use):
                 return end(Outcome.RESOURCE_LIMIT, passed=passed)
+            if event.far and code is None:
+                cause = Outcome.SPAWN_FAILED if event.far.refused else Outcome.FAILED
+                return end(cause, blamed=stage)
             if state.policy.waits_for_pipes and books.open_pipes(state):
                 return books._replace(held_exit=0 if well else 1)
             if not well:
@@ -381,6 +389,10 @@ def _check_finished(books, state):
     assert all((Action.KILL_STRAY, pid) in books.done for pid in state.tree.strays)
     needed = state.tree.scope is not CleanupScope.NOTHING
     failed = (needed and not books.answered) or books.unidentified
+    for stage in set(policy.far) & set(range(books.spawned)):
+        may_stay = state.tree.scope is not CleanupScope.EVERYTHING
+        fine = {(stage, FarTree.GONE), (stage, FarTree.LEFT if may_stay else FarTree.GONE)}
+        failed = failed or not fine & books.far_trees
     assert verdict(filled(state)).search_failed == failed, "search_failed"
     assert next_tick(state) is None and state.exited_at is not None
     if state.cause is not BLANK:

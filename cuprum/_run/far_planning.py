@@ -1,0 +1,66 @@
+"""Plans a stage that has a ``via``, and refuses the options that cannot reach the far side."""
+
+import os
+import re
+from collections.abc import Mapping
+
+from cuprum._command.command import Command, FileArgument
+from cuprum._command.composition import Transform
+from cuprum._command.environment import revealed
+from cuprum._command.secrets import reveal
+from cuprum._command.via import Inherited, Via
+from cuprum._engine.plan import MARK_VARIABLE, Connection, Environment, FarPlan, StagePlan
+from cuprum._options.settings import Settings
+
+_LOCAL_TO_A_RUN = ("limits", "pty", "terminal", "spare")
+_LOCAL_TO_A_COMMAND = ("user", "group", "extra_groups", "pass_fds")
+
+
+def via_of(command: Command, settings: Settings) -> Via | None:
+    if isinstance(command, Transform):
+        return None
+    via: Via | None = settings.via if command._via is Inherited.INHERITED else command._via
+    return via
+
+
+def far_directory_of(command: Command, settings: Settings) -> str | None:
+    """It stays relative, to wherever the client starts the far side."""
+    given = [settings.scope.far_cwd, settings.cwd, command._cwd]
+    return os.path.join(*filter(None, given)) if any(given) else None
+
+
+def refuse_local_options(command: Command, settings: Settings) -> None:
+    refused = [name for name in _LOCAL_TO_A_RUN if getattr(settings, name)]
+    for name in _LOCAL_TO_A_COMMAND:
+        values = getattr(command, f"_{name}"), getattr(settings, name)
+        refused += [name for value in values if value not in (None, ())]
+    refused += ["as_file" for word in command._argv if isinstance(word, FileArgument)]
+    if refused:
+        raise ValueError(f"{refused[0]} cannot be used with via, since it works only here")
+
+
+def far_stage(
+    command: Command,
+    via: Via,
+    settings: Settings,
+    shown: tuple[str, ...],
+    table: Mapping[int, Connection],
+    *,
+    is_simulated: bool,
+) -> StagePlan:
+    """A simulation has no far side, so there the stage is an ordinary process."""
+    changes = revealed(settings.scope.env + settings.env + command._env)
+    changes.pop(MARK_VARIABLE, None)
+    for name in changes:
+        if not re.fullmatch(r"[A-Za-z_]\w*", name, re.ASCII):
+            raise ValueError(f"{name!r} in env cannot be used with via: a shell cannot set it")
+    umask = settings.umask if command._umask is None else command._umask
+    return StagePlan(
+        argv=tuple(reveal(word) for word in command._argv if not isinstance(word, FileArgument)),
+        shown=shown,
+        descriptors=table,
+        cwd=far_directory_of(command, settings),
+        env=Environment(settings.inherit_env and not is_simulated, changes),
+        via=via,
+        far=None if is_simulated else FarPlan(via.prefix, via._has_login_shell, umask),
+    )

@@ -1,0 +1,393 @@
+# shellcheck shell=sh disable=SC2154,SC2086
+#
+# The far side of a stage that runs through a Via. It is sent on the client's stdin and evaluated by
+# a POSIX sh, so nothing is installed and no file is written. It runs as one pipeline:
+#
+#     control | feed | run_program | relay        (and a second relay, for stderr)
+#
+# The near side sends *frames* on stdin, each a line that `control` reads. We answer with *reports*,
+# each a line that starts with a random token, so that the near side can pick it out of the
+# program's output. The near side takes every decision (see _core/far.py), with two exceptions that
+# it could not tell us about: we stop the tree if the frames end, and if the timeout runs out.
+#
+# These variables are set ahead of the script: token, mark, stop_signal, grace, leftovers and
+# stages_only. Lengths of time are in hundredths of a second. Lists of pids are split at spaces on
+# purpose. Whole-line comments and indentation are removed before the script is sent.
+
+# Our own processes have to outlast the tree, so whatever ends the connection must not end them.
+trap '' HUP INT QUIT TERM PIPE
+# Reports go to descriptor 3. What the shell says by itself, such as "Killed", is not the program's.
+exec 3>&2 2>/dev/null
+forever=2147483647
+setsid=$(command -v setsid)
+# A /proc that belongs to another pid namespace would give us the numbers of strangers.
+has_proc=
+read -r pid _ </proc/self/stat && [ "$pid" = $$ ] && has_proc=1
+
+report() {
+    printf '\377%s %s\n' "$token" "$*" >&3
+}
+
+# ---- Finding the tree ----
+
+# Sets `found` to the pids whose files in /proc are listed by grep, given these arguments.
+grep_processes() {
+    found=
+    files=$(grep "$@")
+    # Status 2 only means that some process has ended, or belongs to another user.
+    [ $? -le 2 ] || is_blind=1
+    for file in $files; do
+        file=${file#/proc/}
+        found="$found ${file%/*}"
+    done
+}
+
+# Sets `found` to those `members` whose stat line matches (-l) or does not match (-L). The pattern
+# starts at the state. It is tied to the last bracket, since a process can put anything in its name.
+filter_members() {
+    files=
+    for pid in $members; do files="$files /proc/$pid/stat"; done
+    found=
+    [ -z "$files" ] || grep_processes "$1" -E "\\) $2 [^)]*\$" $files
+}
+
+# Sets `identity` to a pid with its start time, which no later holder of that pid will share.
+identify() {
+    identity=
+    read -r stat <"/proc/$1/stat" || return
+    set -- "$1" ${stat##*) }
+    identity=$1:${21}
+}
+
+# Sets `members` to the live processes of the tree. A process is ours if it has our mark, if an
+# earlier search found it, or if its parent or the leader of its session is ours.
+search() {
+    if [ -z "$has_proc" ]; then
+        is_blind=1 members=
+        kill -s 0 -- "-$program" && members=-$program
+        [ -n "$members$has_exited" ] || { kill -s 0 "$program" && members=$program; }
+        return
+    fi
+    grep_processes -l "CUPRUM_RUNS=.*$mark" /proc/[0-9]*/environ
+    members=$found
+    for each in $known; do
+        identify "${each%:*}"
+        case "$members " in *" ${each%:*} "*) continue ;; esac
+        [ "$identity" != "$each" ] || members="$members ${each%:*}"
+    done
+    # The program's session outlives the program. But once a stranger has that pid, it is not ours.
+    if identify "$program" && [ "$identity" != "$program_identity" ]; then session=none; fi
+    has_grown=1
+    while [ -n "$has_grown" ]; do
+        has_grown='' ours=none
+        for pid in $members; do ours="$ours|$pid"; done
+        grep_processes -lE "\\) . (($ours)|[0-9]+ [0-9]+ ($ours|$session)) [^)]*\$" /proc/[0-9]*/stat
+        for pid in $found; do
+            case "$members " in *" $pid "*) continue ;; esac
+            identify "$pid"
+            has_grown=1 members="$members $pid" known="$known $identity"
+        done
+    done
+    # A zombie is dead, unless it has other threads.
+    filter_members -L 'Z( [^ ]+){16} [01]'
+    members=$found
+    if [ "$scope" = group ]; then
+        filter_members -l ". [0-9]+ [0-9]+ $session"
+        members=$found
+    fi
+}
+
+# A process can fork and exit between our listing and our look at it, so one search is not proof.
+is_gone() {
+    search
+    [ -z "$members" ] && search
+    [ -z "$members" ]
+}
+
+# ---- Stopping the tree ----
+
+# Signals each of `members` once. The program's group is signalled as a whole, which also reaches
+# a child that was forked after the search.
+signal_members() {
+    found=$members
+    if [ -n "$has_proc" ] && [ "$session" != none ] && kill -s "$1" -- "-$program"; then
+        filter_members -L ". [0-9]+ $program"
+    fi
+    for pid in $found; do kill -s "$1" -- "$pid"; done
+}
+
+# Sets `clock`. Without /proc it counts our own pauses.
+read_clock() {
+    if read -r uptime _ </proc/uptime; then
+        clock=$((${uptime%.*} * 100 + 1${uptime#*.} - 100))
+    else
+        clock=$((clock + 3))
+    fi
+}
+
+wait_until_gone() {
+    read_clock
+    give_up_at=$((clock + $1))
+    until is_gone; do
+        read_clock
+        [ "$clock" -lt "$give_up_at" ] || return
+        sleep 0.03
+    done
+}
+
+terminate_tree() {
+    search
+    if [ -n "$stages_only" ] && [ -z "$has_exited" ]; then
+        signal_program "$1"
+    else
+        signal_members "$1"
+    fi
+    signal_members CONT
+}
+
+signal_program() {
+    identify "$program"
+    [ "$identity" != "$program_identity" ] || kill -s "$1" "$program"
+}
+
+# It fails if something outlives a second of this, such as a process of another user.
+kill_tree() {
+    read_clock
+    give_up_at=$((clock + 100))
+    until is_gone; do
+        [ "$clock" -lt "$give_up_at" ] || return
+        signal_members KILL
+        sleep 0.01
+        read_clock
+    done
+}
+
+finish_stopping() {
+    wait_until_gone "$grace" || kill_tree
+}
+
+# For when the near side has not asked. The report comes first, so that the program's status is not
+# taken for its own doing. It is in the background, since it blocks if the network is silent.
+abort() {
+    report aborted &
+    terminate_tree "$stop_signal"
+    finish_stopping
+}
+
+# Takes the status of the attempt to stop the whole tree.
+report_tree() {
+    if [ "$1" = 0 ] && [ -z "$is_blind" ]; then report tree gone; else report tree unconfirmed; fi
+}
+
+# Stops what the `leftovers` option does not allow to stay, after the program has ended by itself.
+sweep() {
+    scope=$leftovers
+    if [ "$scope" != keep ] && ! wait_until_gone "$1"; then
+        terminate_tree "$stop_signal"
+        finish_stopping || { scope=all && report tree unconfirmed && return; }
+    fi
+    scope=all
+    if is_gone && [ -z "$is_blind" ]; then report tree gone; else report tree left; fi
+}
+
+# ---- Frames ----
+
+remember_pids() {
+    program=$1 session=$1 runner=$2 stdout_relay=$3 holder=$4
+    identify "$program"
+    program_identity=$identity known=$identity
+}
+
+stop_after() {
+    trap 'kill -s KILL $!; wait; exit' USR1
+    sleep "$1" 3>&- &
+    wait $! || exit
+    trap '' USR1
+    abort
+}
+
+# If the timer has fired, this waits until it has stopped the tree, so nothing is terminated twice.
+cancel_timer() {
+    [ -z "$timer" ] || { kill -s USR1 "$timer" && wait "$timer"; }
+    timer=
+}
+
+release_runner() {
+    [ -z "$runner" ] || kill -s USR1 "$runner"
+    runner=
+}
+
+# Reads the frames. It never waits for the program to take input, so a stop always gets through:
+# the near side sends one frame of input at a time, and `feed` has room for all of it.
+control() {
+    export LC_ALL=C
+    program='' runner='' timer='' stopper='' known='' scope=all clock=0
+    is_blind='' has_exited='' is_settled='' is_feed_dead=''
+    while [ -z "$is_feed_dead" ] && read -r frame first rest; do
+        case $frame in
+        start)
+            remember_pids $rest
+            echo "start $rest" || is_feed_dead=1
+            if [ "$first" != never ]; then
+                stop_after "$first" >/dev/null &
+                timer=$!
+            fi
+            ;;
+        input)
+            # After a failure, the rest of the input would be taken for frames, so we read no more.
+            echo "input $((first * rest))" || is_feed_dead=1
+            dd bs="$first" count="$rest" iflag=fullblock || break
+            ;;
+        end) echo end || is_feed_dead=1 ;;
+        unread) kill -s KILL "$stdout_relay" ;;
+        signal) signal_program "$first" ;;
+        signal-group) [ "$session" = none ] || kill -s "$first" -- "-$program" ;;
+        flush)
+            has_exited=1
+            release_runner
+            [ -z "$stopper" ] || continue
+            # Usually nothing is left, and saying so now saves a round trip.
+            if [ "$leftovers" = all ]; then is_gone; else search; fi
+            [ -z "$members$is_blind" ] && is_settled=1 && report tree gone && break
+            ;;
+        sweep)
+            cancel_timer
+            sweep "$first"
+            is_settled=1
+            ;;
+        stop)
+            cancel_timer
+            terminate_tree "$first"
+            { finish_stopping; report_tree $?; } >/dev/null &
+            stopper=$! is_settled=1
+            ;;
+        kill)
+            kill_tree
+            report_tree $?
+            ;;
+        *) break ;;
+        esac
+    done
+    cancel_timer
+    [ -z "$program" ] || [ -n "$is_settled" ] || abort >/dev/null
+    [ -z "$stopper" ] || wait "$stopper"
+    release_runner
+    # After a frame that was cut short, `feed` takes this for input, so it must come after the stop.
+    printf '\nleave %s\n' "$token" || [ -z "$is_feed_dead" ] || kill -s KILL "$holder"
+}
+
+# Passes input on to the program, whose stdin ends only at the frame that says so. A second process
+# holds that pipe too, so that it does not end even if we are killed.
+feed() {
+    export LC_ALL=C
+    program='' runner='' known='' scope=all clock=0 is_blind='' has_exited='' has_failed=''
+    $setsid sleep $forever 3>&- &
+    own_holder=$!
+    report pid holder $own_holder
+    while read -r frame rest; do
+        case $has_failed$frame in
+        start) remember_pids $rest ;;
+        input)
+            if dd bs="$rest" count=1 iflag=fullblock; then
+                report taken
+            else
+                has_failed=failed-
+                report unfed
+            fi
+            ;;
+        end)
+            release_holder
+            exec >/dev/null
+            ;;
+        *leave) [ "$rest" = "$token" ] && program= && break ;;
+        esac
+    done
+    # If `control` did not take its leave, it was killed, and its last duties fall to us.
+    [ -z "$program" ] || { abort && release_runner; } || return
+    release_holder
+}
+
+release_holder() {
+    [ -z "$own_holder" ] || { kill -s KILL "$own_holder" && wait "$own_holder"; }
+    own_holder=
+}
+
+# ---- The program ----
+
+# The next three are for the command's own line, which `become_program` evaluates.
+refuse() {
+    report refused "$1"
+    exit 127
+}
+
+clear_environment() {
+    for name in $(env | sed -n 's/^\([A-Za-z_][A-Za-z0-9_]*\)=.*/\1/p'); do
+        # Some names are read-only in bash, and a plain `unset` of one would end the shell.
+        command unset "$name"
+    done
+}
+
+# The shell's own look-up would also find its built-in commands.
+require_program() {
+    case $1 in
+    */*)
+        [ -e "$1" ] || refuse not-found
+        [ -f "$1" ] && [ -x "$1" ] && return
+        refuse not-executable
+        ;;
+    esac
+    set -- "$1" "${PATH-/bin:/usr/bin}:" not-found
+    while [ -n "$2" ]; do
+        cuprum_directory=${2%%:*}
+        if [ -f "${cuprum_directory:-.}/$1" ]; then
+            [ -x "${cuprum_directory:-.}/$1" ] && return
+            set -- "$1" "$2" not-executable
+        fi
+        set -- "$1" "${2#*:}" "$3"
+    done
+    refuse "$3"
+}
+
+# The command comes as the first line of input, which the near side sends only after our pids. So
+# the program cannot start before `control` knows how to stop it.
+become_program() {
+    report pid program "$(exec sh -c 'echo $PPID')"
+    IFS= read -r cuprum_command || exit
+    trap - HUP INT QUIT TERM PIPE
+    eval "$cuprum_command"
+}
+
+# The program is in the foreground, since a shell makes its background jobs ignore SIGINT.
+run_program() {
+    report pid runner "$(exec sh -c 'echo $PPID')"
+    (become_program)
+    status=$?
+    # Whatever the program wrote is in the two pipes by now, ahead of these reports. They wait for
+    # the near side's word, so that it need not watch stdout for them while the program runs.
+    trap 'kill -s KILL $!; wait; report flushed 3>&1; report flushed 3>&4; exit' USR1
+    sleep $forever >/dev/null 3>&- 4>&- &
+    report exited $status
+    wait
+}
+
+# Copies one stream to the client. If the connection is lost it reads on, so that a program which
+# prints while it cleans up does not die of SIGPIPE. If `cat` is killed, the program is meant to.
+relay() {
+    exec 5<&0
+    cat <&5 3>&- 4>&- &
+    report pid "$1" $!
+    wait $!
+    case $? in
+    0) report closed 3>&1 ;;
+    1) exec cat >/dev/null 3>&- 4>&- ;;
+    *) report broken "$1" ;;
+    esac
+}
+
+# What comes before these two reports is the client's or a login script's.
+report begin
+report begin 3>&1
+exec 6>&1
+control 6>&- | feed 6>&- | {
+    { run_program 6>&- | relay stdout >&6 6>&-; } 4>&1 | relay stderr >&3 6>&-
+}

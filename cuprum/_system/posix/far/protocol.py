@@ -1,0 +1,126 @@
+"""The bytes that pass between us and ``far_side.sh``, whose top describes the conversation."""
+
+import os
+import re
+import signal
+from collections.abc import Iterator
+from functools import cache
+from importlib.resources import files
+
+from cuprum._core.state import Policy
+from cuprum._engine.plan import MARK_VARIABLE, Route, StagePlan
+
+# This is all that a login shell or a process list ever sees. It means the same in single quotes to
+# bash, fish and tcsh. A line that the connection cut short is not evaluated.
+_BOOTSTRAP = 'IFS= read -r line && eval "$line"'
+_FOR_EVER = 2**31 - 1
+_HUNDREDTH = 10_000_000
+_NEEDS_ESCAPE = re.compile(rb"[^ -~]|['%\\]")
+_LONGEST_REPORT = 100
+
+
+def client_arguments(prefix: tuple[str, ...], has_login_shell: bool) -> list[str]:
+    if has_login_shell:
+        return [*prefix, f"exec sh -c '{_BOOTSTRAP}'"]
+    return [*prefix, "sh", "-c", _BOOTSTRAP]
+
+
+def script_line(token: str, mark: str, policy: Policy) -> bytes:
+    variables = {
+        "token": token,
+        "mark": mark,
+        "stop_signal": signal_name(policy.stop_signal),
+        "grace": hundredths(policy.grace),
+        "leftovers": policy.leftovers.value,
+        "stages_only": "1" * policy.stages_only,
+    }
+    settings = "".join(f"{name}={value}; " for name, value in variables.items())
+    return settings.encode() + _script()
+
+
+@cache
+def _script() -> bytes:
+    """A shell reads this a byte at a time, so the comments are left out."""
+    lines = map(bytes.strip, files(__package__).joinpath("far_side.sh").read_bytes().splitlines())
+    return _as_one_line(b"\n".join(line for line in lines if line and not line.startswith(b"#")))
+
+
+def command_line(stage: StagePlan, marks: str) -> bytes:
+    """What turns the far shell into the program. Only built-in commands are given the environment's
+    values, so none shows in a process list."""
+    assert stage.far is not None
+    # The marks of runs around the far side itself stay, as they do here. The arguments are safe
+    # from any change to the environment, so we keep in them what is needed after it.
+    words = " ".join(map(_quoted, stage.argv))
+    steps = [f'set -- "${MARK_VARIABLE}" "$setsid" {words}']
+    if stage.cwd is not None:
+        # With a bare name, ``cd`` would search CDPATH, or take "-" for the previous directory.
+        directory = _quoted(os.path.join(".", stage.cwd))
+        steps.append(f"cd -P {directory} || refuse directory")
+    if stage.far.umask is not None:
+        steps.append(f"umask {stage.far.umask:03o}")
+    if not stage.env.inherits:
+        steps.append("clear_environment")
+    for name, value in stage.env.changes.items():
+        change = f"unset {name}" if value is None else f"export {name}={_quoted(value)}"
+        steps.append(f"command {change} || refuse environment")
+    stdin = "</dev/null" * (stage.descriptors[0].route is Route.DEVNULL)
+    stderr = "2>&1" if stage.descriptors[1] == stage.descriptors[2] else "2>&4"
+    steps += [
+        f'export {MARK_VARIABLE}="${{1:+$1 }}{marks}"',
+        'require_program "$3"',
+        'if [ -n "$2" ]; then cuprum_setsid=$2; shift 2; set -- "$cuprum_setsid" -- "$@"',
+        "else shift 2; fi",
+        f'exec "$@" {stdin} {stderr} 3>&- 4>&-',
+    ]
+    return _as_one_line(os.fsencode("\n".join(steps)))
+
+
+def _quoted(text: str) -> str:
+    return "'" + text.replace("'", "'\\''") + "'"
+
+
+def _as_one_line(script: bytes) -> bytes:
+    """In plain ASCII, since ``read`` in some shells and locales does not keep other bytes."""
+    escaped = _NEEDS_ESCAPE.sub(lambda match: b"\\%03o" % match[0][0], script)
+    return b"eval \"$(printf '%s')\"\n" % escaped
+
+
+def signal_name(number: int) -> str:
+    """Systems number their signals differently, and agree on the names."""
+    names = (each.name.removeprefix("SIG") for each in signal.Signals if each == number)
+    return next(names, str(number))
+
+
+def hundredths(length: int | None) -> int:
+    return _FOR_EVER if length is None else -(-length // _HUNDREDTH)
+
+
+class Splitter:
+    """Separates the far side's reports from the output around them, on one stream."""
+
+    def __init__(self, token: str) -> None:
+        self._start = b"\xff" + token.encode() + b" "
+        self._held = b""
+
+    def split(self, data: bytes, *, may_hold: bool = True) -> Iterator[bytes | list[str]]:
+        """Yields output as bytes, and each report as its words.
+
+        A report can arrive in two pieces, so output that ends like the start of one is held back
+        until more comes. While no report is due, ``may_hold=False`` lets all of it through.
+        """
+        data, self._held = self._held + data, b""
+        while (start := data.find(self._start)) >= 0:
+            if start:
+                yield data[:start]
+            line, newline, rest = data[start:].partition(b"\n")
+            if not newline:
+                self._held = line[:_LONGEST_REPORT]
+                return
+            yield line[len(self._start) :].decode(errors="replace").split()
+            data = rest
+        start = data.rfind(b"\xff", -len(self._start)) if may_hold else -1
+        if start >= 0 and self._start.startswith(data[start:]):
+            data, self._held = data[:start], data[start:]
+        if data:
+            yield data

@@ -1,0 +1,352 @@
+"""A stage that runs somewhere else: its local client, and the thread that talks through it.
+
+This is to ``_core/far.py`` what the executor is to the run's own reducer, and nothing here decides.
+
+The client is not part of the run's local tree. It has no mark, no search finds it, and the watcher
+is not told of it. Whatever it starts may be shared, as a master connection is. And a signal would
+cut it off while the far tree is still cleaning up. If we die, its stdin ends, the far side stops
+the tree, and the client then exits by itself.
+"""
+
+import errno
+import os
+import signal
+from collections import deque
+from collections.abc import Callable
+from contextlib import suppress
+from functools import partial
+
+from cuprum._core import far
+from cuprum._core.far import STDERR, STDOUT, Happened, LinkAction, LinkPhase, StreamPhase
+from cuprum._core.state import FarTree, Writes
+from cuprum._core.timeouts import soonest
+from cuprum._engine.plan import Environment, Plan, Route, StagePlan
+from cuprum._engine.system import Callback, CannotStart, Descriptors, Exit, SpawnFailure
+from cuprum._host import native
+from cuprum._host.callbacks import do_nothing
+from cuprum._host.threads import start_raw_thread
+from cuprum._host.wakeup import PipeWakeup
+from cuprum._system.posix.far import protocol, streams
+from cuprum._system.posix.spawn import Spawn
+
+# The far side's own timer is only for when it cannot hear us, so it fires a little after ours.
+_FAR_TIMER_DELAY = 1_000_000_000
+_SHORTEST_CLIENT_CHECK, _LONGEST_CLIENT_CHECK = 500_000, 250_000_000
+_PIDS = ("program", "runner", "stdout", "holder")
+_now = native.time.monotonic_ns
+
+
+class FarStage:
+    """A launch starts it. After that, other threads only put calls in its inbox."""
+
+    pid = 0
+
+    def __init__(self, plan: Plan, index: int, timeout_at: int | None) -> None:
+        self.error: BaseException | None = None
+        self.client_returncode: int | None = None
+        self._plan = plan
+        self._stage = stage = plan.stages[index]
+        self._timeout_at = timeout_at
+        self._mark = f"{plan.run_id}-far{index}-{os.urandom(4).hex()}"
+        self._token = os.urandom(12).hex()
+        feeds_a_stage = stage.descriptors[1].route is Route.TO_PIPE
+        self._link = far.Link(plan.policy.drain, feeds_a_stage, (self._writes(1), self._writes(2)))
+        self._inbox: deque[Callback] = deque()
+        self._wakeup: PipeWakeup | None = PipeWakeup()
+        self._unsent: deque[memoryview] = deque()
+        self._pids: dict[str, int] = {}
+        self._begun: set[int] = set()
+        self._is_stdout_unread = False
+        self._stop_signal = plan.policy.stop_signal
+        self._signals: list[str] = []
+        self._client_check = _LONGEST_CLIENT_CHECK
+        self._input = streams.InputFrames()
+        self._copiers: list[streams.OutputCopier] = []
+        self._exit: Exit | None = None
+        self._on_exit: Callback = do_nothing
+
+    def _writes(self, number: int) -> Writes:
+        connection = self._stage.descriptors[number]
+        if connection.route is Route.OUTPUT:
+            is_atomic = connection.number in self._plan.policy.atomic_outputs
+            return Writes.ATOMIC_FILE if is_atomic else Writes.OUTPUT
+        return self._plan.writes_through(connection)
+
+    def start(self, client: str, descriptors: Descriptors) -> None:
+        """If an exception cuts this short, the client's stdin is dropped and so the client ends."""
+        assert self._stage.far is not None
+        self._input.source = streams.own_copy(descriptors[0], "r")
+        stdin, self._frames = streams.own_pipe()
+        native.os.set_blocking(self._frames.fileno(), False)
+        client_gone, self._client_alive = streams.own_pipe()
+        outputs = [streams.own_pipe(), streams.own_pipe()]
+        for stream, (source, _) in enumerate(outputs):
+            target = streams.own_copy(descriptors[stream + 1], "w")
+            copier = streams.OutputCopier(stream, self._token, source, target, self._post_report)
+            self._copiers.append(copier)
+        argv = tuple(protocol.client_arguments(*self._stage.far[:2]))
+        plan = StagePlan(argv, argv, self._stage.descriptors, env=Environment(True, {}))
+        try:
+            with stdin, outputs[0][1] as stdout, outputs[1][1] as stderr:
+                spawn = Spawn(plan, client, own_session=True)
+                spawn.start(stdin.fileno(), stdout.fileno(), stderr.fileno())
+            assert spawn.pid is not None
+            self._client = spawn.pid
+            self._send(protocol.script_line(self._token, self._mark, self._plan.policy))
+            for copier in self._copiers:
+                start_raw_thread(do_nothing, partial(copier.run, client_gone))
+            start_raw_thread(do_nothing, self._main)
+        except BaseException:
+            self._post(Happened.RELEASE)
+            self._frames.close()
+            self._client_alive.close()
+            raise
+
+    # Any thread
+
+    @property
+    def written(self) -> int:
+        return sum(copier.copied for copier in self._copiers) + self._input.taken
+
+    @property
+    def recent_stderr(self) -> bytes:
+        return self._copiers[STDERR].recent
+
+    def watch(self, callback: Callback) -> None:
+        self._on_exit = callback
+        if self._exit is not None:
+            self._on_exit = do_nothing
+            callback()
+
+    def reap(self) -> Exit | None:
+        return self._exit
+
+    def terminate(self, signal: int, whole_group: bool) -> None:
+        # With 0 the terminal is said to have sent SIGINT already, but it cannot reach that far.
+        self._stop_signal = signal or 2
+        self._post(Happened.STOP)
+
+    def kill(self) -> None:
+        self._post(Happened.STOP)
+        self._post(Happened.KILL)
+
+    def release(self) -> None:
+        self._post(Happened.RELEASE)
+
+    def send(self, signal: int, whole_group: bool) -> None:
+        frame = f"signal{'-group' * whole_group} {protocol.signal_name(signal)}"
+        self._call_soon(partial(self._signals.append, frame))
+
+    def disown(self) -> None:
+        """The far side has kept what it was to keep."""
+
+    def _post(self, event: far.LinkEvent) -> None:
+        self._call_soon(partial(self._step, event))
+
+    def _post_report(self, stream: int, report: list[str] | Exception) -> None:
+        self._call_soon(partial(self._on_report, stream, report))
+
+    def _call_soon(self, call: Callback) -> None:
+        if (wakeup := self._wakeup) is not None:
+            self._inbox.append(call)
+            wakeup.notify()
+
+    # Its own thread
+
+    def _main(self) -> None:
+        streams.block_sigpipe()
+        while self._link.phase is not LinkPhase.ENDED:
+            try:
+                self._turn()
+            except Exception as error:
+                self._fail(error)
+                self._step(Happened.RELEASE)
+        self._input.close()
+        for copier in self._copiers:
+            copier.is_wanted = False
+        self._client_alive.close()
+        self._wakeup = None
+        self._inbox.clear()
+        returncode, end = far.ending_of(self._link)
+        self._exit = Exit(returncode, lingers=False, far=end)
+        on_exit, self._on_exit = self._on_exit, do_nothing
+        on_exit()
+        if not self._link.client_exited:
+            with suppress(ChildProcessError):
+                native.os.waitpid(self._client, 0)
+
+    def _turn(self) -> None:
+        assert self._wakeup is not None
+        poller, source = native.select.poll(), self._input.source
+        poller.register(self._wakeup.fileno(), native.select.POLLIN)
+        if self._unsent:
+            poller.register(self._frames, native.select.POLLOUT)
+        if source is not None and self._link.takes_input and self._input.has_room:
+            poller.register(source, native.select.POLLIN)
+        check_at = _now() + self._client_check
+        wake_at = soonest(self._link.timer, check_at) or check_at
+        ready = dict(poller.poll(max(wake_at - _now(), 0) / 1e6))
+        if source is not None and source.fileno() in ready:
+            self._input.read()
+        # The run closes our input when it gives up on us, and tells us first. So we must read the
+        # inbox between seeing the input end and passing that on.
+        if self._wakeup.fileno() in ready:
+            self._wakeup.clear()
+        while self._inbox:
+            self._inbox.popleft()()
+        if self._link.timer is not None and _now() >= self._link.timer:
+            self._step(Happened.TIMER)
+        if self._link.takes_input:
+            self._send(*self._input.next_frame(_now()))
+            while self._signals:
+                self._send_frame(self._signals.pop(0))
+        self._write_frames()
+        if not ready or self._link.phase is LinkPhase.CLOSING:
+            self._check_client()
+
+    def _step(self, event: far.LinkEvent) -> None:
+        self._link, actions = far.step(self._link, event, _now())
+        for action in actions:
+            self._ACTIONS[action](self)
+
+    def _fail(self, error: Exception) -> None:
+        self.error = self.error or error.with_traceback(None)
+        self._step(Happened.BROKE)
+
+    def _on_report(self, stream: int, report: list[str] | Exception) -> None:
+        match report:
+            case Exception():
+                self._fail(report)
+            case ["taken"]:
+                self._input.on_taken(_now())
+            case ["begin"]:
+                self._begun.add(stream)
+                self._start_if_ready()
+            case ["pid", name, number] if number.isdecimal():
+                self._pids[name] = int(number)
+                self._start_if_ready()
+            case ["exited", number]:
+                self._step(far.Status(int(number)))
+            case ["flushed" | "closed" as phase]:
+                self._step(far.StreamMoved(stream, StreamPhase[phase.upper()]))
+            case ["tree", tree]:
+                self._step(FarTree[tree.upper()])
+            case ["refused", why]:
+                self.error = _refusal(why, self._stage)
+                self._step(Happened.REFUSED)
+            case ["unread"]:
+                if stream == STDOUT and self._link.streams[STDOUT] is not StreamPhase.CLOSED:
+                    self._is_stdout_unread = True
+                    self._send_frame("unread")
+            case ["broken", "stdout"] if self._is_stdout_unread:
+                self._step(far.StreamMoved(STDOUT, StreamPhase.CLOSED))
+            case ["unfed"]:
+                self._step(Happened.INPUT_FAILED)
+            case ["disconnected"]:
+                self._client_check = _SHORTEST_CLIENT_CHECK
+                if stream == STDOUT and self._is_stdout_unread:
+                    self._step(far.StreamMoved(STDOUT, StreamPhase.CLOSED))
+                self._step(far.Disconnected(stream))
+            case _:
+                self._step(Happened.BROKE)
+
+    def _start_if_ready(self) -> None:
+        if len(self._begun) == 2 and self._pids.keys() >= set(_PIDS):
+            self._step(Happened.READY)
+
+    def _check_client(self) -> None:
+        self._client_check = min(self._client_check * 3 // 2, _LONGEST_CLIENT_CHECK)
+        if self._link.client_exited:
+            return
+        with suppress(ChildProcessError):  # The host ignores SIGCHLD, or has reaped it for us.
+            pid, status = native.os.waitpid(self._client, os.WNOHANG)
+            if not pid:
+                return
+            self.client_returncode = os.waitstatus_to_exitcode(status)
+        self._client_alive.close()
+        self._step(Happened.CLIENT_EXITED)
+
+    # Frames
+
+    def _send(self, *parts: bytes | bytearray) -> None:
+        if not self._frames.closed:
+            self._unsent += map(memoryview, parts)
+
+    def _send_frame(self, line: str) -> None:
+        self._send(f"{line}\n".encode())
+
+    def _write_frames(self) -> None:
+        try:
+            while self._unsent:
+                count = native.os.write(self._frames.fileno(), self._unsent[0])
+                if count < len(self._unsent[0]):
+                    self._unsent[0] = self._unsent[0][count:]
+                    if count == streams.BLOCK:
+                        streams.grow(self._frames)
+                    return
+                self._unsent.popleft()
+        except BlockingIOError:
+            pass
+        except BrokenPipeError:  # The reports, or their end, will say whether that is too soon.
+            self._hang_up()
+
+    # Actions
+
+    def _start_program(self) -> None:
+        timer = "never"
+        if self._timeout_at is not None:
+            timer = f"{(max(self._timeout_at - _now(), 0) + _FAR_TIMER_DELAY) / 1e9:.2f}"
+        self._send_frame(f"start {timer} {' '.join(str(self._pids[name]) for name in _PIDS)}")
+        marks = " ".join(filter(None, [self._plan.outer_run, self._mark]))
+        self._input.put_first(protocol.command_line(self._stage, marks))
+
+    def _flush(self) -> None:
+        self._copiers[STDOUT].expects_reports = True
+        self._send_frame("flush")
+
+    def _sweep(self) -> None:
+        has_drained = StreamPhase.CUT in self._link.streams
+        self._send_frame(f"sweep {0 if has_drained else protocol.hundredths(self._link.drain)}")
+
+    def _stop(self) -> None:
+        self._send_frame(f"stop {protocol.signal_name(self._stop_signal)}")
+
+    def _kill(self) -> None:
+        self._send_frame("kill")
+
+    def _hang_up(self) -> None:
+        self._client_check = _SHORTEST_CLIENT_CHECK
+        self._unsent.clear()
+        self._frames.close()
+
+    def _kill_client(self) -> None:
+        """Only the client itself. A proxy in its group may be serving a master connection."""
+        self._check_client()
+        if not self._link.client_exited:
+            with suppress(ProcessLookupError, PermissionError):
+                os.kill(self._client, signal.SIGKILL)
+
+    _ACTIONS: "dict[LinkAction, Callable[[FarStage], None]]" = {  # noqa: RUF012
+        LinkAction.START: _start_program,
+        LinkAction.FLUSH: _flush,
+        LinkAction.SWEEP: _sweep,
+        LinkAction.STOP: _stop,
+        LinkAction.KILL: _kill,
+        LinkAction.HANG_UP: _hang_up,
+        LinkAction.KILL_CLIENT: _kill_client,
+    }
+
+
+def _refusal(why: str, stage: StagePlan) -> CannotStart:
+    program = stage.shown[0]
+    if why == "not-found":
+        reason = f"{program!r} {'does not exist' if '/' in program else 'was not found in PATH'}"
+        return CannotStart(SpawnFailure.NOT_FOUND, reason, errno.ENOENT, program)
+    if why == "not-executable":
+        reason = f"{program!r} is not an executable file"
+        return CannotStart(SpawnFailure.NOT_EXECUTABLE, reason, errno.EACCES, program)
+    if why == "directory":
+        reason = f"cwd {stage.cwd!r} does not exist, or may not be entered"
+        return CannotStart(SpawnFailure.OTHER, reason, errno.ENOENT, stage.cwd)
+    reason = "env sets a variable that is read-only in the far shell"
+    return CannotStart(SpawnFailure.OTHER, reason, errno.EINVAL, None)

@@ -1,0 +1,151 @@
+"""Every state of a far stage's connection, with any event at any time."""
+
+from typing import NamedTuple
+
+import pytest
+
+from cuprum._core import far
+from cuprum._core.far import (
+    STDERR,
+    STDOUT,
+    Disconnected,
+    Happened,
+    Link,
+    LinkAction,
+    LinkPhase,
+    Status,
+    StreamMoved,
+    StreamPhase,
+)
+from cuprum._core.state import FarTree, Writes
+
+WRITES = (Writes.ATOMIC_FILE, Writes.OUTPUT)
+EVENTS = [
+    *Happened,
+    *FarTree,
+    Status(0),
+    *(Disconnected(stream) for stream in (STDOUT, STDERR)),
+    *(
+        StreamMoved(s, p)
+        for s in (STDOUT, STDERR)
+        for p in (StreamPhase.FLUSHED, StreamPhase.CLOSED)
+    ),
+]
+
+
+class Books(NamedTuple):
+    """What has really happened, kept apart from the reducer's own record."""
+
+    done: frozenset = frozenset()
+    has_status: bool = False
+    said_gone: bool = False
+    closed: frozenset = frozenset()
+    was_ended: bool = False
+    """Whether the run has told it to stop."""
+
+
+def checked_step(books, link, event):
+    after, actions = far.step(link, event, 0)
+    is_report = not isinstance(event, Happened | Disconnected)
+    if is_report and link.phase is not LinkPhase.OPEN:
+        pass  # It is too early or too late to count as the reducer's reason for anything.
+    elif isinstance(event, Status):
+        books = books._replace(has_status=True)
+    elif isinstance(event, StreamMoved) and event.phase is StreamPhase.CLOSED:
+        books = books._replace(closed=books.closed | {event.stream})
+    elif event is FarTree.GONE:
+        books = books._replace(said_gone=True)
+    elif event in (Happened.STOP, Happened.RELEASE) or (
+        event is Happened.KILL and link.phase is LinkPhase.CONNECTING
+    ):
+        books = books._replace(was_ended=True)
+    for action in actions:
+        assert action not in books.done, "an action twice"
+        assert action is not LinkAction.START or not books.was_ended, "a start after a stop"
+        assert action is not LinkAction.KILL or LinkAction.STOP in books.done, "a kill with no stop"
+        assert action is not LinkAction.STOP or books.was_ended, "a stop that nobody asked for"
+        books = books._replace(done=books.done | {action})
+    assert after.phase.value >= link.phase.value
+    assert not (after.takes_input and books.was_ended), "input could end after a stop"
+    if after.phase is LinkPhase.ENDED:
+        check_ending(books, after)
+    return books, after
+
+
+def check_ending(books, link):
+    returncode, end = far.ending_of(link)
+    assert LinkAction.HANG_UP in books.done
+    if end.tree is FarTree.GONE:
+        assert books.said_gone or LinkAction.START not in books.done, "gone on nobody's word"
+    assert returncode is None or books.has_status, "a status that was never reported"
+    if books.was_ended:
+        return
+    assert (returncode is None) == (end.lost or end.refused), "no status, and no reason"
+    if returncode is not None:
+        unclosed = [WRITES[stream] for stream in {STDOUT, STDERR} - books.closed]
+        assert end.cut >= max(unclosed, default=Writes.NOTHING), "missing output is not admitted"
+        assert STDOUT in books.closed or not link.feeds_a_stage, "half an input for the next stage"
+        if end.tree is FarTree.GONE and end.cut is Writes.NOTHING:
+            assert LinkAction.KILL_CLIENT not in books.done, "a master connection is killed"
+
+
+def require_an_end(link, events):
+    """After these events, it has to end on its timers alone, whatever the far side does."""
+    for event in events:
+        link, _ = far.step(link, event, 0)
+    for _ in range(2):
+        if link.phase is not LinkPhase.ENDED:
+            assert link.timer is not None, "a wait without end"
+            link, _ = far.step(link, Happened.TIMER, 0)
+    assert link.phase is LinkPhase.ENDED, "a wait without end"
+
+
+def search(feeds_a_stage):
+    nodes = [(Books(), Link(10, feeds_a_stage, WRITES))]
+    seen, links = set(nodes), set()
+    for books, link in nodes:
+        if link not in links:
+            links.add(link)
+            require_an_end(link, [Happened.STOP, Happened.KILL])
+        if link.phase is LinkPhase.ENDED:
+            continue
+        for event in EVENTS:
+            if event is not Happened.TIMER or link.timer is not None:
+                node = checked_step(books, link, event)
+                if node not in seen:
+                    seen.add(node)
+                    nodes.append(node)
+    return len(nodes)
+
+
+@pytest.mark.parametrize("feeds_a_stage", [True, pytest.param(False, marks=pytest.mark.slow)])
+def test_every_state_of_a_connection_keeps_the_promises_and_can_end(feeds_a_stage):
+    assert search(feeds_a_stage) > 1000  # A search that shrank to nothing would pass everything.
+
+
+def trusting(link, honest=far.ending_of):
+    return honest(link._replace(tree=FarTree.GONE))
+
+
+def forgetting_cuts(link, honest=far.ending_of):
+    return honest(link._replace(writes=(Writes.NOTHING, Writes.NOTHING)))
+
+
+FAULTS = {
+    "gone on nobody's word": ("ending_of", trusting),
+    "missing output is not admitted": ("ending_of", forgetting_cuts),
+    "half an input for the next stage": ("_drained_streams", lambda link: (STDOUT, STDERR)),
+    "a wait without end": ("_end", lambda link, out: link),
+}
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("complaint", FAULTS)
+def test_the_search_notices_a_faulty_connection(monkeypatch, complaint):
+    monkeypatch.setattr(far, *FAULTS[complaint])
+    with pytest.raises(AssertionError, match=complaint):
+        search(True)
+
+
+if __name__ == "__main__":
+    print(search(False) + search(True), "states")

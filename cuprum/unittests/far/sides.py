@@ -1,0 +1,68 @@
+"""Real far sides that need no port and change nothing on the machine."""
+
+import getpass
+import os
+import shlex
+import shutil
+import subprocess
+
+import psutil
+import pytest
+
+from cuprum import Via
+
+
+def need(program):
+    path = shutil.which(program, path=f"{os.environ['PATH']}:/usr/sbin")
+    return path or pytest.skip(f"needs {program}")
+
+
+class Sshd:
+    """Each connection starts an sshd of its own, on a pipe."""
+
+    def __init__(self, folder):
+        self.folder = folder
+        self._program = need("sshd")
+        for name in ("host", "user", "stranger"):
+            keygen = [need("ssh-keygen"), "-q", "-t", "ed25519", "-N", "", "-f", folder / name]
+            subprocess.run(keygen, check=True)
+        (folder / "known_hosts").write_text("far " + (folder / "host.pub").read_text())
+        (folder / "config").write_text(
+            f"HostKey {folder}/host\nAuthorizedKeysFile {folder}/user.pub\nStrictModes no\n"
+            f"UsePAM no\nPasswordAuthentication no\nKbdInteractiveAuthentication no\n"
+            f"LogLevel QUIET\nSetEnv HOME={folder}\nAcceptEnv CUPRUM_RUNS\n"
+        )
+        check = subprocess.run([self._program, "-t", "-f", folder / "config"], capture_output=True)
+        if check.returncode:
+            pytest.skip(f"sshd cannot run here: {check.stderr.decode().strip()}")
+
+    def via(self, *options, login=None, key="user"):
+        """``login`` is a line for sh that stands in for the login shell."""
+        server = ["setsid", self._program, "-i", "-f", f"{self.folder}/config"]
+        server += [] if login is None else ["-o", f"ForceCommand={login}"]
+        settings = {
+            "ProxyCommand": shlex.join(server),
+            "UserKnownHostsFile": self.folder / "known_hosts",
+            "IdentityFile": self.folder / key,
+            "IdentitiesOnly": "yes",
+            "IdentityAgent": "none",
+            "KexAlgorithms": "curve25519-sha256",
+            "SendEnv": "CUPRUM_RUNS",  # The check for leaks then sees the far side too.
+        }
+        ours = [f"-o{name}={value}" for name, value in settings.items()]
+        return Via.ssh(f"{getpass.getuser()}@far", "-F", os.devnull, *ours, *options)
+
+
+def with_shell(folder, shell):
+    """A local prefix whose ``sh`` is that shell. With BusyBox, all the tools are its own too."""
+    program = need(shell)
+    if shell == "busybox":
+        for tool in subprocess.check_output([program, "--list"], text=True).split():
+            (folder / tool).symlink_to(program)
+        return Via(["env", f"PATH={folder}"])
+    (folder / "sh").symlink_to(program)
+    return Via(["env", f"PATH={folder}:{os.environ['PATH']}", "LANG=C.UTF-8"])
+
+
+def own_processes(name):
+    return [each for each in psutil.Process().children(recursive=True) if each.name() == name]

@@ -1,0 +1,285 @@
+"""The promises on the far side: nothing is left, and half an input never ends cleanly."""
+
+import asyncio
+import os
+import signal
+import subprocess
+from contextlib import contextmanager, suppress
+
+import psutil
+import pytest
+
+import cuprum
+from cuprum import (
+    PIPE,
+    CommandFailed,
+    ConnectionFailed,
+    CuprumError,
+    File,
+    Retry,
+    TimeoutExpired,
+    Via,
+    cmd,
+    run_sync,
+    shell,
+    start,
+)
+from cuprum.unittests.far.sides import own_processes
+from cuprum.unittests.support import (
+    alive,
+    eventually,
+    eventually_async,
+    host_argv,
+    in_time,
+    kill_own,
+    linux_only,
+    started,
+    written,
+)
+
+pytestmark = linux_only
+
+# A confirmation has to come within ``drain``, which this makes enough on a busy machine.
+PATIENT = {"grace": 1, "drain": 10}
+
+# A plain job, one that ignores signals, a daemon, and a job that has no mark and no parent.
+TREE = """
+sleep 40 & plain=$!
+sh -c 'trap "" TERM HUP; : >stubborn; exec sleep 40' & stubborn=$!
+daemon=$(setsid sh -c 'echo $$; exec sleep 40 >/dev/null' &)
+hidden=$(env -i /bin/sh -c 'echo $$; exec /bin/sleep 40 >/dev/null' &)
+until [ -e stubborn ]; do sleep 0.02; done
+trap 'echo bye; echo bye >&2; echo once >>cleaned; exit 0' TERM INT
+echo $$ $plain $stubborn $daemon $hidden >pids
+echo up
+wait
+"""
+COMMIT = 'trap "" TERM; echo $$ >pids; cat >part && mv part final'
+
+
+def tree_pids(folder):
+    return eventually(lambda: written(folder / "pids"))
+
+
+def assert_stopped_soon(folder):
+    pids = tree_pids(folder)
+    eventually(lambda: not any(map(alive, pids)))
+    assert (folder / "cleaned").read_text() == "once\n"
+
+
+@contextmanager
+def frozen(processes):
+    try:
+        for each in processes:
+            each.suspend()
+        yield
+    finally:
+        for each in processes:
+            with suppress(psutil.NoSuchProcess):
+                each.resume()
+
+
+def test_a_stop_ends_the_whole_tree_and_keeps_what_it_prints(via, tmp_path):
+    with start(shell(TREE), via=via, cwd=tmp_path, **PATIENT) as process:
+        process.ready_sync(line="up", timeout=30)
+        result = process.stop_sync()
+    assert not any(map(alive, tree_pids(tmp_path)))
+    assert (result.stdout, result.stderr, result.search_failed) == ("up\nbye\n", "bye\n", False)
+    assert (tmp_path / "cleaned").read_text() == "once\n"
+
+
+def test_a_timeout_gets_past_input_that_the_program_does_not_read(via, tmp_path):
+    script = shell("echo $$ >pids; exec sleep 40", via=via, cwd=tmp_path)
+    with in_time(), pytest.raises(TimeoutExpired, match="were stopped with SIGTERM") as caught:
+        run_sync(cmd("cat", "/dev/zero") | script, timeout=2, grace=10, drain=10)
+    assert not caught.value.result.search_failed and not alive(*tree_pids(tmp_path))
+
+
+def test_a_cancellation_ends_it(ssh, tmp_path):
+    async def main():
+        task = asyncio.create_task(cuprum.run(shell(TREE), via=ssh, cwd=tmp_path, **PATIENT))
+        pids = await eventually_async(lambda: written(tmp_path / "pids"))
+        task.cancel()
+        await asyncio.wait([task])
+        assert task.cancelled() and not any(map(alive, pids))
+
+    asyncio.run(main())
+
+
+def test_the_stop_signal_and_target_apply_there(prefix):
+    script = """
+        sh -c 'trap "echo worker" USR1; echo up; sleep 40 & wait' &
+        trap 'echo master; exit' USR1; wait
+    """
+    options = {"stop_signal": signal.SIGUSR1, "stop_target": "stages", **PATIENT}
+    with start(shell(script), via=prefix, **options) as process:
+        process.ready_sync(line="up", timeout=30)
+        assert process.stop_sync().stdout == "up\nmaster\n"
+
+
+def test_a_failed_producer_commits_nothing(via, tmp_path):
+    producer = shell("echo half; until [ -s part ]; do sleep 0.02; done; exit 1")
+    with pytest.raises(CommandFailed, match="stage 1 of 2") as caught:
+        run_sync(producer | shell(COMMIT, via=via), cwd=tmp_path, grace=0.3, drain=10)
+    assert not caught.value.result.search_failed and not alive(*tree_pids(tmp_path))
+    assert not (tmp_path / "final").exists()
+
+
+def test_a_failed_far_producer_commits_nothing_here(ssh, tmp_path):
+    with pytest.raises(CommandFailed):
+        run_sync(shell("echo half; exit 1", via=ssh) | shell(COMMIT), cwd=tmp_path, grace=0.3)
+    assert not (tmp_path / "final").exists()
+
+
+def test_the_hosts_death_ends_the_tree_and_commits_nothing(ssh, tmp_path):
+    code = """
+        import pickle
+        via, tree, commit = pickle.loads(bytes.fromhex(sys.argv[1]))
+        with scope(via=via, grace=0.5), start(shell(tree), cwd=sys.argv[2]) as first:
+            with start(shell(commit), cwd=sys.argv[3], stdin=PIPE) as second:
+                second.send_sync("half\\n")
+                time.sleep(40)
+    """
+    import pickle
+
+    (other := tmp_path / "other").mkdir()
+    with started(host_argv(code, pickle.dumps((ssh, TREE, COMMIT)).hex(), tmp_path, other)) as host:
+        eventually(lambda: written(tmp_path / "pids") and written(other / "part"))
+        host.kill()
+    assert_stopped_soon(tmp_path)
+    eventually(lambda: not alive(*tree_pids(other)))
+    assert not (other / "final").exists()
+
+
+@pytest.mark.parametrize("victim", ["ssh", "sshd"])
+def test_a_dropped_connection_is_no_status_and_ends_the_tree(ssh, tmp_path, victim):
+    with start(shell(TREE), via=ssh, cwd=tmp_path, check=False, **PATIENT) as process:
+        process.ready_sync(line="up", timeout=30)
+        for each in own_processes(victim):
+            each.kill()
+        with pytest.raises(ConnectionFailed, match="did not confirm") as caught:
+            process.wait_sync()
+    assert caught.value.result.returncode is None and caught.value.result.search_failed
+    assert_stopped_soon(tmp_path)
+
+
+def test_a_dropped_connection_is_no_end_of_input_even_without_fail_fast(ssh, tmp_path):
+    pipeline = shell("echo half; sleep 40", via=ssh) | shell(COMMIT)
+    with start(pipeline, cwd=tmp_path, fail_fast=False, check=False, grace=0.3) as process:
+        eventually(lambda: written(tmp_path / "part"))
+        own_processes("ssh")[0].kill()
+        with pytest.raises(ConnectionFailed):
+            process.wait_sync()
+    assert not (tmp_path / "final").exists()
+
+
+def test_a_client_that_exits_0_with_output_missing_has_failed(tmp_path):
+    cutting = Via(["sh", "-c", '"$@" | { dd bs=1 count=500 2>/dev/null; cat >/dev/null; }', "sh"])
+    with pytest.raises(CuprumError):
+        run_sync(["seq", 1000], via=cutting, stdout=File(tmp_path / "out", atomic=True), timeout=9)
+    assert not (tmp_path / "out").exists()
+
+
+def test_a_killed_far_side_commits_nothing(prefix, tmp_path):
+    with start(shell(COMMIT), via=prefix, cwd=tmp_path, stdin=PIPE) as process:
+        process.send_sync("half\n")
+        eventually(lambda: written(tmp_path / "part"))
+        program = psutil.Process(int(*tree_pids(tmp_path)))
+        group = os.getpgid(program.ppid())
+        assert psutil.Process(group).ppid() == os.getpid()
+        sleeps = own_processes("sleep")
+        os.killpg(group, signal.SIGKILL)
+        try:
+            with pytest.raises(ConnectionFailed, match="did not confirm"):
+                process.wait_sync()
+            with pytest.raises(psutil.TimeoutExpired):
+                program.wait(0.5)
+            assert not (tmp_path / "final").exists()
+        finally:
+            for each in (program, *sleeps):
+                each.kill()
+
+
+def test_cut_off_by_a_silent_network_it_ends_by_its_own_timeout(ssh, tmp_path):
+    with start(shell(TREE), via=ssh, cwd=tmp_path, timeout=4, grace=0.5) as process:
+        process.ready_sync(line="up", timeout=30)
+        with frozen(own_processes("sshd")):
+            with in_time(), pytest.raises(TimeoutExpired, match="did not confirm") as caught:
+                process.wait_sync()
+            assert caught.value.result.search_failed
+            assert_stopped_soon(tmp_path)
+
+
+def test_a_client_that_never_connects_is_ended_and_left_nothing():
+    with in_time(), pytest.raises(TimeoutExpired) as caught:
+        run_sync(["true"], via=Via(["sh", "-c", "exec sleep 40"]), timeout=0.2, grace=10)
+    assert not caught.value.result.search_failed
+
+
+def test_a_refused_key_is_quoted_and_tried_again(run, sshd):
+    with pytest.raises(ConnectionFailed, match=r"code 255.*attempt 2.*\n.*Permission denied") as e:
+        run(["true"], via=sshd.via(key="stranger"), check=False, retry=Retry(2, backoff=0))
+    assert e.value.result.returncode is None and not e.value.result.search_failed
+
+
+def test_a_shared_master_outlives_a_run_that_is_stopped(sshd, tmp_path_factory):
+    socket = tmp_path_factory.mktemp("m") / "s"
+    via = sshd.via("-oControlMaster=auto", "-oControlPersist=40", f"-oControlPath={socket}")
+    control = ["ssh", "-F", os.devnull, "-S", socket, "far", "-O"]
+    try:
+        for _ in range(2):  # The first run starts the master, and the second only uses it.
+            with start(shell("echo $$; exec sleep 40"), via=via, **PATIENT) as process:
+                pid = next(iter(process.lines()))
+                assert not process.stop_sync().search_failed and not alive(pid)
+            assert subprocess.run([*control, "check"], capture_output=True).returncode == 0
+    finally:
+        subprocess.run([*control, "exit"], capture_output=True)
+
+
+JOB_AND_DAEMON = (
+    "exec 2>/dev/null; sleep 40 >&2 & echo $!; (setsid sh -c 'echo $$; exec sleep 40 >&2' &) | cat"
+)
+
+
+@pytest.mark.parametrize(
+    ("leftovers", "expected"), [("group", [0, 1]), ("all", [0, 0]), ("keep", [1, 1])]
+)
+def test_leftovers_apply_there(ssh, leftovers, expected):
+    result = run_sync(shell(JOB_AND_DAEMON), via=ssh, leftovers=leftovers)
+    left = [pid for pid in result.stdout.split() if alive(pid)]
+    for pid in left:
+        kill_own(pid)
+    assert [pid in left for pid in result.stdout.split()] == expected and not result.search_failed
+
+
+def test_a_daemon_that_a_later_failure_cannot_reach_is_admitted(prefix, tmp_path):
+    pipeline = shell(JOB_AND_DAEMON, via=prefix) | shell("cat >pids; exit 1") | cmd("cat")
+    with pytest.raises(CommandFailed, match="did not confirm"):
+        run_sync(pipeline, cwd=tmp_path)
+    kill_own(tree_pids(tmp_path)[1])
+
+
+def test_a_job_that_keeps_the_output_open_is_cut_off_and_commits_nothing(via, tmp_path):
+    with in_time(), pytest.raises(CuprumError, match="still had its output open") as caught:
+        out = File(tmp_path / "out", atomic=True)
+        run_sync(shell("echo half; sleep 40 &"), via=via, stdout=out, drain=0.1)
+    assert caught.value.result.truncated and not (tmp_path / "out").exists()
+
+
+def test_the_next_stage_waits_for_such_a_job_as_it_does_here(prefix):
+    producer = shell("echo one; { sleep 0.5; echo two; } &", via=prefix)
+    assert run_sync(producer | cmd("cat"), drain=0.1).stdout == "one\ntwo\n"
+
+
+def test_drain_does_not_cut_output_that_a_slow_reader_holds_up(prefix, tmp_path):
+    os.mkfifo(fifo := tmp_path / "fifo")
+    with start(shell('exec <"$1"; sleep 1; wc -c', fifo)) as reader:
+        result = run_sync(["head", "-c", 150_000, "/dev/zero"], via=prefix, stdout=fifo, drain=0.4)
+        assert (int(reader.wait_sync().stdout), result.truncated) == (150_000, False)
+
+
+def test_output_to_a_file_counts_against_idle_timeout(prefix, tmp_path):
+    script = shell("for n in 1 2 3 4 5 6 7 8; do echo $n; sleep 0.3; done; sleep 40", via=prefix)
+    with pytest.raises(TimeoutExpired):
+        run_sync(script, stdout=tmp_path / "out", idle_timeout=1.5)
+    assert len(written(tmp_path / "out")) == 8

@@ -89,6 +89,9 @@ class Result:
     """What all its processes used."""
     tree: tuple[ProcessInfo, ...] = ()
     """Its processes just before a timeout or a limit ended it, each parent before its children."""
+    not_carried: tuple[str, ...] = ()
+    """For a script of a :doc:`session <sessions>`, what it set or used that the next script will
+    not have: ``"everything"``, ``"ulimit"``, ``"descriptors"`` or ``"$$"``."""
     _codec: tuple[str, str] = ("utf-8", "replace")
     _gap: tuple[int, int] = (0, 0)
     """Where in ``stdout_bytes`` output was dropped, and how much."""

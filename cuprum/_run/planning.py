@@ -4,7 +4,7 @@ Whatever can be refused before a spawn is refused here, so a mistake starts noth
 """
 
 import os
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from functools import partial
 from itertools import count
 from typing import Any, NamedTuple, TypeVar
@@ -32,6 +32,7 @@ from cuprum._io.transforming import apply
 from cuprum._options.budget import Budget
 from cuprum._options.routing import OutputRoute, Routes, output_route, routes_for
 from cuprum._options.settings import Settings
+from cuprum._results.result import Result
 from cuprum._run.far_planning import far_stage, refuse_local_options, via_of
 from cuprum._run.observers import wants_notices
 from cuprum._system.engines import current_engine
@@ -59,6 +60,8 @@ class RunRequest(NamedTuple):
     """A shell session gives the id of the run that adopts its scripts' jobs."""
     secrets: set[str] | None = None
     """A shell session gives its own, so that its scripts share the secrets that they meet."""
+    amend: Callable[[Result], Result] | None = None
+    """A shell session takes a script's state in this, before anyone sees the result."""
     routes: Routes | None = None
     popen: Mapping[str, Any] | None = None
     """``cuprum.subprocess`` gives these two, since ``Popen`` has its own rules for both."""

@@ -558,6 +558,8 @@ class Run(Call):
         # Two threads that wait, or a signal handler, may get here at once. The first result stands.
         judge = partial(verdict, self.state, self.requests, commit=self.commit)
         mine = record(self.planned, self.shared, judge, self.started_at, self._earlier)
+        if (amend := self.planned.request.amend) is not None:
+            mine = amend(mine)
         self._results.append(mine)
         if self._results[0] is mine and (self.plan.observed or observers.logs_warnings()):
             with self.calling_user_code():

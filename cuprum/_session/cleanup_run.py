@@ -4,6 +4,7 @@ A job may outlive the script that started it, so that script's run cannot clean 
 therefore starts one extra run, a bash that only waits on its stdin. Every script carries that run's
 mark in its environment, as well as its own. When the extra run is stopped, the usual search by mark
 finds every job that the scripts have left. If the host dies, the watcher finds them the same way.
+As it ends, it removes the file in which the statuses of those jobs are noted.
 """
 
 from contextvars import Context
@@ -18,15 +19,16 @@ from cuprum._run.planning import RunRequest
 from cuprum._run.run import Run
 
 _SHARED_OPTIONS = ("grace", "drain", "stop_signal", "spare")
+_WAIT = """trap '[[ ! -e $1 ]] || { trap "" TERM; command -p rm -f -- "$1"; }' EXIT; read line"""
 
 
 class CleanupRun:
     """A session's extra run, which is started when the first script needs it."""
 
-    def __init__(self, bash: str, options: dict[str, Any]) -> None:
+    def __init__(self, bash: str, jobs_file: str, options: dict[str, Any]) -> None:
         self.runs: list[Run] = []
         """The last is the current run. There are earlier ones only if a script has killed them."""
-        self._command = cmd(bash, "-c", "read line", "cuprum-session", cwd="/")
+        self._command = cmd(bash, "-c", _WAIT, "cuprum-session", jobs_file, cwd="/")
         self._options = {name: options[name] for name in _SHARED_OPTIONS if name in options}
 
     def mark(self, in_main_block: bool) -> str:

@@ -1,22 +1,34 @@
 """Makes one script of a session into an ordinary command with ordinary settings."""
 
 import os
+import re
 from collections.abc import Mapping
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 from cuprum._command import arguments
 from cuprum._command.arguments import Overlay
-from cuprum._command.command import Argument, Command
+from cuprum._command.command import Argument, Command, shell
 from cuprum._command.display import join
 from cuprum._command.environment import login_variables
 from cuprum._command.secrets import mask
-from cuprum._host.files import nameless_file
 from cuprum._options.settings import Settings, current_scope
-from cuprum._session import bash
-from cuprum._session.bash import State
+from cuprum._session import driver, jobs
+from cuprum._session.channel import Channel
+from cuprum._session.state import (
+    PLACEHOLDER_PREFIX,
+    Setup,
+    State,
+    is_variable,
+    nearest_directory,
+    parse,
+    payload,
+)
 
 _FOR_THE_WHOLE_SESSION = ("user", "group", "extra_groups", "umask", "inherit_env")
+_REDIRECTION = re.compile(
+    r"(?:^|[;&|{]|\b(?:then|do))\s*exec\s+(?:\d*|&|\{\w+\})[<>]", re.MULTILINE
+)
 
 
 @dataclass(frozen=True, repr=False, kw_only=True)
@@ -24,62 +36,114 @@ class _ScriptCommand(Command):
     """A command that messages show as the user's script, and not as the driver that runs it."""
 
     _script: str
+    _our_words: int
 
     def _shown(self, secrets: frozenset[str]) -> tuple[str, ...]:
-        args = super()._shown(secrets)[3:]
-        return "bash", "-c", mask(self._script, secrets), *(args if len(args) > 1 else ())
+        args = super()._shown(secrets)[self._our_words :]
+        return "bash", "-c", mask(self._script, secrets), *(("bash", *args) if args else ())
 
     def _pasted(self, secrets: frozenset[str]) -> str:
         return join(self._shown(secrets))
 
 
+class Bash(NamedTuple):
+    """What all the scripts of a session share."""
+
+    program: str
+    jobs_file: str
+
+
 class Script:
-    """One script, with the files that carry the state in and out. Only its caller uses it."""
+    """One script, as a command with its settings, and the state that it leaves."""
 
     def __init__(
         self,
-        program: str,
+        bash: Bash | None,
         state: State,
         text: str,
         args: tuple[Argument, ...],
         defaults: Mapping[str, Any],
         options: Mapping[str, Any],
+        *,
+        remembers: bool,
     ) -> None:
-        text = arguments.path("the script", text, "str")
+        """``bash`` is None in a simulation, where a script is a ``shell`` command with no state."""
+        self._text = text = arguments.path("the script", text, "str")
         for name in options.keys() & _FOR_THE_WHOLE_SESSION:
             raise ValueError(f"{name} is for shell_session(), and is the same for all its scripts")
         own_env = arguments.overlay("env", options.get("env"))
         own_cwd = arguments.directory("cwd", options.get("cwd"))
-        cwd, removed = bash.nearest_directory(state.cwd)
+        cwd, removed = nearest_directory(state.cwd)
         if own_cwd is not None or state.program is None:
             cwd, removed = os.path.join(state.cwd, own_cwd or "").removesuffix("/") or "/", None
+        self.remembers = remembers
+        self.is_carried = False
+        """Whether the session has taken its state."""
         self._before = state
         self._stays_in_cwd = own_cwd is not None
-        self._payload_file, self._state_file = nameless_file("script"), nameless_file("state")
-        with open(self._payload_file.fileno(), "wb", closefd=False) as given:
-            given.write(bash.payload(state, text, own_env, removed))
-            given.seek(0)
-        files = self._payload_file.fileno(), self._state_file.fileno()
+        self._has_arguments = bool(args)
+        self._channel: Channel | None = None
         merged = {"leftovers": "keep", **defaults, **options, "cwd": cwd}
-        merged["pass_fds"] = (*(merged.get("pass_fds") or ()), *files)
         merged["env"] = {**defaults["env"], **dict(own_env)}
-        self.settings = _settings(merged)
-        argv = program, "-c", bash.driver(*files), "bash"
+        self.settings = settings = _settings(merged)
+        if bash is None:
+            self.command = shell(text, *args)
+            return
+        can_stay = remembers and merged["leftovers"] == "keep" and settings.stop_target != "stages"
+        abilities = state.abilities.with_code(os.fsencode(text))
+        if state.program is None:  # The environment may bring functions, or name a start-up file.
+            abilities = abilities._replace(set_a_trap=True)
+        key = os.urandom(4).hex() if can_stay and abilities.start_a_job else ""
+        self._channel = channel = Channel()
+        descriptors, on_pty = channel.descriptors, settings.pty is not None
+        setup = Setup(
+            descriptors.saved,
+            bash.jobs_file,
+            remembers,
+            abilities,
+            key,
+            on_pty,
+            bool(args),
+            own_env,
+            removed,
+        )
+        channel.give(payload(state, text, setup))
+        self.settings = _settings(channel.added_to(merged))
+        words: tuple[str, ...] = ("-c", driver.command(descriptors), "bash")
+        if key:
+            words = jobs.stage_arguments(words[1], descriptors, bash.jobs_file, key)
         env = _environment(state, defaults, own_env, cwd)
-        self.command = _ScriptCommand(argv, _env=env, _shell=True, _script=text)(*args)
+        self.command = _ScriptCommand(
+            (bash.program, *words), _env=env, _shell=True, _script=text, _our_words=len(words) + 1
+        )(*args)
 
-    def state_after(self) -> State:
-        """The state for the next script. If this one saved none, the earlier state still holds."""
-        self._state_file.seek(0)
-        after = bash.parse(self._state_file.readall()) or self._before
-        keeps_cwd = self._stays_in_cwd or after.cwd.startswith(bash.PLACEHOLDER_PREFIX)
-        return after._replace(cwd=self._before.cwd) if keeps_cwd else after
+    def outcome(self, returncode: int | None) -> tuple[State, tuple[str, ...]]:
+        """The state for the next script, and what is missing from it, for ``Result.not_carried``.
+
+        If this script saved no state, the earlier one still holds.
+        """
+        before = self._before
+        if self._channel is None:
+            return before, ()
+        code = before.status if returncode is None else returncode
+        status = 128 - code if code < 0 else code
+        if (parsed := parse(self._channel.saved(), before)) is None:
+            return before._replace(status=status), ("everything",)
+        after, changed_limits = parsed
+        if self._stays_in_cwd or after.cwd.startswith(PLACEHOLDER_PREFIX):
+            after = after._replace(cwd=before.cwd)
+        if self._has_arguments:
+            after = after._replace(arguments=before.arguments)
+        lost = {
+            "ulimit": changed_limits,
+            "descriptors": _REDIRECTION.search(self._text),
+            "$$": "$$" in self._text,
+        }
+        return after._replace(status=status), tuple(name for name in lost if lost[name])
 
     def close(self) -> None:
-        """Close both files. A background job may keep the state's open, so we also empty it."""
-        self._state_file.truncate(0)
-        self._state_file.close()
-        self._payload_file.close()
+        if self._channel is not None:
+            self._channel.close()
 
 
 def _settings(options: dict[str, Any]) -> Settings:
@@ -100,6 +164,6 @@ def _environment(state: State, defaults: Mapping[str, Any], own_env: Overlay, cw
         login = login_variables(defaults.get("user"))
         env = {**os.environ, **dict(login), **env}
     if state.program is not None:
-        env = {name: None if bash.is_variable(name) else value for name, value in env.items()}
+        env = {name: None if is_variable(name) else value for name, value in env.items()}
     unset = dict.fromkeys(name for name, _ in current_scope.get().env + own_env)
     return tuple({**unset, **env, "PWD": cwd}.items())

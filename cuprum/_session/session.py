@@ -5,6 +5,9 @@ import os
 import sys
 from collections.abc import Callable, Iterator
 from contextlib import AsyncExitStack, ExitStack, closing, contextmanager
+from contextvars import Context
+from dataclasses import replace
+from functools import partial
 from typing import Any, Self, Unpack
 
 from cuprum._command import arguments
@@ -16,9 +19,11 @@ from cuprum._host.threads import in_main_thread
 from cuprum._live.process import Process
 from cuprum._live.start import begin_detached, plan_live_run
 from cuprum._options.budget import current_budget
+from cuprum._options.checks import flag
 from cuprum._options.options import BlockingOptions, Options
 from cuprum._options.routing import refuse_for_many_runs, routes_for
 from cuprum._options.settings import Settings, current_scope
+from cuprum._options.values import DEVNULL
 from cuprum._results.errors import ProgramNotFound
 from cuprum._results.result import Result
 from cuprum._run.api import complete, new_call
@@ -27,15 +32,16 @@ from cuprum._run.planning import RunRequest, plan_run, secrets_of
 from cuprum._run.run import Run
 from cuprum._run.turns import Turns
 from cuprum._run.waiting import Steps, drive, drive_to_the_end
-from cuprum._session.bash import State
 from cuprum._session.cleanup_run import CleanupRun
-from cuprum._session.script import Script
+from cuprum._session.script import Bash, Script
+from cuprum._session.state import State
 from cuprum._system.engines import current_engine
 
 if sys.platform != "win32":
     from cuprum._system.posix.programs import locate
 
 _NOT_FOR_DETACHED = ("timeout", "idle_timeout", "idle_on")
+_FOR_THE_EXIT_TRAP = ("env", "user", "group", "extra_groups", "inherit_env", "grace", "drain")
 
 
 def shell_session(**options: Unpack[Options]) -> "ShellSession":
@@ -75,9 +81,14 @@ class ShellSession:
         }
         shared = Settings("shell_session", outputs)
         refuse_for_many_runs(shared, routes_for(shared), "script")
-        self._bash = _find_bash()
         self._turns = Turns(current_engine(), [])
-        self._refuse_simulation()
+        self._bash: Bash | None = None
+        self._cleanup_run: CleanupRun | None = None
+        if current_engine().threaded:
+            directory = arguments.absolute(os.environ.get("TMPDIR") or "/tmp")
+            self._bash = Bash(_find_bash(), f"{directory}/cuprum-jobs-{os.urandom(8).hex()}")
+            self._cleanup_run = CleanupRun(*self._bash, options)
+        self._grace = settings.grace
         self._scope_env = current_scope.get().env
         self._defaults = {**options, "env": dict(self._scope_env + settings.env)}
         self._secrets = set(secrets_of((), settings))
@@ -86,7 +97,8 @@ class ShellSession:
                 arguments.within(current_scope.get().cwd, settings.cwd) or os.getcwd()
             )
         )
-        self._cleanup_run = CleanupRun(self._bash, options)
+        self._latest: Script | None = None
+        """The one script whose state we would take, which is the last that began."""
         self._detached: list[Run] = []
         self._current: Call | None = None
         self._is_entered = self._in_main_block = False
@@ -117,18 +129,30 @@ class ShellSession:
                 return complete(call)
 
     def detach(
-        self, script: str, /, *args: Argument, **options: Unpack[BlockingOptions]
+        self,
+        script: str,
+        /,
+        *args: Argument,
+        remember: bool = False,
+        **options: Unpack[BlockingOptions],
     ) -> Process:
         """Start a script in the present state, beside the others, until the block is left.
 
-        It changes nothing in the session, and the session's timeouts do not apply to it.
+        The session's timeouts do not apply to it, and it changes nothing in the session. With
+        ``remember``, its state carries over when it ends, unless another script has begun since.
         """
         defaults = {k: v for k, v in self._defaults.items() if k not in _NOT_FOR_DETACHED}
-        with closing(self._script(script, args, defaults, dict(options))) as prepared:
+        prepared = self._script(script, args, defaults, dict(options), flag("remember", remember))
+        with ExitStack() as stack:
+            stack.callback(prepared.close)
             planned = plan_live_run(self._request(prepared))
             run = Run(planned, in_main_block=self._in_main_block)
             self._detached = [*(each for each in self._detached if each.result is None), run]
-            return begin_detached(run)
+            self._latest = prepared if remember else self._latest
+            process = begin_detached(run)
+            if remember:  # Its files are needed until it ends.
+                stack.pop_all()
+            return process
 
     def __enter__(self) -> Self:
         self._is_entered, self._in_main_block = True, in_main_thread()
@@ -137,8 +161,8 @@ class ShellSession:
     def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
         # An ExitStack goes on to stop the other runs even if one wait is interrupted.
         with ExitStack() as stack:
-            for run in self._begin_closing():
-                stack.callback(drive_to_the_end, run, self._until_closed(run, error))
+            for run, steps in self._begin_closing(error):
+                stack.callback(drive_to_the_end, run, steps)
         self._raise_unseen(error)
 
     async def __aenter__(self) -> Self:
@@ -151,25 +175,52 @@ class ShellSession:
         if not event_loops.in_task():
             return self.__exit__(kind, error, traceback)
         async with AsyncExitStack() as stack:
-            for run in self._begin_closing():
-                steps = self._until_closed(run, error)
+            for run, steps in self._begin_closing(error):
                 stack.push_async_callback(awaiting.drive_to_the_end, run, steps, shielded=True)
         self._raise_unseen(error)
 
     def __repr__(self) -> str:
         return f"<ShellSession in {self.cwd!r}>"
 
-    def _begin_closing(self) -> list[Run]:
+    def _begin_closing(self, error: BaseException | None) -> list[tuple[Run, Steps[None]]]:
         """Refuse further scripts, and list the runs to stop, for a stack that takes the last first.
 
         The clean-up run must be stopped after the detached scripts. Its search finds their
         processes too, so it would otherwise signal them a second time.
         """
-        self._is_entered, self._state = False, State(self.cwd)
+        exit_trap = self._plan_exit_trap()
+        self._is_entered, self._state, self._latest = False, State(self.cwd), None
         # A script that is still running belongs to another thread or task, which will collect it.
         if (current := self._current) is not None:
             current.stop()
-        return [*self._cleanup_run.runs, *self._detached]
+        runs = [*self._cleanup_runs, *self._detached]
+        return [*((run, self._until_closed(run, error)) for run in runs), *exit_trap]
+
+    @property
+    def _cleanup_runs(self) -> list[Run]:
+        return [] if self._cleanup_run is None else self._cleanup_run.runs
+
+    def _plan_exit_trap(self) -> list[tuple[Run, Steps[None]]]:
+        """A last script, if there is an EXIT trap to run. A script that still runs has it too."""
+        is_ours = any(not run.is_inherited for run in self._cleanup_runs)
+        if not (self._state.has_exit_trap and is_ours) or self._latest is not None:
+            return []
+        defaults = {k: v for k, v in self._defaults.items() if k in _FOR_THE_EXIT_TRAP}
+        options = {"stdout": DEVNULL, "stderr": DEVNULL, "timeout": self._grace / 1e9}
+
+        def prepare() -> tuple[Script, Run]:
+            script = Script(self._bash, self._state, "exit", (), defaults, options, remembers=True)
+            return script, Run(plan_run(self._request(script)))
+
+        # An empty context keeps it clear of a budget that has run out, or a dry run.
+        script, run = Context().run(prepare)
+
+        def steps() -> Steps[None]:
+            with closing(script):
+                run.begin()
+                yield from run.until_left(None)
+
+        return [(run, steps())]
 
     def _until_closed(self, run: Run, error: BaseException | None) -> Steps[None]:
         # Tell all the detached scripts to stop at once, so that their grace periods overlap.
@@ -178,16 +229,12 @@ class ShellSession:
         yield from run.until_left(None)
 
     def _raise_unseen(self, error: BaseException | None) -> None:
-        for run in self._cleanup_run.runs:
+        for run in self._cleanup_runs:
             if run.has_user_error:  # A signal handler raised while its end was being logged.
                 run.checked_result()
         for run in self._detached if error is None else ():
             if (lost := run.lost_output()) is not None:
                 raise lost
-
-    def _refuse_simulation(self) -> None:
-        if not current_engine().threaded:
-            raise ValueError("shell_session needs a real bash, so it cannot be simulated")
 
     def _script(
         self,
@@ -195,15 +242,17 @@ class ShellSession:
         args: tuple[Argument, ...],
         defaults: dict[str, Any],
         options: dict[str, Any],
+        remembers: bool,
     ) -> Script:
         if not self._is_entered:
             raise RuntimeError("a shell session runs scripts only inside its `with` block")
-        self._refuse_simulation()
+        if current_engine().threaded != (self._bash is not None):
+            raise ValueError("a shell_session and its scripts must both be simulated, or neither")
         # A scope that was entered inside the session is like the script's own ``env``.
         scoped, known = current_scope.get().env, self._scope_env
         later = scoped[len(known) :] if scoped[: len(known)] == known else scoped
         options["env"] = dict(later + arguments.overlay("env", options.get("env")))
-        return Script(self._bash, self._state, text, args, defaults, options)
+        return Script(self._bash, self._state, text, args, defaults, options, remembers=remembers)
 
     def _request(self, script: Script) -> RunRequest:
         """The request for one script's run.
@@ -211,22 +260,40 @@ class ShellSession:
         All scripts share one set of secrets, since one may store a secret in a variable that a
         later one prints.
         """
-        outer_run = None if script.settings.dry_run else self._cleanup_run.mark(self._in_main_block)
-        commands = (script.command,)
-        return RunRequest(commands, script.settings, outer_run=outer_run, secrets=self._secrets)
+        outer_run = None
+        if self._cleanup_run is not None and not script.settings.dry_run:
+            outer_run = self._cleanup_run.mark(self._in_main_block)
+        return RunRequest(
+            (script.command,),
+            script.settings,
+            outer_run=outer_run,
+            secrets=self._secrets,
+            amend=partial(self._take_state, script) if script.remembers else None,
+        )
+
+    def _take_state(self, script: Script, result: Result) -> Result:
+        """Two threads may both conclude a run, so this may be called twice."""
+        state, lost = script.outcome(result.returncode)
+        if self._latest is script:
+            self._state, self._latest = state, None
+            script.is_carried = True
+        lost = lost if script.is_carried else ("everything",)
+        script.close()
+        return replace(result, not_carried=lost) if lost else result
 
     @contextmanager
     def _call(
         self, text: str, args: tuple[Argument, ...], options: dict[str, Any], on_event_loop: bool
     ) -> Iterator[Call]:
-        with closing(self._script(text, args, self._defaults, options)) as script:
+        with closing(self._script(text, args, self._defaults, options, True)) as script:
             if not on_event_loop:
                 script.settings.refuse_async_input()
             planned = plan_run(self._request(script)._replace(budget=current_budget.get()))
             try:
+                self._latest = script
                 self._current = new_call(planned, on_event_loop=on_event_loop)
                 yield self._current
             finally:
                 self._current = None
-                if self._is_entered:
-                    self._state = script.state_after()
+                if self._latest is script:  # There is no result, as in a dry run.
+                    self._state, self._latest = script.outcome(None)[0], None

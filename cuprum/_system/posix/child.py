@@ -86,6 +86,11 @@ class PosixChild:
         returncode = None if status is None else os.waitstatus_to_exitcode(status)
         return Exit(returncode, self.lingers, None if usage is None else self._rusage(usage))
 
+    def still_lingers(self) -> bool:
+        if self.lingers and self.leads_group and self.reaped_at is not None:
+            self.lingers = _group_exists(self.pid) or _session_exists(self.pid, self._null)
+        return self.lingers
+
     def _rusage(self, usage: resource.struct_rusage) -> Rusage:
         cpu, peak = round((usage.ru_utime + usage.ru_stime) * 1e9), usage.ru_maxrss * _PEAK_UNIT
         left_others = self._had_children or (self.leads_group and self.lingers)

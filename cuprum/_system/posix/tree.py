@@ -141,7 +141,11 @@ class PosixTree:
         return any(child.reaped_at is None or child.terminated for child in self.children)
 
     def _adopt(self, stages: list[PosixChild]) -> None:
-        self.adopted += stages
+        """Only stages whose sessions have members are kept, or we would grow with each script."""
+        for child in self.adopted:
+            if not child.still_lingers():
+                self._records.remove((self.mark, child.pid))
+        self.adopted = [child for child in (*self.adopted, *stages) if child.lingers]
         for child in stages if self.children[0].is_recorded else ():
             if child.lingers and child.reaped_at is not None:
                 facts = child.spawned_at, child.reaped_at, True, False

@@ -244,7 +244,7 @@ def test_what_it_cannot_do_is_refused_by_name(sh, monkeypatch):
         with pytest.raises(ValueError, match=next(iter(options))):
             sh.run_sync(":", **options)
     with simulate(), pytest.raises(ValueError, match="shell_session"):
-        shell_session()
+        sh.run_sync(":")
     monkeypatch.setenv("PATH", "/nowhere")
     with pytest.raises(cuprum.ProgramNotFound, match="needs bash"):
         shell_session()

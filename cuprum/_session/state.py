@@ -1,0 +1,272 @@
+"""What one script leaves for the next: parsing what bash saved, and the code that restores it.
+
+This is all text, and none of it depends on how the text travels. What bash writes is in sections
+that each end in a NUL. Before the script, it writes the commands that undo the script's own
+``env``, and its resource limits. Then comes the state, more than once if there is an EXIT trap. Its
+sections are the fields of ``_Saved``, each function, and the variables. Most are themselves bash
+code, as ``declare -p`` and its relatives print it.
+"""
+
+import os
+import re
+import shlex
+import stat
+import time
+from typing import NamedTuple
+
+from cuprum._command.arguments import Overlay, Word
+from cuprum._command.secrets import reveal
+from cuprum._host.files import mode_of
+from cuprum._session import driver, jobs
+
+PLACEHOLDER_PREFIX = "/tmp/cuprum-removed-"
+_NAME = re.compile(r"[A-Za-z_][A-Za-z0-9_]*")
+_WRITABLE_VARIABLE = re.compile(
+    rb"^declare -[^r ]+ (?!BASH|(?:IFS|PIPESTATUS|_)\b)(\w+)", re.MULTILINE
+)
+_STAND_IN = re.compile(rb"(trap|wait|kill|jobs|disown) \(\).*?__cuprum_\1 ", re.DOTALL)
+_RUNS_OTHER_CODE = re.compile(rb"""\b(?:eval|source)\b|(?:^|[\s;&|({'"])\.\s""")
+_TRACING = (b"set -o verbose", b"set -o xtrace")
+_LAST_JOB_NOTE = "bash: $! is empty here, since the last job is an earlier script's. Its pid is"
+
+
+class _Saved(NamedTuple):
+    """The sections that every saved state begins with."""
+
+    signal_traps: bytes
+    options: bytes
+    shopts: bytes
+    cwd: bytes
+    seconds: bytes
+    limits: bytes
+    arguments: bytes
+    """Empty if the script ended inside a function, which hides them."""
+    umask_aliases_and_stack: bytes
+    other_traps: bytes
+    jobs: bytes
+    function_attributes: bytes
+
+
+class Abilities(NamedTuple):
+    """What some code might do, told from its words. Most scripts can do neither, and so are spared
+    the cost of loading our code for them."""
+
+    start_a_job: bool = False
+    set_a_trap: bool = False
+
+    def with_code(self, code: bytes) -> "Abilities":
+        is_unknown = bool(_RUNS_OTHER_CODE.search(code))
+        return Abilities(
+            self.start_a_job or is_unknown or bool(jobs.STARTS_A_JOB.search(code)),
+            self.set_a_trap or is_unknown or b"trap" in code,
+        )
+
+
+class State(NamedTuple):
+    """What one script leaves for the next."""
+
+    cwd: str
+    program: bytes | None = None
+    """The bash code that restores most of it, or None until a script has saved one."""
+    settings: bytes = b"shopt -s expand_aliases"
+    """The options of ``set`` and ``shopt``, which come last so that they spare our own commands."""
+    tracing: tuple[bytes, ...] = ()
+    """Those options that would show our commands, and so are set on the script's own first line."""
+    traps: bytes = b""
+    """The table of the EXIT, DEBUG, ERR and RETURN traps."""
+    jobs: bytes = b""
+    arguments: bytes = b""
+    abilities: Abilities = Abilities()
+    """Those of its functions, aliases, traps and variables."""
+    status: int = 0
+    born: float | None = None
+    """The monotonic time from which ``SECONDS`` counts."""
+
+    @property
+    def has_exit_trap(self) -> bool:
+        return b"([0]=" in self.traps
+
+
+class Setup(NamedTuple):
+    """How one script is to be run."""
+
+    saved_fd: int
+    jobs_file: str
+    remembers: bool
+    """Whether it saves its state. If not, it is like a subshell, whose EXIT trap is its own."""
+    abilities: Abilities
+    key_of_stage: str
+    """If its bash runs under another, the name by which it passes its status. Otherwise empty."""
+    on_pty: bool
+    has_arguments: bool
+    own_env: Overlay
+    removed: str | None
+    """From :func:`nearest_directory`."""
+
+
+def is_variable(name: str) -> bool:
+    """Whether an entry of the environment becomes a variable or a function in the saved state.
+
+    bash passes other entries on to its children, but ``declare`` does not list them.
+    """
+    return bool(_NAME.fullmatch(name)) or name.startswith("BASH_FUNC_")
+
+
+def payload(state: State, script: str, setup: Setup) -> bytes:
+    """What the driver reads: the code that restores the state, and then the script."""
+    notes = ""
+    if last_job := re.search(rb'__cuprum_last_job="(\d+)"', state.jobs):
+        script, is_missed = jobs.with_last_job(script, int(last_job[1]))
+        notes = f"{_LAST_JOB_NOTE} {int(last_job[1])}.\n" * is_missed
+    values = {
+        "fd": setup.saved_fd,
+        "file": setup.jobs_file,
+        "remembers": "1" * setup.remembers,
+        "key_of_stage": setup.key_of_stage,
+        "on_pty": "1" * setup.on_pty,
+        "status": state.status,
+        "notes": notes,
+    }
+    ours = " ".join(f"__cuprum_{name}={shlex.quote(str(value))}" for name, value in values.items())
+    program = [driver.FUNCTIONS, os.fsencode(ours), state.traps]
+    if setup.abilities.set_a_trap:
+        program.append(driver.TRAP_FUNCTION)
+    if state.jobs or setup.abilities.start_a_job:
+        program += [jobs.FUNCTIONS, state.jobs, b"__cuprum_count_jobs"]
+    if state.jobs:
+        program.append(jobs.STAND_INS)
+    if not setup.remembers:
+        program.append(b"unset -v '__cuprum_traps[0]'")
+    if not setup.has_arguments:
+        program.append(state.arguments)
+    if state.born is not None:
+        program.append(b"SECONDS=%d" % (time.monotonic() - state.born))
+    changes = "" if setup.removed is None else _enter_and_remove(setup.removed)
+    changes += "".join(_temporary(name, value) for name, value in setup.own_env)
+    changes += "{ builtin printf '\\0'; builtin ulimit -a; } >&$__cuprum_fd"
+    program += [state.program or b"", os.fsencode(changes), state.settings]
+    return b"%b\0%b%b\0" % (b"\n".join(program), _first_line(state), os.fsencode(script))
+
+
+def _first_line(state: State) -> bytes:
+    """The commands that have to be inside the script's own ``eval``, or they would show that.
+
+    They share the script's first line to keep its line numbers right, unless it is to be printed.
+    """
+    commands = [b"\\builtin " + option for option in state.tracing]
+    if b"[1]=" in state.traps:
+        commands.append(b'\\builtin trap -- "${__cuprum_traps[1]-}" DEBUG')
+    if not commands:
+        return b""
+    line = b"{ %b; \\__cuprum_return %d && \\:; }" % (b"; ".join(commands), state.status)
+    return line + b" >/dev/null 2>&1" + (b"\n" if _TRACING[0] in state.tracing else b"; ")
+
+
+def parse(written: bytes, before: State) -> tuple[State, bool] | None:
+    """The last whole state that the driver saved, and whether the script changed its limits.
+
+    Return None if there is none, as when the script was killed, or replaced bash by ``exec``.
+    """
+    head, *states = written.split(b"\0%b\0" % driver.BEGIN.encode())
+    end = b"\0%b\0" % driver.END.encode()
+    whole = [each.removesuffix(end).split(b"\0") for each in states if each.endswith(end)]
+    count = len(_Saved._fields)
+    if not whole or len(whole[-1]) <= count:
+        return None
+    undo, _, limits = head.partition(b"\0")
+    saved, (*functions, variables) = _Saved(*whole[-1][:count]), whole[-1][count:]
+    functions = [each for each in functions if not _STAND_IN.match(each)]
+    traps = re.sub(rb"(?m)^trap ", b"", saved.signal_traps) + saved.other_traps.partition(b"=")[2]
+    # The order matters. PATH is unset first, since a bash that starts without one makes up a value
+    # that ends in ".". Before the functions we turn extglob on, which one may need to be parsed,
+    # and POSIX mode off, which a variable may have turned on and which refuses some names. Those
+    # come last, since one may have the name of a builtin.
+    program = [
+        b"unset -v PATH",
+        variables,
+        b"__cuprum_known=(%b)" % b" ".join(dict.fromkeys(_WRITABLE_VARIABLE.findall(variables))),
+        undo,
+        saved.umask_aliases_and_stack,
+        saved.signal_traps,
+        b"shopt -s extglob; [[ ! -o posix ]] || set +o posix",
+        *map(_definition, functions),
+        *(
+            b"builtin " + line
+            for line in saved.function_attributes.splitlines()
+            if not line.startswith(b"declare -f ")
+        ),
+    ]
+    # ``shopt`` comes first, since its ``extdebug`` also changes two options of ``set``.
+    options = (saved.shopts + saved.options).splitlines()
+    settings = [b"\\builtin " + line for line in options if line not in _TRACING]
+    for index, name in ((2, b"ERR"), (3, b"RETURN")):
+        if b"[%d]=" % index in saved.other_traps:
+            settings.append(b'\\builtin trap -- "${__cuprum_traps[%d]-}" %b' % (index, name))
+    now = time.monotonic()
+    born = now - int(saved.seconds) if saved.seconds.isdigit() else now
+    if before.born is not None and abs(born - before.born) < 2:
+        born = before.born  # Otherwise the rounding of each script would add up.
+    state = State(
+        cwd=os.fsdecode(saved.cwd.removesuffix(b"\n")),
+        program=b"\n".join(program),
+        settings=b"\n".join(settings),
+        tracing=tuple(line for line in options if line in _TRACING),
+        traps=saved.other_traps,
+        jobs=saved.jobs,
+        arguments=saved.arguments or before.arguments,
+        abilities=Abilities().with_code(
+            b"\n".join([*functions, variables, saved.umask_aliases_and_stack, traps])
+        ),
+        born=born,
+    )
+    return state, _numbers(limits) != _numbers(saved.limits)
+
+
+def _numbers(limits: bytes) -> list[bytes]:
+    """The words of ``ulimit -a`` change with the locale, which a script may have set."""
+    return re.findall(rb"\d+$", limits, re.MULTILINE)
+
+
+def _definition(function: bytes) -> bytes:
+    """Each function has an ``eval`` of its own, since bash cannot parse all that it prints."""
+    name = function.removeprefix(b"function ").partition(b" ")[0]
+    note = b"bash: the function %b is lost, since bash cannot read back its own copy\n" % name
+    return b"builtin eval -- %b || __cuprum_notes+=%b" % (_quoted(function), _quoted(note))
+
+
+def _quoted(text: bytes) -> bytes:
+    return b"'%b'" % text.replace(b"'", b"'\\''")
+
+
+def nearest_directory(cwd: str) -> tuple[str, str | None]:
+    """The directory to start bash in, which is ``cwd`` or its nearest ancestor that we can enter.
+
+    For an ancestor, the second value is the name in it that led to ``cwd``. Otherwise it is None.
+    """
+    missing = None
+    while not (stat.S_ISDIR(mode_of(cwd)) and os.access(cwd, os.X_OK)) and cwd != "/":
+        cwd, missing = os.path.split(cwd)
+    return cwd, missing
+
+
+def _enter_and_remove(name: str) -> str:
+    """The commands that put bash into a directory that no longer exists.
+
+    A real shell stays in its directory when that is removed. If we ran the script in the parent
+    instead, ``rm -r *`` would do harm. So we make a directory, enter it and remove it again. We do
+    that in the old place if we can, so that ``cd ..`` works.
+    """
+    here, away = shlex.quote(f"./{name}"), PLACEHOLDER_PREFIX + os.urandom(8).hex()
+    make, enter, remove = r"\command -p mkdir", r"\builtin cd", r"\command -p rmdir"
+    in_place = f"{make} {here} 2>/dev/null && {enter} {here} && {remove} ../{here}"
+    elsewhere = f"{make} {away} {away}/0 && {enter} {away}/0 && {remove} {away}/0 {away}"
+    return f"{in_place} || {{ {elsewhere}; }} || \\builtin exit 1\n"
+
+
+def _temporary(name: str, value: Word | None) -> str:
+    """The commands that set a variable for one script, after saving how to restore it."""
+    if not _NAME.fullmatch(name):
+        raise ValueError(f"{name!r} in env is not a name that bash can set")
+    undo = f"\\builtin echo unset -v {name}; \\builtin declare -p {name}"
+    change = f"unset -v {name}" if value is None else f"export {name}={shlex.quote(reveal(value))}"
+    return f"{{ {undo}; }} >&$__cuprum_fd\n\\builtin {change}\n"

@@ -1,0 +1,182 @@
+"""What a session does where it cannot be one bash, and where one bash has nothing to compare."""
+
+import gc
+import os
+import re
+import time
+
+import pytest
+
+import cuprum
+from cuprum import shell_session
+from cuprum._session import driver, jobs
+from cuprum.testing import Script, simulate
+from cuprum.unittests.hosts.second_interpreter import in_host
+from cuprum.unittests.support import GENEROUS, alive, eventually, linux_only
+
+QUIET = ">/dev/null 2>&1"
+UNTIL_GO = "until [ -e go ]; do sleep .02; done"
+
+
+@pytest.fixture
+def sh(tmp_path):
+    with shell_session(cwd=tmp_path, check=False, timeout=GENEROUS, drain=0.1) as session:
+        yield session
+
+
+def test_a_function_that_bash_cannot_read_back_costs_nothing_else(sh):
+    sh.run_sync(
+        "a() { echo a; }; z() { echo z; }; set -uo pipefail\n"
+        "make() {\nmkdir -p d && cat >d/x <<EOF && chmod +x d/x\ntext\nEOF\n}"
+    )
+    result = sh.run_sync("a; z; [[ -o pipefail && -o nounset ]] && echo on; type -t make")
+    assert result.stdout.startswith("a\nz\non\n")
+    is_kept = result.stdout.endswith("function\n")  # Only some versions of bash have the fault.
+    assert result.stderr == "" if is_kept else "the function make is lost" in result.stderr
+    assert sh.run_sync("z").stderr == ""
+
+
+@pytest.mark.parametrize("options", ["-v", "-xv"])
+def test_verbose_prints_only_the_script(sh, options):
+    sh.run_sync(f"set {options}")
+    lines = sh.run_sync("echo one").stderr.splitlines()
+    assert [line.lstrip("+ ") for line in lines] == ["echo one"] * (len(options) - 1)
+
+
+@pytest.mark.parametrize("ending", ["exit 0", "set -e; false", "f() { exit; }; f", "kill $$"])
+def test_an_exit_trap_runs_once_and_the_state_is_kept(sh, tmp_path, ending):
+    result = sh.run_sync(f"mkdir sub; trap 'echo bye; late=1' EXIT; cd sub; {ending}")
+    assert (result.stdout, sh.cwd) == ("bye\n", str(tmp_path / "sub"))
+    assert sh.run_sync("echo $late; exit").stdout == "1\n"
+
+
+def test_an_exit_trap_that_is_still_set_runs_as_the_block_ends(loop, tmp_path):
+    file = tmp_path / "f"
+
+    async def main():
+        async with shell_session(cwd=tmp_path) as sh:
+            await sh.run("name=f; touch f; trap 'rm $name' EXIT")
+            assert (await sh.detach("trap 'echo own' EXIT").wait()).stdout == "own\n"
+            await sh.detach("exit").wait()
+            assert file.exists()
+
+    loop(main)
+    assert not file.exists()
+
+
+def test_an_exit_trap_cannot_hold_the_block(tmp_path):
+    with shell_session(cwd=tmp_path, grace=1) as sh:
+        sh.run_sync("trap 'echo $$ >pid; sleep 50' EXIT")
+        began = time.monotonic()
+    assert time.monotonic() - began < 40 and not alive((tmp_path / "pid").read_text())
+
+
+@pytest.mark.parametrize(
+    ("script", "lost"),
+    [
+        ("cd /; exec true", ("everything",)),
+        ("cd /; kill -9 $$", ("everything",)),
+        ("cd /; builtin trap : EXIT; exit", ("everything",)),
+        ("ulimit -n 100", ("ulimit",)),
+        ("exec 3>log", ("descriptors",)),
+        ("touch tmp.$$", ("$$",)),
+        ("cd /; (ulimit -n 100); export LC_ALL=C; exit 3", ()),
+    ],
+)
+def test_the_result_says_what_did_not_carry_over(sh, script, lost):
+    assert sh.run_sync(script).not_carried == lost
+
+
+@pytest.mark.parametrize(
+    ("ending", "code"),
+    [(":", 0), ("exit 143", 143), ("set -e; false", 1), ("kill $$", -15), ("kill -9 $$", -9)],
+)
+def test_a_script_with_a_job_ends_at_once_with_its_own_status(sh, ending, code):
+    result = sh.run_sync(f"sleep 30 {QUIET} & echo $!; {ending}")
+    assert (result.returncode, result.stderr, result.truncated) == (code, "", False)
+    assert alive(result.stdout)
+
+
+def test_a_status_that_cannot_be_known_is_named(sh):
+    sh.run_sync(f"({UNTIL_GO}; exit 3) {QUIET} & pid=$!; kill $$")
+    result = sh.run_sync("touch go; wait $pid")
+    assert result.returncode == 127 and "its status was lost" in result.stderr
+
+
+def test_where_the_last_job_cannot_be_filled_in_the_script_is_told(sh):
+    pid = sh.run_sync(f"sleep 30 {QUIET} & echo $!").stdout.strip()
+    result = sh.run_sync("echo $! '$!' $$!x | cut -d' ' -f1,2; cat <<END\n[$!]\nEND")
+    assert result.stdout == f"{pid} $!\n[]\n" and f"Its pid is {pid}" in result.stderr
+
+
+@linux_only
+def test_a_job_outlives_its_scripts_terminal(sh):
+    sh.run_sync(f"({UNTIL_GO}; echo late; exit 3) & pid=$!", pty=True)
+    assert sh.run_sync("touch go; wait $pid").returncode == 3
+
+
+def test_nothing_is_left_of_its_jobs(tmp_path, monkeypatch):
+    monkeypatch.setenv("TMPDIR", str(tmp_path))
+    with shell_session() as sh:
+        pids = sh.run_sync(f"sleep 30 {QUIET} & echo $! $$").stdout.split()
+        assert all(map(alive, pids)) and len(os.listdir(tmp_path)) == 1
+    assert not any(map(alive, pids)) and os.listdir(tmp_path) == []
+
+
+def test_a_detached_script_is_remembered_unless_another_has_begun(sh, tmp_path):
+    assert sh.detach("cd /usr; a=1; exit 4", remember=True).wait_sync().not_carried == ()
+    assert (sh.cwd, sh.run_sync("echo $? $a; cd -").stdout) == ("/usr", f"4 1\n{tmp_path}\n")
+    slow = sh.detach(f"{UNTIL_GO}; a=slow", remember=True)
+    sh.run_sync("a=quick; touch go")
+    assert slow.wait_sync().not_carried == ("everything",)
+    assert sh.run_sync("echo $a").stdout == "quick\n"
+
+
+def test_it_is_remembered_though_nobody_waits(sh):
+    sh.detach("cd /usr", remember=True)
+    eventually(lambda: sh.cwd == "/usr")
+
+
+@pytest.mark.parametrize("limit", [40, 1000])
+def test_it_works_however_many_descriptors_are_open(limit):
+    code = """
+        import resource
+        limit = int(sys.argv[1])
+        resource.setrlimit(resource.RLIMIT_NOFILE, (limit, limit))
+        held, answers = [], set()
+        with shell_session() as sh:
+            while limit > 300 and (not held or held[-1] < 203):
+                held.append(os.dup(0))
+            for n in range(12 if held else 1):
+                sh.run_sync('word=$(cat "$1")', as_file(f"data{n}"))
+                answers.add(sh.run_sync("echo $word").stdout == f"data{n}\\n")
+                held.append(os.dup(0))
+        print(answers)
+    """
+    assert in_host(code, args=[str(limit)]) == ["{True}"]
+
+
+def test_an_open_session_does_not_grow(sh):
+    def objects_after(count):
+        for _ in range(count):
+            sh.run_sync("n=$((n + 1))")
+        gc.collect()
+        return len(gc.get_objects()), len(sh._state.program)
+
+    (objects, size), (more_objects, later_size) = objects_after(10), objects_after(40)
+    assert more_objects - objects < 40 and later_size == size
+
+
+def test_newer_syntax_is_only_in_the_string_that_a_newer_bash_evaluates():
+    code = (driver.FUNCTIONS + driver.TRAP_FUNCTION + jobs.FUNCTIONS + jobs.STAND_INS).decode()
+    newer = r"-[Rv] \$\w+ \]\]|@[aQ]\}|declare -\w*[gAn]|&>>|\|&|;;&|\{\w+\}[<>]|mapfile|\[-1\]"
+    guarded = re.search(r">= 404 \)\); then builtin eval '[^']*'", code)[0]
+    assert re.search(newer, guarded) and not re.search(newer, code.replace(guarded, ""))
+
+
+def test_under_simulation_a_script_is_a_shell_command(tmp_path):
+    with simulate() as world, shell_session(cwd=tmp_path, env={"A": "1"}) as sh:
+        world.on(cuprum.shell("make test"), script=Script().out("ok\n"))
+        assert sh.run_sync("make test").stdout == "ok\n"
+        assert sh.detach("make test", remember=True).wait_sync().not_carried == ()
+    assert [call.cwd for call in world.calls] == [str(tmp_path)] * 2

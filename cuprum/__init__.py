@@ -47,8 +47,9 @@ from cuprum._results.usage import ProcessInfo, Usage
 from cuprum._run.api import run, run_sync
 
 if TYPE_CHECKING:
-    from cuprum._batch.runner import Job, run_many, run_many_sync
     from cuprum._io.frames import EOF
+    from cuprum._batch.job import Job
+    from cuprum._batch.runner import run_many, run_many_sync
     from cuprum._live.process import Process
     from cuprum._live.start import detach, start
     from cuprum._run.signals import handle_signals

@@ -2,8 +2,8 @@
 
 A batch has no thread or task of its own. ``_Runner.steps`` is one generator of waits, which the
 blocking and the async entry point both drive. Each turn polls the runs that have news, and then
-starts one more if fewer than ``limit`` are running and there are enough free descriptors. When to
-stop starting runs is decided in ``_core/batch.py``.
+starts one more if there is a place and there are enough free descriptors. Which one is decided in
+``_core/schedule.py``, and when to stop in ``_core/batch.py``.
 """
 
 import os
@@ -11,16 +11,17 @@ import threading
 from collections import deque
 from collections.abc import Callable, Iterable, Mapping
 from contextlib import suppress
-from dataclasses import dataclass
 from functools import partial
 from operator import length_hint
-from typing import Any, Unpack
+from typing import Any, Literal, Unpack
 
 from cuprum._batch.descriptors import DescriptorCounter
+from cuprum._batch.job import Job, JobIndices
 from cuprum._batch.sharing import Sharing
 from cuprum._command import arguments
 from cuprum._command.command import Command, Pipeline, Target, commands_of
 from cuprum._core import batch as core
+from cuprum._core.schedule import Schedule
 from cuprum._core.state import Outcome
 from cuprum._core.timeouts import soonest
 from cuprum._engine.plan import Plan
@@ -29,7 +30,7 @@ from cuprum._options.budget import current_budget
 from cuprum._options.checks import Duration, callback, count, flag, nanoseconds
 from cuprum._options.options import BlockingOptions
 from cuprum._options.routing import refuse_for_many_runs, routes_for
-from cuprum._options.settings import Settings, refuse_unknown
+from cuprum._options.settings import Settings
 from cuprum._results.errors import BatchFailed, CuprumError, Interrupted
 from cuprum._results.result import Batch, Result
 from cuprum._run.api import new_call
@@ -42,31 +43,11 @@ from cuprum._system.engines import current_engine
 _DESCRIPTOR_RETRY_INTERVAL = 50_000_000
 
 
-@dataclass(frozen=True, repr=False, eq=False)
-class Job:
-    """A target for :func:`run_many`, with options that win over the batch's.
-
-    Its ``env`` is laid over that of the batch.
-    """
-
-    _commands: tuple[Command, ...]
-    _options: Mapping[str, object]
-
-    def __init__(self, target: Target, /, **options: Unpack[BlockingOptions]) -> None:
-        refuse_unknown("Job", options)
-        if "check" in options:
-            raise ValueError("check is for the whole batch; give a job's command ok_codes instead")
-        vars(self).update(_commands=commands_of(target), _options=options)
-
-    def __repr__(self) -> str:
-        return f"<Job {self._options.get('label')!r}>"
-
-
 async def run_many(
     targets: Iterable[Target | Job],
     *,
     limit: int | None = None,
-    stop_on_failure: bool = True,
+    stop_on_failure: bool | Literal["now"] = True,
     stop_after: Duration = None,
     on_result: Callable[[int, Result], object] | None = None,
     progress: bool = False,
@@ -75,9 +56,10 @@ async def run_many(
     """Run the targets, taken lazily, ``limit`` at a time (by default, one per usable CPU).
 
     After a failure (unless ``stop_on_failure=False``) or once ``stop_after`` has passed, no more
-    are started, and those running finish. ``on_result(index, result)`` is called as each does.
-    ``progress=True`` draws a tqdm bar. The options apply to each run, unless a :class:`Job` has
-    its own, and with ``check=True`` a batch that is not ``ok`` raises :class:`BatchFailed`.
+    are started, and those running finish. With ``stop_on_failure="now"`` a failure stops those too.
+    ``on_result(index, result)`` is called as each run ends, and ``progress=True`` draws a tqdm bar.
+    The options apply to each run, unless a :class:`Job` has its own, and with ``check=True`` a
+    batch that is not ``ok`` raises :class:`BatchFailed`.
     """
     from cuprum._run import awaiting
 
@@ -93,7 +75,7 @@ def run_many_sync(
     targets: Iterable[Target | Job],
     *,
     limit: int | None = None,
-    stop_on_failure: bool = True,
+    stop_on_failure: bool | Literal["now"] = True,
     stop_after: Duration = None,
     on_result: Callable[[int, Result], object] | None = None,
     progress: bool = False,
@@ -114,7 +96,7 @@ class _Runner:
         self,
         targets: Iterable[Target | Job],
         limit: int | None,
-        stop_on_failure: bool,
+        stop_on_failure: bool | Literal["now"],
         stop_after: Duration,
         on_result: Callable[[int, Result], object] | None,
         progress: bool,
@@ -135,22 +117,29 @@ class _Runner:
         self._budget = current_budget.get()
         span = nanoseconds("stop_after", stop_after)
         stop_at = None if span is None else self.engine.now() + span
-        self._tally = core.Tally(flag("stop_on_failure", stop_on_failure), stop_at)
+        if not isinstance(stop_on_failure, bool) and stop_on_failure != "now":
+            kind = ValueError if isinstance(stop_on_failure, str) else TypeError
+            raise kind(f"stop_on_failure must be True, False or 'now', not {stop_on_failure!r}")
+        self._tally = core.Tally(stop_on_failure, stop_at)
         if isinstance(targets, str | Command | Pipeline | Job) or not isinstance(targets, Iterable):
             raise TypeError(
                 f"targets must be an iterable of commands, not {type(targets).__name__}"
             )
         if isinstance(targets, list | tuple):
             # All the targets are at hand, so a mistake in any can be raised before one starts.
-            preflight = Sharing(self._limit > 1)
+            preflight, indices = Sharing(self._limit > 1), JobIndices()
             for target in targets:
+                indices.add(target)
                 preflight.admit(self._plan(target))
         self._sharing = Sharing(self._limit > 1)
         self._targets = iter(targets)
         self._results: list[Result | None] = []
         self._running: dict[int, Call] = {}
-        self._next_run: PlannedRun | None = None
-        """A run that has been taken from the targets, and is waiting for free descriptors."""
+        self._unstarted: dict[int, PlannedRun] = {}
+        """Those that have been taken from the targets, and wait for others or for descriptors."""
+        self._has_more_targets = True
+        self._indices = JobIndices()
+        self._schedule = Schedule(self._limit)
         self._descriptors = DescriptorCounter()
         self._to_poll: deque[int] = deque()
         """The indices of the runs that have news. The supervisor's thread appends to it too."""
@@ -166,6 +155,8 @@ class _Runner:
 
     def checked_batch(self) -> Batch:
         now = self.engine.now()
+        for index, planned in self._unstarted.items():
+            self._results[index] = skipped(planned, now)
         never_started = (skipped(self._plan(target), now) for target in self._targets)
         batch = Batch((*filter(None, self._results), *never_started), core.reason(self._tally))
         if self._settings.check and (batch.failures or batch.reason != "completed"):
@@ -182,50 +173,64 @@ class _Runner:
         return plan_run(request._replace(commands=target._commands, settings=settings))
 
     def _run_all(self) -> Steps[None]:
-        more = True
-        while more or self._running:
+        while True:
             poll_at = self._collect()
-            if more and len(self._running) < self._limit:
-                more = self._start_next()
-                now = self.engine.now()
-                # Spawning blocks the event loop, so yield to other tasks after each one. Nothing
-                # tells us when descriptors become free, so a run that lacks them polls.
-                yield (
-                    now
-                    if self._next_run is None
-                    else soonest(poll_at, now + _DESCRIPTOR_RETRY_INTERVAL)
-                )
+            if (due := self._advance()) is not None:
+                yield soonest(poll_at, due)
             elif self._running:
                 yield poll_at
+            else:
+                return
 
-    def _start_next(self) -> bool:
-        """Start the next target if it can start now. Return whether there may be more to start."""
-        if self._next_run is None:
-            if core.is_stopped(self._tally):
-                return False
-            try:
-                self._next_run = self._plan(next(self._targets))
-            except StopIteration:
-                return False
-            self._sharing.admit(self._next_run)
+    def _advance(self) -> int | None:
+        """Take one target or start one run. Return when to call again, or None if a run has to end
+        first. Spawning blocks the event loop, so other tasks get a turn after each."""
+        if core.is_stopped(self._tally) or not self._schedule.has_room:
+            return None
+        if self._schedule.next_to_start() is None:
+            if not self._take_target():
+                return None
             self._collect()  # The iterable may have been slow, and a run may have failed meanwhile.
-        planned, now = self._next_run, self.engine.now()
-        budget = self._budget._deadline() if self._budget else None
-        self._tally = core.before_start(self._tally, now, budget)
-        if core.is_stopped(self._tally):
-            self._results.append(skipped(planned, now))
-            self._next_run = None
+        if (index := self._schedule.next_to_start()) is not None:
+            budget = self._budget._deadline() if self._budget else None
+            self._tally = core.before_start(self._tally, self.engine.now(), budget)
+            if not core.is_stopped(self._tally):
+                if not self._can_start(self._unstarted[index].plan):
+                    # Nothing tells us when descriptors become free, so a run that lacks them polls.
+                    return self.engine.now() + _DESCRIPTOR_RETRY_INTERVAL
+                self._start(index)
+        return self.engine.now()
+
+    def _take_target(self) -> bool:
+        """Whether there was one."""
+        if not self._has_more_targets:
             return False
-        if not self._can_start(planned.plan):
-            return True
-        index, self._next_run = len(self._results), None
+        try:
+            target = next(self._targets)
+        except StopIteration:
+            self._has_more_targets = False
+            return False
+        planned, after = self._plan(target), self._indices.add(target)
+        self._sharing.admit(planned)
+        self._unstarted[len(self._results)] = planned
         self._results.append(None)
+        self._skip(self._schedule.add(after, planned.request.settings.dry_run))
+        return True
+
+    def _start(self, index: int) -> None:
+        self._schedule.start_next()
+        planned = self._unstarted.pop(index)
         call = new_call(planned, on_event_loop=self._on_event_loop, can_start=self._can_start)
         self._running[index] = call
         call.listeners.append(partial(self._notify, index))
         call.begin()
         self._to_poll.append(index)
-        return True
+
+    def _skip(self, indices: list[int]) -> None:
+        for index in indices:
+            self._results[index] = skipped(self._unstarted.pop(index), self.engine.now())
+            if self._bar is not None:
+                self._bar.update()
 
     def _can_start(self, plan: Plan) -> bool:
         """Whether to start a run now, or to wait for others to free their descriptors.
@@ -257,7 +262,13 @@ class _Runner:
 
     def _finished(self, index: int, call: Call, result: Result) -> None:
         self._results[index] = result
+        was_stopping = core.stops_runs(self._tally)
         self._tally = core.after_run(self._tally, result.outcome, call.fired)
+        if core.stops_runs(self._tally) and not was_stopping:
+            for other in self._running.values():
+                if other.result is None:
+                    other.stop()
+        self._skip(self._schedule.end(index, result.outcome))
         if (error := call.error()) is not None:
             is_ordinary = isinstance(error, CuprumError) and error.result is result
             if not is_ordinary or isinstance(error, Interrupted):
@@ -292,8 +303,11 @@ class _Runner:
         failures = batch.failures
         never = sum(result.outcome is Outcome.SKIPPED for result in batch.results)
         message = f"{len(failures)} of {len(batch.results)} runs failed"
+        if stopped := sum(result.outcome is Outcome.STOPPED for result in batch.results):
+            message += f", {stopped} {'was' if stopped == 1 else 'were'} stopped"
         if never:
-            message += f", and {never} never started (reason: {batch.reason})"
+            message += f", and {never} never started"
+            message += "" if batch.reason == "completed" else f" (reason: {batch.reason})"
         if self._first_error:
             message += f"\nfirst, {self._first_error}"
         return BatchFailed(

@@ -5,7 +5,6 @@ import os
 import stat
 
 from cuprum._command.arguments import absolute
-from cuprum._core.state import State
 from cuprum._engine.files import RunFile
 from cuprum._engine.plan import FilePlan
 from cuprum._host.files import mode_of
@@ -21,8 +20,8 @@ def check_writable(path: str) -> None:
         open(path, "ab").close()
 
 
-def write_report(path: str, result: Result, code: int, state: State) -> None:
-    data = f"{json.dumps(_as_json(result, code, state), indent=2)}\n".encode()
+def write_report(path: str, result: Result, code: int) -> None:
+    data = f"{json.dumps(result.to_dict() | {'exit_code': code}, indent=2)}\n".encode()
     if _can_be_replaced(path):
         _replace(path, data)
     else:
@@ -55,26 +54,3 @@ def _replace(path: str, data: bytes | None) -> None:
             file.commit()
     finally:
         file.close()
-
-
-def _as_json(result: Result, code: int, state: State) -> dict[str, object]:
-    (stage,) = result.stages
-    return {
-        "argv": stage.argv,
-        "pid": stage.pid,
-        "outcome": result.outcome.value,
-        "ok": result.ok,
-        "returncode": result.returncode,
-        "exit_code": code,
-        "clock": None if state.fired is None else state.fired.clock.value,
-        "limit": None if state.exceeded is None else state.exceeded.limit,
-        "duration": result.duration,
-        "terminated": stage.terminated,
-        "killed": stage.killed,
-        "late": result.late,
-        "survivors": result.survivors,
-        "leftovers": result.leftovers,
-        "truncated": result.truncated,
-        "usage": vars(result.usage),
-        "tree": [vars(process) for process in result.tree],
-    }

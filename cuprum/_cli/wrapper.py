@@ -67,7 +67,7 @@ def _run_and_report(request: Request, stop_signals: list[int]) -> int:
             return print_error(str(error), OUR_ERROR)
         code = _exit_code(run, request, stop_signals)
         if request.report is not None and run.result is not None:
-            report.write_report(request.report, run.result, code, run.state)
+            report.write_report(request.report, run.result, code)
     except OSError as error:
         return print_error(
             f"cannot write the report {request.report!r}: {error.strerror}", OUR_ERROR

@@ -11,7 +11,7 @@ Reason: TypeAlias = Literal["completed", "failure", "budget"]
 class Tally(NamedTuple):
     """When a batch is to stop, and whether a failure or the clock has called for that yet."""
 
-    stop_on_failure: bool
+    stop_on_failure: bool | Literal["now"]
     stop_at: int | None
     found_failure: bool = False
     out_of_time: bool = False
@@ -34,7 +34,12 @@ def after_run(tally: Tally, outcome: Outcome, fired: Deadline | None) -> Tally:
 
 
 def is_stopped(tally: Tally) -> bool:
-    return tally.out_of_time or (tally.found_failure and tally.stop_on_failure)
+    return tally.out_of_time or (tally.found_failure and bool(tally.stop_on_failure))
+
+
+def stops_runs(tally: Tally) -> bool:
+    """Whether the runs in flight are to be stopped too."""
+    return tally.found_failure and tally.stop_on_failure == "now"
 
 
 def reason(tally: Tally) -> Reason:

@@ -181,8 +181,15 @@ def may_retry(state: State, outcome: Outcome, made: int, attempts: int) -> bool:
     return outcome is Outcome.FAILED and blamed is not None and blamed not in state.policy.functions
 
 
-def retry_time(ended_at: int, made: int, backoff: int, budget: Deadline | None) -> int:
+def retry_wait(made: int, backoff: int, max_backoff: int | None, random_cut: float = 0) -> int:
+    """The wait after that many attempts. ``random_cut`` is the share that jitter takes off."""
+    wait = backoff << min(made - 1, _MOST_DOUBLINGS)
+    if max_backoff is not None:
+        wait = min(wait, max(max_backoff, backoff))
+    return wait - int(wait * random_cut)
+
+
+def retry_time(due: int, budget: Deadline | None) -> int:
     """A budget that runs out cuts the wait short. The next attempt then reports that, and starts
     nothing."""
-    due = ended_at + (backoff << min(made - 1, _MOST_DOUBLINGS))
     return due if budget is None else min(due, budget.expires_at)

@@ -108,12 +108,16 @@ class Limits:
 class Retry:
     """Run again after a failure or the run's own timeout, if ``when(result)`` allows.
 
-    ``attempts`` counts the first. The wait before the second is ``backoff``, and then it doubles.
+    ``attempts`` counts the first. The wait before the second is ``backoff``, and then it doubles
+    up to ``max_backoff``, though a larger ``backoff`` is kept. ``jitter``, from 0 to 1, is the
+    share of each wait that is random: with 0.5, a wait of 8 seconds lasts between 4 and 8.
     """
 
     attempts: int
     backoff: Duration = 1
     when: Callable[[Result], object] | None = None
+    max_backoff: Duration = 60
+    jitter: float = 0
 
     def __post_init__(self) -> None:
         count("attempts", self.attempts, 1)
@@ -121,6 +125,11 @@ class Retry:
             raise ValueError("backoff must be finite; 0 tries again at once")
         if self.when is not None:
             callback("when", self.when)
+        non_negative("max_backoff", self.max_backoff)
+        if isinstance(self.jitter, bool) or not isinstance(self.jitter, int | float):
+            raise TypeError(f"jitter must be a number, not {type(self.jitter).__name__}")
+        if not 0 <= self.jitter <= 1:
+            raise ValueError(f"jitter must be from 0 to 1, not {self.jitter}")
 
 
 class Line(str):

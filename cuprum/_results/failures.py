@@ -2,6 +2,7 @@
 
 import errno
 import os
+from contextlib import suppress
 from dataclasses import replace
 
 from cuprum._command.display import describe, escape
@@ -11,9 +12,12 @@ from cuprum._core.timeouts import Clock
 from cuprum._core.verdict import Commit, is_half_written, lost_stage
 from cuprum._engine.system import CannotStart, SpawnFailure
 from cuprum._results import errors
+from cuprum._results.error_record import ErrorRecord, PlainError
 from cuprum._results.messages import (
     RunView,
+    command_of,
     ending,
+    masked,
     message,
     quoted_client,
     seconds,
@@ -56,6 +60,24 @@ def error_for(run: RunView, result: Result, commit: Commit) -> BaseException | N
         return _failed(run, result, result.failed_stage)
     half_written = is_half_written(run.shared.state, commit)
     return run.shared.fault or (_half_written(run, result) if half_written else None)
+
+
+def record_of(run: RunView, result: Result, error: BaseException) -> ErrorRecord:
+    """The error as its result keeps it."""
+    attributes: dict[str, object] = {}
+    if isinstance(error, OSError) and error.errno is not None:
+        path = masked(run, error.filename) if isinstance(error.filename, str) else None
+        reason = masked(run, str(error.strerror))
+        attributes = {"errno": error.errno, "strerror": reason, "filename": path}
+    if isinstance(error, errors.CuprumError) and error.result is result:
+        attributes |= {name: value for name, value in vars(error).items() if name != "result"}
+        return ErrorRecord(PlainError(type(error), str(error), attributes))
+    described = type(error).__name__
+    with suppress(Exception):  # Its ``__str__`` is the user's code too.
+        described += f": {escape(masked(run, str(error)))}"
+    kind = OSError if attributes else errors.CuprumError
+    text = f"{command_of(run)} was ended by {described}"
+    return ErrorRecord(PlainError(kind, text, attributes), error)
 
 
 def interrupted(run: RunView, result: Result, signal: int) -> errors.Interrupted:

@@ -8,7 +8,9 @@ from cuprum._command.display import describe, escape
 from cuprum._command.secrets import Secret, reveal
 from cuprum._core.batch import Reason
 from cuprum._core.state import Outcome
+from cuprum._results.error_record import ErrorRecord
 from cuprum._results.excerpt import KeptOutput, excerpt, omission_note, secrets_shown
+from cuprum._results.plain_data import result_as_dict
 from cuprum._results.usage import ProcessInfo, Usage
 
 _UNKNOWN = Usage()
@@ -100,10 +102,32 @@ class Result:
     _substituted: int = 0
     """How many of the last ``stages`` come from ``as_file``."""
     _secrets: frozenset[Secret] = field(default=frozenset(), compare=False)
+    _error: ErrorRecord | None = field(default=None, compare=False)
+    _start_time: float | None = field(default=None, compare=False)
+    """Seconds since the epoch."""
+    _clock: str | None = None
+    _limit: str | None = None
+    """These two name the clock that ran out, and the resource limit that was passed."""
 
     @property
     def ok(self) -> bool:
         return self.outcome is Outcome.SUCCEEDED
+
+    @property
+    def error(self) -> BaseException | None:
+        """The exception that ``check=True`` would raise, or None.
+
+        In a pickle, one that your own code raised becomes a :class:`CuprumError` that names it, or
+        a plain ``OSError``.
+        """
+        return None if self._error is None else self._error.exception(self)
+
+    def to_dict(self) -> dict[str, Any]:
+        """Plain data for JSON, without the output and with secrets masked.
+
+        It has the keys of :ref:`the command line's report <report>`, except ``exit_code``.
+        """
+        return result_as_dict(self)
 
     @cached_property
     def stdout(self) -> str:
@@ -188,8 +212,9 @@ class Batch:
 
     @property
     def failures(self) -> list[int]:
-        """The input indices of the runs that were tried and did not succeed."""
-        fine = (Outcome.SUCCEEDED, Outcome.SKIPPED)
+        """The input indices of the runs that did not succeed, other than those that the batch
+        skipped or stopped."""
+        fine = (Outcome.SUCCEEDED, Outcome.SKIPPED, Outcome.STOPPED)
         return [index for index, result in enumerate(self.results) if result.outcome not in fine]
 
     def __repr__(self) -> str:

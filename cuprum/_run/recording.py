@@ -21,6 +21,7 @@ def record(
     shared: SharedRun,
     judge: Callable[[int], Verdict],
     started_at: int,
+    start_time: float,
     earlier: tuple[Result, ...],
 ) -> Result:
     """``judge`` gives the verdict, once it is told how many bytes of output were not kept."""
@@ -78,6 +79,9 @@ def record(
         _marks_gap=keeps_unread,
         _substituted=plan.policy.substituted,
         _secrets=frozenset(map(Secret, secrets)),
+        _start_time=start_time,
+        _clock=None if state.fired is None else state.fired.clock.value,
+        _limit=None if state.exceeded is None else state.exceeded.limit,
     )
 
 

@@ -1,10 +1,11 @@
 """A call with ``retry``: one run after another, until one succeeds or is not worth repeating."""
 
+import os
 from collections.abc import Callable
 from dataclasses import replace
 
 from cuprum._core.timeouts import Deadline
-from cuprum._core.verdict import may_retry, retry_time
+from cuprum._core.verdict import may_retry, retry_time, retry_wait
 from cuprum._engine.plan import Plan
 from cuprum._host import shutdown
 from cuprum._options.checks import nanoseconds
@@ -34,8 +35,9 @@ class Retrying(Call):
         """The latest attempt. If the caller is interrupted, it is the last."""
         self.engine, self.listeners = self._run.engine, self._run.listeners
         self._failed: tuple[Result, ...] = ()
-        self._failed_at: int | None = None
-        """Set while we wait for the next attempt."""
+        self._due: int | None = None
+        """The time of the next attempt, while we wait for it."""
+        self._is_stopped = False
 
     def begin(self) -> None:
         self._run.begin()
@@ -46,13 +48,25 @@ class Retrying(Call):
         again = self._run.poll()
         if (result := self._run.result) is None:
             return again
-        if self._failed_at is None:
+        if self._is_stopped:
+            self.result = result
+            return None
+        if self._due is None:
             if not self._is_worth_retrying(result):
                 self.result = result
                 return None
             self._failed += (replace(result, earlier=()),)
-            self._failed_at = self.engine.now()
-        return self._try_again_when_due(self._failed_at)
+            self._due = self.engine.now() + self._next_wait()
+        return self._try_again_when_due(self._due)
+
+    def _next_wait(self) -> int:
+        retry = self._retry
+        # The ``random`` module would disturb a sequence that the host has seeded, and hosts with
+        # the same seed would all try again at the same moment.
+        chance = int.from_bytes(os.urandom(4)) / 2**32
+        backoff = nanoseconds("backoff", retry.backoff) or 0
+        longest = nanoseconds("max_backoff", retry.max_backoff)
+        return retry_wait(len(self._failed), backoff, longest, retry.jitter * chance)
 
     def _is_worth_retrying(self, result: Result) -> bool:
         retry, run = self._retry, self._run
@@ -61,12 +75,9 @@ class Retrying(Call):
             wanted and not run.has_user_error and (retry.when is None or bool(retry.when(result)))
         )
 
-    def _try_again_when_due(self, failed_at: int) -> int:
+    def _try_again_when_due(self, due: int) -> int:
         now, budget = self.engine.now(), self._request.budget
-        backoff = nanoseconds("backoff", self._retry.backoff) or 0
-        due = retry_time(
-            failed_at, len(self._failed), backoff, budget._deadline() if budget else None
-        )
+        due = retry_time(due, budget._deadline() if budget else None)
         if now < due and shutdown.signal_for_this_thread() is None:
             # Nothing wakes us if the budget is resumed, or the host is told to stop.
             return min(due, now + _LONGEST_SLEEP) if self.engine.threaded else due
@@ -80,7 +91,7 @@ class Retrying(Call):
         self._run = Run(
             planned, on_event_loop=on_event_loop, earlier=self._failed, listeners=self.listeners
         )
-        self._failed_at = None
+        self._due = None
         self._run.begin()
         return now
 
@@ -91,7 +102,11 @@ class Retrying(Call):
         self._run.interrupt(interruption)
 
     def stop(self) -> None:
+        """Between two attempts, the one that has failed becomes the last."""
+        self._is_stopped = True
         self._run.stop()
+        for listener in tuple(self.listeners):  # A run that has ended wakes nobody.
+            listener()
 
     def until_stopped(self) -> Steps[None]:
         yield from self._run.until_stopped()

@@ -93,6 +93,7 @@ class Run(Call):
         self.on_event_loop = on_event_loop
         self.phase = Phase.PLANNED
         self.started_at = self.engine.now()
+        self._start_time = native.time.time()
         self.listeners = [] if listeners is None else listeners
         state = self._first_state()
         launch = Launch(self.plan, planned.functions, state.timeout and state.timeout.expires_at)
@@ -557,9 +558,14 @@ class Run(Call):
             budget._listeners().discard(self._follow_budget)
         # Two threads that wait, or a signal handler, may get here at once. The first result stands.
         judge = partial(verdict, self.state, self.requests, commit=self.commit)
-        mine = record(self.planned, self.shared, judge, self.started_at, self._earlier)
+        mine = record(
+            self.planned, self.shared, judge, self.started_at, self._start_time, self._earlier
+        )
         if (amend := self.planned.request.amend) is not None:
             mine = amend(mine)
+        if not mine.ok and (error := self._error_of(mine, check=True)) is not None:
+            # The error is made from the result, so it can only be added now. Nobody has seen it.
+            vars(mine)["_error"] = failures.record_of(self, mine, error)
         self._results.append(mine)
         if self._results[0] is mine and (self.plan.observed or observers.logs_warnings()):
             with self.calling_user_code():
@@ -574,15 +580,17 @@ class Run(Call):
     # What came of it
 
     def error(self) -> BaseException | None:
-        result = self.result
-        assert result is not None
+        assert self.result is not None
+        return self._error_of(self.result, self.settings.check)
+
+    def _error_of(self, result: Result, check: bool) -> BaseException | None:
         if (error := self._user_error or self._foreign_error) is not None:
             return error
         if self.shared.crashed:
             return self.shared.fault
         if self._host_signal is not None and result.outcome is Outcome.CANCELLED:
             return failures.interrupted(self, result, self._host_signal[0])
-        wanted = raises(result.outcome, self.shared.state, self.settings.check)
+        wanted = raises(result.outcome, self.shared.state, check)
         return failures.error_for(self, result, self.commit) if wanted else None
 
     def checked_result(self) -> Result:

@@ -105,7 +105,10 @@ def test_the_report(tmp_path):
     assert report.pop("duration") >= TIME_FOR_A_TREE and not alive(report.pop("pid"))
     assert report.pop("usage").keys() == {"cpu_time", "peak_memory"} and report.pop("limit") is None
     assert "sleep" in [process["name"] for process in report.pop("tree")]
+    assert report.pop("error")["type"] == "TimeoutExpired" and report.pop("start_time")
+    assert [stage["killed"] for stage in report.pop("stages")] == [True]
     assert report == {
+        "label": None, "earlier": [], "failed_stage": None, "dropped": 0, "search_failed": False,
         "argv": ["sh", "-c", "trap '' TERM; sleep 30"], "outcome": "timed_out", "ok": False,
         "returncode": -9, "exit_code": 124, "clock": "timeout", "terminated": True, "killed": True,
         "late": False, "survivors": [], "leftovers": [], "truncated": False,

@@ -3,15 +3,21 @@
 import asyncio
 import hashlib
 import importlib.util
+import json
 import os
+import re
 import shutil
+import signal
+import socket
 import subprocess
 import sys
+from contextlib import closing
+from http.client import HTTPConnection
 
 import pytest
 
 import cuprum
-from cuprum.unittests.support import ROOT, TIME_FOR_A_TREE, eventually_async, started
+from cuprum.unittests.support import ROOT, TIME_FOR_A_TREE, alive, eventually_async, started
 
 EXAMPLES = ROOT / "docs" / "examples"
 
@@ -52,19 +58,25 @@ def test_quickstart(data, tmp_path):
 
 
 def test_ci_runner(tmp_path):
-    jobs = ["büild: printf half; echo ' a line' >&2", "flaky: test -e seen || ! touch seen"]
-    jobs += ["broken: exit 3"]
+    jobs = ["büild: printf half; echo ' a line' >&2; sleep .2; touch built"]
+    jobs += ["check < büild: test -e built", "broken: exit 3"]
+    jobs += ["retried: test -e seen || ! touch seen", "deploy < check broken: echo deployed"]
     (tmp_path / "jobs").write_text("\ufeff" + "\r\n".join(jobs) + "\r\n\r\n", newline="")
     done = example("ci_runner", "jobs", cwd=tmp_path)
     assert (done.returncode, sorted(done.stdout.splitlines())) == (
         1,
         [
+            "[broken] ` exit 3` exited with code 3 (this was attempt 3)",
             "[büild] half a line",
-            "broken: failed, attempt 3",
-            "büild: succeeded, attempt 1",
-            "flaky: succeeded, attempt 2",
+            *(f"{name}: succeeded" for name in ("büild", "check", "retried")),
         ],
     )
+    report = json.loads((tmp_path / "report.json").read_text())
+    assert [(job["outcome"], len(job["earlier"])) for job in report] == [
+        ("succeeded", 0), ("succeeded", 0), ("failed", 2), ("succeeded", 1), ("skipped", 0)
+    ]  # fmt: skip
+    (tmp_path / "jobs").write_text("test < biuld: true")
+    assert "only jobs above it: test < biuld" in example("ci_runner", "jobs", cwd=tmp_path).stderr
 
 
 def test_ci_runner_shuts_down_gracefully(tmp_path):
@@ -74,8 +86,41 @@ def test_ci_runner_shuts_down_gracefully(tmp_path):
         assert {runner.stdout.readline() for _ in "ab"} == {"[a] up\n", "[b] up\n"}
         runner.terminate()
         lines, code = sorted(runner.stdout.read().splitlines()), runner.wait()
-    assert lines == ["[a] tidied", "[b] tidied", *(f"{n}: cancelled, attempt 1" for n in "ab")]
+    for name in "ab":
+        assert f"[{name}] tidied" in lines
+        assert sum(line.startswith(f"[{name}] `") and "got SIGTERM" in line for line in lines) == 1
     assert code == 143
+
+
+@pytest.mark.skipif(not shutil.which("redis-server"), reason="needs redis-server")
+def test_dev_stack(tmp_path):
+    with socket.create_server(("127.0.0.1", 0)) as a, socket.create_server(("127.0.0.1", 0)) as b:
+        redis_port, web_port = a.getsockname()[1], b.getsockname()[1]
+    argv = [sys.executable, EXAMPLES / "dev_stack.py", redis_port, web_port]
+    with cuprum.start(argv, cwd=tmp_path, timeout=60) as stack:
+
+        def next_ready():
+            return stack.expect_sync(
+                re.compile(r"(\w+) is ready, as pid (\d+)\n"), timeout=30
+            ).match
+
+        redis, web = next_ready(), next_ready()
+        assert (redis[1], web[1]) == ("redis", "web")
+        for backoff in (0.5, 1.0):
+            os.kill(int(redis[2]), signal.SIGKILL)
+            stack.expect_sync(f"redis restarts in {backoff}s", timeout=30)
+            redis = next_ready()
+        with socket.create_connection(("127.0.0.1", redis_port)) as client:
+            client.sendall(b"PING\r\n")
+            assert client.recv(100) == b"+PONG\r\n"
+        with closing(HTTPConnection("127.0.0.1", web_port)) as client:
+            client.request("HEAD", "/")
+            assert client.getresponse().status == 200
+        stack.signal(signal.SIGINT)
+        output = stack.wait_sync().stdout
+    assert output.index("[web] Keyboard interrupt received") < output.index("Received SIGINT")
+    assert re.search(r"\[redis\] .* ready to exit", output)
+    assert not alive(redis[2]) and not alive(web[2])
 
 
 def test_agent_shell(data):

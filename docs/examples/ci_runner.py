@@ -1,34 +1,47 @@
-"""Run jobs, 8 at a time, with labelled live output. Each line of the file is ``name: script``.
+"""Run jobs, 8 at a time, with labelled live output, and write what came of each to report.json.
+
+Each line of the file is ``name: script``, or ``name < earlier jobs that it needs: script``.
 
 Usage: python ci_runner.py JOBS_FILE [TIMEOUT_SECONDS]
 """
 
+import json
 import sys
 from pathlib import Path
 
 from cuprum import STDOUT, Job, Result, Retry, handle_signals, run_many_sync, shell
 
 
-def report(index: int, result: Result) -> None:
-    print(f"{result.label}: {result.outcome.value}, attempt {len(result.earlier) + 1}", flush=True)
+def read_jobs(jobs_file: Path) -> list[Job]:
+    jobs: dict[str, Job] = {}
+    for line in filter(str.strip, jobs_file.read_text(encoding="utf-8-sig").split("\n")):
+        heading, _, script = line.partition(":")
+        name, _, needs = map(str.strip, heading.partition("<"))
+        if name in jobs or not script.strip() or not jobs.keys() >= set(needs.split()):
+            sys.exit(f"a job needs a new name, a script, and only jobs above it: {line}")
+        jobs[name] = Job(shell(script), label=name, after=[jobs[each] for each in needs.split()])
+    return list(jobs.values())
+
+
+def announce(index: int, result: Result) -> None:
+    print(result.error or f"{result.label}: {result.outcome.value}", flush=True)
 
 
 def main(jobs_file: Path, timeout: float = 600) -> int:
-    lines = jobs_file.read_text(encoding="utf-8-sig").split("\n")
-    entries = [line.partition(":") for line in lines if line.strip()]
-    # On Ctrl-C or SIGTERM, every job gets that signal and time to tidy up, and is then reported.
+    # On Ctrl-C or SIGTERM, every job gets that signal and time to tidy up, and is then announced.
     with handle_signals():
         batch = run_many_sync(
-            [Job(shell(script), label=name.strip()) for name, _, script in entries],
+            read_jobs(jobs_file),
             limit=8,
             timeout=timeout,
             retry=Retry(3, backoff=0.5),
             echo=True,
             stderr=STDOUT,
-            on_result=report,
+            on_result=announce,
             stop_on_failure=False,
             check=False,
         )
+    Path("report.json").write_text(json.dumps([each.to_dict() for each in batch.results], indent=2))
     return 0 if batch.ok else 1
 
 

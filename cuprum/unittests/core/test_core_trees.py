@@ -5,7 +5,7 @@ import pytest
 from cuprum._core import batch, events
 from cuprum._core.state import CleanupScope, Outcome
 from cuprum._core.timeouts import Clock, Deadline
-from cuprum._core.verdict import Verdict, may_retry, retry_time, verdict
+from cuprum._core.verdict import Verdict, may_retry, retry_time, retry_wait, verdict
 from cuprum.unittests.core.test_core_examples import GROUPS, Run
 
 
@@ -86,12 +86,12 @@ def test_only_a_commands_own_failure_or_timeout_is_retried():
 
 
 def test_the_wait_doubles_up_to_a_point_and_ends_with_the_budget():
-    assert [retry_time(100, made, 5, None) for made in (1, 2, 3)] == [105, 110, 120]
-    assert retry_time(0, 10**9, 1, None) == 2**40
-    assert [retry_time(100, 3, 5, Deadline(Clock.BUDGET, 1, end)) for end in (110, 130)] == [
-        110,
-        120,
-    ]
+    assert [retry_wait(made, 5, 30) for made in range(1, 6)] == [5, 10, 20, 30, 30]
+    assert [retry_wait(made, 50, 30) for made in (1, 2)] == [50, 50]
+    assert retry_wait(10**9, 1, None) == 2**40
+    assert retry_wait(9, 5, 40, 0.25) == 30
+    assert retry_time(120, None) == 120
+    assert [retry_time(120, Deadline(Clock.BUDGET, 1, end)) for end in (110, 130)] == [110, 120]
 
 
 def test_a_dry_run_does_not_stop_a_batch():

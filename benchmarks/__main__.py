@@ -6,13 +6,14 @@ import resource
 from concurrent.futures import ProcessPoolExecutor
 from functools import partial
 
-from benchmarks import conversation, lateness, limits, load, masking, scale, speed
+from benchmarks import conversation, durable, lateness, limits, load, masking, scale, speed
 
 BENCHMARKS = {name: partial(speed.measure, name) for name in speed.WORKLOADS} | {
     "round-trips": conversation.round_trips,
     "feeding": conversation.feeding,
     "transform": conversation.transforming,
     "session": conversation.session,
+    "durable": durable.measure,
     "masking": masking.measure,
     **limits.BENCHMARKS,
     **load.BENCHMARKS,

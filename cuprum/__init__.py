@@ -39,6 +39,9 @@ from cuprum._results.errors import (
     ProgramNotAllowed,
     ProgramNotExecutable,
     ProgramNotFound,
+    RunExists,
+    RunLost,
+    RunNotFound,
     SpawnError,
     TimeoutExpired,
 )
@@ -47,9 +50,11 @@ from cuprum._results.usage import ProcessInfo, Usage
 from cuprum._run.api import run, run_sync
 
 if TYPE_CHECKING:
-    from cuprum._io.frames import EOF
     from cuprum._batch.job import Job
     from cuprum._batch.runner import run_many, run_many_sync
+    from cuprum._durable.handle import DurableRun, attach
+    from cuprum._durable.submit import submit
+    from cuprum._io.frames import EOF
     from cuprum._live.process import Process
     from cuprum._live.start import detach, start
     from cuprum._run.signals import handle_signals
@@ -70,6 +75,7 @@ __all__ = [
     "ConnectionFailed",
     "CuprumError",
     "Desynchronized",
+    "DurableRun",
     "File",
     "Interrupted",
     "Job",
@@ -88,6 +94,9 @@ __all__ = [
     "Pty",
     "Result",
     "Retry",
+    "RunExists",
+    "RunLost",
+    "RunNotFound",
     "Secret",
     "ShellSession",
     "SpawnError",
@@ -96,6 +105,7 @@ __all__ = [
     "Usage",
     "Via",
     "as_file",
+    "attach",
     "budget",
     "cmd",
     "detach",
@@ -109,6 +119,7 @@ __all__ = [
     "shell",
     "shell_session",
     "start",
+    "submit",
     "transform",
 ]
 
@@ -121,6 +132,8 @@ if not TYPE_CHECKING:
         {
             "cuprum._batch.runner": ["Job", "run_many", "run_many_sync"],
             "cuprum._io.frames": ["EOF"],
+            "cuprum._durable.handle": ["DurableRun", "attach"],
+            "cuprum._durable.submit": ["submit"],
             "cuprum._live.start": ["Process", "detach", "start"],
             "cuprum._run.signals": ["handle_signals"],
             "cuprum._session.session": ["ShellSession", "shell_session"],

@@ -163,6 +163,9 @@ class Plan(NamedTuple):
     """Whether anyone wants to hear of each spawn, signal and exit."""
     notifies_start: bool = False
     """Whether the caller waits for the stages to start, and not only for the end."""
+    logged: bool = False
+    """Whether the caller's side stores the captured output in logs. ``max_output`` applies as
+    ever, but we hold only the end of each stream, for an error to quote."""
 
     @property
     def processes(self) -> list[int]:

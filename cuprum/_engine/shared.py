@@ -22,6 +22,8 @@ from cuprum._engine.launch import Launch
 from cuprum._engine.plan import Plan
 from cuprum._host.callbacks import Callback
 
+_QUOTABLE = 16 << 10
+
 
 class News(Enum):
     """The messages that carry nothing."""
@@ -103,7 +105,8 @@ class SharedRun:
         # What the supervisor publishes, until it sets ``done``
         self.state = state
         self.buffers = [Buffer() for _ in self.plan.outputs]
-        self.captures = [Capture(*self.plan.keep or (None,)) for _ in self.plan.outputs]
+        kept = (0, _QUOTABLE) if self.plan.logged else self.plan.keep
+        self.captures = [Capture(*kept or (None,)) for _ in self.plan.outputs]
         self.notices: deque[Notice] = deque()
         self.input_written = 0
         self.is_input_closed = False

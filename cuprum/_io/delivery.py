@@ -4,7 +4,7 @@ import sys
 from collections.abc import Callable, Sequence
 from enum import Enum, auto
 from functools import partial
-from typing import NamedTuple
+from typing import NamedTuple, Protocol
 
 from cuprum._command.masking import StreamMasker
 from cuprum._core.state import PipePhase
@@ -29,6 +29,14 @@ class Progress(Enum):
     LINE_TOO_LONG = auto()
 
 
+class OutputLog(Protocol):
+    """Stores a run's captured output, always masked."""
+
+    def begin_attempt(self) -> None: ...
+
+    def put(self, output: int, data: bytes, is_last: bool) -> None: ...
+
+
 class _Copy(NamedTuple):
     """Where the bytes of one subscription go."""
 
@@ -48,6 +56,7 @@ class Delivery:
         settings: Settings,
         writers: Sequence[tuple[object, ...]],
         open_lines: dict[object, object] | None,
+        log: OutputLog | None,
     ) -> None:
         """``writers`` has those of each output. ``open_lines`` is that of the run's batch."""
         self._shared = shared = run.shared
@@ -69,6 +78,8 @@ class Delivery:
             self._sources.append(source)
             self._copies.append(_Copy(index, masker, put))
 
+        if log is not None:
+            log.begin_attempt()
         # What is for watching is masked by default, and what holds data only on request.
         masks_watched, masks_data = settings.mask_output is not False, settings.mask_output is True
         for index, (stream, _, captured) in enumerate(run.plan.outputs):
@@ -77,6 +88,8 @@ class Delivery:
                     prefix = label_prefix(run)
                     self._sinks[stream] = Sink(getattr(sys, stream), settings, True, prefix)
                 copy(index, masks_watched, partial(self._sinks[stream].put, index))
+            if log is not None and captured:
+                copy(index, True, partial(log.put, index))
             if writers[index]:
                 copy(index, masks_data, partial(self._write, index, writers[index]))
             if settings.on_line:

@@ -77,6 +77,9 @@ class TimeoutExpired(CuprumError, subprocess.TimeoutExpired, TimeoutError):
 class OutputLimitExceeded(CuprumError):
     """A stream or a line passed ``max_output``, or a reader began after output was dropped."""
 
+    offset: int | None = None
+    """From :meth:`DurableRun.read`, where the log goes on."""
+
 
 class LimitExceeded(CuprumError):
     """The run's tree passed one of its :class:`Limits`, and was killed.
@@ -127,6 +130,20 @@ class Interrupted(CuprumError):
 
     result: Result
     signal: int
+
+
+class RunLost(CuprumError):
+    """The durable run in ``directory`` is over, and its result cannot be had. Its logs remain."""
+
+    directory: str
+
+
+class RunExists(CuprumError, FileExistsError):
+    """The directory given to :func:`submit` already holds a run."""
+
+
+class RunNotFound(CuprumError, FileNotFoundError):
+    """A directory holds no durable run, or no longer holds the one that was attached to."""
 
 
 class Desynchronized(CuprumError):

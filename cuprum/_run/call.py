@@ -55,6 +55,11 @@ class Call(ABC):
         return None
 
     @property
+    def has_spawned(self) -> bool:
+        """Whether all the stages of the latest attempt were started."""
+        return False
+
+    @property
     def holds_descriptors(self) -> bool:
         return False
 

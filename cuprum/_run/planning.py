@@ -28,6 +28,7 @@ from cuprum._engine.plan import (
     StagePlan,
 )
 from cuprum._engine.system import Function
+from cuprum._io.delivery import OutputLog
 from cuprum._io.transforming import apply
 from cuprum._options.budget import Budget
 from cuprum._options.routing import OutputRoute, Routes, output_route, routes_for
@@ -65,6 +66,8 @@ class RunRequest(NamedTuple):
     routes: Routes | None = None
     popen: Mapping[str, Any] | None = None
     """``cuprum.subprocess`` gives these two, since ``Popen`` has its own rules for both."""
+    log: OutputLog | None = None
+    """A durable run gives this, to take the place of the capture."""
 
 
 class PlannedRun(NamedTuple):
@@ -159,7 +162,8 @@ class _Planner:
             outer_run=request.outer_run,
             has_budget=request.budget is not None,
             observed=wants_notices(settings.scope.observers, request.popen is not None),
-            notifies_start=request.live or routes.stdin is None,
+            logged=request.log is not None,
+            notifies_start=request.live or routes.stdin is None or request.log is not None,
         )
         secrets = set() if request.secrets is None else request.secrets
         secrets |= self._secrets

@@ -62,7 +62,7 @@ def record(
     exited_at = shared.finished_at if state.exited_at is None else state.exited_at
     secrets = frozenset(planned.secrets)
     return Result(
-        **judge(dropped)._asdict(),
+        **judge(0 if plan.logged else dropped)._asdict(),
         stdout_bytes=stdout.data,
         stages=tuple(stages),
         label=label_of(settings, secrets),

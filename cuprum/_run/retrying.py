@@ -120,5 +120,9 @@ class Retrying(Call):
         return self._run.fired
 
     @property
+    def has_spawned(self) -> bool:
+        return self._run.has_spawned
+
+    @property
     def holds_descriptors(self) -> bool:
         return self._run.holds_descriptors

@@ -119,8 +119,9 @@ class Run(Call):
         self._results: list[Result] = []
         self._observers = settings.scope.observers
         self._delivery: Delivery | None = None
-        if any(planned.writers) or settings.echo or settings.on_line or self._is_traced:
-            self._delivery = Delivery(self, settings, planned.writers, planned.request.open_lines)
+        open_lines, log = planned.request.open_lines, planned.request.log
+        if any(planned.writers) or settings.echo or settings.on_line or self._is_traced or log:
+            self._delivery = Delivery(self, settings, planned.writers, open_lines, log)
         self.feeder: Feeder | None = None
         """What draws an ``input`` iterable. It is None here if a thread or a task does that."""
         if self.plan.policy.fed:
@@ -635,6 +636,10 @@ class Run(Call):
     @property
     def spawn_error(self) -> Exception | None:
         return self.shared.launch.error
+
+    @property
+    def has_spawned(self) -> bool:
+        return self.shared.state.stages[-1].pid is not None
 
     @property
     def holds_descriptors(self) -> bool:

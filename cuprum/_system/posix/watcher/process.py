@@ -30,6 +30,9 @@ from {cleanup.__name__} import main
 main(*map(int, sys.argv[2].split()))"""
 _PACKAGE_PARENT = __file__.rsplit(os.sep, __name__.count(".") + 1)[0]
 
+open_in_every_watcher: list[int] = []
+"""Descriptors that are to stay open after our death, until the trees have been stopped."""
+
 
 class Watcher:
     """The supervisor's handle on the watcher. If no watcher can start, runs go on without one."""
@@ -71,7 +74,7 @@ class Watcher:
         try:
             self._close_pipe()
             theirs, _ = open_pair(os.pipe, self._ends)
-            python = _find_python()
+            python = find_python()
             held = self._held.descriptor
             passed = [records] if held is None else [records, held]
             self._pid = self._spawn(python, theirs, passed) if python else _fork(theirs, passed)
@@ -81,9 +84,8 @@ class Watcher:
         self._poller.watch_exit(self._pid, self._reap)
 
     def _spawn(self, python: str, pipe: int, passed: list[int]) -> int:
-        paths = [_PACKAGE_PARENT, *(p for p in sys.path if isinstance(p, str) and os.path.isabs(p))]
         numbers = " ".join(map(str, passed))
-        argv = [python, "-I", "-S", "-c", _CLEAN_UP_IN_PYTHON, _NAME, numbers, *paths]
+        argv = [python, "-I", "-S", "-c", _CLEAN_UP_IN_PYTHON, _NAME, numbers, *import_paths()]
         if not os.access(_SHELL, os.X_OK):
             return self._popen(argv, pipe, passed)
         with nameless_file("script") as script:
@@ -93,6 +95,7 @@ class Watcher:
 
     def _popen(self, argv: list[str], pipe: int, passed: list[int]) -> int:
         streams = {"stdin": pipe, "stdout": self._null, "stderr": self._null}
+        passed = [*passed, *open_in_every_watcher]
         process = popen_class()(argv, **streams, pass_fds=passed, cwd="/", start_new_session=True)
         return int(process.pid)
 
@@ -111,7 +114,12 @@ class Watcher:
             native.os.close(self._ends.pop())
 
 
-def _find_python() -> str | None:
+def import_paths() -> list[str]:
+    """Where a Python that was started with ``-I -S`` finds us and our dependencies."""
+    return [_PACKAGE_PARENT, *(p for p in sys.path if isinstance(p, str) and os.path.isabs(p))]
+
+
+def find_python() -> str | None:
     """One that can import us. In an embedded interpreter, ``sys.executable`` is the host's own."""
     if getattr(sys, "frozen", False) or not os.access(__file__, os.R_OK):
         return None
@@ -134,7 +142,8 @@ def _watch_in_fork(pipe: int, passed: list[int]) -> NoReturn:
         os.setsid()
         os.chdir("/")
         os.dup2(pipe, 0)
-        for kept, next_kept in pairwise([0, *sorted(passed), os.sysconf("SC_OPEN_MAX")]):
+        needed = sorted([*passed, *open_in_every_watcher])
+        for kept, next_kept in pairwise([0, *needed, os.sysconf("SC_OPEN_MAX")]):
             os.closerange(kept + 1, next_kept)
         cleanup.main(*passed)
     finally:

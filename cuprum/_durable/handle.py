@@ -1,0 +1,186 @@
+"""``attach`` and the ``DurableRun``, which know a run by its directory alone."""
+
+import json
+import os
+from collections.abc import Iterator
+from contextlib import contextmanager
+from functools import partial
+from typing import Literal, NamedTuple
+
+from cuprum._command import arguments
+from cuprum._command.arguments import PathArg
+from cuprum._command.display import escape
+from cuprum._core.timeouts import soonest
+from cuprum._durable.directory import RESULT, View, not_found, refuse_where_unavailable, viewing
+from cuprum._durable.logs import read_log
+from cuprum._durable.stored_result import from_stored
+from cuprum._host.callbacks import Callback
+from cuprum._options.checks import Duration, count, nanoseconds, one_of
+from cuprum._results.errors import OutputLimitExceeded, RunLost
+from cuprum._results.result import Result
+from cuprum._run.waiting import Steps, drive
+from cuprum._system.engines import current_engine
+
+_LOOK_INTERVAL = 20_000_000
+
+
+class _Ending(NamedTuple):
+    result: Result
+    raises: bool
+    """Whether ``wait`` raises the result's error. That depends on the submitter's ``check``."""
+
+
+class _Polling:
+    """What a wait is driven on. No other process can wake us, so it has only a clock."""
+
+    def __init__(self) -> None:
+        refuse_where_unavailable("waiting for a DurableRun")
+        self.engine = current_engine()
+        self.listeners: list[Callback] = []
+
+
+def attach(directory: PathArg, /) -> "DurableRun":
+    """The run that :func:`submit` put in that directory, whether or not it has ended.
+
+    If there is none, :class:`RunNotFound` is raised.
+    """
+    refuse_where_unavailable("attach")
+    path = os.path.realpath(arguments.path("directory", directory))
+    with viewing(path) as view:
+        return DurableRun(path, view.header["id"])
+
+
+class DurableRun:
+    """A run that outlives its host, from :func:`submit` or :func:`attach`.
+
+    Any number of threads and processes may use one run at once. This handle holds no resources, so
+    it needs no closing. If the run ended without leaving a result, ``poll``, ``wait`` and ``stop``
+    raise :class:`RunLost`.
+    """
+
+    def __init__(self, directory: str, run_id: str) -> None:
+        self._directory = directory
+        self._id = run_id
+        self._ending: _Ending | None = None
+
+    @property
+    def directory(self) -> str:
+        """Its absolute path."""
+        return self._directory
+
+    def read(
+        self,
+        offset: int = 0,
+        stream: Literal["stdout", "stderr"] = "stdout",
+        *,
+        size: int | None = None,
+    ) -> bytes:
+        """The logged bytes from ``offset`` on, at most ``size`` and possibly none. It never waits.
+
+        A negative ``offset`` counts from the end. Under ``keep`` a read stops where output was
+        dropped, and one that begins there raises :class:`OutputLimitExceeded`, whose ``offset`` is
+        where the log goes on.
+        """
+        if isinstance(offset, bool) or not isinstance(offset, int):
+            raise TypeError(f"offset must be an int, not {type(offset).__name__}")
+        log = one_of("stream", stream, ("stdout", "stderr"))
+        most = None if size is None else count("size", size)
+        with self._viewing() as view:
+            return read_log(view.directory, log, offset, most)
+
+    def poll(self) -> Result | None:
+        """The result, or None while it runs. It never waits, and never raises for the outcome."""
+        ending = self._look()
+        return None if ending is None else ending.result
+
+    async def wait(self, timeout: Duration = None) -> Result | None:
+        """The result, or None if the run is still going: waiting never kills.
+
+        A run that failed or timed out raises, as :func:`run` would.
+        """
+        from cuprum._run import awaiting
+
+        return await awaiting.drive(polling := _Polling(), self._wait(polling, timeout))
+
+    def wait_sync(self, timeout: Duration = None) -> Result | None:
+        return drive(polling := _Polling(), self._wait(polling, timeout))
+
+    async def stop(self) -> Result:
+        """End the tree if it still runs, and return the result without raising for it.
+
+        Once asked, the run stops even if this call is cancelled.
+        """
+        from cuprum._run import awaiting
+
+        return await awaiting.drive(polling := _Polling(), self._stop(polling))
+
+    def stop_sync(self) -> Result:
+        return drive(polling := _Polling(), self._stop(polling))
+
+    def __repr__(self) -> str:
+        return f"<DurableRun {self._directory!r}>"
+
+    def _wait(self, polling: _Polling, timeout: Duration) -> Steps[Result | None]:
+        length, now = nanoseconds("timeout", timeout), polling.engine.now
+        deadline = None if length is None else now() + length
+        while (ending := self._look()) is None:
+            if deadline is not None and now() >= deadline:
+                return None
+            yield soonest(deadline, now() + _LOOK_INTERVAL)
+        if ending.raises and (error := ending.result.error) is not None:
+            raise error
+        return ending.result
+
+    def _stop(self, polling: _Polling) -> Steps[Result]:
+        if self._look() is None:
+            with self._viewing() as view:
+                view.ask_to_stop()
+        while (ending := self._look()) is None:
+            yield polling.engine.now() + _LOOK_INTERVAL
+        return ending.result
+
+    @contextmanager
+    def _viewing(self) -> Iterator[View]:
+        with viewing(self._directory) as view:
+            if view.header["id"] != self._id:
+                raise not_found(self._directory, "no longer holds this run, but another")
+            yield view
+
+    def _look(self) -> _Ending | None:
+        if self._ending is None:
+            with self._viewing() as view:
+                # In the other order, a run that ended between the two would seem to be lost.
+                is_alive, stored = view.is_alive(), view.stored_result()
+                if stored is not None:
+                    self._ending = self._decode(view, stored)
+                elif not is_alive:
+                    raise self._lost(
+                        view,
+                        "left no result: its monitor was killed or could not write one, the "
+                        "machine was restarted, or this directory is a copy or has lost files",
+                    )
+        return self._ending
+
+    def _decode(self, view: View, data: bytes) -> _Ending:
+        try:
+            stored = json.loads(data)
+            if stored["id"] != self._id:
+                raise self._lost(view, f"has the {RESULT} of another run")
+            read = partial(self._read_exactly, view, stored["result"]["outcome"])
+            return _Ending(from_stored(stored["result"], read), stored["raises"])
+        except (ValueError, LookupError, TypeError) as error:
+            raise self._lost(view, f"has a damaged {RESULT}") from error
+
+    def _read_exactly(self, view: View, outcome: str, log: str, start: int, end: int) -> bytes:
+        try:
+            data = read_log(view.directory, log, start, end - start) if end > start else b""
+        except (RunLost, OutputLimitExceeded):
+            data = b""
+        if len(data) != end - start:
+            what = f"has ended ({outcome}), but its {log}.log has since been deleted or cut short"
+            raise self._lost(view, what)
+        return data
+
+    def _lost(self, view: View, what: str) -> RunLost:
+        message = f"`{view.header['command']}` in {self._directory!r} {what}"
+        return RunLost(escape(message), directory=self._directory)

@@ -1,0 +1,203 @@
+"""The logs of a durable run.
+
+An *offset* counts all the bytes that a log was ever given, in every attempt, whether or not they
+were kept. A log is one or more *segments*: files that only grow, and are named by the offset of
+their first byte. ``stdout.log`` begins at 0, and ``stdout.4096.log`` at 4096.
+
+Without ``keep`` there is only the first. With it, what comes after an attempt's head goes into
+segments of the tail's size, and all but the last two of those are deleted. No byte is ever moved or
+overwritten, so a reader needs no lock.
+"""
+
+import os
+import re
+import sys
+from io import BufferedReader, FileIO
+from typing import Any
+
+from cuprum._durable.directory import Directory
+from cuprum._engine.plan import Plan
+from cuprum._results.errors import OutputLimitExceeded, RunLost
+
+_MOST_LISTINGS = 100
+
+
+def _segment_name(log: str, start: int) -> str:
+    return f"{log}.{start}.log" if start else f"{log}.log"
+
+
+class LogWriter:
+    """One log, in the monitor."""
+
+    def __init__(self, directory: Directory, name: str, head: int, tail: int) -> None:
+        self._directory = directory
+        self._name = name
+        self._head, self._tail = head, tail
+        flags = os.O_WRONLY | os.O_APPEND | os.O_CREAT
+        self._file: FileIO = directory.open(_segment_name(name, 0), flags)
+        self._file_start = self._file_end = 0
+        self._end = 0
+        """The offset of the next byte. It is past ``_file_end`` if the latest were dropped."""
+        self._attempt_start = 0
+        self._tail_starts: list[int] = []
+        """The segments that hold this attempt's tail."""
+
+    def begin_attempt(self) -> None:
+        self._attempt_start, self._tail_starts = self._end, []
+
+    def write(self, data: bytes) -> None:
+        try:
+            room_in_head = max(self._attempt_start + self._head - self._end, 0)
+            if head := data[:room_in_head]:
+                if self._file_end != self._end:
+                    self._begin_segment(self._end)
+                self._append(head)
+            if rest := data[room_in_head:]:
+                self._write_tail(rest)
+        except OSError as error:
+            path = os.path.join(self._directory.path, _segment_name(self._name, self._file_start))
+            raise OSError(error.errno, error.strerror, path) from None
+
+    def _write_tail(self, data: bytes) -> None:
+        if not self._tail:
+            self._end += len(data)
+            return
+        if len(data) >= self._tail:  # All that came before it is of no more use.
+            self._begin_tail_segment(self._end + len(data) - self._tail, keeps_previous=False)
+            self._append(data[-self._tail :])
+            return
+        room = self._tail_starts[-1] + self._tail - self._end if self._tail_starts else 0
+        self._append(data[:room])
+        if rest := data[room:]:
+            self._begin_tail_segment(self._end, keeps_previous=True)
+            self._append(rest)
+
+    def _begin_tail_segment(self, start: int, *, keeps_previous: bool) -> None:
+        self._begin_segment(start)
+        self._tail_starts.append(start)
+        while len(self._tail_starts) > 1 + keeps_previous:
+            self._directory.remove(_segment_name(self._name, self._tail_starts.pop(0)))
+
+    def _begin_segment(self, start: int) -> None:
+        if start != self._file_start:  # Otherwise the present one is empty, and has that very name.
+            file = self._directory.create(_segment_name(self._name, start))
+            self._file.close()
+            self._file = file
+        self._file_start = self._file_end = self._end = start
+
+    def _append(self, data: bytes) -> None:
+        while data:
+            count = self._file.write(data)
+            self._file_end = self._end = self._end + count
+            data = data[count:]
+
+    def kept(self) -> dict[str, Any]:
+        """Where the head and the tail of this attempt are, and how much lay between them."""
+        head_end = min(self._attempt_start + self._head, self._end)
+        tail_start = self._end
+        if self._tail_starts:
+            tail_start = max(self._end - self._tail, self._tail_starts[0])
+        return {
+            "log": self._name,
+            "head": [self._attempt_start, head_end],
+            "tail": [tail_start, self._end],
+            "dropped": tail_start - head_end,
+        }
+
+
+class RunLogs:
+    """All the logs of a run, in the monitor. It is the run's ``OutputLog``."""
+
+    def __init__(self, directory: Directory, plan: Plan) -> None:
+        head, tail = plan.keep or (sys.maxsize if plan.max_output is None else plan.max_output, 0)
+        captured = {index: each for index, each in enumerate(plan.outputs) if each.captured}
+        has_several_stderrs = sum(each.stream == "stderr" for each in captured.values()) > 1
+        self._outputs = captured
+        self._writers: dict[str, LogWriter] = {}
+        self._writers_of: dict[int, list[LogWriter]] = {}
+        """By the index of an output. The last of each list holds that output and nothing else."""
+        for index, (stream, stage, _) in captured.items():
+            names = [stream]
+            if stream == "stderr" and has_several_stderrs:
+                names.append(f"stderr-{stage}")
+            for name in names:
+                if name not in self._writers:
+                    self._writers[name] = LogWriter(directory, name, head, tail)
+            self._writers_of[index] = [self._writers[name] for name in names]
+        self._earlier: list[list[dict[str, Any]]] = []
+        self._unfinished: set[int] | None = None
+        """The outputs whose end has not been logged. None before the first attempt."""
+
+    def begin_attempt(self) -> None:
+        if self._unfinished is not None:
+            self._earlier.append(self._kept())
+        self._unfinished = set(self._outputs)
+        for writer in self._writers.values():
+            writer.begin_attempt()
+
+    def put(self, output: int, data: bytes, is_last: bool) -> None:
+        for writer in self._writers_of[output]:
+            writer.write(data)
+        if is_last and self._unfinished is not None:
+            self._unfinished.discard(output)
+
+    def attempts(self) -> list[list[dict[str, Any]]]:
+        """For each attempt, where its outputs are."""
+        return [*self._earlier, self._kept()]
+
+    def _kept(self) -> list[dict[str, Any]]:
+        return [
+            {
+                "stream": stream,
+                "stage": stage,
+                **self._writers_of[index][-1].kept(),
+                "logged_to_end": index not in (self._unfinished or ()),
+            }
+            for index, (stream, stage, _) in self._outputs.items()
+        ]
+
+
+def read_log(directory: Directory, log: str, offset: int, size: int | None) -> bytes:
+    """Up to ``size`` bytes from there, as far as the next gap. Negative is from the end."""
+    for _ in range(_MOST_LISTINGS):
+        try:
+            if segments := _segments(directory, log):
+                return _read(directory, log, segments, offset, size)
+        except FileNotFoundError:
+            pass  # The monitor has deleted a segment since we listed them.
+    raise RunLost(f"{directory.path!r} has lost its {log}.log", directory=directory.path)
+
+
+def _segments(directory: Directory, log: str) -> list[tuple[int, int]]:
+    """The start and the end of each. We list them first, so all but the last are complete."""
+    pattern = re.compile(rf"{re.escape(log)}(?:\.([1-9][0-9]*))?\.log")
+    matches = filter(None, map(pattern.fullmatch, directory.names()))
+    starts = sorted(int(match[1] or 0) for match in matches)
+    return [(at, at + directory.status(_segment_name(log, at)).st_size) for at in starts]
+
+
+def _read(
+    directory: Directory, log: str, segments: list[tuple[int, int]], offset: int, size: int | None
+) -> bytes:
+    if offset < 0:
+        unbroken_from = segments[-1][1]
+        for start, end in reversed(segments):
+            unbroken_from = start if end == unbroken_from else unbroken_from
+        offset = max(segments[-1][1] + offset, unbroken_from)
+    pieces: list[bytes] = []
+    limit = sys.maxsize if size is None else offset + size
+    for start, end in segments:
+        if end <= offset or limit <= offset:
+            continue
+        if start > offset:
+            if pieces:
+                break
+            raise OutputLimitExceeded(
+                f"bytes {offset} to {start} of {log} were not kept; go on from offset {start}",
+                offset=start,
+            )
+        with BufferedReader(directory.open(_segment_name(log, start))) as file:
+            file.seek(offset - start)
+            pieces.append(file.read(min(end, limit) - offset))
+        offset += len(pieces[-1])
+    return b"".join(pieces)

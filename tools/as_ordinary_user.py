@@ -23,7 +23,8 @@ with tempfile.TemporaryDirectory() as name:
     home = Path(name)
     shutil.copytree(sysconfig.get_path("purelib"), home / "packages")
     shutil.copytree(root / "cuprum", home / "cuprum")
-    shutil.copy(root / "pyproject.toml", home)
+    for file in ("pyproject.toml", "_cuprum_pytest.py"):
+        shutil.copy(root / file, home)
     python = Path(sys.executable).resolve()
     env = {
         "PATH": os.defpath,

@@ -20,7 +20,8 @@ with tempfile.TemporaryDirectory() as name:
     call(sys.executable, "-m", "build", "--outdir", work, root)
     (wheel,), (sdist,) = work.glob("*.whl"), work.glob("*.tar.gz")
     files = zipfile.ZipFile(wheel).namelist()
-    assert "cuprum/py.typed" in files and not any("unittests" in file for file in files)
+    assert {"cuprum/py.typed", "_cuprum_pytest.py"} <= set(files)
+    assert not any("unittests" in file for file in files)
     shutil.copy(root / "docs/examples/quickstart.py", work)
     shutil.copy(root / "tools/users_script.py", work)
 

@@ -80,6 +80,11 @@ def interrupt_soon(interrupt: Callable[[], object]) -> bool:
     return False
 
 
+def cancellation_count() -> int:
+    """How many cancellations of the present asyncio task are outstanding. It is 0 on trio."""
+    return 0 if _in_trio() else int(sys.modules["asyncio"].current_task().cancelling())
+
+
 def ctrl_c_count() -> int:
     """``asyncio.run`` turns Ctrl-C into a plain cancellation, and only its handler remembers.
 

@@ -3,10 +3,9 @@
 from contextlib import suppress
 from inspect import isawaitable
 
-from anyio import move_on_after
-
 from cuprum._host import event_loops
 from cuprum._live.readiness import Readiness
+from cuprum._run.awaiting import move_on_after
 
 
 async def passes_probe(readiness: Readiness) -> bool:

@@ -2,10 +2,11 @@
 
 import sys
 import threading
-from collections.abc import Awaitable, Callable, Sequence
-from contextlib import suppress
+from collections.abc import Awaitable, Callable, Iterator, Sequence
+from contextlib import contextmanager, suppress
 
-from anyio import CancelScope, Event, get_current_task, move_on_after
+import anyio
+from anyio import CancelScope, Event, get_current_task
 from anyio.lowlevel import checkpoint, checkpoint_if_cancelled
 
 from cuprum._host import event_loops
@@ -22,9 +23,24 @@ __all__ = [
     "drive",
     "drive_to_the_end",
     "identity",
+    "move_on_after",
 ]
 
 _LONGEST_TASK_EXIT = 1
+
+
+@contextmanager
+def move_on_after(seconds: float | None, shield: bool = False) -> Iterator[CancelScope]:
+    """Use this in place of anyio's own.
+
+    Before 4.16, that swallows a ``Task.cancel()`` which comes in the same turn of the loop as its
+    deadline, since asyncio delivers the two as one exception. The task's count still has it.
+    """
+    before = event_loops.cancellation_count()
+    with anyio.move_on_after(seconds, shield) as scope:
+        yield scope
+    if scope.cancelled_caught and event_loops.cancellation_count() > before:
+        raise anyio.get_cancelled_exc_class()
 
 
 class TaskWakeup:

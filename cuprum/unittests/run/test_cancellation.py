@@ -96,6 +96,36 @@ def test_a_cancel_that_comes_as_a_wait_runs_out_is_not_lost(tmp_path):
     asyncio.run(main())
 
 
+@pytest.mark.parametrize("delay", [0, 0.05])
+def test_a_scope_that_runs_out_with_a_wait_catches_its_own_cancellation(tmp_path, delay):
+    os.mkfifo(fifo := tmp_path / "nobody reads this")
+
+    async def main():
+        with anyio.move_on_after(0.3 + delay) as scope:
+            # With the loop held up, the run's next try of the FIFO falls due in the same turn.
+            asyncio.get_running_loop().call_later(0.299, time.sleep, 0.2)
+            await cuprum.run(["true"], stdout=fifo, timeout=GENEROUS)
+        assert scope.cancelled_caught and asyncio.current_task().cancelling() == 0
+
+    asyncio.run(main())
+
+
+def test_a_cancel_that_comes_as_a_probe_runs_out_is_not_lost():
+    async def probe():
+        asyncio.get_running_loop().call_later(0.6, asyncio.current_task().cancel)
+        await asyncio.sleep(0)
+        asyncio.get_running_loop().call_soon(time.sleep, 0.7)
+        await asyncio.sleep(30)
+
+    async def main():
+        async with cuprum.start(["sleep", 30]) as process:
+            task = asyncio.create_task(process.ready(probe=probe, timeout=0.5))
+            await asyncio.wait([task])
+            assert task.cancelled()
+
+    asyncio.run(main())
+
+
 def test_fifty_runs_cancelled_while_starting(loop, seen):
     async def main():
         async with anyio.create_task_group() as group:

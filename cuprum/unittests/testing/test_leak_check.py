@@ -41,7 +41,7 @@ def test_a_leak_beside_it_is_still_found(server):
 def test_a_session_fixture_may_hold_a_live_process(tmp_path):
     (tmp_path / "test_suite.py").write_text(SUITE)
     (tmp_path / "pytest.ini").touch()  # Or a configuration in a folder above would apply.
-    argv = [sys.executable, "-m", "pytest", "-p", "cuprum.testing._plugin", "--basetemp", "tmp"]
+    argv = [sys.executable, "-m", "pytest", "-p", "_cuprum_pytest", "--basetemp", "tmp"]
     env = os.environ | {"PYTEST_DISABLE_PLUGIN_AUTOLOAD": "1"}
     done = subprocess.run(argv, cwd=tmp_path, env=env, capture_output=True, text=True, timeout=120)
     assert done.returncode == 0 and "3 passed" in done.stdout, done.stdout

@@ -22,6 +22,16 @@ def pytest_passes(directory, test, before=""):
     assert done.returncode == 0 and "1 passed" in done.stdout, done.stdout + done.stderr
 
 
+def test_nothing_of_ours_is_imported_until_a_fixture_is_used(tmp_path):
+    test = """
+import sys
+def test(request):
+    assert not {"cuprum", "psutil"} & sys.modules.keys()
+    assert request.getfixturevalue("cuprum_subprocess").now == 0
+"""
+    pytest_passes(tmp_path, test)
+
+
 @pytest.mark.hazard
 def test_the_tests_run_if_we_were_imported_first(tmp_path):
     test = "def test(cuprum_world): assert cuprum_world.now == 0"

@@ -1,23 +1,32 @@
-"""The pytest plugin. Its fixtures are all opt-in."""
+"""cuprum's pytest plugin. Its fixtures are all opt-in.
+
+Every pytest in the environment loads this, whether or not its tests use cuprum. So it lives outside
+the package, and imports nothing of it until a fixture is used.
+"""
 
 from collections.abc import Iterator
+from typing import TYPE_CHECKING
 
 import pytest
 
-from cuprum.testing._standard import serving_subprocess
-from cuprum.testing._world import World, simulate
+if TYPE_CHECKING:
+    from cuprum.testing import World
 
 
 @pytest.fixture
-def cuprum_world() -> Iterator[World]:
+def cuprum_world() -> Iterator["World"]:
     """A simulated world, to which every run in the test goes."""
+    from cuprum.testing import simulate
+
     with simulate() as world:
         yield world
 
 
 @pytest.fixture
-def cuprum_subprocess(cuprum_world: World) -> Iterator[World]:
+def cuprum_subprocess(cuprum_world: "World") -> Iterator["World"]:
     """The same world, to which the standard ``subprocess`` module's functions go as well."""
+    from cuprum.testing._standard import serving_subprocess
+
     with serving_subprocess():
         yield cuprum_world
 

@@ -42,6 +42,13 @@ def switch_off(patch):
         """As on macOS: nothing for the children that it has waited for."""
         return real(process)._replace(children_user=0.0, children_system=0.0)
 
+    def control(descriptor, command, *arguments, real=fcntl.fcntl):
+        """As on macOS: a reaped process cannot own a file, even while its session lives."""
+        if command == fcntl.F_SETOWN and arguments[0] > 0:
+            os.kill(arguments[0], 0)
+        return real(descriptor, command, *arguments)
+
+    patch.setattr(fcntl, "fcntl", control)
     patch.setattr(os, "killpg", killpg)
     patch.setattr(psutil.Process, "cpu_times", cpu_times)
 

@@ -194,13 +194,24 @@ def _session_exists(pid: int, null: int) -> bool:
     """No call asks whether a session has members, but Linux keeps its id for as long as it has.
 
     It refuses any other id as the owner of a file. Owning the null device has no effect. macOS and
-    the BSDs refuse the id of every reaped process, so there only the stage's group can be seen.
+    the BSDs refuse the id of every reaped process, so there we ask each process for its session.
     """
+    if not processes.host.keeps_session_ids:
+        with suppress(Exception):  # Otherwise the search that follows says that it cannot look.
+            return any(_session_of(each) == pid for each in processes.host.pids())
+        return True
     try:
         fcntl.fcntl(null, fcntl.F_SETOWN, pid)
     except OSError:
         return False
     return True
+
+
+def _session_of(pid: int) -> int | None:
+    try:
+        return os.getsid(pid)
+    except OSError:
+        return None
 
 
 def _group_exists(group: int) -> bool:

@@ -121,16 +121,30 @@ class _Kqueue:
         self._queue = _kernel_queue(module.kqueue)
         self.close = self._queue.close
         self._filters: dict[int, int] = {}
+        self._broken: set[int] = set()
+        """FreeBSD will not watch a pipe whose reader has gone. A write would not block on it."""
 
     def register(self, descriptor: int, events: int) -> None:
         writing = events == select.POLLOUT
         kind = self._select.KQ_FILTER_WRITE if writing else self._select.KQ_FILTER_READ
-        self._queue.control([self._select.kevent(descriptor, kind, self._select.KQ_EV_ADD)], 0, 0)
+        try:
+            self._change(descriptor, kind, self._select.KQ_EV_ADD)
+        except BrokenPipeError:
+            self._broken.add(descriptor)
         self._filters[descriptor] = kind
 
     def unregister(self, descriptor: int) -> None:
-        kind, delete = self._filters.pop(descriptor), self._select.KQ_EV_DELETE
-        self._queue.control([self._select.kevent(descriptor, kind, delete)], 0, 0)
+        kind = self._filters.pop(descriptor)
+        if descriptor in self._broken:
+            self._broken.remove(descriptor)
+            return
+        with suppress(FileNotFoundError):  # FreeBSD drops the event when a pipe's reader goes.
+            self._change(descriptor, kind, self._select.KQ_EV_DELETE)
+
+    def _change(self, descriptor: int, kind: int, action: int) -> None:
+        self._queue.control([self._select.kevent(descriptor, kind, action)], 0, 0)
 
     def poll(self, seconds: float) -> list[tuple[int, int]]:
-        return [(event.ident, event.filter) for event in self._queue.control(None, 256, seconds)]
+        events = self._queue.control(None, 256, 0 if self._broken else seconds)
+        broken = [(descriptor, self._filters[descriptor]) for descriptor in self._broken]
+        return [(event.ident, event.filter) for event in events] + broken

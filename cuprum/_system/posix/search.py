@@ -29,7 +29,7 @@ from cuprum._system import processes
 from cuprum._system.posix import orphans, sampling
 from cuprum._system.posix.child import PosixChild, unreaped
 from cuprum._system.posix.tree import PosixTree
-from cuprum._system.processes.table import LONGEST_NAME, Entry, Identities, walk_tree
+from cuprum._system.processes.table import LONGEST_NAME, UNKNOWN, Entry, Identities, walk_tree
 
 _ROUNDS = 4
 _MOST_STRANGERS = 20_000
@@ -183,6 +183,9 @@ class _Listing:
             # A job may have a group of its own, as under ``timeout`` or ``set -m``. Only leaving
             # the session makes it a daemon.
             sessions = {*groups, *_shared_sessions(tree, entries)}
+            if tree.shared_group is None and any(child.lingers for child in children):
+                # OpenBSD tells us of no session but our own, so a job looks just like a daemon.
+                sessions.add(UNKNOWN)
             entries = [entry for entry in entries if entry.session in sessions]
         entries = [entry for entry in entries if not entry.zombie]
         if tree.spare and is_clean_up:

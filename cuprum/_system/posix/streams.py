@@ -1,8 +1,10 @@
 """Questions about the descriptors that a stage is given, and ways for it to open them by name."""
 
+import errno
 import os
 import stat
 
+from cuprum._engine.system import CannotStart, SpawnFailure
 from cuprum._host import native
 from cuprum._host.files import nameless_file
 from cuprum._host.system_errors import suppress_system_errors
@@ -30,8 +32,14 @@ def data_file(data: bytes, ends: list[int]) -> int:
 
 def path_of(end: int) -> str:
     """Some minimal systems, such as AWS Lambda, have ``/proc`` and no ``/dev/fd``."""
-    only_proc = not os.access("/dev/fd", os.F_OK) and os.access("/proc/self/fd", os.F_OK)
-    return f"/proc/self/fd/{end}" if only_proc else f"/dev/fd/{end}"
+    for path in (f"/dev/fd/{end}", f"/proc/self/fd/{end}"):
+        if os.access(path, os.F_OK):
+            return path
+    reason = (
+        f"as_file needs /dev/fd/{end}, which does not exist; on FreeBSD, mount fdescfs on /dev/fd, "
+        "and on Linux, mount /proc"
+    )
+    raise CannotStart(SpawnFailure.OTHER, reason, errno.ENOTSUP, None)
 
 
 def let_user_open(end: int, user: int) -> None:

@@ -106,6 +106,8 @@ class PosixTree:
             # pid. A search will find that child by its mark.
             return True
         if not self.children or self.children[-1].pid != spawn.pid:
+            if not self.children:
+                self.began = processes.host.calibrate(spawn.pid, self.began)
             self.add_child(spawn.pid)
         self._spawning = None
         return False

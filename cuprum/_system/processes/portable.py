@@ -14,7 +14,9 @@ from cuprum._engine.plan import MARK_VARIABLE
 from cuprum._host import native
 from cuprum._host.files import status_of
 from cuprum._host.system_errors import suppress_system_errors
-from cuprum._system.processes.table import Entry, Identities
+from cuprum._system.processes.table import UNKNOWN, Entry, Identities
+
+_EXEC_TRIES = 20
 
 
 class PsutilTable:
@@ -26,9 +28,22 @@ class PsutilTable:
 
     resolution = 1.0  # Some systems count from a boot time in whole seconds.
     counts_reaped = sys.platform != "darwin"  # On macOS, psutil gives zeros for them.
+    keeps_session_ids = False
+
+    def __init__(self) -> None:
+        self._epoch = _start_of_first_process()
 
     def now(self) -> float:
-        return native.time.time()
+        return native.time.time() - self._epoch
+
+    def calibrate(self, child: int, moment: float) -> float:
+        entry = self.entry(child)
+        if entry is None or moment - 3 * self.resolution <= entry.started <= self.now():
+            return moment
+        # The system's clock has been set. The child has only just started, so it tells the time. We
+        # err towards a ``now`` that is late, since an early one would have us miss its jobs.
+        self._epoch = native.time.time() - (entry.started + 2 * self.resolution)
+        return entry.started
 
     def pids(self, since: float | None = None, but: Identities = frozenset()) -> list[int]:
         if self.entry(os.getpid()) is None:
@@ -40,12 +55,12 @@ class PsutilTable:
             process = psutil.Process(pid)
             with process.oneshot():
                 zombie = process.status() == psutil.STATUS_ZOMBIE
-                parent, started, name = process.ppid(), process.create_time(), process.name()
+                parent, started, name = process.ppid(), _start_of(process), process.name()
             with suppress(psutil.Error):
                 # A process whose first thread has exited looks like a zombie, and runs on.
                 zombie = zombie and process.num_threads() < 2
-            group = session = -1
-            # POSIX may refuse these calls across sessions, and macOS refuses them for zombies.
+            group = session = UNKNOWN
+            # OpenBSD refuses these calls across sessions, and macOS refuses them for zombies.
             with suppress_system_errors():
                 group, session = os.getpgid(pid), os.getsid(pid)
             return Entry(pid, parent, group, session, started, zombie, name)
@@ -53,18 +68,19 @@ class PsutilTable:
 
     def predates(self, entry: Entry, moment: float) -> bool:
         """Tests move the wall clock, so the only safe comparison is with our own start."""
-        return moment > 0 and entry.started < psutil.Process().create_time() - self.resolution
+        return moment > 0 and entry.started < _start_of(psutil.Process()) - self.resolution
 
     def marks(self, pid: int) -> list[str]:
         with suppress_system_errors(Exception):
             process = psutil.Process(pid)
-            for _ in range(5):
-                if environment := process.environ():
-                    return environment.get(MARK_VARIABLE, "").split()
-                # In the middle of exec, a process has no environment for a moment.
-                if process.status() not in (psutil.STATUS_RUNNING, psutil.STATUS_DISK_SLEEP):
-                    break
-                native.time.sleep(0.0005)
+            environment, tries = process.environ(), _EXEC_TRIES
+            # One that is past its exec is read once more, since it may have got there just now.
+            while not environment and tries:
+                tries = tries - 1 if _is_in_exec(process) else 0
+                if tries:
+                    native.time.sleep(0.0005)
+                environment = process.environ()
+            return environment.get(MARK_VARIABLE, "").split()
         return []
 
     def hides_marks(self, pid: int) -> bool:
@@ -129,3 +145,25 @@ class PsutilTable:
 
     def children(self, pid: int, thread: int | None = None) -> None:
         return None
+
+
+def _start_of(process: psutil.Process) -> float:
+    """Seconds after the start of the system's first process.
+
+    Once the clock has been set, psutil or the system shifts every start time, and not by the same
+    amount for us as for our watcher. The difference between two of them stays as it was.
+    """
+    return round(process.create_time() - _start_of_first_process(), 6)
+
+
+def _start_of_first_process() -> float:
+    with suppress_system_errors(Exception):
+        return psutil.Process(1).create_time()
+    return 0  # A jail hides it.
+
+
+def _is_in_exec(process: psutil.Process) -> bool:
+    """For that moment it has neither arguments nor an environment. Apple's programs always hide
+    their environment, and psutil says that they are running, but they do show their arguments."""
+    is_busy = process.status() in (psutil.STATUS_RUNNING, psutil.STATUS_DISK_SLEEP)
+    return is_busy and process.pid != 0 and not process.cmdline()

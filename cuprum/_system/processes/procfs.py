@@ -38,6 +38,7 @@ class ProcTable:
 
     resolution = 1 / TICKS
     counts_reaped = True
+    keeps_session_ids = True
     waiting_for = staticmethod(waiting_for)
     peak = staticmethod(memory.peak)
     unbacked = staticmethod(memory.unbacked)
@@ -49,6 +50,9 @@ class ProcTable:
 
     def now(self) -> float:
         return native.time.clock_gettime(native.time.CLOCK_BOOTTIME)
+
+    def calibrate(self, child: int, moment: float) -> float:
+        return moment  # Nobody can set this clock.
 
     def pids(self, since: float | None = None, but: Identities = frozenset()) -> list[int]:
         if os.readlink("/proc/self") != str(os.getpid()):

@@ -7,6 +7,8 @@ from typing import NamedTuple, Protocol, TypeAlias
 from cuprum._core.idle import Traffic, Work
 from cuprum._core.usage import Counters
 
+UNKNOWN = -1
+"""In place of a group or a session that the system will not tell us."""
 LONGEST_NAME = 15  # Linux cuts a process's name short, and the BSDs a little later.
 
 Identities: TypeAlias = frozenset[tuple[int, float]]
@@ -46,7 +48,15 @@ class ProcessTable(Protocol):
     counts_reaped: bool
     """Whether the CPU time of a child that has been waited for is added to its parent's."""
 
-    def now(self) -> float: ...
+    keeps_session_ids: bool
+    """Whether the id of a reaped process stays in use for as long as its session has members."""
+
+    def now(self) -> float:
+        """On the clock of ``Entry.started``."""
+
+    def calibrate(self, child: int, moment: float) -> float:
+        """Check ``now`` against a child that was spawned just after that ``moment``, and return the
+        moment as it should have been."""
 
     def pids(self, since: float | None = None, but: Identities = frozenset()) -> list[int]:
         """It may leave out those that predate ``since``, and those in ``but``. It raises if it

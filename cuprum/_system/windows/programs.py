@@ -11,6 +11,8 @@ from cuprum._engine.plan import Environment, StagePlan
 from cuprum._engine.system import CannotStart, SpawnFailure
 from cuprum._host.files import mode_of
 
+# PATHEXT also lists scripts, such as .js, which only the shell knows how to start.
+_STARTABLE = (".com", ".exe", ".bat", ".cmd")
 _LONGEST_COMMAND_LINE = 32766
 _LONGEST_FOR_CMD = 8191
 # cmd.exe acts on these even inside quotes.
@@ -20,15 +22,19 @@ _PLAIN = re.compile(r"[\w.:\\/@#$+*?-]+")
 
 def locate(program: str, env: Environment) -> str:
     """Unlike Windows itself, this never looks in the current directory unasked."""
-    extensions = [e for e in env.get("PATHEXT", ".COM;.EXE;.BAT;.CMD").lower().split(";") if e]
-    names = [program + extension for extension in extensions]
-    if ntpath.splitext(program)[1]:
+    extensions = env.get("PATHEXT", ";".join(_STARTABLE)).lower().split(";")
+    names = [program + extension for extension in extensions if extension in _STARTABLE]
+    own_extension = ntpath.splitext(program)[1].lower()
+    if own_extension in _STARTABLE:
         names.insert(0, program)
     directories = [entry.strip('"') for entry in env.get("PATH", "").split(";") if entry]
-    for directory in [""] if ntpath.dirname(program) else directories:
-        for name in names:
-            if stat.S_ISREG(mode_of(candidate := ntpath.join(directory, name))):
-                return os.path.abspath(candidate)
+    directories = [""] if ntpath.dirname(program) else directories
+    candidates = [ntpath.join(directory, name) for directory in directories for name in names]
+    if own_extension:  # An executable may have any extension, but that must hide no likelier one.
+        candidates += [ntpath.join(directory, program) for directory in directories]
+    for candidate in candidates:
+        if stat.S_ISREG(mode_of(candidate)):
+            return os.path.abspath(candidate)
     where = "does not exist" if ntpath.dirname(program) else "was not found in PATH"
     raise CannotStart(SpawnFailure.NOT_FOUND, f"{program!r} {where}", errno.ENOENT, program)
 

@@ -33,7 +33,9 @@ def test_ssh_keygen_signs_with_a_key_that_is_never_on_disk(run):
 @linux_only
 def test_a_path_goes_through_proc_where_there_is_no_dev_fd(run, monkeypatch):
     access = os.access
-    monkeypatch.setattr(os, "access", lambda path, mode: path != "/dev/fd" and access(path, mode))
+    monkeypatch.setattr(
+        os, "access", lambda path, mode: "/dev/fd" not in str(path) and access(path, mode)
+    )
     result = run(shell('echo "${1%/*}" "${2%/*}"; cat "$@"', as_file("a"), as_file(cmd("echo"))))
     assert result.stdout == "/proc/self/fd /proc/self/fd\na\n"
 

@@ -1,5 +1,6 @@
 """``cuprum.subprocess`` beside the standard module, with the arguments that only Windows has."""
 
+import os
 import subprocess as standard
 import sys
 
@@ -8,7 +9,7 @@ import pytest
 import cuprum
 from cuprum import subprocess
 from cuprum.testing import Script, simulate
-from cuprum.unittests.support import alive, in_time
+from cuprum.unittests.support import GENEROUS, alive, eventually, in_time, kill_own
 
 PYTHON = [sys.executable, "-S", "-c"]
 ECHO = "import sys; print(sys.argv[1:], sys.stdin.buffer.read()); sys.exit(3)"
@@ -42,6 +43,37 @@ def test_a_timeout_ends_a_job_that_holds_the_pipe():
     with in_time(), pytest.raises(standard.TimeoutExpired) as caught:
         subprocess.check_output([*PYTHON, code], text=True, timeout=8)
     assert isinstance(caught.value.output, str) and not alive(caught.value.output)
+
+
+def leaving_a_job(streams):
+    job = [*PYTHON, "import time; time.sleep(50)"]
+    return [*PYTHON, f"from subprocess import *; print(Popen({job}, {streams}).pid, flush=True)"]
+
+
+@pytest.mark.parametrize("way", ["kill", "terminate"])
+def test_popen_ends_a_job_that_holds_the_pipe(way):
+    with subprocess.Popen(leaving_a_job("stdout=1"), stdout=subprocess.PIPE) as process:
+        job = process.stdout.readline()
+        getattr(process, way)()
+        process.communicate(timeout=GENEROUS)
+    eventually(lambda: not alive(job))
+
+
+def test_popen_leaves_a_daemon_after_a_clean_exit():
+    argv = leaving_a_job("stdout=DEVNULL, stderr=DEVNULL")
+    process = subprocess.Popen(argv, stdout=subprocess.PIPE)
+    daemon = process.communicate(timeout=GENEROUS)[0]
+    process.kill()
+    del process
+    assert alive(daemon)
+    kill_own(daemon)
+
+
+def test_the_child_has_what_putenv_has_set(monkeypatch):
+    monkeypatch.setenv("FRUIT", "old")
+    os.putenv("FRUIT", "fig=\u00e9")
+    argv = [*PYTHON, "import os; print(ascii(os.environ['FRUIT']))"]
+    assert subprocess.check_output(argv) == standard.check_output(argv) == b"'fig=\\xe9'\r\n"
 
 
 def test_a_command_line_is_split_for_the_simulator():

@@ -25,7 +25,15 @@ def test_programs_are_found_by_the_childs_path_and_pathext(tool, tmp_path, monke
     monkeypatch.chdir(tmp_path / "my tools")
     with pytest.raises(cuprum.ProgramNotFound):
         run_sync(["tool"])
-    assert run_sync([".\\tool"], cwd="C:\\").ok
+    assert run_sync([".\\tool"]).ok
+    monkeypatch.chdir("C:\\")
+    assert run_sync([".\\tool"], cwd=tmp_path / "my tools").ok
+
+
+def test_a_script_does_not_hide_a_later_program(tool, tmp_path):
+    (tmp_path / "tool.js").write_text("WScript.Echo('wrong')")
+    env = {"PATH": f"{tmp_path};{tmp_path / 'my tools'}", "PATHEXT": ".JS;.CMD"}
+    assert run_sync(["tool", "a"], env=env).stdout == "[a] []\r\n"
 
 
 def test_an_argument_to_a_batch_file_stays_text(tool):

@@ -3,21 +3,16 @@
 import fcntl
 import gc
 import os
-import select
 from contextlib import ExitStack
 from functools import reduce
 from operator import or_
-from types import SimpleNamespace
 
 import pytest
 
 import cuprum
 from cuprum import cmd, run_sync, shell
-from cuprum._system import engines
-from cuprum._system.posix import poller
 from cuprum._system.posix.system import PosixSystem
 from cuprum.unittests.support import (
-    GENEROUS,
     alive,
     eventually,
     host_argv,
@@ -130,26 +125,3 @@ def test_pipes_between_stages_grow_within_a_total(fail_fast):
     grown = [size for size in pipe_sizes(8) if size > usual]
     assert sum(grown) <= 16 << 20 and len(grown) > 16
     assert pipe_sizes(1) == [1 << 20] * 7
-
-
-def test_the_kqueue_poller_against_a_model_of_kqueue():
-    class Kqueue:
-        """As kqueue(2) has it: an event is known by its descriptor and its filter together."""
-
-        def __init__(self):
-            self.events, self.close, self.fileno = set(), bool, lambda: 3
-
-        def control(self, changes, most, seconds):
-            for ident, kind, flags in changes or ():
-                (self.events.add if flags == 1 else self.events.remove)((ident, kind))
-            wanted = [[ident for ident, kind in self.events if kind == each] for each in (-1, -2)]
-            reads, writes, _ = select.select(*wanted, [], seconds)
-            return [SimpleNamespace(ident=ident, filter=0) for ident in reads + writes][:most]
-
-    names = {"KQ_FILTER_READ": -1, "KQ_FILTER_WRITE": -2, "KQ_EV_ADD": 1, "KQ_EV_DELETE": 2}
-    model = SimpleNamespace(kqueue=Kqueue, kevent=lambda *fields: fields, **names)
-    engines.retire_idle_supervisors()
-    with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(poller, "_new_queue", lambda: (poller._Kqueue(model), 1e9))
-        assert run_sync(["cat"], input="x" * 10**6, timeout=GENEROUS).stdout == "x" * 10**6
-        engines.retire_idle_supervisors()

@@ -6,7 +6,7 @@ import resource
 from concurrent.futures import ProcessPoolExecutor
 from functools import partial
 
-from benchmarks import conversation, durable, lateness, limits, load, masking, scale, speed
+from benchmarks import conversation, durable, lateness, limits, load, masking, remote, scale, speed
 
 BENCHMARKS = {name: partial(speed.measure, name) for name in speed.WORKLOADS} | {
     "round-trips": conversation.round_trips,
@@ -16,6 +16,7 @@ BENCHMARKS = {name: partial(speed.measure, name) for name in speed.WORKLOADS} | 
     "durable": durable.measure,
     "masking": masking.measure,
     **limits.BENCHMARKS,
+    **remote.BENCHMARKS,
     **load.BENCHMARKS,
     "once-a-second": scale.once_a_second,
     "lateness": lateness.measure,

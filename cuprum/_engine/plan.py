@@ -101,6 +101,17 @@ class FarPlan(NamedTuple):
     prefix: tuple[str, ...]
     has_login_shell: bool
     umask: int | None
+    given: bytes | None = None
+    """For a session's script. The program can read this from ``FAR_GIVEN``, and what it writes to
+    ``FAR_SAVED`` comes back to us."""
+
+
+FAR_GIVEN, FAR_SAVED = 7, 8
+
+
+def far_mark(run_id: str, stage: int) -> str:
+    """What the processes of a far stage carry. No such mark is a part of another."""
+    return f"{run_id}-{stage}-far"
 
 
 class StagePlan(NamedTuple):

@@ -109,6 +109,8 @@ class FarChild(Child, Protocol):
     error: BaseException | None
     """Why the far side could not start it, or why we could not pass its streams on."""
     client_returncode: int | None
+    saved: bytearray
+    """See ``FarPlan.given``."""
 
     @property
     def written(self) -> int:

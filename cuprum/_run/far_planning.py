@@ -45,6 +45,7 @@ def far_stage(
     settings: Settings,
     shown: tuple[str, ...],
     table: Mapping[int, Connection],
+    given: bytes | None,
     *,
     is_simulated: bool,
 ) -> StagePlan:
@@ -62,5 +63,5 @@ def far_stage(
         cwd=far_directory_of(command, settings),
         env=Environment(settings.inherit_env and not is_simulated, changes),
         via=via,
-        far=None if is_simulated else FarPlan(via.prefix, via._has_login_shell, umask),
+        far=None if is_simulated else FarPlan(via.prefix, via._has_login_shell, umask, given),
     )

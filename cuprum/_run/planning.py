@@ -61,8 +61,11 @@ class RunRequest(NamedTuple):
     """A shell session gives the id of the run that adopts its scripts' jobs."""
     secrets: set[str] | None = None
     """A shell session gives its own, so that its scripts share the secrets that they meet."""
-    amend: Callable[[Result], Result] | None = None
-    """A shell session takes a script's state in this, before anyone sees the result."""
+    far_given: bytes | None = None
+    """A far shell session gives a script its state in this. See ``FarPlan.given``."""
+    amend: Callable[[Result, bytes], Result] | None = None
+    """A shell session takes a script's state in this, before anyone sees the result. The bytes
+    are what a far script has saved."""
     routes: Routes | None = None
     popen: Mapping[str, Any] | None = None
     """``cuprum.subprocess`` gives these two, since ``Popen`` has its own rules for both."""
@@ -262,13 +265,13 @@ class _Planner:
         if isinstance(command, Transform):
             self._functions[index] = partial(apply, command, settings)
         if (via := via_of(command, settings)) is not None:
-            if popen is not None or self._request.outer_run is not None:
-                what = "cuprum.subprocess" if popen is not None else "shell_session"
-                raise ValueError(f"{what} cannot be used with via; put it in scope(via=None)")
+            if popen is not None:
+                raise ValueError("cuprum.subprocess cannot be used with via; use scope(via=None)")
             refuse_local_options(command, settings)
             is_simulated = not current_engine().threaded
             self._far += [] if is_simulated else [index]
-            return far_stage(command, via, settings, shown, table, is_simulated=is_simulated)
+            given = self._request.far_given
+            return far_stage(command, via, settings, shown, table, given, is_simulated=is_simulated)
         if isinstance(command, Transform) or is_skipped:
             # Nothing is looked up for a dry run, since an earlier step might have changed it.
             return StagePlan(shown, shown, table)

@@ -563,7 +563,8 @@ class Run(Call):
             self.planned, self.shared, judge, self.started_at, self._start_time, self._earlier
         )
         if (amend := self.planned.request.amend) is not None:
-            mine = amend(mine)
+            far_stages = self.shared.launch.far_stages.values()
+            mine = amend(mine, b"".join(each.saved for each in far_stages))
         if not mine.ok and (error := self._error_of(mine, check=True)) is not None:
             # The error is made from the result, so it can only be added now. Nobody has seen it.
             vars(mine)["_error"] = failures.record_of(self, mine, error)

@@ -8,6 +8,7 @@ import sys
 from collections.abc import Mapping
 from typing import Any
 
+from cuprum._engine.plan import FAR_GIVEN, FAR_SAVED
 from cuprum._host import native
 from cuprum._host.files import nameless_file
 from cuprum._host.system_errors import suppress_system_errors
@@ -66,3 +67,26 @@ def _out_of_the_way(file: native.OwnedFile) -> native.OwnedFile:
     with suppress_system_errors():
         return native.owned(fcntl.fcntl(file, fcntl.F_DUPFD_CLOEXEC, _UNLIKELY_NUMBER), "r+")
     return native.owned(fcntl.fcntl(file, fcntl.F_DUPFD_CLOEXEC, _FIRST_SAFE_NUMBER), "r+")
+
+
+class FarChannel:
+    """The same for a script that runs somewhere else. The far side makes the two files."""
+
+    descriptors = Descriptors(FAR_GIVEN, _UNLIKELY_NUMBER, _UNLIKELY_NUMBER + 1)
+    prelude = f"exec {_UNLIKELY_NUMBER}>&{FAR_SAVED} {FAR_SAVED}>&-; "
+    """For bash to run first, since a plain sh cannot name a descriptor above 9."""
+
+    def __init__(self) -> None:
+        self.given = self.received = b""
+
+    def give(self, payload: bytes) -> None:
+        self.given = payload
+
+    def added_to(self, options: Mapping[str, Any]) -> dict[str, Any]:
+        return {**options}
+
+    def saved(self) -> bytes:
+        return self.received
+
+    def close(self) -> None:
+        """The files went with the connection."""

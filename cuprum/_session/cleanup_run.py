@@ -12,13 +12,14 @@ from typing import Any
 
 from cuprum._command.command import cmd
 from cuprum._core.state import RunPhase
+from cuprum._engine.plan import far_mark
 from cuprum._live.start import begin_detached, plan_live_run
 from cuprum._options.settings import Settings
 from cuprum._options.values import DEVNULL, PIPE
 from cuprum._run.planning import RunRequest
 from cuprum._run.run import Run
 
-_SHARED_OPTIONS = ("grace", "drain", "stop_signal", "spare")
+_SHARED_OPTIONS = ("grace", "drain", "stop_signal", "spare", "via")
 _WAIT = """trap '[[ ! -e $1 ]] || { trap "" TERM; command -p rm -f -- "$1"; }' EXIT; read line"""
 
 
@@ -36,11 +37,13 @@ class CleanupRun:
         if not self.runs or self.runs[-1].state.phase is not RunPhase.RUNNING:
             # Start it in an empty context, so that the caller's scopes and observers ignore it.
             Context().run(self._start, in_main_block)
-        return self.runs[-1].plan.run_id
+        plan = self.runs[-1].plan
+        return far_mark(plan.run_id, 0) if plan.policy.far else plan.run_id
 
     def _start(self, in_main_block: bool) -> None:
         streams = {"stdin": PIPE, "stdout": DEVNULL, "stderr": DEVNULL}
-        options = {**self._options, **streams, "leftovers": "all", "inherit_env": False}
+        is_far = self._options.get("via") is not None  # Then bash is found in the far PATH.
+        options = {**self._options, **streams, "leftovers": "all", "inherit_env": is_far}
         planned = plan_live_run(RunRequest((self._command,), Settings("shell_session", options)))
         self.runs.append(Run(planned, in_main_block=in_main_block))
         begin_detached(self.runs[-1])

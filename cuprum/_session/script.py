@@ -14,18 +14,19 @@ from cuprum._command.environment import login_variables
 from cuprum._command.secrets import mask
 from cuprum._options.settings import Settings, current_scope
 from cuprum._session import driver, jobs
-from cuprum._session.channel import Channel
+from cuprum._session.channel import Channel, FarChannel
 from cuprum._session.state import (
     PLACEHOLDER_PREFIX,
     Setup,
     State,
+    far_prelude,
     is_variable,
     nearest_directory,
     parse,
     payload,
 )
 
-_FOR_THE_WHOLE_SESSION = ("user", "group", "extra_groups", "umask", "inherit_env")
+_FOR_THE_WHOLE_SESSION = ("user", "group", "extra_groups", "umask", "inherit_env", "via")
 _REDIRECTION = re.compile(
     r"(?:^|[;&|{]|\b(?:then|do))\s*exec\s+(?:\d*|&|\{\w+\})[<>]", re.MULTILINE
 )
@@ -73,7 +74,8 @@ class Script:
             raise ValueError(f"{name} is for shell_session(), and is the same for all its scripts")
         own_env = arguments.overlay("env", options.get("env"))
         own_cwd = arguments.directory("cwd", options.get("cwd"))
-        cwd, removed = nearest_directory(state.cwd)
+        is_far = defaults.get("via") is not None
+        cwd, removed = ("/", None) if is_far else nearest_directory(state.cwd)
         if own_cwd is not None or state.program is None:
             cwd, removed = os.path.join(state.cwd, own_cwd or "").removesuffix("/") or "/", None
         self.remembers = remembers
@@ -82,7 +84,7 @@ class Script:
         self._before = state
         self._stays_in_cwd = own_cwd is not None
         self._has_arguments = bool(args)
-        self._channel: Channel | None = None
+        self._channel: Channel | FarChannel | None = None
         merged = {"leftovers": "keep", **defaults, **options, "cwd": cwd}
         merged["env"] = {**defaults["env"], **dict(own_env)}
         self.settings = settings = _settings(merged)
@@ -94,7 +96,7 @@ class Script:
         if state.program is None:  # The environment may bring functions, or name a start-up file.
             abilities = abilities._replace(set_a_trap=True)
         key = os.urandom(4).hex() if can_stay and abilities.start_a_job else ""
-        self._channel = channel = Channel()
+        self._channel = channel = FarChannel() if is_far else Channel()
         descriptors, on_pty = channel.descriptors, settings.pty is not None
         setup = Setup(
             descriptors.saved,
@@ -112,12 +114,25 @@ class Script:
         words: tuple[str, ...] = ("-c", driver.command(descriptors), "bash")
         if key:
             words = jobs.stage_arguments(words[1], descriptors, bash.jobs_file, key)
-        env = _environment(state, defaults, own_env, cwd)
+        if is_far:
+            prelude = FarChannel.prelude
+            if state.program is not None:
+                prelude += far_prelude(state.cwd if own_cwd is None else "")
+            words = (words[0], prelude + words[1], *words[2:])
+            env = tuple({**dict.fromkeys(dict(own_env)), **defaults["env"]}.items())
+        else:
+            env = _environment(state, defaults, own_env, cwd)
         self.command = _ScriptCommand(
             (bash.program, *words), _env=env, _shell=True, _script=text, _our_words=len(words) + 1
         )(*args)
 
-    def outcome(self, returncode: int | None) -> tuple[State, tuple[str, ...]]:
+    @property
+    def far_given(self) -> bytes | None:
+        return self._channel.given if isinstance(self._channel, FarChannel) else None
+
+    def outcome(
+        self, returncode: int | None, far_saved: bytes = b""
+    ) -> tuple[State, tuple[str, ...]]:
         """The state for the next script, and what is missing from it, for ``Result.not_carried``.
 
         If this script saved no state, the earlier one still holds.
@@ -125,6 +140,8 @@ class Script:
         before = self._before
         if self._channel is None:
             return before, ()
+        if isinstance(self._channel, FarChannel):
+            self._channel.received = far_saved
         code = before.status if returncode is None else returncode
         status = 128 - code if code < 0 else code
         if (parsed := parse(self._channel.saved(), before)) is None:

@@ -11,7 +11,8 @@ from functools import partial
 from typing import Any, Self, Unpack
 
 from cuprum._command import arguments
-from cuprum._command.command import Argument
+from cuprum._command.command import Argument, cmd
+from cuprum._core.verdict import unconfirmed_stages
 from cuprum._engine.plan import Environment
 from cuprum._engine.system import CannotStart
 from cuprum._host import event_loops
@@ -24,10 +25,11 @@ from cuprum._options.options import BlockingOptions, Options
 from cuprum._options.routing import refuse_for_many_runs, routes_for
 from cuprum._options.settings import Settings, current_scope
 from cuprum._options.values import DEVNULL
-from cuprum._results.errors import ProgramNotFound
+from cuprum._results.errors import ConnectionFailed, ProgramNotFound
 from cuprum._results.result import Result
 from cuprum._run.api import complete, new_call
 from cuprum._run.call import Call
+from cuprum._run.far_planning import far_directory_of, refuse_local_options
 from cuprum._run.planning import RunRequest, plan_run, secrets_of
 from cuprum._run.run import Run
 from cuprum._run.turns import Turns
@@ -41,7 +43,16 @@ if sys.platform != "win32":
     from cuprum._system.posix.programs import locate
 
 _NOT_FOR_DETACHED = ("timeout", "idle_timeout", "idle_on")
-_FOR_THE_EXIT_TRAP = ("env", "user", "group", "extra_groups", "inherit_env", "grace", "drain")
+_FOR_THE_EXIT_TRAP = (
+    "env",
+    "user",
+    "group",
+    "extra_groups",
+    "inherit_env",
+    "grace",
+    "drain",
+    "via",
+)
 
 
 def shell_session(**options: Unpack[Options]) -> "ShellSession":
@@ -84,7 +95,14 @@ class ShellSession:
         self._turns = Turns(current_engine(), [])
         self._bash: Bash | None = None
         self._cleanup_run: CleanupRun | None = None
-        if current_engine().threaded:
+        via = settings.via
+        options = {**options, "via": via}
+        self._allowed_vias = via, current_scope.get().options.get("via")
+        if current_engine().threaded and via is not None:
+            refuse_local_options(cmd("bash"), settings)
+            self._bash = Bash("bash", f"/tmp/cuprum-jobs-{os.urandom(8).hex()}")
+            self._cleanup_run = CleanupRun(*self._bash, options)
+        elif current_engine().threaded:
             directory = arguments.absolute(os.environ.get("TMPDIR") or "/tmp")
             self._bash = Bash(_find_bash(), f"{directory}/cuprum-jobs-{os.urandom(8).hex()}")
             self._cleanup_run = CleanupRun(*self._bash, options)
@@ -97,6 +115,10 @@ class ShellSession:
                 arguments.within(current_scope.get().cwd, settings.cwd) or os.getcwd()
             )
         )
+        if via is not None:
+            # A relative one is joined to its scope's when the first script is planned.
+            cwd = far_directory_of(cmd("bash"), settings) or "."
+            self._state = State(cwd if os.path.isabs(cwd) else settings.cwd or ".")
         self._latest: Script | None = None
         """The one script whose state we would take, which is the last that began."""
         self._detached: list[Run] = []
@@ -232,6 +254,10 @@ class ShellSession:
         for run in self._cleanup_runs:
             if run.has_user_error:  # A signal handler raised while its end was being logged.
                 run.checked_result()
+        for run in self._cleanup_runs if error is None else ():
+            if run.result is not None and unconfirmed_stages(run.state):
+                what = "the far side did not confirm that the session's background jobs are gone"
+                raise ConnectionFailed(what, result=run.result)
         for run in self._detached if error is None else ():
             if (lost := run.lost_output()) is not None:
                 raise lost
@@ -248,6 +274,10 @@ class ShellSession:
             raise RuntimeError("a shell session runs scripts only inside its `with` block")
         if current_engine().threaded != (self._bash is not None):
             raise ValueError("a shell_session and its scripts must both be simulated, or neither")
+        if current_scope.get().options.get("via") not in self._allowed_vias:
+            raise ValueError(
+                "via is for shell_session(), and a later scope cannot move its scripts"
+            )
         # A scope that was entered inside the session is like the script's own ``env``.
         scoped, known = current_scope.get().env, self._scope_env
         later = scoped[len(known) :] if scoped[: len(known)] == known else scoped
@@ -268,12 +298,13 @@ class ShellSession:
             script.settings,
             outer_run=outer_run,
             secrets=self._secrets,
+            far_given=script.far_given,
             amend=partial(self._take_state, script) if script.remembers else None,
         )
 
-    def _take_state(self, script: Script, result: Result) -> Result:
+    def _take_state(self, script: Script, result: Result, far_saved: bytes) -> Result:
         """Two threads may both conclude a run, so this may be called twice."""
-        state, lost = script.outcome(result.returncode)
+        state, lost = script.outcome(result.returncode, far_saved)
         if self._latest is script:
             self._state, self._latest = state, None
             script.is_carried = True

@@ -16,6 +16,7 @@ from typing import NamedTuple
 
 from cuprum._command.arguments import Overlay, Word
 from cuprum._command.secrets import reveal
+from cuprum._engine.plan import MARK_VARIABLE
 from cuprum._host.files import mode_of
 from cuprum._session import driver, jobs
 
@@ -247,6 +248,25 @@ def nearest_directory(cwd: str) -> tuple[str, str | None]:
     while not (stat.S_ISDIR(mode_of(cwd)) and os.access(cwd, os.X_OK)) and cwd != "/":
         cwd, missing = os.path.split(cwd)
     return cwd, missing
+
+
+def far_prelude(cwd: str) -> str:
+    """What a far bash runs before it loads a saved state, on one line.
+
+    We cannot see that side's environment or directories. So bash itself drops the variables that
+    the state is to replace, and copes with a directory that has been removed.
+    """
+    away = PLACEHOLDER_PREFIX + os.urandom(8).hex()
+    placeholder = (
+        f"command -p mkdir {away} {away}/0 && cd {away}/0 && command -p rmdir {away}/0 {away}"
+    )
+    enter = f"builtin cd -- {_on_one_line(cwd)} 2>/dev/null || {{ {placeholder}; }} || exit 1; "
+    forget = f"unset -v $(compgen -e -X {MARK_VARIABLE}) 2>/dev/null"
+    return f"{enter * bool(cwd)}__cuprum_n=$PWD; {forget}; export PWD=$__cuprum_n; "
+
+
+def _on_one_line(text: str) -> str:
+    return shlex.quote(text).replace("\n", "'$'\\n''")
 
 
 def _enter_and_remove(name: str) -> str:

@@ -10,9 +10,9 @@
 # program's output. The near side takes every decision (see _core/far.py), with two exceptions that
 # it could not tell us about: we stop the tree if the frames end, and if the timeout runs out.
 #
-# These variables are set ahead of the script: token, mark, stop_signal, grace, leftovers and
-# stages_only. Lengths of time are in hundredths of a second. Lists of pids are split at spaces on
-# purpose. Whole-line comments and indentation are removed before the script is sent.
+# These variables are set ahead of the script: token, mark, stop_signal, grace, leftovers,
+# stages_only and saves. Lengths of time are in hundredths of a second. Lists of pids are split at
+# spaces on purpose. Whole-line comments and indentation are removed before the script is sent.
 
 # Our own processes have to outlast the tree, so whatever ends the connection must not end them.
 trap '' HUP INT QUIT TERM PIPE
@@ -314,10 +314,24 @@ release_holder() {
 
 # ---- The program ----
 
-# The next three are for the command's own line, which `become_program` evaluates.
+# A shell session's state goes both ways in files that lose their names before they hold anything.
+# This opens one for writing and for reading, as the two descriptors given.
+open_nameless() {
+    set -- "$1" "$2" "$(mktemp)"
+    [ -f "$3" ] && eval "exec $1>\"\$3\" $2<\"\$3\"" && rm "$3"
+}
+
+# The next four are for the command's own line, which `become_program` evaluates.
 refuse() {
     report refused "$1"
     exit 127
+}
+
+give() {
+    [ -n "$can_save" ] && open_nameless 5 7 || refuse temporary
+    # shellcheck disable=SC2059
+    printf "$1" >&5 || refuse temporary
+    exec 5>&- 9<&-
 }
 
 clear_environment() {
@@ -360,8 +374,12 @@ become_program() {
 # The program is in the foreground, since a shell makes its background jobs ignore SIGINT.
 run_program() {
     report pid runner "$(exec sh -c 'echo $PPID')"
+    can_save=
+    [ -n "$saves" ] && open_nameless 8 9 && can_save=1
     (become_program)
     status=$?
+    # Only a short write is sure to reach the near side in one piece.
+    [ -z "$can_save" ] || for line in $(base64 -w 3000 <&9); do report saved "$line"; done
     # Whatever the program wrote is in the two pipes by now, ahead of these reports. They wait for
     # the near side's word, so that it need not watch stdout for them while the program runs.
     trap 'kill -s KILL $!; wait; report flushed 3>&1; report flushed 3>&4; exit' USR1

@@ -16,7 +16,7 @@ _BOOTSTRAP = 'IFS= read -r line && eval "$line"'
 _FOR_EVER = 2**31 - 1
 _HUNDREDTH = 10_000_000
 _NEEDS_ESCAPE = re.compile(rb"[^ -~]|['%\\]")
-_LONGEST_REPORT = 100
+_LONGEST_REPORT = 4096
 
 
 def client_arguments(prefix: tuple[str, ...], has_login_shell: bool) -> list[str]:
@@ -25,7 +25,7 @@ def client_arguments(prefix: tuple[str, ...], has_login_shell: bool) -> list[str
     return [*prefix, "sh", "-c", _BOOTSTRAP]
 
 
-def script_line(token: str, mark: str, policy: Policy) -> bytes:
+def script_line(token: str, mark: str, policy: Policy, *, saves: bool) -> bytes:
     variables = {
         "token": token,
         "mark": mark,
@@ -33,6 +33,7 @@ def script_line(token: str, mark: str, policy: Policy) -> bytes:
         "grace": hundredths(policy.grace),
         "leftovers": policy.leftovers.value,
         "stages_only": "1" * policy.stages_only,
+        "saves": "1" * saves,
     }
     settings = "".join(f"{name}={value}; " for name, value in variables.items())
     return settings.encode() + _script()
@@ -53,6 +54,8 @@ def command_line(stage: StagePlan, marks: str) -> bytes:
     # from any change to the environment, so we keep in them what is needed after it.
     words = " ".join(map(_quoted, stage.argv))
     steps = [f'set -- "${MARK_VARIABLE}" "$setsid" {words}']
+    if stage.far.given is not None:
+        steps.append(f"give '{_printf_format(stage.far.given).decode()}'")
     if stage.cwd is not None:
         # With a bare name, ``cd`` would search CDPATH, or take "-" for the previous directory.
         directory = _quoted(os.path.join(".", stage.cwd))
@@ -82,8 +85,11 @@ def _quoted(text: str) -> str:
 
 def _as_one_line(script: bytes) -> bytes:
     """In plain ASCII, since ``read`` in some shells and locales does not keep other bytes."""
-    escaped = _NEEDS_ESCAPE.sub(lambda match: b"\\%03o" % match[0][0], script)
-    return b"eval \"$(printf '%s')\"\n" % escaped
+    return b"eval \"$(printf '%s')\"\n" % _printf_format(script)
+
+
+def _printf_format(data: bytes) -> bytes:
+    return _NEEDS_ESCAPE.sub(lambda match: b"\\%03o" % match[0][0], data)
 
 
 def signal_name(number: int) -> str:

@@ -8,6 +8,7 @@ cut it off while the far tree is still cleaning up. If we die, its stdin ends, t
 the tree, and the client then exits by itself.
 """
 
+import binascii
 import errno
 import os
 import signal
@@ -15,12 +16,13 @@ from collections import deque
 from collections.abc import Callable
 from contextlib import suppress
 from functools import partial
+from weakref import WeakValueDictionary
 
 from cuprum._core import far
 from cuprum._core.far import STDERR, STDOUT, Happened, LinkAction, LinkPhase, StreamPhase
 from cuprum._core.state import FarTree, Writes
 from cuprum._core.timeouts import soonest
-from cuprum._engine.plan import Environment, Plan, Route, StagePlan
+from cuprum._engine.plan import Environment, Plan, Route, StagePlan, far_mark
 from cuprum._engine.system import Callback, CannotStart, Descriptors, Exit, SpawnFailure
 from cuprum._host import native
 from cuprum._host.callbacks import do_nothing
@@ -33,7 +35,10 @@ from cuprum._system.posix.spawn import Spawn
 _FAR_TIMER_DELAY = 1_000_000_000
 _SHORTEST_CLIENT_CHECK, _LONGEST_CLIENT_CHECK = 500_000, 250_000_000
 _PIDS = ("program", "runner", "stdout", "holder")
+_OUTER_RUN_CHECK = 5_000_000
 _now = native.time.monotonic_ns
+
+_by_mark: "WeakValueDictionary[str, FarStage]" = WeakValueDictionary()
 
 
 class FarStage:
@@ -44,10 +49,13 @@ class FarStage:
     def __init__(self, plan: Plan, index: int, timeout_at: int | None) -> None:
         self.error: BaseException | None = None
         self.client_returncode: int | None = None
+        self.saved = bytearray()
         self._plan = plan
         self._stage = stage = plan.stages[index]
         self._timeout_at = timeout_at
-        self._mark = f"{plan.run_id}-far{index}-{os.urandom(4).hex()}"
+        self._mark = far_mark(plan.run_id, index)
+        _by_mark[self._mark] = self
+        self._outer = _by_mark.get(plan.outer_run or "")
         self._token = os.urandom(12).hex()
         feeds_a_stage = stage.descriptors[1].route is Route.TO_PIPE
         self._link = far.Link(plan.policy.drain, feeds_a_stage, (self._writes(1), self._writes(2)))
@@ -92,7 +100,10 @@ class FarStage:
                 spawn.start(stdin.fileno(), stdout.fileno(), stderr.fileno())
             assert spawn.pid is not None
             self._client = spawn.pid
-            self._send(protocol.script_line(self._token, self._mark, self._plan.policy))
+            saves = self._stage.far.given is not None
+            self._send(
+                protocol.script_line(self._token, self._mark, self._plan.policy, saves=saves)
+            )
             for copier in self._copiers:
                 start_raw_thread(do_nothing, partial(copier.run, client_gone))
             start_raw_thread(do_nothing, self._main)
@@ -194,6 +205,8 @@ class FarStage:
             self._wakeup.clear()
         while self._inbox:
             self._inbox.popleft()()
+        if self._link.phase is LinkPhase.CONNECTING:
+            self._start_if_ready()
         if self._link.timer is not None and _now() >= self._link.timer:
             self._step(Happened.TIMER)
         if self._link.takes_input:
@@ -221,10 +234,10 @@ class FarStage:
                 self._input.on_taken(_now())
             case ["begin"]:
                 self._begun.add(stream)
-                self._start_if_ready()
             case ["pid", name, number] if number.isdecimal():
                 self._pids[name] = int(number)
-                self._start_if_ready()
+            case ["saved", line]:
+                self.saved += binascii.a2b_base64(line)
             case ["exited", number]:
                 self._step(far.Status(int(number)))
             case ["flushed" | "closed" as phase]:
@@ -251,8 +264,15 @@ class FarStage:
                 self._step(Happened.BROKE)
 
     def _start_if_ready(self) -> None:
-        if len(self._begun) == 2 and self._pids.keys() >= set(_PIDS):
-            self._step(Happened.READY)
+        """A session's script waits for the connection that is to stop its jobs. If that never came
+        about, they would outlive the session."""
+        if len(self._begun) < 2 or not self._pids.keys() >= set(_PIDS):
+            return
+        outer = LinkPhase.OPEN if self._outer is None else self._outer._link.phase
+        if outer is LinkPhase.CONNECTING:
+            self._client_check = _OUTER_RUN_CHECK
+        else:
+            self._step(Happened.READY if outer is LinkPhase.OPEN else Happened.BROKE)
 
     def _check_client(self) -> None:
         self._client_check = min(self._client_check * 3 // 2, _LONGEST_CLIENT_CHECK)
@@ -348,5 +368,8 @@ def _refusal(why: str, stage: StagePlan) -> CannotStart:
     if why == "directory":
         reason = f"cwd {stage.cwd!r} does not exist, or may not be entered"
         return CannotStart(SpawnFailure.OTHER, reason, errno.ENOENT, stage.cwd)
+    if why == "temporary":
+        reason = "a shell session needs a temporary directory there that can be written to"
+        return CannotStart(SpawnFailure.OTHER, reason, errno.EROFS, None)
     reason = "env sets a variable that is read-only in the far shell"
     return CannotStart(SpawnFailure.OTHER, reason, errno.EINVAL, None)

@@ -2,6 +2,7 @@
 
 import os
 import pickle
+import re
 import signal
 import subprocess
 from pathlib import Path
@@ -89,6 +90,13 @@ def test_cwd_umask_and_env_apply_there(via, tmp_path):
         assert run_sync(script).stdout_bytes == os.fsencode(folder) + b"\n0027\nunset\n"
         listed = run_sync([need("env")], inherit_env=False, env={"A": "1"}).stdout.split("\n")
     assert "A=1" in listed and not [line for line in listed if line.startswith("PATH=")]
+
+
+def test_the_far_script_changes_no_variable_of_the_far_environment():
+    script = Path(protocol.__file__).with_name("far_side.sh").read_text()
+    names = {name.removeprefix("cuprum_") for name in re.findall(r"\$\{?([a-z]\w+)", script)}
+    via = Via(["env", *(f"{name}=mine" for name in {*names, "line"})])
+    assert run_sync(["printenv", "line", *names], via=via).stdout == "mine\n" * (len(names) + 1)
 
 
 def test_a_relative_cwd_starts_from_the_far_sides_own(tmp_path):

@@ -2,6 +2,7 @@
 
 import asyncio
 import os
+import pickle
 import signal
 import subprocess
 from contextlib import contextmanager, suppress
@@ -24,7 +25,7 @@ from cuprum import (
     shell,
     start,
 )
-from cuprum.unittests.far.sides import own_processes
+from cuprum.unittests.far.sides import own_processes, with_shell
 from cuprum.unittests.support import (
     alive,
     eventually,
@@ -125,6 +126,24 @@ def test_a_failed_producer_commits_nothing(via, tmp_path):
     assert not (tmp_path / "final").exists()
 
 
+def test_nor_does_a_consumer_that_cannot_be_killed(tmp_path):
+    # In this bash, signals to the tree have no effect, as if it belonged to another user.
+    (tmp_path / "bin").mkdir()
+    no_signals = 'BASH_FUNC_kill%%=() { [ "$3" = -- ] || builtin kill "$@"; }'
+    via = Via([*with_shell(tmp_path / "bin", "bash").prefix, no_signals])
+    producer = shell("echo half; until [ -s part ]; do sleep 0.02; done; exit 1")
+    with pytest.raises(CommandFailed, match="did not confirm"):
+        run_sync(producer | shell(COMMIT, via=via), cwd=tmp_path, grace=0.1)
+    program = psutil.Process(int(*tree_pids(tmp_path)))
+    try:
+        with pytest.raises(psutil.TimeoutExpired):
+            program.wait(4)  # The far side gives up after trying for about three seconds.
+    finally:
+        if alive(program.pid):
+            os.killpg(program.pid, signal.SIGKILL)
+    assert not (tmp_path / "final").exists()
+
+
 def test_a_failed_far_producer_commits_nothing_here(ssh, tmp_path):
     with pytest.raises(CommandFailed):
         run_sync(shell("echo half; exit 1", via=ssh) | shell(COMMIT), cwd=tmp_path, grace=0.3)
@@ -140,8 +159,6 @@ def test_the_hosts_death_ends_the_tree_and_commits_nothing(ssh, tmp_path):
                 second.send_sync("half\\n")
                 time.sleep(40)
     """
-    import pickle
-
     (other := tmp_path / "other").mkdir()
     with started(host_argv(code, pickle.dumps((ssh, TREE, COMMIT)).hex(), tmp_path, other)) as host:
         eventually(lambda: written(tmp_path / "pids") and written(other / "part"))
@@ -175,8 +192,8 @@ def test_a_dropped_connection_is_no_end_of_input_even_without_fail_fast(ssh, tmp
 
 def test_a_client_that_exits_0_with_output_missing_has_failed(tmp_path):
     cutting = Via(["sh", "-c", '"$@" | { dd bs=1 count=500 2>/dev/null; cat >/dev/null; }', "sh"])
-    with pytest.raises(CuprumError):
-        run_sync(["seq", 1000], via=cutting, stdout=File(tmp_path / "out", atomic=True), timeout=9)
+    with pytest.raises(ConnectionFailed):
+        run_sync(["seq", 1000], via=cutting, stdout=File(tmp_path / "out", atomic=True), timeout=30)
     assert not (tmp_path / "out").exists()
 
 

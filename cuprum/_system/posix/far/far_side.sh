@@ -10,7 +10,8 @@
 # program's output. The near side takes every decision (see _core/far.py), with two exceptions that
 # it could not tell us about: we stop the tree if the frames end, and if the timeout runs out.
 #
-# These variables are set ahead of the script: token, mark, stop_signal, grace, leftovers,
+# Variables that are set on the way to the program start with cuprum_, so that they replace none of
+# its environment. These are set ahead of the script: token, mark, stop_signal, grace, leftovers,
 # stages_only and saves. Lengths of time are in hundredths of a second. Lists of pids are split at
 # spaces on purpose. Whole-line comments and indentation are removed before the script is sent.
 
@@ -18,14 +19,14 @@
 trap '' HUP INT QUIT TERM PIPE
 # Reports go to descriptor 3. What the shell says by itself, such as "Killed", is not the program's.
 exec 3>&2 2>/dev/null
-forever=2147483647
-setsid=$(command -v setsid)
+cuprum_forever=2147483647
+cuprum_setsid=$(command -v setsid)
 # A /proc that belongs to another pid namespace would give us the numbers of strangers.
-has_proc=
-read -r pid _ </proc/self/stat && [ "$pid" = $$ ] && has_proc=1
+cuprum_has_proc=
+read -r cuprum_pid _ </proc/self/stat && [ "$cuprum_pid" = $$ ] && cuprum_has_proc=1
 
 report() {
-    printf '\377%s %s\n' "$token" "$*" >&3
+    printf '\377%s %s\n' "$cuprum_token" "$*" >&3
 }
 
 # ---- Finding the tree ----
@@ -62,13 +63,13 @@ identify() {
 # Sets `members` to the live processes of the tree. A process is ours if it has our mark, if an
 # earlier search found it, or if its parent or the leader of its session is ours.
 search() {
-    if [ -z "$has_proc" ]; then
+    if [ -z "$cuprum_has_proc" ]; then
         is_blind=1 members=
         kill -s 0 -- "-$program" && members=-$program
         [ -n "$members$has_exited" ] || { kill -s 0 "$program" && members=$program; }
         return
     fi
-    grep_processes -l "CUPRUM_RUNS=.*$mark" /proc/[0-9]*/environ
+    grep_processes -l "CUPRUM_RUNS=.*$cuprum_mark" /proc/[0-9]*/environ
     members=$found
     for each in $known; do
         identify "${each%:*}"
@@ -110,7 +111,7 @@ is_gone() {
 # a child that was forked after the search.
 signal_members() {
     found=$members
-    if [ -n "$has_proc" ] && [ "$session" != none ] && kill -s "$1" -- "-$program"; then
+    if [ -n "$cuprum_has_proc" ] && [ "$session" != none ] && kill -s "$1" -- "-$program"; then
         filter_members -L ". [0-9]+ $program"
     fi
     for pid in $found; do kill -s "$1" -- "$pid"; done
@@ -137,7 +138,7 @@ wait_until_gone() {
 
 terminate_tree() {
     search
-    if [ -n "$stages_only" ] && [ -z "$has_exited" ]; then
+    if [ -n "$cuprum_stages_only" ] && [ -z "$has_exited" ]; then
         signal_program "$1"
     else
         signal_members "$1"
@@ -163,27 +164,28 @@ kill_tree() {
 }
 
 finish_stopping() {
-    wait_until_gone "$grace" || kill_tree
+    wait_until_gone "$cuprum_grace" || kill_tree
 }
 
 # For when the near side has not asked. The report comes first, so that the program's status is not
 # taken for its own doing. It is in the background, since it blocks if the network is silent.
 abort() {
     report aborted &
-    terminate_tree "$stop_signal"
+    terminate_tree "$cuprum_stop_signal"
     finish_stopping
 }
 
 # Takes the status of the attempt to stop the whole tree.
 report_tree() {
     if [ "$1" = 0 ] && [ -z "$is_blind" ]; then report tree gone; else report tree unconfirmed; fi
+    return "$1"
 }
 
 # Stops what the `leftovers` option does not allow to stay, after the program has ended by itself.
 sweep() {
-    scope=$leftovers
+    scope=$cuprum_leftovers
     if [ "$scope" != keep ] && ! wait_until_gone "$1"; then
-        terminate_tree "$stop_signal"
+        terminate_tree "$cuprum_stop_signal"
         finish_stopping || { scope=all && report tree unconfirmed && return; }
     fi
     scope=all
@@ -247,7 +249,7 @@ control() {
             release_runner
             [ -z "$stopper" ] || continue
             # Usually nothing is left, and saying so now saves a round trip.
-            if [ "$leftovers" = all ]; then is_gone; else search; fi
+            if [ "$cuprum_leftovers" = all ]; then is_gone; else search; fi
             [ -z "$members$is_blind" ] && is_settled=1 && report tree gone && break
             ;;
         sweep)
@@ -269,11 +271,13 @@ control() {
         esac
     done
     cancel_timer
-    [ -z "$program" ] || [ -n "$is_settled" ] || abort >/dev/null
-    [ -z "$stopper" ] || wait "$stopper"
+    has_survivors=
+    [ -z "$program" ] || [ -n "$is_settled" ] || abort >/dev/null || has_survivors=1
+    [ -z "$stopper" ] || wait "$stopper" || has_survivors=1
     release_runner
+    [ -z "$has_survivors" ] || return
     # After a frame that was cut short, `feed` takes this for input, so it must come after the stop.
-    printf '\nleave %s\n' "$token" || [ -z "$is_feed_dead" ] || kill -s KILL "$holder"
+    printf '\nleave %s\n' "$cuprum_token" || [ -z "$is_feed_dead" ] || kill -s KILL "$holder"
 }
 
 # Passes input on to the program, whose stdin ends only at the frame that says so. A second process
@@ -281,7 +285,7 @@ control() {
 feed() {
     export LC_ALL=C
     program='' runner='' known='' scope=all clock=0 is_blind='' has_exited='' has_failed=''
-    $setsid sleep $forever 3>&- &
+    $cuprum_setsid sleep $cuprum_forever 3>&- &
     own_holder=$!
     report pid holder $own_holder
     while read -r frame rest; do
@@ -299,11 +303,17 @@ feed() {
             release_holder
             exec >/dev/null
             ;;
-        *leave) [ "$rest" = "$token" ] && program= && break ;;
+        *leave) [ "$rest" = "$cuprum_token" ] && program= && break ;;
         esac
     done
-    # If `control` did not take its leave, it was killed, and its last duties fall to us.
-    [ -z "$program" ] || { abort && release_runner; } || return
+    # If `control` did not take its leave, it was killed or could not kill the tree. A process that
+    # we may not signal, as under sudo, must still never see its input end.
+    if [ -n "$program" ]; then
+        abort
+        release_runner
+        exec 3>&-
+        until [ -z "$own_holder" ] || is_gone; do sleep 1; done
+    fi
     release_holder
 }
 
@@ -328,16 +338,16 @@ refuse() {
 }
 
 give() {
-    [ -n "$can_save" ] && open_nameless 5 7 || refuse temporary
+    { [ -n "$cuprum_can_save" ] && open_nameless 5 7; } || refuse temporary
     # shellcheck disable=SC2059
     printf "$1" >&5 || refuse temporary
     exec 5>&- 9<&-
 }
 
 clear_environment() {
-    for name in $(env | sed -n 's/^\([A-Za-z_][A-Za-z0-9_]*\)=.*/\1/p'); do
+    for cuprum_name in $(env | sed -n 's/^\([A-Za-z_][A-Za-z0-9_]*\)=.*/\1/p'); do
         # Some names are read-only in bash, and a plain `unset` of one would end the shell.
-        command unset "$name"
+        command unset "$cuprum_name"
     done
 }
 
@@ -374,16 +384,16 @@ become_program() {
 # The program is in the foreground, since a shell makes its background jobs ignore SIGINT.
 run_program() {
     report pid runner "$(exec sh -c 'echo $PPID')"
-    can_save=
-    [ -n "$saves" ] && open_nameless 8 9 && can_save=1
+    cuprum_can_save=
+    [ -n "$cuprum_saves" ] && open_nameless 8 9 && cuprum_can_save=1
     (become_program)
     status=$?
     # Only a short write is sure to reach the near side in one piece.
-    [ -z "$can_save" ] || for line in $(base64 -w 3000 <&9); do report saved "$line"; done
+    [ -z "$cuprum_can_save" ] || for line in $(base64 -w 3000 <&9); do report saved "$line"; done
     # Whatever the program wrote is in the two pipes by now, ahead of these reports. They wait for
     # the near side's word, so that it need not watch stdout for them while the program runs.
     trap 'kill -s KILL $!; wait; report flushed 3>&1; report flushed 3>&4; exit' USR1
-    sleep $forever >/dev/null 3>&- 4>&- &
+    sleep $cuprum_forever >/dev/null 3>&- 4>&- &
     report exited $status
     wait
 }

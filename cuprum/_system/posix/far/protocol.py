@@ -12,7 +12,7 @@ from cuprum._engine.plan import MARK_VARIABLE, Route, StagePlan
 
 # This is all that a login shell or a process list ever sees. It means the same in single quotes to
 # bash, fish and tcsh. A line that the connection cut short is not evaluated.
-_BOOTSTRAP = 'IFS= read -r line && eval "$line"'
+_BOOTSTRAP = 'IFS= read -r cuprum_line && eval "$cuprum_line"'
 _FOR_EVER = 2**31 - 1
 _HUNDREDTH = 10_000_000
 _NEEDS_ESCAPE = re.compile(rb"[^ -~]|['%\\]")
@@ -35,7 +35,7 @@ def script_line(token: str, mark: str, policy: Policy, *, saves: bool) -> bytes:
         "stages_only": "1" * policy.stages_only,
         "saves": "1" * saves,
     }
-    settings = "".join(f"{name}={value}; " for name, value in variables.items())
+    settings = "".join(f"cuprum_{name}={value}; " for name, value in variables.items())
     return settings.encode() + _script()
 
 
@@ -50,10 +50,10 @@ def command_line(stage: StagePlan, marks: str) -> bytes:
     """What turns the far shell into the program. Only built-in commands are given the environment's
     values, so none shows in a process list."""
     assert stage.far is not None
-    # The marks of runs around the far side itself stay, as they do here. The arguments are safe
-    # from any change to the environment, so we keep in them what is needed after it.
+    # The marks of runs around the far side itself stay, as they do here. They wait in $1, where
+    # clearing the environment cannot reach them.
     words = " ".join(map(_quoted, stage.argv))
-    steps = [f'set -- "${MARK_VARIABLE}" "$setsid" {words}']
+    steps = [f'set -- "${MARK_VARIABLE}" {words}']
     if stage.far.given is not None:
         steps.append(f"give '{_printf_format(stage.far.given).decode()}'")
     if stage.cwd is not None:
@@ -71,10 +71,9 @@ def command_line(stage: StagePlan, marks: str) -> bytes:
     stderr = "2>&1" if stage.descriptors[1] == stage.descriptors[2] else "2>&4"
     steps += [
         f'export {MARK_VARIABLE}="${{1:+$1 }}{marks}"',
-        'require_program "$3"',
-        'if [ -n "$2" ]; then cuprum_setsid=$2; shift 2; set -- "$cuprum_setsid" -- "$@"',
-        "else shift 2; fi",
-        f'exec "$@" {stdin} {stderr} 3>&- 4>&-',
+        'require_program "$2"',
+        "shift",
+        f'exec ${{cuprum_setsid:+"$cuprum_setsid" --}} "$@" {stdin} {stderr} 3>&- 4>&-',
     ]
     return _as_one_line(os.fsencode("\n".join(steps)))
 

@@ -23,6 +23,7 @@ from contextlib import contextmanager, suppress
 from io import FileIO
 from typing import Any
 
+from cuprum._command import arguments
 from cuprum._results.errors import CuprumError, RunExists, RunNotFound
 from cuprum._system.engines import current_engine
 
@@ -43,6 +44,13 @@ def refuse_where_unavailable(function: str) -> None:
         raise ValueError(f"{function} is not available on Windows")
     if not current_engine().threaded:
         raise ValueError(f"{function} does not work under simulate: its run is in another process")
+
+
+def checked_path(directory: object) -> str:
+    """Links are resolved now, since a deploy may point one elsewhere while the run goes on."""
+    if not (path := arguments.path("directory", directory)):
+        raise ValueError("directory is empty")
+    return os.path.realpath(path)
 
 
 class Directory:

@@ -1,17 +1,22 @@
 """``attach`` and the ``DurableRun``, which know a run by its directory alone."""
 
 import json
-import os
 from collections.abc import Iterator
 from contextlib import contextmanager
 from functools import partial
 from typing import Literal, NamedTuple
 
-from cuprum._command import arguments
 from cuprum._command.arguments import PathArg
 from cuprum._command.display import escape
 from cuprum._core.timeouts import soonest
-from cuprum._durable.directory import RESULT, View, not_found, refuse_where_unavailable, viewing
+from cuprum._durable.directory import (
+    RESULT,
+    View,
+    checked_path,
+    not_found,
+    refuse_where_unavailable,
+    viewing,
+)
 from cuprum._durable.logs import read_log
 from cuprum._durable.stored_result import from_stored
 from cuprum._host.callbacks import Callback
@@ -45,7 +50,7 @@ def attach(directory: PathArg, /) -> "DurableRun":
     If there is none, :class:`RunNotFound` is raised.
     """
     refuse_where_unavailable("attach")
-    path = os.path.realpath(arguments.path("directory", directory))
+    path = checked_path(directory)
     with viewing(path) as view:
         return DurableRun(path, view.header["id"])
 

@@ -9,12 +9,14 @@ import copy
 import io
 import os
 import pickle
+from dataclasses import fields
 from typing import Any, NamedTuple
 
 from cuprum._command.command import Command
 from cuprum._command.composition import Transform, flatten
 from cuprum._engine.plan import Connection, FilePlan, Route
 from cuprum._options.settings import Settings
+from cuprum._options.values import File, Retry
 from cuprum._run.planning import PlannedRun
 
 _PATHS_OF_OWN_DESCRIPTORS = ("/dev/std", "/dev/fd/", "/dev/tty", "/proc/self/")
@@ -103,6 +105,9 @@ class _Packer(pickle.Pickler):
             return PurePath, (os.fsdecode(value),)
         if isinstance(value, str):
             return str, (str.__str__(value),)
+        for ours in (File, Retry):
+            if isinstance(value, ours):
+                return ours, tuple(getattr(value, each.name) for each in fields(ours))
         for kind in _PLAIN_KINDS:
             if isinstance(value, kind):
                 return kind, (kind(value),)

@@ -6,12 +6,11 @@ import subprocess
 import sys
 from typing import Any, Unpack
 
-from cuprum._command import arguments
 from cuprum._command.arguments import PathArg
 from cuprum._command.command import Target, commands_of
 from cuprum._command.display import escape
 from cuprum._command.secrets import mask
-from cuprum._durable.directory import refuse_where_unavailable
+from cuprum._durable.directory import checked_path, refuse_where_unavailable
 from cuprum._durable.handle import DurableRun
 from cuprum._durable.submission import (
     Submission,
@@ -52,7 +51,7 @@ def submit(target: Target, directory: PathArg, /, **options: Unpack[BlockingOpti
     callbacks. No budget, enclosing run or :func:`handle_signals` ends it. POSIX only.
     """
     refuse_where_unavailable("submit")
-    path = os.path.realpath(arguments.path("directory", directory))
+    path = checked_path(directory)
     commands, settings = commands_of(target), Settings("submit", options)
     portable = settings_for_monitor(settings)
     planned = plan_run(RunRequest(commands, portable))

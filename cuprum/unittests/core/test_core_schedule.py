@@ -6,6 +6,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
+from cuprum._core import batch
 from cuprum._core.schedule import Schedule
 from cuprum._core.state import Outcome
 
@@ -60,6 +61,13 @@ def test_only_a_dry_run_follows_a_dry_run(is_late):
     skipped += schedule.add([0], False) + schedule.add([0], True)
     skipped += [] if is_late else schedule.end(0, Outcome.SKIPPED)
     assert (skipped, schedule.next_to_start()) == ([1], 2)
+
+
+@pytest.mark.parametrize("outcome", [Outcome.SUCCEEDED, Outcome.FAILED])
+@pytest.mark.parametrize("stop_on_failure", [False, True, "now"])
+def test_runs_in_flight_are_stopped_only_by_a_failure_under_now(stop_on_failure, outcome):
+    tally = batch.after_run(batch.Tally(stop_on_failure, None), outcome, None)
+    assert batch.stops_runs(tally) == ((stop_on_failure, outcome) == ("now", Outcome.FAILED))
 
 
 SHAPES = {

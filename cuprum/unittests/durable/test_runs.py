@@ -130,13 +130,17 @@ def test_the_child_gets_what_it_would_from_the_host(place, tmp_path, monkeypatch
         def __fspath__(self):
             return "a copy"
 
+    class Twice(Retry):
+        pass
+
     monkeypatch.chdir(tmp_path)
     for name in ("LC_ALL", "LC_CTYPE"):
         monkeypatch.delenv(name, raising=False)
     monkeypatch.setenv("LANG", "C")
     target = shell('pwd; printf "%s\\n" "$1"; env | grep -v ^CUPRUM_RUNS= | sort', b"caf\xe9")
     with cuprum.scope(env={"A": "b"}, echo=True, trace=True, observe=lambda event: None):
-        run = submit(target, place, label=Name.BUILD, stdout=[CAPTURE, Place()], spare=iter(["x"]))
+        of_own_classes = {"label": Name.BUILD, "stdout": [CAPTURE, Place()], "retry": Twice(2)}
+        run = submit(target, place, spare=iter(["x"]), **of_own_classes)
         result = run.wait_sync()
     printed = capsys.readouterr()
     assert printed.out == "" and printed.err.startswith("+ env A=b /bin/sh")
@@ -274,6 +278,12 @@ def test_an_odd_host_gets_the_true_exit_code(place):
         print(submit(shell("exit 7"), sys.argv[1], check=False).wait_sync().returncode)
     """
     assert run_host(code, place) == ["7"]
+
+
+def test_an_empty_path_is_not_the_current_directory(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    with pytest.raises(ValueError, match="directory is empty"):
+        submit(["true"], "")
 
 
 def test_a_directory_with_other_files_is_left_alone(place):

@@ -11,7 +11,6 @@ import signal
 import sys
 import time
 from contextlib import suppress
-from importlib import import_module
 
 from cuprum._command.display import describe
 from cuprum._core.timeouts import soonest
@@ -99,11 +98,12 @@ class _Monitor:
 
 
 def _import_all_that_is_needed(planned: PlannedRun) -> None:
-    """A deploy may remove cuprum, and Python too, while the run goes on."""
+    """A deploy may remove cuprum, and Python too, while the run goes on.
+
+    Planning has imported the rest, but Python imports a codec only when it is first used.
+    """
     "".encode(planned.request.settings.encoding)
-    if planned.secrets:
-        import_module("cuprum._command.matcher")
-        "".encode("utf-16-be")  # Masking needs it to spell a character as JSON does.
+    "".encode("utf-16-be")  # Masking needs it to spell a character as JSON does.
 
 
 def _description(planned: PlannedRun) -> dict[str, object]:

@@ -13,7 +13,7 @@ from contextlib import ExitStack, suppress
 import pytest
 
 import cuprum
-from cuprum import Outcome, RunLost, RunNotFound, attach, shell, submit
+from cuprum import DEVNULL, Outcome, RunLost, RunNotFound, attach, shell, submit
 from cuprum._durable import submit as submitting
 from cuprum.unittests.durable.support import first_line, gated, monitor_pid
 from cuprum.unittests.support import (
@@ -214,6 +214,33 @@ def test_it_keeps_its_promises_when_cuprum_is_removed(place, tmp_path):
     with pytest.raises(RunLost):
         other.wait_sync()
     assert not alive(pid)
+
+
+@pytest.mark.parametrize(
+    ("options", "output"),
+    [({}, "***\n"), ({"encoding": "koi8-r", "stdout": DEVNULL, "stderr": DEVNULL}, "")],
+)
+def test_the_monitor_imports_nothing_once_it_has_answered(place, options, output):
+    """Python's own library goes too when a conda environment is removed."""
+    code = """if True:
+        import os, sys
+        from cuprum._durable import monitor
+        answer = monitor._Monitor._answer
+        def answer_and_lose_all_modules(*arguments):
+            answer(*arguments)
+            sys.meta_path.clear()
+        monitor._Monitor._answer = answer_and_lose_all_modules
+        monitor.main()
+    """
+    options = options | {"retry": cuprum.Retry(2, 0), "idle_timeout": 1}
+    settings = submitting.settings_for_monitor(submitting.Settings("submit", options))
+    env = {"S": cuprum.Secret("hunter22"), "ESCAPED": r"hu\u006eter22"}
+    target = shell("sleep .1; printenv ESCAPED; exec sleep 30", env=env)
+    data = submitting.packed(submitting.Submission(str(place), (target,), settings, None))
+    cuprum.run_sync([sys.executable, "-c", code], input=data)
+    with pytest.raises(cuprum.TimeoutExpired, match="attempt 2") as caught:
+        attach(place).wait_sync()
+    assert caught.value.stdout == output
 
 
 def test_a_run_that_waits_for_a_fifo_can_be_stopped(place, tmp_path):

@@ -20,9 +20,9 @@ from cuprum.subprocess import _functions, _popen
 SIX = ("run", "call", "check_call", "check_output", "getoutput", "getstatusoutput")
 REPLACED = {"functions": SIX, "popen": ("Popen",)}
 
-# These compare the child's whole environment, which also has our mark. Each has to fail, so that
-# this list cannot go stale.
-EXCEPTIONS = {"functions": (), "popen": ("test_empty_env", "test_one_environment_variable")}
+# It compares the child's whole environment, which also has our mark. Unless CPython skips it, it
+# has to fail, so that this list cannot go stale.
+EXCEPTIONS = {"functions": (), "popen": ("test_empty_env",)}
 # It would count our watcher's spawn too, so another run keeps the watcher up meanwhile.
 COUNTS_FORKS = "test__use_vfork"
 

@@ -14,6 +14,9 @@ from cuprum.unittests.far.sides import Sshd
 SIZE = int(os.environ.get("CUPRUM_REMOTE_BYTES", 1 << 30))
 ZEROS = ["head", "-c", str(SIZE), "/dev/zero"]
 
+USUAL_HANDSHAKE = "-oKexAlgorithms=+curve25519-sha256"  # The plus keeps ssh's own default first.
+QUICK_HANDSHAKE = "-oKexAlgorithms=curve25519-sha256"
+
 
 def short_command(via):
     return {
@@ -52,9 +55,9 @@ def fifty_at_once(via):
     }
 
 
-def compare(workload, rounds):
+def compare(workload, rounds, option=USUAL_HANDSHAKE):
     with tempfile.TemporaryDirectory() as folder:
-        times = race(workload(Sshd(Path(folder)).via()), rounds)
+        times = race(workload(Sshd(Path(folder)).via(option)), rounds)
     seconds = {f"{name}, s": round(statistics.median(each), 3) for name, each in times.items()}
     return {**seconds, "ratio": round(median_ratio(times["via"], times["bare"]), 2)}
 
@@ -68,6 +71,7 @@ def memory():
 
 BENCHMARKS = {
     "via-short": partial(compare, short_command, 15),
+    "via-short-quick-handshake": partial(compare, short_command, 15, QUICK_HANDSHAKE),
     "via-output": partial(compare, output, 3),
     "via-input": partial(compare, input_, 3),
     "via-batch": partial(compare, fifty_at_once, 3),

@@ -32,9 +32,10 @@ class Sshd:
             f"UsePAM no\nPasswordAuthentication no\nKbdInteractiveAuthentication no\n"
             f"LogLevel QUIET\nSetEnv HOME={folder}\nAcceptEnv CUPRUM_RUNS\n"
         )
-        check = subprocess.run([self._program, "-t", "-f", folder / "config"], capture_output=True)
-        if check.returncode:
-            pytest.skip(f"sshd cannot run here: {check.stderr.decode().strip()}")
+        for argv in ([self._program, "-t", "-f", folder / "config"], [*self.via().prefix, "true"]):
+            check = subprocess.run(argv, stdin=subprocess.DEVNULL, capture_output=True, text=True)
+            if check.returncode:
+                pytest.skip(f"plain ssh does not work here: {check.stderr.strip()}")
 
     def via(self, *options, login=None, key="user"):
         """``login`` is a line for sh that stands in for the login shell."""
@@ -46,11 +47,11 @@ class Sshd:
             "IdentityFile": self.folder / key,
             "IdentitiesOnly": "yes",
             "IdentityAgent": "none",
-            "KexAlgorithms": "curve25519-sha256",
+            "KexAlgorithms": "curve25519-sha256",  # The default takes far more CPU time.
             "SendEnv": "CUPRUM_RUNS",  # The check for leaks then sees the far side too.
         }
         ours = [f"-o{name}={value}" for name, value in settings.items()]
-        return Via.ssh(f"{getpass.getuser()}@far", "-F", os.devnull, *ours, *options)
+        return Via.ssh(f"{getpass.getuser()}@far", "-F", os.devnull, *options, *ours)
 
 
 def with_shell(folder, shell):

@@ -17,6 +17,7 @@ from cuprum import (
     PIPE,
     STDOUT,
     CommandFailed,
+    ConnectionFailed,
     File,
     Limits,
     ProgramNotAllowed,
@@ -179,14 +180,26 @@ def test_a_signal_reaches_the_far_program(prefix):
 
 def test_what_cannot_start_there_is_a_spawn_error(via, tmp_path):
     (tmp_path / "plain").touch()
+    for name, text in {"dos": b"#!/bin/sh\r\n", "unix": b"#! /bin/sh -e\n"}.items():
+        (tmp_path / name).write_bytes(text)
+        (tmp_path / name).chmod(0o755)
     with scope(via=via):
         with pytest.raises(ProgramNotFound, match=r"via .* was not found in PATH"):
             run_sync(["cuprum-no-such-program"], check=False)
         with pytest.raises(ProgramNotExecutable):
             run_sync([tmp_path / "plain"])
+        with pytest.raises(ProgramNotFound, match="Windows line endings"):
+            run_sync([tmp_path / "dos"])
+        assert run_sync([tmp_path / "unix"]).ok
         with pytest.raises(SpawnError, match="cwd") as caught:
             run_sync(["true"], cwd=tmp_path / "missing")
     assert isinstance(caught.value, FileNotFoundError)
+
+
+def test_a_tool_that_the_far_side_lacks_is_named(tmp_path):
+    (tmp_path / "sh").symlink_to("/bin/sh")
+    with pytest.raises(ConnectionFailed, match="needs a dd"):
+        run_sync(["true"], via=Via(["env", f"PATH={tmp_path}"]))
 
 
 def test_a_missing_client_is_named():

@@ -25,7 +25,7 @@ from cuprum import (
     shell,
     start,
 )
-from cuprum.unittests.far.sides import own_processes, with_shell
+from cuprum.unittests.far.sides import need, own_processes, with_shell
 from cuprum.unittests.support import (
     alive,
     eventually,
@@ -34,6 +34,7 @@ from cuprum.unittests.support import (
     in_time,
     kill_own,
     linux_only,
+    sizes,
     started,
     written,
 )
@@ -150,6 +151,25 @@ def test_a_failed_far_producer_commits_nothing_here(ssh, tmp_path):
     assert not (tmp_path / "final").exists()
 
 
+def test_a_forked_child_does_not_hide_the_hosts_death(tmp_path):
+    code = """
+        with start(shell("echo $$; exec sleep 40"), via=Via(["env"])) as process:
+            far = next(iter(process.lines()))
+            if not (child := os.fork()):
+                time.sleep(40)
+                os._exit(0)
+            print(far, child, flush=True)
+            time.sleep(40)
+    """
+    with started(host_argv(code), stderr=subprocess.DEVNULL) as host:
+        far, child = host.stdout.readline().split()
+        host.kill()
+    try:
+        eventually(lambda: not alive(far))
+    finally:
+        kill_own(child)
+
+
 def test_the_hosts_death_ends_the_tree_and_commits_nothing(ssh, tmp_path):
     code = """
         import pickle
@@ -231,6 +251,37 @@ def test_a_client_that_never_connects_is_ended_and_left_nothing():
     with in_time(), pytest.raises(TimeoutExpired) as caught:
         run_sync(["true"], via=Via(["sh", "-c", "exec sleep 40"]), timeout=0.2, grace=10)
     assert not caught.value.result.search_failed
+
+
+def test_a_stop_before_the_far_side_is_ready_leaves_nothing_there(tmp_path):
+    # Its reports never arrive, so it is still waiting for the command.
+    mute = Via(["sh", "-c", '"$@" 2>"$0"', tmp_path / "reports"])
+    with start(["sleep", 40], via=mute) as process:
+        eventually(lambda: (tmp_path / "reports").exists())
+        eventually(lambda: b"pid program" in (tmp_path / "reports").read_bytes())
+        theirs = own_processes("sh")
+        assert not process.stop_sync().search_failed
+    eventually(lambda: not any(alive(each.pid) for each in theirs))
+
+
+@sizes("count", 15, 300)
+def test_a_timeout_at_any_moment_of_the_start_commits_nothing(prefix, tmp_path, count):
+    consumer = shell("setsid sleep 40 & cat >part && mv part final", via=prefix)
+    for number in range(count):
+        with pytest.raises(TimeoutExpired) as caught:
+            timeout = 0.06 * number / count
+            run_sync(cmd("sleep", 40) | consumer, cwd=tmp_path, timeout=timeout, **PATIENT)
+        assert not caught.value.result.search_failed and not (tmp_path / "final").exists()
+
+
+def test_without_proc_it_stops_the_group_and_confirms_nothing():
+    hiding = [need("unshare"), "-rm", "sh", "-c", 'mount -t tmpfs none /proc && exec "$@"', "sh"]
+    if subprocess.run([*hiding, "true"], capture_output=True).returncode:
+        pytest.skip("needs a mount namespace")
+    assert not run_sync(["true"], via=Via(hiding)).search_failed
+    with start(shell("sleep 40 & echo $!; wait"), via=Via(hiding), grace=0.2) as process:
+        job = next(iter(process.lines()))
+        assert process.stop_sync().search_failed and not alive(job)
 
 
 def test_a_refused_key_is_quoted_and_tried_again(run, sshd):

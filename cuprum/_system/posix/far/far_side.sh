@@ -29,6 +29,16 @@ report() {
     printf '\377%s %s\n' "$cuprum_token" "$*" >&3
 }
 
+# A subshell's $$ is its parent's, so it has to ask for its own pid.
+report_own_pid() {
+    if [ -n "$cuprum_has_proc" ]; then
+        read -r cuprum_pid _ </proc/self/stat
+    else
+        cuprum_pid=$(exec sh -c 'echo $PPID')
+    fi
+    report pid "$1" "$cuprum_pid"
+}
+
 # ---- Finding the tree ----
 
 # Sets `found` to the pids whose files in /proc are listed by grep, given these arguments.
@@ -108,10 +118,11 @@ is_gone() {
 # ---- Stopping the tree ----
 
 # Signals each of `members` once. The program's group is signalled as a whole, which also reaches
-# a child that was forked after the search.
+# a child that was forked after the search. One that has just left the group needs another search.
 signal_members() {
     found=$members
     if [ -n "$cuprum_has_proc" ] && [ "$session" != none ] && kill -s "$1" -- "-$program"; then
+        search
         filter_members -L ". [0-9]+ $program"
     fi
     for pid in $found; do kill -s "$1" -- "$pid"; done
@@ -143,7 +154,8 @@ terminate_tree() {
     else
         signal_members "$1"
     fi
-    signal_members CONT
+    [ "$session" = none ] || kill -s CONT -- "-$program"
+    for pid in $members; do kill -s CONT -- "$pid"; done
 }
 
 signal_program() {
@@ -331,7 +343,7 @@ open_nameless() {
     [ -f "$3" ] && eval "exec $1>\"\$3\" $2<\"\$3\"" && rm "$3"
 }
 
-# The next four are for the command's own line, which `become_program` evaluates.
+# The next five are for the command's own line, which `become_program` evaluates.
 refuse() {
     report refused "$1"
     exit 127
@@ -351,12 +363,20 @@ clear_environment() {
     done
 }
 
+require_interpreter() {
+    IFS=' 	' read -r cuprum_word cuprum_next _ <"$1" || return 0
+    case $cuprum_word in
+    '#!') [ -e "$cuprum_next" ] || refuse interpreter ;;
+    '#!'*) [ -e "${cuprum_word#??}" ] || refuse interpreter ;;
+    esac
+}
+
 # The shell's own look-up would also find its built-in commands.
 require_program() {
     case $1 in
     */*)
         [ -e "$1" ] || refuse not-found
-        [ -f "$1" ] && [ -x "$1" ] && return
+        [ -f "$1" ] && [ -x "$1" ] && require_interpreter "$1" && return
         refuse not-executable
         ;;
     esac
@@ -364,7 +384,7 @@ require_program() {
     while [ -n "$2" ]; do
         cuprum_directory=${2%%:*}
         if [ -f "${cuprum_directory:-.}/$1" ]; then
-            [ -x "${cuprum_directory:-.}/$1" ] && return
+            [ -x "${cuprum_directory:-.}/$1" ] && require_interpreter "${cuprum_directory:-.}/$1" && return
             set -- "$1" "$2" not-executable
         fi
         set -- "$1" "${2#*:}" "$3"
@@ -375,15 +395,19 @@ require_program() {
 # The command comes as the first line of input, which the near side sends only after our pids. So
 # the program cannot start before `control` knows how to stop it.
 become_program() {
-    report pid program "$(exec sh -c 'echo $PPID')"
-    IFS= read -r cuprum_command || exit
-    trap - HUP INT QUIT TERM PIPE
+    # A stop may come as soon as our pid is known, and must not be ignored.
+    trap - HUP INT QUIT TERM
+    cuprum_runner=$cuprum_pid
+    report_own_pid program
+    # If the connection ends first, nobody else knows the runner's pid, and it would wait for ever.
+    IFS= read -r cuprum_command || { kill -s USR1 "$cuprum_runner"; exit; }
+    trap - PIPE
     eval "$cuprum_command"
 }
 
 # The program is in the foreground, since a shell makes its background jobs ignore SIGINT.
 run_program() {
-    report pid runner "$(exec sh -c 'echo $PPID')"
+    report_own_pid runner
     cuprum_can_save=
     [ -n "$cuprum_saves" ] && open_nameless 8 9 && cuprum_can_save=1
     (become_program)

@@ -25,7 +25,7 @@ def client_arguments(prefix: tuple[str, ...], has_login_shell: bool) -> list[str
     return [*prefix, "sh", "-c", _BOOTSTRAP]
 
 
-def script_line(token: str, mark: str, policy: Policy, *, saves: bool) -> bytes:
+def opening(token: str, mark: str, policy: Policy, *, saves: bool) -> bytes:
     variables = {
         "token": token,
         "mark": mark,
@@ -36,14 +36,17 @@ def script_line(token: str, mark: str, policy: Policy, *, saves: bool) -> bytes:
         "saves": "1" * saves,
     }
     settings = "".join(f"cuprum_{name}={value}; " for name, value in variables.items())
-    return settings.encode() + _script()
+    # A shell reads a line a byte at a time, so it gets a short one, which fetches the rest at once.
+    fetch = f"dd bs={len(_script())} count=1 iflag=fullblock 2>/dev/null"
+    fail = "echo 'the far side needs a dd that has iflag=fullblock' >&2"
+    return f'{settings}eval "$({fetch} || {fail})"\n'.encode() + _script()
 
 
 @cache
 def _script() -> bytes:
-    """A shell reads this a byte at a time, so the comments are left out."""
+    """It is in braces, so that none of it runs if the connection cuts it short."""
     lines = map(bytes.strip, files(__package__).joinpath("far_side.sh").read_bytes().splitlines())
-    return _as_one_line(b"\n".join(line for line in lines if line and not line.startswith(b"#")))
+    return b"{\n%b\n}" % b"\n".join(line for line in lines if line and not line.startswith(b"#"))
 
 
 def command_line(stage: StagePlan, marks: str) -> bytes:

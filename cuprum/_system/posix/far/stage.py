@@ -101,9 +101,7 @@ class FarStage:
             assert spawn.pid is not None
             self._client = spawn.pid
             saves = self._stage.far.given is not None
-            self._send(
-                protocol.script_line(self._token, self._mark, self._plan.policy, saves=saves)
-            )
+            self._send(protocol.opening(self._token, self._mark, self._plan.policy, saves=saves))
             for copier in self._copiers:
                 start_raw_thread(do_nothing, partial(copier.run, client_gone))
             start_raw_thread(do_nothing, self._main)
@@ -365,6 +363,9 @@ def _refusal(why: str, stage: StagePlan) -> CannotStart:
     if why == "not-executable":
         reason = f"{program!r} is not an executable file"
         return CannotStart(SpawnFailure.NOT_EXECUTABLE, reason, errno.EACCES, program)
+    if why == "interpreter":
+        reason = f"the #! interpreter of {program!r} does not exist, or it has Windows line endings"
+        return CannotStart(SpawnFailure.NOT_FOUND, reason, errno.ENOENT, program)
     if why == "directory":
         reason = f"cwd {stage.cwd!r} does not exist, or may not be entered"
         return CannotStart(SpawnFailure.OTHER, reason, errno.ENOENT, stage.cwd)

@@ -6,7 +6,18 @@ import resource
 from concurrent.futures import ProcessPoolExecutor
 from functools import partial
 
-from benchmarks import conversation, durable, lateness, limits, load, masking, remote, scale, speed
+from benchmarks import (
+    conversation,
+    durable,
+    lateness,
+    limits,
+    load,
+    masking,
+    remote,
+    scale,
+    settling,
+    speed,
+)
 
 BENCHMARKS = {name: partial(speed.measure, name) for name in speed.WORKLOADS} | {
     "round-trips": conversation.round_trips,
@@ -15,6 +26,7 @@ BENCHMARKS = {name: partial(speed.measure, name) for name in speed.WORKLOADS} | 
     "session": conversation.session,
     "durable": durable.measure,
     "masking": masking.measure,
+    **settling.BENCHMARKS,
     **limits.BENCHMARKS,
     **remote.BENCHMARKS,
     **load.BENCHMARKS,

@@ -52,10 +52,12 @@ from cuprum._run.api import run, run_sync
 if TYPE_CHECKING:
     from cuprum._batch.job import Job
     from cuprum._batch.runner import run_many, run_many_sync
+    from cuprum._core.prompts import SettleReason
     from cuprum._durable.handle import DurableRun, attach
     from cuprum._durable.submit import submit
     from cuprum._io.frames import EOF
     from cuprum._live.process import Process
+    from cuprum._live.settling import Settled
     from cuprum._live.start import detach, start
     from cuprum._run.signals import handle_signals
     from cuprum._session.session import ShellSession, shell_session
@@ -98,6 +100,8 @@ __all__ = [
     "RunLost",
     "RunNotFound",
     "Secret",
+    "SettleReason",
+    "Settled",
     "ShellSession",
     "SpawnError",
     "StageResult",
@@ -134,6 +138,8 @@ if not TYPE_CHECKING:
             "cuprum._io.frames": ["EOF"],
             "cuprum._durable.handle": ["DurableRun", "attach"],
             "cuprum._durable.submit": ["submit"],
+            "cuprum._core.prompts": ["SettleReason"],
+            "cuprum._live.settling": ["Settled"],
             "cuprum._live.start": ["Process", "detach", "start"],
             "cuprum._run.signals": ["handle_signals"],
             "cuprum._session.session": ["ShellSession", "shell_session"],

@@ -10,6 +10,7 @@ searches for the result.
 """
 
 from collections.abc import Collection, Iterable, Sequence
+from copy import copy
 from typing import TYPE_CHECKING, AnyStr, TypeAlias
 
 from cuprum._command.quoting import Codec, encode_without_bom
@@ -137,6 +138,10 @@ class StreamMasker:
         released = self._release(self._held, len(self._held), spans)
         self._before, self._masked_until = "", None
         return released
+
+    def peek(self) -> bytes:
+        """What :meth:`flush` would return, though the stream goes on."""
+        return copy(self).flush()
 
     def _current_matcher(self) -> "Matcher | None":
         if (count := len(self._secrets)) != self._secret_count:

@@ -16,6 +16,7 @@ from cuprum._core.effects import Action
 from cuprum._core.idle import Work
 from cuprum._core.limits import Use
 from cuprum._core.meter import RunStepped
+from cuprum._core.prompts import Exchanged
 from cuprum._core.reducer import next_tick, step
 from cuprum._core.state import CleanupScope, PipePhase, RunPhase, State
 from cuprum._engine.input import Input
@@ -23,6 +24,7 @@ from cuprum._engine.loop import Loop
 from cuprum._engine.meter import Meter, needs_a_meter
 from cuprum._engine.output import Outputs
 from cuprum._engine.shared import (
+    Checkpoint,
     Happening,
     Heartbeat,
     Message,
@@ -34,6 +36,7 @@ from cuprum._engine.shared import (
     Signal,
 )
 from cuprum._engine.system import Child, Member, Query, SearchResult
+from cuprum._engine.terminal import Terminal
 from cuprum._host import native
 
 SIGKILL = 9
@@ -64,8 +67,11 @@ class Executor:
         """What the latest search found, by pid."""
         self._heartbeat_at = 0
         self._outputs: Outputs | None = None
+        self._terminal = None if shared.plan.pty is None else Terminal(loop, shared)
         self._input = (
-            Input(loop.system, shared, self._emit, self._fail) if state.policy.fed else None
+            Input(loop, shared, self._emit, self._fail, self._terminal)
+            if state.policy.fed
+            else None
         )
         self._meter: Meter | None = None
 
@@ -151,6 +157,10 @@ class Executor:
                 self._input.add(message.data, message)
             case Resize() if self._outputs is not None:
                 self._attempt(self._outputs.resize, *message)
+            case News.TERMINAL_HANDED_OVER | News.TERMINAL_TAKEN_BACK if self._terminal:
+                self._terminal.is_handed_over = message is News.TERMINAL_HANDED_OVER
+            case Checkpoint():
+                self._answer(message)
             case Signal():
                 self._signals_to_send.append(message)
                 self._send_signals()
@@ -161,6 +171,14 @@ class Executor:
             case _ if isinstance(message, requests.Request):
                 self._reap_all()
                 self._emit(message._replace(now=self._now()))
+
+    def _answer(self, checkpoint: Checkpoint) -> None:
+        outputs = self._outputs
+        state = None if self._input is None else self._input.state()
+        if outputs is not None and outputs.is_emptied() and state is not None:
+            checkpoint.answer = Exchanged(state, self.shared.input_written, outputs.bytes_read)
+        checkpoint.is_answered = True
+        self.shared.notify()
 
     def _adopt_new_stages(self) -> None:
         for child in self.shared.launch.children[len(self._children) :]:
@@ -178,7 +196,7 @@ class Executor:
 
     def _start_on_the_pipes(self) -> None:
         shared = self.shared
-        self._outputs = Outputs(self.loop, shared, self._emit, self._fail)
+        self._outputs = Outputs(self.loop, shared, self._emit, self._fail, self._terminal)
         if self._input is not None:
             self._input.start(shared.launch.write_ends[0])
         if needs_a_meter(shared.plan, self._state):

@@ -2,10 +2,16 @@
 
 from collections import deque
 from collections.abc import Callable
+from contextlib import suppress
 
 from cuprum._core import events
+from cuprum._core.prompts import InputState
+from cuprum._engine.loop import Loop
 from cuprum._engine.shared import Send, SharedRun
-from cuprum._engine.system import Data, System
+from cuprum._engine.system import Data
+from cuprum._engine.terminal import Terminal
+
+_RETRY = 200_000
 
 
 class Input:
@@ -13,12 +19,16 @@ class Input:
 
     def __init__(
         self,
-        system: System,
+        loop: Loop,
         shared: SharedRun,
         emit: Callable[[events.Event], None],
         fail: Callable[[Exception], None],
+        terminal: Terminal | None,
     ) -> None:
-        self._system = system
+        self._loop = loop
+        self._system = loop.system
+        self._terminal = terminal
+        self._is_retry_set = False
         self._shared = shared
         self._emit = emit
         self._fail = fail
@@ -49,6 +59,9 @@ class Input:
         if self._pipe is None:
             return
         try:
+            if self._unwritten and self._terminal and self._terminal.holds_keys(self._pipe):
+                self._retry_soon()
+                return
             if self._unwritten:
                 self._write_some(self._pipe)
             if self._has_ended and not self._unwritten:
@@ -59,6 +72,23 @@ class Input:
             self._emit(events.InputEnded(self._system.now()))
         except Exception as error:
             self._fail(error)
+
+    def state(self) -> InputState | None:
+        """None if it is closed, or some of it has still to be written."""
+        if self._pipe is not None and not self._unwritten:
+            with suppress(OSError):
+                return self._system.input_state(self._pipe)
+        return None
+
+    def _retry_soon(self) -> None:
+        def retry() -> None:
+            self._is_retry_set = False
+            self.write()
+
+        self._set_watched(False)
+        if not self._is_retry_set:
+            self._is_retry_set = True
+            self._loop.call_at(self._system.now() + _RETRY, retry)
 
     def _write_some(self, pipe: int) -> None:
         unwritten, is_answer_due = self._unwritten, False

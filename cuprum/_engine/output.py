@@ -10,6 +10,7 @@ from cuprum._core.state import RunPhase
 from cuprum._engine.loop import Loop
 from cuprum._engine.shared import SharedRun
 from cuprum._engine.system import Data
+from cuprum._engine.terminal import Terminal
 
 # More than any pipe holds, and little enough that a flood cannot prolong a flush.
 _LONGEST_FLUSH = 4 << 20
@@ -24,7 +25,9 @@ class Outputs:
         shared: SharedRun,
         emit: Callable[[events.Event], None],
         fail: Callable[[Exception], None],
+        terminal: Terminal | None,
     ) -> None:
+        self._terminal = terminal
         self.bytes_read = 0
         self._loop = loop
         self._system = loop.system
@@ -56,6 +59,13 @@ class Outputs:
     def resize(self, rows: int, columns: int) -> None:
         if 0 in self._ends:
             self._system.resize(self._ends[0], rows, columns)
+        if self._terminal is not None:
+            self._terminal.size = rows, columns
+
+    def is_emptied(self) -> bool:
+        """Read each pipe once more, and say whether all are now known to be empty."""
+        had_more = [index not in self._watched or self._read(index) for index in [*self._ends]]
+        return not any(had_more)
 
     def flush(self, index: int) -> None:
         stop_at = self.bytes_read + _LONGEST_FLUSH
@@ -82,6 +92,8 @@ class Outputs:
         try:
             data = self._system.read(self._ends[index])
             if data:
+                if self._terminal is not None and index == 0:
+                    self._terminal.on_output(self._ends[0], data)
                 self._store(index, data)
                 return True
         except Exception as error:

@@ -14,6 +14,7 @@ from enum import Enum, auto
 from typing import NamedTuple, TypeAlias
 
 from cuprum._core.events import BudgetMoved
+from cuprum._core.prompts import Exchanged
 from cuprum._core.requests import Request
 from cuprum._core.state import State
 from cuprum._core.usage import EMPTY_LEDGER, ProcessSample
@@ -35,6 +36,8 @@ class News(Enum):
     INPUT_ENDED = auto()
     CURSOR_MOVED = auto()
     """A subscriber has caught up, so a pipe that was held back may be read again."""
+    TERMINAL_HANDED_OVER = auto()
+    TERMINAL_TAKEN_BACK = auto()
 
 
 class Signal(NamedTuple):
@@ -66,7 +69,18 @@ class Send:
         """Set by the supervisor."""
 
 
-Message: TypeAlias = Request | BudgetMoved | News | Signal | Resize | Heartbeat | Send | bytes
+class Checkpoint:
+    """Asks the supervisor to empty the output pipes, and to say how the input stands."""
+
+    def __init__(self) -> None:
+        self.answer: Exchanged | None = None
+        """Set by the supervisor. It stays None if data is still on its way in either direction."""
+        self.is_answered = False
+
+
+Message: TypeAlias = (
+    Checkpoint | Request | BudgetMoved | News | Signal | Resize | Heartbeat | Send | bytes
+)
 
 
 class Happening(Enum):

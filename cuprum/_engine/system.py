@@ -12,6 +12,7 @@ from typing import NamedTuple, Protocol, TypeAlias
 
 from cuprum._core.idle import Work
 from cuprum._core.limits import ResourceLimits
+from cuprum._core.prompts import Activity, InputState
 from cuprum._core.state import CleanupScope, FarEnd, Writes
 from cuprum._core.usage import ProcessSample, Rusage
 from cuprum._engine.plan import Environment, Plan, PtyPlan, StagePlan
@@ -191,6 +192,14 @@ class Snapshot:
         """The supervisor clears this once it has taken what there is, so the search can stop."""
 
 
+class Activities(NamedTuple):
+    """What the processes of a run are doing. There are none if the system cannot tell."""
+
+    processes: Sequence[Activity] = ()
+    on_change: Callable[[Callback], object] | None = None
+    """As in a ``Sample``."""
+
+
 class Query(NamedTuple):
     """Which processes of a run to look for, and whether to measure their work."""
 
@@ -239,6 +248,15 @@ class System(Protocol):
     def is_listening(self, port: int, among: Collection[int] | None = None) -> bool:
         """Whether a loopback port accepts connections, and if ``among`` is given, whether one of
         those processes listens on it. Called on the caller's side."""
+
+    def activities(self, tree: ProcessTree, stdin: int) -> Activities:
+        """``stdin`` is the end to which we write the run's input. It is quick, on any thread."""
+
+    def input_state(self, end: int) -> InputState:
+        """That of a pipe or a pseudo-terminal that we write to."""
+
+    def answer_queries(self, end: int, answers: bytes) -> None:
+        """Type into the pseudo-terminal that we read through ``end``, unless it is in line mode."""
 
     def resize(self, end: int, rows: int, columns: int) -> None:
         """Set the size of the pseudo-terminal that we read through ``end``."""

@@ -9,9 +9,10 @@ import re
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 from enum import Enum
-from typing import Protocol, TypeAlias, TypeVar
+from typing import NamedTuple, Protocol, TypeAlias, TypeVar
 
 from cuprum._io.subscription import FIRST_STEP, LONGEST_STEP, Subscription, TextAhead
+from cuprum._results.terminal_text import ShownText
 
 LOOK_BACK = 8192
 """How many characters of what has been searched a regex gets to see again as more comes."""
@@ -63,6 +64,15 @@ class Frame(Protocol[_T_co]):
         """Whether the read position is still where it begins."""
 
 
+class _Match(NamedTuple):
+    """A match, and where it lies in the text as it was written. The earliest sorts first."""
+
+    start: int
+    pattern: int
+    end: int
+    match: re.Match[str]
+
+
 class ThroughMatch:
     """The text through the earliest match of some patterns. A ``str`` is literal."""
 
@@ -80,8 +90,7 @@ class ThroughMatch:
         self._step = FIRST_STEP
         self._searched = 0, ""
         """Up to where, and the last of that text. They change together."""
-        self._found: tuple[int, int, re.Match[str]]
-        """Where the match's string begins, the pattern's index, and the match."""
+        self._found: _Match
 
     def look(self) -> int | None:
         ahead, arrived = self._ahead, self._ahead.source.buffer.end
@@ -95,31 +104,29 @@ class ThroughMatch:
             best = self._earliest(window, max(len(tail) - self._look_back, 0))
             more = end < self._longest and ahead.next_order() is not None
             # Near the window's end, text that has already come may lengthen a match, or undo it.
-            if best and not (more and best[1].start() >= len(window) - self._look_back):
-                self._found = position - len(tail), *best
-                return ahead.order_before(self._end())
+            if best and not (more and best.start >= len(window) - self._look_back):
+                offset = position - len(tail)
+                self._found = best._replace(start=offset + best.start, end=offset + best.end)
+                return ahead.order_before(self._found.end)
             self._searched = end, window[-self._look_back - _CONTEXT :]
             self.is_too_long = end >= self._longest
             if not more or (not best and ahead.end_byte > arrived):  # A flood has no end.
                 return None
 
-    def _earliest(self, text: str, start: int) -> tuple[int, re.Match[str]] | None:
+    def _earliest(self, text: str, start: int) -> _Match | None:
         best = None
         for index, pattern in self._patterns.items():
             match = pattern.search(text, start)
-            if match and (best is None or match.start() < best[1].start()):
-                best = index, match
+            if match and (best is None or match.start() < best.start):
+                best = _Match(match.start(), index, match.end(), match)
         return best
 
-    def _end(self) -> int:
-        return self._found[0] + self._found[2].end()
-
     def value(self) -> Found:
-        offset, index, match = self._found
-        return Found(index, match, self._ahead.between(0, offset + match.start()))
+        start, index, _, match = self._found
+        return Found(index, match, self._ahead.between(0, start))
 
     def consume(self) -> None:
-        self._ahead.source.move_to(self._ahead.place_at(self._end()))
+        self._ahead.source.move_to(self._ahead.place_at(self._found.end))
 
     def is_current(self) -> bool:
         return self._ahead.is_current
@@ -130,6 +137,23 @@ class ThroughMatch:
         rest = ahead.between(0, ahead.length)
         ahead.source.move_to(ahead.place_at(ahead.length))
         return rest
+
+
+class ThroughShownMatch(ThroughMatch):
+    """The same, but a pattern may also match the text without its escape sequences."""
+
+    def _earliest(self, text: str, start: int) -> _Match | None:
+        as_written = super()._earliest(text, start)
+        if "\x1b" not in text:
+            return as_written
+        self._look_back = max(self._look_back, LOOK_BACK)  # A literal can now be much longer.
+        shown = ShownText(text)
+        found = super()._earliest(shown.text, shown.index_of(start))
+        if found is not None:
+            first = shown.written_at(found.start)
+            end = shown.written_at(found.end - 1) + 1 if found.end > found.start else first
+            found = found._replace(start=first, end=end)
+        return min(filter(None, (as_written, found)), key=lambda each: each[:2], default=None)
 
 
 class _Bytes:

@@ -31,16 +31,19 @@ class Exchange:
         """Those that the supervisor has been given, and may not have written yet."""
         self._turns = Turns(run.engine, run.listeners)
         self._is_reply_owed = False
+        self.printed_before_send = [0] * len(run.shared.buffers)
+        """How much each pipe had brought at the latest ``send``."""
         self._has_had_file = False
 
     def close(self) -> None:
-        self._require_pipe("close_stdin")
+        self.require_pipe("close_stdin")
         if not self._run.is_inherited:
             self._run.end_input()
 
     def send(self, data: object, timeout: int | None, by: Waiter) -> Steps[None]:
-        self._require_pipe("send")
+        self.require_pipe("send")
         encoded, deadline = self._encode(data), self._run.deadline(timeout)
+        self.printed_before_send = [buffer.end for buffer in self._run.shared.buffers]
         if self._write_now(encoded):
             return
         steps = self._write(encoded, deadline)
@@ -48,7 +51,7 @@ class Exchange:
             raise failed_waits.timed_out(self._run, "did not take its input", timeout)
 
     def request(self, line: str, timeout: int | None, by: Waiter) -> Steps[str]:
-        self._require_pipe("request")
+        self.require_pipe("request")
         run, deadline = self._run, self._run.deadline(timeout)
         stdout = self._stdout = self._stdout or self._streams.select("stdout")[0]
         with self._turns.place() as is_my_turn:
@@ -70,17 +73,18 @@ class Exchange:
             return reply
 
     def begin_writing_file(self) -> None:
-        self._require_pipe("writer")
+        self.require_pipe("writer")
         if self._has_had_file:
             raise ValueError(
                 "this process has already given a writer, whose closing ends its input"
             )
         self._has_had_file, self.writes_itself = True, False
 
-    def _require_pipe(self, operation: str) -> None:
-        settings = self._run.settings
-        if not self._run.plan.policy.fed or settings.stdin is None or settings.input is not None:
-            raise ValueError(f"{operation} needs a process started with stdin=PIPE, and no input")
+    def require_pipe(self, operation: str) -> None:
+        if not self._run.takes_sends:
+            raise ValueError(
+                f"{operation} needs a process started with stdin=PIPE or pty, and no input"
+            )
 
     def _is_flushed(self) -> bool:
         if self._sends:

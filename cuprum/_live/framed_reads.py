@@ -7,7 +7,16 @@ from typing import Any, cast
 
 from cuprum._core.state import RunPhase
 from cuprum._core.timeouts import soonest
-from cuprum._io.frames import EOF, Expected, Found, Frame, OfSize, ThroughMatch, ThroughSeparator
+from cuprum._io.frames import (
+    EOF,
+    Expected,
+    Found,
+    Frame,
+    OfSize,
+    ThroughMatch,
+    ThroughSeparator,
+    ThroughShownMatch,
+)
 from cuprum._io.lines import Lines
 from cuprum._io.subscription import next_chunk
 from cuprum._live import failed_waits
@@ -48,7 +57,9 @@ class FramedReads:
                 raise TypeError(f"a pattern must be str or a regex of str, not {kind}{hint}")
             if each == "":
                 raise ValueError("a pattern is empty")
-        return self._read(ThroughMatch, tuple(patterns), timeout, stream, by, holds_child=False)
+        return self._read(
+            ThroughShownMatch, tuple(patterns), timeout, stream, by, holds_child=False
+        )
 
     def read(self, size: int, timeout: Duration, stream: str, by: Waiter) -> Steps[bytes]:
         return self._read(OfSize, count("size", size), timeout, stream, by)
@@ -110,8 +121,8 @@ class FramedReads:
     def _frame(self, kind: Callable[..., Frame[Any]], wanted: object, pipe: Lines) -> Frame[Any]:
         pipe.consume_taken()
         latest = self._latest.get(pipe)
-        if latest is None or latest[0] != wanted or not latest[1].is_current():
-            latest = self._latest[pipe] = wanted, kind(pipe.source, wanted)
+        if latest is None or latest[0] != (kind, wanted) or not latest[1].is_current():
+            latest = self._latest[pipe] = (kind, wanted), kind(pipe.source, wanted)
         return latest[1]
 
     def _wait_for(

@@ -1,7 +1,9 @@
 """The handle on a live run."""
 
 import io
+import os
 import re
+import sys
 from collections.abc import Callable, Iterator
 from functools import partial
 from typing import TYPE_CHECKING, AnyStr, Literal, TypeAlias, cast
@@ -25,6 +27,7 @@ from cuprum._live.reading import (
     skip_lines,
     this_thread,
 )
+from cuprum._live.settling import Settled, Settling
 from cuprum._options.checks import Duration, flag, nanoseconds, signal_number
 from cuprum._options.options import Piece
 from cuprum._options.values import Pty
@@ -60,6 +63,7 @@ class Process:
         self._streams = Streams(run)
         self._exchange = Exchange(run, self._streams)
         self._reads = FramedReads(run, self._streams)
+        self._settling = Settling(run, self._streams.pipes, self._exchange)
 
     @property
     def pids(self) -> tuple[int, ...]:
@@ -236,6 +240,44 @@ class Process:
                 self._block(wait.pause())
         return match
 
+    async def settle(
+        self, timeout: Duration, *, quiet: Duration = None, limit: int = 4000
+    ) -> Settled:
+        """Wait until the run has ended, waits for input, or has been ``quiet`` for so long.
+
+        At ``timeout`` it says that the run is still going. It never stops the run, and never raises
+        for the outcome. The answer has up to ``limit`` characters of the new output.
+        """
+        return await self._await_after_others(self._settle(timeout, quiet, limit, _this_task()))
+
+    def settle_sync(
+        self, timeout: Duration, *, quiet: Duration = None, limit: int = 4000
+    ) -> Settled:
+        return self._block(self._settle(timeout, quiet, limit, this_thread()))
+
+    def interact(self, escape: str | None = "\x1d") -> Result | None:
+        """Hand a process that has a ``pty`` to the user's terminal, and block meanwhile.
+
+        The ``escape`` key, Ctrl-] by default, takes it back, and the call returns None. If the run
+        ends first, this returns or raises as :meth:`wait` does.
+        """
+        run = self._run
+        if run.plan.pty is None:
+            raise ValueError("interact needs a process started with pty")
+        self._exchange.require_pipe("interact")
+        if escape is not None and not (isinstance(escape, str) and len(escape) == 1):
+            raise ValueError(f"escape must be one character or None, not {escape!r}")
+        if not run.engine.threaded:
+            raise ValueError("interact needs a real terminal, so it cannot be simulated")
+        if not os.isatty(0):
+            raise ValueError("interact needs a terminal as this program's stdin")
+        with self.chunks("both"):  # The child waits while the user's terminal is behind.
+            if sys.platform != "win32":
+                from cuprum._live.interaction import interact
+
+                interact(run, partial(self.read_available, "both"), os.fsencode(escape or ""))
+        return None if run.result is None else run.checked_result()
+
     def poll(self) -> Result | None:
         """The result, or None while it runs. It never waits, and never raises for the outcome."""
         run = self._run
@@ -305,6 +347,11 @@ class Process:
         if "\n" in (line := line.removesuffix("\n")):
             raise ValueError("line holds a line break, so it would get more than one reply")
         return self._exchange.request(line, nanoseconds("timeout", timeout), by)
+
+    def _settle(self, timeout: Duration, quiet: Duration, limit: int, by: Waiter) -> Steps[Settled]:
+        steps = self._settling.settle(timeout, quiet, limit)
+        with self._streams.waiting_for_child(by, timeout is None):
+            return (yield from steps)
 
     def _wait(self, timeout: Duration, waiter: Waiter) -> Steps[Result | None]:
         length = nanoseconds("timeout", timeout)

@@ -115,6 +115,10 @@ class Streams:
             source.open()
             self._names[Lines(source)] = output.stream
 
+    @property
+    def pipes(self) -> list[Lines]:
+        return list(self._names)
+
     def select(self, stream: str) -> list[Lines]:
         one_of("stream", stream, ("stdout", "stderr", "both"))
         if chosen := [pipe for pipe, name in self._names.items() if stream in (name, "both")]:

@@ -1,6 +1,7 @@
 """Turns what a program wrote for a terminal into the plain text that a person would have seen."""
 
 import re
+from bisect import bisect_right
 
 # The forms are those of ECMA-48. One that lacks its end stops at the end of the line at the
 # latest, so that a stray escape character cannot hide the output after it.
@@ -17,6 +18,29 @@ _FARTHEST_JUMP = 500
 
 def without_escapes(text: str) -> str:
     return re.sub(f"(?x){_ESCAPE}", "", text) if "\x1b" in text else text
+
+
+class ShownText:
+    """A text without its escape sequences, which knows where each character was among them."""
+
+    def __init__(self, written: str) -> None:
+        parts, self._written, self._shown = [], [0], [0]
+        for escape in re.finditer(f"(?x){_ESCAPE}", written):
+            parts.append(written[self._written[-1] : escape.start()])
+            self._written.append(escape.end())
+            self._shown.append(self._shown[-1] + len(parts[-1]))
+        self.text = "".join(parts) + written[self._written[-1] :]
+
+    def written_at(self, index: int) -> int:
+        part = bisect_right(self._shown, index) - 1
+        return self._written[part] + index - self._shown[part]
+
+    def index_of(self, written: int) -> int:
+        """That of the first character that is shown from there on."""
+        part = bisect_right(self._written, written) - 1
+        return min(
+            [self._shown[part] + written - self._written[part], *self._shown[part + 1 : part + 2]]
+        )
 
 
 def as_displayed(text: str) -> str:

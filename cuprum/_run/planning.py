@@ -317,6 +317,8 @@ class _Planner:
         if settings.inherit_env and self._request.popen is None:
             user = _own_or(command._user, settings.user)
             overlay = pwd_variable(cwd) + login_variables(user) + overlay
+            if settings.pty:  # Programs trust these over the terminal's own size.
+                overlay = (("COLUMNS", None), ("LINES", None), *overlay)
         marks = os.environ.get(MARK_VARIABLE), self._request.outer_run, self._run_id
         changes = revealed(overlay) | {MARK_VARIABLE: " ".join(filter(None, marks))}
         return Environment(settings.inherit_env, changes)

@@ -138,6 +138,12 @@ class Run(Call):
         idle = None if window is None else watch_from(window, settings.idle_on == "work", now)
         return initial(self.plan.policy, timeout, idle, budget._deadline() if budget else None)
 
+    @property
+    def takes_sends(self) -> bool:
+        """Whether its input is the caller's to write: by ``stdin=PIPE``, or to a live terminal."""
+        is_asked = self.settings.stdin is not None or self.planned.request.live
+        return self.plan.policy.fed and is_asked and self.settings.input is None
+
     def _set_up_input(self) -> None:
         source = self.settings.input
         if isinstance(source, bytes):
@@ -148,7 +154,7 @@ class Run(Call):
                 self.shared, self.settings, self.secrets, self.engine, self.calling_user_code
             )
             self.async_feeder, self.feeder = (feeder, None) if feeder.is_async else (None, feeder)
-        elif self.settings.stdin is None:  # A pseudo-terminal that nobody will type into.
+        elif not self.takes_sends:  # A pseudo-terminal that nobody will type into.
             self.end_input()
 
     # Starting
@@ -443,7 +449,7 @@ class Run(Call):
     def _has_all_its_input(self) -> bool:
         stdin = self.planned.routes.stdin
         if stdin is None:
-            was_closed = self.settings.stdin is not None and self.is_input_ended
+            was_closed = self.takes_sends and self.is_input_ended
             return was_closed or self.settings.input is not None
         is_given = isinstance(stdin, FilePlan) or stdin.route is Route.DESCRIPTOR
         status = status_behind(stdin) if is_given else None

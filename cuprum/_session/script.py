@@ -86,6 +86,8 @@ class Script:
         self._has_arguments = bool(args)
         self._channel: Channel | FarChannel | None = None
         merged = {"leftovers": "keep", **defaults, **options, "cwd": cwd}
+        if merged.get("pty"):
+            own_env = _without_host_size(state, defaults) + own_env
         merged["env"] = {**defaults["env"], **dict(own_env)}
         self.settings = settings = _settings(merged)
         if bash is None:
@@ -161,6 +163,17 @@ class Script:
     def close(self) -> None:
         if self._channel is not None:
             self._channel.close()
+
+
+def _without_host_size(state: State, defaults: Mapping[str, Any]) -> Overlay:
+    """Unsets the size of the host's terminal, which programs would trust over that of their own."""
+    return tuple(
+        (name, None)
+        for name in ("COLUMNS", "LINES")
+        if name in os.environ
+        and name not in defaults["env"]
+        and (state.program is None or os.fsencode(f' {name}="{os.environ[name]}"') in state.program)
+    )
 
 
 def _settings(options: dict[str, Any]) -> Settings:

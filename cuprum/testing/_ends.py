@@ -51,6 +51,10 @@ class PipeEnd:
         assert self._sink is not None
         return len(self._sink.buffer) < CAPACITY or not self._sink.readers
 
+    def has_unread(self) -> bool:
+        assert self._sink is not None
+        return bool(self._sink.buffer)
+
     def has_reader(self) -> bool:
         assert self._sink is not None
         return self._sink.readers > 0

@@ -7,8 +7,10 @@ from typing import NoReturn
 
 from cuprum._command.via import Via
 from cuprum._core.idle import Work
+from cuprum._core.prompts import Activity, InputState, Wait
 from cuprum._engine.plan import Environment, Plan, PtyPlan, StagePlan
 from cuprum._engine.system import (
+    Activities,
     Callback,
     Data,
     Descriptors,
@@ -208,6 +210,23 @@ class SimulatedSystem:
     def is_listening(self, port: int, among: Collection[int] | None = None) -> bool:
         candidates = [each for each in self.processes if among is None or each.pid in among]
         return any(each.alive and port in each.ports for each in candidates)
+
+    def activities(self, tree: ProcessTree, stdin: int) -> Activities:
+        assert isinstance(tree, SimulatedTree)
+        waits = {"input": Wait.INPUT, "pipe": Wait.OTHER, "sleep": Wait.TIME, None: Wait.WORK}
+        found = [
+            Activity(each.pid, 0, frozenset({waits[each.waiting_for]}), is_fed=bool(each.stage))
+            for stage in tree.children
+            for each in stage.group
+            if each.alive
+        ]
+        return Activities(found, partial(self.call_on_change, self.changes))
+
+    def input_state(self, end: int) -> InputState:
+        return InputState(has_unread=self.ends[end].has_unread())
+
+    def answer_queries(self, end: int, answers: bytes) -> None:
+        """No script can take its terminal out of line mode."""
 
     def resize(self, end: int, rows: int, columns: int) -> None:
         """No script can ask for the size."""

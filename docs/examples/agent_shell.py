@@ -1,35 +1,42 @@
 """A shell tool for an AI agent. It keeps its state, and always comes back with a short answer."""
 
-from cuprum import CAPTURE, STDOUT, Keep, Process, ShellSession, TimeoutExpired, shell_session
+from contextlib import suppress
+from itertools import count
+
+from cuprum import PIPE, STDOUT, CuprumError, Process, ShellSession, Via, shell_session
+
+STATES = {"input": "waits for input", "quiet": "has gone quiet", "running": "is still running"}
 
 
-def open_shell(directory: str) -> ShellSession:
-    return shell_session(cwd=directory, stderr=STDOUT, check=False, keep=Keep(50_000, 50_000))
+def open_shell(directory: str, via: Via | None = None) -> ShellSession:
+    terminal = via is None  # Many programs prompt only on a terminal, and a far side has none.
+    env = {"PAGER": "cat"}
+    return shell_session(cwd=directory, via=via, pty=terminal, env=env, stderr=STDOUT, check=False)
 
 
 class ShellTool:
     def __init__(self, shell: ShellSession) -> None:
         self.shell = shell
-        self.jobs: list[tuple[Process, bytearray]] = []
+        self.jobs: dict[int, Process] = {}
+        self.numbers = count(1)
 
-    async def run(self, script: str, timeout: float = 120) -> str:
-        try:
-            result = await self.shell.run(script, timeout=timeout)
-        except TimeoutExpired as error:
-            stuck = [(each.name, each.waiting_for) for each in error.result.tree[:10]]
-            return f"{error.result.excerpt()}[timed out; running: {stuck}]"
-        return f"{result.excerpt()}[exit code {result.returncode}, in {self.shell.cwd}]"
-
-    def start(self, script: str) -> int:
-        news = bytearray()  # Reading the process itself would give secrets in the clear.
-        job = self.shell.detach(script, stdout=[CAPTURE, news.extend], mask_output=True)
-        self.jobs.append((job, news))
-        return len(self.jobs) - 1
-
-    def poll(self, number: int) -> str:
-        job, news = self.jobs[number]
-        if result := job.poll():
-            return f"{result.excerpt()}[exit code {result.returncode}]"
-        taken = bytes(news)
-        del news[: len(taken)]
-        return f"{taken[-4000:].decode(errors='replace')}[still running]"
+    async def __call__(
+        self, script: str = "", job: int = 0, answer: str = "", stop: bool = False, wait: float = 30
+    ) -> str:
+        """Run a script. Or name a job, to poll it, type an answer with its newline, or stop it."""
+        if script:
+            job = next(self.numbers)
+            self.jobs[job] = self.shell.detach(script, stdin=PIPE, remember=True)
+        if (process := self.jobs.get(job)) is None:
+            return f"[there is no job {job}]"
+        if stop:
+            await process.stop()
+        elif answer:
+            with suppress(CuprumError):  # It has ended, or does not read. The report says which.
+                await process.send(answer, timeout=wait)
+        step = await process.settle(wait, quiet=5)
+        if step.result is None:
+            return f"{step.text}[job {job} {STATES[step.reason]}]"
+        del self.jobs[job]
+        lost = "".join(f"; not kept: {each}" for each in step.result.not_carried)
+        return f"{step.text}[exit code {step.result.returncode}{lost}]"

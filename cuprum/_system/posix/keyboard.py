@@ -5,12 +5,16 @@ silently drops what does not fit. And closing our end is not the end of input: a
 the middle of a line, the same key only sends what is held, which lets a long line through in parts.
 """
 
+import os
 import sys
 import termios
 from collections.abc import Callable
 from contextlib import suppress
 
+from cuprum._core.prompts import InputState
 from cuprum._engine.system import Data
+from cuprum._host import native
+from cuprum._host.files import is_readable
 from cuprum._system.posix.poller import Poller
 
 # Without the line's end. Linux holds 4,096 bytes, though fpathconf says 255, and the BSDs 1,024.
@@ -22,13 +26,14 @@ class Keyboard:
     """The input of one pseudo-terminal. A launch makes it, and the supervisor uses it."""
 
     def __init__(
-        self, end: int, write: Callable[[int, Data], int], poller: Poller, raw: bool
+        self, end: int, write: Callable[[int, Data], int], poller: Poller, raw: bool, name: str
     ) -> None:
         """``end`` stays open until the run ends, and ``stop`` is called before it is closed."""
         self.end = end
         self._write = write
         self._poller = poller
         self._raw = raw
+        self._name = name
         self._held = 0
         """The length of the unfinished line that the terminal is holding back."""
         self._keys_to_end = 1
@@ -54,6 +59,16 @@ class Keyboard:
         self._held = self._held + count if last < 0 else count - last - 1
         self._keys_to_end = 2 if self._held else 1
         return count
+
+    def state(self) -> InputState:
+        is_line_mode = bool(self._line_ends())
+        if sys.platform == "linux":
+            flags = os.O_RDONLY | os.O_NONBLOCK | os.O_NOCTTY
+            with suppress(OSError), native.OwnedFile(native.os.open(self._name, flags)) as theirs:
+                # Linux delivers keys in the background, and asking makes it finish that first.
+                has_unread = is_readable(theirs.fileno())
+                return InputState(has_unread, True, is_line_mode, _is_being_read(theirs.fileno()))
+        return InputState(False, True, is_line_mode)
 
     def end_input(self) -> None:
         """If the terminal is full, this goes on when the child has read some of it."""
@@ -85,3 +100,12 @@ class Keyboard:
             return b""
         returns = input_modes & termios.ICRNL and not input_modes & termios.IGNCR
         return bytes(keys[termios.VEOF]) + (b"\n\r" if returns else b"\n")
+
+
+def _is_being_read(terminal: int) -> bool:
+    """Linux lets one process read a terminal at a time, so even a read of nothing has to wait."""
+    try:
+        native.os.read(terminal, 0)
+    except BlockingIOError:
+        return True
+    return False

@@ -13,6 +13,7 @@ from contextlib import suppress
 from functools import partial
 from typing import NamedTuple
 
+from cuprum._core.prompts import InputState
 from cuprum._engine.plan import PtyPlan
 from cuprum._engine.system import Callback, Data, PipeUse
 from cuprum._host import native
@@ -119,7 +120,9 @@ class Pipes:
         os.set_blocking(screen, False)
         # Closing our last copy hangs up on a child that has closed its own and still runs, so
         # one stays open until the run ends.
-        keyboard = Keyboard(duplicate(screen, ends), _write, self._poller, plan.raw)
+        keyboard = Keyboard(
+            duplicate(screen, ends), _write, self._poller, plan.raw, os.ttyname(theirs)
+        )
         self._held.hold(keyboard.end)
         write_end = duplicate(screen, ends)
         self._keyboards[write_end] = self._keyboards[keyboard.end] = keyboard
@@ -132,6 +135,17 @@ class Pipes:
             # The original is open until the launch is over, and with it the spawning of stages.
             if original not in ends and all_reaped():
                 self.close(end, ends)
+
+    def input_state(self, end: int) -> InputState:
+        if end in self._keyboards:
+            return self._keyboards[end].state()
+        return InputState(has_unread=any(fcntl.ioctl(end, termios.FIONREAD, bytes(4))))
+
+    def answer_queries(self, end: int, answers: bytes) -> None:
+        # In line mode nobody is waiting for them, and they would spoil the next line of input.
+        with suppress(OSError, termios.error):
+            if not termios.tcgetattr(end)[3] & termios.ICANON:
+                _write(end, answers)
 
     def resize(self, end: int, rows: int, columns: int) -> None:
         termios.tcsetwinsize(end, (rows, columns))

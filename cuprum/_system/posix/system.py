@@ -5,7 +5,7 @@ from contextlib import suppress
 from functools import partial
 
 from cuprum._engine.plan import Plan, PtyPlan, StagePlan
-from cuprum._engine.system import Callback, Exit, FarChild, Function, ProcessTree
+from cuprum._engine.system import Activities, Callback, Exit, FarChild, Function, ProcessTree
 from cuprum._host import native
 from cuprum._host.system_errors import suppress_system_errors
 from cuprum._system import processes
@@ -70,6 +70,8 @@ class PosixSystem:
         self.watch = self._poller.watch
         self.unwatch = self._poller.unwatch
         self.pipe = self._pipes.pipe
+        self.input_state = self._pipes.input_state
+        self.answer_queries = self._pipes.answer_queries
         self.resize = self._pipes.resize
         self.read = self._pipes.read
         self.write = self._pipes.write
@@ -133,6 +135,11 @@ class PosixSystem:
         assert isinstance(tree, PosixTree)
         stages = tree.children
         return self._pipes.pty(plan, ends, lambda: all(s.reaped_at is not None for s in stages))
+
+    def activities(self, tree: ProcessTree, stdin: int) -> Activities:
+        assert isinstance(tree, PosixTree)
+        stages = [child.pid for child in tree.children if child.reaped_at is None]
+        return Activities(processes.host.activities(stages, stdin))
 
     def inherited(self, stream: int) -> int | None:
         with suppress_system_errors():

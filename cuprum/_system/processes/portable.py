@@ -3,7 +3,7 @@
 import errno
 import os
 import sys
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from contextlib import suppress
 
 import psutil
@@ -142,6 +142,9 @@ class PsutilTable:
 
     def waiting_for(self, pid: int, stdin: int | None) -> None:
         return None
+
+    def activities(self, stages: Sequence[int], stdin: int) -> tuple[()]:
+        return ()
 
     def children(self, pid: int, thread: int | None = None) -> None:
         return None

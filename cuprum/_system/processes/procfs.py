@@ -14,6 +14,7 @@ from cuprum._engine.plan import MARK_VARIABLE
 from cuprum._host import native
 from cuprum._host.files import status_of
 from cuprum._system.processes import memory, recent, sockets
+from cuprum._system.processes.activity import activities
 from cuprum._system.processes.proc_files import (
     GONE_OR_HIDDEN,
     TICKS,
@@ -40,6 +41,7 @@ class ProcTable:
     counts_reaped = True
     keeps_session_ids = True
     waiting_for = staticmethod(waiting_for)
+    activities = staticmethod(activities)
     peak = staticmethod(memory.peak)
     unbacked = staticmethod(memory.unbacked)
     share = staticmethod(memory.share)

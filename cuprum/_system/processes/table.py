@@ -1,10 +1,11 @@
 """The questions that we ask about processes."""
 
 from collections import defaultdict, deque
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import NamedTuple, Protocol, TypeAlias
 
 from cuprum._core.idle import Traffic, Work
+from cuprum._core.prompts import Activity
 from cuprum._core.usage import Counters
 
 UNKNOWN = -1
@@ -104,6 +105,9 @@ class ProcessTable(Protocol):
 
     def waiting_for(self, pid: int, stdin: int | None) -> str | None:
         """As in ``ProcessInfo``. ``stdin`` is a descriptor of ours for the run's input."""
+
+    def activities(self, stages: Sequence[int], stdin: int) -> Sequence[Activity]:
+        """What these processes and their descendants are doing. Empty if that cannot be seen."""
 
     def children(self, pid: int, thread: int | None = None) -> list[int] | None:
         """Those of the process, or of one thread of it. None if the system keeps no such list."""

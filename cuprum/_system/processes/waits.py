@@ -14,6 +14,7 @@ _X86_64 = {
     "write": (1, 20, 42, 44, 46),
     "poll": (7, 271),
     "select": (23, 270),
+    "epoll": (232, 281, 441),
     "child": (61, 247),
     "sleep": (34, 35, 230),
     "lock": (72, 73),
@@ -25,6 +26,7 @@ _GENERIC = {
     "write": (64, 66, 203, 206, 211),
     "poll": (73,),
     "select": (72,),
+    "epoll": (22, 441),
     "child": (95, 260),
     "sleep": (101, 115),
     "lock": (25, 32),
@@ -89,15 +91,19 @@ def _awaited_forever(thread: str) -> list[int]:
     if kind in ("read", "write"):
         return arguments[:1]
     if kind == "poll" and arguments[2] in _NO_TIMEOUT:
-        return [descriptor for descriptor, _ in _polled(thread, arguments)]
+        return [descriptor for descriptor, _ in polled(thread, arguments)]
     if kind == "select" and arguments[4] in _NO_TIMEOUT:
-        return [descriptor for descriptor, _ in _selected(thread, arguments)]
+        return [descriptor for descriptor, _ in selected(thread, arguments)]
     return []
 
 
 def _call_of(thread: str) -> tuple[str | None, list[int]]:
-    """The kind of system call that it is blocked in, and the arguments."""
-    number, *words = (read(f"{thread}/syscall") or b"hidden").split()
+    return parse_call(read(f"{thread}/syscall"))
+
+
+def parse_call(call: bytes | None) -> tuple[str | None, list[int]]:
+    """The kind of system call that a thread is blocked in, and the arguments."""
+    number, *words = (call or b"hidden").split()
     kind = _CALLS.get(int(number)) if number.isdigit() else None
     return kind, [int(word, 16) for word in words]
 
@@ -105,10 +111,12 @@ def _call_of(thread: str) -> tuple[str | None, list[int]]:
 def _wait_of(thread: str, stdin: int | None) -> str | None:
     kind, arguments = _call_of(thread)
     if kind in ("read", "write"):
-        return _kind_of(thread, arguments[0], kind == "read", stdin)
+        return kind_of(thread, arguments[0], kind == "read", stdin)
     if kind in ("poll", "select"):
-        watched = (_polled if kind == "poll" else _selected)(thread, arguments)
-        return _only({_kind_of(thread, *each, stdin) for each in watched} or {"sleep"})
+        watched = (polled if kind == "poll" else selected)(thread, arguments)
+        return _only({kind_of(thread, *each, stdin) for each in watched} or {"sleep"})
+    if kind == "epoll":
+        return None
     if kind == "futex":
         has_timeout = arguments[3] != 0  # Then it may be just a way to sleep.
         return None if has_timeout else kind
@@ -121,7 +129,7 @@ def _only(waits: set[str | None]) -> str | None:
     return waits.pop() if len(waits) == 1 else None
 
 
-def _kind_of(thread: str, descriptor: int, is_read: bool, stdin: int | None) -> str | None:
+def kind_of(thread: str, descriptor: int, is_read: bool, stdin: int | None) -> str | None:
     path = f"{thread}/fd/{descriptor}"
     file = os.stat(path)
     if is_read and stdin is not None and os.path.samestat(file, os.fstat(stdin)):
@@ -131,14 +139,14 @@ def _kind_of(thread: str, descriptor: int, is_read: bool, stdin: int | None) -> 
     return {stat.S_IFIFO: "pipe", stat.S_IFSOCK: "socket"}.get(stat.S_IFMT(file.st_mode))
 
 
-def _polled(thread: str, arguments: list[int]) -> list[tuple[int, bool]]:
+def polled(thread: str, arguments: list[int]) -> list[tuple[int, bool]]:
     """The descriptors, each with whether it is to be read."""
     address, count = arguments[:2]
     entries = struct.iter_unpack("ihh", _memory(thread, address, 8 * _checked(count)))
     return [(each, bool(events & _POLLIN)) for each, events, _ in entries if each >= 0]
 
 
-def _selected(thread: str, arguments: list[int]) -> list[tuple[int, bool]]:
+def selected(thread: str, arguments: list[int]) -> list[tuple[int, bool]]:
     count, watched = _checked(arguments[0]), []
     for address, is_read in zip(arguments[1:4], (True, False, False), strict=True):
         bits = int.from_bytes(_memory(thread, address, (count + 7) // 8), "little")

@@ -4,8 +4,9 @@ import os
 from collections.abc import Callable, Sequence
 from typing import NoReturn
 
+from cuprum._core.prompts import InputState
 from cuprum._engine.plan import Plan, PtyPlan, StagePlan
-from cuprum._engine.system import Callback, Data, ProcessTree, Query, SearchResult
+from cuprum._engine.system import Activities, Callback, Data, ProcessTree, Query, SearchResult
 from cuprum._host import native
 from cuprum._host.system_errors import suppress_system_errors
 from cuprum._host.wakeup import LockWakeup
@@ -81,6 +82,15 @@ class WindowsSystem:
         return None
 
     def pty(self, plan: PtyPlan, tree: ProcessTree, ends: list[int]) -> tuple[int, int, int]:
+        raise OSError("Windows has no pseudo-terminal of this kind")
+
+    def activities(self, tree: ProcessTree, stdin: int) -> Activities:
+        return Activities()
+
+    def input_state(self, end: int) -> InputState:
+        return InputState()
+
+    def answer_queries(self, end: int, answers: bytes) -> None:
         raise OSError("Windows has no pseudo-terminal of this kind")
 
     def resize(self, end: int, rows: int, columns: int) -> None:

@@ -1,0 +1,207 @@
+"""``settle``: waiting until a run has ended, wants input, or has gone quiet."""
+
+from dataclasses import dataclass
+
+from cuprum._core import idle, prompts
+from cuprum._core.prompts import Exchanged, SettleReason
+from cuprum._core.state import CleanupScope, Outcome, RunPhase
+from cuprum._core.timeouts import soonest
+from cuprum._engine.shared import Checkpoint
+from cuprum._engine.system import Query
+from cuprum._host import native
+from cuprum._host.system_errors import suppress_system_errors
+from cuprum._io.lines import Lines
+from cuprum._live.exchange import Exchange
+from cuprum._live.news import PipeNews
+from cuprum._options.checks import Duration, nanoseconds
+from cuprum._results import errors
+from cuprum._results.excerpt import excerpt
+from cuprum._results.messages import command_of
+from cuprum._results.result import Result
+from cuprum._run.run import Run
+from cuprum._run.waiting import Steps
+
+# Escape sequences and redrawn lines can make output many times as long as its text.
+_BYTES_PER_CHARACTER, _LEAST_KEPT = 16, 64 << 10
+_LONGEST_CHECKPOINT = 1_000_000_000
+
+
+@dataclass(frozen=True)
+class Settled:
+    """What :meth:`Process.settle` found."""
+
+    reason: SettleReason
+    text: str
+    """What is new on both streams since the last ``settle``, as :meth:`Result.excerpt` gives it."""
+    result: Result | None
+    """None until the run has ended."""
+
+
+class Settling:
+    """The ``settle`` of one live run. Its read positions are its own, so no reader loses out."""
+
+    def __init__(self, run: Run, pipes: list[Lines], exchange: Exchange) -> None:
+        self._exchange = exchange
+        self._run = run
+        self._pipes = pipes
+        self._news: list[PipeNews] | None = None
+        self._callers: list[object] = []
+
+    def settle(self, timeout: Duration, quiet: Duration, limit: int) -> Steps[Settled]:
+        run = self._run
+        deadline, window = (
+            run.deadline(nanoseconds("timeout", timeout)),
+            nanoseconds("quiet", quiet),
+        )
+        excerpt((), limit, run.codec[0], ())  # A bad limit is refused before anything is taken.
+        self._callers.append(me := object())
+        try:
+            if self._callers[0] is not me:
+                raise errors.AlreadyReading(
+                    f"another thread or task is in settle() for {command_of(run)}, and each "
+                    "would take the other's text"
+                )
+            news = self._news = self._news or self._subscribe()
+            reason = yield from self._wait(news, deadline, window, limit)
+            return self._report(news, reason, limit)
+        finally:
+            self._callers.remove(me)
+
+    def _subscribe(self) -> list[PipeNews]:
+        news = []
+        for pipe in self._pipes:
+            pipe.consume_taken()
+            source = pipe.source.copy_at(pipe.source.place)
+            source.open()
+            news.append(PipeNews(source, self._run.secrets))
+        return news
+
+    def _wait(
+        self, news: list[PipeNews], deadline: int | None, window: int | None, limit: int
+    ) -> Steps[SettleReason]:
+        run = self._run
+        run.is_waited_for = True
+        run.engine.catch_up()
+        prompt = _PromptWatch(run, self._exchange)
+        silence = None if window is None else _SilenceWatch(run, window)
+        while True:
+            again = run.poll()
+            is_at_prompt = run.result is None and (yield from prompt.check(deadline))
+            is_over = run.result is not None
+            for each in news:
+                each.gather(max(limit * _BYTES_PER_CHARACTER, _LEAST_KEPT))
+            if is_over:
+                return SettleReason.EXITED
+            if is_at_prompt:
+                return SettleReason.INPUT
+            if silence is not None and silence.check():
+                return SettleReason.QUIET
+            if deadline is not None and run.engine.now() >= deadline:
+                return SettleReason.RUNNING
+            next_look = soonest(prompt.due, None if silence is None else silence.due)
+            yield soonest(soonest(again, deadline), next_look)
+
+    def _report(self, news: list[PipeNews], reason: SettleReason, limit: int) -> Settled:
+        run = self._run
+        result = run.result if reason is SettleReason.EXITED else None
+        run.is_error_seen |= result is not None
+        is_cut = result is not None and result.outcome is not Outcome.SUCCEEDED
+        is_waiting = reason is not SettleReason.RUNNING
+        pipes = [
+            each.take(is_waiting=is_waiting, is_over=result is not None, is_cut=is_cut)
+            for each in news
+        ]
+        return Settled(reason, excerpt(pipes, limit, run.codec[0], frozenset(run.secrets)), result)
+
+
+class _PromptWatch:
+    """Looks at a run from time to time during one call, and has the core judge what it sees."""
+
+    def __init__(self, run: Run, exchange: Exchange) -> None:
+        self.due: int | None = run.engine.now()
+        self._exchange = exchange
+        self._run = run
+        self._pause = 0
+        self._earlier: Exchanged | None = None
+        self._is_woken_by_change = False
+
+    def check(self, deadline: int | None) -> Steps[bool]:
+        run = self._run
+        is_due = self.due is not None and run.engine.now() >= self.due
+        if not (is_due or (self.due is None and self._is_woken_by_change)):
+            return False
+        # On a far side we would see only the client, which listens all the time.
+        can_be_answered = run.takes_sends and not (run.is_input_ended or run.shared.is_input_closed)
+        if not can_be_answered or run.tree is None or any(s.via for s in run.plan.stages):
+            self.due, self._is_woken_by_change = None, False
+            return False
+        began = native.time.thread_time_ns()
+        look = run.loop.system.activities(run.tree, run.shared.launch.write_ends[0])
+        cost = native.time.thread_time_ns() - began
+        seen = None
+        if prompts.may_want_input(look.processes):
+            seen = yield from self._checkpoint(deadline)
+        if seen is not None and not prompts.wants_input(
+            look.processes, seen.input, self._has_asked()
+        ):
+            seen = None
+        earlier, self._earlier = self._earlier, seen
+        if seen is not None and (earlier is None or look.on_change is not None):
+            self.due = run.engine.now() + prompts.CONFIRMATION
+        elif look.on_change is not None:
+            # A timer would always be due, so a simulation that is stuck would run for ever.
+            self.due, self._is_woken_by_change = None, True
+            look.on_change(run.shared.notify)
+        else:
+            self._pause = prompts.next_pause(self._pause, cost)
+            self.due = run.engine.now() + self._pause
+        return run.state.phase is RunPhase.RUNNING and prompts.is_at_prompt(earlier, seen)
+
+    def _has_asked(self) -> bool:
+        pipes = zip(self._run.shared.buffers, self._exchange.printed_before_send, strict=True)
+        lasts = [
+            each.between(each.end - 1, each.end) for each, before in pipes if each.end > before
+        ]
+        return any(last not in b"\r\n" for last in lasts)
+
+    def _checkpoint(self, deadline: int | None) -> Steps[Exchanged | None]:
+        run = self._run
+        run.shared.send(checkpoint := Checkpoint())
+        latest = soonest(deadline, run.deadline(_LONGEST_CHECKPOINT))
+        yield from run.until(lambda: checkpoint.is_answered, latest)
+        return checkpoint.answer
+
+
+class _SilenceWatch:
+    """Tells when there has been neither output nor work for a while, as ``idle_timeout`` does."""
+
+    def __init__(self, run: Run, window: int) -> None:
+        self._run = run
+        self._active_at = run.engine.now()
+        self._received = self._count_output()
+        self._watch = idle.watch_from(window, True, self._active_at)._replace(baseline=self._work())
+
+    @property
+    def due(self) -> int | None:
+        return self._watch.check_at
+
+    def check(self) -> bool:
+        now = self._run.engine.now()
+        if (received := self._count_output()) != self._received:
+            self._received, self._active_at = received, now
+        if self.due is not None and now < self.due:
+            return False
+        watch = idle.judge(self._watch, now, self._active_at, self._work())
+        self._watch = watch or self._watch
+        return watch is None
+
+    def _count_output(self) -> int:
+        return sum(buffer.end for buffer in self._run.shared.buffers)
+
+    def _work(self) -> idle.Work:
+        run = self._run
+        if run.tree is not None and not run.shared.done and run.plan.processes:
+            with suppress_system_errors():
+                query = Query(run.tree, CleanupScope.EVERYTHING, measure=True)
+                return run.loop.system.search([query])[0].work
+        return idle.Work()

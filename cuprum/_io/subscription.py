@@ -47,6 +47,7 @@ class Subscription:
     def close(self) -> None:
         if self.cursor in self.buffer.cursors:
             self.buffer.cursors.remove(self.cursor)
+        self.cursor.readers.clear()
         self.report_progress()
 
     def copy_at(self, place: Place) -> "Subscription":
@@ -74,7 +75,11 @@ class Subscription:
         self.report_progress()
 
     def report_progress(self) -> None:
-        if self.buffer.held:
+        """Waking the supervisor costs more than a read, so a reader first gets half way along."""
+        buffer, cursor = self.buffer, self.cursor
+        if buffer.held and (
+            not cursor.readers or buffer.end - cursor.seen <= cursor.read_ahead // 2
+        ):
             self._notify()
 
 

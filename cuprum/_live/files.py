@@ -106,6 +106,11 @@ class OutputFile(io.BufferedIOBase):
             self._streams.check_the_end(self._pipes)
 
     def _take(self, size: int) -> bytes:
+        if len(self._sources) == 1:
+            (source,) = self._sources
+            data = source.buffer.between(source.place.byte, source.place.byte + size)
+            source.skip_to(source.place.byte + len(data))
+            return data
         parts = []
         while size and (chunk := next_chunk(self._sources, size)):
             parts.append(chunk[1])

@@ -129,7 +129,6 @@ def test_a_signal_stops_the_tree_gracefully(tmp_path, number):
     assert os.listdir(tmp_path) == ["r"]
 
 
-@pytest.mark.hazard
 def test_ctrl_c_ends_the_script_around_us():
     step = shlex.join([*CUPRUM, "sh", "-c", "echo up; exec sleep 30"])
     script = f"for i in 1 2; do {step}; break; done; echo DEPLOYED"
@@ -139,7 +138,6 @@ def test_ctrl_c_ends_the_script_around_us():
         assert (bash.stdout.read(), bash.wait()) == ("", -signal.SIGINT)
 
 
-@pytest.mark.hazard
 @pytest.mark.parametrize("locale", [{"LANG": "C"}, {"LC_CTYPE": "C"}, {"LC_CTYPE": "C.UTF-8"}])
 def test_the_program_gets_the_callers_environment(locale):
     env = {"PATH": os.environ["PATH"], **locale}
@@ -149,7 +147,6 @@ def test_the_program_gets_the_callers_environment(locale):
     assert seen.pop("CUPRUM_RUNS") and seen == env
 
 
-@pytest.mark.hazard
 @pytest.mark.parametrize("options", [[], ["--timeout=1h"]])
 def test_sigalrm_acts_as_the_timeout(tmp_path, options):
     script = "trap 'echo tidied; exit' HUP; sleep 30 & echo up; wait"
@@ -163,7 +160,6 @@ def test_sigalrm_acts_as_the_timeout(tmp_path, options):
     assert (report["outcome"], report["clock"]) == ("timed_out", "timeout")
 
 
-@pytest.mark.hazard
 def test_the_helper_closes_only_the_descriptors_that_are_open():
     """Without ``close_range``, Python closes a range one number at a time."""
     code = """
@@ -178,7 +174,6 @@ def test_the_helper_closes_only_the_descriptors_that_are_open():
     assert in_host(code) == ["b''", "True"]
 
 
-@pytest.mark.hazard
 def test_descriptors_are_passed_on_where_dev_fd_lists_only_three():
     """As on FreeBSD without fdescfs."""
     code = """

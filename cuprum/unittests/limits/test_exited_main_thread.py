@@ -2,14 +2,12 @@
 
 import os
 
-import pytest
-
 import cuprum
 from cuprum import shell
 from cuprum.unittests.limits.helpers import MB, exceeded, needs_proc
 from cuprum.unittests.support import GENEROUS, eventually, python
 
-pytestmark = [pytest.mark.hazard, *needs_proc]
+pytestmark = needs_proc
 
 PROGRAM = """
 import ctypes, os, sys, threading, time

@@ -10,7 +10,7 @@ from cuprum.unittests.hosts.second_interpreter import in_host
 from cuprum.unittests.limits.helpers import MB, exceeded, needs_proc
 from cuprum.unittests.support import python
 
-pytestmark = [pytest.mark.hazard, *needs_proc]
+pytestmark = needs_proc
 
 LIMIT, SIZE = 40 * MB, 80 * MB
 READ = """

@@ -17,8 +17,6 @@ from cuprum.unittests import portable
 from cuprum.unittests.limits.helpers import MB, exceeded, with_proc
 from cuprum.unittests.support import alive, in_time, python
 
-pytestmark = pytest.mark.hazard
-
 DAEMONS = 'for n in 1 2 3; do (setsid "$@" & echo $!); done; sleep 30'
 PYTHON = (sys.executable, "-S", "-c")
 

@@ -14,7 +14,7 @@ from cuprum._system.processes import recent
 from cuprum._system.processes.proc_files import TICKS
 from cuprum.unittests.support import linux_only, started
 
-pytestmark = [pytest.mark.hazard, linux_only]
+pytestmark = linux_only
 
 PIDS = range(1, 9)
 

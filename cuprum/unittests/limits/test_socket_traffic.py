@@ -12,7 +12,7 @@ import cuprum
 from cuprum.unittests.limits.helpers import needs_proc
 from cuprum.unittests.support import GENEROUS, python
 
-pytestmark = [pytest.mark.hazard, *needs_proc]
+pytestmark = needs_proc
 needs_curl = pytest.mark.skipif(shutil.which("curl") is None, reason="needs curl")
 
 WINDOW = 0.6

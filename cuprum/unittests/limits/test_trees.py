@@ -15,8 +15,6 @@ from cuprum._system import processes
 from cuprum.unittests.limits.helpers import MB, exceeded, timed_out, with_proc
 from cuprum.unittests.support import GENEROUS, SOON, eventually, python
 
-pytestmark = pytest.mark.hazard
-
 PRELUDE = """
 import fcntl, os, select, socket, sys, threading, time
 (reader, writer), (near, far) = os.pipe(), socket.socketpair()

@@ -14,8 +14,6 @@ from cuprum.unittests.hosts.second_interpreter import in_host
 from cuprum.unittests.limits.helpers import MB, timed_out, with_proc
 from cuprum.unittests.support import python
 
-pytestmark = pytest.mark.hazard
-
 BUSY = "import time\nheld = b'x' * 40_000_000\nwhile time.process_time() < 0.15: pass\n"
 STUCK = shell('"$@"; true', sys.executable, "-S", "-c", BUSY + "print(flush=True); time.sleep(30)")
 

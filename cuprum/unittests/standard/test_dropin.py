@@ -242,7 +242,6 @@ def through_popen(argv, **options):
     return subprocess.Popen(argv, stdout=subprocess.PIPE, **options).communicate()[0]
 
 
-@pytest.mark.hazard
 @pytest.mark.parametrize("output_of", [subprocess.check_output, through_popen])
 def test_the_child_has_the_c_librarys_environment(output_of, monkeypatch):
     for name in ("CHANGED", "REMOVED", "PATH"):
@@ -269,7 +268,6 @@ def test_a_scopes_path_finds_the_program(tmp_path):
         assert subprocess.call(["tool", "-c", "exit 5"]) == 5
 
 
-@pytest.mark.hazard
 @pytest.mark.parametrize(
     ("set_up", "logs"),
     [("", False), ("ours.setLevel(10)", True), ("ours.addHandler(logging.Handler(99))", True)],

@@ -12,8 +12,6 @@ from cuprum import subprocess as ours
 from cuprum.testing import simulate
 from cuprum.unittests.hosts.second_interpreter import in_host
 
-pytestmark = pytest.mark.hazard
-
 SIX = ["run", "call", "check_call", "check_output", "getoutput", "getstatusoutput"]
 each_module = pytest.mark.parametrize("module", ["subprocess", "cuprum.subprocess"])
 

@@ -23,8 +23,6 @@ from cuprum._system.windows.programs import locate
 from cuprum.unittests import portable
 from cuprum.unittests.support import GENEROUS, alive, eventually, host_argv, started
 
-pytestmark = pytest.mark.hazard
-
 
 @pytest.fixture(autouse=True)
 def _without_linux(monkeypatch):

@@ -4,8 +4,6 @@ import os
 import subprocess
 import sys
 
-import pytest
-
 
 def pytest_passes(directory, test, before=""):
     (directory / "pytest.ini").write_text("[pytest]\nfilterwarnings = error\n")
@@ -32,7 +30,6 @@ def test(request):
     pytest_passes(tmp_path, test)
 
 
-@pytest.mark.hazard
 def test_the_tests_run_if_we_were_imported_first(tmp_path):
     test = "def test(cuprum_world): assert cuprum_world.now == 0"
     pytest_passes(tmp_path, test, before="import cuprum.subprocess, cuprum.testing")

@@ -2,13 +2,15 @@
 
 Usage: python -m benchmarks.peers
 
-It needs Linux, pexpect, plumbum and processkit-py. Each library is called in its documented way,
-with its default options. A dash means that it has no call of its own for the job.
+It needs Linux, sshd, pexpect, plumbum and processkit-py. Each library is called in its documented
+way, with its default options. A dash means that it has no call of its own for the job.
 """
 
 import asyncio
 import multiprocessing
 import os
+import shlex
+import socket
 import subprocess
 import sys
 import tempfile
@@ -182,6 +184,38 @@ def starts_no_helper(library):
         return len(psutil.Process(host.pid).children()) == 1
 
 
+@contextmanager
+def far_side():
+    """An sshd of our own, on loopback. It descends from no library's child, so none can end it."""
+    with socket.create_server(("127.0.0.1", 0)) as free:
+        port = free.getsockname()[1]
+    key = os.path.abspath("key")
+    subprocess.run(["ssh-keygen", "-q", "-t", "ed25519", "-N", "", "-f", key], check=True)
+    Path("known_hosts").write_text(f"[127.0.0.1]:{port} {Path('key.pub').read_text()}")
+    server = [f"HostKey={key}", f"AuthorizedKeysFile={key}.pub", "ListenAddress=127.0.0.1"]
+    server += ["StrictModes=no", "PasswordAuthentication=no", "UsePAM=no", "PidFile=none"]
+    argv = ["/usr/sbin/sshd", "-D", "-f", os.devnull, "-p", port, *(f"-o{o}" for o in server)]
+    with cuprum.start(argv, timeout=60) as sshd:
+        sshd.ready_sync(port=port, own=True, timeout=30)
+        known = f"-oUserKnownHostsFile={os.path.abspath('known_hosts')}"
+        options = "-F", os.devnull, "-p", str(port), "-i", key, known, "-oIdentityAgent=none"
+        yield ("-oKexAlgorithms=curve25519-sha256", *options)
+
+
+def ends_a_far_job(library):
+    """The others run the ``ssh`` program, as they would any command."""
+    with script(f"{SLEEP} > /dev/null 2>&1 & wait"), far_side() as options:
+        if library == "cuprum":
+            with cuprum.scope(via=cuprum.Via.ssh("127.0.0.1", *options), cwd=os.getcwd()):
+                assert with_cuprum(2 * TIMEOUT)
+        else:
+            Path("script").rename("far")
+            ssh = ["ssh", *options, "127.0.0.1", f"cd {os.getcwd()} && sh far"]
+            Path("script").write_text(f"exec {shlex.join(ssh)}")
+            assert RUNNERS[library](2 * TIMEOUT)
+        return soon(lambda: not sleeper())
+
+
 def needs_no_other_package(library):
     package = PACKAGES.get(library, library)
     needs = [] if library in sys.stdlib_module_names else requires(package) or []
@@ -273,6 +307,7 @@ CHECKS = {
     "It gives the output so far": keeps_output,
     "It ends a background job": partial(ends, SLEEP),
     "It ends a daemon": partial(ends, f"setsid {SLEEP}"),
+    "It ends a job on another host, over ssh": ends_a_far_job,
     "It names the process that was stuck": names_what_was_stuck,
     "The child ends if Python is killed": ends_with_python,
     "A pipeline fails if its first stage does": fails_with_a_first_stage,

@@ -7,6 +7,7 @@ import textwrap
 from importlib import import_module
 from pathlib import Path
 
+from cuprum import Via
 from cuprum._options import options, settings
 from cuprum.unittests.support import ROOT
 
@@ -56,11 +57,14 @@ def test_the_typed_options_are_the_checked_ones():
     assert options.Options.__optional_keys__ == set(settings.OPTIONS)
 
 
-def test_the_readmes_example_runs():
-    readme = (ROOT / "README.rst").read_text()
-    example = re.search(r"code-block:: python\n(.*?)\n\S", readme, re.DOTALL)[1]
-    assert "assert" in example  # It checks its own results.
-    exec(textwrap.dedent(example), {})
+def test_the_readmes_examples_run(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    (tmp_path / "photos").mkdir()
+    monkeypatch.setattr(Via, "ssh", lambda destination: Via(["env"]))
+    readme, names = (ROOT / "README.rst").read_text(), {}
+    for example in re.findall(r"code-block:: python\n(.*?)\n(?=\S)", readme, re.DOTALL):
+        exec(textwrap.dedent(example), names)
+    assert (tmp_path / "backup.tgz").stat().st_size > 0
 
 
 if __name__ == "__main__":

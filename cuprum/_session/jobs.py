@@ -240,7 +240,11 @@ __cuprum_stay_for_jobs() {
 __cuprum_release_stage() {
   # As the stage ends, its terminal hangs up on the group in the foreground. That must not be ours.
   if [[ $__cuprum_on_pty ]]; then
-    { builtin set -m; (builtin kill -KILL $PPID; builtin command -p sleep 2); } 2>/dev/tty
+    {
+      builtin set -m
+      (builtin trap '\builtin exit 0' HUP; builtin kill -KILL $PPID
+       builtin command -p sleep 2; builtin exit 0) 2>/dev/null
+    } 2>/dev/tty
     builtin set +m
   else builtin kill -KILL $PPID; fi
 }

@@ -111,7 +111,7 @@ def test_where_the_last_job_cannot_be_filled_in_the_script_is_told(sh):
 
 @linux_only
 def test_a_job_outlives_its_scripts_terminal(sh):
-    sh.run_sync(f"({UNTIL_GO}; echo late; exit 3) & pid=$!", pty=True)
+    assert sh.run_sync(f"({UNTIL_GO}; echo late; exit 3) & pid=$!", pty=True).stdout == ""
     assert sh.run_sync("touch go; wait $pid").returncode == 3
 
 

@@ -101,7 +101,6 @@ __cuprum_leave() {
   __cuprum_stay_for_jobs
   if [[ ${__cuprum_has_ended-} ]]; then builtin exit "$__cuprum_status"; fi
 }
-builtin trap '\builtin exit 130' INT
 builtin trap '\builtin exit 131' QUIT
 """
 
@@ -246,6 +245,11 @@ trap() {
 
 FUNCTIONS = (_LIFE + _SAVING).encode()
 """What every payload begins with."""
+
+
+END_ON_INTERRUPT = b"trap -- '\\builtin exit 130' SIGINT\n"
+"""Without this, bash goes on after a command that has handled SIGINT. That is right for a Ctrl-C
+typed at a prompt, and wrong for a stop signal. It is spelt as ``trap -p`` prints it."""
 
 
 def command(descriptors: Descriptors) -> str:

@@ -2,6 +2,7 @@
 
 import os
 import re
+import signal
 from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any, NamedTuple
@@ -107,6 +108,7 @@ class Script:
             abilities,
             key,
             on_pty,
+            settings.pty is None or settings.stop_signal == signal.SIGINT,
             bool(args),
             own_env,
             removed,

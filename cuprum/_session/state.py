@@ -99,6 +99,7 @@ class Setup(NamedTuple):
     key_of_stage: str
     """If its bash runs under another, the name by which it passes its status. Otherwise empty."""
     on_pty: bool
+    ends_on_interrupt: bool
     has_arguments: bool
     own_env: Overlay
     removed: str | None
@@ -130,6 +131,8 @@ def payload(state: State, script: str, setup: Setup) -> bytes:
     }
     ours = " ".join(f"__cuprum_{name}={shlex.quote(str(value))}" for name, value in values.items())
     program = [driver.FUNCTIONS, os.fsencode(ours), state.traps]
+    if setup.ends_on_interrupt:
+        program.append(driver.END_ON_INTERRUPT)
     if setup.abilities.set_a_trap:
         program.append(driver.TRAP_FUNCTION)
     if state.jobs or setup.abilities.start_a_job:
@@ -188,7 +191,7 @@ def parse(written: bytes, before: State) -> tuple[State, bool] | None:
         b"__cuprum_known=(%b)" % b" ".join(dict.fromkeys(_WRITABLE_VARIABLE.findall(variables))),
         undo,
         saved.umask_aliases_and_stack,
-        saved.signal_traps,
+        saved.signal_traps.replace(driver.END_ON_INTERRUPT, b""),
         b"shopt -s extglob; [[ ! -o posix ]] || set +o posix",
         *map(_definition, functions),
         *(

@@ -115,6 +115,19 @@ def test_a_job_outlives_its_scripts_terminal(sh):
     assert sh.run_sync("touch go; wait $pid").returncode == 3
 
 
+@pytest.mark.parametrize("start", ["", "eval :;"], ids=["alone", "under a stage"])
+def test_a_typed_ctrl_c_ends_a_script_only_if_it_ends_the_command(sh, start):
+    sh.run_sync(":")
+    for action, rest in (("exit 0", "later"), ("-", "")):
+        command = f"sh -c 'trap \"{action}\" INT; echo up; read x'"
+        job = sh.detach(f"{start} a={action[0]}; {command}; echo later", pty=True, remember=True)
+        job.expect_sync("up", timeout=GENEROUS)
+        job.settle_sync(GENEROUS, quiet=0.5)
+        job.send_sync("\x03")
+        assert job.wait_sync(GENEROUS).stdout.removeprefix("up").strip() == rest
+        assert sh.run_sync("echo $? $a").stdout == ("0 e\n" if rest else "130 -\n")
+
+
 def test_nothing_is_left_of_its_jobs(tmp_path, monkeypatch):
     monkeypatch.setenv("TMPDIR", str(tmp_path))
     with shell_session() as sh:

@@ -20,8 +20,8 @@ import re
 
 from cuprum._session.driver import Descriptors
 
-_AMPERSAND = r"(?<![&<>|;])&(?![&>])"
-STARTS_A_JOB = re.compile(rf"{_AMPERSAND}|\bcoproc\b".encode())
+_AMPERSAND = r"&(?<![&<>|;]&)(?![&>])"
+STARTS_A_JOB = re.compile(rf"{_AMPERSAND}|coproc\b".encode())
 
 # The stage outlasts any signal that its group gets, and then ends as the script's bash did.
 _STAGE = r"""

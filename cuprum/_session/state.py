@@ -26,7 +26,9 @@ _WRITABLE_VARIABLE = re.compile(
     rb"^declare -[^r ]+ (?!BASH|(?:IFS|PIPESTATUS|_)\b)(\w+)", re.MULTILINE
 )
 _STAND_IN = re.compile(rb"(trap|wait|kill|jobs|disown) \(\).*?__cuprum_\1 ", re.DOTALL)
-_RUNS_OTHER_CODE = re.compile(rb"""\b(?:eval|source)\b|(?:^|[\s;&|({'"])\.\s""")
+# These search the whole state. Each choice begins with a literal, which makes that much quicker.
+_RUNS_OTHER_CODE = re.compile(rb"""eval\b|source\b|\.(?<![^\s;&|({'"]\.)\s""")
+_SETS_A_TRAP = re.compile(rb"trap(?<!\wtrap)\b")
 _TRACING = (b"set -o verbose", b"set -o xtrace")
 _LAST_JOB_NOTE = "bash: $! is empty here, since the last job is an earlier script's. Its pid is"
 
@@ -59,7 +61,7 @@ class Abilities(NamedTuple):
         is_unknown = bool(_RUNS_OTHER_CODE.search(code))
         return Abilities(
             self.start_a_job or is_unknown or bool(jobs.STARTS_A_JOB.search(code)),
-            self.set_a_trap or is_unknown or b"trap" in code,
+            self.set_a_trap or is_unknown or bool(_SETS_A_TRAP.search(code)),
         )
 
 

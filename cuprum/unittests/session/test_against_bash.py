@@ -98,6 +98,7 @@ SEQUENCES = {
     "several end at once": [f"for n in 1 2 3 4; do (sleep .2; exit $n) {QUIET} & p+=($!); done",
                             "for n in 3 0 2 1; do wait ${p[n]}; echo $?; done"],
     "jobs": [f"sleep 30 {QUIET} &", f"sleep 31 {QUIET} & jobs; kill %1 %2; wait", "jobs"],
+    "sourced": [f"echo '{LATER} pid=$!' | tr X '\\46' >f".replace("&", "X"), ". ./f", "wait $pid"],
     "disown": [f"sleep 2 {QUIET} &", "disown; jobs; wait"],
     "exit trap": ["touch f; trap 'rm f; echo bye $?' EXIT", "ls", "exit 3"],
     "exit trap that exits": ["trap 'exit 5' EXIT", "exit 3"],

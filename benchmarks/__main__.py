@@ -3,7 +3,8 @@
 import argparse
 import json
 import resource
-from concurrent.futures import ProcessPoolExecutor
+import subprocess
+import sys
 from functools import partial
 
 from benchmarks import (
@@ -14,6 +15,7 @@ from benchmarks import (
     load,
     masking,
     remote,
+    rounds,
     scale,
     settling,
     speed,
@@ -41,17 +43,24 @@ BENCHMARKS = {name: partial(speed.measure, name) for name in speed.WORKLOADS} | 
 parser = argparse.ArgumentParser(prog="python -m benchmarks", description=__doc__)
 parser.add_argument("names", nargs="*", metavar="NAME", help=", ".join(BENCHMARKS))
 parser.add_argument("--chart", metavar="FILE", help="draw the comparisons with peers, as SVG")
+parser.add_argument("--rounds", type=int, default=99, help="the most rounds of each comparison")
+parser.add_argument("--here", action="store_true", help="run one in this interpreter")
 options = parser.parse_args()
 if unknown := set(options.names) - set(BENCHMARKS):
     parser.error(f"no such benchmark: {', '.join(sorted(unknown))}")
 
 _, most_files = resource.getrlimit(resource.RLIMIT_NOFILE)
 resource.setrlimit(resource.RLIMIT_NOFILE, (min(most_files, 65536), most_files))
+rounds.most_rounds = options.rounds
+if options.here:
+    print(json.dumps(BENCHMARKS[options.names[0]]()))
+    sys.exit()
 results = {}
 for name in options.names or BENCHMARKS:
-    # In a new interpreter each, since the size of the host changes what some of them measure.
-    with ProcessPoolExecutor(1, max_tasks_per_child=1) as interpreter:
-        results[name] = interpreter.submit(BENCHMARKS[name]).result()
+    # In a new interpreter each, since the size of the host changes what some of them measure. It
+    # is no worker of multiprocessing, where each run starts a watcher of its own.
+    argv = [sys.executable, "-m", "benchmarks", "--here", name, f"--rounds={options.rounds}"]
+    results[name] = json.loads(subprocess.check_output(argv).splitlines()[-1])
     print(f"{name}: {json.dumps(results[name])}", flush=True)
 if options.chart:
     from benchmarks.chart import draw

@@ -7,6 +7,9 @@ import subprocess
 import sys
 import time
 
+most_rounds = 99
+"""Set by ``--rounds``."""
+
 
 def expect(actual, wanted):
     if actual != wanted:
@@ -17,7 +20,7 @@ def race(contenders, rounds):
     """Each contender's seconds in every round, after one round to warm up."""
     names = list(contenders)
     times = {name: [] for name in names}
-    for number in range(rounds + 1):
+    for number in range(min(rounds, most_rounds) + 1):
         shift = number % len(names)
         for name in names[shift:] + names[:shift]:
             gc.collect()

@@ -106,7 +106,7 @@ def test_a_commands_own_user_wins_even_if_it_is_id_0():
 def test_a_timeout_ends_a_tree_that_runs_as_another_user(every_run):
     script = "trap '' TERM; echo $$; sleep 30 & echo $!; setsid sleep 30 & echo $!; wait"
     with in_time(), pytest.raises(TimeoutExpired) as caught:
-        every_run(shell(script, user="nobody"), timeout=SOON, grace=0.05)
+        every_run(shell(script, user="nobody"), timeout=SOON, grace=0.05, drain=10)
     pids = caught.value.stdout.split()
     assert len(pids) == 3 and not any(map(alive, pids)) and not caught.value.result.survivors
 

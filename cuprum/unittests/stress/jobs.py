@@ -303,7 +303,7 @@ def _identity(job):
 
 def _harmless_extras(job):
     job.options.update(label=None if "echo" in job.options else "job", mask_output=True)
-    job.options.update(retry=None, trace=False, dry_run=False)
+    job.options.update(retry=None, trace=False, dry_run=False, via=None)
 
 
 def _check(job):

@@ -1,5 +1,7 @@
 import os
 import signal
+import zlib
+from collections import defaultdict
 from contextlib import nullcontext
 from functools import partial
 
@@ -24,7 +26,39 @@ os.environ.pop("PYTHONDONTWRITEBYTECODE", None)
 if NO_WAKE_UP:
     wakeup.LONGEST_WAIT = 3600
 
+_WHERE_LOOPS_DIFFER = ("test_cancellation", "test_interruptions", "test_handle_signals")
+_NOT_THINNED = ("slow", "skip")
 LOOPS = ["asyncio", "selector"] if WINDOWS else ["asyncio", "uvloop", "trio"]
+
+
+@pytest.hookimpl(tryfirst=True)
+def pytest_collection_modifyitems(items):
+    """Of a test's grid of parameters, run by default only enough cases to try each value once.
+
+    The other combinations are marked slow. Each test gets a different choice, and always the same.
+    The event loops count as one value, except in the tests of what they do differently.
+    """
+    grids = defaultdict(list)
+    for item in items:
+        if hasattr(item, "callspec") and not any(map(item.get_closest_marker, _NOT_THINNED)):
+            grids[item.nodeid.partition("[")[0]].append(item)
+    for cases in grids.values():
+        values = {case: _values_of(case) for case in cases}
+        untried = set().union(*values.values())
+        cases.sort(key=lambda case: zlib.crc32(case.name.encode()))
+        while untried:
+            cases.remove(best := max(cases, key=lambda case: len(values[case] & untried)))
+            untried -= values[best]
+        for case in cases:
+            case.add_marker(pytest.mark.slow)
+
+
+def _values_of(case):
+    """The row that it takes from each ``parametrize``, and from each fixture with parameters."""
+    rows = case.callspec._idlist
+    if not case.module.__name__.endswith(_WHERE_LOOPS_DIFFER):
+        rows = ["an event loop" if row in LOOPS else row for row in rows]
+    return set(enumerate(rows))
 
 
 @pytest.fixture(scope="session", autouse=True)

@@ -35,11 +35,16 @@ class Poller:
         """Called when a child has been reaped, before its run hears of that."""
         self._polled_at = 0
         self._gap = _SHORTEST_GAP
-        self.watch(self._wakeup.fileno(), self._wakeup.clear, False)
+        self.watch(self._wakeup.fileno(), self._clear_wakeup, False)
 
     def wake(self) -> None:
         if (wakeup := self._wakeup) is not None:
             wakeup.notify()
+
+    def _clear_wakeup(self) -> None:
+        """A traceback may keep a callback alive, and this one then keeps no pipe open."""
+        if (wakeup := self._wakeup) is not None:
+            wakeup.clear()
 
     def watch(self, descriptor: int, callback: Callback, writing: bool) -> None:
         self._queue.register(descriptor, select.POLLOUT if writing else select.POLLIN)

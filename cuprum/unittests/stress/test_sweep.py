@@ -7,7 +7,7 @@ from cuprum.unittests.stress.scenarios import SCENARIOS
 from cuprum.unittests.stress.sweep import BLOWS
 from cuprum.unittests.support import linux_only
 
-pytestmark = [linux_only, pytest.mark.parametrize("scenario", SCENARIOS)]
+pytestmark = linux_only
 
 
 def share_struck(*args, **options):
@@ -16,12 +16,14 @@ def share_struck(*args, **options):
     return struck / places
 
 
+@pytest.mark.parametrize("scenario", ["plain", "atomic", "live_async"])
 def test_the_promises_hold_at_a_sample_of_lines(scenario):
     assert share_struck(scenario, "--sample", 15) >= 0.75
 
 
 @pytest.mark.slow
 @pytest.mark.timeout(1240)
+@pytest.mark.parametrize("scenario", SCENARIOS)
 @pytest.mark.parametrize("blow", BLOWS)
 def test_the_promises_hold_at_every_line(scenario, blow):
     assert share_struck(scenario, "--blow", blow, timeout=1200) >= 0.75

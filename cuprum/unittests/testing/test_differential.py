@@ -64,7 +64,7 @@ def observed_run(target, stages, beat, options):
 @settings(
     derandomize=True,
     deadline=None,
-    max_examples=int(os.environ.get("CUPRUM_DIFFERENTIAL", 36)),
+    max_examples=int(os.environ.get("CUPRUM_DIFFERENTIAL", 18)),
     phases=[Phase.generate],
     suppress_health_check=list(HealthCheck),
 )

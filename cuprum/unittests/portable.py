@@ -2,6 +2,7 @@
 
 import os
 from functools import wraps
+from pathlib import Path
 
 ALWAYS = bool(os.environ.get("CUPRUM_TEST_PORTABLE"))
 
@@ -49,8 +50,16 @@ def switch_off(patch):
         return real(descriptor, command, *arguments)
 
     patch.setattr(fcntl, "fcntl", control)
+    # Reading a hundred of Linux's kernel threads through psutil would be most of every search.
+    kernel = set(map(int, _read_if_there("/proc/2/task/2/children").split()))
+    kernel = kernel if _read_if_there("/proc/2/comm") == "kthreadd\n" else set()
+    patch.setattr(psutil, "pids", lambda real=psutil.pids: [p for p in real() if p not in kernel])
     patch.setattr(os, "killpg", killpg)
     patch.setattr(psutil.Process, "cpu_times", cpu_times)
+
+
+def _read_if_there(path):
+    return Path(path).read_text() if os.path.exists(path) else ""
 
 
 def _runs_in(group, pid):

@@ -105,7 +105,7 @@ def host_argv(code, *args):
 
 def run_host(code, *args):
     done = subprocess.run(host_argv(code, *args), capture_output=True, text=True, timeout=60)
-    assert (done.returncode, done.stderr) == (0, "")
+    assert (done.returncode, done.stderr) == (0, ""), done.stderr
     return done.stdout.split()
 
 

@@ -2,8 +2,10 @@
 
 import os
 import sys
+import weakref
 from collections.abc import Callable
 from contextlib import suppress
+from functools import partial
 from typing import Any
 
 from cuprum._engine.system import Callback
@@ -35,16 +37,11 @@ class Poller:
         """Called when a child has been reaped, before its run hears of that."""
         self._polled_at = 0
         self._gap = _SHORTEST_GAP
-        self.watch(self._wakeup.fileno(), self._clear_wakeup, False)
+        self.watch(self._wakeup.fileno(), partial(_clear, weakref.ref(self._wakeup)), False)
 
     def wake(self) -> None:
         if (wakeup := self._wakeup) is not None:
             wakeup.notify()
-
-    def _clear_wakeup(self) -> None:
-        """A traceback may keep a callback alive, and this one then keeps no pipe open."""
-        if (wakeup := self._wakeup) is not None:
-            wakeup.clear()
 
     def watch(self, descriptor: int, callback: Callback, writing: bool) -> None:
         self._queue.register(descriptor, select.POLLOUT if writing else select.POLLIN)
@@ -99,6 +96,12 @@ class Poller:
         self.after_exit = do_nothing
         while self._pidfds:
             native.os.close(self._pidfds.popitem()[1])
+
+
+def _clear(reference: "weakref.ref[PipeWakeup]") -> None:
+    """If the supervisor fails, its traceback keeps this callback, which must keep no pipe open."""
+    if (wakeup := reference()) is not None:
+        wakeup.clear()
 
 
 def _new_queue() -> tuple[Any, float]:

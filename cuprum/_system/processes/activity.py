@@ -26,7 +26,7 @@ def activities(stages: Sequence[int], stdin: int) -> list[Activity]:
     for pid, parent in queue:
         # If a process changes or ends under our eyes, it is at work.
         activity = Activity(pid, parent, frozenset({Wait.WORK}))
-        with suppress_system_errors(ValueError, struct.error):
+        with suppress_system_errors(ValueError, IndexError, struct.error):
             threads = [f"/proc/{pid}/task/{each}" for each in os.listdir(f"/proc/{pid}/task")]
             doing = frozenset(_waits_of_all(threads, stdin))
             activity = Activity(pid, parent, doing, _is_fed(threads[0], stdin))

@@ -1,6 +1,7 @@
 """``settle`` comes back at a prompt, and at nothing that only looks like one."""
 
 import asyncio
+import os
 import shutil
 
 import pytest
@@ -237,3 +238,15 @@ def test_it_takes_two_looks_with_nothing_between():
     assert prompts.is_at_prompt(look, look)
     for earlier in (None, look._replace(sent=0), look._replace(received=0)):
         assert not prompts.is_at_prompt(earlier, look)
+
+
+@sees_waits
+def test_a_process_that_ends_while_it_is_looked_at_is_no_error(monkeypatch):
+    """Linux then lists no thread for it, though its directory is still there."""
+
+    def listdir(path, real=os.listdir):
+        return [] if str(path).endswith("/task") else real(path)
+
+    with start(["cat"], pty=True) as process, monkeypatch.context() as patch:
+        patch.setattr(os, "listdir", listdir)
+        assert process.settle_sync(0.1).reason == "running"

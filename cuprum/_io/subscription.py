@@ -14,7 +14,6 @@ from typing import NamedTuple
 from cuprum._engine.buffer import Buffer, Cursor
 from cuprum._host.callbacks import Callback
 from cuprum._options.settings import Settings
-from cuprum._results.decoding import new_decoder
 
 FIRST_STEP, LONGEST_STEP = 256, 32 << 10
 """A read looks at little at first, in case it wants little, and then at twice as much each time."""
@@ -96,6 +95,20 @@ def next_chunk(
     return number, chunk.data
 
 
+def take_bytes(sources: Sequence[Subscription], size: int) -> bytes:
+    """Take up to so many of the bytes that wait in them, in the order that they came."""
+    if len(sources) == 1:
+        (source,) = sources
+        data = source.buffer.between(source.place.byte, source.place.byte + size)
+        source.skip_to(source.place.byte + len(data))
+        return data
+    parts = []
+    while size and (chunk := next_chunk(sources, size)):
+        parts.append(chunk[1])
+        size -= len(chunk[1])
+    return b"".join(parts)
+
+
 class _Piece(NamedTuple):
     """Some decoded text, with where it ends and all that is needed to decode on from there."""
 
@@ -119,7 +132,7 @@ class TextAhead:
     def __init__(self, source: Subscription) -> None:
         self.source = source
         self._origin = byte, flags = source.place
-        self._decoder = new_decoder(source.settings.encoding, source.settings.errors)
+        self._decoder = source.settings.decoder()
         state = self._decoder.getstate() if flags is None else (b"", flags)
         self._pieces = [_Piece("", 0, byte, state)]
 
@@ -190,9 +203,8 @@ class TextAhead:
 
     def _search(self, before: _Piece, piece: _Piece, characters: int) -> Place:
         """Find the fewest bytes of a piece that decode to so many characters."""
-        settings = self.source.settings
         data = self.source.buffer.between(before.end_byte, piece.end_byte)
-        decoder = new_decoder(settings.encoding, settings.errors)
+        decoder = self.source.settings.decoder()
 
         def decoded(size: int) -> int:
             decoder.setstate(before.decoder_state)

@@ -14,7 +14,7 @@ from cuprum._core.backpressure import READ_AHEAD
 from cuprum._core.state import RunPhase
 from cuprum._io.input import GATHERING_TIME
 from cuprum._io.lines import Lines
-from cuprum._io.subscription import next_chunk
+from cuprum._io.subscription import take_bytes
 from cuprum._live.exchange import Exchange
 from cuprum._live.reading import Claim, ReaderKind, Streams, this_thread
 from cuprum._results import errors
@@ -51,12 +51,12 @@ class OutputFile(io.BufferedIOBase):
     def read(self, size: int | None = -1, /) -> bytes:
         """A short result means the end, so this waits for all of it, or raises."""
         if size is not None and size >= 0:
-            return self._read(size, lambda: self._take(size))
+            return self._read(size, lambda: take_bytes(self._sources, size))
         return self._read(self._sources[0].longest_read + 1, self._take_all)
 
     def read1(self, size: int = -1, /) -> bytes:
         most = READ_AHEAD if size < 0 else size
-        return self._read(min(most, 1), lambda: self._take(most))
+        return self._read(min(most, 1), lambda: take_bytes(self._sources, most))
 
     def peek(self, size: int = 0, /) -> bytes:
         """The standard ``readline`` would take one byte at a time without this."""
@@ -105,23 +105,11 @@ class OutputFile(io.BufferedIOBase):
         if not (yield from self._run.until(has_come)):
             self._streams.check_the_end(self._pipes)
 
-    def _take(self, size: int) -> bytes:
-        if len(self._sources) == 1:
-            (source,) = self._sources
-            data = source.buffer.between(source.place.byte, source.place.byte + size)
-            source.skip_to(source.place.byte + len(data))
-            return data
-        parts = []
-        while size and (chunk := next_chunk(self._sources, size)):
-            parts.append(chunk[1])
-            size -= len(chunk[1])
-        return b"".join(parts)
-
     def _take_all(self) -> bytes:
         if self._available > (limit := self._sources[0].longest_read):
             what = f"cannot be read all at once: a read holds at most max_output={limit}"
             raise errors.OutputLimitExceeded(message(self._run, what), result=self._run.result)
-        return self._take(self._available)
+        return take_bytes(self._sources, self._available)
 
 
 class InputFile(io.BufferedIOBase):

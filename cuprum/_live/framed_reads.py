@@ -18,7 +18,7 @@ from cuprum._io.frames import (
     ThroughShownMatch,
 )
 from cuprum._io.lines import Lines
-from cuprum._io.subscription import next_chunk
+from cuprum._io.subscription import take_bytes
 from cuprum._live import failed_waits
 from cuprum._live.reading import Streams, Waiter, at_once
 from cuprum._options.checks import Duration, count, nanoseconds
@@ -83,14 +83,10 @@ class FramedReads:
         def take() -> bytes:
             for pipe in pipes:
                 pipe.consume_taken()
-            sources, taken = [pipe.source for pipe in pipes], []
-            room = sum(source.buffer.end - source.place.byte for source in sources)
-            room = room if limit is None else min(room, limit)
+            sources = [pipe.source for pipe in pipes]
+            size = sum(source.buffer.end - source.place.byte for source in sources)
             self._streams.refuse_gaps(pipes)
-            while room and (chunk := next_chunk(sources, room)):
-                taken.append(chunk[1])
-                room -= len(chunk[1])
-            return b"".join(taken)
+            return take_bytes(sources, size if limit is None else min(size, limit))
 
         self._streams.let_child_run_on(pipes)
         self._run.engine.catch_up()

@@ -10,6 +10,7 @@ import sys
 from collections.abc import Callable
 from typing import TYPE_CHECKING
 
+from cuprum._core import whole_input
 from cuprum._core.backpressure import READ_AHEAD
 from cuprum._core.state import RunPhase
 from cuprum._io.input import GATHERING_TIME
@@ -130,6 +131,9 @@ class InputFile(io.BufferedIOBase):
         self._exchange = exchange
         self._queued_up_to = run.shared.input_written
         self._earlier_exception = sys.exception()
+        self._is_archive: bool | None = None
+        """It is None until something has been written."""
+        self._was_unwinding_at_last_write = False
         self._is_abandoned = self._is_dropped = False
         self._is_open = True
 
@@ -144,6 +148,7 @@ class InputFile(io.BufferedIOBase):
             if not (self._is_unwinding or self._is_dropped):
                 raise errors.InputClosed(message(self._run, "was stopped when a write failed"))
             return view.nbytes  # A wrapper is writing its trailer. An error would hide the cause.
+        self._was_unwinding_at_last_write = self._is_unwinding
         try:
             if type(data) is bytes and len(data) <= READ_AHEAD:
                 self._queue(data)
@@ -160,7 +165,10 @@ class InputFile(io.BufferedIOBase):
         """Wait until the pipe has taken it all. An exception on its way out is not kept waiting."""
         if self.closed:
             raise ValueError("flush of a closed file")
-        if self._is_open and self._unwritten > 0 and not (self._is_abandoned or self._is_unwinding):
+        if self._is_unwinding:
+            return
+        self._was_unwinding_at_last_write = False  # The caller has gone on, and vouches for it.
+        if self._is_open and self._unwritten > 0 and not self._is_abandoned:
             try:
                 self._wait(lambda: self._unwritten <= 0)
             except BaseException:
@@ -171,7 +179,11 @@ class InputFile(io.BufferedIOBase):
         if not self._is_open:
             return
         try:
-            if self._is_unwinding:
+            if not whole_input.is_whole(
+                closed_in_exception=self._is_unwinding,
+                is_archive=bool(self._is_archive),
+                last_write_in_exception=self._was_unwinding_at_last_write,
+            ):
                 self._abandon()
             elif not self._is_abandoned:
                 self.flush()
@@ -210,6 +222,8 @@ class InputFile(io.BufferedIOBase):
         self._run.refuse_if_inherited()
         if self._unwritten > READ_AHEAD or self._is_refused:
             self._wait(lambda: self._unwritten <= READ_AHEAD and not self._is_refused)
+        if self._is_archive is None and data:
+            self._is_archive = whole_input.begins_an_archive(data)
         self._queued_up_to += len(data)
         shared.inbox.append(data)
         if not shared.is_input_announced:

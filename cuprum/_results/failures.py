@@ -96,8 +96,8 @@ def _half_written(run: RunView, result: Result) -> errors.CuprumError:
 
 def input_abandoned(run: RunView, result: Result) -> errors.CuprumError:
     what = (
-        "did not get all its input: its writer was never closed, or was closed during an "
-        "exception; use `with process.writer() as file`"
+        "did not get all its input: its writer was never closed, or an exception left its `with` "
+        "block or that of a wrapper around it"
     )
     return errors.CuprumError(message(run, what, result), result=result)
 

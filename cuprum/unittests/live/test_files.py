@@ -1,11 +1,13 @@
 """A process as a file: real libraries on both ends, and no half that passes for the whole."""
 
 import array
+import bz2
 import csv
 import gc
 import gzip
 import hashlib
 import io
+import lzma
 import os
 import random
 import shutil
@@ -14,7 +16,9 @@ import sys
 import tarfile
 import threading
 import time
+import zipfile
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import nullcontext
 from pathlib import Path
 
 import pytest
@@ -226,7 +230,26 @@ def raising_in(wrap, data):
     return write
 
 
+def caught_inside(wrap, write=lambda wrapper: wrapper.write(b"half")):
+    """These wrappers write a trailer on their way out, and leave the file open."""
+
+    def abandon(process):
+        with process.writer() as file, pytest.raises(BoomError), wrap(file) as wrapper:
+            write(wrapper)
+            raise BoomError
+
+    return abandon
+
+
 ABANDONED = {
+    "gzip caught": caught_inside(lambda file: gzip.GzipFile(mode="wb", fileobj=file)),
+    "bzip2 caught": caught_inside(lambda file: bz2.BZ2File(file, "wb")),
+    "xz caught": caught_inside(lambda file: lzma.LZMAFile(file, "wb")),  # noqa: SIM115
+    "zip caught": caught_inside(lambda f: zipfile.ZipFile(f, "w"), lambda z: z.writestr("a", "b")),
+    "tar caught": caught_inside(
+        lambda file: tarfile.open(fileobj=file, mode="w|"),  # noqa: SIM115
+        lambda archive: archive.add("ready"),
+    ),
     "its own block": raising_in(lambda file: file, b"half"),
     "text": raising_in(lambda file: io.TextIOWrapper(file, "utf-8"), "half"),
     "gzip": raising_in(lambda file: gzip.GzipFile(mode="wb", fileobj=file), b"half"),
@@ -261,6 +284,21 @@ def test_an_interrupted_write_reaches_the_caller_through_a_wrapper():
             assert process.wait_sync().outcome is Outcome.STOPPED
     finally:
         signal.signal(signal.SIGUSR1, previous)
+
+
+@pytest.mark.parametrize("how", ["plain", "through gzip", "flushed"])
+def test_what_an_except_clause_writes_is_part_of_a_whole_input(how):
+    data = gzip.compress(DATA) if how == "flushed" else DATA
+    with start(COMMITS, stdin=PIPE, grace=30) as process, process.writer() as file:
+        with gzip.open(file, "wb", 0) if how == "through gzip" else nullcontext(file) as target:
+            try:
+                raise BoomError
+            except BoomError:
+                target.write(data)
+        if how == "flushed":
+            file.flush()
+    final = Path("final").read_bytes()
+    assert (final if how == "plain" else gzip.decompress(final)) == DATA
 
 
 def test_a_writer_that_is_used_to_report_an_earlier_exception_works():

@@ -205,6 +205,8 @@ class Launch:
         if route in (Route.FILE, Route.DESCRIPTOR) and os.path.sameopenfile(source, file.fileno()):
             raise OSError(errno.EINVAL, "it is also stdin; use File(path, atomic=True)")
         written = os.fstat(file.fileno())
+        if self.plan.input_file is not None and os.path.samestat(self.plan.input_file, written):
+            raise OSError(errno.EINVAL, "it is also the input; use File(path, atomic=True)")
         for path in () if file.is_new else [p for stage in self.plan.stages for p in stage.paths]:
             if (named := status_of(path)) is not None and os.path.samestat(named, written):
                 raise OSError(errno.EINVAL, "it is also an argument; use File(path, atomic=True)")

@@ -177,6 +177,8 @@ class Plan(NamedTuple):
     logged: bool = False
     """Whether the caller's side stores the captured output in logs. ``max_output`` applies as
     ever, but we hold only the end of each stream, for an error to quote."""
+    input_file: os.stat_result | None = None
+    """The file behind ``input``, if that is an open file. No output may overwrite it."""
 
     @property
     def processes(self) -> list[int]:

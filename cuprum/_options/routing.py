@@ -10,6 +10,7 @@ import io
 import os
 import subprocess
 import sys
+from contextlib import suppress
 from typing import Any, NamedTuple
 
 from cuprum._command import arguments
@@ -120,6 +121,15 @@ def _input_route(settings: Settings, live: bool) -> Connection | FilePlan | None
             "pass the file as input, or open it with 'rb' and buffering=0"
         )
     return Connection(Route.DESCRIPTOR, descriptor)
+
+
+def file_behind(source: object) -> os.stat_result | None:
+    """The file that an open file object reads, directly or through a wrapper such as gzip's."""
+    if isinstance(source, io.IOBase):
+        # One in memory has no descriptor. A member of a tar archive has a method that cannot work.
+        with suppress(io.UnsupportedOperation, AttributeError):
+            return os.fstat(source.fileno())
+    return None
 
 
 def output_route(

@@ -31,7 +31,7 @@ from cuprum._engine.system import Function
 from cuprum._io.delivery import OutputLog
 from cuprum._io.transforming import apply
 from cuprum._options.budget import Budget
-from cuprum._options.routing import OutputRoute, Routes, output_route, routes_for
+from cuprum._options.routing import OutputRoute, Routes, file_behind, output_route, routes_for
 from cuprum._options.settings import Settings
 from cuprum._results.result import Result
 from cuprum._run.far_planning import far_stage, refuse_local_options, via_of
@@ -167,6 +167,7 @@ class _Planner:
             observed=wants_notices(settings.scope.observers, request.popen is not None),
             logged=request.log is not None,
             notifies_start=request.live or routes.stdin is None or request.log is not None,
+            input_file=file_behind(settings.input) if self._files else None,
         )
         secrets = set() if request.secrets is None else request.secrets
         secrets |= self._secrets

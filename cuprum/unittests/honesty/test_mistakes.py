@@ -1,5 +1,7 @@
 """What would lose data without a word is refused, before anything starts."""
 
+import gzip
+import io
 import os
 from pathlib import Path
 
@@ -82,6 +84,18 @@ def test_a_file_that_is_an_argument_is_not_emptied_for_output(run, target, optio
     with pytest.raises(SpawnError, match=r"also an argument; use File\(path, atomic=True\)"):
         run(target, **options)
     assert Path("f").read_text() == "b\na\n"
+
+
+@pytest.mark.parametrize("opener", [open, gzip.open])
+def test_nor_is_an_open_file_that_is_the_input(run, opener):
+    with opener("f", "wt") as file:
+        file.write("b\na\n")
+    with opener("f", "rt") as file:
+        with pytest.raises(SpawnError, match=r"also the input; use File\(path, atomic=True\)"):
+            run(["sort"], input=file, stdout=Path("f"))
+        run(["sort"], input=file, stdout=File("f", atomic=True))
+    run(["cat"], input=io.StringIO(Path("f").read_text()), stdout=Path("f"))
+    assert Path("f").read_text() == "a\nb\n"
 
 
 def test_only_a_path_that_would_lose_something_counts(run):

@@ -61,14 +61,15 @@ def test_quickstart(data, tmp_path):
 
 def test_ci_runner(tmp_path):
     jobs = ["büild: printf half; echo ' a line' >&2; sleep .2; touch built"]
-    jobs += ["check < büild: test -e built", "broken: exit 3"]
+    jobs += ["check < büild: test -e built", "broken: (exit 3) | cat; true"]
     jobs += ["retried: test -e seen || ! touch seen", "deploy < check broken: echo deployed"]
     (tmp_path / "jobs").write_text("\ufeff" + "\r\n".join(jobs) + "\r\n\r\n", newline="")
     done = example("ci_runner", "jobs", cwd=tmp_path)
     assert (done.returncode, sorted(done.stdout.splitlines())) == (
         1,
         [
-            "[broken] ` exit 3` exited with code 3 (this was attempt 3)",
+            "[broken] `bash -eo pipefail -c '(exit 3) | cat; true'` exited with code 3"
+            " (this was attempt 3)",
             "[büild] half a line",
             *(f"{name}: succeeded" for name in ("büild", "check", "retried")),
         ],
@@ -79,12 +80,13 @@ def test_ci_runner(tmp_path):
     ]  # fmt: skip
     (tmp_path / "jobs").write_text("test < biuld: true")
     assert "only jobs above it: test < biuld" in example("ci_runner", "jobs", cwd=tmp_path).stderr
+    assert not (tmp_path / "report.json").exists()
 
 
 def test_ci_runner_shuts_down_gracefully(tmp_path):
     job = "trap 'echo tidied; exit' TERM; sh -c 'echo up; exec sleep 30' & wait"
     (tmp_path / "jobs").write_text(f"a: {job}\nb: {job}\n")
-    with started([sys.executable, EXAMPLES / "ci_runner.py", tmp_path / "jobs"]) as runner:
+    with started([sys.executable, EXAMPLES / "ci_runner.py", "jobs"], cwd=tmp_path) as runner:
         assert {runner.stdout.readline() for _ in "ab"} == {"[a] up\n", "[b] up\n"}
         runner.terminate()
         lines, code = sorted(runner.stdout.read().splitlines()), runner.wait()

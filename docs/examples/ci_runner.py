@@ -9,17 +9,21 @@ import json
 import sys
 from pathlib import Path
 
-from cuprum import STDOUT, Job, Result, Retry, handle_signals, run_many_sync, shell
+from cuprum import STDOUT, Job, Result, Retry, cmd, handle_signals, run_many_sync
+
+# A plain shell would report only how the last command of a script ended.
+BASH = cmd("bash", "-eo", "pipefail", "-c")
+REPORT = Path("report.json")
 
 
 def read_jobs(jobs_file: Path) -> list[Job]:
     jobs: dict[str, Job] = {}
     for line in filter(str.strip, jobs_file.read_text(encoding="utf-8-sig").split("\n")):
-        heading, _, script = line.partition(":")
+        heading, _, script = map(str.strip, line.partition(":"))
         name, _, needs = map(str.strip, heading.partition("<"))
-        if name in jobs or not script.strip() or not jobs.keys() >= set(needs.split()):
+        if name in jobs or not script or not jobs.keys() >= set(needs.split()):
             sys.exit(f"a job needs a new name, a script, and only jobs above it: {line}")
-        jobs[name] = Job(shell(script), label=name, after=[jobs[each] for each in needs.split()])
+        jobs[name] = Job(BASH(script), label=name, after=[jobs[each] for each in needs.split()])
     return list(jobs.values())
 
 
@@ -28,6 +32,7 @@ def announce(index: int, result: Result) -> None:
 
 
 def main(jobs_file: Path, timeout: float = 600) -> int:
+    REPORT.unlink(missing_ok=True)  # If we are interrupted, an old one must not pass for ours.
     # On Ctrl-C or SIGTERM, every job gets that signal and time to tidy up, and is then announced.
     with handle_signals():
         batch = run_many_sync(
@@ -41,7 +46,7 @@ def main(jobs_file: Path, timeout: float = 600) -> int:
             stop_on_failure=False,
             check=False,
         )
-    Path("report.json").write_text(json.dumps([each.to_dict() for each in batch.results], indent=2))
+    REPORT.write_text(json.dumps([each.to_dict() for each in batch.results], indent=2))
     return 0 if batch.ok else 1
 
 

@@ -90,7 +90,7 @@ def ctrl_c_count() -> int:
 
     Should that private count ever go, the tree gets its usual stop signal.
     """
-    handler = getattr(signal.getsignal(signal.SIGINT), "func", None)
+    handler = getattr(native.signal_handler(signal.SIGINT), "func", None)
     return int(getattr(getattr(handler, "__self__", None), "_interrupt_count", 0))
 
 

@@ -7,6 +7,7 @@ the patching came before our import or comes after it.
 """
 
 import sys
+from collections.abc import Callable
 from importlib.util import find_spec, module_from_spec
 from io import FileIO
 from types import ModuleType
@@ -35,6 +36,11 @@ if TYPE_CHECKING:
 else:
     thread, select, time = map(fresh_copy, ("_thread", "select", "time"))
     os = sys.modules["nt" if sys.platform == "win32" else "posix"]  # Only ``os`` is ever patched.
+
+
+signal_handler: Callable[[int], object] = sys.modules["_signal"].getsignal
+"""Like ``signal.getsignal``, which tries to make an enum of the handler. To word its failure, it
+takes the handler's ``repr``, and that of asyncio's costs as much as a tenth of a short run."""
 
 
 class OwnedFile(FileIO):

@@ -277,7 +277,7 @@ def _write(end: int, data: Data) -> int:
 
 
 def _is_sigpipe_ignored() -> bool:
-    return signal.getsignal(signal.SIGPIPE) is signal.SIG_IGN
+    return native.signal_handler(signal.SIGPIPE) == signal.SIG_IGN
 
 
 def _write_without_sigpipe(end: int, data: Data) -> int:

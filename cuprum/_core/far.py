@@ -55,6 +55,8 @@ class Happened(Enum):
     """It could not pass input on, which is to be expected once the program has exited."""
     BROKE = auto()
     """It has acted without our word, or we could not read the input or write the output."""
+    SESSION_LOST = auto()
+    """It is a script, and the connection of its session's clean-up is lost."""
     CLIENT_EXITED = auto()
     STOP = auto()
     KILL = auto()
@@ -141,7 +143,8 @@ def step(link: Link, event: LinkEvent, now: int) -> tuple[Link, tuple[LinkAction
         link = _end(link, out)
     if link.phase is LinkPhase.OPEN:
         link = _advance(link, now, out)
-    is_all_over = link.client_exited and not link.connected
+    # After a kill there is no time to wait for a reader that holds the last of the output up.
+    is_all_over = link.client_exited and (not link.connected or LinkAction.KILL in link.sent)
     if link.phase is LinkPhase.CLOSING and (is_all_over or event is Happened.RELEASE):
         link = _end(link, out)
     return link, tuple(out)
@@ -184,6 +187,9 @@ def _while_open(link: Link, event: LinkEvent, now: int, out: _Out) -> Link:
         case Happened.INPUT_FAILED if link.returncode is None:
             return _lose(link, now, out)
         case Happened.BROKE:
+            return _lose(link, now, out)
+        case Happened.SESSION_LOST if not is_stopping:
+            # That far side will kill the script after the grace. Ours has to terminate it first.
             return _lose(link, now, out)
         case Disconnected(stream) if _awaits_reports(link, stream):
             return _lose(link, now, out)

@@ -4,12 +4,31 @@ import getpass
 import os
 import shlex
 import shutil
+import signal
 import subprocess
+import sys
 
 import psutil
 import pytest
 
 from cuprum import Via
+from cuprum.unittests.support import eventually, written
+
+# Real-time signals are queued, so a second one cannot merge with the first and go unseen.
+QUEUED = int(getattr(signal, "SIGRTMIN", 0)) + 2
+_COUNT = f"""
+import _signal, sys
+_signal.pthread_sigmask(_signal.SIG_BLOCK, [{QUEUED}])
+with open(sys.argv[1], "w", buffering=1) as file:
+    print("up", file=file)
+    wait = 40
+    while _signal.sigtimedwait([{QUEUED}], wait):
+        print("signalled", file=file)
+        wait = 0.5
+    print("done", file=file)
+"""
+COUNTER = [sys.executable, "-S", "-c", _COUNT]
+"""Notes each ``QUEUED`` signal in the file that its argument names, and exits after the last."""
 
 
 def need(program):
@@ -39,7 +58,7 @@ class Sshd:
 
     def via(self, *options, login=None, key="user"):
         """``login`` is a line for sh that stands in for the login shell."""
-        server = ["setsid", self._program, "-i", "-f", f"{self.folder}/config"]
+        server = [self._program, "-i", "-f", f"{self.folder}/config"]
         server += [] if login is None else ["-o", f"ForceCommand={login}"]
         settings = {
             "ProxyCommand": shlex.join(server),
@@ -63,6 +82,11 @@ def with_shell(folder, shell):
         return Via(["env", f"PATH={folder}"])
     (folder / "sh").symlink_to(program)
     return Via(["env", f"PATH={folder}:{os.environ['PATH']}", "LANG=C.UTF-8"])
+
+
+def notes_of_counter(path):
+    eventually(lambda: "done" in (written(path) or []))
+    return written(path)
 
 
 def own_processes(name):

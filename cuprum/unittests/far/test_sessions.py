@@ -1,15 +1,28 @@
 """Shell sessions on a far side."""
 
+from concurrent.futures import ThreadPoolExecutor
+
 import pytest
 
 from cuprum import ConnectionFailed, Secret, TimeoutExpired, Via, scope, shell_session
 from cuprum.testing import Script, simulate
-from cuprum.unittests.far.sides import own_processes
-from cuprum.unittests.support import alive, eventually, linux_only
+from cuprum.unittests.far.sides import COUNTER, QUEUED, notes_of_counter, own_processes
+from cuprum.unittests.support import (
+    alive,
+    eventually,
+    host_argv,
+    kill_own,
+    linux_only,
+    started,
+    written,
+)
 
 pytestmark = linux_only
 
 JOB = "sleep 40 >/dev/null 2>&1 & echo $!"
+ONCE = ["up", "signalled", "done"]
+COUNTING_JOB = '"$@" job >/dev/null 2>&1 &'
+COUNTING_SCRIPT = 'exec "$@" script'
 
 
 def test_the_state_carries_over_and_the_jobs_end_with_the_block(ssh, tmp_path):
@@ -54,6 +67,43 @@ def test_losing_the_sessions_connection_stops_its_jobs_and_is_raised(ssh):
         (client,) = own_processes("ssh")
         client.kill()
         eventually(lambda: not alive(job))
+
+
+def test_the_hosts_death_signals_a_script_and_an_earlier_job_once_each(tmp_path):
+    code = f"""
+        with shell_session(via=Via(["env"]), cwd=sys.argv[1], stop_signal={QUEUED}, grace=20) as sh:
+            sh.run_sync({COUNTING_JOB!r}, *{COUNTER!r})
+            sh.run_sync({COUNTING_SCRIPT!r}, *{COUNTER!r})
+    """
+    files = [tmp_path / "job", tmp_path / "script"]
+    with started(host_argv(code, tmp_path)):
+        eventually(lambda: all(map(written, files)))
+    assert [notes_of_counter(file) for file in files] == [ONCE, ONCE]
+
+
+def test_so_does_leaving_the_block_while_another_thread_runs_a_script(prefix, tmp_path):
+    files = [tmp_path / "job", tmp_path / "script"]
+    options = {"cwd": tmp_path, "stop_signal": QUEUED, "grace": 20}
+    with ThreadPoolExecutor() as pool, shell_session(via=prefix, **options) as sh:
+        sh.run_sync(COUNTING_JOB, *COUNTER)
+        pool.submit(sh.run_sync, COUNTING_SCRIPT, *COUNTER)
+        eventually(lambda: all(map(written, files)))
+    assert [written(file) for file in files] == [ONCE, ONCE]
+
+
+def test_so_does_losing_only_the_sessions_connection(tmp_path):
+    # Each client notes its pid, and is a ``cat`` that passes the frames on.
+    client = 'echo $$ >>"$0"; exec 3>&1; exec cat > >(exec "$@" >&3 3>&-) 3>&-'
+    via = Via(["bash", "-c", client, tmp_path / "clients"])
+    options = {"cwd": tmp_path, "stop_signal": QUEUED, "grace": 20}
+    with pytest.raises(ConnectionFailed), shell_session(via=via, **options) as sh:
+        sh.run_sync("true")
+        (own_client,) = filter(alive, written(tmp_path / "clients"))
+        script = sh.detach(COUNTING_SCRIPT, *COUNTER)
+        eventually(lambda: written(tmp_path / "script"))
+        kill_own(own_client)
+        script.wait_sync()
+    assert notes_of_counter(tmp_path / "script") == ONCE
 
 
 def test_a_script_cannot_be_moved_elsewhere(prefix):

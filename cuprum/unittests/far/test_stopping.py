@@ -25,7 +25,7 @@ from cuprum import (
     shell,
     start,
 )
-from cuprum.unittests.far.sides import need, own_processes, with_shell
+from cuprum.unittests.far.sides import COUNTER, QUEUED, need, own_processes, with_shell
 from cuprum.unittests.support import (
     alive,
     eventually,
@@ -90,6 +90,22 @@ def test_a_stop_ends_the_whole_tree_and_keeps_what_it_prints(via, tmp_path):
     assert (tmp_path / "cleaned").read_text() == "once\n"
 
 
+def test_each_process_gets_the_stop_signal_once(each_shell, tmp_path):
+    script = shell('"$@" job & setsid "$@" daemon & exec "$@" program', *COUNTER)
+    files = [tmp_path / name for name in ("job", "daemon", "program")]
+    with start(script, via=each_shell, cwd=tmp_path, stop_signal=QUEUED, grace=20) as process:
+        eventually(lambda: all(map(written, files)))
+        process.stop_sync()
+    assert [written(file) for file in files] == [["up", "signalled", "done"]] * 3
+
+
+def test_one_that_does_ignore_the_signal_is_killed(prefix):
+    script = shell('trap "" TERM; echo up; exec sleep 40', via=prefix)
+    with start(script, grace=0.1, drain=10) as process:
+        process.ready_sync(line="up", timeout=30)
+        assert process.stop_sync().stages[0].killed
+
+
 def test_a_timeout_gets_past_input_that_the_program_does_not_read(via, tmp_path):
     script = shell("echo $$ >pids; exec sleep 40", via=via, cwd=tmp_path)
     with in_time(), pytest.raises(TimeoutExpired, match="were stopped with SIGTERM") as caught:
@@ -130,7 +146,7 @@ def test_a_failed_producer_commits_nothing(via, tmp_path):
 def test_nor_does_a_consumer_that_cannot_be_killed(tmp_path):
     # In this bash, signals to the tree have no effect, as if it belonged to another user.
     (tmp_path / "bin").mkdir()
-    no_signals = 'BASH_FUNC_kill%%=() { [ "$3" = -- ] || builtin kill "$@"; }'
+    no_signals = 'BASH_FUNC_kill%%=() { [ "${2#-}" = "$program" ] || builtin kill "$@"; }'
     via = Via([*with_shell(tmp_path / "bin", "bash").prefix, no_signals])
     producer = shell("echo half; until [ -s part ]; do sleep 0.02; done; exit 1")
     with pytest.raises(CommandFailed, match="did not confirm"):
@@ -290,18 +306,53 @@ def test_a_refused_key_is_quoted_and_tried_again(run, sshd):
     assert e.value.result.returncode is None and not e.value.result.search_failed
 
 
-def test_a_shared_master_outlives_a_run_that_is_stopped(sshd, tmp_path_factory):
+def test_a_shared_master_and_its_proxy_outlive_their_client(sshd, tmp_path_factory):
     socket = tmp_path_factory.mktemp("m") / "s"
-    via = sshd.via("-oControlMaster=auto", "-oControlPersist=40", f"-oControlPath={socket}")
+    sharing = ["-oControlMaster=auto", "-oControlPersist=40", f"-oControlPath={socket}"]
+    via = sshd.via(*sharing)
     control = ["ssh", "-F", os.devnull, "-S", socket, "far", "-O"]
     try:
-        for _ in range(2):  # The first run starts the master, and the second only uses it.
-            with start(shell("echo $$; exec sleep 40"), via=via, **PATIENT) as process:
-                pid = next(iter(process.lines()))
-                assert not process.stop_sync().search_failed and not alive(pid)
-            assert subprocess.run([*control, "check"], capture_output=True).returncode == 0
+        # This client starts the master. It is killed, since the job keeps its output open.
+        job = run_sync(shell("sleep 40 & echo $!"), via=via, leftovers="keep", drain=0.1).stdout
+        kill_own(job)
+        master = subprocess.run([*control, "check"], capture_output=True, check=True).stderr
+        with start(shell("echo $$; exec sleep 40"), via=via, **PATIENT) as process:
+            pid = next(iter(process.lines()))
+            assert not process.stop_sync().search_failed and not alive(pid)
+        assert subprocess.run([*control, "check"], capture_output=True).stderr == master
     finally:
         subprocess.run([*control, "exit"], capture_output=True)
+
+
+def test_a_proxy_that_hangs_goes_with_its_client(tmp_path):
+    proxy = f"sh -c 'sleep 40 & echo $$ $! >{tmp_path}/pids; wait'"
+    via = Via.ssh("far", "-F", os.devnull, f"-oProxyCommand={proxy}")
+    need("ssh")
+    with start(["true"], via=via) as process:
+        pids = tree_pids(tmp_path)
+        process.stop_sync()
+    eventually(lambda: not any(map(alive, pids)))
+
+
+def test_a_client_that_is_the_master_stays_for_as_long_as_others_use_it(sshd, tmp_path_factory):
+    socket = tmp_path_factory.mktemp("m") / "s"
+    via = sshd.via("-oControlMaster=auto", f"-oControlPath={socket}")
+    # The job keeps the output open, so its client would never exit by itself.
+    script = shell("sleep 40 & echo $!; read -r _", via=via)
+    with start(script, stdin=PIPE, leftovers="keep", drain=0.1) as first:
+        job = next(iter(first.lines()))
+        (master,) = own_processes("ssh")
+        try:
+            with start(shell("echo up; cat"), via=via, stdin=PIPE) as second:
+                second.ready_sync(line="up", timeout=30)
+                first.send_sync("\n")
+                first.wait_sync()
+                second.send_sync("still there\n")
+                second.close_stdin()
+                assert second.wait_sync().stdout == "up\nstill there\n"
+            eventually(lambda: not alive(master.pid))
+        finally:
+            kill_own(job)
 
 
 JOB_AND_DAEMON = (

@@ -11,9 +11,12 @@
 # it could not tell us about: we stop the tree if the frames end, and if the timeout runs out.
 #
 # Variables that are set on the way to the program start with cuprum_, so that they replace none of
-# its environment. These are set ahead of the script: token, mark, stop_signal, grace, leftovers,
-# stages_only and saves. Lengths of time are in hundredths of a second. Lists of pids are split at
-# spaces on purpose. Whole-line comments and indentation are removed before the script is sent.
+# its environment. These are set ahead of the script: token, mark, script_mark, stop_signal, grace,
+# leftovers, stages_only and saves. Lengths of time are in hundredths of a second. Lists are split
+# at spaces on purpose. Whole-line comments and indentation are removed before the script is sent.
+#
+# A group is signalled as `kill -TERM -123`, the one spelling that all shells take. dash refuses
+# `-s TERM -123`. BusyBox sends the signal for `-s TERM -- -123`, but then says that it has failed.
 
 # Our own processes have to outlast the tree, so whatever ends the connection must not end them.
 trap '' HUP INT QUIT TERM PIPE
@@ -70,16 +73,24 @@ identify() {
     identity=$1:${21}
 }
 
-# Sets `members` to the live processes of the tree. A process is ours if it has our mark, if an
-# earlier search found it, or if its parent or the leader of its session is ours.
+# `marks` and `script_marks` are arguments for grep. The second finds what the scripts of a shell
+# session have started, if this stage is that session's clean-up.
+begin_searching() {
+    export LC_ALL=C
+    marks=-eCUPRUM_RUNS.+$cuprum_mark script_marks=-eCUPRUM_RUNS.+$cuprum_script_mark
+    program='' runner='' known='' scope=all clock=0 is_blind='' has_exited=''
+}
+
+# Sets `members` to the live processes of the tree. A process is ours if it has one of our marks, if
+# an earlier search found it, or if its parent or the leader of its session is ours.
 search() {
     if [ -z "$cuprum_has_proc" ]; then
         is_blind=1 members=
-        kill -s 0 -- "-$program" && members=-$program
-        [ -n "$members$has_exited" ] || { kill -s 0 "$program" && members=$program; }
+        kill -0 "-$program" && members=-$program
+        [ -n "$members$has_exited" ] || { kill -0 "$program" && members=$program; }
         return
     fi
-    grep_processes -l "CUPRUM_RUNS=.*$cuprum_mark" /proc/[0-9]*/environ
+    grep_processes -lE $marks $script_marks /proc/[0-9]*/environ
     members=$found
     for each in $known; do
         identify "${each%:*}"
@@ -121,11 +132,11 @@ is_gone() {
 # a child that was forked after the search. One that has just left the group needs another search.
 signal_members() {
     found=$members
-    if [ -n "$cuprum_has_proc" ] && [ "$session" != none ] && kill -s "$1" -- "-$program"; then
+    if [ -n "$cuprum_has_proc" ] && [ "$session" != none ] && kill "-$1" "-$program"; then
         search
         filter_members -L ". [0-9]+ $program"
     fi
-    for pid in $found; do kill -s "$1" -- "$pid"; done
+    for pid in $found; do kill "-$1" "$pid"; done
 }
 
 # Sets `clock`. Without /proc it counts our own pauses.
@@ -147,20 +158,25 @@ wait_until_gone() {
     done
 }
 
+# A script that is still running is terminated by its own far side, so a session's clean-up leaves
+# it alone until the kill. The jobs of those that have ended are in `marks`, by the `adopt` frame.
 terminate_tree() {
+    set -- "$1" "$script_marks"
+    script_marks=
     search
     if [ -n "$cuprum_stages_only" ] && [ -z "$has_exited" ]; then
         signal_program "$1"
     else
         signal_members "$1"
     fi
-    [ "$session" = none ] || kill -s CONT -- "-$program"
-    for pid in $members; do kill -s CONT -- "$pid"; done
+    [ "$session" = none ] || kill -CONT "-$program"
+    for pid in $members; do kill -CONT "$pid"; done
+    script_marks=$2
 }
 
 signal_program() {
     identify "$program"
-    [ "$identity" != "$program_identity" ] || kill -s "$1" "$program"
+    [ "$identity" != "$program_identity" ] || kill "-$1" "$program"
 }
 
 # It fails if something outlives a second of this, such as a process of another user.
@@ -213,7 +229,7 @@ remember_pids() {
 }
 
 stop_after() {
-    trap 'kill -s KILL $!; wait; exit' USR1
+    trap 'kill -KILL $!; wait; exit' USR1
     sleep "$1" 3>&- &
     wait $! || exit
     trap '' USR1
@@ -222,21 +238,20 @@ stop_after() {
 
 # If the timer has fired, this waits until it has stopped the tree, so nothing is terminated twice.
 cancel_timer() {
-    [ -z "$timer" ] || { kill -s USR1 "$timer" && wait "$timer"; }
+    [ -z "$timer" ] || { kill -USR1 "$timer" && wait "$timer"; }
     timer=
 }
 
 release_runner() {
-    [ -z "$runner" ] || kill -s USR1 "$runner"
+    [ -z "$runner" ] || kill -USR1 "$runner"
     runner=
 }
 
 # Reads the frames. It never waits for the program to take input, so a stop always gets through:
 # the near side sends one frame of input at a time, and `feed` has room for all of it.
 control() {
-    export LC_ALL=C
-    program='' runner='' timer='' stopper='' known='' scope=all clock=0
-    is_blind='' has_exited='' is_settled='' is_feed_dead=''
+    begin_searching
+    timer='' stopper='' is_settled='' is_feed_dead=''
     while [ -z "$is_feed_dead" ] && read -r frame first rest; do
         case $frame in
         start)
@@ -253,9 +268,10 @@ control() {
             dd bs="$first" count="$rest" iflag=fullblock || break
             ;;
         end) echo end || is_feed_dead=1 ;;
-        unread) kill -s KILL "$stdout_relay" ;;
+        adopt) marks="$marks -eCUPRUM_RUNS.+$first" ;;
+        unread) kill -KILL "$stdout_relay" ;;
         signal) signal_program "$first" ;;
-        signal-group) [ "$session" = none ] || kill -s "$first" -- "-$program" ;;
+        signal-group) [ "$session" = none ] || kill "-$first" "-$program" ;;
         flush)
             has_exited=1
             release_runner
@@ -289,14 +305,14 @@ control() {
     release_runner
     [ -z "$has_survivors" ] || return
     # After a frame that was cut short, `feed` takes this for input, so it must come after the stop.
-    printf '\nleave %s\n' "$cuprum_token" || [ -z "$is_feed_dead" ] || kill -s KILL "$holder"
+    printf '\nleave %s\n' "$cuprum_token" || [ -z "$is_feed_dead" ] || kill -KILL "$holder"
 }
 
 # Passes input on to the program, whose stdin ends only at the frame that says so. A second process
 # holds that pipe too, so that it does not end even if we are killed.
 feed() {
-    export LC_ALL=C
-    program='' runner='' known='' scope=all clock=0 is_blind='' has_exited='' has_failed=''
+    begin_searching
+    has_failed=
     $cuprum_setsid sleep $cuprum_forever 3>&- &
     own_holder=$!
     report pid holder $own_holder
@@ -330,7 +346,7 @@ feed() {
 }
 
 release_holder() {
-    [ -z "$own_holder" ] || { kill -s KILL "$own_holder" && wait "$own_holder"; }
+    [ -z "$own_holder" ] || { kill -KILL "$own_holder" && wait "$own_holder"; }
     own_holder=
 }
 
@@ -400,7 +416,7 @@ become_program() {
     cuprum_runner=$cuprum_pid
     report_own_pid program
     # If the connection ends first, nobody else knows the runner's pid, and it would wait for ever.
-    IFS= read -r cuprum_command || { kill -s USR1 "$cuprum_runner"; exit; }
+    IFS= read -r cuprum_command || { kill -USR1 "$cuprum_runner"; exit; }
     trap - PIPE
     eval "$cuprum_command"
 }
@@ -416,7 +432,7 @@ run_program() {
     [ -z "$cuprum_can_save" ] || for line in $(base64 -w 3000 <&9); do report saved "$line"; done
     # Whatever the program wrote is in the two pipes by now, ahead of these reports. They wait for
     # the near side's word, so that it need not watch stdout for them while the program runs.
-    trap 'kill -s KILL $!; wait; report flushed 3>&1; report flushed 3>&4; exit' USR1
+    trap 'kill -KILL $!; wait; report flushed 3>&1; report flushed 3>&4; exit' USR1
     sleep $cuprum_forever >/dev/null 3>&- 4>&- &
     report exited $status
     wait

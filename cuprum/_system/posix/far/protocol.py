@@ -25,10 +25,16 @@ def client_arguments(prefix: tuple[str, ...], has_login_shell: bool) -> list[str
     return [*prefix, "sh", "-c", _BOOTSTRAP]
 
 
+def script_mark(mark: str) -> str:
+    """What a session's scripts carry, given the mark of its clean-up. Neither holds the other."""
+    return mark.removesuffix("far") + "script"
+
+
 def opening(token: str, mark: str, policy: Policy, *, saves: bool) -> bytes:
     variables = {
         "token": token,
         "mark": mark,
+        "script_mark": script_mark(mark),
         "stop_signal": signal_name(policy.stop_signal),
         "grace": hundredths(policy.grace),
         "leftovers": policy.leftovers.value,

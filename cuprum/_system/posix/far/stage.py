@@ -28,7 +28,7 @@ from cuprum._host import native
 from cuprum._host.callbacks import do_nothing
 from cuprum._host.threads import start_raw_thread
 from cuprum._host.wakeup import PipeWakeup
-from cuprum._system.posix.far import protocol, streams
+from cuprum._system.posix.far import protocol, ssh_client, streams
 from cuprum._system.posix.spawn import Spawn
 
 # The far side's own timer is only for when it cannot hear us, so it fires a little after ours.
@@ -56,6 +56,7 @@ class FarStage:
         self._mark = far_mark(plan.run_id, index)
         _by_mark[self._mark] = self
         self._outer = _by_mark.get(plan.outer_run or "")
+        """For a session's script, the stage that is to stop the jobs that it leaves."""
         self._token = os.urandom(12).hex()
         feeds_a_stage = stage.descriptors[1].route is Route.TO_PIPE
         self._link = far.Link(plan.policy.drain, feeds_a_stage, (self._writes(1), self._writes(2)))
@@ -65,8 +66,9 @@ class FarStage:
         self._pids: dict[str, int] = {}
         self._begun: set[int] = set()
         self._is_stdout_unread = False
+        self._is_kill_postponed = False
         self._stop_signal = plan.policy.stop_signal
-        self._signals: list[str] = []
+        self._postponed_frames: list[str] = []
         self._client_check = _LONGEST_CLIENT_CHECK
         self._input = streams.InputFrames()
         self._copiers: list[streams.OutputCopier] = []
@@ -144,10 +146,14 @@ class FarStage:
 
     def send(self, signal: int, whole_group: bool) -> None:
         frame = f"signal{'-group' * whole_group} {protocol.signal_name(signal)}"
-        self._call_soon(partial(self._signals.append, frame))
+        self._call_soon(partial(self._postponed_frames.append, frame))
 
     def disown(self) -> None:
         """The far side has kept what it was to keep."""
+
+    def adopt(self, mark: str) -> None:
+        """Have the far side terminate what carries that mark along with its own tree."""
+        self._call_soon(partial(self._send_frame, f"adopt {mark}"))
 
     def _post(self, event: far.LinkEvent) -> None:
         self._call_soon(partial(self._step, event))
@@ -177,9 +183,14 @@ class FarStage:
         self._wakeup = None
         self._inbox.clear()
         returncode, end = far.ending_of(self._link)
+        if self._outer is not None and end.tree is FarTree.LEFT:
+            self._outer.adopt(self._mark)  # Ahead of our exit, after which the session may close.
         self._exit = Exit(returncode, lingers=False, far=end)
         on_exit, self._on_exit = self._on_exit, do_nothing
         on_exit()
+        while self._is_kill_postponed:
+            native.time.sleep(_LONGEST_CLIENT_CHECK / 1e9)
+            self._kill_client()
         if not self._link.client_exited:
             with suppress(ChildProcessError):
                 native.os.waitpid(self._client, 0)
@@ -205,12 +216,14 @@ class FarStage:
             self._inbox.popleft()()
         if self._link.phase is LinkPhase.CONNECTING:
             self._start_if_ready()
+        elif self._outer is not None and self._outer._link.lost:
+            self._step(Happened.SESSION_LOST)
         if self._link.timer is not None and _now() >= self._link.timer:
             self._step(Happened.TIMER)
         if self._link.takes_input:
             self._send(*self._input.next_frame(_now()))
-            while self._signals:
-                self._send_frame(self._signals.pop(0))
+            while self._postponed_frames:
+                self._send_frame(self._postponed_frames.pop(0))
         self._write_frames()
         if not ready or self._link.phase is LinkPhase.CLOSING:
             self._check_client()
@@ -315,7 +328,8 @@ class FarStage:
         if self._timeout_at is not None:
             timer = f"{(max(self._timeout_at - _now(), 0) + _FAR_TIMER_DELAY) / 1e9:.2f}"
         self._send_frame(f"start {timer} {' '.join(str(self._pids[name]) for name in _PIDS)}")
-        marks = " ".join(filter(None, [self._plan.outer_run, self._mark]))
+        outer = self._plan.outer_run
+        marks = self._mark if outer is None else f"{protocol.script_mark(outer)} {self._mark}"
         self._input.put_first(protocol.command_line(self._stage, marks))
 
     def _flush(self) -> None:
@@ -338,11 +352,17 @@ class FarStage:
         self._frames.close()
 
     def _kill_client(self) -> None:
-        """Only the client itself. A proxy in its group may be serving a master connection."""
+        """The group of any client but ssh may hold the far side itself, which has work to do."""
+        assert self._stage.far is not None
         self._check_client()
-        if not self._link.client_exited:
+        is_running, is_ssh = not self._link.client_exited, self._stage.far.has_login_shell
+        is_shared = is_running and is_ssh and ssh_client.is_serving_others(self._client)
+        self._is_kill_postponed = is_shared
+        if is_running and not is_shared:
             with suppress(ProcessLookupError, PermissionError):
                 os.kill(self._client, signal.SIGKILL)
+            if is_ssh:
+                ssh_client.kill_proxy(self._client)
 
     _ACTIONS: "dict[LinkAction, Callable[[FarStage], None]]" = {  # noqa: RUF012
         LinkAction.START: _start_program,

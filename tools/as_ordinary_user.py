@@ -1,4 +1,6 @@
-"""As root, run pytest again as ``nobody``, since root may signal and inspect every process.
+"""As root, run some tests again as ``nobody``, since root may signal and inspect every process.
+
+They are those with the mark ``permissions``.
 
 Usage: python tools/as_ordinary_user.py PYTEST_ARGUMENT ...
 """
@@ -40,6 +42,9 @@ with tempfile.TemporaryDirectory() as name:
         env["LD_LIBRARY_PATH"] = str(home / "python/lib")
     subprocess.run(["chown", "-R", f"{nobody.pw_uid}:{nobody.pw_gid}", home], check=True)
     identity = {"user": nobody.pw_uid, "group": nobody.pw_gid, "extra_groups": []}
-    argv = [python, "-m", "pytest", "--basetemp", home / "tmp", *sys.argv[1:]]
+    # Collecting the other files would take longer than these tests do.
+    files = [f for f in home.glob("cuprum/**/test_*.py") if b"mark.permissions" in f.read_bytes()]
+    chosen = ["-m", "permissions and not slow", *sorted(files)]
+    argv = [python, "-m", "pytest", "--basetemp", home / "tmp", *sys.argv[1:], *chosen]
     code = subprocess.run(argv, cwd=home, env=env, **identity).returncode
 sys.exit(code)

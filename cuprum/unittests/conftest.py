@@ -1,3 +1,4 @@
+import gc
 import os
 import signal
 import zlib
@@ -70,6 +71,8 @@ def _ordinary_interpreter():
             signal.signal(number, signal.SIG_DFL)
         os.environ["PATH"] = os.pathsep.join(["/usr/bin", "/bin", os.environ["PATH"]])
         on_loop("uvloop", _nothing)  # libuv opens a pipe once, and keeps it.
+    # Otherwise each full collection would go through thousands of collected tests.
+    gc.freeze()
     with pytest.MonkeyPatch.context() as patch:
         if portable.ALWAYS:
             portable.switch_off(patch)

@@ -1,6 +1,7 @@
 import asyncio
 import ctypes
 import os
+import re
 import subprocess
 import sys
 import textwrap
@@ -24,9 +25,6 @@ TIME_FOR_A_TREE = 4
 
 # A blocking wait looks up ten times a second, which would hide a lost wake-up.
 NO_WAKE_UP = bool(os.environ.get("CUPRUM_TEST_NO_WAKE_UP"))
-IMPORT_CUPRUM = "from cuprum import *\n" + (
-    "sys.modules['cuprum._host.wakeup'].LONGEST_WAIT = 3600\n" * NO_WAKE_UP
-)
 
 # Long enough for a shell to have set itself up on a busy machine.
 SOON = 0.4
@@ -97,9 +95,18 @@ def on_loop(name, main):
         return runner.run(main())
 
 
+def imports_for(code):
+    """Only those that it names, since imports are most of what a second interpreter costs."""
+    words = set(re.findall(r"\w+", code))
+    names = sorted(words & set(cuprum.__all__) | {"run_sync"})
+    lines = [f"from cuprum import {', '.join(names)}", *["import asyncio"] * ("asyncio" in words)]
+    lines += ["sys.modules['cuprum._host.wakeup'].LONGEST_WAIT = 3600"] * NO_WAKE_UP
+    return "\n".join([*lines, ""])
+
+
 def host_argv(code, *args):
     """A second interpreter that uses cuprum, for what would harm this one."""
-    prelude = "import asyncio, os, signal, sys, time\n" + IMPORT_CUPRUM
+    prelude = "import os, signal, sys, time\n" + imports_for(code)
     return [sys.executable, "-c", prelude + textwrap.dedent(code), *map(str, args)]
 
 

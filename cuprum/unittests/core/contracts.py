@@ -34,7 +34,7 @@ def payload_is_built_from_the_limit_or_raises(
 
 def targets_are_the_other_running_stages(running: list[bool], failed: int) -> bool:
     """
-    pre: len(running) <= 4 and -1 <= failed < len(running)
+    pre: len(running) <= 5 and -1 <= failed < len(running)
     post: _
     """
     return _targets_are_right(running, failed, 0)

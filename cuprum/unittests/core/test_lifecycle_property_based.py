@@ -236,7 +236,7 @@ class Lifecycle(RuleBasedStateMachine):
 
 
 TestLifecycle = Lifecycle.TestCase
-TestLifecycle.settings = settings(seeded, stateful_step_count=25)
+TestLifecycle.settings = settings(seeded, max_examples=150, stateful_step_count=25)
 
 # The whole executor, on the simulated system
 
@@ -256,7 +256,7 @@ def assert_nothing_left(world):
         assert all(each.reaped for each in system.processes if each.call.argv)
 
 
-@seeded
+@settings(seeded, max_examples=100)
 @given(
     stages=st.lists(scripts(max_sleep=20, unkillable=True), min_size=1, max_size=4),
     timeout=st.integers(1, 15),

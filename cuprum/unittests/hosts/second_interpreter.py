@@ -8,7 +8,7 @@ import textwrap
 
 import pytest
 
-from cuprum.unittests.support import GENEROUS, IMPORT_CUPRUM
+from cuprum.unittests.support import GENEROUS, imports_for
 
 # After this long, the interpreter shows where each of its threads is stuck, and exits.
 PATIENCE = 45
@@ -23,7 +23,7 @@ GENEROUS = {GENEROUS}
 # These are not taken from ``support``, which imports pytest and psutil. Some tests are about what
 # has not been imported yet, and others break psutil.
 _TOOLS = '''
-import asyncio, subprocess, threading
+import subprocess, threading
 
 # It leaves both the session and the family, so only a search finds it. It prints its pid.
 DAEMON = """(setsid sh -c 'echo $$; exec sleep 30' &)"""
@@ -78,9 +78,8 @@ def timed_out(call, script, got_going=lambda error: error.result.stdout_bytes, *
 
 def in_host(*pieces, args=(), before_import="", under=()):
     """The words that the pieces of code print. They must end well, with nothing on stderr."""
-    code = "\n".join(
-        map(textwrap.dedent, [_WATCHDOG, before_import, IMPORT_CUPRUM, _TOOLS, *pieces])
-    )
+    body = "\n".join(map(textwrap.dedent, [_TOOLS, *pieces]))
+    code = "\n".join([_WATCHDOG, textwrap.dedent(before_import), imports_for(body), body])
     done = subprocess.run(
         [*under, sys.executable, "-c", code, *map(str, args)],
         stdin=subprocess.DEVNULL,

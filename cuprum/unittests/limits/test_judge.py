@@ -1,5 +1,6 @@
-"""The judge of the manual, on 200 programs."""
+"""The judge of the manual."""
 
+from cuprum.unittests.support import sizes
 from cuprum.unittests.test_examples import example
 
 OTHERS = {
@@ -12,8 +13,9 @@ OTHERS = {
 }
 
 
-def test_the_judge(tmp_path):
-    verdicts = [*OTHERS, *["accepted"] * (200 - len(OTHERS))]
+@sizes("programs", 12, 200)
+def test_the_judge(tmp_path, programs):
+    verdicts = [*OTHERS, *["accepted"] * (programs - len(OTHERS))]
     for number, verdict in enumerate(verdicts):
         (tmp_path / f"{number:03} é.py").write_text(OTHERS.get(verdict, "print(2 * int(input()))"))
     done = example("judge", tmp_path, 21, 42)

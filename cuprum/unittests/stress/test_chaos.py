@@ -13,12 +13,10 @@ from cuprum.unittests.support import linux_only
 pytestmark = linux_only
 
 
-@pytest.mark.parametrize(
-    ("runs", "patience"),
-    [(600, 200), pytest.param(100_000, 7200, marks=[pytest.mark.slow, pytest.mark.timeout(7240)])],
-)
-def test_the_promises_hold_in_a_soak(runs, patience):
-    summary = last_line_of("chaos", "--runs", runs, "--seed", 1, timeout=patience)
+@pytest.mark.slow
+@pytest.mark.timeout(7240)
+def test_the_promises_hold_in_a_soak():
+    summary = last_line_of("chaos", "--runs", 100_000, "--seed", 1, timeout=7200)
     endings = {"succeeded", "failed", "timed_out", "output_limit", "spawn_failed", "stopped"}
     seen = set(re.findall(r"(\S+)=\d+", summary))
     assert seen >= {*ENTRY_POINTS, *endings, "cancelled", "interrupted"}

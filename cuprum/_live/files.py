@@ -192,6 +192,11 @@ class InputFile(io.BufferedIOBase):
             self._is_open = False
             super().close()
 
+    def __exit__(self, kind: object, error: object, traceback: object) -> None:
+        if error is not None and self._is_open:  # It may be the earlier exception, raised again.
+            self._abandon()
+        self.close()
+
     def __del__(self) -> None:
         self._dealloc_warn(self)
         self._is_open = False

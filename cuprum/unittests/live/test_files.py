@@ -241,7 +241,18 @@ def caught_inside(wrap, write=lambda wrapper: wrapper.write(b"half")):
     return abandon
 
 
+def raising_again(process):
+    with pytest.raises(BoomError):
+        try:
+            raise BoomError
+        except BoomError:
+            with process.writer() as file:
+                file.write(b"half")
+                raise
+
+
 ABANDONED = {
+    "an earlier exception raised again": raising_again,
     "gzip caught": caught_inside(lambda file: gzip.GzipFile(mode="wb", fileobj=file)),
     "bzip2 caught": caught_inside(lambda file: bz2.BZ2File(file, "wb")),
     "xz caught": caught_inside(lambda file: lzma.LZMAFile(file, "wb")),  # noqa: SIM115

@@ -135,8 +135,13 @@ class Policy(NamedTuple):
         return len(self.ok_codes) - self.substituted - 1
 
     def fails_fast(self, stage: int) -> bool:
-        """Whether its failure ends the others, before its reader can see the end of its output."""
-        return self.fail_fast or stage > self.last or stage in self.functions
+        """Whether its failure ends the others, before its reader can see the end of its output.
+
+        A far stage may be anywhere downstream, since those in between would pass a false end on.
+        """
+        if self.fail_fast or stage > self.last or stage in self.functions:
+            return True
+        return any(stage < each <= self.last for each in self.far)
 
     def holds_pipe(self, pipe: int) -> bool:
         """Pipe 0 is the run's input, and pipe ``n + 1`` is the one that stage ``n`` writes."""
@@ -152,6 +157,12 @@ class Stage(NamedTuple):
     terminated: bool = False
     killed: bool = False
     far: FarEnd | None = None
+
+    @property
+    def program_was_killed(self) -> bool:
+        """A far stage outlasts its program while a job runs on or a reader holds its output up. A
+        kill at that time has not reached the program, whose status is then not that of SIGKILL."""
+        return self.killed and (self.far is None or self.returncode == 128 + 9)
 
 
 class Tree(NamedTuple):

@@ -52,7 +52,7 @@ def record(
                 returncode=stage.returncode,
                 stderr_bytes=stderr.data,
                 terminated=stage.terminated,
-                killed=stage.killed,
+                killed=stage.program_was_killed,
                 usage=usage_from(shared.ledger.of_stage(number)),
                 _codec=codec,
                 _gap=stderr[1:],

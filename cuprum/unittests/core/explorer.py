@@ -108,6 +108,7 @@ SPECIAL_SCOPES = {
     "a lost spawn in a pipeline": Scope(2, (True,), output_lasts=False, loses_spawns=True),
     "an atomic file": Scope(1, (True,), atomic=True),
     "a far stage": Scope(2, output_lasts=False, strays=False, far=(0,)),
+    "a far consumer": Scope(2, strays=False, far=(1,), **_BRIEF),
 }
 
 _METERED = Scope(1, (True,), output_lasts=False, strays=False)

@@ -97,7 +97,9 @@ def last_of(state):
 
 def is_guarded(state, stage):
     """Whether its failure has to end the run, and its reader see no end unless it succeeds."""
-    return state.policy.fail_fast or stage > last_of(state) or stage in state.policy.functions
+    policy, later = state.policy, range(stage + 1, last_of(state) + 1)
+    reaches_far = not set(policy.far).isdisjoint(later)
+    return policy.fail_fast or stage > last_of(state) or stage in policy.functions or reaches_far
 
 
 def refereed_step(books, before, event):

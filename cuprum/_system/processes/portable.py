@@ -32,6 +32,8 @@ class PsutilTable:
 
     def __init__(self) -> None:
         self._epoch = _start_of_first_process()
+        self._starts: dict[int, float] = {}
+        """That of our own process, by its pid, which a fork changes."""
 
     def now(self) -> float:
         return native.time.time() - self._epoch
@@ -68,7 +70,13 @@ class PsutilTable:
 
     def predates(self, entry: Entry, moment: float) -> bool:
         """Tests move the wall clock, so the only safe comparison is with our own start."""
-        return moment > 0 and entry.started < _start_of(psutil.Process()) - self.resolution
+        return moment > 0 and entry.started < self._host_start() - self.resolution
+
+    def _host_start(self) -> float:
+        """It is asked for each process of a search, and to read it would be half the work."""
+        if (pid := os.getpid()) not in self._starts:
+            self._starts[pid] = _start_of(psutil.Process())
+        return self._starts[pid]
 
     def marks(self, pid: int) -> list[str]:
         with suppress_system_errors(Exception):

@@ -259,4 +259,4 @@ def test_a_run_that_waits_for_a_fifo_can_be_stopped(place, tmp_path):
 def test_importing_cuprum_does_not_import_this():
     code = "print(any('_durable' in name for name in sys.modules))"
     argv = [sys.executable, "-c", f"import sys, cuprum; {code}"]
-    assert (cuprum.run_sync(argv).stdout, run_host(code)) == ("False\n", ["True"])
+    assert (cuprum.run_sync(argv).stdout, run_host(f"submit; {code}")) == ("False\n", ["True"])

@@ -91,15 +91,15 @@ class TestAReaderThatHasStoppedReading:
     """Each child prints far more than is buffered for a reader."""
 
     def test_a_wait_by_its_own_thread_returns_and_no_line_is_lost(self):
-        with cuprum.start(["seq", 5_000_000]) as process:
+        with cuprum.start(["seq", "-f", "%0100.0f", 400_000]) as process:
             lines = process.lines()
-            assert next(lines) == "1"
+            assert int(next(lines)) == 1
             assert process.wait_sync(GENEROUS) is not None
             last = 1
             for last, line in enumerate(lines, 2):
                 if int(line) != last:
                     pytest.fail(f"line {last} is {line}")
-            assert last == 5_000_000
+            assert last == 400_000
 
     def test_a_wait_by_its_own_task_returns_and_no_line_is_lost(self, loop):
         async def main():

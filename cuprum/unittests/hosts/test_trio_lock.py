@@ -56,7 +56,8 @@ def test_the_task_is_woken_though_no_thread_can_wait_for_the_lock():
         def refuse(*_):
             raise RuntimeError("can't start new thread")
 
-        event_loops.native = SimpleNamespace(thread=SimpleNamespace(start_new_thread=refuse))
+        no_threads = {"thread": SimpleNamespace(start_new_thread=refuse)}
+        event_loops.native = SimpleNamespace(**vars(event_loops.native) | no_threads)
         while_locked(bool)
     """
     assert in_host(HOLDING_THE_LOCK, code) == ["True"]

@@ -139,22 +139,25 @@ signal_members() {
     for pid in $found; do kill "-$1" "$pid"; done
 }
 
-# Sets `clock`. Without /proc it counts our own pauses.
+# Sets `clock`. Without /proc it counts the pause that it is given.
 read_clock() {
     if read -r uptime _ </proc/uptime; then
         clock=$((${uptime%.*} * 100 + 1${uptime#*.} - 100))
     else
-        clock=$((clock + 3))
+        clock=$((clock + $1))
     fi
 }
 
+# A search reads every process, so the pauses between searches grow.
 wait_until_gone() {
-    read_clock
-    give_up_at=$((clock + $1))
+    read_clock 0
+    give_up_at=$((clock + $1)) pause=1
     until is_gone; do
-        read_clock
+        read_clock "$pause"
         [ "$clock" -lt "$give_up_at" ] || return
-        sleep 0.03
+        [ "$pause" -ge 16 ] || pause=$((pause * 2))
+        [ $((clock + pause)) -le "$give_up_at" ] || pause=$((give_up_at - clock))
+        sleep "0.$((pause / 10))$((pause % 10))"
     done
 }
 
@@ -181,13 +184,13 @@ signal_program() {
 
 # It fails if something outlives a second of this, such as a process of another user.
 kill_tree() {
-    read_clock
+    read_clock 0
     give_up_at=$((clock + 100))
     until is_gone; do
         [ "$clock" -lt "$give_up_at" ] || return
         signal_members KILL
         sleep 0.01
-        read_clock
+        read_clock 3
     done
 }
 

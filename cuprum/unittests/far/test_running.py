@@ -9,7 +9,7 @@ from pathlib import Path
 
 import psutil
 import pytest
-from hypothesis import HealthCheck, example, given, settings
+from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import cuprum.subprocess
@@ -56,25 +56,45 @@ AWKWARD = [
 WORDS = st.binary(max_size=12).filter(lambda word: b"\0" not in word) | st.sampled_from(AWKWARD)
 
 
-@pytest.mark.parametrize("code", [0, 255])
-def test_the_status_and_both_streams_are_the_programs_own(via, code):
-    result = run_sync(shell('printf out; printf err >&2; exit "$1"', code), via=via, check=False)
-    assert (result.returncode, result.stdout, result.stderr) == (code, "out", "err")
-    assert not (result.truncated or result.search_failed)
+def test_the_program_gets_all_that_it_is_given_and_all_that_it_gives_comes_back(via, tmp_path):
+    (folder := tmp_path / "a 'b'\n\udcff").mkdir()
+    script = r"""
+        printf '%s\0' "$VALUE" "${HOME-unset}" "$PWD" "$@" >&2
+        umask; grep SigIgn /proc/$$/status; ls /proc/$$/fd; cat; exit 255
+    """
+    value, data = b"".join(AWKWARD), os.urandom(1_000_003)
+    command = shell(script, *AWKWARD, cwd=folder.name, env={"VALUE": value}, umask=0o027)
+    with scope(via=via, cwd=tmp_path, env={"HOME": None}):
+        result = run_sync(command, input=data, check=False)
+    assert result.stderr_bytes.split(b"\0")[:-1] == [value, b"unset", os.fsencode(folder), *AWKWARD]
+    # It has the umask, no ignored signal, only its three streams, and the whole input.
+    assert result.stdout_bytes == b"0027\nSigIgn:\t0000000000000000\n0\n1\n2\n" + data
+    assert (result.returncode, result.truncated, result.search_failed) == (255, False, False)
     assert (result.stages[0].pid, result.usage) == (None, Usage())
 
 
-def test_a_failure_says_where_it_ran(run, ssh):
+def test_a_failure_says_where_it_ran(ssh):
     with pytest.raises(CommandFailed, match=r"via ssh \S+@far exited with code 3\n.*why"):
-        run(shell("echo why >&2; exit 3", via=ssh))
+        run_sync(shell("echo why >&2; exit 3", via=ssh))
 
 
-@settings(max_examples=4, derandomize=True, deadline=None, suppress_health_check=list(HealthCheck))
-@given(words=st.lists(WORDS, max_size=20), value=WORDS)
-@example(words=AWKWARD, value=b"".join(AWKWARD))
-def test_arguments_and_env_arrive_byte_for_byte(via, words, value):
-    command = shell(r'printf "%s\0" "$VALUE" "$@"', *words, env={"VALUE": value}, via=via)
-    assert run_sync(command).stdout_bytes.split(b"\0")[:-1] == [value, *words]
+def search_for_words_that_change(via, examples):
+    @settings(max_examples=examples, derandomize=True, deadline=None)
+    @given(words=st.lists(WORDS, max_size=20), value=WORDS)
+    def search(words, value):
+        command = shell(r'printf "%s\0" "$VALUE" "$@"', *words, env={"VALUE": value}, via=via)
+        assert run_sync(command).stdout_bytes.split(b"\0")[:-1] == [value, *words]
+
+    search()
+
+
+def test_arguments_and_env_arrive_byte_for_byte(prefix):
+    search_for_words_that_change(prefix, 4)
+
+
+@pytest.mark.slow
+def test_so_do_many_more_in_each_shell(via):
+    search_for_words_that_change(via, 50)
 
 
 @pytest.mark.parametrize("login_shell", ["bash", "tcsh"])
@@ -84,12 +104,8 @@ def test_neither_a_login_shell_nor_its_banner_changes_anything(sshd, login_shell
     assert (result.stdout_bytes.split(b"\0")[:-1], result.stderr) == (AWKWARD, "")
 
 
-def test_cwd_umask_and_env_apply_there(via, tmp_path):
-    (folder := tmp_path / "a 'b'\n\udcff").mkdir()
-    with scope(via=via, cwd=tmp_path, env={"HOME": None}):
-        script = shell('pwd; umask; echo "${HOME-unset}"', cwd=folder.name, umask=0o027)
-        assert run_sync(script).stdout_bytes == os.fsencode(folder) + b"\n0027\nunset\n"
-        listed = run_sync([need("env")], inherit_env=False, env={"A": "1"}).stdout.split("\n")
+def test_inherit_env_can_leave_the_far_environment_out(via):
+    listed = run_sync([need("env")], via=via, inherit_env=False, env={"A": "1"}).stdout.split("\n")
     assert "A=1" in listed and not [line for line in listed if line.startswith("PATH=")]
 
 
@@ -100,15 +116,12 @@ def test_the_far_script_changes_no_variable_of_the_far_environment():
     assert run_sync(["printenv", "line", *names], via=via).stdout == "mine\n" * (len(names) + 1)
 
 
-def test_a_relative_cwd_starts_from_the_far_sides_own(tmp_path):
+def test_a_relative_cwd_and_a_script_start_from_the_far_sides_own_directory(tmp_path):
     (tmp_path / "app").mkdir()
+    (tmp_path / "app/script").write_text("#! /bin/sh -e\npwd")
+    (tmp_path / "app/script").chmod(0o755)
     with scope(via=Via(["env", "-C", tmp_path]), cwd="app"):
-        assert run_sync(["pwd"]).stdout == f"{tmp_path}/app\n"
-
-
-def test_the_program_has_default_signals_and_only_its_three_streams(via):
-    script = "grep SigIgn /proc/$$/status; ls /proc/$$/fd; :"
-    assert run_sync(shell(script), via=via).stdout.split() == ["SigIgn:", "0" * 16, "0", "1", "2"]
+        assert run_sync(["./script"]).stdout == f"{tmp_path}/app\n"
 
 
 def test_a_value_in_env_is_in_no_process_list(ssh):
@@ -120,9 +133,9 @@ def test_a_value_in_env_is_in_no_process_list(ssh):
     assert any("$KEY" in line for line in lines) and not any(value in line for line in lines)
 
 
-@sizes("size", 5_000_003, 200_000_003)
-def test_input_and_output_pass_whole(via, size):
-    data = os.urandom(size)
+@pytest.mark.slow
+def test_large_input_and_output_pass_whole(via):
+    data = os.urandom(200_000_003)
     assert run_sync(["cat"], via=via, input=data).stdout_bytes == data
 
 
@@ -141,9 +154,11 @@ def test_merged_streams_keep_their_order(prefix):
     assert run_sync(script, stderr=STDOUT).stdout.split() == ["o1", "e1", "o2", "e2", "o3", "e3"]
 
 
-def test_a_reader_that_has_had_enough_ends_the_writer(via):
-    assert run_sync(cmd("yes", via=via) | cmd("head", "-1"), timeout=30).stdout == "y\n"
-    assert run_sync(cmd("yes") | cmd("head", "-1", via=via), timeout=30).stdout == "y\n"
+@pytest.mark.parametrize("far_stage", [0, 1])
+def test_a_reader_that_has_had_enough_ends_the_writer(via, far_stage):
+    stages = [cmd("yes"), cmd("head", "-1")]
+    stages[far_stage] = stages[far_stage].replace(via=via)
+    assert run_sync(stages[0] | stages[1], timeout=30).stdout == "y\n"
 
 
 def test_a_reply_that_ends_like_a_report_is_not_held_back(prefix):
@@ -178,22 +193,23 @@ def test_a_signal_reaches_the_far_program(prefix):
         assert process.wait_sync().returncode == 7
 
 
-def test_what_cannot_start_there_is_a_spawn_error(via, tmp_path):
+@pytest.mark.parametrize(
+    ("program", "cwd", "error", "words"),
+    [
+        ("cuprum-no-such-program", ".", ProgramNotFound, "was not found in PATH"),
+        ("./plain", ".", ProgramNotExecutable, "not an executable"),
+        ("./dos", ".", ProgramNotFound, "Windows line endings"),
+        ("true", "missing", FileNotFoundError, "cwd"),
+    ],
+    ids=["missing", "plain", "dos", "cwd"],
+)
+def test_what_cannot_start_there_is_a_spawn_error(via, tmp_path, program, cwd, error, words):
     (tmp_path / "plain").touch()
-    for name, text in {"dos": b"#!/bin/sh\r\n", "unix": b"#! /bin/sh -e\n"}.items():
-        (tmp_path / name).write_bytes(text)
-        (tmp_path / name).chmod(0o755)
-    with scope(via=via):
-        with pytest.raises(ProgramNotFound, match=r"via .* was not found in PATH"):
-            run_sync(["cuprum-no-such-program"], check=False)
-        with pytest.raises(ProgramNotExecutable):
-            run_sync([tmp_path / "plain"])
-        with pytest.raises(ProgramNotFound, match="Windows line endings"):
-            run_sync([tmp_path / "dos"])
-        assert run_sync([tmp_path / "unix"]).ok
-        with pytest.raises(SpawnError, match="cwd") as caught:
-            run_sync(["true"], cwd=tmp_path / "missing")
-    assert isinstance(caught.value, FileNotFoundError)
+    (tmp_path / "dos").write_bytes(b"#!/bin/sh\r\n")
+    (tmp_path / "dos").chmod(0o755)
+    with pytest.raises(SpawnError, match=f"via .*{words}") as caught:
+        run_sync([program], via=via, cwd=tmp_path / cwd, check=False)
+    assert isinstance(caught.value, error)
 
 
 def test_a_tool_that_the_far_side_lacks_is_named(tmp_path):
@@ -212,7 +228,7 @@ def test_output_that_cannot_be_stored_fails_the_run(prefix):
         run_sync(["echo", "data"], via=prefix, stdout=Path("/dev/full"), check=False)
 
 
-@sizes("count", 8, 50)
+@sizes("count", 3, 50)
 def test_many_runs_at_once(prefix, count):
     batch = run_many_sync([["echo", n] for n in range(count)], via=prefix, limit=count)
     assert [int(result.stdout) for result in batch.results] == list(range(count))

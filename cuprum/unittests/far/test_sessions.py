@@ -30,8 +30,7 @@ def test_the_state_carries_over_and_the_jobs_end_with_the_block(ssh, tmp_path):
     with scope(via=ssh), shell_session(cwd=tmp_path, env={"KEY": Secret("hush")}, drain=5) as sh:
         sh.run_sync('cd "$1"; unset HOME; f() { echo "${HOME-unset} $KEY"; }', folder)
         job = sh.run_sync(f"big=$(seq 9000); {JOB}").stdout
-        assert sh.run_sync("f").stdout == "unset hush\n"
-        assert sh.run_sync("echo ${#big}").stdout == "43892\n"
+        assert sh.run_sync("f; echo ${#big}").stdout == "unset hush\n43892\n"
         assert sh.cwd == str(folder) and alive(job)
     assert not alive(job)
 

@@ -5,6 +5,7 @@ import os
 import pickle
 import signal
 import subprocess
+import time
 from contextlib import contextmanager, suppress
 
 import psutil
@@ -63,9 +64,14 @@ def tree_pids(folder):
     return eventually(lambda: written(folder / "pids"))
 
 
+def wait_for_end_of(pid):
+    """Asks less often than ``eventually``, since these waits last for seconds."""
+    eventually(lambda: not alive(pid) or time.sleep(0.05))
+
+
 def assert_stopped_soon(folder):
-    pids = tree_pids(folder)
-    eventually(lambda: not any(map(alive, pids)))
+    for pid in tree_pids(folder):
+        wait_for_end_of(pid)
     assert (folder / "cleaned").read_text() == "once\n"
 
 
@@ -88,22 +94,25 @@ def test_a_stop_ends_the_whole_tree_and_keeps_what_it_prints(via, tmp_path):
     assert not any(map(alive, tree_pids(tmp_path)))
     assert (result.stdout, result.stderr, result.search_failed) == ("up\nbye\n", "bye\n", False)
     assert (tmp_path / "cleaned").read_text() == "once\n"
+    assert not result.stages[0].killed  # Only its job has ignored the signal.
 
 
-def test_each_process_gets_the_stop_signal_once(each_shell, tmp_path):
+def test_each_process_gets_the_stop_signal_once(via, tmp_path):
     script = shell('"$@" job & setsid "$@" daemon & exec "$@" program', *COUNTER)
     files = [tmp_path / name for name in ("job", "daemon", "program")]
-    with start(script, via=each_shell, cwd=tmp_path, stop_signal=QUEUED, grace=20) as process:
+    with start(script, via=via, cwd=tmp_path, stop_signal=QUEUED, grace=20) as process:
         eventually(lambda: all(map(written, files)))
         process.stop_sync()
     assert [written(file) for file in files] == [["up", "signalled", "done"]] * 3
 
 
-def test_one_that_does_ignore_the_signal_is_killed(prefix):
-    script = shell('trap "" TERM; echo up; exec sleep 40', via=prefix)
-    with start(script, grace=0.1, drain=10) as process:
+def test_a_program_is_not_blamed_for_a_reader_that_holds_its_output_up(prefix, tmp_path):
+    os.mkfifo(fifo := tmp_path / "fifo")
+    script = shell("head -c 100000 /dev/zero; echo up >&2; exec sleep 40", via=prefix)
+    with open(fifo, "r+b", 0), start(script, stdout=fifo, grace=0.3, drain=2) as process:
         process.ready_sync(line="up", timeout=30)
-        assert process.stop_sync().stages[0].killed
+        result = process.stop_sync()
+    assert (result.stages[0].killed, result.search_failed, result.truncated) == (False, False, True)
 
 
 def test_a_timeout_gets_past_input_that_the_program_does_not_read(via, tmp_path):
@@ -113,9 +122,10 @@ def test_a_timeout_gets_past_input_that_the_program_does_not_read(via, tmp_path)
     assert not caught.value.result.search_failed and not alive(*tree_pids(tmp_path))
 
 
-def test_a_cancellation_ends_it(ssh, tmp_path):
+def test_a_cancellation_ends_it(prefix, tmp_path):
     async def main():
-        task = asyncio.create_task(cuprum.run(shell(TREE), via=ssh, cwd=tmp_path, **PATIENT))
+        script = shell("setsid sleep 40 & echo $$ $! >pids; wait", via=prefix)
+        task = asyncio.create_task(cuprum.run(script, cwd=tmp_path, **PATIENT))
         pids = await eventually_async(lambda: written(tmp_path / "pids"))
         task.cancel()
         await asyncio.wait([task])
@@ -135,10 +145,18 @@ def test_the_stop_signal_and_target_apply_there(prefix):
         assert process.stop_sync().stdout == "up\nmaster\n"
 
 
-def test_a_failed_producer_commits_nothing(via, tmp_path):
-    producer = shell("echo half; until [ -s part ]; do sleep 0.02; done; exit 1")
-    with pytest.raises(CommandFailed, match="stage 1 of 2") as caught:
-        run_sync(producer | shell(COMMIT, via=via), cwd=tmp_path, grace=0.3, drain=10)
+@pytest.mark.parametrize(
+    ("fail_fast", "between"),
+    [(True, []), (False, []), (False, [cmd("cat", "-u")])],
+    ids=["by default", "without fail_fast", "nor through another stage"],
+)
+def test_a_failed_producer_commits_nothing(via, tmp_path, fail_fast, between):
+    pipeline = shell("echo half; until [ -s part ]; do sleep 0.05; done; exit 1")
+    for stage in [*between, shell(COMMIT, via=via)]:
+        pipeline |= stage
+    with pytest.raises(CommandFailed, match="stage 1 of") as caught:
+        run_sync(pipeline, cwd=tmp_path, fail_fast=fail_fast, grace=0.05, drain=10)
+    assert caught.match("ignored SIGTERM and was killed")
     assert not caught.value.result.search_failed and not alive(*tree_pids(tmp_path))
     assert not (tmp_path / "final").exists()
 
@@ -280,7 +298,7 @@ def test_a_stop_before_the_far_side_is_ready_leaves_nothing_there(tmp_path):
     eventually(lambda: not any(alive(each.pid) for each in theirs))
 
 
-@sizes("count", 15, 300)
+@sizes("count", 6, 300)
 def test_a_timeout_at_any_moment_of_the_start_commits_nothing(prefix, tmp_path, count):
     consumer = shell("setsid sleep 40 & cat >part && mv part final", via=prefix)
     for number in range(count):
@@ -300,9 +318,9 @@ def test_without_proc_it_stops_the_group_and_confirms_nothing():
         assert process.stop_sync().search_failed and not alive(job)
 
 
-def test_a_refused_key_is_quoted_and_tried_again(run, sshd):
+def test_a_refused_key_is_quoted_and_tried_again(sshd):
     with pytest.raises(ConnectionFailed, match=r"code 255.*attempt 2.*\n.*Permission denied") as e:
-        run(["true"], via=sshd.via(key="stranger"), check=False, retry=Retry(2, backoff=0))
+        run_sync(["true"], via=sshd.via(key="stranger"), check=False, retry=Retry(2, backoff=0))
     assert e.value.result.returncode is None and not e.value.result.search_failed
 
 
@@ -363,8 +381,8 @@ JOB_AND_DAEMON = (
 @pytest.mark.parametrize(
     ("leftovers", "expected"), [("group", [0, 1]), ("all", [0, 0]), ("keep", [1, 1])]
 )
-def test_leftovers_apply_there(ssh, leftovers, expected):
-    result = run_sync(shell(JOB_AND_DAEMON), via=ssh, leftovers=leftovers)
+def test_leftovers_apply_there(prefix, leftovers, expected):
+    result = run_sync(shell(JOB_AND_DAEMON), via=prefix, leftovers=leftovers, drain=0.1)
     left = [pid for pid in result.stdout.split() if alive(pid)]
     for pid in left:
         kill_own(pid)

@@ -24,7 +24,7 @@ with open(sys.argv[1], "w", buffering=1) as file:
     wait = 40
     while _signal.sigtimedwait([{QUEUED}], wait):
         print("signalled", file=file)
-        wait = 0.5
+        wait = 0.25
     print("done", file=file)
 """
 COUNTER = [sys.executable, "-S", "-c", _COUNT]

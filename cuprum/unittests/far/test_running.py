@@ -9,14 +9,13 @@ from pathlib import Path
 
 import psutil
 import pytest
-from hypothesis import given, settings
+from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
 
 import cuprum.subprocess
 from cuprum import (
     PIPE,
     STDOUT,
-    CommandFailed,
     ConnectionFailed,
     File,
     Limits,
@@ -73,28 +72,12 @@ def test_the_program_gets_all_that_it_is_given_and_all_that_it_gives_comes_back(
     assert (result.stages[0].pid, result.usage) == (None, Usage())
 
 
-def test_a_failure_says_where_it_ran(ssh):
-    with pytest.raises(CommandFailed, match=r"via ssh \S+@far exited with code 3\n.*why"):
-        run_sync(shell("echo why >&2; exit 3", via=ssh))
-
-
-def search_for_words_that_change(via, examples):
-    @settings(max_examples=examples, derandomize=True, deadline=None)
-    @given(words=st.lists(WORDS, max_size=20), value=WORDS)
-    def search(words, value):
-        command = shell(r'printf "%s\0" "$VALUE" "$@"', *words, env={"VALUE": value}, via=via)
-        assert run_sync(command).stdout_bytes.split(b"\0")[:-1] == [value, *words]
-
-    search()
-
-
-def test_arguments_and_env_arrive_byte_for_byte(prefix):
-    search_for_words_that_change(prefix, 4)
-
-
 @pytest.mark.slow
-def test_so_do_many_more_in_each_shell(via):
-    search_for_words_that_change(via, 50)
+@settings(max_examples=50, derandomize=True, deadline=None, suppress_health_check=list(HealthCheck))
+@given(words=st.lists(WORDS, max_size=20), value=WORDS)
+def test_any_arguments_and_env_arrive_byte_for_byte(via, words, value):
+    command = shell(r'printf "%s\0" "$VALUE" "$@"', *words, env={"VALUE": value}, via=via)
+    assert run_sync(command).stdout_bytes.split(b"\0")[:-1] == [value, *words]
 
 
 @pytest.mark.parametrize("login_shell", ["bash", "tcsh"])

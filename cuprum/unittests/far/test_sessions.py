@@ -28,11 +28,19 @@ COUNTING_SCRIPT = 'exec "$@" script'
 def test_the_state_carries_over_and_the_jobs_end_with_the_block(ssh, tmp_path):
     (folder := tmp_path / "a\nb").mkdir()
     with scope(via=ssh), shell_session(cwd=tmp_path, env={"KEY": Secret("hush")}, drain=5) as sh:
-        sh.run_sync('cd "$1"; unset HOME; f() { echo "${HOME-unset} $KEY"; }', folder)
-        job = sh.run_sync(f"big=$(seq 9000); {JOB}").stdout
+        changes = 'cd "$1"; unset HOME; f() { echo "${HOME-unset} $KEY"; }; big=$(seq 9000)'
+        job = sh.run_sync(f"{changes}; {JOB}", folder).stdout
         assert sh.run_sync("f; echo ${#big}").stdout == "unset hush\n43892\n"
         assert sh.cwd == str(folder) and alive(job)
     assert not alive(job)
+
+
+def test_a_relative_cwd_is_the_far_sides_and_a_removed_one_is_not_left(tmp_path):
+    (tmp_path / "app/gone").mkdir(parents=True)
+    with scope(via=Via(["env", "-C", tmp_path]), cwd="app"), shell_session(check=False) as sh:
+        assert sh.run_sync("pwd; cd gone; rmdir ../gone").stdout == f"{tmp_path}/app\n"
+        assert sh.run_sync("ls -A; touch file").stdout == ""
+    assert not list((tmp_path / "app").iterdir())
 
 
 def test_a_timeout_ends_only_its_own_script(prefix):
@@ -44,17 +52,9 @@ def test_a_timeout_ends_only_its_own_script(prefix):
         assert sh.run_sync("echo $x").stdout == "kept\n"
 
 
-def test_a_relative_cwd_is_the_far_sides_and_a_removed_one_is_not_left(tmp_path):
-    (tmp_path / "app/gone").mkdir(parents=True)
-    with scope(via=Via(["env", "-C", tmp_path]), cwd="app"), shell_session(check=False) as sh:
-        assert sh.run_sync("pwd; cd gone; rmdir ../gone").stdout == f"{tmp_path}/app\n"
-        assert sh.run_sync("ls -A; touch file").stdout == ""
-    assert not list((tmp_path / "app").iterdir())
-
-
 def test_no_script_starts_before_the_connection_that_is_to_stop_its_jobs(tmp_path):
     # The session's own client is the first to be started.
-    slow_first = 'if mkdir "$0" 2>/dev/null; then sleep 1; fi; exec "$@"'
+    slow_first = 'if mkdir "$0" 2>/dev/null; then sleep 0.5; fi; exec "$@"'
     with shell_session(via=Via(["sh", "-c", slow_first, tmp_path / "first"])) as sh:
         job = sh.run_sync(JOB).stdout
     assert not alive(job)

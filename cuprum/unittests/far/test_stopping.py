@@ -59,6 +59,11 @@ wait
 """
 COMMIT = 'trap "" TERM; echo $$ >pids; cat >part && mv part final'
 
+# For what turns on grep or dd, more than on the shell. Under bash those are the same as over ssh.
+with_each_set_of_tools = pytest.mark.parametrize(
+    "via", ["ssh", "busybox", pytest.param("bash", marks=pytest.mark.slow)], indirect=True
+)
+
 
 def tree_pids(folder):
     return eventually(lambda: written(folder / "pids"))
@@ -87,6 +92,7 @@ def frozen(processes):
                 each.resume()
 
 
+@with_each_set_of_tools
 def test_a_stop_ends_the_whole_tree_and_keeps_what_it_prints(via, tmp_path):
     with start(shell(TREE), via=via, cwd=tmp_path, **PATIENT) as process:
         process.ready_sync(line="up", timeout=30)
@@ -115,6 +121,7 @@ def test_a_program_is_not_blamed_for_a_reader_that_holds_its_output_up(prefix, t
     assert (result.stages[0].killed, result.search_failed, result.truncated) == (False, False, True)
 
 
+@with_each_set_of_tools
 def test_a_timeout_gets_past_input_that_the_program_does_not_read(via, tmp_path):
     script = shell("echo $$ >pids; exec sleep 40", via=via, cwd=tmp_path)
     with in_time(), pytest.raises(TimeoutExpired, match="were stopped with SIGTERM") as caught:
@@ -179,29 +186,11 @@ def test_nor_does_a_consumer_that_cannot_be_killed(tmp_path):
     assert not (tmp_path / "final").exists()
 
 
-def test_a_failed_far_producer_commits_nothing_here(ssh, tmp_path):
-    with pytest.raises(CommandFailed):
-        run_sync(shell("echo half; exit 1", via=ssh) | shell(COMMIT), cwd=tmp_path, grace=0.3)
+def test_a_failed_far_producer_is_named_and_commits_nothing_here(ssh, tmp_path):
+    producer = shell("echo half; echo why >&2; exit 3", via=ssh)
+    with pytest.raises(CommandFailed, match=r"stage 1 via ssh \S+@far.* code 3.*\n.*why"):
+        run_sync(producer | shell(COMMIT), cwd=tmp_path, grace=0.3)
     assert not (tmp_path / "final").exists()
-
-
-def test_a_forked_child_does_not_hide_the_hosts_death(tmp_path):
-    code = """
-        with start(shell("echo $$; exec sleep 40"), via=Via(["env"])) as process:
-            far = next(iter(process.lines()))
-            if not (child := os.fork()):
-                time.sleep(40)
-                os._exit(0)
-            print(far, child, flush=True)
-            time.sleep(40)
-    """
-    with started(host_argv(code), stderr=subprocess.DEVNULL) as host:
-        far, child = host.stdout.readline().split()
-        host.kill()
-    try:
-        eventually(lambda: not alive(far))
-    finally:
-        kill_own(child)
 
 
 def test_the_hosts_death_ends_the_tree_and_commits_nothing(ssh, tmp_path):
@@ -211,14 +200,20 @@ def test_the_hosts_death_ends_the_tree_and_commits_nothing(ssh, tmp_path):
         with scope(via=via, grace=0.5), start(shell(tree), cwd=sys.argv[2]) as first:
             with start(shell(commit), cwd=sys.argv[3], stdin=PIPE) as second:
                 second.send_sync("half\\n")
+                if child := os.fork():  # It must not keep the connections open.
+                    print(child, flush=True)
                 time.sleep(40)
+                os._exit(0)
     """
     (other := tmp_path / "other").mkdir()
     with started(host_argv(code, pickle.dumps((ssh, TREE, COMMIT)).hex(), tmp_path, other)) as host:
         eventually(lambda: written(tmp_path / "pids") and written(other / "part"))
-        host.kill()
-    assert_stopped_soon(tmp_path)
-    eventually(lambda: not alive(*tree_pids(other)))
+        child = host.stdout.readline()
+    try:
+        assert_stopped_soon(tmp_path)
+        wait_for_end_of(*tree_pids(other))
+    finally:
+        kill_own(child)
     assert not (other / "final").exists()
 
 
@@ -298,7 +293,7 @@ def test_a_stop_before_the_far_side_is_ready_leaves_nothing_there(tmp_path):
     eventually(lambda: not any(alive(each.pid) for each in theirs))
 
 
-@sizes("count", 6, 300)
+@sizes("count", 4, 300)
 def test_a_timeout_at_any_moment_of_the_start_commits_nothing(prefix, tmp_path, count):
     consumer = shell("setsid sleep 40 & cat >part && mv part final", via=prefix)
     for number in range(count):

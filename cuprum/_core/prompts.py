@@ -78,23 +78,38 @@ class Exchanged(NamedTuple):
 
 
 _GOES_ON_BY_ITSELF = frozenset({Wait.TIME, Wait.SOCKET, Wait.EVENTS, Wait.HIDDEN})
+_MAY_ASK = re.compile(r"[:?>$#%\])] *\Z")
+_PLAINLY_ASKS = re.compile(
+    r"""(?: \$[ ] | (?<!\#)\#[ ] | (?<!\d)(?<!\d[ ])%[ ]      # A shell
+          | (?<![-=])>[ ] | \w[-=]>[ ]                      # A REPL
+          | \? | [\])][ ]?: | \[y(?:es)?/no?\] | pass(?:word|phrase)[^:]*:
+        ) [ ]*\Z""",
+    re.IGNORECASE | re.VERBOSE,
+)
+"""The endings that a prompt has, and a progress bar or a "Compiling: " has not."""
 
 
-def may_want_input(tree: Sequence[Activity]) -> bool:
+def may_want_input(tree: Sequence[Activity], last_lines: Sequence[str]) -> bool:
     """Whether it is worth finding out the rest."""
-    return wants_input(tree, InputState(is_being_read=True), has_asked=True)
+    return wants_input(tree, InputState(is_terminal=True, is_being_read=True), last_lines)
 
 
-def wants_input(tree: Sequence[Activity], state: InputState, has_asked: bool = False) -> bool:
+def wants_input(
+    tree: Sequence[Activity], state: InputState, last_lines: Sequence[str] = ()
+) -> bool:
     """The verdict of one look.
 
-    ``has_asked`` says that since its last input, the run has printed a line and left it unfinished.
+    ``last_lines`` has the unfinished line that each stream has brought since the run's last input.
+    They decide only for a process that would be listening whether or not it had asked anything.
     """
     if state.has_unread or any(Wait.WORK in process.waits for process in tree):
         return False
-    readers = [process for process in tree if _reads(process, state, has_asked)]
-    others = [process for process in tree if process not in readers]
-    unfinished = [process for process in others if process.waits & _GOES_ON_BY_ITSELF]
+    has_asked = any(map(_PLAINLY_ASKS.search, last_lines))
+    may_have_asked = has_asked or any(map(_MAY_ASK.search, last_lines))
+    readers = [each for each in tree if _reads(each, state, has_asked, may_have_asked)]
+    # Where there is a prompt, helpers that wait for events are idle, as the proxy of an ssh is.
+    going_on = _GOES_ON_BY_ITSELF - {Wait.SOCKET, Wait.EVENTS} if has_asked else _GOES_ON_BY_ITSELF
+    unfinished = [each for each in tree if each.waits & going_on and each not in readers]
     if any(process.is_fed for process in unfinished):
         return False  # A later stage of a pipeline has not dealt with the last answer yet.
     # A program such as ``script`` or ``sudo`` passes input on to its child, and so listens all the
@@ -108,13 +123,13 @@ def wants_input(tree: Sequence[Activity], state: InputState, has_asked: bool = F
     return any(Wait.EVENTS not in each.waits or each.pid not in has_unfinished for each in readers)
 
 
-def _reads(process: Activity, state: InputState, has_asked: bool) -> bool:
-    if Wait.SOCKET in process.waits:
+def _reads(process: Activity, state: InputState, has_asked: bool, may_have_asked: bool) -> bool:
+    if Wait.SOCKET in process.waits and not has_asked:
         return False  # A server, or a client such as ssh, whose other side may be at work.
     if Wait.HIDDEN in process.waits:
         return bool(state.is_being_read)
     # node leaves its input on the list after it has stopped reading, so that takes a second sign.
-    is_editing = has_asked or (state.is_terminal and not state.is_line_mode)
+    is_editing = may_have_asked or (state.is_terminal and not state.is_line_mode)
     return Wait.INPUT in process.waits or (Wait.INPUT_OR_TIMER in process.waits and is_editing)
 
 

@@ -18,12 +18,14 @@ from cuprum._results import errors
 from cuprum._results.excerpt import excerpt
 from cuprum._results.messages import command_of
 from cuprum._results.result import Result
+from cuprum._results.terminal_text import without_escapes
 from cuprum._run.run import Run
 from cuprum._run.waiting import Steps
 
 # Escape sequences and redrawn lines can make output many times as long as its text.
 _BYTES_PER_CHARACTER, _LEAST_KEPT = 16, 64 << 10
 _LONGEST_CHECKPOINT = 1_000_000_000
+_LINE_END = 256
 
 
 @dataclass(frozen=True)
@@ -139,10 +141,10 @@ class _PromptWatch:
         look = run.loop.system.activities(run.tree, run.shared.launch.write_ends[0])
         cost = native.time.thread_time_ns() - began
         seen = None
-        if prompts.may_want_input(look.processes):
+        if prompts.may_want_input(look.processes, self._last_lines()):
             seen = yield from self._checkpoint(deadline)
         if seen is not None and not prompts.wants_input(
-            look.processes, seen.input, self._has_asked()
+            look.processes, seen.input, self._last_lines()
         ):
             seen = None
         earlier, self._earlier = self._earlier, seen
@@ -157,12 +159,12 @@ class _PromptWatch:
             self.due = run.engine.now() + self._pause
         return run.state.phase is RunPhase.RUNNING and prompts.is_at_prompt(earlier, seen)
 
-    def _has_asked(self) -> bool:
+    def _last_lines(self) -> list[str]:
+        """The end of the unfinished line that each pipe has brought since the last input."""
         pipes = zip(self._run.shared.buffers, self._exchange.printed_before_send, strict=True)
-        lasts = [
-            each.between(each.end - 1, each.end) for each, before in pipes if each.end > before
-        ]
-        return any(last not in b"\r\n" for last in lasts)
+        ends = (each.between(max(each.end - _LINE_END, sent), each.end) for each, sent in pipes)
+        texts = (without_escapes(end.decode(self._run.codec[0], "replace")) for end in ends)
+        return [text.rpartition("\n")[2].rpartition("\r")[2] for text in texts]
 
     def _checkpoint(self, deadline: int | None) -> Steps[Exchanged | None]:
         run = self._run

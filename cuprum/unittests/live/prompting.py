@@ -22,6 +22,14 @@ def node(code):
     return cmd("node", "-e", code)
 
 
+def client(output):
+    """Like ssh, it shows what has come, and then waits for its input and its socket at once."""
+    return python(
+        "import select, socket; near = socket.socket(type=socket.SOCK_DGRAM)\n"
+        f"print(end={output!r}, flush=True); select.select([0, near], [], [], 50)"
+    )
+
+
 AT_A_PROMPT = {
     "read": Program("bash", cmd("bash", "-c", "read -p 'Name? ' x"), "Ada\n"),
     "read -t": Program("bash", cmd("bash", "-c", "read -t 50 x"), "Ada\n"),
@@ -36,13 +44,18 @@ AT_A_PROMPT = {
     "rm -i": Program("rm", shell("touch f; rm -i f"), "y\n"),
     "ssh-keygen": Program("ssh-keygen", cmd("ssh-keygen", "-t", "ed25519", "-N", ""), "key\n"),
     "node": Program("node", cmd("node", "-i", env={"NODE_REPL_HISTORY": ""}), ".exit\n"),
+    "node with a server": Program("node", node(
+        "require('http').createServer().listen(0, '127.0.0.1', () =>"
+        "  require('repl').start('> ').on('exit', process.exit))"), ".exit\n"),
+    "client": Program("sh", client("ada@far:~$ "), "\n"),
     "vim": Program("vim", cmd("vim", "-u", "NONE", "-i", "NONE", "-n"), ":q\r", reads_a_pipe=False),
     "gdb": Program("gdb", cmd("gdb", "-q", "-nx"), "quit\n"),
 }  # fmt: skip
 
 NODE_QUESTION = """
     const lines = require('readline').createInterface(process.stdin, process.stdout);
-    lines.question('Go? ', () => { lines.close(); console.log('up'); setTimeout(() => {}, 50000) })
+    lines.question('Go? ', () => {
+        lines.close(); process.stdout.write('up...'); setTimeout(() => {}, 50000) })
 """
 ANSWERED = {
     "sleep": Program("sh", shell("read x; echo up; sleep 50")),
@@ -66,6 +79,7 @@ NOT_AT_A_PROMPT = {
     "server with keys": Program("node", node(
         "process.stdin.resume(); process.stdin.setRawMode?.(true); setTimeout(process.exit, 50000);"
         "require('http').createServer().listen(0, '127.0.0.1', () => console.log('up'))")),
+    "client": Program("sh", client("ada@far:~$ make\nup\nBuilding: ")),
     "node timer": Program("node", node("console.log('up'); setTimeout(() => {}, 50000)")),
     "relay": Program("sh", python(
         "import os, select, subprocess; r, w = os.pipe()\n"

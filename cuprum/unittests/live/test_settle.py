@@ -51,11 +51,12 @@ def test_a_prompt_is_input(program, options, tmp_path):
 
 
 @sees_waits
-@each_of(NOT_AT_A_PROMPT)
+@pytest.mark.parametrize("options", INPUTS.values(), ids=INPUTS)
+@pytest.mark.parametrize("program", NOT_AT_A_PROMPT.values(), ids=NOT_AT_A_PROMPT)
 def test_nothing_else_is(program, options, tmp_path):
     with begin(program, options, tmp_path) as process:
         process.expect_sync("up", timeout=GENEROUS)
-        assert process.settle_sync(0.25).reason == "running"
+        assert process.settle_sync(0.15).reason == "running"
 
 
 @sees_waits
@@ -66,7 +67,7 @@ def test_nor_is_a_prompt_that_has_been_answered(program, options, tmp_path):
         process.send_sync("y\n")
         text = ""
         while "up" not in text:
-            step = process.settle_sync(0.25)
+            step = process.settle_sync(0.1)
             text += step.text
             assert step.reason == "running"
         assert process.settle_sync(0.1).reason == "running"
@@ -229,8 +230,33 @@ def test_the_rule(processes, state, verdict):
     assert prompts.wants_input(processes, state) is verdict
 
 
-def test_an_event_loop_with_a_timer_is_at_a_prompt_if_it_has_printed_one():
-    assert prompts.wants_input(tree({Wait.INPUT_OR_TIMER}), InputState(), has_asked=True)
+PLAIN_PROMPTS = [
+    "$ ", "root@far:/# ", "far% ", ">>> ", "db=> ", "Remove 'f'? ", "Go on? [Y/n] ",
+    "Name [Ada]: ", "[sudo] password for ada: ",
+]  # fmt: skip
+NO_PROMPTS = ["", "Installing...", "Building 3 of 4 "]
+EITHER = ["Name: ", "Building: ", "45% ", "45 % ", "#### ", "====> ", "[===>   ]", "<html>"]
+
+
+@pytest.mark.parametrize(
+    ("waits", "asking"),
+    [
+        ({Wait.INPUT}, PLAIN_PROMPTS + NO_PROMPTS + EITHER),
+        ({Wait.INPUT_OR_TIMER}, PLAIN_PROMPTS + EITHER),
+        ({Wait.INPUT, Wait.SOCKET, Wait.EVENTS}, PLAIN_PROMPTS),
+        ({Wait.SOCKET}, []),
+        ({Wait.TIME}, []),
+    ],
+)
+def test_the_last_line_decides_for_a_program_that_always_listens(waits, asking):
+    lines = PLAIN_PROMPTS + NO_PROMPTS + EITHER
+    assert [each for each in lines if prompts.wants_input(tree(waits), LINES, [each])] == asking
+
+
+def test_a_prompt_excuses_a_child_that_waits_for_events_and_not_one_that_sleeps():
+    client = {Wait.INPUT, Wait.SOCKET, Wait.EVENTS}
+    assert prompts.wants_input(tree(client, {Wait.SOCKET, Wait.EVENTS}), KEYS, ["$ "])
+    assert not prompts.wants_input(tree(client, {Wait.TIME}), KEYS, ["$ "])
 
 
 def test_it_takes_two_looks_with_nothing_between():

@@ -142,7 +142,7 @@ def test_interact_passes_keys_and_ctrl_c_and_the_size_on(user):
     assert user.value_of("back0") == "3" and user.echoes()
 
 
-def test_the_escape_key_takes_it_back_and_it_can_be_handed_over_again(user):
+def test_the_escape_key_or_an_exception_takes_it_back_with_the_modes_restored(user):
     assert not user.echoes()
     user.type("ab\x1d")
     assert user.value_of("back0") == "None" and user.echoes()
@@ -150,11 +150,8 @@ def test_the_escape_key_takes_it_back_and_it_can_be_handed_over_again(user):
     eventually(lambda: not user.echoes())
     user.type("c\r")
     user.expect("got abc")
-
-
-def test_the_modes_are_restored_after_an_exception(user):
     os.kill(user.host.pid, signal.SIGUSR1)
-    assert user.value_of("back0") == "boom"
+    assert user.value_of("back1") == "boom"
     modes = termios.tcgetattr(user.descriptor)
     assert modes[3] & termios.ECHO and modes[3] & termios.ICANON and modes[1] & termios.OPOST
 

@@ -12,6 +12,9 @@ newer bash evaluates. It also has to survive whatever a script does to its shell
   a trap or a command substitution, has a backslash before each command.
 - ``&& :`` preserves a status, and keeps ``errexit`` and the ERR trap from acting on it.
 - Our commands run with their output redirected, which hides them from ``xtrace``.
+
+bash parses this code for every script, which is much of what a script costs. So what few scripts
+need is left out for the others, or is kept in a string until it is needed.
 """
 
 import re
@@ -20,6 +23,8 @@ from typing import NamedTuple
 from cuprum._engine.plan import MARK_VARIABLE
 
 BEGIN, END = "cuprum-state", "cuprum-end"
+SIGNALS = " ".join(map(str, range(1, 32)))
+"""They are written out, since a script may turn brace expansion off."""
 
 # Each bash sets these variables for itself, so they are not saved. A few others like them cannot be
 # unset, so they are saved, but bash refuses to load them.
@@ -51,7 +56,7 @@ exec %(given)d<&-
 builtin eval "$__cuprum_state" >/dev/null 2>&1
 __cuprum_begin && :
 builtin eval -- "$__cuprum_script" && { builtin :; } >/dev/null 2>&1
-{ __cuprum_end "$@"; } >/dev/null 2>&1
+{ __cuprum_end ${1+"$@"}; } >/dev/null 2>&1
 __cuprum_leave
 }"""
 
@@ -59,20 +64,27 @@ __cuprum_leave
 # kept for later. If bash itself is ending, our EXIT trap runs the script's. That may call ``exit``,
 # so the state is saved both before and after it. Until ``__cuprum_begin`` there is no EXIT trap, or
 # a signal could have half of a state saved, and the session would lose the rest.
+#
+# If a signal is ending bash, the status that ``__cuprum_exiting`` sees is not the one it will have.
+# After ``exit`` the current command is our ``eval``, but so it is if a script's last act is to kill
+# itself. ``xtrace`` would show the ``eval`` of the script's trap, so it comes back on inside that.
 _LIFE = r"""
 __cuprum_return() { builtin return "$1"; }
-__cuprum_note_jobs() { builtin :; }
+__cuprum_note_jobs() { __cuprum_last_job=${!:-$__cuprum_last_job}; }
 __cuprum_stay_for_jobs() { builtin :; }
 __cuprum_begin() {
   if [[ ${__cuprum_notes-} ]]; then builtin printf %s "$__cuprum_notes" >&2; fi
-  builtin trap -- '{ \__cuprum_exiting "$BASH_COMMAND" "$@" && \:; } >/dev/null 2>&1
+  builtin trap -- '{ \__cuprum_exiting "$BASH_COMMAND" ${1+"$@"} && \:; } >/dev/null 2>&1
     \builtin eval -- "$__cuprum_on_exit" && { \:; } >/dev/null 2>&1
-    { \__cuprum_exited "$@"; } >/dev/null 2>&1; \__cuprum_leave' EXIT
+    { \__cuprum_exited ${1+"$@"}; } >/dev/null 2>&1; \__cuprum_leave' EXIT
   builtin return "$__cuprum_status"
 }
 __cuprum_end() {
   __cuprum_status=$? __cuprum_may_stay=1
-  __cuprum_save "$@" && :
+  if [[ $__cuprum_remembers && ! $__cuprum_key_of_stage$__cuprum_checks_limits ]]; then
+    __cuprum_save_and_exit "$__cuprum_status" ${1+"$@"} && :
+  fi
+  __cuprum_save ${1+"$@"} && :
   [[ ! $__cuprum_remembers ]] || builtin trap - EXIT
   __cuprum_quieten
   __cuprum_has_ended=1
@@ -80,22 +92,20 @@ __cuprum_end() {
 __cuprum_exiting() {
   __cuprum_status=$? __cuprum_on_exit=${__cuprum_traps[0]-} __cuprum_may_stay=
   builtin unset -v '__cuprum_traps[0]'
-  # If a signal is ending bash, the status that we see is not the one it will have. After ``exit``
-  # the current command is our ``eval``, but so it is if a script's last act is to kill itself.
   case $1 in exit | 'exit '* | *__cuprum_script*)
     [[ $__cuprum_status == 0 && $__cuprum_script == *kill* ]] || __cuprum_may_stay=1
   esac
   if [[ $- == *e* && $__cuprum_status != 0 ]]; then __cuprum_may_stay=1; fi
   builtin shift
-  if [[ $__cuprum_on_exit ]]; then __cuprum_save "$@"; fi
-  if [[ $- == *x* ]]; then  # It would show our ``eval``, so it comes back on inside that.
+  if [[ $__cuprum_on_exit ]]; then __cuprum_save ${1+"$@"}; fi
+  if [[ $- == *x* ]]; then
     builtin set +x
     __cuprum_on_exit="{ \\builtin set -x; \\__cuprum_return $__cuprum_status && \\:; } 2>/dev/null
       $__cuprum_on_exit"
   fi
   builtin return "$__cuprum_status"
 }
-__cuprum_exited() { __cuprum_save "$@" && :; __cuprum_quieten; }
+__cuprum_exited() { __cuprum_save ${1+"$@"} && :; __cuprum_quieten; }
 __cuprum_quieten() { builtin set +euxvET; builtin trap '' DEBUG ERR RETURN; }
 __cuprum_leave() {
   __cuprum_stay_for_jobs
@@ -108,74 +118,98 @@ builtin trap '\builtin exit 131' QUIT
 # globals. Each ``unset`` removes one layer of locals. ``__cuprum_drop_locals`` gives the global the
 # trace attribute, so that it can tell when it has reached that and must stop.
 #
-# The state is written by a subshell, which may change what it likes, and is all that dies if a
-# limit on file sizes is in the way. But in an old bash a subshell cannot see the traps.
+# ``__cuprum_write`` spoils the shell that runs it, and a limit on file sizes may kill it. So it
+# runs in a subshell if bash may have to stay for its jobs, or the script may have set a limit.
+# Otherwise we save the fork, and ignore the signals that would cut the writing short. In an old
+# bash a subshell cannot see the traps. Under ``set -T`` the script's DEBUG trap runs before each of
+# our commands, so stdout goes to the state only once that trap is off.
 #
-# bash takes quadratic time to list its variables. So those that we know of are printed by name and
-# unset, and only the rest are listed.
+# bash takes quadratic time to list its variables or its functions. So if there are many, those that
+# we know of are printed by name and unset, and only the rest are listed.
 _SAVING = rf"""
 __cuprum_newline=$'\n'
-if (( BASH_VERSINFO[0] * 100 + BASH_VERSINFO[1] >= 404 )); then builtin eval '
-__cuprum_drop_locals() {{
-  builtin shopt -u localvar_unset
-  builtin local IFS="$__cuprum_newline" __cuprum_name __cuprum_layer
-  for __cuprum_name in $(builtin compgen -v); do
-    [[ $__cuprum_name != __cuprum_* && ! -R $__cuprum_name ]] || builtin continue
-    builtin declare -gt "$__cuprum_name" || builtin continue
-    for __cuprum_layer in "${{FUNCNAME[@]}}"; do
-      [[ ${{!__cuprum_name@a}} == *t* ]] || builtin unset -v "$__cuprum_name"
-    done
-    builtin declare -g +t "$__cuprum_name"
+__cuprum_drop_locals='
+builtin shopt -u localvar_unset
+for __cuprum_name in $(builtin compgen -v); do
+  [[ $__cuprum_name != __cuprum_* && ! -R $__cuprum_name ]] || builtin continue
+  builtin declare -gt "$__cuprum_name" || builtin continue
+  for __cuprum_layer in "${{FUNCNAME[@]}}"; do
+    [[ ${{!__cuprum_name@a}} == *t* ]] || builtin unset -v "$__cuprum_name"
   done
-}}'
+  builtin declare -g +t "$__cuprum_name"
+done'
+__cuprum_write_functions='
+if (( BASH_VERSINFO[0] >= 4 )) && [[ ${{__cuprum_known_functions-}} ]]; then
+  builtin declare -Fp -- "${{__cuprum_known_functions[@]}}"; builtin printf "\0"
+  for __cuprum_n in "${{__cuprum_known_functions[@]}}"; do
+    builtin declare -f -- "$__cuprum_n" && builtin printf "\0"
+  done
+  builtin unset -f -- "${{__cuprum_known_functions[@]}}"
 fi
-__cuprum_save_traps() {{ builtin printf '\0{BEGIN}\0'; builtin trap -p {{1..31}}; }}
-__cuprum_save_functions() {{
-  builtin local IFS="$__cuprum_newline"
-  for __cuprum_n in $(builtin compgen -A function -X '__cuprum_*'); do
-    builtin declare -f -- "$__cuprum_n"; builtin printf '\0'
-  done
+builtin declare -F; builtin printf "\0"
+for __cuprum_n in $(builtin compgen -A function -X "__cuprum_*"); do
+  builtin declare -f -- "$__cuprum_n"; builtin printf "\0"
+done'
+__cuprum_by_lines() {{ builtin local IFS="$__cuprum_newline"; builtin eval "$1"; }}
+__cuprum_write_traps() {{
+  builtin printf '\0{BEGIN}\0' >&"$__cuprum_fd"; builtin trap -p {SIGNALS} >&"$__cuprum_fd"
 }}
 __cuprum_save() {{
   [[ $__cuprum_remembers ]] || builtin return 0
   __cuprum_note_jobs
-  {{
-    (( BASH_VERSINFO[0] >= 5 )) || __cuprum_save_traps
-    (
-      (( BASH_VERSINFO[0] < 5 )) || __cuprum_save_traps
-      builtin printf '\0'; builtin set +o
-      builtin printf '\0'; builtin set +euaTE -f; builtin shopt -p
-      builtin shopt -u expand_aliases nocasematch; builtin set +o posix
-      builtin printf '\0'
-      if [[ -d ${{PWD-}} ]] || ! (builtin pwd -P); then builtin pwd; fi
-      builtin printf '\0%s\0' "$SECONDS"; builtin ulimit -a
-      builtin printf '\0'
-      if (( ${{#FUNCNAME[@]}} < 3 )); then
-        builtin printf 'set --'; (( ! $# )) || builtin printf ' %q' "$@"
-      fi
-      builtin printf '\0'; builtin umask -p; builtin alias -p
-      for (( __cuprum_n = ${{#DIRSTACK[@]}} - 1; __cuprum_n > 0; __cuprum_n-- )); do
-        builtin printf 'pushd -n -- %q\n' "$(builtin dirs -l +$__cuprum_n)"
-      done
-      builtin printf '\0'; builtin declare -p __cuprum_traps
-      builtin printf '\0'; builtin declare -p __cuprum_running __cuprum_ended __cuprum_last_job
-      builtin printf '\0'; builtin declare -F
-      builtin printf '\0'
-      (( ${{#FUNCNAME[@]}} < 3 )) || __cuprum_drop_locals
-      ! builtin compgen -A function -X '__cuprum_*' >/dev/null || __cuprum_save_functions
-      builtin declare -p IFS || builtin printf 'unset -v IFS\n'
-      if (( ${{#__cuprum_known[@]}} )); then
-        builtin declare -p "${{__cuprum_known[@]}}"
-        builtin unset -n "${{__cuprum_known[@]}}"
-        builtin unset -v "${{__cuprum_known[@]}}"
-      fi
-      builtin unset -v IFS {_NOT_CARRIED}
-      builtin unset -v ${{!__cuprum_*}}
-      if (( BASH_VERSINFO[0] < 4 )); then builtin declare -p $(builtin compgen -v)
-      else builtin declare -p; fi
-      builtin printf '\0{END}\0'
-    )
-  }} >&"$__cuprum_fd"
+  (( BASH_VERSINFO[0] >= 5 )) || __cuprum_write_traps
+  (
+    (( BASH_VERSINFO[0] < 5 )) || __cuprum_write_traps
+    builtin trap '' DEBUG ERR RETURN
+    __cuprum_write ${{1+"$@"}} >&"$__cuprum_fd"
+  )
+}}
+__cuprum_save_and_exit() {{
+  __cuprum_note_jobs
+  __cuprum_write_traps
+  builtin trap '' DEBUG ERR RETURN HUP INT QUIT TERM USR1 USR2 ALRM XFSZ; builtin trap - EXIT
+  __cuprum_write "${{@:2}}" >&"$__cuprum_fd"
+  builtin exit "$1"
+}}
+__cuprum_write() {{
+  builtin printf '\0%s\0' "$SHELLOPTS"
+  builtin set +euaxvTE -f; builtin shopt -p
+  builtin shopt -u expand_aliases nocasematch; builtin set +o posix
+  builtin printf '\0'
+  if [[ -d ${{PWD-}} ]] || ! (builtin pwd -P); then builtin pwd; fi
+  builtin printf '\0%s\0' "$SECONDS"
+  [[ ! $__cuprum_checks_limits ]] || builtin ulimit -a
+  builtin printf '\0'
+  if (( ${{#FUNCNAME[@]}} < 4 )); then
+    builtin printf 'set --'; (( ! $# )) || builtin printf ' %q' "$@"
+  fi
+  builtin printf '\0'; builtin umask -p; builtin alias -p
+  for (( __cuprum_n = ${{#DIRSTACK[@]}} - 1; __cuprum_n > 0; __cuprum_n-- )); do
+    builtin printf 'pushd -n -- %q\n' "$(builtin dirs -l +$__cuprum_n)"
+  done
+  builtin printf '\0'; [[ ! ${{__cuprum_traps[*]+set}} ]] || builtin declare -p __cuprum_traps
+  builtin printf '\0'
+  [[ ! $__cuprum_last_job ]] || builtin declare -p __cuprum_running __cuprum_ended __cuprum_last_job
+  builtin printf '\0'
+  if (( ${{#FUNCNAME[@]}} > 3 && BASH_VERSINFO[0] * 100 + BASH_VERSINFO[1] >= 404 )); then
+    __cuprum_by_lines "$__cuprum_drop_locals"
+  fi
+  builtin hash -l; builtin printf '\0'
+  if [[ ${{__cuprum_known_functions-}} ]] || builtin compgen -A function -X '__cuprum_*' >/dev/null
+  then
+    __cuprum_by_lines "$__cuprum_write_functions"
+  fi
+  builtin declare -p IFS || builtin printf 'unset -v IFS\n'
+  if [[ ${{__cuprum_known-}} ]]; then
+    builtin declare -p "${{__cuprum_known[@]}}"
+    builtin unset -n "${{__cuprum_known[@]}}"
+    builtin unset -v "${{__cuprum_known[@]}}"
+  fi
+  builtin unset -v IFS {_NOT_CARRIED}
+  builtin unset -v ${{!__cuprum_*}}
+  if (( BASH_VERSINFO[0] < 4 )); then builtin declare -p $(builtin compgen -v)
+  else builtin declare -p; fi
+  builtin printf '\0{END}\0'
 }}
 """
 
@@ -198,22 +232,20 @@ __cuprum_show_trap() {
   builtin local __cuprum_text __cuprum_quote="'\\''"
   if ! __cuprum_trap_index "$1"; then
     __cuprum_text=$(\builtin trap -p -- "$1" 2>&3) || builtin return
-    if [[ $__cuprum_text && $__cuprum_text != *'\builtin exit 13'[01]* ]]; then
-      builtin printf '%s\n' "$__cuprum_text"
-    fi
+    [[ $__cuprum_text == *'\builtin exit 13'[01]* ]] || builtin trap -p -- "$1" >&4
   elif [[ ${__cuprum_traps[__cuprum_n]+set} ]]; then
     __cuprum_text=${__cuprum_traps[__cuprum_n]//\'/"$__cuprum_quote"}
-    builtin printf "trap -- '%s' %s\n" "$__cuprum_text" "${__cuprum_trap_names[__cuprum_n]}"
+    builtin printf "trap -- '%s' %s\n" "$__cuprum_text" "${__cuprum_trap_names[__cuprum_n]}" >&4
   fi
 }
 __cuprum_trap() {
   builtin local __cuprum_n __cuprum_action=- __cuprum_each __cuprum_code=0
   if [[ $# == 0 || $1 == -p ]]; then
-    if (( $# > 1 )); then builtin shift; else builtin set -- EXIT {1..31} DEBUG ERR RETURN; fi
+    if (( $# > 1 )); then builtin shift; else builtin set -- EXIT SIGNALS DEBUG ERR RETURN; fi
     for __cuprum_each; do __cuprum_show_trap "$__cuprum_each" || __cuprum_code=1; done
-    builtin return $__cuprum_code
+    builtin return "$__cuprum_code"
   fi
-  case $1 in --) builtin shift ;; -?*) builtin trap "$@" 2>&3; builtin return ;; esac
+  case $1 in --) builtin shift ;; -?*) builtin trap "$@" >&4 2>&3; builtin return ;; esac
   if [[ $# -gt 1 && ( ! $1 || $1 == *[!0-9]* ) ]]; then __cuprum_action=$1; builtin shift; fi
   for __cuprum_each; do
     if ! __cuprum_trap_index "$__cuprum_each"; then
@@ -231,19 +263,19 @@ __cuprum_trap() {
       *) builtin trap -- "$__cuprum_each" "${__cuprum_trap_names[__cuprum_n]}" ;;
     esac
   done
-  builtin return $__cuprum_code
+  builtin return "$__cuprum_code"
 }
 trap() {
   {
     builtin local __cuprum_on_return= __cuprum_code=0
-    __cuprum_trap "$@" || __cuprum_code=$?
+    __cuprum_trap ${1+"$@"} || __cuprum_code=$?
     [[ ! $__cuprum_on_return ]] || builtin trap -- "$__cuprum_on_return" RETURN
-    __cuprum_return $__cuprum_code && :
-  } 3>&2 2>/dev/null
+    __cuprum_return "$__cuprum_code" && :
+  } 3>&2 4>&1 >/dev/null 2>&1
 }
-"""
+""".replace(b"SIGNALS", SIGNALS.encode())
 
-FUNCTIONS = (_LIFE + _SAVING).encode()
+FUNCTIONS = re.sub(r"(?m)^ +", "", _LIFE + _SAVING).encode()
 """What every payload begins with."""
 
 

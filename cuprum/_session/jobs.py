@@ -18,7 +18,7 @@ jobs. Their tables are arrays by pid, which are saved with the state.
 
 import re
 
-from cuprum._session.driver import Descriptors
+from cuprum._session.driver import SIGNALS, Descriptors
 
 _AMPERSAND = r"&(?<![&<>|;]&)(?![&>])"
 STARTS_A_JOB = re.compile(rf"{_AMPERSAND}|coproc\b".encode())
@@ -189,6 +189,7 @@ __cuprum_note_jobs() {
   builtin local __cuprum_next='^ +([0-9]+) .* (\| .*)' __cuprum_options="$-"
   builtin set -f
   __cuprum_last_job=$! __cuprum_own_jobs=()
+  builtin local __cuprum_match; __cuprum_match=(${BASH_REMATCH[@]+"${BASH_REMATCH[@]}"})
   for __cuprum_line in $(LC_ALL=C \builtin jobs -l); do
     if [[ $__cuprum_line =~ $__cuprum_first ]]; then
       __cuprum_n=$(( BASH_REMATCH[1] + __cuprum_offset )) __cuprum_pid=${BASH_REMATCH[2]}
@@ -201,6 +202,9 @@ __cuprum_note_jobs() {
     __cuprum_running[__cuprum_pid]="$__cuprum_n $$ $__cuprum_pids $__cuprum_text"
     __cuprum_own_jobs[__cuprum_pid]=1
   done
+  if (( BASH_VERSINFO[0] * 100 + BASH_VERSINFO[1] >= 501 )); then
+    BASH_REMATCH=(${__cuprum_match[@]+"${__cuprum_match[@]}"})
+  fi
   [[ $__cuprum_options == *f* ]] || builtin set +f
   __cuprum_n=$(( $! > $$ ? $$ : 0 ))
   for (( __cuprum_pid = $!; __cuprum_pid > __cuprum_n && $! - __cuprum_pid < 20000; \
@@ -216,12 +220,13 @@ __cuprum_note_jobs() {
 }
 __cuprum_stay_for_jobs() {
   [[ $__cuprum_key_of_stage && $__cuprum_may_stay ]] || builtin return
+  builtin local IFS=' '
   # The stage would take a high status for a signal's, unless it is told.
   [[ ${__cuprum_own_jobs[*]} || $__cuprum_status -gt 128 ]] || builtin return
   command exec </dev/null >/dev/null 2>&1 3>&- 4>&- 5>&- 6>&- 7>&- 8>&- 9>&-
   [[ -e $__cuprum_file ]] || (builtin umask 077; builtin set -C; builtin : >"$__cuprum_file")
   [[ -f $__cuprum_file && -O $__cuprum_file && ! -h $__cuprum_file ]] || builtin return
-  builtin trap - {1..31}; builtin set +o posix; builtin cd /
+  builtin trap - SIGNALS; builtin set +o posix; builtin cd /
   {
     builtin printf '%s %s\n' $__cuprum_key_of_stage $__cuprum_status || builtin return
     __cuprum_release_stage
@@ -248,10 +253,10 @@ __cuprum_release_stage() {
     builtin set +m
   else builtin kill -KILL $PPID; fi
 }
-"""
+""".replace(b"SIGNALS", SIGNALS.encode())
 
 STAND_INS = b"".join(
-    b'%b() { { __cuprum_%b "$@" && :; } 3>&2 2>/dev/null; }\n' % (name, name)
+    b'%b() { { __cuprum_%b ${1+"$@"} && :; } 3>&2 2>/dev/null; }\n' % (name, name)
     for name in (b"wait", b"kill", b"jobs", b"disown")
 )
 """Only a script that follows some job needs these."""
@@ -278,7 +283,7 @@ def with_last_job(script: str, pid: int) -> tuple[str, bool]:
 
     The second value says that the script may use it in a place where we left it alone.
     """
-    if "$!" not in script and "${!}" not in script:
+    if "$!" not in script and "${!" not in script:
         return script, False
 
     def replace(match: re.Match[str]) -> str:
@@ -289,7 +294,7 @@ def with_last_job(script: str, pid: int) -> tuple[str, bool]:
         text, position = token[0], token.end()
         parts.append(text if text[0] in "'#" else _LAST_JOB.sub(replace, text))
     rest = script[position:]
-    uses = (match.start() for match in _LAST_JOB.finditer(rest) if match[1])
-    first = next(uses, None)
-    is_missed = first is not None and not re.search(_AMPERSAND, script[: position + first])
+    uses = [position + match.start() for match in _LAST_JOB.finditer(rest) if match[1]]
+    uses += [match.start() for match in re.finditer(r"\$\{![-:+]", script)]
+    is_missed = bool(uses) and not re.search(_AMPERSAND, script[: min(uses)])
     return "".join(parts) + rest, is_missed

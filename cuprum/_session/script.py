@@ -1,7 +1,6 @@
 """Makes one script of a session into an ordinary command with ordinary settings."""
 
 import os
-import re
 import signal
 from collections.abc import Mapping
 from dataclasses import dataclass
@@ -14,7 +13,7 @@ from cuprum._command.display import join
 from cuprum._command.environment import login_variables
 from cuprum._command.secrets import mask
 from cuprum._options.settings import Settings, current_scope
-from cuprum._session import driver, jobs
+from cuprum._session import differences, driver, jobs
 from cuprum._session.channel import Channel, FarChannel
 from cuprum._session.state import (
     PLACEHOLDER_PREFIX,
@@ -28,9 +27,6 @@ from cuprum._session.state import (
 )
 
 _FOR_THE_WHOLE_SESSION = ("user", "group", "extra_groups", "umask", "inherit_env", "via")
-_REDIRECTION = re.compile(
-    r"(?:^|[;&|{]|\b(?:then|do))\s*exec\s+(?:\d*|&|\{\w+\})[<>]", re.MULTILINE
-)
 
 
 @dataclass(frozen=True, repr=False, kw_only=True)
@@ -53,6 +49,8 @@ class Bash(NamedTuple):
 
     program: str
     jobs_file: str
+    passed_on: Mapping[str, str] = {}
+    """The entries of our environment that bash only passes on, and so are in no saved state."""
 
 
 class Script:
@@ -90,16 +88,18 @@ class Script:
         if merged.get("pty"):
             own_env = _without_host_size(state, defaults) + own_env
         merged["env"] = {**defaults["env"], **dict(own_env)}
-        self.settings = settings = _settings(merged)
         if bash is None:
-            self.command = shell(text, *args)
+            self.settings, self.command = _settings(merged), shell(text, *args)
             return
+        if not (state.program is None or is_far or args):
+            merged["inherit_env"] = False  # That is quicker than to remove each variable.
+        self._channel = channel = FarChannel() if is_far else Channel()
+        self.settings = settings = _settings(channel.added_to(merged))
         can_stay = remembers and merged["leftovers"] == "keep" and settings.stop_target != "stages"
         abilities = state.abilities.with_code(os.fsencode(text))
         if state.program is None:  # The environment may bring functions, or name a start-up file.
-            abilities = abilities._replace(set_a_trap=True)
+            abilities = abilities._replace(set_a_trap=True, set_a_limit=True)
         key = os.urandom(4).hex() if can_stay and abilities.start_a_job else ""
-        self._channel = channel = FarChannel() if is_far else Channel()
         descriptors, on_pty = channel.descriptors, settings.pty is not None
         setup = Setup(
             descriptors.saved,
@@ -114,7 +114,6 @@ class Script:
             removed,
         )
         channel.give(payload(state, text, setup))
-        self.settings = _settings(channel.added_to(merged))
         words: tuple[str, ...] = ("-c", driver.command(descriptors), "bash")
         if key:
             words = jobs.stage_arguments(words[1], descriptors, bash.jobs_file, key)
@@ -125,7 +124,7 @@ class Script:
             words = (words[0], prelude + words[1], *words[2:])
             env = tuple({**dict.fromkeys(dict(own_env)), **defaults["env"]}.items())
         else:
-            env = _environment(state, defaults, own_env, cwd)
+            env = _environment(bash, state, defaults, own_env, cwd, settings.inherit_env)
         self.command = _ScriptCommand(
             (bash.program, *words), _env=env, _shell=True, _script=text, _our_words=len(words) + 1
         )(*args)
@@ -144,6 +143,10 @@ class Script:
         before = self._before
         if self._channel is None:
             return before, ()
+        is_first = before.program is None
+        met = differences.not_carried(os.fsencode(self._text), before.functions, is_first=is_first)
+        if not self.remembers:
+            return before, met
         if isinstance(self._channel, FarChannel):
             self._channel.received = far_saved
         code = before.status if returncode is None else returncode
@@ -155,12 +158,8 @@ class Script:
             after = after._replace(cwd=before.cwd)
         if self._has_arguments:
             after = after._replace(arguments=before.arguments)
-        lost = {
-            "ulimit": changed_limits,
-            "descriptors": _REDIRECTION.search(self._text),
-            "$$": "$$" in self._text,
-        }
-        return after._replace(status=status), tuple(name for name in lost if lost[name])
+        met = ("ulimit",) * changed_limits + met + ("DEBUG",) * after.traces_our_code
+        return after._replace(status=status), met
 
     def close(self) -> None:
         if self._channel is not None:
@@ -184,7 +183,14 @@ def _settings(options: dict[str, Any]) -> Settings:
     return Settings("run", {**options, "retry": None})
 
 
-def _environment(state: State, defaults: Mapping[str, Any], own_env: Overlay, cwd: str) -> Overlay:
+def _environment(
+    bash: Bash,
+    state: State,
+    defaults: Mapping[str, Any],
+    own_env: Overlay,
+    cwd: str,
+    inherits: bool,
+) -> Overlay:
     """The environment of the script's bash.
 
     It is set on the command and not on the run, because a command in ``as_file`` loads no state and
@@ -192,10 +198,9 @@ def _environment(state: State, defaults: Mapping[str, Any], own_env: Overlay, cw
     are removed here, or one that a script had unset would come back.
     """
     env = dict(defaults["env"])
-    if defaults.get("inherit_env", True):
-        login = login_variables(defaults.get("user"))
-        env = {**os.environ, **dict(login), **env}
+    if inherits:
+        env = {**os.environ, **dict(login_variables(defaults.get("user"))), **env}
     if state.program is not None:
-        env = {name: None if is_variable(name) else value for name, value in env.items()}
+        env = {**bash.passed_on, **env} | dict.fromkeys(filter(is_variable, env))
     unset = dict.fromkeys(name for name, _ in current_scope.get().env + own_env)
     return tuple({**unset, **env, "PWD": cwd}.items())

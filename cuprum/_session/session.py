@@ -36,7 +36,7 @@ from cuprum._run.turns import Turns
 from cuprum._run.waiting import Steps, drive, drive_to_the_end
 from cuprum._session.cleanup_run import CleanupRun
 from cuprum._session.script import Bash, Script
-from cuprum._session.state import State
+from cuprum._session.state import State, is_variable
 from cuprum._system.engines import current_engine
 
 if sys.platform != "win32":
@@ -98,14 +98,17 @@ class ShellSession:
         via = settings.via
         options = {**options, "via": via}
         self._allowed_vias = via, current_scope.get().options.get("via")
+        jobs_file = f"cuprum-jobs-{os.urandom(8).hex()}"
         if current_engine().threaded and via is not None:
             refuse_local_options(cmd("bash"), settings)
-            self._bash = Bash("bash", f"/tmp/cuprum-jobs-{os.urandom(8).hex()}")
-            self._cleanup_run = CleanupRun(*self._bash, options)
+            self._bash = Bash("bash", f"/tmp/{jobs_file}")
         elif current_engine().threaded:
             directory = arguments.absolute(os.environ.get("TMPDIR") or "/tmp")
-            self._bash = Bash(_find_bash(), f"{directory}/cuprum-jobs-{os.urandom(8).hex()}")
-            self._cleanup_run = CleanupRun(*self._bash, options)
+            inherited = os.environ if settings.inherit_env else ()
+            passed_on = {name: os.environ[name] for name in inherited if not is_variable(name)}
+            self._bash = Bash(_find_bash(), f"{directory}/{jobs_file}", passed_on)
+        if self._bash is not None:
+            self._cleanup_run = CleanupRun(self._bash.program, self._bash.jobs_file, options)
         self._grace = settings.grace
         self._scope_env = current_scope.get().env
         self._defaults = {**options, "env": dict(self._scope_env + settings.env)}
@@ -299,7 +302,7 @@ class ShellSession:
             outer_run=outer_run,
             secrets=self._secrets,
             far_given=script.far_given,
-            amend=partial(self._take_state, script) if script.remembers else None,
+            amend=partial(self._take_state, script),
         )
 
     def _take_state(self, script: Script, result: Result, far_saved: bytes) -> Result:
@@ -308,7 +311,8 @@ class ShellSession:
         if self._latest is script:
             self._state, self._latest = state, None
             script.is_carried = True
-        lost = lost if script.is_carried else ("everything",)
+        if script.remembers and not script.is_carried:
+            lost = ("everything",)
         script.close()
         return replace(result, not_carried=lost) if lost else result
 

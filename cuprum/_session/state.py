@@ -2,9 +2,9 @@
 
 This is all text, and none of it depends on how the text travels. What bash writes is in sections
 that each end in a NUL. Before the script, it writes the commands that undo the script's own
-``env``, and its resource limits. Then comes the state, more than once if there is an EXIT trap. Its
-sections are the fields of ``_Saved``, each function, and the variables. Most are themselves bash
-code, as ``declare -p`` and its relatives print it.
+``env``, and perhaps its limits. Then comes the state, more than once if there is an EXIT trap. Its
+sections are the fields of ``_Saved``, each function or list of their attributes, and the
+variables. Most are themselves bash code, as ``declare -p`` and its relatives print it.
 """
 
 import os
@@ -12,13 +12,14 @@ import re
 import shlex
 import stat
 import time
+from collections.abc import Mapping
 from typing import NamedTuple
 
 from cuprum._command.arguments import Overlay, Word
 from cuprum._command.secrets import reveal
 from cuprum._engine.plan import MARK_VARIABLE
 from cuprum._host.files import mode_of
-from cuprum._session import driver, jobs
+from cuprum._session import differences, driver, jobs
 
 PLACEHOLDER_PREFIX = "/tmp/cuprum-removed-"
 _NAME = re.compile(r"[A-Za-z_][A-Za-z0-9_]*")
@@ -29,7 +30,16 @@ _STAND_IN = re.compile(rb"(trap|wait|kill|jobs|disown) \(\).*?__cuprum_\1 ", re.
 # These search the whole state. Each choice begins with a literal, which makes that much quicker.
 _RUNS_OTHER_CODE = re.compile(rb"""eval\b|source\b|\.(?<![^\s;&|({'"]\.)\s""")
 _SETS_A_TRAP = re.compile(rb"trap(?<!\wtrap)\b")
-_TRACING = (b"set -o verbose", b"set -o xtrace")
+_SETS_A_LIMIT = re.compile(rb"limit\b")
+_TRACING = (b"verbose", b"xtrace")
+_ON_AT_FIRST = (b"braceexpand", b"hashall", b"interactive-comments", b"errtrace", b"functrace")
+"""The options of ``set`` that a new bash has, and the two that ``shopt -s extdebug`` turns on."""
+_MANY = 200
+"""With fewer variables or functions, bash is quicker to list them than to be told them."""
+_MADE_UP = b"PATH SHELL TERM SHLVL OLDPWD PS4 OPTERR HOSTNAME HOSTTYPE MACHTYPE OSTYPE"
+"""A new bash gives these a value, though a script may have unset them."""
+_EXPORTED_OPTIONS = re.compile(rb"\ndeclare -rx (SHELLOPTS|BASHOPTS)=")
+_HASHED = re.compile(rb"^builtin hash -p (.+) (\S+)$", re.MULTILINE)
 _LAST_JOB_NOTE = "bash: $! is empty here, since the last job is an earlier script's. Its pid is"
 
 
@@ -38,6 +48,7 @@ class _Saved(NamedTuple):
 
     signal_traps: bytes
     options: bytes
+    """The value of ``SHELLOPTS``."""
     shopts: bytes
     cwd: bytes
     seconds: bytes
@@ -47,21 +58,23 @@ class _Saved(NamedTuple):
     umask_aliases_and_stack: bytes
     other_traps: bytes
     jobs: bytes
-    function_attributes: bytes
+    hash_table: bytes
 
 
 class Abilities(NamedTuple):
-    """What some code might do, told from its words. Most scripts can do neither, and so are spared
-    the cost of loading our code for them."""
+    """What some code might do, told from its words. Most scripts can do none of these, and so are
+    spared the cost of loading our code for them."""
 
     start_a_job: bool = False
     set_a_trap: bool = False
+    set_a_limit: bool = False
 
     def with_code(self, code: bytes) -> "Abilities":
         is_unknown = bool(_RUNS_OTHER_CODE.search(code))
         return Abilities(
             self.start_a_job or is_unknown or bool(jobs.STARTS_A_JOB.search(code)),
             self.set_a_trap or is_unknown or bool(_SETS_A_TRAP.search(code)),
+            self.set_a_limit or is_unknown or bool(_SETS_A_LIMIT.search(code)),
         )
 
 
@@ -81,6 +94,8 @@ class State(NamedTuple):
     arguments: bytes = b""
     abilities: Abilities = Abilities()
     """Those of its functions, aliases, traps and variables."""
+    functions: Mapping[bytes, bytes] = {}
+    """The definition of each, by its name."""
     status: int = 0
     born: float | None = None
     """The monotonic time from which ``SECONDS`` counts."""
@@ -88,6 +103,16 @@ class State(NamedTuple):
     @property
     def has_exit_trap(self) -> bool:
         return b"([0]=" in self.traps
+
+    @property
+    def has_jobs(self) -> bool:
+        """Whether it knows of a job, which may have ended."""
+        return b"([" in self.jobs
+
+    @property
+    def traces_our_code(self) -> bool:
+        """Whether it has a trap that also runs for the commands or the functions of the driver."""
+        return b"[1]=" in self.traps or (b"[3]=" in self.traps and b"-o functrace" in self.settings)
 
 
 class Setup(NamedTuple):
@@ -113,33 +138,35 @@ def is_variable(name: str) -> bool:
 
     bash passes other entries on to its children, but ``declare`` does not list them.
     """
-    return bool(_NAME.fullmatch(name)) or name.startswith("BASH_FUNC_")
+    return (name.isidentifier() and name.isascii()) or name.startswith("BASH_FUNC_")
 
 
 def payload(state: State, script: str, setup: Setup) -> bytes:
     """What the driver reads: the code that restores the state, and then the script."""
-    notes = ""
+    notes = "" if state.program is None else differences.notes(os.fsencode(script), state.functions)
     if last_job := re.search(rb'__cuprum_last_job="(\d+)"', state.jobs):
         script, is_missed = jobs.with_last_job(script, int(last_job[1]))
-        notes = f"{_LAST_JOB_NOTE} {int(last_job[1])}.\n" * is_missed
+        notes += f"{_LAST_JOB_NOTE} {int(last_job[1])}.\n" * is_missed
     values = {
         "fd": setup.saved_fd,
         "file": setup.jobs_file,
         "remembers": "1" * setup.remembers,
         "key_of_stage": setup.key_of_stage,
         "on_pty": "1" * setup.on_pty,
+        "checks_limits": "1" * setup.abilities.set_a_limit,
+        "last_job": "",
         "status": state.status,
         "notes": notes,
     }
     ours = " ".join(f"__cuprum_{name}={shlex.quote(str(value))}" for name, value in values.items())
-    program = [driver.FUNCTIONS, os.fsencode(ours), state.traps]
+    program = [driver.FUNCTIONS, os.fsencode(ours), state.traps, state.jobs]
     if setup.ends_on_interrupt:
         program.append(driver.END_ON_INTERRUPT)
     if setup.abilities.set_a_trap:
         program.append(driver.TRAP_FUNCTION)
-    if state.jobs or setup.abilities.start_a_job:
-        program += [jobs.FUNCTIONS, state.jobs, b"__cuprum_count_jobs"]
-    if state.jobs:
+    if state.has_jobs or setup.abilities.start_a_job:
+        program += [jobs.FUNCTIONS, b"__cuprum_count_jobs"]
+    if state.has_jobs:
         program.append(jobs.STAND_INS)
     if not setup.remembers:
         program.append(b"unset -v '__cuprum_traps[0]'")
@@ -149,7 +176,8 @@ def payload(state: State, script: str, setup: Setup) -> bytes:
         program.append(b"SECONDS=%d" % (time.monotonic() - state.born))
     changes = "" if setup.removed is None else _enter_and_remove(setup.removed)
     changes += "".join(_temporary(name, value) for name, value in setup.own_env)
-    changes += "{ builtin printf '\\0'; builtin ulimit -a; } >&$__cuprum_fd"
+    if setup.abilities.set_a_limit:
+        changes += "{ builtin printf '\\0'; builtin ulimit -a; } >&$__cuprum_fd"
     program += [state.program or b"", os.fsencode(changes), state.settings]
     return b"%b\0%b%b\0" % (b"\n".join(program), _first_line(state), os.fsencode(script))
 
@@ -159,7 +187,7 @@ def _first_line(state: State) -> bytes:
 
     They share the script's first line to keep its line numbers right, unless it is to be printed.
     """
-    commands = [b"\\builtin " + option for option in state.tracing]
+    commands = [b"\\builtin set -o " + option for option in state.tracing]
     if b"[1]=" in state.traps:
         commands.append(b'\\builtin trap -- "${__cuprum_traps[1]-}" DEBUG')
     if not commands:
@@ -180,31 +208,42 @@ def parse(written: bytes, before: State) -> tuple[State, bool] | None:
     if not whole or len(whole[-1]) <= count:
         return None
     undo, _, limits = head.partition(b"\0")
-    saved, (*functions, variables) = _Saved(*whole[-1][:count]), whole[-1][count:]
-    functions = [each for each in functions if not _STAND_IN.match(each)]
+    saved, (*sections, variables) = _Saved(*whole[-1][:count]), whole[-1][count:]
+    if not saved.cwd.startswith(b"/"):  # Something else has written among our sections.
+        return None
+    attributes = b"".join(each for each in sections if each.startswith(b"declare -f"))
+    functions = {
+        _name_of(each): each
+        for each in sections
+        if each and not (each.startswith(b"declare -f") or _STAND_IN.match(each))
+    }
     traps = re.sub(rb"(?m)^trap ", b"", saved.signal_traps) + saved.other_traps.partition(b"=")[2]
-    # The order matters. PATH is unset first, since a bash that starts without one makes up a value
-    # that ends in ".". Before the functions we turn extglob on, which one may need to be parsed,
-    # and POSIX mode off, which a variable may have turned on and which refuses some names. Those
-    # come last, since one may have the name of a builtin.
+    # The order matters. Setting PATH empties the hash table, which is right if the script had a
+    # PATH of its own. Before the functions we turn extglob on, which one may need to be parsed, and
+    # POSIX mode off, which a variable may have turned on and which refuses some names. Those come
+    # last, since one may have the name of a builtin.
     program = [
-        b"unset -v PATH",
-        variables,
-        b"__cuprum_known=(%b)" % b" ".join(dict.fromkeys(_WRITABLE_VARIABLE.findall(variables))),
+        b"unset -v " + _MADE_UP,
+        _restoring(variables),
+        *(
+            b"hash -p %b -- %b" % tuple(w if w.startswith(b"'") else _quoted(w) for w in words)
+            for words in _HASHED.findall(saved.hash_table)
+        ),
         undo,
         saved.umask_aliases_and_stack,
         saved.signal_traps.replace(driver.END_ON_INTERRUPT, b""),
         b"shopt -s extglob; [[ ! -o posix ]] || set +o posix",
-        *map(_definition, functions),
+        *map(_definition, functions.values()),
         *(
             b"builtin " + line
-            for line in saved.function_attributes.splitlines()
+            for line in attributes.splitlines()
             if not line.startswith(b"declare -f ")
         ),
     ]
-    # ``shopt`` comes first, since its ``extdebug`` also changes two options of ``set``.
-    options = (saved.shopts + saved.options).splitlines()
-    settings = [b"\\builtin " + line for line in options if line not in _TRACING]
+    if len(functions) >= _MANY:
+        program.append(b"__cuprum_known_functions=(%b)" % b" ".join(map(_quoted, functions)))
+    options = saved.options.split(b":")
+    settings = _settings(saved.shopts, options)
     for index, name in ((2, b"ERR"), (3, b"RETURN")):
         if b"[%d]=" % index in saved.other_traps:
             settings.append(b'\\builtin trap -- "${__cuprum_traps[%d]-}" %b' % (index, name))
@@ -216,16 +255,47 @@ def parse(written: bytes, before: State) -> tuple[State, bool] | None:
         cwd=os.fsdecode(saved.cwd.removesuffix(b"\n")),
         program=b"\n".join(program),
         settings=b"\n".join(settings),
-        tracing=tuple(line for line in options if line in _TRACING),
+        tracing=tuple(name for name in _TRACING if name in options),
         traps=saved.other_traps,
         jobs=saved.jobs,
         arguments=saved.arguments or before.arguments,
         abilities=Abilities().with_code(
-            b"\n".join([*functions, variables, saved.umask_aliases_and_stack, traps])
+            b"\n".join([*functions.values(), variables, saved.umask_aliases_and_stack, traps])
         ),
+        functions=functions,
         born=born,
     )
     return state, _numbers(limits) != _numbers(saved.limits)
+
+
+def _restoring(variables: bytes) -> bytes:
+    """The code that restores the variables, from what ``declare -p`` printed."""
+    if b"\\\n" in variables:
+        # An old bash puts a backslash before a newline, and then reads the two back as nothing.
+        variables = re.sub(rb"\\(\n)|(\\.)", rb"\1\2", variables)
+    # These are read-only, so bash refuses the lines that declare them.
+    variables += b"".join(b"\nexport " + name for name in _EXPORTED_OPTIONS.findall(variables))
+    if variables.count(b"\n") < _MANY:
+        return variables
+    names = dict.fromkeys(_WRITABLE_VARIABLE.findall(variables))
+    return b"%b\n__cuprum_known=(%b)" % (variables, b" ".join(names))
+
+
+def _settings(shopts: bytes, options: list[bytes]) -> list[bytes]:
+    """The commands that restore the options. ``shopt`` is first, since it can change the others."""
+    # To turn a compatibility level off would set BASH_COMPAT.
+    off = re.findall(rb"-u (?!compat\d)(\w+)", shopts)
+    on = re.findall(rb"-s (\w+)", shopts)
+    flags = [b"+o " + name for name in _ON_AT_FIRST if name not in options]
+    flags += [b"-o " + name for name in options if name and name not in _TRACING]
+    commands = (b"shopt -u", off), (b"shopt -s", on), (b"set", flags)
+    return [
+        b"\\builtin %b %b" % (command, b" ".join(words)) for command, words in commands if words
+    ]
+
+
+def _name_of(function: bytes) -> bytes:
+    return function.removeprefix(b"function ").partition(b" ")[0]
 
 
 def _numbers(limits: bytes) -> list[bytes]:
@@ -235,7 +305,7 @@ def _numbers(limits: bytes) -> list[bytes]:
 
 def _definition(function: bytes) -> bytes:
     """Each function has an ``eval`` of its own, since bash cannot parse all that it prints."""
-    name = function.removeprefix(b"function ").partition(b" ")[0]
+    name = _name_of(function)
     note = b"bash: the function %b is lost, since bash cannot read back its own copy\n" % name
     return b"builtin eval -- %b || __cuprum_notes+=%b" % (_quoted(function), _quoted(note))
 

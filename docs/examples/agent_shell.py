@@ -39,4 +39,5 @@ class ShellTool:
             return f"{step.text}[job {job} {STATES[step.reason]}]"
         del self.jobs[job]
         lost = "".join(f"; not kept: {each}" for each in step.result.not_carried)
-        return f"{step.text}[exit code {step.result.returncode}{lost}]"
+        cut = "; some output may be missing" * step.result.truncated
+        return f"{step.text}[exit code {step.result.returncode}{lost}{cut}]"

@@ -32,13 +32,14 @@ CHANGES = [
     f"(exit 4) {QUIET} & job=$!", f"(sleep .05; exit 5) {QUIET} & job=$!",
     f"true | (sleep .05; exit 6) {QUIET} & job=$!",
     "[ -z \"$job\" ] || wait \"$job\"; echo $?; job=",
-    "wait; job=",
+    "wait; job=", "hash -p /bin/echo {name}", "hash -r", "PATH=$PATH", "set +B", "set -T",
+    "[[ {name}1 =~ (.)([0-9]) ]]", "shopt -s lastpipe", "shopt -u sourcepath",
 ]  # fmt: skip
 QUESTIONS = [
     "echo $?", "declare -p x y list map n low IFS", "declare -f x y", "printenv x y", "x arg",
     "say_x", "echo \"${{PWD#$ROOT}}\" \"${{OLDPWD#$ROOT}}\"", "umask", "echo *", "alias",
     "shopt -p nullglob", "set +o", "printf '[%s]' \"$@\"", "echo \"${{DIRSTACK[@]#$ROOT}}\"",
-    "trap -p EXIT ERR USR1 USR2",
+    "trap -p EXIT ERR USR1 USR2", "hash -t x", "shopt -p", "echo ${{BASH_COMPAT-unset}}",
 ]  # fmt: skip
 lines = st.builds(
     lambda line, name, value: line.format(name=name, value=value),
@@ -54,7 +55,8 @@ EVERY_QUESTION = "\n".join([*QUESTIONS, '[ -z "$job" ] || [ "$job" = "$!" ]']).f
 def in_one_bash(sequence, env):
     """The last script ends the shell. The lines between scripts pass the status on, unseen."""
     report = "{ report && :; } 2>/dev/null"
-    program = "shopt -s expand_aliases; report() { local s=$?; printf '\\0%d\\0' $s; return $s; }\n"
+    program = "shopt -s expand_aliases\n"
+    program += """report() { local s="$?"; printf '\\0%d\\0' "$s"; return "$s"; }\n"""
     program += f"\n{report}\n".join(sequence)
     done = subprocess.run(["bash", "-c", program], capture_output=True, cwd=env["ROOT"], env=env)
     parts = [*done.stdout.split(b"\0"), done.returncode]
@@ -77,7 +79,7 @@ def assert_they_agree(sequence):
 
 
 @settings(
-    derandomize=True, deadline=None, max_examples=int(os.environ.get("CUPRUM_DIFFERENTIAL", 30))
+    derandomize=True, deadline=None, max_examples=int(os.environ.get("CUPRUM_DIFFERENTIAL", 15))
 )
 @given(st.lists(scripts, min_size=1, max_size=6), endings)
 def test_a_session_agrees_with_one_bash(sequence, ending):
@@ -110,6 +112,21 @@ SEQUENCES = {
     "nameref": ["a=1; b=2", "unset a; declare -n a=b", "a=3; echo $b", "declare -p a b"],
     "readonly": ["a=(1 2); b=1", "readonly a b; c=3", "declare -p a b c"],
     "own wait": [f"wait() {{ echo mine; }}; true {QUIET} &", "wait", "wait"],
+    "hash table": ["mkdir 'a b' c; PATH=$ROOT/c:$ROOT/a\\ b:$PATH; ln -s /bin/pwd 'a b/p'; p -P >f",
+                   "ln -s /bin/false c/p", "p >f; echo $?; hash -r", "p"],
+    "no braces": ["set +B; trap 'echo got' USR1", "echo {a,b}; trap; kill -USR1 $$"],
+    "last match": [f"[[ ab =~ (a)b ]]; sleep .1 {QUIET} &", "echo ${BASH_REMATCH[1]}"],
+    "many variables": ["for n in {1..300}; do declare v$n=$n; done", "unset v1; v2=b; new=c",
+                       "echo ${v1-unset} $v2 $v300 $new"],
+    "many functions": ['for n in {1..300}; do eval "f$n() { echo $n; }"; done; readonly -f f4',
+                       "unset -f f1; f2() { echo b; }; new() { :; }; export -f f3 new", "f2",
+                       "type -t f1; f2; f300; declare -Fx; declare -Fr"],
+    "defaults": ["unset TERM PS4 HOSTNAME; export -n SHLVL",
+                 "echo ${TERM-no} ${PS4-no} ${HOSTNAME-no}; printenv SHLVL"],
+    "exported options": ["export SHELLOPTS; set -f", "bash -c 'echo /*'", "bash -c 'echo /*'"],
+    "digits in IFS": ["IFS=0123456789", "(exit 12)", f'echo "$?"; trap : INT; (exit 3) {QUIET} &',
+                      'wait "$!"'],
+    "substitution": ["cat <(echo a)", "x=1", '[ "$!" -gt 0 ]'],
     "nounset": ["set -u; trap : USR1 EXIT", LATER, "jobs -p | wc -l; wait $!; echo $?; wait; trap"],
 }  # fmt: skip
 

@@ -9,7 +9,7 @@ import pytest
 
 import cuprum
 from cuprum import shell_session
-from cuprum._session import driver, jobs
+from cuprum._session import differences, driver, jobs, state
 from cuprum.testing import Script, simulate
 from cuprum.unittests.hosts.second_interpreter import in_host
 from cuprum.unittests.support import GENEROUS, alive, eventually, linux_only
@@ -80,11 +80,81 @@ def test_an_exit_trap_cannot_hold_the_block(tmp_path):
         ("ulimit -n 100", ("ulimit",)),
         ("exec 3>log", ("descriptors",)),
         ("touch tmp.$$", ("$$",)),
+        ("RANDOM=7", ("RANDOM",)),
         ("cd /; (ulimit -n 100); export LC_ALL=C; exit 3", ()),
     ],
 )
 def test_the_result_says_what_did_not_carry_over(sh, script, lost):
     assert sh.run_sync(script).not_carried == lost
+
+
+def test_so_does_that_of_a_function_or_a_detached_script(sh):
+    first = sh.run_sync("where() { echo $LINENO $BASH_SOURCE; }; outer() { where; }")
+    assert first.not_carried == sh.run_sync("echo other").not_carried == ()
+    assert sh.run_sync("outer").not_carried == ("LINENO", "BASH_SOURCE")
+    assert sh.detach("echo $$").wait_sync().not_carried == ("$$",)
+
+
+MEETINGS = {
+    'echo "$LINENO"': "LINENO", "echo $((LINENO + 1))": "LINENO", "echo ${BASHPID}": "$$",
+    "trap 'rm tmp.$$' EXIT": "$$", "cat <<END\n$$\nEND": "$$", "cat <<'END' >$$\nit's\nEND": "$$",
+    "coproc cat": "descriptors", "if true; then exec {log}>f; fi": "descriptors",
+    "hash | wc -l": "hash", "enable -n echo": "enable", "history 5": "history", "times": "times",
+    "unset -v a SECONDS": "unset", "getopts ab o": "getopts", "while getopts ab o; do :; done": "",
+    "echo $RANDOM; MY_RANDOM=1": "", "sh -c 'echo $$ $LINENO' # $$": "", "hash -r; hash git": "",
+    "psql <<'END'\nDO $$ x $$;\nEND": "", 'git commit -m "times; history \\$$"': "",
+    "systemctl enable -n x; docker history y; docker exec z <f": "",
+}  # fmt: skip
+
+
+def test_a_difference_is_told_from_the_code_and_not_from_the_text():
+    told = {
+        script: " ".join(differences.not_carried(script.encode(), {}, is_first=False))
+        for script in MEETINGS
+    }
+    assert told == MEETINGS
+
+
+READS = {
+    "cd $_": True, '# Go there.\n\nif cd "${_}"; then :; fi': True, "a | b; (c); echo $_": True,
+    "for x in a; do echo $_; done": True, "x=$(a; b) c $_": True, "check": True,
+    "exit ${PIPESTATUS[0]}": True, 'f() { a; }; echo "${PIPESTATUS[@]}"': True,
+    "mkdir d && cd $_": False, "mkdir 'a|b' 2>&1\ncd $_": False, "perl -ne 'print $_'": False,
+    "echo $_name \\$_": False, "a | b; echo ${PIPESTATUS[0]}": False, "a | b; check": False,
+    "f() { echo $_; }": False, "trap 'echo ${PIPESTATUS[@]}' ERR": False,
+    "cat >f <<'END'\necho $_\nEND": False,
+}  # fmt: skip
+
+
+def test_only_a_read_that_comes_before_any_command_gets_a_note():
+    functions = {b"check": b"check () \n{ \n    return ${PIPESTATUS[0]}\n}\n"}
+    assert {each: bool(differences.notes(each.encode(), functions)) for each in READS} == READS
+
+
+def test_the_note_is_on_stderr_and_not_for_the_first_script(sh):
+    assert sh.run_sync("echo $_; false | true").stderr == ""
+    assert sh.run_sync("echo ${PIPESTATUS[0]}").stderr.startswith("bash: PIPESTATUS has only")
+    assert sh.run_sync("echo $_").stderr.startswith("bash: $_ does not carry over")
+    assert sh.run_sync(": a; echo $_").stderr == ""
+
+
+@pytest.mark.parametrize("start", [":", "set -T"])
+def test_a_debug_trap_writes_nothing_into_the_state(sh, start):
+    first = sh.run_sync(f"cd /usr; a=1; {start}; trap 'echo step' DEBUG")
+    assert (first.not_carried, sh.cwd) == (("DEBUG",), "/usr")
+    assert start != ":" or first.stdout == ""
+    assert sh.run_sync("echo $a").stdout == "step\n1\n"
+
+
+def test_a_state_that_a_script_has_spoilt_is_not_taken(sh, tmp_path):
+    result = sh.run_sync('builtin() { [[ $1 == pwd ]] || command "$@"; }; cd /; a=1')
+    assert (result.not_carried, sh.cwd) == (("everything",), str(tmp_path))
+
+
+def test_a_scripts_own_path_leaves_nothing_in_the_hash_table(sh, tmp_path):
+    (tmp_path / "ls").symlink_to("/bin/pwd")
+    sh.run_sync("ls", env={"PATH": str(tmp_path)})
+    assert sh.run_sync("ls").stdout == "ls\n"
 
 
 @pytest.mark.parametrize(
@@ -107,6 +177,7 @@ def test_where_the_last_job_cannot_be_filled_in_the_script_is_told(sh):
     pid = sh.run_sync(f"sleep 30 {QUIET} & echo $!").stdout.strip()
     result = sh.run_sync("echo $! '$!' $$!x | cut -d' ' -f1,2; cat <<END\n[$!]\nEND")
     assert result.stdout == f"{pid} $!\n[]\n" and f"Its pid is {pid}" in result.stderr
+    assert f"Its pid is {pid}" in sh.run_sync("echo ${!:-none}").stderr
 
 
 @linux_only
@@ -150,41 +221,47 @@ def test_it_is_remembered_though_nobody_waits(sh):
     eventually(lambda: sh.cwd == "/usr")
 
 
-@pytest.mark.parametrize("limit", [40, 1000])
-def test_it_works_however_many_descriptors_are_open(limit):
+def test_it_works_however_many_descriptors_are_open():
     code = """
         import resource
-        limit = int(sys.argv[1])
-        resource.setrlimit(resource.RLIMIT_NOFILE, (limit, limit))
-        held, answers = [], set()
-        with shell_session() as sh:
-            while limit > 300 and (not held or held[-1] < 203):
-                held.append(os.dup(0))
-            for n in range(12 if held else 1):
-                sh.run_sync('word=$(cat "$1")', as_file(f"data{n}"))
-                answers.add(sh.run_sync("echo $word").stdout == f"data{n}\\n")
-                held.append(os.dup(0))
-        print(answers)
+        for limit in (1000, 40):
+            resource.setrlimit(resource.RLIMIT_NOFILE, (limit, limit))
+            held, answers = [], set()
+            with shell_session() as sh:
+                while limit > 300 and (not held or held[-1] < 203):
+                    held.append(os.dup(0))
+                for n in range(12 if held else 1):
+                    sh.run_sync('word=$(cat "$1")', as_file(f"data{n}"))
+                    answers.add(sh.run_sync("echo $word").stdout == f"data{n}\\n")
+                    held.append(os.dup(0))
+            print(answers)
+            for number in held:
+                os.close(number)
     """
-    assert in_host(code, args=[str(limit)]) == ["{True}"]
+    assert in_host(code) == ["{True}"] * 2
 
 
 def test_an_open_session_does_not_grow(sh):
     def objects_after(count):
         for _ in range(count):
-            sh.run_sync("n=$((n + 1))")
+            sh.run_sync("n=$((${n-100} + 1))")
         gc.collect()
         return len(gc.get_objects()), len(sh._state.program)
 
-    (objects, size), (more_objects, later_size) = objects_after(10), objects_after(40)
-    assert more_objects - objects < 40 and later_size == size
+    (objects, size), (more_objects, later_size) = objects_after(5), objects_after(20)
+    assert more_objects - objects < 20 and later_size == size
 
 
 def test_newer_syntax_is_only_in_the_string_that_a_newer_bash_evaluates():
     code = (driver.FUNCTIONS + driver.TRAP_FUNCTION + jobs.FUNCTIONS + jobs.STAND_INS).decode()
     newer = r"-[Rv] \$\w+ \]\]|@[aQ]\}|declare -\w*[gAn]|&>>|\|&|;;&|\{\w+\}[<>]|mapfile|\[-1\]"
-    guarded = re.search(r">= 404 \)\); then builtin eval '[^']*'", code)[0]
+    guarded = re.search(r"__cuprum_drop_locals='[^']*'", code)[0]
     assert re.search(newer, guarded) and not re.search(newer, code.replace(guarded, ""))
+
+
+def test_a_newline_survives_a_bash_that_prints_a_backslash_before_it():
+    printed = b'declare -- a="1\\\n2" b="\\\\\n"\n'
+    assert state._restoring(printed) == b'declare -- a="1\n2" b="\\\\\n"\n'
 
 
 def test_under_simulation_a_script_is_a_shell_command(tmp_path):

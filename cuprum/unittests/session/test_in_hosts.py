@@ -1,7 +1,5 @@
 """A session's block can be left by a finalizer or a forked child, neither of which can wait."""
 
-import pytest
-
 from cuprum.unittests.hosts.second_interpreter import in_host
 from cuprum.unittests.hosts.test_interruptions import COLLECT_ELSEWHERE
 
@@ -58,13 +56,12 @@ def test_a_session_in_a_coroutine_that_is_thrown_away_stops_its_jobs():
     assert in_host(COMMON, code) == ["[]"]
 
 
-@pytest.mark.parametrize("block", ["blocking", "awaiting"])
-def test_a_forked_child_leaves_the_block_quietly_and_the_jobs_go_on(block):
-    code = f"""
+def test_a_forked_child_leaves_the_block_quietly_and_the_jobs_go_on():
+    code = """
         def fork_in(session):
             job = int(session.run_sync(JOB).stdout)
             if child := os.fork():
-                print(os.waitpid(child, 0)[1], alive(job))
+                print(os.waitpid(child, 0)[1], alive(job), flush=True)
             return child
 
         def blocking():
@@ -82,11 +79,12 @@ def test_a_forked_child_leaves_the_block_quietly_and_the_jobs_go_on(block):
 
         parent = os.getpid()
         try:
-            {block}()
+            blocking()
+            awaiting()
         finally:
             os.getpid() == parent or os._exit(1)
     """
-    assert in_host(COMMON, code) == ["0", "True"]
+    assert in_host(COMMON, code) == ["0", "True"] * 2
 
 
 def test_a_forked_child_does_not_wait_for_a_script_in_another_thread_of_its_parent(tmp_path):

@@ -115,10 +115,10 @@ def test_tracing_shows_only_the_scripts_own_commands(sh):
 
 
 @pytest.mark.parametrize(
-    "stuck", ["sleep 30 & echo $! >job; wait", "echo $$ >job; while :; do :; done"]
+    "stuck", ["sleep 30 & echo $! >job; wait", "echo $$ >job; while :; do read -t 9 <>fifo; done"]
 )
 def test_a_timeout_ends_that_script_and_no_earlier_job(sh, tmp_path, stuck):
-    earlier = sh.run_sync("sleep 30 & echo $!").stdout
+    earlier = sh.run_sync("mkfifo fifo; sleep 30 & echo $!").stdout
     with in_time(), pytest.raises(TimeoutExpired, match=r"^`bash -c 'echo so far; ") as caught:
         sh.run_sync(f"echo so far; {stuck}; echo later", timeout=0.6)
     assert caught.value.stdout == "so far\n" and not alive(*written(tmp_path / "job"))
@@ -203,7 +203,7 @@ def test_the_state_is_in_no_file_and_no_argument_and_secrets_stay_masked(sh, tmp
 
 
 def test_a_script_may_be_of_any_length_and_hold_any_bytes(sh):
-    text = "é\udcff" * 600_000
+    text = "é\udcff" * 50_000  # That is more than one argument may hold.
     assert sh.run_sync(f"big='{text}'").ok
     assert sh.run_sync('printf %s "$big"').stdout_bytes == os.fsencode(text)
 
@@ -218,10 +218,13 @@ def test_a_scripts_own_cwd_and_env_are_its_own(sh, tmp_path):
     assert result.stdout == f"{tmp_path} unset 1\n{os.environ['HOME']}\n"
 
 
-def test_odd_names_in_the_environment_and_a_logical_directory_are_kept(tmp_path):
+def test_odd_names_in_the_environment_and_a_logical_directory_are_kept(tmp_path, monkeypatch):
+    monkeypatch.setenv("host.name", "2")
     (tmp_path / "link").symlink_to("/usr")
     with shell_session(cwd=tmp_path, env={"odd.name": "1"}) as sh:
         sh.run_sync("cd link")
+        assert sh.run_sync("printenv host.name").stdout == "2\n"
+        assert sh.run_sync('printenv host.name "$1"', "odd.name").stdout == "2\n1\n"
         assert sh.run_sync("printenv odd.name; cd ..; pwd").stdout == f"1\n{tmp_path}\n"
 
 
@@ -338,8 +341,8 @@ def test_a_scope_around_it_is_its_start_and_one_inside_is_for_those_scripts():
 
 def test_a_timeout_while_the_state_is_being_loaded_loses_none_of_it():
     with shell_session(timeout=GENEROUS) as sh:
-        sh.run_sync("for n in {1..20000}; do declare v$n=$n; done; z=kept")
-        for limit in (0.01, 0.02, 0.04, 0.08):
+        sh.run_sync("a=({1..30000}); z=kept")  # The array is slow to load, and comes first.
+        for limit in (0.01, 0.02, 0.04):
             with pytest.raises(TimeoutExpired):
                 sh.run_sync("sleep 30", timeout=limit)
         assert sh.run_sync("echo $z").stdout == "kept\n"

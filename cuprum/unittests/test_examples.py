@@ -146,8 +146,10 @@ async def talk_to_the_agents_shell(data, via, prompt):
         assert await tool(job=3, answer="Ada\n") == "[exit code 0]"
         await shell.run("export TOKEN=$1", cuprum.Secret("hunter2"))
         assert await until_done("echo $name $TOKEN") == "Ada ***\n[exit code 0]"
-        assert await tool("sleep 30", wait=0.1) == "[job 5 is still running]"
-        assert (await tool(job=5, stop=True)).startswith(("[exit code -15", "[exit code 143"))
+        text = await tool("trap 'exit 0' TERM; sleep 30 & wait", wait=0.1)
+        assert text == "[job 5 is still running]"
+        assert (await tool(job=5, stop=True)).startswith("[stopped")
+        assert "NUL" in await tool("echo \0")
         assert await tool(job=5) == "[there is no job 5]"
 
 

@@ -3,7 +3,7 @@
 from contextlib import suppress
 from itertools import count
 
-from cuprum import PIPE, STDOUT, CuprumError, Process, ShellSession, Via, shell_session
+from cuprum import PIPE, STDOUT, CuprumError, Outcome, Process, ShellSession, Via, shell_session
 
 STATES = {"input": "waits for input", "quiet": "has gone quiet", "running": "is still running"}
 
@@ -24,20 +24,28 @@ class ShellTool:
         self, script: str = "", job: int = 0, answer: str = "", stop: bool = False, wait: float = 30
     ) -> str:
         """Run a script. Or name a job, to poll it, type an answer with its newline, or stop it."""
-        if script:
-            job = next(self.numbers)
-            self.jobs[job] = self.shell.detach(script, stdin=PIPE, remember=True)
-        if (process := self.jobs.get(job)) is None:
-            return f"[there is no job {job}]"
-        if stop:
-            await process.stop()
-        elif answer:
-            with suppress(CuprumError):  # It has ended, or does not read. The report says which.
-                await process.send(answer, timeout=wait)
+        try:
+            if script:
+                job = next(self.numbers)
+                self.jobs[job] = self.shell.detach(script, stdin=PIPE, remember=True)
+            if (process := self.jobs.get(job)) is None:
+                return f"[there is no job {job}]"
+            if stop:
+                await process.stop()
+            elif answer:
+                with suppress(CuprumError):  # It has ended, or does not read. The report says so.
+                    await process.send(answer, timeout=wait)
+        except ValueError as error:  # No program can take that text, as when it holds a NUL.
+            return f"[{error}]"
         step = await process.settle(wait, quiet=5)
-        if step.result is None:
+        if (result := step.result) is None:
             return f"{step.text}[job {job} {STATES[step.reason]}]"
         del self.jobs[job]
-        lost = "".join(f"; not kept: {each}" for each in step.result.not_carried)
-        cut = "; some output may be missing" * step.result.truncated
-        return f"{step.text}[exit code {step.result.returncode}{lost}{cut}]"
+        stopped = result.outcome is Outcome.STOPPED  # It may still have exited with 0.
+        notes = ["stopped" if stopped else f"exit code {result.returncode}"]
+        if "everything" in result.not_carried:
+            notes.append("its changes to the shell were not kept")
+        elif result.not_carried:
+            notes.append(f"not carried to later scripts: {', '.join(result.not_carried)}")
+        notes += ["some output may be missing"] * result.truncated
+        return f"{step.text}[{'; '.join(notes)}]"

@@ -118,8 +118,8 @@ class FarChild(Child, Protocol):
         """The bytes that it has read and written, which are all that we see of its work."""
 
     @property
-    def recent_stderr(self) -> bytes:
-        """The end of what came on the client's stderr."""
+    def recent_output(self) -> tuple[bytes, bytes]:
+        """The ends of the client's stdout, if the far side never began, and of its stderr."""
 
     def start(self, client: str, descriptors: Descriptors) -> None:
         """For a launch. It takes copies of the descriptors."""

@@ -148,7 +148,7 @@ def _connection_failed(run: RunView, result: Result, index: int) -> BaseExceptio
     code = stage.client_returncode
     how = f"the client {ending(code)}" if code else "the far side ended without a status"
     where = f" of {stage_name(run.plan, index)}" if len(result.stages) > 1 else ""
-    quote = quoted_client(run, stage.recent_stderr)
+    quote = quoted_client(run, *stage.recent_output)
     text = message(run, f"failed in the connection{where}: {how}", result, quote=quote)
     return errors.ConnectionFailed(text, result=result)
 

@@ -167,10 +167,13 @@ def _quoted_output(run: RunView, result: Result | None) -> str:
     return _quotation("output" if merged else "stderr", text, omitted)
 
 
-def quoted_client(run: RunView, stderr: bytes) -> str:
-    """The end of a client's stderr. That has the far program's too, cut anywhere."""
-    text = mask_output(stderr, frozenset(run.secrets), run.codec[0], cut_start=True, cut_end=True)
-    return _quotation("stderr", text.rstrip("\r\n").encode(errors="replace").decode(), 0)
+def quoted_client(run: RunView, stdout: bytes, stderr: bytes) -> str:
+    """The end of what a client printed. That has the far program's stderr too, cut anywhere."""
+    quote = ""
+    for label, data in (("stdout", stdout), ("stderr", stderr)):
+        text = mask_output(data, frozenset(run.secrets), run.codec[0], cut_start=True, cut_end=True)
+        quote += _quotation(label, text.rstrip("\r\n").encode(errors="replace").decode(), 0)
+    return quote
 
 
 def _quotation(label: str, text: str, omitted: int) -> str:

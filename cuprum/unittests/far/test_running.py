@@ -201,6 +201,21 @@ def test_a_tool_that_the_far_side_lacks_is_named(tmp_path):
         run_sync(["true"], via=Via(["env", f"PATH={tmp_path}"]))
 
 
+def test_what_a_login_shell_says_is_quoted_only_if_it_refuses():
+    nologin = Via(["sh", "-c", "echo This account is not available.; exit 1"])
+    with pytest.raises(ConnectionFailed, match=r"stdout \| This account is not available"):
+        run_sync(["true"], via=nologin)
+    with_banner = Via(["sh", "-c", 'echo Wel"come"; exec "$@"', "sh"])
+    with pytest.raises(ConnectionFailed) as caught:
+        run_sync(shell("kill -KILL $PPID"), via=with_banner, timeout=30)
+    assert "Welcome" not in str(caught.value)
+
+
+def test_a_tilde_in_cwd_is_explained(prefix):
+    with pytest.raises(SpawnError, match="~ is not expanded"):
+        run_sync(["true"], via=prefix, cwd="~/app")
+
+
 def test_a_missing_client_is_named():
     with pytest.raises(ProgramNotFound, match=r"its client 'cuprum-no-such-client'.*this machine"):
         run_sync(["true"], via=Via(["cuprum-no-such-client"]))

@@ -120,8 +120,8 @@ class FarStage:
         return sum(copier.copied for copier in self._copiers) + self._input.taken
 
     @property
-    def recent_stderr(self) -> bytes:
-        return self._copiers[STDERR].recent
+    def recent_output(self) -> tuple[bytes, bytes]:
+        return self._copiers[STDOUT].recent, self._copiers[STDERR].recent
 
     def watch(self, callback: Callback) -> None:
         self._on_exit = callback
@@ -388,6 +388,8 @@ def _refusal(why: str, stage: StagePlan) -> CannotStart:
         return CannotStart(SpawnFailure.NOT_FOUND, reason, errno.ENOENT, program)
     if why == "directory":
         reason = f"cwd {stage.cwd!r} does not exist, or may not be entered"
+        if stage.cwd and stage.cwd.startswith("~"):
+            reason += "; ~ is not expanded, but over ssh a relative cwd starts at the far home"
         return CannotStart(SpawnFailure.OTHER, reason, errno.ENOENT, stage.cwd)
     if why == "temporary":
         reason = "a shell session needs a temporary directory there that can be written to"

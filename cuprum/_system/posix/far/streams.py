@@ -138,7 +138,8 @@ class OutputCopier:
         """``post`` is given the stream with each report, or with an error."""
         self.copied = 0
         self.recent = b""
-        """The end of stderr, with what the client itself wrote there."""
+        """What an error may quote: the end of stderr, with what the client itself wrote there. Of
+        stdout it has only what came in place of the far script, as from ``nologin``."""
         self.expects_reports = stream == STDERR
         """Stdout has none while the program runs, so none of it is held back then. Otherwise a
         binary reply that ended like the start of a report would never arrive."""
@@ -175,12 +176,14 @@ class OutputCopier:
         may_hold = self.expects_reports or not self._has_begun
         for piece in self._splitter.split(data, may_hold=may_hold):
             if isinstance(piece, bytes):
-                if self._stream == STDERR:
+                if self._stream == STDERR or not self._has_begun:
                     self.recent = (self.recent + piece)[-_QUOTED_BYTES:]
                 if self._has_begun:
                     self._write(piece)
                 continue
             self._has_begun = True
+            if self._stream != STDERR:
+                self.recent = b""
             if piece == ["closed"]:
                 self._close_target()
             self._post(self._stream, piece)

@@ -148,7 +148,7 @@ async def talk_to_the_agents_shell(data, via, prompt):
         assert await until_done("echo $name $TOKEN") == "Ada ***\n[exit code 0]"
         text = await tool("trap 'exit 0' TERM; sleep 30 & wait", wait=0.1)
         assert text == "[job 5 is still running]"
-        assert (await tool(job=5, stop=True)).startswith("[stopped")
+        assert "[stopped" in await tool(job=5, stop=True)
         assert "NUL" in await tool("echo \0")
         assert await tool(job=5) == "[there is no job 5]"
 

@@ -13,14 +13,18 @@ HOSTS = 0.007
 
 @pytest.fixture
 def shortened():
-    """Computes past the deadline of one run. Another keeps the supervisor from retiring."""
+    """Computes past deadlines until one is late. The first run keeps the supervisor alive."""
     usual = sys.getswitchinterval()
     sys.setswitchinterval(HOSTS)
     hosts, give_up_at = sys.getswitchinterval(), time.monotonic() + GENEROUS
-    jobs = [detach(["sleep", 30], timeout=timeout) for timeout in (None, 0.1)]
+    jobs = [detach(["sleep", 30], timeout=None)]
     try:
         while sys.getswitchinterval() == hosts:
             assert time.monotonic() < give_up_at
+            jobs.append(detach(["sleep", 30], timeout=0.1))
+            retry_at = time.monotonic() + 0.5
+            while sys.getswitchinterval() == hosts and time.monotonic() < retry_at:
+                pass
         yield hosts
     finally:
         for job in jobs:
@@ -42,8 +46,11 @@ def test_a_forked_child_has_the_hosts_own():
     code = """
         import warnings; warnings.simplefilter("ignore")
         usual = sys.getswitchinterval()
-        jobs = [detach(["sleep", 30], timeout=timeout) for timeout in (None, 0.1)]
-        while sys.getswitchinterval() == usual and time.process_time() < 15: pass
+        jobs = [detach(["sleep", 30], timeout=None)]
+        while sys.getswitchinterval() == usual and time.process_time() < 15:
+            jobs.append(detach(["sleep", 30], timeout=0.1))
+            retry_at = time.monotonic() + 0.5
+            while sys.getswitchinterval() == usual and time.monotonic() < retry_at: pass
         if not (pid := os.fork()):
             os._exit(sys.getswitchinterval() != usual)
         print(time.process_time() < 15, os.waitpid(pid, 0)[1])

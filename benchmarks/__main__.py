@@ -26,7 +26,6 @@ BENCHMARKS = {name: partial(speed.measure, name) for name in speed.WORKLOADS} | 
     "feeding": conversation.feeding,
     "transform": conversation.transforming,
     "session": conversation.session,
-    "session-growth": conversation.session_growth,
     "durable": durable.measure,
     "masking": masking.measure,
     **settling.BENCHMARKS,

@@ -95,18 +95,6 @@ def session():
         return compare("10 scripts in a shell session", ours, "replwrap", theirs, goal=0.3)
 
 
-def session_growth():
-    """The milliseconds that one script takes, by the number of variables in the session."""
-
-    def cost(count):
-        with cuprum.shell_session(timeout=LIMIT) as sh:
-            sh.run_sync(f"for n in {{1..{count}}}; do declare v$n=$n; done")
-            script = {"echo": lambda: expect(sh.run_sync(f"echo $v{count}").stdout, f"{count}\n")}
-            return round(statistics.median(race(script, 21)["echo"]) * 1000, 1)
-
-    return {count: cost(count) for count in (1, 1000, 10_000)}
-
-
 def compare(title, ours, peer, theirs, goal):
     times = race({"cuprum": ours, peer: theirs}, 21)
     return {

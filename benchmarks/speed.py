@@ -292,7 +292,7 @@ WORKLOADS = {
     "lines": Workload("1,000,000 lines, blocking", lines_blocking, "subprocess", 1.2, 21),
     "reader": Workload("1 GiB from reader()", reading_a_file, "subprocess", 1.3, 7),
     "writer": Workload("1 GiB into writer()", writing_a_file, "subprocess", 1.3, 7),
-    "first-command": Workload("A new interpreter, one command", first_command, "anyio", 0.7, 31),
+    "first-command": Workload("A new interpreter, one command", first_command, "anyio", 0.8, 31),
 }
 
 

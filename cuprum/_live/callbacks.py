@@ -32,9 +32,13 @@ def _serve_in_thread(run: Run) -> None:
     # A callback may use the Process, so let the caller get it first. We hold back until the caller
     # waits on it, or for a moment.
     wakeup, until = new_wakeup(), run.engine.now() + _HEAD_START
-    while not run.is_waited_for and run.engine.now() < until:
+    while run.callback_thread == _NO_THREAD_YET or (
+        not run.is_waited_for and run.engine.now() < until
+    ):
         wakeup.wait(0.001)
-    drive(run, run.until_result())
+    # If our start was interrupted, the caller serves the run. Two threads would reorder its events.
+    if run.callback_thread is not None:
+        drive(run, run.until_result())
 
 
 async def serve_on_event_loop(run: Run, wakeup: AsyncWakeup) -> None:

@@ -335,9 +335,7 @@ class Run(Call):
         wait = None
         try:
             self._is_in_user_code = True
-            while self.shared.notices:
-                with self.calling_user_code():
-                    observers.publish_notice(self, self.shared.notices.popleft(), self._observers)
+            self._publish_notices()
             if self._delivery is not None:
                 with self.calling_user_code(self._give_up_delivery):
                     wait = self._deliver(self._delivery)
@@ -346,6 +344,11 @@ class Run(Call):
         finally:
             self._is_in_user_code = False
         return None if wait is None else self.engine.now() + wait
+
+    def _publish_notices(self) -> None:
+        while self.shared.notices:
+            with self.calling_user_code():
+                observers.publish_notice(self, self.shared.notices.popleft(), self._observers)
 
     def _deliver(self, delivery: Delivery) -> int | None:
         """How soon to call again."""
@@ -576,6 +579,7 @@ class Run(Call):
             vars(mine)["_error"] = failures.record_of(self, mine, error)
         self._results.append(mine)
         if self._results[0] is mine and (self.plan.observed or observers.logs_warnings()):
+            self._publish_notices()  # Some are left if a callback has waited for its own process.
             with self.calling_user_code():
                 observers.publish_result(self, mine, self._observers)
         # They refer back to us, and a cycle would keep the output until a collection.

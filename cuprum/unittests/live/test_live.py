@@ -26,6 +26,7 @@ from cuprum import (
 )
 from cuprum._live import callbacks
 from cuprum._run import awaiting
+from cuprum.events import Started
 from cuprum.testing import Script
 from cuprum.unittests.live.ways import collect, each_way, free_port
 from cuprum.unittests.support import alive, eventually, eventually_async, in_time, python
@@ -357,6 +358,32 @@ def test_a_process_that_its_caller_never_gets_is_stopped(entry, error, seen, mon
     result = seen[-1].result
     assert result.outcome is Outcome.CANCELLED
     assert not alive(result.stages[0].pid)
+
+
+def test_events_stay_in_order_when_the_start_of_the_callback_thread_is_interrupted(monkeypatch):
+    def start_and_raise(name, target, real=callbacks.start_thread):
+        real(name, target)
+        raise KeyboardInterrupt
+
+    def observe(event):
+        if isinstance(event, Started):
+            time.sleep(0.3)  # A second thread that served the run would overtake this one.
+        names.append(type(event).__name__)
+
+    names = []
+    monkeypatch.setattr(callbacks, "start_thread", start_and_raise)
+    with cuprum.scope(observe=observe), pytest.raises(KeyboardInterrupt):
+        cuprum.detach(["sleep", 30])
+    assert (names[0], names[-1]) == ("Started", "Finished")
+
+
+def test_a_callback_that_stops_its_own_process_costs_observers_no_event(seen):
+    with start(
+        shell("echo ready; exec sleep 30"), on_line=lambda _: process.stop_sync()
+    ) as process:
+        process.wait_sync()
+    names = [type(event).__name__ for event in seen]
+    assert (names[0], *names[-2:]) == ("Started", "Exited", "Finished")
 
 
 def test_a_finalizer_on_the_callback_thread_can_stop_the_run_before_any_callback(monkeypatch, seen):

@@ -26,8 +26,8 @@ class Commit(Enum):
     """How far putting a run's atomic files in place has got."""
 
     NOT_TRIED = auto()
-    BEGUN = auto()
-    """If a finished run is still at this step, an exception has cut its commit short."""
+    UNFINISHED = auto()
+    """If a run ends at this step, an interruption has cut its commit short or thrown it away."""
     STILL_OPEN = auto()
     """A daemon, or a job that was kept, could go on writing one of the files, so none was moved."""
     DONE = auto()
@@ -122,7 +122,7 @@ def _outcome(state: State, requests: Sequence[Request], commit: Commit) -> Outco
             return request.cause
     if is_half_written(state, commit):
         return Outcome.FAILED
-    return Outcome.CANCELLED if commit is Commit.BEGUN else Outcome.SUCCEEDED
+    return Outcome.CANCELLED if commit is Commit.UNFINISHED else Outcome.SUCCEEDED
 
 
 def is_half_written(state: State, commit: Commit = Commit.NOT_TRIED) -> bool:

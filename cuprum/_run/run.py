@@ -464,6 +464,8 @@ class Run(Call):
             return
         yield from self.until(lambda: self.shared.done and requests.is_impatient(self.requests))
         if self.result is None:  # A callback or a commit is stuck in another thread.
+            if self.commit is Commit.NOT_TRIED and self._has_atomic_files:
+                self.commit = Commit.UNFINISHED  # They are about to be thrown away.
             if self.phase is not Phase.COMMITTING:
                 self._close_files()
             self.conclude_later()
@@ -521,11 +523,11 @@ class Run(Call):
         if not (
             self.plan.files
             and self._has_atomic_files
-            and commits_files(verdict(state, self.requests))
+            and commits_files(verdict(state, self.requests, commit=self.commit))
         ):
             self.phase = Phase.CONCLUDING
             return
-        self.commit = Commit.BEGUN
+        self.commit = Commit.UNFINISHED
         try:
             self.phase = Phase.COMMITTING
             if not (self.on_event_loop and self.engine.threaded and _try_in_thread(self._commit)):

@@ -38,7 +38,7 @@ LAUNCH, FINISH = (Action.LAUNCH, 0), (Action.FINISH, 0)
 LATE_REQUESTS = ([], [events.Cancelled(0)], [events.Aborted(0, Outcome.FAILED)])
 OUTCOMES_OF_A_COMMIT = {
     Commit.NOT_TRIED: (Outcome.SUCCEEDED, Outcome.SUCCEEDED, Outcome.FAILED),
-    Commit.BEGUN: (Outcome.CANCELLED, Outcome.CANCELLED, Outcome.FAILED),
+    Commit.UNFINISHED: (Outcome.CANCELLED, Outcome.CANCELLED, Outcome.FAILED),
     Commit.STILL_OPEN: (Outcome.FAILED, Outcome.FAILED, Outcome.FAILED),
     Commit.DONE: (Outcome.SUCCEEDED, Outcome.SUCCEEDED, Outcome.SUCCEEDED),
 }

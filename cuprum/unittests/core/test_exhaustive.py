@@ -258,7 +258,7 @@ def test_the_search_notices_a_search_that_comes_before_a_lost_spawn_has_its_mark
 # Commits
 
 
-@pytest.mark.parametrize("ignored", [Commit.BEGUN, Commit.STILL_OPEN, Commit.DONE])
+@pytest.mark.parametrize("ignored", [Commit.UNFINISHED, Commit.STILL_OPEN, Commit.DONE])
 def test_the_search_notices_a_verdict_that_ignores_the_commit(monkeypatch, ignored):
     def ignoring(state, requests=(), dropped=0, commit=Commit.NOT_TRIED):
         return verdict(state, requests, dropped, Commit.NOT_TRIED if commit is ignored else commit)

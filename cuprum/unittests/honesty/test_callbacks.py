@@ -100,6 +100,32 @@ def test_no_wait_for_a_stuck_callback_outlasts_a_second_ctrl_c():
         assert (host.stdout.read(), host.wait(GENEROUS)) == ("left\n", 0)
 
 
+def test_a_run_whose_atomic_file_a_second_ctrl_c_discards_is_cancelled():
+    code = """
+        import threading
+
+        def stuck(event):
+            if type(event).__name__ == "Exited":
+                print("stuck", flush=True)
+                released.wait(60)
+
+        released = threading.Event()
+        signal.signal(signal.SIGINT, signal.default_int_handler)
+        try:
+            with scope(observe=stuck), start(["echo"], stdout=File("out", atomic=True)) as process:
+                time.sleep(60)
+        except KeyboardInterrupt:
+            released.set()
+            print(process.wait_sync().outcome.name, os.listdir(), flush=True)
+    """
+    with in_time(), started(host_argv(code)) as host:
+        assert host.stdout.readline() == "stuck\n"
+        for _ in range(2):
+            time.sleep(0.3)
+            os.kill(host.pid, signal.SIGINT)
+        assert (host.stdout.read(), host.wait(GENEROUS)) == ("CANCELLED []\n", 0)
+
+
 # What they are shown of a secret
 
 LEAK = shell('echo "token $1."; echo "token $1." >&2', Secret("hunter2"))

@@ -5,6 +5,13 @@ from functools import wraps
 from pathlib import Path
 
 ALWAYS = bool(os.environ.get("CUPRUM_TEST_PORTABLE"))
+# The watcher is a new interpreter. It compares start times with those that its host has recorded,
+# and each table counts them from a moment of its own, so both need the same table.
+_WATCHER_WITH_PSUTIL = """
+from cuprum._system import processes
+from cuprum._system.processes.portable import PsutilTable
+processes.host = PsutilTable()
+main("""
 
 
 def switch_off(patch):
@@ -15,6 +22,7 @@ def switch_off(patch):
     from cuprum._host import native
     from cuprum._options import routing
     from cuprum._system import engines, processes
+    from cuprum._system.posix.watcher import process as watcher
     from cuprum._system.processes.portable import PsutilTable
 
     engines.retire_idle_supervisors()
@@ -29,6 +37,8 @@ def switch_off(patch):
     ):
         patch.delattr(module, name, raising=False)
     patch.setattr(processes, "host", PsutilTable())
+    clean_up = watcher._CLEAN_UP_IN_PYTHON.replace("\nmain(", _WATCHER_WITH_PSUTIL)
+    patch.setattr(watcher, "_CLEAN_UP_IN_PYTHON", clean_up)
     patch.setattr(PsutilTable, "counts_reaped", False)
     patch.setattr(routing, "_CAN_COUNT_WRITES", False)
 

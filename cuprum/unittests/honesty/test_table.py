@@ -9,9 +9,10 @@ import io
 import os
 import signal
 import time
-from contextlib import ExitStack, nullcontext
+from contextlib import ExitStack, nullcontext, suppress
 from pathlib import Path
 
+import psutil
 import pytest
 
 import cuprum
@@ -127,14 +128,14 @@ def test_leaving_a_block():
             assert not result.ok or stored(result) == DATA, (source, destination)
 
 
-def half_then(ending, stall=0.2):
+def half_then(ending, stall=lambda: time.sleep(30)):
     """The ways of giving input that can stop half way."""
 
     def pieces(_=None):
         yield HALF
         if ending == "exit 1":
             raise ZeroDivisionError
-        time.sleep(stall)
+        stall()
 
     half = shell(f"head -c {len(HALF)} in; echo note >&2; {ending}")
     return {
@@ -157,9 +158,19 @@ def test_a_failure_of_the_input(run, ending):
         assert_not_committed(destination)
 
 
+def is_the_job(process):
+    with suppress(psutil.Error):
+        return COPY in process.cmdline()
+
+
 @pytest.mark.parametrize("source", half_then(""))
 def test_a_timeout(source):
-    inputs = {source: half_then("sleep 30")[source]}
+    def until_the_job_is_dead():
+        """An iterator that returned any sooner would have given its whole input."""
+        time.sleep(0.2)  # A function can begin before the job has.
+        eventually(lambda: not any(map(is_the_job, psutil.Process().children())))
+
+    inputs = {source: half_then("sleep 30", until_the_job_is_dead)[source]}
     for _, destination, target, options, _ in cells(inputs=inputs):
         with pytest.raises(cuprum.TimeoutExpired):
             cuprum.run_sync(target, timeout=0.1, grace=0.02, **options)
@@ -180,7 +191,7 @@ HOST = """
     from contextlib import ExitStack
     from cuprum.unittests.honesty.test_table import OUTPUTS, half_then, job
     stack = ExitStack()
-    target, options = half_then("sleep 30", 30)[sys.argv[1]](job(), stack)
+    target, options = half_then("sleep 30")[sys.argv[1]](job(), stack)
     run_sync(target, grace=0.1, **options, **OUTPUTS[sys.argv[2]](stack)[0])
 """
 

@@ -8,7 +8,7 @@ import pytest
 
 from cuprum import LimitExceeded, Limits, run, shell, start
 from cuprum._system import processes
-from cuprum.unittests.support import eventually, linux_only, on_loop
+from cuprum.unittests.support import eventually, linux_only, on_loop, tuned_only
 
 
 @pytest.fixture
@@ -90,6 +90,8 @@ def test_a_stranger_is_read_once_and_a_later_daemon_still_counts(monkeypatch):
             process.wait_sync(30)
 
 
+@linux_only
+@tuned_only
 def test_a_search_does_not_read_the_stages_of_other_runs(monkeypatch):
     def entry(pid, real=processes.host.entry):
         read.append(pid)

@@ -2,6 +2,7 @@
 
 import asyncio
 import ctypes
+import errno
 import os
 import signal
 import subprocess
@@ -213,7 +214,7 @@ def test_a_process_whose_first_thread_has_exited_is_not_taken_for_dead():
 
 def test_a_host_that_hides_other_sessions_ids(monkeypatch):
     def refuse(pid):
-        raise PermissionError
+        raise PermissionError(errno.EPERM, "as on OpenBSD")
 
     monkeypatch.setattr(os, "getsid", refuse)
     assert not alive(time_out(cuprum.run_sync, shell(DESCENDANTS["double fork"])).stdout)

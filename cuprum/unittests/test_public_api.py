@@ -3,12 +3,14 @@
 import enum
 import inspect
 import re
+import sys
 import textwrap
 from importlib import import_module
 from pathlib import Path
 
 from cuprum import Via
 from cuprum._options import options, settings
+from cuprum.unittests import portable
 from cuprum.unittests.support import ROOT
 
 MODULES = ["cuprum", "cuprum.events", "cuprum.otel", "cuprum.testing", "cuprum.testing.strategies"]
@@ -65,6 +67,8 @@ def test_the_readmes_examples_run(tmp_path, monkeypatch):
     for example in re.findall(r"code-block:: python\n(.*?)\n(?=\S)", readme, re.DOTALL):
         exec(textwrap.dedent(example), names)
     assert (tmp_path / "backup.tgz").stat().st_size > 0
+    sees_prompts = sys.platform == "linux" and not portable.ALWAYS
+    assert names["step"].reason == ("input" if sees_prompts else "quiet")
 
 
 if __name__ == "__main__":

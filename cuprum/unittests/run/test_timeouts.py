@@ -14,6 +14,7 @@ import pytest
 import cuprum
 from cuprum import File, Keep, Outcome, OutputLimitExceeded, TimeoutExpired, cmd, shell
 from cuprum.testing import Script, simulate
+from cuprum.unittests import portable
 from cuprum.unittests.support import SOON, alive, eventually, host_argv, in_time, python
 
 
@@ -216,5 +217,6 @@ def test_a_host_that_hides_other_sessions_ids(monkeypatch):
     def refuse(pid):
         raise PermissionError(errno.EPERM, "as on OpenBSD")
 
+    portable.switch_off(monkeypatch)  # Linux's own table reads sessions from /proc.
     monkeypatch.setattr(os, "getsid", refuse)
     assert not alive(time_out(cuprum.run_sync, shell(DESCENDANTS["double fork"])).stdout)

@@ -7,11 +7,12 @@ from pathlib import Path
 ALWAYS = bool(os.environ.get("CUPRUM_TEST_PORTABLE"))
 # The watcher is a new interpreter. It compares start times with those that its host has recorded,
 # and each table counts them from a moment of its own, so both need the same table.
-_WATCHER_WITH_PSUTIL = """
+_USE_PSUTIL_TABLE = """import sys
+sys.path += sys.argv[3:]
 from cuprum._system import processes
 from cuprum._system.processes.portable import PsutilTable
 processes.host = PsutilTable()
-main("""
+"""
 
 
 def switch_off(patch):
@@ -37,8 +38,7 @@ def switch_off(patch):
     ):
         patch.delattr(module, name, raising=False)
     patch.setattr(processes, "host", PsutilTable())
-    clean_up = watcher._CLEAN_UP_IN_PYTHON.replace("\nmain(", _WATCHER_WITH_PSUTIL)
-    patch.setattr(watcher, "_CLEAN_UP_IN_PYTHON", clean_up)
+    patch.setattr(watcher, "_CLEAN_UP_IN_PYTHON", _USE_PSUTIL_TABLE + watcher._CLEAN_UP_IN_PYTHON)
     patch.setattr(PsutilTable, "counts_reaped", False)
     patch.setattr(routing, "_CAN_COUNT_WRITES", False)
 

@@ -4,12 +4,11 @@ import os
 import signal
 import subprocess
 
-import psutil
 import pytest
 
 from cuprum.events import Finished, Signalled
 from cuprum.unittests.stress.promises import Baseline, Broken, require_no_process, results_in
-from cuprum.unittests.support import eventually, linux_only
+from cuprum.unittests.support import alive, eventually, linux_only
 
 pytestmark = linux_only
 
@@ -60,7 +59,7 @@ def test_an_interruption_excuses_a_zombie_but_no_live_process():
         with pytest.raises(Broken, match="cat"):
             baseline.require_back(0, interrupted=True)
         child.stdin.close()
-        eventually(lambda: psutil.Process(child.pid).status() == psutil.STATUS_ZOMBIE)
+        eventually(lambda: not alive(child.pid))
         require_no_process([child.pid], zombies_too=False)
         with pytest.raises(Broken, match="zombie"):
             require_no_process([child.pid], zombies_too=True)

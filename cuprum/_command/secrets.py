@@ -14,6 +14,7 @@ class Secret:
 
     The child gets it as it is, and the output in a :class:`Result` stays exact. Adding text, as in
     ``"--token=" + secret``, gives a ``Secret`` in which only the secret part is masked.
+    Formatting one, as an f-string does, raises ``TypeError``.
     """
 
     # This is not a dataclass, because ``dataclasses.asdict`` of a command would take it apart.
@@ -51,6 +52,13 @@ class Secret:
 
     def __reduce__(self) -> tuple[object, ...]:
         return _from_parts, (self._parts,)
+
+    def __format__(self, spec: str) -> NoReturn:
+        # Stars would reach the child in place of the value, and the value would not be masked.
+        raise TypeError(
+            'a Secret cannot be formatted; join it with +, as in "--token=" + secret, '
+            "or write {secret!s} to show stars"
+        )
 
     def __repr__(self) -> str:
         return f"Secret({repr(str(self))[1:-1]})"

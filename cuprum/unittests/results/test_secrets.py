@@ -177,6 +177,19 @@ def test_text_joined_to_a_secret_is_shown_and_the_secret_is_not():
     assert text.endswith("'--token=***'` exited with code 1\n  stderr | *** is a bad --token")
 
 
+@pytest.mark.parametrize("template", ["password '{}'", "{:>20}", "{:s}"])
+def test_a_secret_cannot_be_formatted(template):
+    for secret in (Secret(TOKEN), "--token=" + Secret(TOKEN)):
+        with pytest.raises(TypeError, match=r"join it with \+") as caught:
+            template.format(secret)
+        assert "Zq" not in str(caught.value)
+
+
+def test_a_secret_that_is_converted_to_text_gives_stars():
+    secret = Secret(TOKEN)
+    assert f"{secret!s:>4} {secret!r} {[secret]}" == " *** Secret(***) [Secret(***)]"
+
+
 def test_joined_secrets_are_values():
     token = Secret("x")
     assert (

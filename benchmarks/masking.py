@@ -6,7 +6,8 @@ import time
 from pathlib import Path
 
 from benchmarks.rounds import expect
-from cuprum._command.masking import StreamMasker, mask, mask_output
+from cuprum._command.masking import StreamMasker, mask, spans_in_bytes
+from cuprum._results.excerpt import readable
 
 READ_SIZE = 65536
 
@@ -24,6 +25,12 @@ def megabytes_a_second(data, secrets):
     return round(len(data) / 1e6 / seconds(list, map(masker.feed, reads)), 3)
 
 
+def quote(data, secrets):
+    codec, cuts = ("utf-8", "replace"), (True, True)
+    found = spans_in_bytes(data, secrets, codec, cuts)
+    return readable(data.decode(*codec), secrets, codec, cuts, found)
+
+
 def with_secrets(count, rng):
     secrets = {base64.b64encode(rng.randbytes(30)).decode() for _ in range(count)}
     source = b"".join(
@@ -35,10 +42,7 @@ def with_secrets(count, rng):
     return {
         "first call, ms": round(first * 1e3, 1),
         "a line, us": round(min(seconds(mask, line, secrets) for _ in range(1000)) * 1e6, 1),
-        "a message's quote, ms": round(
-            1e3
-            * seconds(mask_output, source[-8000:], secrets, "utf-8", cut_start=True, cut_end=True)
-        ),
+        "a message's quote, ms": round(1e3 * seconds(quote, source[-8000:], secrets)),
         "source code, MB/s": megabytes_a_second(source, secrets),
         "random Base64, MB/s": megabytes_a_second(
             base64.encodebytes(rng.randbytes(3 << 20)), secrets

@@ -20,26 +20,28 @@ if TYPE_CHECKING:
 
 MASK = "***"
 
-_Span: TypeAlias = tuple[int, int]
+Span: TypeAlias = tuple[int, int]
+
+Cuts: TypeAlias = tuple[bool | None, bool | None]
+"""How much of a secret is worth masking at the start of a text, and at its end. True means that the
+text was cut there, so any part is. False means that it may be whole, so only a longer part is. None
+means that no part is."""
+
+WHOLE: Cuts = (None, None)
 
 
 def mask(text: str, secrets: Collection[str], codec: Codec = ("utf-8", "replace")) -> str:
     """Replace each secret with ``MASK``. ``codec`` is how any output in the text was decoded."""
-    if not secrets:
-        return text
-    spans, _ = _matcher(secrets, codec).scan(text)
-    return _replaced(text, spans, MASK) if spans else text
+    spans = spans_in(text, secrets, codec)
+    return replaced(text, spans, MASK) if spans else text
 
 
 def mask_arguments(argv: Sequence[str], secrets: Collection[str]) -> tuple[str, ...]:
     """Mask a process's arguments, among which a shell may have split a secret into its words."""
     if not secrets:
         return tuple(argv)
-    from cuprum._command.secret_forms import forms_after_splitting
-
     # The arguments are searched as one text, so that a secret is found across several of them.
-    forms = {*secrets, *(form for secret in secrets for form in forms_after_splitting(secret))}
-    spans, _ = _matcher(forms, ("utf-8", "replace")).scan(" ".join(argv))
+    spans = spans_in(" ".join(argv), secrets, ("utf-8", "replace"))
     # A script may also put other arguments between the words, as in ``login -u $1 -p $2``. If all
     # the words of a secret are there, they give it away, however short they are.
     present = set(argv)
@@ -51,45 +53,26 @@ def mask_arguments(argv: Sequence[str], secrets: Collection[str]) -> tuple[str, 
             (max(start - offset, 0), min(end - offset, len(argument))) for start, end in spans
         ]
         inside = [(start, end) for start, end in clipped if start < end]
-        masked.append(MASK if argument in scattered else _replaced(argument, inside, MASK))
+        masked.append(MASK if argument in scattered else replaced(argument, inside, MASK))
         offset += len(argument) + 1
     return tuple(masked)
 
 
-def mask_first_line(text: str, secrets: Collection[str], codec: Codec) -> str:
-    """Mask a text whose start was cut off, so that it may begin in the middle of a secret."""
-    if not secrets:
-        return text
-    return _replaced(text, _matcher(secrets, codec).scan_excerpt(text, True, None), MASK)
+def spans_in(text: str, secrets: Collection[str], codec: Codec, cuts: Cuts = WHOLE) -> list[Span]:
+    """Where the text holds a secret, or a part of one at an end. The spans may overlap."""
+    return _matcher(secrets, codec).scan_excerpt(text, *cuts) if secrets else []
 
 
-def mask_last_line(text: str, secrets: Collection[str], codec: Codec, cut: bool) -> str:
-    """Mask a text whose last line is unfinished, so that it may stop in the middle of a secret."""
-    if not secrets:
-        return text
-    return _replaced(text, _matcher(secrets, codec).scan_excerpt(text, None, cut), MASK)
+def spans_in_bytes(data: bytes, secrets: Collection[str], codec: Codec, cuts: Cuts) -> list[Span]:
+    """The same for a few kilobytes of output, as spans of the text that it decodes to.
 
-
-def mask_output(
-    data: bytes, secrets: Collection[str], encoding: str, *, cut_start: bool, cut_end: bool
-) -> str:
-    """Decode a few kilobytes of output for a message, hiding also a part of a secret at an end.
-
-    The bytes are searched as well as the text, since a cut or a wrong encoding can split a
-    character, and garble its neighbours.
+    A cut or a wrong encoding can split a character and garble its neighbours, and the secret can
+    then be found only in the bytes.
     """
-
-    def characters_in(count: int) -> int:
-        return len(data[:count].decode(encoding, "replace"))
-
-    text, codec = data.decode(encoding, "replace"), (encoding, "replace")
     if not secrets:
-        return text
-    spans = _matcher(secrets, codec).scan_excerpt(text, cut_start, cut_end)
-    of_bytes = _matcher(secrets, codec, binary=True)
-    for start, end in _merged(of_bytes.scan_excerpt(data.decode("latin-1"), cut_start, cut_end)):
-        spans.append((characters_in(start), characters_in(end)))
-    return _replaced(text, spans, MASK)
+        return []
+    spans = _matcher(secrets, codec, binary=True).scan_excerpt(data.decode("latin-1"), *cuts)
+    return [(len(data[:a].decode(*codec)), len(data[:b].decode(*codec))) for a, b in _merged(spans)]
 
 
 def secrets_in(text: str, secrets: Collection[str], codec: Codec) -> set[str]:
@@ -149,7 +132,7 @@ class StreamMasker:
             self._secret_count = count
         return self._matcher
 
-    def _release(self, data: bytes, count: int, found: Iterable[_Span]) -> bytes:
+    def _release(self, data: bytes, count: int, found: Iterable[Span]) -> bytes:
         """Mask and return the first ``count`` bytes, and hold back the others.
 
         A span that starts among the held bytes is ignored, since the next scan finds it again. A
@@ -157,7 +140,7 @@ class StreamMasker:
         """
         continued = [] if self._masked_until is None else [(0, self._masked_until)]
         spans = _merged([*continued, *(span for span in found if span[0] < count)])
-        released = _replaced(data[:count], spans, self._mask)
+        released = replaced(data[:count], spans, self._mask)
         self._held = data[count:]
         self._masked_until = spans[-1][1] - count if spans and spans[-1][1] >= count else None
         return released[len(self._mask) :] if continued else released
@@ -170,8 +153,8 @@ def _matcher(secrets: Collection[str], codec: Codec, binary: bool = False) -> "M
     return matcher.matcher_for(frozenset(secrets), codec, binary)
 
 
-def _merged(spans: Iterable[_Span]) -> list[_Span]:
-    merged: list[_Span] = []
+def _merged(spans: Iterable[Span]) -> list[Span]:
+    merged: list[Span] = []
     for start, end in sorted(spans):
         if merged and start <= merged[-1][1]:
             merged[-1] = merged[-1][0], max(merged[-1][1], end)
@@ -180,7 +163,7 @@ def _merged(spans: Iterable[_Span]) -> list[_Span]:
     return merged
 
 
-def _replaced(text: AnyStr, spans: Iterable[_Span], replacement: AnyStr) -> AnyStr:
+def replaced(text: AnyStr, spans: Iterable[Span], replacement: AnyStr) -> AnyStr:
     shown: list[AnyStr] = []
     shown_from = 0
     for start, end in _merged(spans):

@@ -98,9 +98,7 @@ class Matcher:
     ) -> list[Span]:
         """The spans that hold a secret, or a part of one at either end. They may overlap.
 
-        ``cut_start`` and ``cut_end`` say how much of a secret is worth masking at that end. True
-        means that the text was cut there, so any part is. False means that it may be whole, so only
-        a part of ``SHORTEST_PART`` characters is. None means that no part is.
+        ``cut_start`` and ``cut_end`` are explained at ``masking.Cuts``.
         """
         if cut_start:
             before = "A" * FULL_LINE  # What was cut off may have begun a full line of Base64.

@@ -1,9 +1,9 @@
 """The texts that give a secret away, before any of their characters is escaped.
 
-These *forms* are the secret, its longer lines, what other encodings make of those, and their
-Base64. A long form is cut into overlapping pieces, each of which counts by itself. Their masks
-merge into one, and the matcher's work for each character, like the amount that a stream holds back,
-then has a bound that does not depend on the length of a secret.
+These *forms* are the secret, its longer lines and words, what other encodings make of those, and the
+Base64 of the secret and its lines. A long form is cut into overlapping pieces, each of which counts
+by itself. Their masks merge into one, and the matcher's work for each character, like the amount
+that a stream holds back, then has a bound that does not depend on the length of a secret.
 """
 
 import codecs
@@ -41,23 +41,16 @@ def forms_of(secret: str, codec: Codec) -> Forms:
     texts = {secret, secret.strip(), *lines}
     encoded = {data for text in texts for data in _encoded(text, codec[0])}
     base64 = {form for data in encoded for form in _in_base64(data) if _is_long_enough(form)}
+    # A shell splits an unquoted secret into words, which are then printed apart, or joined again by
+    # single spaces.
+    texts |= {" ".join(text.split()) for text in texts} | {*filter(_is_long_enough, secret.split())}
     if codecs.lookup(codec[0]).name not in ("utf-8", "ascii", "iso8859-1"):
         texts |= {each for text in texts for each in _quoted(text)}
-        encoded = {data for text in texts for data in _encoded(text, codec[0])}
+    encoded = {data for text in texts for data in _encoded(text, codec[0])}
     # A lone surrogate stands for one byte, so these let each byte have an escape of its own.
     bytewise = {data.decode("ascii", "surrogateescape") for data in encoded}
     garbled = {each for text in texts for each in _garbled(text, codec)}
     return Forms(frozenset(_pieces(texts | bytewise | garbled)), frozenset(_pieces(base64)))
-
-
-def forms_after_splitting(secret: str) -> set[str]:
-    """What to look for in arguments that are joined by spaces, if a shell has split the secret.
-
-    Splitting loses the blanks between words. A word counts alone only if it is long enough, as a
-    line does.
-    """
-    parts = filter(_is_long_enough, [*secret.splitlines(), *secret.split()])
-    return {" ".join(text.split()) for text in (secret, *parts)}
 
 
 def _is_long_enough(text: str) -> bool:
@@ -78,7 +71,14 @@ def _encoded(text: str, encoding: str) -> Iterator[bytes]:
 
 def _garbled(text: str, codec: Codec) -> Iterator[str]:
     """What we read when a child that was given the text writes the same bytes back."""
-    for encoding, errors in {("utf-8", "replace"), (codec[0], "replace"), codec}:
+    # Latin-1 counts whatever the codec is. Arguments are first masked without one, and if that hid
+    # only the ASCII words of a garbled secret, the rest could no longer be recognised.
+    for encoding, errors in {
+        ("utf-8", "replace"),
+        ("latin-1", "strict"),
+        (codec[0], "replace"),
+        codec,
+    }:
         with suppress(UnicodeError):
             yield os.fsencode(text).decode(encoding, errors)
 

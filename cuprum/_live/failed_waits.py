@@ -1,21 +1,15 @@
 """The errors of a wait on a live process that did not get what it wanted."""
 
 import re
-from itertools import chain, repeat
 from typing import NoReturn
 
-from cuprum._command.display import escape
 from cuprum._command.secrets import mask
 from cuprum._core import requests
 from cuprum._results import errors
-from cuprum._results.excerpt import KeptOutput, excerpt
 from cuprum._results.failures import too_much_output
-from cuprum._results.messages import ending, message, seconds
+from cuprum._results.messages import ending, message, quoted_output, seconds
 from cuprum._run.run import Run
 from cuprum._run.waiting import Steps
-
-_QUOTED_CHARACTERS = 2000
-_QUOTED_LINES = 10
 
 
 def end_for_a_long_line(run: Run) -> Steps[NoReturn]:
@@ -41,21 +35,8 @@ def timed_out(
 
 
 def quoted_stdout(run: Run) -> str:
-    """Its last lines, unless stderr goes there too: a message then quotes them anyway.
-
-    Escape sequences are spelt out, since they may be why a pattern did not match.
-    """
-    if run.plan.is_merged:
-        return ""
-    pipes = []
-    for output, capture in zip(run.plan.outputs, run.shared.captures, strict=True):
-        if output.stream == "stdout":
-            head, tail = capture.ends()
-            pipes.append(KeptOutput(head + tail, len(head), capture.dropped))
-    text = excerpt(pipes, _QUOTED_CHARACTERS, run.codec[0], frozenset(run.secrets), clean=str)
-    lines = text.removesuffix("\n").split("\n")[-_QUOTED_LINES:] if text else []
-    labels = chain(["stdout"], repeat(""))
-    return "".join(f"\n  {next(labels):6} | {escape(line)}" for line in lines)
+    """Its last lines, unless stderr goes there too: a message then quotes them anyway."""
+    return "" if run.plan.is_merged else quoted_output(run, None, "stdout")
 
 
 def shown(run: Run, pattern: str | bytes | re.Pattern[str]) -> str:

@@ -5,13 +5,16 @@ over the limit. A note stands in for what is missing, and cuts fall at line brea
 Secrets are masked before we shorten the text, since half a secret cannot be recognised afterwards.
 """
 
-from collections.abc import Callable, Collection, Sequence
+import re
+from collections.abc import Collection, Iterable, Sequence
 from typing import NamedTuple
 
-from cuprum._command.masking import mask, mask_first_line, mask_last_line, secrets_in
+from cuprum._command.masking import MASK, WHOLE, Cuts, Span, replaced, secrets_in, spans_in
+from cuprum._command.quoting import Codec
 from cuprum._results.decoding import new_decoder
-from cuprum._results.terminal_text import as_displayed
+from cuprum._results.terminal_text import ShownText, as_displayed, without_escapes
 
+_REST_OF_A_COLOUR_CODE = re.compile(r"\[?[0-9;]*[mK]")
 _MARGIN_FOR_ESCAPES = 100
 
 
@@ -24,11 +27,7 @@ class KeptOutput(NamedTuple):
 
 
 def excerpt(
-    pipes: Sequence[KeptOutput],
-    limit: int,
-    encoding: str,
-    secrets: Collection[str],
-    clean: Callable[[str], str] = as_displayed,
+    pipes: Sequence[KeptOutput], limit: int, encoding: str, secrets: Collection[str]
 ) -> str:
     if isinstance(limit, bool) or not isinstance(limit, int):
         raise TypeError(f"limit must be an int, not {type(limit).__name__}")
@@ -36,31 +35,62 @@ def excerpt(
         raise ValueError(f"limit must be at least 0, not {limit}")
 
     codec = (encoding, "replace")
-
-    def readable(text: str) -> str:
-        # Cleaning can break a secret up, and can also join one that had a colour code inside.
-        cleaned = clean(masked := mask(text, secrets, codec))
-        return cleaned if cleaned == masked else mask(cleaned, secrets, codec)
-
     # The output is texts[0], then gaps[0] bytes that are missing, then texts[1], and so on.
     texts, gaps = [""], []
     for pipe in pipes:
         if pipe.data and texts[-1] and not texts[-1].endswith("\n"):
             texts[-1] += "\n"
         if not pipe.dropped:
-            texts[-1] += readable(pipe.data.decode(encoding, "replace"))
+            texts[-1] += readable(pipe.data.decode(*codec), secrets, codec)
             continue
         head, tail, missing = _around_the_gap(pipe, encoding)
-        if secrets:
-            head = mask_last_line(head, secrets, codec, cut=True)
-            tail = mask_first_line(tail, secrets, codec)
-        # A secret that has a colour code inside is recognised only when it is whole. So a line
-        # that the gap went through has to go, or enough of it if it is long.
+        head = _masked(head, secrets, codec, (None, True))
+        tail = _masked(tail, secrets, codec, (True, None))
+        # A secret that is drawn with cursor movements is recognised only when it is whole. So a
+        # line that the gap went through has to go, or enough of it if it is long.
         margin = max(map(len, secrets)) + _MARGIN_FOR_ESCAPES if secrets else 0
         end, start = _end_of_whole_lines(head, margin), _start_of_whole_lines(tail, margin)
         gaps.append(missing + _size(head[end:] + tail[:start], encoding))
-        texts[-1:] = texts[-1] + readable(head[:end]), readable(tail[start:])
+        texts[-1] += readable(head[:end], secrets, codec)
+        texts.append(readable(tail[start:], secrets, codec))
     return _shortened(texts, gaps, limit, encoding)
+
+
+def readable(
+    text: str,
+    secrets: Collection[str],
+    codec: Codec,
+    cuts: Cuts = WHOLE,
+    found: Iterable[Span] = (),
+) -> str:
+    """Output as a terminal would show it, and masked. Excerpts and messages both quote this.
+
+    ``found`` are spans of the text that are already known to hold secrets.
+    """
+    # Redrawing a line can break a secret up, and can also put one together. So we mask before it,
+    # and again after it.
+    shown = as_displayed(masked := _masked(text, secrets, codec, cuts, found))
+    if not secrets or shown == without_escapes(masked):
+        return shown
+    return _masked(shown, secrets, codec, cuts)
+
+
+def _masked(
+    text: str, secrets: Collection[str], codec: Codec, cuts: Cuts, found: Iterable[Span] = ()
+) -> str:
+    """Mask the text, also where a secret has escape sequences inside it.
+
+    The text is searched with and without them before anything is replaced. Otherwise the mask for
+    one word or piece of a secret would keep us from recognising the rest of it.
+    """
+    spans = [*found, *spans_in(text, secrets, codec, cuts)]
+    rest = _REST_OF_A_COLOUR_CODE.match(text) if cuts[0] else None
+    for skip in {0, rest.end() if rest else 0} if secrets else ():
+        if skip or "\x1b" in text:
+            shown = ShownText(text[skip:])
+            for start, end in spans_in(shown.text, secrets, codec, cuts):
+                spans.append((skip + shown.written_at(start), skip + shown.written_at(end - 1) + 1))
+    return replaced(text, spans, MASK)
 
 
 def secrets_shown(pipes: Sequence[KeptOutput], encoding: str, secrets: Collection[str]) -> set[str]:
@@ -71,7 +101,7 @@ def secrets_shown(pipes: Sequence[KeptOutput], encoding: str, secrets: Collectio
             texts = _around_the_gap(pipe, encoding)[:2]
         else:
             texts = pipe.data.decode(encoding, "replace"), ""
-        for text in {*texts, *map(as_displayed, texts)}:
+        for text in {*texts, *map(without_escapes, texts), *map(as_displayed, texts)}:
             found |= secrets_in(text, secrets, (encoding, "replace"))
     return found
 

@@ -10,11 +10,12 @@ from collections.abc import Sequence
 from typing import Protocol
 
 from cuprum._command.display import describe, escape
-from cuprum._command.masking import mask, mask_output
+from cuprum._command.masking import Cuts, mask, spans_in_bytes
 from cuprum._core.state import Outcome
 from cuprum._core.verdict import unconfirmed_stages
 from cuprum._engine.plan import Plan
 from cuprum._engine.shared import SharedRun
+from cuprum._results.excerpt import readable
 from cuprum._results.result import Result
 from cuprum._results.usage import ProcessInfo
 
@@ -83,7 +84,7 @@ def message(
     takes the place of that.
     """
     notes = "" if result is None else _cleanup_notes(run, result)
-    quote = _quoted_output(run, result) if quote is None else quote
+    quote = quoted_output(run, result) if quote is None else quote
     return masked(run, f"{command_of(run)} {what}{notes}{details}{quote}")
 
 
@@ -152,34 +153,40 @@ def _cleanup_notes(run: RunView, result: Result) -> str:
     return f" ({'; '.join(notes)})" if notes else ""
 
 
-def _quoted_output(run: RunView, result: Result | None) -> str:
-    """The last lines of stderr: of the stage to blame if it wrote any, or else of all stages."""
+def quoted_output(run: RunView, result: Result | None, stream: str = "stderr") -> str:
+    """The last lines of a stream: of the stage to blame if it wrote any, or else of all stages."""
     blamed = None if result is None else result.failed_stage
     merged = run.plan.is_merged
     texts = {
         output.stage: _output_tail(run, index, _is_output_complete(result))
         for index, output in enumerate(run.plan.outputs)
-        if merged or output.stream == "stderr"
+        if merged or output.stream == stream
     }
     chosen = [texts[blamed]] if blamed in texts and texts[blamed][1] else texts.values()
     omitted = sum(skipped for skipped, _ in chosen)
     text = "\n".join(tail for _, tail in chosen if tail)
-    return _quotation("output" if merged else "stderr", text, omitted)
+    return _quotation("output" if merged else stream, text, omitted)
 
 
 def quoted_client(run: RunView, stdout: bytes, stderr: bytes) -> str:
     """The end of what a client printed. That has the far program's stderr too, cut anywhere."""
     quote = ""
     for label, data in (("stdout", stdout), ("stderr", stderr)):
-        text = mask_output(data, frozenset(run.secrets), run.codec[0], cut_start=True, cut_end=True)
-        quote += _quotation(label, text.rstrip("\r\n").encode(errors="replace").decode(), 0)
+        quote += _quotation(label, _readable(run, data, (True, True)), 0)
     return quote
+
+
+def _readable(run: RunView, data: bytes, cuts: Cuts) -> str:
+    secrets, codec = frozenset(run.secrets), (run.codec[0], "replace")
+    found = spans_in_bytes(data, secrets, codec, cuts)
+    text = readable(data.decode(*codec), secrets, codec, cuts, found)
+    return text.rstrip("\n").encode(errors="replace").decode()
 
 
 def _quotation(label: str, text: str, omitted: int) -> str:
     lines = text[-_QUOTED_CHARACTERS:].split("\n")[-_QUOTED_LINES:] if text else []
     omitted += len(text.encode()) - len("\n".join(lines).encode())
-    quoted = [escape(line.removesuffix("\r").expandtabs()) for line in lines]
+    quoted = [escape(line.expandtabs()) for line in lines]
     if omitted and quoted:
         quoted.insert(0, f"... {size(omitted)} omitted ...")
     return "".join(f"\n  {'' if n else label:6} | {line}" for n, line in enumerate(quoted))
@@ -194,15 +201,14 @@ def _is_output_complete(result: Result | None) -> bool:
 
 def _output_tail(run: RunView, index: int, whole: bool) -> tuple[int, str]:
     """The end of one captured stream, masked, with the number of bytes that come before it."""
-    capture, secrets = run.shared.captures[index], frozenset(run.secrets)
+    capture = run.shared.captures[index]
     head, tail = capture.ends()
     data = (tail or head) if capture.dropped else head + tail
     # A character takes up to four bytes, and a multiple of four keeps UTF-16 and UTF-32 aligned.
     start = max(len(data) - 4 * _QUOTED_CHARACTERS, 0) // 4 * 4
     skipped = len(head) + len(tail) + capture.dropped - len(data) + start
     cut_start, cut_end = bool(start or (capture.dropped and tail)), not whole
-    text = mask_output(data[start:], secrets, run.codec[0], cut_start=cut_start, cut_end=cut_end)
-    return skipped, text.rstrip("\r\n").encode(errors="replace").decode()
+    return skipped, _readable(run, data[start:], (cut_start, cut_end))
 
 
 def tree_lines(tree: Sequence[ProcessInfo], limit: str | None = None) -> str:

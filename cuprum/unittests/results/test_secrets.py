@@ -24,6 +24,7 @@ import cuprum
 from cuprum import Keep, Secret, cmd, run_sync, shell
 from cuprum._command.display import escape
 from cuprum.testing import Script
+from cuprum.unittests.support import GENEROUS
 
 AWKWARD = "Zq1 'Zq2\"Zq3\\Zq4\tZq5äZq6$Zq7\x1bZq8/Zq9😀Zq0"
 TOKEN = "Zq1Zq2äZq3Zq4Zq5"
@@ -97,6 +98,77 @@ def test_a_secret_that_bash_has_quoted(script):
     secret = Secret("Zq1 'Zq2\"Zq3\\Zq4$Zq5&Zq6,Zq7")
     text = failure(["bash", "-c", f"{script}; exit 1", "-", secret], env={"zz": secret})
     assert "Zq" not in text and "***" in text.partition("stderr |")[2]
+
+
+HIGHLIGHT = 'echo "key=$1." | grep --color=always "$2"'
+LONG_TOKEN = "".join(f"Zq{number:02}" for number in range(25))
+
+
+@pytest.mark.parametrize(
+    ("secret", "part"), [(TOKEN, "Zq3"), (LONG_TOKEN, "Zq20"), ("Zq1Zq2 Zq3 Zq4", "q3")]
+)
+@pytest.mark.parametrize("pty", [False, True])
+def test_a_secret_that_grep_has_coloured(run, secret, part, pty):
+    with pytest.raises(cuprum.CommandFailed) as caught:
+        run(shell(f"{HIGHLIGHT} >&2; exit 1", Secret(secret), part), pty=pty)
+    assert str(caught.value).endswith(" | key=***.")
+    assert caught.value.result.excerpt(stream="both") == "key=***.\n"
+
+
+def test_a_coloured_secret_in_the_stdout_of_a_failed_wait(loop):
+    command = shell(f"{HIGHLIGHT}; cat", Secret(TOKEN), "Zq3")
+    quoted = r"\n  stdout \| key=\*\*\*\.$"
+
+    async def main():
+        async with cuprum.start(command, stdin=cuprum.PIPE) as process:
+            await process.expect("key=", timeout=GENEROUS)
+            with pytest.raises(TimeoutError, match=quoted):
+                await process.expect("never", timeout=0.01)
+
+    loop(main)
+    with cuprum.start(command, stdin=cuprum.PIPE) as process:
+        process.expect_sync("key=", timeout=GENEROUS)
+        with pytest.raises(TimeoutError, match=quoted):
+            process.expect_sync("never", timeout=0.01)
+
+
+def test_a_coloured_secret_through_via(run):
+    command = shell(f"{HIGHLIGHT} >&2; exit 1", Secret(TOKEN), "Zq3")
+    with pytest.raises(cuprum.CommandFailed, match=r"\| key=\*\*\*\.$"):
+        run(command, via=cuprum.Via(["env"]))
+
+
+@pytest.mark.parametrize("stream", [1, 2])
+def test_a_coloured_secret_that_a_client_has_printed(run, stream, tmp_path):
+    (log := tmp_path / "log").write_text(f"key={TOKEN}.\n")
+    client = ["sh", "-c", f'grep --color=always Zq3 "$0" >&{stream}; exit 255', str(log)]
+    with pytest.raises(cuprum.ConnectionFailed, match=r"\| key=\*\*\*\.$"):
+        run(["true", Secret(TOKEN)], via=cuprum.Via(client))
+
+
+def test_a_coloured_secret_that_is_cut_at_any_byte(cuprum_world):
+    written = "(XY\x1b[01;31m\x1b[KZZ\x1b[m\x1b[KYX)"
+    script = Script().err(written).exit(1)
+    for length in range(1, len(written)):
+        for keep in (Keep(head=length), Keep(tail=length)):
+            assert not set("XYZ") & set(quote(cuprum_world, script, "XYZZYX", keep=keep))
+
+
+def test_a_message_shows_a_redrawn_line_as_it_ended(run):
+    script = r"printf '10%%\r99%%\nZq1?\bZq2\n\033[31mfailed\033[m\n' >&2; exit 1"
+    with pytest.raises(cuprum.CommandFailed) as caught:
+        run(shell(script, Secret("Zq1Zq2")))
+    assert re.findall(r" \| (.*)", str(caught.value)) == ["99%", "***", "failed"]
+
+
+@pytest.mark.parametrize("via", [None, cuprum.Via(["env"])], ids=["here", "via"])
+def test_a_passphrase_that_a_shell_has_split(run, via):
+    lines = []
+    command = shell("printf '<%s>' $1 >&2; echo $1; exit 1", Secret("correct  horse\tstaple"))
+    with pytest.raises(cuprum.CommandFailed) as caught:
+        run(command, via=via, on_line=lines.append)
+    assert str(caught.value).endswith("| <***><horse><***>")
+    assert sorted(lines) == ["***", "<***><horse><***>"]
 
 
 def test_a_secret_that_is_cut_short_by_a_timeout(cuprum_world):

@@ -3,8 +3,10 @@
 import base64
 import random
 import time
+from contextlib import suppress
 from pathlib import Path
 
+import cuprum
 from benchmarks.rounds import expect
 from cuprum._command.masking import StreamMasker, mask, spans_in_bytes
 from cuprum._results.excerpt import readable
@@ -51,12 +53,24 @@ def with_secrets(count, rng):
     }
 
 
+def cpu_seconds_of_a_timeout(script, rng):
+    secret = cuprum.Secret(base64.encodebytes(rng.randbytes(400_000)))
+    start = time.process_time()
+    with suppress(cuprum.TimeoutExpired):
+        cuprum.run_sync(cuprum.shell(f"{script}; sleep 9"), input=secret, timeout=0.5)
+    return round(time.process_time() - start, 2)
+
+
 def measure():
     rng = random.Random(0)
     mixed = b"".join(rng.choices([b"a", b"%61", b"\\x61"], k=5000))
     return {
         "1 secret": with_secrets(1, rng),
         "1,000 secrets": with_secrets(1000, rng),
+        "a timeout with a secret of 540 kB, s of CPU": {
+            "as input": cpu_seconds_of_a_timeout("cat >/dev/null; echo waiting >&2", rng),
+            "copied to stderr": cpu_seconds_of_a_timeout("cat >&2", rng),
+        },
         "hostile, MB/s": {
             "a run of a": megabytes_a_second(b"a" * 4_000_000, {"a" * 10_000 + "b"}),
             "a run of backslashes": megabytes_a_second(b"\\" * 4_000_000, {"\\" * 10_000 + "b"}),

@@ -67,9 +67,9 @@ def spans_in_bytes(data: bytes, secrets: Collection[str], codec: Codec, cuts: Cu
     """The same for a few kilobytes of output, as spans of the text that it decodes to.
 
     A cut or a wrong encoding can split a character and garble its neighbours, and the secret can
-    then be found only in the bytes.
+    then be found only in the bytes. Plain ASCII needs no second search.
     """
-    if not secrets:
+    if not secrets or data.decode(*codec) == data.decode("ascii", "surrogateescape"):
         return []
     spans = _matcher(secrets, codec, binary=True).scan_excerpt(data.decode("latin-1"), *cuts)
     return [(len(data[:a].decode(*codec)), len(data[:b].decode(*codec))) for a, b in _merged(spans)]

@@ -22,7 +22,14 @@ from typing import TypeAlias
 
 from cuprum._command.quoting import Codec
 from cuprum._command.secret_forms import SHORTEST_PART, forms_of
-from cuprum._command.vocabulary import FULL_LINE, Cursor, Vocabulary, advance, with_wraps_marked
+from cuprum._command.vocabulary import (
+    FULL_LINE,
+    Cursor,
+    LiteralVocabulary,
+    Vocabulary,
+    advance,
+    with_wraps_marked,
+)
 
 Span: TypeAlias = tuple[int, int]
 
@@ -69,6 +76,7 @@ class Matcher:
         self._forms = {secret: forms_of(secret, codec) for secret in secrets}
         plain = sorted({form for forms in self._forms.values() for form in forms.plain})
         base64 = sorted({form for forms in self._forms.values() for form in forms.base64})
+        literal = {form for forms in self._forms.values() for form in forms.literal}
         names = ("utf-8", sys.getfilesystemencoding(), codec[0])
         encodings = {codecs.lookup(name).name if binary else None for name in names}
         self._vocabularies = [
@@ -76,9 +84,12 @@ class Matcher:
             for encoding in encodings
             for forms in (plain, base64)
         ]
+        self._vocabularies += [LiteralVocabulary(literal, each) for each in encodings if literal]
         self._start = _State(self, "", [(each, "", "", False) for each in self._vocabularies])
         self._states: dict[str, _State] = {}
-        self.size = _FORM_SIZE * (len(plain) + len(base64)) + _STATE_SIZE * len(secrets)
+        self.size = _FORM_SIZE * sum(map(len, (plain, base64, literal))) + _STATE_SIZE * len(
+            secrets
+        )
 
     def scan(self, text: str, before: str = "") -> tuple[list[Span], int]:
         """The spans that hold secrets, and the length of the ending that could still become one."""
@@ -120,9 +131,7 @@ class Matcher:
                 found.update(ending.completed)
                 ending = ending.fallback
         return {
-            secret
-            for secret, forms in self._forms.items()
-            if not found.isdisjoint(forms.plain | forms.base64)
+            each for each, forms in self._forms.items() if not all(map(found.isdisjoint, forms))
         }
 
     def _part_at_start(self, text: str) -> int:

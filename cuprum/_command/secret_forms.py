@@ -24,6 +24,10 @@ SHORTEST_PART = 6
 
 PIECE_LENGTH = 64
 
+LONGEST_IN_EVERY_FORM = 8192
+"""A longer secret is searched for only as it is written, since all its forms would take seconds to
+work out. Keys and credentials files are shorter than this."""
+
 _WORD = re.compile(r"\S{4}")
 
 
@@ -32,13 +36,16 @@ class Forms(NamedTuple):
 
     plain: frozenset[str]
     base64: frozenset[str]
+    literal: frozenset[str] = frozenset()
+    """Those of a very long secret, in which no character may be escaped."""
 
 
 @lru_cache(4096)
 def forms_of(secret: str, codec: Codec) -> Forms:
-    # Programs trim and re-wrap what they echo, so a line counts without its neighbours.
-    lines = [line.strip() for line in secret.splitlines() if _is_long_enough(line)]
-    texts = {secret, secret.strip(), *lines}
+    if len(secret) > LONGEST_IN_EVERY_FORM:
+        texts = {line for text in {secret, *_garbled(secret, codec)} for line in _with_lines(text)}
+        return Forms(frozenset(), frozenset(), frozenset(_pieces(texts)))
+    texts = _with_lines(secret)
     encoded = {data for text in texts for data in _encoded(text, codec[0])}
     base64 = {form for data in encoded for form in _in_base64(data) if _is_long_enough(form)}
     # A shell splits an unquoted secret into words, which are then printed apart, or joined again by
@@ -50,7 +57,15 @@ def forms_of(secret: str, codec: Codec) -> Forms:
     # A lone surrogate stands for one byte, so these let each byte have an escape of its own.
     bytewise = {data.decode("ascii", "surrogateescape") for data in encoded}
     garbled = {each for text in texts for each in _garbled(text, codec)}
+    # Latin-1 counts whatever the codec is. Arguments are first masked without one, and if that hid
+    # only the ASCII words of a garbled secret, the rest could no longer be recognised.
+    garbled |= {data.decode("latin-1") for data in encoded}
     return Forms(frozenset(_pieces(texts | bytewise | garbled)), frozenset(_pieces(base64)))
+
+
+def _with_lines(text: str) -> set[str]:
+    """Programs trim and re-wrap what they echo, so a line counts without its neighbours."""
+    return {text, text.strip(), *map(str.strip, filter(_is_long_enough, text.splitlines()))}
 
 
 def _is_long_enough(text: str) -> bool:
@@ -71,8 +86,6 @@ def _encoded(text: str, encoding: str) -> Iterator[bytes]:
 
 def _garbled(text: str, codec: Codec) -> Iterator[str]:
     """What we read when a child that was given the text writes the same bytes back."""
-    # Latin-1 counts whatever the codec is. Arguments are first masked without one, and if that hid
-    # only the ASCII words of a garbled secret, the rest could no longer be recognised.
     for encoding, errors in {
         ("utf-8", "replace"),
         ("latin-1", "strict"),

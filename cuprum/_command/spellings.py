@@ -82,10 +82,11 @@ def with_further_escapes(texts: tuple[str, ...], encoding: str | None) -> tuple[
     found = set(texts)
     for tables in (_SECOND_PASSES, _STRING_LITERALS):
         found |= {text.translate(table) for text in found for table in tables}
-    return tuple(sorted(found if encoding is None else set(_encoded(found, encoding))))
+    return tuple(sorted(found if encoding is None else set(as_bytes(found, encoding))))
 
 
-def _encoded(texts: Iterable[str], encoding: str) -> Iterator[str]:
+def as_bytes(texts: Iterable[str], encoding: str) -> Iterator[str]:
+    """Each text that the encoding can hold, with a Latin-1 character for each of its bytes."""
     for text in texts:
         with suppress(UnicodeError):
             if encoding == "utf-8":

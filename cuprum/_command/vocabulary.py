@@ -18,10 +18,12 @@ from collections.abc import Iterable, Iterator, Sequence
 from functools import cached_property
 from typing import TypeAlias
 
+from cuprum._command.secret_forms import PIECE_LENGTH
 from cuprum._command.spellings import (
     ESCAPE_STARTS,
     ESCAPED_LINE_BREAKS,
     QUOTE_SPLICES,
+    as_bytes,
     spellings,
     with_further_escapes,
 )
@@ -120,15 +122,27 @@ class Vocabulary:
 
         for length, characters in ending_at.items():
             # Most places are ruled out by the next character, which is cheaper than a cursor.
-            following = text[length : length + 1]
-            required = following if self._spells_only_itself(following) else ""
+            required = self._characters_at_start(text[length:])
             for form in self.forms:
                 if form[-1] in characters:
                     yield length, form, True
-                end = 0
-                while 0 < (end := form.find(required, end + 1)) < len(form):
-                    if form[end - 1] in characters:
-                        yield length, form[:end], False
+                for following in required:
+                    end = 0
+                    while 0 < (end := form.find(following, end + 1)) < len(form):
+                        if form[end - 1] in characters:
+                            yield length, form[:end], False
+
+    def _characters_at_start(self, text: str) -> list[str]:
+        """The characters that the text may begin by spelling, where "" stands for any."""
+
+        def begins_with_any(candidates: Iterable[str]) -> bool:
+            return any(text.startswith(each[: len(text)]) for each in candidates)
+
+        if self._spells_only_itself(text[:1]):
+            return [text[0]]
+        if begins_with_any(self.separators):
+            return [""]
+        return [each for each in self._alphabet if begins_with_any(spellings(each, self._encoding))]
 
     @cached_property
     def _alphabet(self) -> frozenset[str]:
@@ -151,6 +165,25 @@ class Vocabulary:
             longer = forms[index][:length]
             yield longer[-1]
             index = bisect_right(forms, longer, index, key=lambda form: form[:length])
+
+
+class LiteralVocabulary(Vocabulary):
+    """The forms of very long secrets, in which each character stands only for itself."""
+
+    def __init__(self, forms: Iterable[str], encoding: str | None) -> None:
+        super().__init__(sorted(as_bytes(forms, encoding) if encoding else forms), None, False)
+        self.separators = ()
+
+    def read(self, prefix: str, text: str) -> tuple[list[str], bool]:
+        return [prefix + text], False
+
+    def entries(self, text: str) -> Iterator[tuple[int, str, bool]]:
+        """The longest start of the text that lies in a form. The next whole piece overlaps that."""
+        forms = self.forms
+        for length in range(1, min(len(text), PIECE_LENGTH) + 1):
+            start = text[:length]
+            if forms := [form for form in forms if start in form]:
+                yield length, start, True
 
 
 def _look_up(ordered: Sequence[str], text: str) -> tuple[bool, bool]:

@@ -203,6 +203,36 @@ def test_a_secret_longer_than_what_is_quoted(cuprum_world):
     assert quote(cuprum_world, Script().err(f"{secret} no").exit(1), secret).endswith("*** no")
 
 
+@pytest.mark.parametrize("pty", [False, True])
+@pytest.mark.parametrize("letter", [b"Zq", "Zqä".encode(), b"Zq\xff"])
+def test_a_very_long_secret_is_masked_as_it_is_written(run, letter, pty, tmp_path):
+    secret = b"\n".join(b"%b%d" % (letter, number) * 9 for number in range(300))
+    (path := tmp_path / "copy").write_bytes(secret)
+    script = '{ cat "$1"; echo " one"; sed -n 7p "$1"; echo two; } >&2; exit 1'
+    lines = []
+    with pytest.raises(cuprum.CommandFailed) as caught:
+        run(shell(script, path), env={"KEY": Secret(secret)}, on_line=lines.append, pty=pty)
+    copied = pickle.loads(pickle.dumps(caught.value.result))
+    for text in (str(caught.value), copied.excerpt(stream="both"), "\n".join(lines)):
+        shown = text.rpartition("exited with")[2]
+        assert "Zq" not in shown and "*** one" in shown and "two" in shown
+
+
+def test_a_very_long_secret_that_is_cut_anywhere(cuprum_world):
+    secret = random.Random(2).randbytes(5000).hex()
+    script = Script().err(f"({secret})").exit(1)
+    for length in range(2, 140, 3):
+        assert quote(cuprum_world, script, secret, keep=Keep(tail=length)).endswith("| ***)")
+        assert quote(cuprum_world, script, secret, keep=Keep(head=length)).endswith("| (***")
+
+
+@pytest.mark.parametrize(("length", "is_masked"), [(8192, True), (8193, False)])
+def test_the_size_past_which_only_the_literal_text_is_masked(run, length, is_masked):
+    secret = random.Random(3).randbytes(length).hex()[:length]
+    text = run(["base64"], input=Secret(secret)).excerpt()
+    assert ("***" in text) == is_masked
+
+
 def test_the_messages_of_a_run_follow_its_secrets_as_they_grow():
     command = shell("cat; exit 1", "x" * 150 + TOKEN * 5)
     assert "Zq" in failure(command)

@@ -3,19 +3,22 @@
 The standard functions call one another, so a patch of ``run`` also catches ``check_output``, and
 one of ``Popen`` catches them all. Ours call none of those. So when something is patched that the
 standard function would reach, we run the standard function's code in place of our own, and the
-patch gets exactly the arguments that it always got.
+patch gets exactly the arguments that it always got. What stands in for ``Popen`` may start a real
+process after all, and ``_replaced_popen`` takes that process back.
 """
 
 import subprocess as standard
 import sys
 from collections.abc import Callable
 from contextvars import ContextVar
-from functools import cache, wraps
+from functools import cache, partial, wraps
 from types import FunctionType, ModuleType
 from typing import Any
 
 from cuprum._host import native
 from cuprum._options.settings import current_scope
+from cuprum.subprocess import _replaced_popen
+from cuprum.subprocess._popen import popen_extending
 
 _CALLS = {
     "run": "Popen",
@@ -27,7 +30,9 @@ _CALLS = {
 }
 """What each of the standard functions calls."""
 FUNCTIONS = tuple(_CALLS)
-_METHODS = ("__init__", "_execute_child", "__enter__", "communicate", "wait", "poll")
+_SUPERVISING = ("_execute_child", "__enter__", "communicate", "wait", "poll")
+"""The methods of ``Popen`` that the standard functions rely on, and whose work the engine does."""
+_METHODS = ("__init__", *_SUPERVISING)
 
 # What gevent and eventlet put in place does the standard job, and so is no patch to us.
 _HOMES = {
@@ -104,7 +109,7 @@ def honouring_patches(ours: Callable[..., Any]) -> Callable[..., Any]:
     def function(*args: Any, **kwargs: Any) -> Any:
         # A patch may only wrap the real ``Popen``, and a dry run must start nothing even then.
         if _reaches_a_patch(name) and not current_scope.get().options.get("dry_run"):
-            return _standard_function(name)(*args, **kwargs)
+            return _standard_function(name, kwargs)(*args, **kwargs)
         return ours(*args, **kwargs)
 
     return function
@@ -129,13 +134,32 @@ def _has_patched_method(popen: type) -> bool:
     return False
 
 
-def _standard_function(name: str) -> Callable[..., Any]:
+def _standard_function(name: str, kwargs: dict[str, Any]) -> Callable[..., Any]:
     """The standard code, with the name that it calls looked up in ``cuprum.subprocess``."""
     model, callee = getattr(standard_copy(), name), _CALLS[name]
-    function = FunctionType(model.__code__, vars(standard) | {callee: getattr(_drop_in(), callee)})
+    called = getattr(_drop_in(), callee)
+    if callee == "Popen":
+        called = _keeping_real_processes(called, kwargs.get("input"), kwargs.get("timeout"))
+    function = FunctionType(model.__code__, vars(standard) | {callee: called})
     function.__kwdefaults__ = model.__kwdefaults__
     # Any method of a patched ``Popen`` may call us back, and not only its constructor.
     return Patch(callee, function) if callee == "Popen" else function
+
+
+def _keeping_real_processes(popen: Any, input: Any, timeout: float | None) -> Any:
+    """What to call for ``popen``, so that a timeout ends the tree of any process that it starts."""
+    classes = popen.__mro__ if isinstance(popen, type) else ()
+    base = next((each for each in classes if is_original("Popen", each)), None)
+    if base is None:
+        return partial(_replaced_popen.with_kill_of_the_tree, popen, _is_standard_process)
+    changed = {name for each in classes[: classes.index(base)] for name in vars(each)}
+    if _has_patched_method(base) or not changed.isdisjoint(_SUPERVISING):
+        return _replaced_popen.with_ours_beneath(popen, popen_extending(base))
+    return partial(_replaced_popen.run_by_the_engine, popen, base, input, timeout)
+
+
+def _is_standard_process(process: Any) -> bool:
+    return is_original("Popen", type(process)) and getattr(process, "pid", None) is not None
 
 
 @cache

@@ -51,31 +51,45 @@ class Codec:
         return output.decode(*self._codec).replace("\r\n", "\n").replace("\r", "\n")
 
 
+class StandardCall:
+    """One call on the engine.
+
+    ``depth`` counts our functions between the constructor and the user's code, so that a warning
+    can name the user's line.
+    """
+
+    def __init__(
+        self, given: PopenArguments, input: Any, timeout: float | None, depth: int
+    ) -> None:
+        self._given, self._timeout, self._codec = given, timeout, Codec(given, depth + 1)
+        self._request = translate(given, self._codec.encode(input), timeout)
+        self.call = new_call(plan_run(self._request))
+
+    def completed(self) -> CompletedProcess[Any]:
+        """Once the call has ended, return its result or raise its error."""
+        call, given, codec = self.call, self._given, self._codec
+        error = call.error()
+        if isinstance(error, errors.TimeoutExpired):
+            raise _timed_out(error, given, self._timeout, codec)
+        if isinstance(error, errors.SpawnError) and not isinstance(error, errors.ProgramNotAllowed):
+            raise _not_started(call.spawn_error, error)
+        result = call.checked_result()
+        no_status = 0 if self._request.settings.dry_run else _UNKNOWN_STATUS
+        return CompletedProcess(
+            given.args,
+            no_status if result.returncode is None else result.returncode,
+            codec.decode(result.stdout_bytes) if given.stdout == PIPE else None,
+            codec.decode(result.stderr_bytes) if given.stderr == PIPE else None,
+        )
+
+
 def complete(
     given: PopenArguments, input: Any, timeout: float | None, depth: int
 ) -> CompletedProcess[Any]:
-    """Run one call to its end.
-
-    ``depth`` counts our functions between this one and the user's code, so that a warning can name
-    the user's line.
-    """
-    codec = Codec(given, depth + 1)
-    request = translate(given, codec.encode(input), timeout)
-    call = new_call(plan_run(request))
-    drive_to_the_end(call, call.from_start_to_result())
-    error = call.error()
-    if isinstance(error, errors.TimeoutExpired):
-        raise _timed_out(error, given, timeout, codec)
-    if isinstance(error, errors.SpawnError) and not isinstance(error, errors.ProgramNotAllowed):
-        raise _not_started(call.spawn_error, error)
-    result = call.checked_result()
-    no_status = 0 if request.settings.dry_run else _UNKNOWN_STATUS
-    return CompletedProcess(
-        given.args,
-        no_status if result.returncode is None else result.returncode,
-        codec.decode(result.stdout_bytes) if given.stdout == PIPE else None,
-        codec.decode(result.stderr_bytes) if given.stderr == PIPE else None,
-    )
+    """Run one call to its end. ``depth`` counts our functions above this one."""
+    standard = StandardCall(given, input, timeout, depth + 1)
+    drive_to_the_end(standard.call, standard.call.from_start_to_result())
+    return standard.completed()
 
 
 def _timed_out(

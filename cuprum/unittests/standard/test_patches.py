@@ -2,7 +2,7 @@
 
 import os
 import subprocess as standard
-from functools import wraps
+from functools import partial, wraps
 from unittest import mock
 
 import pytest
@@ -11,6 +11,7 @@ import cuprum
 from cuprum import subprocess as ours
 from cuprum.testing import simulate
 from cuprum.unittests.hosts.second_interpreter import in_host
+from cuprum.unittests.support import SOON, alive, eventually, in_time
 
 SIX = ["run", "call", "check_call", "check_output", "getoutput", "getstatusoutput"]
 each_module = pytest.mark.parametrize("module", ["subprocess", "cuprum.subprocess"])
@@ -104,6 +105,89 @@ def test_a_class_in_place_of_popen_stays_a_class(monkeypatch):
     monkeypatch.setattr(standard, "Popen", Spy)
     assert ours.Popen is Spy and ours.call(["false"]) == 41
     monkeypatch.undo()
+
+
+POPEN = standard.Popen
+
+
+class Decoding(POPEN):
+    """What libraries do most often: it changes the arguments, and looks at the new process."""
+
+    def __init__(self, *args, **options):
+        super().__init__(*args, **options | {"encoding": "utf-8"})
+        assert self.pid > 0 and self.args == args[0]
+
+
+class WithoutSuper(POPEN):
+    def __init__(self, *args, **options):
+        POPEN.__init__(self, *args, **options)
+
+
+class Waiting(POPEN):
+    def wait(self, timeout=None):
+        return super().wait(timeout)
+
+
+SUBCLASSES = [Decoding, WithoutSuper, Waiting, type("Empty", (ours.Popen,), {})]
+WRAPPERS = [partial(POPEN, text=True), lambda *a, **k: POPEN(*a, **k), mock.Mock(wraps=POPEN)]
+
+
+def jobs_after_a_timeout(function, script, path):
+    with in_time(), pytest.raises(standard.TimeoutExpired):
+        getattr(ours, function)(["sh", "-c", script, path], timeout=SOON)
+    return path.read_text().split()
+
+
+@pytest.mark.parametrize("function", ["run", "call", "check_call", "check_output"])
+@pytest.mark.parametrize("popen", SUBCLASSES + WRAPPERS)
+def test_a_timeout_ends_the_tree_whatever_stands_in_for_popen(popen, function, tmp_path):
+    script = 'sleep 30 & echo $! >"$0"; '
+    if popen in SUBCLASSES:
+        script += '(setsid sleep 30 & echo $! >>"$0"); '
+    with mock.patch("subprocess.Popen", popen):
+        jobs = jobs_after_a_timeout(function, script + "wait", tmp_path / "pids")
+    assert jobs and eventually(lambda: not any(map(alive, jobs)))
+
+
+def test_a_subclass_has_its_say_and_the_call_stays_ours(seen, tmp_path):
+    with mock.patch("subprocess.Popen", Decoding):
+        assert ours.run(["cat"], input="ä", capture_output=True).stdout == "ä" and seen
+        assert ours.getstatusoutput("echo no; exit 3") == (3, "no")
+        script = """trap 'echo trapped >"$0"; exit' TERM; sleep 30 & wait"""
+        assert jobs_after_a_timeout("run", script, tmp_path / "log") == ["trapped"]
+        with in_time(), cuprum.budget(SOON), pytest.raises(standard.TimeoutExpired):
+            ours.call(["sleep", "30"])
+        with cuprum.scope(allow=["true"]), pytest.raises(cuprum.ProgramNotAllowed):
+            ours.call(["false"])
+        with pytest.raises(FileNotFoundError) as caught:
+            ours.call([tmp_path / "missing"])
+        assert type(caught.value) is FileNotFoundError
+
+
+def test_a_subclass_may_wait_and_raise_after_the_spawn():
+    pids = []
+
+    class Impatient(POPEN):
+        def __init__(self, *args, **options):
+            super().__init__(*args, **options)
+            pids.append(self.pid)
+            assert self.poll() is None
+            self.wait(0.01)
+
+    with mock.patch("subprocess.Popen", Impatient), pytest.raises(standard.TimeoutExpired):
+        ours.call(["sleep", "30"])
+    assert not alive(*pids)
+
+
+def test_a_subclass_that_starts_nothing_keeps_the_call(tmp_path):
+    class Fake(POPEN):
+        def __init__(self, args):
+            self.stdin = self.stdout = self.stderr = None
+            self.returncode = 7
+
+    with mock.patch("subprocess.Popen", Fake):
+        assert ours.call(["touch", tmp_path / "ran"]) == 7
+    assert not os.listdir(tmp_path)
 
 
 def test_a_mock_comes_before_the_simulator():

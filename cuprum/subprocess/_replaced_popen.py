@@ -1,0 +1,99 @@
+"""Keeps a real process in our hands when something has been put in place of ``Popen``.
+
+A library's wrapper and a test's fake look alike, so we do not try to tell them apart. The standard
+function calls the replacement as it always did, and we step in only if a real process is started.
+"""
+
+import signal
+import sys
+from collections.abc import Callable
+from contextlib import suppress
+from subprocess import TimeoutExpired
+from types import new_class
+from typing import Any, cast
+
+from cuprum._options.checks import nanoseconds
+from cuprum._results.errors import CuprumError
+from cuprum._run.run import Run
+from cuprum._run.waiting import drive_to_the_end
+from cuprum.subprocess._arguments import PopenArguments
+from cuprum.subprocess._popen import popen_extending
+from cuprum.subprocess._running import StandardCall
+
+
+def with_ours_beneath(subclass: type, ours: type) -> Any:
+    """A class like ``subclass``, whose ``super()`` reaches ``ours`` before the standard class."""
+    # ``issubclass`` would not do, since our class claims every ``Popen`` as its own.
+    if ours in subclass.__mro__:
+        return subclass
+    return new_class(subclass.__name__, (subclass, ours))
+
+
+def run_by_the_engine(
+    subclass: type, base: type, input: Any, timeout: float | None, /, *args: Any, **kwargs: Any
+) -> Any:
+    """Make an instance of a subclass that leaves the waiting alone, and run it to its end.
+
+    The engine starts the process, with the arguments that the subclass passes to ``super()``. The
+    standard function then finds that the process has ended, and only collects its results.
+    """
+    started: list[Run] = []
+
+    class Supervised(popen_extending(base)):  # type: ignore[misc]
+        def __init__(self, *args: Any, **kwargs: Any) -> None:
+            call = StandardCall(given := PopenArguments(*args, **kwargs), input, timeout, depth=1)
+            run = cast(Run, call.call)  # A dry run never gets here, and there are no retries.
+            started.append(run)
+            with suppress(CuprumError):
+                drive_to_the_end(run, run.until_spawned())
+            if run.result is not None:
+                call.completed()  # This raises the standard error for a failed start.
+            self.args, self.pid, self.returncode = given.args, run.shared.state.stages[0].pid, None
+            self.stdin = self.stdout = self.stderr = None
+
+            def wait(timeout: float | None = None) -> Any:
+                if self.returncode is None:
+                    steps = run.until_result(run.deadline(nanoseconds("timeout", timeout)))
+                    if drive_to_the_end(run, steps) is None:
+                        raise TimeoutExpired(given.args, timeout or 0)
+                    done = call.completed()
+                    self.communicate = lambda *_, **__: (done.stdout, done.stderr)
+                    self.returncode = done.returncode
+                return self.returncode
+
+            # The standard methods would reap the child, which is the engine's to do.
+            self.wait, self.poll = wait, lambda: wait() if run.shared.done else None
+
+    try:
+        process = with_ours_beneath(subclass, Supervised)(*args, **kwargs)
+        # A fake, or a constructor that names the standard class itself, has passed ours by.
+        if started:
+            process.wait()
+        return process
+    finally:
+        # The subclass may have raised after the spawn.
+        for run in started:
+            if run.result is None:
+                run.stop()
+                drive_to_the_end(run, run.until_stopped())
+
+
+def with_kill_of_the_tree(
+    wrapper: Callable[..., Any], is_real: Callable[[Any], bool], /, *args: Any, **kwargs: Any
+) -> Any:
+    """Call what is no subclass. If it returns a standard ``Popen``, widen that one's ``kill``.
+
+    We had no part in the spawn, so the tree has no mark and is found by parentage alone. On Windows
+    it is too late for a Job Object.
+    """
+    if sys.platform == "win32":
+        return wrapper(*args, **kwargs)
+    from cuprum._system.posix.descendants import Descendants
+
+    descendants = Descendants()
+    process = wrapper(*args, **kwargs)
+    if is_real(process):
+        descendants.follow(process.pid)
+        kill = process.kill
+        process.kill = lambda: descendants.signal(signal.SIGKILL, kill, process.poll() is not None)
+    return process

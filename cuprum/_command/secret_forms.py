@@ -1,9 +1,9 @@
 """The texts that give a secret away, before any of their characters is escaped.
 
-These *forms* are the secret, its longer lines and words, what other encodings make of those, and the
-Base64 of the secret and its lines. A long form is cut into overlapping pieces, each of which counts
-by itself. Their masks merge into one, and the matcher's work for each character, like the amount
-that a stream holds back, then has a bound that does not depend on the length of a secret.
+These *forms* are the secret, its longer lines and words, what other encodings make of those, and
+the Base64 of the secret and its lines. A long form is cut into overlapping pieces, each of which
+counts by itself. Their masks merge into one, and the matcher's work for each character, like the
+amount that a stream holds back, then has a bound that does not depend on the length of a secret.
 """
 
 import codecs

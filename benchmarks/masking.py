@@ -72,8 +72,8 @@ def measure():
             "copied to stderr": cpu_seconds_of_a_timeout("cat >&2", rng),
         },
         "hostile, MB/s": {
-            "a run of a": megabytes_a_second(b"a" * 4_000_000, {"a" * 10_000 + "b"}),
-            "a run of backslashes": megabytes_a_second(b"\\" * 4_000_000, {"\\" * 10_000 + "b"}),
-            "a in random escapes": megabytes_a_second(mixed, {"a" * 10_000}),
+            "a run of a": megabytes_a_second(b"a" * 4_000_000, {"a" * 8000 + "b"}),
+            "a run of backslashes": megabytes_a_second(b"\\" * 4_000_000, {"\\" * 8000 + "b"}),
+            "a in random escapes": megabytes_a_second(mixed, {"a" * 8000}),
         },
     }

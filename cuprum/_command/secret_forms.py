@@ -26,7 +26,7 @@ PIECE_LENGTH = 64
 
 LONGEST_IN_EVERY_FORM = 8192
 """A longer secret is searched for only as it is written, since all its forms would take seconds to
-work out. Keys and credentials files are shorter than this."""
+work out. Most keys and credentials files are shorter than this."""
 
 _WORD = re.compile(r"\S{4}")
 

@@ -104,7 +104,9 @@ class WindowsTree:
 
     def spawn(self, stage: StagePlan, program: str, descriptors: Descriptors) -> None:
         # Made in two steps, so that we have the object even if its constructor is interrupted.
-        process: Any = object.__new__(subprocess.Popen)
+        # A library's subclass is passed by, as on POSIX: ``cuprum.subprocess`` calls it itself.
+        standard = [each for each in subprocess.Popen.__mro__ if each.__module__ == "subprocess"]
+        process: Any = object.__new__(standard[0] if standard else subprocess.Popen)
         self._spawning = process, job = process, JobObject()
         start_suspended(process, stage, program, descriptors, self._modes is None)
         job.adopt(process.pid)

@@ -51,7 +51,7 @@ async def test_a_timeout_takes_nothing_and_quotes_what_came(start, cuprum_world)
                 await getattr(process, call)(wanted, timeout=5)
             assert isinstance(caught.value, CuprumError) and "s3cr3t" not in str(caught.value)
             assert str(caught.value).endswith(
-                "\n  stderr | hm\n  stdout | key ***\n         | \\x1b[1mName? "
+                "\n  stderr | hm\n  stdout | key ***\n         | Name? "
             )
         found = await process.expect("Name", timeout=0)
         assert found.before == "key s3cr3t\n\x1b[1m" and "s3cr3t" not in repr(found)

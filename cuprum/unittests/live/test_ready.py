@@ -20,7 +20,7 @@ async def test_colour_codes_do_not_defeat_a_match_and_a_timeout_quotes_stdout(st
     async with start(cuprum.shell(script.replace("16000000", "0"))) as server:
         assert (await server.ready(line=r"\d+", timeout=30))[0] == "5173"
         assert await server.ready(line=r"\x1b\[1m", timeout=30)
-        with pytest.raises(TimeoutError, match=r"\| localhost:\\x1b\[1m5173"):
+        with pytest.raises(TimeoutError, match=r"\| localhost:5173/"):
             await server.ready(line="listening", timeout=0.01)
 
 

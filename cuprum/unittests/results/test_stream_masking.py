@@ -147,7 +147,7 @@ def test_the_end_of_an_ordinary_line_is_never_held_back():
 def test_a_long_run_of_one_character_is_passed_on_as_it_comes(character):
     innocent, run = StreamMasker([character * 20 + "b"]), character.encode() * 1000
     assert len(b"".join(innocent.feed(run) for _ in range(50))) > 49_000
-    guilty = StreamMasker([character * 10_000])
+    guilty = StreamMasker([character * 8000])
     assert b"".join(guilty.feed(run) for _ in range(50)) + guilty.feed(b".") == b"***."
 
 

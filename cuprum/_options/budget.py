@@ -17,17 +17,17 @@ import os
 import sys
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from contextvars import ContextVar
 from typing import NamedTuple
 
 from cuprum._core import budget as core
 from cuprum._core.timeouts import Deadline, earliest
 from cuprum._host import native
 from cuprum._host.event_loops import in_task
-from cuprum._options.checks import Duration, nanoseconds
+from cuprum._options.checks import Duration, flag, nanoseconds
+from cuprum._options.following import Followed
 from cuprum._system.engines import current_engine
 
-current_budget: "ContextVar[Budget | None]" = ContextVar("cuprum_budget", default=None)
+current_budget: "Followed[Budget | None]" = Followed("cuprum_budget", None)
 
 
 class _Pause:
@@ -124,22 +124,23 @@ class Budget:
 
 
 @contextmanager
-def budget(duration: Duration) -> Iterator[Budget]:
+def budget(duration: Duration, *, shield: bool = False) -> Iterator[Budget]:
     """A deadline for all the runs in the block, and in tasks started from it.
 
-    Budgets nest, and the earliest deadline binds. An expired budget starts nothing.
+    Budgets nest, and the earliest deadline binds. An expired budget starts nothing. With ``shield``
+    it ignores the budgets around it, so that a clean-up can run after they have expired.
+
+    If the main thread enters it outside any task, threads that start in the block follow it too.
     """
-    with entered(Budget(nanoseconds("budget", duration), current_budget.get())) as clock:
+    outer = None if flag("shield", shield) else current_budget.get()
+    with entered(Budget(nanoseconds("budget", duration), outer)) as clock:
         yield clock
 
 
 @contextmanager
 def entered(clock: Budget) -> Iterator[Budget]:
-    token = current_budget.set(clock)
-    try:
+    with current_budget.set_to(clock):
         yield clock
-    finally:
-        current_budget.reset(token)
 
 
 def remaining() -> float:

@@ -27,6 +27,8 @@ def scope(
 ) -> Iterator[None]:
     """Defaults for the runs in the block, and in tasks started from it.
 
+    If the main thread enters it outside any task, threads that start in the block follow it too.
+
     ``allow`` lists the programs that may start, compared by the path that the look-up gives. An
     inner scope can only narrow it. It guards against mistakes, and is no sandbox.
 
@@ -37,7 +39,7 @@ def scope(
     ``max_output``, ``echo``, ``mask_output``, ``retry``, ``trace``, ``dry_run`` and ``via``. A
     run's own option wins.
     """
-    inner = current_scope.get()
+    inner = current_scope.get(to_extend=True)
     inner = inner._replace(options={**inner.options, **checked("scope", options)})
     if others := sorted(options.keys() - Defaults.__optional_keys__):
         raise TypeError(f"scope() cannot set {others[0]!r}; give it to each run")
@@ -52,11 +54,8 @@ def scope(
     if observe is not None:
         callback("observe", observe)
         inner = inner._replace(observers=(*inner.observers, observe))
-    token = current_scope.set(inner)
-    try:
+    with current_scope.set_to(inner):
         yield
-    finally:
-        current_scope.reset(token)
 
 
 def _allowed(allow: object, scope: Scope) -> Allowed:

@@ -4,13 +4,13 @@ import codecs
 import os
 import sys
 from collections.abc import AsyncIterable, Callable, Iterable, Mapping
-from contextvars import ContextVar
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 from cuprum._command.arguments import Overlay
 from cuprum._command.attributes import ids_for
 from cuprum._command.secrets import Secret, reveal, secrets_among
 from cuprum._engine.plan import Allowed
+from cuprum._options.following import Followed
 from cuprum._options.options import OPTIONS, Piece
 from cuprum._results.decoding import new_decoder
 from cuprum._results.events import Event
@@ -32,9 +32,37 @@ class Scope(NamedTuple):
     allowed: tuple[Allowed, ...] = ()
     observers: tuple[Callable[[Event], object], ...] = ()
 
+    def safeguards(self) -> dict[str, object]:
+        """What decides whether a command starts, and on which machine."""
+        dry_run, via = self.options.get("dry_run", False), self.options.get("via")
+        return {"dry_run": dry_run, "via": via, "allow": self.allowed}
 
-_NO_SCOPE = Scope()
-current_scope = ContextVar("cuprum_scope", default=_NO_SCOPE)
+
+class _CurrentScope(Followed[Scope]):
+    """Refuses a thread whose work may or may not belong to a block, where a wrong guess does harm.
+
+    A pool's worker is such a thread, since we cannot see when its present work was submitted.
+    """
+
+    def _check_older(self, value: Scope, innermost: Scope) -> None:
+        why = "is older than the main thread's scope({}=...); start the thread or pool in the block"
+        _refuse_difference(value.safeguards(), innermost.safeguards(), why)
+
+    def _check_outlived(self, value: Scope, ended: Scope) -> None:
+        # This thread has been using the block's directory and variables, so those count too.
+        now, then = ({**s.safeguards(), "cwd": s.cwd, "env": s.env} for s in (value, ended))
+        why = "has outlived its scope({}=...); wait for the thread or pool inside the block"
+        _refuse_difference(now, then, why)
+
+
+def _refuse_difference(ours: dict[str, object], theirs: dict[str, object], why: str) -> None:
+    for name in ours:
+        if ours[name] != theirs[name]:
+            way_out = "or give it its work through contextvars.copy_context().run"
+            raise RuntimeError(f"this thread {why.format(name)}, {way_out}")
+
+
+current_scope = _CurrentScope("cuprum_scope", Scope())
 
 
 class Settings:

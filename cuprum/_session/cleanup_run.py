@@ -7,13 +7,13 @@ finds every job that the scripts have left. If the host dies, the watcher finds 
 As it ends, it removes the file in which the statuses of those jobs are noted.
 """
 
-from contextvars import Context
 from typing import Any
 
 from cuprum._command.command import cmd
 from cuprum._core.state import RunPhase
 from cuprum._engine.plan import far_mark
 from cuprum._live.start import begin_detached, plan_live_run
+from cuprum._options.following import context_outside_blocks
 from cuprum._options.settings import Settings
 from cuprum._options.values import DEVNULL, PIPE
 from cuprum._run.planning import RunRequest
@@ -36,7 +36,7 @@ class CleanupRun:
         """The mark for the next script to carry. This starts the run if it is not running."""
         if not self.runs or self.runs[-1].state.phase is not RunPhase.RUNNING:
             # Start it in an empty context, so that the caller's scopes and observers ignore it.
-            Context().run(self._start, in_main_block)
+            context_outside_blocks().run(self._start, in_main_block)
         plan = self.runs[-1].plan
         return far_mark(plan.run_id, 0) if plan.policy.far else plan.run_id
 

@@ -5,7 +5,6 @@ import os
 import sys
 from collections.abc import Callable, Iterator
 from contextlib import AsyncExitStack, ExitStack, closing, contextmanager
-from contextvars import Context
 from dataclasses import replace
 from functools import partial
 from typing import Any, Self, Unpack
@@ -21,6 +20,7 @@ from cuprum._live.process import Process
 from cuprum._live.start import begin_detached, plan_live_run
 from cuprum._options.budget import current_budget
 from cuprum._options.checks import flag
+from cuprum._options.following import context_outside_blocks
 from cuprum._options.options import BlockingOptions, Options
 from cuprum._options.routing import refuse_for_many_runs, routes_for
 from cuprum._options.settings import Settings, current_scope
@@ -238,7 +238,7 @@ class ShellSession:
             return script, Run(plan_run(self._request(script)))
 
         # An empty context keeps it clear of a budget that has run out, or a dry run.
-        script, run = Context().run(prepare)
+        script, run = context_outside_blocks().run(prepare)
 
         def steps() -> Steps[None]:
             with closing(script):

@@ -124,6 +124,9 @@ builtin trap '\builtin exit 131' QUIT
 # bash a subshell cannot see the traps. Under ``set -T`` the script's DEBUG trap runs before each of
 # our commands, so stdout goes to the state only once that trap is off.
 #
+# ``pwd -P`` resolves the name by which the directory was entered, though a link in that name may
+# have been switched since. Only in POSIX mode does it notice that, and ask the system.
+#
 # bash takes quadratic time to list its variables or its functions. So if there are many, those that
 # we know of are printed by name and unset, and only the rest are listed.
 _SAVING = rf"""
@@ -174,9 +177,12 @@ __cuprum_save_and_exit() {{
 __cuprum_write() {{
   builtin printf '\0%s\0' "$SHELLOPTS"
   builtin set +euaxvTE -f; builtin shopt -p
-  builtin shopt -u expand_aliases nocasematch; builtin set +o posix
-  builtin printf '\0'
-  if [[ -d ${{PWD-}} ]] || ! (builtin pwd -P); then builtin pwd; fi
+  builtin shopt -u nocasematch; builtin printf '\0'
+  if [[ $__cuprum_physical && . -ef $__cuprum_physical ]] && __cuprum_is_astray
+  then builtin printf '%s\n' "$PWD"
+  elif [[ -d ${{PWD-}} ]] || ! (builtin pwd -P); then builtin pwd; fi
+  builtin printf '\0'; builtin set -o posix; builtin pwd -P
+  builtin set +o posix; builtin shopt -u expand_aliases
   builtin printf '\0%s\0' "$SECONDS"
   [[ ! $__cuprum_checks_limits ]] || builtin ulimit -a
   builtin printf '\0'
@@ -274,6 +280,24 @@ trap() {
   } 3>&2 4>&1 >/dev/null 2>&1
 }
 """.replace(b"SIGNALS", SIGNALS.encode())
+
+# A script is astray if ``$PWD`` no longer leads to the directory that it is in, as when a link has
+# been switched. One bash would still go by that name in ``pwd`` and ``cd ..``, but a new bash cannot
+# be made to believe it. So these functions stand in. As bash does, they try a move from the name
+# first, and from the real directory if that fails.
+ASTRAY_FUNCTIONS = r"""
+__cuprum_is_astray() { [[ ${PWD-} == "$__cuprum_logical" && ! . -ef $PWD ]]; }
+__cuprum_enter_name() { builtin local OLDPWD; builtin cd -- "$PWD"; }
+__cuprum_rejoin() {
+  __cuprum_is_astray && (__cuprum_enter_name && builtin "$@") && __cuprum_enter_name
+}
+cd() { { __cuprum_rejoin cd ${1+"$@"} && :; } >/dev/null 2>&1; builtin cd ${1+"$@"}; }
+pushd() { { __cuprum_rejoin pushd ${1+"$@"} && :; } >/dev/null 2>&1; builtin pushd ${1+"$@"}; }
+pwd() {
+  if { [[ ${1--L} == -L ]] && __cuprum_is_astray; } 2>/dev/null; then builtin printf '%s\n' "$PWD"
+  else builtin pwd ${1+"$@"}; fi
+}
+"""
 
 FUNCTIONS = re.sub(r"(?m)^ +", "", _LIFE + _SAVING).encode()
 """What every payload begins with."""

@@ -75,8 +75,11 @@ class Script:
         own_cwd = arguments.directory("cwd", options.get("cwd"))
         is_far = defaults.get("via") is not None
         cwd, removed = ("/", None) if is_far else nearest_directory(state.cwd)
-        if own_cwd is not None or state.program is None:
-            cwd, removed = os.path.join(state.cwd, own_cwd or "").removesuffix("/") or "/", None
+        logical, directory = _below(state.cwd, own_cwd), None
+        if state.physical_cwd is not None:
+            directory = logical, _below(state.physical_cwd, own_cwd)
+        if is_launched_there := own_cwd is not None or directory is None:
+            cwd, removed = logical, None
         self.remembers = remembers
         self.is_carried = False
         """Whether the session has taken its state."""
@@ -111,6 +114,7 @@ class Script:
             settings.pty is None or settings.stop_signal == signal.SIGINT,
             bool(args),
             own_env,
+            directory,
             removed,
         )
         channel.give(payload(state, text, setup))
@@ -120,7 +124,7 @@ class Script:
         if is_far:
             prelude = FarChannel.prelude
             if state.program is not None:
-                prelude += far_prelude(state.cwd if own_cwd is None else "")
+                prelude += far_prelude("" if is_launched_there else logical)
             words = (words[0], prelude + words[1], *words[2:])
             env = tuple({**dict.fromkeys(dict(own_env)), **defaults["env"]}.items())
         else:
@@ -155,7 +159,7 @@ class Script:
             return before._replace(status=status), ("everything",)
         after, changed_limits = parsed
         if self._stays_in_cwd or after.cwd.startswith(PLACEHOLDER_PREFIX):
-            after = after._replace(cwd=before.cwd)
+            after = after._replace(cwd=before.cwd, physical_cwd=before.physical_cwd)
         if self._has_arguments:
             after = after._replace(arguments=before.arguments)
         met = ("ulimit",) * changed_limits + met + ("DEBUG",) * after.traces_our_code
@@ -164,6 +168,10 @@ class Script:
     def close(self) -> None:
         if self._channel is not None:
             self._channel.close()
+
+
+def _below(directory: str, own_cwd: str | None) -> str:
+    return os.path.join(directory, own_cwd or "").removesuffix("/") or "/"
 
 
 def _without_host_size(state: State, defaults: Mapping[str, Any]) -> Overlay:

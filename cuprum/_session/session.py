@@ -109,7 +109,7 @@ class ShellSession:
             self._bash = Bash(_find_bash(), f"{directory}/{jobs_file}", passed_on)
         if self._bash is not None:
             self._cleanup_run = CleanupRun(self._bash.program, self._bash.jobs_file, options)
-        self._grace = settings.grace
+        self._grace = None if settings.grace is None else settings.grace / 1e9
         self._scope_env = current_scope.get().env
         self._defaults = {**options, "env": dict(self._scope_env + settings.env)}
         self._secrets = set(secrets_of((), settings))
@@ -231,7 +231,7 @@ class ShellSession:
         if not (self._state.has_exit_trap and is_ours) or self._latest is not None:
             return []
         defaults = {k: v for k, v in self._defaults.items() if k in _FOR_THE_EXIT_TRAP}
-        options = {"stdout": DEVNULL, "stderr": DEVNULL, "timeout": self._grace / 1e9}
+        options = {"stdout": DEVNULL, "stderr": DEVNULL, "timeout": self._grace}
 
         def prepare() -> tuple[Script, Run]:
             script = Script(self._bash, self._state, "exit", (), defaults, options, remembers=True)

@@ -22,11 +22,16 @@ from cuprum._host.files import mode_of
 from cuprum._session import differences, driver, jobs
 
 PLACEHOLDER_PREFIX = "/tmp/cuprum-removed-"
+_NO_DIRECTORY = "/dev/null"
+"""Stands for the path of a removed directory. Neither it nor a path below it can be entered."""
 _NAME = re.compile(r"[A-Za-z_][A-Za-z0-9_]*")
 _WRITABLE_VARIABLE = re.compile(
     rb"^declare -[^r ]+ (?!BASH|(?:IFS|PIPESTATUS|_)\b)(\w+)", re.MULTILINE
 )
-_STAND_IN = re.compile(rb"(trap|wait|kill|jobs|disown) \(\).*?__cuprum_\1 ", re.DOTALL)
+_STAND_IN = re.compile(
+    rb"(trap|wait|kill|jobs|disown) \(\).*?__cuprum_\1 |(?:cd|pushd|pwd) \(\).*?__cuprum_",
+    re.DOTALL,
+)
 # These search the whole state. Each choice begins with a literal, which makes that much quicker.
 _RUNS_OTHER_CODE = re.compile(rb"""eval\b|source\b|\.(?<![^\s;&|({'"]\.)\s""")
 _SETS_A_TRAP = re.compile(rb"trap(?<!\wtrap)\b")
@@ -51,6 +56,7 @@ class _Saved(NamedTuple):
     """The value of ``SHELLOPTS``."""
     shopts: bytes
     cwd: bytes
+    physical_cwd: bytes
     seconds: bytes
     limits: bytes
     arguments: bytes
@@ -82,6 +88,9 @@ class State(NamedTuple):
     """What one script leaves for the next."""
 
     cwd: str
+    """The directory as ``$PWD`` names it, which may be through links."""
+    physical_cwd: str | None = None
+    """Its path without links when the last script ended, or None until a script has entered it."""
     program: bytes | None = None
     """The bash code that restores most of it, or None until a script has saved one."""
     settings: bytes = b"shopt -s expand_aliases"
@@ -129,6 +138,8 @@ class Setup(NamedTuple):
     ends_on_interrupt: bool
     has_arguments: bool
     own_env: Overlay
+    directory: tuple[str, str] | None
+    """Where to start, with links and without, unless that is wherever bash was launched."""
     removed: str | None
     """From :func:`nearest_directory`."""
 
@@ -155,11 +166,14 @@ def payload(state: State, script: str, setup: Setup) -> bytes:
         "on_pty": "1" * setup.on_pty,
         "checks_limits": "1" * setup.abilities.set_a_limit,
         "last_job": "",
+        "physical": "",
         "status": state.status,
         "notes": notes,
     }
     ours = " ".join(f"__cuprum_{name}={shlex.quote(str(value))}" for name, value in values.items())
     program = [driver.FUNCTIONS, os.fsencode(ours), state.traps, state.jobs]
+    if setup.directory is not None:  # The state comes later, and restores OLDPWD.
+        program.append(os.fsencode(_stay_in_directory(*setup.directory, setup.removed)))
     if setup.ends_on_interrupt:
         program.append(driver.END_ON_INTERRUPT)
     if setup.abilities.set_a_trap:
@@ -174,8 +188,7 @@ def payload(state: State, script: str, setup: Setup) -> bytes:
         program.append(state.arguments)
     if state.born is not None:
         program.append(b"SECONDS=%d" % (time.monotonic() - state.born))
-    changes = "" if setup.removed is None else _enter_and_remove(setup.removed)
-    changes += "".join(_temporary(name, value) for name, value in setup.own_env)
+    changes = "".join(_temporary(name, value) for name, value in setup.own_env)
     if setup.abilities.set_a_limit:
         changes += "{ builtin printf '\\0'; builtin ulimit -a; } >&$__cuprum_fd"
     program += [state.program or b"", os.fsencode(changes), state.settings]
@@ -253,6 +266,7 @@ def parse(written: bytes, before: State) -> tuple[State, bool] | None:
         born = before.born  # Otherwise the rounding of each script would add up.
     state = State(
         cwd=os.fsdecode(saved.cwd.removesuffix(b"\n")),
+        physical_cwd=os.fsdecode(saved.physical_cwd.removesuffix(b"\n")) or _NO_DIRECTORY,
         program=b"\n".join(program),
         settings=b"\n".join(settings),
         tracing=tuple(name for name in _TRACING if name in options),
@@ -329,13 +343,9 @@ def far_prelude(cwd: str) -> str:
     """What a far bash runs before it loads a saved state, on one line.
 
     We cannot see that side's environment or directories. So bash itself drops the variables that
-    the state is to replace, and copes with a directory that has been removed.
+    the state is to replace. If it cannot enter ``cwd``, :func:`_stay_in_directory` copes with that.
     """
-    away = PLACEHOLDER_PREFIX + os.urandom(8).hex()
-    placeholder = (
-        f"command -p mkdir {away} {away}/0 && cd {away}/0 && command -p rmdir {away}/0 {away}"
-    )
-    enter = f"builtin cd -- {_on_one_line(cwd)} 2>/dev/null || {{ {placeholder}; }} || exit 1; "
+    enter = f"builtin cd -- {_on_one_line(cwd)} 2>/dev/null; "
     forget = f"unset -v $(compgen -e -X {MARK_VARIABLE}) 2>/dev/null"
     return f"{enter * bool(cwd)}__cuprum_n=$PWD; {forget}; export PWD=$__cuprum_n; "
 
@@ -344,18 +354,28 @@ def _on_one_line(text: str) -> str:
     return shlex.quote(text).replace("\n", "'$'\\n''")
 
 
-def _enter_and_remove(name: str) -> str:
-    """The commands that put bash into a directory that no longer exists.
+def _stay_in_directory(logical: str, physical: str, removed: str | None) -> str:
+    """The commands that put bash where the last script ended, if ``logical`` has led elsewhere.
 
-    A real shell stays in its directory when that is removed. If we ran the script in the parent
-    instead, ``rm -r *`` would do harm. So we make a directory, enter it and remove it again. We do
-    that in the old place if we can, so that ``cd ..`` works.
+    A real shell stays in its directory when a link to that is switched, and even when it is
+    removed. If we ran the script in the link's new target, or in the parent, ``rm -r *`` would do
+    harm. For a directory that is gone we make one, enter it and remove it again. We do that in the
+    old place if we can, which is ``removed`` in the present directory, so that ``cd ..`` works.
     """
-    here, away = shlex.quote(f"./{name}"), PLACEHOLDER_PREFIX + os.urandom(8).hex()
-    make, enter, remove = r"\command -p mkdir", r"\builtin cd", r"\command -p rmdir"
-    in_place = f"{make} {here} 2>/dev/null && {enter} {here} && {remove} ../{here}"
-    elsewhere = f"{make} {away} {away}/0 && {enter} {away}/0 && {remove} {away}/0 {away}"
-    return f"{in_place} || {{ {elsewhere}; }} || \\builtin exit 1\n"
+    logical, physical = shlex.quote(logical), shlex.quote(physical)
+    away = PLACEHOLDER_PREFIX + os.urandom(8).hex()
+    make, enter, remove = "command -p mkdir", "builtin cd", "command -p rmdir"
+    ways = [
+        f"{enter} {physical}",
+        f"{make} {away} {away}/0 && {enter} {away}/0 && {remove} {away}/0 {away}",
+    ]
+    if removed is not None:
+        here = shlex.quote(f"./{removed}")
+        ways.insert(1, f"{make} {here} && {enter} {here} && {remove} ../{here}")
+    return f"""if ! [[ . -ef {logical} && . -ef {physical} ]]; then
+        {"".join(f"{{ {way}; }} || " for way in ways)} builtin exit 1
+        PWD={logical} __cuprum_logical={logical} __cuprum_physical={physical}
+        {driver.ASTRAY_FUNCTIONS}fi"""
 
 
 def _temporary(name: str, value: Word | None) -> str:

@@ -161,8 +161,11 @@ def _timed_out(run: RunView, result: Result) -> errors.TimeoutExpired:
         Clock.IDLE: f"timed out after {seconds(length)} idle, with no progress",
         Clock.BUDGET: f"timed out: the budget of {seconds(length)} ran out",
     }[clock]
+    details = tree_lines(result.tree)
+    if clock is Clock.BUDGET and run.shared.state.stages[0].pid is None:
+        details += "\nTo clean up after a budget has run out, use budget(seconds, shield=True)."
     return errors.TimeoutExpired(
-        message(run, what, result, tree_lines(result.tree)),
+        message(run, what, result, details),
         result=result,
         cmd=list(result.stages[0].argv),
         timeout=length / 1e9,

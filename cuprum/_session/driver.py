@@ -282,9 +282,9 @@ trap() {
 """.replace(b"SIGNALS", SIGNALS.encode())
 
 # A script is astray if ``$PWD`` no longer leads to the directory that it is in, as when a link has
-# been switched. One bash would still go by that name in ``pwd`` and ``cd ..``, but a new bash cannot
-# be made to believe it. So these functions stand in. As bash does, they try a move from the name
-# first, and from the real directory if that fails.
+# been switched. One bash would still go by that name in ``pwd`` and ``cd ..``, but a new bash will
+# not accept it. So these functions stand in. As bash does, they try a move from the name first, and
+# from the real directory if that fails.
 ASTRAY_FUNCTIONS = r"""
 __cuprum_is_astray() { [[ ${PWD-} == "$__cuprum_logical" && ! . -ef $PWD ]]; }
 __cuprum_enter_name() { builtin local OLDPWD; builtin cd -- "$PWD"; }

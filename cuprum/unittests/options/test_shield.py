@@ -25,6 +25,12 @@ def test_it_has_a_deadline_of_its_own(run):
     assert (caught.value.clock, caught.value.timeout) == ("budget", 0.1)
 
 
+@pytest.mark.parametrize("via", [None, pytest.param(Via(["env"]), marks=linux_only)])
+def test_the_error_of_a_spent_budget_names_it(run, via):
+    with budget(0), pytest.raises(TimeoutExpired, match="shield=True"):
+        run(python("pass"), via=via)
+
+
 def test_shield_must_be_a_bool():
     with pytest.raises(TypeError, match="shield"), budget(1, shield="no"):
         pass

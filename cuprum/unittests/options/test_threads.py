@@ -5,7 +5,7 @@ import os
 import sys
 import threading
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import suppress
+from contextlib import nullcontext, suppress
 from contextvars import copy_context
 
 import pytest
@@ -197,10 +197,10 @@ def test_a_callback_of_an_earlier_process_is_not_moved_by_a_later_block(older, f
     def detach():
         return cuprum.detach(["cat"], stdin=cuprum.PIPE, on_line=lambda _: seen.append(place()))
 
-    with scope(env={"PLACE": "block"}) if from_thread else suppress():
+    with scope(env={"PLACE": "block"}) if from_thread else nullcontext():
         process = older.submit(detach).result() if from_thread else detach()
     try:
-        with suppress() if from_thread else scope(via=REMOTE):
+        with nullcontext() if from_thread else scope(via=REMOTE):
             process.send_sync("line\n")
             eventually(lambda: seen)
     finally:

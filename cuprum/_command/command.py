@@ -1,6 +1,7 @@
 """Commands and pipelines: immutable values that say what to run."""
 
 import os
+import re
 import shlex
 import sys
 from collections.abc import Callable, Iterable, Mapping, Sequence
@@ -110,6 +111,8 @@ class Command:
     _stderr: object = None
     _read_only: bool = False
     _via: Via | Inherited | None = Inherited.INHERITED
+    _pipefail: bool = False
+    """Whether it is a script that may have a pipeline, and is to run with ``pipefail``."""
 
     @property
     def argv(self) -> tuple[Word | FileArgument, ...]:
@@ -129,11 +132,13 @@ class Command:
     def replace(self, **changes: Unpack[_Changes]) -> "Command":
         """A copy with another ``argv``, or with other options of :func:`cmd`.
 
-        Each takes the old value's place, ``env`` included.
+        Each takes the old value's place, ``env`` included. With another ``argv``, a :func:`shell`
+        script becomes a plain command, which has no ``pipefail``.
         """
         if unknown := sorted(changes.keys() - _CHECKS.keys()):
             raise TypeError(f"replace() has no option {unknown[0]!r}; it has {', '.join(_CHECKS)}")
-        return replace(self, _shell=self._shell and "argv" not in changes, **_fields(**changes))
+        plain = replace(self, _shell=False, _pipefail=False) if "argv" in changes else self
+        return replace(plain, **_fields(**changes))
 
     def __call__(self, *args: "Argument") -> "Command":
         if self._shell and args and sys.platform == "win32":
@@ -258,6 +263,7 @@ def cmd(
 def shell(
     script: str,
     *args: Argument,
+    pipefail: bool = True,
     cwd: PathArg | None = None,
     env: Env | None = None,
     ok_codes: Iterable[int] = (0,),
@@ -272,7 +278,11 @@ def shell(
 ) -> Command:
     """A script for ``/bin/sh``, which gets ``args`` as ``$1...``, so data never needs quoting.
 
-    On Windows the shell is ``cmd.exe``, which takes no ``args``.
+    A pipeline in the script fails if any of its stages does, unless ``pipefail=False``. If the
+    script ends with its only pipeline, a stage whose reader has had enough has not failed, so
+    ``sort | head`` works. See :ref:`pipefail`.
+
+    On Windows the shell is ``cmd.exe``, which takes no ``args`` and has no ``pipefail``.
     """
     text = arguments.path("the script", script, "str")
     if sys.platform == "win32":
@@ -293,7 +303,10 @@ def shell(
         read_only=read_only,
         via=via,
     )
-    return Command(argv, _shell=True, **fields)(*args)
+    # A script with no pipe starts as it is. ``||`` is no pipe, unless its first half is escaped.
+    may_pipe = sys.platform != "win32" and "|" in re.sub(r"(?<!\\)\|\|", "", text)
+    pipefail = arguments.flag("pipefail", pipefail) and may_pipe
+    return Command(argv, _shell=True, _pipefail=pipefail, **fields)(*args)
 
 
 def program_name(what: str, program: object) -> str:

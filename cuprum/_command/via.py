@@ -91,6 +91,21 @@ def checked_via(what: str, value: object) -> Via | None:
     return value
 
 
+def refuse_nesting(inner: Via | None, outer: object, way_out: str = "use scope(via=None)") -> None:
+    """Refuse a ``Via`` that reads as if it ran inside ``outer``, when it would take its place.
+
+    Every client starts on this machine. An ssh client names the machine that it goes to, so it
+    means the same anywhere. With sudo, a container or any other prefix, the command would run as
+    root here, or in a container of the same name here.
+    """
+    if inner is not None and not inner._has_login_shell and outer not in (None, inner):
+        raise ValueError(
+            f"via `{inner}` would start on this machine, and not through the `{outer}` around it. "
+            f"To run it there, leave that via out and write cmd({inner.prefix[0]!r}, ...); "
+            f"to run it here, {way_out}"
+        )
+
+
 def _words(given: Sequence[object]) -> tuple[str, ...]:
     """A Secret is refused, since a client's arguments show in the process list."""
     return tuple(

@@ -50,7 +50,9 @@ def settings_for_monitor(settings: Settings) -> Settings:
         )
     portable = copy.copy(settings)
     vars(portable).update(echo=False, trace=False)
-    portable.scope = settings.scope._replace(options={}, observers=())
+    # Planning still needs the scope's via, to refuse one that would take its place by mistake.
+    options = {"via": settings.scope.options.get("via")}
+    portable.scope = settings.scope._replace(options=options, observers=())
     # The values as they were given may be iterators that the checks have used up.
     portable.given = {name: getattr(portable, name) for name in settings.given}
     return portable

@@ -140,6 +140,8 @@ class StagePlan(NamedTuple):
     via: object = None
     """The ``Via`` that says where it runs. ``argv``, ``cwd`` and ``env`` then apply there."""
     far: FarPlan | None = None
+    pipefail: bool = False
+    """Whether it is a script that runs with ``pipefail``. ``shown`` has the user's own text."""
 
 
 class Allowed(NamedTuple):

@@ -9,6 +9,7 @@ from cuprum._command import arguments
 from cuprum._command.arguments import Env, PathArg
 from cuprum._command.command import program_name
 from cuprum._command.environment import revealed
+from cuprum._command.via import refuse_nesting
 from cuprum._engine.plan import Allowed, Environment
 from cuprum._options.checks import callback
 from cuprum._options.options import Defaults
@@ -43,6 +44,7 @@ def scope(
     inner = inner._replace(options={**inner.options, **checked("scope", options)})
     if others := sorted(options.keys() - Defaults.__optional_keys__):
         raise TypeError(f"scope() cannot set {others[0]!r}; give it to each run")
+    refuse_nesting(options.get("via"), current_scope.get().options.get("via"))
     if cwd is not None:
         given = arguments.path("cwd", cwd)
         joined = arguments.absolute(os.path.join(inner.cwd or "", given))

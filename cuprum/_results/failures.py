@@ -134,6 +134,11 @@ def _failed(run: RunView, result: Result, index: int) -> errors.CommandFailed:
     what, argv = ending(result.returncode), result.stages[index].argv
     if len(result.stages) > 1:
         what = f"failed: {stage_name(run.plan, index)}, {describe([argv])}, {what}"
+    if result.returncode == 141 and run.plan.stages[index].pipefail:
+        what += (
+            ", a broken pipe, which pipefail counts as a failure; if a reader such as head is "
+            "meant to leave early, give that pipeline a shell() of its own, or pass pipefail=False"
+        )
     return errors.CommandFailed(
         message(run, what, result), result=result, cmd=list(argv), returncode=result.returncode
     )

@@ -8,7 +8,7 @@ from cuprum._command.command import Command, FileArgument
 from cuprum._command.composition import Transform
 from cuprum._command.environment import revealed
 from cuprum._command.secrets import reveal
-from cuprum._command.via import Inherited, Via
+from cuprum._command.via import Inherited, Via, refuse_nesting
 from cuprum._engine.plan import MARK_VARIABLE, Connection, Environment, FarPlan, StagePlan
 from cuprum._options.settings import Settings
 
@@ -17,9 +17,14 @@ _LOCAL_TO_A_COMMAND = ("user", "group", "extra_groups", "pass_fds")
 
 
 def via_of(command: Command, settings: Settings) -> Via | None:
+    """The innermost wins: the command's, then the run's, and then the scope's."""
     if isinstance(command, Transform):
         return None
     via: Via | None = settings.via if command._via is Inherited.INHERITED else command._via
+    if via != settings.via and "via" in settings.given:
+        refuse_nesting(via, settings.via, "move the run's via to the commands that need it")
+    elif via is not None:
+        refuse_nesting(via, settings.scope.options.get("via"))
     return via
 
 

@@ -36,6 +36,7 @@ from cuprum._options.settings import Settings
 from cuprum._results.result import Result
 from cuprum._run.far_planning import far_stage, refuse_local_options, via_of
 from cuprum._run.observers import wants_notices
+from cuprum._run.pipefail import with_pipefail
 from cuprum._system.engines import current_engine
 
 _T = TypeVar("_T")
@@ -152,7 +153,7 @@ class _Planner:
         keeps_unread = request.live and not settings.is_set("keep")
         plan = Plan(
             run_id=self._run_id,
-            stages=tuple(stages),
+            stages=tuple(map(with_pipefail, stages, [node.command for node in self._nodes])),
             policy=self._policy(),
             files=tuple(self._files.values()),
             outputs=tuple(self._outputs),

@@ -92,7 +92,7 @@ class Script:
             own_env = _without_host_size(state, defaults) + own_env
         merged["env"] = {**defaults["env"], **dict(own_env)}
         if bash is None:
-            self.settings, self.command = _settings(merged), shell(text, *args)
+            self.settings, self.command = _settings(merged), shell(text, *args, pipefail=False)
             return
         if not (state.program is None or is_far or args):
             merged["inherit_env"] = False  # That is quicker than to remove each variable.

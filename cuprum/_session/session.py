@@ -29,7 +29,7 @@ from cuprum._results.errors import ConnectionFailed, ProgramNotFound
 from cuprum._results.result import Result
 from cuprum._run.api import complete, new_call
 from cuprum._run.call import Call
-from cuprum._run.far_planning import far_directory_of, refuse_local_options
+from cuprum._run.far_planning import far_directory_of, refuse_local_options, via_of
 from cuprum._run.planning import RunRequest, plan_run, secrets_of
 from cuprum._run.run import Run
 from cuprum._run.turns import Turns
@@ -95,7 +95,7 @@ class ShellSession:
         self._turns = Turns(current_engine(), [])
         self._bash: Bash | None = None
         self._cleanup_run: CleanupRun | None = None
-        via = settings.via
+        via = via_of(cmd("bash"), settings)
         options = {**options, "via": via}
         self._allowed_vias = via, current_scope.get().options.get("via")
         jobs_file = f"cuprum-jobs-{os.urandom(8).hex()}"

@@ -127,7 +127,8 @@ def test_a_timeout_names_what_was_stuck_without_its_arguments(run, clock):
     def is_settled(result):
         return [each.waiting_for for each in result.tree] == ["child", "sleep", "pipe"]
 
-    error = timed_out(run, shell("echo oh >&2; sleep 30 | cat -u; true"), is_settled, clock)
+    script = shell("echo oh >&2; sleep 30 | cat -u; true", pipefail=False)
+    error = timed_out(run, script, is_settled, clock)
     assert str(error).split("\n")[1:] == lines and error.result.tree[2].argv == ("cat", "-u")
 
 

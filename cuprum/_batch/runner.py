@@ -26,6 +26,7 @@ from cuprum._core.state import Outcome
 from cuprum._core.timeouts import soonest
 from cuprum._engine.plan import Plan
 from cuprum._engine.system import Callback
+from cuprum._io.sinks import SharedOutput
 from cuprum._options.budget import current_budget
 from cuprum._options.checks import Duration, callback, count, flag, nanoseconds
 from cuprum._options.options import BlockingOptions
@@ -106,9 +107,9 @@ class _Runner:
         self.engine = current_engine()
         self.listeners: list[Callback] = []
         self._limit = _usable_cpus() if limit is None else count("limit", limit, 1)
-        self._open_lines: dict[object, object] | None = {} if self._limit > 1 else None
+        self._shared_output = SharedOutput() if self._limit > 1 else None
         self._settings = Settings("run_many", options)
-        self._routes = routes_for(self._settings, shares_output=self._limit > 1)
+        self._routes = routes_for(self._settings)
         refuse_for_many_runs(self._settings, self._routes, "run")
         if on_result is not None:
             callback("on_result", on_result)
@@ -127,11 +128,11 @@ class _Runner:
             )
         if isinstance(targets, list | tuple):
             # All the targets are at hand, so a mistake in any can be raised before one starts.
-            preflight, indices = Sharing(self._limit > 1), JobIndices()
+            preflight, indices = Sharing(), JobIndices()
             for target in targets:
                 indices.add(target)
                 preflight.admit(self._plan(target))
-        self._sharing = Sharing(self._limit > 1)
+        self._sharing = Sharing()
         self._targets = iter(targets)
         self._results: list[Result | None] = []
         self._running: dict[int, Call] = {}
@@ -164,7 +165,7 @@ class _Runner:
         return batch
 
     def _plan(self, target: Target | Job) -> PlannedRun:
-        request = RunRequest((), self._settings, self._budget, open_lines=self._open_lines)
+        request = RunRequest((), self._settings, self._budget, shared_output=self._shared_output)
         if not isinstance(target, Job):
             return plan_run(request._replace(commands=commands_of(target), routes=self._routes))
         env = self._settings.env + arguments.overlay("env", target._options.get("env"))

@@ -1,14 +1,14 @@
 """Refuses what the runs of a batch cannot share without losing or mixing their data."""
 
 import os
+import stat
 
 from cuprum._engine.plan import Connection, FilePlan, Route
 from cuprum._options.destinations import (
     identity_of,
-    is_appended_to,
     is_fifo,
-    is_for_watching,
     is_overwritten,
+    status_behind,
 )
 from cuprum._options.rewinding import rewinds_for
 from cuprum._run.planning import PlannedRun
@@ -17,8 +17,7 @@ from cuprum._run.planning import PlannedRun
 class Sharing:
     """The files and sinks that a batch's runs have named so far. For the batch's caller."""
 
-    def __init__(self, runs_overlap: bool) -> None:
-        self._runs_overlap = runs_overlap
+    def __init__(self) -> None:
         self._claims: dict[object, tuple[object, bool]] = {}
         """Maps the identity of each place to the place, and to whether a run needs it alone.
         Holding the object stops Python from giving its ``id`` to another."""
@@ -35,16 +34,11 @@ class Sharing:
             source = settings.stdin
             identity = "stdin", source if isinstance(source, int | os.PathLike) else id(source)
             self._claim(identity, source, True, "two runs would each get only a part of stdin")
-        for name, output in routes.outputs.items():
+        for output in routes.outputs.values():
             for each in output.destinations:
-                if is_for_watching(each):
-                    continue
                 if isinstance(each, FilePlan):
                     problem = f"two runs would overwrite {each.path!r}; use File(path, append=True)"
                     self._claim(identity_of(each), each, is_overwritten(each), problem)
-                elif self._runs_overlap and name == "stdout" and not is_appended_to(each):
-                    problem = "retry cannot rewind a stdout that other runs write to meanwhile"
-                    self._claim(identity_of(each), each, settings.retry is not None, problem)
 
     def _claim(self, identity: object, place: object, needs_it_alone: bool, problem: str) -> None:
         if identity in self._claims and (needs_it_alone or self._claims[identity][1]):
@@ -55,4 +49,5 @@ class Sharing:
 def _is_used_up_by_reading(source: Connection | FilePlan | None) -> bool:
     if isinstance(source, FilePlan):
         return is_fifo(source)
-    return source is not None and source.route is Route.DESCRIPTOR and not is_for_watching(source)
+    status = status_behind(source) if source and source.route is Route.DESCRIPTOR else None
+    return status is not None and not stat.S_ISCHR(status.st_mode)  # A terminal, or /dev/null.

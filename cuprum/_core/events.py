@@ -4,7 +4,7 @@ from typing import NamedTuple, TypeAlias
 
 from cuprum._core.idle import Work
 from cuprum._core.limits import Use
-from cuprum._core.state import CleanupScope, FarEnd, Outcome, Writes
+from cuprum._core.state import CleanupScope, FarEnd, Outcome, StopReason
 from cuprum._core.timeouts import Deadline
 
 
@@ -80,12 +80,14 @@ class Stopped(NamedTuple):
     """The caller has no more use for a live process."""
 
     now: int
+    reason: StopReason = StopReason.STOP_CALLED
 
 
 class WindDown(NamedTuple):
-    """As Stopped, but the process has had all its input, so it gets ``grace`` to end by itself."""
+    """As Stopped, but the process first gets ``grace`` in which to end by itself."""
 
     now: int
+    reason: StopReason = StopReason.OUT_OF_GRACE
 
 
 class Aborted(NamedTuple):
@@ -129,7 +131,8 @@ class FoundProcess(NamedTuple):
     pid: int
     stage: int | None
     """The stage whose signals reach this process, if any does."""
-    writes: Writes = Writes.NOTHING
+    holds_output: bool | None = False
+    """Whether it can still write to the run's stdout or stderr. None if the system cannot tell."""
 
 
 class Searched(NamedTuple):

@@ -19,7 +19,7 @@ confirmed gone. The far side stops the tree when its frames end, but we can no l
 from enum import Enum, auto
 from typing import NamedTuple, TypeAlias
 
-from cuprum._core.state import FarEnd, FarTree, Writes
+from cuprum._core.state import FarEnd, FarTree
 
 CLIENT_EXIT_TIME = 1_000_000_000
 STDOUT, STDERR = 0, 1
@@ -57,6 +57,8 @@ class Happened(Enum):
     """It has acted without our word, or we could not read the input or write the output."""
     SESSION_LOST = auto()
     """It is a script, and the connection of its session's clean-up is lost."""
+    JOB_STOPPED = auto()
+    """A background job still held the output after ``drain``, and is being stopped."""
     CLIENT_EXITED = auto()
     STOP = auto()
     KILL = auto()
@@ -106,8 +108,8 @@ class Link(NamedTuple):
     drain: int | None
     feeds_a_stage: bool
     """Whether its stdout is another stage's input, which must never be cut short."""
-    writes: tuple[Writes, Writes]
-    """What it would mean to cut each stream."""
+    outputs: tuple[int | None, int | None]
+    """Which of the run's outputs each stream is. None if it is discarded, or feeds a stage."""
     phase: LinkPhase = LinkPhase.CONNECTING
     streams: tuple[StreamPhase, ...] = (StreamPhase.OPEN, StreamPhase.OPEN)
     connected: frozenset[int] = frozenset({STDOUT, STDERR})
@@ -116,6 +118,7 @@ class Link(NamedTuple):
     sent: frozenset[LinkAction] = frozenset()
     refused: bool = False
     lost: bool = False
+    stopped_a_job: bool = False
     client_exited: bool = False
     timer: int | None = None
 
@@ -123,6 +126,12 @@ class Link(NamedTuple):
     def takes_input(self) -> bool:
         """Once it has been told to stop, the program must not see the end of its input."""
         return self.phase is LinkPhase.OPEN and LinkAction.STOP not in self.sent
+
+    @property
+    def cut_outputs(self) -> dict[int, int]:
+        """By stream, the outputs of the run that we have stopped reading before their end."""
+        cut = [stream for stream, phase in enumerate(self.streams) if phase is StreamPhase.CUT]
+        return {stream: each for stream in cut if (each := self.outputs[stream]) is not None}
 
 
 _Out: TypeAlias = list[LinkAction]
@@ -152,9 +161,8 @@ def step(link: Link, event: LinkEvent, now: int) -> tuple[Link, tuple[LinkAction
 
 def ending_of(link: Link) -> tuple[int | None, FarEnd]:
     """The stage's status, and what else the run has to know of an ENDED link."""
-    cut = [w for w, s in zip(link.writes, link.streams, strict=True) if s is StreamPhase.CUT]
-    tree = link.tree or FarTree.UNCONFIRMED
-    end = FarEnd(tree, link.lost, link.refused, max(cut, default=Writes.NOTHING))
+    tree, cut = link.tree or FarTree.UNCONFIRMED, frozenset(link.cut_outputs.values())
+    end = FarEnd(tree, link.lost, link.refused, cut, link.stopped_a_job)
     return None if link.lost or link.refused else link.returncode, end
 
 
@@ -184,6 +192,8 @@ def _while_open(link: Link, event: LinkEvent, now: int, out: _Out) -> Link:
             return link if is_stopping and event is FarTree.LEFT else link._replace(tree=event)
         case Happened.REFUSED:
             return link._replace(refused=True)
+        case Happened.JOB_STOPPED:
+            return link._replace(stopped_a_job=True)
         case Happened.INPUT_FAILED if link.returncode is None:
             return _lose(link, now, out)
         case Happened.BROKE:

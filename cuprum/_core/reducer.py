@@ -20,6 +20,10 @@ argument. We hold a write end of each pipe, and close it only when its producer 
 has ended at all, if the caller has turned ``fail_fast`` off). So the reducer need not know who
 reads a pipe in order to keep every reader from a false end.
 
+A run that ends by itself may leave background jobs. By default they run on, unless one of them
+still holds the run's output after ``drain``. Then all of them are stopped, since they may be a
+pipeline whose other members would take the holder's death for the end of their input.
+
 The first cause is the outcome. Timers fire only on a Tick, and the executor reports a run's exits
 before its ticks and cancellations, so a finished result is not thrown away.
 
@@ -236,17 +240,25 @@ def _record_failure(state: State, cause: Outcome, index: int) -> State:
 
 def _start_draining(state: State, now: int, out: _Out) -> State:
     scope, unread = state.policy.leftovers, _any_unfinished(state)
+    lingers = state.tree.scope is CleanupScope.GROUPS
     if unread:
         out.append(Effect(Action.CLOSE_READ_ENDS))
-    elif scope is CleanupScope.GROUPS:
-        # This is NOTHING unless a stage's group outlived it, so a clean run needs no search.
-        scope = state.tree.scope
-    tree = _NO_TREE if scope is CleanupScope.NOTHING else _search_soon(Tree(scope=scope), now)
+    is_failed_attempt = state.cause is not None and state.policy.has_attempts_left
+    if is_failed_attempt:
+        # Nothing of a failed attempt may run beside the next one, whatever ``leftovers`` says.
+        scope = CleanupScope.EVERYTHING
+    elif scope in (CleanupScope.HOLDERS, CleanupScope.GROUPS):
+        # Unless a stage's group has outlived it there are no jobs, so a clean run needs no search.
+        scope = CleanupScope.GROUPS if unread or lingers else CleanupScope.NOTHING
+    tree = _search_soon(Tree(scope=scope, may_hold_pipes=lingers), now)
+    if is_failed_attempt:  # There is usually nothing to find, and the next attempt is waiting.
+        tree = tree._replace(search_at=now)
     return state._replace(
         phase=RunPhase.DRAINING,
         phase_ends=_after(now, state.policy.drain),
-        tree=tree,
+        tree=_NO_TREE if scope is CleanupScope.NOTHING else tree,
         exited_at=None if unread else now,
+        stop_reason=None,
     )
 
 
@@ -269,14 +281,17 @@ def _on_cancelled(state: State, event: events.Cancelled, out: _Out) -> State:
 
 
 def _on_stopped(state: State, event: events.Stopped, out: _Out) -> State:
+    if state.phase in (RunPhase.NEW, RunPhase.RUNNING, RunPhase.DRAINING):
+        state = state._replace(stop_reason=event.reason)
     return _end_on_request(state, Outcome.STOPPED, event.now, out)
 
 
 def _on_wind_down(state: State, event: events.WindDown, out: _Out) -> State:
     if state.phase is RunPhase.NEW:
-        return _end_early(state, Outcome.STOPPED, event.now, out)
+        return _on_stopped(state, events.Stopped(*event), out)
     if state.phase is RunPhase.RUNNING and state.stop_at is None:
-        return state._replace(stop_at=_after(event.now, state.policy.grace))
+        stop_at = _after(event.now, state.policy.grace)
+        return state._replace(stop_at=stop_at, stop_reason=event.reason)
     return state
 
 
@@ -464,20 +479,23 @@ def _on_searched(state: State, event: events.Searched, out: _Out) -> State:
     tree = tree._replace(unidentified=event.unidentified)
     leaders = [stage.pid for stage in state.stages]
     strays = [process for process in event.found if process.pid not in leaders]
-    pids = tuple(stray.pid for stray in strays)
     if tree.phase is TreePhase.ABANDONED:
-        fresh = [pid for pid in pids if pid not in tree.killed]
+        fresh = [stray.pid for stray in strays if stray.pid not in tree.killed]
         out.extend(Effect(Action.KILL_STRAY, pid) for pid in fresh)
         tree = tree._replace(killed=tree.killed.union(fresh), search_at=event.now)
         asked_meanwhile = state.tree.search_at is not None
         return state._replace(tree=tree if fresh or asked_meanwhile else _without_next_search(tree))
-    if not event.found and not _any_unfinished(state):
+
+    has_leaders = len(strays) < len(event.found)
+    if state.cause is None or tree.scope is not CleanupScope.EVERYTHING:
+        tree = _note_holders(state, tree, strays)
+        if _lets_jobs_run_on(state._replace(tree=tree)):
+            strays = [stray for stray in strays if _is_still_awaited(state, stray)]
+    if not strays and not has_leaders and not _any_unfinished(state):
         return state._replace(
             tree=_without_next_search(tree._replace(phase=TreePhase.GONE, strays=()))
         )
 
-    if state.phase is not RunPhase.DRAINING:
-        tree = tree._replace(interrupted=max([tree.interrupted, *(s.writes for s in strays)]))
     if state.phase is RunPhase.STOPPING and tree.phase is TreePhase.UNTOUCHED:
         # Strays are terminated only once. A process that starts later may be part of the clean-up
         # that our signal asked for, so it is left alone until the kill.
@@ -487,8 +505,37 @@ def _on_searched(state: State, event: events.Searched, out: _Out) -> State:
     if state.phase is RunPhase.STOPPING and _any_unfinished(state):
         # Another search could change nothing until the last stage exits or the grace ends.
         tree = _without_next_search(tree)
-    state = state._replace(tree=tree._replace(strays=pids))
+    state = state._replace(tree=tree._replace(strays=tuple(stray.pid for stray in strays)))
     return _kill_strays(state, out) if state.phase is RunPhase.KILLING else state
+
+
+def _note_holders(state: State, tree: Tree, strays: Sequence[events.FoundProcess]) -> Tree:
+    jobs = [stray for stray in strays if not _belongs_to_unread_stage(state, stray)]
+    if state.phase is RunPhase.DRAINING:
+        return tree._replace(may_hold_pipes=any(job.holds_output is not False for job in jobs))
+    return tree._replace(stopped_a_holder=True) if any(job.holds_output for job in jobs) else tree
+
+
+def _belongs_to_unread_stage(state: State, stray: events.FoundProcess) -> bool:
+    """True if it works for a substituted command whose reader has left. Nobody wants its output."""
+    if stray.stage is None or stray.stage <= state.policy.last:
+        return False
+    return state.stages[stray.stage].phase in _UNFINISHED or state.stages[stray.stage].terminated
+
+
+def _lets_jobs_run_on(state: State) -> bool:
+    if state.policy.leftovers is CleanupScope.HOLDERS:
+        return state.tree.scope is not CleanupScope.EVERYTHING and not state.cut_off_a_job
+    return state.policy.leftovers is state.tree.scope is CleanupScope.NOTHING
+
+
+def _is_still_awaited(state: State, stray: events.FoundProcess) -> bool:
+    """False for a job that has let go of the output, and so is none of the run's business.
+
+    While a pipe is open we wait for every job, since one may be just about to hand it to a child.
+    """
+    has_open_pipe = PipePhase.OPEN in state.outputs
+    return has_open_pipe or bool(stray.holds_output) or _belongs_to_unread_stage(state, stray)
 
 
 def _needs_own_signal(state: State, stray: events.FoundProcess) -> bool:
@@ -609,9 +656,7 @@ def _with_payload(state: State, now: int) -> State:
 
 
 def _finish(state: State, out: _Out) -> State:
-    keep = (
-        state.policy.leftovers is CleanupScope.NOTHING and state.tree.scope is CleanupScope.NOTHING
-    )
+    keep = _lets_jobs_run_on(state)
     for index, stage in enumerate(state.stages):
         if stage.pid is not None:
             if keep:

@@ -8,8 +8,9 @@ from collections.abc import Sequence
 from enum import Enum, auto
 from typing import TypeAlias
 
+from cuprum._core.backpressure import READ_AHEAD
 from cuprum._core.events import Aborted, Cancelled, Stopped, WaiterLeft, WindDown
-from cuprum._core.state import Outcome
+from cuprum._core.state import Outcome, StopReason
 
 Request: TypeAlias = Cancelled | Stopped | WindDown | Aborted | WaiterLeft
 
@@ -19,28 +20,59 @@ SIGINT = 2
 class Interruption(Enum):
     """Why the caller has stopped waiting, or has left its block."""
 
-    END_OF_BLOCK = auto()
     ORDINARY = auto()
-    """A call of ``stop``, an ordinary exception, or an exit."""
+    """An ordinary exception, or an exit."""
     CANCELLATION = auto()
     CTRL_C = auto()
     TYPED_CTRL_C = auto()
     """At a terminal that the child shares, which has sent the child a SIGINT of its own."""
 
 
+class InputProgress(Enum):
+    """How much of its input a live process has been given when its block ends."""
+
+    NONE = auto()
+    """It has no input, or one that we know nothing about, such as an inherited pipe."""
+    OPEN = auto()
+    """The caller writes it, and has not closed it."""
+    CLOSED = auto()
+    """The caller has written it and closed it."""
+    GIVEN = auto()
+    """It was all given at the start, as ``input`` or as a file."""
+
+
 def for_interruption(now: int, why: Interruption) -> Cancelled:
     return Cancelled(now, {Interruption.CTRL_C: SIGINT, Interruption.TYPED_CTRL_C: 0}.get(why))
 
 
-def for_leaving(now: int, why: Interruption, has_all_its_input: bool) -> Request:
-    """Leaving a block is the usual way to end a live process, unless the caller was cancelled.
+def for_exception_in_block(now: int, why: Interruption) -> Request:
+    if why is Interruption.ORDINARY:
+        return Stopped(now, StopReason.EXCEPTION)
+    return for_interruption(now, why)
 
-    A process that has had all its input is probably a filter, such as gzip, which is about to write
-    the last of its output and exit. Stopping it at once would lose that.
+
+def for_end_of_block(now: int, input: InputProgress, is_read_as_file: bool) -> Request | None:
+    """What to ask of a live process whose block has ended normally. None is to wait for it.
+
+    A process that has all its input has a task, and stopping it would lose the rest of that. A
+    library that reads a file often stops just short of the end, as ``tarfile`` does, and only the
+    exit code can then tell whether what it read was sound. Any other process is taken for a server.
     """
-    if why is Interruption.END_OF_BLOCK:
-        return WindDown(now) if has_all_its_input else Stopped(now)
-    return Stopped(now) if why is Interruption.ORDINARY else for_interruption(now, why)
+    if input is InputProgress.CLOSED:
+        return None
+    if input is InputProgress.GIVEN:
+        return WindDown(now, StopReason.OUT_OF_GRACE)
+    if input is InputProgress.NONE and is_read_as_file:
+        return WindDown(now, StopReason.END_OF_BLOCK)
+    return Stopped(now, StopReason.END_OF_BLOCK)
+
+
+def for_unread_file(now: int, unread: int) -> Stopped | None:
+    """After its block has ended, a process has written so many bytes more than were read as a file.
+
+    A few are padding or a trailer. If there are many, the caller has plainly had enough.
+    """
+    return Stopped(now, StopReason.END_OF_BLOCK) if unread > READ_AHEAD else None
 
 
 def for_host_signal(

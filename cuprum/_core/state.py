@@ -1,6 +1,6 @@
 """The frozen state of one run. Every enum of phases lists them in the order they are passed."""
 
-from enum import Enum, IntEnum, auto
+from enum import Enum, auto
 from typing import NamedTuple
 
 from cuprum._core.idle import IdleWatch
@@ -68,16 +68,28 @@ class CleanupScope(Enum):
     """Which descendants have to go. The values are those of the ``leftovers`` option."""
 
     NOTHING = "keep"
+    HOLDERS = "holders"
+    """The default, which has no spelling: background jobs, but only if one holds the output."""
     GROUPS = "group"
     EVERYTHING = "all"
 
 
-class Writes(IntEnum):
-    """What a stray has open of the run's output, other than the pipes that we read."""
+class StopReason(Enum):
+    """Why a run that had done nothing wrong was stopped. ``cuts.py`` says which are errors."""
 
-    NOTHING = auto()
-    OUTPUT = auto()
-    ATOMIC_FILE = auto()
+    STOP_CALLED = auto()
+    EXCEPTION = auto()
+    """An exception left the run's block."""
+    END_OF_BLOCK = auto()
+    """The block ended, and the process had no task to finish. A server is the usual case."""
+    OUT_OF_GRACE = auto()
+    """The block ended, and the process did not finish with its input within ``grace``."""
+    INPUT_ABANDONED = auto()
+    """Whatever was writing its input failed half way."""
+
+
+DIRECT_OUTPUT = -1
+"""Stands where the index of an output pipe would, for a file that a stage writes by itself."""
 
 
 class FarTree(Enum):
@@ -97,8 +109,10 @@ class FarEnd(NamedTuple):
     """The connection failed, so there is no status."""
     refused: bool = False
     """The far side could not start the program."""
-    cut: Writes = Writes.NOTHING
-    """The most important kind of output that we stopped reading before its end."""
+    cut: frozenset[int] = frozenset()
+    """The outputs that we stopped reading before their end."""
+    stopped_a_job: bool = False
+    """Whether a background job was stopped because it held one of those open."""
 
 
 class Policy(NamedTuple):
@@ -128,6 +142,10 @@ class Policy(NamedTuple):
     limits: ResourceLimits | None = None
     far: tuple[int, ...] = ()
     """The stages that run somewhere else. Like functions, they have no pid and no local tree."""
+    chose_leftovers: bool = True
+    """Whether the caller gave ``leftovers``, and so has said what is to become of jobs."""
+    has_attempts_left: bool = False
+    """Whether ``retry`` may start the command again if this run fails."""
 
     @property
     def last(self) -> int:
@@ -181,8 +199,11 @@ class Tree(NamedTuple):
     """The pids that the latest search found."""
     terminated: tuple[int, ...] = ()
     killed: frozenset[int] = frozenset()
-    interrupted: Writes = Writes.NOTHING
-    """The most important kind of output that any stray had open when we stopped it."""
+    may_hold_pipes: bool = False
+    """Whether a job may have an output pipe open, going by the latest search. If no job has, then
+    whatever keeps a pipe from ending is a daemon."""
+    stopped_a_holder: bool = False
+    """Whether we stopped a job that held the run's output, after the stages had ended."""
 
 
 class State(NamedTuple):
@@ -204,6 +225,8 @@ class State(NamedTuple):
     """When the present ``drain`` or ``grace`` runs out."""
     stop_at: int | None = None
     """When a run that is winding down is stopped, if it has not ended by then."""
+    stop_reason: StopReason | None = None
+    """Why it was stopped, or will be at ``stop_at``."""
     cause: Outcome | None = None
     failed_stage: int | None = None
     fired: Deadline | None = None
@@ -220,6 +243,16 @@ class State(NamedTuple):
     """The work ended by itself, but only after the deadline."""
     cancelled: bool = False
     waiter_left: bool = False
+
+    @property
+    def cut_off_a_job(self) -> bool:
+        """Whether we cut off a local background job that held the output.
+
+        A job whose pipe we have closed may die of that before any search can see it again. So a
+        pipe that was cut is put down to a job, unless the latest search had ruled that out.
+        """
+        tree = self.tree
+        return tree.stopped_a_holder or (tree.may_hold_pipes and PipePhase.CUT in self.outputs)
 
 
 def initial(

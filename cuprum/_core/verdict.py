@@ -4,18 +4,17 @@ from collections.abc import Sequence
 from enum import Enum, auto
 from typing import NamedTuple
 
-from cuprum._core.events import Aborted, Cancelled, WindDown
+from cuprum._core.cuts import cut_of_run, cut_off_a_job, cut_outputs
+from cuprum._core.events import Aborted, Cancelled
 from cuprum._core.requests import Request
 from cuprum._core.state import (
     CleanupScope,
     FarEnd,
     FarTree,
     Outcome,
-    PipePhase,
     StagePhase,
     State,
     TreePhase,
-    Writes,
 )
 from cuprum._core.timeouts import Clock, Deadline
 
@@ -28,8 +27,6 @@ class Commit(Enum):
     NOT_TRIED = auto()
     UNFINISHED = auto()
     """If a run ends at this step, an interruption has cut its commit short or thrown it away."""
-    STILL_OPEN = auto()
-    """A daemon, or a job that was kept, could go on writing one of the files, so none was moved."""
     DONE = auto()
 
 
@@ -59,23 +56,27 @@ def verdict(
     outcome = _outcome(state, requests, commit)
     untouched = not any(stage.terminated for stage in state.stages[: state.policy.last + 1])
     by_itself = untouched and outcome in (Outcome.SUCCEEDED, Outcome.FAILED)
-    writer_stopped = untouched and state.tree.interrupted is not Writes.NOTHING
     abandoned = state.waiter_left or any(isinstance(each, Cancelled) for each in requests)
-    unreaped = [s.pid for s in state.stages if s.phase is StagePhase.ABANDONED and s.pid]
     blamed = state.policy.last if state.failed_stage is None else state.failed_stage
-    unanswered = state.tree.phase is TreePhase.ABANDONED and not state.tree.searched
     return Verdict(
         outcome,
         state.stages[blamed].returncode,
         late=state.overran or (by_itself and abandoned),
-        truncated=PipePhase.CUT in state.outputs
-        or dropped > 0
-        or writer_stopped
-        or _far_cut(state) is not Writes.NOTHING,
-        survivors=(*unreaped, *state.tree.strays),
-        search_failed=unanswered or state.tree.unidentified or bool(unconfirmed_stages(state)),
+        truncated=bool(dropped or cut_outputs(state) or cut_off_a_job(state)),
+        survivors=_survivors(state),
+        search_failed=_could_not_look(state) or bool(unconfirmed_stages(state)),
         leftovers=tuple(sorted({*state.tree.terminated, *state.tree.killed})) if untouched else (),
     )
+
+
+def _survivors(state: State) -> tuple[int, ...]:
+    unreaped = [s.pid for s in state.stages if s.phase is StagePhase.ABANDONED and s.pid]
+    return (*unreaped, *state.tree.strays)
+
+
+def _could_not_look(state: State) -> bool:
+    tree = state.tree
+    return tree.unidentified or (tree.phase is TreePhase.ABANDONED and not tree.searched)
 
 
 def _far_ends(state: State) -> dict[int, FarEnd]:
@@ -83,12 +84,6 @@ def _far_ends(state: State) -> dict[int, FarEnd]:
     stages = {index: state.stages[index] for index in state.policy.far}
     unknown = FarEnd(FarTree.UNCONFIRMED)
     return {index: stage.far or unknown for index, stage in stages.items() if stage.pid is not None}
-
-
-def _far_cut(state: State) -> Writes:
-    if not state.policy.far:
-        return Writes.NOTHING
-    return max([end.cut for end in _far_ends(state).values()], default=Writes.NOTHING)
 
 
 def unconfirmed_stages(state: State) -> list[int]:
@@ -120,19 +115,9 @@ def _outcome(state: State, requests: Sequence[Request], commit: Commit) -> Outco
     for request in requests:
         if isinstance(request, Aborted):
             return request.cause
-    if is_half_written(state, commit):
+    if cut_of_run(state) is not None:
         return Outcome.FAILED
     return Outcome.CANCELLED if commit is Commit.UNFINISHED else Outcome.SUCCEEDED
-
-
-def is_half_written(state: State, commit: Commit = Commit.NOT_TRIED) -> bool:
-    """Whether a job that we cut off, or that runs on, might have had more for an atomic file."""
-    if commit is Commit.STILL_OPEN or Writes.ATOMIC_FILE in (
-        state.tree.interrupted,
-        _far_cut(state),
-    ):
-        return True
-    return PipePhase.CUT in [state.outputs[index] for index in state.policy.atomic_outputs]
 
 
 def commits_files(judged: Verdict) -> bool:
@@ -144,36 +129,24 @@ def raises(outcome: Outcome, state: State, check: bool) -> bool:
     if outcome is Outcome.FAILED:
         has_no_code = state.failed_stage in (None, *state.policy.functions)
         return check or has_no_code or lost_stage(state) is not None
+    if outcome is Outcome.STOPPED:
+        return cut_of_run(state) is not None
     limits = (Outcome.TIMED_OUT, Outcome.OUTPUT_LIMIT, Outcome.RESOURCE_LIMIT)
     return outcome in (*limits, Outcome.SPAWN_FAILED)
-
-
-def ends_cleanly(outcome: Outcome, pipes: Sequence[PipePhase], check: bool) -> bool:
-    """Whether a reader may be told that these pipes have ended, given that the run raises nothing.
-
-    It would take that to mean that it has had all the output, which a stop or a cut makes untrue.
-    """
-    return not check or (outcome is Outcome.SUCCEEDED and PipePhase.CUT not in pipes)
-
-
-def loses_output(
-    outcome: Outcome, requests: Sequence[Request], has_atomic_file: bool, writes_data: bool
-) -> bool:
-    """Whether stopping a run at the end of its block has cost data that the caller counts on.
-
-    A server that is stopped beside its log file has lost nothing. A filter that had all its input
-    and was stopped all the same has left half a file.
-    """
-    wound_down = any(isinstance(request, WindDown) for request in requests)
-    return outcome is Outcome.STOPPED and (has_atomic_file or (wound_down and writes_data))
 
 
 # Retries
 
 
-def may_retry(state: State, outcome: Outcome, made: int, attempts: int) -> bool:
-    """Only after a command's own failure or timeout. Anything else would only happen again."""
-    if made >= attempts or state.cancelled:
+def may_retry(state: State, outcome: Outcome) -> bool:
+    """Only after a command's own failure or timeout. Anything else would only happen again.
+
+    And only if all of its local tree is known to be gone, or two attempts might run at once. What
+    is left of a remote tree is stopped by the next attempt's connection, before its program starts.
+    """
+    if not state.policy.has_attempts_left or state.cancelled:
+        return False
+    if _survivors(state) or _could_not_look(state):
         return False
     if outcome is Outcome.TIMED_OUT:
         return state.fired is not None and state.fired.clock is not Clock.BUDGET

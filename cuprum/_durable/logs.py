@@ -9,6 +9,7 @@ segments of the tail's size, and all but the last two of those are deleted. No b
 overwritten, so a reader needs no lock.
 """
 
+import errno
 import os
 import re
 import sys
@@ -17,6 +18,7 @@ from typing import Any
 
 from cuprum._durable.directory import Directory
 from cuprum._engine.plan import Plan
+from cuprum._engine.system import CannotWrite
 from cuprum._results.errors import OutputLimitExceeded, RunLost
 
 _MOST_LISTINGS = 100
@@ -56,7 +58,7 @@ class LogWriter:
                 self._write_tail(rest)
         except OSError as error:
             path = os.path.join(self._directory.path, _segment_name(self._name, self._file_start))
-            raise OSError(error.errno, error.strerror, path) from None
+            raise CannotWrite(path, error.errno or errno.EIO) from None
 
     def _write_tail(self, data: bytes) -> None:
         if not self._tail:
@@ -116,7 +118,7 @@ class RunLogs:
         self._writers: dict[str, LogWriter] = {}
         self._writers_of: dict[int, list[LogWriter]] = {}
         """By the index of an output. The last of each list holds that output and nothing else."""
-        for index, (stream, stage, _) in captured.items():
+        for index, (stream, stage, *_) in captured.items():
             names = [stream]
             if stream == "stderr" and has_several_stderrs:
                 names.append(f"stderr-{stage}")
@@ -153,7 +155,7 @@ class RunLogs:
                 **self._writers_of[index][-1].kept(),
                 "logged_to_end": index not in (self._unfinished or ()),
             }
-            for index, (stream, stage, _) in self._outputs.items()
+            for index, (stream, stage, *_) in self._outputs.items()
         ]
 
 

@@ -69,7 +69,7 @@ def from_stored(stored: dict[str, Any], read: Callable[[str, int, int], bytes]) 
         **_pick(stored, "returncode", "label", "failed_stage", "started_at", "exited_at"),
         **_pick(stored, "duration", "truncated", "dropped", "late", "search_failed"),
         outcome=Outcome(stored["outcome"]),
-        stdout_bytes=stdout.data,
+        _stdout=stdout.data,
         stages=tuple(stages),
         earlier=tuple(from_stored(attempt, read) for attempt in stored["earlier"]),
         survivors=tuple(stored["survivors"]),

@@ -31,7 +31,6 @@ from cuprum._engine.shared import (
     News,
     Notice,
     Resize,
-    Send,
     SharedRun,
     Signal,
 )
@@ -153,8 +152,6 @@ class Executor:
                 self._attempt(self._outputs.review_held)
             case News.INPUT_ENDED if self._input is not None:
                 self._input.end()
-            case Send() if self._input is not None:
-                self._input.add(message.data, message)
             case Resize() if self._outputs is not None:
                 self._attempt(self._outputs.resize, *message)
             case News.TERMINAL_HANDED_OVER | News.TERMINAL_TAKEN_BACK if self._terminal:
@@ -281,7 +278,7 @@ class Executor:
             unidentified = finding.unidentified
             stages: dict[int | None, int] = dict(enumerate(self.shared.plan.processes))
             found = tuple(
-                events.FoundProcess(each.pid, stages.get(each.stage), each.writes)
+                events.FoundProcess(each.pid, stages.get(each.stage), each.holds_output)
                 for each in finding.members
             )
         else:

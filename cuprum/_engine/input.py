@@ -7,7 +7,7 @@ from contextlib import suppress
 from cuprum._core import events
 from cuprum._core.prompts import InputState
 from cuprum._engine.loop import Loop
-from cuprum._engine.shared import Send, SharedRun
+from cuprum._engine.shared import SharedRun
 from cuprum._engine.system import Data
 from cuprum._engine.terminal import Terminal
 
@@ -34,13 +34,13 @@ class Input:
         self._fail = fail
         self._pipe: int | None = None
         """None before the first stage has started, and again once the pipe is closed."""
-        self._unwritten: deque[tuple[Data, Send | None]] = deque()
+        self._unwritten: deque[Data] = deque()
         self._has_ended = False
         self._is_watched = False
 
-    def add(self, data: bytes, sender: Send | None = None) -> None:
+    def add(self, data: bytes) -> None:
         if not self._shared.is_input_closed:
-            self._unwritten.append((data, sender))
+            self._unwritten.append(data)
 
     def end(self) -> None:
         self._has_ended = True
@@ -91,18 +91,15 @@ class Input:
             self._loop.call_at(self._system.now() + _RETRY, retry)
 
     def _write_some(self, pipe: int) -> None:
-        unwritten, is_answer_due = self._unwritten, False
+        unwritten = self._unwritten
         while unwritten:
-            data, sender = unwritten[0]
-            count = self._system.write(pipe, data)
+            count = self._system.write(pipe, unwritten[0])
             self._shared.input_written += count
-            if count < len(data):
-                unwritten[0] = memoryview(data)[count:], sender
+            if count < len(unwritten[0]):
+                unwritten[0] = memoryview(unwritten[0])[count:]
                 break
             unwritten.popleft()
-            if sender is not None:
-                sender.is_written = is_answer_due = True
-        if is_answer_due or not self._has_ended:  # A feeder may be waiting for room.
+        if not self._has_ended:  # Someone may be waiting for room. At the end, ``stop`` wakes them.
             self._shared.notify()
 
     def _set_watched(self, wanted: bool) -> None:

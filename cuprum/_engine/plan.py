@@ -9,7 +9,7 @@ from collections.abc import Mapping
 from enum import Enum, auto
 from typing import Any, NamedTuple, TypeAlias
 
-from cuprum._core.state import Policy, Writes
+from cuprum._core.state import Policy
 
 MARK_VARIABLE = "CUPRUM_RUNS"
 """Lists the ids of the runs that a process descends from, so that it can be found anywhere."""
@@ -41,6 +41,11 @@ class Connection(NamedTuple):
     route: Route
     number: int = 0
 
+    @property
+    def is_run_output(self) -> bool:
+        """For a stage's stdout or stderr: False if it is discarded, or feeds another stage."""
+        return self.route not in (Route.DEVNULL, Route.TO_PIPE)
+
 
 class FilePlan(NamedTuple):
     """A file that the launch opens."""
@@ -63,6 +68,9 @@ class OutputPlan(NamedTuple):
     """``"stdout"`` or ``"stderr"``."""
     stage: int
     captured: bool
+    is_readable: bool = True
+    """Whether ``on_line`` and a live process's readers get it. They do not if the caller sent it
+    straight to a file, and it passes through us only so that we can keep that file whole."""
 
 
 class PtyPlan(NamedTuple):
@@ -179,6 +187,10 @@ class Plan(NamedTuple):
     logged: bool = False
     """Whether the caller's side stores the captured output in logs. ``max_output`` applies as
     ever, but we hold only the end of each stream, for an error to quote."""
+    earlier_marks: tuple[str, ...] = ()
+    """The marks of remote stages of failed attempts, of which something may still be running."""
+    lost_a_connection: bool = False
+    """Whether the connection of such a stage was lost, so that it may be stopping by itself."""
     input_file: os.stat_result | None = None
     """The file behind ``input``, if that is an open file. No output may overwrite it."""
 
@@ -193,14 +205,3 @@ class Plan(NamedTuple):
         """Whether the run's stderr goes with its stdout."""
         last = self.stages[self.policy.last].descriptors
         return last[1] == last[2]
-
-    def writes_through(self, connection: Connection) -> Writes:
-        """What a process writes through it, other than a pipe."""
-        route, number = connection
-        if route is Route.FILE and self.files[number].atomic:
-            return Writes.ATOMIC_FILE
-        direct = route in (Route.FILE, Route.DESCRIPTOR, Route.INHERIT)
-        return Writes.OUTPUT if direct else Writes.NOTHING
-
-    def direct_writes(self, stage: StagePlan) -> Writes:
-        return max(self.writes_through(stage.descriptors[number]) for number in (1, 2))

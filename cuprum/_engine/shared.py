@@ -60,15 +60,6 @@ class Heartbeat(NamedTuple):
     at: int
 
 
-class Send:
-    """Input whose sender waits until the pipe has taken it. Plain ``bytes`` need no answer."""
-
-    def __init__(self, data: bytes) -> None:
-        self.data = data
-        self.is_written = False
-        """Set by the supervisor."""
-
-
 class Checkpoint:
     """Asks the supervisor to empty the output pipes, and to say how the input stands."""
 
@@ -78,9 +69,7 @@ class Checkpoint:
         self.is_answered = False
 
 
-Message: TypeAlias = (
-    Checkpoint | Request | BudgetMoved | News | Signal | Resize | Heartbeat | Send | bytes
-)
+Message: TypeAlias = Checkpoint | Request | BudgetMoved | News | Signal | Resize | Heartbeat | bytes
 
 
 class Happening(Enum):
@@ -115,6 +104,8 @@ class SharedRun:
         self.is_input_announced = False
         """Set by whoever feeds the run as it wakes the supervisor, which clears it before it reads
         the inbox. Until then more input can be added for nothing, with no second wake-up."""
+        self.input_queued = 0
+        """How many bytes of input have been put in the inbox, by all who write to the run."""
 
         # What the supervisor publishes, until it sets ``done``
         self.state = state
@@ -140,8 +131,17 @@ class SharedRun:
             if (wake := self.wake_supervisor) is not None:
                 wake(0)
 
-    def announce_input(self, delay: int) -> None:
-        """For bytes that were put straight into the inbox, which wakes nobody."""
+    @property
+    def input_unwritten(self) -> int:
+        return self.input_queued - self.input_written
+
+    def queue_input(self, data: bytes) -> None:
+        """This wakes nobody, so that many small pieces can share one ``announce_input``."""
+        self.input_queued += len(data)
+        self.inbox.append(data)
+
+    def announce_input(self, delay: int = 0) -> None:
+        """Have the supervisor write what has been queued, after so many nanoseconds."""
         self.is_input_announced = True
         if (wake := self.wake_supervisor) is not None:
             wake(delay)

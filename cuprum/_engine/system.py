@@ -7,13 +7,14 @@ pseudo-terminal or a file that a run uses.
 """
 
 from collections.abc import Callable, Collection, Generator, Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from enum import Enum, auto
 from typing import NamedTuple, Protocol, TypeAlias
 
 from cuprum._core.idle import Work
 from cuprum._core.limits import ResourceLimits
 from cuprum._core.prompts import Activity, InputState
-from cuprum._core.state import CleanupScope, FarEnd, Writes
+from cuprum._core.state import CleanupScope, FarEnd
 from cuprum._core.usage import ProcessSample, Rusage
 from cuprum._engine.plan import Environment, Plan, PtyPlan, StagePlan
 from cuprum._host.callbacks import Callback as Callback
@@ -42,6 +43,26 @@ class CannotStart(Exception):
         self.failure = failure
         self.errno = errno
         self.path = path
+
+
+class CannotWrite(Exception):
+    """We could not write a run's output to the file of that path or name."""
+
+    def __init__(self, name: str, errno: int) -> None:
+        super().__init__(name, errno)
+        self.name = name
+        self.errno = errno
+
+
+@contextmanager
+def naming_failed_writes(name: str) -> Iterator[None]:
+    """The system's error for a write does not say which file it was about."""
+    try:
+        yield
+    except OSError as error:
+        if error.errno is None:  # A signal handler has raised it.
+            raise
+        raise CannotWrite(name, error.errno) from None
 
 
 class PipeUse(Enum):
@@ -130,7 +151,8 @@ class Member(Protocol):
 
     pid: int
     stage: int | None
-    writes: Writes
+    holds_output: bool | None
+    """As in ``FoundProcess``."""
 
     def is_alive(self) -> bool: ...
 

@@ -41,6 +41,15 @@ def start_raw_thread(
         raise errors.pop()
 
 
+def try_in_raw_thread(work: Callable[[], object]) -> bool:
+    """False if no thread can be had, so that the caller has to do the work."""
+    try:
+        native.thread.start_new_thread(work, ())
+    except RuntimeError:
+        return False
+    return True
+
+
 def in_main_thread() -> bool:
     return threading.current_thread() is threading.main_thread()
 

@@ -1,5 +1,10 @@
-"""Hands output to sinks, ``echo`` and ``on_line`` as it arrives."""
+"""Hands output to sinks, ``echo`` and ``on_line`` as it arrives.
 
+The exception is data that a failed attempt or another run could spoil. That is *spooled*: it waits
+in a temporary file until the run's last attempt has ended, and is then copied out in one piece.
+"""
+
+import os
 import sys
 from collections.abc import Callable, Sequence
 from enum import Enum, auto
@@ -9,9 +14,10 @@ from typing import NamedTuple, Protocol
 from cuprum._command.masking import StreamMasker
 from cuprum._core.state import PipePhase
 from cuprum._engine.plan import FilePlan
-from cuprum._io.sinks import LineCallback, LineTooLong, SharedSink, Sink
+from cuprum._engine.system import CannotWrite
+from cuprum._io.sinks import LineCallback, LineTooLong, SharedOutput, SharedSink, Sink
+from cuprum._io.spool import Spool
 from cuprum._io.subscription import Subscription, next_chunk
-from cuprum._options.destinations import identity_of
 from cuprum._options.settings import Settings
 from cuprum._results.messages import RunView, label_prefix
 
@@ -55,12 +61,17 @@ class Delivery:
         run: RunView,
         settings: Settings,
         writers: Sequence[tuple[object, ...]],
-        open_lines: dict[object, object] | None,
+        spooled: tuple[object, ...],
+        shared_output: SharedOutput | None,
         log: OutputLog | None,
     ) -> None:
-        """``writers`` has those of each output. ``open_lines`` is that of the run's batch."""
+        """``writers`` has those of each output. The ``spooled`` ones get stdout at the end."""
         self._shared = shared = run.shared
-        self._open_lines = open_lines
+        self._shared_output = shared_output
+        self._spooled = spooled
+        self._spool = Spool() if spooled else None
+        self.is_spool_waiting = bool(spooled)
+        """Whether we have yet to hear if this attempt is the last. See ``end_attempt``."""
         self._settings = settings
         self._sources: list[Subscription] = []
         self._copies: list[_Copy] = []
@@ -80,19 +91,20 @@ class Delivery:
 
         if log is not None:
             log.begin_attempt()
-        # What is for watching is masked by default, and what holds data only on request.
+        # ``echo`` and ``on_line`` are masked by default, and files and sinks only on request.
         masks_watched, masks_data = settings.mask_output is not False, settings.mask_output is True
-        for index, (stream, _, captured) in enumerate(run.plan.outputs):
+        for index, (stream, _, captured, is_readable) in enumerate(run.plan.outputs):
             if settings.echo and captured and getattr(sys, stream) is not None:
                 if stream not in self._sinks:
-                    prefix = label_prefix(run)
-                    self._sinks[stream] = Sink(getattr(sys, stream), settings, True, prefix)
+                    self._sinks[stream] = self._new_echo(stream, label_prefix(run))
                 copy(index, masks_watched, partial(self._sinks[stream].put, index))
             if log is not None and captured:
                 copy(index, True, partial(log.put, index))
-            if writers[index]:
-                copy(index, masks_data, partial(self._write, index, writers[index]))
-            if settings.on_line:
+            if live := [w for w in writers[index] if not (isinstance(w, FilePlan) and w.atomic)]:
+                copy(index, masks_data, partial(self._write, index, live, shared_output))
+            if self._spool is not None and stream == "stdout":
+                copy(index, masks_data, self._spool.put)
+            if settings.on_line and is_readable:
                 copy(index, masks_watched, LineCallback(settings, stream, run.label).put)
 
     def __bool__(self) -> bool:
@@ -103,8 +115,15 @@ class Delivery:
         if line and (sink := traced(line, self._settings)) is not None:
             self._sinks["trace"] = sink
 
+    def end_attempt(self, *, is_last: bool) -> None:
+        """Once all output has come: have the next steps copy the spool out, or throw it away."""
+        self.is_spool_waiting = False
+        if not is_last:
+            self._close_spool()
+
     def close(self) -> None:
         """Give up whatever has not been delivered."""
+        self._close_spool()
         for source in self._sources:
             source.close()
         for sink in self._sinks.values():
@@ -117,12 +136,34 @@ class Delivery:
                 if not sink.push():
                     return Progress.STALLED
             if (chunk := next_chunk(self._sources) or self._next_ending()) is None:
-                return Progress.DONE
+                return self._copy_spool()
             try:
                 self._pass_on(self._copies[chunk[0]], chunk[1])
             except LineTooLong:
                 return Progress.LINE_TOO_LONG
         return Progress.MORE
+
+    def _copy_spool(self) -> Progress:
+        """Take the next piece of it. The sinks have been pushed, and so have room for one."""
+        if self._spool is None or self.is_spool_waiting:
+            return Progress.DONE
+        if (shared := self._shared_output) is not None:
+            if shared.copying_spool not in (None, self._spool):
+                return Progress.STALLED
+            shared.copying_spool = self._spool
+        if self._spool.is_used_up:
+            self._close_spool()
+        else:
+            data = self._spool.take()
+            self._write(0, self._spooled, None, data, not data)
+        return Progress.MORE
+
+    def _close_spool(self) -> None:
+        spool, self._spool = self._spool, None
+        if self._shared_output is not None and self._shared_output.copying_spool is spool:
+            self._shared_output.copying_spool = None
+        if spool is not None:
+            spool.close()
 
     def _next_ending(self) -> tuple[int, bytes] | None:
         """A sink has to hear of the end, which may leave half a character, line or secret."""
@@ -143,26 +184,43 @@ class Delivery:
         state = self._shared.state
         return state.outputs[index] is PipePhase.CUT or any(s.terminated for s in state.stages)
 
-    def _write(self, index: int, writers: tuple[object, ...], data: bytes, is_last: bool) -> None:
+    def _write(
+        self,
+        index: int,
+        writers: Sequence[object],
+        shared: SharedOutput | None,
+        data: bytes,
+        is_last: bool,
+    ) -> None:
         for writer in writers:
             if id(writer) not in self._sinks:
-                self._sinks[id(writer)] = self._new_sink(writer)
+                self._sinks[id(writer)] = self._new_sink(index, writer, shared)
             self._sinks[id(writer)].put(index, data, is_last)
 
-    def _new_sink(self, writer: object) -> Sink:
-        open_lines, destination = self._open_lines, writer
+    def _new_sink(self, index: int, writer: object, shared: SharedOutput | None) -> Sink:
+        plan = self._shared.plan
+        name = plan.outputs[index].stream
         if isinstance(writer, FilePlan):
-            open_lines = open_lines if writer.append else None  # Any other file has one writer.
-            writer = self._shared.launch.files[self._shared.plan.files.index(writer)].file
-        if open_lines is None:
-            return Sink(writer, self._settings)
-        return SharedSink(writer, self._settings, identity_of(destination), open_lines)
+            shared = shared if writer.append else None  # Any other file has one writer.
+            name, writer = writer.path, self._shared.launch.files[plan.files.index(writer)].file
+        if shared is None:
+            return Sink(writer, self._settings, name)
+        return SharedSink(writer, self._settings, name, shared)
+
+    def _new_echo(self, stream: str, prefix: str) -> Sink:
+        writer = getattr(sys, stream)
+        if self._shared_output is None or prefix:  # With a prefix, it writes whole lines anyway.
+            return Sink(writer, self._settings, stream, text=True, prefix=prefix)
+        return SharedSink(writer, self._settings, stream, self._shared_output, text=True)
 
 
 def traced(line: str, settings: Settings) -> Sink | None:
     """Print a line to the host's stderr. If that is full, the sink that still has to be pushed."""
     if sys.stderr is None:
         return None
-    sink = Sink(sys.stderr, settings, text=True)
+    sink = Sink(sys.stderr, settings, "stderr", text=True)
     sink.put_text(line, "backslashreplace")
-    return None if sink.push() else sink
+    try:
+        return None if sink.push() else sink
+    except CannotWrite as error:  # There is no run yet, whose failure this could be.
+        raise OSError(error.errno, os.strerror(error.errno), error.name) from None

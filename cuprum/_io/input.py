@@ -54,7 +54,6 @@ class Feeder:
         self._source = settings.input
         # A chain never asks again once it has met the end, for which a terminal would wait anew.
         self._items = chain(iter(self._source)) if isinstance(self._source, Iterable) else None
-        self._queued = 0
         self._has_stopped = False
 
     @property
@@ -70,7 +69,7 @@ class Feeder:
         """How many more bytes we may draw now."""
         state = self._shared.state
         is_read = state.phase is RunPhase.RUNNING and state.write_ends[0] is PipePhase.OPEN
-        unwritten = self._queued - self._shared.input_written
+        unwritten = self._shared.input_unwritten
         return max(READ_AHEAD - unwritten, 0) if is_read and not self._is_over else 0
 
     def step(self) -> bool:
@@ -106,7 +105,7 @@ class Feeder:
             room -= len(data)
             if room <= 0 or not shared.is_input_announced:
                 break
-        self._queued += whole_room - room
+        shared.input_queued += whole_room - room
         if data is None:
             self._put(_END)
         elif room <= 0 or not shared.is_input_announced:
@@ -119,9 +118,7 @@ class Feeder:
             self._stop()
             self._shared.send(News.INPUT_ENDED)
             return
-        data = self._encode(item)
-        self._queued += len(data)
-        self._shared.inbox.append(data)
+        self._shared.queue_input(self._encode(item))
         # If the iterable had its piece ready, more will follow, so they are left to gather. If it
         # made us wait, it may be one side of a conversation, and the piece goes at once.
         gathers = is_quick and self._room and self._engine.threaded

@@ -8,10 +8,12 @@ from itertools import count
 from typing import Any
 
 from cuprum._engine.buffer import Buffer
+from cuprum._engine.system import CannotWrite
 from cuprum._host.callbacks import do_nothing
 from cuprum._io.descriptors import writer_for
 from cuprum._io.lines import Lines, WholeLines, next_lines
 from cuprum._io.subscription import Subscription
+from cuprum._options.destinations import descriptor_behind, identity_of
 from cuprum._options.settings import Settings
 from cuprum._options.values import Line
 
@@ -26,9 +28,16 @@ class Sink:
     """
 
     def __init__(
-        self, writer: Any, settings: Settings, text: bool = False, prefix: str = ""
+        self, writer: Any, settings: Settings, name: str, text: bool = False, prefix: str = ""
     ) -> None:
-        """With a ``prefix``, it writes only whole lines, and puts that before each."""
+        """``name`` is what an error calls it, unless it is an open file with a path of its own.
+
+        With a ``prefix``, it writes only whole lines, and puts that before each.
+        """
+        is_file = isinstance(writer, int | io.IOBase) and descriptor_behind(writer) is not None
+        path = getattr(writer, "name", None) if is_file else None
+        self._name = (path if isinstance(path, str) else name) if is_file else None
+        """None if it is the user's own code, whose exceptions we pass on as they are."""
         self._descriptor = writer_for(writer)
         if isinstance(writer, int):
             writer = io.FileIO(writer, "w", closefd=False)
@@ -73,9 +82,9 @@ class Sink:
 
     def push(self) -> bool:
         """False if the writer is full, and has to be tried again."""
-        if self._descriptor is not None:
-            return self._descriptor.push()
         try:
+            if self._descriptor is not None:
+                return self._descriptor.push()
             if self._unwritten and self._text_layer is not None:
                 self._text_layer.flush()  # What the caller printed comes first.
             while self._unwritten:
@@ -87,6 +96,10 @@ class Sink:
             self._unflushed = False
         except BlockingIOError:
             return False
+        except OSError as error:
+            if self._name is None or error.errno is None:
+                raise
+            raise CannotWrite(self._name, error.errno) from None
         return True
 
     def close(self) -> None:
@@ -107,16 +120,25 @@ class Sink:
         return True
 
 
+class SharedOutput:
+    """What the runs of one batch know of each other's writes. They all write from one thread."""
+
+    def __init__(self) -> None:
+        self.open_lines: dict[object, object] = {}
+        """Each log whose last line lacks its ending, with the pipe that wrote that line."""
+        self.copying_spool: object | None = None
+        """The run that is copying its spooled data out. The others wait until it has finished."""
+
+
 class SharedSink(Sink):
-    """A sink that other runs of a batch may write to as well, so it is given whole lines."""
+    """A log that other runs of a batch may write to as well, so it is given whole lines."""
 
     def __init__(
-        self, writer: Any, settings: Settings, destination: object, open_lines: dict[object, object]
+        self, writer: Any, settings: Settings, name: str, shared: SharedOutput, text: bool = False
     ) -> None:
-        """``destination`` is equal for all the runs that write to the same place."""
-        super().__init__(writer, settings)
-        self._open_lines = open_lines
-        self._destination = destination
+        super().__init__(writer, settings, name, text)
+        self._open_lines = shared.open_lines
+        self._destination = identity_of(writer)
         self._identity = object()
         # The second of two has no byte-order mark.
         self._newline = "\n\n".encode(settings.encoding)[len("\n".encode(settings.encoding)) :]

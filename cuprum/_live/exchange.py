@@ -3,7 +3,6 @@
 from typing import NoReturn
 
 from cuprum._core.state import RunPhase
-from cuprum._engine.shared import Send
 from cuprum._host.callbacks import Callback, do_nothing
 from cuprum._io.lines import Lines, next_lines
 from cuprum._live import failed_waits
@@ -12,7 +11,7 @@ from cuprum._results import errors
 from cuprum._results.messages import command_of, message
 from cuprum._run.run import Run
 from cuprum._run.turns import Turns
-from cuprum._run.waiting import Steps
+from cuprum._run.waiting import Steps, drive
 
 _DYING_TIME = 100_000_000
 
@@ -27,8 +26,8 @@ class Exchange:
         self._encode = run.settings.encoder(run.secrets)
         self.writes_itself = True
         """Whether the caller's thread may write, and so get ahead of the supervisor."""
-        self._sends: set[Send] = set()
-        """Those that the supervisor has been given, and may not have written yet."""
+        self.may_be_half_written = False
+        """Whether the latest input went to a ``writer`` during an exception. See ``InputFile``."""
         self._turns = Turns(run.engine, run.listeners)
         self._is_reply_owed = False
         self.printed_before_send = [0] * len(run.shared.buffers)
@@ -37,8 +36,12 @@ class Exchange:
 
     def close(self) -> None:
         self.require_pipe("close_stdin")
-        if not self._run.is_inherited:
-            self._run.end_input()
+        if self._run.is_inherited or self._run.is_input_ended:
+            return
+        if self.may_be_half_written:
+            self._run.abandon_input()
+            drive(self._run, self.raise_closed(None))
+        self._run.end_input()
 
     def send(self, data: object, timeout: int | None, by: Waiter) -> Steps[None]:
         self.require_pipe("send")
@@ -87,9 +90,7 @@ class Exchange:
             )
 
     def _is_flushed(self) -> bool:
-        if self._sends:
-            self._sends -= {each for each in self._sends.copy() if each.is_written}
-        return not self._sends
+        return self._run.shared.input_unwritten <= 0
 
     def _write_now(self, data: bytes) -> bool:
         """Write a short piece from this thread, if the system can, which saves waking the
@@ -114,10 +115,11 @@ class Exchange:
             yield from self.raise_closed(deadline)
         # What an earlier send left goes first, so that the queue cannot grow without bound.
         if (yield from run.until(is_over, deadline)) and not shared.is_input_closed:
-            self._sends.add(send := Send(data))
-            shared.send(send)
-            yield from run.until(lambda: is_over() or send.is_written, deadline)
-            if send.is_written:
+            shared.queue_input(data)
+            end = shared.input_queued
+            shared.announce_input()
+            yield from run.until(lambda: is_over() or shared.input_written >= end, deadline)
+            if shared.input_written >= end:
                 return True
         if not shared.is_input_closed and not shared.done:
             return False

@@ -10,12 +10,12 @@ import sys
 from collections.abc import Callable
 from typing import TYPE_CHECKING
 
-from cuprum._core import whole_input
 from cuprum._core.backpressure import READ_AHEAD
 from cuprum._core.state import RunPhase
 from cuprum._io.input import GATHERING_TIME
 from cuprum._io.lines import Lines
 from cuprum._io.subscription import take_bytes
+from cuprum._live import failed_waits
 from cuprum._live.exchange import Exchange
 from cuprum._live.reading import Claim, ReaderKind, Streams, this_thread
 from cuprum._results import errors
@@ -68,6 +68,17 @@ class OutputFile(io.BufferedIOBase):
 
         return self._read(1, look)
 
+    def readline(self, size: int | None = -1, /) -> bytes:
+        """As in ``lines()``, a line may be as long as ``max_output`` and no longer."""
+        limit = self._sources[0].longest_read
+        if size is not None and 0 <= size <= limit:
+            return super().readline(size)
+        line = super().readline(min(limit + 1, sys.maxsize))
+        if len(line) > limit and not line.endswith(b"\n"):
+            self.close()
+            drive(self._run, failed_waits.end_for_a_long_line(self._run))
+        return line
+
     def close(self) -> None:
         if self._claim is not None and not self._claim.is_closed:
             self._claim.close()
@@ -104,7 +115,7 @@ class OutputFile(io.BufferedIOBase):
             return False
 
         if not (yield from self._run.until(has_come)):
-            self._streams.check_the_end(self._pipes)
+            self._streams.check_the_end(self._pipes, as_file=True)
 
     def _take_all(self) -> bytes:
         if self._available > (limit := self._sources[0].longest_read):
@@ -118,6 +129,12 @@ class InputFile(io.BufferedIOBase):
 
     Its buffer is the run's inbox. So what is written keeps its order with ``send`` and
     ``close_stdin``, and goes out within a moment even if nobody flushes.
+
+    The ``with`` block of a wrapper, such as a ``GzipFile``, does not pass its exception on to us.
+    The wrapper either closes us or writes its trailer, which makes half an input look whole. All
+    that we can see is that an exception was being handled at that moment. So the input is abandoned
+    if we are closed during an exception, or if the last write came during one and the caller has
+    not called ``flush`` since.
     """
 
     mode = "wb"
@@ -129,11 +146,7 @@ class InputFile(io.BufferedIOBase):
         self._run = run
         self._streams = streams
         self._exchange = exchange
-        self._queued_up_to = run.shared.input_written
         self._earlier_exception = sys.exception()
-        self._is_archive: bool | None = None
-        """It is None until something has been written."""
-        self._was_unwinding_at_last_write = False
         self._is_abandoned = self._is_dropped = False
         self._is_open = True
 
@@ -148,7 +161,7 @@ class InputFile(io.BufferedIOBase):
             if not (self._is_unwinding or self._is_dropped):
                 raise errors.InputClosed(message(self._run, "was stopped when a write failed"))
             return view.nbytes  # A wrapper is writing its trailer. An error would hide the cause.
-        self._was_unwinding_at_last_write = self._is_unwinding
+        self._exchange.may_be_half_written = self._is_unwinding
         try:
             if type(data) is bytes and len(data) <= READ_AHEAD:
                 self._queue(data)
@@ -167,7 +180,7 @@ class InputFile(io.BufferedIOBase):
             raise ValueError("flush of a closed file")
         if self._is_unwinding:
             return
-        self._was_unwinding_at_last_write = False  # The caller has gone on, and vouches for it.
+        self._exchange.may_be_half_written = False  # The caller has gone on, and vouches for it.
         if self._is_open and self._unwritten > 0 and not self._is_abandoned:
             try:
                 self._wait(lambda: self._unwritten <= 0)
@@ -179,14 +192,11 @@ class InputFile(io.BufferedIOBase):
         if not self._is_open:
             return
         try:
-            if not whole_input.is_whole(
-                closed_in_exception=self._is_unwinding,
-                is_archive=bool(self._is_archive),
-                last_write_in_exception=self._was_unwinding_at_last_write,
-            ):
+            if self._is_unwinding:
                 self._abandon()
             elif not self._is_abandoned:
-                self.flush()
+                if not self._exchange.may_be_half_written:
+                    self.flush()
                 self._exchange.close()
         finally:
             self._is_open = False
@@ -214,7 +224,7 @@ class InputFile(io.BufferedIOBase):
 
     @property
     def _unwritten(self) -> int:
-        return self._queued_up_to - self._run.shared.input_written
+        return self._run.shared.input_unwritten
 
     @property
     def _is_refused(self) -> bool:
@@ -227,10 +237,7 @@ class InputFile(io.BufferedIOBase):
         self._run.refuse_if_inherited()
         if self._unwritten > READ_AHEAD or self._is_refused:
             self._wait(lambda: self._unwritten <= READ_AHEAD and not self._is_refused)
-        if self._is_archive is None and data:
-            self._is_archive = whole_input.begins_an_archive(data)
-        self._queued_up_to += len(data)
-        shared.inbox.append(data)
+        shared.queue_input(data)
         if not shared.is_input_announced:
             gathers = len(data) < _LARGE_WRITE and self._run.engine.threaded
             shared.announce_input(GATHERING_TIME if gathers else 0)

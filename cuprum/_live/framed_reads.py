@@ -156,7 +156,7 @@ class FramedReads:
             raise errors.OutputLimitExceeded(message(run, what), result=run.result)
         awaits_end = isinstance(wanted, tuple) and EOF in wanted
         if awaits_end and ended and (yield from run.until_result(deadline)):
-            self._streams.check_the_end(pipes)
+            self._streams.check_the_end(pipes, as_file=True)
             rest = "".join(cast(ThroughMatch, frame).take_the_rest() for frame in frames)
             return Found(cast(tuple[Expected], wanted).index(EOF), _EMPTY_MATCH, rest)
         if (awaits_end or not ended) and run.result is None:

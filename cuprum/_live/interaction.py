@@ -53,7 +53,8 @@ def _pass_keys_on(run: Run, escape: bytes) -> bool:
         typed = native.os.read(_KEYBOARD, 4096)
     keys, found, _ = typed.partition(escape) if escape else (typed, b"", b"")
     if keys:
-        run.shared.send(keys)
+        run.shared.queue_input(keys)
+        run.shared.announce_input()
     return bool(typed) and not found
 
 

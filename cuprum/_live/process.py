@@ -8,7 +8,7 @@ from collections.abc import Callable, Iterator
 from functools import partial
 from typing import TYPE_CHECKING, AnyStr, Literal, TypeAlias, cast
 
-from cuprum._core import events
+from cuprum._core import events, requests
 from cuprum._engine.meter import new_snapshot
 from cuprum._engine.shared import Heartbeat, Resize
 from cuprum._io.frames import Expected, Found
@@ -367,9 +367,26 @@ class Process:
                 run.tell(events.WaiterLeft(run.engine.now()))
         return None if run.result is None else run.checked_result()
 
-    def _without_readers(self, steps: Steps[T]) -> Steps[T]:
-        with self._streams.waiting_for_child(this_thread(), True):
-            return (yield from steps)
+    def _leave_block(self, error: BaseException | None, leaver: Waiter) -> Steps[None]:
+        run, streams = self._run, self._streams
+        streams.note_end_of_block(leaver)
+        if error is not None:
+            run.leave(error)
+            return (yield from run.until_left(error))
+        # Output that also goes somewhere else is wanted there, however much the file left unread.
+        is_read_as_file = streams.unread_by_file() is not None and not any(run.planned.writers)
+        run.end_block(is_read_as_file=is_read_as_file and run.settings.grace is not None)
+
+        def stop_if_unwanted() -> requests.Request | None:
+            return requests.for_unread_file(run.engine.now(), streams.unread_by_file() or 0)
+
+        # A reader that is still open must not keep the process from finishing.
+        with streams.waiting_for_child(leaver, True):
+            if is_read_as_file and run.input_progress is not requests.InputProgress.CLOSED:
+                yield from run.until(stop_if_unwanted)
+                if request := stop_if_unwanted():
+                    run.tell(request)
+            yield from run.until_left(None)
 
     def _stop(self) -> Steps[Result]:
         self._run.leave()

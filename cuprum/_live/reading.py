@@ -13,7 +13,8 @@ from enum import Enum, auto
 from typing import TypeAlias
 
 from cuprum._core.backpressure import BACKLOG, READ_AHEAD
-from cuprum._core.verdict import ends_cleanly
+from cuprum._core.cuts import Taker, unasked_cut
+from cuprum._host import event_loops
 from cuprum._io.lines import PLAIN, Lines, LineStyle, any_overflowed, next_lines
 from cuprum._io.subscription import Subscription, next_chunk
 from cuprum._live import failed_waits
@@ -29,6 +30,15 @@ Waiter: TypeAlias = tuple[int, int | None]
 
 def this_thread() -> Waiter:
     return threading.get_ident(), None
+
+
+def this_waiter() -> Waiter:
+    """The present task if there is one, and otherwise the thread."""
+    if not event_loops.in_task():
+        return this_thread()
+    from cuprum._run import awaiting
+
+    return awaiting.identity()
 
 
 class ReaderKind(Enum):
@@ -108,12 +118,20 @@ class Streams:
         self._reads: dict[Lines, object] = {}
         """The read that is under way on each pipe."""
         self._between_reads: dict[Lines, Claim] = {}
+        self._file_pipes: Sequence[Lines] = ()
+        """The pipes that the latest ``reader()`` was made for."""
+        self._read_at_block_end: set[Lines] | None = None
+        """Once the block has ended, the pipes that another thread or task was then reading."""
         limit = run.settings.max_output
         self._long_backlog = sys.maxsize if limit is None else max(limit, BACKLOG)
-        for output, buffer in zip(run.plan.outputs, run.shared.buffers, strict=True):
-            source = Subscription(buffer, run.settings, run.shared.report_cursor_moved)
-            source.open()
-            self._names[Lines(source)] = output.stream
+        self._indices: dict[Lines, int] = {}
+        """The place of each pipe among the plan's outputs."""
+        for index, output in enumerate(run.plan.outputs):
+            if output.is_readable:
+                buffer = run.shared.buffers[index]
+                pipe = Lines(Subscription(buffer, run.settings, run.shared.report_cursor_moved))
+                pipe.source.open()
+                self._names[pipe], self._indices[pipe] = output.stream, index
 
     @property
     def pipes(self) -> list[Lines]:
@@ -170,6 +188,8 @@ class Streams:
             if shared and ReaderKind.FILE in kinds and ReaderKind.SINGLE_READS not in kinds:
                 raise self._already_read(shared[0], "already has a reader", "close that one first")
         self.let_child_run_on(pipes)
+        if kind is ReaderKind.FILE:
+            self._file_pipes = pipes
         return Claim(pipes, kind, self._claims)
 
     def hold_child_until_next_read(self, pipes: Sequence[Lines], reader: Waiter) -> None:
@@ -230,13 +250,26 @@ class Streams:
 
     # Reading
 
-    def check_the_end(self, pipes: Sequence[Lines]) -> None:
-        """Once the run has its result: raise, unless these pipes gave all that they should."""
-        run, result = self._run, self._run.checked_result()
-        phases = zip(self._names, run.state.outputs, strict=True)
-        ours = [phase for pipe, phase in phases if pipe in pipes]
-        if not ends_cleanly(result.outcome, ours, run.settings.check):
-            raise failures.output_cut_short(run, result)
+    def note_end_of_block(self, leaver: Waiter) -> None:
+        claims = [each for each in self._claims.copy() if not each.is_stalled_by(leaver, True)]
+        self._read_at_block_end = {*self._reads.copy()}.union(*[each.pipes for each in claims])
+
+    def unread_by_file(self) -> int | None:
+        """How many bytes have come that ``reader()`` has not taken. None if it was never used."""
+        sources = [pipe.source for pipe in self._file_pipes]
+        return sum(each.buffer.end - each.place.byte for each in sources) if sources else None
+
+    def check_the_end(self, pipes: Sequence[Lines], *, as_file: bool = False) -> None:
+        """Once the run has its result: raise, unless the reader may take what it has for all."""
+        run, result, followed = self._run, self._run.checked_result(), self._read_at_block_end
+        taker = Taker.ITERATOR
+        if as_file and run.settings.check:
+            taker = Taker.FILE
+        elif followed is not None and followed.isdisjoint(pipes):
+            taker = Taker.LATE_ITERATOR
+        outputs = [self._indices[pipe] for pipe in pipes]
+        if (cut := unasked_cut(run.state, taker, outputs)) is not None:
+            raise failures.cut_short(run, result, cut)
 
     def refuse_gaps(self, pipes: Sequence[Lines]) -> None:
         for pipe in pipes:
@@ -259,7 +292,7 @@ class Streams:
             return lines
         if any_overflowed(pipes):
             yield from failed_waits.end_for_a_long_line(self._run)
-        self._run.checked_result()
+        self.check_the_end(pipes)
         return None
 
     def chunks(self, pipes: Sequence[Lines]) -> Steps[Iterator[bytes] | None]:
@@ -276,7 +309,7 @@ class Streams:
 
         if (yield from self._run.until(is_ready)):
             return iter(taken)
-        self._run.checked_result()
+        self.check_the_end(pipes)
         return None
 
 

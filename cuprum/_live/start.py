@@ -8,16 +8,19 @@ from types import TracebackType
 from typing import TYPE_CHECKING, Unpack
 
 from cuprum._command.command import Target, commands_of
+from cuprum._core.requests import InputProgress
+from cuprum._core.state import Outcome
 from cuprum._host import event_loops
 from cuprum._host.threads import in_main_thread, start_thread
 from cuprum._live import callbacks
 from cuprum._live.process import Process
+from cuprum._live.reading import this_thread, this_waiter
 from cuprum._options.budget import current_budget
 from cuprum._options.options import BlockingOptions, Options
 from cuprum._options.settings import Settings
 from cuprum._run.planning import PlannedRun, RunRequest, plan_run
 from cuprum._run.run import Run, active_runs
-from cuprum._run.waiting import Steps, drive, drive_to_the_end
+from cuprum._run.waiting import drive, drive_to_the_end
 
 if TYPE_CHECKING:
     from cuprum._run.awaiting import Task
@@ -30,8 +33,9 @@ def start(target: Target, /, **options: Unpack[Options]) -> "Starting":
     """Run for the length of a ``with`` or ``async with`` block, which gets a :class:`Process`.
 
     Leaving the block stops the tree (outcome ``STOPPED``, which is no error), and raises a failure
-    or timeout that nobody has yet seen. A process that has had all its input first gets ``grace``
-    to end by itself, and the block raises if stopping it loses a file.
+    or timeout that nobody has yet seen. But if you have closed the process's input, the block waits
+    for it. One that has ``input`` or a file gets ``grace``, and the block raises if it then has to
+    be stopped.
 
     It takes the options of :func:`run`. Unless ``keep`` says otherwise, the result keeps the first
     and last 64 KiB of each stream, and up to 16 MiB that nobody has read.
@@ -57,8 +61,14 @@ def plan_live_run(request: RunRequest) -> PlannedRun:
     return planned
 
 
-def begin_detached(run: Run) -> Process:
-    return _begin_blocking(run, Process(run, is_detached=True), [], is_detached=True)
+def is_bounded(run: Run, error: BaseException | None) -> bool:
+    """False if leaving the run's block waits for as long as the process takes. Such a wait has to
+    be open to cancellation, whereas a clean-up is shielded from it."""
+    return error is not None or run.input_progress is not InputProgress.CLOSED
+
+
+def begin_detached(run: Run, process: Process | None = None) -> Process:
+    return _begin_blocking(run, process or Process(run, is_detached=True), [], is_detached=True)
 
 
 def _begin_blocking(
@@ -106,7 +116,7 @@ class Starting:
         error: BaseException | None,
         traceback: TracebackType | None,
     ) -> None:
-        drive_to_the_end(self._run, self._leave(error))
+        drive_to_the_end(self._run, self._process._leave_block(error, this_thread()))
         for thread, longest in self._threads if self._run.result is not None else ():
             if thread.ident != threading.get_ident():
                 thread.join(longest)
@@ -139,7 +149,10 @@ class Starting:
         from cuprum._run import awaiting
 
         tasks = self._tasks if event_loops.in_task() else ()
-        await awaiting.drive_to_the_end(self._run, self._leave(error), tasks, shielded=True)
+        steps = self._process._leave_block(error, this_waiter())
+        await awaiting.drive_to_the_end(
+            self._run, steps, tasks, shielded=is_bounded(self._run, error)
+        )
         self._raise_unseen(error)
 
     def _create_run(self, *, on_event_loop: bool) -> Run:
@@ -152,21 +165,14 @@ class Starting:
         self._process = Process(self._run, is_detached=False)
         return self._run
 
-    def _leave(self, error: BaseException | None) -> Steps[None]:
-        self._run.leave(error, at_end_of_block=error is None)
-        if error is None:  # A reader that is still open must not keep it from winding down.
-            yield from self._process._without_readers(self._run.until_left(error))
-        else:
-            yield from self._run.until_left(error)
-
     def _raise_unseen(self, error: BaseException | None) -> None:
         run = self._run
         if run.is_error_seen or run.result is None:
             return
         if error is None:
-            if (unseen := run.error() or run.lost_output()) is not None:
+            if (unseen := run.error()) is not None:
                 raise unseen
-        elif (unseen := run.error()) is not None:
+        elif run.result.outcome is not Outcome.STOPPED and (unseen := run.error()) is not None:
             error.add_note(f"Meanwhile: {unseen}")
 
 

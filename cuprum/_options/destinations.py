@@ -1,8 +1,4 @@
-"""Tells a place that holds a run's data from one where a person only watches its output.
-
-The difference matters wherever output could arrive twice or in part. A failed attempt has to be
-taken out of a backup file, and should stay in a log.
-"""
+"""Facts about the places that a run's output can go to, however each was named."""
 
 import os
 import stat
@@ -10,12 +6,9 @@ import sys
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
-from cuprum._engine.plan import Connection, FilePlan, Route
+from cuprum._engine.plan import Connection, FilePlan
 from cuprum._host.files import status_of
 from cuprum._host.system_errors import suppress_system_errors
-
-if sys.platform != "win32":
-    import fcntl
 
 
 class CallableSink(NamedTuple):
@@ -45,24 +38,15 @@ def identity_of(destination: object) -> object:
     return id(getattr(unwrapped(destination), "__self__", unwrapped(destination)))
 
 
-def is_for_watching(destination: object) -> bool:
-    """Whether it is one of the host's own streams, a terminal or the null device."""
-    if isinstance(destination, Connection) and destination.route is not Route.DESCRIPTOR:
-        return True
+def is_own_stream(destination: object) -> bool:
+    """Whether it is the stdout or the stderr of the program that uses us."""
     if (status := status_behind(destination)) is not None:
-        own = filter(None, map(status_behind, (1, 2)))
-        return stat.S_ISCHR(status.st_mode) or any(os.path.samestat(status, s) for s in own)
+        return any(
+            os.path.samestat(status, own) for own in filter(None, map(status_behind, (1, 2)))
+        )
     streams = [sys.stdout, sys.stderr]
     streams += [getattr(stream, "buffer", None) for stream in streams]
     return any(unwrapped(destination) is stream for stream in streams)
-
-
-def is_appended_to(destination: object) -> bool:
-    if isinstance(destination, FilePlan):
-        return destination.append
-    if sys.platform != "win32" and (descriptor := descriptor_behind(destination)) is not None:
-        return bool(fcntl.fcntl(descriptor, fcntl.F_GETFL) & os.O_APPEND)
-    return "a" in str(getattr(unwrapped(destination), "mode", ""))
 
 
 def is_overwritten(destination: object) -> bool:

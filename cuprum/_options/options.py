@@ -158,10 +158,12 @@ class _CommonOptions(Defaults, total=False):
     """Descriptors of ours that stay open, under the same numbers, in each command that lists none
     of its own. POSIX only."""
     leftovers: Annotated[
-        Literal["group", "all", "keep"], Option(CleanupScope.GROUPS, checks.leftovers)
+        Literal["group", "all", "keep"], Option(CleanupScope.HOLDERS, checks.leftovers)
     ]
-    """What to stop after a run that ended by itself: what is still in a stage's session (the
-    default), daemons too, or nothing. A run that is ended early always loses its whole tree."""
+    """What to stop after a run that ended by itself: its background jobs, daemons too, or nothing.
+    By default a job runs on, unless one still holds the run's output after ``drain``: the jobs are
+    then stopped, and the run fails. With ``limits`` they are always stopped. A run that is ended
+    early loses its whole tree."""
     terminal: Annotated[bool, Option(False, checks.flag)]
     """Give the child the user's terminal, and restore its modes afterwards. The three streams then
     default to ``INHERIT``."""

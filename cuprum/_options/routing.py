@@ -15,11 +15,10 @@ from typing import Any, NamedTuple
 
 from cuprum._command import arguments
 from cuprum._command.attributes import is_open
-from cuprum._core.state import CleanupScope
 from cuprum._engine.plan import Connection, FilePlan, Route
 from cuprum._host.system_errors import suppress_system_errors
 from cuprum._options.checks import callback, refuse_our_own
-from cuprum._options.destinations import CallableSink, is_for_watching, is_overwritten
+from cuprum._options.destinations import CallableSink, is_overwritten
 from cuprum._options.read_ahead import put_back
 from cuprum._options.settings import Settings
 from cuprum._options.values import File, Stream
@@ -41,6 +40,8 @@ class OutputRoute(NamedTuple):
     captured: bool = False
     writers: tuple[object, ...] = ()
     """The objects, descriptors and FilePlans to which the caller's side passes on what we read."""
+    in_place_of_direct: tuple[object, ...] = ()
+    """The same for the direct destination, in case the planner finds that it cannot be used."""
 
     @property
     def destinations(self) -> tuple[object, ...]:
@@ -65,17 +66,14 @@ class Routes(NamedTuple):
         return {"stdout": self.stdout, **({"stderr": self.stderr} if self.stderr else {})}
 
 
-def routes_for(settings: Settings, *, live: bool = False, shares_output: bool = False) -> Routes:
-    """Route all three streams, or raise if the options contradict each other.
-
-    ``shares_output`` says that other runs may write to the same places at the same time.
-    """
+def routes_for(settings: Settings, *, live: bool = False) -> Routes:
+    """Route all three streams, or raise if the options contradict each other."""
     if settings.terminal and settings.idle_on == "output":
         raise ValueError("idle_on='output' cannot see what is written with terminal=True")
     stdin = _input_route(settings, live)
-    if (stdout := output_route("stdout", settings.stdout, settings, shares_output)) is None:
+    if (stdout := output_route("stdout", settings.stdout, settings)) is None:
         raise ValueError("stdout=STDOUT means nothing; STDOUT is for stderr")
-    return Routes(stdin, stdout, output_route("stderr", settings.stderr, settings, shares_output))
+    return Routes(stdin, stdout, output_route("stderr", settings.stderr, settings))
 
 
 def refuse_for_many_runs(settings: Settings, routes: Routes, what: str) -> None:
@@ -132,9 +130,7 @@ def file_behind(source: object) -> os.stat_result | None:
     return None
 
 
-def output_route(
-    name: str, given: object, settings: Settings, shares_output: bool = False
-) -> OutputRoute | None:
+def output_route(name: str, given: object, settings: Settings) -> OutputRoute | None:
     """Route stdout or stderr. None means that it goes wherever stdout does."""
     if given is None and not settings.terminal:
         return None if settings.pty and name == "stderr" else CAPTURED
@@ -142,11 +138,10 @@ def output_route(
     if destinations == [Stream.STDOUT]:
         return None
     others = [_ways_to_write(name, each) for each in destinations if each is not Stream.CAPTURE]
-    if len(others) == len(destinations) == 1 and (direct := others[0][0]) is not None:
-        would_mix = shares_output and _could_mix_lines(direct, settings)
-        if not would_mix and not has_to_be_read(name, direct, settings):
-            return OutputRoute(direct)
     writers = tuple(writer for _, writer in others if writer is not None)
+    direct = others[0][0] if len(others) == len(destinations) == 1 else None
+    if direct is not None and not has_to_be_read(name, direct, settings):
+        return OutputRoute(direct, in_place_of_direct=writers)
     return OutputRoute(None, len(others) < len(destinations), writers)
 
 
@@ -159,16 +154,6 @@ def has_to_be_read(name: str, direct: Connection | FilePlan, settings: Settings)
     # On Windows our C library does the appending, so a child given the file would not append.
     appended = sys.platform == "win32" and isinstance(direct, FilePlan) and direct.append
     return bool(on_pty or watched or masked or appended)
-
-
-def _could_mix_lines(direct: Connection | FilePlan, settings: Settings) -> bool:
-    """Whether runs that all wrote there directly could break up one another's lines.
-
-    A process writes whenever its buffer fills, which may be in the middle of a line.
-    """
-    if settings.leftovers is CleanupScope.NOTHING:
-        return False  # A job that is to outlive its run needs the file itself, and not our pipe.
-    return (direct.append if isinstance(direct, FilePlan) else True) and not is_for_watching(direct)
 
 
 def _as_list(name: str, given: object) -> list[object]:

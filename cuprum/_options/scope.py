@@ -41,10 +41,11 @@ def scope(
     run's own option wins.
     """
     inner = current_scope.get(to_extend=True)
+    outer_via = inner.options.get("via")
     inner = inner._replace(options={**inner.options, **checked("scope", options)})
     if others := sorted(options.keys() - Defaults.__optional_keys__):
         raise TypeError(f"scope() cannot set {others[0]!r}; give it to each run")
-    refuse_nesting(options.get("via"), current_scope.get().options.get("via"))
+    refuse_nesting(options.get("via"), outer_via)
     if cwd is not None:
         given = arguments.path("cwd", cwd)
         joined = arguments.absolute(os.path.join(inner.cwd or "", given))

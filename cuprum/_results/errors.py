@@ -35,10 +35,9 @@ def _output(stream: str) -> Any:
 
     def decode(error: "CommandFailed | TimeoutExpired") -> str:
         try:
-            return str(getattr(error.result, stream))
+            return error.result._text(stream, error.result._codec[1])
         except UnicodeError:  # Undecodable output must not hide the error that it belongs to.
-            data = getattr(error.result, f"{stream}_bytes")
-            return str(data, error.result._codec[0], "replace")
+            return error.result._text(stream, "replace")
 
     return cached_property(decode)
 
@@ -167,6 +166,26 @@ class PathNotADirectory(SpawnError, NotADirectoryError):
 
 class PathIsADirectory(SpawnError, IsADirectoryError):
     """A file of the run is a directory."""
+
+
+class WriteFailed(CuprumError, OSError):
+    """A run's output could not be written to the file in ``filename``, as on a full disk."""
+
+
+class WriteNotPermitted(WriteFailed, PermissionError):
+    """An atomic file may not be put in place."""
+
+
+class WriteToDirectory(WriteFailed, IsADirectoryError):
+    """A directory has taken the place of an atomic file."""
+
+
+class WritePathGone(WriteFailed, FileNotFoundError):
+    """The directory of an atomic file, or its temporary file, was removed during the run."""
+
+
+class ReaderLeft(WriteFailed, BrokenPipeError):
+    """A run's output goes to a pipe that has no reader any more."""
 
 
 class OutOfMemory(OutputLimitExceeded, MemoryError):

@@ -7,10 +7,11 @@ from dataclasses import replace
 
 from cuprum._command.display import describe, escape
 from cuprum._command.secrets import mask
-from cuprum._core.state import Outcome
+from cuprum._core.cuts import Cut, cut_of_run
+from cuprum._core.state import Outcome, StopReason
 from cuprum._core.timeouts import Clock
-from cuprum._core.verdict import Commit, is_half_written, lost_stage
-from cuprum._engine.system import CannotStart, SpawnFailure
+from cuprum._core.verdict import lost_stage
+from cuprum._engine.system import CannotStart, CannotWrite, SpawnFailure
 from cuprum._results import errors
 from cuprum._results.error_record import ErrorRecord, PlainError
 from cuprum._results.messages import (
@@ -40,9 +41,43 @@ _BY_ERRNO: dict[int | None, type[errors.SpawnError]] = {
     errno.ENOTDIR: errors.PathNotADirectory,
     errno.EISDIR: errors.PathIsADirectory,
 }
+_BY_WRITE_ERRNO: dict[int, type[errors.WriteFailed]] = {
+    errno.EPIPE: errors.ReaderLeft,
+    errno.EISDIR: errors.WriteToDirectory,
+    errno.ENOENT: errors.WritePathGone,
+    errno.EACCES: errors.WriteNotPermitted,
+    errno.EPERM: errors.WriteNotPermitted,
+}
+
+_WAYS_OUT = "Have the command wait for it, redirect its output, or raise drain"
+_CUTS: dict[Cut | StopReason | None, tuple[str, str]] = {
+    Cut.JOB: (
+        "left a background job that still held its output, and we cut that job off",
+        f"{_WAYS_OUT}; or say what is to become of jobs with leftovers='keep' or 'group'",
+    ),
+    Cut.PIPE: (
+        "left a process that still held its output, and we stopped reading",
+        _WAYS_OUT,
+    ),
+    StopReason.OUT_OF_GRACE: (
+        "was still at work on its input when its block had ended and the grace had run out",
+        "Call wait() inside the block to let it finish, or stop() to discard the rest",
+    ),
+    StopReason.END_OF_BLOCK: (
+        "was still running when its block ended",
+        "Read it or wait() for it inside the block, or call stop() to discard the rest",
+    ),
+    StopReason.INPUT_ABANDONED: (
+        "did not get all its input: its writer was never closed, or was last used during an "
+        "exception",
+        "If you write in an except clause on purpose, call flush() after it",
+    ),
+    None: ("was stopped before the end of its output", "What was read of it is not the whole"),
+}
+"""For each cut, what happened and how to avoid it or ask for it. A stop goes by its reason."""
 
 
-def error_for(run: RunView, result: Result, commit: Commit) -> BaseException | None:
+def error_for(run: RunView, result: Result) -> BaseException | None:
     """The exception that describes how the run ended, or None if nothing went wrong."""
     if result.outcome is Outcome.TIMED_OUT:
         return _timed_out(run, result)
@@ -58,8 +93,8 @@ def error_for(run: RunView, result: Result, commit: Commit) -> BaseException | N
         return run.shared.launch.functions[run.shared.state.failed_stage].error
     if result.failed_stage is not None:
         return _failed(run, result, result.failed_stage)
-    half_written = is_half_written(run.shared.state, commit)
-    return run.shared.fault or (_half_written(run, result) if half_written else None)
+    cut = cut_of_run(run.shared.state)
+    return run.shared.fault or (cut and cut_short(run, result, cut))
 
 
 def record_of(run: RunView, result: Result, error: BaseException) -> ErrorRecord:
@@ -85,35 +120,33 @@ def interrupted(run: RunView, result: Result, signal: int) -> errors.Interrupted
     return errors.Interrupted(message(run, what, result), result=result, signal=signal)
 
 
-def _half_written(run: RunView, result: Result) -> errors.CuprumError:
-    paths = " and ".join(repr(file.path) for file in run.plan.files if file.atomic)
-    what = (
-        f"ended while a background job still had its output open, so {escape(paths)} was not "
-        "replaced; have the command wait for the job, redirect the job's output, or raise drain"
-    )
-    return errors.CuprumError(message(run, what, result), result=result)
-
-
-def input_abandoned(run: RunView, result: Result) -> errors.CuprumError:
-    what = (
-        "did not get all its input: its writer was never closed, or an exception left its `with` "
-        "block or that of a wrapper around it"
-    )
-    return errors.CuprumError(message(run, what, result), result=result)
-
-
-def output_cut_short(run: RunView, result: Result) -> errors.CuprumError:
+def cut_short(run: RunView, result: Result, cut: Cut) -> errors.CuprumError:
     """It is no ``EOFError``, which many readers of a file would take for its proper end."""
-    why = "left a job that still had its output open" if result.ok else "did not run to its end"
-    what = f"{why}, so what was read of it may be incomplete"
-    return errors.CuprumError(message(run, what, result), result=result)
+    key = run.shared.state.stop_reason if cut is Cut.PROCESS else cut
+    what, advice = _CUTS.get(key, _CUTS[None])
+    if paths := " and ".join(repr(file.path) for file in run.plan.files if file.atomic):
+        what += "" if result.ok else f", so {escape(paths)} was not replaced"
+    return errors.CuprumError(message(run, what, result, f". {advice}."), result=result)
 
 
-def stopped_too_soon(run: RunView, result: Result) -> errors.CuprumError:
-    paths = " and ".join(repr(file.path) for file in run.plan.files if file.atomic)
-    loss = f"{escape(paths)} was not replaced" if paths else "its output is incomplete"
-    what = f"was still running when its block ended, so {loss}; wait for it inside the block"
-    return errors.CuprumError(message(run, what, result), result=result)
+def stdout_dropped(count: int) -> ErrorRecord:
+    text = (
+        f"{count} bytes of stdout were dropped, since nobody was reading them. Read it while the "
+        "process runs, or pass keep=None to keep it all or keep=Keep(...) to keep only its ends."
+    )
+    return ErrorRecord(PlainError(errors.OutputLimitExceeded, text, {}))
+
+
+def write_failed(run: RunView, result: Result, cause: CannotWrite) -> errors.WriteFailed:
+    reason = os.strerror(cause.errno)
+    what = f"failed: its output could not be written to {escape(repr(cause.name))}: {reason}"
+    return _BY_WRITE_ERRNO.get(cause.errno, errors.WriteFailed)(
+        message(run, what, result),
+        result=result,
+        errno=cause.errno,
+        strerror=reason,
+        filename=cause.name,
+    )
 
 
 def too_much_output(run: RunView, result: Result) -> errors.OutputLimitExceeded:
@@ -148,7 +181,9 @@ def _connection_failed(run: RunView, result: Result, index: int) -> BaseExceptio
     stage = run.shared.launch.far_stages[index]
     if isinstance(stage.error, CannotStart):
         return _cannot_start(run, result, stage.error, index)
-    if stage.error is not None:  # The fault was on this side, such as a full disk.
+    if isinstance(stage.error, CannotWrite):
+        return write_failed(run, result, stage.error)
+    if stage.error is not None:  # The fault was on this side.
         return stage.error
     code = stage.client_returncode
     how = f"the client {ending(code)}" if code else "the far side ended without a status"

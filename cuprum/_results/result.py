@@ -40,7 +40,7 @@ class StageResult:
 
     @cached_property
     def stderr(self) -> str:
-        return _decoded(self.stderr_bytes, self)
+        return _decoded(self.stderr_bytes, self, self._codec[1])
 
     def __repr__(self) -> str:
         fate = " killed" if self.killed else " terminated" if self.terminated else ""
@@ -57,8 +57,6 @@ class Result:
     outcome: Outcome
     returncode: int | None = None
     """The code of the stage to blame, or else of the main pipeline's last stage."""
-    stdout_bytes: bytes = b""
-    """The exact bytes; empty where not captured."""
     stages: tuple[StageResult, ...] = ()
     """The main pipeline's, and then the commands that :func:`as_file` put in."""
     label: str | None = None
@@ -95,8 +93,11 @@ class Result:
     """For a script of a :doc:`session <sessions>`, what it set or used that the next script will
     not have: ``"everything"``, ``"ulimit"``, ``"descriptors"`` or ``"$$"``."""
     _codec: tuple[str, str] = ("utf-8", "replace")
+    _stdout: bytes = b""
     _gap: tuple[int, int] = (0, 0)
-    """Where in ``stdout_bytes`` output was dropped, and how much."""
+    """Where in ``_stdout`` output was dropped, and how much."""
+    _stdout_error: ErrorRecord | None = field(default=None, compare=False)
+    """What asking for stdout raises, if we dropped some of it that nobody had read."""
     _marks_gap: bool = False
     """Whether ``stdout`` has a note at the gap, as it does if the caller did not ask for a cut."""
     _substituted: int = 0
@@ -129,10 +130,27 @@ class Result:
         """
         return result_as_dict(self)
 
+    @property
+    def stdout_bytes(self) -> bytes:
+        """The exact bytes; empty where not captured.
+
+        If a live process had output dropped that nobody had read, and there was no ``keep``, this
+        raises :class:`OutputLimitExceeded`. So do ``stdout`` and ``json``.
+        """
+        if self._stdout_error is not None:
+            raise self._stdout_error.exception(self)
+        return self._stdout
+
     @cached_property
     def stdout(self) -> str:
         """Decoded on first use."""
-        return _decoded(self.stdout_bytes, self)
+        return _decoded(self.stdout_bytes, self, self._codec[1])
+
+    def _text(self, stream: str, errors: str) -> str:
+        """What there is of a stream, for an error, which nobody expects to have all the output."""
+        if stream == "stdout":
+            return _decoded(self._stdout, self, errors)
+        return "".join(_decoded(stage.stderr_bytes, stage, errors) for stage in self.stages)
 
     @cached_property
     def stderr(self) -> str:
@@ -151,7 +169,7 @@ class Result:
         Escape sequences are removed, a redrawn line is shown as it ended, and secrets are masked.
         Longer output gives its two ends, around a note of how much was left out.
         """
-        stdout = [KeptOutput(self.stdout_bytes, *self._gap)]
+        stdout = [KeptOutput(self._stdout, *self._gap)]
         stderr = [KeptOutput(stage.stderr_bytes, *stage._gap) for stage in self.stages]
         choices = {"stdout": stdout, "stderr": stderr, "both": stdout + stderr}
         if stream not in choices:
@@ -160,7 +178,7 @@ class Result:
 
     def __getstate__(self) -> dict[str, Any]:
         """A pickle gets only the secrets that the output gives away anyway."""
-        pipes = [KeptOutput(self.stdout_bytes, *self._gap)]
+        pipes = [KeptOutput(self._stdout, *self._gap)]
         pipes += [KeptOutput(stage.stderr_bytes, *stage._gap) for stage in self.stages]
         shown = secrets_shown(pipes, self._codec[0], [*map(reveal, self._secrets)])
         return {**vars(self), "_secrets": frozenset(map(Secret, shown))}
@@ -183,16 +201,16 @@ class Result:
         main = self.stages[: len(self.stages) - self._substituted]
         return (
             f"<Result {label}{self.outcome.name} {describe([stage.argv for stage in main])} "
-            f"returncode={self.returncode} stdout={len(self.stdout_bytes)}B "
+            f"returncode={self.returncode} stdout={len(self._stdout)}B "
             f"duration={self.duration:.3f}s{notes}>"
         )
 
 
-def _decoded(data: bytes, result: Result | StageResult) -> str:
-    gap, dropped = result._gap
+def _decoded(data: bytes, result: Result | StageResult, errors: str) -> str:
+    (gap, dropped), codec = result._gap, (result._codec[0], errors)
     if not (dropped and result._marks_gap):
-        return data.decode(*result._codec)
-    head, tail = data[:gap].decode(*result._codec), data[gap:].decode(*result._codec)
+        return data.decode(*codec)
+    head, tail = data[:gap].decode(*codec), data[gap:].decode(*codec)
     return head.removesuffix("\n") + omission_note(dropped) + tail
 
 

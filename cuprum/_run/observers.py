@@ -105,7 +105,7 @@ def _warnings(run: RunView, result: Result) -> Iterator[str]:
         yield f"left survivors, not confirmed dead: pids {list(result.survivors)}"
     if result.leftovers:
         pids = list(result.leftovers)
-        yield f"left background jobs, which were stopped: pids {pids}; leftovers='keep' keeps them"
+        yield f"left background jobs, which were stopped: pids {pids}"
     if result.search_failed:
         yield search_failure(run)
     if PipePhase.CUT in state.outputs:

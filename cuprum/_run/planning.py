@@ -15,7 +15,7 @@ from cuprum._command.command import Command, FileArgument, FixedData, Pipeline
 from cuprum._command.composition import Transform, flatten
 from cuprum._command.environment import login_variables, pwd_variable, revealed
 from cuprum._command.secrets import mask, reveal, secrets_among
-from cuprum._core.state import Policy
+from cuprum._core.state import CleanupScope, Policy
 from cuprum._engine.plan import (
     MARK_VARIABLE,
     Connection,
@@ -29,8 +29,10 @@ from cuprum._engine.plan import (
 )
 from cuprum._engine.system import Function
 from cuprum._io.delivery import OutputLog
+from cuprum._io.sinks import SharedOutput
 from cuprum._io.transforming import apply
 from cuprum._options.budget import Budget
+from cuprum._options.destinations import identity_of, is_overwritten, is_own_stream
 from cuprum._options.routing import OutputRoute, Routes, file_behind, output_route, routes_for
 from cuprum._options.settings import Settings
 from cuprum._results.result import Result
@@ -55,9 +57,8 @@ class RunRequest(NamedTuple):
     budget: Budget | None = None
     live: bool = False
     """Whether the caller gets a ``Process``."""
-    open_lines: dict[object, object] | None = None
-    """A batch whose runs overlap gives them all one of these, so that they write whole lines. It
-    has each destination whose last line lacks its ending, with the pipe that wrote that line."""
+    shared_output: SharedOutput | None = None
+    """A batch whose runs overlap gives them all the same one, so that their output does not mix."""
     outer_run: str | None = None
     """A shell session gives the id of the run that adopts its scripts' jobs."""
     secrets: set[str] | None = None
@@ -83,6 +84,8 @@ class PlannedRun(NamedTuple):
     writers: list[tuple[object, ...]]
     """For each of the plan's outputs, where the caller's side passes it on. A ``FilePlan`` there is
     one of the plan's files."""
+    spooled: tuple[object, ...]
+    """More such places for stdout. They get nothing until the last attempt has ended."""
     functions: dict[int, Function]
     """By their stages."""
     secrets: set[str]
@@ -95,8 +98,8 @@ class PlannedRun(NamedTuple):
         return self._replace(request=self.request._replace(budget=budget), plan=plan)
 
 
-def plan_run(request: RunRequest, *, is_retry: bool = False) -> PlannedRun:
-    return _Planner(request, is_retry).planned()
+def plan_run(request: RunRequest, *, attempt: int = 1) -> PlannedRun:
+    return _Planner(request, attempt).planned()
 
 
 def secrets_of(commands: tuple[Command, ...], settings: Settings) -> frozenset[str]:
@@ -120,14 +123,15 @@ def directory_of(command: Command, settings: Settings) -> str | None:
 class _Planner:
     """It lives for one pass, and collects the files and pipes that the stages turn out to need."""
 
-    def __init__(self, request: RunRequest, is_retry: bool) -> None:
+    def __init__(self, request: RunRequest, attempt: int) -> None:
         self._request = request
         self._settings = settings = request.settings
-        self._is_retry = is_retry
-        self._shares_output = request.open_lines is not None
-        self._routes = request.routes or routes_for(
-            settings, live=request.live, shares_output=self._shares_output
-        )
+        self._attempt = attempt
+        self._attempts = 1 if settings.retry is None or request.live else settings.retry.attempts
+        # A job that is to outlive its run needs the file itself, and not a pipe of ours.
+        keeps_jobs = settings.leftovers is CleanupScope.NOTHING
+        self._shares_output = request.shared_output is not None and not keeps_jobs
+        self._routes = request.routes or routes_for(settings, live=request.live)
         self._nodes = flatten(request.commands)
         self._last = len(request.commands) - 1
         self._run_id = f"{_TOKEN}-{os.getpid()}-{next(_serial)}"  # A fork copies all but the pid.
@@ -136,6 +140,7 @@ class _Planner:
         """Each as its option named it, and as the launch is to open it."""
         self._outputs: list[OutputPlan] = []
         self._writers: list[tuple[object, ...]] = []
+        self._spooled: tuple[object, ...] = ()
         self._atomic_outputs: list[int] = []
         self._functions: dict[int, Function] = {}
         self._far: list[int] = []
@@ -173,11 +178,21 @@ class _Planner:
         secrets = set() if request.secrets is None else request.secrets
         secrets |= self._secrets
         return PlannedRun(
-            request, plan, routes, self._writers, self._functions, secrets, is_skipped
+            request,
+            plan,
+            routes,
+            self._writers,
+            self._spooled,
+            self._functions,
+            secrets,
+            is_skipped,
         )
 
     def _policy(self) -> Policy:
         settings = self._settings
+        chose_leftovers = settings.is_set("leftovers")
+        # A job that outlived its run would no longer be held to the limits.
+        stops_jobs = settings.limits is not None and not chose_leftovers
         return Policy(
             ok_codes=tuple([node.command._ok_codes for node in self._nodes]),
             outputs=len(self._outputs),
@@ -186,7 +201,7 @@ class _Planner:
             grace=settings.grace,
             drain=settings.drain,
             stop_signal=settings.stop_signal,
-            leftovers=settings.leftovers,
+            leftovers=CleanupScope.GROUPS if stops_jobs else settings.leftovers,
             stages_only=settings.stop_target == "stages",
             atomic_outputs=tuple(self._atomic_outputs),
             substituted=len(self._nodes) - self._last - 1,
@@ -194,6 +209,8 @@ class _Planner:
             waits_for_pipes=self._request.popen is not None,
             limits=settings.limits,
             far=tuple(self._far),
+            chose_leftovers=chose_leftovers,
+            has_attempts_left=self._attempt < self._attempts,
         )
 
     def _refuse_options_without_output(self) -> None:
@@ -203,7 +220,7 @@ class _Planner:
                 raise ValueError(
                     f"{name} applies to captured output, and neither stream is captured"
                 )
-        if self._settings.on_line and not self._outputs:
+        if self._settings.on_line and not any(output.is_readable for output in self._outputs):
             raise ValueError("on_line would see nothing: neither stream is captured")
 
     def _only_reads(self) -> bool:
@@ -221,7 +238,7 @@ class _Planner:
         writes = stdout if stage == self._last else Connection(Route.TO_PIPE, stage + 1)
         route = self._routes.stderr
         if command._stderr is not None:
-            own = output_route("stderr", command._stderr, self._settings, self._shares_output)
+            own = output_route("stderr", command._stderr, self._settings)
             errors = writes if own is None else self._output("stderr", stage, own)
         elif route is None:
             errors = stdout
@@ -232,17 +249,47 @@ class _Planner:
         return {0: reads, 1: writes, 2: errors}
 
     def _output(self, stream: str, stage: int, route: OutputRoute) -> Connection:
-        if route.direct is not None:
+        writers, spooled = route.writers or route.in_place_of_direct, []
+        if stream == "stdout" and (self._attempts > 1 or self._shares_output):
+            spooled = [each for each in writers if self._needs_spooling(each)]
+        # Programs such as sqlite3 ignore a failed write, so only we can tell that a file is whole.
+        is_atomic = any(isinstance(each, FilePlan) and each.atomic for each in writers)
+        is_diverted = is_atomic or spooled or self._needs_whole_lines(writers)
+        if route.direct is not None and not is_diverted:
             return self._connection(route.direct, stage)
-        index, writers = len(self._outputs), list(route.writers)
-        for place, writer in enumerate(writers):
-            if isinstance(writer, FilePlan):
-                writers[place] = self._file(writer, stage)
-                self._atomic_outputs += [index] * writer.atomic
-        self._outputs.append(OutputPlan(stream, stage, route.captured))
-        self._writers.append(tuple(writers))
+
+        def opened(writer: object) -> object:
+            return self._file(writer, stage) if isinstance(writer, FilePlan) else writer
+
+        index = len(self._outputs)
+        self._outputs.append(OutputPlan(stream, stage, route.captured, route.direct is None))
+        self._writers.append(tuple(opened(w) for w in writers if not any(w is s for s in spooled)))
+        self._spooled += tuple(map(opened, spooled))
+        self._atomic_outputs += [index] * is_atomic
         on_pty = self._settings.pty and stream == "stdout"
         return Connection(Route.PTY) if on_pty else Connection(Route.OUTPUT, index)
+
+    def _is_log(self, destination: object) -> bool:
+        """A place that gets stderr is a log, and so are the program's own streams. A log gets every
+        attempt as it comes. A place that gets stdout alone holds data."""
+        own = self._nodes[self._last].command._stderr
+        errors = self._routes.stderr if own is None else output_route("stderr", own, self._settings)
+        if errors is None or is_own_stream(destination):
+            return True
+        return identity_of(destination) in map(identity_of, errors.destinations)
+
+    def _needs_spooling(self, destination: object) -> bool:
+        """True for data that a failed attempt, or another run of the batch, would spoil.
+
+        A file that each attempt replaces needs no help, and no two runs may share one.
+        """
+        return not is_overwritten(destination) and not self._is_log(destination)
+
+    def _needs_whole_lines(self, writers: tuple[object, ...]) -> bool:
+        """True if other runs of the batch may write there too. A process writes whenever its buffer
+        fills, which may be in the middle of a line, so we have to pass its output on ourselves."""
+        is_shared = self._shares_output and not self._settings.terminal
+        return is_shared and not all(map(is_overwritten, writers))
 
     def _connection(self, place: Connection | FilePlan, stage: int) -> Connection:
         if isinstance(place, Connection):
@@ -252,8 +299,9 @@ class _Planner:
 
     def _file(self, named: FilePlan, stage: int) -> FilePlan:
         """Stages that name one file share it, and it gets the umask of the first."""
-        # A log of errors keeps those of the failed attempts, which are the ones worth reading.
-        is_continued = self._is_retry and named.stream == "stderr" and not named.atomic
+        # A log keeps the output of the failed attempts, which is the part worth reading.
+        is_continued = self._attempt > 1 and not named.atomic and named.stream != "stdin"
+        is_continued = is_continued and (named.stream == "stderr" or self._is_log(named))
         umask = _own_or(self._nodes[stage].command._umask, self._settings.umask)
         file = named._replace(append=named.append or is_continued, umask=umask)
         return self._files.setdefault(named, file)

@@ -4,10 +4,12 @@ from collections.abc import Callable
 
 from cuprum._command.secrets import Secret
 from cuprum._core.backpressure import BACKLOG
+from cuprum._core.cuts import drops_unasked
 from cuprum._core.state import Outcome
 from cuprum._core.verdict import Verdict
 from cuprum._engine.buffer import Buffer, Capture
 from cuprum._engine.shared import SharedRun
+from cuprum._results import failures
 from cuprum._results.excerpt import KeptOutput
 from cuprum._results.result import Result, StageResult
 from cuprum._results.usage import Usage, process_infos, usage_from
@@ -28,7 +30,7 @@ def record(
     plan, settings = planned.plan, planned.request.settings
     state, codec, processes = shared.state, (settings.encoding, settings.errors), plan.processes
     keeps_unread = planned.request.live and not settings.is_set("keep")
-    stdout, stderrs, dropped = _NOTHING, {}, 0
+    stdout, stderrs, dropped, lost_unread = _NOTHING, {}, 0, False
     for output, capture, buffer in zip(plan.outputs, shared.captures, shared.buffers, strict=True):
         if keeps_unread and capture.dropped:
             kept = _with_unread_output(capture, buffer, settings.encoding)
@@ -38,6 +40,9 @@ def record(
         dropped += kept.dropped
         if output.stream == "stdout":
             stdout = kept
+            if planned.request.live and kept.dropped:
+                positions = _first_unread(capture, buffer), _oldest_kept(buffer)
+                lost_unread = drops_unasked(*positions, settings.is_set("keep"))
         else:
             stderrs[output.stage] = kept
     stages, started = [], []
@@ -63,7 +68,8 @@ def record(
     secrets = frozenset(planned.secrets)
     return Result(
         **judge(0 if plan.logged else dropped)._asdict(),
-        stdout_bytes=stdout.data,
+        _stdout=stdout.data,
+        _stdout_error=failures.stdout_dropped(stdout.dropped) if lost_unread else None,
         stages=tuple(stages),
         label=label_of(settings, secrets),
         earlier=earlier,
@@ -92,8 +98,7 @@ def _with_unread_output(capture: Capture, buffer: Buffer, encoding: str) -> Kept
     """
     head, tail = capture.ends()
     total = len(head) + capture.dropped + len(tail)
-    read_up_to = min((cursor.needed for cursor in buffer.cursors), default=total)
-    start = max(read_up_to, buffer.start, total - BACKLOG, len(head))
+    start = max(_first_unread(capture, buffer), _oldest_kept(buffer))
     if start < total - len(tail):
         tail = buffer.between(start, total)
     if len(head) + len(tail) < total and "\n".encode(encoding) == b"\n":
@@ -101,6 +106,16 @@ def _with_unread_output(capture: Capture, buffer: Buffer, encoding: str) -> Kept
         head = head[: head.rfind(b"\n") + 1 or None]
         tail = tail[tail.find(b"\n", 0, -1) + 1 :]
     return KeptOutput(head + tail, len(head), total - len(head) - len(tail))
+
+
+def _first_unread(capture: Capture, buffer: Buffer) -> int:
+    """The first byte after the capture's head that some reader has yet to see."""
+    read_up_to = min((cursor.needed for cursor in buffer.cursors), default=buffer.end)
+    return max(read_up_to, len(capture.ends()[0]))
+
+
+def _oldest_kept(buffer: Buffer) -> int:
+    return max(buffer.start, buffer.end - BACKLOG)
 
 
 def skipped(planned: PlannedRun, now: int) -> Result:

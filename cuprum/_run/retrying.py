@@ -5,8 +5,8 @@ from collections.abc import Callable
 from dataclasses import replace
 
 from cuprum._core.timeouts import Deadline
-from cuprum._core.verdict import may_retry, retry_time, retry_wait
-from cuprum._engine.plan import Plan
+from cuprum._core.verdict import may_retry, retry_time, retry_wait, unconfirmed_stages
+from cuprum._engine.plan import Plan, far_mark
 from cuprum._host import shutdown
 from cuprum._options.checks import nanoseconds
 from cuprum._options.rewinding import rewinds_for
@@ -31,13 +31,15 @@ class Retrying(Call):
         self._retry: Retry = request.settings.retry
         self._rewinds = rewinds_for(planned.plan, request.settings, planned.routes)
         self._can_start = can_start
-        self._run = Run(planned, on_event_loop=on_event_loop)
+        self._run = Run(planned, on_event_loop=on_event_loop, will_retry=self._will_retry)
         """The latest attempt. If the caller is interrupted, it is the last."""
         self.engine, self.listeners = self._run.engine, self._run.listeners
         self._failed: tuple[Result, ...] = ()
         self._due: int | None = None
         """The time of the next attempt, while we wait for it."""
         self._is_stopped = False
+        self._wants_another: bool | None = None
+        """The decision on the latest attempt, once it is made."""
 
     def begin(self) -> None:
         self._run.begin()
@@ -48,13 +50,10 @@ class Retrying(Call):
         again = self._run.poll()
         if (result := self._run.result) is None:
             return again
-        if self._is_stopped:
+        if self._is_stopped or not self._will_retry(result):
             self.result = result
             return None
         if self._due is None:
-            if not self._is_worth_retrying(result):
-                self.result = result
-                return None
             self._failed += (replace(result, earlier=()),)
             self._due = self.engine.now() + self._next_wait()
         return self._try_again_when_due(self._due)
@@ -68,12 +67,14 @@ class Retrying(Call):
         longest = nanoseconds("max_backoff", retry.max_backoff)
         return retry_wait(len(self._failed), backoff, longest, retry.jitter * chance)
 
-    def _is_worth_retrying(self, result: Result) -> bool:
-        retry, run = self._retry, self._run
-        wanted = may_retry(run.state, result.outcome, len(self._failed) + 1, retry.attempts)
-        return (
-            wanted and not run.has_user_error and (retry.when is None or bool(retry.when(result)))
-        )
+    def _will_retry(self, result: Result) -> bool:
+        """A run that has spooled output asks this before it ends. ``when`` is called only once."""
+        run, when = self._run, self._retry.when
+        if self._wants_another is None:
+            self._wants_another = False  # This stands if ``when`` raises.
+            if may_retry(run.state, result.outcome) and not run.has_user_error:
+                self._wants_another = not self._is_stopped and (when is None or bool(when(result)))
+        return self._wants_another
 
     def _try_again_when_due(self, due: int) -> int:
         now, budget = self.engine.now(), self._request.budget
@@ -86,12 +87,21 @@ class Retrying(Call):
         for rewind in self._rewinds:
             rewind()
         # The routes stay, so that a relative path means the same file even after a ``chdir``.
-        planned = plan_run(self._request._replace(routes=self._run.planned.routes), is_retry=True)
-        on_event_loop = self._run.on_event_loop
-        self._run = Run(
-            planned, on_event_loop=on_event_loop, earlier=self._failed, listeners=self.listeners
+        last, request = self._run, self._request._replace(routes=self._run.planned.routes)
+        planned = plan_run(request, attempt=len(self._failed) + 1)
+        marks = [far_mark(last.plan.run_id, stage) for stage in unconfirmed_stages(last.state)]
+        was_lost = any(stage.far.lost for stage in last.state.stages if stage.far)
+        plan = planned.plan._replace(
+            earlier_marks=(*last.plan.earlier_marks, *marks), lost_a_connection=was_lost
         )
-        self._due = None
+        self._run = Run(
+            planned._replace(plan=plan),
+            on_event_loop=last.on_event_loop,
+            earlier=self._failed,
+            listeners=self.listeners,
+            will_retry=self._will_retry,
+        )
+        self._due = self._wants_another = None
         self._run.begin()
         return now
 

@@ -28,26 +28,34 @@ from functools import partial
 from cuprum._core import events, requests
 from cuprum._core.idle import watch_from
 from cuprum._core.reducer import step
-from cuprum._core.requests import Interruption, Request
-from cuprum._core.state import CleanupScope, Outcome, RunPhase, State, Writes, initial
+from cuprum._core.requests import InputProgress, Interruption, Request
+from cuprum._core.state import CleanupScope, Outcome, RunPhase, State, StopReason, initial
 from cuprum._core.timeouts import Clock, Deadline, soonest
-from cuprum._core.verdict import Commit, commits_files, loses_output, raises, verdict
+from cuprum._core.verdict import Commit, commits_files, raises, verdict
 from cuprum._engine.executor import Executor
 from cuprum._engine.launch import Launch
 from cuprum._engine.loop import Loop
 from cuprum._engine.plan import FilePlan, Route
 from cuprum._engine.shared import News, SharedRun, Signal
-from cuprum._engine.system import CannotStart, ProcessTree, Query, SearchResult, Snapshot
+from cuprum._engine.system import (
+    CannotStart,
+    CannotWrite,
+    ProcessTree,
+    Query,
+    SearchResult,
+    Snapshot,
+)
 from cuprum._host import event_loops, native, shutdown
 from cuprum._host.callbacks import Callback, do_nothing, never
 from cuprum._host.system_errors import is_system_error, suppress_system_errors
-from cuprum._host.threads import in_main_thread, new_thread
+from cuprum._host.threads import in_main_thread, new_thread, try_in_raw_thread
 from cuprum._io.delivery import FULL_SINK_RETRY, Delivery, Progress
 from cuprum._io.input import Feeder
-from cuprum._options.destinations import is_for_watching, status_behind
+from cuprum._options.destinations import status_behind
 from cuprum._results import failures
 from cuprum._results.result import Result
 from cuprum._run import observers
+from cuprum._run.atomic_files import AtomicFiles
 from cuprum._run.call import Call
 from cuprum._run.planning import PlannedRun, label_of
 from cuprum._run.recording import record
@@ -70,6 +78,10 @@ class Phase(Enum):
     CONCLUDED = auto()
 
 
+def _never(result: Result) -> bool:
+    return False
+
+
 class Run(Call):
     """One run, for every entry point. Any thread may ask something of it, or wait for it."""
 
@@ -81,8 +93,10 @@ class Run(Call):
         in_main_block: bool = False,
         earlier: tuple[Result, ...] = (),
         listeners: list[Callback] | None = None,
+        will_retry: Callable[[Result], bool] = _never,
     ) -> None:
         """``in_main_block`` says that a ``with`` block of the main thread owns it."""
+        self._will_retry = will_retry
         self.engine = current_engine()
         self.planned = planned
         self.plan, self.secrets = planned.plan, planned.secrets
@@ -100,7 +114,9 @@ class Run(Call):
         self.shared = SharedRun(launch, state, self.listeners)
         self.requests: list[Request] = []
         """All that has been asked of it. The verdict reads those that came too late to matter."""
-        self.commit = Commit.NOT_TRIED
+        self._atomic_files = None
+        if self.plan.policy.atomic_outputs:
+            self._atomic_files = AtomicFiles(planned, self.shared, self._fail)
         self.callback_thread: int | None = None
         """The one thread that may run the user's code. If None, whichever is waiting does."""
         self.is_waited_for = False
@@ -119,9 +135,12 @@ class Run(Call):
         self._results: list[Result] = []
         self._observers = settings.scope.observers
         self._delivery: Delivery | None = None
-        open_lines, log = planned.request.open_lines, planned.request.log
-        if any(planned.writers) or settings.echo or settings.on_line or self._is_traced or log:
-            self._delivery = Delivery(self, settings, planned.writers, open_lines, log)
+        shared_output, log = planned.request.shared_output, planned.request.log
+        has_sinks = any(planned.writers) or planned.spooled or log
+        if has_sinks or settings.echo or settings.on_line or self._is_traced:
+            self._delivery = Delivery(
+                self, settings, planned.writers, planned.spooled, shared_output, log
+            )
         self.feeder: Feeder | None = None
         """What draws an ``input`` iterable. It is None here if a thread or a task does that."""
         if self.plan.policy.fed:
@@ -147,7 +166,7 @@ class Run(Call):
     def _set_up_input(self) -> None:
         source = self.settings.input
         if isinstance(source, bytes):
-            self.shared.send(source)
+            self.shared.queue_input(source)
             self.end_input()
         elif source is not None:
             feeder = Feeder(
@@ -211,6 +230,8 @@ class Run(Call):
     def _end_unstarted(self, state: State) -> None:
         self._unregister()
         self.shared.finish(state, self.engine.now())
+        if self._atomic_files is not None:
+            self._atomic_files.start_writing(may_use_a_thread=False)
         self.phase = Phase.SUPERVISED
 
     def _advance_launch(self) -> int | None:
@@ -229,6 +250,8 @@ class Run(Call):
     def _end_launch(self) -> None:
         self.shared.launch.end()
         self.shared.send(News.LAUNCH_ENDED)
+        if self._atomic_files is not None:
+            self._atomic_files.start_writing(may_use_a_thread=self.engine.threaded)
         self.phase = Phase.SUPERVISED
 
     def _follow_budget(self) -> None:
@@ -256,7 +279,11 @@ class Run(Call):
             is_done = self.shared.done
             if self._delivery is not None or self.feeder is not None or self.shared.notices:
                 again = soonest(again, self._serve_user_code())
-            if is_done and again is None:
+            is_written = self._atomic_files is None or self._atomic_files.is_written()
+            if is_done and is_written and again is None:
+                if self._delivery is not None and self._delivery.is_spool_waiting:
+                    self._delivery.end_attempt(is_last=not self._will_retry(self._record()))
+                    return self.engine.now()
                 self._begin_commit()
         if self.phase is Phase.CONCLUDING:
             self._conclude()
@@ -303,7 +330,7 @@ class Run(Call):
     @property
     def needs_a_callback_thread(self) -> bool:
         """Whether there is anything to do for it while nobody waits."""
-        return bool(self._delivery) or self.plan.observed or self._has_atomic_files
+        return bool(self._delivery) or self.plan.observed or self._atomic_files is not None
 
     # The user's code
 
@@ -394,7 +421,7 @@ class Run(Call):
     def abandon_input(self) -> None:
         """Its input will never be whole, so stop it without letting it see an end."""
         self._is_input_abandoned = True
-        self.stop()
+        self.tell(events.Stopped(self.engine.now(), StopReason.INPUT_ABANDONED))
 
     def send_signal(self, number: int, *, whole_group: bool) -> None:
         self.shared.send(Signal(number, whole_group))
@@ -412,10 +439,22 @@ class Run(Call):
     def interrupt(self, interruption: BaseException) -> None:
         self._end(requests.for_interruption(self.engine.now(), self._classify(interruption)))
 
-    def leave(self, error: BaseException | None = None, *, at_end_of_block: bool = False) -> None:
+    def leave(self, error: BaseException | None = None) -> None:
         """Its owner has no more use for it. ``error`` is what ended the owner's block, if any."""
-        why = Interruption.END_OF_BLOCK if at_end_of_block else self._classify(error)
-        self._end(requests.for_leaving(self.engine.now(), why, self._has_all_its_input()))
+        now = self.engine.now()
+        if error is None:
+            self._end(events.Stopped(now))
+        else:
+            self._end(requests.for_exception_in_block(now, self._classify(error)))
+
+    def end_block(self, *, is_failed: bool = False, is_read_as_file: bool = False) -> None:
+        """The block that owns it has ended. If it ``is_failed``, the run is simply stopped."""
+        now = self.engine.now()
+        request = requests.for_end_of_block(now, self.input_progress, is_read_as_file)
+        if is_failed:
+            request = requests.for_exception_in_block(now, Interruption.ORDINARY)
+        if request is not None:
+            self._end(request)
 
     def on_host_signal(
         self, number: int, *, is_first: bool, has_had_it: bool, forward: bool
@@ -440,8 +479,8 @@ class Run(Call):
         elif self.phase is Phase.LAUNCHING:
             self._end_launch()
 
-    def _classify(self, error: BaseException | None) -> Interruption:
-        if error is None or isinstance(error, Exception | GeneratorExit | SystemExit):
+    def _classify(self, error: BaseException) -> Interruption:
+        if isinstance(error, Exception | GeneratorExit | SystemExit):
             return Interruption.ORDINARY
         pressed = self.on_event_loop and event_loops.ctrl_c_count() > self._earlier_ctrl_cs
         if not pressed and not isinstance(error, KeyboardInterrupt):
@@ -449,14 +488,16 @@ class Run(Call):
         typed = self.shares_our_group() and shutdown.owns_the_keyboard()
         return Interruption.TYPED_CTRL_C if typed else Interruption.CTRL_C
 
-    def _has_all_its_input(self) -> bool:
+    @property
+    def input_progress(self) -> InputProgress:
         stdin = self.planned.routes.stdin
-        if stdin is None:
-            was_closed = self.takes_sends and self.is_input_ended
-            return was_closed or self.settings.input is not None
-        is_given = isinstance(stdin, FilePlan) or stdin.route is Route.DESCRIPTOR
-        status = status_behind(stdin) if is_given else None
-        return status is not None and stat.S_ISREG(status.st_mode)
+        if stdin is None and self.takes_sends:
+            return InputProgress.CLOSED if self.is_input_ended else InputProgress.OPEN
+        is_named = isinstance(stdin, FilePlan) or (stdin and stdin.route is Route.DESCRIPTOR)
+        status = status_behind(stdin) if is_named else None
+        is_file = status is not None and stat.S_ISREG(status.st_mode)
+        is_given = is_file or self.settings.input is not None
+        return InputProgress.GIVEN if is_given else InputProgress.NONE
 
     def until_stopped(self) -> Steps[None]:
         """After a second interruption this waits for the tree alone, and may leave no result."""
@@ -464,8 +505,8 @@ class Run(Call):
             return
         yield from self.until(lambda: self.shared.done and requests.is_impatient(self.requests))
         if self.result is None:  # A callback or a commit is stuck in another thread.
-            if self.commit is Commit.NOT_TRIED and self._has_atomic_files:
-                self.commit = Commit.UNFINISHED  # They are about to be thrown away.
+            if self._atomic_files is not None and self.commit is Commit.NOT_TRIED:
+                self._atomic_files.commit = Commit.UNFINISHED  # They are about to be thrown away.
             if self.phase is not Phase.COMMITTING:
                 self._close_files()
             self.conclude_later()
@@ -513,79 +554,66 @@ class Run(Call):
     # Concluding
 
     @property
-    def _has_atomic_files(self) -> bool:
-        return any(file.atomic for file in self.plan.files)
+    def commit(self) -> Commit:
+        return Commit.NOT_TRIED if self._atomic_files is None else self._atomic_files.commit
 
     def _begin_commit(self) -> None:
         if self.shared.crashed:
             self.requests.append(requests.for_error(self.engine.now()))
-        state = self.shared.state
-        if not (
-            self.plan.files
-            and self._has_atomic_files
-            and commits_files(verdict(state, self.requests, commit=self.commit))
-        ):
+        files = self._atomic_files
+        if files is None or not commits_files(verdict(self.state, self.requests, 0, self.commit)):
             self.phase = Phase.CONCLUDING
             return
-        self.commit = Commit.UNFINISHED
+        files.commit = Commit.UNFINISHED
         try:
             self.phase = Phase.COMMITTING
-            if not (self.on_event_loop and self.engine.threaded and _try_in_thread(self._commit)):
-                self._commit()
+            commit = partial(self._commit, files)
+            if not (self.on_event_loop and self.engine.threaded and try_in_raw_thread(commit)):
+                commit()
         except BaseException:
             self.phase = Phase.CONCLUDING
             raise
 
-    def _commit(self) -> None:
+    def _commit(self, files: AtomicFiles) -> None:
         """An fsync can take seconds, so for an event loop this runs in a thread."""
-        files = self.shared.launch.files
         try:
-            if self._is_a_file_still_open():
-                self.commit = Commit.STILL_OPEN
-                return
-            for file in files:  # All are synced first, so that a full disk replaces none of them.
-                file.sync()
-            for file in files:
-                file.commit()
-            self.commit = Commit.DONE
-        except OSError as error:
-            self._fail(error)
+            files.put_in_place()
         finally:
             if self.phase is Phase.COMMITTING:
                 self.phase = Phase.CONCLUDING
             self.shared.notify()
 
-    def _is_a_file_still_open(self) -> bool:
-        with suppress_system_errors():
-            return any(member.writes is Writes.ATOMIC_FILE for member in self.search().members)
-        return False  # Without /proc we cannot look, and such daemons are rare.
-
     def _close_files(self) -> None:
         for file in self.shared.launch.files:
             file.close()
+
+    def _record(self, amend: Callable[[Result, bytes], Result] | None = None) -> Result:
+        judge = partial(verdict, self.state, self.requests, commit=self.commit)
+        result = record(
+            self.planned, self.shared, judge, self.started_at, self._start_time, self._earlier
+        )
+        if amend is not None:
+            far_stages = self.shared.launch.far_stages.values()
+            result = amend(result, b"".join(each.saved for each in far_stages))
+        if not result.ok and (error := self._error_of(result, check=True)) is not None:
+            # The error is made from the result, so it can only be added now. Nobody has seen it.
+            vars(result)["_error"] = failures.record_of(self, result, error)
+        return result
 
     def _conclude(self) -> None:
         self._close_files()
         if (budget := self.planned.request.budget) is not None:
             budget._listeners().discard(self._follow_budget)
         # Two threads that wait, or a signal handler, may get here at once. The first result stands.
-        judge = partial(verdict, self.state, self.requests, commit=self.commit)
-        mine = record(
-            self.planned, self.shared, judge, self.started_at, self._start_time, self._earlier
-        )
-        if (amend := self.planned.request.amend) is not None:
-            far_stages = self.shared.launch.far_stages.values()
-            mine = amend(mine, b"".join(each.saved for each in far_stages))
-        if not mine.ok and (error := self._error_of(mine, check=True)) is not None:
-            # The error is made from the result, so it can only be added now. Nobody has seen it.
-            vars(mine)["_error"] = failures.record_of(self, mine, error)
+        mine = self._record(self.planned.request.amend)
         self._results.append(mine)
         if self._results[0] is mine and (self.plan.observed or observers.logs_warnings()):
             self._publish_notices()  # Some are left if a callback has waited for its own process.
             with self.calling_user_code():
                 observers.publish_result(self, mine, self._observers)
         # They refer back to us, and a cycle would keep the output until a collection.
-        self._delivery = self.feeder = self.async_feeder = None
+        self._delivery = self.feeder = self.async_feeder = self._atomic_files = None
+        self._will_retry = _never
         active_runs.discard(self)
         self.result = self._results[0]
         self.phase = Phase.CONCLUDED
@@ -598,6 +626,8 @@ class Run(Call):
         return self._error_of(self.result, self.settings.check)
 
     def _error_of(self, result: Result, check: bool) -> BaseException | None:
+        if isinstance(self._user_error, CannotWrite):
+            return failures.write_failed(self, result, self._user_error)
         if (error := self._user_error or self._foreign_error) is not None:
             return error
         if self.shared.crashed:
@@ -605,23 +635,11 @@ class Run(Call):
         if self._host_signal is not None and result.outcome is Outcome.CANCELLED:
             return failures.interrupted(self, result, self._host_signal[0])
         wanted = raises(result.outcome, self.shared.state, check)
-        return failures.error_for(self, result, self.commit) if wanted else None
+        return failures.error_for(self, result) if wanted else None
 
     def checked_result(self) -> Result:
         self.is_error_seen = True
         return super().checked_result()
-
-    def lost_output(self) -> BaseException | None:
-        """What a block that came to its end should raise, if stopping the run has cost data."""
-        if self.result is None or self.is_error_seen:
-            return None
-        if self._is_input_abandoned and self.result.outcome is Outcome.STOPPED:
-            return failures.input_abandoned(self, self.result)
-        writes_data = not all(map(is_for_watching, self.planned.routes.stdout.destinations))
-        is_lost = loses_output(
-            self.result.outcome, self.requests, self._has_atomic_files, writes_data
-        )
-        return failures.stopped_too_soon(self, self.result) if is_lost else None
 
     @property
     def _foreign_error(self) -> Exception | None:
@@ -699,11 +717,3 @@ class Run(Call):
             with suppress_system_errors():
                 return os.getpgid(tree.children[0].pid) == os.getpgrp()
         return self.plan.terminal
-
-
-def _try_in_thread(work: Callback) -> bool:
-    try:
-        native.thread.start_new_thread(work, ())
-    except RuntimeError:  # No thread can be had, so the caller has to do it.
-        return False
-    return True

@@ -11,13 +11,16 @@ from typing import Any, Self, Unpack
 
 from cuprum._command import arguments
 from cuprum._command.command import Argument, cmd
+from cuprum._core.cuts import cut_of_run
+from cuprum._core.requests import InputProgress
 from cuprum._core.verdict import unconfirmed_stages
 from cuprum._engine.plan import Environment
 from cuprum._engine.system import CannotStart
 from cuprum._host import event_loops
 from cuprum._host.threads import in_main_thread
 from cuprum._live.process import Process
-from cuprum._live.start import begin_detached, plan_live_run
+from cuprum._live.reading import this_waiter
+from cuprum._live.start import begin_detached, is_bounded, plan_live_run
 from cuprum._options.budget import current_budget
 from cuprum._options.checks import flag
 from cuprum._options.following import context_outside_blocks
@@ -124,7 +127,7 @@ class ShellSession:
             self._state = State(cwd if os.path.isabs(cwd) else settings.cwd or ".")
         self._latest: Script | None = None
         """The one script whose state we would take, which is the last that began."""
-        self._detached: list[Run] = []
+        self._detached: dict[Run, Process] = {}
         self._current: Call | None = None
         self._is_entered = self._in_main_block = False
 
@@ -172,9 +175,13 @@ class ShellSession:
             stack.callback(prepared.close)
             planned = plan_live_run(self._request(prepared))
             run = Run(planned, in_main_block=self._in_main_block)
-            self._detached = [*(each for each in self._detached if each.result is None), run]
+            process = Process(run, is_detached=True)
+            going = {
+                each: its for each, its in self._detached.copy().items() if each.result is None
+            }
+            self._detached = going | {run: process}
             self._latest = prepared if remember else self._latest
-            process = begin_detached(run)
+            begin_detached(run, process)
             if remember:  # Its files are needed until it ends.
                 stack.pop_all()
             return process
@@ -201,7 +208,9 @@ class ShellSession:
             return self.__exit__(kind, error, traceback)
         async with AsyncExitStack() as stack:
             for run, steps in self._begin_closing(error):
-                stack.push_async_callback(awaiting.drive_to_the_end, run, steps, shielded=True)
+                stack.push_async_callback(
+                    awaiting.drive_to_the_end, run, steps, shielded=is_bounded(run, error)
+                )
         self._raise_unseen(error)
 
     def __repr__(self) -> str:
@@ -218,6 +227,8 @@ class ShellSession:
         # A script that is still running belongs to another thread or task, which will collect it.
         if (current := self._current) is not None:
             current.stop()
+        for process in self._detached.values():
+            process._streams.note_end_of_block(this_waiter())
         runs = [*self._cleanup_runs, *self._detached]
         return [*((run, self._until_closed(run, error)) for run in runs), *exit_trap]
 
@@ -250,7 +261,7 @@ class ShellSession:
     def _until_closed(self, run: Run, error: BaseException | None) -> Steps[None]:
         # Tell all the detached scripts to stop at once, so that their grace periods overlap.
         for each in self._detached if run in self._detached else [run]:
-            each.leave(at_end_of_block=error is None)
+            each.end_block(is_failed=error is not None)
         yield from run.until_left(None)
 
     def _raise_unseen(self, error: BaseException | None) -> None:
@@ -262,8 +273,11 @@ class ShellSession:
                 what = "the far side did not confirm that the session's background jobs are gone"
                 raise ConnectionFailed(what, result=run.result)
         for run in self._detached if error is None else ():
-            if (lost := run.lost_output()) is not None:
-                raise lost
+            # A script that we waited for, or had to cut short, is part of the block's own work.
+            is_owed = run.input_progress in (InputProgress.CLOSED, InputProgress.GIVEN)
+            is_owed = is_owed or cut_of_run(run.state) is not None
+            if is_owed and run.result is not None and not run.is_error_seen:
+                run.checked_result()
 
     def _script(
         self,

@@ -10,7 +10,6 @@ from contextlib import closing
 from dataclasses import dataclass, field
 
 from cuprum._command.via import Via
-from cuprum._core.state import Writes
 from cuprum._core.usage import Counters, ProcessSample, Rusage
 from cuprum._engine.system import Callback, Data, Exit, Function
 from cuprum.testing._actor import write_file
@@ -75,7 +74,7 @@ class SimulatedProcess:
         self.ports: set[int] = set()
         self.wakes_at: int | None = None
         self.written = 0
-        self.writes = Writes.NOTHING
+        self.holds_output: bool | None = False
         self.memory = 0
         self.waiting_for: str | None = None
         self.on_exit: Callback | None = None

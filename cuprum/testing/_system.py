@@ -46,7 +46,7 @@ class SimulatedTree:
     def spawn(self, stage: StagePlan, program: str, descriptors: Descriptors) -> None:
         feed = self._feed if stage is self._plan.stages[0] else None
         self._system.spawn(stage, self.children, descriptors, feed)
-        self.children[-1].writes = self._plan.direct_writes(stage)
+        self.children[-1].holds_output = any(stage.descriptors[n].is_run_output for n in (1, 2))
 
     def recover(self) -> bool:
         return False  # A simulated stage is recorded as it is made.
@@ -200,7 +200,8 @@ class SimulatedSystem:
         ends = [FileEnd(None), parent.ends[1].copy(), parent.ends[2].copy()]
         steps = [("sleep", duration)]
         child = SimulatedProcess(self.clock, call, parent.stage or 0, steps, ends, self._fork)
-        child.traits, child.released, child.writes = set(parent.traits), True, parent.writes
+        child.traits, child.released = set(parent.traits), True
+        child.holds_output = parent.holds_output
         parent.group.append(child)
         self.processes.append(child)
 

@@ -19,7 +19,7 @@ from collections.abc import Iterable
 
 from cuprum._core import events
 from cuprum._engine.loop import Loop, Supervised
-from cuprum._engine.shared import Message, Send
+from cuprum._engine.shared import Message
 from cuprum._engine.system import Data
 from cuprum._host.wakeup import AsyncWakeup, LockWakeup, Wakeup
 from cuprum.testing._system import SimulatedSystem
@@ -38,8 +38,8 @@ class _RecordingInbox(deque[Message]):
             self.append(message)
 
     def append(self, message: Message) -> None:
-        if isinstance(message, bytes | Send):
-            self.history.append(message if isinstance(message, bytes) else message.data)
+        if isinstance(message, bytes):
+            self.history.append(message)
         super().append(message)
 
 

@@ -82,6 +82,19 @@ def in_time():
     assert time.monotonic() - began < GENEROUS
 
 
+@contextmanager
+def disk_full_at(size):
+    """No file can grow past that size, for us or our children. A real disk would need root."""
+    import resource
+
+    limits = resource.getrlimit(resource.RLIMIT_FSIZE)
+    resource.setrlimit(resource.RLIMIT_FSIZE, (size, limits[1]))
+    try:
+        yield
+    finally:
+        resource.setrlimit(resource.RLIMIT_FSIZE, limits)
+
+
 def on_loop(name, main):
     if name == "trio":
         import trio

@@ -22,7 +22,7 @@ from functools import reduce
 from operator import and_
 
 from cuprum._core.idle import Work
-from cuprum._core.state import CleanupScope, Writes
+from cuprum._core.state import CleanupScope
 from cuprum._engine.system import Query, SearchResult, Snapshot
 from cuprum._host import native
 from cuprum._system import processes
@@ -39,10 +39,10 @@ _MOST_STRANGERS = 20_000
 class PosixMember:
     """A process that a search found, for the supervisor to signal."""
 
-    def __init__(self, entry: Entry, stage: int | None, writes: Writes) -> None:
+    def __init__(self, entry: Entry, stage: int | None, holds_output: bool | None) -> None:
         self.pid = entry.pid
         self.stage = stage
-        self.writes = writes
+        self.holds_output = holds_output
         self._started = entry.started
 
     def is_alive(self) -> bool:
@@ -106,7 +106,7 @@ def find_descendants(
     """
     entries = _Listing(since, known, frozenset(), set()).tree_of(mark, leader, child, known)
     known.update((entry.pid, entry.started) for entry in entries)
-    return [PosixMember(entry, None, Writes.NOTHING) for entry in entries]
+    return [PosixMember(entry, None, False) for entry in entries]
 
 
 class _Listing:
@@ -191,10 +191,11 @@ class _Listing:
         if tree.spare and is_clean_up:
             spared = self._spared(tree, entries)
             entries = [entry for entry in entries if entry.pid not in spared]
-        # Where a stage was told to stop, the outcome already says that the output is not whole.
-        asks = is_clean_up and tree.destinations and not any(c.terminated for c in children)
+        # Where the main pipeline was told to stop, the outcome already says that it was cut short.
+        asks = is_clean_up and not (children and children[0].terminated)
+        holds_output = processes.host.can_write_to
         members = [
-            PosixMember(e, groups.get(e.group), _writes(tree, e.pid) if asks else Writes.NOTHING)
+            PosixMember(e, groups.get(e.group), asks and holds_output(e.pid, tree.outputs.copy()))
             for e in entries
         ]
         if not query.measure:
@@ -281,15 +282,6 @@ def _shared_sessions(tree: PosixTree, entries: Iterable[Entry]) -> set[int]:
 
 def _plain_name(name: str) -> str:
     return name.partition(":")[0][:LONGEST_NAME]  # tmux, for one, renames itself "tmux: server".
-
-
-def _writes(tree: PosixTree, pid: int) -> Writes:
-    held = [
-        writes
-        for file, writes in tree.destinations.copy().items()
-        if processes.host.may_write_to(pid, file, is_regular=writes is Writes.ATOMIC_FILE)
-    ]
-    return max(held, default=Writes.NOTHING)
 
 
 def _reap_orphan(pid: int) -> None:

@@ -5,7 +5,7 @@ import os
 from collections.abc import Callable
 from functools import partial
 
-from cuprum._core.state import CleanupScope, Policy, Writes
+from cuprum._core.state import CleanupScope, Policy
 from cuprum._engine.plan import Plan, StagePlan
 from cuprum._engine.system import Callback, CannotStart, Descriptors, SpawnFailure
 from cuprum._host.system_errors import is_system_error
@@ -51,8 +51,8 @@ class PosixTree:
         """The open trees that have this one as their ``outer``."""
         self.adopted: list[PosixChild] = []
         """The stages of inner trees that have closed, whose sessions may still have members."""
-        self.destinations: dict[tuple[int, int], Writes] = {}
-        """By device and inode, where the stages' output goes without passing through us."""
+        self.outputs: set[tuple[int, int]] = set()
+        """The device and inode of each pipe or file that is the run's stdout or stderr."""
         self._plan = plan
         self._records = records
         self._null = null
@@ -72,7 +72,7 @@ class PosixTree:
     def spawn(self, stage: StagePlan, program: str, descriptors: Descriptors) -> None:
         if not self.children:
             self._record_run()
-        self._note_destinations(stage, descriptors)
+        self._note_outputs(stage, descriptors)
         self._spawning = spawn = Spawn(stage, program, self.shared_group is None)
         try:
             spawn.start(*(self._null if end is None else end for end in descriptors.values()))
@@ -124,17 +124,19 @@ class PosixTree:
 
     def _record_run(self) -> None:
         policy = self._plan.policy
-        stopping = policy.stop_signal, policy.grace, policy.leftovers.value, policy.stages_only
+        # The watcher cannot tell which jobs held the output of a run that never got to finish.
+        holders = policy.leftovers is CleanupScope.HOLDERS
+        leftovers = CleanupScope.GROUPS if holders else policy.leftovers
+        stopping = policy.stop_signal, policy.grace, leftovers.value, policy.stages_only
         finding = self.spare, self.shared_group, self._plan.outer_run, len(self._plan.processes)
         self._records.put(self.mark, RunRecord(self.mark, *stopping, *finding))
 
-    def _note_destinations(self, stage: StagePlan, descriptors: Descriptors) -> None:
+    def _note_outputs(self, stage: StagePlan, descriptors: Descriptors) -> None:
         for number in (1, 2):
-            writes, end = self._plan.writes_through(stage.descriptors[number]), descriptors[number]
-            if writes is not Writes.NOTHING and end is not None:
+            if stage.descriptors[number].is_run_output and (end := descriptors[number]) is not None:
                 status = os.fstat(end)
-                if not os.path.samestat(status, os.fstat(self._null)):
-                    self.destinations[status.st_dev, status.st_ino] = writes
+                if not (status.st_rdev and os.path.samestat(status, os.fstat(self._null))):
+                    self.outputs.add((status.st_dev, status.st_ino))
 
     def is_in_charge(self) -> bool:
         """Whether its own run would still end all its processes, if told to stop."""

@@ -119,12 +119,12 @@ class PsutilTable:
     def traffic(self, pids: Iterable[int]) -> Traffic:
         return frozenset()  # psutil has no figures for one socket.
 
-    def may_write_to(self, pid: int, file: tuple[int, int], is_regular: bool) -> bool:
+    def can_write_to(self, pid: int, files: set[tuple[int, int]]) -> bool | None:
+        """psutil lists only regular files, so it can never rule out a pipe or a terminal."""
         with suppress_system_errors(Exception):
-            if is_regular:  # psutil lists no others.
-                held = [status_of(each.path) for each in psutil.Process(pid).open_files()]
-                return any(each and (each.st_dev, each.st_ino) == file for each in held)
-        return True
+            held = filter(None, (status_of(each.path) for each in psutil.Process(pid).open_files()))
+            return any((each.st_dev, each.st_ino) in files for each in held) or None
+        return None
 
     def counters(self, pid: int) -> Counters:
         with suppress_system_errors(Exception):

@@ -6,13 +6,14 @@ hardened services hide. It also takes as long to import as all the rest of us.
 
 import errno
 import os
+import stat
 from contextlib import suppress
 
 from cuprum._core.idle import Work
 from cuprum._core.usage import Counters
 from cuprum._engine.plan import MARK_VARIABLE
 from cuprum._host import native
-from cuprum._host.files import status_of
+from cuprum._host.files import mode_of, status_of
 from cuprum._system.processes import memory, recent, sockets
 from cuprum._system.processes.activity import activities
 from cuprum._system.processes.proc_files import (
@@ -125,14 +126,17 @@ class ProcTable:
         written = (read(f"{live_directory(pid)}/io") or b"").partition(b"wchar:")[2].split()[:1]
         return Work(ticks * 10**9 // TICKS, sum(map(int, written)))
 
-    def may_write_to(self, pid: int, file: tuple[int, int], is_regular: bool) -> bool:
+    def can_write_to(self, pid: int, files: set[tuple[int, int]]) -> bool | None:
         with suppress(PermissionError):
             with suppress(FileNotFoundError, ProcessLookupError):
-                descriptors = f"{live_directory(pid)}/fd"
-                held = [status_of(f"{descriptors}/{each}") for each in os.listdir(descriptors)]
-                return any(each and (each.st_dev, each.st_ino) == file for each in held)
+                directory = f"{live_directory(pid)}/fd"
+                links = [f"{directory}/{each}" for each in os.listdir(directory)]
+                # The mode of such a link says how the file was opened.
+                writable = [k for k in links if mode_of(k, follow_links=False) & stat.S_IWUSR]
+                held = filter(None, map(status_of, writable))
+                return any((each.st_dev, each.st_ino) in files for each in held)
             return False
-        return True
+        return None
 
     def counters(self, pid: int) -> Counters:
         entry = self.entry(pid)

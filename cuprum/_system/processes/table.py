@@ -85,8 +85,8 @@ class ProcessTable(Protocol):
     def traffic(self, pids: Iterable[int]) -> Traffic:
         """Empty if nothing can be seen of their sockets."""
 
-    def may_write_to(self, pid: int, file: tuple[int, int], is_regular: bool) -> bool:
-        """Whether it has that device and inode open. True if that cannot be told."""
+    def can_write_to(self, pid: int, files: set[tuple[int, int]]) -> bool | None:
+        """Whether it has one of those devices and inodes open to write. None if that is unknown."""
 
     def counters(self, pid: int) -> Counters:
         """Zeros for what cannot be read."""

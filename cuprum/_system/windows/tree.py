@@ -7,7 +7,6 @@ from typing import Any
 import psutil
 
 from cuprum._core.idle import Work
-from cuprum._core.state import Writes
 from cuprum._core.usage import Counters, ProcessSample, Rusage
 from cuprum._engine.plan import MARK_VARIABLE, Plan, StagePlan
 from cuprum._engine.system import (
@@ -75,10 +74,12 @@ class WindowsChild:
 class WindowsMember:
     """A process that a search found in a stage's job, for the supervisor to end."""
 
-    def __init__(self, pid: int, stage: int, job: JobObject, writes: Writes) -> None:
+    holds_output: bool | None = None
+    """Windows cannot tell us what a process has open."""
+
+    def __init__(self, pid: int, stage: int, job: JobObject) -> None:
         self.pid = pid
         self.stage: int | None = stage
-        self.writes = writes
         self._job = job
 
     def is_alive(self) -> bool:
@@ -132,10 +133,8 @@ class WindowsTree:
 
     def search(self, query: Query) -> SearchResult:
         children = tuple(self.children)
-        # Windows cannot tell us what a process has open, so assume all that its stage was given.
-        writes = [self._plan.direct_writes(self._plan.stages[n]) for n in self._plan.processes]
         members = [
-            WindowsMember(pid, stage, child.job, writes[stage])
+            WindowsMember(pid, stage, child.job)
             for stage, child in enumerate(children)
             for pid in child.job.pids()
         ]

@@ -31,9 +31,9 @@ from cuprum._core.state import (
     RunPhase,
     Stage,
     State,
+    StopReason,
     Tree,
     TreePhase,
-    Writes,
     initial,
 )
 from cuprum._core.timeouts import Clock, Deadline
@@ -58,6 +58,9 @@ IDLE = watch_from(FUTURE, False, NOW)
 LIMITS = ResourceLimits(memory=1, cpu_time=1)
 AT_THE_LIMITS, TOO_MUCH_MEMORY, TOO_MUCH_CPU = Use(1, 1, 9), Use(2, 1, 9), Use(1, 2, 9)
 
+CHOSEN = (CleanupScope.NOTHING, CleanupScope.GROUPS, CleanupScope.EVERYTHING)
+BY_DEFAULT = (CleanupScope.HOLDERS,)
+
 
 class Scope(NamedTuple):
     """What one search tries."""
@@ -81,23 +84,28 @@ class Scope(NamedTuple):
     loses_spawns: bool = False
     """Whether a spawn may be interrupted after the fork, so that its pid is lost."""
     atomic: bool = False
-    """Whether the output goes to an atomic file, which a stray may have open too."""
+    """Whether the output goes to an atomic file."""
+    holders: bool = False
+    """Whether a stray may hold the output."""
+    stop_reasons: tuple = ()
+    """The reasons for a stop that are tried beside a call of ``stop``."""
+    retries: bool = False
     far: tuple = ()
 
 
 SCOPES = {
-    1: Scope(1, fail_fast=(True,), leftovers=tuple(CleanupScope), fed=True, idle=True),
+    1: Scope(1, fail_fast=(True,), leftovers=CHOSEN, fed=True, idle=True),
     2: Scope(2),
     3: Scope(3, output_lasts=False, strays=False),
 }
 LIMITED_SCOPES = {
-    1: Scope(1, fail_fast=(True,), leftovers=tuple(CleanupScope), limits=LIMITS),
+    1: Scope(1, fail_fast=(True,), leftovers=CHOSEN, limits=LIMITS),
     2: Scope(2, output_lasts=False, strays=False, limits=LIMITS),
 }
 
 _BRIEF = {"fail_fast": (False,), "output_lasts": False}
 SPECIAL_SCOPES = {
-    "a substituted command": Scope(2, leftovers=tuple(CleanupScope), substituted=1, **_BRIEF),
+    "a substituted command": Scope(2, leftovers=CHOSEN, substituted=1, **_BRIEF),
     "a substituted pipeline": Scope(3, strays=False, substituted=2, **_BRIEF),
     "a function": Scope(2, strays=False, functions=(0,), **_BRIEF),
     "only the stages told": Scope(2, (True,), output_lasts=False, stages_only=True),
@@ -106,7 +114,20 @@ SPECIAL_SCOPES = {
     "an unidentified orphan": Scope(1, (True,), output_lasts=False, unidentified=True),
     "a lost spawn": Scope(1, (True,), output_lasts=False, loses_spawns=True),
     "a lost spawn in a pipeline": Scope(2, (True,), output_lasts=False, loses_spawns=True),
-    "an atomic file": Scope(1, (True,), atomic=True),
+    "an atomic file": Scope(1, (True,), atomic=True, holders=True, stop_reasons=tuple(StopReason)),
+    "jobs by default": Scope(1, (True,), BY_DEFAULT, holders=True),
+    "each reason to stop": Scope(
+        1, (True,), BY_DEFAULT, holders=True, winds_down=True, stop_reasons=tuple(StopReason)
+    ),
+    "jobs and a substituted command": Scope(
+        2, leftovers=BY_DEFAULT, substituted=1, holders=True, **_BRIEF
+    ),
+    "an attempt": Scope(
+        1, (True,), (*BY_DEFAULT, CleanupScope.NOTHING), output_lasts=False, retries=True
+    ),
+    "remote jobs": Scope(
+        1, (True,), BY_DEFAULT, output_lasts=False, strays=False, far=(0,), holders=True
+    ),
     "a far stage": Scope(2, output_lasts=False, strays=False, far=(0,)),
     "a far consumer": Scope(2, strays=False, far=(1,), **_BRIEF),
 }
@@ -125,7 +146,11 @@ def starting_states(scope):
         policy = Policy(ok_codes, 1, scope.fed, fail_fast, FUTURE, FUTURE, 15, leftovers)
         shared = ("limits", "substituted", "functions", "stages_only", "waits_for_pipes", "far")
         policy = policy._replace(**{name: getattr(scope, name) for name in shared})
-        policy = policy._replace(atomic_outputs=(0,) if scope.atomic else ())
+        policy = policy._replace(
+            atomic_outputs=(0,) if scope.atomic else (),
+            chose_leftovers=leftovers in CHOSEN,
+            has_attempts_left=scope.retries,
+        )
         yield initial(policy, TIMEOUT, IDLE if scope.idle else None)
 
 
@@ -176,7 +201,7 @@ def forgetful(books, state):
     for index in books.reaped if books.held_exit is None or stopped else ():
         stages[index] = blank_exit(stages[index])
         struck.add((Action.KILL, index))
-        if strays_told:
+        if strays_told and index <= state.policy.last:
             stages[index] = blank_terminated(stages[index])
             struck.add((Action.TERMINATE, index))
     books = books._replace(done=books.done - struck, ended_well=frozenset())
@@ -247,6 +272,10 @@ FAR_ENDS = (
     (None, FarEnd(FarTree.UNCONFIRMED, lost=True)),
     (None, FarEnd(refused=True)),
 )
+FAR_CUTS = (
+    (0, FarEnd(FarTree.LEFT, cut=frozenset({0}))),
+    (0, FarEnd(cut=frozenset({0}), stopped_a_job=True)),
+)
 
 
 def other_moves(scope, books, state):
@@ -254,6 +283,8 @@ def other_moves(scope, books, state):
     for event in AT_ANY_TIME:
         yield state, event
     running, late = state.phase is RunPhase.RUNNING, overdue(state)
+    for reason in scope.stop_reasons:
+        yield state, events.Stopped(NOW, reason)
     if scope.winds_down:
         yield state, events.WindDown(NOW)
     if scope.limits:
@@ -274,7 +305,7 @@ def other_moves(scope, books, state):
             yield state, events.SpawnFailed(NOW, books.spawned, may_have_started=True)
     for stage in range(books.spawned):
         if stage in scope.far:
-            for when, (code, end) in product([state, *late], FAR_ENDS):
+            for when, (code, end) in product([state, *late], FAR_ENDS + FAR_CUTS * scope.holders):
                 yield when, events.Exited(NOW, stage, code, False, far=end)
         elif running and stage not in books.reaped:
             for when, code, lingers in product([state, *late], (0, 1, -13), (False, True)):
@@ -295,8 +326,8 @@ def other_moves(scope, books, state):
     if books.searching:
         leader = events.FoundProcess(pid_of(0), 0)
         answers = [None, ()]
-        if scope.atomic:
-            answers.append((events.FoundProcess(STRAY, None, Writes.ATOMIC_FILE),))
+        for stage, holds in product((None, *range(books.spawned)), (True, None)):
+            answers += [(events.FoundProcess(STRAY, stage, holds),)] * scope.holders
         if not books.spawned:
             answers.append((events.FoundProcess(STRAY, None),))  # It is the lost spawn.
         elif scope.strays:

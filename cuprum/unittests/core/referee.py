@@ -9,6 +9,7 @@ from typing import NamedTuple
 
 from cuprum._core import events
 from cuprum._core import meter as metering
+from cuprum._core.cuts import Taker, unasked_cut
 from cuprum._core.effects import Action
 from cuprum._core.limits import LONGEST_HOLD
 from cuprum._core.meter import MeterAction
@@ -20,11 +21,11 @@ from cuprum._core.state import (
     PipePhase,
     RunPhase,
     StagePhase,
+    StopReason,
     TreePhase,
-    Writes,
 )
 from cuprum._core.timeouts import Clock
-from cuprum._core.verdict import Commit, commits_files, verdict
+from cuprum._core.verdict import Commit, commits_files, may_retry, raises, verdict
 from cuprum.unittests.core.blanks import BLANK, filled, same_but_for_blanks
 
 FINAL = {StagePhase.EXITED, StagePhase.ABANDONED, StagePhase.NOT_STARTED}
@@ -39,7 +40,6 @@ LATE_REQUESTS = ([], [events.Cancelled(0)], [events.Aborted(0, Outcome.FAILED)])
 OUTCOMES_OF_A_COMMIT = {
     Commit.NOT_TRIED: (Outcome.SUCCEEDED, Outcome.SUCCEEDED, Outcome.FAILED),
     Commit.UNFINISHED: (Outcome.CANCELLED, Outcome.CANCELLED, Outcome.FAILED),
-    Commit.STILL_OPEN: (Outcome.FAILED, Outcome.FAILED, Outcome.FAILED),
     Commit.DONE: (Outcome.SUCCEEDED, Outcome.SUCCEEDED, Outcome.SUCCEEDED),
 }
 """For a run that had succeeded, with each of ``LATE_REQUESTS``."""
@@ -55,8 +55,14 @@ class Books(NamedTuple):
     spawned: int = 0
     launch_failed: bool = False
     lost_a_spawn: bool = False
-    half_written: bool = False
-    """Something that was writing an atomic file has been cut off."""
+    pipe_cut: bool = False
+    """The output was closed before its end, here or on a remote machine."""
+    job_suspected: bool = False
+    """A stage's group has outlived it, and no search has shown that its jobs are off the pipe."""
+    job_stopped: bool = False
+    """A job was seen to hold the output once the drain was over."""
+    stop_reason: StopReason | None = None
+    """The latest reason that the caller gave for a stop, while that could still take effect."""
     reaped: frozenset = frozenset()
     ended_well: frozenset = frozenset()
     """The stages whose reader may see the end: those that ended well, or were allowed to fail."""
@@ -109,7 +115,9 @@ def refereed_step(books, before, event):
 
 def check_step(books, before, event, after, effects):
     """The books after this step."""
-    earlier, books = books, _record(_record_cut_writers(books, before, event), before, event)
+    earlier, books = books, _record(_record_cuts(books, before, event), before, event)
+    if before.phase is not after.phase is RunPhase.DRAINING:
+        books = books._replace(stop_reason=None)  # It has ended by itself, so no stop is due.
     _check_facts(books, before, event, after)
     if not effects and books == earlier and same_but_for_blanks(before, after):
         return books  # The rest was checked by the step that led here.
@@ -236,19 +244,79 @@ def _record(books, state, event):
     return books
 
 
-def _record_cut_writers(books, state, event):
-    if not state.policy.atomic_outputs:
-        return books
+def _record_cuts(books, state, event):
+    """What was cut, and what was asked. It matters only while no failure has come first."""
+    if books.cause not in (None, Outcome.STOPPED) or FINISH in books.done:
+        return books._replace(pipe_cut=False, job_suspected=False, job_stopped=False)
+    is_going = state.phase in (RunPhase.NEW, RunPhase.RUNNING)
     match event:
+        case events.Stopped(reason=reason) if is_going or state.phase is RunPhase.DRAINING:
+            return books._replace(stop_reason=reason)
+        case events.WindDown(reason=reason) if is_going and not books.winds_down:
+            return books._replace(stop_reason=reason)
         case events.OutputEnded(output=output, complete=False) if books.spawned:
-            is_cut = (Action.CLOSE_OUTPUT, output) not in books.done
-        case events.Searched(scope=scope, found=found) if books.searching and found:
-            is_stopping = state.phase is not RunPhase.DRAINING
-            counts = scope is state.tree.scope and state.tree.phase is not TreePhase.ABANDONED
-            is_cut = is_stopping and counts and any(p.writes is Writes.ATOMIC_FILE for p in found)
-        case _:
-            is_cut = False
-    return books._replace(half_written=True) if is_cut else books
+            if (Action.CLOSE_OUTPUT, output) not in books.done:
+                return books._replace(pipe_cut=True)
+        case events.Exited(stage=stage, far=far) if stage in _alive(books, state):
+            if far is not None:
+                stopped = books.job_stopped or far.stopped_a_job
+                return books._replace(pipe_cut=books.pipe_cut or 0 in far.cut, job_stopped=stopped)
+            if event.lingers and state.phase is RunPhase.RUNNING:
+                return books._replace(job_suspected=True)
+        case events.Searched(scope=scope, found=found) if books.searching and found is not None:
+            if books.cause or scope is not state.tree.scope:
+                return books
+            leaders, unread = [*map(pid_of, range(books.spawned))], _unread_stages(books, state)
+            jobs = [p for p in found if p.pid not in leaders and p.stage not in unread]
+            holds = {job.holds_output for job in jobs}
+            if state.phase is RunPhase.DRAINING:
+                return books._replace(job_suspected=bool(holds - {False}))
+            if True in holds and state.tree.phase is not TreePhase.ABANDONED:
+                return books._replace(job_stopped=True)
+    return books
+
+
+def _alive(books, state):
+    waited_for = [n for n in range(books.spawned) if state.stages[n].phase not in FINAL]
+    return set(waited_for) - books.reaped
+
+
+def _unread_stages(books, state):
+    """The substituted commands that had not ended by themselves when their reader did."""
+    later = range(last_of(state) + 1, len(state.stages))
+    return [n for n in later if n not in books.reaped or (Action.TERMINATE, n) in books.done]
+
+
+def _cuts(books, state):
+    """What we cut short of a run that had no failure of its own."""
+    looked = state.tree.scope is not CleanupScope.NOTHING
+    is_local_cut = PipePhase.CUT in state.outputs
+    job = books.job_stopped or (books.job_suspected and looked and is_local_cut)
+    made = {"process": books.cause is Outcome.STOPPED, "job": job, "pipe": books.pipe_cut}
+    return {name for name, was_made in made.items() if was_made}
+
+
+def _check_cuts(books, state):
+    """Whatever we cut short, and the caller did not ask for, is an error for whoever takes it.
+
+    Returns whether the run itself has to raise.
+    """
+    cuts, reason = _cuts(books, state), books.stop_reason
+    by_option = {"job", "pipe"} if state.policy.chose_leftovers else set()
+    by_call = cuts if reason is StopReason.STOP_CALLED else by_option
+    by_leaving = cuts if reason in (StopReason.END_OF_BLOCK, StopReason.EXCEPTION) else by_call
+    unasked = {
+        Taker.CALLER: cuts - by_leaving - {"pipe"},  # No process was stopped for a pipe alone.
+        Taker.ITERATOR: cuts - by_leaving,
+        Taker.LATE_ITERATOR: cuts - by_call,
+        Taker.FILE: cuts,
+    }
+    for taker, left in unasked.items():
+        outputs = () if taker is Taker.CALLER else (0,)
+        assert (unasked_cut(state, taker, outputs) is not None) == bool(left), f"a cut for {taker}"
+    discarded = "process" in cuts and reason in (StopReason.STOP_CALLED, StopReason.EXCEPTION)
+    spoils_a_file = state.policy.atomic_outputs and cuts and not discarded
+    return bool(unasked[Taker.CALLER] or spoils_a_file)
 
 
 def _searching_afresh(books):
@@ -288,8 +356,15 @@ def _check_verdicts(books, state):
 
     A request can reach the caller's side after the run has finished, so each is tried with one too.
     """
-    expected = books.cause or (Outcome.FAILED if books.half_written else Outcome.SUCCEEDED)
+    has_failed = books.cause not in (None, Outcome.STOPPED)
+    must_raise = not has_failed and _check_cuts(books, state)
+    expected = books.cause or (Outcome.FAILED if must_raise else Outcome.SUCCEEDED)
     judged = verdict(state)
+    if not has_failed:
+        assert raises(judged.outcome, state, check=False) == must_raise, "a cut is excused"
+    if may_retry(state, judged.outcome):
+        is_gone = state.tree.scope is CleanupScope.EVERYTHING and not state.tree.strays
+        assert not books.spawned or (is_gone and books.answered), "two attempts at once"
     assert judged.outcome is expected, "the outcome before a commit"
     assert commits_files(judged) == (expected is Outcome.SUCCEEDED), "a commit of a bad run"
     if not commits_files(judged):
@@ -334,6 +409,9 @@ def _check_effect(books, before, after, event, effect):
         assert (Action.TERMINATE, stage) not in books.done, "its group has had the signal"
         told = any(done is Action.TERMINATE for done, _ in books.done)
         assert not (told and after.policy.stages_only), "only the stages were to be told"
+        if after.policy.leftovers is CleanupScope.HOLDERS and not books.cause:
+            is_unread = stage in _unread_stages(books, after)
+            assert is_unread or "job" in _cuts(books, after), "a job that had let go is stopped"
     if action is Action.CLOSE_READ_ENDS:
         assert books.main_has_ended(after), "a producer would fail for its reader's leaving"
     if action is Action.SEARCH:
@@ -349,10 +427,8 @@ def _check_effect(books, before, after, event, effect):
     if action in (Action.DISOWN, Action.RELEASE):
         assert target < books.spawned and after.phase is RunPhase.FINISHED
     if action is Action.DISOWN:
-        assert (
-            after.policy.leftovers is CleanupScope.NOTHING
-            and (Action.RELEASE, target) not in books.done
-        )
+        assert after.policy.leftovers in (CleanupScope.NOTHING, CleanupScope.HOLDERS)
+        assert (Action.RELEASE, target) not in books.done
         assert after.tree.scope is not CleanupScope.EVERYTHING
     return books
 

@@ -13,6 +13,7 @@ from cuprum._core.state import (
     PipePhase,
     Policy,
     RunPhase,
+    StopReason,
     TreePhase,
     initial,
 )
@@ -422,19 +423,13 @@ def test_what_raises_and_what_commits():
 )
 def test_the_signal_that_an_interruption_sends(why, signal):
     why = requests.Interruption[why]
-    for made in (requests.for_interruption(7, why), requests.for_leaving(7, why, True)):
+    for made in (requests.for_interruption(7, why), requests.for_exception_in_block(7, why)):
         assert (type(made), *made) == (events.Cancelled, 7, signal)
-
-
-def test_the_end_of_a_block_lets_only_a_process_that_has_all_its_input_wind_down():
-    why = requests.Interruption.END_OF_BLOCK
-    assert repr(requests.for_leaving(7, why, True)) == repr(events.WindDown(7))
-    assert repr(requests.for_leaving(7, why, False)) == repr(events.Stopped(7))
 
 
 def test_an_ordinary_exception_stops_a_block_and_cancels_a_run():
     why = requests.Interruption.ORDINARY
-    assert repr(requests.for_leaving(7, why, True)) == repr(events.Stopped(7))
+    assert requests.for_exception_in_block(7, why) == events.Stopped(7, StopReason.EXCEPTION)
     assert repr(requests.for_interruption(7, why)) == repr(events.Cancelled(7))
     assert requests.for_error(7) == (7, Outcome.FAILED)
     assert requests.for_too_much_output(7) == (7, Outcome.OUTPUT_LIMIT)

@@ -17,9 +17,9 @@ from cuprum._core.far import (
     StreamMoved,
     StreamPhase,
 )
-from cuprum._core.state import FarTree, Writes
+from cuprum._core.state import FarTree
 
-WRITES = (Writes.ATOMIC_FILE, Writes.OUTPUT)
+OUTPUTS = (STDOUT, STDERR)
 EVENTS = [
     *Happened,
     *FarTree,
@@ -82,10 +82,9 @@ def check_ending(books, link):
         return
     assert (returncode is None) == (end.lost or end.refused), "no status, and no reason"
     if returncode is not None:
-        unclosed = [WRITES[stream] for stream in {STDOUT, STDERR} - books.closed]
-        assert end.cut >= max(unclosed, default=Writes.NOTHING), "missing output is not admitted"
+        assert end.cut >= {STDOUT, STDERR} - books.closed, "missing output is not admitted"
         assert STDOUT in books.closed or not link.feeds_a_stage, "half an input for the next stage"
-        if end.tree is FarTree.GONE and end.cut is Writes.NOTHING:
+        if end.tree is FarTree.GONE and not end.cut:
             assert LinkAction.KILL_CLIENT not in books.done, "a master connection is killed"
 
 
@@ -101,7 +100,7 @@ def require_an_end(link, events):
 
 
 def search(feeds_a_stage):
-    nodes = [(Books(), Link(10, feeds_a_stage, WRITES))]
+    nodes = [(Books(), Link(10, feeds_a_stage, OUTPUTS))]
     seen, links = set(nodes), set()
     for books, link in nodes:
         if link not in links:
@@ -128,7 +127,7 @@ def trusting(link, honest=far.ending_of):
 
 
 def forgetting_cuts(link, honest=far.ending_of):
-    return honest(link._replace(writes=(Writes.NOTHING, Writes.NOTHING)))
+    return honest(link._replace(outputs=(None, None)))
 
 
 FAULTS = {

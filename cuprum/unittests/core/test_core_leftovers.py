@@ -3,15 +3,15 @@
 import pytest
 
 from cuprum._core import events, requests
-from cuprum._core.state import Outcome, Writes
+from cuprum._core.state import CleanupScope, Outcome
 from cuprum.unittests.core.test_core_examples import GROUPS, Run
 
 
-def with_a_leftover(writes, **policy):
+def with_a_leftover(holds_output, **policy):
     run = Run(**policy)
     run.exit(0, lingers=True)
     run.tick()
-    run.found(5, (900, 0, writes), scope=GROUPS)
+    run.found(5, (900, 0, holds_output), scope=GROUPS)
     return run
 
 
@@ -25,24 +25,47 @@ def stopped(run, *strays):
 
 
 @pytest.mark.parametrize(
-    ("writes", "outcome", "truncated"),
+    ("holds_output", "chose_leftovers", "outcome"),
     [
-        (Writes.NOTHING, Outcome.SUCCEEDED, False),
-        (Writes.OUTPUT, Outcome.SUCCEEDED, True),
-        (Writes.ATOMIC_FILE, Outcome.FAILED, True),
+        (False, False, Outcome.SUCCEEDED),
+        (True, True, Outcome.SUCCEEDED),
+        (True, False, Outcome.FAILED),
     ],
 )
 @pytest.mark.parametrize("stages_only", [False, True])
-def test_a_leftover_that_is_stopped(writes, outcome, truncated, stages_only):
-    run = with_a_leftover(writes, stages_only=stages_only)
-    assert stopped(run, (901, 0), (900, 0, writes)) == "TERMINATE_STRAY:901 TERMINATE_STRAY:900"
+def test_a_leftover_that_is_stopped(holds_output, chose_leftovers, outcome, stages_only):
+    run = with_a_leftover(holds_output, stages_only=stages_only, chose_leftovers=chose_leftovers)
+    effects = stopped(run, (901, 0), (900, 0, holds_output))
+    assert effects == "TERMINATE_STRAY:901 TERMINATE_STRAY:900"
     verdict = run.verdict()
-    assert (verdict.outcome, verdict.truncated) == (outcome, truncated)
+    assert (verdict.outcome, verdict.truncated) == (outcome, holds_output)
     assert (verdict.leftovers, verdict.returncode) == ((900, 901), 0)
 
 
+BY_DEFAULT = {"leftovers": CleanupScope.HOLDERS, "chose_leftovers": False}
+
+
+def test_by_default_a_job_runs_on_as_soon_as_it_has_let_go():
+    run = with_a_leftover(True, **BY_DEFAULT)
+    run.tick()
+    assert run.found(15, (900, 0, False), scope=GROUPS) == "DISOWN:0 RELEASE:0 FINISH:0"
+    assert run.verdict() == (Outcome.SUCCEEDED, 0, False, False, (), False, ())
+
+
+@pytest.mark.parametrize(("holds_output", "outcome"), [(None, "FAILED"), (False, "SUCCEEDED")])
+def test_a_pipe_that_is_cut_is_put_down_to_a_job_unless_a_search_has_ruled_that_out(
+    holds_output, outcome
+):
+    run = with_a_leftover(holds_output, outputs=1, **BY_DEFAULT)
+    assert run(events.Tick, 500) == "FLUSH_OUTPUT:0"
+    run(events.OutputEnded, 500, 0, False)
+    run.tick()
+    run.found(505, scope=GROUPS)  # The job has died of the broken pipe.
+    assert (run.verdict().outcome.name, run.verdict().truncated) == (outcome, True)
+
+
 def test_a_writer_that_ends_within_the_drain_cuts_nothing():
-    run = with_a_leftover(Writes.ATOMIC_FILE)
+    run = with_a_leftover(True)
     run.tick()
     run.found(20, scope=GROUPS)
     assert run.verdict()[:4] == (Outcome.SUCCEEDED, 0, False, False)
@@ -61,7 +84,7 @@ def test_where_a_stage_alone_is_told_its_strays_are_only_killed():
     run = Run(stages=2, stages_only=True)
     assert run.exit(0, code=1) == "TERMINATE:1"
     run.tick()
-    assert run.found(5, (900, 0, Writes.OUTPUT), (901, None), (902, 1)) == ""
+    assert run.found(5, (900, 0, True), (901, None), (902, 1)) == ""
     assert run.tick() == (2000, "KILL:1 KILL_STRAY:900 KILL_STRAY:901 KILL_STRAY:902")
     run.exit(2001, stage=1, code=-9)
     run.found(2002)

@@ -67,22 +67,22 @@ def test_a_reader_that_ends_before_the_last_spawn(at, cause):
 
 
 def failed(stage=0, **policy):
-    run = Run(stages=2, **policy)
+    run = Run(stages=2, **{"has_attempts_left": True, **policy})
     run.exit(1, stage=stage, code=1)
     return run
 
 
 def test_only_a_commands_own_failure_or_timeout_is_retried():
-    cancelled, aborted = failed(), Run()
+    cancelled, aborted = failed(), Run(has_attempts_left=True)
     cancelled(events.Cancelled, 2)
     aborted(events.Aborted, 1, Outcome.FAILED)
-    assert [may_retry(failed().state, Outcome.FAILED, made, 3) for made in (2, 3)] == [True, False]
-    for run in (cancelled, aborted, failed(functions=(0,))):
-        assert not may_retry(run.state, Outcome.FAILED, 1, 3)
-    assert not may_retry(failed().state, Outcome.SPAWN_FAILED, 1, 3)
+    assert may_retry(failed().state, Outcome.FAILED)
+    for run in (cancelled, aborted, failed(functions=(0,)), failed(has_attempts_left=False)):
+        assert not may_retry(run.state, Outcome.FAILED)
+    assert not may_retry(failed().state, Outcome.SPAWN_FAILED)
     for clock in Clock:
-        state = Run().state._replace(fired=Deadline(clock, 1, 1))
-        assert may_retry(state, Outcome.TIMED_OUT, 1, 3) is (clock is not Clock.BUDGET)
+        state = Run(has_attempts_left=True).state._replace(fired=Deadline(clock, 1, 1))
+        assert may_retry(state, Outcome.TIMED_OUT) is (clock is not Clock.BUDGET)
 
 
 def test_the_wait_doubles_up_to_a_point_and_ends_with_the_budget():

@@ -2,7 +2,7 @@ from typing import NamedTuple
 
 import pytest
 
-from cuprum._core import events, meter, reducer
+from cuprum._core import cuts, events, meter, reducer
 from cuprum._core.effects import Action, Effect
 from cuprum._core.meter import MeterAction
 from cuprum._core.state import Outcome, PipePhase, Policy, RunPhase, StagePhase, State, TreePhase
@@ -65,7 +65,9 @@ def test_the_search_notices_grace_past_a_limit(monkeypatch):
         search(SMALL._replace(limits=explorer.LIMITS))
 
 
-@pytest.mark.parametrize("scope", slow_but_for(explorer.SPECIAL_SCOPES, "a lost spawn"))
+@pytest.mark.parametrize(
+    "scope", slow_but_for(explorer.SPECIAL_SCOPES, "a lost spawn", "jobs by default")
+)
 def test_so_does_every_state_of_a_special_kind_of_run(scope):
     states, steps = search(scope)
     assert steps > states > 1000  # A search that shrank to nothing would pass everything.
@@ -258,7 +260,7 @@ def test_the_search_notices_a_search_that_comes_before_a_lost_spawn_has_its_mark
 # Commits
 
 
-@pytest.mark.parametrize("ignored", [Commit.UNFINISHED, Commit.STILL_OPEN, Commit.DONE])
+@pytest.mark.parametrize("ignored", [Commit.UNFINISHED, Commit.DONE])
 def test_the_search_notices_a_verdict_that_ignores_the_commit(monkeypatch, ignored):
     def ignoring(state, requests=(), dropped=0, commit=Commit.NOT_TRIED):
         return verdict(state, requests, dropped, Commit.NOT_TRIED if commit is ignored else commit)
@@ -270,10 +272,32 @@ def test_the_search_notices_a_verdict_that_ignores_the_commit(monkeypatch, ignor
 
 def test_the_search_notices_a_half_written_file_that_would_be_committed(monkeypatch):
     monkeypatch.setattr(
-        "cuprum._core.verdict.is_half_written", lambda state, commit: commit is Commit.STILL_OPEN
+        "cuprum._core.verdict.cut_of_run", lambda state: cuts.unasked_cut(state, cuts.Taker.CALLER)
     )
-    with pytest.raises(AssertionError, match="the outcome before a commit"):
+    with pytest.raises(AssertionError, match=r"the outcome before a commit|a cut is excused"):
         search(explorer.SPECIAL_SCOPES["an atomic file"])
+
+
+# Cuts
+
+
+def test_the_search_notices_a_job_that_is_cut_off_in_silence(monkeypatch):
+    monkeypatch.setattr(cuts, "cut_off_a_job", lambda state: state.tree.stopped_a_holder)
+    with pytest.raises(AssertionError, match="a cut for"):
+        search(explorer.SPECIAL_SCOPES["jobs by default"])
+
+
+def test_the_search_notices_a_job_that_is_stopped_although_it_has_let_go(monkeypatch):
+    monkeypatch.setattr(reducer, "_is_still_awaited", lambda state, stray: True)
+    with pytest.raises(AssertionError, match="had let go"):
+        search(explorer.SPECIAL_SCOPES["jobs by default"])
+
+
+def test_the_search_notices_an_attempt_that_starts_beside_the_last(monkeypatch):
+    monkeypatch.setattr("cuprum._core.verdict._could_not_look", lambda state: False)
+    monkeypatch.setattr(referee, "_check_finished", lambda books, state: None)
+    with pytest.raises(AssertionError, match="two attempts at once"):
+        search(explorer.SPECIAL_SCOPES["an attempt"])
 
 
 # The meter

@@ -6,7 +6,7 @@ import pickle
 import signal
 import subprocess
 import time
-from contextlib import contextmanager, suppress
+from contextlib import ExitStack, contextmanager, suppress
 
 import psutil
 import pytest
@@ -229,6 +229,30 @@ def test_a_dropped_connection_is_no_status_and_ends_the_tree(ssh, tmp_path, vict
     assert_stopped_soon(tmp_path)
 
 
+SLOW_TO_CLEAN_UP = """
+if [ -e pids ]; then echo second >>order; exit; fi
+trap 'echo told >>order; sleep 0.3; echo cleaned >>order; exit 1' TERM
+echo $$ >pids; echo up
+sleep 40 & wait
+"""
+
+
+@pytest.mark.parametrize("drop", ["killed", "frozen"])
+def test_the_next_attempt_waits_until_the_last_has_gone_there(run, ssh, tmp_path, drop):
+    """A frozen sshd never tells the first attempt's script that its client has gone."""
+
+    def drop_the_connection(line):
+        if drop == "frozen":
+            stack.enter_context(frozen(own_processes("sshd")))
+        for each in own_processes("ssh"):
+            each.kill()
+
+    options = {"via": ssh, "cwd": tmp_path, "on_line": drop_the_connection, **PATIENT}
+    with ExitStack() as stack:
+        assert run(shell(SLOW_TO_CLEAN_UP), retry=Retry(2, backoff=0), **options).earlier
+    assert written(tmp_path / "order") == ["told", "cleaned", "second"]
+
+
 def test_a_dropped_connection_is_no_end_of_input_even_without_fail_fast(ssh, tmp_path):
     pipeline = shell("echo half; sleep 40", via=ssh) | shell(COMMIT)
     with start(pipeline, cwd=tmp_path, fail_fast=False, check=False, grace=0.3) as process:
@@ -387,12 +411,12 @@ def test_leftovers_apply_there(prefix, leftovers, expected):
 def test_a_daemon_that_a_later_failure_cannot_reach_is_admitted(prefix, tmp_path):
     pipeline = shell(JOB_AND_DAEMON, via=prefix) | shell("cat >pids; exit 1") | cmd("cat")
     with pytest.raises(CommandFailed, match="did not confirm"):
-        run_sync(pipeline, cwd=tmp_path)
+        run_sync(pipeline, cwd=tmp_path, leftovers="group")
     kill_own(tree_pids(tmp_path)[1])
 
 
 def test_a_job_that_keeps_the_output_open_is_cut_off_and_commits_nothing(via, tmp_path):
-    with in_time(), pytest.raises(CuprumError, match="still had its output open") as caught:
+    with in_time(), pytest.raises(CuprumError, match="still held its output") as caught:
         out = File(tmp_path / "out", atomic=True)
         run_sync(shell("echo half; sleep 40 &"), via=via, stdout=out, drain=0.1)
     assert caught.value.result.truncated and not (tmp_path / "out").exists()

@@ -1,5 +1,15 @@
 import pytest
 
+from cuprum import scope
+from cuprum.unittests.far.conftest import sshd  # noqa: F401
+
+
+@pytest.fixture(params=["here", "over ssh"])
+def via(request, tmp_path):
+    """None, or a real sshd. Either way, commands start in the test's own directory."""
+    with scope(cwd=tmp_path):
+        yield None if request.param == "here" else request.getfixturevalue("sshd").via()
+
 
 @pytest.fixture(autouse=True)
 def _in_an_empty_directory(tmp_path, monkeypatch):

@@ -1,4 +1,4 @@
-"""The manual's backup, on a real pg_dump, leaves the whole new archive or the old one."""
+"""However it is written, a real backup leaves the whole new archive or the old one."""
 
 import glob
 import gzip
@@ -6,16 +6,19 @@ import hashlib
 import os
 import random
 import shutil
+import sqlite3
 import subprocess
 import sys
 import tempfile
 import time
+from contextlib import closing
 from pathlib import Path
 
 import pytest
 
-from cuprum import cmd, run_sync, start
-from cuprum.unittests.support import ROOT, eventually, started
+from cuprum import PIPE, CuprumError, File, Retry, cmd, run_sync, shell, start
+from cuprum.unittests.far.sides import need
+from cuprum.unittests.support import ROOT, disk_full_at, eventually, started
 
 # Debian keeps the server's programs out of PATH.
 INITDB = shutil.which("initdb") or max(glob.glob("/usr/lib/postgresql/*/bin/initdb"), default=None)
@@ -104,3 +107,65 @@ def test_sigkill_of_the_host_at_random_moments(database, kills):
             time.sleep(rng.uniform(0, 1.2 * duration))
         outcomes.append(is_new())
     assert kills < 100 or set(outcomes) == {True, False}
+
+
+# Each way is given the dump's command, and the options of the run that writes the archive.
+
+
+def as_a_pipeline(dump, request, **options):
+    run_sync(dump | cmd("gzip"), **options)
+
+
+def as_a_shell_line(dump, request, **options):
+    run_sync(shell('"$@" | gzip', *dump.argv), **options)
+
+
+def through_a_writer(dump, request, retry=None, **options):
+    """A live process cannot be retried, so its caller has to loop."""
+    for tries_left in reversed(range(retry.attempts if retry else 1)):
+        try:
+            with start(["gzip"], stdin=PIPE, **options) as packer, packer.writer() as file:
+                with start(dump, timeout=options["timeout"]) as dumper:
+                    return shutil.copyfileobj(dumper.reader(), file)
+        except CuprumError:
+            if not tries_left:
+                raise
+
+
+def over_ssh(dump, request, **options):
+    ssh = request.getfixturevalue("sshd").via()
+    run_sync(shell('"$@" | gzip', *dump.argv, via=ssh, cwd=os.getcwd()), **options)
+
+
+@pytest.fixture(params=["postgres", "sqlite"])
+def dump(request):
+    """The arguments of a dump, and its last line."""
+    if request.param == "postgres":
+        return [postgres("pg_dump"), request.getfixturevalue("database")], b"dump complete\n"
+    ARCHIVE.parent.mkdir()
+    ARCHIVE.write_bytes(b"old")
+    with closing(sqlite3.connect("shop.db")) as db, db:
+        db.execute("CREATE TABLE users (n, name)")
+        db.executemany("INSERT INTO users VALUES (?, 'Zoë')", [(n,) for n in range(ROWS)])
+    return [need("sqlite3"), "shop.db", ".dump"], b"COMMIT;\n"
+
+
+@pytest.mark.parametrize("way", [as_a_pipeline, as_a_shell_line, through_a_writer, over_ssh])
+def test_each_way_under_each_fault(request, dump, way):
+    argv, last_line = dump
+    half = '"$@" | head -c 100000'
+
+    def back_up(script, timeout=60, **options):
+        command = cmd("sh", "-c", script, "sh", *argv)
+        way(command, request, stdout=File(ARCHIVE, atomic=True), timeout=timeout, **options)
+
+    with pytest.raises(CuprumError, match="code 3"):
+        back_up(f"{half}; exit 3")
+    with disk_full_at(20_000), pytest.raises(CuprumError, match="could not be written"):
+        back_up('exec "$@"')
+    with pytest.raises(CuprumError, match="timed out"):
+        back_up(f"{half}; sleep 30", timeout=0.5)
+    assert (os.listdir(ARCHIVE.parent), ARCHIVE.read_bytes()) == ([ARCHIVE.name], b"old")
+    back_up(f'[ -e tried ] && exec "$@"; touch tried; {half}; exit 3', retry=Retry(2, backoff=0))
+    text = gzip.decompress(ARCHIVE.read_bytes())
+    assert (text.count("Zoë".encode()), text.count(last_line)) == (ROWS, 1)

@@ -116,15 +116,14 @@ def test_input_that_the_encoding_lacks_is_not_sent_as_question_marks(run):
 
 def test_runs_of_a_batch_cannot_share_what_only_one_can_have():
     Path("in").write_text("data")
-    with open("in") as source, open("out", "wb") as out:
+    with open("in") as source:
         for targets, options, words in [
             ([TOUCH] * 2, {"stdin": source}, "part of stdin"),
             ([Job(TOUCH, stdout=Path(name)) for name in ("a", "./a")], {}, "would overwrite"),
-            ([TOUCH] * 2, {"stdout": out, "retry": Retry(2)}, "cannot rewind"),
         ]:
             with pytest.raises(ValueError, match=words):
                 run_many_sync(targets, limit=2, **options)
-    assert sorted(os.listdir()) == ["in", "out"]
+    assert sorted(os.listdir()) == ["in"]
     with pytest.raises(ValueError, match="would overwrite"):
         run_many_sync((Job(["echo", n], stdout=Path("a")) for n in "12"), limit=1)
     assert Path("a").read_text() == "1\n"

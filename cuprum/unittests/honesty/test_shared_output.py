@@ -1,9 +1,11 @@
 """Runs that write to one place keep their lines whole, and a stalled reader holds up only them."""
 
 import asyncio
+import gzip
 import io
 import json
 import os
+import random
 import socket
 import sys
 import tty
@@ -15,7 +17,7 @@ import anyio
 import pytest
 
 import cuprum
-from cuprum import File, Job, run_many_sync, shell
+from cuprum import STDOUT, File, Job, run_many_sync, shell
 from cuprum.unittests.support import GENEROUS, python, run_host
 
 # It writes in blocks that end in the middle of a line, and lets the other job in between.
@@ -50,12 +52,32 @@ def test_the_lines_of_a_batch_are_not_mixed(place, is_async):
     assert_whole(Path("log").read_text())
 
 
-def test_a_last_line_without_an_ending_gets_one_only_if_another_job_follows():
-    run_many_sync([["printf", "half"]] * 2, limit=2, stdout=File("two", append=True))
-    run_many_sync([["printf", "exact"]], limit=2, stdout=File("one", append=True))
-    run_many_sync([["printf", "part"]] * 2, limit=1, stdout=File("in turn", append=True))
+@pytest.mark.parametrize("is_async", [False, True])
+def test_data_that_jobs_share_comes_one_whole_run_at_a_time(via, is_async):
+    parts = [random.Random(n).randbytes(3 << 20) for n in range(4)]
+    jobs = [cuprum.Job(["gzip", "-1"], input=part) for part in parts]
+    options = {"limit": 4, "stdout": File("all.gz", append=True), "via": via}
+    asyncio.run(cuprum.run_many(jobs, **options)) if is_async else run_many_sync(jobs, **options)
+    data = gzip.decompress(Path("all.gz").read_bytes())
+    assert {data[n : n + (3 << 20)] for n in range(0, len(data), 3 << 20)} == set(parts)
+
+
+@pytest.mark.parametrize("options", [{"stdout": cuprum.INHERIT}, {"echo": True}])
+def test_our_own_streams_get_whole_lines(capfd, options):
+    first = shell("printf 'one '; touch began; until [ -e done ]; do sleep 0.01; done; echo line")
+    second = shell("until [ -e began ]; do sleep 0.01; done; sleep 0.1; echo another")
+    run_many_sync(
+        [first, second], limit=2, timeout=30, on_result=lambda *_: Path("done").touch(), **options
+    )
+    assert capfd.readouterr().out == "another\none line\n"
+
+
+def test_a_last_line_of_a_log_gets_an_ending_only_if_another_job_follows():
+    for name, count, limit in [("two", 2, 2), ("one", 1, 2), ("in turn", 2, 1)]:
+        log = File(name, append=True)
+        run_many_sync([["printf", "half"]] * count, limit=limit, stdout=log, stderr=STDOUT)
     texts = [Path(name).read_text() for name in ("two", "one", "in turn")]
-    assert texts == ["half\nhalf", "exact", "partpart"]
+    assert texts == ["half\nhalf", "half", "halfhalf"]
 
 
 def test_a_job_that_is_kept_goes_on_writing_to_the_log():

@@ -9,6 +9,7 @@ import io
 import os
 import signal
 import time
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, nullcontext, suppress
 from pathlib import Path
 
@@ -17,7 +18,7 @@ import pytest
 
 import cuprum
 from cuprum import CAPTURE, PIPE, CuprumError, File, Retry, as_file, cmd, shell, transform
-from cuprum.unittests.support import alive, eventually, host_argv, started, written
+from cuprum.unittests.support import alive, disk_full_at, eventually, host_argv, started, written
 
 DATA = b"".join(b"row %d\n" % n for n in range(20_000))
 HALF = DATA[: len(DATA) // 2]
@@ -44,7 +45,7 @@ INPUTS = {
     "as_file of data": lambda job, stack: (job(as_file(DATA)), {}),
     "as_file of a command": lambda job, stack: (job(as_file(cmd("cat", "in"))), {}),
 }
-CANNOT_BE_REPLAYED = {"iterator", "open file", "callable", "atomic and callable"}
+CANNOT_BE_REPLAYED = {"iterator", "open file"}
 
 
 def in_memory(sink, held):
@@ -55,6 +56,10 @@ def on_disk(stdout):
     return {"stdout": stdout}, lambda result: Path("out").read_bytes()
 
 
+def appended():
+    return {"stdout": File("out", append=True)}, lambda result: Path("out").read_bytes()[3:]
+
+
 # Each gives the options, and a way to read back what was stored.
 OUTPUTS = {
     "capture": lambda stack: ({}, lambda result: result.stdout_bytes),
@@ -62,6 +67,7 @@ OUTPUTS = {
     "atomic": lambda stack: on_disk(File("out", atomic=True)),
     "atomic and capture": lambda stack: on_disk([File("out", atomic=True), CAPTURE]),
     "atomic and callable": lambda stack: on_disk([File("out", atomic=True), len]),
+    "appended": lambda stack: appended(),
     "open file": lambda stack: on_disk(opened(stack, "out", "wb")),
     "object": lambda stack: in_memory(lambda held: held, io.BytesIO()),
     "callable": lambda stack: in_memory(lambda held: lambda data: held.write(data), io.BytesIO()),
@@ -105,7 +111,7 @@ def test_a_failure_of_the_job(run):
 def test_a_retry(run):
     script = f'[ -e tried ] || {{ touch tried; head -c 1000 "$@"; exit 1; }}; {COPY}'
     for source, destination, target, options, stored in cells(script):
-        if source in CANNOT_BE_REPLAYED or destination in CANNOT_BE_REPLAYED - {"open file"}:
+        if source in CANNOT_BE_REPLAYED:
             with pytest.raises(ValueError, match="retry"):
                 run(target, retry=Retry(2, backoff=0), **options)
             assert not Path("tried").exists()
@@ -126,6 +132,52 @@ def test_leaving_a_block():
             result = process.poll()
             assert result.ok or not (has_input or "atomic" in destination)
             assert not result.ok or stored(result) == DATA, (source, destination)
+
+
+ON_DISK = ("Path", "atomic", "atomic and capture", "atomic and callable", "appended", "open file")
+
+
+def test_a_full_disk(run):
+    """A program that writes a file by itself has to report its own failure, as ``cat`` does."""
+    inputs = {name: given for name, given in INPUTS.items() if name != "as_file of data"}
+    for _, destination, target, options, stored in cells(inputs=inputs):
+        if destination not in ON_DISK:
+            continue
+        with disk_full_at(len(HALF)), pytest.raises(CuprumError):
+            run(target, grace=0.02, **options)
+        assert "atomic" not in destination or stored(None) == b"old"
+
+
+def test_a_job_that_is_cut_off(run, via):
+    script = 'head -c 1000 "$@"; sleep 30 &'
+    for _, destination, target, options, stored in cells(script, {"bytes": INPUTS["bytes"]}):
+        with pytest.raises(CuprumError, match="background job") as caught:
+            run(target, drain=0.02, check=False, stderr=cuprum.DEVNULL, via=via, **options)
+        assert not caught.value.result.ok
+        assert "atomic" not in destination or stored(None) == b"old"
+
+
+def test_a_thread_pool_in_a_dry_run():
+    for _, _, target, options, _ in cells():
+        with cuprum.scope(dry_run=True), ThreadPoolExecutor() as pool:
+            assert not pool.submit(cuprum.run_sync, target, **options).result().ok
+        assert not Path("pid").exists()
+
+
+@pytest.mark.parametrize("ending", ["success", "failure", "retry"])
+def test_through_via(run, ending):
+    """A prefix that stays on this machine takes the same path as ssh, and is far quicker."""
+    half = 'touch tried; head -c 1000 "$@"; exit 1'
+    script = {"success": COPY, "failure": half, "retry": f"[ -e tried ] || {{ {half}; }}; {COPY}"}
+    inputs = {name: INPUTS[name] for name in ("bytes", "Path", "stage")}
+    retry = Retry(2, backoff=0) if ending == "retry" else None
+    for source, destination, target, options, stored in cells(script[ending], inputs):
+        result = run(target, via=cuprum.Via(["env"]), retry=retry, check=False, **options)
+        if ending == "failure":
+            assert not result.ok
+            assert_not_committed(destination)
+        else:
+            assert result.ok and stored(result) == DATA, (source, destination)
 
 
 def half_then(ending, stall=lambda: time.sleep(30)):

@@ -44,7 +44,7 @@ def test_what_was_stopped_unseen_is_not_known():
     with cuprum.start(shell("sleep 30 & echo up; wait")) as process:
         process.ready_sync(line="up", timeout=30)
     assert process.stop_sync().usage == Usage(None, None)
-    assert run_sync(shell("sleep 30 & true"), drain=0).usage == Usage(None, None)
+    assert run_sync(shell("sleep 30 & true"), drain=0, leftovers="group").usage == Usage(None, None)
 
 
 def test_what_never_started_has_none():

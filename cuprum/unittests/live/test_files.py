@@ -129,9 +129,9 @@ def test_a_run_that_does_not_end_well_gives_no_end_of_file(read, target, options
 
 
 def test_nor_does_one_that_is_stopped():
-    with ThreadPoolExecutor() as pool, start(shell("echo half; sleep 30")) as process:
+    with ThreadPoolExecutor() as pool, start(shell("echo half; sleep 30"), grace=0.2) as process:
         reading = pool.submit(process.reader().read)
-    with pytest.raises(CuprumError, match="may be incomplete") as caught:
+    with pytest.raises(CuprumError, match="still running when its block ended") as caught:
         reading.result()
     assert not isinstance(caught.value, EOFError)
 
@@ -292,13 +292,14 @@ def test_an_interrupted_write_reaches_the_caller_through_a_wrapper():
             with pytest.raises(BoomError), process.writer() as file:
                 with gzip.GzipFile(mode="wb", fileobj=file, compresslevel=0) as packed:
                     packed.writelines([DATA] * 9)
-            assert process.wait_sync().outcome is Outcome.STOPPED
+            with pytest.raises(CuprumError, match="did not get all its input"):
+                process.wait_sync()
     finally:
         signal.signal(signal.SIGUSR1, previous)
 
 
-@pytest.mark.parametrize("how", ["plain", "through gzip", "flushed"])
-def test_what_an_except_clause_writes_is_part_of_a_whole_input(how):
+@pytest.mark.parametrize("how", ["through gzip", "flushed"])
+def test_what_an_except_clause_writes_is_whole_once_more_has_followed(how):
     data = gzip.compress(DATA) if how == "flushed" else DATA
     with start(COMMITS, stdin=PIPE, grace=30) as process, process.writer() as file:
         with gzip.open(file, "wb", 0) if how == "through gzip" else nullcontext(file) as target:
@@ -308,8 +309,7 @@ def test_what_an_except_clause_writes_is_part_of_a_whole_input(how):
                 target.write(data)
         if how == "flushed":
             file.flush()
-    final = Path("final").read_bytes()
-    assert (final if how == "plain" else gzip.decompress(final)) == DATA
+    assert gzip.decompress(Path("final").read_bytes()) == DATA
 
 
 def test_a_writer_that_is_used_to_report_an_earlier_exception_works():

@@ -49,7 +49,7 @@ def test_a_number_is_not_given_up_while_a_caller_may_write_to_it(before_our_writ
 def test_a_short_piece_never_lands_inside_a_long_one(before_our_write):
     def send_from_another_thread(end):
         other.start()
-        eventually(lambda: cat._exchange._sends)
+        eventually(lambda: cat._run.shared.input_queued)
         with pytest.raises(TimeoutError):
             cat.read_sync(1, timeout=0.1)
 

@@ -44,13 +44,17 @@ class Blocking:
 def each_way(test, ways=("blocking", "asyncio", "trio")):
     """The test's first argument is ``start``."""
 
-    def wrapper(way, request):
-        fixtures = map(request.getfixturevalue, list(inspect.signature(test).parameters)[1:])
+    names = list(inspect.signature(test).parameters)[1:]
+
+    def wrapper(way, **given):
+        fixtures = [given[name] for name in names]
         if way != "blocking":
             return on_loop(way, partial(test, start, *fixtures))
         with pytest.raises(StopIteration):
             test(lambda *args, **options: Blocking(start(*args, **options)), *fixtures).send(None)
 
+    kind = inspect.Parameter.POSITIONAL_OR_KEYWORD
+    wrapper.__signature__ = inspect.Signature([inspect.Parameter(n, kind) for n in ("way", *names)])
     return pytest.mark.parametrize("way", ways)(wrapper)
 
 

@@ -129,7 +129,7 @@ def test_a_child_can_neither_forge_a_line_nor_drive_the_terminal(caplog):
         (Script().hang(), []),
         (Script().ignore_stop().hang(), ["SIGKILL"]),
         (Script().unkillable().hang(), ["SIGKILL", "survivors", "pipe closed"]),
-        (Script().hold_pipes(), ["leftovers='keep'", "pipe closed"]),
+        (Script().hold_pipes(), ["background jobs", "pipe closed"]),
     ],
 )
 def test_what_is_logged(cuprum_world, caplog, seen, script, warnings):
@@ -147,7 +147,10 @@ def test_what_is_logged(cuprum_world, caplog, seen, script, warnings):
 
 
 def test_logging_is_silent_until_configured():
-    code = "import logging; print(run_sync(shell('sleep 30 & true'), drain=0.01).truncated)"
+    code = """
+        import logging
+        print(run_sync(shell('sleep 30 & true'), drain=0.01, leftovers='group').truncated)
+    """
     assert run_host(code) == ["True"]
 
 

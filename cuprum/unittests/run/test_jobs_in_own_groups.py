@@ -36,31 +36,34 @@ def test_a_job_under_timeout_is_stopped_and_named(every_run, tmp_path):
         timeout 30 sh -c 'echo $$ >up; exec sleep 30' >/dev/null 2>&1 &
         echo $!; cat up
     """
-    result = every_run(cuprum.shell(script), cwd=tmp_path, drain=0.2)
+    result = every_run(cuprum.shell(script), cwd=tmp_path, drain=0.2, leftovers="group")
     assert outlived(result) == [False, False]
     assert result.ok and set(result.leftovers) == set(map(int, result.stdout.split()))
 
 
 @pytest.mark.parametrize("target", [JOB_CONTROL, JOB_CONTROL | cmd("cat")], ids=["alone", "piped"])
 def test_a_job_of_a_shell_with_job_control_is_stopped_and_named(every_run, target):
-    result = every_run(target, drain=0.2)
+    result = every_run(target, drain=0.2, leftovers="group")
     assert (outlived(result), result.leftovers) == ([False], (int(result.stdout),))
 
 
 def test_such_a_job_gets_the_drain(run, tmp_path):
     script = "set -m; (sleep 0.1; touch finished) >/dev/null 2>&1 &"
-    assert run(["bash", "-c", script], cwd=tmp_path, drain=20).leftovers == ()
+    assert run(["bash", "-c", script], cwd=tmp_path, drain=20, leftovers="group").leftovers == ()
     assert (tmp_path / "finished").exists()
 
 
 @pytest.mark.parametrize("terminal", [False, True])
 def test_a_daemon_beside_it_is_spared(run, terminal):
-    result = run(JOB_AND_DAEMON, terminal=terminal, stdout=cuprum.CAPTURE, drain=0.2)
+    result = run(
+        JOB_AND_DAEMON, terminal=terminal, stdout=cuprum.CAPTURE, drain=0.2, leftovers="group"
+    )
     assert (outlived(result), len(result.leftovers)) == ([False, True], 1)
 
 
-def test_it_can_be_kept(run):
-    result = run(JOB_CONTROL, leftovers="keep")
+@pytest.mark.parametrize("options", [{}, {"leftovers": "keep"}])
+def test_it_can_be_kept(run, options):
+    result = run(JOB_CONTROL, **options)
     assert (outlived(result), result.leftovers) == ([True], ())
 
 

@@ -16,9 +16,9 @@ from cuprum.unittests.support import alive, eventually, in_time, kill_own, pytho
 pytestmark = pytest.mark.permissions
 
 
-def test_a_job_that_holds_the_pipe_is_cut_off_and_stopped(every_run):
+def test_with_leftovers_a_job_that_holds_the_pipe_is_cut_off_and_stopped(every_run):
     with in_time():
-        result = every_run(shell("sleep 30 & echo done $!"), drain=0.1)
+        result = every_run(shell("sleep 30 & echo done $!"), drain=0.1, leftovers="group")
     word, job = result.stdout.split()
     assert (word, result.ok, result.truncated, result.late) == ("done", True, True, False)
     assert not alive(job)
@@ -30,19 +30,21 @@ def test_a_job_that_ends_within_the_drain_is_waited_for(every_run):
 
 
 def test_a_job_without_a_pipe_gets_the_drain_too(run, tmp_path):
-    run(shell("(sleep 0.1; touch finished) >/dev/null 2>&1 &"), drain=20, cwd=tmp_path)
+    job = shell("(sleep 0.1; touch finished) >/dev/null 2>&1 &")
+    run(job, drain=20, cwd=tmp_path, leftovers="group")
     assert (tmp_path / "finished").exists()
 
 
 def test_chatter_does_not_extend_the_drain(every_run):
     with in_time():
-        result = every_run(shell("(for i in $(seq 300); do echo x; sleep .1; done) & echo done"))
+        chatter = shell("(for i in $(seq 300); do echo x; sleep .1; done) & echo done")
+        result = every_run(chatter, leftovers="group")
     assert result.ok and result.truncated and "done" in result.stdout.split()
 
 
 def test_the_deadline_ends_the_drain_without_a_timeout(run):
     with in_time():
-        result = run(shell("sleep 30 & echo done"), timeout=0.5, drain=60)
+        result = run(shell("sleep 30 & echo done"), timeout=0.5, drain=60, leftovers="group")
     assert result.ok and result.truncated
 
 
@@ -119,20 +121,13 @@ def test_an_atomic_file_is_not_replaced_if_its_writer_was_stopped(every_run, tmp
     assert (path.read_text(), os.listdir(tmp_path)) == ("old", ["file"])
 
 
-@pytest.mark.parametrize("destination", ["path", "open file", "inherited"])
-def test_output_whose_writer_was_stopped_is_truncated(every_run, tmp_path, capfd, destination):
-    with open(tmp_path / "open", "w") as file:
-        stdout = {"path": tmp_path / "path", "open file": file}.get(destination, cuprum.INHERIT)
-        result = every_run(HALF_THEN_THE_REST, stdout=stdout, stderr=cuprum.DEVNULL, drain=0.1)
-    assert result.ok and result.truncated and result.leftovers
-
-
 def test_a_stopped_job_is_named_and_spoils_no_other_file(every_run, tmp_path, caplog):
     script, path = shell("nohup sleep 30 >/dev/null 2>&1 & echo $!"), tmp_path / "pid"
     with caplog.at_level(logging.WARNING):
-        result = every_run(script, stdout=cuprum.File(path, atomic=True), drain=0.3)
+        file = cuprum.File(path, atomic=True)
+        result = every_run(script, stdout=file, drain=0.3, leftovers="group")
     assert (result.leftovers, result.truncated) == ((int(path.read_text()),), False)
-    assert f"pids [{result.leftovers[0]}]; leftovers='keep'" in caplog.text
+    assert f"pids [{result.leftovers[0]}]" in caplog.text
 
 
 def test_a_timeout_has_no_leftovers(run):

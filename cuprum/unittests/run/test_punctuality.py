@@ -68,4 +68,5 @@ def test_a_timeout_while_a_grandchild_holds_the_pipe(run):
 
 
 def test_the_drain_while_a_grandchild_holds_the_pipe(run):
-    assert_punctual(lambda: run(shell("sleep 30 &"), drain=DRAIN, grace=10).leftovers, DRAIN)
+    options = {"drain": DRAIN, "grace": 10, "leftovers": "group"}
+    assert_punctual(lambda: run(shell("sleep 30 &"), **options).leftovers, DRAIN)

@@ -86,9 +86,10 @@ def test_the_whole_tree_dies(run, code):
 
 
 def test_a_job_that_holds_the_pipe_is_stopped(every_run):
-    with in_time():
-        result = every_run(parent("say(spawn().pid)"), grace=5)
-    assert result.ok and result.truncated and not alive(result.stdout)
+    with in_time(), pytest.raises(cuprum.CuprumError, match="background job") as caught:
+        every_run(parent("say(spawn().pid)"), grace=5)
+    result = caught.value.result
+    assert not result.ok and result.truncated and not alive(result.stdout)
 
 
 def test_a_pipe_holder_that_is_kept_costs_no_thread():
@@ -124,7 +125,7 @@ def test_a_child_that_closes_its_output_and_runs_on(run):
 def test_chatter_does_not_extend_the_drain(run):
     chatter = "import os, time\nfor _ in range(300): os.write(1, b'x'); time.sleep(0.1)"
     with in_time():
-        assert run(parent(f"spawn({chatter!r})")).truncated
+        assert run(parent(f"spawn({chatter!r})"), leftovers="group").truncated
 
 
 def test_cancellation(loop, seen):

@@ -44,7 +44,7 @@ def set_the_clock(monkeypatch, seconds):
 @pytest.mark.parametrize("seconds", [3600, -3600])
 def test_an_unmarked_job_is_found_after_the_clock_was_set(run, monkeypatch, seconds):
     set_the_clock(monkeypatch, seconds)
-    result = run(shell("env -i sh -c 'echo $$; exec sleep 30' & sleep 0.2"))
+    result = run(shell("env -i sh -c 'echo $$; exec sleep 30' & sleep 0.2"), leftovers="group")
     assert result.leftovers and not any(map(alive, result.leftovers))
 
 
@@ -74,7 +74,7 @@ def test_the_watcher_knows_a_stage_although_only_the_host_saw_the_clock_set():
 
 
 def test_a_job_with_a_group_of_its_own_is_found(run):
-    result = run(["bash", "-c", "set -m; sleep 30 >/dev/null 2>&1 & echo $!"])
+    result = run(["bash", "-c", "set -m; sleep 30 >/dev/null 2>&1 & echo $!"], leftovers="group")
     assert result.leftovers == (int(result.stdout),) and not alive(result.stdout)
 
 
@@ -169,7 +169,7 @@ def openbsd(monkeypatch):
 
 
 def test_a_job_is_stopped_where_its_session_cannot_be_seen(run, openbsd):
-    result = run(shell("sleep 30 >/dev/null 2>&1 & echo $!"))
+    result = run(shell("sleep 30 >/dev/null 2>&1 & echo $!"), leftovers="group")
     assert result.leftovers == (int(result.stdout),) and not alive(result.stdout)
 
 

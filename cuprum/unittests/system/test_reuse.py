@@ -61,7 +61,8 @@ def test_a_group_that_no_search_could_clear_is_killed_when_its_run_ends(monkeypa
 
     monkeypatch.setattr(PosixSystem, "search", fail)
     with cuprum.start(["sleep", 30], drain=0.05, grace=0.05):  # Keeps the supervisor at work.
-        job = run_sync(shell("sleep 30 & echo $!"), drain=0.05, grace=0.05).stdout
+        script = shell("sleep 30 & echo $!")
+        job = run_sync(script, drain=0.05, grace=0.05, leftovers="group").stdout
         eventually(lambda: not alive(job))
 
 

@@ -123,7 +123,8 @@ def test_a_timeout_ends_the_tree_spares_the_callers_group_and_restores_echo(host
 def test_it_works_without_a_terminal_and_stops_leftover_jobs():
     code = """
         os.setsid()
-        run_sync(shell("sleep 30 >/dev/null 2>&1 & echo $!"), terminal=True, drain=0.05)
+        script = shell("sleep 30 >/dev/null 2>&1 & echo $!")
+        run_sync(script, terminal=True, drain=0.05, leftovers="group")
     """
     assert not alive(*run_host(code))
 

@@ -53,7 +53,7 @@ def observed_run(target, stages, beat, options):
     limits = {"timeout": (stages + 1.5) * beat, "grace": beat / 2, "drain": beat / 2}
     try:
         result = cuprum.run_sync(target, check=False, **limits, **options)
-    except cuprum.TimeoutExpired as error:
+    except cuprum.CuprumError as error:
         result = error.result
     return (
         (result.outcome, result.failed_stage, result.truncated, result.late, result.stdout_bytes),

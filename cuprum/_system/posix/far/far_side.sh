@@ -12,8 +12,9 @@
 #
 # Variables that are set on the way to the program start with cuprum_, so that they replace none of
 # its environment. These are set ahead of the script: token, mark, script_mark, stop_signal, grace,
-# leftovers, stages_only and saves. Lengths of time are in hundredths of a second. Lists are split
-# at spaces on purpose. Whole-line comments and indentation are removed before the script is sent.
+# leftovers, stages_only, saves, earlier_marks and earlier_wait. Lengths of time are in hundredths
+# of a second. Lists are split at spaces on purpose.
+# Whole-line comments and indentation are removed before the script is sent.
 #
 # A group is signalled as `kill -TERM -123`, the one spelling that all shells take. dash refuses
 # `-s TERM -123`. BusyBox sends the signal for `-s TERM -- -123`, but then says that it has failed.
@@ -212,15 +213,51 @@ report_tree() {
     return "$1"
 }
 
+# Whether a background job holds the pipe that one of these relays reads. If a relay has ended, its
+# holder has finished since the near side stopped reading, and we assume that it was a job. We
+# assume the same where we cannot look.
+job_holds_output() {
+    scope=group
+    search
+    [ -z "$is_blind" ] || [ -z "$members" ] || return 0
+    for relay; do
+        kill -0 "$relay" || return 0
+        for pid in $members; do
+            [ -r "/proc/$pid/fd" ] || return 0
+            # POSIX has had -ef since 2024, and every shell that we support for far longer.
+            # shellcheck disable=SC3013
+            for file in "/proc/$pid/fd/"*; do [ "$file" -ef "/proc/$relay/fd/0" ] && return; done
+        done
+    done
+    return 1
+}
+
 # Stops what the `leftovers` option does not allow to stay, after the program has ended by itself.
+# It is given how long to wait first, and then the relays of the outputs that were cut short.
 sweep() {
-    scope=$cuprum_leftovers
-    if [ "$scope" != keep ] && ! wait_until_gone "$1"; then
+    patience=$1 to_stop=$cuprum_leftovers
+    shift
+    if [ "$to_stop" = holders ]; then
+        to_stop=keep
+        [ $# -gt 0 ] && job_holds_output "$@" && to_stop=group && report job-stopped
+    fi
+    scope=$to_stop
+    if [ "$scope" != keep ] && ! wait_until_gone "$patience"; then
         terminate_tree "$cuprum_stop_signal"
         finish_stopping || { scope=all && report tree unconfirmed && return; }
     fi
     scope=all
     if is_gone && [ -z "$is_blind" ]; then report tree gone; else report tree left; fi
+}
+
+# Under `retry`, the program must not start while anything of a failed attempt is running. If that
+# attempt's connection was lost, its own script may be stopping it just now. It then gets the grace
+# in which to do so, since a second signal could interrupt the clean-up that the first one began.
+stop_earlier_attempts() {
+    begin_searching
+    marks="-eCUPRUM_RUNS.+($cuprum_earlier_marks)" script_marks='' session=none has_exited=1
+    [ -n "$cuprum_has_proc" ] || return
+    wait_until_gone "$cuprum_earlier_wait" || { terminate_tree "$cuprum_stop_signal"; finish_stopping; }
 }
 
 # ---- Frames ----
@@ -285,7 +322,7 @@ control() {
             ;;
         sweep)
             cancel_timer
-            sweep "$first"
+            sweep "$first" $rest
             is_settled=1
             ;;
         stop)
@@ -458,6 +495,7 @@ relay() {
 # What comes before these two reports is the client's or a login script's.
 report begin
 report begin 3>&1
+[ -z "$cuprum_earlier_marks" ] || (stop_earlier_attempts) || refuse earlier-attempt
 exec 6>&1
 control 6>&- | feed 6>&- | {
     { run_program 6>&- | relay stdout >&6 6>&-; } 4>&1 | relay stderr >&3 6>&-

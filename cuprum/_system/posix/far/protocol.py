@@ -7,8 +7,7 @@ from collections.abc import Iterator
 from functools import cache
 from importlib.resources import files
 
-from cuprum._core.state import Policy
-from cuprum._engine.plan import MARK_VARIABLE, Route, StagePlan
+from cuprum._engine.plan import MARK_VARIABLE, Plan, Route, StagePlan
 
 # This is all that a login shell or a process list ever sees. It means the same in single quotes to
 # bash, fish and tcsh. A line that the connection cut short is not evaluated.
@@ -30,7 +29,8 @@ def script_mark(mark: str) -> str:
     return mark.removesuffix("far") + "script"
 
 
-def opening(token: str, mark: str, policy: Policy, *, saves: bool) -> bytes:
+def opening(token: str, mark: str, plan: Plan, *, saves: bool) -> bytes:
+    policy = plan.policy
     variables = {
         "token": token,
         "mark": mark,
@@ -40,6 +40,8 @@ def opening(token: str, mark: str, policy: Policy, *, saves: bool) -> bytes:
         "leftovers": policy.leftovers.value,
         "stages_only": "1" * policy.stages_only,
         "saves": "1" * saves,
+        "earlier_marks": _quoted("|".join(plan.earlier_marks)),
+        "earlier_wait": hundredths(policy.grace) if plan.lost_a_connection else 0,
     }
     settings = "".join(f"cuprum_{name}={value}; " for name, value in variables.items())
     # A shell reads a line a byte at a time, so it gets a short one, which fetches the rest at once.

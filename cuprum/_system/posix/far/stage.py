@@ -20,10 +20,17 @@ from weakref import WeakValueDictionary
 
 from cuprum._core import far
 from cuprum._core.far import STDERR, STDOUT, Happened, LinkAction, LinkPhase, StreamPhase
-from cuprum._core.state import FarTree, Writes
+from cuprum._core.state import DIRECT_OUTPUT, FarTree
 from cuprum._core.timeouts import soonest
 from cuprum._engine.plan import Environment, Plan, Route, StagePlan, far_mark
-from cuprum._engine.system import Callback, CannotStart, Descriptors, Exit, SpawnFailure
+from cuprum._engine.system import (
+    Callback,
+    CannotStart,
+    CannotWrite,
+    Descriptors,
+    Exit,
+    SpawnFailure,
+)
 from cuprum._host import native
 from cuprum._host.callbacks import do_nothing
 from cuprum._host.threads import start_raw_thread
@@ -35,6 +42,7 @@ from cuprum._system.posix.spawn import Spawn
 _FAR_TIMER_DELAY = 1_000_000_000
 _SHORTEST_CLIENT_CHECK, _LONGEST_CLIENT_CHECK = 500_000, 250_000_000
 _PIDS = ("program", "runner", "stdout", "holder")
+_RELAYS = ("stdout", "stderr")
 _OUTER_RUN_CHECK = 5_000_000
 _now = native.time.monotonic_ns
 
@@ -59,7 +67,7 @@ class FarStage:
         """For a session's script, the stage that is to stop the jobs that it leaves."""
         self._token = os.urandom(12).hex()
         feeds_a_stage = stage.descriptors[1].route is Route.TO_PIPE
-        self._link = far.Link(plan.policy.drain, feeds_a_stage, (self._writes(1), self._writes(2)))
+        self._link = far.Link(plan.policy.drain, feeds_a_stage, (self._output(1), self._output(2)))
         self._inbox: deque[Callback] = deque()
         self._wakeup: PipeWakeup | None = PipeWakeup()
         self._unsent: deque[memoryview] = deque()
@@ -75,12 +83,11 @@ class FarStage:
         self._exit: Exit | None = None
         self._on_exit: Callback = do_nothing
 
-    def _writes(self, number: int) -> Writes:
+    def _output(self, number: int) -> int | None:
         connection = self._stage.descriptors[number]
         if connection.route is Route.OUTPUT:
-            is_atomic = connection.number in self._plan.policy.atomic_outputs
-            return Writes.ATOMIC_FILE if is_atomic else Writes.OUTPUT
-        return self._plan.writes_through(connection)
+            return connection.number
+        return DIRECT_OUTPUT if connection.is_run_output else None
 
     def start(self, client: str, descriptors: Descriptors) -> None:
         """If an exception cuts this short, the client's stdin is dropped and so the client ends."""
@@ -103,7 +110,7 @@ class FarStage:
             assert spawn.pid is not None
             self._client = spawn.pid
             saves = self._stage.far.given is not None
-            self._send(protocol.opening(self._token, self._mark, self._plan.policy, saves=saves))
+            self._send(protocol.opening(self._token, self._mark, self._plan, saves=saves))
             for copier in self._copiers:
                 start_raw_thread(do_nothing, partial(copier.run, client_gone))
             start_raw_thread(do_nothing, self._main)
@@ -258,10 +265,10 @@ class FarStage:
             case ["refused", why]:
                 self.error = _refusal(why, self._stage)
                 self._step(Happened.REFUSED)
-            case ["unread"]:
-                if stream == STDOUT and self._link.streams[STDOUT] is not StreamPhase.CLOSED:
-                    self._is_stdout_unread = True
-                    self._send_frame("unread")
+            case ["job-stopped"]:
+                self._step(Happened.JOB_STOPPED)
+            case ["unwritten", number]:
+                self._on_failed_write(stream, int(number))
             case ["broken", "stdout"] if self._is_stdout_unread:
                 self._step(far.StreamMoved(STDOUT, StreamPhase.CLOSED))
             case ["unfed"]:
@@ -274,10 +281,24 @@ class FarStage:
             case _:
                 self._step(Happened.BROKE)
 
+    def _on_failed_write(self, stream: int, number: int) -> None:
+        """If the next stage has left, the program gets a broken pipe, as a local one would.
+
+        For the run's own output that will not do. The program may have written its last byte into
+        the connection, and exited well, before we find that we cannot pass that on.
+        """
+        if self._link.outputs[stream] == DIRECT_OUTPUT:
+            route, place = self._stage.descriptors[stream + 1]
+            name = self._plan.files[place].path if route is Route.FILE else _RELAYS[stream]
+            self._fail(CannotWrite(name, number))
+        elif stream == STDOUT and self._link.streams[STDOUT] is not StreamPhase.CLOSED:
+            self._is_stdout_unread = True
+            self._send_frame("unread")
+
     def _start_if_ready(self) -> None:
         """A session's script waits for the connection that is to stop its jobs. If that never came
         about, they would outlive the session."""
-        if len(self._begun) < 2 or not self._pids.keys() >= set(_PIDS):
+        if len(self._begun) < 2 or not self._pids.keys() >= {*_PIDS, *_RELAYS}:
             return
         outer = LinkPhase.OPEN if self._outer is None else self._outer._link.phase
         if outer is LinkPhase.CONNECTING:
@@ -338,7 +359,9 @@ class FarStage:
 
     def _sweep(self) -> None:
         has_drained = StreamPhase.CUT in self._link.streams
-        self._send_frame(f"sweep {0 if has_drained else protocol.hundredths(self._link.drain)}")
+        wait = 0 if has_drained else protocol.hundredths(self._link.drain)
+        relays = [self._pids[_RELAYS[stream]] for stream in self._link.cut_outputs]
+        self._send_frame(" ".join(map(str, ["sweep", wait, *relays])))
 
     def _stop(self) -> None:
         self._send_frame(f"stop {protocol.signal_name(self._stop_signal)}")
@@ -391,6 +414,9 @@ def _refusal(why: str, stage: StagePlan) -> CannotStart:
         if stage.cwd and stage.cwd.startswith("~"):
             reason += "; ~ is not expanded, but over ssh a relative cwd starts at the far home"
         return CannotStart(SpawnFailure.OTHER, reason, errno.ENOENT, stage.cwd)
+    if why == "earlier-attempt":
+        reason = "the processes of an earlier attempt could not be confirmed gone"
+        return CannotStart(SpawnFailure.OTHER, reason, errno.EBUSY, None)
     if why == "temporary":
         reason = "a shell session needs a temporary directory there that can be written to"
         return CannotStart(SpawnFailure.OTHER, reason, errno.EROFS, None)

@@ -198,9 +198,10 @@ class OutputCopier:
                 poller = native.select.poll()
                 poller.register(self._target, native.select.POLLOUT)
                 poller.poll(100)
-            except BrokenPipeError:
+            except OSError as error:
+                # This is posted first, so that the failure is known before the stream's end is.
+                self._post(self._stream, ["unwritten", str(error.errno)])
                 self._close_target()
-                self._post(self._stream, ["unread"])
 
     def _close_target(self) -> None:
         if self._target is not None:

@@ -8,6 +8,7 @@ import sys
 from functools import partial
 
 from benchmarks import (
+    atomic,
     conversation,
     durable,
     lateness,
@@ -27,6 +28,7 @@ BENCHMARKS = {name: partial(speed.measure, name) for name in speed.WORKLOADS} | 
     "transform": conversation.transforming,
     "session": conversation.session,
     "durable": durable.measure,
+    "atomic": atomic.measure,
     "masking": masking.measure,
     **settling.BENCHMARKS,
     **limits.BENCHMARKS,

@@ -11,7 +11,7 @@ from operator import attrgetter
 from typing import NamedTuple
 
 from cuprum._core.backpressure import BACKLOG, READ_AHEAD
-from cuprum._engine.system import Data
+from cuprum._engine.system import Callback, Data
 
 _SMALL = 4096
 _SPARE_MEMORY = 16 << 20
@@ -53,6 +53,8 @@ class Buffer:
         self.closed = False
         self.held = False
         """The pipe is not being read, so the supervisor wants to hear when a cursor moves."""
+        self.notify_sole_reader: Callback | None = None
+        """If this is set, new output wakes that reader alone, and not all who wait for the run."""
         self._chunks: list[Chunk] = []
 
     @property

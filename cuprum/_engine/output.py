@@ -111,7 +111,7 @@ class Outputs:
         if buffer.cursors:
             buffer.append(next(self._order), data)
             self._review(index)
-            self._shared.notify()
+            (buffer.notify_sole_reader or self._shared.notify)()
         if self._shared.plan.outputs[index].captured:
             self._capture(index, data)
 

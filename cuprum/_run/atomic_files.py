@@ -20,7 +20,7 @@ from cuprum._host.wakeup import LockWakeup
 from cuprum._io.subscription import Subscription, next_chunk
 from cuprum._run.planning import PlannedRun
 
-_WRITE_BACK_SIZE = 8 << 20
+_WRITE_BACK_SIZE = 2 << 20
 
 
 class AtomicFiles:
@@ -87,6 +87,10 @@ class AtomicFiles:
     def _write_in_thread(self) -> None:
         wakeup = LockWakeup()
         self._shared.listeners.append(wakeup.notify)
+        for source in self._sources:
+            # Waking the caller for each piece as well would cost a fifth more time.
+            if len(source.buffer.cursors) == 1:
+                source.buffer.notify_sole_reader = wakeup.notify
         while not self._write_what_has_come():
             wakeup.wait(None)
         self._shared.listeners.remove(wakeup.notify)

@@ -13,6 +13,7 @@ from cuprum._command import arguments
 from cuprum._command.command import Argument, cmd
 from cuprum._core.cuts import cut_of_run
 from cuprum._core.requests import InputProgress
+from cuprum._core.state import Outcome
 from cuprum._core.verdict import unconfirmed_stages
 from cuprum._engine.plan import Environment
 from cuprum._engine.system import CannotStart
@@ -28,7 +29,7 @@ from cuprum._options.options import BlockingOptions, Options
 from cuprum._options.routing import refuse_for_many_runs, routes_for
 from cuprum._options.settings import Settings, current_scope
 from cuprum._options.values import DEVNULL
-from cuprum._results.errors import ConnectionFailed, ProgramNotFound
+from cuprum._results.errors import ConnectionFailed, CuprumError, ProgramNotFound
 from cuprum._results.result import Result
 from cuprum._run.api import complete, new_call
 from cuprum._run.call import Call
@@ -129,6 +130,7 @@ class ShellSession:
         """The one script whose state we would take, which is the last that began."""
         self._detached: dict[Run, Process] = {}
         self._current: Call | None = None
+        self._exit_trap: Run | None = None
         self._is_entered = self._in_main_block = False
 
     @property
@@ -250,6 +252,7 @@ class ShellSession:
 
         # An empty context keeps it clear of a budget that has run out, or a dry run.
         script, run = context_outside_blocks().run(prepare)
+        self._exit_trap = run
 
         def steps() -> Steps[None]:
             with closing(script):
@@ -272,6 +275,10 @@ class ShellSession:
             if run.result is not None and unconfirmed_stages(run.state):
                 what = "the far side did not confirm that the session's background jobs are gone"
                 raise ConnectionFailed(what, result=run.result)
+        trap = self._exit_trap and self._exit_trap.result
+        if error is None and trap and trap.outcome is Outcome.TIMED_OUT:
+            what = "the session's EXIT trap was cut short when the grace ran out; raise grace"
+            raise CuprumError(what, result=trap)
         for run in self._detached if error is None else ():
             # A script that we waited for, or had to cut short, is part of the block's own work.
             is_owed = run.input_progress in (InputProgress.CLOSED, InputProgress.GIVEN)

@@ -35,8 +35,6 @@ class Loop:
 
     def __init__(self, system: System, in_background: Callable[[Callback], object]) -> None:
         self.system = system
-        self.before_timer: Callable[[int], None] | None = None
-        """It is told how late the timer is."""
         self.inbox: deque[Callback] = deque()
         self.runs: set[Supervised] = set()
         self.threads: set[int] = set()
@@ -105,10 +103,8 @@ class Loop:
     def _fire_timers(self) -> None:
         now = self._now()
         while self._heap and self._heap[0][0] <= now:
-            when, ticket = heappop(self._heap)
+            _, ticket = heappop(self._heap)
             if (callback := self._timers.pop(ticket, None)) is not None:
-                if self.before_timer is not None:
-                    self.before_timer(now - when)
                 callback()
 
     def _search(self, queue: _Searches, batch: list[tuple[Query, Answer]]) -> None:

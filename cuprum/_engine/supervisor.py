@@ -15,13 +15,11 @@ from typing import Protocol
 from cuprum._engine.loop import Loop, Supervised
 from cuprum._engine.system import Callback, System
 from cuprum._host import forks, native
-from cuprum._host.switch_interval import SwitchInterval
 from cuprum._host.threads import start_raw_thread
 from cuprum._host.wakeup import AsyncWakeup, Wakeup
 
 LINGER = 200_000_000
 _LONGEST_WAIT_FOR_START = 100_000_000
-_SHORT_SWITCHING_TIME = 150_000_000
 _effective_user: Callable[[], int] = getattr(os, "geteuid", int)
 
 
@@ -58,7 +56,6 @@ class Supervisor:
     def __init__(self, new_system: Callable[[], System], living: "list[Supervisor]") -> None:
         self.accepting = True
         self.user = _effective_user()
-        self.switch_interval = SwitchInterval()
         self._living = living
         self._thread_ids: list[int] = []
         start_raw_thread(partial(self._open, new_system), self._main)
@@ -80,7 +77,6 @@ class Supervisor:
         try:
             self.loop = Loop(new_system(), self._in_background)
             self.loop.threads.add(native.thread.get_ident())
-            self.loop.before_timer = self._hurry_if_late
             self._living.append(self)
         finally:
             forks.end_launch(self)
@@ -95,7 +91,6 @@ class Supervisor:
                 loop.end_by_force(error)
                 native.time.sleep(0.001)
         finally:
-            self.switch_interval.restore()
             with suppress(OSError):
                 loop.system.close()
             loop.threads.clear()
@@ -115,11 +110,6 @@ class Supervisor:
                 loop.turn(left)
             else:
                 self.accepting = False
-
-    def _hurry_if_late(self, lateness: int) -> None:
-        if self.switch_interval.shorten(lateness):
-            until = self.loop.system.now() + _SHORT_SWITCHING_TIME
-            self.loop.call_at(until, self.switch_interval.restore)
 
     def _in_background(self, task: Callback) -> None:
         """A search is slow among many processes, so it gets a thread if one can be had."""
@@ -240,7 +230,5 @@ class ThreadedEngine:
         # After a fork without hooks, the numbers of our descriptors may have passed to other
         # files. What owns them is kept, so that no finalizer closes them.
         self._inherited += self._living
-        for supervisor in self._living:
-            supervisor.switch_interval.restore()
         self._living, self._pid, self._has_started_afresh = [], os.getpid(), True
         forks.forget()

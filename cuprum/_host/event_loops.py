@@ -5,16 +5,12 @@ A program that has not imported trio or asyncio is not running it, so neither is
 
 import signal
 import sys
-import threading
 from collections.abc import Callable, Coroutine
 from contextlib import suppress
 from contextvars import copy_context
-from functools import partial
 from typing import Any
 
 from cuprum._host import native
-
-_LONGEST_LOCK_WAIT = 0.02
 
 
 def in_task() -> bool:
@@ -27,35 +23,11 @@ def scheduler() -> Callable[[Callable[[], None]], object]:
     """How another thread has the present loop make a call. It raises RuntimeError once that has
     closed. anyio's own way waits for the call to be made, which the supervisor must never do."""
     schedule: Callable[[Callable[[], None]], object] = (
-        partial(_schedule_on_trio, sys.modules["trio"].lowlevel.current_trio_token())
+        sys.modules["trio"].lowlevel.current_trio_token().run_sync_soon
         if _in_trio()
         else sys.modules["asyncio"].get_running_loop().call_soon_threadsafe
     )
     return schedule
-
-
-def _schedule_on_trio(token: Any, callback: Callable[[], None]) -> None:
-    """``run_sync_soon`` takes a lock. Its holder may be inside a signal handler or a finalizer that
-    is waiting for the supervisor, so a long wait for that lock is left to another thread."""
-
-    def schedule_when_free() -> None:
-        with suppress(RuntimeError):  # The loop has closed meanwhile.
-            token.run_sync_soon(callback)
-
-    lock = getattr(getattr(token, "_reentry_queue", None), "lock", None)
-    # Nobody waits for the main thread, and there a handler's exception could leave the lock held.
-    if lock is None or threading.get_ident() == threading.main_thread().ident:
-        token.run_sync_soon(callback)
-    elif lock.acquire(timeout=_LONGEST_LOCK_WAIT):
-        try:
-            token.run_sync_soon(callback)
-        finally:
-            lock.release()
-    else:
-        try:
-            native.thread.start_new_thread(schedule_when_free, ())
-        except RuntimeError:  # No thread can be had, and the task must still be woken.
-            schedule_when_free()
 
 
 def start_task(main: Callable[[], Coroutine[Any, Any, None]]) -> object:

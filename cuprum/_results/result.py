@@ -90,8 +90,8 @@ class Result:
     tree: tuple[ProcessInfo, ...] = ()
     """Its processes just before a timeout or a limit ended it, each parent before its children."""
     not_carried: tuple[str, ...] = ()
-    """For a script of a :doc:`session <sessions>`, what it set or used that the next script will
-    not have: ``"everything"``, ``"ulimit"``, ``"descriptors"`` or ``"$$"``."""
+    """For a script of a :doc:`session <sessions>`, what it changed that the next script will not
+    have as one bash would: ``"everything"``, ``"ulimit"`` or ``"DEBUG"``."""
     _codec: tuple[str, str] = ("utf-8", "replace")
     _stdout: bytes = b""
     _gap: tuple[int, int] = (0, 0)

@@ -13,7 +13,7 @@ from cuprum._command.display import join
 from cuprum._command.environment import login_variables
 from cuprum._command.secrets import mask
 from cuprum._options.settings import Settings, current_scope
-from cuprum._session import differences, driver, jobs
+from cuprum._session import driver, jobs
 from cuprum._session.channel import Channel, FarChannel
 from cuprum._session.state import (
     PLACEHOLDER_PREFIX,
@@ -145,12 +145,8 @@ class Script:
         If this script saved no state, the earlier one still holds.
         """
         before = self._before
-        if self._channel is None:
+        if self._channel is None or not self.remembers:
             return before, ()
-        is_first = before.program is None
-        met = differences.not_carried(os.fsencode(self._text), before.functions, is_first=is_first)
-        if not self.remembers:
-            return before, met
         if isinstance(self._channel, FarChannel):
             self._channel.received = far_saved
         code = before.status if returncode is None else returncode
@@ -162,7 +158,7 @@ class Script:
             after = after._replace(cwd=before.cwd, physical_cwd=before.physical_cwd)
         if self._has_arguments:
             after = after._replace(arguments=before.arguments)
-        met = ("ulimit",) * changed_limits + met + ("DEBUG",) * after.traces_our_code
+        met = ("ulimit",) * changed_limits + ("DEBUG",) * after.traces_our_code
         return after._replace(status=status), met
 
     def close(self) -> None:

@@ -19,7 +19,7 @@ from cuprum._command.arguments import Overlay, Word
 from cuprum._command.secrets import reveal
 from cuprum._engine.plan import MARK_VARIABLE
 from cuprum._host.files import mode_of
-from cuprum._session import differences, driver, jobs
+from cuprum._session import driver, jobs
 
 PLACEHOLDER_PREFIX = "/tmp/cuprum-removed-"
 _NO_DIRECTORY = "/dev/null"
@@ -154,10 +154,10 @@ def is_variable(name: str) -> bool:
 
 def payload(state: State, script: str, setup: Setup) -> bytes:
     """What the driver reads: the code that restores the state, and then the script."""
-    notes = "" if state.program is None else differences.notes(os.fsencode(script), state.functions)
+    notes = ""
     if last_job := re.search(rb'__cuprum_last_job="(\d+)"', state.jobs):
         script, is_missed = jobs.with_last_job(script, int(last_job[1]))
-        notes += f"{_LAST_JOB_NOTE} {int(last_job[1])}.\n" * is_missed
+        notes = f"{_LAST_JOB_NOTE} {int(last_job[1])}.\n" * is_missed
     values = {
         "fd": setup.saved_fd,
         "file": setup.jobs_file,

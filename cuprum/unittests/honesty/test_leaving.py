@@ -123,12 +123,6 @@ def test_a_sessions_block_does_the_same_for_its_detached_scripts(is_async):
     assert os.listdir() == ["whole"] and Path("whole").read_text() == "data"
 
 
-def test_an_exit_trap_that_is_cut_short_is_the_sessions_error():
-    with in_time(), pytest.raises(CuprumError, match="EXIT trap was cut short"):
-        with cuprum.shell_session(grace=0.2) as session:
-            session.run_sync("trap 'sleep 30' EXIT")
-
-
 # What the result keeps
 
 

@@ -9,7 +9,7 @@ import pytest
 
 import cuprum
 from cuprum import shell_session
-from cuprum._session import differences, driver, jobs, state
+from cuprum._session import driver, jobs, state
 from cuprum.testing import Script, simulate
 from cuprum.unittests.hosts.second_interpreter import in_host
 from cuprum.unittests.support import GENEROUS, alive, eventually, linux_only
@@ -65,9 +65,10 @@ def test_an_exit_trap_that_is_still_set_runs_as_the_block_ends(loop, tmp_path):
 
 
 def test_an_exit_trap_cannot_hold_the_block(tmp_path):
-    with shell_session(cwd=tmp_path, grace=1) as sh:
-        sh.run_sync("trap 'echo $$ >pid; sleep 50' EXIT")
-        began = time.monotonic()
+    with pytest.raises(cuprum.CuprumError, match="EXIT trap was cut short"):
+        with shell_session(cwd=tmp_path, grace=1) as sh:
+            sh.run_sync("trap 'echo $$ >pid; sleep 50' EXIT")
+            began = time.monotonic()
     assert time.monotonic() - began < 40 and not alive((tmp_path / "pid").read_text())
 
 
@@ -78,64 +79,12 @@ def test_an_exit_trap_cannot_hold_the_block(tmp_path):
         ("cd /; kill -9 $$", ("everything",)),
         ("cd /; builtin trap : EXIT; exit", ("everything",)),
         ("ulimit -n 100", ("ulimit",)),
-        ("exec 3>log", ("descriptors",)),
-        ("touch tmp.$$", ("$$",)),
-        ("RANDOM=7", ("RANDOM",)),
+        ("times=3; history=long", ()),
         ("cd /; (ulimit -n 100); export LC_ALL=C; exit 3", ()),
     ],
 )
 def test_the_result_says_what_did_not_carry_over(sh, script, lost):
     assert sh.run_sync(script).not_carried == lost
-
-
-def test_so_does_that_of_a_function_or_a_detached_script(sh):
-    first = sh.run_sync("where() { echo $LINENO $BASH_SOURCE; }; outer() { where; }")
-    assert first.not_carried == sh.run_sync("echo other").not_carried == ()
-    assert sh.run_sync("outer").not_carried == ("LINENO", "BASH_SOURCE")
-    assert sh.detach("echo $$").wait_sync().not_carried == ("$$",)
-
-
-MEETINGS = {
-    'echo "$LINENO"': "LINENO", "echo $((LINENO + 1))": "LINENO", "echo ${BASHPID}": "$$",
-    "trap 'rm tmp.$$' EXIT": "$$", "cat <<END\n$$\nEND": "$$", "cat <<'END' >$$\nit's\nEND": "$$",
-    "coproc cat": "descriptors", "if true; then exec {log}>f; fi": "descriptors",
-    "hash | wc -l": "hash", "enable -n echo": "enable", "history 5": "history", "times": "times",
-    "unset -v a SECONDS": "unset", "getopts ab o": "getopts", "while getopts ab o; do :; done": "",
-    "echo $RANDOM; MY_RANDOM=1": "", "sh -c 'echo $$ $LINENO' # $$": "", "hash -r; hash git": "",
-    "psql <<'END'\nDO $$ x $$;\nEND": "", 'git commit -m "times; history \\$$"': "",
-    "systemctl enable -n x; docker history y; docker exec z <f": "",
-}  # fmt: skip
-
-
-def test_a_difference_is_told_from_the_code_and_not_from_the_text():
-    told = {
-        script: " ".join(differences.not_carried(script.encode(), {}, is_first=False))
-        for script in MEETINGS
-    }
-    assert told == MEETINGS
-
-
-READS = {
-    "cd $_": True, '# Go there.\n\nif cd "${_}"; then :; fi': True, "a | b; (c); echo $_": True,
-    "for x in a; do echo $_; done": True, "x=$(a; b) c $_": True, "check": True,
-    "exit ${PIPESTATUS[0]}": True, 'f() { a; }; echo "${PIPESTATUS[@]}"': True,
-    "mkdir d && cd $_": False, "mkdir 'a|b' 2>&1\ncd $_": False, "perl -ne 'print $_'": False,
-    "echo $_name \\$_": False, "a | b; echo ${PIPESTATUS[0]}": False, "a | b; check": False,
-    "f() { echo $_; }": False, "trap 'echo ${PIPESTATUS[@]}' ERR": False,
-    "cat >f <<'END'\necho $_\nEND": False,
-}  # fmt: skip
-
-
-def test_only_a_read_that_comes_before_any_command_gets_a_note():
-    functions = {b"check": b"check () \n{ \n    return ${PIPESTATUS[0]}\n}\n"}
-    assert {each: bool(differences.notes(each.encode(), functions)) for each in READS} == READS
-
-
-def test_the_note_is_on_stderr_and_not_for_the_first_script(sh):
-    assert sh.run_sync("echo $_; false | true").stderr == ""
-    assert sh.run_sync("echo ${PIPESTATUS[0]}").stderr.startswith("bash: PIPESTATUS has only")
-    assert sh.run_sync("echo $_").stderr.startswith("bash: $_ does not carry over")
-    assert sh.run_sync(": a; echo $_").stderr == ""
 
 
 @pytest.mark.parametrize("start", [":", "set -T"])

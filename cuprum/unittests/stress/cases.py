@@ -70,10 +70,8 @@ class Case:
         if self._loop and random.random() < 0.3 and "cancel" not in without:
             self._plan_cancellation(delay)
         kind = random.choice([KeyboardInterrupt, TimeoutError, None])
-        # On free-threaded Python 3.14, a signal now and then makes trio lose its own wake-up: the
-        # call stays in its queue, and its one-shot epoll entry is spent.
-        hangs_trio = self._loop == "trio" and not HAS_GIL
-        if in_main_thread and self.name not in ("dropped", "forked") and not hangs_trio:
+        # Under trio a signal handler should not run commands, and it must not raise either.
+        if in_main_thread and self.name not in ("dropped", "forked") and self._loop != "trio":
             # An exception at a random instant would as likely wreck the event loop itself.
             exception = kind("from the handler") if kind and not self._loop else None
             if ("raise" if exception else "nested") not in without:
@@ -127,13 +125,8 @@ class Case:
         if self._cancel:
             call = partial(self._cancel, call)
 
-        # As it ends, trio closes its wake-up socket while a signal would still be written to it.
-        async def armed_inside_trio():
-            with armed():
-                return await call()
-
         if self._loop == "trio":
-            return trio.run(armed_inside_trio)
+            return trio.run(call)
         with armed():
             return asyncio.run(call()) if self._loop else call()
 

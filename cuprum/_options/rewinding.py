@@ -28,7 +28,7 @@ Rewind = Callable[[], object]
 def rewinds_for(plan: Plan, settings: Settings, routes: Routes) -> list[Rewind]:
     """The calls that put a run's files back as they are now, before another attempt."""
     _refuse_input_for_one_attempt(settings, routes.stdin)
-    if settings.retry.attempts == 1:
+    if settings.retry is None or settings.retry.attempts == 1:
         return []
     passed = {number for stage in plan.stages for number in stage.descriptors if number > 2}
     return _rewinds_for_passed(passed)

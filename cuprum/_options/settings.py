@@ -3,15 +3,19 @@
 import codecs
 import os
 import sys
-from collections.abc import AsyncIterable, Callable, Iterable, Mapping
-from typing import TYPE_CHECKING, Any, NamedTuple
+from collections.abc import AsyncIterable, Callable, Iterable, Mapping, Sequence
+from typing import Any, Literal, NamedTuple
 
 from cuprum._command.arguments import Overlay
-from cuprum._command.attributes import ids_for
+from cuprum._command.attributes import Account, ids_for
 from cuprum._command.secrets import Secret, reveal, secrets_among
-from cuprum._engine.plan import Allowed
+from cuprum._command.via import Via
+from cuprum._core.limits import ResourceLimits
+from cuprum._core.state import CleanupScope
+from cuprum._engine.plan import Allowed, PtyPlan
 from cuprum._options.following import Followed
-from cuprum._options.options import OPTIONS, Piece
+from cuprum._options.options import OPTIONS, Destination, Piece, Source
+from cuprum._options.values import Line, Retry
 from cuprum._results.decoding import new_decoder
 from cuprum._results.events import Event
 
@@ -72,9 +76,45 @@ class Settings:
     of the class, so an option that is not used costs nothing. Any thread may read them.
     """
 
-    if TYPE_CHECKING:
-
-        def __getattr__(self, option: str) -> Any: ...
+    # These are the types that the checks return. Durations are in nanoseconds.
+    timeout: int | None
+    idle_timeout: int | None
+    idle_on: Literal["work", "output"]
+    limits: ResourceLimits | None
+    grace: int | None
+    drain: int | None
+    echo: bool
+    max_output: int | None
+    mask_output: bool | None
+    retry: Retry | None
+    trace: bool
+    dry_run: bool
+    via: Via | None
+    stop_signal: int
+    stop_target: Literal["tree", "stages"]
+    spare: tuple[str, ...]
+    check: bool
+    fail_fast: bool
+    stdin: Source | None
+    stdout: Destination | Sequence[Destination] | None
+    stderr: Destination | Sequence[Destination] | None
+    on_line: Callable[[Line], object] | None
+    label: str | None
+    keep: tuple[int, int] | None
+    encoding: str
+    errors: str
+    cwd: str | None
+    env: Overlay
+    inherit_env: bool
+    user: Account | None
+    group: Account | None
+    extra_groups: tuple[Account, ...] | None
+    umask: int | None
+    pass_fds: tuple[int, ...] | None
+    leftovers: CleanupScope
+    terminal: bool
+    pty: PtyPlan | None
+    input: bytes | Iterable[Piece] | AsyncIterable[Piece] | None
 
     def __init__(self, caller: str, given: Mapping[str, object]) -> None:
         """``caller`` names the function that was called, for messages."""
@@ -103,16 +143,16 @@ class Settings:
         for name in _NOT_ON_WINDOWS if sys.platform == "win32" else ():
             if getattr(self, name) != OPTIONS[name].default:
                 raise ValueError(f"{name} is not available on Windows")
-        has_limit = self.given.get("max_output") is not None
-        if self.keep and has_limit and sum(self.keep) > self.max_output:
+        limit = self.max_output if "max_output" in self.given else None
+        if self.keep and limit is not None and sum(self.keep) > limit:
             raise ValueError("keep asks for more than max_output allows")
         # Input that is already complete is encoded now, so that an error in it is raised before any
         # process starts.
         source = self.given.get("input")
         if isinstance(source, Piece):
-            vars(self)["input"] = self.encoder(self.secrets)(source)
+            self.input = self.encoder(self.secrets)(source)
         elif isinstance(source, list | tuple):
-            vars(self)["input"] = b"".join(map(self.encoder(self.secrets), source))
+            self.input = b"".join(map(self.encoder(self.secrets), source))
 
     def refuse_async_input(self) -> None:
         source = self.input

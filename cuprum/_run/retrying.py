@@ -10,7 +10,6 @@ from cuprum._engine.plan import Plan, far_mark
 from cuprum._host import shutdown
 from cuprum._options.checks import nanoseconds
 from cuprum._options.rewinding import rewinds_for
-from cuprum._options.values import Retry
 from cuprum._results.result import Result
 from cuprum._run.call import Call
 from cuprum._run.planning import PlannedRun, plan_run
@@ -28,7 +27,8 @@ class Retrying(Call):
     ) -> None:
         """``can_start`` lets a batch delay a later attempt until it has descriptors to spare."""
         self._request = request = planned.request
-        self._retry: Retry = request.settings.retry
+        assert request.settings.retry is not None
+        self._retry = request.settings.retry
         self._rewinds = rewinds_for(planned.plan, request.settings, planned.routes)
         self._can_start = can_start
         self._run = Run(planned, on_event_loop=on_event_loop, will_retry=self._will_retry)

@@ -10,6 +10,8 @@ from pathlib import Path
 
 from cuprum import Via
 from cuprum._options import options, settings
+from cuprum._options.options import OPTIONS
+from cuprum._options.settings import Settings
 from cuprum.unittests import portable
 from cuprum.unittests.support import ROOT
 
@@ -73,3 +75,7 @@ def test_the_readmes_examples_run(tmp_path, monkeypatch):
 
 if __name__ == "__main__":
     print(*listing(), sep="\n")
+
+
+def test_settings_has_a_type_for_each_option():
+    assert Settings.__annotations__.keys() == OPTIONS.keys()

@@ -185,7 +185,7 @@ def starts_no_helper(library):
 
 
 @contextmanager
-def far_side():
+def remote_side():
     """An sshd of our own, on loopback. It descends from no library's child, so none can end it."""
     with socket.create_server(("127.0.0.1", 0)) as free:
         port = free.getsockname()[1]
@@ -202,15 +202,15 @@ def far_side():
         yield ("-oKexAlgorithms=curve25519-sha256", *options)
 
 
-def ends_a_far_job(library):
+def ends_a_remote_job(library):
     """The others run the ``ssh`` program, as they would any command."""
-    with script(f"{SLEEP} > /dev/null 2>&1 & wait"), far_side() as options:
+    with script(f"{SLEEP} > /dev/null 2>&1 & wait"), remote_side() as options:
         if library == "cuprum":
             with cuprum.scope(via=cuprum.Via.ssh("127.0.0.1", *options), cwd=os.getcwd()):
                 assert with_cuprum(2 * TIMEOUT)
         else:
-            Path("script").rename("far")
-            ssh = ["ssh", *options, "127.0.0.1", f"cd {os.getcwd()} && sh far"]
+            Path("script").rename("remote")
+            ssh = ["ssh", *options, "127.0.0.1", f"cd {os.getcwd()} && sh remote"]
             Path("script").write_text(f"exec {shlex.join(ssh)}")
             assert RUNNERS[library](2 * TIMEOUT)
         return soon(lambda: not sleeper())
@@ -307,7 +307,7 @@ CHECKS = {
     "It gives the output so far": keeps_output,
     "It ends a background job": partial(ends, SLEEP),
     "It ends a daemon": partial(ends, f"setsid {SLEEP}"),
-    "It ends a job on another host, over ssh": ends_a_far_job,
+    "It ends a job on another host, over ssh": ends_a_remote_job,
     "It names the process that was stuck": names_what_was_stuck,
     "The child ends if Python is killed": ends_with_python,
     "A pipeline fails if its first stage does": fails_with_a_first_stage,

@@ -9,7 +9,7 @@ from pathlib import Path
 
 from benchmarks.rounds import expect, median_ratio, peak_memory, race
 from cuprum import DEVNULL, cmd, run_many_sync, run_sync
-from cuprum.unittests.far.sides import Sshd
+from cuprum.unittests.remote.sides import Sshd
 
 SIZE = int(os.environ.get("CUPRUM_REMOTE_BYTES", 1 << 30))
 ZEROS = ["head", "-c", str(SIZE), "/dev/zero"]
@@ -63,7 +63,7 @@ def compare(workload, rounds, option=USUAL_HANDSHAKE):
 
 
 def memory():
-    """The host's peak in MB, while that many bytes go to the far side and come back."""
+    """The host's peak in MB, while that many bytes go to the remote side and come back."""
     pipeline = "cmd('head', '-c', %d, '/dev/zero') | cmd('cat', via=Via(['env']))"
     code = f"run_sync({pipeline}, stdout=DEVNULL)"
     return {size: round(peak_memory(code % size) / 1e6) for size in (1, SIZE // 8, SIZE)}

@@ -238,8 +238,8 @@ class _Runner:
 
         If no other run holds any, waiting would not help, so the run starts and takes its chance.
         """
-        # A far stage needs about three times as many as a local one.
-        stages = len(plan.stages) + 2 * len(plan.policy.far)
+        # A remote stage needs about three times as many as a local one.
+        stages = len(plan.stages) + 2 * len(plan.policy.remote)
         if not self.engine.threaded or self._descriptors.reserve(stages):
             return True
         return not any(call.holds_descriptors for call in self._running.values())

@@ -25,8 +25,8 @@ class Via:
     """A way to run commands somewhere else, through a client program of yours.
 
     ``prefix`` is any list of arguments that runs the arguments after it and passes the three
-    streams on, such as ``["kubectl", "exec", "-i", pod, "--"]``. The far side needs a POSIX ``sh``
-    and the usual small tools. See :doc:`remote`.
+    streams on, such as ``["kubectl", "exec", "-i", pod, "--"]``. The remote side needs a POSIX
+    ``sh`` and the usual small tools. See :doc:`remote`.
     """
 
     prefix: tuple[str, ...]
@@ -49,7 +49,7 @@ class Via:
     def ssh(cls, destination: str, *options: PathArg | int) -> "Via":
         """Through ``ssh``, with your keys, agent and configuration. It cannot ask questions."""
         destination = _name("destination", destination)
-        # A far terminal would change the bytes that pass through it, so -T comes last and wins.
+        # A remote terminal would change the bytes that pass through it, so -T comes last and wins.
         prefix = ("ssh", *_words(options), "-T", "--", destination)
         return cls.__new__(cls)._set(prefix, f"ssh {destination}", has_login_shell=True)
 
@@ -78,7 +78,7 @@ class Via:
         return f"<Via {self}>"
 
     def _pasted(self, line: str) -> str:
-        """A line for a shell here, which has a shell on the far side run ``line``."""
+        """A line for a shell here, which has a shell on the remote side run ``line``."""
         return shlex.join([*self.prefix, *([] if self._has_login_shell else ["sh", "-c"]), line])
 
 

@@ -86,10 +86,10 @@ def cut_of_run(state: State) -> Cut | None:
 
 
 def cut_off_a_job(state: State) -> bool:
-    return state.cut_off_a_job or any(s.far.stopped_a_job for s in state.stages if s.far)
+    return state.cut_off_a_job or any(s.remote.stopped_a_job for s in state.stages if s.remote)
 
 
 def cut_outputs(state: State) -> set[int]:
     """The outputs that we stopped reading before their end, here or on a remote machine."""
     local = {index for index, phase in enumerate(state.outputs) if phase is PipePhase.CUT}
-    return local.union(*[stage.far.cut for stage in state.stages if stage.far])
+    return local.union(*[stage.remote.cut for stage in state.stages if stage.remote])

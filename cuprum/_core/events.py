@@ -4,7 +4,7 @@ from typing import NamedTuple, TypeAlias
 
 from cuprum._core.idle import Work
 from cuprum._core.limits import Use
-from cuprum._core.state import CleanupScope, FarEnd, Outcome, StopReason
+from cuprum._core.state import CleanupScope, Outcome, RemoteEnd, StopReason
 from cuprum._core.timeouts import Deadline
 
 
@@ -43,7 +43,7 @@ class Exited(NamedTuple):
     """The most that the tree is known to have used, counting this stage's final figures."""
     reader_left: bool = False
     """Whether the pipe that it writes to has no reader any more."""
-    far: FarEnd | None = None
+    remote: RemoteEnd | None = None
 
 
 class OutputEnded(NamedTuple):

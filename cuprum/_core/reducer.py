@@ -165,7 +165,7 @@ def _on_exited(state: State, event: events.Exited, out: _Out) -> State:
     if stage.phase not in _SIGNALLABLE:
         return state
     exited = Stage(
-        StagePhase.EXITED, stage.pid, event.returncode, stage.terminated, stage.killed, event.far
+        StagePhase.EXITED, stage.pid, event.returncode, stage.terminated, stage.killed, event.remote
     )
     state = _with_stage(state, index, exited)
     ended_well = _ended_well(state, index, event.returncode, event.reader_left)
@@ -177,9 +177,9 @@ def _on_exited(state: State, event: events.Exited, out: _Out) -> State:
     if passed := excess(state.policy.limits, event.use):
         # The limit was passed before the exit, so it is the first cause.
         return _exceed(state, passed, event.now, out)
-    if event.far is not None and (event.far.lost or event.far.refused):
+    if event.remote is not None and (event.remote.lost or event.remote.refused):
         # This is no program's failure, so ``fail_fast=False`` does not let the others go on.
-        cause = Outcome.SPAWN_FAILED if event.far.refused else Outcome.FAILED
+        cause = Outcome.SPAWN_FAILED if event.remote.refused else Outcome.FAILED
         return _stop_everything(_record_failure(state, cause, index), event.now, out)
     if event.lingers:
         state = state._replace(tree=state.tree._replace(scope=CleanupScope.GROUPS))

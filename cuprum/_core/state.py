@@ -92,8 +92,8 @@ DIRECT_OUTPUT = -1
 """Stands where the index of an output pipe would, for a file that a stage writes by itself."""
 
 
-class FarTree(Enum):
-    """What is known of a far stage's processes once it has ended."""
+class RemoteTree(Enum):
+    """What is known of a remote stage's processes once it has ended."""
 
     GONE = auto()
     LEFT = auto()
@@ -101,14 +101,14 @@ class FarTree(Enum):
     UNCONFIRMED = auto()
 
 
-class FarEnd(NamedTuple):
+class RemoteEnd(NamedTuple):
     """How a stage that ran somewhere else has ended, beside its status."""
 
-    tree: FarTree = FarTree.GONE
+    tree: RemoteTree = RemoteTree.GONE
     lost: bool = False
     """The connection failed, so there is no status."""
     refused: bool = False
-    """The far side could not start the program."""
+    """The remote side could not start the program."""
     cut: frozenset[int] = frozenset()
     """The outputs that we stopped reading before their end."""
     stopped_a_job: bool = False
@@ -140,7 +140,7 @@ class Policy(NamedTuple):
     waits_for_pipes: bool = False
     """Whether its one stage is at work until its pipes have ended too, as under ``subprocess``."""
     limits: ResourceLimits | None = None
-    far: tuple[int, ...] = ()
+    remote: tuple[int, ...] = ()
     """The stages that run somewhere else. Like functions, they have no pid and no local tree."""
     chose_leftovers: bool = True
     """Whether the caller gave ``leftovers``, and so has said what is to become of jobs."""
@@ -155,11 +155,11 @@ class Policy(NamedTuple):
     def fails_fast(self, stage: int) -> bool:
         """Whether its failure ends the others, before its reader can see the end of its output.
 
-        A far stage may be anywhere downstream, since those in between would pass a false end on.
+        A remote stage may be anywhere downstream, since those in between would pass a false end on.
         """
         if self.fail_fast or stage > self.last or stage in self.functions:
             return True
-        return any(stage < each <= self.last for each in self.far)
+        return any(stage < each <= self.last for each in self.remote)
 
     def holds_pipe(self, pipe: int) -> bool:
         """Pipe 0 is the run's input, and pipe ``n + 1`` is the one that stage ``n`` writes."""
@@ -174,13 +174,14 @@ class Stage(NamedTuple):
     returncode: int | None = None
     terminated: bool = False
     killed: bool = False
-    far: FarEnd | None = None
+    remote: RemoteEnd | None = None
 
     @property
     def program_was_killed(self) -> bool:
-        """A far stage outlasts its program while a job runs on or a reader holds its output up. A
-        kill at that time has not reached the program, whose status is then not that of SIGKILL."""
-        return self.killed and (self.far is None or self.returncode == 128 + 9)
+        """A remote stage outlasts its program while a job runs on or a reader holds its output up.
+        A kill at that time has not reached the program, whose status is then not that of
+        SIGKILL."""
+        return self.killed and (self.remote is None or self.returncode == 128 + 9)
 
 
 class Tree(NamedTuple):

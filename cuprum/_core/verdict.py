@@ -9,9 +9,9 @@ from cuprum._core.events import Aborted, Cancelled
 from cuprum._core.requests import Request
 from cuprum._core.state import (
     CleanupScope,
-    FarEnd,
-    FarTree,
     Outcome,
+    RemoteEnd,
+    RemoteTree,
     StagePhase,
     State,
     TreePhase,
@@ -79,29 +79,32 @@ def _could_not_look(state: State) -> bool:
     return tree.unidentified or (tree.phase is TreePhase.ABANDONED and not tree.searched)
 
 
-def _far_ends(state: State) -> dict[int, FarEnd]:
-    """Of each far stage that was started. Nothing is known of one that we gave up waiting for."""
-    stages = {index: state.stages[index] for index in state.policy.far}
-    unknown = FarEnd(FarTree.UNCONFIRMED)
-    return {index: stage.far or unknown for index, stage in stages.items() if stage.pid is not None}
+def _remote_ends(state: State) -> dict[int, RemoteEnd]:
+    """Of each remote stage that was started. Nothing is known of one that we gave up waiting
+    for."""
+    stages = {index: state.stages[index] for index in state.policy.remote}
+    unknown = RemoteEnd(RemoteTree.UNCONFIRMED)
+    return {
+        index: stage.remote or unknown for index, stage in stages.items() if stage.pid is not None
+    }
 
 
 def unconfirmed_stages(state: State) -> list[int]:
-    """The far stages of which something may be running that should not be.
+    """The remote stages of which something may be running that should not be.
 
     A stage that ends by itself may leave daemons, and its connection is then closed. If the run is
     ended early after that, they should go too, but we can no longer reach them.
     """
-    if not state.policy.far:
+    if not state.policy.remote:
         return []
     must_all_go = state.tree.scope is CleanupScope.EVERYTHING
-    fine = (FarTree.GONE,) if must_all_go else (FarTree.GONE, FarTree.LEFT)
-    return [index for index, end in _far_ends(state).items() if end.tree not in fine]
+    fine = (RemoteTree.GONE,) if must_all_go else (RemoteTree.GONE, RemoteTree.LEFT)
+    return [index for index, end in _remote_ends(state).items() if end.tree not in fine]
 
 
 def lost_stage(state: State) -> int | None:
-    """A far stage whose connection failed before we had told it to stop."""
-    for index, end in _far_ends(state).items():
+    """A remote stage whose connection failed before we had told it to stop."""
+    for index, end in _remote_ends(state).items():
         if (end.lost or end.refused) and not state.stages[index].terminated:
             return index
     return None

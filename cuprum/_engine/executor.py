@@ -188,7 +188,7 @@ class Executor:
             self._emit(events.Spawned(self._now(), index, child.pid))
             if index in self._unreaped:
                 reap = partial(self._reap, index)
-                # A function or a far stage, whose pid is 0, calls back on its own thread.
+                # A function or a remote stage, whose pid is 0, calls back on its own thread.
                 self._attempt(child.watch, reap if child.pid else partial(self.loop.post, reap))
 
     def _start_on_the_pipes(self) -> None:
@@ -262,7 +262,7 @@ class Executor:
         use = _NO_USE if self._state.policy.limits is None else shared.ledger.use()
         left = self._has_reader_left(index)
         self._emit(
-            events.Exited(self._now(), index, exit.returncode, exit.lingers, use, left, exit.far)
+            events.Exited(self._now(), index, exit.returncode, exit.lingers, use, left, exit.remote)
         )
 
     def _has_reader_left(self, stage: int) -> bool:
@@ -297,7 +297,9 @@ class Executor:
             written -= self._outputs.bytes_read  # That is output, which ``active_at`` dates better.
         if self._state.idle and self._state.idle.counts_work:
             written += sum(each.written for each in tuple(self.shared.launch.functions.values()))
-            written += sum(each.written for each in tuple(self.shared.launch.far_stages.values()))
+            written += sum(
+                each.written for each in tuple(self.shared.launch.remote_stages.values())
+            )
         self._reap_all()
         sampled = events.Sampled(self._now(), active_at, finding.work._replace(written=written))
         if self._meter is None:
@@ -425,8 +427,8 @@ class Executor:
         try:
             for function in launch.functions.values():
                 function.release()
-            for far_stage in launch.far_stages.values():
-                far_stage.release()
+            for remote_stage in launch.remote_stages.values():
+                remote_stage.release()
             if launch.tree is not None:
                 launch.tree.close()
         except Exception as error:

@@ -8,7 +8,7 @@ it has to, it asks to be advanced again later.
 import errno
 import os
 import stat
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 
 from cuprum._engine.files import RunFile
 from cuprum._engine.lookup import find_program
@@ -17,11 +17,11 @@ from cuprum._engine.system import (
     CannotStart,
     Child,
     Descriptors,
-    FarChild,
     Function,
     FunctionChild,
     PipeUse,
     ProcessTree,
+    RemoteChild,
     SpawnFailure,
     System,
 )
@@ -41,10 +41,13 @@ class Launch:
     """
 
     def __init__(
-        self, plan: Plan, functions: Mapping[int, Function], timeout_at: int | None = None
+        self,
+        plan: Plan,
+        functions: Mapping[int, Function],
+        remote_stages: Mapping[int, Callable[[], RemoteChild]],
     ) -> None:
-        """``functions`` has the code of each stage that is no process. ``timeout_at`` is for the
-        far stages, which have to end by then even if they cannot hear from us."""
+        """Two kinds of stage are no local process. ``functions`` has the code of each that is a
+        Python function, and ``remote_stages`` a way to make each that runs somewhere else."""
         self.plan = plan
         self.ends: list[int] = []
         """Every descriptor of the run that is open, but for its files."""
@@ -59,7 +62,7 @@ class Launch:
         self.tree: ProcessTree | None = None
         self.functions: dict[int, FunctionChild] = {}
         """By their stages. The latest may not have started."""
-        self.far_stages: dict[int, FarChild] = {}
+        self.remote_stages: dict[int, RemoteChild] = {}
         """Likewise."""
         self.stage = 0
         """The one that it is working on, and so the one that ``error`` is about."""
@@ -70,7 +73,7 @@ class Launch:
         """An exception landed in a spawn, which may have left a process whose pid we lack."""
         self.over = False
         self._code = functions
-        self._timeout_at = timeout_at
+        self._new_remote_stages = remote_stages
         self._started_without_pid: list[tuple[int, Child]] = []
         self._opened: dict[Connection, int | None] = {}
         self._steps: Iterator[bool] = iter(())
@@ -143,11 +146,11 @@ class Launch:
             if self.stage:
                 yield False
             stage, table = stages[self.stage], tables[self.stage]
-            if stage.far is not None:
-                far_stage = system.new_far_stage(self.plan, self.stage, self._timeout_at)
-                self.far_stages[self.stage] = far_stage
-                far_stage.start(program, table)
-                self._started_without_pid.append((self.stage, far_stage))
+            if stage.remote is not None:
+                remote_stage = self._new_remote_stages[self.stage]()
+                self.remote_stages[self.stage] = remote_stage
+                remote_stage.start(program, table)
+                self._started_without_pid.append((self.stage, remote_stage))
             elif self.stage not in self._code:
                 yield from self._spawn(tree, stage, program, table)
             else:

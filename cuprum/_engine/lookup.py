@@ -18,7 +18,7 @@ def find_program(
     if stage.standard:
         return _standard_program(system, stage, allowed)
     if stage.via is not None:
-        return _far_client(system, stage, allowed)
+        return _remote_client(system, stage, allowed)
     try:
         if stage.cwd is not None:
             system.check_directory(stage.cwd)
@@ -68,18 +68,18 @@ def _standard_program(system: System, stage: StagePlan, allowed: Sequence[Allowe
     return name
 
 
-def _far_client(system: System, stage: StagePlan, allowed: Sequence[Allowed]) -> str:
-    """A far program cannot be looked up from here, so a scope has to allow its very name."""
+def _remote_client(system: System, stage: StagePlan, allowed: Sequence[Allowed]) -> str:
+    """A remote program cannot be looked up from here, so a scope has to allow its very name."""
     program = stage.argv[0]
     for each in allowed:
         if program not in each.programs:
             reason = f"{program!r} is not among the allowed programs {list(each.programs)}"
             raise CannotStart(SpawnFailure.NOT_ALLOWED, reason, None, program)
-    if stage.far is None:
+    if stage.remote is None:
         system.check_spawnable(stage, program, False)
         return program
     try:
-        return system.locate(stage.far.prefix[0], Environment(True, {}))
+        return system.locate(stage.remote.prefix[0], Environment(True, {}))
     except CannotStart as error:
         reason = f"its client {error} on this machine"
         raise CannotStart(error.failure, reason, error.errno, error.path) from None

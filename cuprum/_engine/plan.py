@@ -103,23 +103,23 @@ FileArgumentPlan: TypeAlias = tuple[str | bytes | int, ...]
 holds them, and a number for that pipe."""
 
 
-class FarPlan(NamedTuple):
+class RemotePlan(NamedTuple):
     """How to reach a stage that runs somewhere else."""
 
     prefix: tuple[str, ...]
     has_login_shell: bool
     umask: int | None
     given: bytes | None = None
-    """For a session's script. The program can read this from ``FAR_GIVEN``, and what it writes to
-    ``FAR_SAVED`` comes back to us."""
+    """For a session's script. The program can read this from ``REMOTE_GIVEN``, and what it writes
+    to ``REMOTE_SAVED`` comes back to us."""
 
 
-FAR_GIVEN, FAR_SAVED = 7, 8
+REMOTE_GIVEN, REMOTE_SAVED = 7, 8
 
 
-def far_mark(run_id: str, stage: int) -> str:
-    """What the processes of a far stage carry. No such mark is a part of another."""
-    return f"{run_id}-{stage}-far"
+def remote_mark(run_id: str, stage: int) -> str:
+    """What the processes of a remote stage carry. No such mark is a part of another."""
+    return f"{run_id}-{stage}-remote"
 
 
 class StagePlan(NamedTuple):
@@ -147,7 +147,7 @@ class StagePlan(NamedTuple):
     """``cwd`` as it was given, before it was joined to the directories of its run and scopes."""
     via: object = None
     """The ``Via`` that says where it runs. ``argv``, ``cwd`` and ``env`` then apply there."""
-    far: FarPlan | None = None
+    remote: RemotePlan | None = None
     pipefail: bool = False
     """Whether it is a script that runs with ``pipefail``. ``shown`` has the user's own text."""
 
@@ -197,7 +197,7 @@ class Plan(NamedTuple):
     @property
     def processes(self) -> list[int]:
         """The stages that are local processes. A tree numbers its children as they come here."""
-        others = self.policy.functions + self.policy.far
+        others = self.policy.functions + self.policy.remote
         return [index for index in range(len(self.stages)) if index not in others]
 
     @property

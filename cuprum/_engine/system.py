@@ -14,7 +14,7 @@ from typing import NamedTuple, Protocol, TypeAlias
 from cuprum._core.idle import Work
 from cuprum._core.limits import ResourceLimits
 from cuprum._core.prompts import Activity, InputState
-from cuprum._core.state import CleanupScope, FarEnd
+from cuprum._core.state import CleanupScope, RemoteEnd
 from cuprum._core.usage import ProcessSample, Rusage
 from cuprum._engine.plan import Environment, Plan, PtyPlan, StagePlan
 from cuprum._host.callbacks import Callback as Callback
@@ -82,7 +82,7 @@ class Exit(NamedTuple):
     returncode: int | None
     lingers: bool
     rusage: Rusage | None = None
-    far: FarEnd | None = None
+    remote: RemoteEnd | None = None
 
 
 class Child(Protocol):
@@ -125,14 +125,14 @@ class FunctionChild(Child, Protocol):
         """For a launch. It takes copies of the descriptors."""
 
 
-class FarChild(Child, Protocol):
+class RemoteChild(Child, Protocol):
     """A stage that runs somewhere else. Its pid is 0, and ``watch`` may call back on any thread."""
 
     error: BaseException | None
-    """Why the far side could not start it, or why we could not pass its streams on."""
+    """Why the remote side could not start it, or why we could not pass its streams on."""
     client_returncode: int | None
     saved: bytearray
-    """See ``FarPlan.given``."""
+    """See ``RemotePlan.given``."""
 
     @property
     def written(self) -> int:
@@ -140,7 +140,7 @@ class FarChild(Child, Protocol):
 
     @property
     def recent_output(self) -> tuple[bytes, bytes]:
-        """The ends of the client's stdout, if the far side never began, and of its stderr."""
+        """The ends of the client's stdout, if the remote side never began, and of its stderr."""
 
     def start(self, client: str, descriptors: Descriptors) -> None:
         """For a launch. It takes copies of the descriptors."""
@@ -321,8 +321,6 @@ class System(Protocol):
     def new_tree(self, plan: Plan, ends: list[int]) -> ProcessTree: ...
 
     def new_function(self, function: Function) -> FunctionChild: ...
-
-    def new_far_stage(self, plan: Plan, index: int, timeout_at: int | None) -> FarChild: ...
 
     def data_file(self, data: bytes, ends: list[int]) -> int:
         """A file with no name that holds ``data``."""

@@ -132,7 +132,7 @@ class _PromptWatch:
         is_due = self.due is not None and run.engine.now() >= self.due
         if not (is_due or (self.due is None and self._is_woken_by_change)):
             return False
-        # On a far side we would see only the client, which listens all the time.
+        # On a remote side we would see only the client, which listens all the time.
         can_be_answered = run.takes_sends and not (run.is_input_ended or run.shared.is_input_closed)
         if not can_be_answered or run.tree is None or any(s.via for s in run.plan.stages):
             self.due, self._is_woken_by_change = None, False

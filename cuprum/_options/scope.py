@@ -49,8 +49,8 @@ def scope(
     if cwd is not None:
         given = arguments.path("cwd", cwd)
         joined = arguments.absolute(os.path.join(inner.cwd or "", given))
-        far_cwd = os.path.join(inner.far_cwd or "", given)
-        inner = inner._replace(cwd=joined, given_cwd=given, far_cwd=far_cwd)
+        remote_cwd = os.path.join(inner.remote_cwd or "", given)
+        inner = inner._replace(cwd=joined, given_cwd=given, remote_cwd=remote_cwd)
     inner = inner._replace(env=inner.env + arguments.overlay("env", env))
     if allow is not None:
         inner = inner._replace(allowed=(*inner.allowed, _allowed(allow, inner)))

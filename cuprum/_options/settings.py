@@ -30,8 +30,8 @@ class Scope(NamedTuple):
     cwd: str | None = None
     given_cwd: str | None = None
     """The innermost ``cwd`` as it was given, before it was joined to those around it."""
-    far_cwd: str | None = None
-    """``cwd`` as a far side takes it, which is without our own directory in front."""
+    remote_cwd: str | None = None
+    """``cwd`` as a remote side takes it, which is without our own directory in front."""
     env: Overlay = ()
     allowed: tuple[Allowed, ...] = ()
     observers: tuple[Callable[[Event], object], ...] = ()

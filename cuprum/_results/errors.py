@@ -110,7 +110,7 @@ class ProgramNotAllowed(SpawnError):
 
 
 class ConnectionFailed(CuprumError):
-    """The client of a :class:`Via` failed, or ended without the far program's status.
+    """The client of a :class:`Via` failed, or ended without the remote program's status.
 
     The program may or may not have done its work. ``check=False`` does not excuse this.
     """

@@ -178,7 +178,7 @@ def _failed(run: RunView, result: Result, index: int) -> errors.CommandFailed:
 
 
 def _connection_failed(run: RunView, result: Result, index: int) -> BaseException | None:
-    stage = run.shared.launch.far_stages[index]
+    stage = run.shared.launch.remote_stages[index]
     if isinstance(stage.error, CannotStart):
         return _cannot_start(run, result, stage.error, index)
     if isinstance(stage.error, CannotWrite):
@@ -186,7 +186,7 @@ def _connection_failed(run: RunView, result: Result, index: int) -> BaseExceptio
     if stage.error is not None:  # The fault was on this side.
         return stage.error
     code = stage.client_returncode
-    how = f"the client {ending(code)}" if code else "the far side ended without a status"
+    how = f"the client {ending(code)}" if code else "the remote side ended without a status"
     where = f" of {stage_name(run.plan, index)}" if len(result.stages) > 1 else ""
     quote = quoted_client(run, *stage.recent_output)
     text = message(run, f"failed in the connection{where}: {how}", result, quote=quote)
@@ -233,8 +233,8 @@ def _limit_exceeded(run: RunView, result: Result) -> errors.LimitExceeded:
 
 def _spawn_failed(run: RunView, result: Result) -> BaseException | None:
     cause: BaseException | None = run.shared.launch.error
-    if result.failed_stage in run.shared.launch.far_stages:
-        cause = run.shared.launch.far_stages[result.failed_stage].error or cause
+    if result.failed_stage in run.shared.launch.remote_stages:
+        cause = run.shared.launch.remote_stages[result.failed_stage].error or cause
     if isinstance(cause, OSError):
         reason = cause.strerror or str(cause)
         if cause.errno == errno.EMFILE:

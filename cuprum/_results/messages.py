@@ -118,7 +118,7 @@ def size(count: int) -> str:
 
 def search_failure(run: RunView) -> str:
     if unconfirmed_stages(run.shared.state):
-        return "may have left far processes: the far side did not confirm that they are gone"
+        return "may have left remote processes: the remote side did not confirm that they are gone"
     if run.shared.state.tree.unidentified:
         return "may have left a daemon: an orphan that began meanwhile could not be identified"
     return "could not search for its other processes, so some may be left"
@@ -169,7 +169,7 @@ def quoted_output(run: RunView, result: Result | None, stream: str = "stderr") -
 
 
 def quoted_client(run: RunView, stdout: bytes, stderr: bytes) -> str:
-    """The end of what a client printed. That has the far program's stderr too, cut anywhere."""
+    """The end of what a client printed. That has the remote program's stderr too, cut anywhere."""
     quote = ""
     for label, data in (("stdout", stdout), ("stderr", stderr)):
         quote += _quotation(label, _readable(run, data, (True, True)), 0)

@@ -83,8 +83,8 @@ class Result:
     """Pids of background jobs that were stopped after the stages had ended by themselves."""
     search_failed: bool = False
     """We could not look for the run's other processes in time, or could not tell whether an orphan
-    was one of them, or a far side did not confirm that its tree is gone. So ``survivors`` may miss
-    some."""
+    was one of them, or a remote side did not confirm that its tree is gone. So ``survivors`` may
+    miss some."""
     usage: Usage = _UNKNOWN
     """What all its processes used."""
     tree: tuple[ProcessInfo, ...] = ()

@@ -35,8 +35,8 @@ from cuprum._options.budget import Budget
 from cuprum._options.destinations import identity_of, is_overwritten, is_own_stream
 from cuprum._options.routing import OutputRoute, Routes, file_behind, output_route, routes_for
 from cuprum._options.settings import Settings
+from cuprum._remote.planning import refuse_local_options, remote_stage, via_of
 from cuprum._results.result import Result
-from cuprum._run.far_planning import far_stage, refuse_local_options, via_of
 from cuprum._run.observers import wants_notices
 from cuprum._run.pipefail import with_pipefail
 from cuprum._system.engines import current_engine
@@ -63,11 +63,11 @@ class RunRequest(NamedTuple):
     """A shell session gives the id of the run that adopts its scripts' jobs."""
     secrets: set[str] | None = None
     """A shell session gives its own, so that its scripts share the secrets that they meet."""
-    far_given: bytes | None = None
-    """A far shell session gives a script its state in this. See ``FarPlan.given``."""
+    remote_given: bytes | None = None
+    """A remote shell session gives a script its state in this. See ``RemotePlan.given``."""
     amend: Callable[[Result, bytes], Result] | None = None
     """A shell session takes a script's state in this, before anyone sees the result. The bytes
-    are what a far script has saved."""
+    are what a remote script has saved."""
     routes: Routes | None = None
     popen: Mapping[str, Any] | None = None
     """``cuprum.subprocess`` gives these two, since ``Popen`` has its own rules for both."""
@@ -143,7 +143,7 @@ class _Planner:
         self._spooled: tuple[object, ...] = ()
         self._atomic_outputs: list[int] = []
         self._functions: dict[int, Function] = {}
-        self._far: list[int] = []
+        self._remote: list[int] = []
 
     def planned(self) -> PlannedRun:
         request, settings, routes = self._request, self._settings, self._routes
@@ -208,7 +208,7 @@ class _Planner:
             functions=tuple(self._functions),
             waits_for_pipes=self._request.popen is not None,
             limits=settings.limits,
-            far=tuple(self._far),
+            remote=tuple(self._remote),
             chose_leftovers=chose_leftovers,
             has_attempts_left=self._attempt < self._attempts,
         )
@@ -319,9 +319,11 @@ class _Planner:
                 raise ValueError("cuprum.subprocess cannot be used with via; use scope(via=None)")
             refuse_local_options(command, settings)
             is_simulated = not current_engine().threaded
-            self._far += [] if is_simulated else [index]
-            given = self._request.far_given
-            return far_stage(command, via, settings, shown, table, given, is_simulated=is_simulated)
+            self._remote += [] if is_simulated else [index]
+            given = self._request.remote_given
+            return remote_stage(
+                command, via, settings, shown, table, given, is_simulated=is_simulated
+            )
         if isinstance(command, Transform) or is_skipped:
             # Nothing is looked up for a dry run, since an earlier step might have changed it.
             return StagePlan(shown, shown, table)

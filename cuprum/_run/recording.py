@@ -78,7 +78,7 @@ def record(
         exited_at=exited_at / 1e9,
         duration=(exited_at - started_at) / 1e9,
         dropped=dropped,
-        usage=Usage() if plan.policy.far else usage_from(shared.ledger.of_run(started)),
+        usage=Usage() if plan.policy.remote else usage_from(shared.ledger.of_run(started)),
         tree=process_infos(shared.tree, secrets) if shared.tree else (),
         _codec=codec,
         _gap=stdout[1:],

@@ -6,7 +6,7 @@ from dataclasses import replace
 
 from cuprum._core.timeouts import Deadline
 from cuprum._core.verdict import may_retry, retry_time, retry_wait, unconfirmed_stages
-from cuprum._engine.plan import Plan, far_mark
+from cuprum._engine.plan import Plan, remote_mark
 from cuprum._host import shutdown
 from cuprum._options.checks import nanoseconds
 from cuprum._options.rewinding import rewinds_for
@@ -89,8 +89,8 @@ class Retrying(Call):
         # The routes stay, so that a relative path means the same file even after a ``chdir``.
         last, request = self._run, self._request._replace(routes=self._run.planned.routes)
         planned = plan_run(request, attempt=len(self._failed) + 1)
-        marks = [far_mark(last.plan.run_id, stage) for stage in unconfirmed_stages(last.state)]
-        was_lost = any(stage.far.lost for stage in last.state.stages if stage.far)
+        marks = [remote_mark(last.plan.run_id, stage) for stage in unconfirmed_stages(last.state)]
+        was_lost = any(stage.remote.lost for stage in last.state.stages if stage.remote)
         plan = planned.plan._replace(
             earlier_marks=(*last.plan.earlier_marks, *marks), lost_a_connection=was_lost
         )

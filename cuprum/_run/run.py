@@ -52,6 +52,7 @@ from cuprum._host.threads import in_main_thread, new_thread, try_in_raw_thread
 from cuprum._io.delivery import FULL_SINK_RETRY, Delivery, Progress
 from cuprum._io.input import Feeder
 from cuprum._options.destinations import status_behind
+from cuprum._remote.planning import remote_stage_makers
 from cuprum._results import failures
 from cuprum._results.result import Result
 from cuprum._run import observers
@@ -110,7 +111,8 @@ class Run(Call):
         self._start_time = native.time.time()
         self.listeners = [] if listeners is None else listeners
         state = self._first_state()
-        launch = Launch(self.plan, planned.functions, state.timeout and state.timeout.expires_at)
+        remote_stages = remote_stage_makers(self.plan, state.timeout and state.timeout.expires_at)
+        launch = Launch(self.plan, planned.functions, remote_stages)
         self.shared = SharedRun(launch, state, self.listeners)
         self.requests: list[Request] = []
         """All that has been asked of it. The verdict reads those that came too late to matter."""
@@ -593,8 +595,8 @@ class Run(Call):
             self.planned, self.shared, judge, self.started_at, self._start_time, self._earlier
         )
         if amend is not None:
-            far_stages = self.shared.launch.far_stages.values()
-            result = amend(result, b"".join(each.saved for each in far_stages))
+            remote_stages = self.shared.launch.remote_stages.values()
+            result = amend(result, b"".join(each.saved for each in remote_stages))
         if not result.ok and (error := self._error_of(result, check=True)) is not None:
             # The error is made from the result, so it can only be added now. Nobody has seen it.
             vars(result)["_error"] = failures.record_of(self, result, error)

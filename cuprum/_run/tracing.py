@@ -11,7 +11,7 @@ from cuprum._command.secrets import mask
 from cuprum._engine.plan import Connection, FilePlan, Route
 from cuprum._options.routing import OutputRoute, output_route
 from cuprum._options.settings import Settings
-from cuprum._run.far_planning import far_directory_of, via_of
+from cuprum._remote.planning import remote_directory_of, via_of
 from cuprum._run.planning import PlannedRun, directory_of
 
 
@@ -43,7 +43,7 @@ def _completed(command: Command, settings: Settings) -> Command:
     return replace(
         command,
         _via=via,
-        _cwd=(directory_of if via is None else far_directory_of)(command, settings),
+        _cwd=(directory_of if via is None else remote_directory_of)(command, settings),
         _env=tuple(dict(settings.scope.env + settings.env + command._env).items()),
         _user=settings.user if command._user is None else command._user,
         _group=settings.group if command._group is None else command._group,

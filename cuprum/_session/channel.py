@@ -8,7 +8,7 @@ import sys
 from collections.abc import Mapping
 from typing import Any
 
-from cuprum._engine.plan import FAR_GIVEN, FAR_SAVED
+from cuprum._engine.plan import REMOTE_GIVEN, REMOTE_SAVED
 from cuprum._host import native
 from cuprum._host.files import nameless_file
 from cuprum._host.system_errors import suppress_system_errors
@@ -69,11 +69,11 @@ def _out_of_the_way(file: native.OwnedFile) -> native.OwnedFile:
     return native.owned(fcntl.fcntl(file, fcntl.F_DUPFD_CLOEXEC, _FIRST_SAFE_NUMBER), "r+")
 
 
-class FarChannel:
-    """The same for a script that runs somewhere else. The far side makes the two files."""
+class RemoteChannel:
+    """The same for a script that runs somewhere else. The remote side makes the two files."""
 
-    descriptors = Descriptors(FAR_GIVEN, _UNLIKELY_NUMBER, _UNLIKELY_NUMBER + 1)
-    prelude = f"exec {_UNLIKELY_NUMBER}>&{FAR_SAVED} {FAR_SAVED}>&-; "
+    descriptors = Descriptors(REMOTE_GIVEN, _UNLIKELY_NUMBER, _UNLIKELY_NUMBER + 1)
+    prelude = f"exec {_UNLIKELY_NUMBER}>&{REMOTE_SAVED} {REMOTE_SAVED}>&-; "
     """For bash to run first, since a plain sh cannot name a descriptor above 9."""
 
     def __init__(self) -> None:

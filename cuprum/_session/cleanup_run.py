@@ -11,7 +11,7 @@ from typing import Any
 
 from cuprum._command.command import cmd
 from cuprum._core.state import RunPhase
-from cuprum._engine.plan import far_mark
+from cuprum._engine.plan import remote_mark
 from cuprum._live.start import begin_detached, plan_live_run
 from cuprum._options.following import context_outside_blocks
 from cuprum._options.settings import Settings
@@ -38,12 +38,12 @@ class CleanupRun:
             # Start it in an empty context, so that the caller's scopes and observers ignore it.
             context_outside_blocks().run(self._start, in_main_block)
         plan = self.runs[-1].plan
-        return far_mark(plan.run_id, 0) if plan.policy.far else plan.run_id
+        return remote_mark(plan.run_id, 0) if plan.policy.remote else plan.run_id
 
     def _start(self, in_main_block: bool) -> None:
         streams = {"stdin": PIPE, "stdout": DEVNULL, "stderr": DEVNULL}
-        is_far = self._options.get("via") is not None  # Then bash is found in the far PATH.
-        options = {**self._options, **streams, "leftovers": "all", "inherit_env": is_far}
+        is_remote = self._options.get("via") is not None  # Then bash is found in the remote PATH.
+        options = {**self._options, **streams, "leftovers": "all", "inherit_env": is_remote}
         planned = plan_live_run(RunRequest((self._command,), Settings("shell_session", options)))
         self.runs.append(Run(planned, in_main_block=in_main_block))
         begin_detached(self.runs[-1])

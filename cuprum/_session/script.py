@@ -14,16 +14,16 @@ from cuprum._command.environment import login_variables
 from cuprum._command.secrets import mask
 from cuprum._options.settings import Settings, current_scope
 from cuprum._session import driver, jobs
-from cuprum._session.channel import Channel, FarChannel
+from cuprum._session.channel import Channel, RemoteChannel
 from cuprum._session.state import (
     PLACEHOLDER_PREFIX,
     Setup,
     State,
-    far_prelude,
     is_variable,
     nearest_directory,
     parse,
     payload,
+    remote_prelude,
 )
 
 _FOR_THE_WHOLE_SESSION = ("user", "group", "extra_groups", "umask", "inherit_env", "via")
@@ -73,8 +73,8 @@ class Script:
             raise ValueError(f"{name} is for shell_session(), and is the same for all its scripts")
         own_env = arguments.overlay("env", options.get("env"))
         own_cwd = arguments.directory("cwd", options.get("cwd"))
-        is_far = defaults.get("via") is not None
-        cwd, removed = ("/", None) if is_far else nearest_directory(state.cwd)
+        is_remote = defaults.get("via") is not None
+        cwd, removed = ("/", None) if is_remote else nearest_directory(state.cwd)
         logical, directory = _below(state.cwd, own_cwd), None
         if state.physical_cwd is not None:
             directory = logical, _below(state.physical_cwd, own_cwd)
@@ -86,7 +86,7 @@ class Script:
         self._before = state
         self._stays_in_cwd = own_cwd is not None
         self._has_arguments = bool(args)
-        self._channel: Channel | FarChannel | None = None
+        self._channel: Channel | RemoteChannel | None = None
         merged = {"leftovers": "keep", **defaults, **options, "cwd": cwd}
         if merged.get("pty"):
             own_env = _without_host_size(state, defaults) + own_env
@@ -94,9 +94,9 @@ class Script:
         if bash is None:
             self.settings, self.command = _settings(merged), shell(text, *args, pipefail=False)
             return
-        if not (state.program is None or is_far or args):
+        if not (state.program is None or is_remote or args):
             merged["inherit_env"] = False  # That is quicker than to remove each variable.
-        self._channel = channel = FarChannel() if is_far else Channel()
+        self._channel = channel = RemoteChannel() if is_remote else Channel()
         self.settings = settings = _settings(channel.added_to(merged))
         can_stay = remembers and merged["leftovers"] == "keep" and settings.stop_target != "stages"
         abilities = state.abilities.with_code(os.fsencode(text))
@@ -121,10 +121,10 @@ class Script:
         words: tuple[str, ...] = ("-c", driver.command(descriptors), "bash")
         if key:
             words = jobs.stage_arguments(words[1], descriptors, bash.jobs_file, key)
-        if is_far:
-            prelude = FarChannel.prelude
+        if is_remote:
+            prelude = RemoteChannel.prelude
             if state.program is not None:
-                prelude += far_prelude("" if is_launched_there else logical)
+                prelude += remote_prelude("" if is_launched_there else logical)
             words = (words[0], prelude + words[1], *words[2:])
             env = tuple({**dict.fromkeys(dict(own_env)), **defaults["env"]}.items())
         else:
@@ -134,11 +134,11 @@ class Script:
         )(*args)
 
     @property
-    def far_given(self) -> bytes | None:
-        return self._channel.given if isinstance(self._channel, FarChannel) else None
+    def remote_given(self) -> bytes | None:
+        return self._channel.given if isinstance(self._channel, RemoteChannel) else None
 
     def outcome(
-        self, returncode: int | None, far_saved: bytes = b""
+        self, returncode: int | None, remote_saved: bytes = b""
     ) -> tuple[State, tuple[str, ...]]:
         """The state for the next script, and what is missing from it, for ``Result.not_carried``.
 
@@ -147,8 +147,8 @@ class Script:
         before = self._before
         if self._channel is None or not self.remembers:
             return before, ()
-        if isinstance(self._channel, FarChannel):
-            self._channel.received = far_saved
+        if isinstance(self._channel, RemoteChannel):
+            self._channel.received = remote_saved
         code = before.status if returncode is None else returncode
         status = 128 - code if code < 0 else code
         if (parsed := parse(self._channel.saved(), before)) is None:

@@ -29,11 +29,11 @@ from cuprum._options.options import BlockingOptions, Options
 from cuprum._options.routing import refuse_for_many_runs, routes_for
 from cuprum._options.settings import Settings, current_scope
 from cuprum._options.values import DEVNULL
+from cuprum._remote.planning import refuse_local_options, remote_directory_of, via_of
 from cuprum._results.errors import ConnectionFailed, CuprumError, ProgramNotFound
 from cuprum._results.result import Result
 from cuprum._run.api import complete, new_call
 from cuprum._run.call import Call
-from cuprum._run.far_planning import far_directory_of, refuse_local_options, via_of
 from cuprum._run.planning import RunRequest, plan_run, secrets_of
 from cuprum._run.run import Run
 from cuprum._run.turns import Turns
@@ -124,7 +124,7 @@ class ShellSession:
         )
         if via is not None:
             # A relative one is joined to its scope's when the first script is planned.
-            cwd = far_directory_of(cmd("bash"), settings) or "."
+            cwd = remote_directory_of(cmd("bash"), settings) or "."
             self._state = State(cwd if os.path.isabs(cwd) else settings.cwd or ".")
         self._latest: Script | None = None
         """The one script whose state we would take, which is the last that began."""
@@ -273,7 +273,7 @@ class ShellSession:
                 run.checked_result()
         for run in self._cleanup_runs if error is None else ():
             if run.result is not None and unconfirmed_stages(run.state):
-                what = "the far side did not confirm that the session's background jobs are gone"
+                what = "the remote side did not confirm that the session's background jobs are gone"
                 raise ConnectionFailed(what, result=run.result)
         trap = self._exit_trap and self._exit_trap.result
         if error is None and trap and trap.outcome is Outcome.TIMED_OUT:
@@ -322,13 +322,13 @@ class ShellSession:
             script.settings,
             outer_run=outer_run,
             secrets=self._secrets,
-            far_given=script.far_given,
+            remote_given=script.remote_given,
             amend=partial(self._take_state, script),
         )
 
-    def _take_state(self, script: Script, result: Result, far_saved: bytes) -> Result:
+    def _take_state(self, script: Script, result: Result, remote_saved: bytes) -> Result:
         """Two threads may both conclude a run, so this may be called twice."""
-        state, lost = script.outcome(result.returncode, far_saved)
+        state, lost = script.outcome(result.returncode, remote_saved)
         if self._latest is script:
             self._state, self._latest = state, None
             script.is_carried = True

@@ -339,8 +339,8 @@ def nearest_directory(cwd: str) -> tuple[str, str | None]:
     return cwd, missing
 
 
-def far_prelude(cwd: str) -> str:
-    """What a far bash runs before it loads a saved state, on one line.
+def remote_prelude(cwd: str) -> str:
+    """What a remote bash runs before it loads a saved state, on one line.
 
     We cannot see that side's environment or directories. So bash itself drops the variables that
     the state is to replace. If it cannot enter ``cwd``, :func:`_stay_in_directory` copes with that.

@@ -3,7 +3,6 @@
 from collections.abc import Callable, Collection, Sequence
 from functools import partial
 from itertools import count
-from typing import NoReturn
 
 from cuprum._command.via import Via
 from cuprum._core.idle import Work
@@ -171,9 +170,6 @@ class SimulatedSystem:
 
     def new_function(self, function: Function) -> SimulatedFunction:
         return SimulatedFunction(self.clock, function, self._copy_of, self._add_process)
-
-    def new_far_stage(self, plan: Plan, index: int, timeout_at: int | None) -> NoReturn:
-        raise AssertionError("in a simulation, a far stage is planned as an ordinary process")
 
     def _add_process(self, process: SimulatedProcess) -> None:
         self.processes.append(process)

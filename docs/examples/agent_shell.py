@@ -9,7 +9,7 @@ STATES = {"input": "waits for input", "quiet": "has gone quiet", "running": "is 
 
 
 def open_shell(directory: str, via: Via | None = None) -> ShellSession:
-    terminal = via is None  # Many programs prompt only on a terminal, and a far side has none.
+    terminal = via is None  # Many programs prompt only on a terminal, and a remote side has none.
     env = {"PAGER": "cat"}
     return shell_session(cwd=directory, via=via, pty=terminal, env=env, stderr=STDOUT, check=False)
 

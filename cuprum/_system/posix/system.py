@@ -5,7 +5,7 @@ from contextlib import suppress
 from functools import partial
 
 from cuprum._engine.plan import Plan, PtyPlan, StagePlan
-from cuprum._engine.system import Activities, Callback, Exit, FarChild, Function, ProcessTree
+from cuprum._engine.system import Activities, Callback, Exit, Function, ProcessTree
 from cuprum._host import native
 from cuprum._host.system_errors import suppress_system_errors
 from cuprum._system import processes
@@ -115,11 +115,6 @@ class PosixSystem:
 
     def new_function(self, function: Function) -> FunctionThread:
         return _PosixFunction(function, self._pipes)
-
-    def new_far_stage(self, plan: Plan, index: int, timeout_at: int | None) -> FarChild:
-        from cuprum._system.posix.far.stage import FarStage  # Most programs never need it.
-
-        return FarStage(plan, index, timeout_at)
 
     def new_tree(self, plan: Plan, ends: list[int]) -> PosixTree:
         on_close = partial(self._forget_tree, plan.run_id, ends)

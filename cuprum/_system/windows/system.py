@@ -2,7 +2,6 @@
 
 import os
 from collections.abc import Callable, Sequence
-from typing import NoReturn
 
 from cuprum._core.prompts import InputState
 from cuprum._engine.plan import Plan, PtyPlan, StagePlan
@@ -65,9 +64,6 @@ class WindowsSystem:
 
     def check_spawnable(self, stage: StagePlan, program: str, thoroughly: bool) -> None:
         programs.command_line(stage, program)
-
-    def new_far_stage(self, plan: Plan, index: int, timeout_at: int | None) -> NoReturn:
-        raise AssertionError("via is refused on Windows")
 
     def new_tree(self, plan: Plan, ends: list[int]) -> WindowsTree:
         return WindowsTree(plan, self._children)

@@ -7,7 +7,7 @@ import pytest
 import cuprum
 from cuprum import Via, cmd, scope
 from cuprum.testing import Script, simulate
-from cuprum.unittests.far.sides import Sshd
+from cuprum.unittests.remote.sides import Sshd
 from cuprum.unittests.support import WINDOWS
 
 pytestmark = pytest.mark.skipif(WINDOWS, reason="via is not available on Windows")

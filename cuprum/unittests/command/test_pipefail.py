@@ -11,7 +11,7 @@ import cuprum
 from cuprum import CommandFailed, File, Secret, Via, as_file, cmd, scope, shell
 from cuprum.events import Started
 from cuprum.testing import Script, simulate
-from cuprum.unittests.far.sides import Sshd, need
+from cuprum.unittests.remote.sides import Sshd, need
 from cuprum.unittests.support import WINDOWS
 
 pytestmark = pytest.mark.skipif(WINDOWS, reason="cmd.exe has no pipefail")

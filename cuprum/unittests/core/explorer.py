@@ -23,11 +23,11 @@ from cuprum._core.meter import MeterAction
 from cuprum._core.reducer import next_tick, step
 from cuprum._core.state import (
     CleanupScope,
-    FarEnd,
-    FarTree,
     Outcome,
     PipePhase,
     Policy,
+    RemoteEnd,
+    RemoteTree,
     RunPhase,
     Stage,
     State,
@@ -90,7 +90,7 @@ class Scope(NamedTuple):
     stop_reasons: tuple = ()
     """The reasons for a stop that are tried beside a call of ``stop``."""
     retries: bool = False
-    far: tuple = ()
+    remote: tuple = ()
 
 
 SCOPES = {
@@ -126,10 +126,10 @@ SPECIAL_SCOPES = {
         1, (True,), (*BY_DEFAULT, CleanupScope.NOTHING), output_lasts=False, retries=True
     ),
     "remote jobs": Scope(
-        1, (True,), BY_DEFAULT, output_lasts=False, strays=False, far=(0,), holders=True
+        1, (True,), BY_DEFAULT, output_lasts=False, strays=False, remote=(0,), holders=True
     ),
-    "a far stage": Scope(2, output_lasts=False, strays=False, far=(0,)),
-    "a far consumer": Scope(2, strays=False, far=(1,), **_BRIEF),
+    "a remote stage": Scope(2, output_lasts=False, strays=False, remote=(0,)),
+    "a remote consumer": Scope(2, strays=False, remote=(1,), **_BRIEF),
 }
 
 _METERED = Scope(1, (True,), output_lasts=False, strays=False)
@@ -144,7 +144,7 @@ def starting_states(scope):
     ok_codes = ((0,),) * scope.stages
     for fail_fast, leftovers in product(scope.fail_fast, scope.leftovers):
         policy = Policy(ok_codes, 1, scope.fed, fail_fast, FUTURE, FUTURE, 15, leftovers)
-        shared = ("limits", "substituted", "functions", "stages_only", "waits_for_pipes", "far")
+        shared = ("limits", "substituted", "functions", "stages_only", "waits_for_pipes", "remote")
         policy = policy._replace(**{name: getattr(scope, name) for name in shared})
         policy = policy._replace(
             atomic_outputs=(0,) if scope.atomic else (),
@@ -265,16 +265,16 @@ AT_ANY_TIME = (
 )
 
 
-FAR_ENDS = (
-    (0, FarEnd()),
-    (1, FarEnd()),
-    (0, FarEnd(FarTree.LEFT)),
-    (None, FarEnd(FarTree.UNCONFIRMED, lost=True)),
-    (None, FarEnd(refused=True)),
+REMOTE_ENDS = (
+    (0, RemoteEnd()),
+    (1, RemoteEnd()),
+    (0, RemoteEnd(RemoteTree.LEFT)),
+    (None, RemoteEnd(RemoteTree.UNCONFIRMED, lost=True)),
+    (None, RemoteEnd(refused=True)),
 )
-FAR_CUTS = (
-    (0, FarEnd(FarTree.LEFT, cut=frozenset({0}))),
-    (0, FarEnd(cut=frozenset({0}), stopped_a_job=True)),
+REMOTE_CUTS = (
+    (0, RemoteEnd(RemoteTree.LEFT, cut=frozenset({0}))),
+    (0, RemoteEnd(cut=frozenset({0}), stopped_a_job=True)),
 )
 
 
@@ -304,9 +304,11 @@ def other_moves(scope, books, state):
         if scope.loses_spawns:
             yield state, events.SpawnFailed(NOW, books.spawned, may_have_started=True)
     for stage in range(books.spawned):
-        if stage in scope.far:
-            for when, (code, end) in product([state, *late], FAR_ENDS + FAR_CUTS * scope.holders):
-                yield when, events.Exited(NOW, stage, code, False, far=end)
+        if stage in scope.remote:
+            for when, (code, end) in product(
+                [state, *late], REMOTE_ENDS + REMOTE_CUTS * scope.holders
+            ):
+                yield when, events.Exited(NOW, stage, code, False, remote=end)
         elif running and stage not in books.reaped:
             for when, code, lingers in product([state, *late], (0, 1, -13), (False, True)):
                 yield when, events.Exited(NOW, stage, code, lingers)

@@ -16,9 +16,9 @@ from cuprum._core.meter import MeterAction
 from cuprum._core.reducer import next_tick, step
 from cuprum._core.state import (
     CleanupScope,
-    FarTree,
     Outcome,
     PipePhase,
+    RemoteTree,
     RunPhase,
     StagePhase,
     StopReason,
@@ -81,8 +81,8 @@ class Books(NamedTuple):
     """The latest search that counts did not fail, and reached as far as it had to."""
     unidentified: bool = False
     winds_down: bool = False
-    far_trees: frozenset = frozenset()
-    """Each far stage that has ended while we waited, with what it said of its tree."""
+    remote_trees: frozenset = frozenset()
+    """Each remote stage that has ended while we waited, with what it said of its tree."""
 
     def launching(self, state):
         return LAUNCH in self.done and not self.launch_failed and self.spawned < len(state.stages)
@@ -104,8 +104,8 @@ def last_of(state):
 def is_guarded(state, stage):
     """Whether its failure has to end the run, and its reader see no end unless it succeeds."""
     policy, later = state.policy, range(stage + 1, last_of(state) + 1)
-    reaches_far = not set(policy.far).isdisjoint(later)
-    return policy.fail_fast or stage > last_of(state) or stage in policy.functions or reaches_far
+    reaches_remote = not set(policy.remote).isdisjoint(later)
+    return policy.fail_fast or stage > last_of(state) or stage in policy.functions or reaches_remote
 
 
 def refereed_step(books, before, event):
@@ -173,8 +173,10 @@ def _record(books, state, event):
             return end(Outcome.SPAWN_FAILED, blamed=stage)
         case events.Exited(now, stage, code) if stage < books.spawned and stage not in books.reaped:
             books = books._replace(reaped=books.reaped | {stage})
-            if event.far and state.stages[stage].phase is not StagePhase.ABANDONED:
-                books = books._replace(far_trees=books.far_trees | {(stage, event.far.tree)})
+            if event.remote and state.stages[stage].phase is not StagePhase.ABANDONED:
+                books = books._replace(
+                    remote_trees=books.remote_trees | {(stage, event.remote.tree)}
+                )
             others_run = not books.main_has_ended(state)
             overdue = deadline is not None and now > deadline
             well = code == 0 or (
@@ -185,8 +187,8 @@ def _record(books, state, event):
                 return books._replace(ended_well=books.ended_well | {stage}) if unread else books
             if passed := _passed(state, event.use):
                 return end(Outcome.RESOURCE_LIMIT, passed=passed)
-            if event.far and code is None:
-                cause = Outcome.SPAWN_FAILED if event.far.refused else Outcome.FAILED
+            if event.remote and code is None:
+                cause = Outcome.SPAWN_FAILED if event.remote.refused else Outcome.FAILED
                 return end(cause, blamed=stage)
             if state.policy.waits_for_pipes and books.open_pipes(state):
                 return books._replace(held_exit=0 if well else 1)
@@ -257,10 +259,12 @@ def _record_cuts(books, state, event):
         case events.OutputEnded(output=output, complete=False) if books.spawned:
             if (Action.CLOSE_OUTPUT, output) not in books.done:
                 return books._replace(pipe_cut=True)
-        case events.Exited(stage=stage, far=far) if stage in _alive(books, state):
-            if far is not None:
-                stopped = books.job_stopped or far.stopped_a_job
-                return books._replace(pipe_cut=books.pipe_cut or 0 in far.cut, job_stopped=stopped)
+        case events.Exited(stage=stage, remote=remote) if stage in _alive(books, state):
+            if remote is not None:
+                stopped = books.job_stopped or remote.stopped_a_job
+                return books._replace(
+                    pipe_cut=books.pipe_cut or 0 in remote.cut, job_stopped=stopped
+                )
             if event.lingers and state.phase is RunPhase.RUNNING:
                 return books._replace(job_suspected=True)
         case events.Searched(scope=scope, found=found) if books.searching and found is not None:
@@ -467,10 +471,10 @@ def _check_finished(books, state):
     assert all((Action.KILL_STRAY, pid) in books.done for pid in state.tree.strays)
     needed = state.tree.scope is not CleanupScope.NOTHING
     failed = (needed and not books.answered) or books.unidentified
-    for stage in set(policy.far) & set(range(books.spawned)):
+    for stage in set(policy.remote) & set(range(books.spawned)):
         may_stay = state.tree.scope is not CleanupScope.EVERYTHING
-        fine = {(stage, FarTree.GONE), (stage, FarTree.LEFT if may_stay else FarTree.GONE)}
-        failed = failed or not fine & books.far_trees
+        fine = {(stage, RemoteTree.GONE), (stage, RemoteTree.LEFT if may_stay else RemoteTree.GONE)}
+        failed = failed or not fine & books.remote_trees
     assert verdict(filled(state)).search_failed == failed, "search_failed"
     assert next_tick(state) is None and state.exited_at is not None
     if state.cause is not BLANK:

@@ -36,7 +36,7 @@ def test_the_rule(processes, state, verdict):
 
 
 PLAIN_PROMPTS = [
-    "$ ", "root@far:/# ", "far% ", ">>> ", "db=> ", "Remove 'f'? ", "Go on? [Y/n] ",
+    "$ ", "root@remote:/# ", "remote% ", ">>> ", "db=> ", "Remove 'f'? ", "Go on? [Y/n] ",
     "Name [Ada]: ", "[sudo] password for ada: ",
 ]  # fmt: skip
 NO_PROMPTS = ["", "Installing...", "Building 3 of 4 "]

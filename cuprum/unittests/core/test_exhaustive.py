@@ -73,7 +73,7 @@ def test_so_does_every_state_of_a_special_kind_of_run(scope):
     assert steps > states > 1000  # A search that shrank to nothing would pass everything.
 
 
-@pytest.mark.parametrize("name", ["a substituted command", "a function", "a far consumer"])
+@pytest.mark.parametrize("name", ["a substituted command", "a function", "a remote consumer"])
 def test_the_search_notices_a_producer_whose_failure_ends_nothing(monkeypatch, name):
     monkeypatch.setattr(Policy, "fails_fast", lambda policy, stage: policy.fail_fast)
     with pytest.raises(AssertionError):

@@ -1,7 +1,7 @@
 import pytest
 
 from cuprum import scope
-from cuprum.unittests.far.conftest import sshd  # noqa: F401
+from cuprum.unittests.remote.conftest import sshd  # noqa: F401
 
 
 @pytest.fixture(params=["here", "over ssh"])

@@ -17,7 +17,7 @@ from pathlib import Path
 import pytest
 
 from cuprum import PIPE, CuprumError, File, Retry, cmd, run_sync, shell, start
-from cuprum.unittests.far.sides import need
+from cuprum.unittests.remote.sides import need
 from cuprum.unittests.support import ROOT, disk_full_at, eventually, started
 
 # Debian keeps the server's programs out of PATH.

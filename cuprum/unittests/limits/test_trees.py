@@ -17,7 +17,7 @@ from cuprum.unittests.support import GENEROUS, SOON, eventually, python
 
 PRELUDE = """
 import fcntl, os, select, socket, sys, threading, time
-(reader, writer), (near, far) = os.pipe(), socket.socketpair()
+(reader, writer), (near, remote) = os.pipe(), socket.socketpair()
 def poll(*ends):
     poller = select.poll()
     [poller.register(end, select.POLLIN) for end in ends]

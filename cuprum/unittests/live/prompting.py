@@ -47,7 +47,7 @@ AT_A_PROMPT = {
     "node with a server": Program("node", node(
         "require('http').createServer().listen(0, '127.0.0.1', () =>"
         "  require('repl').start('> ').on('exit', process.exit))"), ".exit\n"),
-    "client": Program("sh", client("ada@far:~$ "), "\n"),
+    "client": Program("sh", client("ada@remote:~$ "), "\n"),
     "vim": Program("vim", cmd("vim", "-u", "NONE", "-i", "NONE", "-n"), ":q\r", reads_a_pipe=False),
     "gdb": Program("gdb", cmd("gdb", "-q", "-nx"), "quit\n"),
 }  # fmt: skip
@@ -79,7 +79,7 @@ NOT_AT_A_PROMPT = {
     "server with keys": Program("node", node(
         "process.stdin.resume(); process.stdin.setRawMode?.(true); setTimeout(process.exit, 50000);"
         "require('http').createServer().listen(0, '127.0.0.1', () => console.log('up'))")),
-    "client": Program("sh", client("ada@far:~$ make\nup\nBuilding: ")),
+    "client": Program("sh", client("ada@remote:~$ make\nup\nBuilding: ")),
     "node timer": Program("node", node("console.log('up'); setTimeout(() => {}, 50000)")),
     "relay": Program("sh", python(
         "import os, select, subprocess; r, w = os.pipe()\n"

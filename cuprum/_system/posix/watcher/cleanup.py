@@ -102,7 +102,7 @@ def _rebuild(system: PosixSystem, record: RunRecord, stages: list[StageRecord]) 
     plan = Plan(record.mark, (_ANY_STAGE,) * len(stages), policy, spare=record.spare)
     plan = plan._replace(outer_run=record.outer_run)
     state, _ = step(initial(policy, None), events.Begun(system.now()))
-    shared = SharedRun(Launch(plan, {}), state, [])
+    shared = SharedRun(Launch(plan, {}, {}), state, [])
     shared.launch.tree, shared.launch.over = _tree(system, plan, record.shared_group, stages), True
     shared.send(News.LAUNCH_ENDED)
     shared.send(events.Stopped(system.now()))

@@ -1,4 +1,4 @@
-"""What a far program gets, and what comes back."""
+"""What a remote program gets, and what comes back."""
 
 import os
 import pickle
@@ -34,9 +34,9 @@ from cuprum import (
     shell,
     start,
 )
-from cuprum._system.posix.far import protocol
+from cuprum._remote import protocol
 from cuprum.testing import Script, simulate
-from cuprum.unittests.far.sides import need
+from cuprum.unittests.remote.sides import need
 from cuprum.unittests.support import linux_only, sizes
 
 pytestmark = linux_only
@@ -87,19 +87,19 @@ def test_neither_a_login_shell_nor_its_banner_changes_anything(sshd, login_shell
     assert (result.stdout_bytes.split(b"\0")[:-1], result.stderr) == (AWKWARD, "")
 
 
-def test_inherit_env_can_leave_the_far_environment_out(via):
+def test_inherit_env_can_leave_the_remote_environment_out(via):
     listed = run_sync([need("env")], via=via, inherit_env=False, env={"A": "1"}).stdout.split("\n")
     assert "A=1" in listed and not [line for line in listed if line.startswith("PATH=")]
 
 
-def test_the_far_script_changes_no_variable_of_the_far_environment():
-    script = Path(protocol.__file__).with_name("far_side.sh").read_text()
+def test_the_remote_script_changes_no_variable_of_the_remote_environment():
+    script = Path(protocol.__file__).with_name("remote_side.sh").read_text()
     names = {name.removeprefix("cuprum_") for name in re.findall(r"\$\{?([a-z]\w+)", script)}
     via = Via(["env", *(f"{name}=mine" for name in {*names, "line"})])
     assert run_sync(["printenv", "line", *names], via=via).stdout == "mine\n" * (len(names) + 1)
 
 
-def test_a_relative_cwd_and_a_script_start_from_the_far_sides_own_directory(tmp_path):
+def test_a_relative_cwd_and_a_script_start_from_the_remote_sides_own_directory(tmp_path):
     (tmp_path / "app").mkdir()
     (tmp_path / "app/script").write_text("#! /bin/sh -e\npwd")
     (tmp_path / "app/script").chmod(0o755)
@@ -129,7 +129,7 @@ def test_files_and_pipelines_work_across_sides(ssh, prefix, tmp_path):
         pipeline, via=prefix, stdin=tmp_path / "in", stdout=File(tmp_path / "out", atomic=True)
     )
     assert (tmp_path / "out").read_text() == "A\nB\n"
-    assert run_sync(cmd("cat", as_file(cmd("echo", "far", via=prefix)))).stdout == "far\n"
+    assert run_sync(cmd("cat", as_file(cmd("echo", "remote", via=prefix)))).stdout == "remote\n"
 
 
 def test_merged_streams_keep_their_order(prefix):
@@ -137,10 +137,10 @@ def test_merged_streams_keep_their_order(prefix):
     assert run_sync(script, stderr=STDOUT).stdout.split() == ["o1", "e1", "o2", "e2", "o3", "e3"]
 
 
-@pytest.mark.parametrize("far_stage", [0, 1])
-def test_a_reader_that_has_had_enough_ends_the_writer(via, far_stage):
+@pytest.mark.parametrize("remote_stage", [0, 1])
+def test_a_reader_that_has_had_enough_ends_the_writer(via, remote_stage):
     stages = [cmd("yes"), cmd("head", "-1")]
-    stages[far_stage] = stages[far_stage].replace(via=via)
+    stages[remote_stage] = stages[remote_stage].replace(via=via)
     assert run_sync(stages[0] | stages[1], timeout=30).stdout == "y\n"
 
 
@@ -168,7 +168,7 @@ def test_reports_are_found_wherever_the_stream_is_cut():
         assert [each for each in pieces if isinstance(each, list)] == [["exited", "1"], ["closed"]]
 
 
-def test_a_signal_reaches_the_far_program(prefix):
+def test_a_signal_reaches_the_remote_program(prefix):
     script = shell("trap 'exit 7' USR1; sleep 30 & echo up; wait", via=prefix)
     with start(script, check=False, drain=0) as process:
         process.ready_sync(line="up", timeout=30)
@@ -195,7 +195,7 @@ def test_what_cannot_start_there_is_a_spawn_error(via, tmp_path, program, cwd, e
     assert isinstance(caught.value, error)
 
 
-def test_a_tool_that_the_far_side_lacks_is_named(tmp_path):
+def test_a_tool_that_the_remote_side_lacks_is_named(tmp_path):
     (tmp_path / "sh").symlink_to("/bin/sh")
     with pytest.raises(ConnectionFailed, match="needs a dd"):
         run_sync(["true"], via=Via(["env", f"PATH={tmp_path}"]))
@@ -283,7 +283,7 @@ def test_a_trace_can_be_pasted(ssh, tmp_path, capsys):
     assert (tmp_path / "a b").exists()
 
 
-def test_allow_and_a_simulation_see_the_far_command():
+def test_allow_and_a_simulation_see_the_remote_command():
     web = Via.ssh("web")
     with simulate() as world, scope(via=web, allow=["uptime"]):
         world.on("uptime", script=Script().out("up"))
@@ -294,7 +294,7 @@ def test_allow_and_a_simulation_see_the_far_command():
     assert world.calls[0].cwd == "app"
 
 
-def test_shellcheck_finds_nothing_in_the_far_script():
-    script = Path(protocol.__file__).with_name("far_side.sh")
+def test_shellcheck_finds_nothing_in_the_remote_script():
+    script = Path(protocol.__file__).with_name("remote_side.sh")
     checked = subprocess.run([need("shellcheck"), script], capture_output=True, text=True)
     assert (checked.returncode, checked.stdout) == (0, "")

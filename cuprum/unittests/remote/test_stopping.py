@@ -1,4 +1,4 @@
-"""The promises on the far side: nothing is left, and half an input never ends cleanly."""
+"""The promises on the remote side: nothing is left, and half an input never ends cleanly."""
 
 import asyncio
 import os
@@ -26,7 +26,7 @@ from cuprum import (
     shell,
     start,
 )
-from cuprum.unittests.far.sides import COUNTER, QUEUED, need, own_processes, with_shell
+from cuprum.unittests.remote.sides import COUNTER, QUEUED, need, own_processes, with_shell
 from cuprum.unittests.support import (
     alive,
     eventually,
@@ -179,16 +179,16 @@ def test_nor_does_a_consumer_that_cannot_be_killed(tmp_path):
     program = psutil.Process(int(*tree_pids(tmp_path)))
     try:
         with pytest.raises(psutil.TimeoutExpired):
-            program.wait(4)  # The far side gives up after trying for about three seconds.
+            program.wait(4)  # The remote side gives up after trying for about three seconds.
     finally:
         if alive(program.pid):
             os.killpg(program.pid, signal.SIGKILL)
     assert not (tmp_path / "final").exists()
 
 
-def test_a_failed_far_producer_is_named_and_commits_nothing_here(ssh, tmp_path):
+def test_a_failed_remote_producer_is_named_and_commits_nothing_here(ssh, tmp_path):
     producer = shell("echo half; echo why >&2; exit 3", via=ssh)
-    with pytest.raises(CommandFailed, match=r"stage 1 via ssh \S+@far.* code 3.*\n.*why"):
+    with pytest.raises(CommandFailed, match=r"stage 1 via ssh \S+@remote.* code 3.*\n.*why"):
         run_sync(producer | shell(COMMIT), cwd=tmp_path, grace=0.3)
     assert not (tmp_path / "final").exists()
 
@@ -270,7 +270,7 @@ def test_a_client_that_exits_0_with_output_missing_has_failed(tmp_path):
     assert not (tmp_path / "out").exists()
 
 
-def test_a_killed_far_side_commits_nothing(prefix, tmp_path):
+def test_a_killed_remote_side_commits_nothing(prefix, tmp_path):
     with start(shell(COMMIT), via=prefix, cwd=tmp_path, stdin=PIPE) as process:
         process.send_sync("half\n")
         eventually(lambda: written(tmp_path / "part"))
@@ -306,7 +306,7 @@ def test_a_client_that_never_connects_is_ended_and_left_nothing():
     assert not caught.value.result.search_failed
 
 
-def test_a_stop_before_the_far_side_is_ready_leaves_nothing_there(tmp_path):
+def test_a_stop_before_the_remote_side_is_ready_leaves_nothing_there(tmp_path):
     # Its reports never arrive, so it is still waiting for the command.
     mute = Via(["sh", "-c", '"$@" 2>"$0"', tmp_path / "reports"])
     with start(["sleep", 40], via=mute) as process:
@@ -347,7 +347,7 @@ def test_a_shared_master_and_its_proxy_outlive_their_client(sshd, tmp_path_facto
     socket = tmp_path_factory.mktemp("m") / "s"
     sharing = ["-oControlMaster=auto", "-oControlPersist=40", f"-oControlPath={socket}"]
     via = sshd.via(*sharing)
-    control = ["ssh", "-F", os.devnull, "-S", socket, "far", "-O"]
+    control = ["ssh", "-F", os.devnull, "-S", socket, "remote", "-O"]
     try:
         # This client starts the master. It is killed, since the job keeps its output open.
         job = run_sync(shell("sleep 40 & echo $!"), via=via, leftovers="keep", drain=0.1).stdout
@@ -363,7 +363,7 @@ def test_a_shared_master_and_its_proxy_outlive_their_client(sshd, tmp_path_facto
 
 def test_a_proxy_that_hangs_goes_with_its_client(tmp_path):
     proxy = f"sh -c 'sleep 40 & echo $$ $! >{tmp_path}/pids; wait'"
-    via = Via.ssh("far", "-F", os.devnull, f"-oProxyCommand={proxy}")
+    via = Via.ssh("remote", "-F", os.devnull, f"-oProxyCommand={proxy}")
     need("ssh")
     with start(["true"], via=via) as process:
         pids = tree_pids(tmp_path)

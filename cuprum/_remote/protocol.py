@@ -1,4 +1,4 @@
-"""The bytes that pass between us and ``far_side.sh``, whose top describes the conversation."""
+"""The bytes that pass between us and ``remote_side.sh``, whose top describes the conversation."""
 
 import os
 import re
@@ -26,7 +26,7 @@ def client_arguments(prefix: tuple[str, ...], has_login_shell: bool) -> list[str
 
 def script_mark(mark: str) -> str:
     """What a session's scripts carry, given the mark of its clean-up. Neither holds the other."""
-    return mark.removesuffix("far") + "script"
+    return mark.removesuffix("remote") + "script"
 
 
 def opening(token: str, mark: str, plan: Plan, *, saves: bool) -> bytes:
@@ -46,33 +46,35 @@ def opening(token: str, mark: str, plan: Plan, *, saves: bool) -> bytes:
     settings = "".join(f"cuprum_{name}={value}; " for name, value in variables.items())
     # A shell reads a line a byte at a time, so it gets a short one, which fetches the rest at once.
     fetch = f"dd bs={len(_script())} count=1 iflag=fullblock 2>/dev/null"
-    fail = "echo 'the far side needs a dd that has iflag=fullblock' >&2"
+    fail = "echo 'the remote side needs a dd that has iflag=fullblock' >&2"
     return f'{settings}eval "$({fetch} || {fail})"\n'.encode() + _script()
 
 
 @cache
 def _script() -> bytes:
     """It is in braces, so that none of it runs if the connection cuts it short."""
-    lines = map(bytes.strip, files(__package__).joinpath("far_side.sh").read_bytes().splitlines())
+    lines = map(
+        bytes.strip, files(__package__).joinpath("remote_side.sh").read_bytes().splitlines()
+    )
     return b"{\n%b\n}" % b"\n".join(line for line in lines if line and not line.startswith(b"#"))
 
 
 def command_line(stage: StagePlan, marks: str) -> bytes:
-    """What turns the far shell into the program. Only built-in commands are given the environment's
-    values, so none shows in a process list."""
-    assert stage.far is not None
-    # The marks of runs around the far side itself stay, as they do here. They wait in $1, where
+    """What turns the remote shell into the program. Only built-in commands are given the
+    environment's values, so none shows in a process list."""
+    assert stage.remote is not None
+    # The marks of runs around the remote side itself stay, as they do here. They wait in $1, where
     # clearing the environment cannot reach them.
     words = " ".join(map(_quoted, stage.argv))
     steps = [f'set -- "${MARK_VARIABLE}" {words}']
-    if stage.far.given is not None:
-        steps.append(f"give '{_printf_format(stage.far.given).decode()}'")
+    if stage.remote.given is not None:
+        steps.append(f"give '{_printf_format(stage.remote.given).decode()}'")
     if stage.cwd is not None:
         # With a bare name, ``cd`` would search CDPATH, or take "-" for the previous directory.
         directory = _quoted(os.path.join(".", stage.cwd))
         steps.append(f"cd -P {directory} || refuse directory")
-    if stage.far.umask is not None:
-        steps.append(f"umask {stage.far.umask:03o}")
+    if stage.remote.umask is not None:
+        steps.append(f"umask {stage.remote.umask:03o}")
     if not stage.env.inherits:
         steps.append("clear_environment")
     for name, value in stage.env.changes.items():
@@ -113,7 +115,7 @@ def hundredths(length: int | None) -> int:
 
 
 class Splitter:
-    """Separates the far side's reports from the output around them, on one stream."""
+    """Separates the remote side's reports from the output around them, on one stream."""
 
     def __init__(self, token: str) -> None:
         self._start = b"\xff" + token.encode() + b" "

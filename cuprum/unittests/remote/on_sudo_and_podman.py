@@ -18,9 +18,9 @@ from cuprum import (
     shell,
     start,
 )
-from cuprum.unittests.far.sides import need, own_processes
-from cuprum.unittests.far.test_running import AWKWARD
-from cuprum.unittests.far.test_stopping import COMMIT, PATIENT, TREE
+from cuprum.unittests.remote.sides import need, own_processes
+from cuprum.unittests.remote.test_running import AWKWARD
+from cuprum.unittests.remote.test_stopping import COMMIT, PATIENT, TREE
 from cuprum.unittests.support import eventually
 
 pytestmark = pytest.mark.skipif(os.geteuid() != 0, reason="needs root")

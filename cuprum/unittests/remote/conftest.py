@@ -3,7 +3,7 @@ from functools import cache
 import pytest
 
 from cuprum import Via
-from cuprum.unittests.far.sides import Sshd, with_shell
+from cuprum.unittests.remote.sides import Sshd, with_shell
 
 
 @pytest.fixture(scope="session")

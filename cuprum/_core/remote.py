@@ -1,25 +1,26 @@
-"""The life of one far stage's connection: ``step(link, event) -> (link, actions)``.
+"""The life of one remote stage's connection: ``step(link, event) -> (link, actions)``.
 
-To the run's own reducer a far stage is one more stage, which it terminates, kills and sees exit.
-This reducer turns those orders into frames for the far side, and decides when the stage has ended.
+To the run's own reducer a remote stage is one more stage, which it terminates, kills and sees exit.
+This reducer turns those orders into frames for the remote side, and decides when the stage has
+ended.
 
-    CONNECTING  the far side has not got the command, so nothing can be running there
+    CONNECTING  the remote side has not got the command, so nothing can be running there
     OPEN        the program may be running
     CLOSING     all is known that will be, and the client gets a moment to exit
     ENDED
 
-A stage ends by itself only once the far side has reported three things: the program's status, the
-end of each output stream, and what is left of the tree. The client's own status counts for
+A stage ends by itself only once the remote side has reported three things: the program's status,
+the end of each output stream, and what is left of the tree. The client's own status counts for
 nothing. ssh exits 255 for a program that does, and can exit 0 with output still to come.
 
 If the connection breaks before then, the stage is *lost*. It has no status, and its tree is not
-confirmed gone. The far side stops the tree when its frames end, but we can no longer see that.
+confirmed gone. The remote side stops the tree when its frames end, but we can no longer see that.
 """
 
 from enum import Enum, auto
 from typing import NamedTuple, TypeAlias
 
-from cuprum._core.state import FarEnd, FarTree
+from cuprum._core.state import RemoteEnd, RemoteTree
 
 CLIENT_EXIT_TIME = 1_000_000_000
 STDOUT, STDERR = 0, 1
@@ -48,7 +49,7 @@ class Happened(Enum):
     """The events that carry no data."""
 
     READY = auto()
-    """The far side is waiting for the command."""
+    """The remote side is waiting for the command."""
     REFUSED = auto()
     """It could not start the program. A status follows."""
     INPUT_FAILED = auto()
@@ -74,7 +75,7 @@ class Status(NamedTuple):
 
 
 class StreamMoved(NamedTuple):
-    """The far side has reported a stream FLUSHED or CLOSED."""
+    """The remote side has reported a stream FLUSHED or CLOSED."""
 
     stream: int
     phase: StreamPhase
@@ -86,7 +87,7 @@ class Disconnected(NamedTuple):
     stream: int
 
 
-LinkEvent: TypeAlias = Happened | Status | StreamMoved | Disconnected | FarTree
+LinkEvent: TypeAlias = Happened | Status | StreamMoved | Disconnected | RemoteTree
 
 
 class LinkAction(Enum):
@@ -98,7 +99,7 @@ class LinkAction(Enum):
     STOP = auto()
     KILL = auto()
     HANG_UP = auto()
-    """End the frames. Unless the tree has been dealt with, the far side then stops it."""
+    """End the frames. Unless the tree has been dealt with, the remote side then stops it."""
     KILL_CLIENT = auto()
 
 
@@ -114,7 +115,7 @@ class Link(NamedTuple):
     streams: tuple[StreamPhase, ...] = (StreamPhase.OPEN, StreamPhase.OPEN)
     connected: frozenset[int] = frozenset({STDOUT, STDERR})
     returncode: int | None = None
-    tree: FarTree | None = None
+    tree: RemoteTree | None = None
     sent: frozenset[LinkAction] = frozenset()
     refused: bool = False
     lost: bool = False
@@ -159,10 +160,10 @@ def step(link: Link, event: LinkEvent, now: int) -> tuple[Link, tuple[LinkAction
     return link, tuple(out)
 
 
-def ending_of(link: Link) -> tuple[int | None, FarEnd]:
+def ending_of(link: Link) -> tuple[int | None, RemoteEnd]:
     """The stage's status, and what else the run has to know of an ENDED link."""
-    tree, cut = link.tree or FarTree.UNCONFIRMED, frozenset(link.cut_outputs.values())
-    end = FarEnd(tree, link.lost, link.refused, cut, link.stopped_a_job)
+    tree, cut = link.tree or RemoteTree.UNCONFIRMED, frozenset(link.cut_outputs.values())
+    end = RemoteEnd(tree, link.lost, link.refused, cut, link.stopped_a_job)
     return None if link.lost or link.refused else link.returncode, end
 
 
@@ -170,10 +171,10 @@ def _while_connecting(link: Link, event: LinkEvent, now: int, out: _Out) -> Link
     if event is Happened.READY:
         return _send(link._replace(phase=LinkPhase.OPEN), LinkAction.START, out)
     if event in (Happened.STOP, Happened.KILL, Happened.RELEASE):
-        link = _close(link._replace(tree=FarTree.GONE), now, out)
+        link = _close(link._replace(tree=RemoteTree.GONE), now, out)
         return _send(link, LinkAction.KILL_CLIENT, out)
     if event is Happened.BROKE or isinstance(event, Disconnected | Status):
-        return _close(link._replace(tree=FarTree.GONE, lost=True), now, out)
+        return _close(link._replace(tree=RemoteTree.GONE, lost=True), now, out)
     return link
 
 
@@ -187,9 +188,9 @@ def _while_open(link: Link, event: LinkEvent, now: int, out: _Out) -> Link:
         case StreamMoved(stream, phase) if link.streams[stream] not in _ENDED_STREAM:
             streams = (*link.streams[:stream], phase, *link.streams[stream + 1 :])
             return link._replace(streams=streams)
-        case FarTree() if link.tree is not FarTree.GONE:
+        case RemoteTree() if link.tree is not RemoteTree.GONE:
             # A sweep that was under way may answer after our stop, which goes further.
-            return link if is_stopping and event is FarTree.LEFT else link._replace(tree=event)
+            return link if is_stopping and event is RemoteTree.LEFT else link._replace(tree=event)
         case Happened.REFUSED:
             return link._replace(refused=True)
         case Happened.JOB_STOPPED:
@@ -199,12 +200,12 @@ def _while_open(link: Link, event: LinkEvent, now: int, out: _Out) -> Link:
         case Happened.BROKE:
             return _lose(link, now, out)
         case Happened.SESSION_LOST if not is_stopping:
-            # That far side will kill the script after the grace. Ours has to terminate it first.
+            # That remote side will kill the script after the grace. Ours has to terminate it first.
             return _lose(link, now, out)
         case Disconnected(stream) if _awaits_reports(link, stream):
             return _lose(link, now, out)
         case Happened.STOP if not is_stopping:
-            tree = link.tree if link.tree is FarTree.GONE else None
+            tree = link.tree if link.tree is RemoteTree.GONE else None
             return _send(link._replace(tree=tree), LinkAction.STOP, out)
         case Happened.KILL if is_stopping and LinkAction.KILL not in link.sent:
             # The run waits for ``drain`` more. We give up a little sooner, to end the client first.
@@ -246,7 +247,7 @@ def _advance(link: Link, now: int, out: _Out) -> Link:
         link = link if LinkAction.KILL in link.sent else link._replace(timer=None)
         return link if is_stopping else _send(link, LinkAction.SWEEP, out)
     link = _close(link, now, out)
-    # A client waits for as long as a far daemon keeps a stream open.
+    # A client waits for as long as a remote daemon keeps a stream open.
     return _send(link, LinkAction.KILL_CLIENT, out) if StreamPhase.CUT in link.streams else link
 
 
@@ -270,7 +271,7 @@ def _close(link: Link, now: int, out: _Out) -> Link:
 def _end(link: Link, out: _Out) -> Link:
     """A client that stays although all went well is left alone. It has become a shared master
     connection, and other sessions are using it."""
-    if link.lost or link.tree is not FarTree.GONE:
+    if link.lost or link.tree is not RemoteTree.GONE:
         link = _send(link, LinkAction.KILL_CLIENT, out)
     return link._replace(phase=LinkPhase.ENDED, timer=None)
 

@@ -1,15 +1,18 @@
-"""Plans a stage that has a ``via``, and refuses the options that cannot reach the far side."""
+"""Plans a stage that has a ``via``, and refuses the options that cannot reach the remote side."""
 
 import os
 import re
-from collections.abc import Mapping
+import sys
+from collections.abc import Callable, Mapping
+from functools import partial
 
 from cuprum._command.command import Command, FileArgument
 from cuprum._command.composition import Transform
 from cuprum._command.environment import revealed
 from cuprum._command.secrets import reveal
 from cuprum._command.via import Inherited, Via, refuse_nesting
-from cuprum._engine.plan import MARK_VARIABLE, Connection, Environment, FarPlan, StagePlan
+from cuprum._engine.plan import MARK_VARIABLE, Connection, Environment, Plan, RemotePlan, StagePlan
+from cuprum._engine.system import RemoteChild
 from cuprum._options.settings import Settings
 
 _LOCAL_TO_A_RUN = ("limits", "pty", "terminal", "spare")
@@ -28,9 +31,9 @@ def via_of(command: Command, settings: Settings) -> Via | None:
     return via
 
 
-def far_directory_of(command: Command, settings: Settings) -> str | None:
-    """It stays relative, to wherever the client starts the far side."""
-    given = [settings.scope.far_cwd, settings.cwd, command._cwd]
+def remote_directory_of(command: Command, settings: Settings) -> str | None:
+    """It stays relative, to wherever the client starts the remote side."""
+    given = [settings.scope.remote_cwd, settings.cwd, command._cwd]
     return os.path.join(*filter(None, given)) if any(given) else None
 
 
@@ -44,7 +47,7 @@ def refuse_local_options(command: Command, settings: Settings) -> None:
         raise ValueError(f"{refused[0]} cannot be used with via, since it works only here")
 
 
-def far_stage(
+def remote_stage(
     command: Command,
     via: Via,
     settings: Settings,
@@ -54,7 +57,7 @@ def far_stage(
     *,
     is_simulated: bool,
 ) -> StagePlan:
-    """A simulation has no far side, so there the stage is an ordinary process."""
+    """A simulation has no remote side, so there the stage is an ordinary process."""
     changes = revealed(settings.scope.env + settings.env + command._env)
     changes.pop(MARK_VARIABLE, None)
     for name in changes:
@@ -65,8 +68,17 @@ def far_stage(
         argv=tuple(reveal(word) for word in command._argv if not isinstance(word, FileArgument)),
         shown=shown,
         descriptors=table,
-        cwd=far_directory_of(command, settings),
+        cwd=remote_directory_of(command, settings),
         env=Environment(settings.inherit_env and not is_simulated, changes),
         via=via,
-        far=None if is_simulated else FarPlan(via.prefix, via._has_login_shell, umask, given),
+        remote=None if is_simulated else RemotePlan(via.prefix, via._has_login_shell, umask, given),
     )
+
+
+def remote_stage_makers(plan: Plan, timeout_at: int | None) -> dict[int, Callable[[], RemoteChild]]:
+    """For a launch. A remote stage has to end by ``timeout_at`` even if it cannot hear from us."""
+    if sys.platform != "win32" and plan.policy.remote:
+        from cuprum._remote.stage import RemoteStage  # Most programs never need it.
+
+        return {n: partial(RemoteStage, plan, n, timeout_at) for n in plan.policy.remote}
+    return {}

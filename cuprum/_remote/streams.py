@@ -1,4 +1,4 @@
-"""A far stage's three streams on our side, between the stage's own descriptors and the client's.
+"""A remote stage's three streams on our side, between the stage's own descriptors and the client's.
 
 The stage's descriptors may be anything that the caller gave us, and may be shared with other
 processes. So they cannot be made non-blocking, and the supervisor must not touch them.
@@ -11,9 +11,9 @@ from collections.abc import Callable
 from contextlib import suppress
 from weakref import WeakSet
 
-from cuprum._core.far import STDERR
+from cuprum._core.remote import STDERR
 from cuprum._host import native
-from cuprum._system.posix.far.protocol import Splitter
+from cuprum._remote.protocol import Splitter
 
 BLOCK = 64 << 10
 _READ_SIZE = 256 << 10
@@ -40,7 +40,7 @@ def own_pipe() -> tuple[native.OwnedFile, native.OwnedFile]:
 
 
 def _close_in_forked_child() -> None:
-    """A copy of a client's stdin would keep the far side from noticing our death."""
+    """A copy of a client's stdin would keep the remote side from noticing our death."""
     for file in list(_open_files):
         with suppress(OSError):
             file.close()
@@ -100,7 +100,7 @@ class InputFrames:
         if not self._waiting:
             self._is_end_sent = self.source is None
             return [b"end\n"] * self._is_end_sent
-        # The far side copies it as so many equal blocks.
+        # The remote side copies it as so many equal blocks.
         block = min(len(self._waiting), BLOCK)
         count = len(self._waiting) // block
         data, self._waiting = self._waiting, self._waiting[block * count :]
@@ -124,7 +124,7 @@ class InputFrames:
 class OutputCopier:
     """Copies one of the client's streams to the stage's own, less the reports, in its own thread.
 
-    A write may block for as long as its reader likes, which holds the far program back.
+    A write may block for as long as its reader likes, which holds the remote program back.
     """
 
     def __init__(
@@ -139,7 +139,7 @@ class OutputCopier:
         self.copied = 0
         self.recent = b""
         """What an error may quote: the end of stderr, with what the client itself wrote there. Of
-        stdout it has only what came in place of the far script, as from ``nologin``."""
+        stdout it has only what came in place of the remote script, as from ``nologin``."""
         self.expects_reports = stream == STDERR
         """Stdout has none while the program runs, so none of it is held back then. Otherwise a
         binary reply that ended like the start of a report would never arrive."""

@@ -1,11 +1,12 @@
 """A stage that runs somewhere else: its local client, and the thread that talks through it.
 
-This is to ``_core/far.py`` what the executor is to the run's own reducer, and nothing here decides.
+This is to ``_core/remote.py`` what the executor is to the run's own reducer, and nothing here
+decides.
 
 The client is not part of the run's local tree. It has no mark, no search finds it, and the watcher
 is not told of it. Whatever it starts may be shared, as a master connection is. And a signal would
-cut it off while the far tree is still cleaning up. If we die, its stdin ends, the far side stops
-the tree, and the client then exits by itself.
+cut it off while the remote tree is still cleaning up. If we die, its stdin ends, the remote side
+stops the tree, and the client then exits by itself.
 """
 
 import binascii
@@ -18,11 +19,11 @@ from contextlib import suppress
 from functools import partial
 from weakref import WeakValueDictionary
 
-from cuprum._core import far
-from cuprum._core.far import STDERR, STDOUT, Happened, LinkAction, LinkPhase, StreamPhase
-from cuprum._core.state import DIRECT_OUTPUT, FarTree
+from cuprum._core import remote
+from cuprum._core.remote import STDERR, STDOUT, Happened, LinkAction, LinkPhase, StreamPhase
+from cuprum._core.state import DIRECT_OUTPUT, RemoteTree
 from cuprum._core.timeouts import soonest
-from cuprum._engine.plan import Environment, Plan, Route, StagePlan, far_mark
+from cuprum._engine.plan import Environment, Plan, Route, StagePlan, remote_mark
 from cuprum._engine.system import (
     Callback,
     CannotStart,
@@ -35,21 +36,21 @@ from cuprum._host import native
 from cuprum._host.callbacks import do_nothing
 from cuprum._host.threads import start_raw_thread
 from cuprum._host.wakeup import PipeWakeup
-from cuprum._system.posix.far import protocol, ssh_client, streams
+from cuprum._remote import protocol, ssh_client, streams
 from cuprum._system.posix.spawn import Spawn
 
-# The far side's own timer is only for when it cannot hear us, so it fires a little after ours.
-_FAR_TIMER_DELAY = 1_000_000_000
+# The remote side's own timer is only for when it cannot hear us, so it fires a little after ours.
+_REMOTE_TIMER_DELAY = 1_000_000_000
 _SHORTEST_CLIENT_CHECK, _LONGEST_CLIENT_CHECK = 500_000, 250_000_000
 _PIDS = ("program", "runner", "stdout", "holder")
 _RELAYS = ("stdout", "stderr")
 _OUTER_RUN_CHECK = 5_000_000
 _now = native.time.monotonic_ns
 
-_by_mark: "WeakValueDictionary[str, FarStage]" = WeakValueDictionary()
+_by_mark: "WeakValueDictionary[str, RemoteStage]" = WeakValueDictionary()
 
 
-class FarStage:
+class RemoteStage:
     """A launch starts it. After that, other threads only put calls in its inbox."""
 
     pid = 0
@@ -61,13 +62,15 @@ class FarStage:
         self._plan = plan
         self._stage = stage = plan.stages[index]
         self._timeout_at = timeout_at
-        self._mark = far_mark(plan.run_id, index)
+        self._mark = remote_mark(plan.run_id, index)
         _by_mark[self._mark] = self
         self._outer = _by_mark.get(plan.outer_run or "")
         """For a session's script, the stage that is to stop the jobs that it leaves."""
         self._token = os.urandom(12).hex()
         feeds_a_stage = stage.descriptors[1].route is Route.TO_PIPE
-        self._link = far.Link(plan.policy.drain, feeds_a_stage, (self._output(1), self._output(2)))
+        self._link = remote.Link(
+            plan.policy.drain, feeds_a_stage, (self._output(1), self._output(2))
+        )
         self._inbox: deque[Callback] = deque()
         self._wakeup: PipeWakeup | None = PipeWakeup()
         self._unsent: deque[memoryview] = deque()
@@ -91,7 +94,7 @@ class FarStage:
 
     def start(self, client: str, descriptors: Descriptors) -> None:
         """If an exception cuts this short, the client's stdin is dropped and so the client ends."""
-        assert self._stage.far is not None
+        assert self._stage.remote is not None
         self._input.source = streams.own_copy(descriptors[0], "r")
         stdin, self._frames = streams.own_pipe()
         native.os.set_blocking(self._frames.fileno(), False)
@@ -101,7 +104,7 @@ class FarStage:
             target = streams.own_copy(descriptors[stream + 1], "w")
             copier = streams.OutputCopier(stream, self._token, source, target, self._post_report)
             self._copiers.append(copier)
-        argv = tuple(protocol.client_arguments(*self._stage.far[:2]))
+        argv = tuple(protocol.client_arguments(*self._stage.remote[:2]))
         plan = StagePlan(argv, argv, self._stage.descriptors, env=Environment(True, {}))
         try:
             with stdin, outputs[0][1] as stdout, outputs[1][1] as stderr:
@@ -109,7 +112,7 @@ class FarStage:
                 spawn.start(stdin.fileno(), stdout.fileno(), stderr.fileno())
             assert spawn.pid is not None
             self._client = spawn.pid
-            saves = self._stage.far.given is not None
+            saves = self._stage.remote.given is not None
             self._send(protocol.opening(self._token, self._mark, self._plan, saves=saves))
             for copier in self._copiers:
                 start_raw_thread(do_nothing, partial(copier.run, client_gone))
@@ -156,13 +159,13 @@ class FarStage:
         self._call_soon(partial(self._postponed_frames.append, frame))
 
     def disown(self) -> None:
-        """The far side has kept what it was to keep."""
+        """The remote side has kept what it was to keep."""
 
     def adopt(self, mark: str) -> None:
-        """Have the far side terminate what carries that mark along with its own tree."""
+        """Have the remote side terminate what carries that mark along with its own tree."""
         self._call_soon(partial(self._send_frame, f"adopt {mark}"))
 
-    def _post(self, event: far.LinkEvent) -> None:
+    def _post(self, event: remote.LinkEvent) -> None:
         self._call_soon(partial(self._step, event))
 
     def _post_report(self, stream: int, report: list[str] | Exception) -> None:
@@ -189,10 +192,10 @@ class FarStage:
         self._client_alive.close()
         self._wakeup = None
         self._inbox.clear()
-        returncode, end = far.ending_of(self._link)
-        if self._outer is not None and end.tree is FarTree.LEFT:
+        returncode, end = remote.ending_of(self._link)
+        if self._outer is not None and end.tree is RemoteTree.LEFT:
             self._outer.adopt(self._mark)  # Ahead of our exit, after which the session may close.
-        self._exit = Exit(returncode, lingers=False, far=end)
+        self._exit = Exit(returncode, lingers=False, remote=end)
         on_exit, self._on_exit = self._on_exit, do_nothing
         on_exit()
         while self._is_kill_postponed:
@@ -235,8 +238,8 @@ class FarStage:
         if not ready or self._link.phase is LinkPhase.CLOSING:
             self._check_client()
 
-    def _step(self, event: far.LinkEvent) -> None:
-        self._link, actions = far.step(self._link, event, _now())
+    def _step(self, event: remote.LinkEvent) -> None:
+        self._link, actions = remote.step(self._link, event, _now())
         for action in actions:
             self._ACTIONS[action](self)
 
@@ -257,11 +260,11 @@ class FarStage:
             case ["saved", line]:
                 self.saved += binascii.a2b_base64(line)
             case ["exited", number]:
-                self._step(far.Status(int(number)))
+                self._step(remote.Status(int(number)))
             case ["flushed" | "closed" as phase]:
-                self._step(far.StreamMoved(stream, StreamPhase[phase.upper()]))
+                self._step(remote.StreamMoved(stream, StreamPhase[phase.upper()]))
             case ["tree", tree]:
-                self._step(FarTree[tree.upper()])
+                self._step(RemoteTree[tree.upper()])
             case ["refused", why]:
                 self.error = _refusal(why, self._stage)
                 self._step(Happened.REFUSED)
@@ -270,14 +273,14 @@ class FarStage:
             case ["unwritten", number]:
                 self._on_failed_write(stream, int(number))
             case ["broken", "stdout"] if self._is_stdout_unread:
-                self._step(far.StreamMoved(STDOUT, StreamPhase.CLOSED))
+                self._step(remote.StreamMoved(STDOUT, StreamPhase.CLOSED))
             case ["unfed"]:
                 self._step(Happened.INPUT_FAILED)
             case ["disconnected"]:
                 self._client_check = _SHORTEST_CLIENT_CHECK
                 if stream == STDOUT and self._is_stdout_unread:
-                    self._step(far.StreamMoved(STDOUT, StreamPhase.CLOSED))
-                self._step(far.Disconnected(stream))
+                    self._step(remote.StreamMoved(STDOUT, StreamPhase.CLOSED))
+                self._step(remote.Disconnected(stream))
             case _:
                 self._step(Happened.BROKE)
 
@@ -347,7 +350,7 @@ class FarStage:
     def _start_program(self) -> None:
         timer = "never"
         if self._timeout_at is not None:
-            timer = f"{(max(self._timeout_at - _now(), 0) + _FAR_TIMER_DELAY) / 1e9:.2f}"
+            timer = f"{(max(self._timeout_at - _now(), 0) + _REMOTE_TIMER_DELAY) / 1e9:.2f}"
         self._send_frame(f"start {timer} {' '.join(str(self._pids[name]) for name in _PIDS)}")
         outer = self._plan.outer_run
         marks = self._mark if outer is None else f"{protocol.script_mark(outer)} {self._mark}"
@@ -375,10 +378,10 @@ class FarStage:
         self._frames.close()
 
     def _kill_client(self) -> None:
-        """The group of any client but ssh may hold the far side itself, which has work to do."""
-        assert self._stage.far is not None
+        """The group of any client but ssh may hold the remote side itself, which has work to do."""
+        assert self._stage.remote is not None
         self._check_client()
-        is_running, is_ssh = not self._link.client_exited, self._stage.far.has_login_shell
+        is_running, is_ssh = not self._link.client_exited, self._stage.remote.has_login_shell
         is_shared = is_running and is_ssh and ssh_client.is_serving_others(self._client)
         self._is_kill_postponed = is_shared
         if is_running and not is_shared:
@@ -387,7 +390,7 @@ class FarStage:
             if is_ssh:
                 ssh_client.kill_proxy(self._client)
 
-    _ACTIONS: "dict[LinkAction, Callable[[FarStage], None]]" = {  # noqa: RUF012
+    _ACTIONS: "dict[LinkAction, Callable[[RemoteStage], None]]" = {  # noqa: RUF012
         LinkAction.START: _start_program,
         LinkAction.FLUSH: _flush,
         LinkAction.SWEEP: _sweep,
@@ -412,7 +415,7 @@ def _refusal(why: str, stage: StagePlan) -> CannotStart:
     if why == "directory":
         reason = f"cwd {stage.cwd!r} does not exist, or may not be entered"
         if stage.cwd and stage.cwd.startswith("~"):
-            reason += "; ~ is not expanded, but over ssh a relative cwd starts at the far home"
+            reason += "; ~ is not expanded, but over ssh a relative cwd starts at the remote home"
         return CannotStart(SpawnFailure.OTHER, reason, errno.ENOENT, stage.cwd)
     if why == "earlier-attempt":
         reason = "the processes of an earlier attempt could not be confirmed gone"
@@ -420,5 +423,5 @@ def _refusal(why: str, stage: StagePlan) -> CannotStart:
     if why == "temporary":
         reason = "a shell session needs a temporary directory there that can be written to"
         return CannotStart(SpawnFailure.OTHER, reason, errno.EROFS, None)
-    reason = "env sets a variable that is read-only in the far shell"
+    reason = "env sets a variable that is read-only in the remote shell"
     return CannotStart(SpawnFailure.OTHER, reason, errno.EINVAL, None)

@@ -1,11 +1,11 @@
-"""Every state of a far stage's connection, with any event at any time."""
+"""Every state of a remote stage's connection, with any event at any time."""
 
 from typing import NamedTuple
 
 import pytest
 
-from cuprum._core import far
-from cuprum._core.far import (
+from cuprum._core import remote
+from cuprum._core.remote import (
     STDERR,
     STDOUT,
     Disconnected,
@@ -17,12 +17,12 @@ from cuprum._core.far import (
     StreamMoved,
     StreamPhase,
 )
-from cuprum._core.state import FarTree
+from cuprum._core.state import RemoteTree
 
 OUTPUTS = (STDOUT, STDERR)
 EVENTS = [
     *Happened,
-    *FarTree,
+    *RemoteTree,
     Status(0),
     *(Disconnected(stream) for stream in (STDOUT, STDERR)),
     *(
@@ -45,7 +45,7 @@ class Books(NamedTuple):
 
 
 def checked_step(books, link, event):
-    after, actions = far.step(link, event, 0)
+    after, actions = remote.step(link, event, 0)
     is_report = not isinstance(event, Happened | Disconnected)
     if is_report and link.phase is not LinkPhase.OPEN:
         pass  # It is too early or too late to count as the reducer's reason for anything.
@@ -53,7 +53,7 @@ def checked_step(books, link, event):
         books = books._replace(has_status=True)
     elif isinstance(event, StreamMoved) and event.phase is StreamPhase.CLOSED:
         books = books._replace(closed=books.closed | {event.stream})
-    elif event is FarTree.GONE:
+    elif event is RemoteTree.GONE:
         books = books._replace(said_gone=True)
     elif event in (Happened.STOP, Happened.RELEASE) or (
         event is Happened.KILL and link.phase is LinkPhase.CONNECTING
@@ -73,9 +73,9 @@ def checked_step(books, link, event):
 
 
 def check_ending(books, link):
-    returncode, end = far.ending_of(link)
+    returncode, end = remote.ending_of(link)
     assert LinkAction.HANG_UP in books.done
-    if end.tree is FarTree.GONE:
+    if end.tree is RemoteTree.GONE:
         assert books.said_gone or LinkAction.START not in books.done, "gone on nobody's word"
     assert returncode is None or books.has_status, "a status that was never reported"
     if books.was_ended:
@@ -84,18 +84,18 @@ def check_ending(books, link):
     if returncode is not None:
         assert end.cut >= {STDOUT, STDERR} - books.closed, "missing output is not admitted"
         assert STDOUT in books.closed or not link.feeds_a_stage, "half an input for the next stage"
-        if end.tree is FarTree.GONE and not end.cut:
+        if end.tree is RemoteTree.GONE and not end.cut:
             assert LinkAction.KILL_CLIENT not in books.done, "a master connection is killed"
 
 
 def require_an_end(link, events):
-    """After these events, it has to end on its timers alone, whatever the far side does."""
+    """After these events, it has to end on its timers alone, whatever the remote side does."""
     for event in events:
-        link, _ = far.step(link, event, 0)
+        link, _ = remote.step(link, event, 0)
     for _ in range(2):
         if link.phase is not LinkPhase.ENDED:
             assert link.timer is not None, "a wait without end"
-            link, _ = far.step(link, Happened.TIMER, 0)
+            link, _ = remote.step(link, Happened.TIMER, 0)
     assert link.phase is LinkPhase.ENDED, "a wait without end"
 
 
@@ -122,11 +122,11 @@ def test_every_state_of_a_connection_keeps_the_promises_and_can_end(feeds_a_stag
     assert search(feeds_a_stage) > 1000  # A search that shrank to nothing would pass everything.
 
 
-def trusting(link, honest=far.ending_of):
-    return honest(link._replace(tree=FarTree.GONE))
+def trusting(link, honest=remote.ending_of):
+    return honest(link._replace(tree=RemoteTree.GONE))
 
 
-def forgetting_cuts(link, honest=far.ending_of):
+def forgetting_cuts(link, honest=remote.ending_of):
     return honest(link._replace(outputs=(None, None)))
 
 
@@ -141,7 +141,7 @@ FAULTS = {
 @pytest.mark.slow
 @pytest.mark.parametrize("complaint", FAULTS)
 def test_the_search_notices_a_faulty_connection(monkeypatch, complaint):
-    monkeypatch.setattr(far, *FAULTS[complaint])
+    monkeypatch.setattr(remote, *FAULTS[complaint])
     with pytest.raises(AssertionError, match=complaint):
         search(True)
 

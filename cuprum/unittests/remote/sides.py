@@ -1,4 +1,4 @@
-"""Real far sides that need no port and change nothing on the machine."""
+"""Real remote sides that need no port and change nothing on the machine."""
 
 import getpass
 import os
@@ -45,7 +45,7 @@ class Sshd:
         for name in ("host", "user", "stranger"):
             keygen = [need("ssh-keygen"), "-q", "-t", "ed25519", "-N", "", "-f", folder / name]
             subprocess.run(keygen, check=True)
-        (folder / "known_hosts").write_text("far " + (folder / "host.pub").read_text())
+        (folder / "known_hosts").write_text("remote " + (folder / "host.pub").read_text())
         (folder / "config").write_text(
             f"HostKey {folder}/host\nAuthorizedKeysFile {folder}/user.pub\nStrictModes no\n"
             f"UsePAM no\nPasswordAuthentication no\nKbdInteractiveAuthentication no\n"
@@ -67,10 +67,10 @@ class Sshd:
             "IdentitiesOnly": "yes",
             "IdentityAgent": "none",
             "KexAlgorithms": "curve25519-sha256",  # The default takes far more CPU time.
-            "SendEnv": "CUPRUM_RUNS",  # The check for leaks then sees the far side too.
+            "SendEnv": "CUPRUM_RUNS",  # The check for leaks then sees the remote side too.
         }
         ours = [f"-o{name}={value}" for name, value in settings.items()]
-        return Via.ssh(f"{getpass.getuser()}@far", "-F", os.devnull, *options, *ours)
+        return Via.ssh(f"{getpass.getuser()}@remote", "-F", os.devnull, *options, *ours)
 
 
 def with_shell(folder, shell):

@@ -1,14 +1,14 @@
 # shellcheck shell=sh disable=SC2154,SC2086
 #
-# The far side of a stage that runs through a Via. It is sent on the client's stdin and evaluated by
-# a POSIX sh, so nothing is installed and no file is written. It runs as one pipeline:
+# The remote side of a stage that runs through a Via. It is sent on the client's stdin and evaluated
+# by a POSIX sh, so nothing is installed and no file is written. It runs as one pipeline:
 #
 #     control | feed | run_program | relay        (and a second relay, for stderr)
 #
 # The near side sends *frames* on stdin, each a line that `control` reads. We answer with *reports*,
 # each a line that starts with a random token, so that the near side can pick it out of the
-# program's output. The near side takes every decision (see _core/far.py), with two exceptions that
-# it could not tell us about: we stop the tree if the frames end, and if the timeout runs out.
+# program's output. The near side takes every decision (see _core/remote.py), with two exceptions
+# that it could not tell us about: we stop the tree if the frames end, and if the timeout runs out.
 #
 # Variables that are set on the way to the program start with cuprum_, so that they replace none of
 # its environment. These are set ahead of the script: token, mark, script_mark, stop_signal, grace,
@@ -162,8 +162,9 @@ wait_until_gone() {
     done
 }
 
-# A script that is still running is terminated by its own far side, so a session's clean-up leaves
-# it alone until the kill. The jobs of those that have ended are in `marks`, by the `adopt` frame.
+# A script that is still running is terminated by its own remote side, so a session's clean-up
+# leaves it alone until the kill. The jobs of those that have ended are in `marks`, by the `adopt`
+# frame.
 terminate_tree() {
     set -- "$1" "$script_marks"
     script_marks=

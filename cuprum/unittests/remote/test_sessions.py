@@ -1,4 +1,4 @@
-"""Shell sessions on a far side."""
+"""Shell sessions on a remote side."""
 
 from concurrent.futures import ThreadPoolExecutor
 
@@ -6,7 +6,7 @@ import pytest
 
 from cuprum import ConnectionFailed, Secret, TimeoutExpired, Via, scope, shell_session
 from cuprum.testing import Script, simulate
-from cuprum.unittests.far.sides import COUNTER, QUEUED, notes_of_counter, own_processes
+from cuprum.unittests.remote.sides import COUNTER, QUEUED, notes_of_counter, own_processes
 from cuprum.unittests.support import (
     alive,
     eventually,
@@ -35,7 +35,7 @@ def test_the_state_carries_over_and_the_jobs_end_with_the_block(ssh, tmp_path):
     assert not alive(job)
 
 
-def test_a_relative_cwd_is_the_far_sides_and_a_removed_one_is_not_left(tmp_path):
+def test_a_relative_cwd_is_the_remote_sides_and_a_removed_one_is_not_left(tmp_path):
     (tmp_path / "app/gone").mkdir(parents=True)
     with scope(via=Via(["env", "-C", tmp_path]), cwd="app"), shell_session(check=False) as sh:
         assert sh.run_sync("pwd; cd gone; rmdir ../gone").stdout == f"{tmp_path}/app\n"

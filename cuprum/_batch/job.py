@@ -34,6 +34,10 @@ class Job:
         return f"<Job {self._options.get('label')!r}>"
 
 
+def contents_of(job: Job) -> tuple[tuple[Command, ...], Mapping[str, object]]:
+    return job._commands, job._options
+
+
 def _jobs(after: object) -> tuple[Job, ...]:
     if isinstance(after, str) or not isinstance(after, Iterable):
         raise TypeError(f"after must be a list of jobs, such as [job], not {type(after).__name__}")

@@ -16,7 +16,7 @@ from operator import length_hint
 from typing import Any, Literal, Unpack
 
 from cuprum._batch.descriptors import DescriptorCounter
-from cuprum._batch.job import Job, JobIndices
+from cuprum._batch.job import Job, JobIndices, contents_of
 from cuprum._batch.sharing import Sharing
 from cuprum._command import arguments
 from cuprum._command.command import Command, Pipeline, Target, commands_of
@@ -25,7 +25,7 @@ from cuprum._core.schedule import Schedule
 from cuprum._core.state import Outcome
 from cuprum._core.timeouts import soonest
 from cuprum._engine.plan import Plan
-from cuprum._engine.system import Callback
+from cuprum._host.callbacks import Callback
 from cuprum._io.sinks import SharedOutput
 from cuprum._options.budget import current_budget
 from cuprum._options.checks import Duration, callback, count, flag, nanoseconds
@@ -168,10 +168,11 @@ class _Runner:
         request = RunRequest((), self._settings, self._budget, shared_output=self._shared_output)
         if not isinstance(target, Job):
             return plan_run(request._replace(commands=commands_of(target), routes=self._routes))
-        env = self._settings.env + arguments.overlay("env", target._options.get("env"))
-        settings = Settings("Job", {**self._settings.given, **target._options, "env": dict(env)})
+        commands, options = contents_of(target)
+        env = self._settings.env + arguments.overlay("env", options.get("env"))
+        settings = Settings("Job", {**self._settings.given, **options, "env": dict(env)})
         settings.refuse_async_input()
-        return plan_run(request._replace(commands=target._commands, settings=settings))
+        return plan_run(request._replace(commands=commands, settings=settings))
 
     def _run_all(self) -> Steps[None]:
         while True:
@@ -193,7 +194,7 @@ class _Runner:
                 return None
             self._collect()  # The iterable may have been slow, and a run may have failed meanwhile.
         if (index := self._schedule.next_to_start()) is not None:
-            budget = self._budget._deadline() if self._budget else None
+            budget = self._budget.deadline() if self._budget else None
             self._tally = core.before_start(self._tally, self.engine.now(), budget)
             if not core.is_stopped(self._tally):
                 if not self._can_start(self._unstarted[index].plan):
@@ -266,7 +267,8 @@ class _Runner:
     def _finished(self, index: int, call: Call, result: Result) -> None:
         self._results[index] = result
         was_stopping = core.stops_runs(self._tally)
-        self._tally = core.after_run(self._tally, result.outcome, call.fired)
+        fired = None if call.view is None else call.view.state.fired
+        self._tally = core.after_run(self._tally, result.outcome, fired)
         if core.stops_runs(self._tally) and not was_stopping:
             for other in self._running.values():
                 if other.result is None:

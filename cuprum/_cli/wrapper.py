@@ -124,13 +124,13 @@ def _wait_for(run: Run, stop_signals: list[int]) -> None:
 
     def forward(number: int, frame: object) -> None:
         # Signal only the program. Its children may have no handler, and would be killed.
-        run.send_signal(number, whole_group=False)
+        run.tree.send_signal(number, whole_group=False)
 
     if sys.platform != "win32":
         # If we inherited SIGCHLD as ignored, the system would discard the exit code.
         signal.signal(signal.SIGCHLD, signal.SIG_DFL)
     _install_handler(("SIGUSR1", "SIGUSR2"), forward)
-    _install_handler(("SIGALRM",), lambda number, frame: run.time_out())
+    _install_handler(("SIGALRM",), lambda number, frame: run.tree.time_out(run.started_at))
     with ExitStack() as stack:
         went_to_the_group: Callable[[int], bool] = _never
         if sys.platform != "win32" and run.settings.terminal:

@@ -7,7 +7,7 @@ import sys
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from types import MappingProxyType
-from typing import Any, TypeAlias, TypedDict, Unpack
+from typing import Any, NamedTuple, TypeAlias, TypedDict, Unpack
 
 from cuprum._command import arguments, attributes
 from cuprum._command.arguments import Arg, Env, Overlay, PathArg, Word
@@ -90,6 +90,26 @@ class _Changes(TypedDict, total=False):
     via: Via | None
 
 
+class CommandSpec(NamedTuple):
+    """All that a command was given, checked. It is kept apart so that users do not see it."""
+
+    argv: tuple[Word | FileArgument, ...]
+    cwd: str | None = None
+    env: Overlay = ()
+    ok_codes: tuple[int, ...] = (0,)
+    shell: bool = False
+    pass_fds: tuple[int, ...] | None = None
+    user: Account | None = None
+    group: Account | None = None
+    extra_groups: tuple[Account, ...] | None = None
+    umask: int | None = None
+    stderr: object = None
+    read_only: bool = False
+    via: Via | Inherited | None = Inherited.INHERITED
+    pipefail: bool = False
+    """Whether it is a script that may have a pipeline, and is to run with ``pipefail``."""
+
+
 @dataclass(frozen=True, repr=False)
 class Command:
     """A program with its arguments. Make one with :func:`cmd` or :func:`shell`.
@@ -98,36 +118,22 @@ class Command:
     gives text that can be pasted into a shell.
     """
 
-    _argv: tuple[Word | FileArgument, ...]
-    _cwd: str | None = None
-    _env: Overlay = ()
-    _ok_codes: tuple[int, ...] = (0,)
-    _shell: bool = False
-    _pass_fds: tuple[int, ...] | None = None
-    _user: Account | None = None
-    _group: Account | None = None
-    _extra_groups: tuple[Account, ...] | None = None
-    _umask: int | None = None
-    _stderr: object = None
-    _read_only: bool = False
-    _via: Via | Inherited | None = Inherited.INHERITED
-    _pipefail: bool = False
-    """Whether it is a script that may have a pipeline, and is to run with ``pipefail``."""
+    _spec: CommandSpec
 
     @property
     def argv(self) -> tuple[Word | FileArgument, ...]:
         """The program and its arguments, as text. A :class:`Secret` stays one."""
-        return self._argv
+        return self._spec.argv
 
     @property
     def cwd(self) -> str | None:
         """Its own working directory, if it has one."""
-        return self._cwd
+        return self._spec.cwd
 
     @property
     def env(self) -> Mapping[str, Word | None]:
         """What it lays over the environment, read-only. A :class:`Secret` stays one."""
-        return MappingProxyType(dict(self._env))
+        return MappingProxyType(dict(self._spec.env))
 
     def replace(self, **changes: Unpack[_Changes]) -> "Command":
         """A copy with another ``argv``, or with other options of :func:`cmd`.
@@ -137,15 +143,17 @@ class Command:
         """
         if unknown := sorted(changes.keys() - _CHECKS.keys()):
             raise TypeError(f"replace() has no option {unknown[0]!r}; it has {', '.join(_CHECKS)}")
-        plain = replace(self, _shell=False, _pipefail=False) if "argv" in changes else self
-        return replace(plain, **_fields(**changes))
+        plain = with_spec(self, shell=False, pipefail=False) if "argv" in changes else self
+        return with_spec(plain, **_fields(**changes))
 
     def __call__(self, *args: "Argument") -> "Command":
-        if self._shell and args and sys.platform == "win32":
+        if self._spec.shell and args and sys.platform == "win32":
             raise ValueError("cmd.exe has no $1: pass data to shell() through env")
         # Messages number a script's arguments from $1, so ``sh -c SCRIPT`` is not counted.
-        first = len(self._argv) - (3 if self._shell else 0)
-        return replace(self, _argv=(*self._argv, *_words(args, first)))
+        first = len(self._spec.argv) - (3 if self._spec.shell else 0)
+        return with_spec(self, argv=(*self._spec.argv, *_words(args, first)))
+
+    _pipefail = property(lambda self: self._spec.pipefail)
 
     def __or__(self, other: "Command | Pipeline") -> "Pipeline":
         return _joined(self, other)
@@ -158,33 +166,37 @@ class Command:
 
     def _pasted(self, secrets: frozenset[str]) -> str:
         """The command as a line for a shell, with the given secrets masked."""
-        env = tuple((mask(k, secrets), v and mask(str(v), secrets)) for k, v in self._env)
-        text = paste_form(self._shown(secrets), self._cwd and mask(self._cwd, secrets), env)
-        if self._umask is not None:
-            text = f"(umask {self._umask:03o} && {text})"
-        if isinstance(self._via, Via):
-            return mask(self._via._pasted(text), secrets)
+        env = tuple((mask(k, secrets), v and mask(str(v), secrets)) for k, v in self._spec.env)
+        text = paste_form(
+            self._shown(secrets), self._spec.cwd and mask(self._spec.cwd, secrets), env
+        )
+        if self._spec.umask is not None:
+            text = f"(umask {self._spec.umask:03o} && {text})"
+        if isinstance(self._spec.via, Via):
+            return mask(self._spec.via._pasted(text), secrets)
         # Pasted without its user, a command would run with all the rights of whoever pastes it.
-        sudo = [*_sudo_option("-u", self._user), *_sudo_option("-g", self._group)]
-        if sudo and (self._cwd is not None or self._umask is not None):
+        sudo = [*_sudo_option("-u", self._spec.user), *_sudo_option("-g", self._spec.group)]
+        if sudo and (self._spec.cwd is not None or self._spec.umask is not None):
             text = shlex.join(["sh", "-c", text])
         return f"sudo {shlex.join(sudo)} -- {text}" if sudo else text
 
     def _repr(self, secrets: frozenset[str]) -> str:
-        where = f" via {mask(str(self._via), secrets)}" if isinstance(self._via, Via) else ""
+        where = (
+            f" via {mask(str(self._spec.via), secrets)}" if isinstance(self._spec.via, Via) else ""
+        )
         return f"<Command {describe([self._shown(secrets)])}{where}>"
 
     @property
     def _secrets(self) -> frozenset[str]:
-        own = secrets_among([*self._argv, *(value for _, value in self._env)])
-        return own.union(*[each._secrets for each in self._argv if type(each) is FileArgument])
+        own = secrets_among([*self._spec.argv, *(value for _, value in self._spec.env)])
+        return own.union(*[each._secrets for each in self._spec.argv if type(each) is FileArgument])
 
     def _shown(self, secrets: frozenset[str]) -> tuple[str, ...]:
         """The arguments, masked. A secret is hidden even where it was copied into a plain one."""
         return tuple(
             [
                 word._shown(secrets) if type(word) is FileArgument else mask(str(word), secrets)
-                for word in self._argv
+                for word in self._spec.argv
             ]
         )
 
@@ -257,7 +269,7 @@ def cmd(
         read_only=read_only,
         via=via,
     )
-    return Command(argv, **fields)(*args)
+    return Command(CommandSpec(argv, **fields))(*args)
 
 
 def shell(
@@ -306,7 +318,35 @@ def shell(
     # A script with no pipe starts as it is. ``||`` is no pipe, unless its first half is escaped.
     may_pipe = sys.platform != "win32" and "|" in re.sub(r"(?<!\\)\|\|", "", text)
     pipefail = arguments.flag("pipefail", pipefail) and may_pipe
-    return Command(argv, _shell=True, _pipefail=pipefail, **fields)(*args)
+    return Command(CommandSpec(argv, shell=True, pipefail=pipefail, **fields))(*args)
+
+
+# The rest of the library reads a command through these, so that its attributes stay private.
+
+
+def spec_of(command: Command) -> CommandSpec:
+    return command._spec
+
+
+def with_spec(command: Command, **changes: Any) -> Command:
+    """A copy with other values, which are not checked."""
+    return replace(command, _spec=command._spec._replace(**changes))
+
+
+def secrets_of_command(command: Command) -> frozenset[str]:
+    return command._secrets
+
+
+def shown_argv(command: Command, secrets: frozenset[str]) -> tuple[str, ...]:
+    return command._shown(secrets)
+
+
+def as_pasted(command: Command, secrets: frozenset[str]) -> str:
+    return command._pasted(secrets)
+
+
+def parts_of(argument: FileArgument) -> tuple[Word | FixedData | Pipeline, ...]:
+    return argument._parts
 
 
 def program_name(what: str, program: object) -> str:
@@ -331,7 +371,7 @@ def commands_of(target: object) -> tuple[Command, ...]:
         )
     if not isinstance(target, Sequence):
         raise TypeError(f"expected a command, a pipeline or a list, not {type(target).__name__}")
-    return (Command(_argv("a command", target)),)
+    return (Command(CommandSpec(_argv("a command", target))),)
 
 
 def _words(args: Sequence[object], first: int) -> Sequence[Word | FileArgument]:
@@ -376,8 +416,8 @@ _CHECKS: dict[str, Callable[[str, object], object]] = {
 
 
 def _fields(**given: object) -> dict[str, Any]:
-    """Check the options, and return them under the names of a Command's fields."""
-    return {f"_{name}": _CHECKS[name](name, value) for name, value in given.items()}
+    """Check the options, and return them under the names of a CommandSpec's fields."""
+    return {name: _CHECKS[name](name, value) for name, value in given.items()}
 
 
 def _sudo_option(option: str, account: Account | None) -> list[str]:

@@ -6,7 +6,15 @@ from dataclasses import dataclass
 from inspect import isasyncgenfunction, iscoroutinefunction
 from typing import Any, Literal, NamedTuple, NoReturn, TypeAlias, overload
 
-from cuprum._command.command import Command, FileArgument, FixedData, Pipeline, commands_of
+from cuprum._command.command import (
+    Command,
+    CommandSpec,
+    FileArgument,
+    FixedData,
+    Pipeline,
+    commands_of,
+    parts_of,
+)
 from cuprum._command.display import Verbatim, escape
 from cuprum._command.secrets import Secret
 
@@ -17,8 +25,8 @@ Pieces: TypeAlias = Iterable[str | bytes]
 class Transform(Command):
     """A stage that is a function. Its ``argv`` is only a name to show."""
 
-    _function: Callable[[Iterator[Any]], Pieces]
-    _binary: bool = True
+    function: Callable[[Iterator[Any]], Pieces]
+    binary: bool = True
 
     def __call__(self, *args: object, **changes: object) -> NoReturn:
         raise TypeError("a transform has no arguments and no options")
@@ -49,7 +57,7 @@ def transform(function: Callable[[Iterator[Any]], Pieces], binary: bool = False)
     if not isinstance(binary, bool):
         raise TypeError(f"binary must be True or False, not {type(binary).__name__}")
     name = escape(str(getattr(function, "__name__", type(function).__name__)))
-    return Transform((f"transform({name})",), _function=function, _binary=binary)
+    return Transform(CommandSpec((f"transform({name})",)), function=function, binary=binary)
 
 
 def as_file(source: str | bytes | Secret | Command | Pipeline) -> FileArgument:
@@ -83,9 +91,9 @@ def flatten(main: tuple[Command, ...]) -> list[Node]:
     """List the stages of a run: the main pipeline first, and then the commands in ``as_file``."""
     nodes = [Node(command, index > 0, []) for index, command in enumerate(main)]
     for reader in nodes:  # The list grows as we go, so nested substitutions are reached too.
-        for word in reader.command._argv:
-            for part in word._parts if isinstance(word, FileArgument) else ():
+        for word in reader.command.argv:
+            for part in parts_of(word) if isinstance(word, FileArgument) else ():
                 if isinstance(part, Pipeline):
-                    nodes += [Node(each, n > 0, []) for n, each in enumerate(part._commands)]
+                    nodes += [Node(each, n > 0, []) for n, each in enumerate(part.commands)]
                     reader.producers.append(len(nodes) - 1)
     return nodes

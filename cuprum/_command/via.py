@@ -119,3 +119,8 @@ def _name(what: str, given: object) -> str:
     if not name or name.startswith("-"):
         raise ValueError(f"{what} must not be empty or begin with '-': {name!r}")
     return name
+
+
+def is_ssh(via: Via) -> bool:
+    """Whether its client hands the command to a login shell as one string, as only ssh does."""
+    return via._has_login_shell

@@ -17,8 +17,8 @@ from io import BufferedReader, FileIO
 from typing import Any
 
 from cuprum._durable.directory import Directory
+from cuprum._engine.errors import CannotWrite
 from cuprum._engine.plan import Plan
-from cuprum._engine.system import CannotWrite
 from cuprum._results.errors import OutputLimitExceeded, RunLost
 
 _MOST_LISTINGS = 100

@@ -13,6 +13,7 @@ from cuprum._core.state import Outcome
 from cuprum._results import errors
 from cuprum._results.error_record import ErrorRecord, PlainError
 from cuprum._results.excerpt import KeptOutput
+from cuprum._results.plain_data import private_fields
 from cuprum._results.result import Result, StageResult
 from cuprum._results.usage import ProcessInfo, Usage
 
@@ -21,21 +22,15 @@ _NOTHING = KeptOutput(b"", 0, 0)
 
 def to_stored(result: Result, outputs_by_attempt: list[list[dict[str, Any]]]) -> dict[str, Any]:
     *earlier, outputs = outputs_by_attempt
-    stored = result.to_dict()
+    stored = result.to_dict() | private_fields(result)
     dropped = sum(output["dropped"] for output in outputs)
     is_whole = not dropped and all(output["logged_to_end"] for output in outputs)
-    if result._error is not None:
-        kind, message, attributes = result._error.plain
-        stored["error"] = {"type": kind.__name__, "message": message, "attributes": attributes}
     return stored | {
         "truncated": result.truncated or not is_whole,
         "dropped": dropped,
         "outputs": outputs,
-        "encoding": result._codec[0],
-        "errors": result._codec[1],
         "started_at": result.started_at,
         "exited_at": result.exited_at,
-        "substituted": result._substituted,
         "earlier": [
             to_stored(attempt, [its_outputs])
             for attempt, its_outputs in zip(result.earlier, earlier, strict=True)

@@ -12,7 +12,10 @@ import pickle
 from dataclasses import fields
 from typing import Any, NamedTuple
 
-from cuprum._command.command import Command
+from cuprum._command.command import (
+    Command,
+    spec_of,
+)
 from cuprum._command.composition import Transform, flatten
 from cuprum._engine.plan import Connection, FilePlan, Route
 from cuprum._options.settings import Settings
@@ -65,7 +68,7 @@ def refuse_what_needs_the_host(planned: PlannedRun) -> None:
     for node in flatten(planned.request.commands):
         if isinstance(node.command, Transform):
             raise _needs_the_host("transform")
-        if node.command._pass_fds:
+        if spec_of(node.command).pass_fds:
             raise _needs_the_host("pass_fds")
     places: list[tuple[str, object]] = [(file.stream, file) for file in planned.plan.files]
     for stage in planned.plan.stages:

@@ -11,7 +11,8 @@ from operator import attrgetter
 from typing import NamedTuple
 
 from cuprum._core.backpressure import BACKLOG, READ_AHEAD
-from cuprum._engine.system import Callback, Data
+from cuprum._engine.system import Data
+from cuprum._host.callbacks import Callback
 
 _SMALL = 4096
 _SPARE_MEMORY = 16 << 20

@@ -8,13 +8,14 @@ it has to, it asks to be advanced again later.
 import errno
 import os
 import stat
+import sys
 from collections.abc import Callable, Iterator, Mapping, Sequence
 
+from cuprum._engine.errors import CannotStart, SpawnFailure
 from cuprum._engine.files import RunFile
 from cuprum._engine.lookup import find_program
 from cuprum._engine.plan import Connection, Plan, Route, StagePlan
 from cuprum._engine.system import (
-    CannotStart,
     Child,
     Descriptors,
     Function,
@@ -22,12 +23,11 @@ from cuprum._engine.system import (
     PipeUse,
     ProcessTree,
     RemoteChild,
-    SpawnFailure,
     System,
 )
 from cuprum._host import forks
 from cuprum._host.files import mode_of, place_of, status_of
-from cuprum._host.system_errors import is_system_error
+from cuprum._host.system_errors import is_system_error, suppress_system_errors
 
 RETRY = 10_000_000
 _BUSY_PROGRAM_TRIES = 100
@@ -39,6 +39,9 @@ class Launch:
     Until ``over`` is set the supervisor closes nothing, even if it has given the run up. A spawn
     may be about to use any of the descriptors, whose numbers would pass to other files of the host.
     """
+
+    system: System
+    """That of the run's supervisor, from ``begin`` on."""
 
     def __init__(
         self,
@@ -88,7 +91,7 @@ class Launch:
         return children
 
     def begin(self, system: System) -> None:
-        self._steps = self._launch(system)
+        self.system, self._steps = system, self._launch(system)
 
     def advance(self) -> int | None:
         """Do the next part. None if the launch is over, else how long to wait before the next."""
@@ -119,6 +122,20 @@ class Launch:
                 file.close()
         forks.end_launch(self)
         self.over = True
+
+    def close_files(self) -> None:
+        """Once the run is over. An atomic file that was not put in place is removed."""
+        for file in self.files:
+            file.close()
+
+    def shares_our_group(self) -> bool:
+        """Whether the stages are in our process group. The child of a call of ``cuprum.subprocess``
+        may have left it since its spawn, so there we ask the system."""
+        tree = self.tree
+        if sys.platform != "win32" and self.plan.stages[0].standard and tree and tree.children:
+            with suppress_system_errors():
+                return os.getpgid(tree.children[0].pid) == os.getpgrp()
+        return self.plan.terminal
 
     def _launch(self, system: System) -> Iterator[bool]:
         """Yields True to wait, and False to let the supervisor hear of a stage."""

@@ -6,8 +6,9 @@ import sys
 from collections.abc import Sequence
 from contextlib import suppress
 
+from cuprum._engine.errors import CannotStart, SpawnFailure
 from cuprum._engine.plan import Allowed, Environment, StagePlan
-from cuprum._engine.system import CannotStart, SpawnFailure, System
+from cuprum._engine.system import System
 from cuprum._host.files import mode_of, place_of
 
 

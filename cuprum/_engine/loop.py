@@ -9,7 +9,8 @@ from itertools import count
 from typing import Protocol, TypeAlias
 
 from cuprum._engine.shared import SharedRun
-from cuprum._engine.system import Callback, Query, SearchResult, System
+from cuprum._engine.system import Query, SearchResult, System
+from cuprum._host.callbacks import Callback
 
 Answer: TypeAlias = Callable[[SearchResult | Exception], None]
 

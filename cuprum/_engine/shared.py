@@ -8,6 +8,7 @@ The other way, the supervisor publishes: it sets attributes that only it writes,
 listeners. So neither side ever waits for a lock that the other holds.
 """
 
+import os
 from collections import deque
 from collections.abc import Callable
 from enum import Enum, auto
@@ -98,6 +99,7 @@ class SharedRun:
         self.launch = launch
         self.plan: Plan = launch.plan
         self.listeners = listeners
+        self._pid = os.getpid()
         self.inbox: deque[Message] = deque()
         self.wake_supervisor: Callable[[int], None] | None = None
         """Has it read the inbox after so many nanoseconds. Until there is one, messages wait."""
@@ -124,6 +126,15 @@ class SharedRun:
         """The supervisor itself failed, so ``state`` stops short of FINISHED."""
         self.finished_at = 0
         self.done = False
+
+    @property
+    def is_inherited(self) -> bool:
+        """Whether we are a forked child, which has a copy of its parent's run but no supervisor."""
+        return os.getpid() != self._pid
+
+    def refuse_if_inherited(self) -> None:
+        if os.getpid() != self._pid:
+            raise RuntimeError("this run belongs to the process that we were forked from")
 
     def send(self, message: Message) -> None:
         if not self.done:

@@ -13,8 +13,9 @@ from functools import partial
 from typing import Protocol
 
 from cuprum._engine.loop import Loop, Supervised
-from cuprum._engine.system import Callback, System
+from cuprum._engine.system import System
 from cuprum._host import forks, native
+from cuprum._host.callbacks import Callback
 from cuprum._host.threads import start_raw_thread
 from cuprum._host.wakeup import AsyncWakeup, Wakeup
 

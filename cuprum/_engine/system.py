@@ -7,7 +7,6 @@ pseudo-terminal or a file that a run uses.
 """
 
 from collections.abc import Callable, Collection, Generator, Iterator, Mapping, Sequence
-from contextlib import contextmanager
 from enum import Enum, auto
 from typing import NamedTuple, Protocol, TypeAlias
 
@@ -17,52 +16,13 @@ from cuprum._core.prompts import Activity, InputState
 from cuprum._core.state import CleanupScope, RemoteEnd
 from cuprum._core.usage import ProcessSample, Rusage
 from cuprum._engine.plan import Environment, Plan, PtyPlan, StagePlan
-from cuprum._host.callbacks import Callback as Callback
+from cuprum._host.callbacks import Callback
 
 Function: TypeAlias = Callable[[Iterator[bytes]], Generator[bytes, None, None]]
 """A stage that is no process: it is given its input, and yields its output."""
 Data: TypeAlias = bytes | memoryview
 Descriptors: TypeAlias = Mapping[int, int | None]
 """For each descriptor of a child, the one of ours that it copies. None is the null device."""
-
-
-class SpawnFailure(Enum):
-    """The kinds of reason why a stage cannot be spawned."""
-
-    NOT_FOUND = auto()
-    NOT_EXECUTABLE = auto()
-    NOT_ALLOWED = auto()
-    OTHER = auto()
-
-
-class CannotStart(Exception):
-    """Why a stage cannot be spawned, in words for the user."""
-
-    def __init__(self, failure: SpawnFailure, reason: str, errno: int | None, path: str | None):
-        super().__init__(reason)
-        self.failure = failure
-        self.errno = errno
-        self.path = path
-
-
-class CannotWrite(Exception):
-    """We could not write a run's output to the file of that path or name."""
-
-    def __init__(self, name: str, errno: int) -> None:
-        super().__init__(name, errno)
-        self.name = name
-        self.errno = errno
-
-
-@contextmanager
-def naming_failed_writes(name: str) -> Iterator[None]:
-    """The system's error for a write does not say which file it was about."""
-    try:
-        yield
-    except OSError as error:
-        if error.errno is None:  # A signal handler has raised it.
-            raise
-        raise CannotWrite(name, error.errno) from None
 
 
 class PipeUse(Enum):

@@ -47,7 +47,7 @@ def interrupt_soon(interrupt: Callable[[], object]) -> bool:
         sys.modules["asyncio"].get_running_loop().call_soon_threadsafe(interrupt)
         return True
     with suppress(KeyError, RuntimeError, AttributeError):
-        sys.modules["trio"].lowlevel.current_root_task()._runner.deliver_ki()
+        sys.modules["trio"].lowlevel.current_root_task()._runner.deliver_ki()  # noqa: SLF001
         return True
     return False
 

@@ -15,7 +15,7 @@ _launches: set[object] = set()
 """The launches that are under way, in any thread."""
 _forks: dict[int, float] = {}
 """The threads that are about to fork, each with the time at which to stop waiting for it."""
-_this_thread = native.thread._local()
+_this_thread = native.thread._local()  # noqa: SLF001 (gevent patches threading.local.)
 
 
 def begin_launch(launch: object) -> None:

@@ -13,8 +13,9 @@ from typing import NamedTuple, Protocol
 
 from cuprum._command.masking import StreamMasker
 from cuprum._core.state import PipePhase
+from cuprum._engine.errors import CannotWrite
 from cuprum._engine.plan import FilePlan
-from cuprum._engine.system import CannotWrite
+from cuprum._engine.shared import SharedRun
 from cuprum._io.sinks import LineCallback, LineTooLong, SharedOutput, SharedSink, Sink
 from cuprum._io.spool import Spool
 from cuprum._io.subscription import Subscription, next_chunk
@@ -58,6 +59,7 @@ class Delivery:
 
     def __init__(
         self,
+        shared: SharedRun,
         run: RunView,
         settings: Settings,
         writers: Sequence[tuple[object, ...]],
@@ -66,7 +68,7 @@ class Delivery:
         log: OutputLog | None,
     ) -> None:
         """``writers`` has those of each output. The ``spooled`` ones get stdout at the end."""
-        self._shared = shared = run.shared
+        self._shared = shared
         self._shared_output = shared_output
         self._spooled = spooled
         self._spool = Spool() if spooled else None

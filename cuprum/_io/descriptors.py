@@ -44,7 +44,7 @@ class DescriptorWriter:
         # Another run on this thread may have stopped in the middle of a line. We finish its write
         # for it, since it may be a task that cannot run until we return.
         ahead = _unfinished.get((native.thread.get_ident(), *self._file), self)
-        return (ahead is self or ahead._write()) and self._write()
+        return (ahead is self or ahead.write_unwritten()) and self.write_unwritten()
 
     def close(self) -> None:
         """Give up what has not been written."""
@@ -53,7 +53,7 @@ class DescriptorWriter:
             if writer is self:
                 del _unfinished[key]
 
-    def _write(self) -> bool:
+    def write_unwritten(self) -> bool:
         wait = 0.0
         with suppress(BlockingIOError):  # The descriptor may be a non-blocking one after all.
             while self._position < len(self.unwritten) and is_writable(self._descriptor, wait):

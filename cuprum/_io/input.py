@@ -25,7 +25,7 @@ _END = object()
 
 
 class UserCodeGuard(Protocol):
-    """``Run.calling_user_code``."""
+    """What stops the run if the user's iterable raises. See ``UserCode``."""
 
     def __call__(
         self, on_error: Callback = ..., passing: tuple[type[BaseException], ...] = ...

@@ -8,7 +8,7 @@ from itertools import count
 from typing import Any
 
 from cuprum._engine.buffer import Buffer
-from cuprum._engine.system import CannotWrite
+from cuprum._engine.errors import CannotWrite
 from cuprum._host.callbacks import do_nothing
 from cuprum._io.descriptors import writer_for
 from cuprum._io.lines import Lines, WholeLines, next_lines

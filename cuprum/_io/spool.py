@@ -3,7 +3,7 @@
 import os
 from contextlib import suppress
 
-from cuprum._engine.system import naming_failed_writes
+from cuprum._engine.errors import naming_failed_writes
 
 _MOST_IN_MEMORY = _PIECE_SIZE = 1 << 20
 

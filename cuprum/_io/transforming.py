@@ -18,12 +18,12 @@ def apply(
     # Unless the caller says otherwise, bytes that are not text pass through a filter unharmed.
     encoding, errors = settings.encoding, str(settings.given.get("errors", "surrogateescape"))
     texts = _decoded(chunks, new_decoder(encoding, errors))
-    items = chunks if stage._binary else chain.from_iterable(_lines(texts, stage, settings))
-    output = stage._function(items)
+    items = chunks if stage.binary else chain.from_iterable(_lines(texts, stage, settings))
+    output = stage.function(items)
     if isinstance(output, str | bytes):
         output = [output]
     elif output is None:
-        raise TypeError(f"{stage._argv[0]} returned None; it has to yield its output")
+        raise TypeError(f"{stage.argv[0]} returned None; it has to yield its output")
     is_utf8 = codecs.lookup(encoding).name == "utf-8"
     encode = codecs.getincrementalencoder(encoding)(errors).encode
     for piece in output:
@@ -32,7 +32,7 @@ def apply(
         elif isinstance(piece, bytes | bytearray | memoryview):
             yield bytes(piece)
         else:
-            raise TypeError(f"{stage._argv[0]} must yield str or bytes, not {type(piece).__name__}")
+            raise TypeError(f"{stage.argv[0]} must yield str or bytes, not {type(piece).__name__}")
 
 
 def _decoded(chunks: Iterator[bytes], decoder: codecs.IncrementalDecoder) -> Iterator[str]:
@@ -47,5 +47,5 @@ def _lines(texts: Iterator[str], stage: Transform, settings: Settings) -> Iterat
         yield io.StringIO(whole_lines.take(text, is_last=False), newline="\n")
         if limit is not None and whole_lines.held_size > limit:
             what = f"was sent a line longer than max_output={limit}; try binary=True"
-            raise OutputLimitExceeded(f"{stage._argv[0]} {what}")
+            raise OutputLimitExceeded(f"{stage.argv[0]} {what}")
     yield io.StringIO(whole_lines.take("", is_last=True), newline="\n")

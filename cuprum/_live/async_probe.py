@@ -15,7 +15,7 @@ async def passes_probe(readiness: Readiness) -> bool:
     run, deadline, schedule = readiness.run, readiness.deadline, event_loops.scheduler()
 
     def cancel_if_over() -> None:
-        if run.shared.done:
+        if run.is_done:
             with suppress(RuntimeError):  # The loop has closed, so nobody is waiting.
                 schedule(scope.cancel)
 

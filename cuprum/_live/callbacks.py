@@ -17,14 +17,14 @@ _NO_THREAD_YET = -1
 
 
 def start_callback_thread(run: Run) -> threading.Thread:
-    run.callback_thread = _NO_THREAD_YET
+    run.user_code.thread = _NO_THREAD_YET
     try:
         thread = start_thread("cuprum-callbacks", partial(_serve_in_thread, run))
-        run.callback_thread = thread.ident
+        run.user_code.thread = thread.ident
     except BaseException:  # The thread may never run, so whoever waits has to do its work.
-        run.callback_thread = None
+        run.user_code.thread = None
         raise
-    run.shared.notify()
+    run.notify()
     return thread
 
 
@@ -32,12 +32,12 @@ def _serve_in_thread(run: Run) -> None:
     # A callback may use the Process, so let the caller get it first. We hold back until the caller
     # waits on it, or for a moment.
     wakeup, until = new_wakeup(), run.engine.now() + _HEAD_START
-    while run.callback_thread == _NO_THREAD_YET or (
+    while run.user_code.thread == _NO_THREAD_YET or (
         not run.is_waited_for and run.engine.now() < until
     ):
         wakeup.wait(0.001)
     # If our start was interrupted, the caller serves the run. Two threads would reorder its events.
-    if run.callback_thread is not None:
+    if run.user_code.thread is not None:
         drive(run, run.until_result())
 
 

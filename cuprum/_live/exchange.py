@@ -30,23 +30,23 @@ class Exchange:
         """Whether the latest input went to a ``writer`` during an exception. See ``InputFile``."""
         self._turns = Turns(run.engine, run.listeners)
         self._is_reply_owed = False
-        self.printed_before_send = [0] * len(run.shared.buffers)
+        self.printed_before_send = run.output.sizes()
         """How much each pipe had brought at the latest ``send``."""
         self._has_had_file = False
 
     def close(self) -> None:
         self.require_pipe("close_stdin")
-        if self._run.is_inherited or self._run.is_input_ended:
+        if self._run.tree.is_inherited or self._run.input.is_ended:
             return
         if self.may_be_half_written:
-            self._run.abandon_input()
+            self._run.input.abandon()
             drive(self._run, self.raise_closed(None))
-        self._run.end_input()
+        self._run.input.end()
 
     def send(self, data: object, timeout: int | None, by: Waiter) -> Steps[None]:
         self.require_pipe("send")
         encoded, deadline = self._encode(data), self._run.deadline(timeout)
-        self.printed_before_send = [buffer.end for buffer in self._run.shared.buffers]
+        self.printed_before_send = self._run.output.sizes()
         if self._write_now(encoded):
             return
         steps = self._write(encoded, deadline)
@@ -65,8 +65,8 @@ class Exchange:
                 yield deadline
             if self._is_reply_owed:
                 raise errors.Desynchronized(
-                    f"{command_of(run)} still owes the reply to an earlier request, which timed "
-                    "out or was cancelled; start a new process"
+                    f"{command_of(run.view)} still owes the reply to an earlier request, which "
+                    "timed out or was cancelled; start a new process"
                 )
             steps = self._streams.alone([stdout], self._exchange(stdout, line, deadline))
             reply = yield from self._streams.while_not_reading(by, False, steps, [stdout])
@@ -84,58 +84,47 @@ class Exchange:
         self._has_had_file, self.writes_itself = True, False
 
     def require_pipe(self, operation: str) -> None:
-        if not self._run.takes_sends:
+        if not self._run.input.takes_sends:
             raise ValueError(
                 f"{operation} needs a process started with stdin=PIPE or pty, and no input"
             )
 
-    def _is_flushed(self) -> bool:
-        return self._run.shared.input_unwritten <= 0
-
     def _write_now(self, data: bytes) -> bool:
-        """Write a short piece from this thread, if the system can, which saves waking the
-        supervisor. If it returns False, nothing was written."""
-        run, launch = self._run, self._run.shared.launch
-        is_open = not run.is_input_ended and not run.shared.is_input_closed
-        if not self.writes_itself or not is_open or run.is_inherited:
-            return False
-        return run.loop.system.write_now(launch.write_ends[0], launch.ends, data, self._is_flushed)
+        return self.writes_itself and self._run.input.write_now(data)
 
     def _write(
         self, data: bytes, deadline: int | None, meanwhile: Callback = do_nothing
     ) -> Steps[bool]:
         """Have the supervisor write it. False if the deadline came first."""
-        run, shared = self._run, self._run.shared
+        run, input = self._run, self._run.input
 
         def is_over() -> bool:
             meanwhile()
-            return shared.is_input_closed or self._is_flushed()
+            return input.is_closed or input.unwritten <= 0
 
-        if run.is_input_ended:
+        if input.is_ended:
             yield from self.raise_closed(deadline)
         # What an earlier send left goes first, so that the queue cannot grow without bound.
-        if (yield from run.until(is_over, deadline)) and not shared.is_input_closed:
-            shared.queue_input(data)
-            end = shared.input_queued
-            shared.announce_input()
-            yield from run.until(lambda: is_over() or shared.input_written >= end, deadline)
-            if shared.input_written >= end:
+        if (yield from run.until(is_over, deadline)) and not input.is_closed:
+            end = input.queue(data)
+            yield from run.until(lambda: is_over() or input.written >= end, deadline)
+            if input.written >= end:
                 return True
-        if not shared.is_input_closed and not shared.done:
+        if not input.is_closed and not run.is_done:
             return False
         return (yield from self.raise_closed(deadline))
 
     def raise_closed(self, deadline: int | None) -> Steps[NoReturn]:
         run = self._run
-        if run.is_input_ended:
-            raise errors.InputClosed(f"{command_of(run)} has had its stdin closed")
+        if run.input.is_ended:
+            raise errors.InputClosed(f"{command_of(run.view)} has had its stdin closed")
         # A child that closes its input is usually dying, and that is the better thing to report.
         yield from run.until_result(run.deadline(_DYING_TIME))
         if run.state.phase is not RunPhase.RUNNING:
             yield from run.until_result(deadline)
         if run.result is not None:
             run.checked_result()
-        raise errors.InputClosed(message(run, "no longer reads its input"), result=run.result)
+        raise errors.InputClosed(message(run.view, "no longer reads its input"), result=run.result)
 
     def _exchange(self, stdout: Lines, line: str, deadline: int | None) -> Steps[str | None]:
         def replied() -> object:

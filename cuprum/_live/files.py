@@ -12,7 +12,6 @@ from typing import TYPE_CHECKING
 
 from cuprum._core.backpressure import READ_AHEAD
 from cuprum._core.state import RunPhase
-from cuprum._io.input import GATHERING_TIME
 from cuprum._io.lines import Lines
 from cuprum._io.subscription import take_bytes
 from cuprum._live import failed_waits
@@ -120,7 +119,7 @@ class OutputFile(io.BufferedIOBase):
     def _take_all(self) -> bytes:
         if self._available > (limit := self._sources[0].longest_read):
             what = f"cannot be read all at once: a read holds at most max_output={limit}"
-            raise errors.OutputLimitExceeded(message(self._run, what), result=self._run.result)
+            raise errors.OutputLimitExceeded(message(self._run.view, what), result=self._run.result)
         return take_bytes(self._sources, self._available)
 
 
@@ -159,7 +158,7 @@ class InputFile(io.BufferedIOBase):
             raise ValueError("write to a closed file")
         if self._is_abandoned:
             if not (self._is_unwinding or self._is_dropped):
-                raise errors.InputClosed(message(self._run, "was stopped when a write failed"))
+                raise errors.InputClosed(message(self._run.view, "was stopped when a write failed"))
             return view.nbytes  # A wrapper is writing its trailer. An error would hide the cause.
         self._exchange.may_be_half_written = self._is_unwinding
         try:
@@ -224,23 +223,18 @@ class InputFile(io.BufferedIOBase):
 
     @property
     def _unwritten(self) -> int:
-        return self._run.shared.input_unwritten
+        return self._run.input.unwritten
 
     @property
     def _is_refused(self) -> bool:
         run = self._run
         is_running = run.state.phase is RunPhase.RUNNING
-        return run.is_input_ended or run.shared.is_input_closed or not is_running
+        return run.input.is_ended or run.input.is_closed or not is_running
 
     def _queue(self, data: bytes) -> None:
-        shared = self._run.shared
-        self._run.refuse_if_inherited()
         if self._unwritten > READ_AHEAD or self._is_refused:
             self._wait(lambda: self._unwritten <= READ_AHEAD and not self._is_refused)
-        shared.queue_input(data)
-        if not shared.is_input_announced:
-            gathers = len(data) < _LARGE_WRITE and self._run.engine.threaded
-            shared.announce_input(GATHERING_TIME if gathers else 0)
+        self._run.input.queue(data, may_gather=len(data) < _LARGE_WRITE)
 
     def _wait(self, condition: Callable[[], bool]) -> None:
         run = self._run
@@ -250,11 +244,10 @@ class InputFile(io.BufferedIOBase):
             if not condition():
                 yield from self._exchange.raise_closed(None)
 
-        run.refuse_if_inherited()
-        run.shared.announce_input(0)
+        run.input.write_gathered()
         drive(run, self._streams.while_not_reading(this_thread(), True, steps()))
 
     def _abandon(self) -> None:
-        if not self._is_abandoned and not self._run.is_input_ended:
+        if not self._is_abandoned and not self._run.input.is_ended:
             self._is_abandoned = True
-            self._run.abandon_input()
+            self._run.input.abandon()

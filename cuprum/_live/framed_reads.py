@@ -153,7 +153,7 @@ class FramedReads:
         if any(frame.is_too_long for frame in frames):
             limit = run.settings.max_output
             what = f"cannot be read as far as {what}: a read holds at most max_output={limit}"
-            raise errors.OutputLimitExceeded(message(run, what), result=run.result)
+            raise errors.OutputLimitExceeded(message(run.view, what), result=run.result)
         awaits_end = isinstance(wanted, tuple) and EOF in wanted
         if awaits_end and ended and (yield from run.until_result(deadline)):
             self._streams.check_the_end(pipes, as_file=True)
@@ -169,7 +169,7 @@ class FramedReads:
             yield from run.until_result(deadline)
         result = None if run.result is None else run.checked_result()
         how = "closed its output" if result is None else ending(result.returncode)
-        what = message(run, f"{how} before it printed {what}", result)
+        what = message(run.view, f"{how} before it printed {what}", result)
         raise errors.OutputEnded(
             what + failed_waits.quoted_stdout(run) * (stream != "stderr"), result=result
         )

@@ -9,7 +9,6 @@ from contextlib import contextmanager, suppress
 
 from cuprum._command.masking import StreamMasker
 from cuprum._core import prompts
-from cuprum._engine.shared import News, Resize
 from cuprum._host import native
 from cuprum._host.files import is_writable
 from cuprum._host.system_errors import suppress_system_errors
@@ -24,13 +23,13 @@ _TICK = 0.1
 def interact(run: Run, read_output: Callable[[], bytes], escape: bytes) -> None:
     """Until the escape key, the end of the run, or the loss of the user's terminal."""
     secrets = set() if run.settings.mask_output is False else run.secrets
-    masker, size = StreamMasker(secrets, run.codec[0]), None
+    masker, size = StreamMasker(secrets, run.settings.encoding), None
     with _woken_by(run) as woken, _raw_mode(), _handed_over(run):
         # We have answered the queries so far, and the user's terminal must not do so again.
         _show(masker.feed(prompts.QUERY.sub(rb"\1", read_output())))
         while True:
             if size != (size := termios.tcgetwinsize(_KEYBOARD)) and all(size):
-                run.shared.send(Resize(*size))
+                run.output.resize_terminal(*size)
             run.poll()
             is_over = run.result is not None
             _show(masker.feed(read_output()))
@@ -53,8 +52,7 @@ def _pass_keys_on(run: Run, escape: bytes) -> bool:
         typed = native.os.read(_KEYBOARD, 4096)
     keys, found, _ = typed.partition(escape) if escape else (typed, b"", b"")
     if keys:
-        run.shared.queue_input(keys)
-        run.shared.announce_input()
+        run.input.queue(keys)
     return bool(typed) and not found
 
 
@@ -91,10 +89,10 @@ def _raw_mode() -> Iterator[None]:
 @contextmanager
 def _handed_over(run: Run) -> Iterator[None]:
     try:
-        run.shared.send(News.TERMINAL_HANDED_OVER)
+        run.output.hand_terminal_over(True)
         yield
     finally:
-        run.shared.send(News.TERMINAL_TAKEN_BACK)
+        run.output.hand_terminal_over(False)
 
 
 @contextmanager

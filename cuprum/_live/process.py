@@ -8,9 +8,7 @@ from collections.abc import Callable, Iterator
 from functools import partial
 from typing import TYPE_CHECKING, AnyStr, Literal, TypeAlias, cast
 
-from cuprum._core import events, requests
-from cuprum._engine.meter import new_snapshot
-from cuprum._engine.shared import Heartbeat, Resize
+from cuprum._core import events
 from cuprum._io.frames import Expected, Found
 from cuprum._io.lines import Lines, LineStyle
 from cuprum._io.reader import Reader
@@ -56,11 +54,11 @@ class Process:
     read at a time.
     """
 
-    def __init__(self, run: Run, is_detached: bool) -> None:
+    def __init__(self, run: Run, streams: Streams, is_detached: bool) -> None:
         self._run = run
         self._is_detached = is_detached
         self._heartbeat_at: int | None = None
-        self._streams = Streams(run)
+        self._streams = streams
         self._exchange = Exchange(run, self._streams)
         self._reads = FramedReads(run, self._streams)
         self._settling = Settling(run, self._streams.pipes, self._exchange)
@@ -309,7 +307,7 @@ class Process:
 
     def signal(self, sig: int) -> None:
         """Send a signal to the process group of each stage that is still running."""
-        self._run.send_signal(signal_number("sig", sig), whole_group=True)
+        self._run.tree.send_signal(signal_number("sig", sig), whole_group=True)
         self._exchange.writes_itself = False  # Input that is sent next must not overtake it.
 
     def resize(self, rows: int, columns: int) -> None:
@@ -317,7 +315,7 @@ class Process:
         if self._run.plan.pty is None:
             raise ValueError("resize needs a process started with pty")
         size = Pty(rows, columns)
-        self._run.shared.send(Resize(size.rows, size.columns))
+        self._run.output.resize_terminal(size.rows, size.columns)
 
     def heartbeat(self) -> None:
         """Count this moment as progress for ``idle_timeout``."""
@@ -325,21 +323,15 @@ class Process:
         # It may be called for each of a million lines, and each message wakes the supervisor.
         if self._run.state.idle is not None and (last is None or now - last >= _HEARTBEAT_GAP):
             self._heartbeat_at = now
-            self._run.shared.send(Heartbeat(now))
+            self._run.tree.note_heartbeat(now)
 
     def tree(self) -> tuple[ProcessInfo, ...]:
         """The run's live processes, each parent before its children."""
-        run = self._run
-        run.refuse_if_inherited()
-        run.engine.catch_up()
-        if run.shared.done:
-            return ()
-        run.search(snapshot := new_snapshot(run.shared))
-        return process_infos(snapshot.found, frozenset(run.secrets))
+        return process_infos(self._run.tree.snapshot(), frozenset(self._run.secrets))
 
     def __repr__(self) -> str:
         phase = self._run.state.phase.name.lower()
-        return f"<Process {command_of(self._run)} {phase} pids={self.pids}>"
+        return f"<Process {command_of(self._run.view)} {phase} pids={self.pids}>"
 
     def _request(self, line: str, timeout: Duration, by: Waiter) -> Steps[str]:
         if not isinstance(line, str):
@@ -364,29 +356,8 @@ class Process:
             yield from run.until_result(run.deadline(timeout))
         finally:
             if self._is_detached and run.result is None and not run.state.waiter_left:
-                run.tell(events.WaiterLeft(run.engine.now()))
+                run.stop_requests.tell(events.WaiterLeft(run.engine.now()))
         return None if run.result is None else run.checked_result()
-
-    def _leave_block(self, error: BaseException | None, leaver: Waiter) -> Steps[None]:
-        run, streams = self._run, self._streams
-        streams.note_end_of_block(leaver)
-        if error is not None:
-            run.leave(error)
-            return (yield from run.until_left(error))
-        # Output that also goes somewhere else is wanted there, however much the file left unread.
-        is_read_as_file = streams.unread_by_file() is not None and not any(run.planned.writers)
-        run.end_block(is_read_as_file=is_read_as_file and run.settings.grace is not None)
-
-        def stop_if_unwanted() -> requests.Request | None:
-            return requests.for_unread_file(run.engine.now(), streams.unread_by_file() or 0)
-
-        # A reader that is still open must not keep the process from finishing.
-        with streams.waiting_for_child(leaver, True):
-            if is_read_as_file and run.input_progress is not requests.InputProgress.CLOSED:
-                yield from run.until(stop_if_unwanted)
-                if request := stop_if_unwanted():
-                    run.tell(request)
-            yield from run.until_left(None)
 
     def _stop(self) -> Steps[Result]:
         self._run.leave()

@@ -116,7 +116,7 @@ class Readiness:
 
     @property
     def _is_running(self) -> bool:
-        return self.run.state.phase is RunPhase.RUNNING and not self.run.shared.done
+        return self.run.state.phase is RunPhase.RUNNING and not self.run.is_done
 
     def _line_seen(self, pipes: list[Lines]) -> Steps[re.Match[str] | None]:
         def has_more() -> bool:
@@ -166,10 +166,7 @@ class Readiness:
         return self._pattern.search(line, start)
 
     def _is_listening(self, port: int) -> bool:
-        if not self._is_running:
-            return False
-        owners = [member.pid for member in self.run.search().members] if self._own else None
-        return self.run.loop.system.is_listening(port, owners)
+        return self._is_running and self.run.tree.is_listening(port, must_be_ours=self._own)
 
     def _give_up(self, what: str) -> Steps[NoReturn]:
         if self._is_running:

@@ -16,7 +16,7 @@ from cuprum._core.backpressure import BACKLOG, READ_AHEAD
 from cuprum._core.cuts import Taker, unasked_cut
 from cuprum._host import event_loops
 from cuprum._io.lines import PLAIN, Lines, LineStyle, any_overflowed, next_lines
-from cuprum._io.subscription import Subscription, next_chunk
+from cuprum._io.subscription import next_chunk
 from cuprum._live import failed_waits
 from cuprum._options.checks import one_of
 from cuprum._results import errors, failures
@@ -128,9 +128,7 @@ class Streams:
         """The place of each pipe among the plan's outputs."""
         for index, output in enumerate(run.plan.outputs):
             if output.is_readable:
-                buffer = run.shared.buffers[index]
-                pipe = Lines(Subscription(buffer, run.settings, run.shared.report_cursor_moved))
-                pipe.source.open()
+                pipe = Lines(run.output.subscribe(index))
                 self._names[pipe], self._indices[pipe] = output.stream, index
 
     @property
@@ -173,7 +171,7 @@ class Streams:
                 del self._reads[pipe]
 
     def _already_read(self, pipe: Lines, what: str, advice: str) -> errors.AlreadyReading:
-        stream = f"the {self._names[pipe]} of {command_of(self._run)}"
+        stream = f"the {self._names[pipe]} of {command_of(self._run.view)}"
         return errors.AlreadyReading(
             f"{stream} {what}, and each would take the other's output; {advice}"
         )
@@ -269,13 +267,13 @@ class Streams:
             taker = Taker.LATE_ITERATOR
         outputs = [self._indices[pipe] for pipe in pipes]
         if (cut := unasked_cut(run.state, taker, outputs)) is not None:
-            raise failures.cut_short(run, result, cut)
+            raise failures.cut_short(run.view, result, cut)
 
     def refuse_gaps(self, pipes: Sequence[Lines]) -> None:
         for pipe in pipes:
             if pipe.source.missed:
                 raise errors.OutputLimitExceeded(
-                    f"{command_of(self._run)} wrote {pipe.source.missed} bytes to "
+                    f"{command_of(self._run.view)} wrote {pipe.source.missed} bytes to "
                     f"{self._names[pipe]} that were dropped because nobody was reading; "
                     "begin sooner, or skip ahead by passing from_now=True to lines() or chunks()",
                     result=self._run.result,

@@ -4,12 +4,9 @@ from dataclasses import dataclass
 
 from cuprum._core import idle, prompts
 from cuprum._core.prompts import Exchanged, SettleReason
-from cuprum._core.state import CleanupScope, Outcome, RunPhase
+from cuprum._core.state import Outcome, RunPhase
 from cuprum._core.timeouts import soonest
-from cuprum._engine.shared import Checkpoint
-from cuprum._engine.system import Query
 from cuprum._host import native
-from cuprum._host.system_errors import suppress_system_errors
 from cuprum._io.lines import Lines
 from cuprum._live.exchange import Exchange
 from cuprum._live.news import PipeNews
@@ -55,12 +52,14 @@ class Settling:
             run.deadline(nanoseconds("timeout", timeout)),
             nanoseconds("quiet", quiet),
         )
-        excerpt((), limit, run.codec[0], ())  # A bad limit is refused before anything is taken.
+        excerpt(
+            (), limit, run.settings.encoding, ()
+        )  # A bad limit is refused before anything is taken.
         self._callers.append(me := object())
         try:
             if self._callers[0] is not me:
                 raise errors.AlreadyReading(
-                    f"another thread or task is in settle() for {command_of(run)}, and each "
+                    f"another thread or task is in settle() for {command_of(run.view)}, and each "
                     "would take the other's text"
                 )
             news = self._news = self._news or self._subscribe()
@@ -113,7 +112,9 @@ class Settling:
             each.take(is_waiting=is_waiting, is_over=result is not None, is_cut=is_cut)
             for each in news
         ]
-        return Settled(reason, excerpt(pipes, limit, run.codec[0], frozenset(run.secrets)), result)
+        return Settled(
+            reason, excerpt(pipes, limit, run.settings.encoding, frozenset(run.secrets)), result
+        )
 
 
 class _PromptWatch:
@@ -133,12 +134,12 @@ class _PromptWatch:
         if not (is_due or (self.due is None and self._is_woken_by_change)):
             return False
         # On a remote side we would see only the client, which listens all the time.
-        can_be_answered = run.takes_sends and not (run.is_input_ended or run.shared.is_input_closed)
-        if not can_be_answered or run.tree is None or any(s.via for s in run.plan.stages):
+        can_be_answered = run.input.takes_sends and not (run.input.is_ended or run.input.is_closed)
+        if not can_be_answered or any(s.via for s in run.plan.stages):
             self.due, self._is_woken_by_change = None, False
             return False
         began = native.time.thread_time_ns()
-        look = run.loop.system.activities(run.tree, run.shared.launch.write_ends[0])
+        look = run.tree.activities()
         cost = native.time.thread_time_ns() - began
         seen = None
         if prompts.may_want_input(look.processes, self._last_lines()):
@@ -153,7 +154,7 @@ class _PromptWatch:
         elif look.on_change is not None:
             # A timer would always be due, so a simulation that is stuck would run for ever.
             self.due, self._is_woken_by_change = None, True
-            look.on_change(run.shared.notify)
+            look.on_change(run.notify)
         else:
             self._pause = prompts.next_pause(self._pause, cost)
             self.due = run.engine.now() + self._pause
@@ -161,14 +162,16 @@ class _PromptWatch:
 
     def _last_lines(self) -> list[str]:
         """The end of the unfinished line that each pipe has brought since the last input."""
-        pipes = zip(self._run.shared.buffers, self._exchange.printed_before_send, strict=True)
-        ends = (each.between(max(each.end - _LINE_END, sent), each.end) for each, sent in pipes)
-        texts = (without_escapes(end.decode(self._run.codec[0], "replace")) for end in ends)
+        sent = enumerate(self._exchange.printed_before_send)
+        ends = [self._run.output.latest(index, _LINE_END, after) for index, after in sent]
+        texts = (
+            without_escapes(end.decode(self._run.settings.encoding, "replace")) for end in ends
+        )
         return [text.rpartition("\n")[2].rpartition("\r")[2] for text in texts]
 
     def _checkpoint(self, deadline: int | None) -> Steps[Exchanged | None]:
         run = self._run
-        run.shared.send(checkpoint := Checkpoint())
+        checkpoint = run.input.checkpoint()
         latest = soonest(deadline, run.deadline(_LONGEST_CHECKPOINT))
         yield from run.until(lambda: checkpoint.is_answered, latest)
         return checkpoint.answer
@@ -180,8 +183,10 @@ class _SilenceWatch:
     def __init__(self, run: Run, window: int) -> None:
         self._run = run
         self._active_at = run.engine.now()
-        self._received = self._count_output()
-        self._watch = idle.watch_from(window, True, self._active_at)._replace(baseline=self._work())
+        self._received = sum(self._run.output.sizes())
+        self._watch = idle.watch_from(window, True, self._active_at)._replace(
+            baseline=self._run.tree.work()
+        )
 
     @property
     def due(self) -> int | None:
@@ -189,21 +194,10 @@ class _SilenceWatch:
 
     def check(self) -> bool:
         now = self._run.engine.now()
-        if (received := self._count_output()) != self._received:
+        if (received := sum(self._run.output.sizes())) != self._received:
             self._received, self._active_at = received, now
         if self.due is not None and now < self.due:
             return False
-        watch = idle.judge(self._watch, now, self._active_at, self._work())
+        watch = idle.judge(self._watch, now, self._active_at, self._run.tree.work())
         self._watch = watch or self._watch
         return watch is None
-
-    def _count_output(self) -> int:
-        return sum(buffer.end for buffer in self._run.shared.buffers)
-
-    def _work(self) -> idle.Work:
-        run = self._run
-        if run.tree is not None and not run.shared.done and run.plan.processes:
-            with suppress_system_errors():
-                query = Query(run.tree, CleanupScope.EVERYTHING, measure=True)
-                return run.loop.system.search([query])[0].work
-        return idle.Work()

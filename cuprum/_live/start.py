@@ -8,19 +8,20 @@ from types import TracebackType
 from typing import TYPE_CHECKING, Unpack
 
 from cuprum._command.command import Target, commands_of
+from cuprum._core import requests
 from cuprum._core.requests import InputProgress
 from cuprum._core.state import Outcome
 from cuprum._host import event_loops
 from cuprum._host.threads import in_main_thread, start_thread
 from cuprum._live import callbacks
 from cuprum._live.process import Process
-from cuprum._live.reading import this_thread, this_waiter
+from cuprum._live.reading import Streams, Waiter, this_thread, this_waiter
 from cuprum._options.budget import current_budget
 from cuprum._options.options import BlockingOptions, Options
 from cuprum._options.settings import Settings
 from cuprum._run.planning import PlannedRun, RunRequest, plan_run
 from cuprum._run.run import Run, active_runs
-from cuprum._run.waiting import drive, drive_to_the_end
+from cuprum._run.waiting import Steps, drive, drive_to_the_end
 
 if TYPE_CHECKING:
     from cuprum._run.awaiting import Task
@@ -64,11 +65,12 @@ def plan_live_run(request: RunRequest) -> PlannedRun:
 def is_bounded(run: Run, error: BaseException | None) -> bool:
     """False if leaving the run's block waits for as long as the process takes. Such a wait has to
     be open to cancellation, whereas a clean-up is shielded from it."""
-    return error is not None or run.input_progress is not InputProgress.CLOSED
+    return error is not None or run.input.progress is not InputProgress.CLOSED
 
 
-def begin_detached(run: Run, process: Process | None = None) -> Process:
-    return _begin_blocking(run, process or Process(run, is_detached=True), [], is_detached=True)
+def begin_detached(run: Run, streams: Streams | None = None) -> Process:
+    process = Process(run, streams or Streams(run), is_detached=True)
+    return _begin_blocking(run, process, [], is_detached=True)
 
 
 def _begin_blocking(
@@ -76,12 +78,12 @@ def _begin_blocking(
 ) -> Process:
     """Spawn it, and start the threads that work for it while the caller is busy."""
     run.settings.refuse_async_input()
-    feeder, is_real = run.feeder, run.engine.threaded
+    feeder, is_real = run.user_code.feeder, run.engine.threaded
     try:
         if is_real:  # An iterable may block, and the caller may be the very one that it waits for.
-            run.feeder = None
+            run.user_code.feeder = None
         drive(run, run.until_spawned())
-        if is_real and run.needs_a_callback_thread:
+        if is_real and run.user_code.is_needed_unattended:
             threads.append((callbacks.start_callback_thread(run), _CALLBACK_THREAD_EXIT))
         elif is_detached or not is_real:
             run.conclude_later()
@@ -95,10 +97,34 @@ def _begin_blocking(
         raise
 
 
+def _leave_block(
+    run: Run, streams: Streams, error: BaseException | None, leaver: Waiter
+) -> Steps[None]:
+    streams.note_end_of_block(leaver)
+    if error is not None:
+        run.leave(error)
+        return (yield from run.until_left(error))
+    # Output that also goes somewhere else is wanted there, however much the file left unread.
+    is_read_as_file = streams.unread_by_file() is not None and not any(run.planned.writers)
+    run.end_block(is_read_as_file=is_read_as_file and run.settings.grace is not None)
+
+    def stop_if_unwanted() -> requests.Request | None:
+        return requests.for_unread_file(run.engine.now(), streams.unread_by_file() or 0)
+
+    # A reader that is still open must not keep the process from finishing.
+    with streams.waiting_for_child(leaver, True):
+        if is_read_as_file and run.input.progress is not requests.InputProgress.CLOSED:
+            yield from run.until(stop_if_unwanted)
+            if request := stop_if_unwanted():
+                run.stop_requests.tell(request)
+        yield from run.until_left(None)
+
+
 class Starting:
     """What :func:`start` returns. One thread or task enters it, once."""
 
     _run: Run
+    _streams: Streams
     _process: Process
 
     def __init__(self, planned: PlannedRun) -> None:
@@ -116,7 +142,7 @@ class Starting:
         error: BaseException | None,
         traceback: TracebackType | None,
     ) -> None:
-        drive_to_the_end(self._run, self._process._leave_block(error, this_thread()))
+        drive_to_the_end(self._run, _leave_block(self._run, self._streams, error, this_thread()))
         for thread, longest in self._threads if self._run.result is not None else ():
             if thread.ident != threading.get_ident():
                 thread.join(longest)
@@ -130,7 +156,7 @@ class Starting:
         run = self._create_run(on_event_loop=True)
         try:
             await awaiting.drive(run, run.until_spawned())
-            run.callback_thread = threading.get_ident()
+            run.user_code.thread = threading.get_ident()
             self._tasks.append(awaiting.Task(partial(callbacks.serve_on_event_loop, run)))
             if run.async_feeder is not None:
                 self._tasks.append(awaiting.Task(run.async_feeder.feed_in_this_task))
@@ -149,7 +175,7 @@ class Starting:
         from cuprum._run import awaiting
 
         tasks = self._tasks if event_loops.in_task() else ()
-        steps = self._process._leave_block(error, this_waiter())
+        steps = _leave_block(self._run, self._streams, error, this_waiter())
         await awaiting.drive_to_the_end(
             self._run, steps, tasks, shielded=is_bounded(self._run, error)
         )
@@ -162,7 +188,8 @@ class Starting:
         # The budget that counts is the one around the block, which may be entered later.
         planned = planned.under(current_budget.get())
         self._run = Run(planned, on_event_loop=on_event_loop, in_main_block=in_main_thread())
-        self._process = Process(self._run, is_detached=False)
+        self._streams = Streams(self._run)
+        self._process = Process(self._run, self._streams, is_detached=False)
         return self._run
 
     def _raise_unseen(self, error: BaseException | None) -> None:
@@ -179,11 +206,13 @@ class Starting:
 @atexit.register
 def _stop_unfinished() -> None:
     """Gracefully and all together, before they would be killed."""
-    runs = [run for run in active_runs.copy() if run.planned.request.live and not run.is_inherited]
+    runs = [
+        run for run in active_runs.copy() if run.planned.request.live and not run.tree.is_inherited
+    ]
     for run in runs:
         run.leave()
     for run in runs:
         if run.on_event_loop:
-            run.callback_thread = None  # Its loop will not run again.
+            run.user_code.thread = None  # Its loop will not run again.
         with suppress(Exception):
             drive(run, run.until_stopped())

@@ -27,7 +27,7 @@ from cuprum._options.checks import Duration, flag, nanoseconds
 from cuprum._options.following import Followed
 from cuprum._system.engines import current_engine
 
-current_budget: "Followed[Budget | None]" = Followed("cuprum_budget", None)
+current_budget: "Followed[BudgetClock | None]" = Followed("cuprum_budget", None)
 
 
 class _Pause:
@@ -46,22 +46,63 @@ class _Version(NamedTuple):
     """Empty in the last version. In any other, the key "next" leads to its successor."""
 
 
-class Budget:
-    """The clock that :func:`budget` yields. Any thread or task may use it."""
+class BudgetClock:
+    """One budget, with the budgets around it. Any thread or task may use it."""
 
-    def __init__(self, length: int | None, outer: "Budget | None") -> None:
+    def __init__(self, length: int | None, outer: "BudgetClock | None") -> None:
         self._now = current_engine().now
         allowance = None if length is None else core.grant(length, self._now())
         self._recent = _Version(allowance, frozenset(), {})
-        self._chain: tuple[Budget, ...] = (self, *(outer._chain if outer else ()))
-        self._own_listeners: set[Callable[[], None]] = set()
+        self.chain: tuple[BudgetClock, ...] = (self, *(outer.chain if outer else ()))
+        self.listeners: set[Callable[[], None]] = outer.listeners if outer else set()
+        """The callbacks of the runs in flight, to be called when a pause begins or ends. A pause
+        also stops the budgets around this one, so the whole chain shares one set."""
+
+    def remaining(self) -> float:
+        now = self._now()
+        left = [core.time_left(allowance, now) for allowance in self._allowances()]
+        return min(left, default=math.inf) / 1e9
+
+    def set_pause_in_chain(self, pause: _Pause, *, active: bool) -> None:
+        for each in self.chain:
+            each.set_pause(pause, active=active)
+        for listener in tuple(self.listeners):
+            listener()
+
+    def set_pause(self, pause: _Pause, *, active: bool) -> None:
+        """Begin or end a pause of this budget alone. Doing so a second time changes nothing."""
+        change = core.pause if active else core.resume
+        while (old := self.latest()).allowance and (pause in old.pauses) != active:
+            new = _Version(change(old.allowance, self._now()), old.pauses ^ {pause}, {})
+            self._recent = old.links.setdefault("next", new)
+
+    def latest(self) -> _Version:
+        version = self._recent
+        while version.links:
+            version = version.links["next"]
+        return version
+
+    def _allowances(self) -> list[core.Allowance]:
+        return [found for each in self.chain if (found := each.latest().allowance)]
+
+    def deadline(self) -> Deadline | None:
+        """The earliest deadline of this budget and those around it, if any has one."""
+        deadline = None
+        for allowance in self._allowances():
+            deadline = earliest(deadline, core.as_deadline(allowance))
+        return deadline
+
+
+class Budget:
+    """The clock that :func:`budget` yields. Any thread or task may use it."""
+
+    def __init__(self, clock: BudgetClock) -> None:
+        self._clock = clock
 
     @property
     def remaining(self) -> float:
         """Seconds left in this budget or one around it, whichever has least."""
-        now = self._now()
-        left = [core.time_left(allowance, now) for allowance in self._allowances()]
-        return min(left, default=math.inf) / 1e9
+        return self._clock.remaining()
 
     @contextmanager
     def paused(self) -> Iterator[None]:
@@ -72,52 +113,15 @@ class Budget:
         pause = _Pause()
         try:
             try:
-                self._set_in_chain(pause, active=True)
+                self._clock.set_pause_in_chain(pause, active=True)
                 yield
             finally:
-                self._set_in_chain(pause, active=False)
+                self._clock.set_pause_in_chain(pause, active=False)
         except BaseException:
             # A signal handler may have raised inside the ``finally`` above. If we did not try
             # again, the budget could stay paused, and its runs would never time out.
-            self._set_in_chain(pause, active=False)
+            self._clock.set_pause_in_chain(pause, active=False)
             raise
-
-    def _set_in_chain(self, pause: _Pause, *, active: bool) -> None:
-        for each in self._chain:
-            each._set(pause, active=active)
-        for listener in tuple(self._listeners()):
-            listener()
-
-    def _set(self, pause: _Pause, *, active: bool) -> None:
-        """Begin or end a pause of this budget alone. Doing so a second time changes nothing."""
-        change = core.pause if active else core.resume
-        while (old := self._latest()).allowance and (pause in old.pauses) != active:
-            new = _Version(change(old.allowance, self._now()), old.pauses ^ {pause}, {})
-            self._recent = old.links.setdefault("next", new)
-
-    def _latest(self) -> _Version:
-        version = self._recent
-        while version.links:
-            version = version.links["next"]
-        return version
-
-    def _allowances(self) -> list[core.Allowance]:
-        return [found for each in self._chain if (found := each._latest().allowance)]
-
-    def _deadline(self) -> Deadline | None:
-        """The earliest deadline of this budget and those around it, if any has one."""
-        deadline = None
-        for allowance in self._allowances():
-            deadline = earliest(deadline, core.as_deadline(allowance))
-        return deadline
-
-    def _listeners(self) -> set[Callable[[], None]]:
-        """The callbacks of the runs in flight, to be called when a pause begins or ends.
-
-        A pause also stops the budgets around this one, and so affects every run under the
-        outermost. That budget therefore keeps the one set for the whole chain.
-        """
-        return self._chain[-1]._own_listeners
 
     def __repr__(self) -> str:
         return f"<Budget remaining={self.remaining:.3f}s>"
@@ -133,14 +137,8 @@ def budget(duration: Duration, *, shield: bool = False) -> Iterator[Budget]:
     If the main thread enters it outside any task, threads that start in the block follow it too.
     """
     outer = None if flag("shield", shield) else current_budget.get()
-    with entered(Budget(nanoseconds("budget", duration), outer)) as clock:
-        yield clock
-
-
-@contextmanager
-def entered(clock: Budget) -> Iterator[Budget]:
-    with current_budget.set_to(clock):
-        yield clock
+    with current_budget.set_to(clock := BudgetClock(nanoseconds("budget", duration), outer)):
+        yield Budget(clock)
 
 
 def remaining() -> float:
@@ -149,7 +147,7 @@ def remaining() -> float:
     ``asyncio.timeout`` cannot be inspected, so it is not counted.
     """
     clock = current_budget.get()
-    left = math.inf if clock is None else clock.remaining
+    left = math.inf if clock is None else clock.remaining()
     if in_task():
         import anyio
 
@@ -163,10 +161,10 @@ def _end_pauses_of_other_threads() -> None:
     Those threads do not exist in the child, so its budgets would otherwise stay paused for ever.
     """
     clock = current_budget.get()
-    for each in clock._chain if clock else ():
-        for pause in each._latest().pauses:
+    for each in clock.chain if clock else ():
+        for pause in each.latest().pauses:
             if pause.thread != native.thread.get_ident():
-                each._set(pause, active=False)
+                each.set_pause(pause, active=False)
 
 
 if sys.platform != "win32":

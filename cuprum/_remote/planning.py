@@ -6,11 +6,15 @@ import sys
 from collections.abc import Callable, Mapping
 from functools import partial
 
-from cuprum._command.command import Command, FileArgument
+from cuprum._command.command import (
+    Command,
+    FileArgument,
+    spec_of,
+)
 from cuprum._command.composition import Transform
 from cuprum._command.environment import revealed
 from cuprum._command.secrets import reveal
-from cuprum._command.via import Inherited, Via, refuse_nesting
+from cuprum._command.via import Inherited, Via, is_ssh, refuse_nesting
 from cuprum._engine.plan import MARK_VARIABLE, Connection, Environment, Plan, RemotePlan, StagePlan
 from cuprum._engine.system import RemoteChild
 from cuprum._options.settings import Settings
@@ -23,7 +27,8 @@ def via_of(command: Command, settings: Settings) -> Via | None:
     """The innermost wins: the command's, then the run's, and then the scope's."""
     if isinstance(command, Transform):
         return None
-    via: Via | None = settings.via if command._via is Inherited.INHERITED else command._via
+    own = spec_of(command).via
+    via = settings.via if own is Inherited.INHERITED else own
     if via != settings.via and "via" in settings.given:
         refuse_nesting(via, settings.via, "move the run's via to the commands that need it")
     elif via is not None:
@@ -33,16 +38,16 @@ def via_of(command: Command, settings: Settings) -> Via | None:
 
 def remote_directory_of(command: Command, settings: Settings) -> str | None:
     """It stays relative, to wherever the client starts the remote side."""
-    given = [settings.scope.remote_cwd, settings.cwd, command._cwd]
+    given = [settings.scope.remote_cwd, settings.cwd, command.cwd]
     return os.path.join(*filter(None, given)) if any(given) else None
 
 
 def refuse_local_options(command: Command, settings: Settings) -> None:
     refused = [name for name in _LOCAL_TO_A_RUN if getattr(settings, name)]
     for name in _LOCAL_TO_A_COMMAND:
-        values = getattr(command, f"_{name}"), getattr(settings, name)
+        values = getattr(spec_of(command), name), getattr(settings, name)
         refused += [name for value in values if value not in (None, ())]
-    refused += ["as_file" for word in command._argv if isinstance(word, FileArgument)]
+    refused += ["as_file" for word in command.argv if isinstance(word, FileArgument)]
     if refused:
         raise ValueError(f"{refused[0]} cannot be used with via, since it works only here")
 
@@ -58,20 +63,20 @@ def remote_stage(
     is_simulated: bool,
 ) -> StagePlan:
     """A simulation has no remote side, so there the stage is an ordinary process."""
-    changes = revealed(settings.scope.env + settings.env + command._env)
+    changes = revealed(settings.scope.env + settings.env + spec_of(command).env)
     changes.pop(MARK_VARIABLE, None)
     for name in changes:
         if not re.fullmatch(r"[A-Za-z_]\w*", name, re.ASCII):
             raise ValueError(f"{name!r} in env cannot be used with via: a shell cannot set it")
-    umask = settings.umask if command._umask is None else command._umask
+    umask = settings.umask if spec_of(command).umask is None else spec_of(command).umask
     return StagePlan(
-        argv=tuple(reveal(word) for word in command._argv if not isinstance(word, FileArgument)),
+        argv=tuple(reveal(word) for word in command.argv if not isinstance(word, FileArgument)),
         shown=shown,
         descriptors=table,
         cwd=remote_directory_of(command, settings),
         env=Environment(settings.inherit_env and not is_simulated, changes),
         via=via,
-        remote=None if is_simulated else RemotePlan(via.prefix, via._has_login_shell, umask, given),
+        remote=None if is_simulated else RemotePlan(via.prefix, is_ssh(via), umask, given),
     )
 
 

@@ -23,17 +23,11 @@ from cuprum._core import remote
 from cuprum._core.remote import STDERR, STDOUT, Happened, LinkAction, LinkPhase, StreamPhase
 from cuprum._core.state import DIRECT_OUTPUT, RemoteTree
 from cuprum._core.timeouts import soonest
+from cuprum._engine.errors import CannotStart, CannotWrite, SpawnFailure
 from cuprum._engine.plan import Environment, Plan, Route, StagePlan, remote_mark
-from cuprum._engine.system import (
-    Callback,
-    CannotStart,
-    CannotWrite,
-    Descriptors,
-    Exit,
-    SpawnFailure,
-)
+from cuprum._engine.system import Descriptors, Exit
 from cuprum._host import native
-from cuprum._host.callbacks import do_nothing
+from cuprum._host.callbacks import Callback, do_nothing
 from cuprum._host.threads import start_raw_thread
 from cuprum._host.wakeup import PipeWakeup
 from cuprum._remote import protocol, ssh_client, streams
@@ -68,7 +62,7 @@ class RemoteStage:
         """For a session's script, the stage that is to stop the jobs that it leaves."""
         self._token = os.urandom(12).hex()
         feeds_a_stage = stage.descriptors[1].route is Route.TO_PIPE
-        self._link = remote.Link(
+        self.link = remote.Link(
             plan.policy.drain, feeds_a_stage, (self._output(1), self._output(2))
         )
         self._inbox: deque[Callback] = deque()
@@ -180,7 +174,7 @@ class RemoteStage:
 
     def _main(self) -> None:
         streams.block_sigpipe()
-        while self._link.phase is not LinkPhase.ENDED:
+        while self.link.phase is not LinkPhase.ENDED:
             try:
                 self._turn()
             except Exception as error:
@@ -192,7 +186,7 @@ class RemoteStage:
         self._client_alive.close()
         self._wakeup = None
         self._inbox.clear()
-        returncode, end = remote.ending_of(self._link)
+        returncode, end = remote.ending_of(self.link)
         if self._outer is not None and end.tree is RemoteTree.LEFT:
             self._outer.adopt(self._mark)  # Ahead of our exit, after which the session may close.
         self._exit = Exit(returncode, lingers=False, remote=end)
@@ -201,7 +195,7 @@ class RemoteStage:
         while self._is_kill_postponed:
             native.time.sleep(_LONGEST_CLIENT_CHECK / 1e9)
             self._kill_client()
-        if not self._link.client_exited:
+        if not self.link.client_exited:
             with suppress(ChildProcessError):
                 native.os.waitpid(self._client, 0)
 
@@ -211,10 +205,10 @@ class RemoteStage:
         poller.register(self._wakeup.fileno(), native.select.POLLIN)
         if self._unsent:
             poller.register(self._frames, native.select.POLLOUT)
-        if source is not None and self._link.takes_input and self._input.has_room:
+        if source is not None and self.link.takes_input and self._input.has_room:
             poller.register(source, native.select.POLLIN)
         check_at = _now() + self._client_check
-        wake_at = soonest(self._link.timer, check_at) or check_at
+        wake_at = soonest(self.link.timer, check_at) or check_at
         ready = dict(poller.poll(max(wake_at - _now(), 0) / 1e6))
         if source is not None and source.fileno() in ready:
             self._input.read()
@@ -224,22 +218,22 @@ class RemoteStage:
             self._wakeup.clear()
         while self._inbox:
             self._inbox.popleft()()
-        if self._link.phase is LinkPhase.CONNECTING:
+        if self.link.phase is LinkPhase.CONNECTING:
             self._start_if_ready()
-        elif self._outer is not None and self._outer._link.lost:
+        elif self._outer is not None and self._outer.link.lost:
             self._step(Happened.SESSION_LOST)
-        if self._link.timer is not None and _now() >= self._link.timer:
+        if self.link.timer is not None and _now() >= self.link.timer:
             self._step(Happened.TIMER)
-        if self._link.takes_input:
+        if self.link.takes_input:
             self._send(*self._input.next_frame(_now()))
             while self._postponed_frames:
                 self._send_frame(self._postponed_frames.pop(0))
         self._write_frames()
-        if not ready or self._link.phase is LinkPhase.CLOSING:
+        if not ready or self.link.phase is LinkPhase.CLOSING:
             self._check_client()
 
     def _step(self, event: remote.LinkEvent) -> None:
-        self._link, actions = remote.step(self._link, event, _now())
+        self.link, actions = remote.step(self.link, event, _now())
         for action in actions:
             self._ACTIONS[action](self)
 
@@ -290,11 +284,11 @@ class RemoteStage:
         For the run's own output that will not do. The program may have written its last byte into
         the connection, and exited well, before we find that we cannot pass that on.
         """
-        if self._link.outputs[stream] == DIRECT_OUTPUT:
+        if self.link.outputs[stream] == DIRECT_OUTPUT:
             route, place = self._stage.descriptors[stream + 1]
             name = self._plan.files[place].path if route is Route.FILE else _RELAYS[stream]
             self._fail(CannotWrite(name, number))
-        elif stream == STDOUT and self._link.streams[STDOUT] is not StreamPhase.CLOSED:
+        elif stream == STDOUT and self.link.streams[STDOUT] is not StreamPhase.CLOSED:
             self._is_stdout_unread = True
             self._send_frame("unread")
 
@@ -303,7 +297,7 @@ class RemoteStage:
         about, they would outlive the session."""
         if len(self._begun) < 2 or not self._pids.keys() >= {*_PIDS, *_RELAYS}:
             return
-        outer = LinkPhase.OPEN if self._outer is None else self._outer._link.phase
+        outer = LinkPhase.OPEN if self._outer is None else self._outer.link.phase
         if outer is LinkPhase.CONNECTING:
             self._client_check = _OUTER_RUN_CHECK
         else:
@@ -311,7 +305,7 @@ class RemoteStage:
 
     def _check_client(self) -> None:
         self._client_check = min(self._client_check * 3 // 2, _LONGEST_CLIENT_CHECK)
-        if self._link.client_exited:
+        if self.link.client_exited:
             return
         with suppress(ChildProcessError):  # The host ignores SIGCHLD, or has reaped it for us.
             pid, status = native.os.waitpid(self._client, os.WNOHANG)
@@ -361,9 +355,9 @@ class RemoteStage:
         self._send_frame("flush")
 
     def _sweep(self) -> None:
-        has_drained = StreamPhase.CUT in self._link.streams
-        wait = 0 if has_drained else protocol.hundredths(self._link.drain)
-        relays = [self._pids[_RELAYS[stream]] for stream in self._link.cut_outputs]
+        has_drained = StreamPhase.CUT in self.link.streams
+        wait = 0 if has_drained else protocol.hundredths(self.link.drain)
+        relays = [self._pids[_RELAYS[stream]] for stream in self.link.cut_outputs]
         self._send_frame(" ".join(map(str, ["sweep", wait, *relays])))
 
     def _stop(self) -> None:
@@ -381,7 +375,7 @@ class RemoteStage:
         """The group of any client but ssh may hold the remote side itself, which has work to do."""
         assert self._stage.remote is not None
         self._check_client()
-        is_running, is_ssh = not self._link.client_exited, self._stage.remote.has_login_shell
+        is_running, is_ssh = not self.link.client_exited, self._stage.remote.has_login_shell
         is_shared = is_running and is_ssh and ssh_client.is_serving_others(self._client)
         self._is_kill_postponed = is_shared
         if is_running and not is_shared:

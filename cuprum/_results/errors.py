@@ -4,7 +4,7 @@ import subprocess
 from functools import cached_property
 from typing import TYPE_CHECKING, Any, Literal
 
-from cuprum._results.result import Batch, Result
+from cuprum._results.result import Batch, Result, partial_text
 
 
 class CuprumError(Exception):
@@ -33,13 +33,7 @@ class CuprumError(Exception):
 def _output(stream: str) -> Any:
     """An attribute with that stream as text. It may be huge, so it is decoded on first use."""
 
-    def decode(error: "CommandFailed | TimeoutExpired") -> str:
-        try:
-            return error.result._text(stream, error.result._codec[1])
-        except UnicodeError:  # Undecodable output must not hide the error that it belongs to.
-            return error.result._text(stream, "replace")
-
-    return cached_property(decode)
+    return cached_property(lambda error: partial_text(error.result, stream))
 
 
 class CommandFailed(CuprumError, subprocess.CalledProcessError):

@@ -11,7 +11,7 @@ from cuprum._core.cuts import Cut, cut_of_run
 from cuprum._core.state import Outcome, StopReason
 from cuprum._core.timeouts import Clock
 from cuprum._core.verdict import lost_stage
-from cuprum._engine.system import CannotStart, CannotWrite, SpawnFailure
+from cuprum._engine.errors import CannotStart, CannotWrite, SpawnFailure
 from cuprum._results import errors
 from cuprum._results.error_record import ErrorRecord, PlainError
 from cuprum._results.messages import (
@@ -87,14 +87,14 @@ def error_for(run: RunView, result: Result) -> BaseException | None:
         return _spawn_failed(run, result)
     if result.outcome is Outcome.OUTPUT_LIMIT:
         return too_much_output(run, result)
-    if (lost := lost_stage(run.shared.state)) is not None:
+    if (lost := lost_stage(run.state)) is not None:
         return _connection_failed(run, result, lost)
-    if run.shared.state.failed_stage in run.shared.launch.functions:
-        return run.shared.launch.functions[run.shared.state.failed_stage].error
+    if run.state.failed_stage in run.functions:
+        return run.functions[run.state.failed_stage].error
     if result.failed_stage is not None:
         return _failed(run, result, result.failed_stage)
-    cut = cut_of_run(run.shared.state)
-    return run.shared.fault or (cut and cut_short(run, result, cut))
+    cut = cut_of_run(run.state)
+    return run.fault or (cut and cut_short(run, result, cut))
 
 
 def record_of(run: RunView, result: Result, error: BaseException) -> ErrorRecord:
@@ -122,7 +122,7 @@ def interrupted(run: RunView, result: Result, signal: int) -> errors.Interrupted
 
 def cut_short(run: RunView, result: Result, cut: Cut) -> errors.CuprumError:
     """It is no ``EOFError``, which many readers of a file would take for its proper end."""
-    key = run.shared.state.stop_reason if cut is Cut.PROCESS else cut
+    key = run.state.stop_reason if cut is Cut.PROCESS else cut
     what, advice = _CUTS.get(key, _CUTS[None])
     if paths := " and ".join(repr(file.path) for file in run.plan.files if file.atomic):
         what += "" if result.ok else f", so {escape(paths)} was not replaced"
@@ -152,8 +152,8 @@ def write_failed(run: RunView, result: Result, cause: CannotWrite) -> errors.Wri
 def too_much_output(run: RunView, result: Result) -> errors.OutputLimitExceeded:
     limit, kind = run.plan.max_output, errors.OutputLimitExceeded
     advice = "pass keep=Keep(head=..., tail=...) to run on and keep the two ends"
-    if isinstance(run.shared.fault, MemoryError):
-        kept = size(sum(len(part) for capture in run.shared.captures for part in capture.ends()))
+    if isinstance(run.fault, MemoryError):
+        kept = size(sum(len(part) for capture in run.captures for part in capture.ends()))
         what = f"could not be captured: out of memory after {kept}; use a file, or {advice}"
         kind = errors.OutOfMemory
     elif run.plan.keep is None and result.dropped:
@@ -178,7 +178,7 @@ def _failed(run: RunView, result: Result, index: int) -> errors.CommandFailed:
 
 
 def _connection_failed(run: RunView, result: Result, index: int) -> BaseException | None:
-    stage = run.shared.launch.remote_stages[index]
+    stage = run.remote_stages[index]
     if isinstance(stage.error, CannotStart):
         return _cannot_start(run, result, stage.error, index)
     if isinstance(stage.error, CannotWrite):
@@ -194,15 +194,15 @@ def _connection_failed(run: RunView, result: Result, index: int) -> BaseExceptio
 
 
 def _timed_out(run: RunView, result: Result) -> errors.TimeoutExpired:
-    assert run.shared.state.payload is not None
-    clock, length, _ = run.shared.state.payload.limit
+    assert run.state.payload is not None
+    clock, length, _ = run.state.payload.limit
     what = {
         Clock.TIMEOUT: f"timed out after {seconds(length)}",
         Clock.IDLE: f"timed out after {seconds(length)} idle, with no progress",
         Clock.BUDGET: f"timed out: the budget of {seconds(length)} ran out",
     }[clock]
     details = tree_lines(result.tree)
-    if clock is Clock.BUDGET and run.shared.state.stages[0].pid is None:
+    if clock is Clock.BUDGET and run.state.stages[0].pid is None:
         details += "\nTo clean up after a budget has run out, use budget(seconds, shield=True)."
     return errors.TimeoutExpired(
         message(run, what, result, details),
@@ -214,8 +214,8 @@ def _timed_out(run: RunView, result: Result) -> errors.TimeoutExpired:
 
 
 def _limit_exceeded(run: RunView, result: Result) -> errors.LimitExceeded:
-    assert run.shared.state.exceeded is not None
-    limit, allowed, used = run.shared.state.exceeded
+    assert run.state.exceeded is not None
+    limit, allowed, used = run.state.exceeded
     what = {
         "memory": f"used {size(used)} of memory, over its limit of {size(allowed)}",
         "cpu_time": f"used {seconds(round(used, -6))} of CPU, over its limit of {seconds(allowed)}",
@@ -232,9 +232,9 @@ def _limit_exceeded(run: RunView, result: Result) -> errors.LimitExceeded:
 
 
 def _spawn_failed(run: RunView, result: Result) -> BaseException | None:
-    cause: BaseException | None = run.shared.launch.error
-    if result.failed_stage in run.shared.launch.remote_stages:
-        cause = run.shared.launch.remote_stages[result.failed_stage].error or cause
+    cause: BaseException | None = run.launch_error
+    if result.failed_stage in run.remote_stages:
+        cause = run.remote_stages[result.failed_stage].error or cause
     if isinstance(cause, OSError):
         reason = cause.strerror or str(cause)
         if cause.errno == errno.EMFILE:

@@ -7,11 +7,10 @@ quotation. Secrets are masked in all of it.
 
 import signal
 from collections.abc import Sequence
-from typing import Protocol
 
 from cuprum._command.display import describe, escape
 from cuprum._command.masking import Cuts, mask, spans_in_bytes
-from cuprum._core.state import Outcome
+from cuprum._core.state import Outcome, State
 from cuprum._core.verdict import unconfirmed_stages
 from cuprum._engine.plan import Plan
 from cuprum._engine.shared import SharedRun
@@ -36,15 +35,39 @@ _WAITS = {
 }
 
 
-class RunView(Protocol):
-    """What a message needs to know of a run."""
+class RunView:
+    """What can be known of a run by looking, which is all that a message or a log record needs."""
 
-    plan: Plan
-    shared: SharedRun
-    secrets: set[str]
-    label: str | None
-    codec: tuple[str, str]
-    """The encoding and the error handler."""
+    def __init__(
+        self, shared: SharedRun, secrets: set[str], label: str | None, codec: tuple[str, str]
+    ) -> None:
+        self.plan = shared.plan
+        self.secrets = secrets
+        self.label = label
+        self.codec = codec
+        """The encoding and the error handler."""
+        self.captures = shared.captures
+        self.functions = shared.launch.functions
+        self.remote_stages = shared.launch.remote_stages
+        self._shared = shared
+
+    @property
+    def state(self) -> State:
+        return self._shared.state
+
+    @property
+    def finished_at(self) -> int:
+        return self._shared.finished_at
+
+    @property
+    def fault(self) -> BaseException | None:
+        """The first error on the supervisor's side, such as a system call that failed."""
+        return self._shared.fault
+
+    @property
+    def launch_error(self) -> Exception | None:
+        """What the launch met, before it was put into our words."""
+        return self._shared.launch.error
 
 
 def command_of(run: RunView) -> str:
@@ -117,16 +140,16 @@ def size(count: int) -> str:
 
 
 def search_failure(run: RunView) -> str:
-    if unconfirmed_stages(run.shared.state):
+    if unconfirmed_stages(run.state):
         return "may have left remote processes: the remote side did not confirm that they are gone"
-    if run.shared.state.tree.unidentified:
+    if run.state.tree.unidentified:
         return "may have left a daemon: an orphan that began meanwhile could not be identified"
     return "could not search for its other processes, so some may be left"
 
 
 def _cleanup_notes(run: RunView, result: Result) -> str:
     """What we did to the run's processes and what we could not do, in brackets."""
-    state, plan = run.shared.state, run.plan
+    state, plan = run.state, run.plan
     sent = signal_name(state.signal or signal.SIGINT)
     grace = state.policy.grace
     later = "" if state.cancelled or grace is None else f" {seconds(grace)} later"
@@ -201,7 +224,7 @@ def _is_output_complete(result: Result | None) -> bool:
 
 def _output_tail(run: RunView, index: int, whole: bool) -> tuple[int, str]:
     """The end of one captured stream, masked, with the number of bytes that come before it."""
-    capture = run.shared.captures[index]
+    capture = run.captures[index]
     head, tail = capture.ends()
     data = (tail or head) if capture.dropped else head + tail
     # A character takes up to four bytes, and a multiple of four keeps UTF-16 and UTF-32 aligned.

@@ -57,5 +57,15 @@ def result_as_dict(result: Any) -> dict[str, Any]:
     }
 
 
+def private_fields(result: Any) -> dict[str, Any]:
+    """What a durable run stores beside those keys, so that the whole result can be rebuilt."""
+    fields = {"substituted": result._substituted}
+    fields["encoding"], fields["errors"] = result._codec
+    if result._error is not None:
+        kind, message, attributes = result._error.plain
+        fields["error"] = {"type": kind.__name__, "message": message, "attributes": attributes}
+    return fields
+
+
 def timestamp(seconds_since_epoch: float) -> str:
     return datetime.fromtimestamp(seconds_since_epoch, UTC).isoformat(timespec="microseconds")

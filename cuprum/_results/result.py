@@ -146,12 +146,6 @@ class Result:
         """Decoded on first use."""
         return _decoded(self.stdout_bytes, self, self._codec[1])
 
-    def _text(self, stream: str, errors: str) -> str:
-        """What there is of a stream, for an error, which nobody expects to have all the output."""
-        if stream == "stdout":
-            return _decoded(self._stdout, self, errors)
-        return "".join(_decoded(stage.stderr_bytes, stage, errors) for stage in self.stages)
-
     @cached_property
     def stderr(self) -> str:
         """Of all stages, in order."""
@@ -204,6 +198,20 @@ class Result:
             f"returncode={self.returncode} stdout={len(self._stdout)}B "
             f"duration={self.duration:.3f}s{notes}>"
         )
+
+
+def partial_text(result: Result, stream: str) -> str:
+    """What there is of a stream, for an error, which nobody expects to have all the output."""
+
+    def decoded(errors: str) -> str:
+        if stream == "stdout":
+            return _decoded(result._stdout, result, errors)
+        return "".join(_decoded(stage.stderr_bytes, stage, errors) for stage in result.stages)
+
+    try:
+        return decoded(result._codec[1])
+    except UnicodeError:  # Undecodable output must not hide the error that it belongs to.
+        return decoded("replace")
 
 
 def _decoded(data: bytes, result: Result | StageResult, errors: str) -> str:

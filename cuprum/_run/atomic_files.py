@@ -5,15 +5,16 @@ a writer waiting for seconds, so that is done in a thread, and not on the caller
 """
 
 import os
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from contextlib import suppress
 
 from cuprum._command.masking import StreamMasker
-from cuprum._core.verdict import Commit
+from cuprum._core.requests import Request
+from cuprum._core.verdict import Commit, commits_files, verdict
+from cuprum._engine.errors import CannotWrite, naming_failed_writes
 from cuprum._engine.files import RunFile
 from cuprum._engine.plan import FilePlan
 from cuprum._engine.shared import SharedRun
-from cuprum._engine.system import CannotWrite, naming_failed_writes
 from cuprum._host import native
 from cuprum._host.threads import try_in_raw_thread
 from cuprum._host.wakeup import LockWakeup
@@ -30,6 +31,7 @@ class AtomicFiles:
         self, planned: PlannedRun, shared: SharedRun, fail: Callable[[BaseException], None]
     ) -> None:
         self.commit = Commit.NOT_TRIED
+        self.is_committing = False
         self._shared = shared
         self._fail = fail
         self._files = [file for file in shared.launch.files if file.plan.atomic]
@@ -68,7 +70,31 @@ class AtomicFiles:
             self._write_what_has_come()
         return self._is_written
 
-    def put_in_place(self) -> None:
+    def commit_if_deserved(self, requests: Sequence[Request], *, in_thread: bool) -> None:
+        """Once all is written, put the files in place if the run has succeeded.
+
+        An ``fsync`` can take seconds, so an event loop has that done ``in_thread``, and polls until
+        ``is_committing`` is cleared.
+        """
+        judged = verdict(self._shared.state, requests)
+        if self.commit is not Commit.NOT_TRIED or not commits_files(judged):
+            return
+        self.commit = Commit.UNFINISHED
+        try:
+            self.is_committing = True
+            if not (in_thread and try_in_raw_thread(self._put_in_place)):
+                self._put_in_place()
+        except BaseException:  # We were interrupted, and nobody may be left to clear the flag.
+            self.is_committing = False
+            raise
+
+    def give_up(self) -> bool:
+        """The caller will wait no longer. Return whether it may throw the files away."""
+        if self.commit is Commit.NOT_TRIED:
+            self.commit = Commit.UNFINISHED
+        return not self.is_committing
+
+    def _put_in_place(self) -> None:
         try:
             for file in self._files:  # All are synced first, so that a full disk replaces none.
                 with naming_failed_writes(file.plan.path):
@@ -79,6 +105,9 @@ class AtomicFiles:
             self.commit = Commit.DONE
         except CannotWrite as error:
             self._fail(error)
+        finally:
+            self.is_committing = False
+            self._shared.notify()
 
     def _claim_writing(self) -> None:
         with suppress(IndexError):

@@ -2,10 +2,10 @@
 
 from abc import ABC, abstractmethod
 
-from cuprum._core.timeouts import Deadline
 from cuprum._engine.supervisor import Engine
 from cuprum._host.callbacks import Callback
 from cuprum._io.input import Feeder
+from cuprum._results.messages import RunView
 from cuprum._results.result import Result
 from cuprum._run.waiting import Steps
 
@@ -45,23 +45,18 @@ class Call(ABC):
         """Nobody is going to wait for it."""
 
     @property
-    def fired(self) -> Deadline | None:
-        """The time limit that ended it, if one did."""
-        return None
-
-    @property
-    def spawn_error(self) -> Exception | None:
-        """What the launch itself met, before it was put into our words."""
+    def view(self) -> RunView | None:
+        """What is known of the latest attempt. A dry run has none."""
         return None
 
     @property
     def has_spawned(self) -> bool:
         """Whether all the stages of the latest attempt were started."""
-        return False
+        return (view := self.view) is not None and view.state.stages[-1].pid is not None
 
     @property
     def holds_descriptors(self) -> bool:
-        return False
+        return self.view is not None and self.result is None
 
     def from_start_to_result(self) -> Steps[None]:
         self.begin()

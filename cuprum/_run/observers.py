@@ -50,7 +50,7 @@ def publish_result(run: RunView, result: Result, observers: Observers) -> None:
         if usage.peak_memory is not None:
             ending += f", {size(usage.peak_memory)} at most"
         _log(run, _DEBUG, f"finished: {ending}", **vars(usage))
-        finished = events.Finished(run.plan.run_id, run.shared.finished_at / 1e9, result)
+        finished = events.Finished(run.plan.run_id, run.finished_at / 1e9, result)
         _publish(run, finished, observers)
 
 
@@ -93,7 +93,7 @@ def _logger() -> Any:
 
 
 def _warnings(run: RunView, result: Result) -> Iterator[str]:
-    state = run.shared.state
+    state = run.state
     killed = [stage.pid for stage in state.stages if stage.killed and stage.pid] + sorted(
         state.tree.killed
     )
@@ -115,5 +115,5 @@ def _warnings(run: RunView, result: Result) -> Iterator[str]:
     if result.late:
         after = "its deadline" if state.overran else "its waiter had given up"
         yield f"completed late, after {after}: {result.outcome.name}"
-    if run.shared.fault is not None:
-        yield f"met an error in its supervision: {escape(repr(run.shared.fault))}"
+    if run.fault is not None:
+        yield f"met an error in its supervision: {escape(repr(run.fault))}"

@@ -11,7 +11,16 @@ from typing import Any, NamedTuple, TypeVar
 
 from cuprum._command import arguments, attributes
 from cuprum._command.attributes import ids_for
-from cuprum._command.command import Command, FileArgument, FixedData, Pipeline
+from cuprum._command.command import (
+    Command,
+    FileArgument,
+    FixedData,
+    Pipeline,
+    parts_of,
+    secrets_of_command,
+    shown_argv,
+    spec_of,
+)
 from cuprum._command.composition import Transform, flatten
 from cuprum._command.environment import login_variables, pwd_variable, revealed
 from cuprum._command.secrets import mask, reveal, secrets_among
@@ -31,7 +40,7 @@ from cuprum._engine.system import Function
 from cuprum._io.delivery import OutputLog
 from cuprum._io.sinks import SharedOutput
 from cuprum._io.transforming import apply
-from cuprum._options.budget import Budget
+from cuprum._options.budget import BudgetClock
 from cuprum._options.destinations import identity_of, is_overwritten, is_own_stream
 from cuprum._options.routing import OutputRoute, Routes, file_behind, output_route, routes_for
 from cuprum._options.settings import Settings
@@ -54,7 +63,7 @@ class RunRequest(NamedTuple):
 
     commands: tuple[Command, ...]
     settings: Settings
-    budget: Budget | None = None
+    budget: BudgetClock | None = None
     live: bool = False
     """Whether the caller gets a ``Process``."""
     shared_output: SharedOutput | None = None
@@ -93,7 +102,7 @@ class PlannedRun(NamedTuple):
     is_skipped: bool
     """Whether a dry run leaves it out."""
 
-    def under(self, budget: Budget | None) -> "PlannedRun":
+    def under(self, budget: BudgetClock | None) -> "PlannedRun":
         plan = self.plan._replace(has_budget=budget is not None)
         return self._replace(request=self.request._replace(budget=budget), plan=plan)
 
@@ -104,7 +113,9 @@ def plan_run(request: RunRequest, *, attempt: int = 1) -> PlannedRun:
 
 def secrets_of(commands: tuple[Command, ...], settings: Settings) -> frozenset[str]:
     """All that are known before the run starts."""
-    secrets = frozenset(settings.secrets).union(*[command._secrets for command in commands])
+    secrets = frozenset(settings.secrets).union(
+        *[secrets_of_command(command) for command in commands]
+    )
     if overlay := settings.scope.env + settings.env:
         return secrets | secrets_among(value for _, value in overlay)
     return secrets
@@ -116,7 +127,7 @@ def label_of(settings: Settings, secrets: frozenset[str] | set[str]) -> str | No
 
 def directory_of(command: Command, settings: Settings) -> str | None:
     """As after a ``cd`` to that of the scope, then the run's, and then the command's own."""
-    given = [each for each in (settings.scope.cwd, settings.cwd, command._cwd) if each is not None]
+    given = [each for each in (settings.scope.cwd, settings.cwd, command.cwd) if each is not None]
     return os.path.join(*given) if given else None
 
 
@@ -155,10 +166,11 @@ class _Planner:
             self._refuse_options_without_output()
         is_skipped = settings.dry_run and not self._only_reads()
         stages = [self._stage(index, table, is_skipped) for index, table in enumerate(tables)]
+        stages = [*map(with_pipefail, stages, [node.command for node in self._nodes])]
         keeps_unread = request.live and not settings.is_set("keep")
         plan = Plan(
             run_id=self._run_id,
-            stages=tuple(map(with_pipefail, stages, [node.command for node in self._nodes])),
+            stages=tuple(stages),
             policy=self._policy(),
             files=tuple(self._files.values()),
             outputs=tuple(self._outputs),
@@ -194,7 +206,7 @@ class _Planner:
         # A job that outlived its run would no longer be held to the limits.
         stops_jobs = settings.limits is not None and not chose_leftovers
         return Policy(
-            ok_codes=tuple([node.command._ok_codes for node in self._nodes]),
+            ok_codes=tuple([spec_of(node.command).ok_codes for node in self._nodes]),
             outputs=len(self._outputs),
             fed=self._routes.stdin is None,
             fail_fast=settings.fail_fast,
@@ -227,7 +239,11 @@ class _Planner:
         """Whether all its programs say so, and we would write no file for them."""
         programs = [node.command for node in self._nodes if not isinstance(node.command, Transform)]
         writes_a_file = any(file.stream != "stdin" for file in self._files)
-        return bool(programs) and all(each._read_only for each in programs) and not writes_a_file
+        return (
+            bool(programs)
+            and all(spec_of(each).read_only for each in programs)
+            and not writes_a_file
+        )
 
     # Streams
 
@@ -237,8 +253,8 @@ class _Planner:
         reads = stdin if stage == 0 else Connection(Route.FROM_PIPE, stage) if follows else _NOWHERE
         writes = stdout if stage == self._last else Connection(Route.TO_PIPE, stage + 1)
         route = self._routes.stderr
-        if command._stderr is not None:
-            own = output_route("stderr", command._stderr, self._settings)
+        if spec_of(command).stderr is not None:
+            own = output_route("stderr", spec_of(command).stderr, self._settings)
             errors = writes if own is None else self._output("stderr", stage, own)
         elif route is None:
             errors = stdout
@@ -272,7 +288,7 @@ class _Planner:
     def _is_log(self, destination: object) -> bool:
         """A place that gets stderr is a log, and so are the program's own streams. A log gets every
         attempt as it comes. A place that gets stdout alone holds data."""
-        own = self._nodes[self._last].command._stderr
+        own = spec_of(self._nodes[self._last].command).stderr
         errors = self._routes.stderr if own is None else output_route("stderr", own, self._settings)
         if errors is None or is_own_stream(destination):
             return True
@@ -302,7 +318,7 @@ class _Planner:
         # A log keeps the output of the failed attempts, which is the part worth reading.
         is_continued = self._attempt > 1 and not named.atomic and named.stream != "stdin"
         is_continued = is_continued and (named.stream == "stderr" or self._is_log(named))
-        umask = _own_or(self._nodes[stage].command._umask, self._settings.umask)
+        umask = _own_or(spec_of(self._nodes[stage].command).umask, self._settings.umask)
         file = named._replace(append=named.append or is_continued, umask=umask)
         return self._files.setdefault(named, file)
 
@@ -311,7 +327,7 @@ class _Planner:
     def _stage(self, index: int, table: dict[int, Connection], is_skipped: bool) -> StagePlan:
         node, settings, popen = self._nodes[index], self._settings, self._request.popen
         command = node.command
-        shown = command._shown(self._secrets)
+        shown = shown_argv(command, self._secrets)
         if isinstance(command, Transform):
             self._functions[index] = partial(apply, command, settings)
         if (via := via_of(command, settings)) is not None:
@@ -330,12 +346,12 @@ class _Planner:
         cwd = directory_of(command, settings)
         cwd = None if cwd is None else arguments.absolute(cwd)
         # These are checked now, before a descriptor of the run can take a closed one's number.
-        passed = _own_or(command._pass_fds, settings.pass_fds)
+        passed = _own_or(spec_of(command).pass_fds, settings.pass_fds)
         for number in attributes.open_descriptors("pass_fds", passed) or () if passed else ():
             table.setdefault(number, Connection(Route.DESCRIPTOR, number))
         argv, files, paths = [], {}, []
         pipes = iter(node.producers)
-        for place, word in enumerate(command._argv):
+        for place, word in enumerate(command.argv):
             if isinstance(word, FileArgument):
                 files[place] = self._file_argument(word, pipes)
             elif isinstance(word, arguments.PathWord):
@@ -347,12 +363,12 @@ class _Planner:
             descriptors=table,
             cwd=cwd,
             env=self._environment(command, cwd),
-            shell=command._shell,
+            shell=spec_of(command).shell,
             popen=self._attributes(command) if popen is None else popen,
             standard=popen is not None,
             files=files,
             paths=tuple(paths),
-            given_cwd=command._cwd or settings.cwd or settings.scope.given_cwd,
+            given_cwd=command.cwd or settings.cwd or settings.scope.given_cwd,
         )
 
     def _file_argument(self, word: FileArgument, producers: Iterator[int]) -> FileArgumentPlan:
@@ -361,13 +377,13 @@ class _Planner:
                 return self._settings.encoder(set())(part.value)
             return next(producers) + 1 if isinstance(part, Pipeline) else reveal(part)
 
-        return tuple(map(planned, word._parts))
+        return tuple(map(planned, parts_of(word)))
 
     def _environment(self, command: Command, cwd: str | None) -> Environment:
-        settings = self._settings
-        overlay = settings.scope.env + settings.env + command._env
+        settings, spec = self._settings, spec_of(command)
+        overlay = settings.scope.env + settings.env + spec.env
         if settings.inherit_env and self._request.popen is None:
-            user = _own_or(command._user, settings.user)
+            user = _own_or(spec.user, settings.user)
             overlay = pwd_variable(cwd) + login_variables(user) + overlay
             if settings.pty:  # Programs trust these over the terminal's own size.
                 overlay = (("COLUMNS", None), ("LINES", None), *overlay)
@@ -377,13 +393,13 @@ class _Planner:
 
     def _attributes(self, command: Command) -> dict[str, object]:
         """As arguments of ``Popen``."""
-        settings = self._settings
+        settings, spec = self._settings, spec_of(command)
         ids = ids_for(
-            _own_or(command._user, settings.user),
-            _own_or(command._group, settings.group),
-            _own_or(command._extra_groups, settings.extra_groups),
+            _own_or(spec.user, settings.user),
+            _own_or(spec.group, settings.group),
+            _own_or(spec.extra_groups, settings.extra_groups),
         )
-        umask = _own_or(command._umask, settings.umask)
+        umask = _own_or(spec.umask, settings.umask)
         return ids if umask is None else {**ids, "umask": umask}
 
 

@@ -4,12 +4,12 @@ import os
 from collections.abc import Callable
 from dataclasses import replace
 
-from cuprum._core.timeouts import Deadline
 from cuprum._core.verdict import may_retry, retry_time, retry_wait, unconfirmed_stages
 from cuprum._engine.plan import Plan, remote_mark
 from cuprum._host import shutdown
 from cuprum._options.checks import nanoseconds
 from cuprum._options.rewinding import rewinds_for
+from cuprum._results.messages import RunView
 from cuprum._results.result import Result
 from cuprum._run.call import Call
 from cuprum._run.planning import PlannedRun, plan_run
@@ -72,13 +72,13 @@ class Retrying(Call):
         run, when = self._run, self._retry.when
         if self._wants_another is None:
             self._wants_another = False  # This stands if ``when`` raises.
-            if may_retry(run.state, result.outcome) and not run.has_user_error:
+            if may_retry(run.state, result.outcome) and run.user_code.error is None:
                 self._wants_another = not self._is_stopped and (when is None or bool(when(result)))
         return self._wants_another
 
     def _try_again_when_due(self, due: int) -> int:
         now, budget = self.engine.now(), self._request.budget
-        due = retry_time(due, budget._deadline() if budget else None)
+        due = retry_time(due, budget.deadline() if budget else None)
         if now < due and shutdown.signal_for_this_thread() is None:
             # Nothing wakes us if the budget is resumed, or the host is told to stop.
             return min(due, now + _LONGEST_SLEEP) if self.engine.threaded else due
@@ -126,12 +126,8 @@ class Retrying(Call):
         self._run.conclude_later()
 
     @property
-    def fired(self) -> Deadline | None:
-        return self._run.fired
-
-    @property
-    def has_spawned(self) -> bool:
-        return self._run.has_spawned
+    def view(self) -> RunView:
+        return self._run.view
 
     @property
     def holds_descriptors(self) -> bool:

@@ -93,11 +93,11 @@ class SignalHandlers:
             self.received = number
             shutdown.signals.append(number)
         runs = _runs()
-        shared = is_first and any(run.shares_our_group() for run in runs)
+        shared = is_first and any(run.tree.shares_our_group() for run in runs)
         shared = shared and self._went_to_our_group(number)
         for run in runs:
-            has_had_it = shared and run.shares_our_group()
-            run.on_host_signal(
+            has_had_it = shared and run.tree.shares_our_group()
+            run.stop_requests.on_host_signal(
                 number, is_first=is_first, has_had_it=has_had_it, forward=self._always_forward
             )
         if not (is_first and event_loops.interrupt_soon(self._raise_if_still_due)):
@@ -114,7 +114,7 @@ class SignalHandlers:
     def _suspend(self, number: int, frame: FrameType | None) -> None:
         if sys.platform != "win32":
             # The terminal itself suspends the runs that share it.
-            trees = [run.tree for run in _runs() if not run.shares_our_group()]
+            trees = [run.tree.native for run in _runs() if not run.tree.shares_our_group()]
             with suspended([tree for tree in trees if tree is not None]):
                 try:
                     signal.signal(number, signal.SIG_DFL)
@@ -124,12 +124,12 @@ class SignalHandlers:
 
 
 def _runs() -> list[Run]:
-    return [run for run in active_runs.copy() if not run.is_inherited and not run.shared.done]
+    return [run for run in active_runs.copy() if not run.tree.is_inherited and not run.is_done]
 
 
 def _is_ending(run: Run) -> bool:
     """One whose spawn is stuck in another thread is finished without being done."""
-    return run.is_ending_for_the_host and run.state.phase is not RunPhase.FINISHED
+    return run.stop_requests.has_passed_host_signal_on and run.state.phase is not RunPhase.FINISHED
 
 
 def _exception_for(number: int) -> BaseException:

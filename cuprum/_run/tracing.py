@@ -2,9 +2,13 @@
 
 import os
 import shlex
-from dataclasses import replace
 
-from cuprum._command.command import Command
+from cuprum._command.command import (
+    Command,
+    as_pasted,
+    spec_of,
+    with_spec,
+)
 from cuprum._command.composition import Transform
 from cuprum._command.display import one_line
 from cuprum._command.secrets import mask
@@ -19,7 +23,7 @@ def trace_line(planned: PlannedRun) -> str:
     """The run as bash would have to be given it, with what its options and its scopes add."""
     commands, settings, routes = planned.request.commands, planned.request.settings, planned.routes
     secrets = frozenset(planned.secrets)
-    stages = [_completed(command, settings)._pasted(secrets) for command in commands]
+    stages = [as_pasted(_completed(command, settings), secrets) for command in commands]
     if isinstance(routes.stdin, FilePlan):
         stages[0] += f" < {_quoted(routes.stdin, secrets)}"
     output = _redirection("", routes.stdout, secrets)
@@ -28,9 +32,9 @@ def trace_line(planned: PlannedRun) -> str:
     is_braced = bool(errors) and len(stages) > 1
     stages[-1] += "" if is_braced else output + errors
     for index, command in enumerate(commands):
-        if command._stderr is not None:
+        if spec_of(command).stderr is not None:
             stages[index] += _redirection(
-                "2", output_route("stderr", command._stderr, settings), secrets
+                "2", output_route("stderr", spec_of(command).stderr, settings), secrets
             )
     text = " | ".join(stages)
     return f"+ {one_line(f'{{ {text}; }}{output}{errors}' if is_braced else text)}\n"
@@ -40,14 +44,14 @@ def _completed(command: Command, settings: Settings) -> Command:
     if isinstance(command, Transform):
         return command
     via = via_of(command, settings)
-    return replace(
+    return with_spec(
         command,
-        _via=via,
-        _cwd=(directory_of if via is None else remote_directory_of)(command, settings),
-        _env=tuple(dict(settings.scope.env + settings.env + command._env).items()),
-        _user=settings.user if command._user is None else command._user,
-        _group=settings.group if command._group is None else command._group,
-        _umask=settings.umask if command._umask is None else command._umask,
+        via=via,
+        cwd=(directory_of if via is None else remote_directory_of)(command, settings),
+        env=tuple(dict(settings.scope.env + settings.env + spec_of(command).env).items()),
+        user=settings.user if spec_of(command).user is None else spec_of(command).user,
+        group=settings.group if spec_of(command).group is None else spec_of(command).group,
+        umask=settings.umask if spec_of(command).umask is None else spec_of(command).umask,
     )
 
 

@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 
 from cuprum._command import arguments
 from cuprum._command.arguments import Overlay
-from cuprum._command.command import Argument, Command, shell
+from cuprum._command.command import Argument, Command, CommandSpec, shell
 from cuprum._command.display import join
 from cuprum._command.environment import login_variables
 from cuprum._command.secrets import mask
@@ -130,7 +130,9 @@ class Script:
         else:
             env = _environment(bash, state, defaults, own_env, cwd, settings.inherit_env)
         self.command = _ScriptCommand(
-            (bash.program, *words), _env=env, _shell=True, _script=text, _our_words=len(words) + 1
+            CommandSpec((bash.program, *words), env=env, shell=True),
+            _script=text,
+            _our_words=len(words) + 1,
         )(*args)
 
     @property

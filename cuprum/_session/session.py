@@ -15,12 +15,12 @@ from cuprum._core.cuts import cut_of_run
 from cuprum._core.requests import InputProgress
 from cuprum._core.state import Outcome
 from cuprum._core.verdict import unconfirmed_stages
+from cuprum._engine.errors import CannotStart
 from cuprum._engine.plan import Environment
-from cuprum._engine.system import CannotStart
 from cuprum._host import event_loops
 from cuprum._host.threads import in_main_thread
 from cuprum._live.process import Process
-from cuprum._live.reading import this_waiter
+from cuprum._live.reading import Streams, this_waiter
 from cuprum._live.start import begin_detached, is_bounded, plan_live_run
 from cuprum._options.budget import current_budget
 from cuprum._options.checks import flag
@@ -128,7 +128,7 @@ class ShellSession:
             self._state = State(cwd if os.path.isabs(cwd) else settings.cwd or ".")
         self._latest: Script | None = None
         """The one script whose state we would take, which is the last that began."""
-        self._detached: dict[Run, Process] = {}
+        self._detached: dict[Run, Streams] = {}
         self._current: Call | None = None
         self._exit_trap: Run | None = None
         self._is_entered = self._in_main_block = False
@@ -177,13 +177,13 @@ class ShellSession:
             stack.callback(prepared.close)
             planned = plan_live_run(self._request(prepared))
             run = Run(planned, in_main_block=self._in_main_block)
-            process = Process(run, is_detached=True)
+            streams = Streams(run)
             going = {
                 each: its for each, its in self._detached.copy().items() if each.result is None
             }
-            self._detached = going | {run: process}
+            self._detached = going | {run: streams}
             self._latest = prepared if remember else self._latest
-            begin_detached(run, process)
+            process = begin_detached(run, streams)
             if remember:  # Its files are needed until it ends.
                 stack.pop_all()
             return process
@@ -229,8 +229,8 @@ class ShellSession:
         # A script that is still running belongs to another thread or task, which will collect it.
         if (current := self._current) is not None:
             current.stop()
-        for process in self._detached.values():
-            process._streams.note_end_of_block(this_waiter())
+        for streams in self._detached.values():
+            streams.note_end_of_block(this_waiter())
         runs = [*self._cleanup_runs, *self._detached]
         return [*((run, self._until_closed(run, error)) for run in runs), *exit_trap]
 
@@ -240,7 +240,7 @@ class ShellSession:
 
     def _plan_exit_trap(self) -> list[tuple[Run, Steps[None]]]:
         """A last script, if there is an EXIT trap to run. A script that still runs has it too."""
-        is_ours = any(not run.is_inherited for run in self._cleanup_runs)
+        is_ours = any(not run.tree.is_inherited for run in self._cleanup_runs)
         if not (self._state.has_exit_trap and is_ours) or self._latest is not None:
             return []
         defaults = {k: v for k, v in self._defaults.items() if k in _FOR_THE_EXIT_TRAP}
@@ -269,7 +269,9 @@ class ShellSession:
 
     def _raise_unseen(self, error: BaseException | None) -> None:
         for run in self._cleanup_runs:
-            if run.has_user_error:  # A signal handler raised while its end was being logged.
+            if (
+                run.user_code.error is not None
+            ):  # A signal handler raised while its end was being logged.
                 run.checked_result()
         for run in self._cleanup_runs if error is None else ():
             if run.result is not None and unconfirmed_stages(run.state):
@@ -281,7 +283,7 @@ class ShellSession:
             raise CuprumError(what, result=trap)
         for run in self._detached if error is None else ():
             # A script that we waited for, or had to cut short, is part of the block's own work.
-            is_owed = run.input_progress in (InputProgress.CLOSED, InputProgress.GIVEN)
+            is_owed = run.input.progress in (InputProgress.CLOSED, InputProgress.GIVEN)
             is_owed = is_owed or cut_of_run(run.state) is not None
             if is_owed and run.result is not None and not run.is_error_seen:
                 run.checked_result()

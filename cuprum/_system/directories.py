@@ -4,7 +4,7 @@ import errno
 import os
 import stat
 
-from cuprum._engine.system import CannotStart, SpawnFailure
+from cuprum._engine.errors import CannotStart, SpawnFailure
 from cuprum._host.files import mode_of
 
 _PROBLEMS = {

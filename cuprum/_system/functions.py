@@ -10,9 +10,9 @@ from contextvars import copy_context
 from functools import partial
 from typing import Any
 
-from cuprum._engine.system import Callback, Exit, Function
+from cuprum._engine.system import Exit, Function
 from cuprum._host import native
-from cuprum._host.callbacks import do_nothing
+from cuprum._host.callbacks import Callback, do_nothing
 from cuprum._host.files import is_readable
 from cuprum._host.threads import start_raw_thread, start_thread
 from cuprum._host.wakeup import LockWakeup, has_green_threads

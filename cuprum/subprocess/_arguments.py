@@ -12,7 +12,7 @@ from dataclasses import KW_ONLY, dataclass
 from subprocess import DEVNULL, PIPE, STDOUT
 from typing import Any
 
-from cuprum._command.command import Command
+from cuprum._command.command import Command, CommandSpec
 from cuprum._engine.plan import Connection, Route
 from cuprum._options.budget import current_budget
 from cuprum._options.routing import OutputRoute, Routes, has_to_be_read
@@ -76,7 +76,10 @@ def translate(given: PopenArguments, input: bytes | None, timeout: float | None)
     )
     if given.cwd is not None and (outer := settings.scope.cwd) is not None:
         popen["cwd"] = os.path.join(outer, os.fsdecode(given.cwd))
-    command, routes = Command(_argv(given, popen["args"]), cwd, env), _routes(given, settings)
+    command, routes = (
+        Command(CommandSpec(_argv(given, popen["args"]), cwd, env)),
+        _routes(given, settings),
+    )
     for name, route in routes.outputs.items():
         if route.writers:
             popen.pop(name, None)

@@ -48,7 +48,7 @@ def run_by_the_engine(
                 drive_to_the_end(run, run.until_spawned())
             if run.result is not None:
                 call.completed()  # This raises the standard error for a failed start.
-            self.args, self.pid, self.returncode = given.args, run.shared.state.stages[0].pid, None
+            self.args, self.pid, self.returncode = given.args, run.state.stages[0].pid, None
             self.stdin = self.stdout = self.stderr = None
 
             def wait(timeout: float | None = None) -> Any:
@@ -62,7 +62,7 @@ def run_by_the_engine(
                 return self.returncode
 
             # The standard methods would reap the child, which is the engine's to do.
-            self.wait, self.poll = wait, lambda: wait() if run.shared.done else None
+            self.wait, self.poll = wait, lambda: wait() if run.is_done else None
 
     try:
         process = with_ours_beneath(subclass, Supervised)(*args, **kwargs)

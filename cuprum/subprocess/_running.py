@@ -72,7 +72,7 @@ class StandardCall:
         if isinstance(error, errors.TimeoutExpired):
             raise _timed_out(error, given, self._timeout, codec)
         if isinstance(error, errors.SpawnError) and not isinstance(error, errors.ProgramNotAllowed):
-            raise _not_started(call.spawn_error, error)
+            raise _not_started(None if call.view is None else call.view.launch_error, error)
         result = call.checked_result()
         no_status = 0 if self._request.settings.dry_run else _UNKNOWN_STATUS
         return CompletedProcess(

@@ -7,8 +7,8 @@ from collections.abc import Callable, Sequence
 from typing import TypeAlias
 
 from cuprum._command.display import describe
+from cuprum._engine.errors import CannotStart, SpawnFailure
 from cuprum._engine.plan import StagePlan
-from cuprum._engine.system import CannotStart, SpawnFailure
 from cuprum.testing._script import Script, script_of_command
 from cuprum.testing._simulated import Call
 

@@ -105,7 +105,7 @@ class Script:
         if sys.platform == "win32" and any(name == "die" for name, _ in self._steps):
             raise ValueError("no signal ends a process on Windows; give this script to world.on")
         words = []
-        for name, value in self._steps_in_order():
+        for name, value in steps_in_order(self):
             if isinstance(value, bytes):
                 for start in range(0, len(value) or 1, _BYTES_PER_ARGUMENT):
                     piece = value[start : start + _BYTES_PER_ARGUMENT]
@@ -116,16 +116,6 @@ class Script:
 
     def _then(self, name: str, value: bytes | int | None) -> "Script":
         return Script((*self._steps, (name, value)))
-
-    def _steps_in_order(self) -> tuple[Step, ...]:
-        """The steps to act out, with any final ``ignore_stop`` or ``unkillable`` moved first.
-
-        In ``hang().ignore_stop()`` the last step would otherwise never be reached.
-        """
-        end = len(self._steps)
-        while end and self._steps[end - 1][0] in _TRAITS:
-            end -= 1
-        return self._steps[end:] + self._steps[:end]
 
     def __repr__(self) -> str:
         return "Script()" + "".join(f".{_as_call(*step)}" for step in self._steps)
@@ -157,3 +147,14 @@ def _as_call(name: str, value: bytes | int | None) -> str:
         path, _, data = value.partition(b"\0")
         return f"{name}({os.fsdecode(path)!r}, {data!r})"
     return f"{name}({value!r})"
+
+
+def steps_in_order(script: Script) -> tuple[Step, ...]:
+    """The steps to act out, with any final ``ignore_stop`` or ``unkillable`` moved first.
+
+    In ``hang().ignore_stop()`` the last step would otherwise never be reached.
+    """
+    end = len(script._steps)
+    while end and script._steps[end - 1][0] in _TRAITS:
+        end -= 1
+    return script._steps[end:] + script._steps[:end]

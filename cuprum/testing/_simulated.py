@@ -11,7 +11,8 @@ from dataclasses import dataclass, field
 
 from cuprum._command.via import Via
 from cuprum._core.usage import Counters, ProcessSample, Rusage
-from cuprum._engine.system import Callback, Data, Exit, Function
+from cuprum._engine.system import Data, Exit, Function
+from cuprum._host.callbacks import Callback
 from cuprum.testing._actor import write_file
 from cuprum.testing._ends import End
 from cuprum.testing._script import HARMLESS_SIGNALS, Step
@@ -198,7 +199,7 @@ class SimulatedProcess:
             for end in self.ends:
                 end.close()
 
-    def _receive(self, number: int) -> None:
+    def receive(self, number: int) -> None:
         ignored = "unkillable" in self.traits or (self.traits and number != SIGKILL)
         if not ignored and number not in HARMLESS_SIGNALS:
             self.die(-number)
@@ -223,7 +224,7 @@ class SimulatedProcess:
         if signal:
             self.call.signals.append(signal)
         for member in self.group if whole_group else [self]:
-            member._receive(signal)
+            member.receive(signal)
 
     def terminate(self, signal: int, whole_group: bool = True) -> None:
         self.send(signal, whole_group)
@@ -237,7 +238,7 @@ class SimulatedProcess:
     def release(self) -> None:
         self.released = True
         for member in () if self._disowned else self.group:
-            member._receive(SIGKILL)
+            member.receive(SIGKILL)
 
 
 class SimulatedFunction(SimulatedProcess):

@@ -10,7 +10,6 @@ from cuprum._core.prompts import Activity, InputState, Wait
 from cuprum._engine.plan import Environment, Plan, PtyPlan, StagePlan
 from cuprum._engine.system import (
     Activities,
-    Callback,
     Data,
     Descriptors,
     Function,
@@ -22,10 +21,10 @@ from cuprum._engine.system import (
     SearchResult,
     Snapshot,
 )
-from cuprum._host.callbacks import do_nothing
+from cuprum._host.callbacks import Callback, do_nothing
 from cuprum.testing._ends import End, FileEnd, Pipe, PipeEnd
 from cuprum.testing._matching import Behaviour
-from cuprum.testing._script import Script
+from cuprum.testing._script import Script, steps_in_order
 from cuprum.testing._simulated import Call, Clock, SimulatedFunction, SimulatedProcess
 
 # Simulated pids and descriptors start beyond any real one. If a test passes one to the real system
@@ -151,18 +150,16 @@ class SimulatedSystem:
         feed: list[Data] | None,
     ) -> None:
         started_at = self.clock.now / 1e9
-        call = Call(stage.argv, stage.cwd, stage.env.as_dict(), next(self._ids), started_at)
-        call._shown = stage.shown
-        call.via = stage.via if isinstance(stage.via, Via) else None
-        if feed is not None:
-            call._sent = feed
+        via, sent = stage.via if isinstance(stage.via, Via) else None, [] if feed is None else feed
+        facts = stage.argv, stage.cwd, stage.env.as_dict(), next(self._ids), started_at
+        call = Call(*facts, via=via, _shown=stage.shown, _sent=sent)
         behaviour = self._match(stage, True)
         script = behaviour if isinstance(behaviour, Script) else behaviour(call)
         if not isinstance(script, Script):
             raise TypeError(f"the function for {call!r} must return a Script, not {script!r}")
-        steps, ends = script._steps_in_order(), [self._copy_of(end) for end in descriptors.values()]
-        if call._sent is not feed:
-            call._sent = ends[0].history
+        steps, ends = steps_in_order(script), [self._copy_of(end) for end in descriptors.values()]
+        if feed is None:
+            call._sent = ends[0].history  # noqa: SLF001 (users must not see this field.)
         process = SimulatedProcess(self.clock, call, len(stages), steps, ends, self._fork)
         self.calls.append(call)
         self.processes.append(process)

@@ -63,7 +63,7 @@ class World:
         checked: list[arguments.Word] = []
         for index, each in enumerate(prefix):
             if isinstance(each, Command):
-                checked += [arguments.word("an argument to match", word) for word in each._argv]
+                checked += [arguments.word("an argument to match", word) for word in each.argv]
             else:
                 checked.append(arguments.word(f"argument {index}", each))
         self._matching.add(tuple(map(reveal, checked)), tuple(map(str, checked)), scripts)
@@ -82,11 +82,11 @@ def simulate(*, subprocess: bool = False) -> Iterator[World]:
     flag("subprocess", subprocess)
     world = World()
     outer = current_budget.get()
-    left = None if outer is None else nanoseconds("budget", outer.remaining)
+    left = None if outer is None else nanoseconds("budget", outer.remaining())
     with standing_in(world._engine), ExitStack() as stack:
         # An enclosing budget runs on the real clock, so carry what is left to the virtual one.
         if outer is not None:
-            stack.enter_context(budget.entered(budget.Budget(left, None)))
+            stack.enter_context(budget.current_budget.set_to(budget.BudgetClock(left, None)))
         if subprocess:
             stack.enter_context(serving_subprocess())
         stack.callback(world._engine.shut_down)

@@ -10,9 +10,9 @@ from contextlib import suppress
 from typing import Any
 
 from cuprum._core.usage import Rusage
-from cuprum._engine.system import Callback, Exit
+from cuprum._engine.system import Exit
 from cuprum._host import native
-from cuprum._host.callbacks import do_nothing
+from cuprum._host.callbacks import Callback, do_nothing
 from cuprum._system import processes
 from cuprum._system.posix.poller import Poller
 

@@ -15,8 +15,9 @@ from typing import NamedTuple
 
 from cuprum._core.prompts import InputState
 from cuprum._engine.plan import PtyPlan
-from cuprum._engine.system import Callback, Data, PipeUse
+from cuprum._engine.system import Data, PipeUse
 from cuprum._host import native
+from cuprum._host.callbacks import Callback
 from cuprum._host.system_errors import suppress_system_errors
 from cuprum._system.posix.held import HeldEnds
 from cuprum._system.posix.keyboard import Keyboard

@@ -8,9 +8,8 @@ from contextlib import suppress
 from functools import partial
 from typing import Any
 
-from cuprum._engine.system import Callback
 from cuprum._host import native
-from cuprum._host.callbacks import do_nothing
+from cuprum._host.callbacks import Callback, do_nothing
 from cuprum._host.native import select
 from cuprum._host.wakeup import PipeWakeup
 

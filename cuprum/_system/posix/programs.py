@@ -4,8 +4,8 @@ import errno
 import os
 import stat
 
+from cuprum._engine.errors import CannotStart, SpawnFailure
 from cuprum._engine.plan import Environment, StagePlan
-from cuprum._engine.system import CannotStart, SpawnFailure
 from cuprum._host import native
 from cuprum._host.files import mode_of
 from cuprum._host.system_errors import suppress_system_errors

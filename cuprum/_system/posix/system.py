@@ -5,8 +5,9 @@ from contextlib import suppress
 from functools import partial
 
 from cuprum._engine.plan import Plan, PtyPlan, StagePlan
-from cuprum._engine.system import Activities, Callback, Exit, Function, ProcessTree
+from cuprum._engine.system import Activities, Exit, Function, ProcessTree
 from cuprum._host import native
+from cuprum._host.callbacks import Callback
 from cuprum._host.system_errors import suppress_system_errors
 from cuprum._system import processes
 from cuprum._system.directories import check_cwd

@@ -6,8 +6,10 @@ from collections.abc import Callable
 from functools import partial
 
 from cuprum._core.state import CleanupScope, Policy
+from cuprum._engine.errors import CannotStart, SpawnFailure
 from cuprum._engine.plan import Plan, StagePlan
-from cuprum._engine.system import Callback, CannotStart, Descriptors, SpawnFailure
+from cuprum._engine.system import Descriptors
+from cuprum._host.callbacks import Callback
 from cuprum._host.system_errors import is_system_error
 from cuprum._system import processes
 from cuprum._system.posix.child import PosixChild
@@ -144,7 +146,7 @@ class PosixTree:
             return True
         return any(child.reaped_at is None or child.terminated for child in self.children)
 
-    def _adopt(self, stages: list[PosixChild]) -> None:
+    def adopt(self, stages: list[PosixChild]) -> None:
         """Only stages whose sessions have members are kept, or we would grow with each script."""
         for child in self.adopted:
             if not child.still_lingers():
@@ -159,7 +161,7 @@ class PosixTree:
 
     def close(self) -> None:
         if self.outer is not None:
-            self.outer._adopt(self.children)
+            self.outer.adopt(self.children)
             self.outer.inner.discard(self)
         self._records.remove(self.mark)
         for child in (*self.children, *self.adopted):

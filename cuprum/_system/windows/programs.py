@@ -7,8 +7,8 @@ import re
 import stat
 import subprocess
 
+from cuprum._engine.errors import CannotStart, SpawnFailure
 from cuprum._engine.plan import Environment, StagePlan
-from cuprum._engine.system import CannotStart, SpawnFailure
 from cuprum._host.files import mode_of
 
 # PATHEXT also lists scripts, such as .js, which only the shell knows how to start.

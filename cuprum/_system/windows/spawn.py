@@ -5,8 +5,9 @@ import os
 import subprocess
 from typing import Any
 
+from cuprum._engine.errors import CannotStart, SpawnFailure
 from cuprum._engine.plan import StagePlan
-from cuprum._engine.system import CannotStart, Descriptors, SpawnFailure
+from cuprum._engine.system import Descriptors
 from cuprum._host.c_environment import inherited_with
 from cuprum._system.windows import console
 from cuprum._system.windows.programs import command_line

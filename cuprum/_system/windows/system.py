@@ -5,8 +5,9 @@ from collections.abc import Callable, Sequence
 
 from cuprum._core.prompts import InputState
 from cuprum._engine.plan import Plan, PtyPlan, StagePlan
-from cuprum._engine.system import Activities, Callback, Data, ProcessTree, Query, SearchResult
+from cuprum._engine.system import Activities, Data, ProcessTree, Query, SearchResult
 from cuprum._host import native
+from cuprum._host.callbacks import Callback
 from cuprum._host.system_errors import suppress_system_errors
 from cuprum._host.wakeup import LockWakeup
 from cuprum._system.directories import check_cwd

@@ -9,16 +9,8 @@ import psutil
 from cuprum._core.idle import Work
 from cuprum._core.usage import Counters, ProcessSample, Rusage
 from cuprum._engine.plan import MARK_VARIABLE, Plan, StagePlan
-from cuprum._engine.system import (
-    Callback,
-    Descriptors,
-    Exit,
-    Probe,
-    Query,
-    Sample,
-    SearchResult,
-    Snapshot,
-)
+from cuprum._engine.system import Descriptors, Exit, Probe, Query, Sample, SearchResult, Snapshot
+from cuprum._host.callbacks import Callback
 from cuprum._host.system_errors import suppress_system_errors
 from cuprum._system.windows import console
 from cuprum._system.windows.jobs import JobObject

@@ -49,7 +49,7 @@ def test_a_number_is_not_given_up_while_a_caller_may_write_to_it(before_our_writ
 def test_a_short_piece_never_lands_inside_a_long_one(before_our_write):
     def send_from_another_thread(end):
         other.start()
-        eventually(lambda: cat._run.shared.input_queued)
+        eventually(lambda: cat._run.input.unwritten)
         with pytest.raises(TimeoutError):
             cat.read_sync(1, timeout=0.1)
 
@@ -150,7 +150,7 @@ def test_a_forked_child_cannot_write_to_its_parents_run():
     code = """
         with start(["cat"], stdin=PIPE) as cat:
             import warnings; warnings.simplefilter("ignore")
-            end = cat._run.shared.launch.write_ends[0]
+            end = cat._run._shared.launch.write_ends[0]
             if not os.fork():
                 os.dup2(1, end)
                 try:

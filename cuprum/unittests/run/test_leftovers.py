@@ -97,7 +97,7 @@ def test_a_clean_run_needs_no_search(monkeypatch):
 
 def test_a_stranger_that_got_a_reaped_stages_id_is_left_alone():
     with cuprum.start(shell("exit 0") | shell("sleep 30")) as process:
-        reaped = process._run.tree.children[0]
+        reaped = process._run.tree.native.children[0]
         eventually(lambda: reaped.reaped_at)
         with cuprum.start(["sleep", 30]) as stranger:
             # Pids cannot be made to wrap, so pretend that the stage was reaped long ago.
@@ -203,7 +203,7 @@ def test_a_stray_that_died_while_a_search_was_slow_is_no_survivor(monkeypatch):
 
     def slow_after_the_first(_, queries):
         searches.append(queries)
-        eventually(lambda: len(searches) == 1 or process._run.shared.done)
+        eventually(lambda: len(searches) == 1 or process._run.is_done)
         return search(queries)
 
     monkeypatch.setattr(PosixSystem, "search", slow_after_the_first)

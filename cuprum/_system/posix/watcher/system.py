@@ -4,8 +4,8 @@ import sys
 
 from cuprum._core.timeouts import soonest
 from cuprum._engine.plan import Plan
-from cuprum._engine.system import Callback
 from cuprum._host import forks
+from cuprum._host.callbacks import Callback
 from cuprum._host.wakeup import LockWakeup
 from cuprum._system.posix.system import PosixSystem
 from cuprum._system.posix.tree import PosixTree

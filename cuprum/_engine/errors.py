@@ -1,0 +1,44 @@
+"""Why a run could not start or write. They become public errors in ``_results``."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from enum import Enum, auto
+
+
+class SpawnFailure(Enum):
+    """The kinds of reason why a stage cannot be spawned."""
+
+    NOT_FOUND = auto()
+    NOT_EXECUTABLE = auto()
+    NOT_ALLOWED = auto()
+    OTHER = auto()
+
+
+class CannotStart(Exception):
+    """Why a stage cannot be spawned, in words for the user."""
+
+    def __init__(self, failure: SpawnFailure, reason: str, errno: int | None, path: str | None):
+        super().__init__(reason)
+        self.failure = failure
+        self.errno = errno
+        self.path = path
+
+
+class CannotWrite(Exception):
+    """We could not write a run's output to the file of that path or name."""
+
+    def __init__(self, name: str, errno: int) -> None:
+        super().__init__(name, errno)
+        self.name = name
+        self.errno = errno
+
+
+@contextmanager
+def naming_failed_writes(name: str) -> Iterator[None]:
+    """The system's error for a write does not say which file it was about."""
+    try:
+        yield
+    except OSError as error:
+        if error.errno is None:  # A signal handler has raised it.
+            raise
+        raise CannotWrite(name, error.errno) from None

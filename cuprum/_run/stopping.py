@@ -1,0 +1,88 @@
+"""Collects the requests to end a run: from its caller, from failures, and from signals."""
+
+from cuprum._core import events, requests
+from cuprum._core.requests import Interruption, Request
+from cuprum._engine.shared import SharedRun
+from cuprum._engine.supervisor import Engine
+from cuprum._host import event_loops, shutdown
+from cuprum._options.settings import Settings
+
+
+class StopRequests:
+    """Those of one run. Any thread, signal handler or finalizer may add one.
+
+    A *host signal* is one that the user's program got inside ``handle_signals``.
+    """
+
+    def __init__(
+        self,
+        shared: SharedRun,
+        engine: Engine,
+        settings: Settings,
+        on_event_loop: bool,
+        in_main_block: bool,
+    ) -> None:
+        self.made: list[Request] = []
+        """The verdict reads these, since some may have come too late for the reducer."""
+        self.engine = engine
+        self._shared = shared
+        self._settings = settings
+        self._in_main_block = in_main_block
+        self._for_host: tuple[int, Request] | None = None
+        """The first host signal, and what it asks of this run."""
+        self._earlier_ctrl_cs = event_loops.ctrl_c_count() if on_event_loop else None
+
+    def tell(self, request: Request) -> None:
+        self.made.append(request)
+        if not self._shared.is_inherited:
+            self._shared.send(request)
+
+    def tell_unless_echo(self, request: Request) -> Request:
+        """For a request that an exception has caused. Return the one that stands.
+
+        A host signal raises an exception in the main thread. That exception is only an echo of the
+        signal. If it counted as a second request, the tree would be killed without its grace.
+        """
+        if self._for_host is not None:
+            request = self._for_host[1]
+        if not self.has_passed_host_signal_on:
+            self.tell(request)
+        return request
+
+    def classify(self, error: BaseException) -> Interruption:
+        if isinstance(error, Exception | GeneratorExit | SystemExit):
+            return Interruption.ORDINARY
+        earlier = self._earlier_ctrl_cs
+        was_pressed = earlier is not None and event_loops.ctrl_c_count() > earlier
+        if not was_pressed and not isinstance(error, KeyboardInterrupt):
+            return Interruption.CANCELLATION
+        typed = self._shared.launch.shares_our_group() and shutdown.owns_the_keyboard()
+        return Interruption.TYPED_CTRL_C if typed else Interruption.CTRL_C
+
+    # Host signals
+
+    @property
+    def host_signal(self) -> int | None:
+        return None if self._for_host is None else self._for_host[0]
+
+    @property
+    def has_passed_host_signal_on(self) -> bool:
+        return self._for_host is not None and any(each is self._for_host[1] for each in self.made)
+
+    def for_earlier_host_signal(self) -> Request | None:
+        """The request that keeps a run from starting, if the program is already shutting down."""
+        if (number := shutdown.signal_for_this_thread()) is None:
+            return None
+        self._for_host = number, events.Cancelled(self.engine.now())
+        return self._for_host[1]
+
+    def on_host_signal(
+        self, number: int, *, is_first: bool, has_had_it: bool, forward: bool
+    ) -> None:
+        """``has_had_it`` says that the terminal has sent the tree that signal too. ``forward``
+        passes the signal on even if the run has a ``stop_signal`` of its own."""
+        names_its_own = self._settings.is_set("stop_signal") and not forward
+        request = requests.for_host_signal(self.engine.now(), number, names_its_own, has_had_it)
+        self._for_host = self._for_host or (number, request)
+        for _ in range(requests.cancellations_for_host_signal(is_first, self._in_main_block)):
+            self.tell(request)

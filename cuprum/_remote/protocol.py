@@ -4,32 +4,41 @@ import os
 import re
 import signal
 from collections.abc import Iterator
-from functools import cache
-from importlib.resources import files
 
 from cuprum._engine.plan import MARK_VARIABLE, Plan, Route, StagePlan
+from cuprum._host.shell_code import load_shell_code
 
-# This is all that a login shell or a process list ever sees. It means the same in single quotes to
-# bash, fish and tcsh. A line that the connection cut short is not evaluated.
+# The script is in braces, so that none of it runs if the connection cuts it short.
+_SCRIPT = b"{\n%b\n}" % load_shell_code(__file__, "remote_side.sh")
+# The command that the client runs remotely, which reads everything else from stdin. So this is all
+# that a login shell or a process list ever sees. In single quotes it means the same to bash, fish
+# and tcsh. A line that the connection cut short is not evaluated.
 _BOOTSTRAP = 'IFS= read -r cuprum_line && eval "$cuprum_line"'
 _FOR_EVER = 2**31 - 1
-_HUNDREDTH = 10_000_000
+"""Stands for no time limit. It is ``cuprum_forever`` in the script."""
+_NANOSECONDS_PER_HUNDREDTH = 10_000_000
 _NEEDS_ESCAPE = re.compile(rb"[^ -~]|['%\\]")
 _LONGEST_REPORT = 4096
 
 
 def client_arguments(prefix: tuple[str, ...], has_login_shell: bool) -> list[str]:
+    """The client's argv. A login shell, as under ssh, parses the command again, so we quote it."""
     if has_login_shell:
         return [*prefix, f"exec sh -c '{_BOOTSTRAP}'"]
     return [*prefix, "sh", "-c", _BOOTSTRAP]
 
 
 def script_mark(mark: str) -> str:
-    """What a session's scripts carry, given the mark of its clean-up. Neither holds the other."""
+    """The mark that a session's remote scripts carry, given the mark of its clean-up run.
+
+    A mark is a word in the environment by which we find a run's processes. Neither of these two
+    contains the other, so a search for one never finds the other.
+    """
     return mark.removesuffix("remote") + "script"
 
 
 def opening(token: str, mark: str, plan: Plan, *, saves: bool) -> bytes:
+    """The first bytes that we send: a line that sets the script's variables, and the script."""
     policy = plan.policy
     variables = {
         "token": token,
@@ -44,27 +53,21 @@ def opening(token: str, mark: str, plan: Plan, *, saves: bool) -> bytes:
         "earlier_wait": hundredths(policy.grace) if plan.lost_a_connection else 0,
     }
     settings = "".join(f"cuprum_{name}={value}; " for name, value in variables.items())
-    # A shell reads a line a byte at a time, so it gets a short one, which fetches the rest at once.
-    fetch = f"dd bs={len(_script())} count=1 iflag=fullblock 2>/dev/null"
+    # A shell's ``read`` takes one byte at a time, which is slow. So the first line is short, and
+    # has ``dd`` fetch the script in one block.
+    fetch = f"dd bs={len(_SCRIPT)} count=1 iflag=fullblock 2>/dev/null"
     fail = "echo 'the remote side needs a dd that has iflag=fullblock' >&2"
-    return f'{settings}eval "$({fetch} || {fail})"\n'.encode() + _script()
-
-
-@cache
-def _script() -> bytes:
-    """It is in braces, so that none of it runs if the connection cuts it short."""
-    lines = map(
-        bytes.strip, files(__package__).joinpath("remote_side.sh").read_bytes().splitlines()
-    )
-    return b"{\n%b\n}" % b"\n".join(line for line in lines if line and not line.startswith(b"#"))
+    return f'{settings}eval "$({fetch} || {fail})"\n'.encode() + _SCRIPT
 
 
 def command_line(stage: StagePlan, marks: str) -> bytes:
-    """What turns the remote shell into the program. Only built-in commands are given the
-    environment's values, so none shows in a process list."""
+    """The line of shell code that sets up the directory and environment, and execs the program.
+
+    Only built-in commands are given the environment's values, so none shows in a process list.
+    """
     assert stage.remote is not None
-    # The marks of runs around the remote side itself stay, as they do here. They wait in $1, where
-    # clearing the environment cannot reach them.
+    # The remote shell may itself be inside a run of cuprum, whose marks the program has to keep. We
+    # hold them in $1, where clearing the environment cannot reach them.
     words = " ".join(map(_quoted, stage.argv))
     steps = [f'set -- "${MARK_VARIABLE}" {words}']
     if stage.remote.given is not None:
@@ -96,7 +99,8 @@ def _quoted(text: str) -> str:
 
 
 def _as_one_line(script: bytes) -> bytes:
-    """In plain ASCII, since ``read`` in some shells and locales does not keep other bytes."""
+    """Encode code as one line of ASCII, since ``read`` in some shells and locales loses other
+    bytes."""
     return b"eval \"$(printf '%s')\"\n" % _printf_format(script)
 
 
@@ -105,13 +109,14 @@ def _printf_format(data: bytes) -> bytes:
 
 
 def signal_name(number: int) -> str:
-    """Systems number their signals differently, and agree on the names."""
+    """The name without ``SIG``. We send names, since systems number their signals differently."""
     names = (each.name.removeprefix("SIG") for each in signal.Signals if each == number)
     return next(names, str(number))
 
 
 def hundredths(length: int | None) -> int:
-    return _FOR_EVER if length is None else -(-length // _HUNDREDTH)
+    """Convert nanoseconds to the script's unit, hundredths of a second, rounding up."""
+    return _FOR_EVER if length is None else -(-length // _NANOSECONDS_PER_HUNDREDTH)
 
 
 class Splitter:

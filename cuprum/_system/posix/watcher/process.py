@@ -10,19 +10,21 @@ from typing import NoReturn
 
 from cuprum._host import forks, native
 from cuprum._host.files import nameless_file
+from cuprum._host.shell_code import load_shell_code
 from cuprum._system.posix.held import HeldEnds
 from cuprum._system.posix.pipes import open_pair
 from cuprum._system.posix.poller import Poller
 from cuprum._system.posix.records import Records
 from cuprum._system.posix.spawn import popen_class
 from cuprum._system.posix.watcher import cleanup
-from cuprum._system.posix.watcher.script import SCRIPT
 
 _NAME = "cuprum-watcher"
 _SHELL = "/bin/sh"
-_RESTART_GAP = 100_000_000
-# A shell starts in a millisecond, and holds little memory. It starts Python only if we die.
-# The script comes in a file, so that its words do not show in a search of command lines.
+_RESTART_GAP_NS = 100_000_000
+# The watcher waits as a shell, which starts in a millisecond and holds little memory. Its ``read``
+# returns when our end of the pipe closes, as it does if we die. It then runs ``watcher.sh`` from
+# the path {0}, or goes straight to Python ("$@") where there is no /proc. That script is not on the
+# command line, so that a search of command lines does not match its words.
 _WAIT_IN_SHELL = """trap '' HUP INT QUIT TERM; read line; [ -r {0} ] && . {0}; exec "$@" """
 _CLEAN_UP_IN_PYTHON = f"""import sys
 sys.path += sys.argv[3:]
@@ -31,7 +33,8 @@ main(*map(int, sys.argv[2].split()))"""
 _PACKAGE_PARENT = __file__.rsplit(os.sep, __name__.count(".") + 1)[0]
 
 open_in_every_watcher: list[int] = []
-"""Descriptors that are to stay open after our death, until the trees have been stopped."""
+"""Descriptors that each watcher inherits. If this process dies, they stay open until the watcher
+has stopped the processes of its runs."""
 
 
 class Watcher:
@@ -43,15 +46,17 @@ class Watcher:
         self._poller = poller
         self._null = null
         self._pid: int | None = None
-        self._ends: list[int] = []
+        self._pipe_ends: list[int] = []
+        """The ends that we hold of the pipe on which the watcher waits."""
         self._start_at = 0
+        """The earliest time for another start, which keeps us from retrying without pause."""
 
     def keep_running(self) -> int | None:
         """Start a watcher if there is none. If that fails, return how soon to try again."""
         if self._pid is not None or self._records.file is None:
             return None
         if (now := native.time.monotonic_ns()) >= self._start_at:
-            self._start_at = now + _RESTART_GAP
+            self._start_at = now + _RESTART_GAP_NS
             with suppress(Exception):  # No process or descriptor to spare, or an audit hook.
                 self._start(self._records.file.fileno())
         return self._start_at - now if self._pid is None else None
@@ -59,26 +64,27 @@ class Watcher:
     def stop(self) -> None:
         """End the watcher and reap it. A later ``keep_running`` starts another."""
         if not self._reap() and self._pid is not None:
-            with suppress(OSError):  # We have changed user, and closing the pipe has to do.
+            with suppress(OSError):  # If we have changed user, closing the pipe has to end it.
                 os.kill(self._pid, signal.SIGKILL)
         self._close_pipe()
         forks.wait_briefly(self._reap)
         self._start_at = 0
 
     def forget(self) -> None:
-        """In a forked child. It is the parent's watcher, so ``stop`` must only close our pipe."""
+        """Call this in a forked child, so that ``stop`` closes our copy of the pipe, and leaves the
+        parent's watcher running."""
         self._pid = None
 
     def _start(self, records: int) -> None:
         forks.begin_launch(self)
         try:
             self._close_pipe()
-            theirs, _ = open_pair(os.pipe, self._ends)
+            theirs, _ = open_pair(os.pipe, self._pipe_ends)
             python = find_python()
             held = self._held.descriptor
             passed = [records] if held is None else [records, held]
             self._pid = self._spawn(python, theirs, passed) if python else _fork(theirs, passed)
-            native.os.close(self._ends.pop(0))
+            native.os.close(self._pipe_ends.pop(0))
         finally:
             forks.end_launch(self)
         self._poller.watch_exit(self._pid, self._reap)
@@ -89,7 +95,8 @@ class Watcher:
         if not os.access(_SHELL, os.X_OK):
             return self._popen(argv, pipe, passed)
         with nameless_file("script") as script:
-            script.write(f"records=/proc/self/fd/{passed[0]}{SCRIPT}".encode())
+            # The shell gets a copy, which it can still read after cuprum is removed from disk.
+            script.write(b"records=/proc/self/fd/%d\n%b" % (passed[0], _SCRIPT))
             wait = _WAIT_IN_SHELL.format(f"/proc/self/fd/{script.fileno()}")
             return self._popen([_SHELL, "-c", wait, _NAME, *argv], pipe, [*passed, script.fileno()])
 
@@ -100,9 +107,9 @@ class Watcher:
         return int(process.pid)
 
     def _reap(self) -> bool:
-        """Whether it is gone."""
+        """Reap the watcher if it has exited. Return True if there is no watcher now."""
         if self._pid is not None:
-            with suppress(ChildProcessError):  # The host has reaped it for us.
+            with suppress(ChildProcessError):  # Other code in this program has reaped it.
                 if not native.os.waitpid(self._pid, os.WNOHANG)[0]:
                     return False
             self._poller.unwatch_exit(self._pid)
@@ -110,8 +117,8 @@ class Watcher:
         return True
 
     def _close_pipe(self) -> None:
-        while self._ends:
-            native.os.close(self._ends.pop())
+        while self._pipe_ends:
+            native.os.close(self._pipe_ends.pop())
 
 
 def import_paths() -> list[str]:
@@ -120,7 +127,12 @@ def import_paths() -> list[str]:
 
 
 def find_python() -> str | None:
-    """One that can import us. In an embedded interpreter, ``sys.executable`` is the host's own."""
+    """The path of a Python that can import cuprum, or None if there is none.
+
+    There is none if we are frozen into an application, imported from a zip file, or no longer on
+    disk. Where Python is embedded, ``sys.executable`` is the embedding program, so we check
+    its name.
+    """
     if getattr(sys, "frozen", False) or not os.access(__file__, os.R_OK):
         return None
     installed = f"{sys.base_exec_prefix}/bin/python{sys.version_info[0]}.{sys.version_info[1]}"
@@ -130,14 +142,19 @@ def find_python() -> str | None:
     return None
 
 
+# Only a watcher that has a Python to start uses the script. So we do not ask a frozen application
+# for the file, which its bundler may have left out.
+_SCRIPT = load_shell_code(__file__, "watcher.sh") if find_python() else b""
+
+
 def _fork(pipe: int, passed: list[int]) -> int:
-    """With no Python to start, as in a frozen application, a copy of ours has to do."""
+    """Make the watcher by forking this process, for when there is no Python to start."""
     return native.os.fork() or _watch_in_fork(pipe, passed)
 
 
 def _watch_in_fork(pipe: int, passed: list[int]) -> NoReturn:
     try:
-        gc.disable()  # The host's finalizers must not run here.
+        gc.disable()  # The program's finalizers must not run in this copy of it.
         signal.set_wakeup_fd(-1)
         os.setsid()
         os.chdir("/")

@@ -1,6 +1,7 @@
 """Carries a script's state to its bash and back, in two files that have no name.
 
-This is all of a script that depends on descriptors of this machine.
+bash reads the payload from the *given* file, and writes the new state to the *saved* file. A remote
+script gets a ``RemoteChannel`` instead, which has the same methods and opens nothing here.
 """
 
 import os
@@ -14,19 +15,24 @@ from cuprum._host.files import nameless_file
 from cuprum._host.system_errors import suppress_system_errors
 from cuprum._session.driver import Descriptors
 
+# The saved file stays open while the script runs, so the script must not reuse its descriptor.
 # Scripts pick numbers up to 9 for themselves, and sometimes a round one such as 200.
 _UNLIKELY_NUMBER, _FIRST_SAFE_NUMBER = 217, 10
 
 
 class Channel:
-    """We hold each number that bash is to use, so that nothing else of the run can be given it."""
+    """The two files of a script that runs on this machine.
+
+    We also keep the spare descriptor open, though bash does not inherit it. That reserves its
+    number, so that no other descriptor that the run passes to bash can have it.
+    """
 
     def __init__(self) -> None:
-        self._written: list[bytes] = []
+        self._readings: list[bytes] = []
         self._given = nameless_file("script")
         with nameless_file("state") as file:
-            self._saved = _out_of_the_way(file)
-        self._spare = _out_of_the_way(self._given)
+            self._saved = _copy_to_high_number(file)
+        self._spare = _copy_to_high_number(self._given)
         self.descriptors = Descriptors(
             self._given.fileno(), self._saved.fileno(), self._spare.fileno()
         )
@@ -37,29 +43,33 @@ class Channel:
             given.seek(0)
 
     def added_to(self, options: Mapping[str, Any]) -> dict[str, Any]:
-        """The options of a run that passes the files on."""
+        """The run's options, with our two files added to ``pass_fds``."""
         ours = self.descriptors.given, self.descriptors.saved
         return {**options, "pass_fds": (*(options.get("pass_fds") or ()), *ours)}
 
     def saved(self) -> bytes:
-        """What bash has written. One thread may ask while another, which has asked, closes."""
+        """What bash has written.
+
+        Two threads may conclude the same run, and one may read and close the file while the other
+        is still here. So we always answer with the first reading, made before the file was emptied.
+        """
         if sys.platform == "win32":
             raise NotImplementedError
         with suppress_system_errors(ValueError):
             number = self._saved.fileno()
-            self._written.append(os.pread(number, os.fstat(number).st_size, 0))
-        return self._written[0] if self._written else b""
+            self._readings.append(os.pread(number, os.fstat(number).st_size, 0))
+        return self._readings[0] if self._readings else b""
 
     def close(self) -> None:
-        """A background job may keep the state's file open, so we also empty it."""
+        """Close the files. A background job may keep the saved file open, so we empty it first."""
         with suppress_system_errors(ValueError):
             os.ftruncate(self._saved.fileno(), 0)
         for file in (self._saved, self._given, self._spare):
             file.close()
 
 
-def _out_of_the_way(file: native.OwnedFile) -> native.OwnedFile:
-    """A copy with a high number, or as high as the limit on descriptors allows."""
+def _copy_to_high_number(file: native.OwnedFile) -> native.OwnedFile:
+    """Duplicate a descriptor to a number that scripts do not use, if the limit allows one."""
     if sys.platform == "win32":
         raise NotImplementedError
     import fcntl
@@ -70,11 +80,13 @@ def _out_of_the_way(file: native.OwnedFile) -> native.OwnedFile:
 
 
 class RemoteChannel:
-    """The same for a script that runs somewhere else. The remote side makes the two files."""
+    """A ``Channel`` for a remote script. ``remote_side.sh`` makes the two files, and the run sends
+    ``given`` and brings ``received`` back."""
 
     descriptors = Descriptors(REMOTE_GIVEN, _UNLIKELY_NUMBER, _UNLIKELY_NUMBER + 1)
     prelude = f"exec {_UNLIKELY_NUMBER}>&{REMOTE_SAVED} {REMOTE_SAVED}>&-; "
-    """For bash to run first, since a plain sh cannot name a descriptor above 9."""
+    """bash runs this first, to move the saved file to a high number. The remote side is a plain sh,
+    which cannot name a descriptor above 9."""
 
     def __init__(self) -> None:
         self.given = self.received = b""
@@ -89,4 +101,4 @@ class RemoteChannel:
         return self.received
 
     def close(self) -> None:
-        """The files went with the connection."""
+        """There is nothing to close: the remote files are gone once the connection ends."""

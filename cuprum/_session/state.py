@@ -1,10 +1,12 @@
 """What one script leaves for the next: parsing what bash saved, and the code that restores it.
 
-This is all text, and none of it depends on how the text travels. What bash writes is in sections
-that each end in a NUL. Before the script, it writes the commands that undo the script's own
-``env``, and perhaps its limits. Then comes the state, more than once if there is an EXIT trap. Its
-sections are the fields of ``_Saved``, each function or list of their attributes, and the
-variables. Most are themselves bash code, as ``declare -p`` and its relatives print it.
+This module only handles text. ``channel.py`` carries the text to bash and back.
+
+What bash writes is in sections that each end in a NUL. Before the script runs, bash writes the
+commands that will undo the script's own ``env`` option, and its limits if it might change them.
+After the script, ``bash/save_state.bash`` writes the state, more than once if there is an EXIT
+trap. The state's sections are the fields of ``_Saved``, then the functions and the lists of their
+attributes, and last the variables. Most are bash code, as ``declare -p`` and the like print it.
 """
 
 import os
@@ -22,34 +24,45 @@ from cuprum._host.files import mode_of
 from cuprum._session import driver, jobs
 
 PLACEHOLDER_PREFIX = "/tmp/cuprum-removed-"
+"""Begins the path of a directory that stands in for a removed one. See ``_stay_in_directory``."""
 _NO_DIRECTORY = "/dev/null"
 """Stands for the path of a removed directory. Neither it nor a path below it can be entered."""
 _NAME = re.compile(r"[A-Za-z_][A-Za-z0-9_]*")
 _WRITABLE_VARIABLE = re.compile(
     rb"^declare -[^r ]+ (?!BASH|(?:IFS|PIPESTATUS|_)\b)(\w+)", re.MULTILINE
 )
+# A *stand-in* is a function with which the driver replaces a builtin. It is not the script's own,
+# so we leave its definition out of the state.
 _STAND_IN = re.compile(
     rb"(trap|wait|kill|jobs|disown) \(\).*?__cuprum_\1 |(?:cd|pushd|pwd) \(\).*?__cuprum_",
     re.DOTALL,
 )
-# These search the whole state. Each choice begins with a literal, which makes that much quicker.
+# These search the whole state, which may be large. ``re`` is much quicker if each alternative
+# begins with a literal, so the tests of what comes before a word are written after it.
 _RUNS_OTHER_CODE = re.compile(rb"""eval\b|source\b|\.(?<![^\s;&|({'"]\.)\s""")
 _SETS_A_TRAP = re.compile(rb"trap(?<!\wtrap)\b")
 _SETS_A_LIMIT = re.compile(rb"limit\b")
 _TRACING = (b"verbose", b"xtrace")
-_ON_AT_FIRST = (b"braceexpand", b"hashall", b"interactive-comments", b"errtrace", b"functrace")
+_OPTIONS_ON_AT_FIRST = (
+    b"braceexpand",
+    b"hashall",
+    b"interactive-comments",
+    b"errtrace",
+    b"functrace",
+)
 """The options of ``set`` that a new bash has, and the two that ``shopt -s extdebug`` turns on."""
-_MANY = 200
-"""With fewer variables or functions, bash is quicker to list them than to be told them."""
-_MADE_UP = b"PATH SHELL TERM SHLVL OLDPWD PS4 OPTERR HOSTNAME HOSTTYPE MACHTYPE OSTYPE"
-"""A new bash gives these a value, though a script may have unset them."""
+_MANY_NAMES = 200
+"""From this many variables or functions on, we tell bash their names, since it is slow to list so
+many by itself. See ``bash/save_state.bash``."""
+_SET_BY_NEW_BASH = b"PATH SHELL TERM SHLVL OLDPWD PS4 OPTERR HOSTNAME HOSTTYPE MACHTYPE OSTYPE"
+"""A new bash gives these variables a value, so we unset them in case a script had done so."""
 _EXPORTED_OPTIONS = re.compile(rb"\ndeclare -rx (SHELLOPTS|BASHOPTS)=")
 _HASHED = re.compile(rb"^builtin hash -p (.+) (\S+)$", re.MULTILINE)
 _LAST_JOB_NOTE = "bash: $! is empty here, since the last job is an earlier script's. Its pid is"
 
 
 class _Saved(NamedTuple):
-    """The sections that every saved state begins with."""
+    """The sections that every saved state begins with, in the order in which bash writes them."""
 
     signal_traps: bytes
     options: bytes
@@ -63,19 +76,23 @@ class _Saved(NamedTuple):
     """Empty if the script ended inside a function, which hides them."""
     umask_aliases_and_stack: bytes
     other_traps: bytes
+    """The array ``__cuprum_traps``. Its indexes 0 to 3 are EXIT, DEBUG, ERR and RETURN."""
     jobs: bytes
     hash_table: bytes
 
 
 class Abilities(NamedTuple):
-    """What some code might do, told from its words. Most scripts can do none of these, and so are
-    spared the cost of loading our code for them."""
+    """What some bash code might do, judging by the words in it.
+
+    Most scripts can do none of these things, and so need not load the driver's code for them.
+    """
 
     start_a_job: bool = False
     set_a_trap: bool = False
     set_a_limit: bool = False
 
     def with_code(self, code: bytes) -> "Abilities":
+        """Add what ``code`` might do. With ``eval`` or ``source``, it might do anything."""
         is_unknown = bool(_RUNS_OTHER_CODE.search(code))
         return Abilities(
             self.start_a_job or is_unknown or bool(jobs.STARTS_A_JOB.search(code)),
@@ -94,18 +111,21 @@ class State(NamedTuple):
     program: bytes | None = None
     """The bash code that restores most of it, or None until a script has saved one."""
     settings: bytes = b"shopt -s expand_aliases"
-    """The options of ``set`` and ``shopt``, which come last so that they spare our own commands."""
+    """Restores the options of ``set`` and ``shopt``. It runs last, or they would affect us."""
     tracing: tuple[bytes, ...] = ()
-    """Those options that would show our commands, and so are set on the script's own first line."""
+    """``verbose`` and ``xtrace``, if on. They would show our code, so ``_first_line`` sets them."""
     traps: bytes = b""
-    """The table of the EXIT, DEBUG, ERR and RETURN traps."""
+    """Declares ``__cuprum_traps``, whose indexes 0 to 3 are EXIT, DEBUG, ERR and RETURN."""
     jobs: bytes = b""
+    """Declares the tables of background jobs that ``bash/jobs.bash`` describes."""
     arguments: bytes = b""
+    """The ``set --`` command that restores ``$1...``."""
     abilities: Abilities = Abilities()
-    """Those of its functions, aliases, traps and variables."""
+    """What the saved functions, aliases, traps and variables might do if a script uses them."""
     functions: Mapping[bytes, bytes] = {}
-    """The definition of each, by its name."""
+    """The definition of each function, by its name."""
     status: int = 0
+    """The last script's exit status, which the next script sees as ``$?``."""
     born: float | None = None
     """The monotonic time from which ``SECONDS`` counts."""
 
@@ -115,12 +135,12 @@ class State(NamedTuple):
 
     @property
     def has_jobs(self) -> bool:
-        """Whether it knows of a job, which may have ended."""
+        """Whether the tables list any background job, be it running or ended."""
         return b"([" in self.jobs
 
     @property
     def traces_our_code(self) -> bool:
-        """Whether it has a trap that also runs for the commands or the functions of the driver."""
+        """Whether a DEBUG or RETURN trap is set that will also fire for the driver's own code."""
         return b"[1]=" in self.traps or (b"[3]=" in self.traps and b"-o functrace" in self.settings)
 
 
@@ -130,18 +150,22 @@ class Setup(NamedTuple):
     saved_fd: int
     jobs_file: str
     remembers: bool
-    """Whether it saves its state. If not, it is like a subshell, whose EXIT trap is its own."""
+    """Whether the script saves its state. If not, then like a subshell it does not inherit the
+    session's EXIT trap, and runs one that it sets itself as soon as it ends."""
     abilities: Abilities
     key_of_stage: str
-    """If its bash runs under another, the name by which it passes its status. Otherwise empty."""
+    """Empty, unless the script runs under ``bash/stage.bash``. That looks the script's exit status
+    up in ``jobs_file`` by this key."""
     on_pty: bool
     ends_on_interrupt: bool
     has_arguments: bool
     own_env: Overlay
+    """The variables that are set or unset for this script alone."""
     directory: tuple[str, str] | None
-    """Where to start, with links and without, unless that is wherever bash was launched."""
+    """The directory to start in, as ``$PWD`` names it and without links. None means wherever bash
+    was launched."""
     removed: str | None
-    """From :func:`nearest_directory`."""
+    """If that directory is gone, the second value of :func:`nearest_directory`."""
 
 
 def is_variable(name: str) -> bool:
@@ -156,8 +180,9 @@ def payload(state: State, script: str, setup: Setup) -> bytes:
     """What the driver reads: the code that restores the state, and then the script."""
     notes = ""
     if last_job := re.search(rb'__cuprum_last_job="(\d+)"', state.jobs):
-        script, is_missed = jobs.with_last_job(script, int(last_job[1]))
-        notes = f"{_LAST_JOB_NOTE} {int(last_job[1])}.\n" * is_missed
+        script, needs_warning = jobs.with_last_job(script, int(last_job[1]))
+        notes = f"{_LAST_JOB_NOTE} {int(last_job[1])}.\n" * needs_warning
+    # The top of bash/lifecycle.bash says what these variables mean.
     values = {
         "fd": setup.saved_fd,
         "file": setup.jobs_file,
@@ -188,7 +213,7 @@ def payload(state: State, script: str, setup: Setup) -> bytes:
         program.append(state.arguments)
     if state.born is not None:
         program.append(b"SECONDS=%d" % (time.monotonic() - state.born))
-    changes = "".join(_temporary(name, value) for name, value in setup.own_env)
+    changes = "".join(_set_for_one_script(name, value) for name, value in setup.own_env)
     if setup.abilities.set_a_limit:
         changes += "{ builtin printf '\\0'; builtin ulimit -a; } >&$__cuprum_fd"
     program += [state.program or b"", os.fsencode(changes), state.settings]
@@ -196,9 +221,11 @@ def payload(state: State, script: str, setup: Setup) -> bytes:
 
 
 def _first_line(state: State) -> bytes:
-    """The commands that have to be inside the script's own ``eval``, or they would show that.
+    """The commands that turn tracing and the DEBUG trap back on, to go in front of the script.
 
-    They share the script's first line to keep its line numbers right, unless it is to be printed.
+    If they ran any earlier, the user would see our ``eval`` of the script being traced. They share
+    the script's first line, to keep its line numbers right. Under ``set -v`` they need a line of
+    their own, since bash prints only the lines that it reads after that is set.
     """
     commands = [b"\\builtin set -o " + option for option in state.tracing]
     if b"[1]=" in state.traps:
@@ -214,8 +241,8 @@ def parse(written: bytes, before: State) -> tuple[State, bool] | None:
 
     Return None if there is none, as when the script was killed, or replaced bash by ``exec``.
     """
-    head, *states = written.split(b"\0%b\0" % driver.BEGIN.encode())
-    end = b"\0%b\0" % driver.END.encode()
+    head, *states = written.split(driver.STATE_BEGIN)
+    end = driver.STATE_END
     whole = [each.removesuffix(end).split(b"\0") for each in states if each.endswith(end)]
     count = len(_Saved._fields)
     if not whole or len(whole[-1]) <= count:
@@ -231,12 +258,14 @@ def parse(written: bytes, before: State) -> tuple[State, bool] | None:
         if each and not (each.startswith(b"declare -f") or _STAND_IN.match(each))
     }
     traps = re.sub(rb"(?m)^trap ", b"", saved.signal_traps) + saved.other_traps.partition(b"=")[2]
-    # The order matters. Setting PATH empties the hash table, which is right if the script had a
-    # PATH of its own. Before the functions we turn extglob on, which one may need to be parsed, and
-    # POSIX mode off, which a variable may have turned on and which refuses some names. Those come
-    # last, since one may have the name of a builtin.
+    # The order matters:
+    # - Setting PATH empties the hash table. ``undo`` comes after the table is filled, so that the
+    #   table is dropped if the script had a PATH of its own.
+    # - Before the functions, we turn extglob on, since bash may need it to parse one. We also turn
+    #   POSIX mode off, which a variable may have turned on, and which refuses some names.
+    # - The functions come last, since one may have the name of a builtin.
     program = [
-        b"unset -v " + _MADE_UP,
+        b"unset -v " + _SET_BY_NEW_BASH,
         _restoring(variables),
         *(
             b"hash -p %b -- %b" % tuple(w if w.startswith(b"'") else _quoted(w) for w in words)
@@ -253,7 +282,7 @@ def parse(written: bytes, before: State) -> tuple[State, bool] | None:
             if not line.startswith(b"declare -f ")
         ),
     ]
-    if len(functions) >= _MANY:
+    if len(functions) >= _MANY_NAMES:
         program.append(b"__cuprum_known_functions=(%b)" % b" ".join(map(_quoted, functions)))
     options = saved.options.split(b":")
     settings = _settings(saved.shopts, options)
@@ -289,7 +318,7 @@ def _restoring(variables: bytes) -> bytes:
         variables = re.sub(rb"\\(\n)|(\\.)", rb"\1\2", variables)
     # These are read-only, so bash refuses the lines that declare them.
     variables += b"".join(b"\nexport " + name for name in _EXPORTED_OPTIONS.findall(variables))
-    if variables.count(b"\n") < _MANY:
+    if variables.count(b"\n") < _MANY_NAMES:
         return variables
     names = dict.fromkeys(_WRITABLE_VARIABLE.findall(variables))
     return b"%b\n__cuprum_known=(%b)" % (variables, b" ".join(names))
@@ -300,7 +329,7 @@ def _settings(shopts: bytes, options: list[bytes]) -> list[bytes]:
     # To turn a compatibility level off would set BASH_COMPAT.
     off = re.findall(rb"-u (?!compat\d)(\w+)", shopts)
     on = re.findall(rb"-s (\w+)", shopts)
-    flags = [b"+o " + name for name in _ON_AT_FIRST if name not in options]
+    flags = [b"+o " + name for name in _OPTIONS_ON_AT_FIRST if name not in options]
     flags += [b"-o " + name for name in options if name and name not in _TRACING]
     commands = (b"shopt -u", off), (b"shopt -s", on), (b"set", flags)
     return [
@@ -313,12 +342,16 @@ def _name_of(function: bytes) -> bytes:
 
 
 def _numbers(limits: bytes) -> list[bytes]:
-    """The words of ``ulimit -a`` change with the locale, which a script may have set."""
+    """The numbers that ``ulimit -a`` printed. Its words change if a script sets the locale."""
     return re.findall(rb"\d+$", limits, re.MULTILINE)
 
 
 def _definition(function: bytes) -> bytes:
-    """Each function has an ``eval`` of its own, since bash cannot parse all that it prints."""
+    """The code that defines a function again.
+
+    bash cannot parse every function that it prints. Each has an ``eval`` of its own, so that such a
+    function is the only one lost, and the user is told.
+    """
     name = _name_of(function)
     note = b"bash: the function %b is lost, since bash cannot read back its own copy\n" % name
     return b"builtin eval -- %b || __cuprum_notes+=%b" % (_quoted(function), _quoted(note))
@@ -342,8 +375,9 @@ def nearest_directory(cwd: str) -> tuple[str, str | None]:
 def remote_prelude(cwd: str) -> str:
     """What a remote bash runs before it loads a saved state, on one line.
 
-    We cannot see that side's environment or directories. So bash itself drops the variables that
-    the state is to replace. If it cannot enter ``cwd``, :func:`_stay_in_directory` copes with that.
+    We cannot see the remote machine's environment or directories. So bash itself drops the
+    variables that the state is to replace. If it cannot enter ``cwd``, the code from
+    :func:`_stay_in_directory` copes with that.
     """
     enter = f"builtin cd -- {_on_one_line(cwd)} 2>/dev/null; "
     forget = f"unset -v $(compgen -e -X {MARK_VARIABLE}) 2>/dev/null"
@@ -351,6 +385,7 @@ def remote_prelude(cwd: str) -> str:
 
 
 def _on_one_line(text: str) -> str:
+    """Quote ``text`` for bash with no literal newline, which would shift the line numbers."""
     return shlex.quote(text).replace("\n", "'$'\\n''")
 
 
@@ -375,10 +410,11 @@ def _stay_in_directory(logical: str, physical: str, removed: str | None) -> str:
     return f"""if ! [[ . -ef {logical} && . -ef {physical} ]]; then
         {"".join(f"{{ {way}; }} || " for way in ways)} builtin exit 1
         PWD={logical} __cuprum_logical={logical} __cuprum_physical={physical}
-        {driver.ASTRAY_FUNCTIONS}fi"""
+        {driver.MOVED_DIRECTORY_FUNCTIONS}
+        fi"""
 
 
-def _temporary(name: str, value: Word | None) -> str:
+def _set_for_one_script(name: str, value: Word | None) -> str:
     """The commands that set a variable for one script, after saving how to restore it."""
     if not _NAME.fullmatch(name):
         raise ValueError(f"{name!r} in env is not a name that bash can set")

@@ -11,25 +11,33 @@ from cuprum._command.command import Command
 from cuprum._engine.plan import Route, StagePlan
 from cuprum._system.engines import current_engine
 
-# /bin/sh itself chooses the shell, since it may be that of a remote machine. ``command`` keeps an
-# unknown option from ending it. Debian 12's dash lacks pipefail, so there bash stands in. Without
-# --posix, bash would run on after ``. missing`` and drop ``set -e`` inside ``$(...)``. Without
-# --norc, it would read ~/.bashrc under sshd. The function gives its echo the escapes of dash's.
+# This code finds a shell that has pipefail, and has it run the script. /bin/sh makes the choice and
+# not Python, since the script may run on a remote machine. Line by line:
+# 1. Put the script in front of its own arguments.
+# 2. Use /bin/sh if it has pipefail. ``command`` keeps an unknown option from ending the shell.
+# 3. Debian 12's dash lacks pipefail. If there is no bash either, run the script without it.
+# 4. Otherwise use bash, made to behave like dash. Without --posix, bash would run on after
+#    ``. missing`` and drop ``set -e`` inside ``$(...)``. Without --norc, it would read ~/.bashrc
+#    under sshd. The function makes ``echo`` expand backslash escapes, as dash's does.
 _CHOOSE_SHELL = """set -- {script} "$0" "$@"
 command set -o pipefail 2>/dev/null && exec /bin/sh -o pipefail -c "$@"
 [ -x /bin/bash ] || exec /bin/sh -c "$@"
 exec /bin/bash --posix --norc -o pipefail -c 'echo() {{ command echo -e "$@"; }}; '"$@"
 """
 
-# A stage that ends with 141 (SIGPIPE) counts as a success if its reader has left, as in our own
-# pipelines. Each stage is excused by itself, because a script's code is only that of its rightmost
-# failure. A shell can learn that the reader has left only by writing, so a stage that has failed
-# for some other broken pipe adds a newline to its output. This is a trap, and not ``stage || ...``,
-# which would turn ``set -e`` off inside the stage. The brackets keep a built-in command's SIGPIPE
-# from killing the shell that has the trap, and the redirections keep our part out of ``set -x``.
-_EXCUSE = "{ trap '{ [ $? != 141 ] || (echo) || exit 0; } 2>/dev/null' EXIT; } 2>/dev/null"
+# In ``sort | head``, sort is killed by SIGPIPE (status 141) when head leaves. As in cuprum's own
+# pipelines, that should count as a success. This trap *excuses* a stage: it turns 141 into 0 if the
+# stage's reader has really left.
+# - Each stage gets its own trap, because a script's status is only that of its rightmost failure.
+# - A shell can learn that the reader has left only by writing, hence the ``echo``. So a stage that
+#   failed because of some other broken pipe adds a newline to its output.
+# - ``echo`` is in a subshell, so that its SIGPIPE does not kill the shell that has the trap.
+# - It is a trap, and not ``stage || ...``, which would turn ``set -e`` off inside the stage.
+# - The redirections keep our commands out of the output of ``set -x``.
+_EXCUSE_SIGPIPE = "{ trap '{ [ $? != 141 ] || (echo) || exit 0; } 2>/dev/null' EXIT; } 2>/dev/null"
 
-# The pieces of a script that cannot hold an operator. Anything that nests is left out.
+# ``_OPAQUE`` matches the pieces of a script in which ``|``, ``;`` and ``&`` are not operators:
+# comments, escapes, quoted strings and simple expansions. It does not match anything that nests.
 _EXPANSION = r"""\$(?:\{[^'"`\\(){}]*\}|\([^'"`\\(){}|#<]*\)|[#$])"""
 _OPAQUE = re.compile(
     rf"""
@@ -40,9 +48,10 @@ _OPAQUE = re.compile(
     """,
     re.VERBOSE | re.DOTALL,
 )
-# The next two read a script's outline, in which those pieces are blanked out. The first finds what
-# would take a parser to follow, and the second a last command that has all the script's pipes.
-_DOUBT = re.compile(r"""['"`\\(){}#]|<<|>\||[$\[]\[""")
+# The next three patterns read a script's *outline*, a copy in which those pieces are blanked out.
+# This one finds syntax that we could not follow without a parser.
+_NEEDS_A_PARSER = re.compile(r"""['"`\\(){}#]|<<|>\||[$\[]\[""")
+# This one matches a script that ends with a pipeline, and has no other.
 _LAST_PIPELINE = re.compile(
     r"""
     (?: (?:[^|]|\|\|)* (?:[;\n]|&&|\|\|) )?
@@ -50,18 +59,22 @@ _LAST_PIPELINE = re.compile(
     """,
     re.VERBOSE,
 )
-# A stage cannot be put in brackets if its first word belongs to something larger, or if it asks
-# about the state of the shell, which the brackets and our trap would change.
+# To excuse a stage, we put it in a subshell. That is wrong if its first word belongs to a larger
+# construct, or if it asks about the shell's jobs or traps, which the subshell would change.
 _KEYWORD = re.compile(r"(?:^|\|)[\s~]*(?:!|time|coproc|done|fi|esac|jobs|trap)(?![\w./-])")
-_LAST_COMMAND = re.compile(r"\$\{?(?:\?|_\b|PIPESTATUS)")
+# Our trap would also change what ``$?``, ``$_`` and ``$PIPESTATUS`` say about the last command.
+_ASKS_ABOUT_LAST_COMMAND = re.compile(r"\$\{?(?:\?|_\b|PIPESTATUS)")
 
 
 def with_pipefail(stage: StagePlan, command: Command) -> StagePlan:
-    """The stage as it has to be started. Every argument keeps its place."""
+    """The stage with its script wrapped to turn ``pipefail`` on, if the command asks for that.
+
+    Only the script's text changes, so every other argument keeps its index in ``argv``.
+    """
     if not command._pipefail:
         return stage
     program, option, script, *args = stage.argv
-    if current_engine().threaded:
+    if current_engine().threaded:  # A simulation is not threaded, and starts no shell.
         script = _excusing_broken_pipes(script, stage.descriptors[1].route is Route.TO_PIPE)
         script = _CHOOSE_SHELL.format(script=shlex.quote(script))
     return stage._replace(argv=(program, option, script, *args), pipefail=True)
@@ -70,19 +83,21 @@ def with_pipefail(stage: StagePlan, command: Command) -> StagePlan:
 def _excusing_broken_pipes(script: str, feeds_a_stage: bool) -> str:
     """Make ``sort | head`` work, if the script plainly ends with its only pipeline.
 
-    Any other script comes back as it is, and so a broken pipe fails it. The last stage is excused
-    only if the script ``feeds_a_stage`` of our own pipeline. There the whole script's 141 would be
-    excused in any case, and would hide the failure of an earlier stage of the script.
+    Any other script comes back unchanged, and so a broken pipe fails it.
+
+    The script's last stage is excused only if ``feeds_a_stage``, which means that the script writes
+    to the next stage of a cuprum pipeline. cuprum excuses such a script's 141 in any case, so a 141
+    from its last stage would hide the failure of an earlier one.
     """
     outline = _OPAQUE.sub(lambda piece: ("\n" if piece["comment"] else "~") * len(piece[0]), script)
-    found = None if _DOUBT.search(outline) else _LAST_PIPELINE.fullmatch(outline)
+    found = None if _NEEDS_A_PARSER.search(outline) else _LAST_PIPELINE.fullmatch(outline)
     if found is None or _KEYWORD.search(found["stages"]):
         return script
     start, end = found.span("stages")
-    if _LAST_COMMAND.search(script, start):
+    if _ASKS_ABOUT_LAST_COMMAND.search(script, start):
         return script
     pieces = re.compile(r"[^|]+").finditer(outline, start, end)
     stages = [script[piece.start() : piece.end()] for piece in pieces]
     count = len(stages) if feeds_a_stage else len(stages) - 1
-    stages[:count] = [f"{{ {_EXCUSE}; ({stage}); }}" for stage in stages[:count]]
+    stages[:count] = [f"{{ {_EXCUSE_SIGPIPE}; ({stage}); }}" for stage in stages[:count]]
     return script[:start] + "|".join(stages) + script[end:]

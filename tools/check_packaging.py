@@ -21,6 +21,8 @@ with tempfile.TemporaryDirectory() as name:
     (wheel,), (sdist,) = work.glob("*.whl"), work.glob("*.tar.gz")
     files = zipfile.ZipFile(wheel).namelist()
     assert {"cuprum/py.typed", "_cuprum_pytest.py"} <= set(files)
+    shell_files = [*root.glob("cuprum/_*/**/*.sh"), *root.glob("cuprum/_*/**/*.bash")]
+    assert {file.relative_to(root).as_posix() for file in shell_files} <= set(files)
     assert not any("unittests" in file for file in files)
     shutil.copy(root / "docs/examples/quickstart.py", work)
     shutil.copy(root / "tools/users_script.py", work)

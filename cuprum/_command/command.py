@@ -153,8 +153,6 @@ class Command:
         first = len(self._spec.argv) - (3 if self._spec.shell else 0)
         return with_spec(self, argv=(*self._spec.argv, *_words(args, first)))
 
-    _pipefail = property(lambda self: self._spec.pipefail)
-
     def __or__(self, other: "Command | Pipeline") -> "Pipeline":
         return _joined(self, other)
 

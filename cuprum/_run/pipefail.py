@@ -7,7 +7,7 @@ the user's own script, and so does a simulation, which starts no shell.
 import re
 import shlex
 
-from cuprum._command.command import Command
+from cuprum._command.command import Command, spec_of
 from cuprum._engine.plan import Route, StagePlan
 from cuprum._system.engines import current_engine
 
@@ -71,7 +71,7 @@ def with_pipefail(stage: StagePlan, command: Command) -> StagePlan:
 
     Only the script's text changes, so every other argument keeps its index in ``argv``.
     """
-    if not command._pipefail:
+    if not spec_of(command).pipefail:
         return stage
     program, option, script, *args = stage.argv
     if current_engine().threaded:  # A simulation is not threaded, and starts no shell.

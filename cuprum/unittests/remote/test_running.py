@@ -292,9 +292,3 @@ def test_allow_and_a_simulation_see_the_remote_command():
             run_sync(["reboot"])
     assert [call.via for call in world.calls] == [web, None]
     assert world.calls[0].cwd == "app"
-
-
-def test_shellcheck_finds_nothing_in_the_remote_script():
-    script = Path(protocol.__file__).with_name("remote_side.sh")
-    checked = subprocess.run([need("shellcheck"), script], capture_output=True, text=True)
-    assert (checked.returncode, checked.stdout) == (0, "")

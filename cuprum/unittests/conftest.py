@@ -27,7 +27,6 @@ os.environ.pop("PYTHONDONTWRITEBYTECODE", None)
 if NO_WAKE_UP:
     wakeup.LONGEST_WAIT = 3600
 
-_WHERE_LOOPS_DIFFER = ("test_cancellation", "test_interruptions", "test_handle_signals")
 _NOT_THINNED = ("slow", "skip")
 LOOPS = ["asyncio", "selector"] if WINDOWS else ["asyncio", "uvloop", "trio"]
 
@@ -37,7 +36,7 @@ def pytest_collection_modifyitems(items):
     """Of a test's grid of parameters, run by default only enough cases to try each value once.
 
     The other combinations are marked slow. Each test gets a different choice, and always the same.
-    The event loops count as one value, except in the tests of what they do differently.
+    The event loops count as one value, except in tests with the mark ``each_loop``.
     """
     grids = defaultdict(list)
     for item in items:
@@ -56,10 +55,23 @@ def pytest_collection_modifyitems(items):
 
 def _values_of(case):
     """The row that it takes from each ``parametrize``, and from each fixture with parameters."""
-    rows = case.callspec._idlist
-    if not case.module.__name__.endswith(_WHERE_LOOPS_DIFFER):
-        rows = ["an event loop" if row in LOOPS else row for row in rows]
-    return set(enumerate(rows))
+    loops_are_alike = not case.get_closest_marker("each_loop")
+    # Not every value can be hashed or compared, but the cases that share one hold the same object.
+    values = {
+        name: "an event loop" if loops_are_alike and _is_a_loop(value) else id(value)
+        for name, value in case.callspec.params.items()
+    }
+    rows = set()
+    for mark in case.iter_markers("parametrize"):
+        names = mark.args[0]
+        names = names.replace(",", " ").split() if isinstance(names, str) else names
+        rows.add(tuple((name, values.pop(name)) for name in names))
+    # The values that no mark has named are those of fixtures.
+    return rows | set(values.items())
+
+
+def _is_a_loop(value):
+    return isinstance(value, str) and value in LOOPS
 
 
 @pytest.fixture(scope="session", autouse=True)

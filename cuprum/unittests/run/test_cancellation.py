@@ -28,6 +28,8 @@ from cuprum.unittests.support import (
     written,
 )
 
+pytestmark = pytest.mark.each_loop
+
 
 def results(events):
     return [event.result for event in events if isinstance(event, Finished)]

@@ -14,6 +14,7 @@ import pytest
 
 import cuprum
 from cuprum.unittests import portable
+from cuprum.unittests.in_program import GENEROUS, NO_WAKE_UP, eventually
 
 ROOT = Path(__file__).parents[2]
 WINDOWS = sys.platform == "win32"
@@ -23,13 +24,8 @@ tuned_only = pytest.mark.skipif(portable.ALWAYS, reason="Linux's features are sw
 # The tree is listed in the last twentieth of a timeout, which this makes enough on a busy machine.
 TIME_FOR_A_TREE = 4
 
-# A blocking wait looks up ten times a second, which would hide a lost wake-up.
-NO_WAKE_UP = bool(os.environ.get("CUPRUM_TEST_NO_WAKE_UP"))
-
 # Long enough for a shell to have set itself up on a busy machine.
 SOON = 0.4
-# Children that should be stopped would run for 30 s, so this tells "in time" from "never".
-GENEROUS = 15
 
 
 def sizes(name, quick, full):
@@ -41,6 +37,33 @@ def python(code, *args, **options):
     return cuprum.cmd(sys.executable, "-S", "-c", textwrap.dedent(code), *args, **options)
 
 
+def program(name, *args):
+    """The argv that runs a program: "io/flood" stands for ``io/programs/flood.py``.
+
+    Any Python program of more than a few lines lies in a ``programs`` folder beside its tests,
+    where ruff sees it. The module ``in_program`` has tools for those that use cuprum.
+    """
+    folder, _, stem = name.rpartition("/")
+    path = Path(__file__).parent / folder / "programs" / f"{stem}.py"
+    return [sys.executable, str(path), *map(str, args)]
+
+
+def bare_program(name, *args):
+    """A command for a program that needs only the standard library, and so can start sooner."""
+    return cuprum.cmd(sys.executable, "-S", *program(name, *args)[1:])
+
+
+def run_program(name, *args):
+    """The words that a program prints. It must end well, with nothing on stderr."""
+    return _words_of(program(name, *args), stdin=subprocess.DEVNULL)
+
+
+def _words_of(argv, **options):
+    done = subprocess.run(argv, capture_output=True, text=True, timeout=60, **options)
+    assert (done.returncode, done.stderr) == (0, ""), done.stderr
+    return done.stdout.split()
+
+
 def alive(pid):
     try:
         return psutil.Process(int(pid)).status() != psutil.STATUS_ZOMBIE
@@ -50,14 +73,6 @@ def alive(pid):
 
 def is_suspended(pid):
     return psutil.Process(int(pid)).status() == psutil.STATUS_STOPPED
-
-
-def eventually(condition):
-    deadline = time.monotonic() + GENEROUS
-    while not (value := condition()):
-        assert time.monotonic() < deadline, "the condition never came about"
-        time.sleep(0.005)
-    return value
 
 
 async def eventually_async(condition):
@@ -124,9 +139,7 @@ def host_argv(code, *args):
 
 
 def run_host(code, *args):
-    done = subprocess.run(host_argv(code, *args), capture_output=True, text=True, timeout=60)
-    assert (done.returncode, done.stderr) == (0, ""), done.stderr
-    return done.stdout.split()
+    return _words_of(host_argv(code, *args))
 
 
 @contextmanager

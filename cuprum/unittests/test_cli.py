@@ -15,6 +15,8 @@ from cuprum.unittests.support import (
     eventually,
     in_time,
     is_suspended,
+    program,
+    run_program,
     started,
 )
 from cuprum.unittests.terminals import in_a_shell
@@ -162,16 +164,7 @@ def test_sigalrm_acts_as_the_timeout(tmp_path, options):
 
 def test_the_helper_closes_only_the_descriptors_that_are_open():
     """Without ``close_range``, Python closes a range one number at a time."""
-    code = """
-        from cuprum._cli.group_signals import group_signal_test
-        os.closerange = lambda low, high: time.sleep(GENEROUS)
-        read_end, write_end = os.pipe()
-        began = time.monotonic()
-        with group_signal_test():
-            os.close(write_end)
-            print(os.read(read_end, 1), time.monotonic() - began < GENEROUS)
-    """
-    assert in_host(code) == ["b''", "True"]
+    assert run_program("slow_closerange") == ["b''", "True"]
 
 
 def test_descriptors_are_passed_on_where_dev_fd_lists_only_three():
@@ -227,21 +220,7 @@ def test_a_user_signal_reaches_the_program_alone_and_ends_nothing(number):
 
 
 def test_a_user_signal_that_comes_before_the_spawn_returns_is_passed_on(tmp_path):
-    code = """
-        from cuprum._cli.wrapper import main
-        from cuprum._system.posix.spawn import Spawn
-        os.chdir(sys.argv[1])
-
-        def slow_start(self, *ends, real=Spawn.start):
-            real(self, *ends)
-            eventually(lambda: os.path.exists("up"))
-            signal.raise_signal(signal.SIGUSR1)
-            time.sleep(0.3)  # The supervisor looks meanwhile, and finds no process.
-
-        Spawn.start = slow_start
-        print(main(["sh", "-c", "trap 'exit 7' USR1; sleep 10 & : >up; wait"]))
-    """
-    assert in_host(code, args=[tmp_path]) == ["7"]
+    assert run_program("signal_during_spawn", tmp_path) == ["7"]
 
 
 def test_at_a_terminal_the_program_can_ask_and_be_suspended():
@@ -258,21 +237,9 @@ def test_at_a_terminal_the_program_can_ask_and_be_suspended():
         assert terminal.value_of("got") == "sesame"
 
 
-COUNT_INTERRUPTS = """
-import os, signal
-signal.pthread_sigmask(signal.SIG_BLOCK, [signal.SIGINT])
-print(f"wrapper={os.getppid()}.", flush=True)
-count = 0
-while signal.sigtimedwait([signal.SIGINT], 0.8 if count else 30):
-    count += 1
-print(f"count={count}.")
-"""
-
-
 @pytest.mark.parametrize("typed", [True, False])
-def test_at_a_terminal_an_interrupt_reaches_the_program_once(tmp_path, typed):
-    (tmp_path / "count.py").write_text(COUNT_INTERRUPTS)
-    argv = [*CUPRUM, "--grace=20", sys.executable, str(tmp_path / "count.py")]
+def test_at_a_terminal_an_interrupt_reaches_the_program_once(typed):
+    argv = [*CUPRUM, "--grace=20", *program("count_interrupts")]
     with in_a_shell(shlex.join(argv)) as terminal:
         wrapper = int(terminal.value_of("wrapper"))
         terminal.type("\x03") if typed else os.kill(wrapper, signal.SIGINT)

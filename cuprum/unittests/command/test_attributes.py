@@ -12,7 +12,7 @@ import pytest
 from cuprum import ProgramNotExecutable, TimeoutExpired, cmd, run_sync, scope, shell, start
 from cuprum._system.posix.spawn import Spawn
 from cuprum.testing import Script, simulate
-from cuprum.unittests.support import SOON, alive, in_time, run_host
+from cuprum.unittests.support import SOON, alive, in_time, run_program
 
 pytestmark = pytest.mark.permissions
 
@@ -118,18 +118,7 @@ def test_a_live_process_on_a_pty_takes_a_user():
 
 
 def test_an_ordinary_user_may_name_itself_and_is_told_why_not_another():
-    code = """
-        import pwd
-        run_sync(["true"])
-        if os.geteuid() == 0:
-            os.setuid(pwd.getpwnam("nobody").pw_uid)
-        print(run_sync(["id", "-u"], user=os.geteuid()).stdout == f"{os.geteuid()}\\n")
-        try:
-            run_sync(["true"], user="root")
-        except PermissionError as error:
-            print("takes root" in str(error))
-    """
-    assert run_host(code) == ["True", "True"]
+    assert run_program("command/ordinary_user") == ["True", "True"]
 
 
 @pytest.mark.parametrize("option", [{"user": "nob0dy"}, {"group": "nob0dy"}])

@@ -15,6 +15,7 @@ import pytest
 import cuprum
 from cuprum import Secret, as_file, cmd, run_many_sync, run_sync, scope, shell, transform
 from cuprum._core.usage import Counters, Ledger, ProcessSample, Rusage
+from cuprum.unittests.support import program
 
 SECRET = Secret("hunter2hunter2")
 
@@ -41,14 +42,7 @@ def test_a_callback_that_raises_again_does_not_hide_what_ended_the_batch():
 
 
 def test_a_later_attempt_waits_for_descriptors_too(tmp_path):
-    program = """
-import resource
-from cuprum import *
-resource.setrlimit(resource.RLIMIT_NOFILE, (96, 96))
-jobs = [shell('test -e "$1" || { : > "$1"; exit 1; }; sleep 0.5', n) for n in range(45)]
-run_many_sync(jobs, limit=45, retry=Retry(2, backoff=0.5))
-"""
-    assert run_sync([sys.executable, "-c", program], cwd=tmp_path, timeout=50).ok
+    assert run_sync(program("compose/many_later_attempts"), cwd=tmp_path, timeout=50).ok
 
 
 def test_a_scope_masks_what_the_standard_functions_pass_on(capfd, tmp_path):

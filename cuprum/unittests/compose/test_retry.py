@@ -8,8 +8,7 @@ import pytest
 import cuprum
 from cuprum import CommandFailed, File, Job, Outcome, Retry, TimeoutExpired, cmd, run_sync, shell
 from cuprum.testing import Script
-from cuprum.unittests.hosts.second_interpreter import in_host
-from cuprum.unittests.support import eventually_async, in_time
+from cuprum.unittests.support import eventually_async, in_time, run_program
 
 FAILS, HANGS, WORKS = Script().sleep(1).exit(1), Script().hang(), Script().out("done")
 
@@ -111,19 +110,7 @@ def test_what_cannot_be_retried_is_refused(tmp_path):
 
 
 def test_a_signal_to_the_host_ends_a_wait_in_another_thread():
-    code = """
-        from concurrent.futures import ThreadPoolExecutor
-        failed = threading.Event()
-        retry = Retry(2, backoff=30, when=lambda _: failed.set() or True)
-        with handle_signals(), ThreadPoolExecutor() as pool:
-            job = pool.submit(run_sync, ["false"], retry=retry)
-            try:
-                failed.wait()
-                signal.raise_signal(signal.SIGTERM)
-            except SystemExit:
-                print(type(job.exception(GENEROUS)).__name__)
-    """
-    assert in_host(code) == ["Interrupted"]
+    assert run_program("compose/signal_during_backoff") == ["Interrupted"]
 
 
 def test_jobs_have_their_own_options_and_others_run_while_one_waits(cuprum_world, tmp_path):
@@ -169,37 +156,8 @@ def test_an_interrupted_batch_reports_every_run_that_started(cuprum_world):
 
 
 def test_a_batch_waits_for_descriptors():
-    code = """
-        import resource
-        resource.setrlimit(resource.RLIMIT_NOFILE, (128, 128))
-        targets = [["sleep", 0.3], cmd("sleep", 0.3) | cmd("cat") | cmd("cat")] * 30
-        results = run_many_sync(targets, limit=60).results
-        overlapping = sum(each.started_at < results[0].exited_at for each in results)
-        print(len(results), overlapping > 1)
-    """
-    assert in_host(code) == ["60", "True"]
+    assert run_program("compose/batch_short_of_descriptors") == ["60", "True"]
 
 
 def test_a_retry_in_a_batch_waits_for_descriptors():
-    code = """
-        import contextlib, resource
-        resource.setrlimit(resource.RLIMIT_NOFILE, (128, 128))
-        held = []
-        def use_up_descriptors(result):
-            with contextlib.suppress(OSError):
-                while True:
-                    held.append(open(os.devnull))
-            for _ in range(12):  # Enough for the run in flight to end, but not for six stages.
-                held.pop().close()
-            return True
-        def give_them_back(index, result):
-            while held:
-                held.pop().close()
-        cat = cmd("cat")
-        flaky = cmd("false") | cat | cat | cat | cat | cat | cat
-        jobs = [["sleep", 1], Job(flaky, retry=Retry(2, backoff=0, when=use_up_descriptors))]
-        options = dict(limit=2, check=False, stop_on_failure=False, on_result=give_them_back)
-        retried = run_many_sync(jobs, **options).results[1]
-        print(retried.outcome.name, len(retried.earlier))
-    """
-    assert in_host(code) == ["FAILED", "1"]
+    assert run_program("compose/retry_short_of_descriptors") == ["FAILED", "1"]

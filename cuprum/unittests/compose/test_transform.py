@@ -11,7 +11,7 @@ import cuprum
 from cuprum import File, cmd, run_sync, shell, transform
 from cuprum.testing import Script, simulate
 from cuprum.unittests.hosts.second_interpreter import in_host
-from cuprum.unittests.support import GENEROUS, eventually, in_time
+from cuprum.unittests.support import GENEROUS, eventually, in_time, run_program
 
 
 def shout(lines):
@@ -170,16 +170,4 @@ def test_it_works_in_an_awkward_host(before):
 
 
 def test_a_forked_child_does_not_hold_its_pipes():
-    code = """
-        job = detach(transform(lambda lines: lines) | cmd("cat"), stdin=PIPE)
-        wait, release = os.pipe()
-        if (forked := os.fork()) == 0:
-            os.close(release)
-            os.read(wait, 1)
-            os._exit(0)
-        job.close_stdin()
-        print(job.wait_sync(GENEROUS).ok)
-        os.close(release)
-        os.waitpid(forked, 0)
-    """
-    assert in_host(code) == ["True"]
+    assert run_program("compose/fork_beside_transform") == ["True"]

@@ -19,9 +19,11 @@ from cuprum.unittests.durable.support import first_line, gated, monitor_pid
 from cuprum.unittests.support import (
     ROOT,
     alive,
+    bare_program,
     eventually,
     host_argv,
     kill_own,
+    program,
     run_host,
     sizes,
     started,
@@ -80,47 +82,20 @@ def test_a_killed_monitor_is_reported_only_once_the_tree_is_gone(place, number):
         submit(["true"], place)
 
 
-FILL_THE_DISK = """
-    import errno
-    run = submit(shell("echo $$ >&2; exec yes"), sys.argv[1] + "/run", max_output=None, timeout=50)
-    try:
-        run.wait_sync()
-    except OSError as error:
-        print(errno.errorcode[error.errno], os.path.basename(error.filename))
-    result = run.poll()
-    print(result.outcome.name, result.truncated, result.stdout_bytes == run.read() != b"")
-    print(os.path.exists(f"/proc/{result.stages[0].pid}"))
-    try:
-        submit(["touch", sys.argv[1] + "/ran"], sys.argv[1] + "/next").wait_sync()
-    except OSError as error:
-        print(errno.errorcode[error.errno], os.listdir(sys.argv[1] + "/next"))
-    print(os.path.exists(sys.argv[1] + "/ran"))
-"""
-
-
 def test_a_full_disk_stops_the_run_and_the_result_says_so(tmp_path):
     # The small file system exists only in a mount namespace of the test's own.
     mount = 'mount -t tmpfs -o size=1m none "$0" && exec "$@"'
     prefix = ["unshare", "-rm", "sh", "-c", mount, tmp_path]
     if not shutil.which("unshare") or not cuprum.run_sync([*prefix, "true"], check=False).ok:
         pytest.skip("needs unshare, and the right to mount a tmpfs in a new namespace")
-    printed = cuprum.run_sync([*prefix, *host_argv(FILL_THE_DISK, tmp_path)], timeout=100).stdout
+    argv = [*prefix, *program("durable/fill_the_disk", tmp_path)]
+    printed = cuprum.run_sync(argv, timeout=100).stdout
     assert printed == "ENOSPC stdout.log\nFAILED True True\nFalse\nENOSPC []\nFalse\n"
 
 
 def test_of_processes_that_submit_wait_and_stop_at_once_one_starts_it(place, tmp_path):
-    code = """
-        print(flush=True); sys.stdin.readline()
-        try:
-            run, role = submit(shell('echo $$ >>"$1"; exec sleep 40', sys.argv[2]), sys.argv[1]), 1
-        except RunExists:
-            run, role = attach(sys.argv[1]), 0
-        while not os.path.exists(sys.argv[2]) or not os.path.getsize(sys.argv[2]): time.sleep(0.01)
-        result = run.wait_sync() if role else run.stop_sync()
-        print(role, result.outcome.name, result.stages[0].pid)
-    """
     with ExitStack() as stack:
-        argv = host_argv(code, place, tmp_path / "pids")
+        argv = program("durable/submit_or_stop", place, tmp_path / "pids")
         hosts = [stack.enter_context(started(argv, stdin=subprocess.PIPE)) for _ in range(3)]
         for host in hosts:
             host.stdout.readline()
@@ -191,16 +166,10 @@ def test_it_keeps_its_promises_when_cuprum_is_removed(place, tmp_path):
     ignored = shutil.ignore_patterns("unittests")
     shutil.copytree(ROOT / "cuprum", venv / "lib" / "cuprum", ignore=ignored)
     (venv / "python").symlink_to(sys.executable)
-    code = f"""if True:
-        import sys; sys.path[0] = {str(venv / "lib")!r}
-        from cuprum import *
-        options = dict(env={{"S": Secret("pass word!")}}, limits=Limits(processes=9), grace=0)
-        submit(sys.argv[3:], sys.argv[1], retry=Retry(2, 0.3), **options)
-        submit(["sh", "-c", "echo $$; exec sleep 40"], sys.argv[2])
-    """
     second_attempt = "for n in $(seq 12); do sleep 30 & done; wait"
     target = gated(tmp_path / "go", f'echo "$S"; mkdir "$1.tried" && exit 1; {second_attempt}')
-    argv = [venv / "python", "-S", "-c", code, place, tmp_path / "other", *target.argv]
+    submitter = bare_program("durable/submit_from_a_copy", venv / "lib", place, tmp_path / "other")
+    argv = [venv / "python", *submitter.argv[1:], *target.argv]
     cuprum.run_sync(argv, cwd=tmp_path)
     shutil.rmtree(venv)
     (tmp_path / "go").touch()
@@ -222,22 +191,12 @@ def test_it_keeps_its_promises_when_cuprum_is_removed(place, tmp_path):
 )
 def test_the_monitor_imports_nothing_once_it_has_answered(place, options, output):
     """Python's own library goes too when a conda environment is removed."""
-    code = """if True:
-        import os, sys
-        from cuprum._durable import monitor
-        answer = monitor._Monitor._answer
-        def answer_and_lose_all_modules(*arguments):
-            answer(*arguments)
-            sys.meta_path.clear()
-        monitor._Monitor._answer = answer_and_lose_all_modules
-        monitor.main()
-    """
     options = options | {"retry": cuprum.Retry(2, 0), "idle_timeout": 1}
     settings = submitting.settings_for_monitor(submitting.Settings("submit", options))
     env = {"S": cuprum.Secret("hunter22"), "ESCAPED": r"hu\u006eter22"}
     target = shell("sleep .1; printenv ESCAPED; exec sleep 30", env=env)
     data = submitting.packed(submitting.Submission(str(place), (target,), settings, None))
-    cuprum.run_sync([sys.executable, "-c", code], input=data)
+    cuprum.run_sync(program("durable/monitor_that_loses_modules"), input=data)
     with pytest.raises(cuprum.TimeoutExpired, match="attempt 2") as caught:
         attach(place).wait_sync()
     assert caught.value.stdout == output

@@ -10,7 +10,7 @@ import pytest
 import cuprum
 from cuprum import File, Secret, shell
 from cuprum.unittests.live.ways import every_way
-from cuprum.unittests.support import GENEROUS, host_argv, in_time, started
+from cuprum.unittests.support import GENEROUS, in_time, program, started
 
 TALKER = shell("echo one; echo two; sleep 30")
 
@@ -80,19 +80,7 @@ def test_an_observer_that_exits(event):
 
 
 def test_no_wait_for_a_stuck_callback_outlasts_a_second_ctrl_c():
-    code = """
-        def stuck(line):
-            print("stuck", flush=True)
-            time.sleep(60)
-
-        signal.signal(signal.SIGINT, signal.default_int_handler)
-        try:
-            with start(shell("echo; sleep 30"), on_line=stuck, stderr=File("log", atomic=True)):
-                time.sleep(60)
-        except KeyboardInterrupt:
-            print(*os.listdir(), "left", flush=True)
-    """
-    with in_time(), started(host_argv(code)) as host:
+    with in_time(), started(program("honesty/stuck_on_line")) as host:
         assert host.stdout.readline() == "stuck\n"
         for _ in range(2):
             time.sleep(0.3)
@@ -101,24 +89,7 @@ def test_no_wait_for_a_stuck_callback_outlasts_a_second_ctrl_c():
 
 
 def test_a_run_whose_atomic_file_a_second_ctrl_c_discards_is_cancelled():
-    code = """
-        import threading
-
-        def stuck(event):
-            if type(event).__name__ == "Exited":
-                print("stuck", flush=True)
-                released.wait(60)
-
-        released = threading.Event()
-        signal.signal(signal.SIGINT, signal.default_int_handler)
-        try:
-            with scope(observe=stuck), start(["echo"], stdout=File("out", atomic=True)) as process:
-                time.sleep(60)
-        except KeyboardInterrupt:
-            released.set()
-            print(process.wait_sync().outcome.name, os.listdir(), flush=True)
-    """
-    with in_time(), started(host_argv(code)) as host:
+    with in_time(), started(program("honesty/stuck_observer")) as host:
         assert host.stdout.readline() == "stuck\n"
         for _ in range(2):
             time.sleep(0.3)

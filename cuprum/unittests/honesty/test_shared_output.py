@@ -18,7 +18,7 @@ import pytest
 
 import cuprum
 from cuprum import STDOUT, File, Job, run_many_sync, shell
-from cuprum.unittests.support import GENEROUS, python, run_host
+from cuprum.unittests.support import GENEROUS, python, run_program
 
 # It writes in blocks that end in the middle of a line, and lets the other job in between.
 WRITER = """
@@ -150,21 +150,4 @@ def test_long_labelled_lines_stay_whole_through_a_full_pipe():
 
 
 def test_so_does_an_inherited_stream_with_a_pty():
-    code = """
-        async def main():
-            flood = ["head", "-c", 500_000, "/dev/zero"]
-            stalled = asyncio.create_task(run(flood, pty=True, stdout=INHERIT))
-            for _ in range(3):
-                await run(["sleep", 0.05])
-            os.write(saved, b"%r " % stalled.done())
-            size = 0
-            while size < 500_000:
-                size += len(await asyncio.to_thread(os.read, reader, 1 << 20))
-            os.write(saved, b"%r" % (await stalled).ok)
-
-        signal.alarm(30)
-        saved, (reader, writer) = os.dup(1), os.pipe()
-        os.dup2(writer, 1)
-        asyncio.run(main())
-    """
-    assert run_host(code) == ["False", "True"]
+    assert run_program("honesty/stalled_inherited_stream") == ["False", "True"]

@@ -17,7 +17,16 @@ import pytest
 
 import cuprum
 from cuprum import DEVNULL, INHERIT, STDOUT, CommandFailed, File, Keep, SpawnError, cmd, shell
-from cuprum.unittests.support import SOON, alive, eventually, host_argv, in_time, python, run_host
+from cuprum.unittests.support import (
+    SOON,
+    alive,
+    eventually,
+    host_argv,
+    in_time,
+    program,
+    python,
+    run_host,
+)
 
 BOTH = shell("echo out; echo err >&2")
 MEGABYTE = bytes(range(256)) * 4096
@@ -283,16 +292,8 @@ def test_keep(keep, kept, dropped):
 
 
 def test_a_flood_costs_bounded_memory():
-    code = """
-        import resource
-        flood = ["head", "-c", 1_000_000_000, "/dev/zero"]
-        print(run_sync(flood, keep=Keep(10, 10)).dropped)
-        with start(flood) as unread:
-            print(unread.wait_sync().dropped > 980_000_000)
-        print(resource.getrusage(resource.RUSAGE_SELF).ru_maxrss)
-    """
     # By way of a shell, since a child's peak starts at its parent's size.
-    argv = host_argv(code)
+    argv = program("io/flood")
     dropped, ran_on, peak = cuprum.run_sync(shell('"$@"; true', *argv)).stdout.split()
     assert (dropped, ran_on) == ("999999980", "True")
     assert int(peak) * (1 if sys.platform == "darwin" else 1024) < 120_000_000

@@ -5,26 +5,13 @@ import os
 import cuprum
 from cuprum import shell
 from cuprum.unittests.limits.helpers import MB, exceeded, needs_proc
-from cuprum.unittests.support import GENEROUS, eventually, python
+from cuprum.unittests.support import GENEROUS, bare_program, eventually
 
 pytestmark = needs_proc
 
-PROGRAM = """
-import ctypes, os, sys, threading, time
-def carry_on():
-    while open("/proc/self/stat").read().rpartition(")")[2].split()[0] != "Z":
-        time.sleep(0.005)
-    held = b"x" * int(sys.argv[1])
-    print(os.getpid(), flush=True)
-    time.sleep(30)
-    os._exit(0)
-threading.Thread(target=carry_on).start()
-ctypes.CDLL(None).pthread_exit(None)
-"""
-
 
 def holding(size):
-    return python(PROGRAM, size).argv
+    return bare_program("limits/exited_main_thread", size).argv
 
 
 def runs_on(pid):

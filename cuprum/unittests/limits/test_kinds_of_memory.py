@@ -8,7 +8,7 @@ import pytest
 from cuprum import Limits, shell
 from cuprum.unittests.hosts.second_interpreter import in_host
 from cuprum.unittests.limits.helpers import MB, exceeded, needs_proc
-from cuprum.unittests.support import python
+from cuprum.unittests.support import bare_program, python
 
 pytestmark = needs_proc
 
@@ -19,20 +19,12 @@ file = open(sys.argv[1], "rb")
 pages = mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ)
 pages[::4096]
 """
-WRITE = f"""
-import mmap, sys, time
-file = open(sys.argv[1], "r+b")
-pages = %s
-for _ in range(300):  # Again and again, since the system may write a file's pages back.
-    pages[::4096] = b"y" * len(range(0, {SIZE}, 4096))
-    time.sleep(0.1)
-"""
-MAPPINGS = {
-    "dirty pages of a file": "mmap.mmap(file.fileno(), 0)",
-    "private copies of a file's pages": "mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_COPY)",
-    "shared memory": f"mmap.mmap(-1, {SIZE})",
-    "anonymous memory": f"mmap.mmap(-1, {SIZE}, mmap.MAP_PRIVATE)",
-}
+MAPPINGS = [
+    "dirty pages of a file",
+    "private copies of a file's pages",
+    "shared memory",
+    "anonymous memory",
+]
 TREES = pytest.mark.parametrize("script", ['exec "$@"', '"$@"; exit'], ids=["alone", "in a tree"])
 
 
@@ -76,7 +68,7 @@ def test_nor_does_the_peak_at_the_exit_though_it_is_reported(host_call, file):
 @TREES
 @pytest.mark.parametrize("kind", MAPPINGS)
 def test_what_is_written_counts(run, script, file, kind):
-    writer = shell(script, *python(WRITE % MAPPINGS[kind], file).argv)
+    writer = shell(script, *bare_program("limits/write_pages", kind, file).argv)
     assert LIMIT < exceeded(run, writer, memory=LIMIT).used < SIZE + 20 * MB
 
 

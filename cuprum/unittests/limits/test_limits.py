@@ -15,7 +15,7 @@ from cuprum._system import processes
 from cuprum.testing import Script
 from cuprum.unittests import portable
 from cuprum.unittests.limits.helpers import MB, exceeded, with_proc
-from cuprum.unittests.support import alive, in_time, python
+from cuprum.unittests.support import alive, bare_program, in_time, python
 
 DAEMONS = 'for n in 1 2 3; do (setsid "$@" & echo $!); done; sleep 30'
 PYTHON = (sys.executable, "-S", "-c")
@@ -71,38 +71,17 @@ def test_short_children_are_not_counted_twice():
     assert result.usage.cpu_time == pytest.approx(told, abs=0.045)
 
 
-FORKS = """
-    import os, sys, time
-    held = bytearray(b"x") * 60_000_000
-    for _ in range(3):
-        if not os.fork():
-            time.sleep(0.1)
-            if sys.argv[1] == "write":
-                held[::4096] = bytes(len(held[::4096]))
-            time.sleep(float(sys.argv[2]))
-            os._exit(0)
-    for _ in range(3):
-        os.wait()
-"""
-
-
 @with_proc
 def test_shared_pages_count_once_until_they_are_copied():
-    assert run_sync(python(FORKS, "read", 0.2), limits=Limits(memory=100 * MB)).ok
-    exceeded(run_sync, python(FORKS, "write", 30), memory=100 * MB)
+    reading = bare_program("limits/share_pages", "read", 0.2)
+    assert run_sync(reading, limits=Limits(memory=100 * MB)).ok
+    exceeded(run_sync, bare_program("limits/share_pages", "write", 30), memory=100 * MB)
 
 
 @with_proc
 def test_a_child_between_vfork_and_exec_does_not_double_the_memory(tmp_path):
-    slow_spawn = """
-        import os, subprocess, sys
-        os.mkfifo(fifo := sys.argv[1])
-        opener = subprocess.Popen(["sh", "-c", 'sleep 0.5; : >"$0"', fifo])
-        held = b"x" * 60_000_000
-        os.posix_spawnp("true", ["true"], {}, file_actions=[(os.POSIX_SPAWN_OPEN, 0, fifo, 0, 0)])
-        opener.wait()
-    """
-    assert run_sync(python(slow_spawn, tmp_path / "fifo"), limits=Limits(memory=100 * MB)).ok
+    slow_spawn = bare_program("limits/slow_spawn", tmp_path / "fifo")
+    assert run_sync(slow_spawn, limits=Limits(memory=100 * MB)).ok
 
 
 def test_strangers_do_not_count():
@@ -144,16 +123,7 @@ def test_io_counters_that_raise_as_under_gvisor_leave_the_cpu_time(monkeypatch, 
 def test_a_build_of_short_programs_is_not_idle_where_reaped_time_is_not_counted(monkeypatch):
     portable.switch_off(monkeypatch)
     # Each uses less than a twentieth of the window, so no one of them looks busy.
-    build = """
-        import os, time
-        until = time.monotonic() + 1.6
-        while time.monotonic() < until:
-            if not os.fork():
-                while time.process_time() < 0.015: pass
-                os._exit(0)
-            os.wait()
-    """
-    assert run_sync(python(build), idle_timeout=1).ok
+    assert run_sync(bare_program("limits/short_programs"), idle_timeout=1).ok
     with in_time(), pytest.raises(cuprum.TimeoutExpired):
         run_sync(shell("sleep 30; true"), idle_timeout=0.1)
 

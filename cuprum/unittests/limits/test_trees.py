@@ -13,60 +13,41 @@ from cuprum._results.messages import tree_lines
 from cuprum._results.usage import process_infos
 from cuprum._system import processes
 from cuprum.unittests.limits.helpers import MB, exceeded, timed_out, with_proc
-from cuprum.unittests.support import GENEROUS, SOON, eventually, python
+from cuprum.unittests.support import GENEROUS, SOON, bare_program, eventually
 
-PRELUDE = """
-import fcntl, os, select, socket, sys, threading, time
-(reader, writer), (near, remote) = os.pipe(), socket.socketpair()
-def poll(*ends):
-    poller = select.poll()
-    [poller.register(end, select.POLLIN) for end in ends]
-    poller.poll(30_000)
-def taken():
-    (lock := threading.Lock()).acquire()
-    return lock
-__import__("signal").alarm(30)
-print("up", flush=True)
-"""
 WAITS = {
-    "os.read(0, 1)": "input",
-    "select.select([0], [], [])": "input",
-    "poll(0)": "input",
-    "os.read(reader, 1)": "pipe",
-    "os.write(writer, bytes(10**6))": "pipe",
-    "os.mkfifo('fifo'); open('fifo')": "pipe",
-    "near.recv(1)": "socket",
-    "poll(near)": "socket",
-    "socket.create_server(('127.0.0.1', 0)).accept()": "socket",
-    "os.system('sleep 30')": "child",
-    "time.sleep(30)": "sleep",
-    "select.select([], [], [], 30)": "sleep",
-    "[fcntl.flock(f, fcntl.LOCK_EX) for f in (open('f', 'w'), open('f', 'w'))]": "lock",
-    "taken().acquire()": "lock",
-    "threading.Thread(target=near.recv, args=[1]).start()": "socket",
+    "read stdin": "input",
+    "select stdin": "input",
+    "poll stdin": "input",
+    "read a pipe": "pipe",
+    "write to a pipe": "pipe",
+    "open a FIFO": "pipe",
+    "receive": "socket",
+    "poll a socket": "socket",
+    "accept": "socket",
+    "run a child": "child",
+    "sleep": "sleep",
+    "select nothing": "sleep",
+    "lock a file": "lock",
+    "acquire a lock": "lock",
+    "receive in a thread": "socket",
 }
 
 
 @with_proc
-@pytest.mark.parametrize("code", WAITS)
-def test_what_a_process_waits_for(code, tmp_path):
-    with cuprum.start(python(PRELUDE + code), stdin=PIPE, cwd=tmp_path) as process:
+@pytest.mark.parametrize("wait", WAITS)
+def test_what_a_process_waits_for(wait, tmp_path):
+    with cuprum.start(bare_program("limits/waits", wait), stdin=PIPE, cwd=tmp_path) as process:
         process.ready_sync(line="up", timeout=GENEROUS)
-        eventually(lambda: process.tree()[0].waiting_for == WAITS[code])
+        eventually(lambda: process.tree()[0].waiting_for == WAITS[wait])
 
 
 @with_proc
 @pytest.mark.parametrize(
-    "code",
-    [
-        "while True: pass",
-        "poll(near, reader)",
-        "taken().acquire(timeout=30)",
-        "os.kill(os.getpid(), 19)",
-    ],
+    "wait", ["spin", "poll a socket and a pipe", "acquire a lock with a timeout", "suspend itself"]
 )
-def test_what_cannot_be_told_is_not_guessed(code):
-    with cuprum.start(python(PRELUDE + code), timeout=30) as process:
+def test_what_cannot_be_told_is_not_guessed(wait):
+    with cuprum.start(bare_program("limits/waits", wait), timeout=30) as process:
         process.ready_sync(line="up", timeout=GENEROUS)
         assert {process.tree()[0].waiting_for for _ in range(20)} == {None}
 

@@ -10,7 +10,7 @@ import pytest
 from cuprum import PIPE, Pty, run_sync, shell, shell_session, start
 from cuprum.testing import Script, simulate
 from cuprum.unittests.live.ways import each_way
-from cuprum.unittests.support import GENEROUS, eventually, host_argv, python
+from cuprum.unittests.support import GENEROUS, bare_program, eventually, program, python
 from cuprum.unittests.terminals import on_a_new_terminal
 
 
@@ -24,16 +24,7 @@ async def test_a_live_terminal_takes_input_unless_it_was_given_some(start):
 
 @each_way
 async def test_an_answer_survives_a_program_that_discards_input_after_its_prompt(start):
-    code = """if 1:
-        import os, select, termios, time
-        for _ in range(6):
-            os.write(1, b"Password: "); began = time.monotonic(); time.sleep(0.01)
-            termios.tcflush(0, termios.TCIFLUSH)
-            was_prompt = time.monotonic() - began < 0.045  # A busy machine may make it later.
-            arrived = select.select([0], [], [], 5 if was_prompt else 0.2)[0] and input()
-            print("lost" if was_prompt and not arrived else "fine")
-    """
-    async with start(python(code), pty=True) as process:
+    async with start(bare_program("live/discard_input"), pty=True) as process:
         for _ in range(6):
             await process.expect("Password: ", timeout=GENEROUS)
             await process.send("word\n")
@@ -57,17 +48,6 @@ def test_expect_matches_through_escape_sequences_however_they_arrive():
                 assert process.expect_sync("\x1b[1m", timeout=99).before == "--"
 
 
-ASK = """if 1:
-    import os, select, sys, time, tty
-    if sys.argv[1] == "raw":
-        tty.setraw(0)
-    for part in sys.argv[2:]:
-        os.write(1, part.encode()); time.sleep(0.02)
-    is_answered = select.select([0], [], [], 0.3)[0]
-    os.write(2, os.read(0, 99) if is_answered else b"none")
-"""
-
-
 @pytest.mark.parametrize(
     ("pty", "words", "answer"),
     [
@@ -80,8 +60,9 @@ ASK = """if 1:
     ],
 )
 def test_the_queries_of_a_program_in_raw_mode_are_answered(pty, words, answer, tmp_path):
-    code = ASK.replace("0.3", "0.3" if answer == "none" else str(GENEROUS))
-    with start(python(code, *words), pty=pty, stderr=tmp_path / "answer") as process:
+    patience = 0.3 if answer == "none" else GENEROUS
+    asker = bare_program("live/query_the_terminal", patience, *words)
+    with start(asker, pty=pty, stderr=tmp_path / "answer") as process:
         process.wait_sync()
     assert (tmp_path / "answer").read_text() == answer
 
@@ -101,31 +82,9 @@ def test_the_hosts_size_is_not_inherited(monkeypatch):
         assert [sh.run_sync("printenv COLUMNS || :").stdout for _ in range(2)] == ["", ""]
 
 
-HOST = """
-    def fail(*_):
-        raise RuntimeError("boom")
-
-    signal.signal(signal.SIGUSR1, fail)
-    child = '''
-        trap 'echo interrupted' INT; trap 'echo "size=$(stty size | tr " " x)."' WINCH
-        echo "early $1"
-        for n in $(seq 30); do read -t 2 x && { [ "$x" = end ] && exit 3; echo "got $x"; }; done
-    '''
-    with start(["bash", "-c", child, "bash", Secret("hunter2")], pty=True, check=False) as process:
-        process.ready_sync(line="early", timeout=50)
-        for number in range(2):
-            try:
-                result = process.interact()
-                print(f"back{number}={result and result.returncode}.")
-            except RuntimeError as error:
-                print(f"back{number}={error}.")
-            input()
-"""
-
-
 @pytest.fixture
 def user():
-    with on_a_new_terminal(host_argv(HOST)) as (terminal, host):
+    with on_a_new_terminal(program("live/interact")) as (terminal, host):
         terminal.expect("early ***")
         terminal.host = host
         yield terminal

@@ -13,7 +13,7 @@ from cuprum import PIPE, CommandFailed, Secret, shell, start
 from cuprum._engine.input import Input
 from cuprum._host import native
 from cuprum._system.posix import pipes
-from cuprum.unittests.support import GENEROUS, eventually, in_time, run_host
+from cuprum.unittests.support import GENEROUS, eventually, in_time, run_host, run_program
 
 
 @pytest.fixture
@@ -110,40 +110,9 @@ def test_a_loop_of_sends_lets_other_tasks_run(loop):
     loop(main)
 
 
-SEND_TO_A_DEAF_CHILD = """
-signal.signal(signal.SIGPIPE, signal.SIG_DFL)
-with start(shell("exec <&-; echo deaf; sleep 30"), stdin=PIPE) as process:
-    process.expect_sync("deaf", timeout=30)
-    try:
-        while True:
-            process.send_sync("x")
-    except BrokenPipeError:
-        print("refused")
-"""
-
-MACOS_BEFORE_PYTHON_3_13 = """
-import fcntl, types
-from cuprum._system.posix import pipes
-def control(end, command, value=0, real=fcntl.fcntl):
-    return spared.add(end) if (command, value) == (73, 1) else real(end, command, value)
-def write(end, data, real=os.write):
-    try:
-        return real(end, data)
-    except BrokenPipeError:
-        if end not in spared:
-            os.kill(os.getpid(), signal.SIGPIPE)
-            time.sleep(5)
-        raise
-spared = set()
-vars(fcntl).pop("F_SETNOSIGPIPE", None)
-fcntl.fcntl, pipes.native.os.write = control, write
-pipes.sys = types.SimpleNamespace(platform="darwin")
-"""
-
-
-@pytest.mark.parametrize("model", ["", MACOS_BEFORE_PYTHON_3_13], ids=["here", "macOS"])
+@pytest.mark.parametrize("model", ["here", "macOS"])
 def test_a_host_with_the_default_sigpipe_survives(model):
-    assert run_host(model + SEND_TO_A_DEAF_CHILD) == ["refused"]
+    assert run_program("live/send_to_a_deaf_child", model) == ["refused"]
 
 
 def test_a_forked_child_cannot_write_to_its_parents_run():

@@ -6,28 +6,16 @@ import shlex
 import shutil
 import signal
 import subprocess
-import sys
 
 import psutil
 import pytest
 
 from cuprum import Via
-from cuprum.unittests.support import eventually, written
+from cuprum.unittests.support import bare_program, eventually, written
 
 # Real-time signals are queued, so a second one cannot merge with the first and go unseen.
 QUEUED = int(getattr(signal, "SIGRTMIN", 0)) + 2
-_COUNT = f"""
-import _signal, sys
-_signal.pthread_sigmask(_signal.SIG_BLOCK, [{QUEUED}])
-with open(sys.argv[1], "w", buffering=1) as file:
-    print("up", file=file)
-    wait = 40
-    while _signal.sigtimedwait([{QUEUED}], wait):
-        print("signalled", file=file)
-        wait = 0.25
-    print("done", file=file)
-"""
-COUNTER = [sys.executable, "-S", "-c", _COUNT]
+COUNTER = list(bare_program("remote/count_signals", QUEUED).argv)
 """Notes each ``QUEUED`` signal in the file that its argument names, and exits after the last."""
 
 

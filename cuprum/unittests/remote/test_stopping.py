@@ -31,10 +31,10 @@ from cuprum.unittests.support import (
     alive,
     eventually,
     eventually_async,
-    host_argv,
     in_time,
     kill_own,
     linux_only,
+    program,
     sizes,
     started,
     written,
@@ -194,19 +194,9 @@ def test_a_failed_remote_producer_is_named_and_commits_nothing_here(ssh, tmp_pat
 
 
 def test_the_hosts_death_ends_the_tree_and_commits_nothing(ssh, tmp_path):
-    code = """
-        import pickle
-        via, tree, commit = pickle.loads(bytes.fromhex(sys.argv[1]))
-        with scope(via=via, grace=0.5), start(shell(tree), cwd=sys.argv[2]) as first:
-            with start(shell(commit), cwd=sys.argv[3], stdin=PIPE) as second:
-                second.send_sync("half\\n")
-                if child := os.fork():  # It must not keep the connections open.
-                    print(child, flush=True)
-                time.sleep(40)
-                os._exit(0)
-    """
     (other := tmp_path / "other").mkdir()
-    with started(host_argv(code, pickle.dumps((ssh, TREE, COMMIT)).hex(), tmp_path, other)) as host:
+    pickled = pickle.dumps((ssh, TREE, COMMIT)).hex()
+    with started(program("remote/two_runs_and_a_fork", pickled, tmp_path, other)) as host:
         eventually(lambda: written(tmp_path / "pids") and written(other / "part"))
         child = host.stdout.readline()
     try:

@@ -13,6 +13,7 @@ from cuprum import Keep, Secret, cmd, run_sync, shell
 from cuprum._results.excerpt import KeptOutput, excerpt, secrets_shown
 from cuprum._results.terminal_text import as_displayed
 from cuprum.testing import Script
+from cuprum.unittests.support import program
 
 NOTE = re.compile(r"\n\[\.\.\. (\d+) bytes omitted \.\.\.\]\n")
 
@@ -74,14 +75,7 @@ def test_pytest(tmp_path):
 
 
 def test_nested_progress_bars():
-    code = """if True:
-        from tqdm import tqdm, trange
-        for n in trange(3, desc="outer", mininterval=0):
-            for _ in trange(200, desc="inner", mininterval=0, miniters=1, leave=False):
-                pass
-            tqdm.write(f"finished {n}")
-    """
-    raw, lines = on_a_terminal([sys.executable, "-c", code])
+    raw, lines = on_a_terminal(program("results/nested_bars"))
     assert raw.count("inner") > 600 and "\x1b[A" in raw
     *messages, bar = filter(None, lines)
     assert messages == ["finished 0", "finished 1", "finished 2"]

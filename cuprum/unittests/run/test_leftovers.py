@@ -11,7 +11,15 @@ import cuprum
 from cuprum import shell
 from cuprum._system.posix.system import PosixSystem
 from cuprum.testing import Script, simulate
-from cuprum.unittests.support import alive, eventually, in_time, kill_own, python, thread_count
+from cuprum.unittests.support import (
+    alive,
+    bare_program,
+    eventually,
+    in_time,
+    kill_own,
+    python,
+    thread_count,
+)
 
 pytestmark = pytest.mark.permissions
 
@@ -142,26 +150,8 @@ def test_a_stopped_writer_is_simulated(tmp_path):
         cuprum.run_sync(job, stdout=cuprum.File(tmp_path / "file", atomic=True))
 
 
-MASTER = """
-    import os, signal, subprocess, sys
-    worker = "trap 'echo worker was signalled' TERM; echo $$; read line; echo worker retired"
-    options = dict(stdin=subprocess.PIPE, shell=True)
-    workers = [subprocess.Popen(worker, start_new_session=own, **options) for own in (False, True)]
-    def wind_down(*_):
-        subprocess.run(["sleep", "0.2"])
-        for each in workers:
-            each.communicate(b"\\n")
-        subprocess.Popen("trap '' TERM; echo $$; exec sleep 30", shell=True)
-        sys.exit()
-    signal.signal(signal.SIGTERM, wind_down)
-    os.write(1, b"up\\n")
-    signal.alarm(30)
-    signal.pause()
-"""
-
-
 def test_a_master_alone_gets_the_signal_and_the_whole_tree_is_killed_after_grace():
-    with cuprum.start(python(MASTER), stop_target="stages", grace=2) as process:
+    with cuprum.start(bare_program("run/master"), stop_target="stages", grace=2) as process:
         lines = process.lines()
         for _ in range(3):
             next(lines)

@@ -11,8 +11,7 @@ import cuprum
 from cuprum import shell_session
 from cuprum._session import driver, jobs, state
 from cuprum.testing import Script, simulate
-from cuprum.unittests.hosts.second_interpreter import in_host
-from cuprum.unittests.support import GENEROUS, alive, eventually, linux_only
+from cuprum.unittests.support import GENEROUS, alive, eventually, linux_only, run_program
 
 QUIET = ">/dev/null 2>&1"
 UNTIL_GO = "until [ -e go ]; do sleep .02; done"
@@ -171,23 +170,7 @@ def test_it_is_remembered_though_nobody_waits(sh):
 
 
 def test_it_works_however_many_descriptors_are_open():
-    code = """
-        import resource
-        for limit in (1000, 40):
-            resource.setrlimit(resource.RLIMIT_NOFILE, (limit, limit))
-            held, answers = [], set()
-            with shell_session() as sh:
-                while limit > 300 and (not held or held[-1] < 203):
-                    held.append(os.dup(0))
-                for n in range(12 if held else 1):
-                    sh.run_sync('word=$(cat "$1")', as_file(f"data{n}"))
-                    answers.add(sh.run_sync("echo $word").stdout == f"data{n}\\n")
-                    held.append(os.dup(0))
-            print(answers)
-            for number in held:
-                os.close(number)
-    """
-    assert in_host(code) == ["{True}"] * 2
+    assert run_program("session/many_descriptors") == ["{True}"] * 2
 
 
 def test_an_open_session_does_not_grow(sh):

@@ -22,6 +22,7 @@ from cuprum.unittests.support import (
     host_argv,
     in_time,
     linux_only,
+    program,
     started,
     written,
 )
@@ -298,17 +299,9 @@ def test_a_job_without_the_mark_is_stopped_however_it_was_started():
 def test_a_live_script_gets_one_signal_and_its_own_grace_when_the_host_is_stopped(
     tmp_path, death, spawn
 ):
-    code = """
-        from cuprum._system.posix.tree import PosixTree
-        with handle_signals(), shell_session(grace=0.1, stderr=DEVNULL) as sh:
-            sh.run_sync("true")
-            if sys.argv[2] == "stalled":
-                PosixTree.recover = lambda tree: time.sleep(30)
-            sh.run_sync('sh -c "$1"', sys.argv[1], grace=20, stdout=INHERIT)
-    """
     script = "trap 'echo TERM >>log; n=40' TERM; echo $$; n=0; while [ $((n += 1)) -lt 50 ]"
     script += "; do sleep .1; done; echo tidied >>log"
-    with started(host_argv(code, script, spawn), cwd=tmp_path) as host:
+    with started(program("session/live_script", script, spawn), cwd=tmp_path) as host:
         job = host.stdout.readline()
         host.send_signal(death)
         eventually(lambda: not alive(job))

@@ -17,11 +17,15 @@ from cuprum.subprocess._arguments import PopenArguments
 from cuprum.unittests.support import (
     SOON,
     alive,
+    bare_program,
     eventually,
+    host_argv,
     in_time,
     kill_own,
     linux_only,
+    program,
     run_host,
+    run_program,
     tuned_only,
     written,
 )
@@ -190,23 +194,10 @@ def test_an_encoding_warning_names_the_callers_line():
     assert places == ["<string>:2:", "<string>:3:"]
 
 
-@pytest.mark.parametrize("grouping", ["", "process_group=0", "start_new_session=True"])
+@pytest.mark.parametrize("grouping", ["none", "group", "session"])
 def test_a_typed_ctrl_c_reaches_the_child_once(grouping):
-    code = f"""
-        child = '''if True:
-            import signal
-            signal.pthread_sigmask(signal.SIG_BLOCK, [signal.SIGINT])
-            print("waiting", flush=True)
-            count = bool(signal.sigwait([signal.SIGINT]))
-            import time; time.sleep(0.2)
-            print("got", count + len(signal.sigpending()), flush=True)
-        '''
-        try:
-            subprocess.run([sys.executable, "-S", "-c", child], timeout=30, {grouping})
-        except KeyboardInterrupt:
-            print("interrupted")
-    """
-    with on_a_terminal(IMPORT, code) as terminal:
+    child = bare_program("standard/await_interrupt").argv
+    with on_a_terminal(program("standard/interrupted_run", grouping, *child)) as terminal:
         terminal.expect("waiting")
         terminal.type("\x03")
         terminal.expect("interrupted")
@@ -218,24 +209,13 @@ def test_the_child_has_the_terminal_and_its_changes_last():
         subprocess.check_call("stty -echo </dev/tty", shell=True)
         print("changed")
     """
-    with on_a_terminal(IMPORT, code) as terminal:
+    with on_a_terminal(host_argv(IMPORT + textwrap.dedent(code))) as terminal:
         terminal.expect("changed")
         assert not terminal.echoes()
 
 
 def test_a_call_from_a_finalizer_at_shutdown_is_refused_and_does_not_hang():
-    code = """
-        class Last:
-            def __del__(self, call=subprocess.call, write=os.write):
-                try:
-                    call(["true"])
-                except RuntimeError:
-                    write(1, b"refused")
-
-        last = Last()
-        subprocess.call(["true"])
-    """
-    assert run_host(IMPORT + textwrap.dedent(code)) == ["refused"]
+    assert run_program("standard/call_at_shutdown") == ["refused"]
 
 
 def through_popen(argv, **options):
@@ -269,20 +249,7 @@ def test_a_scopes_path_finds_the_program(tmp_path):
 
 
 @pytest.mark.parametrize(
-    ("set_up", "logs"),
-    [("", False), ("ours.setLevel(10)", True), ("ours.addHandler(logging.Handler(99))", True)],
+    ("set_up", "logs"), [("nothing", False), ("level", True), ("handler", True)]
 )
 def test_it_logs_only_if_our_own_logger_is_set_up(set_up, logs):
-    code = f"""
-        import logging
-        logging.basicConfig(level=logging.DEBUG, stream=sys.stdout)
-        ours = logging.getLogger("cuprum")
-        {set_up}
-        subprocess.call(["true"])
-        try:
-            with scope(grace=0):
-                subprocess.call(["sleep", "30"], timeout=0.1)
-        except subprocess.TimeoutExpired:
-            pass
-    """
-    assert bool(run_host(IMPORT + textwrap.dedent(code))) == logs
+    assert bool(run_program("standard/logs", set_up)) == logs

@@ -10,8 +10,7 @@ import pytest
 import cuprum
 from cuprum import subprocess as ours
 from cuprum.testing import simulate
-from cuprum.unittests.hosts.second_interpreter import in_host
-from cuprum.unittests.support import SOON, alive, eventually, in_time
+from cuprum.unittests.support import SOON, alive, eventually, in_time, run_program
 
 SIX = ["run", "call", "check_call", "check_output", "getoutput", "getstatusoutput"]
 each_module = pytest.mark.parametrize("module", ["subprocess", "cuprum.subprocess"])
@@ -208,38 +207,9 @@ def test_a_tracers_wrapper_does_not_switch_us_off(seen):
 
 
 def test_a_patch_from_before_our_import_is_honoured_and_can_end():
-    code = """
-        from unittest import mock
-        with mock.patch("subprocess.run") as run, mock.patch("subprocess.Popen"):
-            from cuprum import subprocess as ours
-            print(ours.check_output(["false"]) is run().stdout)
-        seen = []
-        with scope(observe=seen.append):
-            print(ours.getoutput("echo real"), bool(seen), ours.Popen(["true"]).wait())
-    """
-    assert in_host(code) == ["True", "real", "True", "0"]
+    assert run_program("standard/patch_before_import") == ["True", "real", "True", "0"]
 
 
-@pytest.mark.parametrize(
-    "patch",
-    ["from gevent import monkey; monkey.patch_all()", "import eventlet; eventlet.monkey_patch()"],
-)
-def test_green_threads_do_not_switch_us_off(patch):
-    code = f"""
-        from cuprum import subprocess as ours
-        for name in {SIX}:
-            seen = []
-            with scope(observe=seen.append):
-                getattr(ours, name)("true")
-            assert seen, name
-        process = ours.Popen("sleep 30 & echo $!; wait", shell=True, stdout=ours.PIPE)
-        job = process.stdout.readline()
-        process.kill()
-        process.communicate(timeout=GENEROUS)
-        eventually(lambda: not alive(job))
-        print(process.returncode, isinstance(process, subprocess.Popen))
-    """
-    assert in_host(code, before_import=f"warnings.simplefilter('ignore'); {patch}") == [
-        "-9",
-        "True",
-    ]
+@pytest.mark.parametrize("library", ["gevent", "eventlet"])
+def test_green_threads_do_not_switch_us_off(library):
+    assert run_program("standard/green_threads", library, *SIX) == ["-9", "True"]

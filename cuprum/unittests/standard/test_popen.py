@@ -16,7 +16,6 @@ import cuprum
 from cuprum.subprocess import Popen
 from cuprum.testing import simulate
 from cuprum.unittests import portable
-from cuprum.unittests.hosts.second_interpreter import in_host
 from cuprum.unittests.standard.test_dropin import each_grouping
 from cuprum.unittests.support import (
     GENEROUS,
@@ -24,6 +23,7 @@ from cuprum.unittests.support import (
     eventually,
     is_suspended,
     kill_own,
+    run_program,
     thread_count,
     written,
 )
@@ -203,49 +203,23 @@ def test_asyncio_gets_the_right_exit_codes(way, code, monkeypatch):
     assert asyncio.run(main()) == [code] * 10 + list(range(10))
 
 
-HOST = """
-    from cuprum.subprocess import Popen, PIPE, DEVNULL
-    process = Popen("sleep 30 & echo $!; wait", shell=True, stdout=PIPE, stderr=DEVNULL)
-    job = int(process.stdout.readline())
-    print(process.pid, job, flush=True)
-"""
-
-
 def test_it_outlives_the_host():
-    child, job = in_host(HOST)
+    child, job = run_program("standard/leave_a_popen", "nothing")
     assert alive(child) and is_untouched(job) and gone(child)
 
 
 def test_a_fork_of_the_host_does_not_reach_it():
-    code = """
-        if not (pid := os.fork()):
-            process.kill()
-            os._exit(0)
-        os.waitpid(pid, 0)
-    """
-    child, job = in_host(HOST, code)
+    child, job = run_program("standard/leave_a_popen", "fork")
     assert is_untouched(job) and gone(child)
-
-
-OWNER = """
-    class Owner:
-        def __init__(self, process):
-            self.process = process
-
-        def __del__(self):
-            self.process.terminate()
-"""
 
 
 @pytest.mark.parametrize("holder", ["owner", "Popen.owner"])
 def test_terminate_works_from_a_finalizer_at_shutdown(holder):
-    assert gone(*in_host(HOST, OWNER, f"{holder} = Owner(process)"))
+    assert gone(*run_program("standard/leave_a_popen", holder))
 
 
 def test_terminate_reaches_the_child_even_after_our_modules_are_emptied():
-    early = "import subprocess, types; early = sys.modules['early'] = types.ModuleType('early')"
-    late = "early.owner = Owner(process); sys.kept = list(sys.modules.values())"
-    child, job = in_host(HOST, OWNER, late, before_import=early)
+    child, job = run_program("standard/leave_a_popen", "early module")
     assert gone(child)
     kill_own(job)
 

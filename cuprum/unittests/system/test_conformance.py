@@ -17,6 +17,7 @@ from cuprum.unittests.support import (
     WINDOWS,
     WINE,
     alive,
+    bare_program,
     eventually,
     eventually_async,
     host_argv,
@@ -30,19 +31,10 @@ from cuprum.unittests.support import (
 SLEEP = Script().sleep(30).command()
 MEGABYTE = bytes(range(256)) * 4096
 FLOOD = python("import os\nfor _ in range(10**6): os.write(1, b'y' * 65536)")
-SPAWN = """
-import os, signal, subprocess, sys, time
-def spawn(code="import time; time.sleep(30)", detached=False):
-    apart = {"creationflags": 0x208} if os.name == "nt" else {"start_new_session": True}
-    argv = [sys.executable, "-S", "-c", code]
-    return subprocess.Popen(argv, stdout=1, **(apart if detached else {}))
-def say(*words):
-    os.write(1, " ".join(map(str, words)).encode() + b"\\n")
-"""
 
 
 def parent(code):
-    return python(SPAWN + code)
+    return bare_program("system/parent", code)
 
 
 def time_out_once_it_speaks(run, target, **options):
@@ -75,7 +67,7 @@ def test_a_child_that_ignores_the_stop(run):
     [
         "say(spawn().pid); time.sleep(30)",
         "say(spawn(detached=True).pid); time.sleep(30)",
-        f"spawn({SPAWN + 'say(spawn(detached=True).pid)'!r}).wait(); time.sleep(30)",
+        "spawn_parent('say(spawn(detached=True).pid)').wait(); time.sleep(30)",
         "[(say(spawn(detached=True).pid), time.sleep(0.05)) for _ in range(100)]",
     ],
     ids=["grandchild", "detached", "orphaned", "keeps forking"],
@@ -200,8 +192,9 @@ def test_arguments_and_environment_arrive_as_they_are(run):
     not WINDOWS and sys.platform != "linux", reason="nothing here outlives the interpreter to do it"
 )
 def test_the_tree_dies_with_the_interpreter(host_call):
-    code = host_call + "call([sys.executable, '-c', sys.argv[1]], echo=True)"
-    with started(host_argv(code, SPAWN + "say(os.getpid(), spawn().pid); time.sleep(30)")) as host:
+    code = host_call + "call(sys.argv[1:], echo=True)"
+    target = parent("say(os.getpid(), spawn().pid); time.sleep(30)")
+    with started(host_argv(code, *target.argv)) as host:
         pids = host.stdout.readline().split()
         assert len(pids) == 2 and all(map(alive, pids))
         host.kill()

@@ -21,7 +21,7 @@ from cuprum._system import engines, processes
 from cuprum._system.posix import poller, streams
 from cuprum._system.windows.programs import locate
 from cuprum.unittests import portable
-from cuprum.unittests.support import GENEROUS, alive, eventually, host_argv, started
+from cuprum.unittests.support import GENEROUS, alive, eventually, program, started
 
 
 @pytest.fixture(autouse=True)
@@ -55,19 +55,7 @@ def test_a_process_stays_the_same_one_when_the_clock_is_set(monkeypatch):
 
 
 def test_the_watcher_knows_a_stage_although_only_the_host_saw_the_clock_set():
-    code = """
-        import psutil, pytest
-        from cuprum.unittests import portable
-        portable.switch_off(pytest.MonkeyPatch())
-        real = psutil.Process.create_time
-        psutil.Process.create_time = lambda process: real(process) - 3600
-        with start(["sleep", 30]) as process:
-            from cuprum._run.run import active_runs
-            (run,) = active_runs
-            print(process.pid, run.tree.children[0].spawned_at, flush=True)
-            sys.stdin.read()
-    """
-    with started(host_argv(code), stdin=subprocess.PIPE) as host:
+    with started(program("system/clock_was_set"), stdin=subprocess.PIPE) as host:
         pid, spawned_at = host.stdout.readline().split()
         assert 0 <= float(spawned_at) - processes.host.entry(int(pid)).started < GENEROUS
         host.communicate()

@@ -18,6 +18,7 @@ from cuprum.unittests.support import (
     host_argv,
     linux_only,
     run_host,
+    run_program,
     started,
     tuned_only,
 )
@@ -78,21 +79,7 @@ def test_a_child_can_open_its_stdout_after_the_host_gave_up_root():
 
 
 def test_a_run_succeeds_with_no_descriptors_left_for_the_next():
-    code = """
-        import resource
-        from cuprum._system.engines import retire_idle_supervisors
-        run_sync(["true"])
-        retire_idle_supervisors()
-        before, hard = len(os.listdir("/dev/fd")), resource.getrlimit(resource.RLIMIT_NOFILE)[1]
-        for room in range(3, 20):
-            resource.setrlimit(resource.RLIMIT_NOFILE, (before + room, hard))
-            try:
-                print(run_sync(["echo", "ran"]).stdout)
-            except SpawnError:
-                print("refused")
-            retire_idle_supervisors()
-    """
-    assert set(run_host(code)) == {"refused", "ran"}
+    assert set(run_program("system/few_descriptors")) == {"refused", "ran"}
 
 
 def test_as_many_descriptors_are_held_after_any_run():

@@ -13,7 +13,16 @@ import pytest
 from cuprum import PIPE, Pty, run_sync, shell, start
 from cuprum._system.posix import pipes
 from cuprum.testing import Script
-from cuprum.unittests.support import GENEROUS, alive, eventually, host_argv, in_time, run_host
+from cuprum.unittests.support import (
+    GENEROUS,
+    HOST_CALLS,
+    alive,
+    eventually,
+    host_argv,
+    in_time,
+    program,
+    run_host,
+)
 
 
 class Terminal:
@@ -33,10 +42,10 @@ class Terminal:
 
 
 @contextmanager
-def on_a_terminal(call, code):
+def on_a_terminal(argv):
     ours, theirs = os.openpty()
     with subprocess.Popen(
-        host_argv(call + textwrap.dedent(code)),
+        argv,
         stdin=theirs,
         stdout=theirs,
         stderr=theirs,
@@ -58,7 +67,7 @@ def test_a_prompt_on_dev_tty(host_call):
         print("got", call(ask | cmd("cat"), terminal=True, stdout=CAPTURE).stdout)
         call(shell("test -t 0 -a -t 1 -a -t 2"), terminal=True)
     """
-    with on_a_terminal(host_call, code) as terminal:
+    with on_a_terminal(host_argv(host_call + textwrap.dedent(code))) as terminal:
         terminal.expect("name? ")
         terminal.type("Ada\n")
         terminal.expect("got Ada")
@@ -70,49 +79,22 @@ def test_our_own_handle_on_it_does_not_replace_a_closed_stdin():
         with start(["sleep", 30], terminal=True):
             print("stdin is a terminal:", os.isatty(0))
     """
-    with on_a_terminal("", code) as terminal:
+    with on_a_terminal(host_argv(code)) as terminal:
         terminal.expect("stdin is a terminal: False")
 
 
-def test_ctrl_c_reaches_the_child_once_and_then_the_caller(host_call):
-    code = """
-        child = '''
-        import signal, time
-        signal.pthread_sigmask(signal.SIG_BLOCK, [signal.SIGINT])
-        print("up", flush=True)
-        count = 0
-        while signal.sigtimedwait([signal.SIGINT], 0.3 if count else 30):
-            count += 1
-        print("interrupts:", count)
-        '''
-        sent = []
-        try:
-            with scope(observe=lambda event: sent.extend([event] * hasattr(event, "signal"))):
-                call([sys.executable, "-c", child], terminal=True, grace=20)
-        except KeyboardInterrupt:
-            print("caller sent", len(sent))
-    """
-    with on_a_terminal(host_call, code) as terminal:
+@pytest.mark.parametrize("way", HOST_CALLS)
+def test_ctrl_c_reaches_the_child_once_and_then_the_caller(way):
+    child = program("system/count_interrupts")
+    with on_a_terminal(program("system/interrupted_on_a_terminal", way, *child)) as terminal:
         terminal.expect("up")
         terminal.type("\x03")
         terminal.expect("interrupts: 1\r\ncaller sent 0")
 
 
-def test_a_timeout_ends_the_tree_spares_the_callers_group_and_restores_echo(host_call):
-    code = """
-        import subprocess
-        sibling = subprocess.Popen(["sleep", "30"])
-        prompt = "trap '' TERM; stty -echo; (sleep 30 & echo $!); "
-        prompt += "env -i sleep 30 & echo $! Password:; read x"
-        try:
-            call(shell(prompt), terminal=True, timeout=1.5, grace=0.1)
-        except TimeoutExpired:
-            print("sibling", sibling.poll())
-        sibling.kill()
-        sibling.wait()
-        input()
-    """
-    with on_a_terminal(host_call, code) as terminal:
+@pytest.mark.parametrize("way", HOST_CALLS)
+def test_a_timeout_ends_the_tree_spares_the_callers_group_and_restores_echo(way):
+    with on_a_terminal(program("system/prompt_that_times_out", way)) as terminal:
         terminal.expect("Password:")
         assert not terminal.echoes()
         terminal.expect("sibling None")

@@ -12,7 +12,7 @@ import cuprum
 from cuprum import File, Outcome, Secret, TimeoutExpired, cmd, run_sync, shell
 from cuprum.testing import Script, simulate
 from cuprum.testing.strategies import pipelines
-from cuprum.unittests.support import run_host
+from cuprum.unittests.support import run_program
 
 
 def test_an_hour_passes_at_once(run, cuprum_world):
@@ -139,30 +139,9 @@ def test_importing_cuprum_loads_no_more_than_it_needs():
     assert subprocess.check_output([sys.executable, "-c", code], text=True) == "set()\n"
 
 
-LEAKS = {
-    "process": "held.append(subprocess.run('sleep 5 >/dev/null 2>&1 &', shell=True))",
-    "zombie": "held.append(subprocess.Popen('true'))",
-    "descriptor": "held.append(os.pipe())",
-    "thread": "threading.Thread(target=time.sleep, args=(5,), daemon=True).start()",
-}
-
-
-@pytest.mark.parametrize("kind", LEAKS)
+@pytest.mark.parametrize("kind", ["process", "zombie", "descriptor", "thread"])
 def test_the_leak_check_can_fail(kind):
-    code = f"""
-        import psutil, subprocess, threading
-        from cuprum.testing._leaks import no_leaks
-        held = []
-        try:
-            with no_leaks(timeout=0.1):
-                {LEAKS[kind]}
-        except AssertionError as error:
-            what, number = str(error).split()[2:4]
-            print(what)
-            if what == "process":
-                os.kill(int(number), 9)
-    """
-    assert run_host(code) == [kind.replace("zombie", "process")]
+    assert run_program("testing/leak", kind) == [kind.replace("zombie", "process")]
 
 
 def test_the_leak_fixture_is_offered(cuprum_no_leaks):

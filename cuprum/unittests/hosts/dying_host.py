@@ -1,26 +1,15 @@
-"""Runs a test's code in an interpreter that the test is going to kill."""
+"""Runs a program in an interpreter that the test is going to kill."""
 
 import subprocess
-import textwrap
 from contextlib import contextmanager
 
 import psutil
 
-from cuprum.unittests.support import alive, eventually, host_argv, started, written
+from cuprum.unittests.hosts.second_interpreter import program_argv
+from cuprum.unittests.support import alive, eventually, started, written
 
-PORTABLE = """
-import pytest, cuprum.unittests.portable
-cuprum.unittests.portable.switch_off(pytest.MonkeyPatch())
-"""
-FROZEN = "sys.frozen = True\n"
-HOSTS = {
-    "usual": "",
-    "portable": PORTABLE,
-    "frozen": FROZEN,
-    "frozen and portable": PORTABLE + FROZEN,
-    "no shell": "sys.modules['cuprum._system.posix.watcher.process']._SHELL = '/no/such/sh'\n",
-    "embedded": "sys.executable = '/bin/false'\n",
-}
+# The kinds of host that ``programs.tools.become`` knows.
+HOSTS = ["usual", "portable", "frozen", "frozen and portable", "no shell", "embedded"]
 # It notes each signal and carries on. One job is a daemon, and the other ignores the signal.
 STUBBORN = """
 trap '' TERM HUP; sleep 30 & trap 'echo TERM >>signals' TERM; trap 'echo HUP >>signals' HUP
@@ -30,9 +19,12 @@ echo half; echo $$ $daemon $! >pids; for n in $(seq 300); do sleep .1; done 2>/d
 
 
 @contextmanager
-def hosting(folder, *pieces, script=STUBBORN, under=()):
-    """The interpreter, and the pids that its script has written."""
-    argv = host_argv("".join(map(textwrap.dedent, pieces)), script)
+def hosting(folder, program, *args, script=STUBBORN, under=()):
+    """The interpreter, and the pids that its script has written.
+
+    The program gets the script as its first argument.
+    """
+    argv = program_argv(program, script, *args)
     with started([*under, *argv], cwd=folder, stdin=subprocess.PIPE) as host:
         yield host, eventually(lambda: written(folder / "pids"))
 

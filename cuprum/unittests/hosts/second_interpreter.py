@@ -1,87 +1,60 @@
-"""Runs a test's code in an interpreter of its own, where it may hang or do harm."""
+"""Runs a program in an interpreter of its own, where it may hang or do harm."""
 
 import os
 import shutil
 import subprocess
 import sys
 import textwrap
+from pathlib import Path
 
 import pytest
 
-from cuprum.unittests.support import GENEROUS, imports_for
+from cuprum.unittests.hosts.programs.before_import import PATIENCE, start_watchdog
+from cuprum.unittests.support import GENEROUS, NO_WAKE_UP, imports_for
 
-# After this long, the interpreter shows where each of its threads is stuck, and exits.
-PATIENCE = 45
+_RUNNER = Path(__file__).with_name("runner.py")
 
-_WATCHDOG = f"""
-import faulthandler, os, signal, sys, time, warnings
-faulthandler.dump_traceback_later({PATIENCE}, exit=True)
-warnings.filterwarnings("ignore", ".*multi-threaded", DeprecationWarning)
-GENEROUS = {GENEROUS}
-"""
 
-# These are not taken from ``support``, which imports pytest and psutil. Some tests are about what
-# has not been imported yet, and others break psutil.
-_TOOLS = '''
-import subprocess, threading
+def program_argv(program, *args, before_import=None, watchdog=False):
+    """The command line of an interpreter that calls ``program(*args)``.
 
-# It leaves both the session and the family, so only a search finds it. It prints its pid.
-DAEMON = """(setsid sh -c 'echo $$; exec sleep 30' &)"""
+    The program is a function in ``programs``, and ``before_import`` is one in
+    ``programs.before_import``. Each argument is a literal, or a path, which arrives as a string.
+    """
+    module = program.__module__.rpartition(".")[2]
+    args = [os.fspath(each) if isinstance(each, Path) else each for each in args]
+    preparations = [step.__name__ for step in (watchdog and start_watchdog, before_import) if step]
+    request = (module, program.__name__, args, preparations, NO_WAKE_UP)
+    return [sys.executable, os.fspath(_RUNNER), repr(request)]
 
-def alive(pid):
-    if sys.platform != "linux":
-        from cuprum.unittests import support
-        return support.alive(pid)
-    try:
-        with open(f"/proc/{int(pid)}/stat", "rb") as stat:
-            return stat.read().rpartition(b")")[2].split()[0] not in (b"Z", b"X")
-    except (FileNotFoundError, ProcessLookupError):
-        return False
 
-def eventually(condition):
-    deadline = time.monotonic() + GENEROUS
-    while not (value := condition()):
-        assert time.monotonic() < deadline, "the condition never came about"
-        time.sleep(0.005)
-    return value
-
-def has_children():
-    return bool(children())
-
-def children():
-    """Zombies count. The watcher does not: it is the child of a thread of our own."""
-    if sys.platform != "linux":
-        import psutil
-        return [p.pid for p in psutil.Process().children() if "cuprum-watcher" not in p.cmdline()]
-    pids = []
-    for thread in threading.enumerate():
-        if not isinstance(thread, threading._DummyThread):
-            with open(f"/proc/self/task/{thread.native_id}/children") as children:
-                pids += children.read().split()
-    return [*map(int, pids)]
-
-def timed_out(call, script, got_going=lambda error: error.result.stdout_bytes, **options):
-    """The error of a script that times out, with more time if a busy machine needs it."""
-    for timeout in (0.25, 1, 4, GENEROUS):
-        began = time.monotonic()
-        try:
-            call(shell(script), timeout=timeout, **options)
-        except TimeoutExpired as error:
-            assert time.monotonic() - began < timeout + GENEROUS, "it did not end in time"
-            if got_going(error):
-                return error
-        else:
-            raise AssertionError("it did not time out")
-    raise AssertionError("the script never got going")
-'''
+def run_program(program, *args, before_import=None, watchdog=True, under=(), cwd=None):
+    """The words that the program prints. It must end well, with nothing on stderr."""
+    argv = program_argv(program, *args, before_import=before_import, watchdog=watchdog)
+    return _words_from([*under, *argv], cwd)
 
 
 def in_host(*pieces, args=(), before_import="", under=()):
-    """The words that the pieces of code print. They must end well, with nothing on stderr."""
-    body = "\n".join(map(textwrap.dedent, [_TOOLS, *pieces]))
-    code = "\n".join([_WATCHDOG, textwrap.dedent(before_import), imports_for(body), body])
+    """Like ``run_program``, for a few lines of code. The names that they use are imported."""
+    body = "\n".join(map(textwrap.dedent, pieces))
+    lines = [
+        "import os, signal, sys, time, warnings",
+        f"sys.path.insert(0, {os.fspath(_RUNNER.parent)!r})",
+        "from programs.before_import import start_watchdog; del sys.path[0]; start_watchdog()",
+        textwrap.dedent(before_import),
+        imports_for(body),
+        "import subprocess, threading",
+        "from programs.tools import DAEMON, GENEROUS, alive, children, eventually",
+        "from programs.tools import has_children, timed_out",
+        body,
+    ]
+    return _words_from([*under, sys.executable, "-c", "\n".join(lines), *map(str, args)])
+
+
+def _words_from(argv, cwd=None):
     done = subprocess.run(
-        [*under, sys.executable, "-c", code, *map(str, args)],
+        argv,
+        cwd=cwd,
         stdin=subprocess.DEVNULL,
         capture_output=True,
         text=True,

@@ -3,7 +3,6 @@
 import asyncio
 import os
 import pickle
-import textwrap
 import threading
 from concurrent.futures import ProcessPoolExecutor, ThreadPoolExecutor
 from multiprocessing import get_context
@@ -18,22 +17,18 @@ from cuprum._engine import executor
 from cuprum._host import native
 from cuprum._system import engines
 from cuprum.unittests import portable
-from cuprum.unittests.support import (
-    alive,
-    eventually,
-    in_time,
-    linux_only,
-    run_host,
-    thread_count,
-)
+from cuprum.unittests.hosts.programs import host as programs
+from cuprum.unittests.hosts.second_interpreter import run_program
+from cuprum.unittests.support import alive, eventually, in_time, linux_only, thread_count
 
 
 def supervisor_system():
     return engines.current_engine().loop_for_new_run().system
 
 
-def host(call, code, *args):
-    return run_host(call + textwrap.dedent(code), *args)
+def run_alone(program, *args, **options):
+    """Without the watchdog, whose thread would make a fork warn and a forked child's exit hang."""
+    return run_program(program, *args, watchdog=False, **options)
 
 
 def test_a_missing_program_leaks_nothing_however_often(run):
@@ -49,94 +44,30 @@ def test_a_missing_program_leaks_nothing_however_often(run):
             run(["no-such-program"])
 
 
-def test_running_out_of_descriptors_at_any_point(host_call):
-    code = """
-        import errno, resource, anyio, psutil
-        from cuprum._system.engines import retire_idle_supervisors
-        target = shell("echo a") | cmd("cat") | cmd("cat")
-        call(target, leftovers="all")
-        retire_idle_supervisors()
-        open_now = lambda: len(os.listdir("/dev/fd"))
-        before, hard = open_now(), resource.getrlimit(resource.RLIMIT_NOFILE)[1]
-        for room in range(3, 32):
-            resource.setrlimit(resource.RLIMIT_NOFILE, (before + room, hard))
-            try:
-                print(call(target, timeout=20, grace=0.2).stdout)
-            except SpawnError as error:
-                assert error.errno == errno.EMFILE and "ulimit" in str(error), error
-                print(f"stage-{error.result.failed_stage}")
-            resource.setrlimit(resource.RLIMIT_NOFILE, (before + 100, hard))
-            retire_idle_supervisors()
-            assert open_now() == before and not psutil.Process().children(), room
-    """
-    assert set(host(host_call, code)) >= {"stage-0", "a"}
+def test_running_out_of_descriptors_at_any_point(way):
+    assert set(run_alone(programs.run_with_ever_more_descriptors, way)) >= {"stage-0", "a"}
 
 
-def test_an_ignored_sigchld_never_gives_a_success(host_call):
-    code = """
-        signal.signal(signal.SIGCHLD, signal.SIG_IGN)
-        try:
-            call(shell("exit 3"), timeout=20)
-        except CommandFailed as error:
-            print(error.returncode, "SIGCHLD" in str(error))
-    """
-    assert host(host_call, code) == ["None", "True"]
+def test_an_ignored_sigchld_never_gives_a_success(way):
+    assert run_alone(programs.ignore_sigchld, way) == ["None", "True"]
 
 
-def test_over_1024_descriptors_and_a_closed_stdin(host_call):
-    code = """
-        import resource
-        hard = resource.getrlimit(resource.RLIMIT_NOFILE)[1]
-        resource.setrlimit(resource.RLIMIT_NOFILE, (min(hard, 4096), hard))
-        held = [os.open(os.devnull, os.O_RDONLY) for _ in range(1100)]
-        os.close(0)
-        child = [sys.executable, "-c", "import os; print(*map(os.get_blocking, range(3)))"]
-        for options in ({}, {"stdin": INHERIT}, {"input": "x"}):
-            print(call(child, **options).stdout)
-    """
-    assert host(host_call, code) == ["True"] * 9
+def test_over_1024_descriptors_and_a_closed_stdin(way):
+    assert run_alone(programs.open_1100_descriptors_and_close_stdin, way) == ["True"] * 9
 
 
-@pytest.mark.parametrize(
-    "going",
-    [
-        "start(idle)",
-        "start(idle, stdout=File('out', atomic=True))",
-        "start(idle | transform(lambda lines: lines))",
-        "start(shell('sleep 30 & :') | idle)",
-    ],
-)
+@pytest.mark.parametrize("going", ["plain", "atomic file", "transform", "leftover"])
 def test_nothing_of_ours_stays_in_the_place_of_a_closed_standard_stream(tmp_path, going):
     """The host may later put a file there, which we would then use, and close."""
-    code = f"""
-        os.chdir(sys.argv[1])
-        idle, report = cmd("sleep", 30), os.dup(1)
-        os.closerange(0, 3)
-        with {going} as process:
-            time.sleep(0.3)
-            taken = min(sum(os.path.exists(f"/dev/fd/{{n}}") for n in range(3)) for _ in range(99))
-            process.stop_sync()
-        os.dup2(report, 1)
-        print(taken)
-    """
-    assert host("", code, tmp_path) == ["0"]
+    assert run_alone(programs.close_the_standard_streams, going, cwd=tmp_path) == ["0"]
 
 
-def test_a_host_that_dies_of_sigpipe_survives_our_writes(host_call):
-    code = """
-        signal.signal(signal.SIGPIPE, signal.SIG_DFL)
-        deaf = shell("exec <&-; sleep .1; exit 3")
-        print(call(deaf, input=b"x" * 1_000_000, check=False).returncode)
-    """
-    assert host(host_call, code) == ["3"]
+def test_a_host_that_dies_of_sigpipe_survives_our_writes(way):
+    assert run_alone(programs.write_to_a_closed_pipe_with_sigpipe_fatal, way) == ["3"]
 
 
 def test_children_inherit_no_other_descriptor():
-    code = """
-        extra = os.dup2(1, 77)
-        print(run_sync(shell("test -e /dev/fd/77"), check=False).returncode)
-    """
-    assert run_host(code) == ["1"]
+    assert run_alone(programs.offer_an_inheritable_descriptor) == ["1"]
 
 
 def test_a_run_outlives_the_thread_that_started_it():
@@ -149,59 +80,18 @@ def test_a_run_outlives_the_thread_that_started_it():
     assert jobs[0].wait_sync().ok
 
 
-def test_a_fork_in_mid_run_harms_neither_side(host_call):
-    code = """
-        import warnings
-        warnings.simplefilter("error")
-        # A live run has a thread, of which Python warns at a fork. From 3.15 that would raise.
-        warnings.filterwarnings("ignore", ".*multi-threaded", DeprecationWarning)
-        with start(cmd("cat") | cmd("cat"), stdin=PIPE) as parents:
-            to_child, from_parent = os.pipe()
-            if (forked := os.fork()) == 0:
-                os.close(from_parent)  # So that it ends even if the parent dies.
-                print(call(["echo", "child"]).stdout, flush=True)
-                os.read(to_child, 1)
-                sys.exit()  # This leaves the block, and must not stop the parent's run.
-            print(parents.request_sync("parent", timeout=10), flush=True)
-            with start(["cat"], stdin=PIPE) as other:
-                other.close_stdin()
-                assert other.wait_sync(10).ok
-            os.write(from_parent, b"x")
-            assert os.waitpid(forked, 0)[1] == 0
-            parents.close_stdin()
-            print(parents.wait_sync(10).outcome.name)
-    """
-    assert sorted(host(host_call, code)) == ["SUCCEEDED", "child", "parent"]
+def test_a_fork_in_mid_run_harms_neither_side(way):
+    assert sorted(run_alone(programs.fork_in_mid_run, way)) == ["SUCCEEDED", "child", "parent"]
 
 
 def test_a_forked_child_does_not_hold_the_input_open():
-    code = """
-        import warnings
-        warnings.filterwarnings("ignore", ".*multi-threaded")  # A live run has a thread.
-        job = detach(["cat"], stdin=PIPE)
-        wait, release = os.pipe()
-        if (forked := os.fork()) == 0:
-            os.close(release)
-            os.read(wait, 1)
-            os._exit(0)
-        job.close_stdin()
-        print(job.wait_sync(10).ok)
-        os.close(release)
-        os.waitpid(forked, 0)
-    """
-    assert run_host(code) == ["True"]
+    assert run_alone(programs.end_an_input_while_a_forked_child_lives) == ["True"]
 
 
 def test_commands_run_at_exit_and_detached_jobs_are_stopped_gracefully():
-    code = """
-        import atexit
-        script = shell("trap 'echo stopped; exit' TERM; sleep 30 & echo up >&2; wait")
-        job = detach(script, stdout=INHERIT)
-        job.ready_sync(line="up", timeout=10)
-        atexit.register(lambda: run_sync(["echo", "last"], stdout=INHERIT))
-    """
     with in_time():
-        assert run_host(code) == ["last", "stopped"]
+        words = run_alone(programs.exit_with_a_detached_job_and_a_last_command)
+    assert words == ["last", "stopped"]
 
 
 @pytest.mark.asyncio
@@ -297,14 +187,7 @@ def test_a_host_with_no_thread_to_spare(monkeypatch):
 
 
 def test_no_fork_is_warned_of_our_threads():
-    code = """
-        for _ in range(50):
-            run_sync(["true"])
-            if os.fork() == 0:
-                os._exit(0)
-            os.wait()
-    """
-    assert run_host(code) == []
+    assert run_alone(programs.fork_after_each_run) == []
 
 
 @linux_only

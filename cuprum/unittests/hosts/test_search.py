@@ -14,7 +14,8 @@ from cuprum._system import processes
 from cuprum._system.posix.spawn import Spawn
 from cuprum._system.processes import procfs
 from cuprum.unittests import portable
-from cuprum.unittests.hosts.second_interpreter import in_host, own_pid_namespace
+from cuprum.unittests.hosts.programs import search as programs
+from cuprum.unittests.hosts.second_interpreter import own_pid_namespace, run_program
 from cuprum.unittests.limits.helpers import timed_out
 from cuprum.unittests.support import (
     GENEROUS,
@@ -29,29 +30,18 @@ from cuprum.unittests.support import (
 
 pytestmark = pytest.mark.permissions
 
-DEAD_OR_ADMITTED = """
-    error = timed_out(call, DAEMON + "; sleep 30")
-    if survived := alive(error.stdout):
-        os.kill(int(error.stdout), signal.SIGKILL)
-    print(not survived or ("could not search" in str(error) and error.result.search_failed))
-"""
-
 
 @pytest.mark.skipif(find_spec("time_machine") is None, reason="needs time-machine")
-def test_a_daemon_is_found_when_the_clock_has_been_moved_ahead(host_call):
-    travel = """
-        import time_machine
-        time_machine.travel(time.time() + 86400).start()
-    """
-    assert in_host(host_call, travel, DEAD_OR_ADMITTED) == ["True"]
+def test_a_daemon_is_found_when_the_clock_has_been_moved_ahead(way):
+    assert run_program(programs.time_out_with_the_clock_moved_ahead, way) == ["True"]
 
 
 @linux_only
-def test_a_daemon_is_found_when_proc_shows_only_processes(host_call):
+def test_a_daemon_is_found_when_proc_shows_only_processes(way):
     mount = 'mount -t proc -o subset=pid proc /proc && "$@"'
     under = own_pid_namespace("sh", "-c", mount + "; exit $?", "sh")
-    hidden = "assert not os.path.exists('/proc/stat')"
-    assert in_host(host_call, hidden, DEAD_OR_ADMITTED, under=under) == ["True"]
+    words = run_program(programs.time_out_where_proc_shows_only_processes, way, under=under)
+    assert words == ["True"]
 
 
 def time_out_with_a_daemon(run, when_up):
@@ -106,18 +96,10 @@ def test_a_search_that_was_made_is_not_said_to_have_failed(run):
 
 @linux_only
 @pytest.mark.parametrize("role", ["pid 1", "subreaper"])
-def test_a_host_that_adopts_orphans_is_left_no_zombie(host_call, role):
-    code = """
-        import ctypes
-        PR_SET_CHILD_SUBREAPER = 36
-        assert os.getpid() == 1 or ctypes.CDLL(None).prctl(PR_SET_CHILD_SUBREAPER, 1, 0, 0, 0) == 0
-        hosts_own = subprocess.Popen(["sh", "-c", "exit 7"])
-        eventually(lambda: not alive(hosts_own.pid))
-        timed_out(call, f"sleep 30 & sleep 30 & {DAEMON}; wait")
-        print(hosts_own.wait(), has_children())
-    """
+def test_a_host_that_adopts_orphans_is_left_no_zombie(way, role):
     under = own_pid_namespace() if role == "pid 1" else ()
-    assert in_host(host_call, code, under=under) == ["7", "False"]
+    words = run_program(programs.time_out_as_the_adopter_of_orphans, way, under=under)
+    assert words == ["7", "False"]
 
 
 STRANGERS = {"a session leader": "cat; exit", "the orphan of one": "exec 3<&0; cat <&3 &"}
@@ -125,38 +107,12 @@ STRANGERS = {"a session leader": "cat; exit", "the orphan of one": "exec 3<&0; c
 
 @linux_only
 @pytest.mark.parametrize("stranger", STRANGERS)
-def test_a_stranger_that_is_given_a_stages_pid_gets_no_signal(host_call, stranger):
-    code = """
-        from cuprum.events import Exited
-        assert os.getppid() == 1
-        strangers = []
-
-        def start_a_stranger(pid):
-            with open("/proc/sys/kernel/ns_last_pid", "w") as last:
-                last.write(str(pid - 1))
-            pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE}
-            stranger = subprocess.Popen(["sh", "-c", sys.argv[1]], start_new_session=True, **pipes)
-            # Keeping the stage as a zombie, so that nobody can have its pid, is right too.
-            assert stranger.pid == pid or os.path.exists(f"/proc/{pid}")
-            if sys.argv[1].endswith("&"):
-                stranger.wait()
-            strangers.append(stranger)
-
-        def observe(event):
-            if isinstance(event, Exited) and event.stage == 0:
-                start_a_stranger(event.pid)
-
-        def with_a_short_first_stage(last, **options):
-            call(cmd("true") | last, **options)
-
-        with scope(observe=observe):
-            timed_out(with_a_short_first_stage, "echo up; sleep 30")
-        print(strangers[-1].communicate(b"unharmed", timeout=GENEROUS)[0].decode())
-    """
+def test_a_stranger_that_is_given_a_stages_pid_gets_no_signal(way, stranger):
     # The shell stays as pid 1, and shows whether the next pid can be chosen.
     first = 'echo 100 >/proc/sys/kernel/ns_last_pid && "$@"; exit $?'
     under = own_pid_namespace("sh", "-c", first, "sh")
-    assert in_host(host_call, code, args=[STRANGERS[stranger]], under=under) == ["unharmed"]
+    program = programs.give_a_stages_pid_to_a_stranger
+    assert run_program(program, way, STRANGERS[stranger], under=under) == ["unharmed"]
 
 
 @linux_only
@@ -173,22 +129,12 @@ def test_an_unmarked_job_in_its_own_group_is_found_though_its_stage_ends_at_once
 
 
 @linux_only
-def test_a_daemon_that_is_given_the_pid_of_an_old_stranger_is_found(host_call):
+def test_a_daemon_that_is_given_the_pid_of_an_old_stranger_is_found(way):
     """Searches remember which processes are too old to be ours, and pids wrap round."""
-    code = """
-        stranger = subprocess.Popen(["sleep", "30"])
-        time.sleep(0.05)
-        timed_out(call, "echo up; sleep 30")
-        stranger.kill()
-        stranger.wait()
-        reuse = f"echo {stranger.pid - 1} >/proc/sys/kernel/ns_last_pid"
-        script = f"({reuse}; setsid sleep 30 & echo $!); sleep 30"
-        daemon = timed_out(call, script).stdout
-        print(int(daemon) == stranger.pid, alive(daemon))
-    """
     first = 'echo 100 >/proc/sys/kernel/ns_last_pid && "$@"; exit $?'
     under = own_pid_namespace("sh", "-c", first, "sh")
-    assert in_host(host_call, code, under=under) == ["True", "False"]
+    words = run_program(programs.give_an_old_strangers_pid_to_a_daemon, way, under=under)
+    assert words == ["True", "False"]
 
 
 def test_a_process_that_hides_its_environment_is_found_by_its_session_or_parent(run, monkeypatch):

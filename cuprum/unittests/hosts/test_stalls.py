@@ -10,59 +10,14 @@ import anyio
 import pytest
 
 import cuprum
-from cuprum.unittests.hosts.second_interpreter import in_host
+from cuprum.unittests.hosts.programs import stalls as programs
+from cuprum.unittests.hosts.second_interpreter import run_program
 from cuprum.unittests.support import GENEROUS, alive, eventually, eventually_async
 
-FORTY_WAITING = {
-    "blocking": """
-        from concurrent.futures import ThreadPoolExecutor
-        pool, together = ThreadPoolExecutor(40), threading.Barrier(41)
 
-        def wait_on(fifo):
-            together.wait()
-            return run_sync(["echo", "through"], stdout=File(fifo), timeout=40)
-
-        async def forty():
-            waiting = [asyncio.wrap_future(pool.submit(wait_on, fifo)) for fifo in fifos]
-            together.wait()
-            return waiting
-    """,
-    "async": """
-        async def forty():
-            runs = [run(["echo", "through"], stdout=File(fifo), timeout=40) for fifo in fifos]
-            waiting = [*map(asyncio.create_task, runs)]
-            await asyncio.sleep(0)
-            return waiting
-    """,
-}
-
-
-@pytest.mark.parametrize("way", FORTY_WAITING)
 def test_runs_that_wait_on_fifos_delay_no_other_run_and_no_fork(way, tmp_path):
-    code = """
-        import psutil
-        fifos = [os.path.join(sys.argv[1], str(n)) for n in range(40)]
-        for fifo in fifos:
-            os.mkfifo(fifo)
-
-        async def main():
-            waiting, began = await forty(), time.monotonic()
-            for _ in range(30):
-                await run(["true"])
-                if (forked := os.fork()) == 0:
-                    os._exit(0)
-                os.waitpid(forked, 0)
-                assert time.monotonic() - began < GENEROUS, "runs or forks are being held up"
-            ours = psutil.Process().num_threads() - 40 * (sys.argv[2] == "blocking")
-            assert ours < 10, f"the wait takes {ours} threads"
-            assert not any(each.done() for each in waiting)
-            readers = [os.open(fifo, os.O_RDONLY | os.O_NONBLOCK) for fifo in fifos]
-            await asyncio.gather(*waiting)
-            print(*(os.read(reader, 100).decode() for reader in readers))
-
-        asyncio.run(main())
-    """
-    assert in_host(FORTY_WAITING[way], code, args=[tmp_path, way]) == ["through"] * 40
+    words = run_program(programs.run_and_fork_while_forty_wait_on_fifos, way, tmp_path)
+    assert words == ["through"] * 40
 
 
 def test_the_reader_of_a_fifo_sees_its_end_before_anyone_waits_for_the_run(tmp_path):

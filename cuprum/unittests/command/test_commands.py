@@ -22,7 +22,7 @@ def test_commands_are_values():
     assert pickle.loads(pickle.dumps(log | git)) == log | git
     assert (git | log) | git == git | (log | git)
     with pytest.raises(AttributeError):
-        git._argv = ()
+        git._spec = ()
 
 
 def test_a_command_can_be_taken_apart_and_wrapped():

@@ -28,14 +28,14 @@ def program_argv(program, *args, before_import=None, watchdog=False):
     return [sys.executable, os.fspath(_RUNNER), repr(request)]
 
 
-def run_program(program, *args, before_import=None, watchdog=True, under=(), cwd=None):
+def run_function(program, *args, before_import=None, watchdog=True, under=(), cwd=None):
     """The words that the program prints. It must end well, with nothing on stderr."""
     argv = program_argv(program, *args, before_import=before_import, watchdog=watchdog)
     return _words_from([*under, *argv], cwd)
 
 
 def in_host(*pieces, args=(), before_import="", under=()):
-    """Like ``run_program``, for a few lines of code. The names that they use are imported."""
+    """Like ``run_function``, for a few lines of code. The names that they use are imported."""
     body = "\n".join(map(textwrap.dedent, pieces))
     lines = [
         "import os, signal, sys, time, warnings",

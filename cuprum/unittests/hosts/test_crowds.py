@@ -17,7 +17,7 @@ def slow_launches(monkeypatch):
     from cuprum._run import launch_queue, run
 
     def begin(self, real=run.Run.begin):
-        launched.append(self.label)
+        launched.append(self.view.label)
         real(self)
 
     launched, clock = [], type("time", (), {"monotonic": lambda: len(launched) * 0.003})

@@ -5,7 +5,7 @@ from importlib.util import find_spec
 import pytest
 
 from cuprum.unittests.hosts.programs import green_threads as programs
-from cuprum.unittests.hosts.second_interpreter import run_program
+from cuprum.unittests.hosts.second_interpreter import run_function
 
 CHECKS = [
     "exit_codes",
@@ -28,19 +28,19 @@ def library(request):
 
 def test_patched_before_our_import(library):
     patch = programs.PATCHES[library]
-    assert run_program(programs.check, library, CHECKS, before_import=patch) == CHECKS
+    assert run_function(programs.check, library, CHECKS, before_import=patch) == CHECKS
 
 
 def test_patched_after_our_import(library):
-    assert run_program(programs.patch_and_check, library, CHECKS) == CHECKS
+    assert run_function(programs.patch_and_check, library, CHECKS) == CHECKS
 
 
 def test_patched_after_a_first_run(library):
-    assert run_program(programs.run_then_patch_and_check, library, CHECKS) == CHECKS
+    assert run_function(programs.run_then_patch_and_check, library, CHECKS) == CHECKS
 
 
 def test_after_the_patched_subprocess_has_been_used(library):
     """From then on, gevent's event loop reaps every child of the host that it can."""
     patch = programs.PATCHES[library]
-    passed = run_program(programs.use_subprocess_and_check, library, CHECKS, before_import=patch)
+    passed = run_function(programs.use_subprocess_and_check, library, CHECKS, before_import=patch)
     assert passed == CHECKS

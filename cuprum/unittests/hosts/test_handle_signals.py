@@ -10,9 +10,11 @@ import pytest
 
 import cuprum
 from cuprum.unittests.hosts.programs import handle_signals as programs
-from cuprum.unittests.hosts.second_interpreter import program_argv, run_program
+from cuprum.unittests.hosts.second_interpreter import program_argv, run_function
 from cuprum.unittests.support import alive, eventually, in_time, is_suspended, started
 from cuprum.unittests.terminals import in_a_shell
+
+pytestmark = pytest.mark.each_loop
 
 
 @contextmanager
@@ -63,11 +65,11 @@ def test_a_second_signal_kills(main):
 
 
 def test_ignored_signals_stay_ignored_and_all_is_as_before_afterwards():
-    assert run_program(programs.ignore_sighup_and_compare_handlers) == ["143", "True", "True"]
+    assert run_function(programs.ignore_sighup_and_compare_handlers) == ["143", "True", "True"]
 
 
 def test_a_signal_that_the_event_loop_had_no_time_for_is_not_lost():
-    assert run_program(programs.leave_the_block_before_the_loop_turns) == ["143"]
+    assert run_function(programs.leave_the_block_before_the_loop_turns) == ["143"]
 
 
 def test_only_the_main_thread_may_ask():

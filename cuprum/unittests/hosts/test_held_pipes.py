@@ -13,7 +13,7 @@ from cuprum.unittests.hosts.dying_host import (
     watcher_of,
 )
 from cuprum.unittests.hosts.programs import held_pipes as programs
-from cuprum.unittests.hosts.second_interpreter import permitted, run_program
+from cuprum.unittests.hosts.second_interpreter import permitted, run_function
 from cuprum.unittests.support import GENEROUS, alive, eventually, linux_only
 
 pytestmark = linux_only
@@ -108,11 +108,11 @@ def test_hundreds_of_runs_that_start_while_others_end_are_all_held(tmp_path, ord
 
 def test_input_ends_as_usual_when_no_more_can_be_held(ordinary_user):
     program = programs.end_inputs_with_too_many_descriptors_in_sockets
-    assert run_program(program, under=ordinary_user) == ["later", "True"]
+    assert run_function(program, under=ordinary_user) == ["later", "True"]
 
 
 def test_input_ends_while_the_watcher_is_suspended():
-    assert run_program(programs.end_an_input_while_the_watcher_is_suspended) == ["True"]
+    assert run_function(programs.end_an_input_while_the_watcher_is_suspended) == ["True"]
 
 
 def test_a_transform_that_has_had_enough_still_breaks_its_pipe(run):

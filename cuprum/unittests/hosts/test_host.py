@@ -18,7 +18,7 @@ from cuprum._host import native
 from cuprum._system import engines
 from cuprum.unittests import portable
 from cuprum.unittests.hosts.programs import host as programs
-from cuprum.unittests.hosts.second_interpreter import run_program
+from cuprum.unittests.hosts.second_interpreter import run_function
 from cuprum.unittests.support import alive, eventually, in_time, linux_only, thread_count
 
 
@@ -28,7 +28,7 @@ def supervisor_system():
 
 def run_alone(program, *args, **options):
     """Without the watchdog, whose thread would make a fork warn and a forked child's exit hang."""
-    return run_program(program, *args, watchdog=False, **options)
+    return run_function(program, *args, watchdog=False, **options)
 
 
 def test_a_missing_program_leaks_nothing_however_often(run):
@@ -122,7 +122,7 @@ def test_if_the_supervisor_fails_every_waiter_hears_and_the_trees_die(monkeypatc
     with monkeypatch.context() as patch:
         owner = executor if broken == "step" else supervisor_system()
         patch.setattr(owner, broken, fail)
-        jobs[0]._run.tell(WaiterLeft(0))
+        jobs[0]._run.stop_requests.tell(WaiterLeft(0))
         for job in jobs:
             with pytest.raises(ZeroDivisionError):
                 job.wait_sync(15)

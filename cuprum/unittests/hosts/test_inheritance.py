@@ -9,18 +9,18 @@ import pytest
 
 import cuprum
 from cuprum.unittests.hosts.programs import inheritance as programs
-from cuprum.unittests.hosts.second_interpreter import run_program
+from cuprum.unittests.hosts.second_interpreter import run_function
 from cuprum.unittests.support import GENEROUS, in_time, linux_only
 
 
 @linux_only
 def test_each_child_has_the_mask_and_priority_of_its_own_thread(way):
-    assert run_program(programs.change_mask_and_priority_in_a_thread, way) == ["same"] * 4
+    assert run_function(programs.change_mask_and_priority_in_a_thread, way) == ["same"] * 4
 
 
 @linux_only
 def test_a_change_of_mask_and_priority_between_runs_reaches_the_next_child(way):
-    assert run_program(programs.change_mask_and_priority_between_runs, way) == ["same"] * 4
+    assert run_function(programs.change_mask_and_priority_between_runs, way) == ["same"] * 4
 
 
 @pytest.mark.parametrize("blocking", [True, False], ids=["blocking", "async"])
@@ -41,7 +41,7 @@ def test_each_target_of_a_batch_runs_where_it_was_yielded(blocking, tmp_path, mo
 
 
 def test_no_child_writes_into_a_file_that_the_host_opens_after_a_timeout(way, tmp_path):
-    run_program(programs.open_files_after_each_timeout, way, tmp_path)
+    run_function(programs.open_files_after_each_timeout, way, tmp_path)
     assert {path.read_text() for path in tmp_path.iterdir()} == {""}
 
 
@@ -60,7 +60,7 @@ def script(tmp_path):
 
 
 def test_a_script_whose_writer_is_about_to_close_it_is_tried_again(way, script):
-    assert run_program(programs.run_a_script_that_is_open_for_writing, way, script) == ["ran"]
+    assert run_function(programs.run_a_script_that_is_open_for_writing, way, script) == ["ran"]
 
 
 def test_a_script_whose_writer_never_closes_it_is_given_up(run, script):

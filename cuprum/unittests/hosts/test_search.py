@@ -15,7 +15,7 @@ from cuprum._system.posix.spawn import Spawn
 from cuprum._system.processes import procfs
 from cuprum.unittests import portable
 from cuprum.unittests.hosts.programs import search as programs
-from cuprum.unittests.hosts.second_interpreter import own_pid_namespace, run_program
+from cuprum.unittests.hosts.second_interpreter import own_pid_namespace, run_function
 from cuprum.unittests.limits.helpers import timed_out
 from cuprum.unittests.support import (
     GENEROUS,
@@ -33,14 +33,14 @@ pytestmark = pytest.mark.permissions
 
 @pytest.mark.skipif(find_spec("time_machine") is None, reason="needs time-machine")
 def test_a_daemon_is_found_when_the_clock_has_been_moved_ahead(way):
-    assert run_program(programs.time_out_with_the_clock_moved_ahead, way) == ["True"]
+    assert run_function(programs.time_out_with_the_clock_moved_ahead, way) == ["True"]
 
 
 @linux_only
 def test_a_daemon_is_found_when_proc_shows_only_processes(way):
     mount = 'mount -t proc -o subset=pid proc /proc && "$@"'
     under = own_pid_namespace("sh", "-c", mount + "; exit $?", "sh")
-    words = run_program(programs.time_out_where_proc_shows_only_processes, way, under=under)
+    words = run_function(programs.time_out_where_proc_shows_only_processes, way, under=under)
     assert words == ["True"]
 
 
@@ -98,7 +98,7 @@ def test_a_search_that_was_made_is_not_said_to_have_failed(run):
 @pytest.mark.parametrize("role", ["pid 1", "subreaper"])
 def test_a_host_that_adopts_orphans_is_left_no_zombie(way, role):
     under = own_pid_namespace() if role == "pid 1" else ()
-    words = run_program(programs.time_out_as_the_adopter_of_orphans, way, under=under)
+    words = run_function(programs.time_out_as_the_adopter_of_orphans, way, under=under)
     assert words == ["7", "False"]
 
 
@@ -112,7 +112,7 @@ def test_a_stranger_that_is_given_a_stages_pid_gets_no_signal(way, stranger):
     first = 'echo 100 >/proc/sys/kernel/ns_last_pid && "$@"; exit $?'
     under = own_pid_namespace("sh", "-c", first, "sh")
     program = programs.give_a_stages_pid_to_a_stranger
-    assert run_program(program, way, STRANGERS[stranger], under=under) == ["unharmed"]
+    assert run_function(program, way, STRANGERS[stranger], under=under) == ["unharmed"]
 
 
 @linux_only
@@ -133,7 +133,7 @@ def test_a_daemon_that_is_given_the_pid_of_an_old_stranger_is_found(way):
     """Searches remember which processes are too old to be ours, and pids wrap round."""
     first = 'echo 100 >/proc/sys/kernel/ns_last_pid && "$@"; exit $?'
     under = own_pid_namespace("sh", "-c", first, "sh")
-    words = run_program(programs.give_an_old_strangers_pid_to_a_daemon, way, under=under)
+    words = run_function(programs.give_an_old_strangers_pid_to_a_daemon, way, under=under)
     assert words == ["True", "False"]
 
 

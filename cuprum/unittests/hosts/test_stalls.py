@@ -11,12 +11,12 @@ import pytest
 
 import cuprum
 from cuprum.unittests.hosts.programs import stalls as programs
-from cuprum.unittests.hosts.second_interpreter import run_program
+from cuprum.unittests.hosts.second_interpreter import run_function
 from cuprum.unittests.support import GENEROUS, alive, eventually, eventually_async
 
 
 def test_runs_that_wait_on_fifos_delay_no_other_run_and_no_fork(way, tmp_path):
-    words = run_program(programs.run_and_fork_while_forty_wait_on_fifos, way, tmp_path)
+    words = run_function(programs.run_and_fork_while_forty_wait_on_fifos, way, tmp_path)
     assert words == ["through"] * 40
 
 

@@ -10,7 +10,7 @@ import shutil
 import pytest
 
 from cuprum.unittests.hosts.programs import unreadable_orphans as programs
-from cuprum.unittests.hosts.second_interpreter import own_pid_namespace, permitted, run_program
+from cuprum.unittests.hosts.second_interpreter import own_pid_namespace, permitted, run_function
 from cuprum.unittests.support import linux_only
 
 pytestmark = [
@@ -31,7 +31,7 @@ def in_own_namespace(program, *args):
     else:
         alone = ("--pid", "--fork", "--kill-child", "--mount-proc")
         under = permitted("unshare", "--map-current-user", *alone, *FIRST_PROCESS)
-    return run_program(program, *args, under=under)
+    return run_function(program, *args, under=under)
 
 
 @pytest.mark.parametrize("kind", ["usual", "portable"], ids=["tuned", "portable"])
@@ -83,4 +83,4 @@ def test_root_needs_cap_sys_ptrace_to_identify_another_users_daemon(way, change,
     # On newer kernels, either of the other two will do as well. Docker grants none of the three.
     drop = permitted("setpriv", "--bounding-set", f"{change}sys_ptrace,-sys_admin,-perfmon")
     under = own_pid_namespace(*FIRST_PROCESS, *drop)
-    assert run_program(programs.time_out_with_another_users_daemon, way, under=under) == seen
+    assert run_function(programs.time_out_with_another_users_daemon, way, under=under) == seen

@@ -8,7 +8,7 @@ import pytest
 
 from cuprum.unittests.hosts.dying_host import HOSTS, all_die, hosting, watcher_of
 from cuprum.unittests.hosts.programs import watcher as programs
-from cuprum.unittests.hosts.second_interpreter import run_program
+from cuprum.unittests.hosts.second_interpreter import run_function
 from cuprum.unittests.support import alive, eventually, kill_own, written
 
 
@@ -105,9 +105,14 @@ def test_a_pipeline_has_not_ended_while_its_last_spawn_has_not_returned(tmp_path
 
 
 def test_runs_go_on_where_no_watcher_can_start():
-    assert run_program(programs.refuse_to_start_a_watcher) == ["ran", "False"]
+    assert run_function(programs.refuse_to_start_a_watcher) == ["ran", "False"]
 
 
 @pytest.mark.skipif(os.geteuid() != 0, reason="needs root")
 def test_a_host_that_gives_up_root_does_not_go_on_with_roots_watcher():
-    assert run_program(programs.give_up_root_between_two_runs) == ["False", "False", "True", "True"]
+    assert run_function(programs.give_up_root_between_two_runs) == [
+        "False",
+        "False",
+        "True",
+        "True",
+    ]

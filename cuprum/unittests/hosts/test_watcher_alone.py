@@ -10,7 +10,7 @@ import cuprum
 from cuprum.unittests.hosts.dying_host import all_die, hosting, kill_and_await_the_clean_up
 from cuprum.unittests.hosts.programs import before_import
 from cuprum.unittests.hosts.programs import watcher_alone as programs
-from cuprum.unittests.hosts.second_interpreter import own_pid_namespace, run_program
+from cuprum.unittests.hosts.second_interpreter import own_pid_namespace, run_function
 from cuprum.unittests.support import alive, kill_own, linux_only, written
 
 # It takes a moment over each signal and carries on. One job has a group of its own, and the other
@@ -65,11 +65,11 @@ def test_without_python_no_input_ends_and_what_was_kept_stays(tmp_path):
 @pytest.mark.permissions
 def test_without_python_a_group_that_has_passed_to_a_stranger_is_left_alone(tmp_path):
     program = programs.give_a_dead_hosts_group_to_a_stranger
-    words = run_program(program, cwd=tmp_path, under=own_pid_namespace())
+    words = run_function(program, cwd=tmp_path, under=own_pid_namespace())
     assert words == ["True", "None"]
 
 
 def test_a_host_that_forks_and_exits_at_once_has_its_runs_stopped():
     # The hook has the child wait for its parent's exit, which is the usual order on a busy machine.
     early = before_import.have_forked_children_wait_for_our_exit
-    assert run_program(programs.fork_and_exit_at_once, before_import=early) == ["True"]
+    assert run_function(programs.fork_and_exit_at_once, before_import=early) == ["True"]

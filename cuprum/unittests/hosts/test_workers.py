@@ -6,14 +6,14 @@ import pytest
 
 from cuprum.unittests.hosts.dying_host import all_die, hosting
 from cuprum.unittests.hosts.programs import workers as programs
-from cuprum.unittests.hosts.second_interpreter import run_program
+from cuprum.unittests.hosts.second_interpreter import run_function
 from cuprum.unittests.support import linux_only, written
 
 
 @linux_only
 @pytest.mark.parametrize("method", ["fork", "forkserver", "spawn"])
 def test_a_worker_leaves_no_watcher_however_it_ends(tmp_path, method):
-    words = run_program(programs.end_workers_in_each_way, method, tmp_path / "out")
+    words = run_function(programs.end_workers_in_each_way, method, tmp_path / "out")
     assert words == ["0", "True", "True"]
 
 
@@ -30,5 +30,5 @@ def test_a_watcher_with_nothing_to_do_starts_no_python(tmp_path):
     python = tmp_path / "python"
     python.write_text('#!/bin/sh\ntouch "$0.started"\n')
     python.chmod(0o755)
-    run_program(programs.await_the_watcher_of_a_child_that_has_exited, python)
+    run_function(programs.await_the_watcher_of_a_child_that_has_exited, python)
     assert os.listdir(tmp_path) == ["python"]

@@ -28,7 +28,7 @@ async def test_colour_codes_do_not_defeat_a_match_and_a_timeout_quotes_stdout(st
 async def test_a_strangers_port_is_not_our_own(start):
     with socket.create_server(("127.0.0.1", 0)) as stranger:
         taken, port = stranger.getsockname()[1], free_port()
-        argv = Script().listen(port).hang().command()._argv
+        argv = Script().listen(port).hang().command().argv
         async with start(cmd("sh", "-c", '"$@" & wait', "sh", *argv)) as server:
             await server.ready(port=port, own=True, timeout=30)
             await server.ready(port=taken, timeout=30)

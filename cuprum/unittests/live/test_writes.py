@@ -13,7 +13,7 @@ from cuprum import PIPE, CommandFailed, Secret, shell, start
 from cuprum._engine.input import Input
 from cuprum._host import native
 from cuprum._system.posix import pipes
-from cuprum.unittests.support import GENEROUS, eventually, in_time, run_host, run_program
+from cuprum.unittests.support import GENEROUS, eventually, in_time, run_program
 
 
 @pytest.fixture
@@ -116,20 +116,7 @@ def test_a_host_with_the_default_sigpipe_survives(model):
 
 
 def test_a_forked_child_cannot_write_to_its_parents_run():
-    code = """
-        with start(["cat"], stdin=PIPE) as cat:
-            import warnings; warnings.simplefilter("ignore")
-            end = cat._run._shared.launch.write_ends[0]
-            if not os.fork():
-                os.dup2(1, end)
-                try:
-                    cat.send_sync("written ")
-                except RuntimeError:
-                    os.write(1, b"refused ")
-                os._exit(0)
-            os.wait()
-    """
-    assert run_host(code) == ["refused"]
+    assert run_program("live/send_from_a_fork") == ["refused"]
 
 
 def test_lines_that_come_before_a_pause_reach_the_child(run, tmp_path):

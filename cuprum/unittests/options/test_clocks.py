@@ -103,7 +103,7 @@ def test_a_pause_from_another_thread_reaches_a_real_run():
         pause.__exit__(None, None, None)
         with in_time(), pytest.raises(TimeoutExpired):
             process.wait_sync()
-    assert not clock._listeners()
+    assert not clock._clock.listeners
 
 
 def test_a_detached_run_is_under_no_budget(cuprum_world):
@@ -132,7 +132,7 @@ SPIN = "import time\nend = time.monotonic() + {}\nwhile time.monotonic() < end: 
 
 
 def test_a_silent_build_is_not_idle(every_run):
-    compiler = python(SPIN.format(1.5))._argv
+    compiler = python(SPIN.format(1.5)).argv
     assert every_run(shell('setsid "$@" & wait', *compiler), idle_timeout=0.7).ok
 
 

@@ -207,7 +207,7 @@ def test_a_process_whose_first_thread_has_exited_is_not_taken_for_dead():
         print(os.getpid(), flush=True)
         ctypes.CDLL(None).pthread_exit(0)
     """
-    with cuprum.start(shell('setsid "$@" & wait', *python(code)._argv)) as process:
+    with cuprum.start(shell('setsid "$@" & wait', *python(code).argv)) as process:
         daemon = psutil.Process(int(next(process.lines())))
         eventually(lambda: daemon.status() == psutil.STATUS_ZOMBIE)
     eventually(lambda: not daemon.is_running() or daemon.num_threads() == 1)

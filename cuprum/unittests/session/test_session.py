@@ -183,7 +183,7 @@ def test_it_goes_on_if_its_cleanup_run_is_killed(sh):
     sh.run_sync(":")
     cleanup_run = sh._cleanup_run.runs[0]
     os.kill(cleanup_run.state.stages[0].pid, 9)
-    eventually(lambda: cleanup_run.shared.done)
+    eventually(lambda: cleanup_run.is_done)
     job = sh.run_sync("sleep 30 & echo $!").stdout
     sh.__exit__(None, None, None)
     assert not alive(job)

@@ -8,7 +8,7 @@ from pathlib import Path
 
 import cuprum
 from benchmarks.rounds import expect
-from cuprum._command.masking import StreamMasker, mask, spans_in_bytes
+from cuprum._command.secrets import StreamMasker, mask, spans_in_bytes
 from cuprum._results.excerpt import readable
 
 READ_SIZE = 65536

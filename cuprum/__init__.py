@@ -11,7 +11,7 @@ from cuprum._command.secrets import Secret
 from cuprum._command.via import Via
 from cuprum._core.state import Outcome
 from cuprum._options.budget import Budget, budget, remaining
-from cuprum._options.scope import scope
+from cuprum._options.settings import scope
 from cuprum._options.values import (
     CAPTURE,
     DEVNULL,
@@ -45,8 +45,7 @@ from cuprum._results.errors import (
     SpawnError,
     TimeoutExpired,
 )
-from cuprum._results.result import Batch, Result, StageResult
-from cuprum._results.usage import ProcessInfo, Usage
+from cuprum._results.result import Batch, ProcessInfo, Result, StageResult, Usage
 from cuprum._run.api import run, run_sync
 
 if TYPE_CHECKING:

@@ -3,7 +3,7 @@
 A batch has no thread or task of its own. ``_Runner.steps`` is one generator of waits, which the
 blocking and the async entry point both drive. Each turn polls the runs that have news, and then
 starts one more if there is a place and there are enough free descriptors. Which one is decided in
-``_core/schedule.py``, and when to stop in ``_core/batch.py``.
+``_core/batch.py``, and when to stop in ``_core/batch.py``.
 """
 
 import os
@@ -15,17 +15,16 @@ from functools import partial
 from operator import length_hint
 from typing import Any, Literal, Unpack
 
-from cuprum._batch.descriptors import DescriptorCounter
+from cuprum._batch.admission import DescriptorCounter, Sharing
 from cuprum._batch.job import Job, JobIndices, contents_of
-from cuprum._batch.sharing import Sharing
 from cuprum._command import arguments
 from cuprum._command.command import Command, Pipeline, Target, commands_of
 from cuprum._core import batch as core
-from cuprum._core.schedule import Schedule
+from cuprum._core.batch import Schedule
+from cuprum._core.deadlines import soonest
 from cuprum._core.state import Outcome
-from cuprum._core.timeouts import soonest
 from cuprum._engine.plan import Plan
-from cuprum._host.callbacks import Callback
+from cuprum._host.threads import Callback
 from cuprum._io.sinks import SharedOutput
 from cuprum._options.budget import current_budget
 from cuprum._options.checks import Duration, callback, count, flag, nanoseconds

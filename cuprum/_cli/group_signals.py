@@ -14,7 +14,7 @@ import sys
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 
-from cuprum._cli.descriptors import open_descriptors
+from cuprum._cli.inheritance import open_descriptors
 
 assert sys.platform != "win32"
 

@@ -8,8 +8,6 @@ from contextlib import ExitStack, suppress
 from typing import Any
 
 from cuprum._cli import report
-from cuprum._cli.descriptors import open_descriptors
-from cuprum._cli.environment import callers_locale
 from cuprum._cli.flags import (
     NOT_EXECUTABLE,
     NOT_FOUND,
@@ -19,8 +17,9 @@ from cuprum._cli.flags import (
     parse,
     print_error,
 )
+from cuprum._cli.inheritance import callers_locale, open_descriptors
 from cuprum._command.command import commands_of
-from cuprum._host.shutdown import owns_the_keyboard
+from cuprum._host.signals import owns_the_keyboard
 from cuprum._options.settings import Settings
 from cuprum._options.values import INHERIT
 from cuprum._results import errors

@@ -1,11 +1,14 @@
-"""What can happen to a run. Any event may come late, twice, or not at all."""
+"""The reducer's vocabulary: the events that it is given, and the effects that it returns."""
 
+from enum import IntEnum, auto
 from typing import NamedTuple, TypeAlias
 
+from cuprum._core.deadlines import Deadline
 from cuprum._core.idle import Work
 from cuprum._core.limits import Use
 from cuprum._core.state import CleanupScope, Outcome, RemoteEnd, StopReason
-from cuprum._core.timeouts import Deadline
+
+# What can happen to a run. Any event may come late, twice, or not at all.
 
 
 class Begun(NamedTuple):
@@ -164,3 +167,43 @@ Event: TypeAlias = (
     | Measured
     | Searched
 )
+
+
+# What the reducer asks the executor to do.
+
+
+class Action(IntEnum):
+    """The kinds of effect."""
+
+    LAUNCH = auto()
+    """Spawn the stages in order. Answered by Spawned for each, up to a SpawnFailed."""
+    WITHDRAW = auto()
+    """Spawn no more stages."""
+    TERMINATE = auto()
+    KILL = auto()
+    TERMINATE_STRAY = auto()
+    KILL_STRAY = auto()
+    SEARCH = auto()
+    """Answered by Searched."""
+    SAMPLE = auto()
+    """Answered by Sampled."""
+    FLUSH_OUTPUT = auto()
+    """Read what the pipe holds now, and no more. Answered by OutputEnded."""
+    CLOSE_OUTPUT = auto()
+    CLOSE_WRITE_END = auto()
+    CLOSE_READ_ENDS = auto()
+    """Close our own read ends of the pipes that substituted stages write to. While we hold them, a
+    reader that leaves early cannot make its producer fail with a broken pipe."""
+    DISOWN = auto()
+    """Let what is left of the stage's group outlive the run and the interpreter."""
+    RELEASE = auto()
+    """Free the handle by which we could kill the stage's group. It may still be reaped later."""
+    FINISH = auto()
+
+
+class Effect(NamedTuple):
+    """One thing for the executor to do."""
+
+    action: Action
+    target: int = 0
+    """The index of a stage or an output, or the pid of a stray."""

@@ -19,11 +19,11 @@ much of the snapshot as there is.
 from enum import Enum, auto
 from typing import NamedTuple, TypeAlias
 
+from cuprum._core.deadlines import Deadline, earliest, soonest
 from cuprum._core.events import Sampled
 from cuprum._core.idle import judge
 from cuprum._core.limits import LONGEST_HOLD, Pace, Use, excess, pace_from, paced, snapshot_time
 from cuprum._core.state import Outcome, RunPhase, State
-from cuprum._core.timeouts import Deadline, earliest, soonest
 
 _PHASES_WITH_LIMITS = (RunPhase.RUNNING, RunPhase.DRAINING, RunPhase.STOPPING)
 _OUTCOMES_WITH_A_TREE = (Outcome.TIMED_OUT, Outcome.RESOURCE_LIMIT)

@@ -34,7 +34,8 @@ from collections.abc import Callable, Sequence
 from typing import Any, TypeAlias, TypeVar
 
 from cuprum._core import events
-from cuprum._core.effects import Action, Effect
+from cuprum._core.deadlines import Clock, Deadline, earliest, resolve_timeout_payload, soonest
+from cuprum._core.events import Action, Effect
 from cuprum._core.idle import judge
 from cuprum._core.limits import Excess, excess
 from cuprum._core.state import (
@@ -48,7 +49,6 @@ from cuprum._core.state import (
     Tree,
     TreePhase,
 )
-from cuprum._core.timeouts import Clock, Deadline, earliest, resolve_timeout_payload, soonest
 
 FIRST_SEARCH_GAP = 5_000_000
 LONGEST_SEARCH_GAP = 160_000_000

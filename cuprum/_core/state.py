@@ -3,9 +3,9 @@
 from enum import Enum, auto
 from typing import NamedTuple
 
+from cuprum._core.deadlines import Deadline, TimeoutPayload
 from cuprum._core.idle import IdleWatch
 from cuprum._core.limits import Excess, ResourceLimits
-from cuprum._core.timeouts import Deadline, TimeoutPayload
 
 
 class Outcome(Enum):

@@ -5,6 +5,7 @@ from enum import Enum, auto
 from typing import NamedTuple
 
 from cuprum._core.cuts import cut_of_run, cut_off_a_job, cut_outputs
+from cuprum._core.deadlines import Clock, Deadline
 from cuprum._core.events import Aborted, Cancelled
 from cuprum._core.requests import Request
 from cuprum._core.state import (
@@ -16,7 +17,6 @@ from cuprum._core.state import (
     State,
     TreePhase,
 )
-from cuprum._core.timeouts import Clock, Deadline
 
 _MOST_DOUBLINGS = 40
 

@@ -8,7 +8,7 @@ from typing import Literal, NamedTuple
 
 from cuprum._command.arguments import PathArg
 from cuprum._command.display import escape
-from cuprum._core.timeouts import soonest
+from cuprum._core.deadlines import soonest
 from cuprum._durable.directory import (
     RESULT,
     View,
@@ -19,7 +19,7 @@ from cuprum._durable.directory import (
 )
 from cuprum._durable.logs import read_log
 from cuprum._durable.stored_result import from_stored
-from cuprum._host.callbacks import Callback
+from cuprum._host.threads import Callback
 from cuprum._options.checks import Duration, count, nanoseconds, one_of
 from cuprum._results.errors import OutputLimitExceeded, RunLost
 from cuprum._results.result import Result

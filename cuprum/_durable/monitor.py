@@ -13,12 +13,12 @@ import time
 from contextlib import suppress
 
 from cuprum._command.display import describe
-from cuprum._core.timeouts import soonest
+from cuprum._core.deadlines import soonest
 from cuprum._durable.directory import Claim
 from cuprum._durable.logs import RunLogs
 from cuprum._durable.stored_result import to_stored
-from cuprum._durable.submission import Submission
-from cuprum._results.plain_data import timestamp
+from cuprum._durable.submit import Submission
+from cuprum._results.result import timestamp
 from cuprum._run.api import new_call
 from cuprum._run.call import Call
 from cuprum._run.planning import PlannedRun, RunRequest, label_of, plan_run

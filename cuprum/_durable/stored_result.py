@@ -11,11 +11,16 @@ from typing import Any
 
 from cuprum._core.state import Outcome
 from cuprum._results import errors
-from cuprum._results.error_record import ErrorRecord, PlainError
 from cuprum._results.excerpt import KeptOutput
-from cuprum._results.plain_data import private_fields
-from cuprum._results.result import Result, StageResult
-from cuprum._results.usage import ProcessInfo, Usage
+from cuprum._results.result import (
+    ErrorRecord,
+    PlainError,
+    ProcessInfo,
+    Result,
+    StageResult,
+    Usage,
+    private_fields,
+)
 
 _NOTHING = KeptOutput(b"", 0, 0)
 

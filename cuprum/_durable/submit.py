@@ -1,30 +1,34 @@
 """``submit``: checks a run in the host, and hands it to a monitor."""
 
+import copy
+import io
 import os
 import pickle
 import subprocess
 import sys
-from typing import Any, Unpack
+from dataclasses import fields
+from typing import Any, NamedTuple, Unpack
 
 from cuprum._command.arguments import PathArg
-from cuprum._command.command import Target, commands_of
+from cuprum._command.command import (
+    Command,
+    Target,
+    commands_of,
+    spec_of,
+)
+from cuprum._command.composition import Transform, flatten
 from cuprum._command.display import escape
 from cuprum._command.secrets import mask
 from cuprum._durable.directory import checked_path, refuse_where_unavailable
 from cuprum._durable.handle import DurableRun
-from cuprum._durable.submission import (
-    Submission,
-    packed,
-    refuse_what_needs_the_host,
-    settings_for_monitor,
-)
-from cuprum._engine.plan import MARK_VARIABLE
+from cuprum._engine.plan import MARK_VARIABLE, Connection, FilePlan, Route
 from cuprum._host import forks
 from cuprum._options.options import BlockingOptions
 from cuprum._options.settings import Settings
+from cuprum._options.values import File, Retry
 from cuprum._results.errors import CuprumError
-from cuprum._run.dry_run import DryRun
-from cuprum._run.planning import RunRequest, plan_run
+from cuprum._run.planning import PlannedRun, RunRequest, plan_run
+from cuprum._run.tracing import DryRun
 from cuprum._run.waiting import drive_to_the_end
 
 if sys.platform != "win32":
@@ -92,3 +96,106 @@ def _start_monitor() -> Any:
         "submit needs a Python that can import cuprum, and there is none: this application is "
         "frozen, or its environment has been removed"
     )
+
+
+# What the host hands to a monitor: the commands and their checked settings.
+#
+# They go through a pipe between two copies of the same code, and are never stored, so they can be a
+# pickle and hold secrets. The monitor cannot import the host's program, so whatever needs that is
+# refused here, by name.
+
+_PATHS_OF_OWN_DESCRIPTORS = ("/dev/std", "/dev/fd/", "/dev/tty", "/proc/self/")
+_PLAIN_KINDS: tuple[Any, ...] = (int, float, list, tuple)
+
+
+class Submission(NamedTuple):
+    """One durable run, as its monitor is asked for it."""
+
+    directory: str
+    commands: tuple[Command, ...]
+    settings: Settings
+    lc_ctype: str | None
+    """The host's ``LC_CTYPE``. Python may set one as the monitor starts, and the run must not
+    inherit that."""
+
+
+def settings_for_monitor(settings: Settings) -> Settings:
+    """Refuse the options that need the host. What a scope sets up for watching is passed over."""
+    for name in ("on_line", "echo", "terminal", "pass_fds"):
+        if name in settings.given and getattr(settings, name):
+            raise _needs_the_host(name)
+    if settings.retry is not None and settings.retry.when is not None:
+        raise _needs_the_host("retry with when")
+    if not isinstance(settings.input, bytes | None):
+        raise _needs_the_host("input from an iterator", "give text, bytes, or a Path as stdin")
+    if settings.given.get("mask_output") is False:
+        raise ValueError(
+            "mask_output=False does not work with submit(), whose logs are always masked; "
+            "send exact output to a Path or a File"
+        )
+    portable = copy.copy(settings)
+    vars(portable).update(echo=False, trace=False)
+    # Planning still needs the scope's via, to refuse one that would take its place by mistake.
+    options = {"via": settings.scope.options.get("via")}
+    portable.scope = settings.scope._replace(options=options, observers=())
+    # The values as they were given may be iterators that the checks have used up.
+    portable.given = {name: getattr(portable, name) for name in settings.given}
+    return portable
+
+
+def refuse_what_needs_the_host(planned: PlannedRun) -> None:
+    """The rest of the refusals, which can only be made once the streams have been routed."""
+    if planned.is_skipped:
+        raise ValueError("dry_run does not work with submit(), which gives a DurableRun")
+    for node in flatten(planned.request.commands):
+        if isinstance(node.command, Transform):
+            raise _needs_the_host("transform")
+        if spec_of(node.command).pass_fds:
+            raise _needs_the_host("pass_fds")
+    places: list[tuple[str, object]] = [(file.stream, file) for file in planned.plan.files]
+    for stage in planned.plan.stages:
+        places += zip(("stdin", "stdout", "stderr"), stage.descriptors.values(), strict=False)
+    for output, writers in zip(planned.plan.outputs, planned.writers, strict=True):
+        places += [(output.stream, writer) for writer in writers]
+    for stream, place in places:
+        if _is_the_hosts(place):
+            what = f"{stream} as INHERIT, an open file or a Python object"
+            raise _needs_the_host(what, "give a Path or DEVNULL, or leave it out")
+
+
+def _is_the_hosts(place: object) -> bool:
+    if isinstance(place, FilePlan):
+        return os.path.normpath(place.path).startswith(_PATHS_OF_OWN_DESCRIPTORS)
+    return not isinstance(place, Connection) or place.route in (Route.INHERIT, Route.DESCRIPTOR)
+
+
+def _needs_the_host(what: str, advice: str = "") -> ValueError:
+    problem = f"{what} does not work with submit(), since the run outlives this process"
+    return ValueError(f"{problem}; {advice}" if advice else problem)
+
+
+def packed(submission: Submission) -> bytes:
+    _Packer(buffer := io.BytesIO()).dump(submission)
+    return buffer.getvalue()
+
+
+class _Packer(pickle.Pickler):
+    """Sends a value of one of the host's own classes, such as a ``StrEnum``, as its plain value."""
+
+    def reducer_override(self, value: Any) -> Any:
+        module = type(value).__module__
+        if module in ("builtins", "cuprum") or module.startswith("cuprum._"):
+            return NotImplemented
+        if isinstance(value, os.PathLike):
+            from pathlib import PurePath
+
+            return PurePath, (os.fsdecode(value),)
+        if isinstance(value, str):
+            return str, (str.__str__(value),)
+        for ours in (File, Retry):
+            if isinstance(value, ours):
+                return ours, tuple(getattr(value, each.name) for each in fields(ours))
+        for kind in _PLAIN_KINDS:
+            if isinstance(value, kind):
+                return kind, (kind(value),)
+        return NotImplemented

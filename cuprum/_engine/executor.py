@@ -12,17 +12,14 @@ from itertools import groupby, repeat, starmap
 from typing import Any, ClassVar
 
 from cuprum._core import events, requests
-from cuprum._core.effects import Action
+from cuprum._core.events import Action
 from cuprum._core.idle import Work
 from cuprum._core.limits import Use
 from cuprum._core.meter import RunStepped
 from cuprum._core.prompts import Exchanged
 from cuprum._core.reducer import next_tick, step
 from cuprum._core.state import CleanupScope, PipePhase, RunPhase, State
-from cuprum._engine.input import Input
-from cuprum._engine.loop import Loop
 from cuprum._engine.meter import Meter, needs_a_meter
-from cuprum._engine.output import Outputs
 from cuprum._engine.shared import (
     Checkpoint,
     Happening,
@@ -34,8 +31,9 @@ from cuprum._engine.shared import (
     SharedRun,
     Signal,
 )
+from cuprum._engine.streams import Input, Outputs, Terminal
+from cuprum._engine.supervisor import Loop
 from cuprum._engine.system import Child, Member, Query, SearchResult
-from cuprum._engine.terminal import Terminal
 from cuprum._host import native
 
 SIGKILL = 9

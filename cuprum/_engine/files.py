@@ -9,7 +9,7 @@ from collections.abc import Callable
 from cuprum._engine.plan import FilePlan
 from cuprum._host import native
 from cuprum._host.files import is_readable, mode_of, status_of
-from cuprum._host.system_errors import suppress_system_errors
+from cuprum._host.signals import suppress_system_errors
 
 _BINARY = getattr(os, "O_BINARY", 0)
 _MOST_LINKS = 40

@@ -16,7 +16,7 @@ from cuprum._core.prompts import Activity, InputState
 from cuprum._core.state import CleanupScope, RemoteEnd
 from cuprum._core.usage import ProcessSample, Rusage
 from cuprum._engine.plan import Environment, Plan, PtyPlan, StagePlan
-from cuprum._host.callbacks import Callback
+from cuprum._host.threads import Callback
 
 Function: TypeAlias = Callable[[Iterator[bytes]], Generator[bytes, None, None]]
 """A stage that is no process: it is given its input, and yields its output."""

@@ -10,7 +10,7 @@ import sys
 from contextlib import suppress
 
 from cuprum._host import native
-from cuprum._host.system_errors import suppress_system_errors
+from cuprum._host.signals import suppress_system_errors
 
 _FD_SETSIZE = 1024
 

@@ -7,17 +7,17 @@ in a temporary file until the run's last attempt has ended, and is then copied o
 import os
 import sys
 from collections.abc import Callable, Sequence
+from contextlib import suppress
 from enum import Enum, auto
 from functools import partial
 from typing import NamedTuple, Protocol
 
-from cuprum._command.masking import StreamMasker
+from cuprum._command.secrets import StreamMasker
 from cuprum._core.state import PipePhase
-from cuprum._engine.errors import CannotWrite
+from cuprum._engine.errors import CannotWrite, naming_failed_writes
 from cuprum._engine.plan import FilePlan
 from cuprum._engine.shared import SharedRun
 from cuprum._io.sinks import LineCallback, LineTooLong, SharedOutput, SharedSink, Sink
-from cuprum._io.spool import Spool
 from cuprum._io.subscription import Subscription, next_chunk
 from cuprum._options.settings import Settings
 from cuprum._results.messages import RunView, label_prefix
@@ -226,3 +226,35 @@ def traced(line: str, settings: Settings) -> Sink | None:
         return None if sink.push() else sink
     except CannotWrite as error:  # There is no run yet, whose failure this could be.
         raise OSError(error.errno, os.strerror(error.errno), error.name) from None
+
+
+# Keeps a run's output until it is known where, and whether, it is to go.
+
+_MOST_IN_MEMORY = _PIECE_SIZE = 1 << 20
+
+
+class Spool:
+    """It is filled to the end, and then emptied. Large output goes to a file that has no name."""
+
+    def __init__(self) -> None:
+        import tempfile  # It is slow to import, and most programs never need it.
+
+        self._file = tempfile.SpooledTemporaryFile(_MOST_IN_MEMORY)  # noqa: SIM115
+        self._directory = os.environ.get("TMPDIR") or "the temporary directory"
+        self.is_used_up = False
+
+    def put(self, data: bytes, is_last: bool) -> None:
+        with naming_failed_writes(self._directory):
+            self._file.write(data)
+            if is_last:
+                self._file.seek(0)
+
+    def take(self) -> bytes:
+        """The next piece, which is empty at the end."""
+        data = self._file.read(_PIECE_SIZE)
+        self.is_used_up = not data
+        return data
+
+    def close(self) -> None:
+        with suppress(OSError):  # Closing flushes, which fails again if the disk is full.
+            self._file.close()

@@ -12,7 +12,7 @@ from enum import Enum
 from typing import NamedTuple, Protocol, TypeAlias, TypeVar
 
 from cuprum._io.subscription import FIRST_STEP, LONGEST_STEP, Subscription, TextAhead
-from cuprum._results.terminal_text import ShownText
+from cuprum._results.text import ShownText
 
 LOOK_BACK = 8192
 """How many characters of what has been searched a regex gets to see again as more comes."""

@@ -10,8 +10,7 @@ from cuprum._core.backpressure import READ_AHEAD
 from cuprum._core.state import PipePhase, RunPhase
 from cuprum._engine.shared import News, SharedRun
 from cuprum._engine.supervisor import Engine
-from cuprum._host.callbacks import Callback
-from cuprum._host.wakeup import AsyncWakeup, new_wakeup
+from cuprum._host.threads import AsyncWakeup, Callback, new_wakeup
 from cuprum._options.settings import Settings
 
 _ITEMS_AT_A_TIME = 256

@@ -11,8 +11,8 @@ from collections.abc import Sequence
 from operator import attrgetter
 from typing import NamedTuple
 
-from cuprum._engine.buffer import Buffer, Cursor
-from cuprum._host.callbacks import Callback
+from cuprum._engine.shared import Buffer, Cursor
+from cuprum._host.threads import Callback
 from cuprum._options.settings import Settings
 
 FIRST_STEP, LONGEST_STEP = 256, 32 << 10

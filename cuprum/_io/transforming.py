@@ -8,8 +8,8 @@ from itertools import chain
 from cuprum._command.composition import Transform
 from cuprum._io.lines import WholeLines
 from cuprum._options.settings import Settings
-from cuprum._results.decoding import new_decoder
 from cuprum._results.errors import OutputLimitExceeded
+from cuprum._results.text import new_decoder
 
 
 def apply(

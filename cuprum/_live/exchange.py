@@ -3,15 +3,14 @@
 from typing import NoReturn
 
 from cuprum._core.state import RunPhase
-from cuprum._host.callbacks import Callback, do_nothing
+from cuprum._host.threads import Callback, do_nothing
 from cuprum._io.lines import Lines, next_lines
 from cuprum._live import failed_waits
 from cuprum._live.reading import Streams, Waiter, skip_lines
 from cuprum._results import errors
 from cuprum._results.messages import command_of, message
 from cuprum._run.run import Run
-from cuprum._run.turns import Turns
-from cuprum._run.waiting import Steps, drive
+from cuprum._run.waiting import Steps, Turns, drive
 
 _DYING_TIME = 100_000_000
 

@@ -5,8 +5,8 @@ from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Any, cast
 
+from cuprum._core.deadlines import soonest
 from cuprum._core.state import RunPhase
-from cuprum._core.timeouts import soonest
 from cuprum._io.frames import (
     EOF,
     Expected,

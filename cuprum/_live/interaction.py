@@ -7,11 +7,11 @@ import tty
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 
-from cuprum._command.masking import StreamMasker
+from cuprum._command.secrets import StreamMasker
 from cuprum._core import prompts
 from cuprum._host import native
 from cuprum._host.files import is_writable
-from cuprum._host.system_errors import suppress_system_errors
+from cuprum._host.signals import suppress_system_errors
 from cuprum._run.run import Run
 
 _KEYBOARD, _SCREEN = 0, 1

@@ -11,12 +11,12 @@ from typing import TYPE_CHECKING, AnyStr, Literal, TypeAlias, cast
 from cuprum._core import events
 from cuprum._io.frames import Expected, Found
 from cuprum._io.lines import Lines, LineStyle
-from cuprum._io.reader import Reader
 from cuprum._live.exchange import Exchange
 from cuprum._live.files import InputFile, OutputFile
 from cuprum._live.framed_reads import FramedReads
 from cuprum._live.readiness import Readiness
 from cuprum._live.reading import (
+    Reader,
     ReaderKind,
     Streams,
     Waiter,
@@ -30,8 +30,7 @@ from cuprum._options.checks import Duration, flag, nanoseconds, signal_number
 from cuprum._options.options import Piece
 from cuprum._options.values import Pty
 from cuprum._results.messages import command_of
-from cuprum._results.result import Result
-from cuprum._results.usage import ProcessInfo, process_infos
+from cuprum._results.result import ProcessInfo, Result, process_infos
 from cuprum._run.run import Run
 from cuprum._run.waiting import Steps, T, drive, drive_to_the_end
 

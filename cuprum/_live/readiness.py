@@ -5,8 +5,8 @@ from collections.abc import Callable
 from inspect import isawaitable, iscoroutine
 from typing import NoReturn
 
+from cuprum._core.deadlines import soonest
 from cuprum._core.state import RunPhase
-from cuprum._core.timeouts import soonest
 from cuprum._io.frames import LOOK_BACK
 from cuprum._io.lines import Lines, LineStyle, any_overflowed, next_lines
 from cuprum._io.subscription import TextAhead
@@ -14,7 +14,7 @@ from cuprum._live import failed_waits
 from cuprum._live.reading import Streams
 from cuprum._options.checks import Duration, count, flag, nanoseconds, refuse_our_own
 from cuprum._results.errors import CuprumError
-from cuprum._results.terminal_text import without_escapes
+from cuprum._results.text import without_escapes
 from cuprum._run.run import Run
 from cuprum._run.waiting import Steps
 

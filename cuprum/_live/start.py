@@ -12,8 +12,7 @@ from cuprum._core import requests
 from cuprum._core.requests import InputProgress
 from cuprum._core.state import Outcome
 from cuprum._host import event_loops
-from cuprum._host.threads import in_main_thread, start_thread
-from cuprum._live import callbacks
+from cuprum._host.threads import AsyncWakeup, in_main_thread, new_wakeup, start_thread
 from cuprum._live.process import Process
 from cuprum._live.reading import Streams, Waiter, this_thread, this_waiter
 from cuprum._options.budget import current_budget
@@ -84,7 +83,7 @@ def _begin_blocking(
             run.user_code.feeder = None
         drive(run, run.until_spawned())
         if is_real and run.user_code.is_needed_unattended:
-            threads.append((callbacks.start_callback_thread(run), _CALLBACK_THREAD_EXIT))
+            threads.append((start_callback_thread(run), _CALLBACK_THREAD_EXIT))
         elif is_detached or not is_real:
             run.conclude_later()
         if is_real and feeder is not None:
@@ -149,15 +148,15 @@ class Starting:
         self._raise_unseen(error)
 
     async def __aenter__(self) -> Process:
-        from cuprum._run import awaiting, launch_queue
+        from cuprum._run import awaiting
 
         planned = self._planned
-        await launch_queue.wait_for_turn(planned.request.settings.timeout if planned else None)
+        await awaiting.wait_for_turn(planned.request.settings.timeout if planned else None)
         run = self._create_run(on_event_loop=True)
         try:
             await awaiting.drive(run, run.until_spawned())
             run.user_code.thread = threading.get_ident()
-            self._tasks.append(awaiting.Task(partial(callbacks.serve_on_event_loop, run)))
+            self._tasks.append(awaiting.Task(partial(serve_on_event_loop, run)))
             if run.async_feeder is not None:
                 self._tasks.append(awaiting.Task(run.async_feeder.feed_in_this_task))
             return self._process
@@ -216,3 +215,47 @@ def _stop_unfinished() -> None:
             run.user_code.thread = None  # Its loop will not run again.
         with suppress(Exception):
             drive(run, run.until_stopped())
+
+
+# Where a live run's sinks, callbacks and observers run while its caller is busy.
+#
+# For ``with start`` and ``detach`` that is a thread of its own. For ``async with`` it is the event
+# loop, on which a task looks after the run.
+
+_HEAD_START = 100_000_000
+_NO_THREAD_YET = -1
+
+
+def start_callback_thread(run: Run) -> threading.Thread:
+    run.user_code.thread = _NO_THREAD_YET
+    try:
+        thread = start_thread("cuprum-callbacks", partial(_serve_in_thread, run))
+        run.user_code.thread = thread.ident
+    except BaseException:  # The thread may never run, so whoever waits has to do its work.
+        run.user_code.thread = None
+        raise
+    run.notify()
+    return thread
+
+
+def _serve_in_thread(run: Run) -> None:
+    # A callback may use the Process, so let the caller get it first. We hold back until the caller
+    # waits on it, or for a moment.
+    wakeup, until = new_wakeup(), run.engine.now() + _HEAD_START
+    while run.user_code.thread == _NO_THREAD_YET or (
+        not run.is_waited_for and run.engine.now() < until
+    ):
+        wakeup.wait(0.001)
+    # If our start was interrupted, the caller serves the run. Two threads would reorder its events.
+    if run.user_code.thread is not None:
+        drive(run, run.until_result())
+
+
+async def serve_on_event_loop(run: Run, wakeup: AsyncWakeup) -> None:
+    """It waits in real time even in a simulation, whose own waits would let time pass."""
+    run.listeners.append(wakeup.notify)
+    while True:
+        again = run.poll()
+        if run.result is not None:
+            return
+        await wakeup.wait(None if again is None else (again - run.engine.now()) / 1e9)

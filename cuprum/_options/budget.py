@@ -1,7 +1,7 @@
 """Budgets: deadlines that follow the context, nest, and can be paused.
 
-The arithmetic is in ``_core/budget.py``. This file lets any thread, task or signal handler pause a
-budget while others read it. It uses no lock: a signal handler that interrupted the holder would
+The arithmetic is in ``_core/deadlines.py``. This file lets any thread, task or signal handler pause
+a budget while others read it. It uses no lock: a signal handler that interrupted the holder would
 wait for ever, and so would a child that was forked while another thread held it.
 
 Instead, a budget's state is a linked list of immutable versions. To change it, a writer finds the
@@ -19,8 +19,8 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import NamedTuple
 
-from cuprum._core import budget as core
-from cuprum._core.timeouts import Deadline, earliest
+from cuprum._core import deadlines as core
+from cuprum._core.deadlines import Deadline, earliest
 from cuprum._host import native
 from cuprum._host.event_loops import in_task
 from cuprum._options.checks import Duration, flag, nanoseconds

@@ -16,10 +16,9 @@ from typing import Any, NamedTuple
 from cuprum._command import arguments
 from cuprum._command.attributes import is_open
 from cuprum._engine.plan import Connection, FilePlan, Route
-from cuprum._host.system_errors import suppress_system_errors
+from cuprum._host.signals import suppress_system_errors
 from cuprum._options.checks import callback, refuse_our_own
-from cuprum._options.destinations import CallableSink, is_overwritten
-from cuprum._options.read_ahead import put_back
+from cuprum._options.destinations import CallableSink, is_overwritten, put_back
 from cuprum._options.settings import Settings
 from cuprum._options.values import File, Stream
 

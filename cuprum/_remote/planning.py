@@ -6,13 +6,13 @@ import sys
 from collections.abc import Callable, Mapping
 from functools import partial
 
+from cuprum._command.attributes import revealed
 from cuprum._command.command import (
     Command,
     FileArgument,
     spec_of,
 )
 from cuprum._command.composition import Transform
-from cuprum._command.environment import revealed
 from cuprum._command.secrets import reveal
 from cuprum._command.via import Inherited, Via, is_ssh, refuse_nesting
 from cuprum._engine.plan import MARK_VARIABLE, Connection, Environment, Plan, RemotePlan, StagePlan

@@ -20,16 +20,14 @@ from functools import partial
 from weakref import WeakValueDictionary
 
 from cuprum._core import remote
+from cuprum._core.deadlines import soonest
 from cuprum._core.remote import STDERR, STDOUT, Happened, LinkAction, LinkPhase, StreamPhase
 from cuprum._core.state import DIRECT_OUTPUT, RemoteTree
-from cuprum._core.timeouts import soonest
 from cuprum._engine.errors import CannotStart, CannotWrite, SpawnFailure
 from cuprum._engine.plan import Environment, Plan, Route, StagePlan, remote_mark
 from cuprum._engine.system import Descriptors, Exit
 from cuprum._host import native
-from cuprum._host.callbacks import Callback, do_nothing
-from cuprum._host.threads import start_raw_thread
-from cuprum._host.wakeup import PipeWakeup
+from cuprum._host.threads import Callback, PipeWakeup, do_nothing, start_raw_thread
 from cuprum._remote import protocol, ssh_client, streams
 from cuprum._system.posix.spawn import Spawn
 

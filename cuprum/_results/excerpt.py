@@ -9,10 +9,9 @@ import re
 from collections.abc import Collection, Iterable, Sequence
 from typing import NamedTuple
 
-from cuprum._command.masking import MASK, WHOLE, Cuts, Span, replaced, secrets_in, spans_in
 from cuprum._command.quoting import Codec
-from cuprum._results.decoding import new_decoder
-from cuprum._results.terminal_text import ShownText, as_displayed, without_escapes
+from cuprum._command.secrets import MASK, WHOLE, Cuts, Span, replaced, secrets_in, spans_in
+from cuprum._results.text import ShownText, as_displayed, new_decoder, without_escapes
 
 _REST_OF_A_COLOUR_CODE = re.compile(r"\[?[0-9;]*[mK]")
 _MARGIN_FOR_ESCAPES = 100

@@ -8,12 +8,11 @@ from dataclasses import replace
 from cuprum._command.display import describe, escape
 from cuprum._command.secrets import mask
 from cuprum._core.cuts import Cut, cut_of_run
+from cuprum._core.deadlines import Clock
 from cuprum._core.state import Outcome, StopReason
-from cuprum._core.timeouts import Clock
 from cuprum._core.verdict import lost_stage
 from cuprum._engine.errors import CannotStart, CannotWrite, SpawnFailure
 from cuprum._results import errors
-from cuprum._results.error_record import ErrorRecord, PlainError
 from cuprum._results.messages import (
     RunView,
     command_of,
@@ -27,7 +26,7 @@ from cuprum._results.messages import (
     stage_name,
     tree_lines,
 )
-from cuprum._results.result import Result
+from cuprum._results.result import ErrorRecord, PlainError, Result
 
 _BY_FAILURE = {
     SpawnFailure.NOT_FOUND: errors.ProgramNotFound,

@@ -9,14 +9,13 @@ import signal
 from collections.abc import Sequence
 
 from cuprum._command.display import describe, escape
-from cuprum._command.masking import Cuts, mask, spans_in_bytes
+from cuprum._command.secrets import Cuts, mask, spans_in_bytes
 from cuprum._core.state import Outcome, State
 from cuprum._core.verdict import unconfirmed_stages
 from cuprum._engine.plan import Plan
 from cuprum._engine.shared import SharedRun
 from cuprum._results.excerpt import readable
-from cuprum._results.result import Result
-from cuprum._results.usage import ProcessInfo
+from cuprum._results.result import ProcessInfo, Result
 
 _QUOTED_CHARACTERS = 2000
 _QUOTED_LINES = 10

@@ -1,17 +1,128 @@
 """What a run or a batch leaves behind. These are immutable values, which any thread may use."""
 
+from collections import defaultdict
+from collections.abc import Collection, Sequence
 from dataclasses import dataclass, field
+from datetime import UTC, datetime
 from functools import cached_property
-from typing import Any, Literal
+from typing import Any, Literal, NamedTuple, TypeAlias, cast
 
 from cuprum._command.display import describe, escape
-from cuprum._command.secrets import Secret, reveal
+from cuprum._command.secrets import Secret, mask, mask_arguments, reveal
 from cuprum._core.batch import Reason
 from cuprum._core.state import Outcome
-from cuprum._results.error_record import ErrorRecord
+from cuprum._core.usage import Figures, ProcessSample
 from cuprum._results.excerpt import KeptOutput, excerpt, omission_note, secrets_shown
-from cuprum._results.plain_data import result_as_dict
-from cuprum._results.usage import ProcessInfo, Usage
+
+# A run's error in the form that its result keeps.
+
+
+class PlainError(NamedTuple):
+    """An exception as plain data, with its secrets masked and without its ``result``."""
+
+    kind: type[Exception]
+    message: str
+    attributes: dict[str, Any]
+
+
+class ErrorRecord:
+    """What ``Result.error`` is made from.
+
+    Our errors refer to their result. If the result held one, that cycle would keep all the output
+    in memory until the next collection. So it holds the parts, and builds the error when asked.
+    """
+
+    def __init__(self, plain: PlainError, original: BaseException | None = None) -> None:
+        """``original`` is an exception that is not the run's own, such as that of a sink."""
+        self.plain = plain
+        self._original = original
+
+    def exception(self, result: object) -> BaseException:
+        if self._original is not None:
+            return self._original
+        kind, message, attributes = self.plain
+        if kind is OSError:
+            return OSError(attributes["errno"], attributes["strerror"], attributes["filename"])
+        error = kind(message)
+        for name, value in {**attributes, "result": result}.items():
+            setattr(error, name, value)
+        return error
+
+    def __reduce__(self) -> tuple[object, ...]:
+        # A result always pickles. Another's exception may not, and may hold a secret.
+        return ErrorRecord, (self.plain,)
+
+
+# What a run used, and what its processes were doing. These are values, for any thread.
+
+Wait: TypeAlias = Literal["input", "child", "pipe", "socket", "lock", "sleep"]
+
+
+@dataclass(frozen=True)
+class Usage:
+    """What a run or a stage used, descendants included. A figure that is not known is None."""
+
+    cpu_time: float | None = None
+    """Seconds of user and system time."""
+    peak_memory: int | None = None
+    """Bytes: the peak of its largest process or, if that is more, the most that a sample under
+    ``limits`` found in all of them together. It includes the clean pages of mapped files, which
+    do not count towards a limit."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class ProcessInfo:
+    """One process of a run, at one moment."""
+
+    pid: int
+    parent: int
+    name: str
+    """The program's name. A process can choose its own, so escape it before you print it."""
+    argv: tuple[str, ...] = field(repr=False)
+    """With the run's secrets masked. Empty if it could not be read."""
+    cpu_time: float
+    """Its own seconds so far, without those of its children."""
+    memory: int
+    """Its resident bytes, with all the pages that it shares."""
+    waiting_for: Wait | None
+    """``"input"`` (the run's stdin or terminal), ``"child"``, ``"pipe"``, ``"socket"``, ``"lock"``
+    or ``"sleep"``. None if it is running, or if that cannot be told."""
+
+
+def usage_from(figures: Figures) -> Usage:
+    cpu, peak = figures
+    return Usage(None if cpu is None else cpu / 1e9, peak)
+
+
+def process_infos(
+    samples: Sequence[ProcessSample], secrets: Collection[str]
+) -> tuple[ProcessInfo, ...]:
+    """Turn samples into public records, with each parent followed by its descendants."""
+    return tuple(
+        ProcessInfo(
+            pid=each.pid,
+            parent=each.parent,
+            name=mask(each.name, secrets),
+            argv=mask_arguments(each.argv, secrets),
+            cpu_time=each.counters.cpu / 1e9,
+            memory=each.counters.resident,
+            waiting_for=cast(Wait | None, each.waiting_for),
+        )
+        for each in _depth_first(samples)
+    )
+
+
+def _depth_first(samples: Sequence[ProcessSample]) -> list[ProcessSample]:
+    pids, children = {each.pid for each in samples}, defaultdict(list)
+    for each in samples:
+        children[each.parent].append(each)
+    stack = [each for each in reversed(samples) if each.parent not in pids]
+    ordered = []
+    while stack:
+        ordered.append(stack.pop())
+        stack += reversed(children.pop(ordered[-1].pid, []))
+    return ordered
+
 
 _UNKNOWN = Usage()
 
@@ -245,3 +356,70 @@ class Batch:
 
     def __repr__(self) -> str:
         return f"<Batch {self.reason}: {len(self.results)} runs, {len(self.failures)} failed>"
+
+
+# A result as plain data, for ``Result.to_dict``, ``--report`` and a durable run's directory.
+#
+# The last two are stored formats, so a key may be added here but never changes its meaning.
+
+
+def result_as_dict(result: Any) -> dict[str, Any]:
+    # Input that was sent while it ran may have added secrets since the arguments were masked.
+    secrets = [reveal(each) for each in result._secrets]
+    stages = [
+        {
+            "argv": [str(mask(word, secrets)) for word in stage.argv],
+            "pid": stage.pid,
+            "returncode": stage.returncode,
+            "terminated": stage.terminated,
+            "killed": stage.killed,
+            "usage": {**vars(stage.usage)},
+        }
+        for stage in result.stages
+    ]
+    blamed = result.failed_stage
+    deciding = stages[len(stages) - result._substituted - 1 if blamed is None else blamed]
+    error = None
+    if result._error is not None:
+        kind, message, _ = result._error.plain
+        error = {"type": kind.__name__, "message": message.partition("\n")[0]}
+    return {
+        "argv": [*deciding["argv"]],
+        "pid": deciding["pid"],
+        "label": result.label,
+        "outcome": result.outcome.value,
+        "ok": result.ok,
+        "returncode": result.returncode,
+        "error": error,
+        "clock": result._clock,
+        "limit": result._limit,
+        "start_time": None if result._start_time is None else timestamp(result._start_time),
+        "duration": result.duration,
+        "terminated": any(stage.terminated for stage in result.stages),
+        "killed": any(stage.killed for stage in result.stages),
+        "late": result.late,
+        "survivors": [*result.survivors],
+        "leftovers": [*result.leftovers],
+        "search_failed": result.search_failed,
+        "truncated": result.truncated,
+        "dropped": result.dropped,
+        "usage": {**vars(result.usage)},
+        "tree": [{**vars(process), "argv": [*process.argv]} for process in result.tree],
+        "failed_stage": blamed,
+        "stages": stages,
+        "earlier": [result_as_dict(attempt) for attempt in result.earlier],
+    }
+
+
+def private_fields(result: Any) -> dict[str, Any]:
+    """What a durable run stores beside those keys, so that the whole result can be rebuilt."""
+    fields = {"substituted": result._substituted}
+    fields["encoding"], fields["errors"] = result._codec
+    if result._error is not None:
+        kind, message, attributes = result._error.plain
+        fields["error"] = {"type": kind.__name__, "message": message, "attributes": attributes}
+    return fields
+
+
+def timestamp(seconds_since_epoch: float) -> str:
+    return datetime.fromtimestamp(seconds_since_epoch, UTC).isoformat(timespec="microseconds")

@@ -10,10 +10,10 @@ from cuprum._options.options import BlockingOptions, Options
 from cuprum._options.settings import Settings
 from cuprum._results.result import Result
 from cuprum._run.call import Call
-from cuprum._run.dry_run import DryRun
 from cuprum._run.planning import PlannedRun, RunRequest, plan_run
 from cuprum._run.retrying import Retrying
 from cuprum._run.run import Run
+from cuprum._run.tracing import DryRun
 from cuprum._run.waiting import drive_to_the_end
 
 
@@ -31,12 +31,12 @@ async def run(target: Target, /, **options: Unpack[Options]) -> Result:
     the tree is dead and reaped before the cancellation propagates.
     """
     # This imports anyio, for which a program that only makes blocking calls should not wait.
-    from cuprum._run import awaiting, launch_queue
+    from cuprum._run import awaiting
 
     planned = plan_run(
         RunRequest(commands_of(target), Settings("run", options), current_budget.get())
     )
-    await launch_queue.wait_for_turn(planned.request.settings.timeout)
+    await awaiting.wait_for_turn(planned.request.settings.timeout)
     return await awaiting.complete(new_call(planned, on_event_loop=True))
 
 

@@ -8,7 +8,7 @@ import os
 from collections.abc import Callable, Sequence
 from contextlib import suppress
 
-from cuprum._command.masking import StreamMasker
+from cuprum._command.secrets import StreamMasker
 from cuprum._core.requests import Request
 from cuprum._core.verdict import Commit, commits_files, verdict
 from cuprum._engine.errors import CannotWrite, naming_failed_writes
@@ -16,8 +16,7 @@ from cuprum._engine.files import RunFile
 from cuprum._engine.plan import FilePlan
 from cuprum._engine.shared import SharedRun
 from cuprum._host import native
-from cuprum._host.threads import try_in_raw_thread
-from cuprum._host.wakeup import LockWakeup
+from cuprum._host.threads import LockWakeup, try_in_raw_thread
 from cuprum._io.subscription import Subscription, next_chunk
 from cuprum._run.planning import PlannedRun
 

@@ -3,7 +3,7 @@
 from abc import ABC, abstractmethod
 
 from cuprum._engine.supervisor import Engine
-from cuprum._host.callbacks import Callback
+from cuprum._host.threads import Callback
 from cuprum._io.input import Feeder
 from cuprum._results.messages import RunView
 from cuprum._results.result import Result

@@ -7,17 +7,17 @@ it publishes, whose rules a feature need not know. Any thread may use a handle, 
 import stat
 
 from cuprum._core import events
+from cuprum._core.deadlines import Clock, Deadline
 from cuprum._core.idle import Work
 from cuprum._core.requests import InputProgress
 from cuprum._core.state import CleanupScope, StopReason
-from cuprum._core.timeouts import Clock, Deadline
 from cuprum._core.usage import ProcessSample
 from cuprum._engine.meter import new_snapshot
 from cuprum._engine.plan import FilePlan, Route
 from cuprum._engine.shared import Checkpoint, Heartbeat, News, Resize, SharedRun, Signal
 from cuprum._engine.supervisor import Engine
 from cuprum._engine.system import Activities, ProcessTree, Query, SearchResult, Snapshot
-from cuprum._host.system_errors import suppress_system_errors
+from cuprum._host.signals import suppress_system_errors
 from cuprum._io.input import GATHERING_TIME
 from cuprum._io.subscription import Subscription
 from cuprum._options.destinations import status_behind

@@ -10,7 +10,7 @@ from itertools import count
 from typing import Any, NamedTuple, TypeVar
 
 from cuprum._command import arguments, attributes
-from cuprum._command.attributes import ids_for
+from cuprum._command.attributes import ids_for, login_variables, pwd_variable, revealed
 from cuprum._command.command import (
     Command,
     FileArgument,
@@ -22,7 +22,6 @@ from cuprum._command.command import (
     spec_of,
 )
 from cuprum._command.composition import Transform, flatten
-from cuprum._command.environment import login_variables, pwd_variable, revealed
 from cuprum._command.secrets import mask, reveal, secrets_among
 from cuprum._core.state import CleanupScope, Policy
 from cuprum._engine.plan import (

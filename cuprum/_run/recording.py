@@ -7,12 +7,10 @@ from cuprum._core.backpressure import BACKLOG
 from cuprum._core.cuts import drops_unasked
 from cuprum._core.state import Outcome
 from cuprum._core.verdict import Verdict
-from cuprum._engine.buffer import Buffer, Capture
-from cuprum._engine.shared import SharedRun
+from cuprum._engine.shared import Buffer, Capture, SharedRun
 from cuprum._results import failures
 from cuprum._results.excerpt import KeptOutput
-from cuprum._results.result import Result, StageResult
-from cuprum._results.usage import Usage, process_infos, usage_from
+from cuprum._results.result import Result, StageResult, Usage, process_infos, usage_from
 from cuprum._run.planning import PlannedRun, label_of
 
 _NOTHING = KeptOutput(b"", 0, 0)

@@ -25,19 +25,18 @@ from enum import Enum, auto
 from functools import partial
 
 from cuprum._core import events, requests
+from cuprum._core.deadlines import Clock, Deadline, soonest
 from cuprum._core.idle import watch_from
 from cuprum._core.reducer import step
 from cuprum._core.requests import Interruption, Request
 from cuprum._core.state import Outcome, RunPhase, State, initial
-from cuprum._core.timeouts import Clock, Deadline, soonest
 from cuprum._core.verdict import Commit, raises, verdict
 from cuprum._engine.errors import CannotWrite
 from cuprum._engine.launch import Launch
-from cuprum._engine.loop import Loop
 from cuprum._engine.shared import SharedRun
+from cuprum._engine.supervisor import Loop
 from cuprum._host import event_loops, native
-from cuprum._host.callbacks import Callback, never
-from cuprum._host.threads import new_thread
+from cuprum._host.threads import Callback, never, new_thread
 from cuprum._remote.planning import remote_stage_makers
 from cuprum._results import failures
 from cuprum._results.messages import RunView

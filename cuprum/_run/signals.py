@@ -9,7 +9,7 @@ from types import FrameType, TracebackType
 from typing import Any
 
 from cuprum._core.state import RunPhase
-from cuprum._host import event_loops, native, shutdown
+from cuprum._host import event_loops, native, signals
 from cuprum._results.errors import Interrupted
 from cuprum._run.run import Run, active_runs
 
@@ -31,7 +31,7 @@ def handle_signals() -> AbstractContextManager[None]:
 
 
 def _was_typed(number: int) -> bool:
-    return number in _TYPED and shutdown.owns_the_keyboard()
+    return number in _TYPED and signals.owns_the_keyboard()
 
 
 class SignalHandlers:
@@ -83,15 +83,15 @@ class SignalHandlers:
     def _restore(self) -> None:
         for number, handler in self._previous.items():
             signal.signal(number, handler)
-        if self.received is not None and self.received in shutdown.signals:
-            shutdown.signals.remove(self.received)
+        if self.received is not None and self.received in signals.received:
+            signals.received.remove(self.received)
 
     def _stop(self, number: int, frame: FrameType | None) -> None:
         is_first = self.received is None
         self._latest = number
         if is_first:
             self.received = number
-            shutdown.signals.append(number)
+            signals.received.append(number)
         runs = _runs()
         shared = is_first and any(run.tree.shares_our_group() for run in runs)
         shared = shared and self._went_to_our_group(number)

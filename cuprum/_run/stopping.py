@@ -4,7 +4,7 @@ from cuprum._core import events, requests
 from cuprum._core.requests import Interruption, Request
 from cuprum._engine.shared import SharedRun
 from cuprum._engine.supervisor import Engine
-from cuprum._host import event_loops, shutdown
+from cuprum._host import event_loops, signals
 from cuprum._options.settings import Settings
 
 
@@ -56,7 +56,7 @@ class StopRequests:
         was_pressed = earlier is not None and event_loops.ctrl_c_count() > earlier
         if not was_pressed and not isinstance(error, KeyboardInterrupt):
             return Interruption.CANCELLATION
-        typed = self._shared.launch.shares_our_group() and shutdown.owns_the_keyboard()
+        typed = self._shared.launch.shares_our_group() and signals.owns_the_keyboard()
         return Interruption.TYPED_CTRL_C if typed else Interruption.CTRL_C
 
     # Host signals
@@ -71,7 +71,7 @@ class StopRequests:
 
     def for_earlier_host_signal(self) -> Request | None:
         """The request that keeps a run from starting, if the program is already shutting down."""
-        if (number := shutdown.signal_for_this_thread()) is None:
+        if (number := signals.signal_for_this_thread()) is None:
             return None
         self._for_host = number, events.Cancelled(self.engine.now())
         return self._for_host[1]

@@ -1,4 +1,4 @@
-"""The line that ``trace`` and ``dry_run`` print."""
+"""``trace`` and ``dry_run``: the line that shows a command, and the call that only prints it."""
 
 import os
 import shlex
@@ -13,10 +13,17 @@ from cuprum._command.composition import Transform
 from cuprum._command.display import one_line
 from cuprum._command.secrets import mask
 from cuprum._engine.plan import Connection, FilePlan, Route
+from cuprum._io.delivery import FULL_SINK_RETRY, traced
+from cuprum._io.sinks import Sink
 from cuprum._options.routing import OutputRoute, output_route
 from cuprum._options.settings import Settings
 from cuprum._remote.planning import remote_directory_of, via_of
+from cuprum._run.call import Call
 from cuprum._run.planning import PlannedRun, directory_of
+from cuprum._run.recording import skipped
+from cuprum._system.engines import current_engine
+
+# The line that ``trace`` and ``dry_run`` print.
 
 
 def trace_line(planned: PlannedRun) -> str:
@@ -78,3 +85,28 @@ def _files_of(output: OutputRoute) -> list[FilePlan]:
 
 def _quoted(file: FilePlan, secrets: frozenset[str]) -> str:
     return shlex.quote(mask(file.path, secrets))
+
+
+# A call that a dry run leaves out. It prints its command, and starts nothing.
+
+
+class DryRun(Call):
+    """All that it can wait for is room in the host's stderr."""
+
+    def __init__(self, planned: PlannedRun) -> None:
+        self.engine, self.listeners = current_engine(), []
+        self._planned = planned
+        self._stalled: Sink | None = None
+
+    def begin(self) -> None:
+        self._stalled = traced(trace_line(self._planned), self._planned.request.settings)
+
+    def poll(self) -> int | None:
+        if self._stalled is not None and not self._stalled.push():
+            return self.engine.now() + FULL_SINK_RETRY
+        self.result = self.result or skipped(self._planned, self.engine.now())
+        return None
+
+    def interrupt(self, interruption: BaseException) -> None:
+        if self._stalled is not None:
+            self._stalled.close()

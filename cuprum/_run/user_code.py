@@ -5,8 +5,7 @@ from contextlib import contextmanager
 
 from cuprum._core import requests
 from cuprum._engine.shared import SharedRun
-from cuprum._host.callbacks import Callback, do_nothing
-from cuprum._host.threads import in_main_thread
+from cuprum._host.threads import Callback, do_nothing, in_main_thread
 from cuprum._io.delivery import FULL_SINK_RETRY, Delivery, Progress
 from cuprum._io.input import Feeder
 from cuprum._results.messages import RunView

@@ -4,12 +4,14 @@ Such a generator looks at what it wants, and if that has not come it yields. The
 until the supervisor calls the subject's listeners. ``awaiting.py`` has the driver that awaits.
 """
 
-from collections.abc import Generator
+import os
+import threading
+from collections.abc import Callable, Generator, Iterator
+from contextlib import contextmanager
 from typing import Protocol, TypeAlias, TypeVar
 
 from cuprum._engine.supervisor import Engine
-from cuprum._host.callbacks import Callback
-from cuprum._host.wakeup import new_wakeup
+from cuprum._host.threads import Callback, new_wakeup
 
 T = TypeVar("T")
 Steps: TypeAlias = Generator[int | None, None, T]
@@ -89,3 +91,34 @@ def pick_exception(interruptions: list[BaseException]) -> BaseException:
     """The first, unless the user has since asked for the whole program to end."""
     exits = [each for each in interruptions if isinstance(each, KeyboardInterrupt | SystemExit)]
     return exits[-1] if exits else interruptions[0]
+
+
+# A queue in which threads and tasks take turns, for those that wait as generators.
+
+
+class Turns:
+    """First come, first served. A lock would not do, since a task must not block on one."""
+
+    def __init__(self, engine: Engine, listeners: list[Callback]) -> None:
+        """``listeners`` are called whenever a turn has ended."""
+        self.engine = engine
+        self.listeners = listeners
+        self._queues: dict[int, list[tuple[int, object]]] = {}
+        """One for each process, since the threads that were waiting do not survive a fork."""
+
+    @contextmanager
+    def place(self) -> Iterator[Callable[[], bool]]:
+        """Join the queue for the length of a block, which is given a test of whose turn it is."""
+        mine, queue = (threading.get_ident(), object()), self._queues.setdefault(os.getpid(), [])
+        try:
+            queue.append(mine)
+            yield lambda: queue[0] is mine
+        finally:
+            if mine in queue:
+                queue.remove(mine)
+            for listener in self.listeners.copy() if queue else ():
+                listener()
+
+    def has_this_thread(self) -> bool:
+        me = threading.get_ident()
+        return any(thread == me for thread, _ in self._queues.get(os.getpid(), []).copy())

@@ -13,10 +13,10 @@ from cuprum._command import arguments
 from cuprum._command.command import Argument, cmd
 from cuprum._core.cuts import cut_of_run
 from cuprum._core.requests import InputProgress
-from cuprum._core.state import Outcome
+from cuprum._core.state import Outcome, RunPhase
 from cuprum._core.verdict import unconfirmed_stages
 from cuprum._engine.errors import CannotStart
-from cuprum._engine.plan import Environment
+from cuprum._engine.plan import Environment, remote_mark
 from cuprum._host import event_loops
 from cuprum._host.threads import in_main_thread
 from cuprum._live.process import Process
@@ -28,7 +28,7 @@ from cuprum._options.following import context_outside_blocks
 from cuprum._options.options import BlockingOptions, Options
 from cuprum._options.routing import refuse_for_many_runs, routes_for
 from cuprum._options.settings import Settings, current_scope
-from cuprum._options.values import DEVNULL
+from cuprum._options.values import DEVNULL, PIPE
 from cuprum._remote.planning import refuse_local_options, remote_directory_of, via_of
 from cuprum._results.errors import ConnectionFailed, CuprumError, ProgramNotFound
 from cuprum._results.result import Result
@@ -36,15 +36,13 @@ from cuprum._run.api import complete, new_call
 from cuprum._run.call import Call
 from cuprum._run.planning import RunRequest, plan_run, secrets_of
 from cuprum._run.run import Run
-from cuprum._run.turns import Turns
-from cuprum._run.waiting import Steps, drive, drive_to_the_end
-from cuprum._session.cleanup_run import CleanupRun
+from cuprum._run.waiting import Steps, Turns, drive, drive_to_the_end
 from cuprum._session.script import Bash, Script
 from cuprum._session.state import State, is_variable
 from cuprum._system.engines import current_engine
 
 if sys.platform != "win32":
-    from cuprum._system.posix.programs import locate
+    from cuprum._system.posix.spawn import locate
 
 _NOT_FOR_DETACHED = ("timeout", "idle_timeout", "idle_on")
 _FOR_THE_EXIT_TRAP = (
@@ -355,3 +353,41 @@ class ShellSession:
                 self._current = None
                 if self._latest is script:  # There is no result, as in a dry run.
                     self._state, self._latest = script.outcome(None)[0], None
+
+
+# Makes sure that the background jobs of a session's scripts end when the session does.
+#
+# A job may outlive the script that started it, so that script's run cannot clean it up. The session
+# therefore starts one extra run, a bash that only waits on its stdin. Every script carries that
+# run's mark in its environment, as well as its own. When the extra run is stopped, the usual search
+# by mark finds every job that the scripts have left. If the host dies, the watcher finds them the
+# same way. As it ends, it removes the file in which the statuses of those jobs are noted.
+
+_SHARED_OPTIONS = ("grace", "drain", "stop_signal", "spare", "via")
+_WAIT = """trap '[[ ! -e $1 ]] || { trap "" TERM; command -p rm -f -- "$1"; }' EXIT; read line"""
+
+
+class CleanupRun:
+    """A session's extra run, which is started when the first script needs it."""
+
+    def __init__(self, bash: str, jobs_file: str, options: dict[str, Any]) -> None:
+        self.runs: list[Run] = []
+        """The last is the current run. There are earlier ones only if a script has killed them."""
+        self._command = cmd(bash, "-c", _WAIT, "cuprum-session", jobs_file, cwd="/")
+        self._options = {name: options[name] for name in _SHARED_OPTIONS if name in options}
+
+    def mark(self, in_main_block: bool) -> str:
+        """The mark for the next script to carry. This starts the run if it is not running."""
+        if not self.runs or self.runs[-1].state.phase is not RunPhase.RUNNING:
+            # Start it in an empty context, so that the caller's scopes and observers ignore it.
+            context_outside_blocks().run(self._start, in_main_block)
+        plan = self.runs[-1].plan
+        return remote_mark(plan.run_id, 0) if plan.policy.remote else plan.run_id
+
+    def _start(self, in_main_block: bool) -> None:
+        streams = {"stdin": PIPE, "stdout": DEVNULL, "stderr": DEVNULL}
+        is_remote = self._options.get("via") is not None  # Then bash is found in the remote PATH.
+        options = {**self._options, **streams, "leftovers": "all", "inherit_env": is_remote}
+        planned = plan_live_run(RunRequest((self._command,), Settings("shell_session", options)))
+        self.runs.append(Run(planned, in_main_block=in_main_block))
+        begin_detached(self.runs[-1])

@@ -12,7 +12,7 @@ from cuprum._host import forks
 if sys.platform == "win32":
     from cuprum._system.windows.system import WindowsSystem as HostSystem
 else:
-    from cuprum._system.posix.watcher.system import WatchedSystem as HostSystem
+    from cuprum._system.posix.watcher.process import WatchedSystem as HostSystem
 
 _real = ThreadedEngine(HostSystem)
 _stand_ins: list[Engine] = []

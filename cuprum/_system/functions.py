@@ -12,10 +12,15 @@ from typing import Any
 
 from cuprum._engine.system import Exit, Function
 from cuprum._host import native
-from cuprum._host.callbacks import Callback, do_nothing
 from cuprum._host.files import is_readable
-from cuprum._host.threads import start_raw_thread, start_thread
-from cuprum._host.wakeup import LockWakeup, has_green_threads
+from cuprum._host.threads import (
+    Callback,
+    LockWakeup,
+    do_nothing,
+    has_green_threads,
+    start_raw_thread,
+    start_thread,
+)
 
 _BLOCK = 256 << 10
 _FLUSH_GAP = 0.01

@@ -3,7 +3,7 @@
 from collections.abc import Collection
 from contextlib import suppress
 
-from cuprum._host.system_errors import suppress_system_errors
+from cuprum._host.signals import suppress_system_errors
 
 _REACHED_BY_LOOPBACK = ("127.0.0.1", "0.0.0.0", "::1", "::", "::ffff:127.0.0.1")
 

@@ -3,9 +3,8 @@
 from subprocess import DEVNULL, PIPE, STDOUT, CalledProcessError, CompletedProcess
 from typing import Any
 
-from cuprum.subprocess._arguments import PopenArguments
 from cuprum.subprocess._patches import honouring_patches
-from cuprum.subprocess._running import complete
+from cuprum.subprocess._running import PopenArguments, complete
 
 # Three of our frames lie between the user's code and ``complete``: the decorator, one of the six
 # functions, and one helper. An ``EncodingWarning`` needs that count to name the user's line.

@@ -42,7 +42,7 @@ _HOMES = {
     "cuprum.subprocess",
     "cuprum.subprocess._patches",
     "cuprum.subprocess._popen",
-    "cuprum.testing._standard",
+    "cuprum.testing._world",
 }
 
 _entered: ContextVar[frozenset[str]] = ContextVar("cuprum_patches", default=frozenset())

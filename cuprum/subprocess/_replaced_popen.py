@@ -16,9 +16,8 @@ from cuprum._options.checks import nanoseconds
 from cuprum._results.errors import CuprumError
 from cuprum._run.run import Run
 from cuprum._run.waiting import drive_to_the_end
-from cuprum.subprocess._arguments import PopenArguments
 from cuprum.subprocess._popen import popen_extending
-from cuprum.subprocess._running import StandardCall
+from cuprum.subprocess._running import PopenArguments, StandardCall
 
 
 def with_ours_beneath(subclass: type, ours: type) -> Any:

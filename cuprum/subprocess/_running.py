@@ -1,18 +1,181 @@
-"""Runs one call on the engine, and gives its result or its error the standard form."""
+"""Runs one standard call on the engine: its arguments, and then its result or error."""
 
 import io
 import os
+import shlex
 import subprocess
 import sys
 from contextlib import suppress
-from subprocess import PIPE, CompletedProcess, SubprocessError
+from dataclasses import KW_ONLY, dataclass
+from subprocess import DEVNULL, PIPE, STDOUT, CompletedProcess, SubprocessError
 from typing import Any
 
+from cuprum._command.command import Command, CommandSpec
+from cuprum._engine.plan import Connection, Route
+from cuprum._options.budget import current_budget
+from cuprum._options.routing import OutputRoute, Routes, has_to_be_read
+from cuprum._options.settings import Settings
 from cuprum._results import errors
 from cuprum._run.api import new_call
-from cuprum._run.planning import plan_run
+from cuprum._run.planning import RunRequest, plan_run
 from cuprum._run.waiting import drive_to_the_end
-from cuprum.subprocess._arguments import PopenArguments, translate
+
+# Turns the arguments of ``Popen`` into a request for a run.
+#
+# Whatever only the spawn needs is passed on to ``Popen`` as it came, to be checked and acted on by
+# the standard code. The engine is told just enough to supervise the run, and to show or simulate
+# it.
+
+_NOT_PASSED_ON = {"env", "universal_newlines", "text", "encoding", "errors"}
+
+
+@dataclass(repr=False)
+class PopenArguments:
+    """The arguments of one call, in the order that ``Popen`` takes them."""
+
+    args: Any
+    bufsize: Any = -1
+    executable: Any = None
+    stdin: Any = None
+    stdout: Any = None
+    stderr: Any = None
+    preexec_fn: Any = None
+    close_fds: Any = True
+    shell: Any = False
+    cwd: Any = None
+    env: Any = None
+    universal_newlines: Any = None
+    startupinfo: Any = None
+    creationflags: Any = 0
+    restore_signals: Any = True
+    start_new_session: Any = False
+    pass_fds: Any = ()
+    _: KW_ONLY
+    user: Any = None
+    group: Any = None
+    extra_groups: Any = None
+    encoding: Any = None
+    errors: Any = None
+    text: Any = None
+    umask: Any = -1
+    pipesize: Any = -1
+    process_group: Any = None
+
+
+def translate(given: PopenArguments, input: bytes | None, timeout: float | None) -> RunRequest:
+    popen = _popen_keywords(given)
+    cwd = None if given.cwd is None else os.fsdecode(given.cwd)
+    names = () if given.env is None else given.env.items()
+    env = tuple((os.fsdecode(name), os.fsdecode(value)) for name, value in names)
+    # Adding 0.0 to the timeout accepts what the standard module does: numbers, but not text.
+    settings = Settings(
+        "run",
+        {
+            **({} if timeout is None else {"timeout": timeout + 0.0}),
+            "retry": None,  # The standard functions run a command once, whatever a scope says.
+            "input": input,
+            "check": False,
+            "max_output": None,
+            "leftovers": "keep",
+            "inherit_env": given.env is None,
+            "terminal": not _leads_own_group(given),
+        },
+    )
+    if given.cwd is not None and (outer := settings.scope.cwd) is not None:
+        popen["cwd"] = os.path.join(outer, os.fsdecode(given.cwd))
+    command, routes = (
+        Command(CommandSpec(_argv(given, popen["args"]), cwd, env)),
+        _routes(given, settings),
+    )
+    for name, route in routes.outputs.items():
+        if route.writers:
+            popen.pop(name, None)
+    return RunRequest((command,), settings, current_budget.get(), routes=routes, popen=popen)
+
+
+def _popen_keywords(given: PopenArguments) -> dict[str, Any]:
+    popen = {name: value for name, value in vars(given).items() if name not in _NOT_PASSED_ON}
+    if not isinstance(given.args, str | bytes | os.PathLike):
+        popen["args"] = list(given.args)
+    if given.cwd is None:
+        del popen["cwd"]  # Passing None on would override a scope's directory.
+    for stream in ("stdin", "stdout", "stderr"):
+        if popen[stream] not in (None, STDOUT):
+            del popen[stream]  # The launch supplies the descriptor.
+    if given.pass_fds:
+        popen["pass_fds"] = tuple(given.pass_fds)
+        for number in map(int, popen["pass_fds"]):
+            if number >= 0:  # Popen has its own error for the others.
+                _check_open(number)
+    return popen
+
+
+def _leads_own_group(given: PopenArguments) -> bool:
+    """Whether the child leads a group that it cannot leave, and so may be signalled by group."""
+    if sys.platform == "win32":
+        return bool(given.creationflags & subprocess.CREATE_NEW_PROCESS_GROUP)
+    return bool(given.start_new_session)
+
+
+def _argv(given: PopenArguments, args: Any) -> tuple[str, ...]:
+    """The command as scopes, observers and the simulator see it. ``Popen`` gets the original."""
+    words = [os.fsdecode(word) for word in (args if isinstance(args, list) else [args])]
+    if sys.platform == "win32":
+        line = args if isinstance(args, str) else subprocess.list2cmdline(words)
+        if given.shell:
+            words = [os.environ.get("COMSPEC", "cmd.exe"), "/d", "/c", line]
+        elif isinstance(args, str):
+            # Windows lets a quote stay open to the end of the line, and shlex does not.
+            closed = line + '"' * (line.count('"') % 2)
+            splitter = shlex.shlex(closed, posix=True)
+            splitter.whitespace_split, splitter.quotes = True, '"'
+            splitter.escape = splitter.commenters = ""
+            words = list(splitter) or [line]
+    elif given.shell:
+        words = [os.fsdecode(given.executable or "/bin/sh"), "-c", *words]
+    if not words and given.executable is None:
+        raise IndexError("the list of arguments is empty")
+    return tuple(words or [os.fsdecode(given.executable)])
+
+
+def _routes(given: PopenArguments, settings: Settings) -> Routes:
+    def output(stream: Any, number: int) -> OutputRoute:
+        if stream == PIPE:
+            return OutputRoute(None, captured=True)
+        direct = _connection(stream, number)
+        # A scope may want the output masked, or watched for its idle limit.
+        if direct.route is not Route.DEVNULL and has_to_be_read("", direct, settings):
+            return OutputRoute(None, writers=(direct.number,))
+        return OutputRoute(direct)
+
+    if given.stdout == STDOUT:
+        raise ValueError("STDOUT can only be used for stderr")
+    return Routes(
+        None if given.stdin == PIPE else _connection(given.stdin, 0),
+        output(given.stdout, 1),
+        None if given.stderr == STDOUT else output(given.stderr, 2),
+    )
+
+
+def _connection(stream: Any, number: int) -> Connection:
+    if stream is None:
+        return Connection(Route.INHERIT, number)
+    if stream == DEVNULL:
+        return Connection(Route.DEVNULL)
+    descriptor = stream if isinstance(stream, int) else stream.fileno()
+    _check_open(descriptor)
+    return Connection(Route.DESCRIPTOR, descriptor)
+
+
+def _check_open(descriptor: int) -> None:
+    """Raise what ``Popen`` would for a closed descriptor.
+
+    It has to be checked early, since one of the run's own pipes could be given that free number.
+    """
+    os.fstat(descriptor)
+
+
+# Runs one call on the engine, and gives its result or its error the standard form.
 
 # If something else has reaped the child, its status is lost. The standard module then reports 0,
 # which claims a success that nobody saw. We report 255, as asyncio does.

@@ -12,7 +12,7 @@ from dataclasses import dataclass, field
 from cuprum._command.via import Via
 from cuprum._core.usage import Counters, ProcessSample, Rusage
 from cuprum._engine.system import Data, Exit, Function
-from cuprum._host.callbacks import Callback
+from cuprum._host.threads import Callback
 from cuprum.testing._actor import write_file
 from cuprum.testing._ends import End
 from cuprum.testing._script import HARMLESS_SIGNALS, Step

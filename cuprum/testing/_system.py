@@ -21,7 +21,7 @@ from cuprum._engine.system import (
     SearchResult,
     Snapshot,
 )
-from cuprum._host.callbacks import Callback, do_nothing
+from cuprum._host.threads import Callback, do_nothing
 from cuprum.testing._ends import End, FileEnd, Pipe, PipeEnd
 from cuprum.testing._matching import Behaviour
 from cuprum.testing._script import Script, steps_in_order

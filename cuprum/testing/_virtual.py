@@ -18,10 +18,10 @@ from collections import deque
 from collections.abc import Iterable
 
 from cuprum._core import events
-from cuprum._engine.loop import Loop, Supervised
 from cuprum._engine.shared import Message
+from cuprum._engine.supervisor import Loop, Supervised
 from cuprum._engine.system import Data
-from cuprum._host.wakeup import AsyncWakeup, LockWakeup, Wakeup
+from cuprum._host.threads import AsyncWakeup, LockWakeup, Wakeup
 from cuprum.testing._system import SimulatedSystem
 
 # How many turns of the event loop other tasks get, to reach a wait of their own, before time jumps.

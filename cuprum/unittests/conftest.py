@@ -9,7 +9,7 @@ from functools import partial
 import pytest
 
 import cuprum
-from cuprum._host import wakeup
+from cuprum._host import threads
 from cuprum.testing._leaks import no_leaks
 from cuprum.unittests import portable
 from cuprum.unittests.support import HOST_CALLS, NO_WAKE_UP, WINDOWS, on_loop
@@ -25,7 +25,7 @@ if "MUTANT_UNDER_TEST" in os.environ:
 os.environ.pop("PYTHONDONTWRITEBYTECODE", None)
 
 if NO_WAKE_UP:
-    wakeup.LONGEST_WAIT = 3600
+    threads.LONGEST_WAIT = 3600
 
 _NOT_THINNED = ("slow", "skip")
 LOOPS = ["asyncio", "selector"] if WINDOWS else ["asyncio", "uvloop", "trio"]

@@ -10,7 +10,7 @@ import time
 import warnings
 
 import cuprum
-from cuprum._host import wakeup
+from cuprum._host import threads
 
 # A blocking wait looks up ten times a second, which would hide a lost wake-up.
 NO_WAKE_UP = bool(os.environ.get("CUPRUM_TEST_NO_WAKE_UP"))
@@ -27,7 +27,7 @@ def prepare():
     faulthandler.dump_traceback_later(55, exit=True)
     warnings.filterwarnings("ignore", ".*multi-threaded", DeprecationWarning)
     if NO_WAKE_UP:
-        wakeup.LONGEST_WAIT = 3600
+        threads.LONGEST_WAIT = 3600
 
 
 def entry_point(way):

@@ -128,7 +128,7 @@ def imports_for(code):
     words = set(re.findall(r"\w+", code))
     names = sorted(words & set(cuprum.__all__) | {"run_sync"})
     lines = [f"from cuprum import {', '.join(names)}", *["import asyncio"] * ("asyncio" in words)]
-    lines += ["sys.modules['cuprum._host.wakeup'].LONGEST_WAIT = 3600"] * NO_WAKE_UP
+    lines += ["sys.modules['cuprum._host.threads'].LONGEST_WAIT = 3600"] * NO_WAKE_UP
     return "\n".join([*lines, ""])
 
 

@@ -12,7 +12,7 @@ from typing import IO, Any
 from cuprum._engine.plan import MARK_VARIABLE
 from cuprum._host import native
 from cuprum._host.c_environment import env_and_preexec_fn
-from cuprum._host.system_errors import suppress_system_errors
+from cuprum._host.signals import suppress_system_errors
 from cuprum._system import processes
 from cuprum._system.posix.search import PosixMember, find_descendants
 

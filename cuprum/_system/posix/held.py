@@ -24,7 +24,7 @@ from array import array
 from collections.abc import Collection
 from contextlib import suppress
 
-from cuprum._host.system_errors import suppress_system_errors
+from cuprum._host.signals import suppress_system_errors
 
 # A message has room for 253 descriptors, and a queue for about 270 messages.
 _BUCKET_SIZE = 128

@@ -9,8 +9,7 @@ import os
 from collections.abc import Container
 
 from cuprum._system import processes
-from cuprum._system.posix.child import unreaped
-from cuprum._system.posix.tree import PosixTree
+from cuprum._system.posix.tree import PosixTree, unreaped
 from cuprum._system.processes.table import Entry
 
 _NEARBY_PIDS = 1000

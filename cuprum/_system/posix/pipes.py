@@ -5,6 +5,7 @@ import fcntl
 import os
 import select
 import signal
+import stat
 import sys
 import termios
 import tty
@@ -14,11 +15,13 @@ from functools import partial
 from typing import NamedTuple
 
 from cuprum._core.prompts import InputState
+from cuprum._engine.errors import CannotStart, SpawnFailure
 from cuprum._engine.plan import PtyPlan
 from cuprum._engine.system import Data, PipeUse
 from cuprum._host import native
-from cuprum._host.callbacks import Callback
-from cuprum._host.system_errors import suppress_system_errors
+from cuprum._host.files import nameless_file
+from cuprum._host.signals import suppress_system_errors
+from cuprum._host.threads import Callback
 from cuprum._system.posix.held import HeldEnds
 from cuprum._system.posix.keyboard import Keyboard
 from cuprum._system.posix.poller import Poller
@@ -317,3 +320,48 @@ class SavedModes:
             # In the background the terminal is someone else's, and SIGTTOU would stop us.
             if self._terminal is not None and os.tcgetpgrp(self._terminal) == os.getpgrp():
                 termios.tcsetattr(self._terminal, termios.TCSANOW, self._modes)
+
+
+# Questions about the descriptors that a stage is given, and ways for it to open them by name.
+
+
+def has_reader(write_end: int) -> bool:
+    """Whether any process still has the pipe's other end open."""
+    poller = native.select.poll()
+    poller.register(write_end, native.select.POLLOUT)
+    # Linux reports a pipe with no reader as an error, and macOS as a hang-up.
+    unread = native.select.POLLERR | native.select.POLLHUP
+    return not any(events & unread for _, events in poller.poll(0))
+
+
+def data_file(data: bytes, ends: list[int]) -> int:
+    """A file that holds ``data`` and has no name. Its descriptor is added to ``ends``."""
+    with nameless_file("data") as file:
+        os.fchmod(file.fileno(), 0o600)  # ssh-keygen refuses a key that others could read.
+        with open(file.fileno(), "wb", closefd=False) as writer:
+            writer.write(data)
+            writer.seek(0)
+        return duplicate(file.fileno(), ends)
+
+
+def path_of(end: int) -> str:
+    """Some minimal systems, such as AWS Lambda, have ``/proc`` and no ``/dev/fd``."""
+    for path in (f"/dev/fd/{end}", f"/proc/self/fd/{end}"):
+        if os.access(path, os.F_OK):
+            return path
+    reason = (
+        f"as_file needs /dev/fd/{end}, which does not exist; on FreeBSD, mount fdescfs on /dev/fd, "
+        "and on Linux, mount /proc"
+    )
+    raise CannotStart(SpawnFailure.OTHER, reason, errno.ENOTSUP, None)
+
+
+def let_user_open(end: int, user: int) -> None:
+    """Linux checks permissions again when a process opens ``/dev/stdout`` or ``/dev/fd/N``."""
+    with suppress_system_errors():  # Then we cannot change user either, and the spawn will say so.
+        if stat.S_ISFIFO(os.fstat(end).st_mode):
+            # The stages at a pipe's two ends may run as different users. It has no name, so only
+            # a process that holds it can make use of this mode.
+            os.fchmod(end, 0o666)
+        else:
+            os.fchown(end, user, -1)

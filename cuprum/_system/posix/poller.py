@@ -9,9 +9,8 @@ from functools import partial
 from typing import Any
 
 from cuprum._host import native
-from cuprum._host.callbacks import Callback, do_nothing
 from cuprum._host.native import select
-from cuprum._host.wakeup import PipeWakeup
+from cuprum._host.threads import Callback, PipeWakeup, do_nothing
 
 _LONGEST_POLL = 86400 * 10**9
 _SHORTEST_GAP = 200_000

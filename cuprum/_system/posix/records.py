@@ -18,7 +18,7 @@ from typing import NamedTuple
 from cuprum._core.state import CleanupScope, Policy
 from cuprum._host import native
 from cuprum._host.files import nameless_file
-from cuprum._host.system_errors import suppress_system_errors
+from cuprum._host.signals import suppress_system_errors
 
 _SLOT = 16384  # It fits the longest path. What is not written of it takes no memory.
 _LIVE = b"\nlive "

@@ -27,8 +27,7 @@ from cuprum._engine.system import Query, SearchResult, Snapshot
 from cuprum._host import native
 from cuprum._system import processes
 from cuprum._system.posix import orphans, sampling
-from cuprum._system.posix.child import PosixChild, unreaped
-from cuprum._system.posix.tree import PosixTree
+from cuprum._system.posix.tree import PosixChild, PosixTree, unreaped
 from cuprum._system.processes.table import LONGEST_NAME, UNKNOWN, Entry, Identities, walk_tree
 
 _ROUNDS = 4

@@ -6,7 +6,7 @@ from contextlib import contextmanager
 
 from cuprum._core.state import CleanupScope
 from cuprum._engine.system import ProcessTree, Query
-from cuprum._host.system_errors import suppress_system_errors
+from cuprum._host.signals import suppress_system_errors
 from cuprum._system.posix.search import PosixMember, search_processes
 
 _MOST_ROUNDS = 10

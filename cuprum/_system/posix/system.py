@@ -7,13 +7,13 @@ from functools import partial
 from cuprum._engine.plan import Plan, PtyPlan, StagePlan
 from cuprum._engine.system import Activities, Exit, Function, ProcessTree
 from cuprum._host import native
-from cuprum._host.callbacks import Callback
-from cuprum._host.system_errors import suppress_system_errors
+from cuprum._host.signals import suppress_system_errors
+from cuprum._host.threads import Callback
 from cuprum._system import processes
 from cuprum._system.directories import check_cwd
 from cuprum._system.functions import FunctionThread
 from cuprum._system.ports import is_listening
-from cuprum._system.posix import programs, streams
+from cuprum._system.posix import pipes, spawn
 from cuprum._system.posix.held import HeldEnds
 from cuprum._system.posix.pipes import Pipes
 from cuprum._system.posix.poller import Poller
@@ -47,14 +47,14 @@ class PosixSystem:
     """What one supervisor holds of Linux, macOS or a BSD. Its thread makes and closes it."""
 
     now = staticmethod(native.time.monotonic_ns)
-    locate = staticmethod(programs.locate)
+    locate = staticmethod(spawn.locate)
     check_directory = staticmethod(check_cwd)
     is_listening = staticmethod(is_listening)
     search = staticmethod(search_processes)
-    has_reader = staticmethod(streams.has_reader)
-    data_file = staticmethod(streams.data_file)
-    path_of = staticmethod(streams.path_of)
-    let_user_open = staticmethod(streams.let_user_open)
+    has_reader = staticmethod(pipes.has_reader)
+    data_file = staticmethod(pipes.data_file)
+    path_of = staticmethod(pipes.path_of)
+    let_user_open = staticmethod(pipes.let_user_open)
 
     def __init__(self) -> None:
         self._poller = Poller()
@@ -112,7 +112,7 @@ class PosixSystem:
 
     def check_spawnable(self, stage: StagePlan, program: str, thoroughly: bool) -> None:
         if thoroughly:
-            programs.check_executable(stage, program)
+            spawn.check_executable(stage, program)
 
     def new_function(self, function: Function) -> FunctionThread:
         return _PosixFunction(function, self._pipes)

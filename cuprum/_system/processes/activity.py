@@ -10,7 +10,7 @@ import struct
 from collections.abc import Iterator, Sequence
 
 from cuprum._core.prompts import Activity, Wait
-from cuprum._host.system_errors import suppress_system_errors
+from cuprum._host.signals import suppress_system_errors
 from cuprum._system.processes import waits
 from cuprum._system.processes.proc_files import read, status
 

@@ -13,7 +13,7 @@ from cuprum._core.usage import Counters
 from cuprum._engine.plan import MARK_VARIABLE
 from cuprum._host import native
 from cuprum._host.files import status_of
-from cuprum._host.system_errors import suppress_system_errors
+from cuprum._host.signals import suppress_system_errors
 from cuprum._system.processes.table import UNKNOWN, Entry, Identities
 
 _EXEC_TRIES = 20

@@ -14,7 +14,7 @@ from cuprum._core.usage import Counters
 from cuprum._engine.plan import MARK_VARIABLE
 from cuprum._host import native
 from cuprum._host.files import mode_of, status_of
-from cuprum._system.processes import memory, recent, sockets
+from cuprum._system.processes import proc_files, recent, sockets
 from cuprum._system.processes.activity import activities
 from cuprum._system.processes.proc_files import (
     GONE_OR_HIDDEN,
@@ -43,9 +43,9 @@ class ProcTable:
     keeps_session_ids = True
     waiting_for = staticmethod(waiting_for)
     activities = staticmethod(activities)
-    peak = staticmethod(memory.peak)
-    unbacked = staticmethod(memory.unbacked)
-    share = staticmethod(memory.share)
+    peak = staticmethod(proc_files.peak)
+    unbacked = staticmethod(proc_files.unbacked)
+    share = staticmethod(proc_files.share)
     traffic = staticmethod(sockets.traffic)
 
     def __init__(self) -> None:

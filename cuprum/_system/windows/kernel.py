@@ -1,8 +1,14 @@
-"""The Win32 calls that we need. One that fails raises OSError, unless its result is the point."""
+"""The calls into kernel32 that Python lacks, with those for the console."""
 
 import ctypes
+import msvcrt
+from contextlib import suppress
 from ctypes import wintypes
 from typing import Any
+
+from cuprum._host.signals import suppress_system_errors
+
+# The Win32 calls that we need. One that fails raises OSError, unless its result is the point.
 
 _HANDLE, _DWORD, _BOOL, _POINTER = wintypes.HANDLE, wintypes.DWORD, wintypes.BOOL, wintypes.LPVOID
 _kernel32 = ctypes.WinDLL("kernel32", use_last_error=True)
@@ -51,3 +57,37 @@ NtResumeProcess.argtypes = (_HANDLE,)
 # No Win32 call tells whether a pipe's reader has left without writing to the pipe.
 NtQueryInformationFile = ctypes.WinDLL("ntdll").NtQueryInformationFile
 NtQueryInformationFile.argtypes = (_HANDLE, _POINTER, _POINTER, _DWORD, ctypes.c_int)
+
+
+# The console that we may share with a child.
+
+_BREAK = 1
+
+
+def attached() -> list[int]:
+    """The pids on our console: none, if we have none."""
+    capacity = GetConsoleProcessList((wintypes.DWORD * 1)(), 1) + 64
+    pids = (wintypes.DWORD * capacity)()
+    return list(pids[: GetConsoleProcessList(pids, capacity)])
+
+
+def send_break(group: int) -> bool:
+    """Whether it could be delivered. Aimed at a group that is not there, it may hit everyone."""
+    return group in attached() and bool(GenerateConsoleCtrlEvent(_BREAK, group))
+
+
+class SavedModes:
+    """The console's modes. A launch saves them, and the supervisor restores them."""
+
+    def __init__(self) -> None:
+        self._modes: dict[str, int] = {}
+        for name in ("CONIN$", "CONOUT$"):
+            with suppress_system_errors(), open(name, "r+b", 0) as device:
+                mode = wintypes.DWORD()
+                GetConsoleMode(msvcrt.get_osfhandle(device.fileno()), ctypes.byref(mode))
+                self._modes[name] = mode.value
+
+    def restore(self) -> None:
+        for name, mode in self._modes.items():
+            with suppress(OSError), open(name, "r+b", 0) as device:
+                SetConsoleMode(msvcrt.get_osfhandle(device.fileno()), mode)

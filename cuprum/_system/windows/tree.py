@@ -10,9 +10,9 @@ from cuprum._core.idle import Work
 from cuprum._core.usage import Counters, ProcessSample, Rusage
 from cuprum._engine.plan import MARK_VARIABLE, Plan, StagePlan
 from cuprum._engine.system import Descriptors, Exit, Probe, Query, Sample, SearchResult, Snapshot
-from cuprum._host.callbacks import Callback
-from cuprum._host.system_errors import suppress_system_errors
-from cuprum._system.windows import console
+from cuprum._host.signals import suppress_system_errors
+from cuprum._host.threads import Callback
+from cuprum._system.windows import kernel
 from cuprum._system.windows.jobs import JobObject
 from cuprum._system.windows.spawn import start_suspended
 
@@ -51,7 +51,7 @@ class WindowsChild:
         return Exit(self._process.returncode, lingers, rusage)
 
     def send(self, signal: int, whole_group: bool) -> None:
-        if signal and not (self._leads_group and console.send_break(self.pid)):
+        if signal and not (self._leads_group and kernel.send_break(self.pid)):
             self.job.end(_TERMINATED)  # There is no gentler way to reach it.
 
     terminate = send
@@ -93,7 +93,7 @@ class WindowsTree:
         self._plan = plan
         self._spawning: tuple[Any, JobObject] | None = None
         self._watched = watched
-        self._modes = console.SavedModes() if plan.terminal else None
+        self._modes = kernel.SavedModes() if plan.terminal else None
 
     def spawn(self, stage: StagePlan, program: str, descriptors: Descriptors) -> None:
         # Made in two steps, so that we have the object even if its constructor is interrupted.

@@ -1,10 +1,10 @@
 """PEP 316 contracts on the real core, for CrossHair to confirm over all paths."""
 
 from cuprum._core import events
-from cuprum._core.effects import Action, Effect
+from cuprum._core.deadlines import Clock, Deadline, TimeoutPayload, resolve_timeout_payload
+from cuprum._core.events import Action, Effect
 from cuprum._core.reducer import step, termination_targets
 from cuprum._core.state import CleanupScope, Outcome, Policy, RunPhase, Stage, StagePhase, initial
-from cuprum._core.timeouts import Clock, Deadline, TimeoutPayload, resolve_timeout_payload
 
 
 def captured_payload_is_used_as_it_is(

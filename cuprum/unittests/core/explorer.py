@@ -16,7 +16,8 @@ from typing import NamedTuple, get_args
 
 from cuprum._core import events
 from cuprum._core import meter as metering
-from cuprum._core.effects import Action
+from cuprum._core.deadlines import Clock, Deadline
+from cuprum._core.events import Action
 from cuprum._core.idle import Work, watch_from
 from cuprum._core.limits import ResourceLimits, Use, pace_from
 from cuprum._core.meter import MeterAction
@@ -36,7 +37,6 @@ from cuprum._core.state import (
     TreePhase,
     initial,
 )
-from cuprum._core.timeouts import Clock, Deadline
 from cuprum.unittests.core.blanks import BLANK, blanker, same_but_for_blanks, without_reading_blanks
 from cuprum.unittests.core.referee import (
     Books,

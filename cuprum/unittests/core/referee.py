@@ -10,7 +10,8 @@ from typing import NamedTuple
 from cuprum._core import events
 from cuprum._core import meter as metering
 from cuprum._core.cuts import Taker, unasked_cut
-from cuprum._core.effects import Action
+from cuprum._core.deadlines import Clock
+from cuprum._core.events import Action
 from cuprum._core.limits import LONGEST_HOLD
 from cuprum._core.meter import MeterAction
 from cuprum._core.reducer import next_tick, step
@@ -24,7 +25,6 @@ from cuprum._core.state import (
     StopReason,
     TreePhase,
 )
-from cuprum._core.timeouts import Clock
 from cuprum._core.verdict import Commit, commits_files, may_retry, raises, verdict
 from cuprum.unittests.core.blanks import BLANK, filled, same_but_for_blanks
 

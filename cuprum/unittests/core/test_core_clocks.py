@@ -3,10 +3,10 @@
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from cuprum._core import batch, budget
+from cuprum._core import batch, deadlines
+from cuprum._core.deadlines import Clock, Deadline
 from cuprum._core.idle import Work, judge, watch_from
 from cuprum._core.state import Outcome
-from cuprum._core.timeouts import Clock, Deadline
 
 seeded = settings(derandomize=True, deadline=None, max_examples=300)
 
@@ -17,16 +17,16 @@ seeded = settings(derandomize=True, deadline=None, max_examples=300)
 )
 def test_a_budget_is_spent_only_while_nobody_has_paused_it(length, moves):
     now, pauses, rusage = 1000, 0, 0
-    allowance = budget.grant(length, now)
+    allowance = deadlines.grant(length, now)
     for move in moves:
         if move == "tick":
             now, rusage = now + 1, rusage + (not pauses)
         elif move == "pause":
-            allowance, pauses = budget.pause(allowance, now), pauses + 1
+            allowance, pauses = deadlines.pause(allowance, now), pauses + 1
         elif pauses:
-            allowance, pauses = budget.resume(allowance, now), pauses - 1
-        left, limit = max(length - rusage, 0), budget.as_deadline(allowance)
-        assert budget.time_left(allowance, now) == left
+            allowance, pauses = deadlines.resume(allowance, now), pauses - 1
+        left, limit = max(length - rusage, 0), deadlines.as_deadline(allowance)
+        assert deadlines.time_left(allowance, now) == left
         if pauses and left:
             assert limit is None
         else:

@@ -3,6 +3,7 @@
 import pytest
 
 from cuprum._core import backpressure, events, requests
+from cuprum._core.deadlines import Clock, Deadline, TimeoutPayload, earliest
 from cuprum._core.events import FoundProcess
 from cuprum._core.idle import Work, watch_from
 from cuprum._core.limits import Use
@@ -17,7 +18,6 @@ from cuprum._core.state import (
     TreePhase,
     initial,
 )
-from cuprum._core.timeouts import Clock, Deadline, TimeoutPayload, earliest
 from cuprum._core.verdict import Commit, Verdict, commits_files, raises, verdict
 
 MS = 1_000_000

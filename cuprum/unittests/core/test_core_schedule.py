@@ -7,7 +7,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from cuprum._core import batch
-from cuprum._core.schedule import Schedule
+from cuprum._core.batch import Schedule
 from cuprum._core.state import Outcome
 
 

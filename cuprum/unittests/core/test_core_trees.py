@@ -3,8 +3,8 @@
 import pytest
 
 from cuprum._core import batch, events
+from cuprum._core.deadlines import Clock, Deadline
 from cuprum._core.state import CleanupScope, Outcome
-from cuprum._core.timeouts import Clock, Deadline
 from cuprum._core.verdict import Verdict, may_retry, retry_time, retry_wait, verdict
 from cuprum.unittests.core.test_core_examples import GROUPS, Run
 

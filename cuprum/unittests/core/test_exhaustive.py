@@ -3,10 +3,10 @@ from typing import NamedTuple
 import pytest
 
 from cuprum._core import cuts, events, meter, reducer
-from cuprum._core.effects import Action, Effect
+from cuprum._core.deadlines import Clock
+from cuprum._core.events import Action, Effect
 from cuprum._core.meter import MeterAction
 from cuprum._core.state import Outcome, PipePhase, Policy, RunPhase, StagePhase, State, TreePhase
-from cuprum._core.timeouts import Clock
 from cuprum._core.verdict import Commit, verdict
 from cuprum.unittests.core import explorer, referee
 from cuprum.unittests.core.blanks import blanker

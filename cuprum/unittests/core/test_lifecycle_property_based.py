@@ -15,12 +15,12 @@ from hypothesis.stateful import RuleBasedStateMachine, initialize, invariant, pr
 import cuprum
 from cuprum import Outcome, TimeoutExpired, cmd
 from cuprum._core import events
-from cuprum._core.effects import Action
+from cuprum._core.deadlines import Clock, Deadline, TimeoutPayload, resolve_timeout_payload
+from cuprum._core.events import Action
 from cuprum._core.idle import Work, watch_from
 from cuprum._core.limits import ResourceLimits, Use
 from cuprum._core.reducer import next_tick, termination_targets
 from cuprum._core.state import CleanupScope, Policy, RunPhase, StagePhase, initial
-from cuprum._core.timeouts import Clock, Deadline, TimeoutPayload, resolve_timeout_payload
 from cuprum._engine.system import System
 from cuprum.events import Finished, Signalled
 from cuprum.testing import Script, simulate

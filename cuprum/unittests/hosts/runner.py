@@ -15,10 +15,10 @@ def main(module, function, args, preparations, no_wake_up):
     for name in preparations:
         getattr(importlib.import_module("programs.before_import"), name)()
 
-    from cuprum._host import wakeup
+    from cuprum._host import threads
 
     if no_wake_up:
-        wakeup.LONGEST_WAIT = 3600
+        threads.LONGEST_WAIT = 3600
     getattr(importlib.import_module(f"programs.{module}"), function)(*args)
 
 

@@ -14,7 +14,7 @@ from cuprum.unittests.support import eventually, linux_only, on_loop, tuned_only
 @pytest.fixture
 def slow_launches(monkeypatch):
     """The order in which runs are launched. Each takes 3 ms, however busy the machine is."""
-    from cuprum._run import launch_queue, run
+    from cuprum._run import awaiting, run
 
     def begin(self, real=run.Run.begin):
         launched.append(self.view.label)
@@ -22,7 +22,7 @@ def slow_launches(monkeypatch):
 
     launched, clock = [], type("time", (), {"monotonic": lambda: len(launched) * 0.003})
     monkeypatch.setattr(run.Run, "begin", begin)
-    monkeypatch.setattr(launch_queue, "native", type("native", (), {"time": clock}))
+    monkeypatch.setattr(awaiting, "native", type("native", (), {"time": clock}))
     return launched
 
 

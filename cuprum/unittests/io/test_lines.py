@@ -7,11 +7,11 @@ from hypothesis import example, given, settings
 from hypothesis import strategies as st
 
 import cuprum
-from cuprum._engine.buffer import Buffer, Capture
+from cuprum._engine.shared import Buffer, Capture
 from cuprum._io.lines import Lines, LineStyle, next_lines
 from cuprum._io.subscription import Subscription
 from cuprum._options.settings import Settings
-from cuprum._results.decoding import new_decoder
+from cuprum._results.text import new_decoder
 from cuprum.testing import Script
 
 seeded = settings(derandomize=True, deadline=None, max_examples=400)

@@ -10,7 +10,7 @@ import cuprum
 from cuprum import PIPE, ProcessInfo, Secret, cmd, run_sync, shell
 from cuprum._core.usage import Counters, ProcessSample
 from cuprum._results.messages import tree_lines
-from cuprum._results.usage import process_infos
+from cuprum._results.result import process_infos
 from cuprum._system import processes
 from cuprum.unittests.limits.helpers import MB, exceeded, timed_out, with_proc
 from cuprum.unittests.support import GENEROUS, SOON, bare_program, eventually

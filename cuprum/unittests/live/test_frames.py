@@ -9,7 +9,7 @@ from hypothesis import example, given, settings
 from hypothesis import strategies as st
 
 from cuprum import CuprumError, start
-from cuprum._engine.buffer import Buffer
+from cuprum._engine.shared import Buffer
 from cuprum._io.frames import LOOK_BACK
 from cuprum._io.subscription import TextAhead
 from cuprum.testing import Script, simulate

@@ -24,7 +24,7 @@ from cuprum import (
     shell,
     start,
 )
-from cuprum._live import callbacks
+from cuprum._live import start as starting
 from cuprum._run import awaiting
 from cuprum.events import Started
 from cuprum.testing import Script
@@ -348,7 +348,7 @@ def test_a_process_that_its_caller_never_gets_is_stopped(entry, error, seen, mon
         with pytest.raises(error):
             await start(["sleep", 30]).__aenter__()
 
-    monkeypatch.setattr(callbacks, "start_thread", fail)
+    monkeypatch.setattr(starting, "start_thread", fail)
     monkeypatch.setattr(awaiting, "Task", fail)
     if entry == "async with":
         asyncio.run(enter())
@@ -361,7 +361,7 @@ def test_a_process_that_its_caller_never_gets_is_stopped(entry, error, seen, mon
 
 
 def test_events_stay_in_order_when_the_start_of_the_callback_thread_is_interrupted(monkeypatch):
-    def start_and_raise(name, target, real=callbacks.start_thread):
+    def start_and_raise(name, target, real=starting.start_thread):
         real(name, target)
         raise KeyboardInterrupt
 
@@ -371,7 +371,7 @@ def test_events_stay_in_order_when_the_start_of_the_callback_thread_is_interrupt
         names.append(type(event).__name__)
 
     names = []
-    monkeypatch.setattr(callbacks, "start_thread", start_and_raise)
+    monkeypatch.setattr(starting, "start_thread", start_and_raise)
     with cuprum.scope(observe=observe), pytest.raises(KeyboardInterrupt):
         cuprum.detach(["sleep", 30])
     assert (names[0], names[-1]) == ("Started", "Finished")
@@ -387,12 +387,12 @@ def test_a_callback_that_stops_its_own_process_costs_observers_no_event(seen):
 
 
 def test_a_finalizer_on_the_callback_thread_can_stop_the_run_before_any_callback(monkeypatch, seen):
-    def serve(run, real=callbacks._serve_in_thread):
+    def serve(run, real=starting._serve_in_thread):
         stopped.append(eventually(lambda: processes)[0].stop_sync())
         real(run)
 
     processes, stopped = [], []
-    monkeypatch.setattr(callbacks, "_serve_in_thread", serve)
+    monkeypatch.setattr(starting, "_serve_in_thread", serve)
     with start(["sleep", 30]) as process:
         processes.append(process)
         assert eventually(lambda: stopped)[0].outcome is Outcome.STOPPED

@@ -10,7 +10,7 @@ import pytest
 
 import cuprum
 from cuprum import PIPE, CommandFailed, Secret, shell, start
-from cuprum._engine.input import Input
+from cuprum._engine.streams import Input
 from cuprum._host import native
 from cuprum._system.posix import pipes
 from cuprum.unittests.support import GENEROUS, eventually, in_time, run_program

@@ -11,7 +11,7 @@ from hypothesis import strategies as st
 
 from cuprum import Keep, Secret, cmd, run_sync, shell
 from cuprum._results.excerpt import KeptOutput, excerpt, secrets_shown
-from cuprum._results.terminal_text import as_displayed
+from cuprum._results.text import as_displayed
 from cuprum.testing import Script
 from cuprum.unittests.support import program
 

@@ -14,8 +14,8 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from cuprum._command import matcher
-from cuprum._command.masking import StreamMasker, mask
-from cuprum._command.spellings import ESCAPE_STARTS, spellings
+from cuprum._command.secret_forms import ESCAPE_STARTS, spellings
+from cuprum._command.secrets import StreamMasker, mask
 
 quick = settings(derandomize=True, deadline=None, max_examples=150)
 splits = st.lists(st.integers(0, 300), max_size=30)

@@ -13,7 +13,7 @@ import pytest
 
 import cuprum
 from cuprum import events, subprocess
-from cuprum.subprocess._arguments import PopenArguments
+from cuprum.subprocess._running import PopenArguments
 from cuprum.unittests.support import (
     SOON,
     alive,

@@ -1,17 +1,21 @@
-"""Refuses what the runs of a batch cannot share without losing or mixing their data."""
+"""Whether a batch can take one more run: it must share no file unsafely, and needs descriptors."""
 
 import os
 import stat
+import sys
 
 from cuprum._engine.plan import Connection, FilePlan, Route
+from cuprum._host.signals import suppress_system_errors
 from cuprum._options.destinations import (
     identity_of,
     is_fifo,
     is_overwritten,
     status_behind,
 )
-from cuprum._options.rewinding import rewinds_for
 from cuprum._run.planning import PlannedRun
+from cuprum._run.retrying import rewinds_for
+
+# Refuses what the runs of a batch cannot share without losing or mixing their data.
 
 
 class Sharing:
@@ -51,3 +55,43 @@ def _is_used_up_by_reading(source: Connection | FilePlan | None) -> bool:
         return is_fifo(source)
     status = status_behind(source) if source and source.route is Route.DESCRIPTOR else None
     return status is not None and not stat.S_ISCHR(status.st_mode)  # A terminal, or /dev/null.
+
+
+# Whether the process has enough descriptors left for one more run.
+
+if sys.platform != "win32":
+    import resource
+
+_KEPT_FREE = 24  # For the supervisor, its searches, and the host's own callbacks.
+_PER_STAGE, _PER_RUN = 5, 10
+
+
+class DescriptorCounter:
+    """Estimates how many descriptors are free. Only the batch's caller uses it.
+
+    Counting them is slow. So we subtract what each run may need from the last count, and count
+    again only when half of that is gone, or when the estimate is too low for the next run.
+    """
+
+    def __init__(self) -> None:
+        self._last_count = self._free = 0
+
+    def reserve(self, stages: int) -> bool:
+        """Set aside the most that a run could need to start. Return False if too few are free."""
+        needed = _PER_STAGE * stages + _PER_RUN
+        if self._free < max(needed + _KEPT_FREE, self._last_count // 2):
+            self._last_count = self._free = _free_descriptors()
+        if self._free < needed + _KEPT_FREE:
+            return False
+        self._free -= needed
+        return True
+
+
+def _free_descriptors() -> int:
+    if sys.platform != "win32" and os.access("/dev/fd", os.R_OK):
+        if (limit := resource.getrlimit(resource.RLIMIT_NOFILE)[0]) > 0:
+            # The listing itself needs a descriptor, so it fails if none is free.
+            with suppress_system_errors():
+                return limit - len(os.listdir("/dev/fd"))
+            return 0
+    return sys.maxsize

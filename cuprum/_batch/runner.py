@@ -34,7 +34,7 @@ from cuprum._options.settings import Settings
 from cuprum._results.errors import BatchFailed, CuprumError, Interrupted
 from cuprum._results.result import Batch, Result
 from cuprum._run.api import new_call
-from cuprum._run.call import Call
+from cuprum._run.invocation import Invocation
 from cuprum._run.planning import PlannedRun, RunRequest, plan_run
 from cuprum._run.recording import skipped
 from cuprum._run.waiting import Steps, drive_to_the_end
@@ -134,7 +134,7 @@ class _Runner:
         self._sharing = Sharing()
         self._targets = iter(targets)
         self._results: list[Result | None] = []
-        self._running: dict[int, Call] = {}
+        self._running: dict[int, Invocation] = {}
         self._unstarted: dict[int, PlannedRun] = {}
         """Those that have been taken from the targets, and wait for others or for descriptors."""
         self._has_more_targets = True
@@ -263,7 +263,7 @@ class _Runner:
                 earliest = soonest(poll_at, earliest)
         return earliest
 
-    def _finished(self, index: int, call: Call, result: Result) -> None:
+    def _finished(self, index: int, call: Invocation, result: Result) -> None:
         self._results[index] = result
         was_stopping = core.stops_runs(self._tally)
         fired = None if call.view is None else call.view.state.fired

@@ -45,7 +45,7 @@ class StreamPhase(Enum):
     CUT = auto()
 
 
-class Happened(Enum):
+class SimpleEvent(Enum):
     """The events that carry no data."""
 
     READY = auto()
@@ -87,7 +87,7 @@ class Disconnected(NamedTuple):
     stream: int
 
 
-LinkEvent: TypeAlias = Happened | Status | StreamMoved | Disconnected | RemoteTree
+LinkEvent: TypeAlias = SimpleEvent | Status | StreamMoved | Disconnected | RemoteTree
 
 
 class LinkAction(Enum):
@@ -141,7 +141,9 @@ _ENDED_STREAM = (StreamPhase.CLOSED, StreamPhase.CUT)
 
 def step(link: Link, event: LinkEvent, now: int) -> tuple[Link, tuple[LinkAction, ...]]:
     out: _Out = []
-    if event is Happened.CLIENT_EXITED:  # Its pipes may still hold reports, so this proves nothing.
+    if (
+        event is SimpleEvent.CLIENT_EXITED
+    ):  # Its pipes may still hold reports, so this proves nothing.
         link = link._replace(client_exited=True)
     elif isinstance(event, Disconnected):
         link = link._replace(connected=link.connected - {event.stream})
@@ -149,13 +151,13 @@ def step(link: Link, event: LinkEvent, now: int) -> tuple[Link, tuple[LinkAction
         link = _while_connecting(link, event, now, out)
     elif link.phase is LinkPhase.OPEN:
         link = _while_open(link, event, now, out)
-    elif link.phase is LinkPhase.CLOSING and event in (Happened.TIMER, Happened.KILL):
+    elif link.phase is LinkPhase.CLOSING and event in (SimpleEvent.TIMER, SimpleEvent.KILL):
         link = _end(link, out)
     if link.phase is LinkPhase.OPEN:
         link = _advance(link, now, out)
     # After a kill there is no time to wait for a reader that holds the last of the output up.
     is_all_over = link.client_exited and (not link.connected or LinkAction.KILL in link.sent)
-    if link.phase is LinkPhase.CLOSING and (is_all_over or event is Happened.RELEASE):
+    if link.phase is LinkPhase.CLOSING and (is_all_over or event is SimpleEvent.RELEASE):
         link = _end(link, out)
     return link, tuple(out)
 
@@ -168,12 +170,12 @@ def ending_of(link: Link) -> tuple[int | None, RemoteEnd]:
 
 
 def _while_connecting(link: Link, event: LinkEvent, now: int, out: _Out) -> Link:
-    if event is Happened.READY:
+    if event is SimpleEvent.READY:
         return _send(link._replace(phase=LinkPhase.OPEN), LinkAction.START, out)
-    if event in (Happened.STOP, Happened.KILL, Happened.RELEASE):
+    if event in (SimpleEvent.STOP, SimpleEvent.KILL, SimpleEvent.RELEASE):
         link = _close(link._replace(tree=RemoteTree.GONE), now, out)
         return _send(link, LinkAction.KILL_CLIENT, out)
-    if event is Happened.BROKE or isinstance(event, Disconnected | Status):
+    if event is SimpleEvent.BROKE or isinstance(event, Disconnected | Status):
         return _close(link._replace(tree=RemoteTree.GONE, lost=True), now, out)
     return link
 
@@ -191,29 +193,29 @@ def _while_open(link: Link, event: LinkEvent, now: int, out: _Out) -> Link:
         case RemoteTree() if link.tree is not RemoteTree.GONE:
             # A sweep that was under way may answer after our stop, which goes further.
             return link if is_stopping and event is RemoteTree.LEFT else link._replace(tree=event)
-        case Happened.REFUSED:
+        case SimpleEvent.REFUSED:
             return link._replace(refused=True)
-        case Happened.JOB_STOPPED:
+        case SimpleEvent.JOB_STOPPED:
             return link._replace(stopped_a_job=True)
-        case Happened.INPUT_FAILED if link.returncode is None:
+        case SimpleEvent.INPUT_FAILED if link.returncode is None:
             return _lose(link, now, out)
-        case Happened.BROKE:
+        case SimpleEvent.BROKE:
             return _lose(link, now, out)
-        case Happened.SESSION_LOST if not is_stopping:
+        case SimpleEvent.SESSION_LOST if not is_stopping:
             # That remote side will kill the script after the grace. Ours has to terminate it first.
             return _lose(link, now, out)
         case Disconnected(stream) if _awaits_reports(link, stream):
             return _lose(link, now, out)
-        case Happened.STOP if not is_stopping:
+        case SimpleEvent.STOP if not is_stopping:
             tree = link.tree if link.tree is RemoteTree.GONE else None
             return _send(link._replace(tree=tree), LinkAction.STOP, out)
-        case Happened.KILL if is_stopping and LinkAction.KILL not in link.sent:
+        case SimpleEvent.KILL if is_stopping and LinkAction.KILL not in link.sent:
             # The run waits for ``drain`` more. We give up a little sooner, to end the client first.
             timer = None if link.drain is None else now + link.drain * 9 // 10
             return _send(link._replace(timer=timer), LinkAction.KILL, out)
-        case Happened.TIMER if LinkAction.KILL not in link.sent:
+        case SimpleEvent.TIMER if LinkAction.KILL not in link.sent:
             return _cut(link._replace(timer=None), _drained_streams(link))
-        case Happened.TIMER | Happened.RELEASE:
+        case SimpleEvent.TIMER | SimpleEvent.RELEASE:
             link = _close(_cut(link, (STDOUT, STDERR)), now, out)
             return _send(link, LinkAction.KILL_CLIENT, out)
     return link

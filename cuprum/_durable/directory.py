@@ -91,7 +91,7 @@ class Directory:
         os.close(self._descriptor)
 
 
-class Claim:
+class DirectoryClaim:
     """The monitor's hold on a directory. It ends only with the process."""
 
     def __init__(self, path: str, description: dict[str, object]) -> None:

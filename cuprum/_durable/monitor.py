@@ -14,13 +14,13 @@ from contextlib import suppress
 
 from cuprum._command.display import describe
 from cuprum._core.deadlines import soonest
-from cuprum._durable.directory import Claim
+from cuprum._durable.directory import DirectoryClaim
 from cuprum._durable.logs import RunLogs
 from cuprum._durable.stored_result import to_stored
 from cuprum._durable.submit import Submission
 from cuprum._results.result import timestamp
 from cuprum._run.api import new_call
-from cuprum._run.call import Call
+from cuprum._run.invocation import Invocation
 from cuprum._run.planning import PlannedRun, RunRequest, label_of, plan_run
 from cuprum._run.waiting import Steps, drive
 from cuprum._system.posix.watcher.process import open_in_every_watcher
@@ -53,7 +53,9 @@ class _Monitor:
     def run(self) -> None:
         _import_all_that_is_needed(self._planned)
         try:
-            self._claim = claim = Claim(self._submission.directory, _description(self._planned))
+            self._claim = claim = DirectoryClaim(
+                self._submission.directory, _description(self._planned)
+            )
         except OSError as error:
             self._answer(error)
             return
@@ -69,7 +71,7 @@ class _Monitor:
             claim.publish({"raises": call.error() is not None, "result": stored})
         self._answer((claim.id, False))
 
-    def _until_result(self, call: Call) -> Steps[None]:
+    def _until_result(self, call: Invocation) -> Steps[None]:
         look_at: int | None = 0
         call.begin()
         while True:

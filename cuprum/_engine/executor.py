@@ -22,11 +22,11 @@ from cuprum._core.state import CleanupScope, PipePhase, RunPhase, State
 from cuprum._engine.meter import Meter, needs_a_meter
 from cuprum._engine.shared import (
     Checkpoint,
-    Happening,
+    ControlMessage,
     Heartbeat,
     Message,
-    News,
-    Notice,
+    ProcessEvent,
+    ProcessEventKind,
     Resize,
     SharedRun,
     Signal,
@@ -141,19 +141,21 @@ class Executor:
         if self.shared.done:
             return
         match message:
-            case News.LAUNCH_ENDED:
+            case ControlMessage.LAUNCH_ENDED:
                 self._take_over_from_launch()
-            case News.STAGE_SPAWNED:
+            case ControlMessage.STAGE_SPAWNED:
                 self._adopt_new_stages()
                 self._set_timer()
-            case News.CURSOR_MOVED if self._outputs is not None:
+            case ControlMessage.CURSOR_MOVED if self._outputs is not None:
                 self._attempt(self._outputs.review_held)
-            case News.INPUT_ENDED if self._input is not None:
+            case ControlMessage.INPUT_ENDED if self._input is not None:
                 self._input.end()
             case Resize() if self._outputs is not None:
                 self._attempt(self._outputs.resize, *message)
-            case News.TERMINAL_HANDED_OVER | News.TERMINAL_TAKEN_BACK if self._terminal:
-                self._terminal.is_handed_over = message is News.TERMINAL_HANDED_OVER
+            case ControlMessage.TERMINAL_HANDED_OVER | ControlMessage.TERMINAL_TAKEN_BACK if (
+                self._terminal
+            ):
+                self._terminal.is_handed_over = message is ControlMessage.TERMINAL_HANDED_OVER
             case Checkpoint():
                 self._answer(message)
             case Signal():
@@ -182,7 +184,7 @@ class Executor:
             self._unreaped[index] = child
             if index == 0:
                 self._start_on_the_pipes()
-            self._notice(Happening.STARTED, index, child.pid)
+            self._report_event(ProcessEventKind.STARTED, index, child.pid)
             self._emit(events.Spawned(self._now(), index, child.pid))
             if index in self._unreaped:
                 reap = partial(self._reap, index)
@@ -223,7 +225,7 @@ class Executor:
             self._reap_all()
             for index, child in tuple(self._unreaped.items()):
                 self._attempt(child.send, number, whole_group)
-                self._notice(Happening.SIGNALLED, index, child.pid, number)
+                self._report_event(ProcessEventKind.SIGNALLED, index, child.pid, number)
 
     # Events from the system
 
@@ -254,7 +256,7 @@ class Executor:
             return
         shared = self.shared
         del self._unreaped[index]
-        self._notice(Happening.EXITED, index, child.pid, exit.returncode)
+        self._report_event(ProcessEventKind.EXITED, index, child.pid, exit.returncode)
         if child.pid and not shared.done:
             shared.ledger = shared.ledger.with_exit(shared.plan.processes.index(index), exit.rusage)
         use = _NO_USE if self._state.policy.limits is None else shared.ledger.use()
@@ -305,11 +307,11 @@ class Executor:
         else:
             self._meter.step(sampled)
 
-    def _notice(
-        self, what: Happening, stage: int | None, pid: int, value: int | None = None
+    def _report_event(
+        self, what: ProcessEventKind, stage: int | None, pid: int, value: int | None = None
     ) -> None:
         if self.shared.plan.observed and pid and not self.shared.done:
-            self.shared.notices.append(Notice(what, self._now(), stage, pid, value))
+            self.shared.process_events.append(ProcessEvent(what, self._now(), stage, pid, value))
             self.shared.notify()
 
     # Effects
@@ -325,22 +327,22 @@ class Executor:
         if child := self._unreaped.get(index):
             child.terminate(self._state.signal, not self._state.policy.stages_only)
             if self._state.signal:
-                self._notice(Happening.SIGNALLED, index, child.pid, self._state.signal)
+                self._report_event(ProcessEventKind.SIGNALLED, index, child.pid, self._state.signal)
 
     def _kill(self, index: int) -> None:
         if child := self._unreaped.get(index):
             child.kill()
-            self._notice(Happening.SIGNALLED, index, child.pid, SIGKILL)
+            self._report_event(ProcessEventKind.SIGNALLED, index, child.pid, SIGKILL)
 
     def _terminate_stray(self, pid: int) -> None:
         self._members[pid].terminate(self._state.signal)
         if self._state.signal:
-            self._notice(Happening.SIGNALLED, None, pid, self._state.signal)
+            self._report_event(ProcessEventKind.SIGNALLED, None, pid, self._state.signal)
 
     def _kill_stray(self, pid: int) -> None:
         if member := self._members.get(pid):
             member.kill()
-            self._notice(Happening.SIGNALLED, None, pid, SIGKILL)
+            self._report_event(ProcessEventKind.SIGNALLED, None, pid, SIGKILL)
 
     def _search(self, _: int) -> None:
         tree, scope = self.shared.launch.tree, self._state.tree.scope

@@ -153,7 +153,7 @@ class Capture:
 _QUOTABLE = 16 << 10
 
 
-class News(Enum):
+class ControlMessage(Enum):
     """The messages that carry nothing."""
 
     STAGE_SPAWNED = auto()
@@ -196,10 +196,12 @@ class Checkpoint:
         self.is_answered = False
 
 
-Message: TypeAlias = Checkpoint | Request | BudgetMoved | News | Signal | Resize | Heartbeat | bytes
+Message: TypeAlias = (
+    Checkpoint | Request | BudgetMoved | ControlMessage | Signal | Resize | Heartbeat | bytes
+)
 
 
-class Happening(Enum):
+class ProcessEventKind(Enum):
     """The kinds of notice."""
 
     STARTED = auto()
@@ -207,10 +209,10 @@ class Happening(Enum):
     EXITED = auto()
 
 
-class Notice(NamedTuple):
+class ProcessEvent(NamedTuple):
     """Something that the supervisor did or saw, for the caller's side to tell the observers."""
 
-    what: Happening
+    what: ProcessEventKind
     at: int
     stage: int | None
     pid: int
@@ -240,7 +242,7 @@ class SharedRun:
         self.buffers = [Buffer() for _ in self.plan.outputs]
         kept = (0, _QUOTABLE) if self.plan.logged else self.plan.keep
         self.captures = [Capture(*kept or (None,)) for _ in self.plan.outputs]
-        self.notices: deque[Notice] = deque()
+        self.process_events: deque[ProcessEvent] = deque()
         self.input_written = 0
         self.is_input_closed = False
         self.ledger = EMPTY_LEDGER
@@ -284,7 +286,7 @@ class SharedRun:
             wake(delay)
 
     def report_cursor_moved(self) -> None:
-        self.send(News.CURSOR_MOVED)
+        self.send(ControlMessage.CURSOR_MOVED)
 
     def notify(self) -> None:
         """Wake all who wait for this run."""

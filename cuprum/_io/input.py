@@ -8,7 +8,7 @@ from typing import Protocol
 
 from cuprum._core.backpressure import READ_AHEAD
 from cuprum._core.state import PipePhase, RunPhase
-from cuprum._engine.shared import News, SharedRun
+from cuprum._engine.shared import ControlMessage, SharedRun
 from cuprum._engine.supervisor import Engine
 from cuprum._host.threads import AsyncWakeup, Callback, new_wakeup
 from cuprum._options.settings import Settings
@@ -115,7 +115,7 @@ class Feeder:
     def _put(self, item: object, is_quick: bool = False) -> None:
         if item is _END:
             self._stop()
-            self._shared.send(News.INPUT_ENDED)
+            self._shared.send(ControlMessage.INPUT_ENDED)
             return
         self._shared.queue_input(self._encode(item))
         # If the iterable had its piece ready, more will follow, so they are left to gather. If it

@@ -16,7 +16,7 @@ from cuprum._io.lines import Lines
 from cuprum._io.subscription import take_bytes
 from cuprum._live import failed_waits
 from cuprum._live.exchange import Exchange
-from cuprum._live.reading import Claim, ReaderKind, Streams, this_thread
+from cuprum._live.reading import ReaderClaim, ReaderKind, Streams, this_thread
 from cuprum._results import errors
 from cuprum._results.messages import message
 from cuprum._run.run import Run
@@ -33,7 +33,7 @@ class OutputFile(io.BufferedIOBase):
     """What ``Process.reader`` returns. It buffers nothing, so other reads go on where it stops."""
 
     mode = "rb"
-    _claim: Claim | None = None
+    _claim: ReaderClaim | None = None
     """It stays None if the claim is refused, and the finalizer then has nothing to close."""
 
     def __init__(self, run: Run, streams: Streams, pipes: list[Lines]) -> None:

@@ -51,13 +51,15 @@ class ReaderKind(Enum):
     """``read`` or ``read_until``, whose caller is expected back for more, and cannot close it."""
 
 
-class Claim:
+class ReaderClaim:
     """Says that someone is reading these pipes, so the child has to wait for them.
 
     Only its reader changes it, but for ``close``, which a finalizer may call on any thread.
     """
 
-    def __init__(self, pipes: Sequence[Lines], kind: ReaderKind, claims: "set[Claim]") -> None:
+    def __init__(
+        self, pipes: Sequence[Lines], kind: ReaderKind, claims: "set[ReaderClaim]"
+    ) -> None:
         self.pipes = pipes
         self.kind = kind
         self.reader: Waiter | None = None
@@ -114,11 +116,11 @@ class Streams:
 
     def __init__(self, run: Run) -> None:
         self._run = run
-        self._claims: set[Claim] = set()
+        self._claims: set[ReaderClaim] = set()
         self._names: dict[Lines, str] = {}
         self._reads: dict[Lines, object] = {}
         """The read that is under way on each pipe."""
-        self._between_reads: dict[Lines, Claim] = {}
+        self._between_reads: dict[Lines, ReaderClaim] = {}
         self._file_pipes: Sequence[Lines] = ()
         """The pipes that the latest ``reader()`` was made for."""
         self._read_at_block_end: set[Lines] | None = None
@@ -179,7 +181,7 @@ class Streams:
 
     # Who the child waits for
 
-    def claim(self, pipes: Sequence[Lines], kind: ReaderKind) -> Claim:
+    def claim(self, pipes: Sequence[Lines], kind: ReaderKind) -> ReaderClaim:
         """For a new iterator or file, which has to ``hold`` it once it can be closed."""
         for other in self._claims.copy():
             shared = [pipe for pipe in pipes if pipe in other.pipes]
@@ -189,12 +191,14 @@ class Streams:
         self.let_child_run_on(pipes)
         if kind is ReaderKind.FILE:
             self._file_pipes = pipes
-        return Claim(pipes, kind, self._claims)
+        return ReaderClaim(pipes, kind, self._claims)
 
     def hold_child_until_next_read(self, pipes: Sequence[Lines], reader: Waiter) -> None:
         for pipe in pipes:
             if pipe not in self._between_reads:
-                self._between_reads[pipe] = Claim([pipe], ReaderKind.SINGLE_READS, self._claims)
+                self._between_reads[pipe] = ReaderClaim(
+                    [pipe], ReaderKind.SINGLE_READS, self._claims
+                )
             self._between_reads[pipe].note_read(reader)
 
     def let_child_run_on(self, pipes: Sequence[Lines]) -> None:
@@ -237,7 +241,7 @@ class Streams:
             for claim in stalled:
                 claim.hold()
 
-    def _let_go(self, waiter: Waiter, for_ever: bool, but: Sequence[Lines]) -> list[Claim]:
+    def _let_go(self, waiter: Waiter, for_ever: bool, but: Sequence[Lines]) -> list[ReaderClaim]:
         stalled = [
             claim
             for claim in self._claims.copy()

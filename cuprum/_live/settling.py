@@ -27,7 +27,7 @@ _UNFINISHED_ESCAPE = re.compile(rb"\x1b(?:\[[0-?]*[ -/]*|[\]PX^_][^\x07\x1b\n]*\
 _LONGEST_ESCAPE = 4096
 
 
-class PipeNews:
+class UnreportedOutput:
     """It keeps the two ends of what is new. For the caller's side, one reader at a time.
 
     A report may fall in the middle of a character, an escape sequence or a secret. None of those
@@ -122,7 +122,7 @@ class Settling:
         self._exchange = exchange
         self._run = run
         self._pipes = pipes
-        self._news: list[PipeNews] | None = None
+        self._unreported: list[UnreportedOutput] | None = None
         self._callers: list[object] = []
 
     def settle(self, timeout: Duration, quiet: Duration, limit: int) -> Steps[Settled]:
@@ -141,23 +141,27 @@ class Settling:
                     f"another thread or task is in settle() for {command_of(run.view)}, and each "
                     "would take the other's text"
                 )
-            news = self._news = self._news or self._subscribe()
-            reason = yield from self._wait(news, deadline, window, limit)
-            return self._report(news, reason, limit)
+            unreported = self._unreported = self._unreported or self._subscribe()
+            reason = yield from self._wait(unreported, deadline, window, limit)
+            return self._report(unreported, reason, limit)
         finally:
             self._callers.remove(me)
 
-    def _subscribe(self) -> list[PipeNews]:
-        news = []
+    def _subscribe(self) -> list[UnreportedOutput]:
+        unreported = []
         for pipe in self._pipes:
             pipe.consume_taken()
             source = pipe.source.copy_at(pipe.source.place)
             source.open()
-            news.append(PipeNews(source, self._run.secrets))
-        return news
+            unreported.append(UnreportedOutput(source, self._run.secrets))
+        return unreported
 
     def _wait(
-        self, news: list[PipeNews], deadline: int | None, window: int | None, limit: int
+        self,
+        unreported: list[UnreportedOutput],
+        deadline: int | None,
+        window: int | None,
+        limit: int,
     ) -> Steps[SettleReason]:
         run = self._run
         run.is_waited_for = True
@@ -168,7 +172,7 @@ class Settling:
             again = run.poll()
             is_at_prompt = run.result is None and (yield from prompt.check(deadline))
             is_over = run.result is not None
-            for each in news:
+            for each in unreported:
                 each.gather(max(limit * _BYTES_PER_CHARACTER, _LEAST_KEPT))
             if is_over:
                 return SettleReason.EXITED
@@ -181,7 +185,9 @@ class Settling:
             next_look = soonest(prompt.due, None if silence is None else silence.due)
             yield soonest(soonest(again, deadline), next_look)
 
-    def _report(self, news: list[PipeNews], reason: SettleReason, limit: int) -> Settled:
+    def _report(
+        self, unreported: list[UnreportedOutput], reason: SettleReason, limit: int
+    ) -> Settled:
         run = self._run
         result = run.result if reason is SettleReason.EXITED else None
         run.is_error_seen |= result is not None
@@ -189,7 +195,7 @@ class Settling:
         is_waiting = reason is not SettleReason.RUNNING
         pipes = [
             each.take(is_waiting=is_waiting, is_over=result is not None, is_cut=is_cut)
-            for each in news
+            for each in unreported
         ]
         return Settled(
             reason, excerpt(pipes, limit, run.settings.encoding, frozenset(run.secrets)), result

@@ -21,7 +21,7 @@ from weakref import WeakValueDictionary
 
 from cuprum._core import remote
 from cuprum._core.deadlines import soonest
-from cuprum._core.remote import STDERR, STDOUT, Happened, LinkAction, LinkPhase, StreamPhase
+from cuprum._core.remote import STDERR, STDOUT, LinkAction, LinkPhase, SimpleEvent, StreamPhase
 from cuprum._core.state import DIRECT_OUTPUT, RemoteTree
 from cuprum._engine.errors import CannotStart, CannotWrite, SpawnFailure
 from cuprum._engine.plan import Environment, Plan, Route, StagePlan, remote_mark
@@ -110,7 +110,7 @@ class RemoteStage:
                 start_raw_thread(do_nothing, partial(copier.run, client_gone))
             start_raw_thread(do_nothing, self._main)
         except BaseException:
-            self._post(Happened.RELEASE)
+            self._post(SimpleEvent.RELEASE)
             self._frames.close()
             self._client_alive.close()
             raise
@@ -137,14 +137,14 @@ class RemoteStage:
     def terminate(self, signal: int, whole_group: bool) -> None:
         # With 0 the terminal is said to have sent SIGINT already, but it cannot reach that far.
         self._stop_signal = signal or 2
-        self._post(Happened.STOP)
+        self._post(SimpleEvent.STOP)
 
     def kill(self) -> None:
-        self._post(Happened.STOP)
-        self._post(Happened.KILL)
+        self._post(SimpleEvent.STOP)
+        self._post(SimpleEvent.KILL)
 
     def release(self) -> None:
-        self._post(Happened.RELEASE)
+        self._post(SimpleEvent.RELEASE)
 
     def send(self, signal: int, whole_group: bool) -> None:
         frame = f"signal{'-group' * whole_group} {protocol.signal_name(signal)}"
@@ -177,7 +177,7 @@ class RemoteStage:
                 self._turn()
             except Exception as error:
                 self._fail(error)
-                self._step(Happened.RELEASE)
+                self._step(SimpleEvent.RELEASE)
         self._input.close()
         for copier in self._copiers:
             copier.is_wanted = False
@@ -219,9 +219,9 @@ class RemoteStage:
         if self.link.phase is LinkPhase.CONNECTING:
             self._start_if_ready()
         elif self._outer is not None and self._outer.link.lost:
-            self._step(Happened.SESSION_LOST)
+            self._step(SimpleEvent.SESSION_LOST)
         if self.link.timer is not None and _now() >= self.link.timer:
-            self._step(Happened.TIMER)
+            self._step(SimpleEvent.TIMER)
         if self.link.takes_input:
             self._send(*self._input.next_frame(_now()))
             while self._postponed_frames:
@@ -237,7 +237,7 @@ class RemoteStage:
 
     def _fail(self, error: Exception) -> None:
         self.error = self.error or error.with_traceback(None)
-        self._step(Happened.BROKE)
+        self._step(SimpleEvent.BROKE)
 
     def _on_report(self, stream: int, report: list[str] | Exception) -> None:
         match report:
@@ -259,22 +259,22 @@ class RemoteStage:
                 self._step(RemoteTree[tree.upper()])
             case ["refused", why]:
                 self.error = _refusal(why, self._stage)
-                self._step(Happened.REFUSED)
+                self._step(SimpleEvent.REFUSED)
             case ["job-stopped"]:
-                self._step(Happened.JOB_STOPPED)
+                self._step(SimpleEvent.JOB_STOPPED)
             case ["unwritten", number]:
                 self._on_failed_write(stream, int(number))
             case ["broken", "stdout"] if self._is_stdout_unread:
                 self._step(remote.StreamMoved(STDOUT, StreamPhase.CLOSED))
             case ["unfed"]:
-                self._step(Happened.INPUT_FAILED)
+                self._step(SimpleEvent.INPUT_FAILED)
             case ["disconnected"]:
                 self._client_check = _SHORTEST_CLIENT_CHECK
                 if stream == STDOUT and self._is_stdout_unread:
                     self._step(remote.StreamMoved(STDOUT, StreamPhase.CLOSED))
                 self._step(remote.Disconnected(stream))
             case _:
-                self._step(Happened.BROKE)
+                self._step(SimpleEvent.BROKE)
 
     def _on_failed_write(self, stream: int, number: int) -> None:
         """If the next stage has left, the program gets a broken pipe, as a local one would.
@@ -299,7 +299,7 @@ class RemoteStage:
         if outer is LinkPhase.CONNECTING:
             self._client_check = _OUTER_RUN_CHECK
         else:
-            self._step(Happened.READY if outer is LinkPhase.OPEN else Happened.BROKE)
+            self._step(SimpleEvent.READY if outer is LinkPhase.OPEN else SimpleEvent.BROKE)
 
     def _check_client(self) -> None:
         self._client_check = min(self._client_check * 3 // 2, _LONGEST_CLIENT_CHECK)
@@ -311,7 +311,7 @@ class RemoteStage:
                 return
             self.client_returncode = os.waitstatus_to_exitcode(status)
         self._client_alive.close()
-        self._step(Happened.CLIENT_EXITED)
+        self._step(SimpleEvent.CLIENT_EXITED)
 
     # Frames
 

@@ -9,7 +9,7 @@ from cuprum._options.budget import current_budget
 from cuprum._options.options import BlockingOptions, Options
 from cuprum._options.settings import Settings
 from cuprum._results.result import Result
-from cuprum._run.call import Call
+from cuprum._run.invocation import Invocation
 from cuprum._run.planning import PlannedRun, RunRequest, plan_run
 from cuprum._run.retrying import Retrying
 from cuprum._run.run import Run
@@ -45,7 +45,7 @@ def new_call(
     *,
     on_event_loop: bool = False,
     can_start: Callable[[Plan], bool] | None = None,
-) -> Call:
+) -> Invocation:
     if planned.is_skipped:
         return DryRun(planned)
     if planned.request.settings.retry is not None:
@@ -53,6 +53,6 @@ def new_call(
     return Run(planned, on_event_loop=on_event_loop)
 
 
-def complete(call: Call) -> Result:
+def complete(call: Invocation) -> Result:
     drive_to_the_end(call, call.from_start_to_result())
     return call.checked_result()

@@ -15,7 +15,7 @@ from anyio.lowlevel import RunVar, checkpoint, checkpoint_if_cancelled
 from cuprum._host import event_loops, native
 from cuprum._host.threads import AsyncWakeup
 from cuprum._results.result import Result
-from cuprum._run.call import Call
+from cuprum._run.invocation import Invocation
 from cuprum._run.waiting import Notifier, Steps, T, Waitable, note_interruption, pick_exception
 from cuprum._system.engines import current_engine
 
@@ -137,7 +137,7 @@ async def _drive_and_stop(
                 shield.__exit__(None, None, None)
 
 
-async def complete(call: Call) -> Result:
+async def complete(call: Invocation) -> Result:
     feeder = call.async_feeder
     tasks = [] if feeder is None else [Task(feeder.feed_in_this_task)]
     try:

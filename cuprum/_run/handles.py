@@ -14,7 +14,7 @@ from cuprum._core.state import CleanupScope, StopReason
 from cuprum._core.usage import ProcessSample
 from cuprum._engine.meter import new_snapshot
 from cuprum._engine.plan import FilePlan, Route
-from cuprum._engine.shared import Checkpoint, Heartbeat, News, Resize, SharedRun, Signal
+from cuprum._engine.shared import Checkpoint, ControlMessage, Heartbeat, Resize, SharedRun, Signal
 from cuprum._engine.supervisor import Engine
 from cuprum._engine.system import Activities, ProcessTree, Query, SearchResult, Snapshot
 from cuprum._host.signals import suppress_system_errors
@@ -103,7 +103,7 @@ class RunInput:
         """Let the child see the end of its input, after what has been queued."""
         if not self._is_abandoned and not self._shared.is_inherited:
             self.is_ended = True
-            self._shared.send(News.INPUT_ENDED)
+            self._shared.send(ControlMessage.INPUT_ENDED)
 
     def abandon(self) -> None:
         """The input will never be whole, so stop the run without letting the child see an end."""
@@ -150,7 +150,11 @@ class RunOutput:
 
     def hand_terminal_over(self, is_handed_over: bool) -> None:
         """While the user's own terminal shows the output, we leave the child's queries to it."""
-        self._shared.send(News.TERMINAL_HANDED_OVER if is_handed_over else News.TERMINAL_TAKEN_BACK)
+        self._shared.send(
+            ControlMessage.TERMINAL_HANDED_OVER
+            if is_handed_over
+            else ControlMessage.TERMINAL_TAKEN_BACK
+        )
 
 
 class RunTree:

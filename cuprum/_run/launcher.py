@@ -6,7 +6,7 @@ from cuprum._core import events
 from cuprum._core.state import State
 from cuprum._engine.errors import CannotStart
 from cuprum._engine.executor import Executor
-from cuprum._engine.shared import News, SharedRun
+from cuprum._engine.shared import ControlMessage, SharedRun
 from cuprum._engine.supervisor import Engine, Loop
 from cuprum._host import native
 from cuprum._host.signals import is_system_error
@@ -70,19 +70,19 @@ class Launcher:
         # The supervisor has to set its timer now. If one spawn of a pipeline is slow, the deadline
         # must be able to prevent the next.
         if len(self._shared.plan.stages) > 1:
-            self._shared.send(News.STAGE_SPAWNED)
+            self._shared.send(ControlMessage.STAGE_SPAWNED)
 
     def advance(self) -> int | None:
         """Spawn what can be spawned. Return when to call again, or None if there is no more."""
         while (wait := self._shared.launch.advance()) is not None:
-            self._shared.send(News.STAGE_SPAWNED)
+            self._shared.send(ControlMessage.STAGE_SPAWNED)
             if wait:
                 return self._engine.now() + wait
         return None
 
     def end(self) -> None:
         self._shared.launch.end()
-        self._shared.send(News.LAUNCH_ENDED)
+        self._shared.send(ControlMessage.LAUNCH_ENDED)
 
     def stop_following_budget(self) -> None:
         if self._budget is not None:

@@ -7,7 +7,7 @@ from typing import Any, TypeAlias
 
 from cuprum._command.display import escape
 from cuprum._core.state import Outcome, PipePhase
-from cuprum._engine.shared import Happening, Notice
+from cuprum._engine.shared import ProcessEvent, ProcessEventKind
 from cuprum._results import events
 from cuprum._results.messages import RunView, command_of, masked, search_failure, size
 from cuprum._results.result import Result
@@ -17,7 +17,7 @@ Observers: TypeAlias = Sequence[Callable[[events.Event], object]]
 _DEBUG, _WARNING, _ERROR = 10, 30, 40
 
 
-def wants_notices(observers: Observers, is_standard: bool) -> bool:
+def wants_process_events(observers: Observers, is_standard: bool) -> bool:
     return bool(observers) or _logger_for(_DEBUG, is_standard) is not None
 
 
@@ -25,13 +25,13 @@ def logs_warnings() -> bool:
     return _logger_for(_WARNING, False) is not None
 
 
-def publish_notice(run: RunView, notice: Notice, observers: Observers) -> None:
+def publish_process_event(run: RunView, notice: ProcessEvent, observers: Observers) -> None:
     what, at, stage, pid, value = notice
     run_id, time = run.plan.run_id, at / 1e9
     event: events.Event
-    if stage is None or what is Happening.SIGNALLED:
+    if stage is None or what is ProcessEventKind.SIGNALLED:
         event = events.Signalled(run_id, time, stage, pid, value or 0)
-    elif what is Happening.EXITED:
+    elif what is ProcessEventKind.EXITED:
         event = events.Exited(run_id, time, stage, pid, value)
     else:
         event = events.Started(run_id, time, stage, pid, run.plan.stages[stage].shown)

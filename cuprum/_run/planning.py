@@ -45,7 +45,7 @@ from cuprum._options.routing import OutputRoute, Routes, file_behind, output_rou
 from cuprum._options.settings import Settings
 from cuprum._remote.planning import refuse_local_options, remote_stage, via_of
 from cuprum._results.result import Result
-from cuprum._run.observers import wants_notices
+from cuprum._run.observers import wants_process_events
 from cuprum._run.pipefail import with_pipefail
 from cuprum._system.engines import current_engine
 
@@ -181,7 +181,7 @@ class _Planner:
             spare=settings.spare,
             outer_run=request.outer_run,
             has_budget=request.budget is not None,
-            observed=wants_notices(settings.scope.observers, request.popen is not None),
+            observed=wants_process_events(settings.scope.observers, request.popen is not None),
             logged=request.log is not None,
             notifies_start=request.live or routes.stdin is None or request.log is not None,
             input_file=file_behind(settings.input) if self._files else None,

@@ -20,7 +20,7 @@ from cuprum._options.routing import Routes
 from cuprum._options.settings import Settings
 from cuprum._results.messages import RunView
 from cuprum._results.result import Result
-from cuprum._run.call import Call
+from cuprum._run.invocation import Invocation
 from cuprum._run.planning import PlannedRun, plan_run
 from cuprum._run.run import Run
 from cuprum._run.waiting import Steps
@@ -28,7 +28,7 @@ from cuprum._run.waiting import Steps
 _LONGEST_SLEEP = 100_000_000
 
 
-class Retrying(Call):
+class Retrying(Invocation):
     """For the thread or task that called, which runs the callbacks of each attempt in turn."""
 
     def __init__(

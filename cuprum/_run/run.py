@@ -42,8 +42,8 @@ from cuprum._results import failures
 from cuprum._results.messages import RunView
 from cuprum._results.result import Result
 from cuprum._run.atomic_files import AtomicFiles
-from cuprum._run.call import Call
 from cuprum._run.handles import RunInput, RunOutput, RunTree
+from cuprum._run.invocation import Invocation
 from cuprum._run.launcher import Launcher
 from cuprum._run.planning import PlannedRun, label_of
 from cuprum._run.recording import record
@@ -66,7 +66,7 @@ class Phase(Enum):
     CONCLUDED = auto()
 
 
-class Run(Call):
+class Run(Invocation):
     """One run, for every entry point. Any thread may ask something of it, or wait for it.
 
     None of its parts refers back to it. A cycle would keep all the output in memory until the next

@@ -18,7 +18,7 @@ from cuprum._io.sinks import Sink
 from cuprum._options.routing import OutputRoute, output_route
 from cuprum._options.settings import Settings
 from cuprum._remote.planning import remote_directory_of, via_of
-from cuprum._run.call import Call
+from cuprum._run.invocation import Invocation
 from cuprum._run.planning import PlannedRun, directory_of
 from cuprum._run.recording import skipped
 from cuprum._system.engines import current_engine
@@ -90,7 +90,7 @@ def _quoted(file: FilePlan, secrets: frozenset[str]) -> str:
 # A call that a dry run leaves out. It prints its command, and starts nothing.
 
 
-class DryRun(Call):
+class DryRun(Invocation):
     """All that it can wait for is room in the host's stderr."""
 
     def __init__(self, planned: PlannedRun) -> None:

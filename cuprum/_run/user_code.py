@@ -69,14 +69,14 @@ class UserCode:
 
     def serve(self) -> int | None:
         """Make the calls that are due. Return when to come back, if there is more to do."""
-        if self._delivery is None and self.feeder is None and not self._shared.notices:
+        if self._delivery is None and self.feeder is None and not self._shared.process_events:
             return None
         if self._is_serving:  # A callback is waiting on its own process.
             return None
         wait = None
         try:
             self._is_serving = True
-            self._publish_notices()
+            self._publish_process_events()
             if self._delivery is not None:
                 with self._guard(self._give_up_delivery):
                     wait = self._deliver(self._delivery)
@@ -89,7 +89,8 @@ class UserCode:
     def finish(self, result: Result | None) -> None:
         """Tell the observers of the result. It is None if another thread is doing that."""
         if result is not None and (self._shared.plan.observed or observers.logs_warnings()):
-            self._publish_notices()  # Some are left if a callback has waited for its own process.
+            # Some are left if a callback has waited for its own process.
+            self._publish_process_events()
             with self._guard():
                 observers.publish_result(self._view, result, self._observers)
         # A feeder refers back to us, and a cycle would keep the output until a collection.
@@ -119,11 +120,11 @@ class UserCode:
             self.fail(error)
             on_error()
 
-    def _publish_notices(self) -> None:
-        while self._shared.notices:
+    def _publish_process_events(self) -> None:
+        while self._shared.process_events:
             with self._guard():
-                notice = self._shared.notices.popleft()
-                observers.publish_notice(self._view, notice, self._observers)
+                notice = self._shared.process_events.popleft()
+                observers.publish_process_event(self._view, notice, self._observers)
 
     def _deliver(self, delivery: Delivery) -> int | None:
         """Pass some output on. Return how soon to call again, or None if nothing is waiting."""

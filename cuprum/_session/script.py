@@ -23,7 +23,7 @@ from cuprum._session.driver import Descriptors
 from cuprum._session.state import (
     PLACEHOLDER_PREFIX,
     Setup,
-    State,
+    ShellState,
     is_variable,
     nearest_directory,
     parse,
@@ -58,13 +58,13 @@ class Bash(NamedTuple):
     """The entries of our environment that bash only passes on, and so are in no saved state."""
 
 
-class Script:
+class PreparedScript:
     """One script, as a command with its settings, and the state that it leaves."""
 
     def __init__(
         self,
         bash: Bash | None,
-        state: State,
+        state: ShellState,
         text: str,
         args: tuple[Argument, ...],
         defaults: Mapping[str, Any],
@@ -146,7 +146,7 @@ class Script:
 
     def outcome(
         self, returncode: int | None, remote_saved: bytes = b""
-    ) -> tuple[State, tuple[str, ...]]:
+    ) -> tuple[ShellState, tuple[str, ...]]:
         """The state for the next script, and what is missing from it, for ``Result.not_carried``.
 
         If this script saved no state, the earlier one still holds.
@@ -177,7 +177,7 @@ def _below(directory: str, own_cwd: str | None) -> str:
     return os.path.join(directory, own_cwd or "").removesuffix("/") or "/"
 
 
-def _without_host_size(state: State, defaults: Mapping[str, Any]) -> Overlay:
+def _without_host_size(state: ShellState, defaults: Mapping[str, Any]) -> Overlay:
     """Unsets the size of the host's terminal, which programs would trust over that of their own."""
     return tuple(
         (name, None)
@@ -196,7 +196,7 @@ def _settings(options: dict[str, Any]) -> Settings:
 
 def _environment(
     bash: Bash,
-    state: State,
+    state: ShellState,
     defaults: Mapping[str, Any],
     own_env: Overlay,
     cwd: str,

@@ -33,12 +33,12 @@ from cuprum._remote.planning import refuse_local_options, remote_directory_of, v
 from cuprum._results.errors import ConnectionFailed, CuprumError, ProgramNotFound
 from cuprum._results.result import Result
 from cuprum._run.api import complete, new_call
-from cuprum._run.call import Call
+from cuprum._run.invocation import Invocation
 from cuprum._run.planning import RunRequest, plan_run, secrets_of
 from cuprum._run.run import Run
 from cuprum._run.waiting import Steps, Turns, drive, drive_to_the_end
-from cuprum._session.script import Bash, Script
-from cuprum._session.state import State, is_variable
+from cuprum._session.script import Bash, PreparedScript
+from cuprum._session.state import ShellState, is_variable
 from cuprum._system.engines import current_engine
 
 if sys.platform != "win32":
@@ -115,7 +115,7 @@ class ShellSession:
         self._scope_env = current_scope.get().env
         self._defaults = {**options, "env": dict(self._scope_env + settings.env)}
         self._secrets = set(secrets_of((), settings))
-        self._state = State(
+        self._state = ShellState(
             arguments.absolute(
                 arguments.within(current_scope.get().cwd, settings.cwd) or os.getcwd()
             )
@@ -123,11 +123,11 @@ class ShellSession:
         if via is not None:
             # A relative one is joined to its scope's when the first script is planned.
             cwd = remote_directory_of(cmd("bash"), settings) or "."
-            self._state = State(cwd if os.path.isabs(cwd) else settings.cwd or ".")
-        self._latest: Script | None = None
+            self._state = ShellState(cwd if os.path.isabs(cwd) else settings.cwd or ".")
+        self._latest: PreparedScript | None = None
         """The one script whose state we would take, which is the last that began."""
         self._detached: dict[Run, Streams] = {}
-        self._current: Call | None = None
+        self._current: Invocation | None = None
         self._exit_trap: Run | None = None
         self._is_entered = self._in_main_block = False
 
@@ -223,7 +223,7 @@ class ShellSession:
         processes too, so it would otherwise signal them a second time.
         """
         exit_trap = self._plan_exit_trap()
-        self._is_entered, self._state, self._latest = False, State(self.cwd), None
+        self._is_entered, self._state, self._latest = False, ShellState(self.cwd), None
         # A script that is still running belongs to another thread or task, which will collect it.
         if (current := self._current) is not None:
             current.stop()
@@ -244,8 +244,10 @@ class ShellSession:
         defaults = {k: v for k, v in self._defaults.items() if k in _FOR_THE_EXIT_TRAP}
         options = {"stdout": DEVNULL, "stderr": DEVNULL, "timeout": self._grace}
 
-        def prepare() -> tuple[Script, Run]:
-            script = Script(self._bash, self._state, "exit", (), defaults, options, remembers=True)
+        def prepare() -> tuple[PreparedScript, Run]:
+            script = PreparedScript(
+                self._bash, self._state, "exit", (), defaults, options, remembers=True
+            )
             return script, Run(plan_run(self._request(script)))
 
         # An empty context keeps it clear of a budget that has run out, or a dry run.
@@ -293,7 +295,7 @@ class ShellSession:
         defaults: dict[str, Any],
         options: dict[str, Any],
         remembers: bool,
-    ) -> Script:
+    ) -> PreparedScript:
         if not self._is_entered:
             raise RuntimeError("a shell session runs scripts only inside its `with` block")
         if current_engine().threaded != (self._bash is not None):
@@ -306,9 +308,11 @@ class ShellSession:
         scoped, known = current_scope.get().env, self._scope_env
         later = scoped[len(known) :] if scoped[: len(known)] == known else scoped
         options["env"] = dict(later + arguments.overlay("env", options.get("env")))
-        return Script(self._bash, self._state, text, args, defaults, options, remembers=remembers)
+        return PreparedScript(
+            self._bash, self._state, text, args, defaults, options, remembers=remembers
+        )
 
-    def _request(self, script: Script) -> RunRequest:
+    def _request(self, script: PreparedScript) -> RunRequest:
         """The request for one script's run.
 
         All scripts share one set of secrets, since one may store a secret in a variable that a
@@ -326,7 +330,7 @@ class ShellSession:
             amend=partial(self._take_state, script),
         )
 
-    def _take_state(self, script: Script, result: Result, remote_saved: bytes) -> Result:
+    def _take_state(self, script: PreparedScript, result: Result, remote_saved: bytes) -> Result:
         """Two threads may both conclude a run, so this may be called twice."""
         state, lost = script.outcome(result.returncode, remote_saved)
         if self._latest is script:
@@ -340,7 +344,7 @@ class ShellSession:
     @contextmanager
     def _call(
         self, text: str, args: tuple[Argument, ...], options: dict[str, Any], on_event_loop: bool
-    ) -> Iterator[Call]:
+    ) -> Iterator[Invocation]:
         with closing(self._script(text, args, self._defaults, options, True)) as script:
             if not on_event_loop:
                 script.settings.refuse_async_input()

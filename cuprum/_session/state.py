@@ -101,7 +101,7 @@ class Abilities(NamedTuple):
         )
 
 
-class State(NamedTuple):
+class ShellState(NamedTuple):
     """What one script leaves for the next."""
 
     cwd: str
@@ -176,7 +176,7 @@ def is_variable(name: str) -> bool:
     return (name.isidentifier() and name.isascii()) or name.startswith("BASH_FUNC_")
 
 
-def payload(state: State, script: str, setup: Setup) -> bytes:
+def payload(state: ShellState, script: str, setup: Setup) -> bytes:
     """What the driver reads: the code that restores the state, and then the script."""
     notes = ""
     if last_job := re.search(rb'__cuprum_last_job="(\d+)"', state.jobs):
@@ -220,7 +220,7 @@ def payload(state: State, script: str, setup: Setup) -> bytes:
     return b"%b\0%b%b\0" % (b"\n".join(program), _first_line(state), os.fsencode(script))
 
 
-def _first_line(state: State) -> bytes:
+def _first_line(state: ShellState) -> bytes:
     """The commands that turn tracing and the DEBUG trap back on, to go in front of the script.
 
     If they ran any earlier, the user would see our ``eval`` of the script being traced. They share
@@ -236,7 +236,7 @@ def _first_line(state: State) -> bytes:
     return line + b" >/dev/null 2>&1" + (b"\n" if _TRACING[0] in state.tracing else b"; ")
 
 
-def parse(written: bytes, before: State) -> tuple[State, bool] | None:
+def parse(written: bytes, before: ShellState) -> tuple[ShellState, bool] | None:
     """The last whole state that the driver saved, and whether the script changed its limits.
 
     Return None if there is none, as when the script was killed, or replaced bash by ``exec``.
@@ -293,7 +293,7 @@ def parse(written: bytes, before: State) -> tuple[State, bool] | None:
     born = now - int(saved.seconds) if saved.seconds.isdigit() else now
     if before.born is not None and abs(born - before.born) < 2:
         born = before.born  # Otherwise the rounding of each script would add up.
-    state = State(
+    state = ShellState(
         cwd=os.fsdecode(saved.cwd.removesuffix(b"\n")),
         physical_cwd=os.fsdecode(saved.physical_cwd.removesuffix(b"\n")) or _NO_DIRECTORY,
         program=b"\n".join(program),

@@ -47,7 +47,7 @@ class Call:
         return f"<Call {self._shown} returncode={self.returncode} signals={self.signals}>"
 
 
-class Clock:
+class VirtualClock:
     """The virtual time of one world, in nanoseconds."""
 
     now = 0
@@ -58,7 +58,7 @@ class SimulatedProcess:
 
     def __init__(
         self,
-        clock: Clock,
+        clock: VirtualClock,
         call: Call,
         stage: int,
         steps: Sequence[Step],
@@ -249,7 +249,7 @@ class SimulatedFunction(SimulatedProcess):
 
     def __init__(
         self,
-        clock: Clock,
+        clock: VirtualClock,
         function: Function,
         copy_of: Callable[[int | None], End],
         on_start: Callable[[SimulatedProcess], None],

@@ -25,7 +25,7 @@ from cuprum._host.threads import Callback, do_nothing
 from cuprum.testing._ends import End, FileEnd, Pipe, PipeEnd
 from cuprum.testing._matching import Behaviour
 from cuprum.testing._script import Script, steps_in_order
-from cuprum.testing._simulated import Call, Clock, SimulatedFunction, SimulatedProcess
+from cuprum.testing._simulated import Call, SimulatedFunction, SimulatedProcess, VirtualClock
 
 # Simulated pids and descriptors start beyond any real one. If a test passes one to the real system
 # by mistake, it then names nothing.
@@ -76,7 +76,7 @@ class SimulatedSystem:
 
     def __init__(self, match: Callable[[StagePlan, bool], Behaviour]) -> None:
         """``match`` finds a stage's script, and is told whether the stage is really starting."""
-        self.clock = Clock()
+        self.clock = VirtualClock()
         self.calls: list[Call] = []
         self.processes: list[SimulatedProcess] = []
         """The processes that are alive or still to be reaped."""

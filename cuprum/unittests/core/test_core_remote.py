@@ -9,10 +9,10 @@ from cuprum._core.remote import (
     STDERR,
     STDOUT,
     Disconnected,
-    Happened,
     Link,
     LinkAction,
     LinkPhase,
+    SimpleEvent,
     Status,
     StreamMoved,
     StreamPhase,
@@ -21,7 +21,7 @@ from cuprum._core.state import RemoteTree
 
 OUTPUTS = (STDOUT, STDERR)
 EVENTS = [
-    *Happened,
+    *SimpleEvent,
     *RemoteTree,
     Status(0),
     *(Disconnected(stream) for stream in (STDOUT, STDERR)),
@@ -46,7 +46,7 @@ class Books(NamedTuple):
 
 def checked_step(books, link, event):
     after, actions = remote.step(link, event, 0)
-    is_report = not isinstance(event, Happened | Disconnected)
+    is_report = not isinstance(event, SimpleEvent | Disconnected)
     if is_report and link.phase is not LinkPhase.OPEN:
         pass  # It is too early or too late to count as the reducer's reason for anything.
     elif isinstance(event, Status):
@@ -55,8 +55,8 @@ def checked_step(books, link, event):
         books = books._replace(closed=books.closed | {event.stream})
     elif event is RemoteTree.GONE:
         books = books._replace(said_gone=True)
-    elif event in (Happened.STOP, Happened.RELEASE) or (
-        event is Happened.KILL and link.phase is LinkPhase.CONNECTING
+    elif event in (SimpleEvent.STOP, SimpleEvent.RELEASE) or (
+        event is SimpleEvent.KILL and link.phase is LinkPhase.CONNECTING
     ):
         books = books._replace(was_ended=True)
     for action in actions:
@@ -95,7 +95,7 @@ def require_an_end(link, events):
     for _ in range(2):
         if link.phase is not LinkPhase.ENDED:
             assert link.timer is not None, "a wait without end"
-            link, _ = remote.step(link, Happened.TIMER, 0)
+            link, _ = remote.step(link, SimpleEvent.TIMER, 0)
     assert link.phase is LinkPhase.ENDED, "a wait without end"
 
 
@@ -105,11 +105,11 @@ def search(feeds_a_stage):
     for books, link in nodes:
         if link not in links:
             links.add(link)
-            require_an_end(link, [Happened.STOP, Happened.KILL])
+            require_an_end(link, [SimpleEvent.STOP, SimpleEvent.KILL])
         if link.phase is LinkPhase.ENDED:
             continue
         for event in EVENTS:
-            if event is not Happened.TIMER or link.timer is not None:
+            if event is not SimpleEvent.TIMER or link.timer is not None:
                 node = checked_step(books, link, event)
                 if node not in seen:
                     seen.add(node)

@@ -19,7 +19,7 @@ from cuprum._core.state import CleanupScope, Policy, initial
 from cuprum._engine.executor import Executor
 from cuprum._engine.launch import Launch
 from cuprum._engine.plan import Connection, Plan, Route, StagePlan
-from cuprum._engine.shared import News, SharedRun
+from cuprum._engine.shared import ControlMessage, SharedRun
 from cuprum._engine.supervisor import Loop
 from cuprum._engine.system import Exit
 from cuprum._host import native
@@ -107,7 +107,7 @@ def _rebuild(system: PosixSystem, record: RunRecord, stages: list[StageRecord]) 
     state, _ = step(initial(policy, None), events.Begun(system.now()))
     shared = SharedRun(Launch(plan, {}, {}), state, [])
     shared.launch.tree, shared.launch.over = _tree(system, plan, record.shared_group, stages), True
-    shared.send(News.LAUNCH_ENDED)
+    shared.send(ControlMessage.LAUNCH_ENDED)
     shared.send(events.Stopped(system.now()))
     return shared
 

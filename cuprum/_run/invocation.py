@@ -10,7 +10,7 @@ from cuprum._results.result import Result
 from cuprum._run.waiting import Steps
 
 
-class Call(ABC):
+class Invocation(ABC):
     """One call of ``run``, or one target of a batch. Nothing in it blocks."""
 
     engine: Engine

@@ -1,7 +1,7 @@
 """What is recorded of a finished run, and what follows from it: a commit, an error or a retry."""
 
-from collections.abc import Sequence
-from enum import Enum, auto
+from collections.abc import Collection, Sequence
+from enum import Enum, IntEnum, auto
 from typing import NamedTuple
 
 from cuprum._core.cuts import cut_of_run, cut_off_a_job, cut_outputs
@@ -136,6 +136,68 @@ def raises(outcome: Outcome, state: State, check: bool) -> bool:
         return cut_of_run(state) is not None
     limits = (Outcome.TIMED_OUT, Outcome.OUTPUT_LIMIT, Outcome.RESOURCE_LIMIT)
     return outcome in (*limits, Outcome.SPAWN_FAILED)
+
+
+class ErrorSource(IntEnum):
+    """What a run's error is about. If several things have gone wrong, the first here wins.
+
+    The user's own exception comes first, since whatever followed was our response to it. A cut
+    comes last, since any failure is a better explanation of why the work is incomplete.
+    """
+
+    USER_CODE = auto()
+    """A sink, a callback or an iterable raised, or we could not write to the user's file."""
+    SIGNAL_HANDLER = auto()
+    """An exception that was not the system's landed in the launch."""
+    SUPERVISOR_CRASH = auto()
+    HOST_SIGNAL = auto()
+    """The program was told to stop, inside ``handle_signals``."""
+    TIMEOUT = auto()
+    RESOURCE_LIMIT = auto()
+    SPAWN = auto()
+    OUTPUT_LIMIT = auto()
+    CONNECTION = auto()
+    FUNCTION = auto()
+    EXIT_CODE = auto()
+    SYSTEM_CALL = auto()
+    """One failed on the supervisor's side."""
+    CUT = auto()
+
+
+def error_source(
+    state: State, outcome: Outcome, check: bool, outside: Collection[ErrorSource]
+) -> ErrorSource | None:
+    """Which error the caller is to get, if any.
+
+    ``outside`` has those of the first four, and ``SYSTEM_CALL``, that have happened. The reducer
+    knows of none of them by name.
+    """
+    always = {ErrorSource.USER_CODE, ErrorSource.SIGNAL_HANDLER, ErrorSource.SUPERVISOR_CRASH}
+    if outcome is Outcome.CANCELLED:  # Otherwise the signal came too late to change anything.
+        always.add(ErrorSource.HOST_SIGNAL)
+    applies = dict.fromkeys(always.intersection(outside), True)
+    if raises(outcome, state, check):
+        applies |= {
+            ErrorSource.TIMEOUT: outcome is Outcome.TIMED_OUT,
+            ErrorSource.RESOURCE_LIMIT: outcome is Outcome.RESOURCE_LIMIT,
+            ErrorSource.SPAWN: outcome is Outcome.SPAWN_FAILED,
+            ErrorSource.OUTPUT_LIMIT: outcome is Outcome.OUTPUT_LIMIT,
+            ErrorSource.CONNECTION: lost_stage(state) is not None,
+            ErrorSource.FUNCTION: state.failed_stage in state.policy.functions,
+            ErrorSource.EXIT_CODE: state.failed_stage is not None,
+            ErrorSource.SYSTEM_CALL: ErrorSource.SYSTEM_CALL in outside,
+            ErrorSource.CUT: cut_of_run(state) is not None,
+        }
+    return min((source for source, does in applies.items() if does), default=None)
+
+
+def winning_interruption(interruptions: Sequence[BaseException]) -> BaseException:
+    """Of the exceptions that came while a call was being stopped, the one to pass on.
+
+    That is the first, unless the user has since asked for the whole program to end.
+    """
+    exits = [each for each in interruptions if isinstance(each, KeyboardInterrupt | SystemExit)]
+    return exits[-1] if exits else interruptions[0]
 
 
 # Retries

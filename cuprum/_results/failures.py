@@ -9,8 +9,8 @@ from cuprum._command.display import describe, escape
 from cuprum._command.secrets import mask
 from cuprum._core.cuts import Cut, cut_of_run
 from cuprum._core.deadlines import Clock
-from cuprum._core.state import Outcome, StopReason
-from cuprum._core.verdict import lost_stage
+from cuprum._core.state import StopReason
+from cuprum._core.verdict import ErrorSource, lost_stage
 from cuprum._engine.errors import CannotStart, CannotWrite, SpawnFailure
 from cuprum._results import errors
 from cuprum._results.messages import (
@@ -76,24 +76,27 @@ _CUTS: dict[Cut | StopReason | None, tuple[str, str]] = {
 """For each cut, what happened and how to avoid it or ask for it. A stop goes by its reason."""
 
 
-def error_for(run: RunView, result: Result) -> BaseException | None:
-    """The exception that describes how the run ended, or None if nothing went wrong."""
-    if result.outcome is Outcome.TIMED_OUT:
-        return _timed_out(run, result)
-    if result.outcome is Outcome.RESOURCE_LIMIT:
-        return _limit_exceeded(run, result)
-    if result.outcome is Outcome.SPAWN_FAILED:
-        return _spawn_failed(run, result)
-    if result.outcome is Outcome.OUTPUT_LIMIT:
-        return too_much_output(run, result)
-    if (lost := lost_stage(run.state)) is not None:
-        return _connection_failed(run, result, lost)
-    if run.state.failed_stage in run.functions:
-        return run.functions[run.state.failed_stage].error
-    if result.failed_stage is not None:
-        return _failed(run, result, result.failed_stage)
-    cut = cut_of_run(run.state)
-    return run.fault or (cut and cut_short(run, result, cut))
+def error_for(run: RunView, result: Result, source: ErrorSource) -> BaseException | None:
+    """The exception for a source that the core has picked, if it is none that was raised to us."""
+    state = run.state
+    match source:
+        case ErrorSource.TIMEOUT:
+            return _timed_out(run, result)
+        case ErrorSource.RESOURCE_LIMIT:
+            return _limit_exceeded(run, result)
+        case ErrorSource.SPAWN:
+            return _spawn_failed(run, result)
+        case ErrorSource.OUTPUT_LIMIT:
+            return too_much_output(run, result)
+        case ErrorSource.CONNECTION:
+            return _connection_failed(run, result, lost_stage(state) or 0)
+        case ErrorSource.FUNCTION:
+            return run.functions[state.failed_stage or 0].error
+        case ErrorSource.EXIT_CODE:
+            return _failed(run, result, state.failed_stage or 0)
+        case ErrorSource.CUT if (cut := cut_of_run(state)) is not None:
+            return cut_short(run, result, cut)
+    return None
 
 
 def record_of(run: RunView, result: Result, error: BaseException) -> ErrorRecord:

@@ -12,11 +12,12 @@ import anyio
 from anyio import CancelScope, Event, get_current_task
 from anyio.lowlevel import RunVar, checkpoint, checkpoint_if_cancelled
 
+from cuprum._core.verdict import winning_interruption
 from cuprum._host import event_loops, native
 from cuprum._host.threads import AsyncWakeup
 from cuprum._results.result import Result
 from cuprum._run.invocation import Invocation
-from cuprum._run.waiting import Notifier, Steps, T, Waitable, note_interruption, pick_exception
+from cuprum._run.waiting import Notifier, Steps, T, Waitable, note_interruption
 from cuprum._system.engines import current_engine
 
 __all__ = [
@@ -114,7 +115,7 @@ async def drive_to_the_end(
                 break
             except BaseException as again:
                 note_interruption(subject, interruptions, again)
-        if (chosen := pick_exception(interruptions)) is first:
+        if (chosen := winning_interruption(interruptions)) is first:
             raise
         raise chosen from None
 

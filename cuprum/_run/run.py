@@ -30,7 +30,7 @@ from cuprum._core.idle import watch_from
 from cuprum._core.reducer import step
 from cuprum._core.requests import Interruption, Request
 from cuprum._core.state import Outcome, RunPhase, State, initial
-from cuprum._core.verdict import Commit, raises, verdict
+from cuprum._core.verdict import Commit, ErrorSource, error_source, verdict
 from cuprum._engine.errors import CannotWrite
 from cuprum._engine.launch import Launch
 from cuprum._engine.shared import SharedRun
@@ -351,17 +351,23 @@ class Run(Invocation):
         return self._error_of(self.result, self.settings.check)
 
     def _error_of(self, result: Result, check: bool) -> BaseException | None:
-        if isinstance(self.user_code.error, CannotWrite):
-            return failures.write_failed(self.view, result, self.user_code.error)
-        if (error := self.user_code.error or self._launcher.foreign_error) is not None:
-            return error
-        if self._shared.crashed:
-            return self._shared.fault
-        signal = self.stop_requests.host_signal
-        if signal is not None and result.outcome is Outcome.CANCELLED:
-            return failures.interrupted(self.view, result, signal)
-        wanted = raises(result.outcome, self.state, check)
-        return failures.error_for(self.view, result) if wanted else None
+        user_error, signal = self.user_code.error, self.stop_requests.host_signal
+        troubles = {
+            ErrorSource.USER_CODE: user_error,
+            ErrorSource.SIGNAL_HANDLER: self._launcher.foreign_error,
+            ErrorSource.SUPERVISOR_CRASH: self._shared.fault if self._shared.crashed else None,
+            ErrorSource.HOST_SIGNAL: signal,
+            ErrorSource.SYSTEM_CALL: self._shared.fault,
+        }
+        happened = [source for source, trouble in troubles.items() if trouble is not None]
+        source = error_source(self.state, result.outcome, check, happened)
+        if source is ErrorSource.USER_CODE and isinstance(user_error, CannotWrite):
+            return failures.write_failed(self.view, result, user_error)
+        if source is ErrorSource.HOST_SIGNAL:
+            return failures.interrupted(self.view, result, signal or 0)
+        if isinstance(trouble := source and troubles.get(source), BaseException):
+            return trouble
+        return None if source is None else failures.error_for(self.view, result, source)
 
     def checked_result(self) -> Result:
         self.is_error_seen = True

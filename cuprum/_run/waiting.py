@@ -10,6 +10,7 @@ from collections.abc import Callable, Generator, Iterator
 from contextlib import contextmanager
 from typing import Protocol, TypeAlias, TypeVar
 
+from cuprum._core.verdict import winning_interruption
 from cuprum._engine.supervisor import Engine
 from cuprum._host.threads import Callback, new_wakeup
 
@@ -67,7 +68,7 @@ def drive_to_the_end(subject: Waitable, steps: Steps[T]) -> T:
                 break
             except BaseException as again:
                 note_interruption(subject, interruptions, again)
-        if (chosen := pick_exception(interruptions)) is first:
+        if (chosen := winning_interruption(interruptions)) is first:
             raise
         raise chosen from None
 
@@ -85,12 +86,6 @@ def note_interruption(
     if isinstance(again, GeneratorExit) or errors >= _MOST_ERRORS:
         subject.conclude_later()
         raise again
-
-
-def pick_exception(interruptions: list[BaseException]) -> BaseException:
-    """The first, unless the user has since asked for the whole program to end."""
-    exits = [each for each in interruptions if isinstance(each, KeyboardInterrupt | SystemExit)]
-    return exits[-1] if exits else interruptions[0]
 
 
 # A queue in which threads and tasks take turns, for those that wait as generators.

@@ -8,9 +8,9 @@ result has to admit that it may be ours. Every test here serves to rule a strang
 import os
 from collections.abc import Container
 
+from cuprum._core.membership import Entry
 from cuprum._system import processes
 from cuprum._system.posix.tree import PosixTree, unreaped
-from cuprum._system.processes.table import Entry
 
 _NEARBY_PIDS = 1000
 """Far fewer than a system hands out before it wraps round to the low ones again."""

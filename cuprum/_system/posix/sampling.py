@@ -9,11 +9,12 @@ import os
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
 
+from cuprum._core.membership import Entry, walk_tree
 from cuprum._core.usage import Charge, ProcessSample
 from cuprum._engine.system import Probe, Sample, Snapshot
 from cuprum._system import processes
 from cuprum._system.posix.tree import PosixTree
-from cuprum._system.processes.table import Entry, Share, walk_tree
+from cuprum._system.processes.table import Share
 
 _CORES = os.cpu_count() or 1
 _PAGE = os.sysconf("SC_PAGE_SIZE")

@@ -11,6 +11,7 @@ from contextlib import suppress
 from functools import partial
 from typing import Any
 
+from cuprum._core.membership import walk_tree
 from cuprum._core.state import CleanupScope, Policy
 from cuprum._core.usage import Rusage
 from cuprum._engine.errors import CannotStart, SpawnFailure
@@ -24,7 +25,6 @@ from cuprum._system.posix.pipes import SavedModes
 from cuprum._system.posix.poller import Poller
 from cuprum._system.posix.records import Records, RunRecord, StageRecord, stage_summary
 from cuprum._system.posix.spawn import Spawn, check_executable
-from cuprum._system.processes.table import walk_tree
 
 # One stage: signals to its group, and its exit.
 

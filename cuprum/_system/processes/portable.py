@@ -9,12 +9,13 @@ from contextlib import suppress
 import psutil
 
 from cuprum._core.idle import Traffic, Work
+from cuprum._core.membership import UNKNOWN, Entry
 from cuprum._core.usage import Counters
 from cuprum._engine.plan import MARK_VARIABLE
 from cuprum._host import native
 from cuprum._host.files import status_of
 from cuprum._host.signals import suppress_system_errors
-from cuprum._system.processes.table import UNKNOWN, Entry, Identities
+from cuprum._system.processes.table import Identities
 
 _EXEC_TRIES = 20
 

@@ -10,6 +10,7 @@ import stat
 from contextlib import suppress
 
 from cuprum._core.idle import Work
+from cuprum._core.membership import Entry
 from cuprum._core.usage import Counters
 from cuprum._engine.plan import MARK_VARIABLE
 from cuprum._host import native
@@ -24,7 +25,7 @@ from cuprum._system.processes.proc_files import (
     read,
     status,
 )
-from cuprum._system.processes.table import Entry, Identities
+from cuprum._system.processes.table import Identities
 from cuprum._system.processes.waits import waiting_for
 
 _PAGE = os.sysconf("SC_PAGE_SIZE")

@@ -1,36 +1,16 @@
 """The questions that we ask about processes."""
 
-from collections import defaultdict, deque
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections import defaultdict
+from collections.abc import Iterable, Sequence
 from typing import NamedTuple, Protocol, TypeAlias
 
 from cuprum._core.idle import Traffic, Work
+from cuprum._core.membership import Entry
 from cuprum._core.prompts import Activity
 from cuprum._core.usage import Counters
 
-UNKNOWN = -1
-"""In place of a group or a session that the system will not tell us."""
-LONGEST_NAME = 15  # Linux cuts a process's name short, and the BSDs a little later.
-
 Identities: TypeAlias = frozenset[tuple[int, float]]
 """Pids with their start times, which tell a process from a later one with the same pid."""
-
-
-class Entry(NamedTuple):
-    """One process. ``pid`` and ``started`` together tell it from a later holder of its pid."""
-
-    pid: int
-    parent: int
-    group: int
-    session: int
-    started: float
-    """Seconds, on the clock of its table."""
-    zombie: bool
-    name: str
-    counters: Counters | None = None
-    """None if the table needs a separate call of ``counters`` to get them."""
-    is_fork: bool = False
-    """It is known not to have called ``exec``."""
 
 
 class Share(NamedTuple):
@@ -119,22 +99,3 @@ def children_by_parent(table: ProcessTable) -> dict[int, list[int]]:
     for entry in filter(None, map(table.entry, table.pids())):
         children[entry.parent].append(entry.pid)
     return children
-
-
-def walk_tree(
-    roots: Iterable[int], children_of: Callable[[int], Iterable[int]]
-) -> Iterator[tuple[int, int | None]]:
-    """Each root and each descendant, breadth first, with its parent. A root's parent is None.
-
-    A process's children are asked for only after it has been yielded. Each pid comes once, since
-    pids that are reused while we read can make the links look like a cycle.
-    """
-    parents: dict[int, int | None] = dict.fromkeys(roots)
-    waiting = deque(parents)
-    while waiting:
-        pid = waiting.popleft()
-        yield pid, parents[pid]
-        for child in children_of(pid):
-            if child not in parents:
-                parents[child] = pid
-                waiting.append(child)

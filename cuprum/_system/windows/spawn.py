@@ -1,80 +1,16 @@
-"""Finds a stage's program as Windows would, and spawns it suspended."""
+"""Starts one process through ``Popen``."""
 
 import errno
-import ntpath
 import os
-import re
-import stat
 import subprocess
 from typing import Any
 
 from cuprum._engine.errors import CannotStart, SpawnFailure
-from cuprum._engine.plan import Environment, StagePlan
+from cuprum._engine.plan import StagePlan
 from cuprum._engine.system import Descriptors
 from cuprum._host.c_environment import inherited_with
-from cuprum._host.files import mode_of
 from cuprum._system.windows import kernel
-
-# Finds a program by PATH and PATHEXT, and writes its command line.
-
-# PATHEXT also lists scripts, such as .js, which only the shell knows how to start.
-_STARTABLE = (".com", ".exe", ".bat", ".cmd")
-_LONGEST_COMMAND_LINE = 32766
-_LONGEST_FOR_CMD = 8191
-# cmd.exe acts on these even inside quotes.
-_UNQUOTABLE = re.compile(r'["%!\r\n]')
-_PLAIN = re.compile(r"[\w.:\\/@#$+*?-]+")
-
-
-def locate(program: str, env: Environment) -> str:
-    """Unlike Windows itself, this never looks in the current directory unasked."""
-    extensions = env.get("PATHEXT", ";".join(_STARTABLE)).lower().split(";")
-    names = [program + extension for extension in extensions if extension in _STARTABLE]
-    own_extension = ntpath.splitext(program)[1].lower()
-    if own_extension in _STARTABLE:
-        names.insert(0, program)
-    directories = [entry.strip('"') for entry in env.get("PATH", "").split(";") if entry]
-    directories = [""] if ntpath.dirname(program) else directories
-    candidates = [ntpath.join(directory, name) for directory in directories for name in names]
-    if own_extension:  # An executable may have any extension, but that must hide no likelier one.
-        candidates += [ntpath.join(directory, program) for directory in directories]
-    for candidate in candidates:
-        if stat.S_ISREG(mode_of(candidate)):
-            return os.path.abspath(candidate)
-    where = "does not exist" if ntpath.dirname(program) else "was not found in PATH"
-    raise CannotStart(SpawnFailure.NOT_FOUND, f"{program!r} {where}", errno.ENOENT, program)
-
-
-def command_line(stage: StagePlan, program: str) -> tuple[str, str]:
-    """The executable, and its command line."""
-    longest = _LONGEST_FOR_CMD
-    if stage.shell:
-        line = f'"{program}" /d /s /c "{stage.argv[-1]}"'
-    elif program.lower().rstrip(". ").endswith((".bat", ".cmd")):
-        words = [_for_batch_file(n, word) for n, word in enumerate((program, *stage.argv[1:]))]
-        program = ntpath.join(os.environ.get("SYSTEMROOT", r"C:\Windows"), "System32", "cmd.exe")
-        line = f'"{program}" /d /v:off /s /c "{" ".join(words)}"'
-    else:
-        line, longest = subprocess.list2cmdline([program, *stage.argv[1:]]), _LONGEST_COMMAND_LINE
-    if len(line) > longest:
-        reason = f"its command line is longer than {longest} characters; pass the data as input"
-        raise CannotStart(SpawnFailure.OTHER, reason, errno.E2BIG, None)
-    return program, line
-
-
-def _for_batch_file(position: int, word: str) -> str:
-    if _PLAIN.fullmatch(word):
-        return word
-    if _UNQUOTABLE.search(word) or word.endswith("\\"):
-        reason = (
-            f"argument {position} cannot be quoted safely for a batch file, as it holds a quote, "
-            "%, !, a line break or a last backslash; pass it through env"
-        )
-        raise CannotStart(SpawnFailure.OTHER, reason, errno.EINVAL, None)
-    return f'"{word}"'
-
-
-# Starts one process through ``Popen``.
+from cuprum._system.windows.programs import command_line
 
 _SUSPENDED = 0x4
 _NOT_EXECUTABLE = (5, 193, 216)

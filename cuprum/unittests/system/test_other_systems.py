@@ -19,7 +19,7 @@ from cuprum._engine.plan import Environment
 from cuprum._host import native
 from cuprum._system import engines, processes
 from cuprum._system.posix import pipes, poller
-from cuprum._system.windows.spawn import locate
+from cuprum._system.windows.programs import locate
 from cuprum.unittests import portable
 from cuprum.unittests.support import GENEROUS, alive, eventually, program, started
 
@@ -169,7 +169,7 @@ def test_a_daemon_of_a_run_on_the_terminal_is_still_left_there(openbsd):
 
 
 def test_on_windows_only_what_can_be_started_is_picked(tmp_path, monkeypatch):
-    monkeypatch.setattr("cuprum._system.windows.spawn.ntpath", os.path)
+    monkeypatch.setattr("cuprum._system.windows.programs.ntpath", os.path)
     for name in ("a/tool.js", "a/python3.12", "a/odd.bin", "b/tool.exe", "b/python3.12.exe"):
         (tmp_path / name).parent.mkdir(exist_ok=True)
         (tmp_path / name).touch()

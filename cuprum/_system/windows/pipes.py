@@ -1,0 +1,67 @@
+"""Pipes that never block us, so that reading can be given up at any moment without a thread."""
+
+import ctypes
+import msvcrt
+import os
+from ctypes import wintypes
+
+from cuprum._engine.system import Data, PipeUse
+from cuprum._system.windows import kernel
+
+_SIZE = 256 << 10
+_LARGEST_WRITE = _SIZE // 4  # A write that does not wait may be refused whole if it does not fit.
+_NO_WAIT = 1
+_OTHER_END_CLOSED = (109, 232, 233)
+# FILE_PIPE_LOCAL_INFORMATION is ten numbers, of which the ninth is the state of the connection.
+_LOCAL_INFORMATION, _STATE_FIELD, _CONNECTED = 24, 8, 3
+
+
+def pipe(use: PipeUse, ends: list[int]) -> tuple[int, int]:
+    read_end, write_end = wintypes.HANDLE(), wintypes.HANDLE()
+    kernel.CreatePipe(ctypes.byref(read_end), ctypes.byref(write_end), None, _SIZE)
+    if use is PipeUse.FEED:
+        kernel.SetNamedPipeHandleState(
+            write_end, ctypes.byref(wintypes.DWORD(_NO_WAIT)), None, None
+        )
+    flags = os.O_BINARY | os.O_NOINHERIT
+    ends.append(msvcrt.open_osfhandle(read_end.value or 0, os.O_RDONLY | flags))
+    ends.append(msvcrt.open_osfhandle(write_end.value or 0, os.O_WRONLY | flags))
+    return ends[-2], ends[-1]
+
+
+def available(end: int) -> int | None:
+    """None at the end of the pipe."""
+    count = wintypes.DWORD()
+    try:
+        kernel.PeekNamedPipe(msvcrt.get_osfhandle(end), None, 0, None, ctypes.byref(count), None)
+    except OSError as error:
+        if error.winerror not in _OTHER_END_CLOSED:
+            raise
+        return None
+    return count.value
+
+
+def read(end: int) -> bytes | None:
+    count = available(end)
+    if count is None:
+        return b""
+    return os.read(end, min(count, _SIZE)) if count else None
+
+
+def write(end: int, data: Data) -> int:
+    piece, count = bytes(data[:_LARGEST_WRITE]), wintypes.DWORD()
+    try:
+        kernel.WriteFile(msvcrt.get_osfhandle(end), piece, len(piece), ctypes.byref(count), None)
+    except OSError as error:
+        if error.winerror not in _OTHER_END_CLOSED:
+            raise
+        raise BrokenPipeError from None
+    return count.value
+
+
+def has_reader(end: int) -> bool:
+    status, fields = (ctypes.c_size_t * 2)(), (wintypes.ULONG * 10)()
+    failed = kernel.NtQueryInformationFile(
+        msvcrt.get_osfhandle(end), status, fields, ctypes.sizeof(fields), _LOCAL_INFORMATION
+    )
+    return not failed and fields[_STATE_FIELD] == _CONNECTED

@@ -1,6 +1,8 @@
-"""What the watcher does once the interpreter has died. It has one thread.
+"""What the watcher does once the user's program has died. It all happens on one thread.
 
-It rebuilds each run from its records, and has the usual executor and reducer stop it.
+The watcher rebuilds each run from its records, and has the usual executor and reducer stop it.
+Meanwhile it keeps the dead program's ends of the runs' pipes open, so that the stages can clean up.
+In this file, "we" are the watcher.
 """
 
 import fcntl
@@ -31,11 +33,17 @@ from cuprum._system.posix.tree import PosixChild, PosixTree
 
 _DRAIN = 1_000_000_000
 _NO_PID = 2**31 - 1
+"""A pid that no process has, for a placeholder stage."""
 _ANY_STAGE = StagePlan((), (), dict.fromkeys(range(3), Connection(Route.DEVNULL)))
+"""A placeholder for each stage in a rebuilt plan. Nothing is spawned, so only their number
+matters."""
 
 
 class _Orphan(PosixChild):
-    """A stage that is not our child, so that its end can only be seen in the process table."""
+    """A stage of the dead program. It is not our child, so we cannot wait for it.
+
+    Its exit can be seen only in the process table, and its status is never known.
+    """
 
     def reap(self) -> Exit | None:
         if self.reaped_at is None:
@@ -47,14 +55,20 @@ class _Orphan(PosixChild):
 
     def _is_running(self) -> bool:
         entry = processes.host.entry(self.pid)
+        # A process that started after the stage was spawned has merely been given the same pid.
         return entry is not None and not entry.zombie and entry.started <= self.spawned_at
 
 
 def main(records_file: int, held_ends: int | None = None) -> None:
-    # What stopped the host may be sent to every process of its job or service.
+    """Wait for the user's program to die, then remove its temporary files and stop its runs.
+
+    The arguments are inherited descriptors: the file of records, and the queue of held pipe ends.
+    """
+    # The signal that stops the user's program may be sent to every process of its job or service.
     for number in (signal.SIGHUP, signal.SIGINT, signal.SIGQUIT, signal.SIGTERM):
         signal.signal(number, signal.SIG_IGN)
-    native.os.read(0, 1)  # Only the host can write to this pipe, so it returns when the host dies.
+    # Only the user's program has the other end of this pipe, so the read returns when it dies.
+    native.os.read(0, 1)
     records = list(read_records(records_file))
     stages = defaultdict(list)
     for record in records:
@@ -67,6 +81,7 @@ def main(records_file: int, held_ends: int | None = None) -> None:
     loop = Loop(system, lambda search: search())
     runs = [record for record in records if isinstance(record, RunRecord)]
     trees = []
+    # A shell session's run comes before those of its scripts, so that their trees can link to it.
     for record in sorted(runs, key=lambda each: each.outer_run is not None):
         shared = _rebuild(system, record, stages[record.mark])
         assert isinstance(shared.launch.tree, PosixTree)
@@ -75,8 +90,8 @@ def main(records_file: int, held_ends: int | None = None) -> None:
         loop.runs.add(executor)
         executor.wake()
     if held_ends is not None:
-        # The host may have raised its limit since it started us. The system closes any descriptor
-        # that we receive beyond our own limit, and a stage would then see its input end.
+        # The user's program may have raised its limit since it started us. The system closes any
+        # descriptor that we receive beyond our own limit, and a stage would then see its input end.
         most = resource.getrlimit(resource.RLIMIT_NOFILE)[1]
         with suppress(OSError, ValueError):
             resource.setrlimit(resource.RLIMIT_NOFILE, (most, most))
@@ -86,6 +101,11 @@ def main(records_file: int, held_ends: int | None = None) -> None:
 
 
 def _rebuild(system: PosixSystem, record: RunRecord, stages: list[StageRecord]) -> SharedRun:
+    """Make a run that looks as if it had been launched here, and then told to stop.
+
+    A run that was already stopping gets no second stop signal. If its stages had all ended by
+    themselves, its own ``leftovers`` option applies. Otherwise all its processes have to go.
+    """
     was_stopping = any(stage.terminated for stage in stages)
     all_reaped = len(stages) >= record.stage_count and all(stage.reaped_at for stage in stages)
     had_ended = all_reaped and not was_stopping
@@ -116,6 +136,7 @@ def _tree(
     system: PosixSystem, plan: Plan, shared_group: int | None, stages: list[StageRecord]
 ) -> PosixTree:
     tree = system.new_tree(plan, [])
+    # We do not know when the run began, so no process may be ruled out as too old.
     tree.shared_group, tree.began = shared_group, 0
     for stage in stages:
         child = tree.add_child(stage.pid, _Orphan)
@@ -123,33 +144,34 @@ def _tree(
     return tree
 
 
-# Stands in for the dead host at its ends of the runs' pipes, until the runs have been stopped.
-#
-# Every end stays open, so no stage sees the end of its input or a hang-up. What the stages print is
-# read and dropped, so none is blocked while it cleans up.
-
-_LOOK_GAP = 50_000_000
+_CHECK_GAP = 50_000_000
 
 
 class LeftoverPipes:
-    """For the watcher's one thread. It has to be made before any stage is signalled."""
+    """Stands in for the dead program at its ends of the runs' pipes, until the runs have stopped.
+
+    Every end stays open, so no stage sees the end of its input or a hang-up. What the stages print
+    is read and dropped, so none is blocked while it cleans up. This object has to be made before
+    any stage is signalled.
+    """
 
     def __init__(self, loop: Loop, trees: list[PosixTree], held: int) -> None:
         self._loop = loop
         self._trees = trees
         self._inputs: dict[int, int] = {}
-        """By inode, the pipes that a stage may still be reading."""
+        """Our descriptor for each pipe that a stage may still be reading, by the pipe's inode."""
         for end in receive_held_ends(held):
             if fcntl.fcntl(end, fcntl.F_GETFL) & os.O_ACCMODE == os.O_WRONLY:
                 self._become_a_reader(end)
             else:
                 self._drain(end)
-        self._look_again_soon()
+        self._check_inputs_soon()
 
     def _become_a_reader(self, end: int) -> None:
-        """Our signal may end a pipe's reader at once, while its writer is still cleaning up.
+        """Swap the write end of a pipe for a descriptor that can both read and write.
 
-        We open the pipe for reading too, so that the writer does not die of SIGPIPE.
+        Our signal may end the pipe's reader at once, while its writer is still cleaning up. With us
+        as a second reader, the writer does not die of SIGPIPE.
         """
         with suppress(OSError):
             both_ways = os.open(f"/proc/self/fd/{end}", os.O_RDWR)
@@ -164,9 +186,9 @@ class LeftoverPipes:
         if self._loop.system.read(end) == b"":
             self._loop.system.unwatch(end)  # Closing a pseudo-terminal would hang up on its child.
 
-    def _look_again_soon(self) -> None:
+    def _check_inputs_soon(self) -> None:
         if self._inputs:
-            self._loop.call_at(self._loop.system.now() + _LOOK_GAP, self._drain_unread_inputs)
+            self._loop.call_at(self._loop.system.now() + _CHECK_GAP, self._drain_unread_inputs)
 
     def _drain_unread_inputs(self) -> None:
         """Drain the pipes whose readers have gone. If we read one that a stage is still reading,
@@ -177,10 +199,11 @@ class LeftoverPipes:
             in_use = {inode for pid in pids for inode in _pipes_read_by(pid)}
             for inode in self._inputs.keys() - in_use:
                 self._drain(self._inputs.pop(inode))
-        self._look_again_soon()
+        self._check_inputs_soon()
 
 
 def _pipes_read_by(pid: int) -> Iterator[int]:
+    """Yield the inode of each pipe that the process has open for reading."""
     with suppress(FileNotFoundError, ProcessLookupError):
         for name in os.listdir(f"/proc/{pid}/fd"):
             link = f"/proc/{pid}/fd/{name}"

@@ -1,4 +1,8 @@
-"""Starts the watcher, replaces it if it dies, and ends it when it is no longer needed."""
+"""Starts the watcher, replaces it if it dies, and ends it when it is no longer needed.
+
+This runs in the user's program. ``Watcher`` is the handle on the process, and ``WatchedSystem`` is
+the ``System`` that real runs use on POSIX.
+"""
 
 import gc
 import os
@@ -36,6 +40,7 @@ sys.path += sys.argv[3:]
 from {cleanup.__name__} import main
 main(*map(int, sys.argv[2].split()))"""
 _PACKAGE_PARENT = __file__.rsplit(os.sep, __name__.count(".") + 1)[0]
+"""The directory from which the ``cuprum`` package was imported."""
 
 open_in_every_watcher: list[int] = []
 """Descriptors that each watcher inherits. If this process dies, they stay open until the watcher
@@ -68,6 +73,7 @@ class Watcher:
 
     def stop(self) -> None:
         """End the watcher and reap it. A later ``keep_running`` starts another."""
+        # The watcher is killed before its pipe is closed, or it would take that for our death.
         if not self._reap() and self._pid is not None:
             with suppress(OSError):  # If we have changed user, closing the pipe has to end it.
                 os.kill(self._pid, signal.SIGKILL)
@@ -81,6 +87,9 @@ class Watcher:
         self._pid = None
 
     def _start(self, records: int) -> None:
+        # A fork in another thread waits until the new pipe is in ``_pipe_ends``, where the forked
+        # child can find and close it. A copy that stayed open would hide our death from the
+        # watcher.
         forks.begin_launch(self)
         try:
             self._close_pipe()
@@ -95,6 +104,7 @@ class Watcher:
         self._poller.watch_exit(self._pid, self._reap)
 
     def _spawn(self, python: str, pipe: int, passed: list[int]) -> int:
+        """Start the watcher as a shell, or as Python if there is no shell, and return its pid."""
         numbers = " ".join(map(str, passed))
         argv = [python, "-I", "-S", "-c", _CLEAN_UP_IN_PYTHON, _NAME, numbers, *import_paths()]
         if not os.access(_SHELL, os.X_OK):
@@ -158,6 +168,7 @@ def _fork(pipe: int, passed: list[int]) -> int:
 
 
 def _watch_in_fork(pipe: int, passed: list[int]) -> NoReturn:
+    """Turn this forked child into the watcher, keeping only the descriptors that it needs."""
     try:
         gc.disable()  # The program's finalizers must not run in this copy of it.
         signal.set_wakeup_fd(-1)
@@ -172,16 +183,16 @@ def _watch_in_fork(pipe: int, passed: list[int]) -> NoReturn:
         os._exit(0)
 
 
-# The POSIX System, with a watcher. The watcher itself uses the plain one.
-
-
 class WatchedSystem(PosixSystem):
-    """A supervisor's thread makes and closes it. The watcher starts before the first child.
+    """The POSIX system with a watcher, which starts before the first child does.
 
-    The watcher usually stays for as long as the supervisor, which ``atexit`` retires. But a
-    worker of ``multiprocessing`` ends by ``os._exit``, or by its pool's SIGTERM the moment that its
-    task is done. An idle watcher would be orphaned, and stay as a zombie under a pid 1 that reaps
-    nothing. So in a worker it is there only while it has something to watch.
+    A supervisor's thread makes and closes this object. The watcher itself uses the plain
+    ``PosixSystem``.
+
+    The watcher usually stays for as long as the supervisor, which ``atexit`` retires. But a worker
+    of ``multiprocessing`` ends by ``os._exit``, or by its pool's SIGTERM the moment that its task
+    is done. An idle watcher would be orphaned, and stay as a zombie under a pid 1 that reaps
+    nothing. So in a worker, the watcher exists only while there is a run or a temporary file.
     """
 
     def __init__(self) -> None:
@@ -218,10 +229,15 @@ class WatchedSystem(PosixSystem):
     def _forget_tree(self, run_id: str, ends: list[int]) -> None:
         super()._forget_tree(run_id, ends)
         if _is_worker():
-            self._review_watcher()  # Now, since the caller is about to hear that its run is over.
+            # This cannot wait for the next poll, since the caller is about to hear that its run is
+            # over, and the worker may then exit.
+            self._review_watcher()
 
     def _review_watcher(self) -> int | None:
-        """Start or stop it, on the supervisor's thread. It returns how soon to call again."""
+        """Start or stop the watcher as needed. Only the supervisor's thread calls this.
+
+        If a start has failed, return the nanoseconds until the next try.
+        """
         # This races with callers, each of which adds its tree and then joins ``_waiting``. We copy
         # the waiters before we look at the trees. In the other order, a caller that came in
         # between would be released unseen, and would go on to spawn with no watcher.
@@ -236,6 +252,7 @@ class WatchedSystem(PosixSystem):
         return retry_in
 
     def _wait_for_review(self) -> None:
+        """In a worker, wait briefly until the supervisor has started or stopped the watcher."""
         if _is_worker():
             reviewed = LockWakeup()
             self._waiting.add(reviewed)
@@ -244,6 +261,9 @@ class WatchedSystem(PosixSystem):
 
 
 def _is_worker() -> bool:
-    """A worker has imported ``multiprocessing`` already, so we need not pay for importing it."""
+    """True if ``multiprocessing`` started this process.
+
+    A worker has imported that module already, so we need not pay for importing it.
+    """
     parent_process = getattr(sys.modules.get("multiprocessing"), "parent_process", None)
     return parent_process is not None and parent_process() is not None

@@ -1,1 +1,4 @@
-"""Linux, macOS and the BSDs. What only Linux offers is used where present, and done without."""
+"""The ``System`` of Linux, macOS and the BSDs. ``system.py`` puts the parts together.
+
+We use features that only Linux has where they are present, and do without them elsewhere.
+"""

@@ -1,16 +1,17 @@
-"""Keeps our ends of the runs' pipes open after our death, for the watcher to take over.
+"""Keeps our ends of the runs' pipes open after this program dies, for the watcher to take over.
 
-If they closed with us, a stage that reads would take half an input for the whole, and one that
-prints would die of SIGPIPE before it could clean up.
+If they closed with us, a stage that reads would take half of its input for the whole, and a stage
+that prints would die of SIGPIPE before it could clean up.
 
 A descriptor that has been sent on a Unix socket, and not yet received, stays open for as long as
-any process has that socket. So we send ourselves a copy of each end, and leave it in the queue. The
-watcher only has to inherit the socket, and does nothing while we live.
+any process has that socket. So to *hold* an end, we send ourselves a copy of it and leave the
+message in the socket's queue. The watcher only has to inherit the socket, and does nothing while we
+live.
 
-A queue gives up its messages in order. To let go of one end, we therefore send all the others
+A queue gives up its messages only in order. To *release* one end, we therefore send all the others
 again, and then drop the older messages. So that this costs the same however many runs there are,
 the ends are divided by their numbers into *buckets*, each with a queue of its own. The buckets' own
-sockets wait in one more queue, which is the one that the watcher inherits.
+sockets wait in one more queue, the *root*, which is the one that the watcher inherits.
 
 This is for Linux only. Dropping a message has to close its descriptors, and a socket has to survive
 inside another's queue. Neither can be counted on elsewhere.
@@ -29,6 +30,7 @@ from cuprum._host.signals import suppress_system_errors
 # A message has room for 253 descriptors, and a queue for about 270 messages.
 _BUCKET_SIZE = 128
 _MOST_ENDED = 8
+"""How many finished pipes a bucket collects before it drops them together."""
 
 
 class _Socket(_socket.socket):
@@ -41,7 +43,8 @@ class _Queue:
     """A pair of non-blocking sockets. Each message is one byte, with descriptors attached."""
 
     def __init__(self) -> None:
-        # A host that has closed a standard stream must not find one of ours in its place.
+        # If the user's program has closed a standard stream, our socket must not take its number.
+        # So we make pairs until one is above 2, and the others close when the list is dropped.
         sockets: list[_Socket] = []
         while not sockets or sockets[-2].fileno() < 3:
             sockets += [_Socket(fileno=each.detach()) for each in _socket.socketpair()]
@@ -54,12 +57,16 @@ class _Queue:
         self._sender.sendmsg([b"!"], [rights])
 
     def length(self) -> int:
+        """The number of messages that are waiting, which is also the number of bytes."""
         count = array("i", [0])
         fcntl.ioctl(self.receiver, termios.FIONREAD, count)
         return count[0]
 
     def drop(self, count: int) -> None:
-        """A plain read has no room for descriptors, so the system closes them."""
+        """Discard the oldest ``count`` messages.
+
+        A plain ``recv`` has no room for descriptors, so the system closes those that are attached.
+        """
         while count and (dropped := self.receiver.recv(count)):
             count -= len(dropped)
 
@@ -71,16 +78,18 @@ class _Queue:
 class _Bucket:
     """The held ends in one range of numbers. Launches add them, and the supervisor removes them.
 
-    The two race, and need no lock. A launch notes its end and then sends it, while the supervisor
-    counts the messages and then reads the notes. So whatever the counted messages hold is sent
-    again before they are dropped. In any other order, a new run's pipe could be dropped with them.
+    A launch in ``add`` races with the supervisor in ``_renew``, and they need no lock. The launch
+    puts its end in ``ends`` and then sends it. The supervisor counts the messages, then sends all
+    of ``ends`` again, and then drops as many messages as it counted. If the launch's message was
+    counted, its end was already in ``ends``, and so is sent again. If not, its message is not
+    dropped. Were either side to swap its first two steps, a new run's pipe could be lost.
     """
 
     def __init__(self) -> None:
         self.queue = _Queue()
         self.ends: set[int] = set()
         self._ended = 0
-        """How many pipes that have ended are still in the queue."""
+        """How many released ends are still in the queue, because their pipes had ended."""
 
     def add(self, end: int) -> None:
         self.ends.add(end)
@@ -93,16 +102,27 @@ class _Bucket:
             self._renew()
 
     def _renew(self) -> None:
+        """Replace the messages in the queue by a single one, with just the ends that are still
+        held.
+
+        The new message goes in before the old ones come out, so those ends are held even if we die
+        in between.
+        """
         self._ended = 0
         outdated = self.queue.length()
         is_sent = self._send_all()
-        # Even if that failed, since a copy that stayed would keep the pipe from ever ending.
+        # We drop the old messages even if the send failed, since a copy of a released end would
+        # keep its pipe from ever ending. Dropping them may also make room for a second try.
         self.queue.drop(outdated)
         if not is_sent:
             self._send_all()
 
     def _send_all(self) -> bool:
-        """It fails if this user's processes have more in their queues than ``RLIMIT_NOFILE``."""
+        """Send all the held ends in one message, and return False if the system refuses.
+
+        It does if this user's processes have more descriptors in their queues than
+        ``RLIMIT_NOFILE``.
+        """
         try:
             if self.ends:
                 self.queue.send(self.ends.copy())
@@ -112,7 +132,10 @@ class _Bucket:
 
 
 class HeldEnds:
-    """Any thread may ``hold``. A run goes on even if its ends cannot be held."""
+    """All the held ends of one supervisor. Any thread may ``hold``.
+
+    Holding is a precaution, so a run goes on even if its ends cannot be held.
+    """
 
     def __init__(self) -> None:
         self._buckets: dict[int, _Bucket] = {}
@@ -123,7 +146,8 @@ class HeldEnds:
 
     @property
     def descriptor(self) -> int | None:
-        """What the watcher has to inherit."""
+        """The root queue's socket, which the watcher has to inherit. None if nothing can be
+        held."""
         return None if self._root is None else self._root.receiver.fileno()
 
     def hold(self, end: int) -> None:
@@ -133,22 +157,29 @@ class HeldEnds:
             if (bucket := self._buckets.get(end // _BUCKET_SIZE)) is None:
                 bucket = _Bucket()
                 self._root.send([bucket.queue.receiver.fileno()])
-                # Another launch may have made one meanwhile. Ours then stays empty.
+                # Another launch may have made a bucket meanwhile. ``setdefault`` is atomic, so both
+                # use the same one, and the other stays empty. Each is sent to the root before it is
+                # published here, so no end goes into a bucket that the watcher cannot reach.
                 bucket = self._buckets.setdefault(end // _BUCKET_SIZE, bucket)
             bucket.add(end)
 
     def release(self, end: int, has_ended: bool = False) -> None:
-        """For the supervisor, before it closes any end. No copy is left when this returns.
+        """Stop holding an end. The supervisor calls this before it closes any end.
 
-        The exception is a pipe that ``has_ended``: no process is at its other end, so none can tell
-        that it is still open. Several of those are dropped together, which makes a run cheaper.
+        No copy is left in the queue when this returns, unless the pipe ``has_ended``. No process is
+        at the other end of such a pipe, so none can tell that it is still open. Several of those
+        are dropped together, which makes a run cheaper.
         """
         bucket = self._buckets.get(end // _BUCKET_SIZE)
         if bucket is not None and end in bucket.ends:
             bucket.remove(end, has_ended)
 
     def close(self) -> None:
-        """In a forked child too, where the queues are the parent's and must not change."""
+        """Close our sockets, without reading from them.
+
+        A forked child calls this too. It shares the queues with its parent, and must not change
+        them.
+        """
         while self._buckets:
             self._buckets.popitem()[1].queue.close()
         if self._root is not None:
@@ -157,7 +188,10 @@ class HeldEnds:
 
 
 def receive_held_ends(descriptor: int) -> list[int]:
-    """For the watcher, after our death. A pipe may come more than once."""
+    """Take all the held ends out of the root queue. The watcher calls this after our death.
+
+    The same pipe may be returned more than once, under different numbers.
+    """
     return [end for bucket in _receive_all(descriptor) for end in _receive_all(bucket)]
 
 

@@ -1,8 +1,9 @@
-"""Types into a pseudo-terminal.
+"""Writes a run's input to a pseudo-terminal, as if it were typed.
 
-A terminal is not a pipe. In its usual, canonical mode it holds a line back until the line ends, and
-silently drops what does not fit. And closing our end is not the end of input: a key says that. In
-the middle of a line, the same key only sends what is held, which lets a long line through in parts.
+A terminal is not a pipe. In its usual mode, called canonical or line mode, it holds a line back
+until the line ends, and silently drops what does not fit. And closing our end does not end the
+input: the end-of-file key (Ctrl-D) does that, at the start of a line. In the middle of a line, the
+same key only hands the program what has been held back, which lets us pass a long line in parts.
 """
 
 import os
@@ -17,7 +18,8 @@ from cuprum._host import native
 from cuprum._host.files import is_readable
 from cuprum._system.posix.poller import Poller
 
-# Without the line's end. Linux holds 4,096 bytes, though fpathconf says 255, and the BSDs 1,024.
+# The most that a terminal holds back, without the line's end. Linux has room for 4,096 bytes,
+# though fpathconf says 255, and the BSDs for 1,024.
 _LONGEST_LINE = 4095 if sys.platform == "linux" else 1000
 _END_OF_FILE_KEY = b"\x04"
 
@@ -28,7 +30,10 @@ class Keyboard:
     def __init__(
         self, end: int, write: Callable[[int, Data], int], poller: Poller, raw: bool, name: str
     ) -> None:
-        """``end`` stays open until the run ends, and ``stop`` is called before it is closed."""
+        """``end`` is a copy of the master side, and ``name`` is the path of the child's side.
+
+        ``end`` stays open until the run ends, and ``stop`` must be called before it is closed.
+        """
         self.end = end
         self._write = write
         self._poller = poller
@@ -37,11 +42,12 @@ class Keyboard:
         self._held = 0
         """The length of the unfinished line that the terminal is holding back."""
         self._keys_to_end = 1
-        """In the middle of a line it takes two, since the first only sends the line."""
+        """How many end-of-file keys would end the input. In the middle of a line it takes two,
+        since the first only sends the line."""
         self._watched = False
 
     def type(self, data: Data) -> int:
-        """How much was taken."""
+        """Write as much of ``data`` as the terminal can take now, and return how many bytes."""
         if not data:
             return 0
         if not (line_ends := self._line_ends()):
@@ -49,6 +55,7 @@ class Keyboard:
             if count:
                 self._keys_to_end = 1 if data[count - 1] in b"\r\n" else 2
             return count
+        # The terminal's line is full, so we pass it on with the end-of-file key before we add more.
         if self._held >= _LONGEST_LINE and data[0] not in line_ends:
             if not self._write(self.end, line_ends[:1]):
                 return 0
@@ -61,17 +68,19 @@ class Keyboard:
         return count
 
     def state(self) -> InputState:
+        """Tell what we can of the terminal's input. Only Linux shows whether any is unread."""
         is_line_mode = bool(self._line_ends())
         if sys.platform == "linux":
             flags = os.O_RDONLY | os.O_NONBLOCK | os.O_NOCTTY
             with suppress(OSError), native.OwnedFile(native.os.open(self._name, flags)) as theirs:
-                # Linux delivers keys in the background, and asking makes it finish that first.
+                # Linux delivers typed keys in the background, and a poll makes it finish that
+                # first.
                 has_unread = is_readable(theirs.fileno())
                 return InputState(has_unread, True, is_line_mode, _is_being_read(theirs.fileno()))
         return InputState(False, True, is_line_mode)
 
     def end_input(self) -> None:
-        """If the terminal is full, this goes on when the child has read some of it."""
+        """Type the end-of-file key. If the terminal is full, try again when it has room."""
         self.stop()
         with suppress(OSError):  # The terminal has gone, and its reader with it.
             if self._raw and not self._line_ends():
@@ -82,6 +91,7 @@ class Keyboard:
                 self._watched = True
 
     def stop(self) -> None:
+        """Stop waiting for room in which to type the end-of-file key."""
         if self._watched:
             self._watched = False
             self._poller.unwatch(self.end)
@@ -103,7 +113,10 @@ class Keyboard:
 
 
 def _is_being_read(terminal: int) -> bool:
-    """Linux lets one process read a terminal at a time, so even a read of nothing has to wait."""
+    """True if some process is blocked in reading this terminal.
+
+    Linux lets one process read a terminal at a time, so even our read of zero bytes would block.
+    """
     try:
         native.os.read(terminal, 0)
     except BlockingIOError:

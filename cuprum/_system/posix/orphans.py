@@ -1,8 +1,9 @@
 """Tells whether a process that a search could not identify may be a daemon of a run.
 
-An orphan in a session of its own is known only by the mark in its environment, and some hide that:
-``ssh-agent`` does, and so does any process of another user. Such a process gets no signal, but the
-result has to admit that it may be ours. Every test here serves to rule a stranger out.
+An orphan in a session of its own can be recognised only by the mark in its environment, and some
+processes hide their environment: ``ssh-agent`` does, and so does any process of another user. We
+never signal such a process, but the run's result has to admit that it may be ours. Each test here
+serves to rule out a *stranger*, a process that has nothing to do with the run.
 """
 
 import os
@@ -13,11 +14,15 @@ from cuprum._system import processes
 from cuprum._system.posix.tree import PosixTree, unreaped
 
 _NEARBY_PIDS = 1000
-"""Far fewer than a system hands out before it wraps round to the low ones again."""
+"""Pids that are closer than this are taken to have been handed out in ascending order. A system
+hands out far more before it wraps round to the low ones again."""
 
 
 def lineage() -> dict[int, int]:
-    """The session of the host, and of each of its ancestors. Only they can adopt our orphans."""
+    """Return this program and its ancestors, as a map from each pid to its session.
+
+    An orphan is adopted by one of its ancestors, so only these can be the parent of a run's orphan.
+    """
     sessions, pid = {}, os.getpid()
     while pid and pid not in sessions and (entry := processes.host.entry(pid)):
         sessions[pid], pid = entry.session, entry.parent
@@ -27,7 +32,10 @@ def lineage() -> dict[int, int]:
 def may_be_ours(
     entry: Entry, tree: PosixTree, ours: Container[int], adopters: dict[int, int]
 ) -> bool:
-    """``adopters`` is the ``lineage``, and ``ours`` are the processes that were identified."""
+    """True if the process hides its marks, and nothing rules it out as an orphan of this tree.
+
+    ``ours`` has the pids that the search did identify, and ``adopters`` comes from ``lineage``.
+    """
     return (
         entry.parent in adopters
         and entry.pid not in unreaped
@@ -39,6 +47,7 @@ def may_be_ours(
 
 
 def _is_older(entry: Entry, tree: PosixTree) -> bool:
+    """True if the process started before the run's first stage, or the run has no stage."""
     if not tree.children or entry.started < tree.began - processes.host.resolution:
         return True
     # Start times are too coarse to rule out the daemon of the run just before, but pids ascend.
@@ -49,11 +58,16 @@ def _is_older(entry: Entry, tree: PosixTree) -> bool:
 def _is_in_a_strangers_session(
     entry: Entry, tree: PosixTree, ours: Container[int], adopters: dict[int, int]
 ) -> bool:
-    """A process can found a session, but can never join one."""
+    """True if the process is in a session that the run's processes cannot have got into.
+
+    A process can start a new session, but can never join one. So a descendant of the run is in its
+    stage's session, or in one that another descendant started.
+    """
     if entry.session == entry.pid or entry.session in ours:
         return False
     if tree.shared_group is not None and entry.session == os.getsid(0):
-        # The stages are in this session too. So are the host's other children, and its shell's.
+        # The stages are in this session too, but so are this program's other children and those of
+        # its shell. We take a process whose parent is in the session for one of those.
         return entry.session == adopters[entry.parent]
     leader = processes.host.entry(entry.session)
     return entry.session in adopters.values() or (leader is not None and not leader.zombie)

@@ -1,4 +1,12 @@
-"""Pipes, pseudo-terminals, and the modes of the user's own terminal."""
+"""Opens, reads, writes and closes the pipes and pseudo-terminals of the runs.
+
+It also saves the modes of the user's own terminal, and has the helpers that let a stage open one of
+our descriptors by a path, as ``as_file`` needs.
+
+Every descriptor that is opened for a run is added at once to the run's list of ``ends``. The
+supervisor closes whatever is on that list when the run is over, and a forked child closes its
+copies of the same descriptors.
+"""
 
 import errno
 import fcntl
@@ -27,6 +35,8 @@ from cuprum._system.posix.keyboard import Keyboard
 from cuprum._system.posix.poller import Poller
 
 _USUAL_SIZE = 64 << 10
+"""The default capacity of a Linux pipe. When one read or write moves this much, the pipe was the
+bottleneck, and we enlarge it to ``_GROWN_SIZE``."""
 _GROWN_SIZE = 256 << 10
 _STAGE_PIPE_SIZE = 1 << 20  # The most that an ordinary user may ask for.
 # Linux gives a user 64 MiB of pipe buffers, and after that shrinks all their new pipes.
@@ -35,7 +45,12 @@ _DARWIN_F_SETNOSIGPIPE = 73  # Python has no name for it before 3.13.
 
 
 def open_pair(call: Callable[[], tuple[int, int]], ends: list[int]) -> tuple[int, int]:
-    """Both are above 2, so that a host that has closed a standard stream cannot take one for it."""
+    """Open two descriptors with ``call``, such as ``os.pipe``, and add them to ``ends``.
+
+    Both are above 2. If the user's program has closed a standard stream, a new descriptor gets that
+    number, and the program would take our pipe for its stream. So we hold on to such a pair until
+    we have a higher one.
+    """
     ends += call()
     first, second = ends[-2:]
     if min(first, second) > 2:
@@ -48,7 +63,7 @@ def open_pair(call: Callable[[], tuple[int, int]], ends: list[int]) -> tuple[int
 
 
 def duplicate(end: int, ends: list[int]) -> int:
-    """The copy is above 2 as well."""
+    """Copy a descriptor to a number above 2, and add the copy to ``ends``."""
     ends.append(fcntl.fcntl(end, fcntl.F_DUPFD_CLOEXEC, 3))
     return ends[-1]
 
@@ -62,13 +77,17 @@ class _SlaveCopy(NamedTuple):
 
     ends: list[int]
     original: int
+    """The descriptor that we copied, which the stages are given."""
     all_reaped: Callable[[], bool]
 
 
 class Pipes:
-    """Launches open them, and the supervisor reads, writes and closes them.
+    """The pipes and pseudo-terminals of one supervisor's runs.
 
-    Any thread may ``write_now``.
+    Launches open them on the callers' threads, and the supervisor reads, writes and closes them.
+    Any thread may call ``write_now``. There is no lock, so a dict or a set that another thread may
+    add to is copied before we loop over it. ``write_now`` and ``close`` explain the two harder
+    races.
     """
 
     def __init__(self, null: int, poller: Poller, held: HeldEnds) -> None:
@@ -77,17 +96,21 @@ class Pipes:
         self._poller = poller
         self._buffer = memoryview(bytearray(_GROWN_SIZE))
         self._growth: dict[tuple[int, int], int] = {}
-        """The size of each pipe that we have grown, by its run and an end of it."""
+        """The size of each pipe that we have enlarged, to keep the total under ``_MOST_GROWTH``.
+        The key is ``(id(ends), end)`` for a pipe between stages, and ``(0, end)`` for any other."""
         self._keyboards: dict[int, Keyboard] = {}
-        """By our write end of each pseudo-terminal, and by the copy of it that stays open."""
+        """The keyboard of each pseudo-terminal, under two keys: the end to which the run's input is
+        written, and the keyboard's own copy of that end."""
         self._slave_copies: dict[int, _SlaveCopy] = {}
         self._stage_inputs: dict[int, list[int]] = {}
-        """The read end of each pipe between stages, with all the ends of its run."""
+        """For the read end of each pipe between two stages, the ``ends`` of its run."""
         self._callers: set[tuple[int, int]] = set()
         """The end and the thread of each ``write_now`` that is under way."""
         self._discarded: list[int] = []
+        """The ends that ``discard`` has taken over from their runs."""
         self._unclosed: list[int] = []
-        """Numbers that now stand for the null device, and are closed once no caller uses them."""
+        """Descriptors that ``close`` has pointed at the null device. Each is really closed by a
+        later ``close_unused``, once no ``write_now`` is using its number."""
 
     def pipe(self, use: PipeUse, ends: list[int]) -> tuple[int, int]:
         read_end, write_end = open_pair(os.pipe, ends)
@@ -101,9 +124,10 @@ class Pipes:
         return read_end, write_end
 
     def hold_for_function(self, stdin: int) -> Callback | None:
-        """A function reads its pipe in our process, so the watcher needs that read end too.
+        """Keep the pipe that a function stage reads open after our death (see ``held.py``).
 
-        The supervisor makes the returned call once the function has ended.
+        Return a callback that closes our copy, for the supervisor to call once the function has
+        ended. Return None if the function's input is not a pipe from another stage.
         """
         if (ends := self._stage_inputs.get(stdin)) is None:
             return None
@@ -114,6 +138,11 @@ class Pipes:
     def pty(
         self, plan: PtyPlan, ends: list[int], all_reaped: Callable[[], bool]
     ) -> tuple[int, int, int]:
+        """Open a pseudo-terminal. Return the end that we read, the one we write, and the child's.
+
+        Our two ends are both the master side. ``all_reaped`` tells whether the run's stages have
+        all been reaped.
+        """
         screen, theirs = open_pair(os.openpty, ends)
         if plan.raw:
             tty.setraw(theirs, termios.TCSANOW)
@@ -122,21 +151,24 @@ class Pipes:
         termios.tcsetattr(theirs, termios.TCSANOW, modes)
         termios.tcsetwinsize(theirs, (plan.rows, plan.columns))
         os.set_blocking(screen, False)
-        # Closing our last copy hangs up on a child that has closed its own and still runs, so
-        # one stays open until the run ends.
+        # Closing our last copy of the master side would send SIGHUP to a child that has closed its
+        # own end and still runs. So the keyboard has a copy that stays open until the run ends.
         keyboard = Keyboard(
             duplicate(screen, ends), _write, self._poller, plan.raw, os.ttyname(theirs)
         )
         self._held.hold(keyboard.end)
         write_end = duplicate(screen, ends)
         self._keyboards[write_end] = self._keyboards[keyboard.end] = keyboard
+        # See ``_SlaveCopy`` for why we keep the child's end open too.
         self._slave_copies[duplicate(theirs, ends)] = _SlaveCopy(ends, theirs, all_reaped)
         return screen, write_end, theirs
 
     def close_slave_copies(self) -> None:
         """Close our copies for the runs whose stages are all reaped, so their output can end."""
         for end, (ends, original, all_reaped) in self._slave_copies.copy().items():
-            # The original is open until the launch is over, and with it the spawning of stages.
+            # ``all_reaped`` is also true before the first stage has been spawned. The original
+            # stays in ``ends`` until the launch is over, which tells us that no more stages will
+            # come.
             if original not in ends and all_reaped():
                 self.close(end, ends)
 
@@ -146,6 +178,7 @@ class Pipes:
         return InputState(has_unread=any(fcntl.ioctl(end, termios.FIONREAD, bytes(4))))
 
     def answer_queries(self, end: int, answers: bytes) -> None:
+        """Type our answers to a program's terminal queries, such as for the cursor's position."""
         # In line mode nobody is waiting for them, and they would spoil the next line of input.
         with suppress(OSError, termios.error):
             if not termios.tcgetattr(end)[3] & termios.ICANON:
@@ -160,7 +193,7 @@ class Pipes:
         except BlockingIOError:
             return None
         except OSError as error:
-            if error.errno != errno.EIO:  # How a pseudo-terminal ends on Linux.
+            if error.errno != errno.EIO:  # On Linux, EIO is how a pseudo-terminal's output ends.
                 raise
             return b""
         if count == _USUAL_SIZE:
@@ -172,8 +205,10 @@ class Pipes:
     def write(self, end: int, data: Data) -> int:
         if end in self._keyboards:
             return self._keyboards[end].type(data)
+        # A caller is inside ``write_now``, and its data could land in the middle of ours. Taking
+        # nothing has the supervisor try again later.
         if self._is_in_use(end):
-            return 0  # The caller's data would land in the middle of ours.
+            return 0
         if (count := _write(end, data)) == _USUAL_SIZE:
             self._grow(end, _GROWN_SIZE)
         return count
@@ -181,16 +216,21 @@ class Pipes:
     def write_now(
         self, end: int, ends: list[int], data: bytes, is_next: Callable[[], bool]
     ) -> bool:
-        """Write all of it or none, from the caller's thread, if ``is_next`` says that it may.
+        """Write all of ``data`` or none of it, from the caller's thread. True if it was written.
+
+        ``is_next`` tells whether all the input that was queued earlier has been written.
 
         This races with the supervisor, which may close the end or write queued input to it. We
-        would then write to a reused number, or out of order. So we enter ourselves in ``_callers``
-        and only then check that the end is open and nothing is queued. The supervisor changes
-        those first and then checks ``_callers``. At least one of us sees the other, and gives way.
+        would then write to a reused descriptor number, or out of order. So we add ourselves to
+        ``_callers``, and only then check that the end is in ``ends`` and that nothing is queued. On
+        the other side, the end leaves ``ends``, or the input is queued, before the supervisor
+        checks ``_callers``. So at least one of us sees the other, and gives way.
         """
+        # The system writes up to PIPE_BUF bytes to a pipe whole or not at all.
         fits = len(data) <= select.PIPE_BUF and end not in self._keyboards
-        # A signal handler that sends from inside this call has the same entry, and removes it. So
-        # the supervisor is free to write what that handler waits for, and it cannot hang.
+        # A signal handler that sends from inside this call has the same entry in ``_callers``, and
+        # removes it. The supervisor is then free to write whatever that handler waits for, so the
+        # handler cannot hang.
         caller = end, native.thread.get_ident()
         try:
             self._callers.add(caller)
@@ -202,15 +242,21 @@ class Pipes:
             self._callers.discard(caller)
 
     def _is_in_use(self, end: int) -> bool:
+        """True if some thread is inside ``write_now`` for this end."""
         return bool(self._callers) and any(each == end for each, _ in self._callers.copy())
 
     def close_unused(self) -> None:
+        """Finish closing the descriptors in ``_unclosed`` that no ``write_now`` is using."""
         for end in self._unclosed.copy():
             if not self._is_in_use(end):
                 self._unclosed.remove(end)
                 native.os.close(end)
 
     def close(self, end: int, ends: list[int]) -> None:
+        """Close an end and take it out of ``ends``, unless that has been done already.
+
+        Closing the end to which we write a pseudo-terminal's input types the end-of-file key.
+        """
         if end not in ends:
             return
         self._held.release(end)
@@ -222,7 +268,7 @@ class Pipes:
                 keyboard.stop()
             elif keyboard.end in ends:
                 keyboard.end_input()
-        # Another thread may fork at any point here, and its child closes all that ``ends`` holds.
+        # Another thread may fork at any point here, and its child closes all that ``ends`` lists.
         # If we closed the number first, the child might close another file that had reused it. If
         # we unlisted it first, the child would keep the pipe open. So the null device takes the
         # pipe's place, then the number is unlisted, and only then is it closed.
@@ -236,12 +282,20 @@ class Pipes:
             self.close_slave_copies()
 
     def discard(self, end: int, ends: list[int]) -> None:
+        """Take an output pipe over from its run, and drop whatever comes until the pipe ends.
+
+        A shell session's background job outlives its script's run, and would die of SIGPIPE if we
+        closed the pipe.
+        """
+
         def read_and_drop() -> None:
             if end in self._discarded and self.read(end) == b"":
                 self._poller.unwatch(end)
                 self.close(end, self._discarded)
 
         self._poller.watch(end, read_and_drop, False)
+        # The end joins one list before it leaves the other, so that the child of a fork in another
+        # thread always finds it in one of them, and closes its copy.
         self._discarded.append(end)
         ends.remove(end)
 
@@ -253,11 +307,15 @@ class Pipes:
         self.close_unused()
 
     def forget_growth(self, ends: list[int]) -> None:
-        """A pipe between stages outlives our ends of it, so it counts until its run is over."""
+        """Stop counting a finished run's pipes between stages towards ``_MOST_GROWTH``.
+
+        Such a pipe outlives our own ends of it, so ``close`` cannot do this.
+        """
         for key in [key for key in self._growth.copy() if key[0] == id(ends)]:
             del self._growth[key]
 
     def _grow(self, end: int, size: int, run: int = 0) -> None:
+        """Enlarge a pipe, at most once, if the system can and the total allows it."""
         if (run, end) in self._growth or not hasattr(fcntl, "F_SETPIPE_SZ"):
             return
         used = sum(self._growth.copy().values())
@@ -270,6 +328,10 @@ class Pipes:
 
 
 def _write(end: int, data: Data) -> int:
+    """Write without blocking, and return how many bytes were taken.
+
+    A pseudo-terminal that has gone gives EIO, which we report as a broken pipe.
+    """
     try:
         return _write_without_sigpipe(end, data)
     except BlockingIOError:
@@ -285,10 +347,14 @@ def _is_sigpipe_ignored() -> bool:
 
 
 def _write_without_sigpipe(end: int, data: Data) -> int:
-    """Command-line tools often restore SIGPIPE's default, and our write must not kill them."""
+    """Write in such a way that a broken pipe raises an error, and sends us no SIGPIPE.
+
+    Python ignores that signal, but command-line tools often restore its default action, and our
+    write must not kill them.
+    """
     if _is_sigpipe_ignored():
         return native.os.write(end, data)
-    # macOS raises it at the whole process, so blocking it in this thread would not be enough.
+    # macOS sends SIGPIPE to the whole process, so blocking it in this thread would not be enough.
     unnamed = _DARWIN_F_SETNOSIGPIPE if sys.platform == "darwin" else None
     if (command := getattr(fcntl, "F_SETNOSIGPIPE", unnamed)) is not None:
         fcntl.fcntl(end, command, 1)
@@ -296,6 +362,7 @@ def _write_without_sigpipe(end: int, data: Data) -> int:
     try:
         return native.os.write(end, data)
     finally:
+        # Consume the signal, or it would be delivered as soon as we unblock it.
         if signal.SIGPIPE in signal.sigpending():
             signal.sigwait([signal.SIGPIPE])
         signal.pthread_sigmask(signal.SIG_SETMASK, mask)
@@ -322,9 +389,6 @@ class SavedModes:
                 termios.tcsetattr(self._terminal, termios.TCSANOW, self._modes)
 
 
-# Questions about the descriptors that a stage is given, and ways for it to open them by name.
-
-
 def has_reader(write_end: int) -> bool:
     """Whether any process still has the pipe's other end open."""
     poller = native.select.poll()
@@ -335,7 +399,7 @@ def has_reader(write_end: int) -> bool:
 
 
 def data_file(data: bytes, ends: list[int]) -> int:
-    """A file that holds ``data`` and has no name. Its descriptor is added to ``ends``."""
+    """Make a file that has no name and holds ``data``. Return its descriptor, added to ``ends``."""
     with nameless_file("data") as file:
         os.fchmod(file.fileno(), 0o600)  # ssh-keygen refuses a key that others could read.
         with open(file.fileno(), "wb", closefd=False) as writer:
@@ -345,7 +409,10 @@ def data_file(data: bytes, ends: list[int]) -> int:
 
 
 def path_of(end: int) -> str:
-    """Some minimal systems, such as AWS Lambda, have ``/proc`` and no ``/dev/fd``."""
+    """Return the path by which a child that inherits this descriptor can open it.
+
+    Some minimal systems, such as AWS Lambda, have ``/proc`` and no ``/dev/fd``.
+    """
     for path in (f"/dev/fd/{end}", f"/proc/self/fd/{end}"):
         if os.access(path, os.F_OK):
             return path
@@ -357,8 +424,12 @@ def path_of(end: int) -> str:
 
 
 def let_user_open(end: int, user: int) -> None:
-    """Linux checks permissions again when a process opens ``/dev/stdout`` or ``/dev/fd/N``."""
-    with suppress_system_errors():  # Then we cannot change user either, and the spawn will say so.
+    """Let a stage that runs as another user open this pipe or file by its path.
+
+    Linux checks permissions again when a process opens ``/dev/stdout`` or ``/dev/fd/N``.
+    """
+    # If this is refused then we cannot change user either, and the spawn will say so.
+    with suppress_system_errors():
         if stat.S_ISFIFO(os.fstat(end).st_mode):
             # The stages at a pipe's two ends may run as different users. It has no name, so only
             # a process that holds it can make use of this mode.

@@ -1,4 +1,4 @@
-"""Waits for descriptors and for children to exit."""
+"""The supervisor's one wait: for descriptors to become ready, and for children to exit."""
 
 import os
 import sys
@@ -12,6 +12,8 @@ from cuprum._host import native
 from cuprum._host.native import select
 from cuprum._host.threads import Callback, PipeWakeup, do_nothing
 
+# Times are in nanoseconds. A *gap* is the pause between two checks of the children that have no
+# pidfd. Its minimum grows with their number, so that checking thousands cannot take all our time.
 _LONGEST_POLL = 86400 * 10**9
 _SHORTEST_GAP = 200_000
 _LONGEST_GAP = 20_000_000
@@ -19,10 +21,12 @@ _GAP_PER_CHILD = 10_000
 
 
 class Poller:
-    """Only the supervisor's thread uses it, except that any thread may call ``wake``.
+    """Waits on epoll, kqueue or poll, and returns the callbacks of whatever is ready.
 
-    An exit is noticed through a pidfd where the system has them. Otherwise each child is polled, at
-    intervals that grow while nothing happens.
+    Only the supervisor's thread uses it, except that any thread may call ``wake``.
+
+    An exit is noticed through a pidfd where the system has them. Otherwise each child's callback is
+    returned at intervals, which grow while nothing happens, and the callback checks for itself.
     """
 
     def __init__(self) -> None:
@@ -38,6 +42,8 @@ class Poller:
         self.watch(self._wakeup.fileno(), partial(_clear, weakref.ref(self._wakeup)), False)
 
     def wake(self) -> None:
+        # This races with ``close``, which only drops its reference to the pipe. Our own reference
+        # keeps the pipe open, so we cannot write to a descriptor number that has been reused.
         if (wakeup := self._wakeup) is not None:
             wakeup.notify()
 
@@ -46,7 +52,8 @@ class Poller:
         self._callbacks[descriptor] = callback
 
     def unwatch(self, descriptor: int) -> None:
-        # Closing would not be enough: a spawn in flight may hold a copy of the descriptor.
+        # Closing the descriptor would not be enough. epoll goes on watching while any copy is open,
+        # and a child that another thread is spawning has a copy until its ``exec``.
         del self._callbacks[descriptor]
         self._queue.unregister(descriptor)
         self.expect_exit()
@@ -56,7 +63,8 @@ class Poller:
         with suppress(OSError):
             if hasattr(os, "pidfd_open"):
                 self._pidfds[pid] = os.pidfd_open(pid)
-                if self._pidfds[pid] > 2:  # Or the host may take it for a standard stream.
+                # The user's program could take a lower number for one of its standard streams.
+                if self._pidfds[pid] > 2:
                     return self.watch(self._pidfds[pid], callback, False)
         self.unwatch_exit(pid)
         self._polled_children[pid] = callback
@@ -75,6 +83,7 @@ class Poller:
         self._gap = _SHORTEST_GAP
 
     def poll(self, timeout: int | None) -> list[Callback]:
+        """Wait for up to ``timeout`` nanoseconds, and return the callbacks that are due."""
         timeout = _LONGEST_POLL if timeout is None else min(timeout, _LONGEST_POLL)
         poll_at = self._polled_at + max(self._gap, _GAP_PER_CHILD * len(self._polled_children))
         if self._polled_children:
@@ -86,7 +95,11 @@ class Poller:
         return ready
 
     def close(self) -> None:
-        """In a forked child too, where the queue is shared with the parent and must not change."""
+        """Close our descriptors, without unregistering any.
+
+        A forked child calls this too. It shares the kernel's queue with its parent, so to
+        unregister a descriptor there would stop the parent from watching it.
+        """
         self._wakeup = None
         with suppress(AttributeError, OSError):  # A poll object has no descriptor.
             self._queue.close()
@@ -97,7 +110,11 @@ class Poller:
 
 
 def _clear(reference: "weakref.ref[PipeWakeup]") -> None:
-    """If the supervisor fails, its traceback keeps this callback, which must keep no pipe open."""
+    """Empty the wake-up pipe.
+
+    The reference is weak because, if the supervisor fails, its traceback keeps this callback alive,
+    and that must not keep the pipe open.
+    """
     if (wakeup := reference()) is not None:
         wakeup.clear()
 
@@ -111,8 +128,11 @@ def _new_queue() -> tuple[Any, float]:
 
 
 def _kernel_queue(create: Callable[[], Any]) -> Any:
-    """A queue whose descriptor is above 2. If the host has closed a standard stream, the first ones
-    get its number, and are kept open until we have one that does not."""
+    """Create an epoll or kqueue object whose descriptor is above 2.
+
+    If the user's program has closed a standard stream, the first queue gets that number. We keep
+    such queues open until we have one with a higher number.
+    """
     queues = [create()]
     while queues[-1].fileno() < 3:
         queues.append(create())
@@ -128,7 +148,8 @@ class _Kqueue:
         self.close = self._queue.close
         self._filters: dict[int, int] = {}
         self._broken: set[int] = set()
-        """FreeBSD will not watch a pipe whose reader has gone. A write would not block on it."""
+        """Pipes whose readers have gone, which FreeBSD refuses to watch. A write to one would not
+        block, so ``poll`` always reports them as ready."""
 
     def register(self, descriptor: int, events: int) -> None:
         writing = events == select.POLLOUT

@@ -1,4 +1,8 @@
-"""Reads what the processes of one run are using, and what they are doing, on any thread.
+"""Reads what the processes of one run are using, and what they are doing. Any thread may call this.
+
+A *look* is a request that comes with a search. It is either a ``Probe``, which measures CPU time
+and memory for the run's limits, or a ``Snapshot``, which describes each process for an error
+message.
 
 Adding up resident sizes would count a page once for each process that shares it. The right figure
 is each process's *share* (Linux's PSS), but that is slow to read. So shares are reused from the
@@ -19,12 +23,18 @@ from cuprum._system.processes.table import Share
 _CORES = os.cpu_count() or 1
 _PAGE = os.sysconf("SC_PAGE_SIZE")
 _MOST_DRIFT = 16_000_000
+"""The drift, in bytes, beyond which shares are read again. For a small tree the limit is 2%."""
 _FAULTS_BEFORE_EXEC = 128
+"""A forked child with fewer page faults than this is taken to be on its way to ``exec``."""
 
 
 def begin_snapshot(tree: PosixTree, snapshot: Snapshot) -> None:
-    """Describe the stages and their descendants first. Finding those takes no search of the host,
-    so they are in the snapshot even if the supervisor cannot wait for the rest."""
+    """Put the stages and their descendants into the snapshot, ahead of the full search.
+
+    They are quick to find from the lists of children, so they are in the snapshot even if the
+    supervisor cannot wait for the rest. The supervisor may take ``snapshot.found`` at any moment,
+    so we append only finished entries. It then clears ``is_wanted``, which merely saves us work.
+    """
     table, confirmed = processes.host, set[int]()
 
     def children_of(pid: int) -> Sequence[int]:
@@ -42,6 +52,7 @@ def begin_snapshot(tree: PosixTree, snapshot: Snapshot) -> None:
 
 
 def look_at(tree: PosixTree, entries: list[Entry], look: Probe | Snapshot | None) -> Sample | None:
+    """Answer a probe or a snapshot for the processes that a search has found."""
     if look is None:
         return None
     entries = list(_parents_first(entries))
@@ -57,8 +68,12 @@ def look_at(tree: PosixTree, entries: list[Entry], look: Probe | Snapshot | None
 
 
 def _parents_first(entries: list[Entry]) -> Iterator[Entry]:
-    """The entries were read in the order of their pids. Once those have wrapped round, that can put
-    a child before its parent, so it is read again."""
+    """Yield the entries so that each process comes after its parent, and was read after it.
+
+    A parent's counters take in those of a child that it reaps, so a child that was read first could
+    be counted twice. The entries were read in the order of their pids. Once pids have wrapped
+    round, that can put a child before its parent, and such a child is read again.
+    """
     by_pid, children = {entry.pid: entry for entry in entries}, defaultdict(list)
     for entry in entries:
         children[entry.parent].append(entry.pid)
@@ -74,6 +89,7 @@ def _parents_first(entries: list[Entry]) -> Iterator[Entry]:
 
 
 def _process_sample(tree: PosixTree, entry: Entry) -> ProcessSample:
+    """Return the figures that are cheap to get, and the stage that the process stems from."""
     stage, is_stage = 0 if tree.has_one_stage else None, False
     for index, child in enumerate(tree.children):
         if child.pid in (entry.pid, entry.session):
@@ -85,18 +101,24 @@ def _process_sample(tree: PosixTree, entry: Entry) -> ProcessSample:
 
 
 def _described(process: ProcessSample, snapshot: Snapshot) -> ProcessSample:
+    """Add what a snapshot shows: the peak memory, the arguments, and what the process waits for."""
     table, pid = processes.host, process.pid
     waiting_for = table.waiting_for(pid, snapshot.stdin)
     return process._replace(peak=table.peak(pid), argv=table.argv(pid), waiting_for=waiting_for)
 
 
 def _sample(sampled: list[ProcessSample], forks: set[int], probe: Probe) -> Sample:
+    """Add the memory figures for a probe, reading shares only if no cheaper figure will do.
+
+    ``forks`` has the pids of the processes that have not called ``exec``.
+    """
     table, previous = processes.host, probe.previous
     before = () if previous is None else previous.processes
     # The first seven fields end with the counters. If none has changed, no memory has either.
     if previous is not None and [r[:7] for r in sampled] == [r[:7] for r in before]:
         return previous
     drift = None if previous is None else _drift(previous, sampled)
+    # These are the cheap figures, in which each shared page is counted in full.
     wholes = [Share(each.counters.resident, _unbacked(each)) for each in sampled]
     if len(wholes) == 1 and not _may_hide_dirty_pages(wholes[0], probe.limits.memory):
         shares, drift = wholes, 0
@@ -116,20 +138,28 @@ def _sample(sampled: list[ProcessSample], forks: set[int], probe: Probe) -> Samp
 
 
 def _unbacked(process: ProcessSample) -> int:
+    """The resident bytes that no file backs, or all of them if the system cannot tell."""
     unbacked = processes.host.unbacked(process.pid)
     return process.counters.resident if unbacked is None else unbacked
 
 
 def _may_hide_dirty_pages(whole: Share, limit: int | None) -> bool:
-    """A lone process shares nothing with its tree. So the slow reading is needed only to learn
-    which of its pages of files are dirty, and only if there are enough of them to matter."""
+    """True if a run's only process needs the slow reading of its share.
+
+    A lone process shares nothing with its tree. So the slow reading serves only to learn which of
+    its file-backed pages are dirty, and is needed only if there are enough of them to matter.
+    """
     if limit is None:
         return False
     return whole.resident > limit or whole.resident - whole.charged > _MOST_DRIFT
 
 
 def _drift(previous: Sample, sampled: Sequence[ProcessSample]) -> int | None:
-    """Shares are slow to read, and hardly move while the same processes touch few new pages."""
+    """Return how many bytes the shares can have moved since they were last read.
+
+    They hardly move while the same processes touch few new pages. A page fault may have copied a
+    shared page, so each counts as one page. Return None if a process has come or gone.
+    """
     if [each.pid for each in sampled] != [each.pid for each in previous.processes]:
         return None
     drift = previous.drift
@@ -142,16 +172,17 @@ def _drift(previous: Sample, sampled: Sequence[ProcessSample]) -> int | None:
 def _shares(
     sampled: Sequence[ProcessSample], wholes: Sequence[Share], forks: set[int]
 ) -> list[Share]:
+    """Read each process's share, and correct two cases in which memory would be counted twice."""
     table, shares, pids = processes.host, [], {each.pid for each in sampled}
     found = [table.share(r.pid) or whole for r, whole in zip(sampled, wholes, strict=True)]
     for process, (share, charged) in zip(sampled, found, strict=True):
         resident, faults = process.counters.resident, process.counters.faults
         is_new_fork = process.pid in forks and faults < _FAULTS_BEFORE_EXEC
         if is_new_fork and process.parent in pids and 4 * share > 3 * resident:
-            # After a fork it would have half of each page at most. After a vfork it runs in its
-            # parent's memory, all of which the system reports for both.
+            # This must be the child of a vfork, which runs in its parent's memory, all of which the
+            # system reports for both. After a real fork it would have half of each page at most.
             share = 0
-        # If it has exited meanwhile, those that were read after it have inherited its share.
+        # If the process has exited meanwhile, its share is also in those that were read after it.
         share = min(share, table.counters(process.pid).resident)
         shares.append(Share(share, min(charged, share)))
     return shares

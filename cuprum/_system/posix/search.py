@@ -1,9 +1,17 @@
 """Lists the machine's processes, so that ``_core/membership.py`` can pick out those of a run.
 
-The processes are listed once, and every run that is asking is answered from that one listing.
+The processes are listed once, and every run that is asking is answered from that one listing. A
+query has one of three purposes:
 
-A run with limits is looked at many times a second, and a process that is not ours never becomes so.
-Such *strangers* are therefore remembered, and later looks do not read them. A clean-up reads all.
+- A *clean-up* finds the processes that have to be signalled.
+- A query with ``measure`` adds up their work, to tell whether the run is idle.
+- A query with a ``look`` samples or describes them (see ``sampling.py``).
+
+A run with limits is searched many times a second, and a process that is not ours never becomes so.
+Such *strangers* are therefore remembered, and later measurements and looks do not read them. A
+clean-up cannot afford to miss a process, so it reads them all.
+
+A search usually has a thread of its own. ``PosixTree`` says how it shares a tree with the others.
 """
 
 import os
@@ -31,7 +39,7 @@ from cuprum._system.processes.table import Identities
 
 _ROUNDS = 4
 _MOST_STRANGERS = 20_000
-"""Most have long since ended by then, so we forget them all and begin again."""
+"""By the time that we remember this many, most have ended, so we forget them and begin again."""
 
 
 class PosixMember:
@@ -54,11 +62,16 @@ class PosixMember:
         self.send(signal.SIGKILL)
 
     def _entry(self) -> Entry | None:
-        """None also if its pid has been reused."""
+        """Read the process again. Return None if it is gone, or its pid has passed to another."""
         entry = processes.host.entry(self.pid)
         return entry if entry is not None and entry.started == self._started else None
 
     def send(self, *numbers: int) -> None:
+        """Send these signals in turn, unless the process is gone.
+
+        A member need not be our child, so nothing keeps its pid from being reused. We check its
+        start time just before, which leaves only the moment between that check and the ``kill``.
+        """
         if self._entry() is not None:
             with suppress(ProcessLookupError, PermissionError):
                 for number in numbers:
@@ -66,6 +79,7 @@ class PosixMember:
 
 
 def search_processes(queries: Sequence[Query]) -> list[SearchResult]:
+    """Answer all the queries from one listing. The results are in the order of the queries."""
     trees = [query.tree for query in queries if isinstance(query.tree, PosixTree)]
     known: dict[int, float] = {}
     for tree, query in zip(trees, queries, strict=True):
@@ -75,7 +89,8 @@ def search_processes(queries: Sequence[Query]) -> list[SearchResult]:
             known |= tree.known
     skipped: Identities = frozenset()
     if all(query.measure or query.look is not None for query in queries):
-        # Runs that were looked at together share one set, so there are few to intersect.
+        # We can skip only a process that is a stranger to every run. Runs that were searched
+        # together share one set, so there are few sets to intersect.
         skipped = reduce(and_, {tree.strangers for tree in trees})
     search = _Search(
         _listing(min(tree.began for tree in trees), known, skipped, _other_stages(trees))
@@ -89,7 +104,10 @@ def search_processes(queries: Sequence[Query]) -> list[SearchResult]:
 
 
 def _other_stages(trees: Sequence[PosixTree]) -> set[int]:
-    """When thousands of runs time out together, nearly all young processes are such stages."""
+    """Return the pids of other runs' stages, which this search need not read.
+
+    When thousands of runs time out together, nearly all young processes are such stages.
+    """
     stages = unreaped.copy()
     for tree in trees:
         for each in (tree, *tree.inner.copy()):
@@ -100,7 +118,7 @@ def _other_stages(trees: Sequence[PosixTree]) -> set[int]:
 def find_descendants(
     mark: str, since: float, leader: int, child: int | None, known: dict[int, float]
 ) -> list[PosixMember]:
-    """The tree of a process that belongs to no run, parents first. It is added to ``known``.
+    """Find the tree of a process that belongs to no run, parents first, and add it to ``known``.
 
     ``leader`` is the pid that the process had, and ``child`` the same unless it has been reaped.
     """
@@ -122,7 +140,8 @@ def _listing(
 
     def read() -> Iterator[tuple[Entry, Sequence[str]]]:
         seen = {os.getpid(), *others}
-        # A process may fork and exit between the listing and our look at it, so we list again.
+        # A process may fork and exit between our listing the pids and reading it. Its child would
+        # be missed, so we list again until no pid is new.
         for round_number in range(_ROUNDS):
             fresh = [pid for pid in table.pids(since, skipped) if pid not in seen]
             if round_number and not fresh:
@@ -137,7 +156,7 @@ def _listing(
 
 
 def _identity_of(tree: PosixTree) -> RunIdentity:
-    """A copy of the facts, since the supervisor goes on changing the tree while we search."""
+    """Copy the facts that identify a run, since the supervisor changes the tree as we search."""
 
     def leaders(children: list[PosixChild]) -> list[Leader]:
         return [Leader(c.pid, c.leads_group, c.reaped_at, c.lingers) for c in children.copy()]
@@ -160,6 +179,7 @@ class _Search:
     def __init__(self, listing: Listing) -> None:
         self._listing = listing
         self._claimed: set[int] = set()
+        """The pids that belong to any of the runs that have been answered so far."""
         self._lineage: dict[int, int] | None = None
 
     def answer(self, tree: PosixTree, query: Query) -> SearchResult:
@@ -179,7 +199,8 @@ class _Search:
         entries = membership.within_scope(run, found, entries, query.scope)
         if run.spare and is_clean_up:
             entries = membership.without_spared(run, listing, entries)
-        # Where the main pipeline was told to stop, the outcome already says that it was cut short.
+        # Finding out who holds the run's output is needed only to tell whether we cut that output
+        # short. If the main pipeline was told to stop, the outcome says so already.
         asks = is_clean_up and not (children and children[0].terminated)
         stage_of, can_write_to = found.stage_by_group.get, processes.host.can_write_to
         members = [
@@ -199,12 +220,16 @@ class _Search:
         return SearchResult(members, work)
 
     def strangers(self) -> Identities:
-        """Those that no answer has claimed. A fork of the host may yet become a stage."""
-        host = os.getpid()
+        """Return the listed processes that belong to none of the runs that were answered.
+
+        A fork of this program that has not yet called ``exec`` is left out. It has no mark so far,
+        but may be about to become a stage.
+        """
+        our_pid = os.getpid()
         return frozenset(
             (entry.pid, entry.started)
             for entry in self._listing.entries.values()
-            if entry.pid not in self._claimed and not (entry.is_fork and entry.parent == host)
+            if entry.pid not in self._claimed and not (entry.is_fork and entry.parent == our_pid)
         )
 
     def _has_unidentified(self, tree: PosixTree, run: RunIdentity, ours: set[int]) -> bool:
@@ -218,6 +243,9 @@ class _Search:
 
 
 def _reap_orphan(pid: int) -> None:
-    """A host that is pid 1, or a subreaper, inherits a run's orphans, so we have to reap them."""
+    """Reap a run's dead orphan, if it has become our child.
+
+    That happens when this program is pid 1 or a subreaper. Otherwise the call does nothing.
+    """
     with suppress(ChildProcessError):
         native.os.waitpid(pid, os.WNOHANG)

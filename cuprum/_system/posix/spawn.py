@@ -1,4 +1,8 @@
-"""Finds a stage's program, checks that it can run, and spawns it."""
+"""Finds a stage's program, explains why it cannot run if it cannot, and spawns it.
+
+All of this happens on the caller's thread. ``Popen`` does the spawn and nothing more: the
+supervisor reaps the child, through ``tree.py``.
+"""
 
 import errno
 import fcntl
@@ -18,12 +22,12 @@ from cuprum._host.files import mode_of
 from cuprum._host.signals import suppress_system_errors
 from cuprum._system.directories import tilde_advice, why_unreachable
 
-# Finds a program, and explains why one cannot be run.
-
 _LONGEST_LINUX_ARGUMENT = 32 * os.sysconf("SC_PAGE_SIZE") - 1
+"""Linux limits each argument and each variable to this many bytes, apart from their total."""
 
 
 def locate(program: str, env: Environment) -> str:
+    """Return the absolute path of the program, going by the child's own ``PATH``."""
     candidates = _candidates(program, env.get("PATH", os.defpath))
     for candidate in candidates:
         if os.access(candidate, os.X_OK) and stat.S_ISREG(mode_of(candidate)):
@@ -33,6 +37,7 @@ def locate(program: str, env: Environment) -> str:
 
 
 def _why_not(program: str, candidates: list[str]) -> CannotStart:
+    """Return the most helpful error for a program of which no candidate can be run."""
     for candidate in candidates:
         if stat.S_ISREG(mode_of(candidate)):
             reason = f"{candidate!r} is not executable; try `chmod +x`"
@@ -60,7 +65,11 @@ def _candidates(program: str, path: str) -> list[str]:
 
 
 def check_executable(stage: StagePlan, program: str) -> None:
-    """Raise what exec would, for the causes that can be seen beforehand."""
+    """Raise ``CannotStart`` if we can see from the file or the arguments that ``exec`` must fail.
+
+    This is called before a spawn, and also after one has failed, to find a better reason than
+    errno.
+    """
     _check_size(stage)
     start = b"\0"  # It may be executable without being readable.
     with suppress_system_errors(), native.OwnedFile(program) as file:
@@ -75,6 +84,7 @@ def check_executable(stage: StagePlan, program: str) -> None:
 
 
 def _check_interpreter(stage: StagePlan, program: str, line: bytes) -> None:
+    """Check the interpreter that a script names. ``line`` is what follows its ``#!``."""
     interpreter = os.fsdecode(line.replace(b"\t", b" ").strip(b" ").split(b" ")[0])
     if "\0" in interpreter:
         return
@@ -92,18 +102,18 @@ def _check_size(stage: StagePlan) -> None:
     words = [*stage.argv, *(f"{name}={value}" for name, value in stage.env.as_dict().items())]
     sizes = [len(os.fsencode(word)) for word in words]
     too_long = os.uname().sysname == "Linux" and max(sizes) > _LONGEST_LINUX_ARGUMENT
+    # Each word also takes a terminating zero and an 8-byte pointer.
     if too_long or sum(sizes) + 9 * len(sizes) > os.sysconf("SC_ARG_MAX") > 0:
         reason = "its arguments or environment are too long; pass the data as input"
         raise CannotStart(SpawnFailure.OTHER, reason, errno.E2BIG, None)
 
-
-# Starts one process through ``Popen``, on the caller's thread. Reaping it is left to us.
 
 # CPython's ``os.environ`` keeps its variables here, as the bytes that a child is given.
 _RAW_VARIABLES: dict[bytes, bytes] = sys.modules["posix"].environ
 _STANDARD_ENVIRON = (
     os.environ if any(v is _RAW_VARIABLES for v in vars(os.environ).values()) else None
 )
+"""``os.environ`` if it is backed by those bytes, and otherwise None."""
 
 
 class Spawn:
@@ -113,20 +123,22 @@ class Spawn:
         self._stage = stage
         self._program = program
         self._own_session = own_session
-        # It is made in two steps, so that we can read its pid even if its constructor raises.
+        # The ``Popen`` is allocated here and initialised in ``start``, so that we can read its pid
+        # even if its constructor raises.
         self._process: Any = object.__new__(popen_class())
 
     @property
     def pid(self) -> int | None:
+        """The child's pid, or None if ``Popen`` has not got as far as storing it."""
         return getattr(self._process, "pid", None)
 
     @property
     def exec_failed(self) -> bool:
-        """If so, ``Popen`` has reaped the child."""
+        """True if the child could not execute its program. ``Popen`` has then reaped the child."""
         return getattr(self._process, "returncode", None) is not None
 
     def start(self, stdin: int, stdout: int, stderr: int, *passed: int) -> None:
-        """The descriptors in ``passed`` keep their numbers in the child."""
+        """Spawn the child. The descriptors in ``passed`` keep their numbers in it."""
         stage = self._stage
         on_pty = stage.descriptors[1].route is Route.PTY
         ours = {
@@ -138,7 +150,8 @@ class Spawn:
             "pass_fds": passed,
             "cwd": stage.cwd,
             "start_new_session": self._own_session,
-            # This costs a full fork in place of vfork, so only a pseudo-terminal pays it.
+            # This makes the pseudo-terminal the child's controlling terminal. A ``preexec_fn``
+            # costs a full fork in place of vfork, so other stages have none.
             "preexec_fn": partial(fcntl.ioctl, 1, termios.TIOCSCTTY, 0) if on_pty else None,
         }
         if stage.standard:
@@ -148,7 +161,8 @@ class Spawn:
         self._process.__init__(**{**ours, **stage.popen, **env})
 
     def _size_pipes(self, *streams: int) -> None:
-        """``Popen`` applies ``pipesize`` only to the pipes that it makes itself."""
+        """Apply ``pipesize`` to our pipes, since ``Popen`` applies it only to those that it
+        makes."""
         size = self._stage.popen.get("pipesize")
         if isinstance(size, int) and size > 0 and hasattr(fcntl, "F_SETPIPE_SZ"):
             for number, end in enumerate(streams):
@@ -166,7 +180,10 @@ def _standard_environment(stage: StagePlan) -> dict[str, Any]:
 
 
 def _encoded(env: Environment) -> dict[Any, Any]:
-    """To decode our variables, only for ``Popen`` to encode them again, is a tenth of a spawn."""
+    """Return the child's environment for ``Popen``, as bytes where we can get them cheaply.
+
+    To decode our variables, only for ``Popen`` to encode them again, takes a tenth of a spawn.
+    """
     if not env.inherits or os.environ is not _STANDARD_ENVIRON:  # A test may have replaced it.
         return env.as_dict()
     variables = _RAW_VARIABLES.copy()
@@ -179,20 +196,22 @@ def _encoded(env: Environment) -> dict[Any, Any]:
 
 
 def popen_class() -> type:
+    """Return a subclass of the standard ``Popen`` whose finalizer does not reap the child."""
     return _popen_class(subprocess.Popen, os.close)
 
 
 @lru_cache(1)
 def _popen_class(popen: Any, close: object) -> type:
-    """The standard ``Popen``, given what ``subprocess.Popen`` and ``os.close`` are now.
+    """Build that class. The arguments are the cache's key, so patching either gives a new class.
 
-    Those of gevent and eventlet let other greenlets run in the middle of a spawn, and reap for
-    themselves.
+    gevent and eventlet replace ``subprocess.Popen`` and ``os.close``. Their versions let other
+    greenlets run in the middle of a spawn, and reap children themselves. So if either has been
+    replaced, we load a private copy of ``subprocess`` that uses the unpatched calls.
     """
     if getattr(popen, "__module__", None) != "subprocess" or close is not native.os.close:
         module: Any = native.fresh_copy("subprocess")
         module.os = SimpleNamespace(**(vars(os) | vars(native.os)))
         popen = module.Popen
-    # Its finalizer would reap our child. One written in Python could also swallow an exception
-    # from a signal handler, so its place is taken by a built-in that has no effect.
+    # ``Popen.__del__`` would reap our child. Any finalizer written in Python could also swallow an
+    # exception from a signal handler, so we put a built-in that has no effect in its place.
     return type("Popen", (popen,), {"__del__": object})

@@ -1,4 +1,7 @@
-"""Pauses the processes of some runs, which are in sessions that Ctrl-Z does not reach."""
+"""Suspends the processes of some runs while Ctrl-Z has this program suspended.
+
+Stages have sessions of their own, so the terminal's SIGTSTP does not reach them.
+"""
 
 import signal
 from collections.abc import Iterator, Sequence
@@ -14,15 +17,17 @@ _MOST_ROUNDS = 10
 
 @contextmanager
 def suspended(trees: Sequence[ProcessTree]) -> Iterator[None]:
+    """Stop every process of these trees for the length of the block, and then continue them."""
     paused: dict[int, PosixMember] = {}
     try:
-        # A process may start another before its signal arrives, so look again.
+        # A process may start another before our signal arrives, so we search until none is new.
         for _ in range(_MOST_ROUNDS):
             if not (fresh := [each for each in _members(trees) if each.pid not in paused]):
                 break
             for member in fresh:
                 paused[member.pid] = member
-                member.send(signal.SIGSTOP)  # With no terminal, SIGTSTP is discarded.
+                # Not SIGTSTP, which the system discards for a process that has no terminal.
+                member.send(signal.SIGSTOP)
         yield
     finally:
         for member in paused.values():
@@ -30,7 +35,8 @@ def suspended(trees: Sequence[ProcessTree]) -> Iterator[None]:
 
 
 def _members(trees: Sequence[ProcessTree]) -> list[PosixMember]:
-    with suppress_system_errors():  # If we cannot look, the host is suspended alone.
+    # If the search fails, this program is suspended without its runs.
+    with suppress_system_errors():
         found = (
             search_processes([Query(tree, CleanupScope.EVERYTHING) for tree in trees])
             if trees

@@ -24,7 +24,11 @@ from cuprum._system.processes.table import children_by_parent
 
 
 class _PosixFunction(FunctionThread):
-    """A function whose input stays open if we die, so that the stage before it can clean up."""
+    """A function stage whose input pipe stays open if this program dies.
+
+    The function dies with us. If its pipe closed too, the stage that writes to the pipe would die
+    of SIGPIPE before it could clean up.
+    """
 
     def __init__(self, function: Function, pipes: Pipes) -> None:
         super().__init__(function)
@@ -44,7 +48,10 @@ class _PosixFunction(FunctionThread):
 
 
 class PosixSystem:
-    """What one supervisor holds of Linux, macOS or a BSD. Its thread makes and closes it."""
+    """One supervisor's access to Linux, macOS or a BSD. Its thread makes and closes this object.
+
+    This class has no watcher. Real runs use the subclass in ``watcher/process.py``, which adds one.
+    """
 
     now = staticmethod(native.time.monotonic_ns)
     locate = staticmethod(spawn.locate)
@@ -64,8 +71,10 @@ class PosixSystem:
         self._poller.after_exit = self._pipes.close_slave_copies
         self._records = Records()
         self._trees: dict[str, PosixTree] = {}
+        """The trees of the runs that are not yet over, by their run ids."""
         self._temporaries: set[str] = set()
         self._children: dict[int, list[int]] = {}
+        """This and the next attribute are the cache of ``_children_of``."""
         self._children_stale_at = 0
         self.wake = self._poller.wake
         self.watch = self._poller.watch
@@ -98,6 +107,7 @@ class PosixSystem:
         return bool(self._temporaries)
 
     def close(self) -> None:
+        # The file is dropped and not closed, since a caller's thread may be writing a record.
         self._records.file = None
         self._held.close()
         self._pipes.close_all()
@@ -105,6 +115,7 @@ class PosixSystem:
         self._poller.close()
 
     def forget(self, ends: list[int]) -> None:
+        """In a forked child, close its copies of the runs' descriptors and of our own."""
         for end in ends:
             with suppress(OSError):
                 native.os.close(end)
@@ -138,6 +149,7 @@ class PosixSystem:
         return Activities(processes.host.activities(stages, stdin))
 
     def inherited(self, stream: int) -> int | None:
+        """Return our standard stream's number, or None if a child could not inherit the stream."""
         with suppress_system_errors():
             return stream if os.get_inheritable(stream) else None
         return None
@@ -147,10 +159,11 @@ class PosixSystem:
         self._trees.pop(run_id, None)
 
     def _children_of(self, pid: int) -> list[int]:
-        """Where the system keeps no lists of children, every process is asked for its parent.
+        """Return the pids of a process's children.
 
-        That is slow, and many runs may time out together. So the answer is reused for as long as
-        it took to get.
+        Where the system keeps no lists of children, every process has to be asked for its parent.
+        That is slow, and many runs may time out together. So the answer is reused for as long as it
+        took to get, which limits this work to half of the supervisor's time.
         """
         if (children := processes.host.children(pid)) is not None:
             return children

@@ -1,4 +1,12 @@
-"""The processes of one run: each stage with its signals and exit, and the tree that they form."""
+"""The processes of one run: ``PosixChild`` is one stage, and ``PosixTree`` holds them all.
+
+Each stage leads a session and a process group of its own, unless the run shares the user's
+terminal. A stage *lingers* if its group or its session may still have members after the stage has
+been reaped. Finding those members is left to ``search.py``.
+
+Every change to a stage is also written to its record (see ``records.py``), so that the watcher can
+take over if this program dies.
+"""
 
 import errno
 import fcntl
@@ -26,21 +34,30 @@ from cuprum._system.posix.poller import Poller
 from cuprum._system.posix.records import Records, RunRecord, StageRecord, stage_summary
 from cuprum._system.posix.spawn import Spawn, check_executable
 
-# One stage: signals to its group, and its exit.
-
 _LONGEST_WAIT_FOR_GEVENT = 0.1
 _PEAK_UNIT = 1 if sys.platform == "darwin" else 1024
 _PEAK_ERROR = 4 << 20  # Linux counts resident pages on each core, and adds them up lazily.
 
-_host_peak = 0
-"""The most that the host has had resident, as of the latest time that we asked."""
+_own_peak = 0
+"""The most memory that this program has had resident, as of the latest time that we asked."""
 
 unreaped: set[int] = set()
-"""The pids of all runs' stages, which the reaping of adopted orphans must leave alone."""
+"""The pids of the stages of all runs, until they are reaped. A search uses this to tell that a
+process is some run's stage, and so neither another run's descendant nor an orphan."""
 
 
 class PosixChild:
-    """A launch makes it, and from then on only the supervisor's thread uses it."""
+    """One stage. A launch makes this object, and from then on only the supervisor changes it.
+
+    Signalling a stage must not race with reaping it. Until the stage is reaped, even as a zombie,
+    the system cannot give its pid or its group's id to another process, so ``kill`` and ``killpg``
+    are safe. The supervisor's thread does both jobs, and asks for no signal once ``reap`` has
+    returned an exit. If another thread reaped, a signal could hit an unrelated process. After the
+    reaping, the group is signalled as a whole only through a ``GroupHandle``.
+
+    This protection is lost if the user's program reaps our children itself, or ignores SIGCHLD. The
+    pid is then free from the stage's exit until ``reap`` notices.
+    """
 
     def __init__(
         self,
@@ -51,17 +68,22 @@ class PosixChild:
         before_signal: Callable[[int], bool],
         on_change: "Callable[[PosixChild], None]",
     ) -> None:
+        """``null`` is a descriptor for the null device. ``before_signal`` notes the descendants of
+        a pid and says whether there are any, and ``on_change`` rewrites the stage's record."""
         self.pid = pid
         self.leads_group = leads_group
-        """False on the user's terminal, where it shares the caller's group."""
+        """Whether the stage has its own session and group. On the user's terminal it stays in
+        ours."""
         self.spawned_at = processes.host.now()
         """This and ``reaped_at`` are on the clock of the process table."""
         self.reaped_at: float | None = None
         self.lingers = True
         """Whether its group or its session may have had other members when it was reaped."""
         self.terminated = False
+        """Whether the stage has been sent its stop signal."""
         self.is_recorded = True
-        """Whether the watcher is told of it. A survivor is reaped after its run is over."""
+        """Whether changes are still written to the stage's record. This is cleared when the run is
+        over. A stage that survived SIGKILL is reaped later, and must not write its record anew."""
         self._is_released = False
         self._group: GroupHandle | None = None
         self._had_children = False
@@ -83,13 +105,15 @@ class PosixChild:
             pid, status, usage = native.os.wait4(self.pid, os.WNOHANG)
             if not pid:
                 return None
-        except ChildProcessError:  # The host ignores SIGCHLD, or has reaped it for us.
+        # The user's program ignores SIGCHLD, or something in it has reaped the child before us.
+        except ChildProcessError:
             status, usage = self._status_from_gevent(), None
         self.reaped_at = processes.host.now()
         unreaped.discard(self.pid)
         self._poller.unwatch_exit(self.pid)
         if (watcher := self._gevent_watcher) is not None:
             watcher.loop.run_callback_threadsafe(watcher.close)
+        # A stage in our own group always counts as lingering, since that group is never empty.
         has_group = not self.leads_group or _group_exists(self.pid)
         self.lingers = has_group or _session_exists(self.pid, self._null)
         if has_group and self.leads_group and not self._is_released:
@@ -99,6 +123,7 @@ class PosixChild:
         return Exit(returncode, self.lingers, None if usage is None else self._rusage(usage))
 
     def still_lingers(self) -> bool:
+        """Update ``lingers`` by asking the system again, and return it."""
         if self.lingers and self.leads_group and self.reaped_at is not None:
             self.lingers = _group_exists(self.pid) or _session_exists(self.pid, self._null)
         return self.lingers
@@ -107,11 +132,14 @@ class PosixChild:
         cpu, peak = round((usage.ru_utime + usage.ru_stime) * 1e9), usage.ru_maxrss * _PEAK_UNIT
         left_others = self._had_children or (self.leads_group and self.lingers)
         faults = usage.ru_minflt + usage.ru_majflt
-        return Rusage(cpu, peak, _may_be_host_peak(peak), faults, left_others, peak_has_files=True)
+        return Rusage(cpu, peak, _may_be_own_peak(peak), faults, left_others, peak_has_files=True)
 
     def _status_from_gevent(self) -> int | None:
-        """gevent's hub, on another thread, reaps the child and then notes its status. We may have
-        come between the two, so we wait a moment."""
+        """Return the wait status that gevent has kept for the child, or None if there is none.
+
+        gevent's hub, on another thread, reaps the child and then notes its status. We may have come
+        between those two steps, so we wait a moment.
+        """
         deadline = native.time.monotonic() + _LONGEST_WAIT_FOR_GEVENT
         while self._gevent_watcher is not None and native.time.monotonic() < deadline:
             if self._gevent_watcher.rpid == self.pid:
@@ -120,10 +148,14 @@ class PosixChild:
         return None
 
     def disown(self) -> None:
+        """Give up the handle on the group, so that ``release`` leaves its members running."""
         self._group = None
 
     def release(self) -> None:
-        """The group is empty by now, unless the search for its members failed."""
+        """Kill what is left of the group, as a last resort when the run ends.
+
+        The group is empty by now, unless the search for its members failed.
+        """
         group, self._group, self._is_released = self._group, None, True
         if group is not None:
             group.kill()
@@ -133,13 +165,17 @@ class PosixChild:
         # This is recorded first. If we die in between, the watcher must not signal a second time.
         self._on_change(self)
         self._signal_tree(number, whole_group)
+        # A suspended process cannot act on the signal until it is continued.
         self.send(signal.SIGCONT, True)
 
     def kill(self) -> None:
         self._signal_tree(signal.SIGKILL, True)
 
     def _signal_tree(self, number: int, whole_group: bool) -> None:
-        with suppress(Exception):  # The search that follows will say that it cannot look.
+        """Send a signal that may end the stage, after noting the descendants that it may orphan."""
+        # The signal goes out even if the process table cannot be read. The search that follows will
+        # meet the same error, and report it.
+        with suppress(Exception):
             self._had_children |= self._before_signal(self.pid)
         self.send(number, whole_group)
 
@@ -156,10 +192,10 @@ class PosixChild:
 class GroupHandle:
     """Kills a process group whose leader has been reaped, without searching for its members.
 
-    The group's number could pass to a stranger at any time, so ``killpg`` is not safe. But Linux
-    can be told to signal a group when a pipe becomes readable, and it then remembers the group
-    itself and not its number. Other systems cannot, and there this does nothing. Only the
-    supervisor's thread uses it.
+    Once the group is empty its id can pass to an unrelated process, so ``killpg`` is not safe. But
+    Linux can be told to signal a group when a pipe becomes readable, and it then remembers the
+    group itself and not its id. So we set up such a pipe, with SIGKILL as the signal, and ``kill``
+    writes to it. On other systems this class does nothing. Only the supervisor's thread uses it.
     """
 
     def __init__(self, group: int) -> None:
@@ -173,25 +209,33 @@ class GroupHandle:
 
     def kill(self) -> None:
         if self._ends:
+            # The signal is switched on only now. Otherwise merely closing the pipe could send it.
             fcntl.fcntl(self._ends[0], fcntl.F_SETFL, os.O_ASYNC)
             self._ends[1].write(b"!")
 
 
-def _may_be_host_peak(peak: int) -> bool:
-    """Until its ``exec``, a child has the host's memory, and that counts towards its peak."""
-    global _host_peak
-    if peak > _host_peak + _PEAK_ERROR:
-        # This figure has the same flaw, and may be that of the host's own parent.
-        _host_peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * _PEAK_UNIT
+def _may_be_own_peak(peak: int) -> bool:
+    """True if a child's peak memory may really be this program's.
+
+    Until its ``exec``, a child has our memory, and that counts towards its peak. Our own peak only
+    grows, so we read it again only when the child's is above the figure that we have.
+    """
+    global _own_peak
+    if peak > _own_peak + _PEAK_ERROR:
+        # This figure has the same flaw, and may be that of our own parent. So we prefer the process
+        # table's, which counts from our ``exec``.
+        _own_peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * _PEAK_UNIT
         with suppress(OSError):
-            _host_peak = processes.host.peak(os.getpid()) or _host_peak
-    return peak <= _host_peak + _PEAK_ERROR
+            _own_peak = processes.host.peak(os.getpid()) or _own_peak
+    return peak <= _own_peak + _PEAK_ERROR
 
 
 def _gevent_watcher(pid: int) -> Any:
-    """Once gevent has started a process of its own, its hub reaps every child of the host.
+    """Ask gevent to keep the child's exit status, if this thread's hub might reap the child.
 
-    It keeps the status only for those that it has been asked to watch.
+    Once gevent has started a process of its own, its hub reaps every child of this program, and
+    keeps the status only for those that it has been asked to watch. "Watcher" is gevent's word for
+    such a request, and has nothing to do with our watcher process.
     """
     hub = getattr(sys.modules.get("gevent.hub"), "_get_hub", lambda: None)()
     if hub is not None and hub.loop is not None and hub.loop.default:
@@ -203,13 +247,16 @@ def _gevent_watcher(pid: int) -> Any:
 
 
 def _session_exists(pid: int, null: int) -> bool:
-    """No call asks whether a session has members, but Linux keeps its id for as long as it has.
+    """True if the session that a reaped stage led may still have members.
 
-    It refuses any other id as the owner of a file. Owning the null device has no effect. macOS and
-    the BSDs refuse the id of every reaped process, so there we ask each process for its session.
+    No system call asks that, but Linux keeps a session's id in use for as long as it has members,
+    and ``F_SETOWN`` refuses an id that is not in use. So we try to make the id the owner of the
+    null device, which has no other effect. macOS and the BSDs refuse the id of every reaped
+    process, so there we ask each process for its session.
     """
     if not processes.host.keeps_session_ids:
-        with suppress(Exception):  # Otherwise the search that follows says that it cannot look.
+        # If we cannot list the processes we say yes, and the search that follows reports the error.
+        with suppress(Exception):
             return any(_session_of(each) == pid for each in processes.host.pids())
         return True
     try:
@@ -236,14 +283,23 @@ def _group_exists(group: int) -> bool:
     return True
 
 
-# The processes of one run: spawning its stages, and what is known of their descendants.
-
-# By name, since only macOS has the last three.
+# The errors of a spawn that are the program's fault. They are listed by name, since only macOS has
+# the last three.
 _EXEC_ERRORS = ("ENOENT", "ENOEXEC", "EACCES", "E2BIG", "EBADARCH", "EBADEXEC", "EBADMACHO")
 
 
 class PosixTree:
-    """A launch adds the stages. The supervisor and its searches add to ``known``."""
+    """The stages of one run, and what is known of their descendants.
+
+    Several threads share a tree without a lock. The launch appends to ``children``, the supervisor
+    adds to ``known`` before it signals, and searches update ``known`` and ``strangers`` from
+    threads of their own. Each change is a single operation on a built-in container, or a single
+    assignment. A search copies a set or a dict before it loops over it, since the loop would raise
+    if another thread changed the size.
+
+    A shell session has one idle run that lasts as long as it does, the *outer* tree. Each script is
+    a run with an *inner* tree, whose background jobs pass to the outer tree when the script ends.
+    """
 
     def __init__(
         self,
@@ -259,10 +315,13 @@ class PosixTree:
         self.shared_group = os.getpgrp() if plan.terminal else None
         """The caller's process group, if the stages stay in it."""
         self.spare = plan.spare
+        """The names of daemons that a clean-up leaves running."""
         self.began = processes.host.now()
+        """When the run began, on the process table's clock. An older process cannot be ours."""
         self.children: list[PosixChild] = []
         self.known: dict[int, float] = {}
-        """Descendants seen so far, with their start times. They stay ours whatever they do."""
+        """The start time of each descendant seen so far, by pid. These stay ours even if they later
+        leave the session or clear their environment."""
         self.strangers: frozenset[tuple[int, float]] = frozenset()
         """Young processes that are known not to be ours, with their start times."""
         self.outer: PosixTree | None = None
@@ -283,13 +342,22 @@ class PosixTree:
         restores_modes = plan.terminal and not plan.stages[0].standard
         self._modes = SavedModes(ends) if restores_modes else None
         self._spawning: Spawn | None = None
+        """The spawn that is under way, or that an exception interrupted. See ``recover``."""
 
     @property
     def has_one_stage(self) -> bool:
-        """This goes by the plan, since ``children`` is incomplete during a launch."""
+        """True if the run has a single process stage.
+
+        This goes by the plan, since ``children`` is incomplete during a launch.
+        """
         return len(self._plan.processes) == 1
 
     def spawn(self, stage: StagePlan, program: str, descriptors: Descriptors) -> None:
+        """Spawn a stage and add it to ``children``.
+
+        The run is recorded before its first spawn. So if we die before the stage has a record of
+        its own, the watcher still finds the child by the run's mark.
+        """
         if not self.children:
             self._record_run()
         self._note_outputs(stage, descriptors)
@@ -300,6 +368,7 @@ class PosixTree:
             if not is_system_error(error):
                 raise
             self._spawning = None
+            # A caller of ``cuprum.subprocess`` gets the error just as ``Popen`` raised it.
             if stage.standard:
                 raise
             if error.errno == errno.EPERM and stage.popen.keys() - {"umask"}:
@@ -318,6 +387,12 @@ class PosixTree:
         self.recover()
 
     def recover(self) -> bool:
+        """Add the child of the latest spawn to ``children``, unless it is there already.
+
+        Every spawn ends with this, and the launch calls it again at its own end, in case an
+        exception from a signal handler cut ``spawn`` short. Return True if a child may have started
+        whose pid we never learnt.
+        """
         spawn = self._spawning
         if spawn is None or spawn.exec_failed:
             return False
@@ -333,18 +408,20 @@ class PosixTree:
         return False
 
     def add_child(self, pid: int, kind: type[PosixChild] = PosixChild) -> PosixChild:
+        """Add a stage. The watcher passes its own ``kind``, since the stages are not its
+        children."""
         record = partial(_record_stage, self._records, self.mark, self._plan.policy)
         leads_group = self.shared_group is None
         child = kind(pid, leads_group, self._null, self._poller, self._before_signal, record)
-        # The supervisor rewrites this record once it can see the child. We write it before that,
-        # or our older version could overwrite the supervisor's.
+        # Once the child is in ``children``, the supervisor can see it and may rewrite its record.
+        # So we write the record first, or our older version could overwrite the supervisor's.
         record(child)
         self.children.append(child)
         return child
 
     def _record_run(self) -> None:
         policy = self._plan.policy
-        # The watcher cannot tell which jobs held the output of a run that never got to finish.
+        # The watcher cannot tell which background jobs hold the run's output, so it stops them all.
         holders = policy.leftovers is CleanupScope.HOLDERS
         leftovers = CleanupScope.GROUPS if holders else policy.leftovers
         stopping = policy.stop_signal, policy.grace, leftovers.value, policy.stages_only
@@ -352,6 +429,7 @@ class PosixTree:
         self._records.put(self.mark, RunRecord(self.mark, *stopping, *finding))
 
     def _note_outputs(self, stage: StagePlan, descriptors: Descriptors) -> None:
+        """Add a stage's stdout and stderr to ``outputs``, unless they lead to the null device."""
         for number in (1, 2):
             if stage.descriptors[number].is_run_output and (end := descriptors[number]) is not None:
                 status = os.fstat(end)
@@ -359,17 +437,24 @@ class PosixTree:
                     self.outputs.add((status.st_dev, status.st_ino))
 
     def is_in_charge(self) -> bool:
-        """Whether its own run would still end all its processes, if told to stop."""
+        """True if this tree's own run would still end all its processes, if told to stop.
+
+        While that is so the outer tree leaves them alone, or they would be signalled twice.
+        """
         if self._plan.policy.leftovers is CleanupScope.EVERYTHING:
             return True
         return any(child.reaped_at is None or child.terminated for child in self.children)
 
     def adopt(self, stages: list[PosixChild]) -> None:
-        """Only stages whose sessions have members are kept, or we would grow with each script."""
+        """Take over the stages of an inner tree that is closing, so as to find their jobs later.
+
+        We keep only the stages that linger, or the list would grow with every script.
+        """
         for child in self.adopted:
             if not child.still_lingers():
                 self._records.remove((self.mark, child.pid))
         self.adopted = [child for child in (*self.adopted, *stages) if child.lingers]
+        # They are recorded under our own mark, unless this tree has closed and removed its records.
         for child in stages if self.children[0].is_recorded else ():
             if child.lingers and child.reaped_at is not None:
                 facts = child.spawned_at, child.reaped_at, True, False
@@ -378,6 +463,9 @@ class PosixTree:
                 self._records.put((self.mark, child.pid), record, summary)
 
     def close(self) -> None:
+        """Remove the run's records, and restore the terminal's modes, now that the run is over."""
+        # The outer tree records our stages before we remove our own records, so that the watcher
+        # finds their jobs no matter when we die.
         if self.outer is not None:
             self.outer.adopt(self.children)
             self.outer.inner.discard(self)

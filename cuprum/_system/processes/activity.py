@@ -1,6 +1,8 @@
-"""What all the threads of a Linux process tree are doing, for telling whether it is at a prompt.
+"""Reads what each thread of a Linux process tree is doing, to tell whether the tree is at a prompt.
 
-This is read many times a second, so it follows the lists of children and searches for nothing.
+This is read many times a second, so it follows the kernel's lists of children and never lists all
+processes. ``_core/prompts.py`` judges the facts. An argument called ``thread`` is a thread's
+directory in /proc, and ``stdin`` is a descriptor of ours for the run's input.
 """
 
 import os
@@ -15,16 +17,21 @@ from cuprum._system.processes import waits
 from cuprum._system.processes.proc_files import read, status
 
 _WATCHED = re.compile(rb"^tfd: +(\d+) +events: +([0-9a-f]+)", re.MULTILINE)
+"""Matches a descriptor and its events in the ``fdinfo`` file of an epoll object."""
 _EPOLLIN = 1
 _FOR_EVER = (2**32 - 1, 2**64 - 1)
+"""A timeout of -1, as it appears in a register of either width."""
 
 
 def activities(stages: Sequence[int], stdin: int) -> list[Activity]:
-    """Each parent comes before its children. It ends early, at the first that is at work."""
+    """Return what the stages and their descendants are doing, each parent before its children.
+
+    The list stops at the first process that is at work, since the tree is then not at a prompt.
+    """
     found: list[Activity] = []
     queue = [(pid, 0) for pid in stages]
     for pid, parent in queue:
-        # If a process changes or ends under our eyes, it is at work.
+        # If a process changes or ends while we read it, it counts as being at work.
         activity = Activity(pid, parent, frozenset({Wait.WORK}))
         with suppress_system_errors(ValueError, IndexError, struct.error):
             threads = [f"/proc/{pid}/task/{each}" for each in os.listdir(f"/proc/{pid}/task")]
@@ -47,13 +54,16 @@ def _waits_of_all(threads: list[str], stdin: int) -> Iterator[Wait]:
 
 
 def _waits_of(thread: str, stdin: int) -> set[Wait]:
+    """Return everything that one thread is waiting for. A ``poll`` may wait for several things."""
     call = read(f"{thread}/syscall")
     if call is not None and call.startswith(b"running"):
         return {Wait.WORK}
     kind, arguments = waits.parse_call(call)
-    if kind in ("futex", "child"):  # Most threads are here, so they are spared the next read.
+    # Most threads are in one of these calls, so we answer before we read another file.
+    if kind in ("futex", "child"):
         return {Wait.OTHER}
     state = status(thread)[1][:1]
+    # S is an ordinary sleep. A thread that is stopped (T, t) or dead (Z) does nothing by itself.
     if state != [b"S"]:
         return {Wait.OTHER if state in ([b"T"], [b"t"], [b"Z"]) else Wait.WORK}
     if call is None:
@@ -77,7 +87,9 @@ def _waits_of(thread: str, stdin: int) -> set[Wait]:
 
 
 def _wait_on(thread: str, descriptor: int, is_read: bool, stdin: int) -> Wait:
-    with suppress_system_errors():  # An event loop's list may have one that has been closed.
+    """Classify a wait for one descriptor."""
+    # An event loop may still list a descriptor that has been closed.
+    with suppress_system_errors():
         kind = waits.kind_of(thread, descriptor, is_read, stdin)
         if kind == "socket" and not _is_own_socket_pair(thread, descriptor):
             return Wait.SOCKET
@@ -86,7 +98,11 @@ def _wait_on(thread: str, descriptor: int, is_read: bool, stdin: int) -> Wait:
 
 
 def _is_own_socket_pair(thread: str, descriptor: int) -> bool:
-    """asyncio wakes itself through a pair, whose ends have neighbouring numbers and inodes."""
+    """True if the socket seems to be one of a pair whose other end is in the same process.
+
+    asyncio wakes itself through such a pair, so a wait for it is no wait for the network. The two
+    ends have consecutive descriptor numbers and inodes.
+    """
     inode = os.stat(f"{thread}/fd/{descriptor}").st_ino
     with suppress_system_errors():
         if os.readlink(f"{thread}/fd/{descriptor + 1}") == f"socket:[{inode + 1}]":
@@ -95,6 +111,7 @@ def _is_own_socket_pair(thread: str, descriptor: int) -> bool:
 
 
 def _is_fed(thread: str, stdin: int) -> bool:
+    """True if the process's stdin is a pipe other than the run's own input."""
     with suppress_system_errors():
         file = os.stat(f"{thread}/fd/0")
         return stat.S_ISFIFO(file.st_mode) and not os.path.samestat(file, os.fstat(stdin))

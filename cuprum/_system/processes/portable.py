@@ -1,4 +1,8 @@
-"""What psutil can tell, on systems other than Linux."""
+"""The process table of macOS and the BSDs, read through psutil.
+
+Times here are seconds since the machine's first process started (see ``_start_of``). The questions
+that psutil cannot answer get the protocol's value for "not known".
+"""
 
 import errno
 import os
@@ -23,18 +27,20 @@ _EXEC_TRIES = 20
 class PsutilTable:
     """The ProcessTable of macOS and the BSDs.
 
-    psutil raises more than it documents for processes that are exiting or protected. One of those
-    must not cost us the rest, so they are passed over, once we know that we can see ourselves.
+    For a process that is exiting or protected, psutil raises more kinds of error than it documents.
+    One such process must not fail a whole search, so any error skips it. That could hide a psutil
+    that does not work at all, so ``pids`` first checks that we can read our own process.
     """
 
     resolution = 1.0  # Some systems count from a boot time in whole seconds.
-    counts_reaped = sys.platform != "darwin"  # On macOS, psutil gives zeros for them.
+    counts_reaped = sys.platform != "darwin"  # On macOS, psutil gives 0 for children's times.
     keeps_session_ids = False
 
     def __init__(self) -> None:
         self._epoch = _start_of_first_process()
         self._starts: dict[int, float] = {}
-        """That of our own process, by its pid, which a fork changes."""
+        """A cache of this program's own start time. It is kept by pid, since a fork changes
+        both."""
 
     def now(self) -> float:
         return native.time.time() - self._epoch
@@ -43,8 +49,9 @@ class PsutilTable:
         entry = self.entry(child)
         if entry is None or moment - 3 * self.resolution <= entry.started <= self.now():
             return moment
-        # The system's clock has been set. The child has only just started, so it tells the time. We
-        # err towards a ``now`` that is late, since an early one would have us miss its jobs.
+        # The system's clock has been set. The child has only just started, so its start time tells
+        # us the present time. We err towards a ``now`` that is late, since with an early one a
+        # stage's jobs would seem to have started after it was reaped, and we would miss them.
         self._epoch = native.time.time() - (entry.started + 2 * self.resolution)
         return entry.started
 
@@ -70,11 +77,15 @@ class PsutilTable:
         return None
 
     def predates(self, entry: Entry, moment: float) -> bool:
-        """Tests move the wall clock, so the only safe comparison is with our own start."""
-        return moment > 0 and entry.started < self._host_start() - self.resolution
+        """True only if the process is older than this program itself.
 
-    def _host_start(self) -> float:
-        """It is asked for each process of a search, and to read it would be half the work."""
+        Tests move the wall clock, so it is not safe to compare a start time with ``moment``.
+        """
+        return moment > 0 and entry.started < self._own_start() - self.resolution
+
+    def _own_start(self) -> float:
+        """When this program started. It is cached, or reading it would be half of a search's
+        work."""
         if (pid := os.getpid()) not in self._starts:
             self._starts[pid] = _start_of(psutil.Process())
         return self._starts[pid]
@@ -83,7 +94,8 @@ class PsutilTable:
         with suppress_system_errors(Exception):
             process = psutil.Process(pid)
             environment, tries = process.environ(), _EXEC_TRIES
-            # One that is past its exec is read once more, since it may have got there just now.
+            # In the middle of ``exec``, a process has no environment for a moment. One that is not
+            # in ``exec`` is read once more, since it may have finished after our last read.
             while not environment and tries:
                 tries = tries - 1 if _is_in_exec(process) else 0
                 if tries:
@@ -93,8 +105,11 @@ class PsutilTable:
         return []
 
     def hides_marks(self, pid: int) -> bool:
-        """Apple's programs show an empty environment instead, and so are not counted. macOS starts
-        them all the time, as children of pid 1 that we could not tell from orphans."""
+        """True if the process is alive, and psutil is denied its environment.
+
+        Apple's own programs show an empty environment instead, and we do not count that as hiding.
+        macOS starts them all the time, as children of pid 1 that we could not tell from orphans.
+        """
         with suppress(Exception):
             try:
                 psutil.Process(pid).environ()
@@ -121,7 +136,7 @@ class PsutilTable:
         return frozenset()  # psutil has no figures for one socket.
 
     def can_write_to(self, pid: int, files: set[tuple[int, int]]) -> bool | None:
-        """psutil lists only regular files, so it can never rule out a pipe or a terminal."""
+        """True or None, and never False: psutil lists only regular files, and not pipes."""
         with suppress_system_errors(Exception):
             held = filter(None, (status_of(each.path) for each in psutil.Process(pid).open_files()))
             return any((each.st_dev, each.st_ino) in files for each in held) or None
@@ -160,10 +175,10 @@ class PsutilTable:
 
 
 def _start_of(process: psutil.Process) -> float:
-    """Seconds after the start of the system's first process.
+    """Return when a process started, in seconds after the machine's first process did.
 
     Once the clock has been set, psutil or the system shifts every start time, and not by the same
-    amount for us as for our watcher. The difference between two of them stays as it was.
+    amount for us as for our watcher. The difference between two start times stays as it was.
     """
     return round(process.create_time() - _start_of_first_process(), 6)
 
@@ -175,7 +190,10 @@ def _start_of_first_process() -> float:
 
 
 def _is_in_exec(process: psutil.Process) -> bool:
-    """For that moment it has neither arguments nor an environment. Apple's programs always hide
-    their environment, and psutil says that they are running, but they do show their arguments."""
+    """True if the process seems to be in the middle of ``exec``.
+
+    For that moment it has neither arguments nor an environment. We go by the arguments, since
+    Apple's programs always hide their environment, and psutil always says that they are running.
+    """
     is_busy = process.status() in (psutil.STATUS_RUNNING, psutil.STATUS_DISK_SLEEP)
     return is_busy and process.pid != 0 and not process.cmdline()

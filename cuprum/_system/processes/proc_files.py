@@ -1,4 +1,8 @@
-"""Reads the files of ``/proc``, and makes sense of those about a process's memory."""
+"""Reads the files of ``/proc``, and makes sense of those about a process's memory.
+
+A process may end at any moment, or be hidden from us. That is no error here: its files just read as
+missing.
+"""
 
 import os
 import re
@@ -6,8 +10,6 @@ from contextlib import suppress
 
 from cuprum._host import native
 from cuprum._system.processes.table import Share
-
-# Reads the files of /proc, whose processes may go at any moment.
 
 TICKS = os.sysconf("SC_CLK_TCK")
 GONE_OR_HIDDEN = (FileNotFoundError, ProcessLookupError, PermissionError)
@@ -23,10 +25,11 @@ def status(directory: str) -> tuple[str, list[bytes]]:
 
 
 def live_directory(pid: int) -> str:
-    """Where to read a process's memory, environment and descriptors.
+    """Return the directory in which to read a process's memory, environment and descriptors.
 
-    Its own directory shows them as its first thread has them, and a thread that has called
-    ``pthread_exit`` has none. Every other thread has a directory just like it, which is not listed.
+    /proc/PID shows them as the first thread has them, and a thread that has called ``pthread_exit``
+    has none. In that case we use another thread's directory, /proc/TID, which exists though a
+    listing of /proc does not show it.
     """
     directory = f"/proc/{pid}"
     if status(directory)[1][:1] == [b"Z"]:
@@ -37,7 +40,10 @@ def live_directory(pid: int) -> str:
 
 
 def read(path: str) -> bytes | None:
-    """None if the process is gone or hidden. Any other error means that we could not look."""
+    """Return a file's contents, or None if the process is gone or hidden.
+
+    Any other error, such as a lack of descriptors, is raised. It says nothing about the process.
+    """
     with suppress(*GONE_OR_HIDDEN):
         return open_file(path).readall()
     return None
@@ -47,17 +53,19 @@ def open_file(path: str) -> native.OwnedFile:
     return native.OwnedFile(path)
 
 
-# How much memory a Linux process holds, and of which kinds.
-
 _MAPPING = re.compile(rb"^[0-9a-f]+-[0-9a-f]+ (....) ", re.MULTILINE)
+"""Matches the first line of a mapping in ``smaps``, and captures its permissions."""
 _FEW_DIRTY_BYTES = 1 << 20
+"""Dirty file pages up to this size are not worth reading ``smaps``, which lists every mapping."""
 
 
 def peak(pid: int) -> int:
+    """See ``ProcessTable.peak``."""
     return _size(read(f"{live_directory(pid)}/status") or b"", b"VmHWM")
 
 
 def unbacked(pid: int) -> int | None:
+    """See ``ProcessTable.unbacked``."""
     text = read(f"{live_directory(pid)}/status") or b""
     if b"\nVmRSS:" in text and b"\nRssAnon:" not in text:
         return None  # A system that only imitates Linux may give the total alone.
@@ -65,6 +73,8 @@ def unbacked(pid: int) -> int | None:
 
 
 def share(pid: int) -> Share | None:
+    """See ``ProcessTable.share``. We charge anonymous and shared memory, and files it has
+    written."""
     directory = live_directory(pid)
     if not (totals := read(f"{directory}/smaps_rollup")):
         return None
@@ -77,7 +87,7 @@ def share(pid: int) -> Share | None:
 
 
 def _written_share(mappings: bytes) -> int:
-    """The share of those pages that the process can have written to itself.
+    """Return the process's share of the pages that it can have written to itself, from ``smaps``.
 
     Linux calls a page dirty whoever wrote it, so a file that was made a moment ago is dirty for all
     who read it. Only through a writable, shared mapping can a process have dirtied a file.

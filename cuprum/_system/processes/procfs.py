@@ -1,7 +1,9 @@
-"""Linux's /proc.
+"""The process table of Linux, read straight from /proc.
 
 psutil would do, but it needs the wall clock, which tests move, and files outside /proc/PID, which
-hardened services hide. It also takes as long to import as all the rest of us.
+hardened services hide. It also takes as long to import as all the rest of cuprum.
+
+In this file, ``fields[n]`` is field ``n + 3`` of /proc/PID/stat as proc(5) numbers them.
 """
 
 import errno
@@ -29,6 +31,7 @@ from cuprum._system.processes.table import Identities
 from cuprum._system.processes.waits import waiting_for
 
 _PAGE = os.sysconf("SC_PAGE_SIZE")
+# Bits of a process's flags: PF_FORKNOEXEC, and then PF_EXITING and PF_KTHREAD.
 _FORKED_WITHOUT_EXEC = 0x40
 _EXITING_OR_KERNEL_THREAD = 0x4 | 0x200000
 _EXEC_TRIES = 100
@@ -70,7 +73,8 @@ class ProcTable:
         if not fields:
             return None
         parent, group, session = map(int, fields[1:4])
-        # A process whose first thread has exited looks like a zombie, and runs on.
+        # A process whose first thread has exited looks like a zombie, though its other threads run
+        # on. So we also check the number of threads.
         zombie = fields[0] in b"ZX" and int(fields[17]) < 2
         if fields[0] == b"Z" and not zombie:
             fields[21] = (status(live_directory(pid))[1] or fields)[21]  # Its resident pages.
@@ -92,8 +96,9 @@ class ProcTable:
         environment, tries = read(f"/proc/{pid}/environ"), _EXEC_TRIES
         if not environment:
             environment = read(f"{live_directory(pid)}/environ") or environment
-        # In the middle of exec, a process has no environment for a moment. One that is past
-        # that is read once more, since it may have got there after our last read.
+        # In the middle of ``exec``, a process has no environment for a moment, so we wait for it. A
+        # process that is not in ``exec`` is read once more, since it may have finished its ``exec``
+        # after our last read.
         while environment == b"" and tries:
             tries = tries - 1 if _is_in_exec(pid) else 0
             if tries:
@@ -107,15 +112,19 @@ class ProcTable:
         try:
             open_file(f"{directory}/environ").close()
         except GONE_OR_HIDDEN as error:
-            # Every process refuses an ordinary user for the moment in which it exits.
+            # An ordinary user is also refused the environment of a kernel thread, and of any
+            # process for the moment in which it exits. Neither is hiding a mark.
             fields = status(directory)[1]
             is_running = bool(fields) and not int(fields[6]) & _EXITING_OR_KERNEL_THREAD
             return is_running and isinstance(error, PermissionError)
         return False
 
     def could_descend_from_us(self, pid: int) -> bool:
-        """A set-user-id program keeps our real user, and only root's children can take another.
-        Services are children of pid 1 as orphans are, but have control groups of their own."""
+        """Compare the process's real user and its control groups with ours.
+
+        A set-user-id program keeps our real user, and only root's children can take another. A
+        system service is a child of pid 1 just as an orphan is, but has a control group of its own.
+        """
         directory = live_directory(pid)
         real_user = (read(f"{directory}/status") or b"").partition(b"\nUid:")[2].split()[:1]
         if os.geteuid() != 0 and real_user != [b"%d" % os.getuid()]:
@@ -158,7 +167,10 @@ class ProcTable:
 
 
 def _is_in_exec(pid: int) -> bool:
-    """Linux sets the start of a program's code only after it has set up its environment."""
+    """True if the process is in the middle of ``exec``, and may have no environment yet.
+
+    Linux sets the address of a program's code (``startcode``) only after its environment.
+    """
     fields = status(f"/proc/{pid}")[1]
     is_busy = bool(fields) and fields[0] in (b"R", b"D")
     return is_busy and fields[23] == b"0" and not int(fields[6]) & _EXITING_OR_KERNEL_THREAD

@@ -1,11 +1,13 @@
-"""Which of Linux's processes are young, without reading the start time of each on every search.
+"""Lists Linux's young processes, without reading the start time of each on every search.
 
-Neither shortcut takes it on trust that a pid is used once, or that pids come in order.
+There are two shortcuts. Neither assumes that a pid is used only once, or that pids come in order.
 
-- Linux drops a process's directory when it is reaped, and gives that of the pid's next holder a new
-  inode number. So a start time can be remembered by the inode, which a listing of /proc shows.
-- Linux counts the processes and threads that it creates. We look for those since the last look
-  among the pids handed out since then. If all of them are there, no listing is needed.
+- Linux drops a process's directory when it is reaped, and the directory of the pid's next holder
+  gets a new inode number. So a start time can be cached by the inode, which a listing of /proc
+  shows at no extra cost.
+- Linux counts the processes and threads that it creates, and shows the last pid that it handed out.
+  We try each pid that was handed out since our previous call. If we find as many new processes and
+  threads as the count has grown by, we have them all, and need not list /proc.
 """
 
 import os
@@ -21,27 +23,48 @@ IS_SUPPORTED = all(
 """A system that only imitates Linux lacks these files, and may number its inodes in any way."""
 
 _UNKNOWN_INODE = 1
+"""What a listing shows when the kernel has no inode for an entry. It identifies no process."""
 _MOST_NEW_PIDS = 64
+"""If more pids than this have been handed out, we list /proc and do not try each."""
 
 
 class _Count(NamedTuple):
     """The system's counters at one moment."""
 
     tick: int
+    """The time, in clock ticks since boot."""
     created: int
+    """How many processes and threads have been created since boot."""
     last_pid: int
 
 
 class RecentProcesses:
-    """Any thread may ask. Each replaces what is remembered as a whole, so the last one wins."""
+    """A cache of the start times of the machine's processes.
+
+    Several searches may use it at once from different threads, with no lock:
+
+    - ``_latest`` is read and replaced as one tuple, whose dict is never changed afterwards. So the
+      counters always belong with the start times. If two threads race, the last to store wins. That
+      may be the older pair, which only leaves the next call more pids to try. With two attributes,
+      newer counters could be paired with older times, and we would miss a process.
+    - ``_by_inode`` is only added to, or replaced as a whole. An entry that is lost in a race is
+      simply read again.
+    """
 
     def __init__(self) -> None:
         self._by_inode: dict[tuple[str, int], int] = {}
+        """Each start time in ticks, by the name and the inode of the process's directory."""
         self._latest: tuple[_Count | None, dict[int, int]] = None, {}
-        """The counters from just before it, and each pid's start in ticks (0 if not known)."""
+        """The result of the latest call: the counters as they were just before it read any process,
+        and each pid's start time in ticks (0 if not known)."""
 
     def pids_since(self, moment: float, but: Identities = frozenset()) -> list[int]:
-        """The pids of the processes that started after that moment. Some may have ended since."""
+        """Return the pids of the processes that started after ``moment``, except those in ``but``.
+
+        Some may have ended since. A process whose start time is not known is included.
+        """
+        # The counters are read before the processes. So a process that starts while we read is
+        # counted as new by the next call, whether or not we see it now.
         (before, starts), now = self._latest, _count()
         new = None if before is None or now is None else _created_between(before, now, starts)
         starts = self._list() if new is None else starts | new
@@ -54,6 +77,8 @@ class RecentProcesses:
         )
 
     def _list(self) -> dict[int, int]:
+        """List /proc, and return each pid's start time. Only a process that is new has to be
+        read."""
         with os.scandir("/proc") as listing:
             keys = [(each.name, each.inode()) for each in listing if each.name.isdigit()]
         known, starts = self._by_inode, {}
@@ -64,13 +89,18 @@ class RecentProcesses:
                 if key[1] != _UNKNOWN_INODE:
                     known[key] = started
             starts[int(key[0])] = started
+        # Most of the cached processes have ended, so we keep only those that are still listed.
         if len(known) > 2 * len(keys):
             self._by_inode = {key: known[key] for key in keys if key in known}
         return starts
 
 
 def _count() -> _Count | None:
-    """In this order, whatever gets a pid after ``last_pid`` is not yet among the ``created``."""
+    """Read the system's counters, or return None if they are hidden.
+
+    ``created`` is read before ``last_pid``. So a process that gets a later pid than ``last_pid`` is
+    not yet counted in ``created``, and the next call expects to find it.
+    """
     tick = int(native.time.clock_gettime(native.time.CLOCK_BOOTTIME) * TICKS)
     created, last_pid = _created(), read("/proc/sys/kernel/ns_last_pid")
     return _Count(tick, created, int(last_pid)) if created and last_pid else None
@@ -82,7 +112,10 @@ def _created() -> int:
 
 
 def _created_between(before: _Count, now: _Count, old: dict[int, int]) -> dict[int, int] | None:
-    """The new processes, or None if anything was created that cannot be accounted for."""
+    """Return the start times of the processes that were created between two counts, by pid.
+
+    Return None if we cannot account for all that was created, so that /proc has to be listed.
+    """
     if not 0 <= now.last_pid - before.last_pid <= _MOST_NEW_PIDS:
         return None
     found, starts = 0, {}

@@ -1,8 +1,8 @@
-"""Signs of traffic on the sockets of some Linux processes.
+"""Looks for signs of traffic on the sockets of some Linux processes, to tell whether a run is idle.
 
-A process's own counters miss ``send`` and ``recv``, so we ask about its sockets, as ``ss`` does:
-see sock_diag(7). A TCP socket counts its bytes. Unix and UDP sockets show only what is queued, so
-for those we also look for a thread that nothing but the socket could have woken.
+A process's own I/O counters miss ``send`` and ``recv``, so we ask the kernel about its sockets, as
+``ss`` does: see sock_diag(7). A TCP socket counts its bytes. Unix and UDP sockets show only what is
+queued, so for those we also look for a thread that nothing but the socket could have woken.
 """
 
 import _socket  # ``socket`` is slow to import, and gevent patches it.
@@ -23,7 +23,8 @@ _LARGEST_REPLY = 1 << 16
 
 _ANY_STATE = 0xFFFFFFFF
 _CONNECTED = _ANY_STATE & ~(1 << 2 | 1 << 3 | 1 << 6 | 1 << 10)
-"""Not SYN_SENT, SYN_RECV, TIME_WAIT or LISTEN. An unanswered attempt to connect is no traffic."""
+"""A mask of all TCP states but SYN_SENT, SYN_RECV, TIME_WAIT and LISTEN. An attempt to connect that
+gets no answer is not traffic."""
 _INET_DIAG_INFO = 2
 _UNIX_DIAG_RQLEN, _UDIAG_SHOW_RQLEN = 4, 0x10
 _TCP_BYTES = slice(120, 136)
@@ -43,10 +44,11 @@ _REQUESTS = {
     b"UNIX": _UNIX_REQUEST,
     b"UNIX-STREAM": _UNIX_REQUEST,
 }
-"""By the name that Linux gives to a socket's protocol."""
+"""The request that lists all sockets of a protocol, by the name that Linux gives the protocol."""
 
 
 def traffic(pids: Iterable[int]) -> Traffic:
+    """Return figures that stay the same for as long as these processes' sockets are silent."""
     held = {pid: dict(_sockets_of(pid)) for pid in pids}
     inodes_by_protocol = defaultdict(set)
     for sockets in held.values():
@@ -67,7 +69,7 @@ def traffic(pids: Iterable[int]) -> Traffic:
 
 
 def _sockets_of(pid: int) -> Iterator[tuple[int, bytes]]:
-    """The inode and the protocol of each."""
+    """Yield the inode and the protocol of each socket that the process has open."""
     directory = f"{live_directory(pid)}/fd"
     with suppress(*GONE_OR_HIDDEN):
         for number in os.listdir(directory):
@@ -80,9 +82,10 @@ def _sockets_of(pid: int) -> Iterator[tuple[int, bytes]]:
 
 
 def _figures(request: bytes, inodes: set[int]) -> Iterator[tuple[int, bytes]]:
-    """For each of those sockets, the lengths of its queues and any counts of bytes, undecoded.
+    """Yield each of these sockets' inodes, with its queue lengths and any byte counts.
 
-    The system lists all sockets of a kind, and we keep nothing of the others.
+    The figures stay undecoded, since only a change in them matters. The kernel lists all sockets of
+    a protocol, and we keep nothing of the others.
     """
     is_unix = request == _UNIX_REQUEST
     # The replies are a ``struct unix_diag_msg`` or a ``struct inet_diag_msg``, and attributes.
@@ -95,7 +98,10 @@ def _figures(request: bytes, inodes: set[int]) -> Iterator[tuple[int, bytes]]:
 
 
 def _replies(request: bytes) -> Iterator[bytes]:
-    """There are none if the kernel lacks sock_diag, or a sandbox forbids it."""
+    """Send a sock_diag request, and yield the kernel's reply for each socket.
+
+    There are no replies if the kernel lacks sock_diag, or a sandbox forbids it.
+    """
     header = _HEADER.pack(_HEADER.size + len(request), _SOCK_DIAG_BY_FAMILY, _DUMP_REQUEST, 0, 0)
     with suppress(OSError):
         with closing(_socket.socket(_AF_NETLINK, _socket.SOCK_DGRAM, _NETLINK_SOCK_DIAG)) as kernel:
@@ -112,6 +118,7 @@ def _replies(request: bytes) -> Iterator[bytes]:
 
 
 def _attribute(attributes: bytes, wanted: int) -> bytes:
+    """Return the value of one netlink attribute, or nothing if it is absent."""
     while attributes:
         length, kind = struct.unpack_from("=HH", attributes)
         if kind == wanted:

@@ -1,4 +1,4 @@
-"""The questions that we ask about processes."""
+"""The ``ProcessTable`` protocol: the questions that we ask about the machine's processes."""
 
 from collections import defaultdict
 from collections.abc import Iterable, Sequence
@@ -18,14 +18,14 @@ class Share(NamedTuple):
 
     resident: int
     charged: int
-    """Without the clean pages of files."""
+    """The part that counts towards a memory limit, which leaves out the clean pages of files."""
 
 
 class ProcessTable(Protocol):
-    """The host's processes. Any thread may ask."""
+    """The machine's processes. Any thread may ask, and any process may end while we do."""
 
     resolution: float
-    """How much earlier than the truth an entry's ``started`` may be."""
+    """How many seconds earlier than the truth an entry's ``started`` may be."""
     counts_reaped: bool
     """Whether the CPU time of a child that has been waited for is added to its parent's."""
 
@@ -33,68 +33,94 @@ class ProcessTable(Protocol):
     """Whether the id of a reaped process stays in use for as long as its session has members."""
 
     def now(self) -> float:
-        """On the clock of ``Entry.started``."""
+        """The present time in seconds, on the clock of ``Entry.started``."""
 
     def calibrate(self, child: int, moment: float) -> float:
-        """Check ``now`` against a child that was spawned just after that ``moment``, and return the
-        moment as it should have been."""
+        """Correct our clock if the system's has been set, going by a child's start time.
+
+        ``moment`` is what ``now`` returned just before that child was spawned. Return what it
+        should have been.
+        """
 
     def pids(self, since: float | None = None, but: Identities = frozenset()) -> list[int]:
-        """It may leave out those that predate ``since``, and those in ``but``. It raises if it
-        cannot be trusted."""
+        """List the pids of the machine's processes. Raise OSError if the list cannot be trusted.
+
+        To save work, it may leave out processes that started before ``since``, and those in
+        ``but``.
+        """
 
     def entry(self, pid: int) -> Entry | None:
-        """None if it is gone, or hidden from us."""
+        """Read one process. Return None if it is gone, or hidden from us."""
 
     def predates(self, entry: Entry, moment: float) -> bool:
-        """Whether it is sure to have started before ``moment``. That is never so for 0."""
+        """True if the process is sure to have started before ``moment``. Always False for 0."""
 
     def marks(self, pid: int) -> list[str]:
-        """The runs that it descends from. Nothing else of its environment is kept."""
+        """The ids of the runs that the process descends from, as its environment lists them.
+
+        Nothing else of its environment is kept.
+        """
 
     def hides_marks(self, pid: int) -> bool:
-        """Whether it is alive, and we are refused its environment."""
+        """True if the process is alive, and we may not read its environment."""
 
     def could_descend_from_us(self, pid: int) -> bool:
-        """False if it lacks something that all our descendants inherit, such as our user."""
+        """False if the process lacks something that all our descendants inherit, such as our
+        user."""
 
     def work(self, pid: int) -> Work:
-        """Its totals, with those of the children that it has reaped, such as a build's
-        compilers."""
+        """The CPU time that the process has used, and the bytes that it has written.
+
+        Where the system counts them, that includes the children that it has reaped, such as a
+        build's compilers.
+        """
 
     def traffic(self, pids: Iterable[int]) -> Traffic:
-        """Empty if nothing can be seen of their sockets."""
+        """Figures that change when data moves on these processes' sockets. Empty if none is
+        seen."""
 
     def can_write_to(self, pid: int, files: set[tuple[int, int]]) -> bool | None:
-        """Whether it has one of those devices and inodes open to write. None if that is unknown."""
+        """Whether the process has one of these files open for writing, or None if we cannot tell.
+
+        Each file is given as its device and its inode.
+        """
 
     def counters(self, pid: int) -> Counters:
-        """Zeros for what cannot be read."""
+        """The process's CPU time, page faults and resident memory, with 0 for what is not known."""
 
     def peak(self, pid: int) -> int:
-        """The most that it has had resident since its ``exec``, or 0 if that is not known."""
+        """The most bytes that the process has had resident since its ``exec``, or 0 if not
+        known."""
 
     def unbacked(self, pid: int) -> int | None:
-        """Its resident bytes that no file on disk backs, which are its anonymous and its shared
-        memory. None if they cannot be told from the rest."""
+        """The process's resident bytes that no file on disk backs: anonymous and shared memory.
+
+        Return None if they cannot be told from the rest.
+        """
 
     def share(self, pid: int) -> Share | None:
-        """This is slow for a large process. None if it is not known."""
+        """The process's share of memory, or None if not known. This is slow for a large process."""
 
     def argv(self, pid: int) -> tuple[str, ...]: ...
 
     def waiting_for(self, pid: int, stdin: int | None) -> str | None:
-        """As in ``ProcessInfo``. ``stdin`` is a descriptor of ours for the run's input."""
+        """What the process is blocked on, in the words of ``ProcessInfo.waiting_for``.
+
+        ``stdin`` is a descriptor of ours for the run's input, by which we recognise a read of it.
+        """
 
     def activities(self, stages: Sequence[int], stdin: int) -> Sequence[Activity]:
         """What these processes and their descendants are doing. Empty if that cannot be seen."""
 
     def children(self, pid: int, thread: int | None = None) -> list[int] | None:
-        """Those of the process, or of one thread of it. None if the system keeps no such list."""
+        """The pids of the children of a process, or of one of its threads.
+
+        Return None if the system keeps no such lists. ``children_by_parent`` works there too.
+        """
 
 
 def children_by_parent(table: ProcessTable) -> dict[int, list[int]]:
-    """The slow way, which asks every process for its parent."""
+    """Map each pid to its children's pids, the slow way: by asking every process for its parent."""
     children = defaultdict(list)
     for entry in filter(None, map(table.entry, table.pids())):
         children[entry.parent].append(entry.pid)

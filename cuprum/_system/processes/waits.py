@@ -1,4 +1,9 @@
-"""What a Linux process is waiting for, told from the system call that it is blocked in."""
+"""Tells what a Linux process is waiting for, from the system call that it is blocked in.
+
+/proc shows the number and the arguments of that call for each thread. We sort the calls into
+*kinds*, such as "read" or "poll", and look up the descriptors among the arguments. An argument
+called ``thread`` is a thread's directory in /proc.
+"""
 
 import os
 import stat
@@ -9,6 +14,7 @@ from contextlib import suppress
 from cuprum._host.signals import suppress_system_errors
 from cuprum._system.processes.proc_files import open_file, read, status
 
+# The numbers of the calls of each kind. They depend on the processor, and newer ones share a table.
 _X86_64 = {
     "read": (0, 19, 43, 45, 47, 288),
     "write": (1, 20, 42, 44, 46),
@@ -39,7 +45,8 @@ _CALLS = {
     for kind, numbers in _BY_MACHINE.get(os.uname().machine, {}).items()
     for number in numbers
 }
-"""By number. The calls of one kind have the arguments that we read in the same positions."""
+"""The kind of each call on this machine, by its number. The calls of one kind have the arguments
+that we read in the same positions."""
 
 _BY_KERNEL_FUNCTION = {
     b"do_wait": "child",
@@ -49,7 +56,8 @@ _BY_KERNEL_FUNCTION = {
     b"fifo_open": "pipe",
     b"wait_for_partner": "pipe",
 }
-"""For when the call is hidden from us, or is none of the above."""
+"""The kind of wait, by the kernel function that a thread sleeps in (its ``wchan``). This is for
+when the system call is hidden from us, or is not in the tables above."""
 
 _MOST_THREADS = 64
 _MOST_DESCRIPTORS = 1024
@@ -59,6 +67,7 @@ _NO_TIMEOUT = (0, 2**32 - 1, 2**64 - 1)
 
 
 def waiting_for(pid: int, stdin: int | None) -> str | None:
+    """Return one word for what a process waits for, or None if it is running or we cannot tell."""
     with suppress_system_errors(ValueError, struct.error):
         threads = os.listdir(f"/proc/{pid}/task")
         directories = [f"/proc/{pid}/task/{thread}" for thread in threads]
@@ -87,6 +96,7 @@ def sockets_awaited_forever(pid: int) -> Iterator[tuple[int, set[int]]]:
 
 
 def _awaited_forever(thread: str) -> list[int]:
+    """Return the descriptors that a thread is blocked on, if its call has no timeout argument."""
     kind, arguments = _call_of(thread)
     if kind in ("read", "write"):
         return arguments[:1]
@@ -102,7 +112,7 @@ def _call_of(thread: str) -> tuple[str | None, list[int]]:
 
 
 def parse_call(call: bytes | None) -> tuple[str | None, list[int]]:
-    """The kind of system call that a thread is blocked in, and the arguments."""
+    """Parse a thread's ``syscall`` file into the kind of call, if we know it, and its arguments."""
     number, *words = (call or b"hidden").split()
     kind = _CALLS.get(int(number)) if number.isdigit() else None
     return kind, [int(word, 16) for word in words]
@@ -126,10 +136,15 @@ def _wait_of(thread: str, stdin: int | None) -> str | None:
 
 
 def _only(waits: set[str | None]) -> str | None:
+    """Return the one kind of wait in the set, or None if there are several."""
     return waits.pop() if len(waits) == 1 else None
 
 
 def kind_of(thread: str, descriptor: int, is_read: bool, stdin: int | None) -> str | None:
+    """Classify a thread's descriptor as "input", "pipe" or "socket", or else return None.
+
+    "input" is a read of a terminal, or of the run's input, for which ``stdin`` is our descriptor.
+    """
     path = f"{thread}/fd/{descriptor}"
     file = os.stat(path)
     if is_read and stdin is not None and os.path.samestat(file, os.fstat(stdin)):
@@ -140,13 +155,14 @@ def kind_of(thread: str, descriptor: int, is_read: bool, stdin: int | None) -> s
 
 
 def polled(thread: str, arguments: list[int]) -> list[tuple[int, bool]]:
-    """The descriptors, each with whether it is to be read."""
+    """Return the descriptors of a blocked ``poll``, each with whether it is awaited for reading."""
     address, count = arguments[:2]
     entries = struct.iter_unpack("ihh", _memory(thread, address, 8 * _checked(count)))
     return [(each, bool(events & _POLLIN)) for each, events, _ in entries if each >= 0]
 
 
 def selected(thread: str, arguments: list[int]) -> list[tuple[int, bool]]:
+    """Return the same as ``polled``, for a blocked ``select``."""
     count, watched = _checked(arguments[0]), []
     for address, is_read in zip(arguments[1:4], (True, False, False), strict=True):
         bits = int.from_bytes(_memory(thread, address, (count + 7) // 8), "little")
@@ -161,6 +177,7 @@ def _checked(count: int) -> int:
 
 
 def _memory(thread: str, address: int, size: int) -> bytes:
+    """Read from the thread's memory, where ``poll`` and ``select`` have their lists."""
     if not address or not size:
         return b""
     with open_file(f"{thread}/mem") as memory:

@@ -1,4 +1,7 @@
-"""The descendants of a process that no run supervises: the child of ``cuprum.subprocess.Popen``."""
+"""Ends the child of ``cuprum.subprocess.Popen`` together with all its descendants.
+
+No run supervises such a child. This is the Windows counterpart of ``posix/descendants.py``.
+"""
 
 from collections.abc import Callable
 from typing import IO, Any
@@ -6,11 +9,18 @@ from typing import IO, Any
 from cuprum._system.windows.jobs import JobObject
 
 _SUSPENDED = 0x4
-_FLAGS = 7  # Their place among the arguments of ``Popen._execute_child`` that follow ``args``.
+_FLAGS = 7
+"""The position of ``creationflags`` among the arguments of ``Popen._execute_child`` after
+``args``."""
 _TERMINATED = 1  # The code that the standard ``terminate`` gives.
 
 
 class Descendants:
+    """The tree of one ``Popen``. Call ``prepare`` before the spawn, and ``follow`` after it.
+
+    Its job does not kill on closing, since a standard ``Popen``'s child outlives the object.
+    """
+
     is_inherited = False
 
     def __init__(self) -> None:
@@ -28,11 +38,16 @@ class Descendants:
         return changed
 
     def follow(self, pid: int) -> None:
+        """Put the child in the job, and resume it unless the user asked for it to start
+        suspended."""
         self._job.adopt(pid, resume=not self._stays_suspended)
 
     @staticmethod
     def may_hold(pipe: IO[Any]) -> bool:
-        """A look at the pipe would block while a thread of ``communicate`` is reading it."""
+        """True if a descendant may be using the pipe, which we assume unless our end is closed.
+
+        To peek at the pipe would block while a thread of ``communicate`` is reading it.
+        """
         return not pipe.closed
 
     def signal(self, number: int, signal_child: Callable[[], None], is_reaped: bool) -> None:

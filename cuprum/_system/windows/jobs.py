@@ -1,4 +1,7 @@
-"""A Job Object: it holds all that a stage starts, and kills it all when our handle closes."""
+"""Wraps a Windows Job Object, which holds a stage and every process that the stage starts.
+
+Windows kills them all when our handle closes, as it does if this program dies.
+"""
 
 import ctypes
 import threading
@@ -9,6 +12,8 @@ from ctypes import wintypes
 from cuprum._core.idle import Work
 from cuprum._system.windows import kernel
 
+# From the Windows headers, line by line: a job's limit flags, the classes of information about a
+# job, access rights to a process, and ERROR_MORE_DATA.
 _KILL_ON_CLOSE, _BREAKAWAY_OK, _JOB_TIME = 0x2000, 0x800, 0x4
 _PROCESS_LIST, _ACCOUNTING, _EXTENDED_LIMITS = 3, 8, 9
 _TERMINATE, _SET_QUOTA, _QUERY, _SUSPEND_RESUME = 0x1, 0x100, 0x400, 0x800
@@ -50,18 +55,28 @@ def _opened(pid: int, access: int) -> Iterator[int]:
 
 
 class JobObject:
-    """A launch makes it. The supervisor and its searches then use it, and no caller does."""
+    """One job. A launch makes it, and then the supervisor and its searches use it.
+
+    The supervisor is the one that closes the handle, so its own calls, such as ``end``, need no
+    lock. Those that a search makes from another thread take ``_lock``.
+    """
 
     def __init__(self, *, binding: bool = True) -> None:
-        """Unless it is ``binding``, its processes outlive our handle, and may ask to leave it."""
+        """If ``binding`` is False, the job's processes outlive our handle, and may leave the
+        job."""
         self._handle: int | None = kernel.CreateJobObject(None, None)
         self._lock = threading.Lock()
         """Keeps the supervisor from closing the handle while a search's thread is using it."""
         self._may_be_limited = True
+        """Cleared once a CPU limit is set or the job is disowned. Setting a limit after ``disown``
+        would make the job kill its processes on closing again."""
         self._set_limits(_Limits(flags=_KILL_ON_CLOSE if binding else _BREAKAWAY_OK))
 
     def limit_cpu(self, length: int) -> None:
-        """Have Windows end the job after so much more time in user mode, even if we are held up."""
+        """Have Windows end the job after ``length`` more nanoseconds of CPU time in user mode.
+
+        That works even if our own threads are held up. Only the first call has an effect.
+        """
         with self._lock:
             if self._may_be_limited:
                 self._may_be_limited = False
@@ -69,6 +84,7 @@ class JobObject:
                 self._set_limits(_Limits(times, _KILL_ON_CLOSE | _JOB_TIME))
 
     def disown(self) -> None:
+        """Remove all limits, so that the job's processes run on after we close the handle."""
         with self._lock:
             self._may_be_limited = False
             self._set_limits(_Limits())
@@ -88,10 +104,12 @@ class JobObject:
                 raise OSError(f"the process could not be resumed (status {status & 0xFFFFFFFF:#x})")
 
     def end(self, code: int) -> None:
+        """Kill every process in the job, with this exit code."""
         if self._handle is not None:
             kernel.TerminateJobObject(self._handle, code)
 
     def end_member(self, pid: int, code: int) -> None:
+        """Kill one process with this exit code, if it is still in the job."""
         with suppress(OSError), _opened(pid, _TERMINATE | _QUERY) as process:
             inside = wintypes.BOOL()
             if self._handle is not None:
@@ -100,6 +118,7 @@ class JobObject:
                 kernel.TerminateProcess(process, code)
 
     def pids(self) -> list[int]:
+        # JOBOBJECT_BASIC_PROCESS_ID_LIST is two 32-bit counts, and then pids of a pointer's size.
         header, capacity = 8 // ctypes.sizeof(ctypes.c_size_t), 64
         while True:
             listing = (ctypes.c_size_t * (header + capacity))()
@@ -114,8 +133,9 @@ class JobObject:
             return list(listing[header : header + listed])
 
     def work(self) -> Work:
+        """The CPU time and the bytes written of all the processes that have been in the job."""
         totals = _Accounting()
-        with suppress(OSError):  # Wine keeps none.
+        with suppress(OSError):  # Wine keeps no such totals.
             self._query(_ACCOUNTING, totals)
         return Work(100 * (totals.times[0] + totals.times[1]), totals.io[4])
 

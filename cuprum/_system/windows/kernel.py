@@ -1,4 +1,8 @@
-"""The calls into kernel32 that Python lacks, with those for the console."""
+"""The Windows calls that Python lacks, and helpers for the console that we may share with a child.
+
+A call into kernel32 raises OSError if it fails, unless it is bound with ``checked=False``. The two
+calls into ntdll return a status, which is 0 for success.
+"""
 
 import ctypes
 import msvcrt
@@ -7,8 +11,6 @@ from ctypes import wintypes
 from typing import Any
 
 from cuprum._host.signals import suppress_system_errors
-
-# The Win32 calls that we need. One that fails raises OSError, unless its result is the point.
 
 _HANDLE, _DWORD, _BOOL, _POINTER = wintypes.HANDLE, wintypes.DWORD, wintypes.BOOL, wintypes.LPVOID
 _kernel32 = ctypes.WinDLL("kernel32", use_last_error=True)
@@ -58,21 +60,22 @@ NtResumeProcess.argtypes = (_HANDLE,)
 NtQueryInformationFile = ctypes.WinDLL("ntdll").NtQueryInformationFile
 NtQueryInformationFile.argtypes = (_HANDLE, _POINTER, _POINTER, _DWORD, ctypes.c_int)
 
-
-# The console that we may share with a child.
-
 _BREAK = 1
 
 
 def attached() -> list[int]:
-    """The pids on our console: none, if we have none."""
+    """Return the pids of the processes that share our console. It is empty if we have none."""
     capacity = GetConsoleProcessList((wintypes.DWORD * 1)(), 1) + 64
     pids = (wintypes.DWORD * capacity)()
     return list(pids[: GetConsoleProcessList(pids, capacity)])
 
 
 def send_break(group: int) -> bool:
-    """Whether it could be delivered. Aimed at a group that is not there, it may hit everyone."""
+    """Send Ctrl-Break to a process group, and return whether it was delivered.
+
+    We check that the group's leader is on our console. An event for a group that is not there may
+    hit every process on the console, ourselves included.
+    """
     return group in attached() and bool(GenerateConsoleCtrlEvent(_BREAK, group))
 
 

@@ -1,4 +1,8 @@
-"""Pipes that never block us, so that reading can be given up at any moment without a thread."""
+"""Reads and writes Windows pipes without ever blocking.
+
+A blocked read could not be given up when a run is stopped, and would need a thread of its own. So
+we peek before each read, and put the pipes that we write to in ``PIPE_NOWAIT`` mode.
+"""
 
 import ctypes
 import msvcrt
@@ -12,6 +16,7 @@ _SIZE = 256 << 10
 _LARGEST_WRITE = _SIZE // 4  # A write that does not wait may be refused whole if it does not fit.
 _NO_WAIT = 1
 _OTHER_END_CLOSED = (109, 232, 233)
+"""ERROR_BROKEN_PIPE, ERROR_NO_DATA and ERROR_PIPE_NOT_CONNECTED."""
 # FILE_PIPE_LOCAL_INFORMATION is ten numbers, of which the ninth is the state of the connection.
 _LOCAL_INFORMATION, _STATE_FIELD, _CONNECTED = 24, 8, 3
 
@@ -30,7 +35,7 @@ def pipe(use: PipeUse, ends: list[int]) -> tuple[int, int]:
 
 
 def available(end: int) -> int | None:
-    """None at the end of the pipe."""
+    """Return how many bytes can be read now, or None if the pipe is empty and has no writer."""
     count = wintypes.DWORD()
     try:
         kernel.PeekNamedPipe(msvcrt.get_osfhandle(end), None, 0, None, ctypes.byref(count), None)

@@ -21,7 +21,10 @@ _PLAIN = re.compile(r"[\w.:\\/@#$+*?-]+")
 
 
 def locate(program: str, env: Environment) -> str:
-    """Unlike Windows itself, this never looks in the current directory unasked."""
+    """Return the absolute path of the program, going by the child's ``PATH`` and ``PATHEXT``.
+
+    Unlike Windows itself, this never looks in the current directory unless it is asked to.
+    """
     extensions = env.get("PATHEXT", ";".join(_STARTABLE)).lower().split(";")
     names = [program + extension for extension in extensions if extension in _STARTABLE]
     own_extension = ntpath.splitext(program)[1].lower()
@@ -30,7 +33,9 @@ def locate(program: str, env: Environment) -> str:
     directories = [entry.strip('"') for entry in env.get("PATH", "").split(";") if entry]
     directories = [""] if ntpath.dirname(program) else directories
     candidates = [ntpath.join(directory, name) for directory in directories for name in names]
-    if own_extension:  # An executable may have any extension, but that must hide no likelier one.
+    # An executable may have any extension. Such a name is tried last, so that a file called
+    # ``python3.12`` does not hide ``python3.12.exe``.
+    if own_extension:
         candidates += [ntpath.join(directory, program) for directory in directories]
     for candidate in candidates:
         if stat.S_ISREG(mode_of(candidate)):
@@ -40,7 +45,11 @@ def locate(program: str, env: Environment) -> str:
 
 
 def command_line(stage: StagePlan, program: str) -> tuple[str, str]:
-    """The executable, and its command line."""
+    """Return the executable to start, and its command line.
+
+    A batch file is run through cmd.exe, whose rules for quoting differ from those of other
+    programs.
+    """
     longest = _LONGEST_FOR_CMD
     if stage.shell:
         line = f'"{program}" /d /s /c "{stage.argv[-1]}"'
@@ -57,6 +66,7 @@ def command_line(stage: StagePlan, program: str) -> tuple[str, str]:
 
 
 def _for_batch_file(position: int, word: str) -> str:
+    """Quote one argument for cmd.exe, or raise ``CannotStart`` if no quoting would be safe."""
     if _PLAIN.fullmatch(word):
         return word
     if _UNQUOTABLE.search(word) or word.endswith("\\"):

@@ -1,4 +1,4 @@
-"""Starts one process through ``Popen``."""
+"""Starts one process through ``Popen``, on the caller's thread."""
 
 import errno
 import os
@@ -14,12 +14,16 @@ from cuprum._system.windows.programs import command_line
 
 _SUSPENDED = 0x4
 _NOT_EXECUTABLE = (5, 193, 216)
+"""ERROR_ACCESS_DENIED, ERROR_BAD_EXE_FORMAT and ERROR_EXE_MACHINE_TYPE_MISMATCH."""
 
 
 def start_suspended(
     process: Any, stage: StagePlan, program: str, descriptors: Descriptors, own_group: bool
 ) -> None:
-    """Suspended, so that it can start nothing before it is in its job."""
+    """Spawn a stage by calling the constructor of ``process``, a ``Popen`` not yet initialised.
+
+    The child starts suspended, so that it can start nothing before it has been put in its job.
+    """
     stdin, stdout, stderr = (subprocess.DEVNULL if e is None else e for e in descriptors.values())
     if stage.standard:
         ours = {"stdin": stdin, "stdout": stdout, "stderr": stderr, "cwd": stage.cwd}
@@ -29,6 +33,7 @@ def start_suspended(
         return
     executable, line = command_line(stage, program)
     flags = _SUSPENDED | (subprocess.CREATE_NEW_PROCESS_GROUP if own_group else 0)
+    # If we have no console, Windows would open a window for a child that is a console program.
     if not kernel.attached():
         flags |= subprocess.CREATE_NO_WINDOW
     try:

@@ -1,4 +1,8 @@
-"""The Windows System. Anonymous pipes cannot be waited for, so it looks at short intervals."""
+"""The ``System`` of Windows, put together from the modules beside this one.
+
+Windows cannot wait for an anonymous pipe to become ready. So the supervisor tries every pipe and
+checks every child at short intervals, which grow while nothing happens.
+"""
 
 import os
 from collections.abc import Callable, Sequence
@@ -20,7 +24,7 @@ _LONGEST_GAP = 0.015
 
 
 class WindowsSystem:
-    """What one supervisor holds of Windows."""
+    """One supervisor's access to Windows."""
 
     now = staticmethod(native.time.monotonic_ns)
     locate = staticmethod(programs.locate)
@@ -35,19 +39,20 @@ class WindowsSystem:
         self._readers: dict[int, Callback] = {}
         self._writers: dict[int, Callback] = {}
         self._children: dict[WindowsChild, Callback] = {}
+        """The stages that are being watched, with their callbacks. Each adds and removes itself."""
         self._gap = 0.0
 
     def close(self) -> None:
-        """It holds nothing."""
+        """Do nothing, since this object has no handles of its own."""
 
     def set_temporary(self, path: str, exists: bool) -> None:
-        """There is no watcher to remove it."""
+        """Do nothing, since Windows has no watcher that could remove the file after our death."""
 
     def has_temporaries(self) -> bool:
         return False
 
     def forget(self, ends: list[int]) -> None:
-        """There is no fork."""
+        """Do nothing, since Windows has no fork."""
 
     def wake(self) -> None:
         self._wakeup.notify()
@@ -57,9 +62,11 @@ class WindowsSystem:
         if self._readers or self._writers or self._children:
             seconds = self._gap if seconds is None else min(seconds, self._gap)
         woken = self._wakeup.wait(seconds)
+        # The gap is the pause before the next poll, in seconds. Any activity sets it back to zero.
         self._gap = 0.0 if woken else min(max(self._gap * 2, _SHORTEST_GAP), _LONGEST_GAP)
         exits = [callback for child, callback in self._children.items() if child.has_exited()]
-        # A read or a write that gets nowhere costs no more than asking first would.
+        # Every pipe is reported as ready, since a read or a write that moves nothing costs no more
+        # than asking first would.
         return [*self._readers.values(), *self._writers.values(), *exits]
 
     def check_spawnable(self, stage: StagePlan, program: str, thoroughly: bool) -> None:
@@ -124,7 +131,7 @@ class WindowsSystem:
     def write_now(
         self, end: int, ends: list[int], data: bytes, is_next: Callable[[], bool]
     ) -> bool:
-        return False  # It is left to the supervisor.
+        return False  # On Windows, the supervisor does all the writing.
 
     def discard_end(self, end: int, ends: list[int]) -> None:
         self.close_end(end, ends)  # Only a shell session asks, and Windows has none.

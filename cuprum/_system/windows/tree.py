@@ -1,4 +1,4 @@
-"""The processes of one run."""
+"""The processes of one run on Windows: its stages, and the members of their Job Objects."""
 
 import os
 import subprocess
@@ -16,7 +16,9 @@ from cuprum._system.windows import kernel
 from cuprum._system.windows.jobs import JobObject
 from cuprum._system.windows.spawn import start_suspended
 
-_TERMINATED, _KILLED = 128 + 15, 128 + 9  # Never 0, which is what closing the job gives.
+_TERMINATED, _KILLED = 128 + 15, 128 + 9
+"""The exit codes of the processes that we end, as a shell reports SIGTERM and SIGKILL. Merely
+closing the job would give them 0, which looks like success."""
 
 
 class WindowsChild:
@@ -51,6 +53,7 @@ class WindowsChild:
         return Exit(self._process.returncode, lingers, rusage)
 
     def send(self, signal: int, whole_group: bool) -> None:
+        """Send Ctrl-Break, whatever the signal. If that cannot be delivered, end the whole job."""
         if signal and not (self._leads_group and kernel.send_break(self.pid)):
             self.job.end(_TERMINATED)  # There is no gentler way to reach it.
 
@@ -67,7 +70,7 @@ class WindowsMember:
     """A process that a search found in a stage's job, for the supervisor to end."""
 
     holds_output: bool | None = None
-    """Windows cannot tell us what a process has open."""
+    """Always None, since Windows cannot tell us which files a process has open."""
 
     def __init__(self, pid: int, stage: int, job: JobObject) -> None:
         self.pid = pid
@@ -96,8 +99,9 @@ class WindowsTree:
         self._modes = kernel.SavedModes() if plan.terminal else None
 
     def spawn(self, stage: StagePlan, program: str, descriptors: Descriptors) -> None:
-        # Made in two steps, so that we have the object even if its constructor is interrupted.
-        # A library's subclass is passed by, as on POSIX: ``cuprum.subprocess`` calls it itself.
+        # The ``Popen`` is allocated first and initialised later, so that we have the object even if
+        # its constructor is interrupted. As on POSIX, we use the standard class even if a library
+        # has put a subclass in its place, since ``cuprum.subprocess`` calls that subclass itself.
         standard = [each for each in subprocess.Popen.__mro__ if each.__module__ == "subprocess"]
         process: Any = object.__new__(standard[0] if standard else subprocess.Popen)
         self._spawning = process, job = process, JobObject()
@@ -106,9 +110,10 @@ class WindowsTree:
         self.children.append(WindowsChild(process, job, self._modes is None, self._watched))
 
     def recover(self) -> bool:
-        """A process that never became a stage may still be suspended, and outside its job.
+        """Kill the process of a spawn that was interrupted before it became a stage.
 
-        No search could find it there, so it is ended here and now.
+        It may still be suspended and outside its job, where no search could find it. Since nothing
+        is left for a search to do, this always returns False.
         """
         if self._spawning is None or any(c.job is self._spawning[1] for c in self.children):
             return False
@@ -143,6 +148,10 @@ class WindowsTree:
 def _look_at(
     children: tuple[WindowsChild, ...], members: list[WindowsMember], look: Probe | Snapshot
 ) -> Sample:
+    """Sample each process, and add each stage's totals from its job.
+
+    A probe also hands the run's CPU limit to each job, for Windows itself to enforce.
+    """
     sampled = look.found if isinstance(look, Snapshot) else []
     for member in members:
         with suppress_system_errors(psutil.Error):
@@ -160,7 +169,7 @@ def _look_at(
 
 
 def _read(member: WindowsMember, with_parent: bool) -> ProcessSample:
-    """Memory is what it has committed, since that is what a job counts."""
+    """Sample one process. Its memory is what it has committed, since that is what a job counts."""
     process = psutil.Process(member.pid)
     cpu = round(sum(process.cpu_times()[:2]) * 1e9)
     counters = Counters(cpu, resident=process.memory_info().vms)
@@ -168,7 +177,7 @@ def _read(member: WindowsMember, with_parent: bool) -> ProcessSample:
     # A process still counts towards the limits if its command line is hidden from us.
     with suppress_system_errors(psutil.Error):
         argv = process.cmdline()
-        if with_parent:  # This lists every process of the host.
+        if with_parent:  # This is slow, since it lists every process of the machine.
             parent = process.ppid()
     name = os.path.basename(argv[0]) if argv else "?"
     return ProcessSample(
@@ -177,6 +186,7 @@ def _read(member: WindowsMember, with_parent: bool) -> ProcessSample:
 
 
 def _kill_lost_children(mark: str, stages: set[int]) -> None:
+    """Kill any child of ours that has the run's mark and is not a stage, since we lost its pid."""
     for child in psutil.Process().children():
         with suppress_system_errors(psutil.Error):
             if child.pid not in stages and mark in child.environ().get(MARK_VARIABLE, "").split():

@@ -1,4 +1,8 @@
-"""Checks a working directory, whose absence the system would blame on the program."""
+"""Checks a stage's working directory before the spawn.
+
+A spawn fails with the same errno whether the directory or the program is missing, so without this
+check the error message would blame the program.
+"""
 
 import errno
 import os
@@ -15,6 +19,7 @@ _PROBLEMS = {
 
 
 def check_cwd(cwd: str) -> None:
+    """Raise ``CannotStart``, with the reason, unless a child could start in this directory."""
     if not (mode := mode_of(cwd)):
         code = why_unreachable(cwd)
     elif not stat.S_ISDIR(mode):
@@ -31,18 +36,22 @@ def check_cwd(cwd: str) -> None:
 
 
 def why_unreachable(path: str) -> int:
-    """The errno for a path that could not be looked at."""
+    """Return the errno that explains why ``stat`` has just failed for this path."""
     try:
         os.stat(path)
     except OSError as error:
-        if error.errno is None:  # It comes from a signal handler.
+        # An OSError with no errno was raised by a signal handler, and not by the system.
+        if error.errno is None:
             raise
         return error.errno
-    return errno.ENOENT  # It has appeared since.
+    return errno.ENOENT  # The path has been created since the first try.
 
 
 def tilde_advice(*paths: str) -> str:
-    """For paths that were not found. They may have been made absolute, so any part counts."""
+    """Return a hint to append to a "not found" message, if a path seems to need ``~`` expanded.
+
+    The paths may have been made absolute by now, so we look for ``~`` in every component.
+    """
     if any(part.startswith("~") for path in paths for part in path.split(os.sep)):
         return "; ~ is not expanded, so use os.path.expanduser"
     return ""

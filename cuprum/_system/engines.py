@@ -1,4 +1,7 @@
-"""The engine that new runs go to: the real one, unless a simulation stands in."""
+"""Chooses the engine that serves new runs: the real one, unless a test has set up a simulation.
+
+This is also where the real engine is made, and hooked into the interpreter's exit and its forks.
+"""
 
 import atexit
 import os
@@ -10,20 +13,23 @@ from cuprum._engine.supervisor import Engine, ThreadedEngine
 from cuprum._host import forks
 
 if sys.platform == "win32":
-    from cuprum._system.windows.system import WindowsSystem as HostSystem
+    from cuprum._system.windows.system import WindowsSystem as RealSystem
 else:
-    from cuprum._system.posix.watcher.process import WatchedSystem as HostSystem
+    from cuprum._system.posix.watcher.process import WatchedSystem as RealSystem
 
-_real = ThreadedEngine(HostSystem)
+_real = ThreadedEngine(RealSystem)
 _stand_ins: list[Engine] = []
+"""The simulations that are active. The latest gets the new runs."""
 retire_idle_supervisors = _real.retire_idle_supervisors
 supervisor_threads = _real.threads
-# Otherwise our exit would wake an idle watcher, only for it to find nothing to do.
+# Retiring a supervisor ends its watcher. Otherwise our exit would wake the idle watcher, only for
+# it to find nothing to do.
 atexit.register(retire_idle_supervisors)
 
 
 def current_engine() -> Engine:
-    # A slice is one step, so another thread cannot empty the list between a test and an index.
+    # Another thread may leave ``standing_in`` at any moment. Taking a slice is a single step,
+    # whereas the list could be emptied between a test for emptiness and an index.
     return (_stand_ins[-1:] or [_real])[0]
 
 

@@ -1,4 +1,7 @@
-"""A stage that is a Python function: a thread that reads and writes the stage's pipes itself."""
+"""Runs a stage that is a Python function, on a thread that reads and writes the stage's pipes.
+
+To the executor, such a stage looks like a child process: it can be watched, stopped and reaped.
+"""
 
 import io
 import os
@@ -26,14 +29,22 @@ _BLOCK = 256 << 10
 _FLUSH_GAP = 0.01
 _LONGEST_POLL = 0.1
 _BROKEN_PIPE, _KILLED = -13, -9
+"""The return codes of a process that died of SIGPIPE, and of SIGKILL."""
 
 
 class _Stopped(BaseException):
-    """Unwinds a function whose stage is over, so that it never takes that for its input's end."""
+    """Raised inside a function whose stage has been stopped.
+
+    If its input simply ended instead, the function would take part of the input for the whole.
+    """
 
 
 class _CountedFile(io.FileIO):
-    """Counts what is written. It sits beneath the stage's buffer, so it is called once a block."""
+    """A file that counts the bytes written to it.
+
+    It sits beneath the stage's buffer, so the counting costs one call for each block, however small
+    the pieces that the function yields.
+    """
 
     written = 0
 
@@ -44,10 +55,13 @@ class _CountedFile(io.FileIO):
 
 
 class FunctionThread:
-    """A launch starts it, its own thread runs it, and the supervisor stops it.
+    """One function stage. A launch starts it, its own thread runs it, and the supervisor stops it.
 
-    A thread cannot be killed. So a stage that is told to stop counts as ended there and then, and
-    is cut off from its pipes. Its thread goes when the function next reads or yields.
+    A thread cannot be killed. So a stage that is told to stop counts as ended at once, and is cut
+    off from its pipes. Its thread exits when the function next reads or yields.
+
+    Three threads can end the stage, and they share no lock: the function's own, the one that
+    flushes its output, and the supervisor. ``_end`` explains why that is safe.
     """
 
     pid = 0
@@ -56,10 +70,12 @@ class FunctionThread:
         self.error: BaseException | None = None
         self._function = function
         self._files: list[native.OwnedFile] = []
-        """Its input and output. They close only when the last thread drops them. If the supervisor
-        closed them, the function's thread might go on to use a number that had been reused."""
+        """Our copies of the stage's input and output. Nobody calls ``close`` on them: they close
+        when the last thread drops its reference. If the supervisor closed them, the function's
+        thread might go on to use a descriptor number that had been reused for another file."""
         self._returncodes: list[int] = []
-        """The function's thread and the supervisor race to end the stage. The first entry wins."""
+        """Empty while the stage runs. Each thread that ends the stage appends a code, and the first
+        entry wins. An append is atomic, whereas testing and setting an attribute is not."""
         self._on_exit: Callback = do_nothing
         self._ended = LockWakeup()
         self._output: _CountedFile | None = None
@@ -69,17 +85,22 @@ class FunctionThread:
         return 0 if self._output is None else self._output.written
 
     def start(self, stdin: int | None, stdout: int | None) -> None:
+        """Start the function's thread, on copies of these descriptors. None is the null device."""
         for end, mode in ((stdin, "r"), (stdout, "w")):
             descriptor = os.open(os.devnull, os.O_RDWR) if end is None else os.dup(end)
             self._files.append(native.owned(descriptor, mode))
-        if has_green_threads():  # A greenlet would block the host's hub in every read.
+        # Under gevent or eventlet an ordinary thread is a greenlet, and each of its reads would
+        # block all the other greenlets of the user's program.
+        if has_green_threads():
             start_raw_thread(do_nothing, partial(copy_context().run, self._main))
         else:
             start_thread("cuprum-transform", self._main)
 
-    # Its own thread
+    # These run on the function's thread, except for ``_flush_regularly``, which has its own.
 
     def _main(self) -> None:
+        # These references keep the descriptors open for as long as this thread may use them. If the
+        # list is empty, the stage was stopped before this thread got to run.
         files = self._files.copy()
         try:
             if files:
@@ -87,17 +108,24 @@ class FunctionThread:
         except _Stopped:
             pass
         except BaseException as error:
+            # An error after the stage has ended is not reported, since cutting the function off
+            # from its pipes may be what caused it.
             self.error = None if self._returncodes else error
             self._end(1)
         finally:
-            files.clear()  # The error's traceback keeps this frame, and so would keep them open.
+            # The error's traceback keeps this frame alive, and so would keep the files open.
+            files.clear()
 
     def _run(self, stdin: int, stdout: int) -> int:
+        """Call the function, write what it yields, and return the stage's return code."""
+        # If the user's program has restored SIGPIPE's default, a write to a pipe that has no reader
+        # would kill it. With the signal blocked, the write raises BrokenPipeError instead.
         if sys.platform != "win32" and signal.getsignal(signal.SIGPIPE) is not signal.SIG_IGN:
             signal.pthread_sigmask(signal.SIG_BLOCK, [signal.SIGPIPE])
         self._output = _CountedFile(stdout, "w", closefd=False)
         writer = io.BufferedWriter(self._output, _BLOCK)
         start_raw_thread(do_nothing, partial(self._flush_regularly, writer))
+        # ``is_over`` is the list itself, so it becomes true as soon as any thread ends the stage.
         write, is_over = writer.write, self._returncodes
         try:
             with closing(self._function(self._chunks(stdin))) as output:
@@ -114,15 +142,23 @@ class FunctionThread:
                 return _code_for(error)
             return 0
         finally:
-            with suppress(OSError):  # What it yielded before it raised is not to be lost.
+            # Closing flushes, so what the function yielded before it raised is not lost.
+            with suppress(OSError):
                 writer.close()
 
     def _chunks(self, stdin: int) -> Iterator[bytes]:
+        """Yield the function's input as it arrives, and raise ``_Stopped`` if the stage is
+        ended."""
         while not self._returncodes:
-            # A read that was left waiting on the host's stdin would take someone else's input.
+            # We poll first, so as not to block in ``read``. The input may be this program's own
+            # stdin, and a read that outlived the stage would take input that is meant for someone
+            # else.
             is_ready = sys.platform == "win32" or is_readable(stdin, _LONGEST_POLL)
             if not is_ready or self._returncodes:
                 continue
+            # ``_end`` may put the null device in the pipe's place just before this read, which then
+            # looks like the end of the input. ``_end`` appends its code first, so the check after
+            # the read tells the two apart.
             data = native.os.read(stdin, _BLOCK)
             if self._returncodes:
                 break
@@ -132,21 +168,33 @@ class FunctionThread:
         raise _Stopped
 
     def _flush_regularly(self, writer: io.BufferedIOBase) -> None:
-        """In a second thread, since the function may yield one line and then block."""
-        with suppress(ValueError, OSError):  # It has been closed, or its next write will fail too.
+        """Flush the output at short intervals, until the stage ends.
+
+        This needs a second thread, since the function may yield one line and then block.
+        """
+        # ValueError means that the writer has been closed. An OSError can be dropped, since the
+        # function's own next write will meet it too.
+        with suppress(ValueError, OSError):
             try:
                 while not self._ended.wait(_FLUSH_GAP):
                     writer.flush()
             except BrokenPipeError:
                 self._end(_BROKEN_PIPE)
 
-    # Any thread
+    # Any thread may call these.
 
     def _end(self, returncode: int) -> None:
+        """End the stage, cut it off from its pipes, and tell the executor.
+
+        Several threads may be in here at once, and every step is safe to repeat. The code is
+        appended first, so that a thread which notices any later step finds that the stage has
+        ended.
+        """
         self._returncodes.append(returncode)
         files, self._files = self._files, []
-        # Putting the null device in their place closes the pipes and keeps the numbers ours. On
-        # Windows that would make us wait for a read that is under way.
+        # Putting the null device in the files' place closes the pipes, while the descriptor numbers
+        # stay ours for the function's thread to use. On Windows, ``dup2`` would wait for a read
+        # that is under way, so there we only drop our references.
         if files and sys.platform != "win32":
             with suppress(OSError), native.OwnedFile(os.devnull, "r+") as null:
                 for file in files:
@@ -156,6 +204,10 @@ class FunctionThread:
         on_exit()
 
     def watch(self, callback: Callback) -> None:
+        # This races with ``_end``, which appends its code and then takes the callback. We store the
+        # callback and then look for a code, so at least one of us sees the other. In the opposite
+        # order, an end that came in between would never be reported. ``release`` calls ``_end``
+        # again, which makes the call and leaves the first code as it is.
         self._on_exit = callback
         if self._returncodes:
             self.release()
@@ -164,6 +216,7 @@ class FunctionThread:
         return Exit(self._returncodes[0], False) if self._returncodes else None
 
     def terminate(self, signal: int, whole_group: bool) -> None:
+        # A code of 0 would mean success, so signal 0 is reported as SIGINT.
         self._end(-(signal or 2))
 
     def kill(self) -> None:
@@ -172,13 +225,15 @@ class FunctionThread:
     release = kill
 
     def send(self, signal: int, whole_group: bool) -> None:
-        """Only a process can be signalled."""
+        """Do nothing, since only a process can be signalled."""
 
     def disown(self) -> None:
-        """It has no group."""
+        """Do nothing, since a function has no process group to leave running."""
 
 
 def _code_for(error: OSError) -> int:
+    """Return the code for a write that failed because the reader has gone. Raise any other
+    error."""
     # Windows reports a pipe that has no reader as an invalid argument.
     if isinstance(error, BrokenPipeError) or (sys.platform == "win32" and error.errno == 22):
         return _BROKEN_PIPE

@@ -1,4 +1,4 @@
-"""Probes a loopback port."""
+"""Tells whether a server is accepting connections on a loopback port."""
 
 from collections.abc import Collection
 from contextlib import suppress
@@ -6,9 +6,14 @@ from contextlib import suppress
 from cuprum._host.signals import suppress_system_errors
 
 _REACHED_BY_LOOPBACK = ("127.0.0.1", "0.0.0.0", "::1", "::", "::ffff:127.0.0.1")
+"""The addresses that a server may be bound to, if our probe is to reach it."""
 
 
 def is_listening(port: int, among: Collection[int] | None = None) -> bool:
+    """True if the port accepts a connection.
+
+    If ``among`` is given, one of those pids must also have a socket that listens on the port.
+    """
     import socket  # Here, since few programs need it and it is slow to import.
 
     if among is not None and not any(_has_listener(pid, port) for pid in among):
@@ -25,7 +30,7 @@ def is_listening(port: int, among: Collection[int] | None = None) -> bool:
 
 
 def _has_listener(pid: int, port: int) -> bool:
-    """False also for a process that has ended, or whose sockets we may not see."""
+    """True if the process listens on the port. False if it has ended, or hides its sockets."""
     import psutil
 
     wanted = [(host, port) for host in _REACHED_BY_LOOPBACK]

@@ -15,8 +15,10 @@ PathArg: TypeAlias = str | bytes | os.PathLike[str] | os.PathLike[bytes]
 Arg: TypeAlias = PathArg | int | float | Secret
 Env: TypeAlias = Mapping[str, Arg | None]
 Word: TypeAlias = str | Secret
+"""One argument or environment value, once it has been checked and turned into text."""
 Overlay: TypeAlias = tuple[tuple[str, Word | None], ...]
-"""Changes to an environment, as pairs of a name and a value. None removes the name."""
+"""Changes to an environment, as pairs of a name and a value. A value of None unsets the
+variable."""
 
 
 class PathWord(str):
@@ -24,6 +26,7 @@ class PathWord(str):
 
 
 def word(what: str, value: object) -> Word:
+    """Check an argument or an environment value, and turn it into text. A ``Secret`` stays one."""
     if isinstance(value, Secret):
         _check_text(what, reveal(value))
         return value
@@ -39,6 +42,10 @@ def word(what: str, value: object) -> Word:
 
 
 def path(what: str, value: object, expected: str = "a path") -> str:
+    """Check a path, or any other text for the system, and return it as a plain ``str``.
+
+    ``expected`` says what the value should have been, for the message of the ``TypeError``.
+    """
     if not isinstance(value, str | bytes | os.PathLike):
         given = "None" if value is None else type(value).__name__
         raise TypeError(f"{what} must be {expected}, not {given}")
@@ -49,6 +56,7 @@ def path(what: str, value: object, expected: str = "a path") -> str:
 
 
 def _check_text(what: str, text: str) -> None:
+    """Refuse text that the system could not pass to a program."""
     if "\0" in text:
         raise ValueError(f"{what} contains a NUL character, which no program can receive")
     if not text.isascii():
@@ -75,6 +83,7 @@ def within(outer: str | None, directory: str | None) -> str | None:
 
 
 def overlay(what: str, env: object) -> Overlay:
+    """Check an ``env`` mapping, and return its entries sorted by name."""
     if env is None:
         return ()
     if not isinstance(env, Mapping):

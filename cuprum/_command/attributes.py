@@ -1,7 +1,8 @@
 """The attributes that a child can be given on POSIX: user, groups, umask and extra descriptors.
 
-Each check is given the name of the option, for its message, and the value. None stands for an
-attribute that is not set. :func:`ids_for` then turns the names of a user and of groups into ids.
+First come the checks. Each is given the name of the option, for its message, and the value. None
+stands for an attribute that is not set. :func:`ids_for` then turns the names of a user and of
+groups into ids. Last come the environment variables that follow from a child's user and directory.
 """
 
 import os
@@ -59,6 +60,7 @@ def descriptors(what: str, value: object) -> tuple[int, ...] | None:
 
 
 def open_descriptors(what: str, value: object) -> tuple[int, ...] | None:
+    """Check as :func:`descriptors` does, and also that each descriptor is open at this moment."""
     numbers = descriptors(what, value)
     for number in numbers or ():
         if not is_open(number):
@@ -127,7 +129,8 @@ if sys.platform != "win32":
         uid = user if entry is None else entry.pw_uid
         if isinstance(uid, str):
             raise ValueError(f"user: there is no user named {user!r}")
-        # We already are that user. Only root may set a list of groups, so ask for none.
+        # If we already are that user and are not root, leave the groups as they are. Only root may
+        # set the list of groups, so asking for it would make the spawn fail.
         if uid == os.geteuid() != 0:
             return {"user": uid}
         if entry is not None:
@@ -146,7 +149,7 @@ if sys.platform != "win32":
         raise ValueError(f"{what}: there is no group named {group!r}")
 
 
-# The changes that we make to a child's environment.
+# The environment variables that we set for a child
 
 
 def pwd_variable(cwd: str | None) -> Overlay:

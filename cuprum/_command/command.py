@@ -1,4 +1,13 @@
-"""Commands and pipelines: immutable values that say what to run."""
+"""Commands and pipelines: immutable values that say what to run.
+
+A ``Command`` wraps a ``CommandSpec``, which holds its checked arguments and options. An argument is
+text, a ``Secret``, or a ``FileArgument`` from ``as_file``.
+
+A command can be displayed in two ways. Its *shown* arguments are its argv with secrets masked, for
+messages and results. Its *pasted* form is a whole line for a shell, with the environment and
+directory too. The methods for both are given the secrets to mask, since a secret of one stage of a
+pipeline has to be hidden in all of them.
+"""
 
 import os
 import re
@@ -19,7 +28,7 @@ from cuprum._command.via import Inherited, Via, checked_via
 
 @dataclass(frozen=True)
 class FixedData:
-    """The content of a file that :func:`as_file` makes."""
+    """The text, bytes or secret that was given to :func:`as_file` as the content of a file."""
 
     value: str | bytes | Secret
 
@@ -32,7 +41,8 @@ class FileArgument:
     """
 
     _parts: "tuple[Word | FixedData | Pipeline, ...]"
-    """Text, and the sources of the files whose paths go between."""
+    """The pieces of the argument, in order. Text stays as it is. Each ``FixedData`` or ``Pipeline``
+    is replaced by the path of its file when the command runs."""
 
     def __add__(self, other: "str | Secret | FileArgument") -> "FileArgument":
         if isinstance(other, FileArgument):
@@ -58,6 +68,8 @@ class FileArgument:
         return secrets_among(words).union(*(p._secrets for p in words if isinstance(p, Pipeline)))
 
     def _shown(self, secrets: frozenset[str]) -> str:
+        """The argument as a message shows it, masked and in the style of bash's ``<(...)``."""
+
         def shown(part: Word | FixedData | Pipeline) -> str:
             if isinstance(part, Pipeline):
                 return f"<({' | '.join(each._pasted(secrets) for each in part._commands)})"
@@ -91,13 +103,17 @@ class _Changes(TypedDict, total=False):
 
 
 class CommandSpec(NamedTuple):
-    """All that a command was given, checked. It is kept apart so that users do not see it."""
+    """The arguments and options of a command, after they have been checked.
+
+    They are not fields of ``Command`` itself, so that they do not become a part of the public API.
+    """
 
     argv: tuple[Word | FileArgument, ...]
     cwd: str | None = None
     env: Overlay = ()
     ok_codes: tuple[int, ...] = (0,)
     shell: bool = False
+    """Whether the command is a script for a shell, as :func:`shell` makes."""
     pass_fds: tuple[int, ...] | None = None
     user: Account | None = None
     group: Account | None = None
@@ -107,7 +123,7 @@ class CommandSpec(NamedTuple):
     read_only: bool = False
     via: Via | Inherited | None = Inherited.INHERITED
     pipefail: bool = False
-    """Whether it is a script that may have a pipeline, and is to run with ``pipefail``."""
+    """Whether to run the script with ``pipefail``. It is False for a script that has no pipe."""
 
 
 @dataclass(frozen=True, repr=False)
@@ -122,24 +138,27 @@ class Command:
 
     @property
     def argv(self) -> tuple[Word | FileArgument, ...]:
-        """The program and its arguments, as text. A :class:`Secret` stays one."""
+        """The program and its arguments, as text. A :class:`Secret` is not turned into text."""
         return self._spec.argv
 
     @property
     def cwd(self) -> str | None:
-        """Its own working directory, if it has one."""
+        """The command's own working directory, or None if it was not given one."""
         return self._spec.cwd
 
     @property
     def env(self) -> Mapping[str, Word | None]:
-        """What it lays over the environment, read-only. A :class:`Secret` stays one."""
+        """The variables that the command sets or unsets, as a read-only mapping.
+
+        A :class:`Secret` is not turned into text.
+        """
         return MappingProxyType(dict(self._spec.env))
 
     def replace(self, **changes: Unpack[_Changes]) -> "Command":
         """A copy with another ``argv``, or with other options of :func:`cmd`.
 
-        Each takes the old value's place, ``env`` included. With another ``argv``, a :func:`shell`
-        script becomes a plain command, which has no ``pipefail``.
+        Each value replaces the old one whole, so ``env`` is not merged. With another ``argv``, a
+        :func:`shell` script becomes a plain command, which has no ``pipefail``.
         """
         if unknown := sorted(changes.keys() - _CHECKS.keys()):
             raise TypeError(f"replace() has no option {unknown[0]!r}; it has {', '.join(_CHECKS)}")
@@ -186,11 +205,12 @@ class Command:
 
     @property
     def _secrets(self) -> frozenset[str]:
+        """The secrets in the arguments and the environment, including those inside ``as_file``."""
         own = secrets_among([*self._spec.argv, *(value for _, value in self._spec.env)])
         return own.union(*[each._secrets for each in self._spec.argv if type(each) is FileArgument])
 
     def _shown(self, secrets: frozenset[str]) -> tuple[str, ...]:
-        """The arguments, masked. A secret is hidden even where it was copied into a plain one."""
+        """The arguments, masked. A secret is hidden even where a plain argument repeats it."""
         return tuple(
             [
                 word._shown(secrets) if type(word) is FileArgument else mask(str(word), secrets)
@@ -298,7 +318,8 @@ def shell(
     if sys.platform == "win32":
         argv = (os.environ.get("COMSPEC", "cmd.exe"), "/d", "/c", text)
     else:
-        # sh would take a script that starts with a dash for an option.
+        # sh would take a script that starts with "-" or "+" for an option, so we put a space first.
+        # The last argument is the script's ``$0``.
         argv = ("/bin/sh", "-c", f" {text}" if text.startswith(("-", "+")) else text, "sh")
     fields = _fields(
         cwd=cwd,
@@ -313,7 +334,8 @@ def shell(
         read_only=read_only,
         via=via,
     )
-    # A script with no pipe starts as it is. ``||`` is no pipe, unless its first half is escaped.
+    # Only a script that may have a pipe needs ``pipefail``. ``||`` is not a pipe, but ``\||`` is an
+    # escaped bar followed by one.
     may_pipe = sys.platform != "win32" and "|" in re.sub(r"(?<!\\)\|\|", "", text)
     pipefail = arguments.flag("pipefail", pipefail) and may_pipe
     return Command(CommandSpec(argv, shell=True, pipefail=pipefail, **fields))(*args)
@@ -327,7 +349,7 @@ def spec_of(command: Command) -> CommandSpec:
 
 
 def with_spec(command: Command, **changes: Any) -> Command:
-    """A copy with other values, which are not checked."""
+    """A copy of the command with some fields of its spec changed. The values are not checked."""
     return replace(command, _spec=command._spec._replace(**changes))
 
 
@@ -348,6 +370,7 @@ def parts_of(argument: FileArgument) -> tuple[Word | FixedData | Pipeline, ...]:
 
 
 def program_name(what: str, program: object) -> str:
+    """Check the first word of a command, and return it as text."""
     name = arguments.path(what, program, "str, bytes or a path")
     if not name:
         raise ValueError(f"{what} is empty")
@@ -358,6 +381,7 @@ def program_name(what: str, program: object) -> str:
 
 
 def commands_of(target: object) -> tuple[Command, ...]:
+    """The stages of what the user asked to run: a command, a pipeline or a list of arguments."""
     if isinstance(target, Command):
         return (target,)
     if isinstance(target, Pipeline):
@@ -373,6 +397,7 @@ def commands_of(target: object) -> tuple[Command, ...]:
 
 
 def _words(args: Sequence[object], first: int) -> Sequence[Word | FileArgument]:
+    """Check the arguments. ``first`` is the number by which an error names the first of them."""
     return [
         arg if isinstance(arg, FileArgument) else arguments.word(f"argument {n}", arg)
         for n, arg in enumerate(args, first)
@@ -389,6 +414,7 @@ def _argv(what: str, argv: object) -> tuple[Word | FileArgument, ...]:
 
 
 def _ok_codes(what: str, given: object) -> tuple[int, ...]:
+    # A value that is not iterable becomes ``(None,)``, so that it fails the next check.
     codes = tuple(given) if isinstance(given, Iterable) else (None,)
     if not all(isinstance(code, int) and not isinstance(code, bool) for code in codes):
         raise TypeError(f"{what} must be a collection of ints, such as (0, 1)")
@@ -411,6 +437,7 @@ _CHECKS: dict[str, Callable[[str, object], object]] = {
     "read_only": arguments.flag,
     "via": lambda what, given: given if given is Inherited.INHERITED else checked_via(what, given),
 }
+"""The check for each option. It is given the option's name and value, and returns what to keep."""
 
 
 def _fields(**given: object) -> dict[str, Any]:
@@ -419,6 +446,7 @@ def _fields(**given: object) -> dict[str, Any]:
 
 
 def _sudo_option(option: str, account: Account | None) -> list[str]:
+    """The arguments that name a user or a group to sudo, which wants ``#`` before a numeric id."""
     if account is None:
         return []
     return [option, account if isinstance(account, str) else f"#{account}"]

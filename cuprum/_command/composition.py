@@ -1,4 +1,8 @@
-"""Stages that are Python functions, and arguments that are the path of another stage's output."""
+"""``transform`` and ``as_file``, and the list of stages that a run has because of them.
+
+``transform`` makes a stage out of a Python function. ``as_file`` can put a command inside another
+command's arguments, so the stages of a run form a tree, which :func:`flatten` turns into a list.
+"""
 
 import sys
 from collections.abc import Callable, Iterable, Iterator
@@ -78,13 +82,14 @@ def as_file(source: str | bytes | Secret | Command | Pipeline) -> FileArgument:
 
 
 class Node(NamedTuple):
-    """A stage's place in the tree of a run."""
+    """One stage in the list that :func:`flatten` returns, with its links to the other stages."""
 
     command: Command
     follows: bool
     """Whether its stdin is the output of the stage before it."""
     producers: list[int]
-    """For each command that is substituted in its arguments, the stage that writes the pipe."""
+    """For each ``as_file(command)`` in this stage's arguments, in order, the index of the stage
+    that writes the file. For a pipeline, that is its last stage."""
 
 
 def flatten(main: tuple[Command, ...]) -> list[Node]:

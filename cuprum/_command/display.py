@@ -1,4 +1,7 @@
-"""Text for people: commands as a shell would take them, and anything as one harmless line."""
+"""Formats commands for people, either to paste into a shell or to read in a message.
+
+Nothing here masks secrets, so callers pass arguments that are already masked.
+"""
 
 import os
 import shlex
@@ -16,7 +19,10 @@ _SHELL_KEYWORDS = "case|do|done|elif|else|esac|fi|for|function|if|in|select|then
 
 
 class Verbatim(str):
-    """A word that is shown unquoted, such as ``<(sort a)``. A user's own text is never one."""
+    """A word of our own that is shown without quotes, such as ``<(sort a)``.
+
+    An argument from the user is never a ``Verbatim``, so it is always quoted where it needs to be.
+    """
 
 
 def quote(word: str) -> str:
@@ -40,6 +46,7 @@ def _byte_escapes(character: str) -> str:
 
 
 def join(argv: Sequence[str]) -> str:
+    """Quote the arguments and join them into a command line for this system's shell."""
     if sys.platform == "win32":
         return subprocess.list2cmdline(argv)
     first, *args = map(quote, argv)
@@ -70,7 +77,10 @@ def describe(argvs: Sequence[Sequence[str]]) -> str:
 
 
 def _as_written(argv: Sequence[str], piped: bool) -> str:
-    """Show a shell script by itself, which is easier to read than ``sh -c`` and more quotes."""
+    """One stage, for :func:`describe`. ``piped`` says that it is a part of a longer pipeline.
+
+    A shell script is shown by itself, which is easier to read than ``sh -c`` and more quotes.
+    """
     if len(argv) == 4 and (*argv[:2], argv[3]) == ("/bin/sh", "-c", "sh"):
         return f"({argv[2]})" if piped else argv[2]
     return join(argv)

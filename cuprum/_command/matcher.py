@@ -1,16 +1,34 @@
-"""Finds all the secrets of a set in one pass, with one dictionary look-up for each character.
+"""Searches text for all the secrets of a set at once, however their characters are escaped.
 
-This is the Aho-Corasick automaton of every way to write every form of every secret. Its state is
-the longest ending of the text so far that begins one of those. Each state has a *fallback*, which
-is the state of the next longest such ending, so a mismatch never sends us back over the text.
+``secret_forms.py`` says what to look for. A *form* is a text that gives a secret away, such as its
+Base64. A *spelling* is one way to write a character, such as ``%40`` for ``@``. We look for every
+form, with any spelling at each of its characters. This file does that in two layers.
 
-There are far too many ways to write a secret for the automaton to be built ahead. So a transition
-is worked out when the text first needs it, by moving the cursors of :mod:`vocabulary`, and is then
-remembered. Ordinary output soon needs no new ones. Output that keeps needing them is slower by a
-bounded factor, and all transitions are forgotten whenever they outgrow a budget.
+The first layer is slow and simple. A *vocabulary* is a list of forms, and a *cursor* records how
+far the text has got into one of them. Text can be ambiguous: ``%25`` may be one character of a
+secret, or three. So there is a cursor for each possible reading, and :func:`advance` moves them all
+by one character. This is a nondeterministic automaton.
 
-Threads share a matcher without a lock. A state never changes its meaning, so if two threads work
-out the same transition, or one forgets what another is using, that only costs time.
+The second layer, :class:`Matcher`, caches those moves, so that a character costs one dictionary
+look-up. It is an Aho-Corasick automaton. Its state stands for the longest suffix of the text so far
+that is the beginning of a form. Each state has a *fallback*, which is the state for the next
+longest such suffix, so a mismatch never sends us back over the text.
+
+There are far too many ways to write a secret for that automaton to be built ahead. So a transition
+is worked out when the text first needs it, and is then remembered. Ordinary output soon needs no
+new transitions. Output that keeps needing them is slower by a bounded factor, and all transitions
+are forgotten whenever they outgrow a memory budget.
+
+Threads share a matcher without a lock, so one thread may scan while others add transitions or
+forget them all. A signal handler that masks text can do the same in the middle of a scan. That is
+safe for these reasons:
+
+- A matcher's secrets never change. A run that gains a secret gets a different matcher.
+- A scan keeps its current state in a local variable, and nothing about it in the matcher.
+- Apart from its transitions, a state is never changed once it is built, and all that it holds
+  follows from its ``text``. Two threads may each build a state for the same text, and either state
+  gives the same answers.
+- A transition is only a cached result. A scan that finds one missing works it out again.
 """
 
 import codecs
@@ -35,23 +53,16 @@ from cuprum._command.secret_forms import (
     with_further_escapes,
 )
 
-# Follows text through a set of forms, where each character may have any of its spellings.
-#
-# Text can be ambiguous: ``%25`` may be one character of a secret, or three. So there is a set of
-# *cursors*, one for each reading, and each character of the text moves them all. This is a
-# nondeterministic automaton, and :mod:`matcher` makes it fast.
-#
-# The forms are kept in a sorted list, which serves as a trie that costs nothing to build: those
-# that share a prefix are next to each other.
-#
-# Base64 may be wrapped into lines. If any line break could lie inside a form, a stream would have
-# to hold back the end of most lines. So only a break after a full line of Base64 can, and
-# :func:`with_wraps_marked` swaps those for characters of their own before the text is read.
+# Base64 may be wrapped into lines, so a line break can lie inside a Base64 form. If every line
+# break could, a stream would have to hold back the end of most lines, in case a secret went on
+# after it. So we allow only a break that follows a full line of Base64. Before the text is scanned,
+# :func:`with_wraps_marked` replaces those breaks with marker characters, by which the automaton can
+# tell them from other breaks.
 
 FULL_LINE = 60
-"""The usual encoders wrap Base64 after 60, 64 or 76 digits."""
+"""The fewest digits in a full line of Base64. The usual encoders wrap after 60, 64 or 76."""
 
-# No decoder makes these lone surrogates, so they are free for marking.
+# No decoder produces these lone surrogates, so real output cannot be mistaken for a marker.
 _CR_MARK, _LF_MARK = "\ud80d", "\ud80a"
 _WRAPS = {_CR_MARK: "\r", _LF_MARK: "\n"}
 # Each pattern starts with the break and looks back, which lets ``re`` skip from line to line.
@@ -59,8 +70,13 @@ _WRAPPING_CR = re.compile(rf"\r(?<=[\w+/-]{{{FULL_LINE}}}\r)", re.ASCII)
 _WRAPPING_LF = re.compile(rf"\n(?:(?<=[\w+/-]{{{FULL_LINE}}}\n)|(?<={_CR_MARK}\n))", re.ASCII)
 
 Cursor: TypeAlias = tuple["Vocabulary", str, str, bool]
-"""The vocabulary, the prefix of a form that has been read, what has been read of the next spelling,
-and whether a separator may come next."""
+"""One possible reading of the text, part of the way through a form. Its fields are:
+
+- the vocabulary that the form belongs to;
+- the prefix of the form that has been matched so far;
+- the text read since then, which is an unfinished spelling or separator, such as ``%4``;
+- whether a separator may come next. It may not at the start, or straight after another.
+"""
 
 
 def with_wraps_marked(text: str, before: str) -> str:
@@ -73,12 +89,18 @@ def with_wraps_marked(text: str, before: str) -> str:
 
 
 def advance(cursors: Iterable[Cursor], character: str) -> tuple[set[Cursor], set[str]]:
-    """The cursors that can go on after this character, and the forms that it completes."""
+    """Move the cursors over one character of the text.
+
+    Return the cursors that still match, and the forms that this character completes. A cursor can
+    be dropped, or can turn into several if the character has several readings.
+    """
     moved: set[Cursor] = set()
     completed: set[str] = set()
     written = _WRAPS.get(character, character)
     for cursor in cursors:
         vocabulary, prefix, pending, may_separate = cursor
+        # A marked line break in the middle of Base64 can be skipped, which leaves the cursor as it
+        # was.
         if written != character and vocabulary.is_base64 and prefix:
             moved.add(cursor)
         read = pending + written
@@ -100,7 +122,14 @@ def advance(cursors: Iterable[Cursor], character: str) -> tuple[set[Cursor], set
 
 
 class Vocabulary:
-    """Sorted forms, as they are written in text or, given an ``encoding``, in bytes."""
+    """A list of forms, with the rules for how their characters may be written.
+
+    The forms must be sorted. Those that share a prefix are then next to each other, so the list
+    serves as a trie that costs nothing to build.
+
+    With an ``encoding``, the text to search is bytes in that encoding, each byte given as a Latin-1
+    character. With None, the text has already been decoded.
+    """
 
     def __init__(self, forms: Sequence[str], encoding: str | None, is_base64: bool) -> None:
         self.forms = forms
@@ -108,7 +137,8 @@ class Vocabulary:
         self.separators = with_further_escapes(
             ESCAPED_LINE_BREAKS if is_base64 else QUOTE_SPLICES, encoding
         )
-        """One of these may stand between two characters of a form."""
+        """Texts that may stand between two characters of a form, and that spell no character
+        themselves. An example is the ``''`` where a shell closes and reopens its quotes."""
         self._encoding = encoding
 
     def read(self, prefix: str, text: str) -> tuple[list[str], bool]:
@@ -128,11 +158,15 @@ class Vocabulary:
         return spelt, is_unfinished
 
     def entries(self, text: str) -> Iterator[tuple[int, str, bool]]:
-        """The places where text whose start was cut off could join a form, even inside an escape.
+        """Find the places in the forms at which the text could begin, if its start was cut off.
 
-        Each is a tuple: how many characters of the text finish the spelling that was cut, the
-        prefix of the form up to there, and whether that prefix is the whole form.
+        The cut may have fallen anywhere in a secret, even inside an escape. Each place is a tuple:
+        how many characters of the text finish the spelling that was cut, the prefix of the form up
+        to the end of that spelling, and whether that prefix is the whole form.
         """
+        # ``ending_at[n]`` holds the characters whose spelling could end ``n`` characters into the
+        # text. At 0 the cut fell between two spellings, so any character may have come before it.
+        # The same is true after the rest of a separator.
         ending_at: dict[int, set[str]] = {0: set(self._alphabet)}
         for character in self._alphabet:
             for length in _overlaps(spellings(character, self._encoding), text):
@@ -153,7 +187,11 @@ class Vocabulary:
                             yield length, form[:end], False
 
     def _characters_at_start(self, text: str) -> list[str]:
-        """The characters that the text may begin by spelling, where "" stands for any."""
+        """The characters of the forms that the start of the text could be a spelling of.
+
+        If the text may start with a separator, any character could come next. The answer is then
+        the empty string, which ``str.find`` finds at every position.
+        """
 
         def begins_with_any(candidates: Iterable[str]) -> bool:
             return any(text.startswith(each[: len(text)]) for each in candidates)
@@ -173,12 +211,16 @@ class Vocabulary:
         return all(map(str.isascii, self.forms))
 
     def _spells_only_itself(self, text: str) -> bool:
-        """A shortcut for most characters, which saves working out any spellings."""
+        """True if the text is one character that cannot be a part of another's spelling.
+
+        Most characters are like that, and the caller then need not work out any spellings.
+        """
         if len(text) != 1 or text in ESCAPE_STARTS or self._encoding not in (None, "utf-8"):
             return False
         return self._encoding is None or text.isascii() or self._is_ascii
 
     def _characters_after(self, prefix: str) -> Iterator[str]:
+        """Each character that follows ``prefix`` in some form, once."""
         forms, length = self.forms, len(prefix) + 1
         index = bisect_right(forms, prefix)
         while index < len(forms) and forms[index].startswith(prefix):
@@ -198,7 +240,11 @@ class LiteralVocabulary(Vocabulary):
         return [prefix + text], False
 
     def entries(self, text: str) -> Iterator[tuple[int, str, bool]]:
-        """The longest start of the text that lies in a form. The next whole piece overlaps that."""
+        """Report each start of the text that lies inside some form as a complete match.
+
+        There is no need to follow the text any further. A long secret is cut into overlapping
+        pieces, so the ordinary scan finds the next whole piece, which overlaps this match.
+        """
         forms = self.forms
         for length in range(1, min(len(text), PIECE_LENGTH) + 1):
             start = text[:length]
@@ -214,7 +260,10 @@ def _look_up(ordered: Sequence[str], text: str) -> tuple[bool, bool]:
 
 
 def _overlaps(candidates: Iterable[str], text: str) -> Iterator[int]:
-    """For each place in a candidate from which the text matches it, the length of that match."""
+    """For each way in which the text could begin inside a candidate, the length of their overlap.
+
+    For example, the text ``40abc`` overlaps the candidate ``%40`` by two characters.
+    """
     for candidate in candidates:
         start = -1
         while (start := candidate.find(text[0], start + 1)) >= 0:
@@ -224,14 +273,22 @@ def _overlaps(candidates: Iterable[str], text: str) -> Iterator[int]:
 
 
 Span: TypeAlias = tuple[int, int]
+"""The start and the end of a part of a text, as in a slice."""
 
 _BUDGET_BYTES = 32 << 20
-# These are rough sizes, in bytes.
+# Rough sizes in bytes, by which we estimate how much memory the matchers use.
 _TRANSITION_SIZE, _CURSOR_SIZE, _STATE_SIZE, _FORM_SIZE = 40, 100, 500, 8
 
 
 class _State(dict[str, "_State"]):
-    """A state of the automaton. As a dictionary, it maps a character to the next state."""
+    """A state of the automaton. As a dictionary, it maps a character to the next state.
+
+    ``text`` is the suffix of the scanned text that the state stands for. ``cursors`` are the
+    readings of all of that suffix that could go on, and ``completed`` are the forms that all of it
+    spells. Shorter suffixes are covered by ``fallback``, which is None only in the start state.
+
+    A state with no transitions is an empty dictionary, and so is false. Compare states with None.
+    """
 
     __slots__ = ("completed", "cursors", "fallback", "matched", "matcher", "text", "undecided")
 
@@ -250,19 +307,23 @@ class _State(dict[str, "_State"]):
         self.fallback = fallback
         matched, undecided = (0, 0) if fallback is None else (fallback.matched, fallback.undecided)
         self.matched: int = len(text) if self.completed else matched
-        """The length of the longest ending of ``text`` that is a whole form."""
+        """The length of the longest suffix of ``text`` that is a whole form, or 0."""
         self.undecided: int = len(text) if self.cursors else undecided
-        """The length of the longest ending of ``text`` that could still grow into one."""
+        """The length of the longest suffix of ``text`` that could still grow into a form."""
 
     def __missing__(self, character: str) -> "_State":
         return self.matcher.add_transition(self, character)
 
 
 class Matcher:
-    """Searches text or, if ``binary``, bytes that are given as Latin-1 characters."""
+    """The automaton for one set of secrets. Get one from ``matcher_for``, which caches them.
+
+    If ``binary`` is true it searches bytes, which are given as a string of Latin-1 characters.
+    """
 
     LOOK_BEHIND = FULL_LINE + 1
-    """How much of the text before a scan can matter to it."""
+    """How many characters of earlier text a scan needs as ``before``, to recognise a full line of
+    Base64 and its carriage return."""
 
     def __init__(self, secrets: frozenset[str], codec: Codec, binary: bool) -> None:
         self._forms = {secret: forms_of(secret, codec) for secret in secrets}
@@ -279,18 +340,25 @@ class Matcher:
         self._vocabularies += [LiteralVocabulary(literal, each) for each in encodings if literal]
         self._start = _State(self, "", [(each, "", "", False) for each in self._vocabularies])
         self._states: dict[str, _State] = {}
+        """Each state that has been built, apart from the start state, by its ``text``."""
         self.size = _FORM_SIZE * sum(map(len, (plain, base64, literal))) + _STATE_SIZE * len(
             secrets
         )
+        """An estimate of the bytes that the matcher uses before it has any transitions."""
 
     def scan(self, text: str, before: str = "") -> tuple[list[Span], int]:
-        """The spans that hold secrets, and the length of the ending that could still become one."""
+        """Find the secrets in the text. ``before`` is explained at :func:`with_wraps_marked`.
+
+        Return the spans that hold secrets, and the length of the suffix that could turn out to be
+        the start of a secret if more text followed.
+        """
         spans: list[Span] = []
         state = self._start
         for end, character in enumerate(with_wraps_marked(text, before), 1):
             state = state[character]
             if state.matched:
                 start = end - state.matched
+                # Merge this match with the earlier ones that it overlaps or touches.
                 while spans and spans[-1][1] >= start:
                     start = min(start, spans.pop()[0])
                 spans.append((start, end))
@@ -301,7 +369,7 @@ class Matcher:
     ) -> list[Span]:
         """The spans that hold a secret, or a part of one at either end. They may overlap.
 
-        ``cut_start`` and ``cut_end`` are explained at ``masking.Cuts``.
+        ``cut_start`` and ``cut_end`` are explained at ``secrets.Cuts``.
         """
         if cut_start:
             before = "A" * FULL_LINE  # What was cut off may have begun a full line of Base64.
@@ -315,10 +383,12 @@ class Matcher:
         return spans
 
     def secrets_in(self, text: str) -> set[str]:
+        """The secrets of which some form occurs in the text."""
         state = self._start
         found: set[str] = set()
         for character in with_wraps_marked(text, ""):
             state = ending = state[character]
+            # Shorter forms may end at this character too, and the fallbacks hold those.
             while ending.matched and ending.fallback is not None:
                 found.update(ending.completed)
                 ending = ending.fallback
@@ -332,6 +402,7 @@ class Matcher:
         That is the longest start that ends a form, or the whole text if it lies inside one.
         """
         longest = 0
+        # ``joining[n]`` holds the cursors that start once ``n`` characters have been read.
         joining: defaultdict[int, set[Cursor]] = defaultdict(set)
         for vocabulary in self._vocabularies:
             for length, prefix, is_whole in vocabulary.entries(text):
@@ -352,8 +423,9 @@ class Matcher:
     def add_transition(self, state: _State, character: str) -> _State:
         """Work out which state follows ``state`` on this character, and remember it.
 
-        The answer depends on the same transition of the state's fallback, which may be missing too.
-        So we follow the fallbacks to one that has it, and fill in the others on the way back.
+        The answer depends on where the state's fallback goes on the same character, and that
+        transition may be missing too. So we follow the fallbacks until one has the transition, and
+        fill in the others on the way back.
         """
         incomplete: list[_State] = []
         link: _State | None = state
@@ -365,6 +437,12 @@ class Matcher:
             target = self._start
 
         size = _TRANSITION_SIZE * len(incomplete)
+        # Here ``target`` is where the fallback of ``source`` goes. If none of the cursors of
+        # ``source`` matches the character, then ``source`` goes there too.
+        #
+        # Another thread may call ``forget`` at any point. So we look each entry up only once and
+        # keep it in ``target``: reading it back from a dictionary could fail. A new state is
+        # complete before it is stored where other threads can find it.
         for source in reversed(incomplete):
             text = source.text + character
             if (known := self._states.get(text)) is not None:
@@ -382,23 +460,37 @@ class Matcher:
         States refer to each other in cycles. Emptying them frees their memory at once, without
         waiting for the garbage collector.
         """
+        # A thread in ``add_transition`` may still store a state in the old dictionary. We loop over
+        # a copy, or that would raise "dictionary changed size during iteration". A scan that is in
+        # one of these states carries on, since only the transitions are cleared.
         states, self._states = self._states, {}
         for state in [self._start, *states.copy().values()]:
             state.clear()
 
 
 def _is_worth_masking(length: int, cut: bool) -> bool:
+    """Whether to mask ``length`` characters at an end of a text that match part of a secret.
+
+    Where the text is known to be cut, any match is masked. Otherwise a short one is probably
+    chance.
+    """
     return length >= (1 if cut else SHORTEST_PART)
 
 
 class _Budget:
-    """One bound on what all matchers remember, so that it does not grow with their number."""
+    """Limits the memory that all matchers together use for their states and transitions.
+
+    Every thread that adds a transition calls ``charge``, without a lock. A race can lose a charge,
+    or make two threads both clear the matchers. Either only changes when the caches are emptied,
+    and never what a scan finds.
+    """
 
     def __init__(self) -> None:
         self._used = 0
         self._matchers: set[Matcher] = set()
 
     def charge(self, matcher: Matcher, size: int) -> None:
+        """Count ``size`` more bytes, and have every matcher forget if that passes the budget."""
         if matcher not in self._matchers:
             self._matchers.add(matcher)
             # Our reference keeps the matcher alive, so its own size is charged too. The charge is
@@ -407,6 +499,8 @@ class _Budget:
         self._used += size
         if self._used > _BUDGET_BYTES:
             matchers, self._matchers, self._used = self._matchers, set(), 0
+            # Another thread may still add to the old set, so we loop over a copy. A matcher that we
+            # miss joins the new set with its next transition.
             for each in matchers.copy():
                 each.forget()
 

@@ -1,4 +1,8 @@
-"""How text is written into a message, or into the middle of a stream."""
+"""Two helpers for writing text safely: into a message, and into the middle of a stream.
+
+They are apart from ``display.py`` because the masking code needs them, and ``display.py`` imports
+that code through ``arguments.py``.
+"""
 
 import codecs
 from typing import TypeAlias

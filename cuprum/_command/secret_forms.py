@@ -1,4 +1,17 @@
-"""The texts that give a secret away, and the ways in which programs escape their characters."""
+r"""Lists the ways in which a secret can show up in a program's output.
+
+``matcher.py`` searches for what is listed here. There are two lists, which it combines:
+
+- The *forms* of a secret are the texts that give it away. They are the secret itself, its longer
+  lines and words, what other encodings make of those, and the Base64 of the secret and its lines.
+- The *spellings* of a character are the ways to write it, such as ``@``, ``%40``, ``\x40`` and
+  ``&#64;``. Programs disagree about which characters to escape, but share a few syntaxes for doing
+  so. The matcher accepts any spelling at each character of a form, which covers every choice.
+
+A long form is cut into overlapping *pieces*, each of which counts as a form by itself. Their masks
+merge into one. The matcher's work for each character, and the amount that a stream holds back, then
+have a bound that does not depend on the length of a secret.
+"""
 
 import codecs
 import json
@@ -16,17 +29,13 @@ from urllib.parse import quote, quote_plus
 
 from cuprum._command.quoting import Codec, encode_without_bom, escape
 
-# The texts that give a secret away, before any of their characters is escaped.
-#
-# These *forms* are the secret, its longer lines and words, what other encodings make of those, and
-# the Base64 of the secret and its lines. A long form is cut into overlapping pieces, each of which
-# counts by itself. Their masks merge into one, and the matcher's work for each character, like the
-# amount that a stream holds back, then has a bound that does not depend on the length of a secret.
+# The forms of a secret
 
 SHORTEST_PART = 6
 """A shorter part of a secret, or a shorter Base64 form, is too likely to turn up by chance."""
 
 PIECE_LENGTH = 64
+"""The most characters in one form. ``_pieces`` cuts up any that is longer."""
 
 LONGEST_IN_EVERY_FORM = 8192
 """A longer secret is searched for only as it is written, since all its forms would take seconds to
@@ -41,11 +50,13 @@ class Forms(NamedTuple):
     plain: frozenset[str]
     base64: frozenset[str]
     literal: frozenset[str] = frozenset()
-    """Those of a very long secret, in which no character may be escaped."""
+    """The forms of a very long secret. They are searched for as they are, with no other
+    spellings."""
 
 
 @lru_cache(4096)
 def forms_of(secret: str, codec: Codec) -> Forms:
+    """All the forms of a secret, for a run whose output is decoded with ``codec``."""
     if len(secret) > LONGEST_IN_EVERY_FORM:
         texts = {line for text in {secret, *_garbled(secret, codec)} for line in _with_lines(text)}
         return Forms(frozenset(), frozenset(), frozenset(_pieces(texts)))
@@ -68,11 +79,15 @@ def forms_of(secret: str, codec: Codec) -> Forms:
 
 
 def _with_lines(text: str) -> set[str]:
-    """Programs trim and re-wrap what they echo, so a line counts without its neighbours."""
+    """The text, the text stripped, and each of its longer lines stripped.
+
+    Programs trim and re-wrap what they echo, so a line has to be found without its neighbours.
+    """
     return {text, text.strip(), *map(str.strip, filter(_is_long_enough, text.splitlines()))}
 
 
 def _is_long_enough(text: str) -> bool:
+    """Whether the text, without its white space, is too long to turn up by chance."""
     return sum(map(len, text.split())) >= SHORTEST_PART
 
 
@@ -89,7 +104,7 @@ def _encoded(text: str, encoding: str) -> Iterator[bytes]:
 
 
 def _garbled(text: str, codec: Codec) -> Iterator[str]:
-    """What we read when a child that was given the text writes the same bytes back."""
+    """The text as we would read it, if a child echoed it and we decoded that with another codec."""
     for encoding, errors in {
         ("utf-8", "replace"),
         ("latin-1", "strict"),
@@ -101,10 +116,11 @@ def _garbled(text: str, codec: Codec) -> Iterator[str]:
 
 
 def _quoted(text: str) -> set[str]:
-    """The commonest quotings, for encodings that can make an escape unrecognisable.
+    """The text in the commonest quotings, for encodings in which spellings are not enough.
 
     UTF-7 encodes a backslash together with its neighbours, and GBK may read one as the second half
-    of a character. So the text has to be escaped first, and encoded or garbled afterwards.
+    of a character. An escape then cannot be recognised by itself. So the whole text has to be
+    escaped first, and encoded or garbled afterwards.
     """
     data = text.encode(errors="surrogatepass")
     quoted = {
@@ -126,10 +142,12 @@ def _quoted(text: str) -> set[str]:
 
 
 def _in_base64(data: bytes) -> Iterator[str]:
-    """Base64 takes three bytes at a time, so the data has three forms, by where it starts.
+    """The Base64 texts that give the data away, even if it was encoded as part of something longer.
 
-    A digit holds six bits. One that also holds bits of a neighbouring byte is unknown, and is left
-    out. Where nothing follows the data, the last digit and the padding are known as well.
+    Base64 takes three bytes at a time, so the digits depend on which of three offsets the data
+    starts at. A digit holds six bits. A digit that also holds bits of a neighbouring byte is
+    unknown, and is left out. Where nothing follows the data, the last digit and the padding are
+    known as well. Each text is given in both the standard and the URL-safe alphabet.
     """
     for offset in range(3):
         digits = b2a_base64(bytes(offset) + data, newline=False).decode()
@@ -152,14 +170,7 @@ def _pieces(forms: Iterable[str]) -> Iterator[str]:
         yield form[start:]
 
 
-# The ways in which programs write one character.
-#
-# Programs disagree about which characters to escape, but they share a few syntaxes for doing so. So
-# we list the spellings of each character, such as ``@``, ``%40``, ``\x40`` and ``&#64;``, and the
-# matcher accepts any of them at each place. That covers every choice of characters.
-#
-# Escaped text is often escaped again, as when JSON is shown by ``repr``. The second pass changes
-# the punctuation of the first, so ``\n`` becomes ``\\n`` and ``%40`` becomes ``%2540``.
+# The spellings of a character
 
 ESCAPE_STARTS = frozenset("\\%&'\"+\r")
 """Every spelling of a character, apart from the character itself, starts with one of these."""
@@ -168,6 +179,7 @@ QUOTE_SPLICES = ("''", "'$'", "'\"", "\"'")
 r"""Where a shell word changes its kind of quotes, as in ``'a'$'\t''b'``. They spell nothing."""
 
 ESCAPED_LINE_BREAKS = ("\\n", "\\r\\n", "%0A", "%0a")
+"""How the line breaks of wrapped Base64 look inside a string literal or a URL."""
 
 _SPECIAL_SPELLINGS = {
     "\0": ["\\0"],
@@ -187,6 +199,7 @@ _SPECIAL_SPELLINGS = {
 
 
 def _table(characters: str, spell: Callable[[str], str]) -> dict[int, str]:
+    """A table for ``str.translate``, which replaces each of the characters as ``spell`` says."""
     return {ord(character): spell(character) for character in characters}
 
 
@@ -194,6 +207,9 @@ _CONTROLS = _table("\t\n\v\f\r", escape)
 _HTML = str.maketrans({"&": "&amp;", '"': "&quot;", "<": "&lt;", ">": "&gt;"})
 _RESERVED_IN_URLS = string.punctuation + string.whitespace
 
+# Escaped text is often escaped again, as when JSON is shown by ``repr``. The second pass changes
+# the punctuation of the first, so ``\n`` becomes ``\\n`` and ``%40`` becomes ``%2540``. Each table
+# below is what one kind of second pass does.
 _STRING_LITERALS = [_CONTROLS | _table(special, "\\{}".format) for special in ("\\", "\\'", '\\"')]
 _SECOND_PASSES = [
     *_STRING_LITERALS,
@@ -213,15 +229,16 @@ _SECOND_PASSES = [
 
 @lru_cache(4096)
 def spellings(character: str, encoding: str | None) -> tuple[str, ...]:
-    """Every way to write the character, in the form that :func:`with_further_escapes` gives."""
+    """Every way to write the character, sorted. For ``encoding``, see :func:`as_bytes`."""
     return with_further_escapes((character, *_escapes(character)), encoding)
 
 
 @lru_cache(64)
 def with_further_escapes(texts: tuple[str, ...], encoding: str | None) -> tuple[str, ...]:
-    """The texts, escaped once more in any syntax, and then again as a string literal.
+    """The texts, and what becomes of them if they are escaped once or twice more.
 
-    The result is sorted. Given an ``encoding``, it is of bytes, each as a Latin-1 character.
+    The first further pass may use any syntax, and the second is that of a string literal. The
+    result is sorted. With an ``encoding``, each text is encoded as :func:`as_bytes` does it.
     """
     found = set(texts)
     for tables in (_SECOND_PASSES, _STRING_LITERALS):
@@ -230,7 +247,10 @@ def with_further_escapes(texts: tuple[str, ...], encoding: str | None) -> tuple[
 
 
 def as_bytes(texts: Iterable[str], encoding: str) -> Iterator[str]:
-    """Each text that the encoding can hold, with a Latin-1 character for each of its bytes."""
+    """Encode each text, and give it as a string with one Latin-1 character for each byte.
+
+    That lets the same matcher code search bytes. A text that cannot be encoded is skipped.
+    """
     for text in texts:
         with suppress(UnicodeError):
             if encoding == "utf-8":
@@ -242,6 +262,7 @@ def as_bytes(texts: Iterable[str], encoding: str) -> Iterator[str]:
 
 
 def _escapes(character: str) -> Iterator[str]:
+    """The character as one pass of escaping may write it, in each syntax that we know."""
     yield from _SPECIAL_SPELLINGS.get(character, ())
     yield from _entities().get(character, ())
     if character.isascii() and not character.isalnum():
@@ -264,12 +285,14 @@ def _escapes(character: str) -> Iterator[str]:
 
 
 def _in_both_cases(template: str, numbers: list[int]) -> Iterator[str]:
+    """Format the numbers with the template, once in lower-case hexadecimal and once in upper."""
     for each in (template, template.replace("x}", "X}")):
         yield "".join(map(each.format, numbers))
 
 
 @cache
 def _entities() -> dict[str, list[str]]:
+    """The named HTML entities for each character, such as ``&amp;`` for ``&``."""
     entities = defaultdict(list)
     for name, character in html5.items():
         if name.endswith(";"):

@@ -1,4 +1,15 @@
-"""Secrets: values that must reach the child and nobody else, and the masking that hides them."""
+"""The ``Secret`` class, and the functions that mask secrets in text, arguments and streams.
+
+A secret is a value that must reach the child and nobody else. To *mask* it is to show ``***`` in
+its place. Each function here asks a matcher (``matcher.py``) for the *spans*, the ranges of the
+text that hold a secret. Spans that overlap or touch are merged, and each is replaced by one mask.
+Escaped and encoded copies of a secret count too, as ``secret_forms.py`` explains.
+
+A run's secrets are a plain ``set``, which can grow while we mask: another thread adds to it when it
+sends a ``Secret`` as input (``Settings.encoder``), and the scripts of a session share one set.
+There is no lock. Nothing is ever removed from the set, a secret is added before the child can get
+it, and each matcher is built from a frozen copy.
+"""
 
 import os
 from collections.abc import Collection, Iterable, Sequence
@@ -6,16 +17,6 @@ from copy import copy
 from typing import TYPE_CHECKING, AnyStr, NoReturn, TypeAlias
 
 from cuprum._command.quoting import Codec, encode_without_bom
-
-# Hides secrets in text, in a piece of output, and in a stream that arrives bit by bit.
-#
-# Each function asks a matcher for the spans that hold a secret, and puts one mask in place of each
-# run of spans that overlap or touch. Another thread may add to a run's secrets meanwhile, as when
-# it sends one as input, so the matcher is built from a copy of the collection.
-#
-# What counts as a secret is built up in layers: ``secret_forms`` lists the texts that give one
-# away, ``spellings`` lists the escapes of a character, ``vocabulary`` combines the two, and
-# ``matcher`` searches for the result.
 
 if TYPE_CHECKING:
     from cuprum._command.matcher import Matcher
@@ -25,9 +26,14 @@ MASK = "***"
 Span: TypeAlias = tuple[int, int]
 
 Cuts: TypeAlias = tuple[bool | None, bool | None]
-"""How much of a secret is worth masking at the start of a text, and at its end. True means that the
-text was cut there, so any part is. False means that it may be whole, so only a longer part is. None
-means that no part is."""
+"""Says whether a text may have been cut in the middle of a secret, at its start and at its end.
+
+A cut leaves only a part of the secret, which an ordinary search would miss. Each value is one of:
+
+- True: the text was cut there, so mask even one character that matches a secret.
+- False: the text may have been cut, so mask a match of at least ``SHORTEST_PART`` characters.
+- None: the text was not cut, so mask only whole secrets.
+"""
 
 WHOLE: Cuts = (None, None)
 
@@ -39,7 +45,10 @@ def mask(text: str, secrets: Collection[str], codec: Codec = ("utf-8", "replace"
 
 
 def mask_arguments(argv: Sequence[str], secrets: Collection[str]) -> tuple[str, ...]:
-    """Mask a process's arguments, among which a shell may have split a secret into its words."""
+    """Mask a process's arguments, among which a shell may have split a secret into its words.
+
+    This loops over ``secrets``, so pass a copy if another thread may add to them.
+    """
     if not secrets:
         return tuple(argv)
     # The arguments are searched as one text, so that a secret is found across several of them.
@@ -61,15 +70,16 @@ def mask_arguments(argv: Sequence[str], secrets: Collection[str]) -> tuple[str, 
 
 
 def spans_in(text: str, secrets: Collection[str], codec: Codec, cuts: Cuts = WHOLE) -> list[Span]:
-    """Where the text holds a secret, or a part of one at an end. The spans may overlap."""
+    """Find the spans that hold a secret, or a part of one at a cut end. They may overlap."""
     return _matcher(secrets, codec).scan_excerpt(text, *cuts) if secrets else []
 
 
 def spans_in_bytes(data: bytes, secrets: Collection[str], codec: Codec, cuts: Cuts) -> list[Span]:
-    """The same for a few kilobytes of output, as spans of the text that it decodes to.
+    """Find secrets in a few kilobytes of undecoded output, as spans of the decoded text.
 
-    A cut or a wrong encoding can split a character and garble its neighbours, and the secret can
-    then be found only in the bytes. Plain ASCII needs no second search.
+    This is a second search, to add to :func:`spans_in`. A cut or a wrong encoding can split a
+    character and garble its neighbours, and the secret can then be found only in the bytes. That
+    cannot happen to plain ASCII, for which we return nothing.
     """
     if not secrets or data.decode(*codec) == data.decode("ascii", "surrogateescape"):
         return []
@@ -85,8 +95,10 @@ def secrets_in(text: str, secrets: Collection[str], codec: Codec) -> set[str]:
 class StreamMasker:
     """Masks one stream of bytes, however it is split into reads. For one thread at a time.
 
-    It holds back only an ending that could still become a secret. A secret that is added to
-    ``secrets`` counts from the next call on.
+    A secret may begin in one read and end in the next. So if a read ends with what could be the
+    start of a secret, those bytes are held back until later bytes decide the matter.
+
+    Other threads may add to ``secrets``. A new secret is masked from the next call on.
     """
 
     def __init__(self, secrets: Collection[str], encoding: str = "utf-8") -> None:
@@ -96,10 +108,13 @@ class StreamMasker:
         self._secret_count = 0
         self._matcher: Matcher | None = None
         self._before = ""
-        """The last of what has been released, unmasked. It tells a matcher how a line began."""
+        """The last few bytes that were passed on, unmasked and as Latin-1. The matcher needs them
+        to tell whether a line break follows a full line of Base64."""
         self._held = b""
+        """The bytes that are held back, since they could be the start of a secret."""
         self._masked_until: int | None = None
-        """If the last thing given out was a mask: how many of the held bytes it stands for."""
+        """If the output so far ends with a mask, how many of the held bytes that mask already
+        covers. Otherwise None."""
 
     def feed(self, data: bytes) -> bytes:
         """Take the next bytes, and return all that is now safe to pass on, masked."""
@@ -125,10 +140,15 @@ class StreamMasker:
         return released
 
     def peek(self) -> bytes:
-        """What :meth:`flush` would return, though the stream goes on."""
+        """What :meth:`flush` would return now, without ending the stream."""
         return copy(self).flush()
 
     def _current_matcher(self) -> "Matcher | None":
+        """The matcher for the secrets as they are now, or None if there are none."""
+        # The set only grows, so its size tells whether it has changed. We read the size before
+        # ``_matcher`` copies the set. If another thread adds a secret in between, the next call
+        # sees a new size and fetches a matcher again. In the other order, we could record a size
+        # that counts a secret which the matcher lacks, and would leave that secret unmasked.
         if (count := len(self._secrets)) != self._secret_count:
             self._matcher = _matcher(self._secrets, (self._encoding, "replace"), binary=True)
             self._secret_count = count
@@ -145,6 +165,7 @@ class StreamMasker:
         released = replaced(data[:count], spans, self._mask)
         self._held = data[count:]
         self._masked_until = spans[-1][1] - count if spans and spans[-1][1] >= count else None
+        # If the first span continues the last call's mask, that mask has been sent already.
         return released[len(self._mask) :] if continued else released
 
 
@@ -152,10 +173,12 @@ def _matcher(secrets: Collection[str], codec: Codec, binary: bool = False) -> "M
     # A program that has no secrets does not pay for importing the matcher and its tables.
     import cuprum._command.matcher as matcher
 
+    # The frozen copy is the cache's key, and cannot change while the matcher is being built.
     return matcher.matcher_for(frozenset(secrets), codec, binary)
 
 
 def _merged(spans: Iterable[Span]) -> list[Span]:
+    """Sort the spans, and join those that overlap or touch."""
     merged: list[Span] = []
     for start, end in sorted(spans):
         if merged and start <= merged[-1][1]:
@@ -166,6 +189,7 @@ def _merged(spans: Iterable[Span]) -> list[Span]:
 
 
 def replaced(text: AnyStr, spans: Iterable[Span], replacement: AnyStr) -> AnyStr:
+    """The text with each span replaced. Spans that overlap or touch share one replacement."""
     shown: list[AnyStr] = []
     shown_from = 0
     for start, end in _merged(spans):
@@ -173,9 +197,6 @@ def replaced(text: AnyStr, spans: Iterable[Span], replacement: AnyStr) -> AnyStr
         shown_from = end
     shown.append(text[shown_from:])
     return replacement.join(shown)
-
-
-# Values that must reach the child and nobody else.
 
 
 class Secret:
@@ -190,7 +211,8 @@ class Secret:
     __slots__ = ("__weakref__", "_parts")
 
     _parts: tuple[str, ...]
-    """Plain and secret text in turn. The first and the last are plain, and may be empty."""
+    """Plain and secret text in turn, so the secret parts are at the odd indexes. The first and the
+    last part are plain, and may be empty."""
 
     def __init__(self, value: str | bytes) -> None:
         if not isinstance(value, str | bytes):
@@ -223,7 +245,8 @@ class Secret:
         return _from_parts, (self._parts,)
 
     def __format__(self, spec: str) -> NoReturn:
-        # Stars would reach the child in place of the value, and the value would not be masked.
+        # An f-string gives a plain ``str``. If that held stars, the child would get the stars. If
+        # it held the value, nothing would know to mask it.
         raise TypeError(
             'a Secret cannot be formatted; join it with +, as in "--token=" + secret, '
             "or write {secret!s} to show stars"
@@ -233,10 +256,12 @@ class Secret:
         return f"Secret({repr(str(self))[1:-1]})"
 
     def __str__(self) -> str:
+        # The plain parts are masked too, in case one holds a copy of a secret part.
         return MASK.join([plain and mask(plain, self._parts[1::2]) for plain in self._parts[::2]])
 
 
 def _joined(*words: str | bytes | Secret) -> Secret:
+    """Concatenate two words. The plain parts that meet are merged, so the parts still alternate."""
     left, right = (w._parts if isinstance(w, Secret) else (os.fsdecode(w),) for w in words)
     return _from_parts((*left[:-1], left[-1] + right[0], *right[1:]))
 

@@ -1,4 +1,8 @@
-"""Where a command runs, if not on this machine."""
+"""``Via``, which says how to run a command on a remote machine, in a container or under sudo.
+
+The *client* is the local program that gets us there, such as ``ssh`` or ``docker``. A ``Via`` only
+holds the client's arguments. The code that runs it is in ``cuprum/_remote``.
+"""
 
 import shlex
 import sys
@@ -12,7 +16,10 @@ from cuprum._command.display import escape
 
 
 class Inherited(Enum):
-    """The default of a command's ``via``, since None there means this machine."""
+    """The default of a command's ``via``, which means "use that of the run or the scope".
+
+    None cannot be the default, since ``via=None`` keeps the command on this machine.
+    """
 
     INHERITED = auto()
 
@@ -25,13 +32,14 @@ class Via:
     """A way to run commands somewhere else, through a client program of yours.
 
     ``prefix`` is any list of arguments that runs the arguments after it and passes the three
-    streams on, such as ``["kubectl", "exec", "-i", pod, "--"]``. The remote side needs a POSIX
+    streams on, such as ``["kubectl", "exec", "-i", pod, "--"]``. The remote machine needs a POSIX
     ``sh`` and the usual small tools. See :doc:`remote`.
     """
 
     prefix: tuple[str, ...]
     """The client and its arguments."""
     _name: str
+    """What messages call it, such as ``ssh example.org``."""
     _has_login_shell: bool
     """Whether the client joins the arguments after it into a line for a shell, as ssh does."""
 
@@ -68,6 +76,7 @@ class Via:
         return cls.__new__(cls)._set(prefix, f"{engine} exec {name}", has_login_shell=False)
 
     def _set(self, prefix: tuple[str, ...], name: str, *, has_login_shell: bool) -> "Via":
+        """Fill in the fields. The class is frozen, so they cannot be assigned in the usual way."""
         vars(self).update(prefix=prefix, _name=name, _has_login_shell=has_login_shell)
         return self
 
@@ -78,7 +87,7 @@ class Via:
         return f"<Via {self}>"
 
     def _pasted(self, line: str) -> str:
-        """A line for a shell here, which has a shell on the remote side run ``line``."""
+        """The line to paste into a local shell, so that a remote shell runs ``line``."""
         return shlex.join([*self.prefix, *([] if self._has_login_shell else ["sh", "-c"]), line])
 
 
@@ -92,11 +101,14 @@ def checked_via(what: str, value: object) -> Via | None:
 
 
 def refuse_nesting(inner: Via | None, outer: object, way_out: str = "use scope(via=None)") -> None:
-    """Refuse a ``Via`` that reads as if it ran inside ``outer``, when it would take its place.
+    """Raise if ``inner`` reads as though it ran inside ``outer``, when it would replace it.
 
-    Every client starts on this machine. An ssh client names the machine that it goes to, so it
-    means the same anywhere. With sudo, a container or any other prefix, the command would run as
-    root here, or in a container of the same name here.
+    A ``Via`` does not nest: every client starts on this machine. Take ``Via.sudo()`` inside a scope
+    with ``Via.ssh(...)``. The user probably means root on the remote machine, but would get root
+    here. The same goes for a container or any other prefix. An inner ssh is allowed, since it names
+    the machine that it goes to, and so means the same anywhere.
+
+    ``way_out`` is the message's advice for a user who did mean this machine.
     """
     if inner is not None and not inner._has_login_shell and outer not in (None, inner):
         raise ValueError(
@@ -107,7 +119,7 @@ def refuse_nesting(inner: Via | None, outer: object, way_out: str = "use scope(v
 
 
 def _words(given: Sequence[object]) -> tuple[str, ...]:
-    """A Secret is refused, since a client's arguments show in the process list."""
+    """Check a client's arguments. A ``Secret`` is refused, since they show in the process list."""
     return tuple(
         str(each) if type(each) is int else arguments.path("an argument of a client", each, "text")
         for each in given
@@ -115,6 +127,7 @@ def _words(given: Sequence[object]) -> tuple[str, ...]:
 
 
 def _name(what: str, given: object) -> str:
+    """Check a destination, a user or a container's name, which must not look like an option."""
     name = arguments.path(what, given, "str")
     if not name or name.startswith("-"):
         raise ValueError(f"{what} must not be empty or begin with '-': {name!r}")

@@ -1,1 +1,1 @@
-"""What came of a run: results, errors, messages and events."""
+"""What a run reports to its caller: results, errors, messages and events."""

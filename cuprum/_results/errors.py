@@ -1,4 +1,8 @@
-"""The errors. Each is also the standard error that an existing ``except`` clause expects."""
+"""The exception classes. ``failures.py`` builds most of the exceptions that a run raises.
+
+Where the standard library has an error for the same thing, our class inherits from that too, so
+that an existing ``except`` clause still catches it.
+"""
 
 import subprocess
 from functools import cached_property
@@ -8,7 +12,10 @@ from cuprum._results.result import Batch, Result, partial_text
 
 
 class CuprumError(Exception):
-    """The base of all our errors. They pickle, and ``result`` is the run's where there is one."""
+    """The base of all our errors, which can all be pickled.
+
+    ``result`` is the result of the run that the error is about, or None if there is none.
+    """
 
     result: Result | None = None
 
@@ -31,7 +38,10 @@ class CuprumError(Exception):
 
 
 def _output(stream: str) -> Any:
-    """An attribute with that stream as text. It may be huge, so it is decoded on first use."""
+    """Make the property that gives an error's stdout or stderr as text.
+
+    The output may be huge, so it is decoded only on first use.
+    """
 
     return cached_property(lambda error: partial_text(error.result, stream))
 
@@ -48,10 +58,11 @@ class CommandFailed(CuprumError, subprocess.CalledProcessError):
 
 
 class TimeoutExpired(CuprumError, subprocess.TimeoutExpired, TimeoutError):
-    """A limit fired.
+    """The run ran out of time.
 
-    ``clock`` says which (``"timeout"``, ``"idle"`` or ``"budget"``), and ``timeout`` its length in
-    seconds. ``stdout`` and ``stderr`` hold the partial output, as text.
+    ``clock`` says which limit it reached (``"timeout"``, ``"idle"`` or ``"budget"``), and
+    ``timeout`` is that limit in seconds. ``stdout`` and ``stderr`` hold the partial output, as
+    text.
     """
 
     result: Result
@@ -71,7 +82,7 @@ class OutputLimitExceeded(CuprumError):
     """A stream or a line passed ``max_output``, or a reader began after output was dropped."""
 
     offset: int | None = None
-    """From :meth:`DurableRun.read`, where the log goes on."""
+    """If :meth:`DurableRun.read` raised this error, the offset of the next byte that was kept."""
 
 
 class LimitExceeded(CuprumError):
@@ -113,13 +124,16 @@ class ConnectionFailed(CuprumError):
 
 
 class BatchFailed(CuprumError):
-    """A batch was not ``ok``. ``batch`` is whole, and ``result`` is its first failure, if any."""
+    """A batch was not ``ok``.
+
+    ``batch`` has the results of all its runs, and ``result`` is its first failure, if any.
+    """
 
     batch: Batch
 
 
 class Interrupted(CuprumError):
-    """Under :func:`handle_signals`, the host got ``signal``, and the run was ended or refused."""
+    """This program got ``signal`` under :func:`handle_signals`, so the run was ended or refused."""
 
     result: Result
     signal: int

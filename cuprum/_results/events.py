@@ -1,4 +1,4 @@
-"""What an observer is told. The public names are in :mod:`cuprum.events`."""
+"""The events that a run sends to its observers. Users import them from :mod:`cuprum.events`."""
 
 from dataclasses import dataclass
 from typing import TypeAlias

@@ -1,7 +1,9 @@
 """Turns output into a text of bounded length, for a person or a model.
 
-Output can lose its middle twice: the capture may have dropped bytes, and what it kept may still be
-over the limit. A note stands in for what is missing, and cuts fall at line breaks where they can.
+Output can lose its middle twice. First, the capture may have dropped bytes, which leaves a *gap*
+between the *head* and the *tail* that it kept. Second, what it kept may still be over the limit. A
+note stands in for what is missing, and cuts fall at line breaks where they can.
+
 Secrets are masked before we shorten the text, since half a secret cannot be recognised afterwards.
 """
 
@@ -14,11 +16,17 @@ from cuprum._command.secrets import MASK, WHOLE, Cuts, Span, replaced, secrets_i
 from cuprum._results.text import ShownText, as_displayed, new_decoder, without_escapes
 
 _REST_OF_A_COLOUR_CODE = re.compile(r"\[?[0-9;]*[mK]")
+"""Matches what is left of an escape sequence such as ``ESC[31m`` when its start was cut off."""
 _MARGIN_FOR_ESCAPES = 100
+"""How many characters of escape sequences we allow for inside a secret that a gap went through."""
 
 
 class KeptOutput(NamedTuple):
-    """What a result holds of one pipe: ``dropped`` bytes are missing at ``gap`` in ``data``."""
+    """What a result holds of one pipe's output.
+
+    ``data`` is the head followed by the tail. ``gap`` is the offset in ``data`` at which they meet,
+    and ``dropped`` is how many bytes are missing there.
+    """
 
     data: bytes
     gap: int
@@ -28,6 +36,7 @@ class KeptOutput(NamedTuple):
 def excerpt(
     pipes: Sequence[KeptOutput], limit: int, encoding: str, secrets: Collection[str]
 ) -> str:
+    """The output of the pipes, one after another, as at most ``limit`` readable characters."""
     if isinstance(limit, bool) or not isinstance(limit, int):
         raise TypeError(f"limit must be an int, not {type(limit).__name__}")
     if limit < 0:
@@ -45,8 +54,9 @@ def excerpt(
         head, tail, missing = _around_the_gap(pipe, encoding)
         head = _masked(head, secrets, codec, (None, True))
         tail = _masked(tail, secrets, codec, (True, None))
-        # A secret that is drawn with cursor movements is recognised only when it is whole. So a
-        # line that the gap went through has to go, or enough of it if it is long.
+        # A secret that is drawn with cursor movements is recognised only when it is whole. So we
+        # drop what is left of the line that the gap went through. If that line is long, we drop
+        # only ``margin`` characters of it, which is enough to hold any of the secrets.
         margin = max(map(len, secrets)) + _MARGIN_FOR_ESCAPES if secrets else 0
         end, start = _end_of_whole_lines(head, margin), _start_of_whole_lines(tail, margin)
         gaps.append(missing + _size(head[end:] + tail[:start], encoding))
@@ -84,6 +94,8 @@ def _masked(
     """
     spans = [*found, *spans_in(text, secrets, codec, cuts)]
     rest = _REST_OF_A_COLOUR_CODE.match(text) if cuts[0] else None
+    # A text that was cut may start in the middle of a colour code. We cannot be sure, so we search
+    # both with and without the characters that look like the rest of one.
     for skip in {0, rest.end() if rest else 0} if secrets else ():
         if skip or "\x1b" in text:
             shown = ShownText(text[skip:])
@@ -106,13 +118,19 @@ def secrets_shown(pipes: Sequence[KeptOutput], encoding: str, secrets: Collectio
 
 
 def _around_the_gap(pipe: KeptOutput, encoding: str) -> tuple[str, str, int]:
-    """The whole characters before and after the gap, and how many bytes lie between them."""
+    """Decode the head and the tail, and count the bytes that are missing between them.
+
+    The gap may have split a character at either end. Those broken bytes count as missing too.
+    """
     decoder = new_decoder(encoding, "replace")
     head = decoder.decode(pipe.data[: pipe.gap])
     half_a_character, flags = decoder.getstate()
+    # Drop the unfinished character, but keep the rest of the state, such as the byte order.
     decoder.setstate((b"", flags))
+    # In UTF-16 and UTF-32, the tail has to start on a whole code unit.
     misaligned = -(pipe.gap + pipe.dropped) % _size("a", encoding)
     after = decoder.decode(pipe.data[pipe.gap + misaligned :], final=True)
+    # The rest of a split character is at most three bytes, which decode as U+FFFD.
     tail = after[:3].lstrip("\ufffd") + after[3:]
     broken = len(half_a_character) + misaligned + (len(after) - len(tail)) * _size("a", encoding)
     return head, tail, pipe.dropped + broken
@@ -137,6 +155,11 @@ def _start_of_whole_lines(tail: str, margin: int = 0) -> int:
 
 
 def _shortened(texts: list[str], gaps: list[int], limit: int, encoding: str) -> str:
+    """Join the texts, with a note for each gap, in at most ``limit`` characters.
+
+    If they do not fit, keep the start of the first text and the end of the last, with one note for
+    everything in between.
+    """
     notes = [*map(omission_note, gaps), ""]
     if sum(map(len, texts + notes)) <= limit:
         return "".join([text + note for text, note in zip(texts, notes, strict=True)])
@@ -144,6 +167,7 @@ def _shortened(texts: list[str], gaps: list[int], limit: int, encoding: str) -> 
     if (available := limit - len(omission_note(total))) < 0:
         return "..."[:limit]
     first, last = texts[0], texts[-1]
+    # Each end gets half of the room, and also whatever the other end does not need.
     head = first[: max(available // 2, available - len(last))]
     tail = last[max(len(last) - (available - len(head)), 0) :]
     # Look one character past each cut. If that is a line break, no line was broken.

@@ -1,4 +1,9 @@
-"""Turns a run that went wrong into its error."""
+"""Builds the exception for a run that went wrong.
+
+``_core/verdict.py`` decides which of a run's problems is to be raised. This module picks the class
+for that problem, fills in its attributes and says what happened. ``messages.py`` adds the parts
+that all messages share.
+"""
 
 import errno
 import os
@@ -73,11 +78,19 @@ _CUTS: dict[Cut | StopReason | None, tuple[str, str]] = {
     ),
     None: ("was stopped before the end of its output", "What was read of it is not the whole"),
 }
-"""For each cut, what happened and how to avoid it or ask for it. A stop goes by its reason."""
+"""The message for each *cut*, which is a way in which we ended a run's work before it was done.
+
+Each entry says what happened, and then how to avoid it or to ask for it. ``Cut.PROCESS`` is looked
+up by the reason for the stop, and the entry for None covers the reasons that are not listed.
+"""
 
 
 def error_for(run: RunView, result: Result, source: ErrorSource) -> BaseException | None:
-    """The exception for a source that the core has picked, if it is none that was raised to us."""
+    """Build the exception for the source of error that the core has picked.
+
+    Return None for a source that is not handled here. ``Run._error_of`` deals with those itself,
+    such as an exception from the user's code, which is raised as it is.
+    """
     state = run.state
     match source:
         case ErrorSource.TIMEOUT:
@@ -100,7 +113,11 @@ def error_for(run: RunView, result: Result, source: ErrorSource) -> BaseExceptio
 
 
 def record_of(run: RunView, result: Result, error: BaseException) -> ErrorRecord:
-    """The error as its result keeps it."""
+    """Turn an exception into the ``ErrorRecord`` that the run's result keeps.
+
+    An error that we built for this result is taken apart, to be rebuilt on demand. Any other
+    exception is kept as it is, beside a masked description that replaces it in a pickle.
+    """
     attributes: dict[str, object] = {}
     if isinstance(error, OSError) and error.errno is not None:
         path = masked(run, error.filename) if isinstance(error.filename, str) else None
@@ -123,7 +140,11 @@ def interrupted(run: RunView, result: Result, signal: int) -> errors.Interrupted
 
 
 def cut_short(run: RunView, result: Result, cut: Cut) -> errors.CuprumError:
-    """It is no ``EOFError``, which many readers of a file would take for its proper end."""
+    """The error for a run whose work we ended early. See ``_CUTS``.
+
+    It must not be an ``EOFError``, which many readers of a file would take for the file's proper
+    end.
+    """
     key = run.state.stop_reason if cut is Cut.PROCESS else cut
     what, advice = _CUTS.get(key, _CUTS[None])
     if paths := " and ".join(repr(file.path) for file in run.plan.files if file.atomic):
@@ -132,6 +153,7 @@ def cut_short(run: RunView, result: Result, cut: Cut) -> errors.CuprumError:
 
 
 def stdout_dropped(count: int) -> ErrorRecord:
+    """The error that ``Result.stdout`` raises if ``count`` unread bytes were dropped."""
     text = (
         f"{count} bytes of stdout were dropped, since nobody was reading them. Read it while the "
         "process runs, or pass keep=None to keep it all or keep=Keep(...) to keep only its ends."
@@ -152,6 +174,7 @@ def write_failed(run: RunView, result: Result, cause: CannotWrite) -> errors.Wri
 
 
 def too_much_output(run: RunView, result: Result) -> errors.OutputLimitExceeded:
+    """The error for output that outgrew our memory or ``max_output``, in all or in one line."""
     limit, kind = run.plan.max_output, errors.OutputLimitExceeded
     advice = "pass keep=Keep(head=..., tail=...) to run on and keep the two ends"
     if isinstance(run.fault, MemoryError):
@@ -169,6 +192,7 @@ def _failed(run: RunView, result: Result, index: int) -> errors.CommandFailed:
     what, argv = ending(result.returncode), result.stages[index].argv
     if len(result.stages) > 1:
         what = f"failed: {stage_name(run.plan, index)}, {describe([argv])}, {what}"
+    # 141 is 128 + SIGPIPE, which is how a shell reports a command that SIGPIPE ended.
     if result.returncode == 141 and run.plan.stages[index].pipefail:
         what += (
             ", a broken pipe, which pipefail counts as a failure; if a reader such as head is "
@@ -180,12 +204,13 @@ def _failed(run: RunView, result: Result, index: int) -> errors.CommandFailed:
 
 
 def _connection_failed(run: RunView, result: Result, index: int) -> BaseException | None:
+    """The error for the remote stage at ``index``, which ended without its program's status."""
     stage = run.remote_stages[index]
     if isinstance(stage.error, CannotStart):
         return _cannot_start(run, result, stage.error, index)
     if isinstance(stage.error, CannotWrite):
         return write_failed(run, result, stage.error)
-    if stage.error is not None:  # The fault was on this side.
+    if stage.error is not None:  # Something went wrong on this machine.
         return stage.error
     code = stage.client_returncode
     how = f"the client {ending(code)}" if code else "the remote side ended without a status"
@@ -234,6 +259,10 @@ def _limit_exceeded(run: RunView, result: Result) -> errors.LimitExceeded:
 
 
 def _spawn_failed(run: RunView, result: Result) -> BaseException | None:
+    """The error for a stage that could not be started, on this machine or on a remote one.
+
+    A cause that is neither an ``OSError`` nor a ``CannotStart`` is returned as it is.
+    """
     cause: BaseException | None = run.launch_error
     if result.failed_stage in run.remote_stages:
         cause = run.remote_stages[result.failed_stage].error or cause

@@ -35,7 +35,11 @@ _WAITS = {
 
 
 class RunView:
-    """What can be known of a run by looking, which is all that a message or a log record needs."""
+    """A read-only view of a run, with all that a message or a log record needs.
+
+    The properties read attributes that other threads write while the run goes on, so two reads may
+    give different answers. ``secrets`` is the run's own set, which may also grow meanwhile.
+    """
 
     def __init__(
         self, shared: SharedRun, secrets: set[str], label: str | None, codec: tuple[str, str]
@@ -65,19 +69,24 @@ class RunView:
 
     @property
     def launch_error(self) -> Exception | None:
-        """What the launch met, before it was put into our words."""
+        """The exception that ended the launch, before it is made into a ``SpawnError``."""
         return self._shared.launch.error
 
 
 def command_of(run: RunView) -> str:
-    """The run's label and command. It is masked afresh, since input may have added secrets."""
+    """The run's label and command, as a message begins with them.
+
+    The plan's arguments were masked when the run was planned. We mask them again, since a secret
+    may have been sent as input since then.
+    """
     main = run.plan.stages[: run.plan.policy.last + 1]
+    # ``type(word)`` keeps a ``Verbatim`` word one, so that it is still shown without quotes.
     argvs = [[type(word)(masked(run, word)) for word in stage.shown] for stage in main]
-    return label_prefix(run) + describe(argvs) + masked(run, _places(run.plan))
+    return label_prefix(run) + describe(argvs) + masked(run, _via_note(run.plan))
 
 
-def _places(plan: Plan) -> str:
-    """Where its stages run, if not all on this machine."""
+def _via_note(plan: Plan) -> str:
+    """The words after a command that say where its stages run. Empty if all run on this machine."""
     vias = [stage.via for stage in plan.stages]
     if len(set(vias)) == 1:
         return "" if vias[0] is None else f" via {vias[0]}"
@@ -89,7 +98,10 @@ def label_prefix(run: RunView) -> str:
 
 
 def masked(run: RunView, text: str) -> str:
-    """Mask text before shortening it: a part of a secret cannot be recognised afterwards."""
+    """The text with the run's secrets masked.
+
+    Call this before shortening a text, since a part of a secret cannot be recognised afterwards.
+    """
     return mask(text, run.secrets, run.codec)
 
 
@@ -102,8 +114,8 @@ def message(
 ) -> str:
     """The whole message, in which ``what`` says what happened to the command.
 
-    ``details`` are whole lines, each after a newline, that go before the quoted output. ``quote``
-    takes the place of that.
+    ``details`` goes between the notes in brackets and the quoted output. ``quote``, if given, is
+    used in place of the usual quotation of stderr.
     """
     notes = "" if result is None else _cleanup_notes(run, result)
     quote = quoted_output(run, result) if quote is None else quote
@@ -116,6 +128,7 @@ def stage_name(plan: Plan, index: int) -> str:
 
 
 def ending(returncode: int | None) -> str:
+    """Say how a process ended, in words that follow its name."""
     if returncode is None:
         return "ended with an unknown status: is SIGCHLD ignored, or is something else reaping?"
     if returncode < 0:
@@ -128,6 +141,7 @@ def signal_name(number: int) -> str:
 
 
 def seconds(length: int) -> str:
+    """Format a length of time that is given in nanoseconds."""
     return f"{length / 1e9:.10g}s"
 
 
@@ -139,6 +153,7 @@ def size(count: int) -> str:
 
 
 def search_failure(run: RunView) -> str:
+    """Say why we cannot be sure that all the run's processes are gone."""
     if unconfirmed_stages(run.state):
         return "may have left remote processes: the remote side did not confirm that they are gone"
     if run.state.tree.unidentified:
@@ -158,8 +173,8 @@ def _cleanup_notes(run: RunView, result: Result) -> str:
         for index, stage in enumerate(result.stages)
         if stage.killed and index not in unconfirmed
     ]
-    told = [i for i, s in enumerate(result.stages) if s.terminated and not s.killed]
-    if stopped := [index for index in told if index not in unconfirmed]:
+    terminated = [i for i, s in enumerate(result.stages) if s.terminated and not s.killed]
+    if stopped := [index for index in terminated if index not in unconfirmed]:
         who = f"{stage_name(plan, stopped[0])} was" if len(stopped) == 1 else None
         notes.append(f"{who or f'{len(stopped)} stages were'} stopped with {sent}")
     if result.survivors:
@@ -176,7 +191,10 @@ def _cleanup_notes(run: RunView, result: Result) -> str:
 
 
 def quoted_output(run: RunView, result: Result | None, stream: str = "stderr") -> str:
-    """The last lines of a stream: of the stage to blame if it wrote any, or else of all stages."""
+    """Quote the last lines of a stream.
+
+    They are those of the stage to blame, if that stage wrote any, or else those of all stages.
+    """
     blamed = None if result is None else result.failed_stage
     merged = run.plan.is_merged
     texts = {
@@ -191,7 +209,11 @@ def quoted_output(run: RunView, result: Result | None, stream: str = "stderr") -
 
 
 def quoted_client(run: RunView, stdout: bytes, stderr: bytes) -> str:
-    """The end of what a client printed. That has the remote program's stderr too, cut anywhere."""
+    """Quote the last bytes that the client of a ``Via``, such as ssh, printed.
+
+    They may include some of the remote program's stderr, cut at any point. So both ends count as
+    cut, and a part of a secret is masked there.
+    """
     quote = ""
     for label, data in (("stdout", stdout), ("stderr", stderr)):
         quote += _quotation(label, _readable(run, data, (True, True)), 0)
@@ -199,13 +221,20 @@ def quoted_client(run: RunView, stdout: bytes, stderr: bytes) -> str:
 
 
 def _readable(run: RunView, data: bytes, cuts: Cuts) -> str:
+    """Decode some output, mask it, and show it as a terminal would."""
     secrets, codec = frozenset(run.secrets), (run.codec[0], "replace")
     found = spans_in_bytes(data, secrets, codec, cuts)
     text = readable(data.decode(*codec), secrets, codec, cuts, found)
+    # Encoding replaces any lone surrogate, which could not be printed.
     return text.rstrip("\n").encode(errors="replace").decode()
 
 
 def _quotation(label: str, text: str, omitted: int) -> str:
+    """Format the last lines of the text as an indented block, with ``label`` beside the first.
+
+    ``omitted`` is how many bytes came before ``text``. The quotation adds what it leaves out
+    itself.
+    """
     lines = text[-_QUOTED_CHARACTERS:].split("\n")[-_QUOTED_LINES:] if text else []
     omitted += len(text.encode()) - len("\n".join(lines).encode())
     quoted = [escape(line.expandtabs()) for line in lines]
@@ -222,7 +251,10 @@ def _is_output_complete(result: Result | None) -> bool:
 
 
 def _output_tail(run: RunView, index: int, whole: bool) -> tuple[int, str]:
-    """The end of one captured stream, masked, with the number of bytes that come before it."""
+    """The number of bytes before the end of one captured stream, and that end as masked text.
+
+    ``whole`` says that the program finished writing, so the stream was not cut at its end.
+    """
     capture = run.captures[index]
     head, tail = capture.ends()
     data = (tail or head) if capture.dropped else head + tail
@@ -266,6 +298,7 @@ def _processes_to_show(tree: Sequence[ProcessInfo], limit: str | None) -> list[P
 
 
 def _activity(process: ProcessInfo, limit: str | None) -> str:
+    """What a process was waiting for, and its CPU time and memory if they are worth a mention."""
     notes = [] if process.waiting_for is None else [_WAITS[process.waiting_for]]
     if process.cpu_time >= _NOTABLE_CPU:
         notes.append(f"{process.cpu_time:.{0 if process.cpu_time >= 10 else 1}f}s of CPU")

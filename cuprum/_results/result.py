@@ -1,4 +1,11 @@
-"""What a run or a batch leaves behind. These are immutable values, which any thread may use."""
+"""``Result``, ``Batch`` and the values inside them, and their conversion to plain data.
+
+All of them are immutable, so any thread may use them. A few properties cache what they decode. Two
+threads may both compute such a value, which is harmless, since they get equal answers.
+
+Where output was dropped, a result keeps the start and the end of the stream as one ``bytes``. The
+*gap* is the place where the two meet.
+"""
 
 from collections import defaultdict
 from collections.abc import Collection, Sequence
@@ -14,11 +21,9 @@ from cuprum._core.state import Outcome
 from cuprum._core.usage import Figures, ProcessSample
 from cuprum._results.excerpt import KeptOutput, excerpt, omission_note, secrets_shown
 
-# A run's error in the form that its result keeps.
-
 
 class PlainError(NamedTuple):
-    """An exception as plain data, with its secrets masked and without its ``result``."""
+    """An exception as plain data, with its secrets masked and without its ``result`` attribute."""
 
     kind: type[Exception]
     message: str
@@ -26,18 +31,23 @@ class PlainError(NamedTuple):
 
 
 class ErrorRecord:
-    """What ``Result.error`` is made from.
+    """A run's error, in the form in which its result keeps it. ``Result.error`` is made from this.
 
-    Our errors refer to their result. If the result held one, that cycle would keep all the output
-    in memory until the next collection. So it holds the parts, and builds the error when asked.
+    Our exceptions refer to their result. If the result referred to its exception too, that cycle
+    would keep all the output in memory until the next garbage collection. So the result holds the
+    parts of the exception, and builds it when asked.
     """
 
     def __init__(self, plain: PlainError, original: BaseException | None = None) -> None:
-        """``original`` is an exception that is not the run's own, such as that of a sink."""
+        """``original`` is given for an exception that we did not build, such as one from a sink.
+
+        That exception is handed back as it is, and ``plain`` replaces it only in a pickle.
+        """
         self.plain = plain
         self._original = original
 
     def exception(self, result: object) -> BaseException:
+        """The original exception if there is one, or else a new one that refers to ``result``."""
         if self._original is not None:
             return self._original
         kind, message, attributes = self.plain
@@ -49,11 +59,10 @@ class ErrorRecord:
         return error
 
     def __reduce__(self) -> tuple[object, ...]:
-        # A result always pickles. Another's exception may not, and may hold a secret.
+        # The original is left out. A result must always pickle, and an exception from other code
+        # may not, or may hold a secret that nobody has masked.
         return ErrorRecord, (self.plain,)
 
-
-# What a run used, and what its processes were doing. These are values, for any thread.
 
 Wait: TypeAlias = Literal["input", "child", "pipe", "socket", "lock", "sleep"]
 
@@ -79,9 +88,9 @@ class ProcessInfo:
     name: str
     """The program's name. A process can choose its own, so escape it before you print it."""
     argv: tuple[str, ...] = field(repr=False)
-    """With the run's secrets masked. Empty if it could not be read."""
+    """Its arguments, with the run's secrets masked. Empty if they could not be read."""
     cpu_time: float
-    """Its own seconds so far, without those of its children."""
+    """The seconds of CPU that it has used so far, without those of its children."""
     memory: int
     """Its resident bytes, with all the pages that it shares."""
     waiting_for: Wait | None
@@ -132,11 +141,12 @@ class StageResult:
     """One stage of a run. A command is a pipeline of one stage."""
 
     argv: tuple[str, ...]
-    """With secrets masked."""
+    """The program and its arguments, with secrets masked."""
     pid: int | None = None
     """None if it never started, is a :func:`transform`, or ran somewhere else."""
     returncode: int | None = None
-    """Negative for a signal; None where there is none, or it cannot be known."""
+    """The exit code, or minus the number of the signal that ended the stage. None if it has no
+    code, or the code cannot be known."""
     stderr_bytes: bytes = b""
     terminated: bool = False
     """Whether we told it to stop."""
@@ -148,6 +158,7 @@ class StageResult:
     _gap: tuple[int, int] = (0, 0)
     """Where in ``stderr_bytes`` output was dropped, and how much."""
     _marks_gap: bool = False
+    """Whether ``stderr`` has a note at the gap. See ``Result._marks_gap``."""
 
     @cached_property
     def stderr(self) -> str:
@@ -169,14 +180,14 @@ class Result:
     returncode: int | None = None
     """The code of the stage to blame, or else of the main pipeline's last stage."""
     stages: tuple[StageResult, ...] = ()
-    """The main pipeline's, and then the commands that :func:`as_file` put in."""
+    """The stages of the main pipeline, and then the commands that :func:`as_file` put in."""
     label: str | None = None
     earlier: "tuple[Result, ...]" = ()
     """Under ``retry``, the failed attempts before this one."""
     failed_stage: int | None = None
     """The index of the stage to blame."""
     started_at: float = 0.0
-    """Monotonic seconds."""
+    """When the run started, in seconds on the monotonic clock."""
     exited_at: float = 0.0
     """When the last stage ended, or was given up on."""
     duration: float = 0.0
@@ -208,18 +219,21 @@ class Result:
     _gap: tuple[int, int] = (0, 0)
     """Where in ``_stdout`` output was dropped, and how much."""
     _stdout_error: ErrorRecord | None = field(default=None, compare=False)
-    """What asking for stdout raises, if we dropped some of it that nobody had read."""
+    """The error that reading ``stdout`` raises, if we dropped output that nobody had read."""
     _marks_gap: bool = False
-    """Whether ``stdout`` has a note at the gap, as it does if the caller did not ask for a cut."""
+    """Whether the text of ``stdout`` has a note at the gap, which says how much is missing. The
+    note is for a caller who did not ask for output to be dropped, and so would not expect a gap."""
     _substituted: int = 0
     """How many of the last ``stages`` come from ``as_file``."""
     _secrets: frozenset[Secret] = field(default=frozenset(), compare=False)
+    """The run's secrets, for ``excerpt`` and ``to_dict`` to mask."""
     _error: ErrorRecord | None = field(default=None, compare=False)
     _start_time: float | None = field(default=None, compare=False)
-    """Seconds since the epoch."""
+    """When the run started, in seconds since the epoch."""
     _clock: str | None = None
+    """The name of the clock that ran out, as in ``TimeoutExpired.clock``."""
     _limit: str | None = None
-    """These two name the clock that ran out, and the resource limit that was passed."""
+    """The name of the resource limit that was passed, as in ``LimitExceeded.limit``."""
 
     @property
     def ok(self) -> bool:
@@ -254,12 +268,12 @@ class Result:
 
     @cached_property
     def stdout(self) -> str:
-        """Decoded on first use."""
+        """The captured stdout as text. It is decoded on first use."""
         return _decoded(self.stdout_bytes, self, self._codec[1])
 
     @cached_property
     def stderr(self) -> str:
-        """Of all stages, in order."""
+        """The captured stderr of all stages, in order, as text."""
         return "".join(stage.stderr for stage in self.stages)
 
     @cached_property
@@ -282,7 +296,10 @@ class Result:
         return excerpt(choices[stream], limit, self._codec[0], [*map(reveal, self._secrets)])
 
     def __getstate__(self) -> dict[str, Any]:
-        """A pickle gets only the secrets that the output gives away anyway."""
+        """Leave out of a pickle each secret that does not occur in the output.
+
+        ``excerpt`` needs the others in order to mask them, and the output gives those away anyway.
+        """
         pipes = [KeptOutput(self._stdout, *self._gap)]
         pipes += [KeptOutput(stage.stderr_bytes, *stage._gap) for stage in self.stages]
         shown = secrets_shown(pipes, self._codec[0], [*map(reveal, self._secrets)])
@@ -312,7 +329,11 @@ class Result:
 
 
 def partial_text(result: Result, stream: str) -> str:
-    """What there is of a stream, for an error, which nobody expects to have all the output."""
+    """The captured stdout or stderr as text, for the attribute of an exception.
+
+    Unlike ``Result.stdout``, this does not raise if output was dropped or cannot be decoded. Nobody
+    expects an exception to hold all the output.
+    """
 
     def decoded(errors: str) -> str:
         if stream == "stdout":
@@ -326,6 +347,7 @@ def partial_text(result: Result, stream: str) -> str:
 
 
 def _decoded(data: bytes, result: Result | StageResult, errors: str) -> str:
+    """Decode a stream of ``result``, with a note at the gap if the result calls for one."""
     (gap, dropped), codec = result._gap, (result._codec[0], errors)
     if not (dropped and result._marks_gap):
         return data.decode(*codec)
@@ -358,12 +380,11 @@ class Batch:
         return f"<Batch {self.reason}: {len(self.results)} runs, {len(self.failures)} failed>"
 
 
-# A result as plain data, for ``Result.to_dict``, ``--report`` and a durable run's directory.
-#
-# The last two are stored formats, so a key may be added here but never changes its meaning.
-
-
 def result_as_dict(result: Any) -> dict[str, Any]:
+    """A result as plain data, for ``Result.to_dict``, ``--report`` and a durable run's directory.
+
+    The last two are stored formats, so a key may be added here but must never change its meaning.
+    """
     # Input that was sent while it ran may have added secrets since the arguments were masked.
     secrets = [reveal(each) for each in result._secrets]
     stages = [
@@ -378,6 +399,8 @@ def result_as_dict(result: Any) -> dict[str, Any]:
         for stage in result.stages
     ]
     blamed = result.failed_stage
+    # The top-level ``argv`` and ``pid`` are those of the stage to blame, or else of the main
+    # pipeline's last stage.
     deciding = stages[len(stages) - result._substituted - 1 if blamed is None else blamed]
     error = None
     if result._error is not None:
@@ -412,7 +435,7 @@ def result_as_dict(result: Any) -> dict[str, Any]:
 
 
 def private_fields(result: Any) -> dict[str, Any]:
-    """What a durable run stores beside those keys, so that the whole result can be rebuilt."""
+    """What a durable run stores on top of ``result_as_dict``, so that the result can be rebuilt."""
     fields = {"substituted": result._substituted}
     fields["encoding"], fields["errors"] = result._codec
     if result._error is not None:

@@ -1,4 +1,9 @@
-"""Turns a program's output into plain text: decoding it, and replaying its terminal codes."""
+"""Turns a program's output into plain text.
+
+There are two steps. :func:`new_decoder` decodes bytes that arrive in pieces. The rest of the file
+deals with what a program writes for a terminal: :func:`without_escapes` only removes the escape
+sequences, and :func:`as_displayed` also replays cursor movements, to get what a person would see.
+"""
 
 import codecs
 import re
@@ -6,12 +11,12 @@ import sys
 from bisect import bisect_right
 from typing import Any
 
-# Decoders for output that comes in pieces, which agree with decoding all of it at once.
-
 _BYTE_ORDERS = ("le", "be") if sys.byteorder == "little" else ("be", "le")
+"""This machine's byte order comes first, since ``bytes.decode`` assumes it if there is no BOM."""
 
 
 def new_decoder(encoding: str, errors: str) -> codecs.IncrementalDecoder:
+    """A decoder for output that comes in pieces, which agrees with decoding all of it at once."""
     name = codecs.lookup(encoding).name
     if name in ("utf-16", "utf-32"):
         return _OptionalBomDecoder([f"{name}-{order}" for order in _BYTE_ORDERS], errors)
@@ -21,10 +26,10 @@ def new_decoder(encoding: str, errors: str) -> codecs.IncrementalDecoder:
 
 
 class _OptionalBomDecoder(codecs.IncrementalDecoder):
-    """A decoder that lets a byte-order mark choose the encoding, and takes the first without one.
+    """A decoder that picks one of ``encodings`` by the byte-order mark, or else uses the first.
 
-    That is what ``bytes.decode`` does, whereas the standard incremental decoders raise if the mark
-    is missing. It is for one thread at a time.
+    That is what ``bytes.decode`` does, whereas the standard incremental decoders raise if the
+    byte-order mark is missing. It is for one thread at a time.
     """
 
     def __init__(self, encodings: list[str], errors: str) -> None:
@@ -45,6 +50,8 @@ class _OptionalBomDecoder(codecs.IncrementalDecoder):
             self._choice = next((n for n, m in enumerate(self._marks) if data.startswith(m)), 0)
             data = data.removeprefix(self._marks[self._choice])
         decoder = self._decoders[self._choice]
+        # We keep any unfinished character in ``_pending``, and not in the inner decoder, so that
+        # ``getstate`` and ``setstate`` have only our own two attributes to deal with.
         decoder.reset()
         text = decoder.decode(data, final)
         self._pending = decoder.getstate()[0]
@@ -57,16 +64,17 @@ class _OptionalBomDecoder(codecs.IncrementalDecoder):
         self._pending, self._choice = state[0], state[1] - 1
 
 
-# Turns what a program wrote for a terminal into the plain text that a person would have seen.
+# Escape sequences and cursor movements
 
-# The forms are those of ECMA-48. One that lacks its end stops at the end of the line at the
-# latest, so that a stray escape character cannot hide the output after it.
+# The syntax of escape sequences is that of ECMA-48. A sequence that lacks its terminator stops at
+# the end of the line at the latest, so that a stray escape character cannot hide later output.
 _ESCAPE = r"""
     \x1b (?: \[ [0-?]*+ [ -/]*+ [@-~]?                      # colours, movements, modes
            | [\]PX^_] [^\x07\x1b\n]*+ (?: \x07 | \x1b\\ )?  # titles, links, images
            | [ -/]*+ [0-~]? )                               # character sets, and the rest
 """
 _MOVEMENT = r"\r | \x08 | \x1b\[ [0-9]{0,9} [A-GJK]"
+"""The codes that ``_Screen`` replays: those that move the cursor, and those that erase."""
 _CONTROL = r"[\x00-\x07\x0b\x0c\x0e-\x1f\x7f-\x9f]"
 _FARTHEST_JUMP = 500
 """A movement adds no spaces beyond this column, or one short escape could fill our memory."""
@@ -77,9 +85,15 @@ def without_escapes(text: str) -> str:
 
 
 class ShownText:
-    """A text without its escape sequences, which knows where each character was among them."""
+    """A text with its escape sequences removed, which can map positions to and from the original.
+
+    ``written`` is the original, and ``text`` is what is left of it. That lets a caller search
+    ``text``, and then find the match in the original.
+    """
 
     def __init__(self, written: str) -> None:
+        # The escape sequences divide the text into parts. Part ``n`` starts at ``_written[n]`` in
+        # the original, and at ``_shown[n]`` in ``text``.
         parts, self._written, self._shown = [], [0], [0]
         for escape in re.finditer(f"(?x){_ESCAPE}", written):
             parts.append(written[self._written[-1] : escape.start()])
@@ -88,11 +102,12 @@ class ShownText:
         self.text = "".join(parts) + written[self._written[-1] :]
 
     def written_at(self, index: int) -> int:
+        """The position in the original of the character ``text[index]``."""
         part = bisect_right(self._shown, index) - 1
         return self._written[part] + index - self._shown[part]
 
     def index_of(self, written: int) -> int:
-        """That of the first character that is shown from there on."""
+        """The index in ``text`` of the first character from that position of the original on."""
         part = bisect_right(self._written, written) - 1
         return min(
             [self._shown[part] + written - self._written[part], *self._shown[part + 1 : part + 2]]
@@ -101,6 +116,7 @@ class ShownText:
 
 def as_displayed(text: str) -> str:
     """The text with each redrawn line as it ended, and no control character but newline and tab."""
+    # Remove all the escape sequences and control characters that are not movements.
     text = re.sub(f"(?x)(?={_CONTROL})(?!{_MOVEMENT})(?:{_ESCAPE}|.)", "", text)
     text = text.replace("\r\n", "\n")
     screen, position = _Screen(), 0
@@ -121,6 +137,7 @@ class _Screen:
         self._rows: list[str | list[str]] = [""]
         """A row becomes a list of its characters when it has to be changed in place."""
         self._redrawn: set[int] = set()
+        """The numbers of the rows in which some text was overwritten."""
         self._row = 0
         self._column = 0
 
@@ -136,6 +153,12 @@ class _Screen:
                 self._column = len(line)
 
     def move(self, code: str) -> None:
+        """Carry out one code that ``_MOVEMENT`` has matched.
+
+        The last letter says what it does. A, B, C and D move up, down, right and left. E and F go
+        to the start of a later or an earlier row, and G goes to a column. K erases in the row, and
+        J erases in the screen.
+        """
         code = {"\r": "\x1b[G", "\b": "\x1b[D"}.get(code, code)
         kind, number = code[-1], int(code[2:-1] or 0)
         steps = max(number, 1)
@@ -153,7 +176,10 @@ class _Screen:
         self._column = max(min(wanted, max(len(self._rows[self._row]), _FARTHEST_JUMP)), 0)
 
     def text(self) -> str:
-        """Programs blank out the rest of a redrawn line with spaces, which are of no use here."""
+        """What is on the screen.
+
+        Programs blank out the rest of a redrawn line with spaces, so we strip those.
+        """
         rows = enumerate(row if isinstance(row, str) else "".join(row) for row in self._rows)
         return "\n".join([row.rstrip(" ") if n in self._redrawn else row for n, row in rows])
 

@@ -1,16 +1,28 @@
 """A durable run's directory, which its monitor writes and any number of processes read.
 
-It is a stored format, which every later release has to open. The manual describes it. Three rules
-let the readers do without any lock of their own:
+The *monitor* is the process that supervises the run. It *claims* the directory, which makes it that
+run's and no other's, with a :class:`DirectoryClaim`. A *reader* is any process that has a
+``DurableRun``, and opens the directory as a :class:`View`. The layout is a stored format, which
+every later release has to be able to open, and the manual describes it. These are its files:
 
-- The monitor creates ``run.json`` exclusively, so of two that submit at once only one goes on.
-- It locks that file before it fills it, and the lock lasts until the monitor and its watcher have
-  both gone. So a whole ``run.json`` that is not locked belongs to a run that is over.
-- It renames ``result.json`` into place before it exits. So a reader that finds no lock, and after
-  that no result, knows that none will ever come.
+- ``run.json``, the *header*, says which run this is.
+- ``stdout.log`` and the other logs hold the output. See ``logs.py``.
+- ``result.json`` appears when the run has ended. Until then, ``result.tmp`` reserves room for it.
+- ``stop`` is an empty file that a reader creates to ask the monitor to stop the run.
 
-Both sides go through a descriptor of the directory. A run therefore survives being moved, and a
-reader never mixes the files of two runs that had the same path.
+Monitors and readers have no other way to talk, and any of them may be killed at any moment. Three
+rules keep them consistent, without a reader ever waiting for a lock:
+
+- The monitor creates ``run.json`` with ``O_EXCL``. If two programs submit to one directory at once,
+  only one of their monitors goes on.
+- The monitor locks that file before it writes the header, and the lock lasts until the monitor and
+  its watcher have both exited. So a complete ``run.json`` that is not locked belongs to a run that
+  is over. If the header came first, a reader could take a run that was starting for a dead one.
+- The monitor renames ``result.json`` into place before it exits, so no reader sees half of it. A
+  reader that finds no lock, and after that no result, knows that no result will ever come.
+
+Both sides reach the files through a descriptor of the directory, and not by path. A run therefore
+survives being moved, and a reader never mixes the files of two runs that had the same path.
 """
 
 import errno
@@ -35,11 +47,12 @@ RUN, RESULT, STOP = "run.json", "result.json", "stop"
 FIRST_LOGS = ("stdout.log", "stderr.log")
 _UNFINISHED_RESULT = "result.tmp"
 _ROOM_FOR_RESULT = 64 << 10
-_LONGEST_CLAIM = 5
-"""The seconds that a reader allows a monitor between creating ``run.json`` and filling it."""
+_SECONDS_TO_CLAIM = 5
+"""How long a reader allows a monitor between creating ``run.json`` and writing the header."""
 
 
 def refuse_where_unavailable(function: str) -> None:
+    """Raise on Windows and in a simulation. ``function`` names the call, for the message."""
     if sys.platform == "win32":
         raise ValueError(f"{function} is not available on Windows")
     if not current_engine().threaded:
@@ -47,14 +60,17 @@ def refuse_where_unavailable(function: str) -> None:
 
 
 def checked_path(directory: object) -> str:
-    """Links are resolved now, since a deploy may point one elsewhere while the run goes on."""
+    """Check the ``directory`` argument, and return its absolute path with no symbolic links.
+
+    Links are resolved now, since a deployment may point one elsewhere while the run goes on.
+    """
     if not (path := arguments.path("directory", directory)):
         raise ValueError("directory is empty")
     return os.path.realpath(path)
 
 
 class Directory:
-    """An open directory, for one thread."""
+    """An open directory, whose files are reached through its descriptor. It is for one thread."""
 
     def __init__(self, path: str) -> None:
         self.path = path
@@ -68,6 +84,7 @@ class Directory:
         return FileIO(descriptor, "r" if flags == os.O_RDONLY else "w")
 
     def create(self, name: str) -> FileIO:
+        """Create a file to append to. Raise ``FileExistsError`` if there is one already."""
         return self.open(name, os.O_WRONLY | os.O_APPEND | os.O_CREAT | os.O_EXCL)
 
     def names(self) -> list[str]:
@@ -92,7 +109,10 @@ class Directory:
 
 
 class DirectoryClaim:
-    """The monitor's hold on a directory. It ends only with the process."""
+    """The monitor's ownership of a directory, and the operations that only the monitor may do.
+
+    A claim is never released. Its lock goes when the monitor and its watcher have exited.
+    """
 
     def __init__(self, path: str, description: dict[str, object]) -> None:
         """Make the directory this run's, or raise and leave it as it was."""
@@ -100,7 +120,8 @@ class DirectoryClaim:
         self.directory = directory = Directory(path)
         self.id = os.urandom(16).hex()
         if (names := directory.names()) and RUN not in names:
-            # It is not a RunExists, since the caller would go on to attach to nothing.
+            # This is not a RunExists, since a caller that caught one would go on to attach, and
+            # there is no run to attach to.
             reason = "A durable run needs a directory of its own, and this one is not empty"
             raise OSError(errno.ENOTEMPTY, reason, path)
         try:
@@ -111,16 +132,25 @@ class DirectoryClaim:
         try:
             self._fill({"format": FORMAT, "version": VERSION, "id": self.id, **description})
         except OSError as error:
+            # ``run.json`` is removed last, since it keeps other monitors out. If it went first, a
+            # monitor that had already listed the directory could claim it, and we would remove that
+            # monitor's files.
             for name in (*FIRST_LOGS, _UNFINISHED_RESULT, RUN):
                 directory.remove(name)
             raise OSError(error.errno, error.strerror, path) from None
 
     def _fill(self, header: dict[str, object]) -> None:
+        """Lock ``run.json``, create the other files, and then write the header.
+
+        The header comes last because readers wait for it. Once a reader can parse the header, it
+        can rely on the lock having been taken and on the first logs being there.
+        """
         if sys.platform != "win32":
             fcntl.flock(self.lock, fcntl.LOCK_EX)
         for name in FIRST_LOGS:
             self.directory.create(name).close()
-        # The logs may fill the disk, and that is just when the result has something to say.
+        # Reserve room for the result. The logs may fill the disk, and the result is then the only
+        # way to say so.
         with self.directory.create(_UNFINISHED_RESULT) as reserved:
             _write_all(reserved, b" " * _ROOM_FOR_RESULT)
         _write_all(self.lock, _as_json(header))
@@ -128,11 +158,11 @@ class DirectoryClaim:
         self.directory.sync()
 
     def is_disowned(self) -> bool:
-        """Whether ``run.json`` has been deleted, so that nobody can find or stop the run."""
+        """Whether ``run.json`` was deleted or replaced, so that nobody can find or stop the run."""
         try:
             return not os.path.samestat(self.directory.status(RUN), os.fstat(self.lock.fileno()))
         except OSError as error:
-            # A passing fault of the file system is no reason to end an hour's work.
+            # Any other error may be temporary, and is no reason to end an hour's work.
             return error.errno == errno.ENOENT
 
     def is_asked_to_stop(self) -> bool:
@@ -142,10 +172,11 @@ class DirectoryClaim:
         return False
 
     def publish(self, ending: dict[str, object]) -> None:
-        """Store the result, and then make it and the logs survive a power cut.
+        """Store the result, and then sync it and the logs to disk so that they survive a power cut.
 
-        On a busy disk that takes seconds, for which no waiter should be kept. If the power fails
-        meanwhile, a reader finds a file missing or too short, and reports the run as lost.
+        On a busy disk the sync takes seconds. So we rename the result into place first, and no
+        waiter is kept for that long. If the power fails in between, a reader finds a file missing
+        or too short, and reports the run as lost.
         """
         # We write over the reserved room. Emptying the file first would give that room away.
         with self.directory.open(_UNFINISHED_RESULT, os.O_WRONLY | os.O_CREAT) as file:
@@ -169,7 +200,10 @@ def _write_all(file: FileIO, data: bytes) -> None:
 
 
 class View:
-    """A reader's brief look at a directory that holds a run."""
+    """A reader's access to a directory that holds a run. Get one from :func:`viewing`.
+
+    A view lasts for one operation, such as one poll, so that a ``DurableRun`` keeps nothing open.
+    """
 
     def __init__(self, directory: Directory, run_file: FileIO) -> None:
         self.directory = directory
@@ -177,14 +211,17 @@ class View:
         self.header = self._read_header()
 
     def _read_header(self) -> dict[str, Any]:
+        """Parse and check ``run.json``. If a monitor is still claiming it, wait for the header."""
         path, header = self.directory.path, None
-        for _ in range(_LONGEST_CLAIM * 100):
+        for _ in range(_SECONDS_TO_CLAIM * 100):
             with suppress(ValueError):
                 self._run_file.seek(0)
                 header = json.loads(self._run_file.readall())
                 break
-            # Whoever has just lost the race to submit will attach, and the winner may be mid-claim.
-            if time.time() - os.fstat(self._run_file.fileno()).st_mtime > _LONGEST_CLAIM:
+            # The header is empty or incomplete. A program that has just lost the race to submit
+            # will attach at once, and the winning monitor may not have written it yet. But if the
+            # file is old, its monitor died or the file is damaged.
+            if time.time() - os.fstat(self._run_file.fileno()).st_mtime > _SECONDS_TO_CLAIM:
                 break
             time.sleep(0.01)
         if not isinstance(header, dict) or header.get("format") != FORMAT:
@@ -199,7 +236,9 @@ class View:
         return header
 
     def is_alive(self) -> bool:
-        # Readers ask for a shared lock, so that one reader never takes another for the monitor.
+        """Whether the monitor or its watcher still holds the lock on ``run.json``."""
+        # If we get the lock, we hold it until the view is closed. It is a shared lock, so another
+        # reader gets it too, and does not mistake us for the monitor.
         try:
             if sys.platform != "win32":
                 fcntl.flock(self._run_file, fcntl.LOCK_SH | fcntl.LOCK_NB)
@@ -208,6 +247,7 @@ class View:
         return False
 
     def stored_result(self) -> bytes | None:
+        """The content of ``result.json``, or None if there is no such file."""
         with suppress(FileNotFoundError), self.directory.open(RESULT) as file:
             return file.readall()
         return None
@@ -218,6 +258,7 @@ class View:
 
 @contextmanager
 def viewing(path: str) -> Iterator[View]:
+    """Open the run in that directory for the length of a block, or raise ``RunNotFound``."""
     try:
         directory = Directory(path)
     except (FileNotFoundError, NotADirectoryError):

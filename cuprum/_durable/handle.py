@@ -1,4 +1,9 @@
-"""``attach`` and the ``DurableRun``, which know a run by its directory alone."""
+"""``attach`` and ``DurableRun``: how any process reads, waits for or stops a durable run.
+
+A ``DurableRun`` holds only the directory's path and the run's id. Each operation opens the
+directory afresh, and a wait polls it. ``directory.py`` has the rules that make this safe while the
+run's monitor is writing there.
+"""
 
 import json
 from collections.abc import Iterator
@@ -26,17 +31,24 @@ from cuprum._results.result import Result
 from cuprum._run.waiting import Steps, drive
 from cuprum._system.engines import current_engine
 
-_LOOK_INTERVAL = 20_000_000
+_POLL_INTERVAL = 20_000_000
+"""The nanoseconds between two checks for the result during a wait."""
 
 
 class _Ending(NamedTuple):
+    """What ``result.json`` says about a run that has ended."""
+
     result: Result
     raises: bool
     """Whether ``wait`` raises the result's error. That depends on the submitter's ``check``."""
 
 
 class _Polling:
-    """What a wait is driven on. No other process can wake us, so it has only a clock."""
+    """Takes the place of a ``Run`` in a call of ``drive``, which needs an engine and listeners.
+
+    The monitor is another process and cannot wake us. So nobody calls the listeners, and a wait
+    resumes only when its next poll is due.
+    """
 
     def __init__(self) -> None:
         refuse_where_unavailable("waiting for a DurableRun")
@@ -56,7 +68,7 @@ def attach(directory: PathArg, /) -> "DurableRun":
 
 
 class DurableRun:
-    """A run that outlives its host, from :func:`submit` or :func:`attach`.
+    """A run that outlives the program that started it, from :func:`submit` or :func:`attach`.
 
     Any number of threads and processes may use one run at once. This handle holds no resources, so
     it needs no closing. If the run ended without leaving a result, ``poll``, ``wait`` and ``stop``
@@ -67,10 +79,13 @@ class DurableRun:
         self._directory = directory
         self._id = run_id
         self._ending: _Ending | None = None
+        """Cached once the run has ended. Threads share it without a lock: two may both read
+        ``result.json``, but each stores a complete and equal value, and nobody sets it back to
+        None."""
 
     @property
     def directory(self) -> str:
-        """Its absolute path."""
+        """The absolute path of the run's directory."""
         return self._directory
 
     def read(
@@ -95,7 +110,7 @@ class DurableRun:
 
     def poll(self) -> Result | None:
         """The result, or None while it runs. It never waits, and never raises for the outcome."""
-        ending = self._look()
+        ending = self._find_ending()
         return None if ending is None else ending.result
 
     async def wait(self, timeout: Duration = None) -> Result | None:
@@ -128,33 +143,38 @@ class DurableRun:
     def _wait(self, polling: _Polling, timeout: Duration) -> Steps[Result | None]:
         length, now = nanoseconds("timeout", timeout), polling.engine.now
         deadline = None if length is None else now() + length
-        while (ending := self._look()) is None:
+        while (ending := self._find_ending()) is None:
             if deadline is not None and now() >= deadline:
                 return None
-            yield soonest(deadline, now() + _LOOK_INTERVAL)
+            yield soonest(deadline, now() + _POLL_INTERVAL)
         if ending.raises and (error := ending.result.error) is not None:
             raise error
         return ending.result
 
     def _stop(self, polling: _Polling) -> Steps[Result]:
-        if self._look() is None:
+        if self._find_ending() is None:
             with self._viewing() as view:
                 view.ask_to_stop()
-        while (ending := self._look()) is None:
-            yield polling.engine.now() + _LOOK_INTERVAL
+        while (ending := self._find_ending()) is None:
+            yield polling.engine.now() + _POLL_INTERVAL
         return ending.result
 
     @contextmanager
     def _viewing(self) -> Iterator[View]:
+        """Open the directory, and check that it has not been emptied and used for another run."""
         with viewing(self._directory) as view:
             if view.header["id"] != self._id:
                 raise not_found(self._directory, "no longer holds this run, but another")
             yield view
 
-    def _look(self) -> _Ending | None:
+    def _find_ending(self) -> _Ending | None:
+        """How the run ended, or None while it runs. Raise ``RunLost`` if it left no result."""
         if self._ending is None:
             with self._viewing() as view:
-                # In the other order, a run that ended between the two would seem to be lost.
+                # Test the lock first, and look for the result second. The monitor stores the result
+                # before it exits, so if the lock has gone, any result is already there. In the
+                # other order, the monitor could store its result and exit between our two steps. We
+                # would see neither, and report a finished run as lost.
                 is_alive, stored = view.is_alive(), view.stored_result()
                 if stored is not None:
                     self._ending = self._decode(view, stored)
@@ -177,6 +197,7 @@ class DurableRun:
             raise self._lost(view, f"has a damaged {RESULT}") from error
 
     def _read_exactly(self, view: View, outcome: str, log: str, start: int, end: int) -> bytes:
+        """Read the part of a log that the result refers to, or raise ``RunLost`` if any is gone."""
         try:
             data = read_log(view.directory, log, start, end - start) if end > start else b""
         except (RunLost, OutputLimitExceeded):

@@ -1,12 +1,19 @@
-"""The logs of a durable run.
+"""The logs of a durable run, which the monitor writes while other processes read them.
 
 An *offset* counts all the bytes that a log was ever given, in every attempt, whether or not they
 were kept. A log is one or more *segments*: files that only grow, and are named by the offset of
 their first byte. ``stdout.log`` begins at 0, and ``stdout.4096.log`` at 4096.
 
-Without ``keep`` there is only the first. With it, what comes after an attempt's head goes into
-segments of the tail's size, and all but the last two of those are deleted. No byte is ever moved or
-overwritten, so a reader needs no lock.
+Without ``keep`` there is only the first segment. With ``keep``, an attempt keeps its first bytes,
+the *head*, and its last bytes, the *tail*. What comes after the head goes into segments of the
+tail's size. All but the last two of those are deleted, since two always hold a whole tail.
+
+Readers take no lock, and can rely on these rules instead:
+
+- No byte is ever moved or overwritten, so what a reader finds at an offset is right.
+- The monitor never writes to a segment again once it has created the next.
+- The monitor creates a new segment before it deletes an old one. A reader that finds a segment gone
+  lists the directory again.
 """
 
 import errno
@@ -22,6 +29,7 @@ from cuprum._engine.plan import Plan
 from cuprum._results.errors import OutputLimitExceeded, RunLost
 
 _MOST_LISTINGS = 100
+"""How often a reader lists the segments before it concludes that the log has been deleted."""
 
 
 def _segment_name(log: str, start: int) -> str:
@@ -29,7 +37,7 @@ def _segment_name(log: str, start: int) -> str:
 
 
 class LogWriter:
-    """One log, in the monitor."""
+    """Writes one log, in the monitor. Of each attempt it keeps ``head`` and ``tail`` bytes."""
 
     def __init__(self, directory: Directory, name: str, head: int, tail: int) -> None:
         self._directory = directory
@@ -38,11 +46,13 @@ class LogWriter:
         flags = os.O_WRONLY | os.O_APPEND | os.O_CREAT
         self._file: FileIO = directory.open(_segment_name(name, 0), flags)
         self._file_start = self._file_end = 0
+        """The offsets at which the open segment starts and ends."""
         self._end = 0
-        """The offset of the next byte. It is past ``_file_end`` if the latest were dropped."""
+        """The offset of the next byte. It is past ``_file_end`` if the latest bytes were
+        dropped."""
         self._attempt_start = 0
         self._tail_starts: list[int] = []
-        """The segments that hold this attempt's tail."""
+        """The starting offsets of the segments that hold this attempt's tail, oldest first."""
 
     def begin_attempt(self) -> None:
         self._attempt_start, self._tail_starts = self._end, []
@@ -51,6 +61,8 @@ class LogWriter:
         try:
             room_in_head = max(self._attempt_start + self._head - self._end, 0)
             if head := data[:room_in_head]:
+                # A segment cannot have a hole, so we need a new one if an earlier attempt's last
+                # bytes were dropped.
                 if self._file_end != self._end:
                     self._begin_segment(self._end)
                 self._append(head)
@@ -64,7 +76,7 @@ class LogWriter:
         if not self._tail:
             self._end += len(data)
             return
-        if len(data) >= self._tail:  # All that came before it is of no more use.
+        if len(data) >= self._tail:  # This data alone holds the whole tail.
             self._begin_tail_segment(self._end + len(data) - self._tail, keeps_previous=False)
             self._append(data[-self._tail :])
             return
@@ -75,13 +87,14 @@ class LogWriter:
             self._append(rest)
 
     def _begin_tail_segment(self, start: int, *, keeps_previous: bool) -> None:
+        """Start a segment, and delete the tail's earlier ones, except perhaps the latest."""
         self._begin_segment(start)
         self._tail_starts.append(start)
         while len(self._tail_starts) > 1 + keeps_previous:
             self._directory.remove(_segment_name(self._name, self._tail_starts.pop(0)))
 
     def _begin_segment(self, start: int) -> None:
-        if start != self._file_start:  # Otherwise the present one is empty, and has that very name.
+        if start != self._file_start:  # Otherwise the open segment is empty, and will do.
             file = self._directory.create(_segment_name(self._name, start))
             self._file.close()
             self._file = file
@@ -108,7 +121,12 @@ class LogWriter:
 
 
 class RunLogs:
-    """All the logs of a run, in the monitor. It is the run's ``OutputLog``."""
+    """All the logs of a run, in the monitor. This implements ``OutputLog`` of ``_io/delivery.py``.
+
+    An *output* is one of the run's pipes, known by its index in the plan. If several stages have
+    their stderr captured, each writes to the shared ``stderr`` log, which users read, and also to a
+    log of its own, from which its ``StageResult`` is rebuilt.
+    """
 
     def __init__(self, directory: Directory, plan: Plan) -> None:
         head, tail = plan.keep or (sys.maxsize if plan.max_output is None else plan.max_output, 0)
@@ -117,7 +135,7 @@ class RunLogs:
         self._outputs = captured
         self._writers: dict[str, LogWriter] = {}
         self._writers_of: dict[int, list[LogWriter]] = {}
-        """By the index of an output. The last of each list holds that output and nothing else."""
+        """The logs that each output is written to. The last holds that output and nothing else."""
         for index, (stream, stage, *_) in captured.items():
             names = [stream]
             if stream == "stderr" and has_several_stderrs:
@@ -127,6 +145,7 @@ class RunLogs:
                     self._writers[name] = LogWriter(directory, name, head, tail)
             self._writers_of[index] = [self._writers[name] for name in names]
         self._earlier: list[list[dict[str, Any]]] = []
+        """What ``_kept`` returned at the end of each earlier attempt."""
         self._unfinished: set[int] | None = None
         """The outputs whose end has not been logged. None before the first attempt."""
 
@@ -144,7 +163,7 @@ class RunLogs:
             self._unfinished.discard(output)
 
     def attempts(self) -> list[list[dict[str, Any]]]:
-        """For each attempt, where its outputs are."""
+        """For each attempt, where its outputs are in the logs. ``result.json`` stores this."""
         return [*self._earlier, self._kept()]
 
     def _kept(self) -> list[dict[str, Any]]:
@@ -160,7 +179,10 @@ class RunLogs:
 
 
 def read_log(directory: Directory, log: str, offset: int, size: int | None) -> bytes:
-    """Up to ``size`` bytes from there, as far as the next gap. Negative is from the end."""
+    """Read up to ``size`` bytes from ``offset``, and stop early at any bytes that were dropped.
+
+    A negative offset counts from the end of the log.
+    """
     for _ in range(_MOST_LISTINGS):
         try:
             if segments := _segments(directory, log):
@@ -171,7 +193,12 @@ def read_log(directory: Directory, log: str, offset: int, size: int | None) -> b
 
 
 def _segments(directory: Directory, log: str) -> list[tuple[int, int]]:
-    """The start and the end of each. We list them first, so all but the last are complete."""
+    """The offsets at which each segment of the log starts and ends, in order.
+
+    The monitor may be writing meanwhile. We list all the names before we ask for any size, so every
+    segment but the last was already complete when we measured it. A size that was taken before the
+    next segment existed could be too small, and the bytes after it would seem to have been dropped.
+    """
     pattern = re.compile(rf"{re.escape(log)}(?:\.([1-9][0-9]*))?\.log")
     matches = filter(None, map(pattern.fullmatch, directory.names()))
     starts = sorted(int(match[1] or 0) for match in matches)
@@ -182,6 +209,7 @@ def _read(
     directory: Directory, log: str, segments: list[tuple[int, int]], offset: int, size: int | None
 ) -> bytes:
     if offset < 0:
+        # Count back from the end, but no further than the latest bytes that were dropped.
         unbroken_from = segments[-1][1]
         for start, end in reversed(segments):
             unbroken_from = start if end == unbroken_from else unbroken_from

@@ -1,8 +1,12 @@
-"""The *monitor*: the process that is a durable run's host.
+"""The *monitor*: the Python process that starts a durable run and supervises it to its end.
 
-It reads a submission from its stdin, claims the directory, and makes the same call as ``run_sync``
-would. It answers the submitter once, on its stdout, and from then on depends on nothing but the
-directory. If it is killed, its watcher stops the tree, as any host's does.
+The *submitter*, which is the program that called ``submit``, starts the monitor and writes a
+pickled ``Submission`` to its stdin. The monitor claims the run's directory, and makes the same call
+as ``run_sync`` would. It answers the submitter once, on its stdout, and from then on depends on
+nothing but the directory.
+
+Like any program that uses cuprum, the monitor has a watcher process, which stops the run's
+processes if the monitor is killed.
 """
 
 import os
@@ -25,7 +29,8 @@ from cuprum._run.planning import PlannedRun, RunRequest, label_of, plan_run
 from cuprum._run.waiting import Steps, drive
 from cuprum._system.posix.watcher.process import open_in_every_watcher
 
-_LOOK_INTERVAL = 50_000_000
+_POLL_INTERVAL = 50_000_000
+"""The nanoseconds between two checks of the directory for a request to stop."""
 
 
 def main() -> None:
@@ -36,6 +41,11 @@ def main() -> None:
 
 
 def _undo_inheritance(submission: Submission) -> None:
+    """Reset two things that this process got at start-up, and that would affect the run.
+
+    Python may have set ``LC_CTYPE``, which the run would inherit. And the submitter may have been
+    ignoring SIGCHLD, which we inherit.
+    """
     if submission.lc_ctype is None:
         os.environ.pop("LC_CTYPE", None)
     else:
@@ -59,9 +69,11 @@ class _Monitor:
         except OSError as error:
             self._answer(error)
             return
-        # The run counts as alive until the watcher has stopped its tree, so that nobody who is told
-        # that it was lost starts the same work again beside what is left of it.
+        # The watcher inherits the lock on ``run.json``. So if we are killed, the run counts as
+        # alive until the watcher has stopped its processes. Otherwise a reader could be told that
+        # the run was lost, and start the same work again while some of it was still running.
         open_in_every_watcher.append(claim.lock.fileno())
+        # The logs are laid out from the first plan. We then plan again, to send the output to them.
         logs = RunLogs(claim.directory, self._planned.plan)
         call = new_call(plan_run(self._planned.request._replace(log=logs)))
         drive(call, self._until_result(call))
@@ -69,10 +81,13 @@ class _Monitor:
         if not claim.is_disowned():  # The directory may be another run's by now.
             stored = to_stored(call.result, logs.attempts())
             claim.publish({"raises": call.error() is not None, "result": stored})
+        # This does nothing if we answered when the run was spawned. If it never was, the submitter
+        # hears only now, so that the result with the reason is there for it to read.
         self._answer((claim.id, False))
 
     def _until_result(self, call: Invocation) -> Steps[None]:
-        look_at: int | None = 0
+        """Carry out the run, and stop it if a reader asks for that or deletes ``run.json``."""
+        poll_at: int | None = 0
         call.begin()
         while True:
             again = call.poll()
@@ -80,12 +95,12 @@ class _Monitor:
                 self._answer((self._claim.id, True))
             if call.result is not None:
                 return
-            if look_at is not None and (now := call.engine.now()) >= look_at:
-                look_at = now + _LOOK_INTERVAL
+            if poll_at is not None and (now := call.engine.now()) >= poll_at:
+                poll_at = now + _POLL_INTERVAL
                 if self._claim.is_asked_to_stop() or self._claim.is_disowned():
-                    look_at = None
+                    poll_at = None
                     call.stop()
-            yield soonest(again, look_at)
+            yield soonest(again, poll_at)
 
     def _answer(self, answer: tuple[str, bool] | OSError) -> None:
         """Tell the submitter the run's id and whether it was spawned, or why it was refused."""
@@ -94,13 +109,15 @@ class _Monitor:
         self._has_answered = True
         with suppress(BrokenPipeError):  # The submitter has died, which is no reason to stop.
             os.write(1, pickle.dumps(answer))
+        # The submitter reads our stdout and stderr to their end, so it returns only once we have
+        # let go of those pipes.
         with open(os.devnull, "r+b") as null:
             for stream in range(3):
                 os.dup2(null.fileno(), stream)
 
 
 def _import_all_that_is_needed(planned: PlannedRun) -> None:
-    """A deploy may remove cuprum, and Python too, while the run goes on.
+    """Load now what would be imported later, since a deployment may remove cuprum or Python.
 
     Planning has imported the rest, but Python imports a codec only when it is first used.
     """
@@ -109,6 +126,7 @@ def _import_all_that_is_needed(planned: PlannedRun) -> None:
 
 
 def _description(planned: PlannedRun) -> dict[str, object]:
+    """What ``run.json`` says about the run, with secrets masked."""
     plan = planned.plan
     return {
         "command": describe([stage.shown for stage in plan.stages[: plan.policy.last + 1]])[1:-1],

@@ -1,7 +1,8 @@
 """Turns a Result into what ``result.json`` holds, and back.
 
-That is ``Result.to_dict`` with a few more keys. Of the output it has only its place in the logs.
-A reader passes over the keys that it does not know, so a later release may add some.
+That is ``Result.to_dict`` with a few more keys. The output itself is not stored there, only the
+offsets at which it lies in the logs. A reader ignores the keys that it does not know, so a later
+release may add some.
 """
 
 from collections.abc import Callable
@@ -26,6 +27,7 @@ _NOTHING = KeptOutput(b"", 0, 0)
 
 
 def to_stored(result: Result, outputs_by_attempt: list[list[dict[str, Any]]]) -> dict[str, Any]:
+    """The result as data for JSON. ``outputs_by_attempt`` comes from ``RunLogs.attempts``."""
     *earlier, outputs = outputs_by_attempt
     stored = result.to_dict() | private_fields(result)
     dropped = sum(output["dropped"] for output in outputs)
@@ -44,7 +46,7 @@ def to_stored(result: Result, outputs_by_attempt: list[list[dict[str, Any]]]) ->
 
 
 def from_stored(stored: dict[str, Any], read: Callable[[str, int, int], bytes]) -> Result:
-    """``read`` gives the bytes of a log from one offset to another."""
+    """Rebuild a result. ``read(log, start, end)`` gives the bytes of a log between two offsets."""
     codec = stored["encoding"], stored["errors"]
     stdout, stderrs = _NOTHING, {}
     for output in stored["outputs"]:
@@ -91,6 +93,7 @@ def _pick(stored: dict[str, Any], *keys: str) -> dict[str, Any]:
 
 
 def _known_fields(kind: Any, stored: dict[str, Any]) -> dict[str, Any]:
+    """The stored values that are fields of the dataclass ``kind`` in this release."""
     return {each.name: stored[each.name] for each in fields(kind) if each.name in stored}
 
 
@@ -103,7 +106,11 @@ def _process(stored: dict[str, Any]) -> ProcessInfo:
 
 
 def _error(stored: dict[str, Any]) -> ErrorRecord:
-    """The name picks among our own errors alone, so a directory can never have code imported."""
+    """Rebuild the record of an error from the name of its class, its message and its attributes.
+
+    The name is looked up only among our own errors, so that a file in the directory can never make
+    us import or run other code.
+    """
     kind: Any = vars(errors).get(stored["type"])
     if not (isinstance(kind, type) and issubclass(kind, errors.CuprumError)):
         kind = OSError if stored["type"] == "OSError" else errors.CuprumError

@@ -1,4 +1,12 @@
-"""``submit``: checks a run in the host, and hands it to a monitor."""
+"""``submit``: checks a run in the user's program, and hands it to a new process, the *monitor*.
+
+The monitor (``monitor.py``) is sent a :class:`Submission`, which holds the commands and their
+checked settings. That goes through a pipe between two copies of the same code and is never stored,
+so it can be a pickle and can hold secrets.
+
+The monitor outlives the user's program, and cannot import its code. So any option that depends on
+that program, such as a callback or an open file, is refused here with an error that names it.
+"""
 
 import copy
 import io
@@ -35,8 +43,12 @@ if sys.platform != "win32":
     from cuprum._system.posix.spawn import popen_class
     from cuprum._system.posix.watcher.process import find_python, import_paths
 
-# The fork leaves the monitor with no parent that would have to reap it, and the new session and the
-# missing mark leave a run around the host no way to find it.
+# The code that the new interpreter runs. It forks and the parent exits, so the monitor is not our
+# child and we need not reap it.
+#
+# The user's program may itself be running under cuprum. That outer run finds its processes by
+# ancestry, by session and by its *mark*, an environment variable. So the monitor also starts a new
+# session, and ``_start_monitor`` leaves the mark out of its environment.
 _START_MONITOR = """import os, sys
 if os.fork(): os._exit(0)
 os.setsid()
@@ -58,12 +70,15 @@ def submit(target: Target, directory: PathArg, /, **options: Unpack[BlockingOpti
     path = checked_path(directory)
     commands, settings = commands_of(target), Settings("submit", options)
     portable = settings_for_monitor(settings)
+    # The monitor makes its own plan. This one lets us raise for any mistake before it starts.
     planned = plan_run(RunRequest(commands, portable))
-    refuse_what_needs_the_host(planned)
+    refuse_what_needs_this_process(planned)
     data = packed(Submission(path, commands, portable, os.environ.get("LC_CTYPE")))
     if settings.trace:
         tracing = DryRun(planned)
         drive_to_the_end(tracing, tracing.from_start_to_result())
+    # ``starter`` exits as soon as it has forked, but the monitor inherits its pipes. So this
+    # returns when the monitor has answered and closed them, or has died.
     with _start_monitor() as starter:
         answer, complaints = starter.communicate(data)
     if not answer:
@@ -80,12 +95,15 @@ def submit(target: Target, directory: PathArg, /, **options: Unpack[BlockingOpti
 
 
 def _start_monitor() -> Any:
+    """Start the interpreter that forks the monitor, and return its ``Popen``."""
     if sys.platform != "win32" and (python := find_python()) is not None:
         # Both processes have to turn text into the same bytes for a path or an argument.
         utf8 = f"utf8={int(sys.getfilesystemencoding() == 'utf-8')}"
         argv = [python, "-I", "-S", "-X", utf8, "-c", _START_MONITOR, "cuprum-monitor"]
         env = {name: value for name, value in os.environ.items() if name != MARK_VARIABLE}
         pipes = dict.fromkeys(("stdin", "stdout", "stderr"), subprocess.PIPE)
+        # Keep other threads from forking meanwhile. A forked child would hold copies of the pipes,
+        # and we would wait for their end in vain. See ``_host/forks.py``.
         launch = object()
         try:
             forks.begin_launch(launch)
@@ -98,36 +116,37 @@ def _start_monitor() -> Any:
     )
 
 
-# What the host hands to a monitor: the commands and their checked settings.
-#
-# They go through a pipe between two copies of the same code, and are never stored, so they can be a
-# pickle and hold secrets. The monitor cannot import the host's program, so whatever needs that is
-# refused here, by name.
+# What is sent to the monitor
 
 _PATHS_OF_OWN_DESCRIPTORS = ("/dev/std", "/dev/fd/", "/dev/tty", "/proc/self/")
+"""Prefixes of the paths whose meaning depends on which process opens them."""
 _PLAIN_KINDS: tuple[Any, ...] = (int, float, list, tuple)
 
 
 class Submission(NamedTuple):
-    """One durable run, as its monitor is asked for it."""
+    """All that a monitor needs in order to carry out one durable run."""
 
     directory: str
     commands: tuple[Command, ...]
     settings: Settings
     lc_ctype: str | None
-    """The host's ``LC_CTYPE``. Python may set one as the monitor starts, and the run must not
-    inherit that."""
+    """The value of ``LC_CTYPE`` in the user's program. Python may set that variable as the monitor
+    starts, so the monitor puts this value back before the run can inherit the wrong one."""
 
 
 def settings_for_monitor(settings: Settings) -> Settings:
-    """Refuse the options that need the host. What a scope sets up for watching is passed over."""
+    """A copy of the settings that can be sent to the monitor.
+
+    Options that need this process are refused. But a scope's ``echo`` and observers only watch a
+    run, so those are left out without an error. So is ``trace``, which ``submit`` handles itself.
+    """
     for name in ("on_line", "echo", "terminal", "pass_fds"):
         if name in settings.given and getattr(settings, name):
-            raise _needs_the_host(name)
+            raise _refusal(name)
     if settings.retry is not None and settings.retry.when is not None:
-        raise _needs_the_host("retry with when")
+        raise _refusal("retry with when")
     if not isinstance(settings.input, bytes | None):
-        raise _needs_the_host("input from an iterator", "give text, bytes, or a Path as stdin")
+        raise _refusal("input from an iterator", "give text, bytes, or a Path as stdin")
     if settings.given.get("mask_output") is False:
         raise ValueError(
             "mask_output=False does not work with submit(), whose logs are always masked; "
@@ -143,33 +162,35 @@ def settings_for_monitor(settings: Settings) -> Settings:
     return portable
 
 
-def refuse_what_needs_the_host(planned: PlannedRun) -> None:
-    """The rest of the refusals, which can only be made once the streams have been routed."""
+def refuse_what_needs_this_process(planned: PlannedRun) -> None:
+    """Make the refusals that ``settings_for_monitor`` cannot, since they depend on the plan."""
     if planned.is_skipped:
         raise ValueError("dry_run does not work with submit(), which gives a DurableRun")
     for node in flatten(planned.request.commands):
         if isinstance(node.command, Transform):
-            raise _needs_the_host("transform")
+            raise _refusal("transform")
         if spec_of(node.command).pass_fds:
-            raise _needs_the_host("pass_fds")
+            raise _refusal("pass_fds")
     places: list[tuple[str, object]] = [(file.stream, file) for file in planned.plan.files]
     for stage in planned.plan.stages:
         places += zip(("stdin", "stdout", "stderr"), stage.descriptors.values(), strict=False)
     for output, writers in zip(planned.plan.outputs, planned.writers, strict=True):
         places += [(output.stream, writer) for writer in writers]
     for stream, place in places:
-        if _is_the_hosts(place):
+        if _belongs_to_this_process(place):
             what = f"{stream} as INHERIT, an open file or a Python object"
-            raise _needs_the_host(what, "give a Path or DEVNULL, or leave it out")
+            raise _refusal(what, "give a Path or DEVNULL, or leave it out")
 
 
-def _is_the_hosts(place: object) -> bool:
+def _belongs_to_this_process(place: object) -> bool:
+    """Whether a stream's source or destination would be out of the monitor's reach."""
     if isinstance(place, FilePlan):
         return os.path.normpath(place.path).startswith(_PATHS_OF_OWN_DESCRIPTORS)
     return not isinstance(place, Connection) or place.route in (Route.INHERIT, Route.DESCRIPTOR)
 
 
-def _needs_the_host(what: str, advice: str = "") -> ValueError:
+def _refusal(what: str, advice: str = "") -> ValueError:
+    """The error for something that a durable run cannot have, because it needs this process."""
     problem = f"{what} does not work with submit(), since the run outlives this process"
     return ValueError(f"{problem}; {advice}" if advice else problem)
 
@@ -180,7 +201,11 @@ def packed(submission: Submission) -> bytes:
 
 
 class _Packer(pickle.Pickler):
-    """Sends a value of one of the host's own classes, such as a ``StrEnum``, as its plain value."""
+    """A pickler that avoids the classes of the user's program, which the monitor cannot import.
+
+    An instance of such a class, for example a ``StrEnum``, is sent as the plain value that it
+    extends.
+    """
 
     def reducer_override(self, value: Any) -> Any:
         module = type(value).__module__

@@ -1,4 +1,14 @@
-"""Makes one script of a session into an ordinary command with ordinary settings."""
+"""Turns one script of a session into an ordinary command with ordinary settings.
+
+The command is a bash that runs our *driver* (``driver.py``), and not the script itself. The driver
+reads the *payload*, which is the code that restores the session's state followed by the script.
+When the script ends, the driver writes the new state. ``state.py`` builds the payload and parses
+the state.
+
+A *channel* carries both. It is two files that have no name: bash reads the payload from the *given*
+file, and writes the new state to the *saved* file. :class:`Channel` makes them on this machine, and
+:class:`RemoteChannel` has the same methods for a script on a remote machine.
+"""
 
 import os
 import signal
@@ -40,6 +50,7 @@ class _ScriptCommand(Command):
 
     _script: str
     _our_words: int
+    """How many words at the start of ``argv`` are ours. The script's arguments follow them."""
 
     def _shown(self, secrets: frozenset[str]) -> tuple[str, ...]:
         args = super()._shown(secrets)[self._our_words :]
@@ -54,12 +65,17 @@ class Bash(NamedTuple):
 
     program: str
     jobs_file: str
+    """The path of the file in which the exit statuses of background jobs are noted."""
     passed_on: Mapping[str, str] = {}
-    """The entries of our environment that bash only passes on, and so are in no saved state."""
+    """The entries of our environment whose names bash cannot use as variables. bash passes them on
+    to its children but does not save them, so each script has to be given them again."""
 
 
 class PreparedScript:
-    """One script, as a command with its settings, and the state that it leaves."""
+    """One script that is ready to run, as a ``command`` and its ``settings``.
+
+    After the run, :meth:`outcome` gives the state that the script left. Call :meth:`close` last.
+    """
 
     def __init__(
         self,
@@ -72,37 +88,50 @@ class PreparedScript:
         *,
         remembers: bool,
     ) -> None:
-        """``bash`` is None in a simulation, where a script is a ``shell`` command with no state."""
+        """Prepare the script ``text`` to start from ``state``.
+
+        ``defaults`` are the session's options, and ``options`` are this script's own. ``remembers``
+        says whether the script saves its state. ``bash`` is None in a simulation, where a script is
+        a plain ``shell`` command with no state.
+        """
         self._text = text = arguments.path("the script", text, "str")
         for name in options.keys() & _FOR_THE_WHOLE_SESSION:
             raise ValueError(f"{name} is for shell_session(), and is the same for all its scripts")
         own_env = arguments.overlay("env", options.get("env"))
         own_cwd = arguments.directory("cwd", options.get("cwd"))
         is_remote = defaults.get("via") is not None
+        # Choose ``cwd``, where bash is launched. The session's directory may have been removed, so
+        # we start in the nearest one that exists (or in "/" on a remote machine, which we cannot
+        # see), and bash moves on from there. But the script's own ``cwd``, or a directory that no
+        # script has entered yet, is used as it is, so that a wrong one fails as in any run.
         cwd, removed = ("/", None) if is_remote else nearest_directory(state.cwd)
-        logical, directory = _below(state.cwd, own_cwd), None
+        logical, directory = _join_cwd(state.cwd, own_cwd), None
         if state.physical_cwd is not None:
-            directory = logical, _below(state.physical_cwd, own_cwd)
+            directory = logical, _join_cwd(state.physical_cwd, own_cwd)
         if is_launched_there := own_cwd is not None or directory is None:
             cwd, removed = logical, None
         self.remembers = remembers
         self.is_carried = False
-        """Whether the session has taken its state."""
+        """Whether the session has taken over the state that this script left."""
         self._before = state
         self._stays_in_cwd = own_cwd is not None
         self._has_arguments = bool(args)
         self._channel: Channel | RemoteChannel | None = None
         merged = {"leftovers": "keep", **defaults, **options, "cwd": cwd}
         if merged.get("pty"):
-            own_env = _without_host_size(state, defaults) + own_env
+            own_env = _unset_terminal_size(state, defaults) + own_env
         merged["env"] = {**defaults["env"], **dict(own_env)}
         if bash is None:
             self.settings, self.command = _settings(merged), shell(text, *args, pipefail=False)
             return
         if not (state.program is None or is_remote or args):
-            merged["inherit_env"] = False  # That is quicker than to remove each variable.
+            # The variables come from the state. Inheriting none is quicker than unsetting each.
+            merged["inherit_env"] = False
         self._channel = channel = RemoteChannel() if is_remote else Channel()
         self.settings = settings = _settings(channel.added_to(merged))
+        # Only a job's parent can learn its exit status. So where the options allow it, a bash that
+        # has started jobs stays behind after its script ends. That needs ``bash/stage.bash``, which
+        # we use only if the script might start a job. ``key`` is empty otherwise.
         can_stay = remembers and merged["leftovers"] == "keep" and settings.stop_target != "stages"
         abilities = state.abilities.with_code(os.fsencode(text))
         if state.program is None:  # The environment may bring functions, or name a start-up file.
@@ -142,6 +171,7 @@ class PreparedScript:
 
     @property
     def remote_given(self) -> bytes | None:
+        """The payload that the run has to send to a remote script, or None for a local script."""
         return self._channel.given if isinstance(self._channel, RemoteChannel) else None
 
     def outcome(
@@ -157,28 +187,36 @@ class PreparedScript:
         if isinstance(self._channel, RemoteChannel):
             self._channel.received = remote_saved
         code = before.status if returncode is None else returncode
+        # A shell reports an end by signal N as 128 + N, where a ``returncode`` has -N.
         status = 128 - code if code < 0 else code
         if (parsed := parse(self._channel.saved(), before)) is None:
             return before._replace(status=status), ("everything",)
         after, changed_limits = parsed
+        # The session stays where it was if the script had its own ``cwd``, or ended in the stand-in
+        # for a removed directory. A script's own arguments do not carry over either.
         if self._stays_in_cwd or after.cwd.startswith(PLACEHOLDER_PREFIX):
             after = after._replace(cwd=before.cwd, physical_cwd=before.physical_cwd)
         if self._has_arguments:
             after = after._replace(arguments=before.arguments)
-        met = ("ulimit",) * changed_limits + ("DEBUG",) * after.traces_our_code
-        return after._replace(status=status), met
+        not_carried = ("ulimit",) * changed_limits + ("DEBUG",) * after.traces_our_code
+        return after._replace(status=status), not_carried
 
     def close(self) -> None:
         if self._channel is not None:
             self._channel.close()
 
 
-def _below(directory: str, own_cwd: str | None) -> str:
+def _join_cwd(directory: str, own_cwd: str | None) -> str:
+    """Where a script starts, given the session's directory and the script's own ``cwd``, if any."""
     return os.path.join(directory, own_cwd or "").removesuffix("/") or "/"
 
 
-def _without_host_size(state: ShellState, defaults: Mapping[str, Any]) -> Overlay:
-    """Unsets the size of the host's terminal, which programs would trust over that of their own."""
+def _unset_terminal_size(state: ShellState, defaults: Mapping[str, Any]) -> Overlay:
+    """The changes that unset ``COLUMNS`` and ``LINES``, for a script that has its own terminal.
+
+    If they come from this program's environment they describe this program's terminal, and programs
+    would trust them over the real size of their own. A value that the user or a script set is kept.
+    """
     return tuple(
         (name, None)
         for name in ("COLUMNS", "LINES")
@@ -217,10 +255,7 @@ def _environment(
     return tuple({**unset, **env, "PWD": cwd}.items())
 
 
-# Carries a script's state to its bash and back, in two files that have no name.
-#
-# bash reads the payload from the *given* file, and writes the new state to the *saved* file. A
-# remote script gets a ``RemoteChannel`` instead, which has the same methods and opens nothing here.
+# Channels
 
 # The saved file stays open while the script runs, so the script must not reuse its descriptor.
 # Scripts pick numbers up to 9 for themselves, and sometimes a round one such as 200.
@@ -228,14 +263,16 @@ _UNLIKELY_NUMBER, _FIRST_SAFE_NUMBER = 217, 10
 
 
 class Channel:
-    """The two files of a script that runs on this machine.
+    """The given and the saved file of a script that runs on this machine.
 
-    We also keep the spare descriptor open, though bash does not inherit it. That reserves its
-    number, so that no other descriptor that the run passes to bash can have it.
+    The driver also needs a *spare* descriptor, which is a number that is free in bash. We keep that
+    number open here, though bash does not inherit it, so that no other descriptor that the run
+    passes to bash can have it.
     """
 
     def __init__(self) -> None:
         self._readings: list[bytes] = []
+        """Each content that ``saved`` has read from the saved file, in order."""
         self._given = nameless_file("script")
         with nameless_file("state") as file:
             self._saved = _copy_to_high_number(file)
@@ -245,6 +282,7 @@ class Channel:
         )
 
     def give(self, payload: bytes) -> None:
+        """Write the payload, and rewind the file, since bash will share our position in it."""
         with open(self._given.fileno(), "wb", closefd=False) as given:
             given.write(payload)
             given.seek(0)
@@ -255,10 +293,14 @@ class Channel:
         return {**options, "pass_fds": (*(options.get("pass_fds") or ()), *ours)}
 
     def saved(self) -> bytes:
-        """What bash has written.
+        """What bash has written to the saved file.
 
-        Two threads may conclude the same run, and one may read and close the file while the other
-        is still here. So we always answer with the first reading, made before the file was emptied.
+        Two threads may conclude the same run at once, and each calls this and then ``close``. So
+        one may read after the other has emptied or closed the file, and get nothing, or even
+        another file that has reused the descriptor's number. But a thread appends its reading
+        before it closes the file, so the first reading in the list is always a good one, and every
+        caller gets that. With a single attribute instead of a list, a late bad reading could
+        overwrite it.
         """
         if sys.platform == "win32":
             raise NotImplementedError
@@ -268,7 +310,10 @@ class Channel:
         return self._readings[0] if self._readings else b""
 
     def close(self) -> None:
-        """Close the files. A background job may keep the saved file open, so we empty it first."""
+        """Close the files.
+
+        A background job may keep the saved file open, so we empty it first to free its contents.
+        """
         with suppress_system_errors(ValueError):
             os.ftruncate(self._saved.fileno(), 0)
         for file in (self._saved, self._given, self._spare):
@@ -287,13 +332,16 @@ def _copy_to_high_number(file: native.OwnedFile) -> native.OwnedFile:
 
 
 class RemoteChannel:
-    """A ``Channel`` for a remote script. ``remote_side.sh`` makes the two files, and the run sends
-    ``given`` and brings ``received`` back."""
+    """A ``Channel`` for a script on a remote machine. It opens nothing on this machine.
+
+    ``remote_side.sh`` makes the two files there. The run sends it ``given``, and brings back the
+    saved state, which is put in ``received``.
+    """
 
     descriptors = Descriptors(REMOTE_GIVEN, _UNLIKELY_NUMBER, _UNLIKELY_NUMBER + 1)
     prelude = f"exec {_UNLIKELY_NUMBER}>&{REMOTE_SAVED} {REMOTE_SAVED}>&-; "
-    """bash runs this first, to move the saved file to a high number. The remote side is a plain sh,
-    which cannot name a descriptor above 9."""
+    """bash runs this first, to move the saved file to a high number. ``remote_side.sh`` cannot do
+    that, since a plain sh cannot name a descriptor above 9."""
 
     def __init__(self) -> None:
         self.given = self.received = b""

@@ -1,4 +1,18 @@
-"""``shell_session``: scripts that take turns, each starting where the last one left off."""
+"""``shell_session``: scripts that take turns, each starting where the last one left off.
+
+A session has no long-lived bash. Each script is an ordinary run of a new bash, which loads the
+session's *state* (its directory, variables, functions and so on), runs the script, and saves the
+state again. ``script.py`` prepares that run. This file decides when a script may run, whose state
+the session keeps, and what happens when the ``with`` block is left.
+
+A script's background jobs may outlive it, so the session also has a :class:`CleanupRun`, through
+which it stops them all at the end.
+
+Scripts from ``run`` and ``run_sync`` wait in a queue, so only one of them runs at a time. Detached
+scripts run beside them, and the session takes no lock. ``ShellSession._latest`` says which one
+script may replace the state when it ends. A state is immutable and is replaced by one assignment,
+so a thread that prepares a script gets the old state or the new, and never a mixture.
+"""
 
 import errno
 import os
@@ -45,6 +59,7 @@ if sys.platform != "win32":
     from cuprum._system.posix.spawn import locate
 
 _NOT_FOR_DETACHED = ("timeout", "idle_timeout", "idle_on")
+"""The session's options that a detached script does not inherit."""
 _FOR_THE_EXIT_TRAP = (
     "env",
     "user",
@@ -55,6 +70,7 @@ _FOR_THE_EXIT_TRAP = (
     "drain",
     "via",
 )
+"""The session's options that apply to the last script, which runs the EXIT trap."""
 
 
 def shell_session(**options: Unpack[Options]) -> "ShellSession":
@@ -78,6 +94,7 @@ def _find_bash() -> str:
 
 
 def _until(condition: Callable[[], bool]) -> Steps[None]:
+    """Wait until the condition holds. It is tested again each time that the waiter is woken."""
     while not condition():
         yield None
 
@@ -96,11 +113,15 @@ class ShellSession:
         refuse_for_many_runs(shared, routes_for(shared), "script")
         self._turns = Turns(current_engine(), [])
         self._bash: Bash | None = None
+        """None in a simulation, which has no real bash and needs no clean-up run."""
         self._cleanup_run: CleanupRun | None = None
         via = via_of(cmd("bash"), settings)
         options = {**options, "via": via}
         self._allowed_vias = via, current_scope.get().options.get("via")
+        """What a scope's ``via`` may be when a script runs: either the session's own, or that of
+        the scope in which the session was made."""
         jobs_file = f"cuprum-jobs-{os.urandom(8).hex()}"
+        # The engine is threaded unless this is a simulation.
         if current_engine().threaded and via is not None:
             refuse_local_options(cmd("bash"), settings)
             self._bash = Bash("bash", f"/tmp/{jobs_file}")
@@ -121,13 +142,17 @@ class ShellSession:
             )
         )
         if via is not None:
-            # A relative one is joined to its scope's when the first script is planned.
+            # A relative directory is joined to its scope's when the first script is planned.
             cwd = remote_directory_of(cmd("bash"), settings) or "."
             self._state = ShellState(cwd if os.path.isabs(cwd) else settings.cwd or ".")
         self._latest: PreparedScript | None = None
-        """The one script whose state we would take, which is the last that began."""
+        """The script whose state the session will take when it ends, or None. It is the last to
+        have begun, not counting those that were detached without ``remember``."""
         self._detached: dict[Run, Streams] = {}
+        """The detached scripts. ``detach`` replaces this dictionary and never changes it in place,
+        so that the thread that leaves the block can loop over it safely."""
         self._current: Invocation | None = None
+        """The call of ``run`` or ``run_sync`` whose turn it is, so that closing can stop it."""
         self._exit_trap: Run | None = None
         self._is_entered = self._in_main_block = False
 
@@ -149,6 +174,8 @@ class ShellSession:
     def run_sync(
         self, script: str, /, *args: Argument, **options: Unpack[BlockingOptions]
     ) -> Result:
+        # A callback or a signal handler has called us in the middle of this thread's own call. It
+        # would wait for ever for that call's turn to end.
         if self._turns.has_this_thread():
             raise RuntimeError("this thread is already in a script of this session")
         with self._turns.place() as is_my_turn:
@@ -176,10 +203,10 @@ class ShellSession:
             planned = plan_live_run(self._request(prepared))
             run = Run(planned, in_main_block=self._in_main_block)
             streams = Streams(run)
-            going = {
+            still_running = {
                 each: its for each, its in self._detached.copy().items() if each.result is None
             }
-            self._detached = going | {run: streams}
+            self._detached = still_running | {run: streams}
             self._latest = prepared if remember else self._latest
             process = begin_detached(run, streams)
             if remember:  # Its files are needed until it ends.
@@ -217,14 +244,18 @@ class ShellSession:
         return f"<ShellSession in {self.cwd!r}>"
 
     def _begin_closing(self, error: BaseException | None) -> list[tuple[Run, Steps[None]]]:
-        """Refuse further scripts, and list the runs to stop, for a stack that takes the last first.
+        """Refuse further scripts, and list the runs to finish, each with the steps that do that.
 
-        The clean-up run must be stopped after the detached scripts. Its search finds their
-        processes too, so it would otherwise signal them a second time.
+        The caller puts them on an exit stack, which takes the last first. So the EXIT trap runs
+        first, then the detached scripts are stopped, and last the clean-up run. That run's search
+        finds the detached scripts' processes too, so if it came earlier they would be signalled
+        twice.
         """
         exit_trap = self._plan_exit_trap()
+        # With ``_latest`` cleared, a script that ends later does not replace the state.
         self._is_entered, self._state, self._latest = False, ShellState(self.cwd), None
-        # A script that is still running belongs to another thread or task, which will collect it.
+        # A script that is still running belongs to another thread or task, which will wait for it.
+        # That thread may clear ``_current`` at any moment, so we read the attribute only once.
         if (current := self._current) is not None:
             current.stop()
         for streams in self._detached.values():
@@ -237,7 +268,12 @@ class ShellSession:
         return [] if self._cleanup_run is None else self._cleanup_run.runs
 
     def _plan_exit_trap(self) -> list[tuple[Run, Steps[None]]]:
-        """A last script, if there is an EXIT trap to run. A script that still runs has it too."""
+        """Prepare a last script, ``exit``, if the session has an EXIT trap to run.
+
+        The list is empty if there is no trap, or if we are a forked child and the session is our
+        parent's. It is also empty while the script in ``_latest`` is running, since that script has
+        the trap too.
+        """
         is_ours = any(not run.tree.is_inherited for run in self._cleanup_runs)
         if not (self._state.has_exit_trap and is_ours) or self._latest is not None:
             return []
@@ -250,7 +286,8 @@ class ShellSession:
             )
             return script, Run(plan_run(self._request(script)))
 
-        # An empty context keeps it clear of a budget that has run out, or a dry run.
+        # Plan it outside the caller's scopes and budgets, so that it runs even if a budget has run
+        # out or a scope has asked for a dry run.
         script, run = context_outside_blocks().run(prepare)
         self._exit_trap = run
 
@@ -268,10 +305,14 @@ class ShellSession:
         yield from run.until_left(None)
 
     def _raise_unseen(self, error: BaseException | None) -> None:
+        """Once the session has closed, raise any error that the user has had no chance to see.
+
+        ``error`` is the exception that is leaving the block, if any. Only an exception from the
+        user's own code is raised over it.
+        """
         for run in self._cleanup_runs:
-            if (
-                run.user_code.error is not None
-            ):  # A signal handler raised while its end was being logged.
+            # A signal handler may have raised while the end of the clean-up run was being logged.
+            if run.user_code.error is not None:
                 run.checked_result()
         for run in self._cleanup_runs if error is None else ():
             if run.result is not None and unconfirmed_stages(run.state):
@@ -282,10 +323,11 @@ class ShellSession:
             what = "the session's EXIT trap was cut short when the grace ran out; raise grace"
             raise CuprumError(what, result=trap)
         for run in self._detached if error is None else ():
-            # A script that we waited for, or had to cut short, is part of the block's own work.
-            is_owed = run.input.progress in (InputProgress.CLOSED, InputProgress.GIVEN)
-            is_owed = is_owed or cut_of_run(run.state) is not None
-            if is_owed and run.result is not None and not run.is_error_seen:
+            # A detached script that had all its input, and so was waited for, is part of the
+            # block's own work. So is one that we had to cut short. Their errors must not be lost.
+            must_be_checked = run.input.progress in (InputProgress.CLOSED, InputProgress.GIVEN)
+            must_be_checked = must_be_checked or cut_of_run(run.state) is not None
+            if must_be_checked and run.result is not None and not run.is_error_seen:
                 run.checked_result()
 
     def _script(
@@ -296,6 +338,7 @@ class ShellSession:
         options: dict[str, Any],
         remembers: bool,
     ) -> PreparedScript:
+        """Check that a script may run now, and prepare it from the session's present state."""
         if not self._is_entered:
             raise RuntimeError("a shell session runs scripts only inside its `with` block")
         if current_engine().threaded != (self._bash is not None):
@@ -304,7 +347,8 @@ class ShellSession:
             raise ValueError(
                 "via is for shell_session(), and a later scope cannot move its scripts"
             )
-        # A scope that was entered inside the session is like the script's own ``env``.
+        # Variables from a scope that was entered inside the session apply to this script alone, as
+        # its own ``env`` does. Those of earlier scopes are already in the session's defaults.
         scoped, known = current_scope.get().env, self._scope_env
         later = scoped[len(known) :] if scoped[: len(known)] == known else scoped
         options["env"] = dict(later + arguments.overlay("env", options.get("env")))
@@ -331,7 +375,13 @@ class ShellSession:
         )
 
     def _take_state(self, script: PreparedScript, result: Result, remote_saved: bytes) -> Result:
-        """Two threads may both conclude a run, so this may be called twice."""
+        """Keep the state that a script has saved, and note in its result what did not carry over.
+
+        The run calls this as it builds the result, before anyone sees that. Two threads that wait
+        for one run may both get here (see ``Run._conclude``). The first clears ``_latest``, so
+        ``is_carried`` is what tells the second that the state was kept. Each closes the script's
+        files only after it has read them, which ``Channel.saved`` relies on.
+        """
         state, lost = script.outcome(result.returncode, remote_saved)
         if self._latest is script:
             self._state, self._latest = state, None
@@ -345,6 +395,7 @@ class ShellSession:
     def _call(
         self, text: str, args: tuple[Argument, ...], options: dict[str, Any], on_event_loop: bool
     ) -> Iterator[Invocation]:
+        """Prepare the call for a script whose turn has come, and make it the current one."""
         with closing(self._script(text, args, self._defaults, options, True)) as script:
             if not on_event_loop:
                 script.settings.refuse_async_input()
@@ -359,25 +410,32 @@ class ShellSession:
                     self._state, self._latest = script.outcome(None)[0], None
 
 
-# Makes sure that the background jobs of a session's scripts end when the session does.
-#
-# A job may outlive the script that started it, so that script's run cannot clean it up. The session
-# therefore starts one extra run, a bash that only waits on its stdin. Every script carries that
-# run's mark in its environment, as well as its own. When the extra run is stopped, the usual search
-# by mark finds every job that the scripts have left. If the host dies, the watcher finds them the
-# same way. As it ends, it removes the file in which the statuses of those jobs are noted.
+# The clean-up run
 
 _SHARED_OPTIONS = ("grace", "drain", "stop_signal", "spare", "via")
-_WAIT = """trap '[[ ! -e $1 ]] || { trap "" TERM; command -p rm -f -- "$1"; }' EXIT; read line"""
+_CLEANUP_SCRIPT = (
+    """trap '[[ ! -e $1 ]] || { trap "" TERM; command -p rm -f -- "$1"; }' EXIT; read line"""
+)
+"""The clean-up run waits on its stdin, and removes the jobs file, ``$1``, as it exits."""
 
 
 class CleanupRun:
-    """A session's extra run, which is started when the first script needs it."""
+    """An extra run that makes sure that a session's background jobs end when the session does.
+
+    A job may outlive the script that started it, so that script's run cannot clean it up. The
+    session therefore starts one extra run, a bash that only waits on its stdin. A run finds its
+    processes by its *mark*, an id in their environment, and every script carries this run's mark as
+    well as its own. So stopping this run finds and stops every job that the scripts have left. If
+    the user's program dies, the watcher finds the jobs in the same way.
+
+    The run is started when the first script needs it.
+    """
 
     def __init__(self, bash: str, jobs_file: str, options: dict[str, Any]) -> None:
         self.runs: list[Run] = []
-        """The last is the current run. There are earlier ones only if a script has killed them."""
-        self._command = cmd(bash, "-c", _WAIT, "cuprum-session", jobs_file, cwd="/")
+        """The last is the current run. Another is added if a script finds that one not running, as
+        when an earlier script has killed it. The session stops all of them when it ends."""
+        self._command = cmd(bash, "-c", _CLEANUP_SCRIPT, "cuprum-session", jobs_file, cwd="/")
         self._options = {name: options[name] for name in _SHARED_OPTIONS if name in options}
 
     def mark(self, in_main_block: bool) -> str:

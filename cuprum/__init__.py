@@ -1,6 +1,7 @@
 """Run commands and pipelines under a timeout that holds.
 
-PYTEST_DONT_REWRITE: without this word, pytest warns if we were imported before it started.
+PYTEST_DONT_REWRITE: this word tells pytest not to rewrite the module's assertions. Without it,
+pytest warns if cuprum was imported before pytest started.
 """
 
 from typing import TYPE_CHECKING
@@ -129,7 +130,8 @@ __all__ = [
 _claim_names(globals())
 
 if not TYPE_CHECKING:
-    # A script that runs one command should not wait for these.
+    # These modules are imported only when one of their names is first used, so that a script that
+    # runs one command starts quickly. Type checkers see the ordinary imports above instead.
     __getattr__, __dir__ = _import_on_first_use(
         globals(),
         {

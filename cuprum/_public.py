@@ -1,4 +1,7 @@
-"""Gives the public names their public home."""
+"""Helpers for the public modules, which export names that are defined in private ones.
+
+Each helper is given the public module's ``globals()`` as ``module``.
+"""
 
 from collections.abc import Callable
 from importlib import import_module
@@ -6,7 +9,11 @@ from typing import Any
 
 
 def claim_names(module: dict[str, Any]) -> None:
-    """Tracebacks, reprs and pickles then name the module that users import from."""
+    """Set ``__module__`` of each class in ``__all__`` to the public module.
+
+    Tracebacks, reprs and pickles then name the module that users import from, and not a private one
+    that may move. A name that has not been imported yet is skipped.
+    """
     for name in module["__all__"]:
         if isinstance(module.get(name), type):
             module[name].__module__ = module["__name__"]
@@ -15,11 +22,17 @@ def claim_names(module: dict[str, Any]) -> None:
 def import_on_first_use(
     module: dict[str, Any], sources: dict[str, list[str]]
 ) -> tuple[Callable[[str], object], Callable[[], list[str]]]:
-    """The module's ``__getattr__`` and ``__dir__``, given where each of those names is defined."""
+    """Make a ``__getattr__`` and a ``__dir__`` for a module that imports some names lazily.
+
+    ``sources`` maps each private module to the names that it provides.
+    """
 
     def get(name: str) -> object:
         for source, names in sources.items():
             if name in names:
+                # Once the names are in the module's globals, Python no longer calls us for them.
+                # Two threads may both get here, which is harmless, since they store the same
+                # objects.
                 module.update({each: getattr(import_module(source), each) for each in names})
                 claim_names(module)
                 return module[name]

@@ -29,7 +29,10 @@ class SpanObserver:
         self._tracer = trace.get_tracer("cuprum", tracer_provider=tracer_provider)
         self._record_args = record_args
         self._spans: dict[tuple[str, int | None], trace.Span] = {}
+        """The open spans, by run id and stage. Runs on different threads may share an observer
+        without a lock, since each run touches only the keys that have its own id."""
         self._exits: dict[tuple[str, int], float] = {}
+        """When each stage exited, which becomes the end time of its span once the run finishes."""
 
     def __call__(self, event: Event) -> None:
         if isinstance(event, Started):
@@ -59,10 +62,16 @@ class SpanObserver:
         return span
 
     def _finish(self, event: Finished) -> None:
-        """Spans end here, since a stage that exits 0 may yet belong to a run that timed out."""
+        """End the spans of all the run's stages.
+
+        That cannot be done as each stage exits, since a span records the run's outcome. A stage
+        that exits with 0 may yet belong to a run that times out.
+        """
         result = event.result
         for index, stage in enumerate(result.stages):
             span = self._spans.pop((event.run_id, index), None)
+            # A stage that never started has no span. We make one for the stage to blame, or else
+            # for the first stage, so that a run that could not start still shows in the trace.
             if span is None and index != (result.failed_stage or 0):
                 continue
             span = span or self._start(event.run_id, stage.argv, result.started_at)
@@ -82,6 +91,10 @@ class SpanObserver:
 
 
 def _error_type(result: Result, index: int) -> str | None:
+    """The ``error.type`` attribute for a stage's span, or None if the span is not an error.
+
+    A stage of a failed run is not an error if it exited with 0 by itself, and another is to blame.
+    """
     if result.outcome in (Outcome.SUCCEEDED, Outcome.STOPPED):
         return None
     stage = result.stages[index]
@@ -90,4 +103,5 @@ def _error_type(result: Result, index: int) -> str | None:
 
 
 def _wall(monotonic: float) -> int:
+    """Convert an event's monotonic time to nanoseconds since the epoch, as OpenTelemetry wants."""
     return time.time_ns() - (current_engine().now() - round(monotonic * 1e9))

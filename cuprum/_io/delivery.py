@@ -1,7 +1,9 @@
-"""Hands output to sinks, ``echo`` and ``on_line`` as it arrives.
+"""Passes a run's output on to sinks, ``echo``, ``on_line`` and the log of a durable run.
 
-The exception is data that a failed attempt or another run could spoil. That is *spooled*: it waits
-in a temporary file until the run's last attempt has ended, and is then copied out in one piece.
+A *writer* is an object, descriptor or file to which the user has sent a stream, and a ``Sink``
+(``sinks.py``) wraps one writer. Most output is passed on as it arrives. The exception is stdout
+that a failed attempt, or another run of a batch, could spoil. That is *spooled*: it waits in a
+temporary file until the run's last attempt has ended, and is then copied out without a break.
 """
 
 import os
@@ -23,21 +25,26 @@ from cuprum._options.settings import Settings
 from cuprum._results.messages import RunView, label_prefix
 
 FULL_SINK_RETRY = 2_000_000
-"""Nothing tells us when a sink has room again, so we ask this often."""
+"""Nothing tells us when a full sink has room again, so we retry after this many nanoseconds."""
 _STEPS_AT_A_TIME = 16
+"""How many chunks one ``Delivery.step`` passes on, so that endless output cannot keep it busy."""
 
 
 class Progress(Enum):
-    """How far a step of delivery got."""
+    """What ``Delivery.step`` reports."""
 
     DONE = auto()
+    """All the output that can be passed on so far has been."""
     MORE = auto()
+    """There may be more to do, so call again at once."""
     STALLED = auto()
+    """A sink is full, or another run is copying its spool out. Call again a little later."""
     LINE_TOO_LONG = auto()
+    """A line for ``on_line`` has exceeded ``max_output``."""
 
 
 class OutputLog(Protocol):
-    """Stores a run's captured output, always masked."""
+    """Where a durable run stores its captured output. Secrets in it are always masked."""
 
     def begin_attempt(self) -> None: ...
 
@@ -51,11 +58,16 @@ class _Copy(NamedTuple):
     """The pipe's place among the plan's outputs."""
     masker: StreamMasker | None
     put: Callable[[bytes, bool], None]
-    """It is given each piece, and whether that is the last."""
+    """Called with each chunk, and with whether the stream has ended."""
 
 
 class Delivery:
-    """The subscribers that a run's options ask for. It runs the user's code."""
+    """Copies one run's output to all the places that its options name.
+
+    Each kind of destination has its own subscription to each pipe, and counts as an active reader.
+    So a slow sink makes the child wait, and loses nothing. This class calls the user's code, so
+    ``UserCode`` drives it, from one thread at a time and never from the supervisor.
+    """
 
     def __init__(
         self,
@@ -67,23 +79,29 @@ class Delivery:
         shared_output: SharedOutput | None,
         log: OutputLog | None,
     ) -> None:
-        """``writers`` has those of each output. The ``spooled`` ones get stdout at the end."""
+        """``writers`` holds the writers of each of the plan's outputs.
+
+        ``spooled`` holds the writers that get stdout only at the end. ``shared_output`` is given if
+        other runs of a batch may write at the same time.
+        """
         self._shared = shared
         self._shared_output = shared_output
         self._spooled = spooled
         self._spool = Spool() if spooled else None
         self.is_spool_waiting = bool(spooled)
-        """Whether we have yet to hear if this attempt is the last. See ``end_attempt``."""
+        """True if there is a spool, until ``end_attempt`` says whether this attempt is the last."""
         self._settings = settings
         self._sources: list[Subscription] = []
         self._copies: list[_Copy] = []
-        """One for each source."""
+        """Where the bytes of each of ``_sources`` go, at the same index."""
         self._ended: set[int] = set()
+        """The indexes of the sources whose end has been passed on."""
         self._sinks: dict[object, Sink] = {}
-        """Echoes by the name of their stream. The others go by the ``id`` of their writers, and are
-        made on first use, when the files are open."""
+        """The sinks of ``echo`` are keyed by the name of their stream. A writer's sink is keyed by
+        the writer's ``id``, and is made on first use, since the run's files are not open yet."""
 
         def copy(index: int, is_masked: bool, put: Callable[[bytes, bool], None]) -> None:
+            """Subscribe to the output at ``index``, and have its bytes passed to ``put``."""
             source = Subscription(shared.buffers[index], settings, shared.report_cursor_moved)
             source.cursor.readers.add("delivery")
             source.open()
@@ -102,6 +120,7 @@ class Delivery:
                 copy(index, masks_watched, partial(self._sinks[stream].put, index))
             if log is not None and captured:
                 copy(index, True, partial(log.put, index))
+            # Atomic files are left out, since ``_run/atomic_files.py`` writes those.
             if live := [w for w in writers[index] if not (isinstance(w, FilePlan) and w.atomic)]:
                 copy(index, masks_data, partial(self._write, index, live, shared_output))
             if self._spool is not None and stream == "stdout":
@@ -113,12 +132,16 @@ class Delivery:
         return bool(self._sources or self._sinks)
 
     def trace(self, line: str) -> None:
-        """Print it now. If the host's stderr is full, it waits there ahead of the output."""
+        """Print the line of ``trace``. If our stderr is full, the line waits ahead of the
+        output."""
         if line and (sink := traced(line, self._settings)) is not None:
             self._sinks["trace"] = sink
 
     def end_attempt(self, *, is_last: bool) -> None:
-        """Once all output has come: have the next steps copy the spool out, or throw it away."""
+        """Say whether this attempt was the last, once all of its output has come.
+
+        If it was, the next steps copy the spool out. Otherwise the spool is thrown away.
+        """
         self.is_spool_waiting = False
         if not is_last:
             self._close_spool()
@@ -133,7 +156,9 @@ class Delivery:
         self._sources, self._copies, self._sinks = [], [], {}
 
     def step(self) -> Progress:
+        """Pass on a few chunks, oldest first."""
         for _ in range(_STEPS_AT_A_TIME):
+            # A sink holds only one chunk, so all must be empty before we take the next.
             for sink in self._sinks.values():
                 if not sink.push():
                     return Progress.STALLED
@@ -146,7 +171,7 @@ class Delivery:
         return Progress.MORE
 
     def _copy_spool(self) -> Progress:
-        """Take the next piece of it. The sinks have been pushed, and so have room for one."""
+        """Copy the next piece of the spool out. ``step`` has just emptied the sinks for it."""
         if self._spool is None or self.is_spool_waiting:
             return Progress.DONE
         if (shared := self._shared_output) is not None:
@@ -168,8 +193,14 @@ class Delivery:
             spool.close()
 
     def _next_ending(self) -> tuple[int, bytes] | None:
-        """A sink has to hear of the end, which may leave half a character, line or secret."""
+        """Find a source that has newly reached its end, and return its index with empty bytes.
+
+        A destination has to hear of the end, since it may be holding back part of a character, of a
+        line or of a secret.
+        """
         for number, source in enumerate(self._sources):
+            # The supervisor sets ``closed`` after its last append, so we read ``closed`` first. In
+            # the other order, ``end`` could be out of date, and we would report the end too early.
             at_end = source.buffer.closed and source.place.byte == source.buffer.end
             if at_end and number not in self._ended:
                 self._ended.add(number)
@@ -183,6 +214,7 @@ class Delivery:
         copy.put(data, is_last)
 
     def _was_cut(self, index: int) -> bool:
+        """Whether we cut the stream short, so that it may end in the middle of a secret."""
         state = self._shared.state
         return state.outputs[index] is PipePhase.CUT or any(s.terminated for s in state.stages)
 
@@ -203,7 +235,9 @@ class Delivery:
         plan = self._shared.plan
         name = plan.outputs[index].stream
         if isinstance(writer, FilePlan):
-            shared = shared if writer.append else None  # Any other file has one writer.
+            # Runs may share a file only by appending. Any other file has just this run as its
+            # writer.
+            shared = shared if writer.append else None
             name, writer = writer.path, self._shared.launch.files[plan.files.index(writer)].file
         if shared is None:
             return Sink(writer, self._settings, name)
@@ -217,7 +251,11 @@ class Delivery:
 
 
 def traced(line: str, settings: Settings) -> Sink | None:
-    """Print a line to the host's stderr. If that is full, the sink that still has to be pushed."""
+    """Print a line of ``trace`` to this program's stderr.
+
+    Return None if that is done. If stderr is full, return a sink that still holds the line, and
+    which the caller has to ``push`` until it is empty.
+    """
     if sys.stderr is None:
         return None
     sink = Sink(sys.stderr, settings, "stderr", text=True)
@@ -228,19 +266,22 @@ def traced(line: str, settings: Settings) -> Sink | None:
         raise OSError(error.errno, os.strerror(error.errno), error.name) from None
 
 
-# Keeps a run's output until it is known where, and whether, it is to go.
-
 _MOST_IN_MEMORY = _PIECE_SIZE = 1 << 20
 
 
 class Spool:
-    """It is filled to the end, and then emptied. Large output goes to a file that has no name."""
+    """Keeps a run's stdout until we know whether to pass it on.
+
+    It is first filled to the end of the stream, and only then read. Small output stays in memory,
+    and large output goes to a temporary file that has no name.
+    """
 
     def __init__(self) -> None:
         import tempfile  # It is slow to import, and most programs never need it.
 
         self._file = tempfile.SpooledTemporaryFile(_MOST_IN_MEMORY)  # noqa: SIM115
         self._directory = os.environ.get("TMPDIR") or "the temporary directory"
+        """What an error message calls the spool, if writing to it fails."""
         self.is_used_up = False
 
     def put(self, data: bytes, is_last: bool) -> None:
@@ -250,7 +291,7 @@ class Spool:
                 self._file.seek(0)
 
     def take(self) -> bytes:
-        """The next piece, which is empty at the end."""
+        """Read the next piece, which is empty at the end."""
         data = self._file.read(_PIECE_SIZE)
         self.is_used_up = not data
         return data

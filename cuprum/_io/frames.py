@@ -1,8 +1,11 @@
-"""Ways to take one piece from a subscription: through a match, through a separator, or by size.
+"""Finds where one read of a stream ends: at a match, at a separator, or after so many bytes.
 
-A frame is the piece that one read wants, from the read position on. It looks at each byte once,
-however the output is cut up, and consumes nothing until it is told to. Frames are for the caller's
-side, one reader at a time.
+A *frame* is the stretch of output that one call of ``expect``, ``read`` or ``read_until`` will
+return. It starts at the subscription's position, and each class here has its own rule for where it
+ends. The reader calls ``look`` whenever output arrives, until the frame is complete. A frame
+remembers how far it has searched, so output that comes in small pieces is not searched from the
+start each time. It consumes nothing until ``consume`` is called, so a read that times out loses
+nothing. Only one thread or task may use a frame at a time.
 """
 
 import re
@@ -15,9 +18,11 @@ from cuprum._io.subscription import FIRST_STEP, LONGEST_STEP, Subscription, Text
 from cuprum._results.text import ShownText
 
 LOOK_BACK = 8192
-"""How many characters of what has been searched a regex gets to see again as more comes."""
+"""When more text comes, a regex also sees this many characters of the text that was already
+searched, since a match may have begun there."""
 _CONTEXT = 256
-"""How many more are kept before those, for look-behinds, and so that ``^`` cannot match there."""
+"""We keep this many more characters before those. No match may start in them, but look-behinds can
+see them, and they stop ``^`` from matching where we cut the text."""
 
 _T_co = TypeVar("_T_co", covariant=True)
 
@@ -48,20 +53,26 @@ class Found:
 
 
 class Frame(Protocol[_T_co]):
-    """What one read wants of one pipe."""
+    """The stretch of one pipe's output that one read is waiting for."""
 
     is_too_long: bool
-    """It does not end within ``max_output``."""
+    """True once it is clear that the frame does not end within ``max_output``."""
 
     def look(self) -> int | None:
-        """Look at what has come. If the frame is whole, say when its end arrived."""
+        """Search the output that has come, and return None if the frame is not yet complete.
 
-    def value(self) -> _T_co: ...
+        Otherwise return the order of the chunk that completed it. A read of several pipes compares
+        those to find the frame that was complete first.
+        """
 
-    def consume(self) -> None: ...
+    def value(self) -> _T_co:
+        """What the read returns. Call it only after ``look`` has found the frame complete."""
+
+    def consume(self) -> None:
+        """Move the subscription's position past the complete frame."""
 
     def is_current(self) -> bool:
-        """Whether the read position is still where it begins."""
+        """Whether the subscription is still at the position where this frame starts."""
 
 
 class _Match(NamedTuple):
@@ -74,7 +85,7 @@ class _Match(NamedTuple):
 
 
 class ThroughMatch:
-    """The text through the earliest match of some patterns. A ``str`` is literal."""
+    """A frame that ends with the earliest match of any of the patterns. A ``str`` is literal."""
 
     def __init__(self, source: Subscription, patterns: Sequence[Expected]) -> None:
         self.is_too_long = False
@@ -89,7 +100,8 @@ class ThroughMatch:
         self._longest = source.longest_read
         self._step = FIRST_STEP
         self._searched = 0, ""
-        """Up to where, and the last of that text. They change together."""
+        """The character index up to which we have searched, and the text just before that index.
+        They are one tuple so that an interruption cannot update one without the other."""
         self._found: _Match
 
     def look(self) -> int | None:
@@ -110,10 +122,13 @@ class ThroughMatch:
                 return ahead.order_before(self._found.end)
             self._searched = end, window[-self._look_back - _CONTEXT :]
             self.is_too_long = end >= self._longest
-            if not more or (not best and ahead.end_byte > arrived):  # A flood has no end.
+            # Stop at the output that had arrived when this call began. A child that prints without
+            # pause would otherwise keep us here, and the caller could never time out.
+            if not more or (not best and ahead.end_byte > arrived):
                 return None
 
     def _earliest(self, text: str, start: int) -> _Match | None:
+        """The match that starts first, from ``start`` on. In a tie, the first pattern wins."""
         best = None
         for index, pattern in self._patterns.items():
             match = pattern.search(text, start)
@@ -132,7 +147,7 @@ class ThroughMatch:
         return self._ahead.is_current
 
     def take_the_rest(self) -> str:
-        """For a stream that has ended with no match."""
+        """Consume and return all the decoded text, for a stream that has ended with no match."""
         ahead = self._ahead
         rest = ahead.between(0, ahead.length)
         ahead.source.move_to(ahead.place_at(ahead.length))
@@ -140,16 +155,22 @@ class ThroughMatch:
 
 
 class ThroughShownMatch(ThroughMatch):
-    """The same, but a pattern may also match the text without its escape sequences."""
+    """Like ``ThroughMatch``, but a pattern may also match the text as a terminal shows it.
+
+    That is the text without its escape sequences, such as colour codes.
+    """
 
     def _earliest(self, text: str, start: int) -> _Match | None:
         as_written = super()._earliest(text, start)
         if "\x1b" not in text:
             return as_written
-        self._look_back = max(self._look_back, LOOK_BACK)  # A literal can now be much longer.
+        # With escape sequences inside it, the match of a literal can be far longer than the
+        # literal.
+        self._look_back = max(self._look_back, LOOK_BACK)
         shown = ShownText(text)
         found = super()._earliest(shown.text, shown.index_of(start))
         if found is not None:
+            # Convert the match's indexes back to those of the text that has the escape sequences.
             first = shown.written_at(found.start)
             end = shown.written_at(found.end - 1) + 1 if found.end > found.start else first
             found = found._replace(start=first, end=end)
@@ -157,7 +178,7 @@ class ThroughShownMatch(ThroughMatch):
 
 
 class _Bytes:
-    """What the frames of bytes share."""
+    """The base of the frames that return bytes, and so need no decoding."""
 
     def __init__(self, source: Subscription) -> None:
         self.is_too_long = False
@@ -175,13 +196,14 @@ class _Bytes:
         return self._source.place is self._origin
 
     def _ends_at(self, end: int) -> int:
+        """Record where the frame ends, and return the order of the chunk that has its last byte."""
         self._end = end
         last = self._source.buffer.read(end - 1, 1)
         return 0 if last is None else last.order
 
 
 class OfSize(_Bytes):
-    """So many bytes."""
+    """A frame of exactly ``size`` bytes."""
 
     def __init__(self, source: Subscription, size: int) -> None:
         super().__init__(source)
@@ -198,7 +220,7 @@ class OfSize(_Bytes):
 
 
 class ThroughSeparator(_Bytes):
-    """The bytes through the first separator."""
+    """A frame that ends with the first occurrence of a separator, and includes it."""
 
     def __init__(self, source: Subscription, separator: bytes) -> None:
         super().__init__(source)
@@ -210,6 +232,7 @@ class ThroughSeparator(_Bytes):
         source, step = self._source, FIRST_STEP
         arrived = min(source.buffer.end, self._stop)
         while self._searched < arrived:
+            # Go back a little, since the separator may have begun in what we have already searched.
             start = max(self._searched - len(self._separator) + 1, self._start)
             end = min(self._searched + step, arrived)
             if (index := source.buffer.between(start, end).find(self._separator)) >= 0:

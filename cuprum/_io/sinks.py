@@ -1,4 +1,10 @@
-"""Writes output to the caller's objects, losing nothing to one that is slow or non-blocking."""
+"""Writes output to the user's files and objects, and calls ``on_line``.
+
+A *writer* is what the user gave us: a file, a descriptor, or any object with ``write``. A ``Sink``
+wraps one writer, and holds the chunk that the writer has yet to take. ``put`` gives the sink a
+chunk, and ``push`` writes as much of it as the writer has room for. So a writer that is slow or
+non-blocking loses nothing, and a full pipe does not block the thread that runs the callbacks.
+"""
 
 import codecs
 import io
@@ -24,27 +30,33 @@ from cuprum._options.destinations import descriptor_behind, identity_of
 from cuprum._options.settings import Settings
 from cuprum._options.values import Line
 
-_LONGEST_LABELLED_LINE = 1 << 20  # A longer one is echoed in parts, each a line of its own.
-_LONGEST_SHARED_LINE = 64 << 20  # A longer one is passed on in parts.
+# A line that ``echo`` labels is held back until it is whole, or this long. A longer line is echoed
+# in parts, each with the label and a line ending of its own.
+_LONGEST_LABELLED_LINE = 1 << 20
+# The same limit for a log that the runs of a batch share. A longer line is passed on in parts.
+_LONGEST_SHARED_LINE = 64 << 20
 
 
 class Sink:
-    """One of the user's writable objects, as the callback thread writes to it.
+    """One of the user's writers, with the output that it has yet to take.
 
-    Several pipes of a run may lead to one sink. They are told apart by a number, the ``source``.
+    Only the thread that runs the callbacks uses it. Several pipes of a run may lead to one sink.
+    They are told apart by a number, the ``source``, since each needs its own decoder.
     """
 
     def __init__(
         self, writer: Any, settings: Settings, name: str, text: bool = False, prefix: str = ""
     ) -> None:
-        """``name`` is what an error calls it, unless it is an open file with a path of its own.
+        """``name`` is what error messages call a file that has no path of its own.
 
-        With a ``prefix``, it writes only whole lines, and puts that before each.
+        ``text`` says that the writer takes text, whatever it looks like. With a ``prefix``, the
+        sink writes only whole lines, and puts the prefix before each.
         """
         is_file = isinstance(writer, int | io.IOBase) and descriptor_behind(writer) is not None
         path = getattr(writer, "name", None) if is_file else None
         self._name = (path if isinstance(path, str) else name) if is_file else None
-        """None if it is the user's own code, whose exceptions we pass on as they are."""
+        """The name for error messages. It is None if the writer is the user's own code and not a
+        real file. We then pass its exceptions on unchanged."""
         self._descriptor = writer_for(writer)
         if isinstance(writer, int):
             writer = io.FileIO(writer, "w", closefd=False)
@@ -67,7 +79,10 @@ class Sink:
         self._unflushed = False
 
     def put(self, source: int, data: bytes, is_last: bool) -> None:
-        """Only after ``push`` has returned True."""
+        """Give the sink its next chunk.
+
+        The sink holds only one chunk, so ``push`` must have returned True since the last call.
+        """
         if self._decoders is None:
             self._queue(data)
             return
@@ -88,7 +103,7 @@ class Sink:
             self._descriptor.unwritten = data
 
     def push(self) -> bool:
-        """False if the writer is full, and has to be tried again."""
+        """Write what the sink holds. Return False if the writer is full, and has to be retried."""
         try:
             if self._descriptor is not None:
                 return self._descriptor.push()
@@ -115,6 +130,9 @@ class Sink:
             self._descriptor.close()
 
     def _write_some(self) -> bool:
+        """Call the writer's ``write`` once. Return False if the writer is full."""
+        # We forget the data before we write it, so that it is not written twice if ``write``
+        # raises.
         data, self._unwritten = self._unwritten, b""
         try:
             taken = refuse_coroutine("a sink", self._writer.write(data))
@@ -128,17 +146,21 @@ class Sink:
 
 
 class SharedOutput:
-    """What the runs of one batch know of each other's writes. They all write from one thread."""
+    """What the runs of one batch know of each other's writes.
+
+    It needs no lock, since the batch calls the sinks of all its runs from one thread.
+    """
 
     def __init__(self) -> None:
         self.open_lines: dict[object, object] = {}
-        """Each log whose last line lacks its ending, with the pipe that wrote that line."""
+        """Maps each destination whose last line has no ending yet to the sink and pipe that wrote
+        that line."""
         self.copying_spool: object | None = None
-        """The run that is copying its spooled data out. The others wait until it has finished."""
+        """The spool that is being copied out, if any. Other runs wait until that has finished."""
 
 
 class SharedSink(Sink):
-    """A log that other runs of a batch may write to as well, so it is given whole lines."""
+    """A sink whose writer other runs of a batch may use too. It writes only whole lines."""
 
     def __init__(
         self, writer: Any, settings: Settings, name: str, shared: SharedOutput, text: bool = False
@@ -147,7 +169,8 @@ class SharedSink(Sink):
         self._open_lines = shared.open_lines
         self._destination = identity_of(writer)
         self._identity = object()
-        # The second of two has no byte-order mark.
+        # We need a newline in this encoding, but UTF-16 would put a byte-order mark before it. So
+        # we encode two newlines, and keep the second.
         self._newline = "\n\n".encode(settings.encoding)[len("\n".encode(settings.encoding)) :]
         self._pipes: dict[int, WholeLines[bytes]] = defaultdict(
             lambda: WholeLines(self._newline, _LONGEST_SHARED_LINE)
@@ -163,18 +186,19 @@ class SharedSink(Sink):
             if not data.endswith(self._newline):
                 self._open_lines[self._destination] = me
         super().put(source, data, is_last)
-        self.push()  # At once, so that the order of the writes is the one that we have noted.
+        # We write at once, so that the writes happen in the order that ``_open_lines`` assumes.
+        self.push()
 
 
 class LineTooLong(Exception):
-    """A line for ``on_line`` passed ``max_output``."""
+    """A line for ``on_line`` has exceeded ``max_output``."""
 
 
 class LineCallback:
     """Calls ``on_line`` for the lines of one pipe.
 
-    It has a buffer of its own, because secrets are masked before the output is split. One that is
-    wrapped over two lines could not be recognised afterwards.
+    It has a buffer of its own, which holds the masked output. Secrets have to be masked before the
+    output is split, since a secret that spans two lines could not be recognised afterwards.
     """
 
     def __init__(self, settings: Settings, stream: Any, label: str | None) -> None:
@@ -202,29 +226,39 @@ class LineCallback:
 
 
 def refuse_coroutine(what: str, returned: Any) -> Any:
-    """A lambda around an async function looks like any other, and would do nothing."""
+    """Raise if a callback has returned a coroutine. Otherwise return what it returned.
+
+    A lambda that calls an async function passes for an ordinary function when the options are
+    checked. Nobody would await its coroutine, so it would silently do nothing.
+    """
     if iscoroutine(returned):
         returned.close()
         raise TypeError(f"{what} returned a coroutine, but it is called and not awaited")
     return returned
 
 
-# Writes to a pipe, a socket or a terminal without ever waiting for whoever reads it.
-#
-# The usual way, ``O_NONBLOCK``, is closed to us. That flag belongs to every process that shares the
-# descriptor, and the user's shell and our own ``print`` would start to fail. So we ask whether
-# there is room, and then write no more than is sure to fit.
-
 _SURE_TO_FIT = getattr(select, "PIPE_BUF", 512)
-# A reader that has just made room will usually make more at once, and is worth this many seconds.
+"""A pipe that reports room takes this many bytes without blocking, and in one piece."""
+# A reader that has just made room will usually make more at once, so after a successful write we
+# wait this many seconds for room before we give up.
 _WAIT_FOR_A_BUSY_READER = 0.001
 
 _unfinished: "dict[tuple[int, int, int], DescriptorWriter]" = {}
-"""By thread, device and inode: the writer that found its pipe full part of the way through."""
+"""The writer that found its pipe full, and has more to write, keyed by thread, device and inode.
+
+All threads share this without a lock. Each looks up and adds only keys that have its own thread id,
+and ``close`` goes through a copy, since another thread may add a key meanwhile."""
 
 
 class DescriptorWriter:
-    """One sink's way to a descriptor. For the thread that runs the callbacks."""
+    """Writes one sink's output to a pipe, socket or terminal, without waiting for its reader.
+
+    We cannot use ``O_NONBLOCK`` for this. That flag is shared by every process that has the
+    descriptor, so the user's shell and this program's own ``print`` would start to fail. Instead we
+    ask whether there is room, and then write no more than is sure to fit.
+
+    Only the thread that runs the callbacks uses it.
+    """
 
     def __init__(self, descriptor: int, status: os.stat_result, owner: Any) -> None:
         """``owner`` is the Python file, if any, whose buffered text has to go out before ours."""
@@ -236,7 +270,7 @@ class DescriptorWriter:
         self._terminal = _reopen_terminal(descriptor)
 
     def push(self) -> bool:
-        """Write what there is room for. True once nothing is left."""
+        """Write what there is room for, and return True if nothing is left."""
         if not self.unwritten:
             return True
         # Another run on this thread may have stopped in the middle of a line. We finish its write
@@ -252,6 +286,7 @@ class DescriptorWriter:
                 del _unfinished[key]
 
     def write_unwritten(self) -> bool:
+        """Like ``push``, but without first finishing the write of another run."""
         wait = 0.0
         with suppress(BlockingIOError):  # The descriptor may be a non-blocking one after all.
             while self._position < len(self.unwritten) and is_writable(self._descriptor, wait):
@@ -266,7 +301,10 @@ class DescriptorWriter:
         return True
 
     def _write_a_piece(self) -> None:
-        """A pipe takes a piece whole, so ending it with a line keeps other processes out of one."""
+        """Write as much as is sure to fit, and stop at the end of a line if there is one.
+
+        A pipe takes such a piece atomically, so another process's output cannot land inside a line.
+        """
         start, limit = self._position, self._position + _SURE_TO_FIT
         end = (
             limit if limit >= len(self.unwritten) else self.unwritten.rfind(b"\n", start, limit) + 1
@@ -284,8 +322,14 @@ class DescriptorWriter:
 
 
 def writer_for(destination: Any) -> DescriptorWriter | None:
-    """None if writing to it never waits for a reader, or if it is more than a plain descriptor."""
-    if sys.platform == "win32":  # It cannot tell whether a pipe has room.
+    """Return a ``DescriptorWriter`` if the destination is a pipe, a socket or a terminal.
+
+    Return None for anything else, since a regular file never waits for a reader. Return None also
+    for an object that is more than a plain file, such as a ``GzipFile``, whose own ``write`` has to
+    be called.
+    """
+    # Windows cannot tell us whether a pipe has room.
+    if sys.platform == "win32":
         return None
     if isinstance(destination, int):
         descriptor, owner = destination, None
@@ -302,11 +346,15 @@ def writer_for(destination: Any) -> DescriptorWriter | None:
 
 
 def _reopen_terminal(descriptor: int) -> native.OwnedFile | None:
-    """A terminal says that it has room even for one byte. But it has a name, so we can open it
-    again and make our own copy non-blocking."""
+    """If the descriptor is a terminal, open that terminal again as a non-blocking file.
+
+    A terminal reports room even if it has room for only one byte, so a write could still block. But
+    a terminal has a name, so we can open it anew, and set ``O_NONBLOCK`` without affecting anyone
+    else. Return None if it is no terminal, or cannot be opened.
+    """
     if sys.platform != "win32":
         with suppress_system_errors():
-            # The name of a pseudo-terminal's master would open a new one.
+            # Opening the name of a pseudo-terminal's master would create a new pseudo-terminal.
             if "ptmx" not in (name := os.ttyname(descriptor)):
                 flags = os.O_WRONLY | os.O_NOCTTY | os.O_NONBLOCK
                 return native.owned(os.open(name, flags), "w")

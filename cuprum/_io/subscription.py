@@ -1,8 +1,18 @@
-"""One subscriber's read position in a pipe's buffer, and the text that lies ahead of it.
+"""One reader's position in the output of a pipe, and the text that lies ahead of that position.
+
+The supervisor appends what it reads from a pipe to a ``Buffer``. Whoever wants that output opens a
+``Subscription``, which is a read position in the buffer. To *consume* output is to move the
+position past it. Each chunk in a buffer has an *order*, a number that counts the supervisor's reads
+of all the run's pipes, so that stdout and stderr can be merged in the order in which they came.
 
 The position counts bytes, and is all that one read leaves for the next. A read of text decodes
 ahead without moving it, and in the end converts what it took back into bytes. So lines, ``expect``
-and reads of bytes can follow each other in any order, and one that times out has taken nothing.
+and reads of bytes can follow each other in any order, and a read that times out has taken nothing.
+
+A reader and the supervisor share no lock. Only the supervisor changes the buffer's contents, and
+only the caller's side changes the subscription's ``Cursor``, from which the supervisor learns what
+it has to keep and whether to pause the child. The two places where the order of the steps matters
+are ``Subscription.report_progress`` and ``TextAhead.next_order``.
 """
 
 import sys
@@ -16,41 +26,49 @@ from cuprum._host.threads import Callback
 from cuprum._options.settings import Settings
 
 FIRST_STEP, LONGEST_STEP = 256, 32 << 10
-"""A read looks at little at first, in case it wants little, and then at twice as much each time."""
+"""How many bytes a read examines at a time. It starts with few, in case it needs only a few, and
+doubles the number at each step."""
 
 
 class Place(NamedTuple):
-    """A point in a stream."""
+    """A position in a stream, with what is needed to decode text from there."""
 
     byte: int
     decoder_flags: int | None = None
-    """What an encoding such as UTF-16 has learnt before here. None until text has been read."""
+    """What the decoder has learnt from earlier bytes, such as the byte order of UTF-16. It is None
+    until text has been read."""
 
 
 class Subscription:
-    """For the caller's side, one reader at a time."""
+    """A read position in one pipe's buffer. Only one thread or task may read it at a time."""
 
     def __init__(self, buffer: Buffer, settings: Settings, notify: Callback) -> None:
-        """``notify`` tells the supervisor that it may be able to read more."""
+        """``notify`` wakes the supervisor, so that it can go back to a pipe that it has paused."""
         self.buffer = buffer
         self.cursor = Cursor(0)
+        """The part of our state that the supervisor looks at."""
         self.settings = settings
         self.longest_read = sys.maxsize if settings.max_output is None else settings.max_output
+        """The most that a single read, or a single line, may hold."""
         self.place = Place(0)
-        """A new object after each move, so whoever has looked ahead can tell that it is stale."""
+        """The read position. Each move replaces the object, so code that has looked ahead can test
+        with ``is`` whether the position has moved since."""
         self._notify = notify
 
     def open(self) -> None:
+        """Have the supervisor keep output for this subscription until it is closed."""
+        # The supervisor may be going through this list now. That is safe, since it takes a copy.
         self.buffer.cursors.append(self.cursor)
 
     def close(self) -> None:
+        """Stop keeping output for this subscription, and stop making the child wait for it."""
         if self.cursor in self.buffer.cursors:
             self.buffer.cursors.remove(self.cursor)
         self.cursor.readers.clear()
         self.report_progress()
 
     def copy_at(self, place: Place) -> "Subscription":
-        """A second one, to look ahead with. It is not yet open."""
+        """Return an independent subscription to the same buffer. It has not been opened."""
         other = Subscription(self.buffer, self.settings, self._notify)
         other.move_to(place)
         return other
@@ -61,20 +79,36 @@ class Subscription:
         return max(self.buffer.start - self.place.byte, 0)
 
     def move_to(self, place: Place) -> None:
+        """Consume everything before ``place``, which lets the supervisor discard it."""
         self.place = place
         self.cursor.needed = place.byte
         self.note_seen(place.byte)
 
     def skip_to(self, byte: int) -> None:
+        """Consume everything before that byte, without decoding it."""
         self.move_to(Place(byte, self.place.decoder_flags))
 
     def note_seen(self, byte: int) -> None:
-        """A read has looked this far and may want more, so the child is not held for these."""
+        """Record that a read has examined the output up to this byte, and may need more.
+
+        The supervisor pauses the child when too much output is waiting, and counts only what lies
+        after this byte. Otherwise a read of a very long line would wait for the child while the
+        child waited for the read.
+        """
         self.cursor.seen = max(self.cursor.seen, byte)
         self.report_progress()
 
     def report_progress(self) -> None:
-        """Waking the supervisor costs more than a read, so a reader first gets half way along."""
+        """Wake the supervisor if it has paused this pipe, and we no longer need it paused.
+
+        Waking the supervisor costs more than a read does. So an active reader first works through
+        half of the output that is allowed to wait for it.
+        """
+        # This races with the supervisor, which may be about to pause the pipe
+        # (``Outputs._review``). Our callers change the cursor first, and we read ``held``
+        # afterwards. The supervisor sets ``held`` first, and then reads the cursors again. So
+        # either we see ``held`` and wake it, or it sees our progress. In the other order both could
+        # miss, and the pipe would stay paused for a reader that has caught up.
         buffer, cursor = self.buffer, self.cursor
         if buffer.held and (
             not cursor.readers or buffer.end - cursor.seen <= cursor.read_ahead // 2
@@ -85,7 +119,10 @@ class Subscription:
 def next_chunk(
     sources: Sequence[Subscription], size: int = sys.maxsize
 ) -> tuple[int, bytes] | None:
-    """Take the oldest bytes that wait in any of them. The number says in which."""
+    """Consume the oldest unread chunk of any of the sources, or up to ``size`` bytes of it.
+
+    Return the index of its source and its bytes, or None if there is nothing to read.
+    """
     chunks = [source.buffer.read(source.place.byte, size) for source in sources]
     heads = [(chunk.order, number, chunk) for number, chunk in enumerate(chunks) if chunk]
     if not heads:
@@ -96,7 +133,7 @@ def next_chunk(
 
 
 def take_bytes(sources: Sequence[Subscription], size: int) -> bytes:
-    """Take up to so many of the bytes that wait in them, in the order that they came."""
+    """Consume up to ``size`` unread bytes of the sources, in the order in which they arrived."""
     if len(sources) == 1:
         (source,) = sources
         data = source.buffer.between(source.place.byte, source.place.byte + size)
@@ -110,7 +147,7 @@ def take_bytes(sources: Sequence[Subscription], size: int) -> bytes:
 
 
 class _Piece(NamedTuple):
-    """Some decoded text, with where it ends and all that is needed to decode on from there."""
+    """The text that one step of decoding gave, with all that is needed to decode on from there."""
 
     text: str
     end_character: int
@@ -126,7 +163,9 @@ _end_character = attrgetter("end_character")
 class TextAhead:
     """The text after a subscription's position, as far as it has been decoded.
 
-    Its indexes count characters from that position, so it is of no use once that has moved.
+    Decoding consumes nothing. To consume the text up to an index, a reader passes ``place_at`` of
+    that index to ``Subscription.move_to``. Indexes count characters from the position at which this
+    object was made, so the object is of no use once the subscription has moved.
     """
 
     def __init__(self, source: Subscription) -> None:
@@ -134,10 +173,13 @@ class TextAhead:
         self._origin = byte, flags = source.place
         self._decoder = source.settings.decoder()
         state = self._decoder.getstate() if flags is None else (b"", flags)
+        # The first piece is empty, so that each real piece has one before it to say where it
+        # starts.
         self._pieces = [_Piece("", 0, byte, state)]
 
     @property
     def is_current(self) -> bool:
+        """Whether the subscription is still at the position where this text starts."""
         return self.source.place is self._origin
 
     @property
@@ -150,13 +192,19 @@ class TextAhead:
 
     @property
     def is_complete(self) -> bool:
-        """Whether it reaches to the end of the stream."""
+        """Whether the stream has ended, and all of it has been decoded."""
         return self._pieces[-1].is_last
 
     def next_order(self) -> int | None:
-        """When the bytes that ``extend`` would decode arrived. None if it has nothing to do."""
+        """The order of the chunk that ``extend`` would decode next, or None if it has no work.
+
+        At the end of the stream it has one more job, which is to flush the decoder.
+        """
         buffer, last = self.source.buffer, self._pieces[-1]
-        is_closed = buffer.closed  # We read this first, since the last bytes come before it is set.
+        # This races with the supervisor, which appends the last bytes and then sets ``closed``. So
+        # we read ``closed`` first: if it is set, the buffer is already complete. In the other
+        # order, we could find no bytes, then see ``closed``, and miss what had come in between.
+        is_closed = buffer.closed
         if (chunk := buffer.read(last.end_byte, 1)) is not None:
             return chunk.order
         return (
@@ -164,14 +212,18 @@ class TextAhead:
         )
 
     def extend(self, size: int) -> str:
-        """Decode up to so many more bytes. The text may be empty, as after half a character."""
+        """Decode up to ``size`` more bytes, and return the new text.
+
+        The text may be empty even though bytes were decoded, if they are only part of a character.
+        """
         if (order := self.next_order()) is None:
             return ""
         last = self._pieces[-1]
         if (chunk := self.source.buffer.read(last.end_byte, size)) is None and self.source.missed:
             return ""
         data = b"" if chunk is None else chunk.data
-        # Any cut will do. One after a newline lets a batch of lines be consumed with no search.
+        # We may end a piece anywhere, and prefer to end it after a newline. A batch of lines then
+        # ends where a piece does, and ``place_at`` can convert its end to bytes without a search.
         data = data[: data.rfind(b"\n") + 1 or None]
         self._decoder.setstate(last.decoder_state)
         text = self._decoder.decode(data, final=not data)
@@ -181,28 +233,36 @@ class TextAhead:
         return text
 
     def between(self, start: int, end: int) -> str:
+        """The decoded text between two character indexes."""
         pieces = self._pieces[self._piece_ending(start + 1) : self._piece_ending(end) + 1]
         offset = pieces[0].end_character - len(pieces[0].text) if pieces else 0
         return "".join([piece.text for piece in pieces])[start - offset : end - offset]
 
     def order_before(self, end: int) -> int:
-        """When the character before that index arrived."""
+        """The order of the chunk that brought the character just before the index ``end``."""
         return self._pieces[self._piece_ending(end)].order
 
     def place_at(self, index: int) -> Place:
+        """Convert a character index to a position in the stream of bytes."""
         if index == 0:
             return self._origin
         number = self._piece_ending(index)
         before, piece = self._pieces[number - 1 : number + 1]
+        # A piece's own end will do, unless the decoder was then holding the start of a character.
         if piece.is_last or (index == piece.end_character and not piece.decoder_state[0]):
             return Place(piece.end_byte, piece.decoder_state[1])
         return self._search(before, piece, index - before.end_character)
 
     def _piece_ending(self, end: int) -> int:
+        """The index of the first piece that reaches as far as the character index ``end``."""
         return bisect_left(self._pieces, end, key=_end_character)
 
     def _search(self, before: _Piece, piece: _Piece, characters: int) -> Place:
-        """Find the fewest bytes of a piece that decode to so many characters."""
+        """Find the position that lies so many ``characters`` into a piece.
+
+        A decoder does not say which bytes gave which character. So we do a binary search for the
+        fewest bytes that decode to that many characters.
+        """
         data = self.source.buffer.between(before.end_byte, piece.end_byte)
         decoder = self.source.settings.decoder()
 
@@ -212,7 +272,8 @@ class TextAhead:
 
         size = bisect_left(range(len(data)), characters, key=decoded)
         if overshot := decoded(size) > characters:
-            # A bad sequence is only found out by the byte after it, which is not consumed.
+            # A decoder may learn that a sequence is invalid only from the byte after it, and then
+            # gives the characters for both at once. That byte belongs to the next read.
             decoded(size := size - 1)
         pending, flags = decoder.getstate()
         return Place(before.end_byte + size - (0 if overshot else len(pending)), flags)

@@ -1,4 +1,8 @@
-"""Gives a transform's function its lines, and encodes what it yields. For the stage's thread."""
+"""Adapts the function of a ``Transform``, a pipeline stage written in Python, to streams of bytes.
+
+We decode the stage's input into lines for the function, and encode what the function yields. This
+code runs on the stage's own thread.
+"""
 
 import codecs
 import io
@@ -15,6 +19,7 @@ from cuprum._results.text import new_decoder
 def apply(
     stage: Transform, settings: Settings, chunks: Iterator[bytes]
 ) -> Generator[bytes, None, None]:
+    """Call the stage's function on its input, ``chunks``, and yield its output as bytes."""
     # Unless the caller says otherwise, bytes that are not text pass through a filter unharmed.
     encoding, errors = settings.encoding, str(settings.given.get("errors", "surrogateescape"))
     texts = _decoded(chunks, new_decoder(encoding, errors))
@@ -41,7 +46,10 @@ def _decoded(chunks: Iterator[bytes], decoder: codecs.IncrementalDecoder) -> Ite
 
 
 def _lines(texts: Iterator[str], stage: Transform, settings: Settings) -> Iterator[Iterator[str]]:
-    """In batches, so that no Python code runs between one line and the next."""
+    """Split the texts into lines, which keep their endings.
+
+    The lines come in batches, so that no Python code runs between one line and the next.
+    """
     whole_lines, limit = WholeLines("\n"), settings.max_output
     for text in texts:
         yield io.StringIO(whole_lines.take(text, is_last=False), newline="\n")

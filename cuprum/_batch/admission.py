@@ -1,4 +1,9 @@
-"""Whether a batch can take one more run: it must share no file unsafely, and needs descriptors."""
+"""The two checks that a run has to pass before a batch starts it.
+
+``Sharing`` refuses a run that would lose or mix data by using the same file or stdin as another run
+of the batch. ``DescriptorCounter`` tells whether this program has enough free file descriptors to
+start a run now.
+"""
 
 import os
 import stat
@@ -15,19 +20,20 @@ from cuprum._options.destinations import (
 from cuprum._run.planning import PlannedRun
 from cuprum._run.retrying import rewinds_for
 
-# Refuses what the runs of a batch cannot share without losing or mixing their data.
-
 
 class Sharing:
-    """The files and sinks that a batch's runs have named so far. For the batch's caller."""
+    """The output files and the stdin that a batch's runs have named so far.
+
+    Only the thread or task that called ``run_many`` uses it.
+    """
 
     def __init__(self) -> None:
         self._claims: dict[object, tuple[object, bool]] = {}
-        """Maps the identity of each place to the place, and to whether a run needs it alone.
-        Holding the object stops Python from giving its ``id`` to another."""
+        """Maps the identity of each file or stdin to the object that named it, and to whether a run
+        needs to be its only user. We hold the object so that Python cannot reuse its ``id``."""
 
     def admit(self, planned: PlannedRun) -> None:
-        """Record the files and sinks of one more run, or raise if they clash with earlier ones."""
+        """Record the files and stdin of one more run, or raise if they clash with earlier ones."""
         settings, routes = planned.request.settings, planned.routes
         if settings.retry is not None:
             # We call this only so that it raises for what a retry could not rewind.
@@ -45,24 +51,34 @@ class Sharing:
                     self._claim(identity_of(each), each, is_overwritten(each), problem)
 
     def _claim(self, identity: object, place: object, needs_it_alone: bool, problem: str) -> None:
+        """Record that a run uses ``place``.
+
+        Raise ``ValueError(problem)`` if an earlier run uses it too, and either run needs it alone.
+        """
         if identity in self._claims and (needs_it_alone or self._claims[identity][1]):
             raise ValueError(problem)
         self._claims[identity] = place, needs_it_alone
 
 
 def _is_used_up_by_reading(source: Connection | FilePlan | None) -> bool:
+    """Whether what one run reads from this stdin would be lost to the next run.
+
+    Each run opens a path anew, so a path is used up only if it is a FIFO. An open descriptor has a
+    single read position, which all the runs would share.
+    """
     if isinstance(source, FilePlan):
         return is_fifo(source)
     status = status_behind(source) if source and source.route is Route.DESCRIPTOR else None
-    return status is not None and not stat.S_ISCHR(status.st_mode)  # A terminal, or /dev/null.
+    # A character device, such as a terminal or /dev/null, can be shared.
+    return status is not None and not stat.S_ISCHR(status.st_mode)
 
-
-# Whether the process has enough descriptors left for one more run.
 
 if sys.platform != "win32":
     import resource
 
-_KEPT_FREE = 24  # For the supervisor, its searches, and the host's own callbacks.
+# We leave this many descriptors for the supervisor, its searches, and the user's callbacks.
+_KEPT_FREE = 24
+# The most descriptors that a run may need to start: some for each stage, and some for the whole.
 _PER_STAGE, _PER_RUN = 5, 10
 
 
@@ -88,6 +104,7 @@ class DescriptorCounter:
 
 
 def _free_descriptors() -> int:
+    """How many more descriptors this process may open, or ``sys.maxsize`` if we cannot tell."""
     if sys.platform != "win32" and os.access("/dev/fd", os.R_OK):
         if (limit := resource.getrlimit(resource.RLIMIT_NOFILE)[0]) > 0:
             # The listing itself needs a descriptor, so it fails if none is free.

@@ -1,4 +1,7 @@
-"""A target with options of its own, and the jobs that it follows."""
+"""``Job``: a target of a batch that has its own options, and may have to wait for other jobs.
+
+A job *follows* the jobs in its ``after``, which means that it starts only once they have succeeded.
+"""
 
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
@@ -28,6 +31,7 @@ class Job:
         refuse_unknown("Job", options)
         if "check" in options:
             raise ValueError("check is for the whole batch; give a job's command ok_codes instead")
+        # The dataclass is frozen, so an ordinary assignment would raise.
         vars(self).update(_commands=commands_of(target), _options=options, _after=_jobs(after))
 
     def __repr__(self) -> str:
@@ -35,10 +39,12 @@ class Job:
 
 
 def contents_of(job: Job) -> tuple[tuple[Command, ...], Mapping[str, object]]:
+    """The commands and the options of a job, whose fields are private to hide them from users."""
     return job._commands, job._options
 
 
 def _jobs(after: object) -> tuple[Job, ...]:
+    """Check the argument ``after``, and return it as a tuple."""
     if isinstance(after, str) or not isinstance(after, Iterable):
         raise TypeError(f"after must be a list of jobs, such as [job], not {type(after).__name__}")
     jobs = tuple(after)
@@ -51,15 +57,20 @@ def _jobs(after: object) -> tuple[Job, ...]:
 
 
 class JobIndices:
-    """Where in one batch each job has come so far."""
+    """Translates the jobs in an ``after`` into their indices among the targets of one batch.
+
+    The same ``Job`` may be among the targets several times. A job that follows it then waits for
+    each of its earlier appearances.
+    """
 
     def __init__(self) -> None:
         self._count = 0
-        # A job that nobody holds can never be named, so a long batch need not keep it.
+        # The keys are weak so that a long batch does not keep every job in memory. A job that
+        # nobody else refers to can never turn up in a later ``after``.
         self._indices: WeakKeyDictionary[Job, list[int]] = WeakKeyDictionary()
 
     def add(self, target: Target | Job) -> set[int]:
-        """Note the next target, and return the indices of those that it follows."""
+        """Record the batch's next target, and return the indices of the targets that it follows."""
         index, after = self._count, set[int]()
         self._count += 1
         if isinstance(target, Job):

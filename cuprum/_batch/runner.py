@@ -1,9 +1,11 @@
 """``run_many``: runs many commands, a few at a time, and collects their results.
 
-A batch has no thread or task of its own. ``_Runner.steps`` is one generator of waits, which the
-blocking and the async entry point both drive. Each turn polls the runs that have news, and then
-starts one more if there is a place and there are enough free descriptors. Which one is decided in
-``_core/batch.py``, and when to stop in ``_core/batch.py``.
+A batch has no thread or task of its own. ``_Runner.steps`` is one generator of waits (see
+``_run/waiting.py``), which the blocking and the async entry point both drive. Each turn polls the
+runs that have news, and then starts one more if fewer than ``limit`` are running and enough
+descriptors are free. ``_core/batch.py`` decides which run is next, and when to start no more.
+
+A target is known by its *index*, which is its position among the targets.
 """
 
 import os
@@ -41,6 +43,7 @@ from cuprum._run.waiting import Steps, drive_to_the_end
 from cuprum._system.engines import current_engine
 
 _DESCRIPTOR_RETRY_INTERVAL = 50_000_000
+"""How many nanoseconds a run waits before it looks again for free descriptors."""
 
 
 async def run_many(
@@ -90,7 +93,11 @@ def run_many_sync(
 
 
 class _Runner:
-    """One batch, in the thread or task that called it, which also runs the callbacks."""
+    """One call of ``run_many``. It is a ``Waitable``, so an interruption stops all of its runs.
+
+    All its work, callbacks included, is done by the thread or task that made the call. Only
+    ``_notify`` is called from other threads.
+    """
 
     def __init__(
         self,
@@ -121,6 +128,7 @@ class _Runner:
             kind = ValueError if isinstance(stop_on_failure, str) else TypeError
             raise kind(f"stop_on_failure must be True, False or 'now', not {stop_on_failure!r}")
         self._tally = core.Tally(stop_on_failure, stop_at)
+        """Whether a failure or the clock has told the batch to stop."""
         if isinstance(targets, str | Command | Pipeline | Job) or not isinstance(targets, Iterable):
             raise TypeError(
                 f"targets must be an iterable of commands, not {type(targets).__name__}"
@@ -134,15 +142,18 @@ class _Runner:
         self._sharing = Sharing()
         self._targets = iter(targets)
         self._results: list[Result | None] = []
+        """One entry for each target that has been taken, which is None until its run has ended."""
         self._running: dict[int, Invocation] = {}
         self._unstarted: dict[int, PlannedRun] = {}
-        """Those that have been taken from the targets, and wait for others or for descriptors."""
+        """The runs that have been planned but not started. They wait for the jobs that they follow,
+        for a free place, or for descriptors."""
         self._has_more_targets = True
         self._indices = JobIndices()
         self._schedule = Schedule(self._limit)
         self._descriptors = DescriptorCounter()
         self._to_poll: deque[int] = deque()
-        """The indices of the runs that have news. The supervisor's thread appends to it too."""
+        """The indices of the runs that have news. Other threads append to it too: see
+        ``_notify``."""
         self._first_error: str | None = None
         self._bar = _progress_bar(targets) if flag("progress", progress) else None
 
@@ -154,6 +165,10 @@ class _Runner:
                 self._bar.close()
 
     def checked_batch(self) -> Batch:
+        """Build the ``Batch``, and raise for a failure if ``check`` is set.
+
+        Every target that never started gets a ``SKIPPED`` result, so this exhausts the iterable.
+        """
         now = self.engine.now()
         for index, planned in self._unstarted.items():
             self._results[index] = skipped(planned, now)
@@ -164,6 +179,7 @@ class _Runner:
         return batch
 
     def _plan(self, target: Target | Job) -> PlannedRun:
+        """Plan the run of one target. A job's own options override those of the batch."""
         request = RunRequest((), self._settings, self._budget, shared_output=self._shared_output)
         if not isinstance(target, Job):
             return plan_run(request._replace(commands=commands_of(target), routes=self._routes))
@@ -184,8 +200,11 @@ class _Runner:
                 return
 
     def _advance(self) -> int | None:
-        """Take one target or start one run. Return when to call again, or None if a run has to end
-        first. Spawning blocks the event loop, so other tasks get a turn after each."""
+        """Take at most one more target, and start at most one run.
+
+        Return the time at which to call again, or None if nothing can start until a run has ended.
+        Spawning blocks the event loop, so we start only one run, and then let other tasks go first.
+        """
         if core.is_stopped(self._tally) or not self._schedule.has_room:
             return None
         if self._schedule.next_to_start() is None:
@@ -203,7 +222,7 @@ class _Runner:
         return self.engine.now()
 
     def _take_target(self) -> bool:
-        """Whether there was one."""
+        """Plan the next target and add it to the schedule. Return False if there are no more."""
         if not self._has_more_targets:
             return False
         try:
@@ -223,11 +242,14 @@ class _Runner:
         planned = self._unstarted.pop(index)
         call = new_call(planned, on_event_loop=self._on_event_loop, can_start=self._can_start)
         self._running[index] = call
+        # We listen before the run begins, so that none of its news is missed. We also poll it once
+        # unasked, since a run may have work for us, such as its input, without announcing it.
         call.listeners.append(partial(self._notify, index))
         call.begin()
         self._to_poll.append(index)
 
     def _skip(self, indices: list[int]) -> None:
+        """Record that these runs will never start, since a job that they follow did not succeed."""
         for index in indices:
             self._results[index] = skipped(self._unstarted.pop(index), self.engine.now())
             if self._bar is not None:
@@ -245,15 +267,26 @@ class _Runner:
         return not any(call.holds_descriptors for call in self._running.values())
 
     def _notify(self, index: int) -> None:
+        """Note that a run has news, and wake the batch. The supervisor's thread calls this.
+
+        It races with ``_collect``, and takes no lock, since appending to a deque is atomic. The
+        index is appended before the batch is woken. In the other order, the batch could wake, find
+        nothing, and go back to sleep with the news unread.
+        """
         self._to_poll.append(index)
+        # We go through a copy, since the batch's own thread may be adding or removing its listener.
         for listener in tuple(self.listeners):
             listener()
 
     def _collect(self) -> int | None:
         """Poll the runs that have news, and return the earliest time at which one is due again."""
         earliest = None
+        # Other threads append while we pop, but only we pop, so the deque holds at least as many as
+        # we count. We take just those, or a busy run could keep us here, and drop the duplicates.
+        # An index is removed before its run is polled, so news during the poll queues it again.
         for index in dict.fromkeys(self._to_poll.popleft() for _ in range(len(self._to_poll))):
             if (call := self._running.get(index)) is None:
+                # The run has already been reported, and this was a late notification.
                 continue
             poll_at = call.poll()
             if call.result is not None:
@@ -264,6 +297,7 @@ class _Runner:
         return earliest
 
     def _finished(self, index: int, call: Invocation, result: Result) -> None:
+        """Record the result of a run, and act on it: stop or skip other runs, and report it."""
         self._results[index] = result
         was_stopping = core.stops_runs(self._tally)
         fired = None if call.view is None else call.view.state.fired
@@ -274,6 +308,8 @@ class _Runner:
                     other.stop()
         self._skip(self._schedule.end(index, result.outcome))
         if (error := call.error()) is not None:
+            # A run's own failure goes into the batch's results. Anything else, such as an exception
+            # from a callback or a signal to this program, ends the whole batch.
             is_ordinary = isinstance(error, CuprumError) and error.result is result
             if not is_ordinary or isinstance(error, Interrupted):
                 raise error
@@ -283,6 +319,7 @@ class _Runner:
         self._report(index)
 
     def _report(self, index: int) -> None:
+        """Remove a run that has ended from ``_running``, and pass its result to ``on_result``."""
         result = self._running.pop(index).result
         if self._on_result is not None and result is not None:
             self._on_result(index, result)

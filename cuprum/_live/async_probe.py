@@ -1,4 +1,8 @@
-"""Awaits a probe of ``ready``. It needs anyio, so the first async call imports it."""
+"""Tries the ``probe`` of the async ``Process.ready``, and awaits it if need be.
+
+This module needs anyio, which blocking programs should not have to load. So it is imported only by
+the first async call of ``ready``.
+"""
 
 from contextlib import suppress
 from inspect import isawaitable
@@ -9,18 +13,22 @@ from cuprum._run.awaiting import move_on_after
 
 
 async def passes_probe(readiness: Readiness) -> bool:
-    """A probe that hangs is cancelled at the deadline, or when the run ends."""
+    """Try the probe once. If it hangs, it is cancelled at the deadline, or when the run ends."""
     if not isawaitable(answer := readiness.try_probe()):
         return bool(answer)
     run, deadline, schedule = readiness.run, readiness.deadline, event_loops.scheduler()
 
     def cancel_if_over() -> None:
+        """The supervisor's thread calls this, so it has to ask the event loop to do the cancel."""
         if run.is_done:
             with suppress(RuntimeError):  # The loop has closed, so nobody is waiting.
                 schedule(scope.cancel)
 
     with move_on_after(None if deadline is None else (deadline - run.engine.now()) / 1e9) as scope:
         try:
+            # This races with the supervisor, which marks the run as done and then calls the
+            # listeners. We listen first and then check, so at least one of us sees the other. In
+            # the other order, the run could end in between, and the probe would go on.
             run.listeners.append(cancel_if_over)
             cancel_if_over()
             return bool(await answer)

@@ -1,4 +1,7 @@
-"""The errors of a wait on a live process that did not get what it wanted."""
+"""Builds the errors for a wait on a live process that did not get what it was waiting for.
+
+Such a wait may time out, find that the process has ended, or meet a line that is too long.
+"""
 
 import re
 from typing import NoReturn
@@ -13,6 +16,7 @@ from cuprum._run.waiting import Steps
 
 
 def end_for_a_long_line(run: Run) -> Steps[NoReturn]:
+    """Stop the run because a line has exceeded ``max_output``, wait for its end, and raise."""
     run.stop_requests.tell(requests.for_too_much_output(run.engine.now()))
     result = yield from run.until_result()
     assert result is not None
@@ -21,7 +25,10 @@ def end_for_a_long_line(run: Run) -> Steps[NoReturn]:
 
 
 def raise_ended(run: Run, before: str) -> NoReturn:
-    """The run's own error comes first, if it has one."""
+    """Raise for a run that ended too soon. ``before`` is what it never did, such as "replied".
+
+    If the run has an error of its own, that error is raised instead.
+    """
     result = run.checked_result()
     what = f"{ending(result.returncode)} before it {before}"
     raise errors.OutputEnded(message(run.view, what, result), result=result)
@@ -30,6 +37,7 @@ def raise_ended(run: Run, before: str) -> NoReturn:
 def timed_out(
     run: Run, what: str, timeout: int | None, *, quote_stdout: bool = False
 ) -> errors.WaitTimedOut:
+    """The error for a wait that timed out. ``what`` is a phrase such as "did not reply"."""
     what = f"{what} within {seconds(timeout or 0)}, and is still running"
     return errors.WaitTimedOut(
         message(run.view, what) + (quoted_stdout(run) if quote_stdout else "")
@@ -37,12 +45,15 @@ def timed_out(
 
 
 def quoted_stdout(run: Run) -> str:
-    """Its last lines, unless stderr goes there too: a message then quotes them anyway."""
+    """The last lines of stdout, to add to an error message.
+
+    A message always quotes stderr. So if the two streams are merged, there is nothing to add.
+    """
     return "" if run.plan.is_merged else quoted_output(run.view, None, "stdout")
 
 
 def shown(run: Run, pattern: str | bytes | re.Pattern[str]) -> str:
-    """What the caller was waiting for, safe to print."""
+    """Describe the pattern that the caller was waiting for, with any secrets masked."""
     secrets = frozenset(run.secrets)
     if isinstance(pattern, re.Pattern):
         return f"a match of {shown(run, pattern.pattern)}"

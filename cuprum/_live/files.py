@@ -1,8 +1,9 @@
-"""A live process's streams as blocking files, for tarfile, csv and whatever else wants one.
+"""A live process's streams as blocking files, for tarfile, csv and other code that needs a file.
 
-To such code the end of a file means that it has had everything, and closing one means that it has
-written everything. So a reader gives no end unless the run has ended well, and a writer passes none
-on unless it was closed in the ordinary way.
+Such code takes the end of a file to mean that it has read everything, and a child takes the end of
+its input to mean the same. So ``OutputFile`` reports an end only if the run has ended well, and
+``InputFile`` ends the child's input only if it was closed in the ordinary way. Otherwise it
+*abandons* the input: the run is stopped, and the child never sees an end of input.
 """
 
 import io
@@ -27,14 +28,19 @@ if TYPE_CHECKING:
 
 _PEEK_SIZE = 1024
 _LARGE_WRITE = 64 << 10
+"""A write of this size goes to the supervisor at once. Smaller ones wait a moment for more."""
 
 
 class OutputFile(io.BufferedIOBase):
-    """What ``Process.reader`` returns. It buffers nothing, so other reads go on where it stops."""
+    """The file that ``Process.reader`` returns.
+
+    It has no buffer of its own, so any other kind of read continues exactly where this file
+    stopped.
+    """
 
     mode = "rb"
     _claim: ReaderClaim | None = None
-    """It stays None if the claim is refused, and the finalizer then has nothing to close."""
+    """This default stays if ``__init__`` raises. The finalizer still calls ``close`` then."""
 
     def __init__(self, run: Run, streams: Streams, pipes: list[Lines]) -> None:
         self._run = run
@@ -49,9 +55,11 @@ class OutputFile(io.BufferedIOBase):
         return True
 
     def read(self, size: int | None = -1, /) -> bytes:
-        """A short result means the end, so this waits for all of it, or raises."""
+        """Wait for ``size`` bytes. Callers take a short result for the end of the file, so we
+        return fewer only at the true end, and raise if the stream was cut short."""
         if size is not None and size >= 0:
             return self._read(size, lambda: take_bytes(self._sources, size))
+        # Wait for the end of the stream, or for one byte more than a read may hold.
         return self._read(self._sources[0].longest_read + 1, self._take_all)
 
     def read1(self, size: int = -1, /) -> bytes:
@@ -59,7 +67,10 @@ class OutputFile(io.BufferedIOBase):
         return self._read(min(most, 1), lambda: take_bytes(self._sources, most))
 
     def peek(self, size: int = 0, /) -> bytes:
-        """The standard ``readline`` would take one byte at a time without this."""
+        """Return some unread bytes without consuming them.
+
+        Without this method, the inherited ``readline`` would read one byte at a time.
+        """
 
         def look() -> bytes:
             chunks = [each.buffer.read(each.place.byte, _PEEK_SIZE) for each in self._sources]
@@ -84,7 +95,7 @@ class OutputFile(io.BufferedIOBase):
         super().close()
 
     def _read(self, wanted: int, take: Callable[[], bytes]) -> bytes:
-        """Call ``take`` once so many bytes have come, or the stream has ended well."""
+        """Wait until ``wanted`` bytes have come or the stream has ended well, and call ``take``."""
         streams, pipes = self._streams, self._pipes
         if self._claim is None or self._claim.is_closed:
             raise ValueError("read from a closed file")
@@ -110,6 +121,7 @@ class OutputFile(io.BufferedIOBase):
             if self._available >= wanted:
                 return True
             for source in self._sources:
+                # We need more than has come, so the child must not be paused for what is waiting.
                 source.note_seen(source.buffer.end)
             return False
 
@@ -124,21 +136,21 @@ class OutputFile(io.BufferedIOBase):
 
 
 class InputFile(io.BufferedIOBase):
-    """What ``Process.writer`` returns, for one thread at a time.
+    """The file that ``Process.writer`` returns. Only one thread may use it at a time.
 
     Its buffer is the run's inbox. So what is written keeps its order with ``send`` and
     ``close_stdin``, and goes out within a moment even if nobody flushes.
 
-    The ``with`` block of a wrapper, such as a ``GzipFile``, does not pass its exception on to us.
-    The wrapper either closes us or writes its trailer, which makes half an input look whole. All
-    that we can see is that an exception was being handled at that moment. So the input is abandoned
-    if we are closed during an exception, or if the last write came during one and the caller has
-    not called ``flush`` since.
+    The file is often wrapped, for example in a ``GzipFile``. If the wrapper's ``with`` block fails,
+    the wrapper does not pass the exception on to us. It either closes us or writes its trailer,
+    which makes half an input look whole. All that we can see is that an exception was being handled
+    at that moment. So we abandon the input if we are closed during an exception, or if the last
+    write came during an exception and the caller has not called ``flush`` since.
     """
 
     mode = "wb"
     _is_open = False
-    """It stays False if the process refuses to give a writer."""
+    """This default stays if ``__init__`` raises, so that the finalizer does nothing."""
 
     def __init__(self, run: Run, streams: Streams, exchange: Exchange) -> None:
         exchange.begin_writing_file()
@@ -146,6 +158,8 @@ class InputFile(io.BufferedIOBase):
         self._streams = streams
         self._exchange = exchange
         self._earlier_exception = sys.exception()
+        """The exception, if any, that was already being handled when this file was made. It does
+        not mean that the writing has failed."""
         self._is_abandoned = self._is_dropped = False
         self._is_open = True
 
@@ -159,7 +173,9 @@ class InputFile(io.BufferedIOBase):
         if self._is_abandoned:
             if not (self._is_unwinding or self._is_dropped):
                 raise errors.InputClosed(message(self._run.view, "was stopped when a write failed"))
-            return view.nbytes  # A wrapper is writing its trailer. An error would hide the cause.
+            # A wrapper is writing its trailer as it cleans up. We discard that quietly, since an
+            # error from us would hide the original cause.
+            return view.nbytes
         self._exchange.may_be_half_written = self._is_unwinding
         try:
             if type(data) is bytes and len(data) <= READ_AHEAD:
@@ -169,17 +185,23 @@ class InputFile(io.BufferedIOBase):
                 for start in range(0, len(flat), READ_AHEAD):
                     self._queue(bytes(flat[start : start + READ_AHEAD]))
         except BaseException:
-            self._abandon()  # There is a hole in the input now, whatever the caller does next.
+            # Part of the data may be missing from the input, whatever the caller does next.
+            self._abandon()
             raise
         return view.nbytes
 
     def flush(self) -> None:
-        """Wait until the pipe has taken it all. An exception on its way out is not kept waiting."""
+        """Wait until the pipe has taken all that was written.
+
+        While an exception is being handled we return at once, so as not to delay that exception.
+        """
         if self.closed:
             raise ValueError("flush of a closed file")
         if self._is_unwinding:
             return
-        self._exchange.may_be_half_written = False  # The caller has gone on, and vouches for it.
+        # A flush with no exception shows that the caller has recovered, and means the input to
+        # stand.
+        self._exchange.may_be_half_written = False
         if self._is_open and self._unwritten > 0 and not self._is_abandoned:
             try:
                 self._wait(lambda: self._unwritten <= 0)
@@ -202,23 +224,33 @@ class InputFile(io.BufferedIOBase):
             super().close()
 
     def __exit__(self, kind: object, error: object, traceback: object) -> None:
-        if error is not None and self._is_open:  # It may be the earlier exception, raised again.
+        # ``close`` alone would overlook an error that is ``_earlier_exception``, raised again.
+        if error is not None and self._is_open:
             self._abandon()
         self.close()
 
     def __del__(self) -> None:
+        """A file that is dropped unclosed abandons the input, where an ordinary file would
+        close."""
         self._dealloc_warn(self)
         self._is_open = False
 
     def _dealloc_warn(self, wrapper: object) -> None:
-        """The standard wrappers call this when they are dropped unclosed, and then close us."""
+        """Abandon the input, because this file or a wrapper of it was dropped unclosed.
+
+        The wrappers in ``io`` call a method of this name from their finalizers, just before they
+        close us. It is the only way to tell that ``close`` from one that the user asked for.
+        """
         if self._is_open:
             self._is_dropped = True
             self._abandon()
 
     @property
     def _is_unwinding(self) -> bool:
-        """A wrapper's ``__exit__`` calls ``close`` and nothing else, so we have to look."""
+        """Whether an exception is being handled that arose after this file was made.
+
+        A wrapper's ``__exit__`` just calls ``close``, so we have to look for the exception.
+        """
         return sys.exception() not in (None, self._earlier_exception)
 
     @property
@@ -227,16 +259,19 @@ class InputFile(io.BufferedIOBase):
 
     @property
     def _is_refused(self) -> bool:
+        """Whether the run takes no more input."""
         run = self._run
         is_running = run.state.phase is RunPhase.RUNNING
         return run.input.is_ended or run.input.is_closed or not is_running
 
     def _queue(self, data: bytes) -> None:
+        """Queue the data for the supervisor. If the child is far behind, first wait for it."""
         if self._unwritten > READ_AHEAD or self._is_refused:
             self._wait(lambda: self._unwritten <= READ_AHEAD and not self._is_refused)
         self._run.input.queue(data, may_gather=len(data) < _LARGE_WRITE)
 
     def _wait(self, condition: Callable[[], bool]) -> None:
+        """Block until the condition holds, or raise if the run stops taking input before that."""
         run = self._run
 
         def steps() -> Steps[None]:

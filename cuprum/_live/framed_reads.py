@@ -1,4 +1,8 @@
-"""The reads that return one piece of a stream: ``expect``, ``read`` and their kin."""
+"""The reads that return one piece of a stream: ``expect``, ``read``, ``read_until`` and the like.
+
+A *frame* (``_io/frames.py``) knows where such a piece ends. This module checks the arguments, waits
+until a frame is complete, and raises the right error if it never will be.
+"""
 
 import re
 from collections.abc import Callable, Sequence
@@ -28,20 +32,23 @@ from cuprum._run.run import Run
 from cuprum._run.waiting import Steps
 
 _DYING_TIME = 1_000_000_000
+"""How long we wait for a child that has closed its output to exit, before we report the closing."""
 _EMPTY_MATCH = cast(re.Match[str], re.match("", ""))
+"""The ``match`` that ``expect`` reports for ``EOF``."""
 
 
 class FramedReads:
-    """Those of one live run. Any thread or task may use it, one at a time for each stream.
+    """The single reads of one live run. Any thread or task may read, one at a time for each pipe.
 
-    Of several pipes, each is looked at by itself, and the first to complete the frame wins.
+    A read of several pipes searches each separately, and returns the frame that was complete first.
     """
 
     def __init__(self, run: Run, streams: Streams) -> None:
         self._run = run
         self._streams = streams
         self._latest: dict[Lines, tuple[object, Frame[Any]]] = {}
-        """What each pipe was last asked for, so that asking again does not begin again."""
+        """The latest request on each pipe, and its frame. If a read times out and is repeated, it
+        reuses the frame, and so does not search the same output again."""
 
     def expect(
         self, patterns: Sequence[Expected], timeout: Duration, stream: str, by: Waiter
@@ -101,6 +108,11 @@ class FramedReads:
         by: Waiter,
         holds_child: bool = True,
     ) -> Steps[Any]:
+        """Read one frame of the class ``kind``. ``wanted`` is its patterns, separator or size.
+
+        With ``holds_child``, the child has to wait for our next read once it gets far ahead.
+        Otherwise it runs on, and its output collects in the backlog.
+        """
         streams = self._streams
         pipes, length = streams.select(stream), nanoseconds("timeout", timeout)
 
@@ -115,6 +127,8 @@ class FramedReads:
         return streams.while_not_reading(by, length is None, streams.alone(pipes, steps()), pipes)
 
     def _frame(self, kind: Callable[..., Frame[Any]], wanted: object, pipe: Lines) -> Frame[Any]:
+        """The frame for this read of the pipe: that of the last read if it still fits, or a new
+        one."""
         pipe.consume_taken()
         latest = self._latest.get(pipe)
         if latest is None or latest[0] != (kind, wanted) or not latest[1].is_current():
@@ -129,26 +143,36 @@ class FramedReads:
         timeout: int | None,
         stream: str,
     ) -> Steps[Any]:
+        """Wait until a pipe's frame is complete, consume that frame, and return its value."""
         run, deadline = self._run, self._run.deadline(timeout)
         frames = [frame_of(pipe) for pipe in pipes]
         whole: list[tuple[int, int]] = []
+        """For each complete frame, the order of its last chunk and its index in ``frames``."""
         ended = False
 
         def is_settled() -> bool:
             nonlocal whole, ended
-            ended = all(pipe.source.buffer.closed for pipe in pipes)  # Read first: no more comes.
+            # The supervisor sets ``closed`` after its last append, so we read it before we search.
+            # In the other order, output could come after the search, and we would report an end
+            # without having seen that output.
+            ended = all(pipe.source.buffer.closed for pipe in pipes)
             self._streams.refuse_gaps(pipes)
             whole = [(at, n) for n, frame in enumerate(frames) if (at := frame.look()) is not None]
             return bool(whole) or ended or any(frame.is_too_long for frame in frames)
 
-        run.engine.catch_up()  # Or a timeout of zero would never see a simulated child's output.
+        # In a simulation the child runs only when we let it. Without this, a read with a timeout of
+        # zero would never see any output.
+        run.engine.catch_up()
         yield from run.until(is_settled, deadline)
         if whole:
             frame = frames[min(whole)[1]]
             value = frame.value()
-            self._streams.refuse_gaps(pipes)  # A drop may have been under way as we began.
+            # The supervisor drops nothing while we read, but it may have decided on a drop just
+            # before we began. So we check after taking the value, which might otherwise lack bytes.
+            self._streams.refuse_gaps(pipes)
             frame.consume()
             return value
+        # No frame is complete. The read is too long, or has timed out, or the stream has ended.
         what = self._describe(wanted)
         if any(frame.is_too_long for frame in frames):
             limit = run.settings.max_output
@@ -175,6 +199,7 @@ class FramedReads:
         )
 
     def _describe(self, wanted: object) -> str:
+        """Say what the read was waiting for, in words for an error message."""
         if isinstance(wanted, tuple):
             return " or ".join(
                 "EOF" if p is EOF else failed_waits.shown(self._run, p) for p in wanted

@@ -1,4 +1,4 @@
-"""``interact``: joins the user's terminal to a run's pseudo-terminal. POSIX only."""
+"""``Process.interact``: joins the user's terminal to a run's pseudo-terminal. POSIX only."""
 
 import os
 import sys
@@ -15,28 +15,36 @@ from cuprum._host.signals import suppress_system_errors
 from cuprum._run.run import Run
 
 _KEYBOARD, _SCREEN = 0, 1
-# We look at the window's size this often. SIGWINCH would need a handler, which is the host's to
-# set, and only on its main thread.
+"""The descriptors of this program's stdin and stdout."""
+# We check the window's size after at most this many seconds. SIGWINCH would tell us at once, but
+# signal handlers belong to the user's program, and can be set only from the main thread.
 _TICK = 0.1
 
 
 def interact(run: Run, read_output: Callable[[], bytes], escape: bytes) -> None:
-    """Until the escape key, the end of the run, or the loss of the user's terminal."""
+    """Pass keys to the child, and its output to the screen.
+
+    Return when the escape key is pressed, the run ends, or the user's terminal goes away.
+    """
     secrets = set() if run.settings.mask_output is False else run.secrets
     masker, size = StreamMasker(secrets, run.settings.encoding), None
     with _woken_by(run) as woken, _raw_mode(), _handed_over(run):
-        # We have answered the queries so far, and the user's terminal must not do so again.
+        # A program can send queries to its terminal, such as where the cursor is. We have answered
+        # those in the output so far, so we remove them, or the user's terminal would answer again.
         _show(masker.feed(prompts.QUERY.sub(rb"\1", read_output())))
         while True:
             if size != (size := termios.tcgetwinsize(_KEYBOARD)) and all(size):
                 run.output.resize_terminal(*size)
             run.poll()
+            # We check for the end before we read, so that the last read gets all remaining output.
             is_over = run.result is not None
             _show(masker.feed(read_output()))
             if is_over:
                 break
             ready = _readable(_KEYBOARD, woken)
-            if not ready:  # What was held back as the possible start of a secret may be a prompt.
+            # The masker holds back text that could be the start of a secret. If nothing follows for
+            # a whole tick, that text may be the end of a prompt, which the user has to see.
+            if not ready:
                 _show(masker.flush())
             if woken in ready:
                 native.os.read(woken, 4096)
@@ -46,7 +54,7 @@ def interact(run: Run, read_output: Callable[[], bytes], escape: bytes) -> None:
 
 
 def _pass_keys_on(run: Run, escape: bytes) -> bool:
-    """Whether to go on."""
+    """Send the child what the user has typed. Return False at the escape key or at end of file."""
     typed = b""
     with suppress_system_errors():
         typed = native.os.read(_KEYBOARD, 4096)
@@ -57,7 +65,11 @@ def _pass_keys_on(run: Run, escape: bytes) -> bool:
 
 
 def _readable(*descriptors: int) -> list[int]:
-    """On macOS only ``select`` works on a terminal. Elsewhere ``poll`` also takes high numbers."""
+    """Wait for up to one tick, and return the descriptors that can be read.
+
+    On macOS only ``select`` works on a terminal. Elsewhere we use ``poll``, since ``select`` cannot
+    take descriptors with high numbers.
+    """
     if sys.platform == "darwin":
         return native.select.select(descriptors, [], [], _TICK)[0]
     poller = native.select.poll()
@@ -76,7 +88,7 @@ def _show(data: bytes) -> None:
 
 @contextmanager
 def _raw_mode() -> Iterator[None]:
-    """Every key then goes to the child's terminal, Ctrl-C too."""
+    """Put the user's terminal in raw mode, so that every key goes to the child, even Ctrl-C."""
     modes = termios.tcgetattr(_KEYBOARD)
     try:
         tty.setraw(_KEYBOARD, termios.TCSADRAIN)
@@ -88,6 +100,7 @@ def _raw_mode() -> Iterator[None]:
 
 @contextmanager
 def _handed_over(run: Run) -> Iterator[None]:
+    """Have the supervisor leave the child's terminal queries to the user's terminal meanwhile."""
     try:
         run.output.hand_terminal_over(True)
         yield
@@ -100,8 +113,9 @@ def _woken_by(run: Run) -> Iterator[int]:
     """A descriptor that becomes readable when the run has news."""
     ends = os.pipe()
     os.set_blocking(ends[1], False)
-    # The supervisor may be calling ``wake`` just as we leave. So the pipe is closed only when the
-    # last reference to that function goes, and its number cannot have been reused meanwhile.
+    # The supervisor calls a copy of the list of listeners, so it may call ``wake`` just after we
+    # have left. If we closed the pipe on leaving, that call could write to some other file that had
+    # reused the number. So the pipe closes only when the last reference to ``wake`` has gone.
     files = native.owned(ends[0], "r"), native.owned(ends[1], "w")
 
     def wake() -> None:

@@ -1,4 +1,10 @@
-"""The handle on a live run."""
+"""``Process``, the public handle on a live run.
+
+Its methods mostly just delegate. ``Streams`` has the read positions, ``FramedReads`` the single
+reads, ``Exchange`` the input, ``Readiness`` has ``ready``, and ``Settling`` has ``settle``. Those
+return generators of waits. An async method awaits such a generator, and its ``_sync`` twin blocks
+on the same one.
+"""
 
 import io
 import os
@@ -42,6 +48,7 @@ Pattern: TypeAlias = str | re.Pattern[str] | None
 
 
 _HEARTBEAT_GAP = 1_000_000
+"""The least time between two heartbeats that we pass on to the supervisor."""
 
 
 class Process:
@@ -64,12 +71,12 @@ class Process:
 
     @property
     def pids(self) -> tuple[int, ...]:
-        """One per stage that is a process on this machine."""
+        """The process ids of the stages that are processes on this machine."""
         return tuple(stage.pid for stage in self._run.state.stages if stage.pid)
 
     @property
     def pid(self) -> int:
-        """That of the main pipeline's last process."""
+        """The process id of the main pipeline's last local process."""
         state = self._run.state
         pids = [stage.pid for stage in state.stages[: state.policy.last + 1] if stage.pid]
         if not pids:
@@ -146,7 +153,10 @@ class Process:
         return self._block(self._reads.expect(patterns, timeout, stream, this_thread()))
 
     async def read(self, size: int, *, timeout: Duration, stream: StreamName = "stdout") -> bytes:
-        """Exactly ``size`` bytes. From now on the child waits for the next read."""
+        """Wait for exactly ``size`` bytes, and return them.
+
+        From then on, a child that gets far ahead waits for the next read.
+        """
         return await self._await_after_others(self._reads.read(size, timeout, stream, _this_task()))
 
     def read_sync(self, size: int, *, timeout: Duration, stream: StreamName = "stdout") -> bytes:
@@ -155,7 +165,7 @@ class Process:
     async def read_until(
         self, separator: AnyStr, *, timeout: Duration, stream: StreamName = "stdout"
     ) -> AnyStr:
-        """All up to the separator and including it: text for a ``str``, bytes for ``bytes``."""
+        """Read up to and including the separator: text for a ``str``, bytes for ``bytes``."""
         steps = self._reads.read_until(separator, timeout, stream, _this_task())
         return cast(AnyStr, await self._await_after_others(steps))
 
@@ -307,7 +317,9 @@ class Process:
     def signal(self, sig: int) -> None:
         """Send a signal to the process group of each stage that is still running."""
         self._run.tree.send_signal(signal_number("sig", sig), whole_group=True)
-        self._exchange.writes_itself = False  # Input that is sent next must not overtake it.
+        # The signal waits in the inbox for the supervisor. Input that is sent next has to go
+        # through the inbox too, since a direct write could reach the child before the signal does.
+        self._exchange.may_write_directly = False
 
     def resize(self, rows: int, columns: int) -> None:
         """Change the size of its pseudo-terminal, which tells the child by SIGWINCH."""
@@ -366,11 +378,16 @@ class Process:
         return result
 
     def _skip(self, pipes: list[Lines], skip: Callable[[Lines], None]) -> None:
+        """Skip the unread output of each pipe, for ``from_now``. This counts as a read."""
         self._block(self._streams.alone(pipes, at_once(lambda: list(map(skip, pipes)))))
 
     def _iterator(
         self, pipes: list[Lines], steps: Callable[[], Steps[Iterator[T] | None]]
     ) -> Reader[T]:
+        """Make the ``Reader`` for ``lines`` or ``chunks``, with a claim on the pipes.
+
+        Each call of ``steps`` waits for the next batch of items, and gives None at the end.
+        """
         streams = self._streams
         claim = streams.claim(pipes, ReaderKind.ITERATOR)
 
@@ -382,7 +399,9 @@ class Process:
             return None if claim.is_closed else self._block(read(this_thread(), steps()))
 
         def after_other_tasks() -> Steps[Iterator[T] | None]:
-            yield self._run.engine.now()  # A flood must not starve the event loop.
+            # Let other tasks run before each batch. If the child prints without pause we would
+            # otherwise never wait, and would starve the event loop.
+            yield self._run.engine.now()
             return None if claim.is_closed else (yield from steps())
 
         async def fetch_async() -> Iterator[T] | None:
@@ -390,6 +409,8 @@ class Process:
                 return None
             return await self._await(read(_this_task(), after_other_tasks()))
 
+        # The claim takes effect only once there is a reader to close it. An interruption before
+        # that would otherwise leave the child waiting for a reader that does not exist.
         reader = Reader(fetch, fetch_async, claim.close)
         try:
             claim.hold()
@@ -403,17 +424,25 @@ class Process:
         return drive(self._run, steps)
 
     async def _await_after_others(self, steps: Steps[T]) -> T:
-        """For steps that may never wait: a loop of them must not starve the event loop, and a
-        cancelled task must neither take nor send anything."""
+        """Let other tasks run, and then await the steps.
+
+        This is for steps that may finish without ever waiting. A loop of such calls must not starve
+        the event loop, and a task that has been cancelled must neither consume nor send anything.
+        """
         from cuprum._run import awaiting
 
         await awaiting.checkpoint()
         return await awaiting.drive(self._run, steps)
 
     async def _await(self, steps: Steps[T], takes_effect: bool = False) -> T:
+        """Await the steps. Set ``takes_effect`` if they send something to the child.
+
+        A task that has been cancelled must send nothing, so the cancellation is then raised first.
+        Steps that only report what has happened may still finish in such a task.
+        """
         from cuprum._run import awaiting
 
-        if takes_effect:  # A cancelled task must send nothing, but may learn what has happened.
+        if takes_effect:
             await awaiting.checkpoint_if_cancelled()
         return await awaiting.drive(self._run, steps)
 

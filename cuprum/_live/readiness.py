@@ -1,4 +1,7 @@
-"""Waiting for a live process to print a line, to listen on a port, or to pass a probe."""
+"""``Process.ready``: waits for a process to print a line, listen on a port, or pass a probe.
+
+A *probe* is a function of the user's, which we call again and again until it returns true.
+"""
 
 import re
 from collections.abc import Callable
@@ -19,14 +22,17 @@ from cuprum._run.run import Run
 from cuprum._run.waiting import Steps
 
 _PROMPT_PAUSE = 100_000_000
+"""How long an unfinished line has to stay unchanged before we search it, as a possible prompt."""
+# The pause between two tries of a port or a probe grows from the first of these to the second.
 _SHORTEST_PROBE_GAP = 2_000_000
 _LONGEST_PROBE_GAP = 100_000_000
 
 
 class Readiness:
-    """One call of ``ready``, for the thread or task that made it.
+    """One call of ``ready``. Only the thread or task that made the call uses it.
 
-    The caller tries the probe itself, between ``begin`` and ``pause``, since it may have to await.
+    The caller first drives ``begin``. It then tries the probe, and drives ``pause`` after each
+    failure. That loop is left to the caller because the probe may have to be awaited.
     """
 
     def __init__(
@@ -58,12 +64,13 @@ class Readiness:
         self.deadline = run.deadline(self.timeout)
         self._gap = _SHORTEST_PROBE_GAP
         self._refusal: Exception | None = None
-        """The latest error by which the probe said "not yet"."""
+        """The latest ``OSError`` from the probe. If we time out, it becomes the error's cause."""
 
     def begin(self, streams: Streams) -> Steps[re.Match[str] | None]:
-        """Wait for the line and the port."""
+        """Wait for the line and then for the port, where given. Return the line's match."""
         match = None
         if self._pattern is not None:
+            # We read through copies, so that the user's readers still get every line.
             copies = [pipe.copy() for pipe in streams.select("both")]
             try:
                 for copy in copies:
@@ -82,7 +89,10 @@ class Readiness:
         return match
 
     def pause(self, what: str = "did not pass its probe") -> Steps[None]:
-        """Wait until the next try, or raise if there is to be none."""
+        """Wait until the next try, or raise if the time is up or the run has ended.
+
+        ``what`` says, for the error message, what the process has failed to do.
+        """
         run, deadline = self.run, self.deadline
         if self._is_running and (deadline is None or run.engine.now() < deadline):
             yield from run.until_result(soonest(run.deadline(self._gap), deadline))
@@ -92,7 +102,10 @@ class Readiness:
         yield from self._give_up(what)
 
     def try_probe(self) -> object:
-        """Its answer, which may be awaitable. With no probe, True."""
+        """Call the probe once, and return its answer, which may be awaitable.
+
+        If there is no probe, the answer is True.
+        """
         if self._probe is None:
             return True
         try:
@@ -109,7 +122,10 @@ class Readiness:
         return bool(answer)
 
     def note_refusal(self, error: OSError) -> None:
-        """A server that is not up yet refuses connections, so that is no reason to stop trying."""
+        """Treat an ``OSError`` from the probe as "not yet", unless it is one of our own errors.
+
+        A server that is not up yet refuses connections, so that is no reason to stop trying.
+        """
         if isinstance(error, CuprumError):
             raise error
         self._refusal = error
@@ -119,24 +135,30 @@ class Readiness:
         return self.run.state.phase is RunPhase.RUNNING and not self.run.is_done
 
     def _line_seen(self, pipes: list[Lines]) -> Steps[re.Match[str] | None]:
+        """Wait for a line that matches. Return None if the deadline or the end comes first."""
+
         def has_more() -> bool:
             return any(pipe.next_order() is not None or pipe.source.missed for pipe in pipes)
 
         run, deadline = self.run, self.deadline
+        # For each pipe, the unfinished line that we last searched, and how long it was then.
         searched: dict[Lines, tuple[TextAhead, int]] = {}
         while deadline is None or run.engine.now() <= deadline:
             for pipe in pipes:
+                # Output that was dropped before this call is no error here. We search what is left.
                 if pipe.source.missed:
                     pipe.consume_taken()
                     pipe.source.skip_to(pipe.source.buffer.start)
             if lines := next_lines(pipes, LineStyle(cr=True)):
                 if match := next(filter(None, map(self._search, lines)), None):
                     return match
+                # Let other tasks run, in case the child prints without pause.
                 yield run.engine.now()
                 continue
             if any_overflowed(pipes):
                 yield from failed_waits.end_for_a_long_line(run)
-            # A prompt has no line ending, but half a line only counts once it stays so.
+            # A prompt has no line ending, so we search unfinished lines too. But we first wait a
+            # moment for more, or a pattern for a number could match just its first digits.
             if any(pipe.unfinished.length for pipe in pipes):
                 pause = soonest(run.deadline(_PROMPT_PAUSE), deadline)
                 if (yield from run.until(has_more, pause)):
@@ -152,10 +174,14 @@ class Readiness:
         return None
 
     def _search_unfinished(self, line: TextAhead, searched: int) -> re.Match[str] | None:
-        """A line that keeps growing is not searched from its start each time."""
+        """Search a line that has no ending yet, of which ``searched`` characters were searched.
+
+        We go back only ``LOOK_BACK`` characters, or a growing line would take quadratic time.
+        """
         start = max(searched - LOOK_BACK, 0)
         text = line.between(start, line.length)
-        # From the second character of a part, so that ``^`` does not take it for the whole.
+        # If we have cut the line, we search from the second character, so that ``^`` does not match
+        # at the cut.
         return self._search(text, int(start > 0)) if text else None
 
     def _search(self, line: str, start: int = 0) -> re.Match[str] | None:
@@ -169,6 +195,7 @@ class Readiness:
         return self._is_running and self.run.tree.is_listening(port, must_be_ours=self._own)
 
     def _give_up(self, what: str) -> Steps[NoReturn]:
+        """Raise a timeout if the run is still going, and otherwise the error for its early end."""
         if self._is_running:
             error = failed_waits.timed_out(
                 self.run, f"is not ready: it {what}", self.timeout, quote_stdout=True

@@ -1,8 +1,17 @@
-"""Reading a live run's streams, and what becomes of output that comes faster than it is read.
+"""Reads a live run's streams, and decides what happens to output that nobody is reading yet.
 
-While a pipe has a *claim*, the supervisor stops reading it when the reader falls behind, so the
-child waits and nothing is lost. With no claim the child runs on, and its output piles up in a
-backlog, of which the oldest is dropped in the end. A read that meets such a gap raises.
+A *claim* says that someone is reading a pipe. While a claim is *held*, the supervisor stops reading
+the pipe when the reader falls behind, so the child waits and nothing is lost. With no claim the
+child runs on, and its output collects in a *backlog*. When the backlog is full its oldest bytes are
+dropped, which leaves a *gap*. A read that meets a gap raises.
+
+A claim could cause a deadlock: a thread opens ``lines()`` and then calls ``wait``, while the child
+waits for that same thread to read. So each wait first *lets go* of the claims whose reader is the
+one that waits, and holds them again afterwards. Such claims are called *stalled*.
+
+No lock is used here, since a finalizer may close a reader on any thread, at any moment. Each change
+to a shared set or dict is a single operation, and we go through copies of them. The supervisor sees
+only each pipe's ``Cursor``. See ``Subscription.report_progress`` for how it learns of a change.
 """
 
 import sys
@@ -26,7 +35,8 @@ from cuprum._run.run import Run
 from cuprum._run.waiting import Steps, T
 
 Waiter: TypeAlias = tuple[int, int | None]
-"""A thread, and a task of it or None for the whole thread."""
+"""Who is reading or waiting: a thread's id and a task's id. The task is None for a blocking call,
+which holds up the whole thread."""
 
 
 def this_thread() -> Waiter:
@@ -48,41 +58,49 @@ class ReaderKind(Enum):
     ITERATOR = auto()
     FILE = auto()
     SINGLE_READS = auto()
-    """``read`` or ``read_until``, whose caller is expected back for more, and cannot close it."""
+    """``read`` or ``read_until``. We expect the caller to come back for more, so the claim lasts
+    between calls. The caller has no object by which to close it."""
 
 
 class ReaderClaim:
-    """Says that someone is reading these pipes, so the child has to wait for them.
+    """Says that someone is reading these pipes, so the child has to wait for that reader.
 
-    Only its reader changes it, but for ``close``, which a finalizer may call on any thread.
+    A claim has no effect until ``hold`` is called. It can be let go and held again any number of
+    times, until it is closed. A finalizer may call ``close`` on any thread.
     """
 
     def __init__(
         self, pipes: Sequence[Lines], kind: ReaderKind, claims: "set[ReaderClaim]"
     ) -> None:
+        """``claims`` is the run's set of open claims, which this claim joins when it is held."""
         self.pipes = pipes
         self.kind = kind
         self.reader: Waiter | None = None
-        """Who read last."""
+        """The thread or task that read most recently. None until the first read."""
         self.is_closed = False
         self._is_held = False
         self._claims = claims
 
     def note_read(self, reader: Waiter) -> None:
-        """If a wait had let go of it for want of a reader, here is one."""
+        """Record who is reading, and hold the claim if it is new or a wait has let go of it."""
         self.reader = reader
         if not self._is_held:
             self.hold()
 
     def hold(self) -> None:
+        """Make the child wait for this claim's reader."""
         self._is_held = True
         self._claims.add(self)
         for pipe in self.pipes:
             pipe.source.cursor.readers.add(self)
+        # This races with ``close``, which sets ``is_closed`` and then removes the claim. We add the
+        # claim and then read ``is_closed``, so one of us always removes it. If we checked first, a
+        # claim that was closed in between would be put back, and could block the child for good.
         if self.is_closed:
             self.close()
 
     def let_go(self, backlog: int) -> None:
+        """Stop making the child wait. Up to ``backlog`` unread bytes of each pipe are kept."""
         self._is_held = False
         for pipe in self.pipes:
             pipe.source.cursor.backlog = backlog
@@ -90,17 +108,24 @@ class ReaderClaim:
             pipe.source.report_progress()
 
     def close(self, backlog: int = BACKLOG) -> None:
+        """Let go for good. ``is_closed`` has to be set first: see ``hold``."""
         self.is_closed = True
         self._claims.discard(self)
         self.let_go(backlog)
 
     def set_read_ahead(self, size: int) -> None:
+        """Set how many unread bytes may collect on each pipe before the child has to wait."""
         for pipe in self.pipes:
             pipe.source.cursor.read_ahead = size
             pipe.source.report_progress()
 
     def is_stalled_by(self, waiter: Waiter, for_ever: bool) -> bool:
-        """Whether its reader cannot read while that one waits."""
+        """True if this claim's reader cannot read for as long as ``waiter`` is waiting.
+
+        That is so if they are the same task, or are on the same thread and either one blocks it. If
+        nobody has read yet, we do not know who will. We then count the claim as stalled only for a
+        wait that has no timeout (``for_ever``), since only that wait could hang.
+        """
         if self.reader is None:
             return for_ever
         (thread, task), (waiting_thread, waiting_task) = self.reader, waiter
@@ -108,25 +133,31 @@ class ReaderClaim:
 
 
 class Streams:
-    """The one read position of each pipe of a live run, which all its reads share.
+    """The readable pipes of a live run. Each has one read position, which all its reads share.
 
-    Any thread or task may read. A read that begins while another of the same pipe is under way is
-    refused. An iterator that is open, but is not being asked for more, is no such read.
+    Any thread or task may read. A read that begins while another read of the same pipe is under way
+    is refused. An open iterator counts as a read only while it is fetching more output.
     """
 
     def __init__(self, run: Run) -> None:
         self._run = run
         self._claims: set[ReaderClaim] = set()
+        """The claims that are open, including those that a wait has let go of for the moment."""
         self._names: dict[Lines, str] = {}
+        """Whether each pipe is stdout or stderr. Each stage of a pipeline may have its own
+        stderr."""
         self._reads: dict[Lines, object] = {}
         """The read that is under way on each pipe."""
         self._between_reads: dict[Lines, ReaderClaim] = {}
+        """The claim that ``read`` or ``read_until`` has left on each pipe."""
         self._file_pipes: Sequence[Lines] = ()
         """The pipes that the latest ``reader()`` was made for."""
         self._read_at_block_end: set[Lines] | None = None
-        """Once the block has ended, the pipes that another thread or task was then reading."""
+        """The pipes that another thread or task was reading when the ``start`` block ended. It is
+        None until then."""
         limit = run.settings.max_output
         self._long_backlog = sys.maxsize if limit is None else max(limit, BACKLOG)
+        """The size of the backlog for a pipe that we expect to be read again."""
         self._indices: dict[Lines, int] = {}
         """The place of each pipe among the plan's outputs."""
         for index, output in enumerate(run.plan.outputs):
@@ -139,6 +170,7 @@ class Streams:
         return list(self._names)
 
     def select(self, stream: str) -> list[Lines]:
+        """The pipes that a ``stream`` argument names. Raise if none of them can be read."""
         one_of("stream", stream, ("stdout", "stderr", "both"))
         if chosen := [pipe for pipe, name in self._names.items() if stream in (name, "both")]:
             return chosen
@@ -147,7 +179,7 @@ class Streams:
     # One read at a time
 
     def alone(self, pipes: Sequence[Lines], steps: Steps[T]) -> Steps[T]:
-        """Take the steps as the only read of those pipes, none of whose output is dropped."""
+        """Run the steps as the only read of these pipes. The child waits for them meanwhile."""
         try:
             self.begin_read(pipes, steps)
             return (yield from steps)
@@ -155,7 +187,14 @@ class Streams:
             self.end_read(pipes, steps)
 
     def begin_read(self, pipes: Sequence[Lines], read: object) -> None:
+        """Reserve the pipes for one read, or raise if another read is under way on any of them.
+
+        ``read`` is any object that identifies this read. Call ``end_read`` even if this raises,
+        since some of the pipes may have been reserved by then.
+        """
         for pipe in pipes:
+            # Two threads may get here at once. ``setdefault`` tests and stores in one atomic step,
+            # so only one of them wins. With a separate test, both could move the same position.
             if self._reads.setdefault(pipe, read) is not read:
                 raise self._already_read(
                     pipe,
@@ -165,6 +204,7 @@ class Streams:
             pipe.source.cursor.readers.add(read)
 
     def end_read(self, pipes: Sequence[Lines], read: object) -> None:
+        """Release the pipes that this read has reserved, and leave those of other reads alone."""
         for pipe in pipes:
             if self._reads.get(pipe) is read:
                 readers = pipe.source.cursor.readers
@@ -182,7 +222,11 @@ class Streams:
     # Who the child waits for
 
     def claim(self, pipes: Sequence[Lines], kind: ReaderKind) -> ReaderClaim:
-        """For a new iterator or file, which has to ``hold`` it once it can be closed."""
+        """Make a claim for a new iterator or file.
+
+        A file may not share a pipe with another open file or iterator, so that raises. The caller
+        has to ``hold`` the claim, once it has an object that will close the claim again.
+        """
         for other in self._claims.copy():
             shared = [pipe for pipe in pipes if pipe in other.pipes]
             kinds = {kind, other.kind}
@@ -194,6 +238,7 @@ class Streams:
         return ReaderClaim(pipes, kind, self._claims)
 
     def hold_child_until_next_read(self, pipes: Sequence[Lines], reader: Waiter) -> None:
+        """Leave a claim on the pipes, so that no output is dropped between two single reads."""
         for pipe in pipes:
             if pipe not in self._between_reads:
                 self._between_reads[pipe] = ReaderClaim(
@@ -202,7 +247,7 @@ class Streams:
             self._between_reads[pipe].note_read(reader)
 
     def let_child_run_on(self, pipes: Sequence[Lines]) -> None:
-        """Its output piles up for the next read instead."""
+        """Close the claims that single reads have left, so that output collects in the backlog."""
         for pipe in pipes:
             pipe.source.cursor.backlog = self._long_backlog
             if (claim := self._between_reads.pop(pipe, None)) is not None:
@@ -211,9 +256,10 @@ class Streams:
     def while_not_reading(
         self, waiter: Waiter, for_ever: bool, steps: Steps[T], but: Sequence[Lines] = ()
     ) -> Steps[T]:
-        """A reader that waits for the child must not also hold it back, or neither could go on.
+        """Run steps that wait for the child, and let go of the waiter's own claims meanwhile.
 
-        The pipes in ``but`` are the ones that these steps do read.
+        Otherwise the waiter and the child could each wait for the other. ``for_ever`` says that the
+        wait has no timeout. ``but`` names the pipes that these steps do read, whose claims stay.
         """
         stalled = self._let_go(waiter, for_ever, but)
         try:
@@ -224,10 +270,11 @@ class Streams:
 
     @contextmanager
     def waiting_for_child(self, waiter: Waiter, for_ever: bool) -> Iterator[None]:
-        """The same for a wait that takes no output at all, such as the one for its exit.
+        """Like ``while_not_reading``, for a wait that reads nothing, such as that for the exit.
 
-        Another thread or task that has made single reads may never come back. It has no way to tell
-        us, so the child may now get far ahead of it, though nothing is dropped.
+        This also relaxes the claims that single reads have left. The thread or task that made those
+        reads may never read again, and has no way to tell us. So the child may get a whole backlog
+        ahead before it has to wait, though nothing is dropped.
         """
         stalled = self._let_go(waiter, for_ever, ())
         unattended = [*self._between_reads.copy().values()]
@@ -242,6 +289,7 @@ class Streams:
                 claim.hold()
 
     def _let_go(self, waiter: Waiter, for_ever: bool, but: Sequence[Lines]) -> list[ReaderClaim]:
+        """Let go of the claims that this wait stalls, and return them, to be held again later."""
         stalled = [
             claim
             for claim in self._claims.copy()
@@ -254,6 +302,11 @@ class Streams:
     # Reading
 
     def note_end_of_block(self, leaver: Waiter) -> None:
+        """Record which pipes someone other than ``leaver`` is reading as the block ends.
+
+        If leaving the block stops the process, an iterator that was being read at that moment just
+        ends. One that is read only afterwards raises at its end. See ``check_the_end``.
+        """
         claims = [each for each in self._claims.copy() if not each.is_stalled_by(leaver, True)]
         self._read_at_block_end = {*self._reads.copy()}.union(*[each.pipes for each in claims])
 
@@ -263,7 +316,11 @@ class Streams:
         return sum(each.buffer.end - each.place.byte for each in sources) if sources else None
 
     def check_the_end(self, pipes: Sequence[Lines], *, as_file: bool = False) -> None:
-        """Once the run has its result: raise, unless the reader may take what it has for all."""
+        """Raise unless the reader may treat the output that it has got as complete.
+
+        The run must have its result. Its own error comes first, and then any output that we cut
+        short although this kind of reader had not asked for that (see ``_core/cuts.py``).
+        """
         run, result, followed = self._run, self._run.checked_result(), self._read_at_block_end
         taker = Taker.ITERATOR
         if as_file and run.settings.check:
@@ -275,6 +332,7 @@ class Streams:
             raise failures.cut_short(run.view, result, cut)
 
     def refuse_gaps(self, pipes: Sequence[Lines]) -> None:
+        """Raise if any of the pipes has dropped output that had not been read."""
         for pipe in pipes:
             if pipe.source.missed:
                 raise errors.OutputLimitExceeded(
@@ -285,6 +343,8 @@ class Streams:
                 )
 
     def lines(self, pipes: Sequence[Lines], style: LineStyle) -> Steps[Iterator[str] | None]:
+        """Wait for the next batch of lines. Return None at the end of the output."""
+
         def is_ready() -> object:
             if not (ready := next_lines(pipes, style) or any_overflowed(pipes)):
                 self.refuse_gaps(pipes)
@@ -299,6 +359,7 @@ class Streams:
         return None
 
     def chunks(self, pipes: Sequence[Lines]) -> Steps[Iterator[bytes] | None]:
+        """Wait for the next chunk, and return it as a batch of one. Return None at the end."""
         sources, taken = [pipe.source for pipe in pipes], []
 
         def is_ready() -> object:
@@ -317,13 +378,13 @@ class Streams:
 
 
 def at_once(call: Callable[[], T]) -> Steps[T]:
-    """Steps that never wait."""
+    """Wrap a plain call as steps that never wait, so that it can be passed to ``alone``."""
     yield from ()
     return call()
 
 
 def skip_lines(pipe: Lines, style: LineStyle = PLAIN) -> None:
-    """Skip to the start of the line that is being written now."""
+    """Skip the whole lines that have come, up to the start of the line that is being written."""
     source, end = pipe.source, pipe.source.buffer.end
     pipe.consume_taken()
     if source.missed:
@@ -332,7 +393,8 @@ def skip_lines(pipe: Lines, style: LineStyle = PLAIN) -> None:
         for _ in lines:
             pass
         if source.cursor.seen > end:
-            break  # A flood has no last line.
+            # We are past what had come when we began. A fast child could keep us here for ever.
+            break
 
 
 def skip_all(pipe: Lines) -> None:
@@ -340,17 +402,16 @@ def skip_all(pipe: Lines) -> None:
     pipe.source.skip_to(pipe.source.buffer.end)
 
 
-# The iterables that ``Process.lines`` and ``Process.chunks`` return.
-
 _T = TypeVar("_T")
 
 
 class Reader(Generic[_T]):
-    """Iterable with ``for`` and with ``async for``, by one thread or task at a time.
+    """The iterable that ``Process.lines`` and ``Process.chunks`` return.
 
-    While it is open, the child is held back rather than have output dropped. ``close`` it, or use
-    it as a ``with`` block, to let the child run on unread. Like a file, it also closes when the
-    last reference to it goes.
+    It works with ``for`` and with ``async for``, for one thread or task at a time. While it is
+    open, the child is held back rather than have output dropped. ``close`` it, or use it as a
+    ``with`` block, to let the child run on unread. Like a file, it also closes when the last
+    reference to it goes.
     """
 
     def __init__(
@@ -384,6 +445,10 @@ class Reader(Generic[_T]):
         return chain(self._batch, chain.from_iterable(iter(self._next_batch, None)))
 
     def _next_batch(self) -> Iterator[_T] | None:
+        """``__iter__`` uses this bound method, and not ``_fetch``, to keep a reference to us.
+
+        In ``for line in process.lines()`` nothing else does, so ``__del__`` would close the reader.
+        """
         return self._fetch()
 
     def __next__(self) -> _T:

@@ -1,4 +1,13 @@
-"""``settle``: waiting until a run has ended, wants input, or has gone quiet."""
+"""``Process.settle``: waits until a run has ended, wants input, or has gone quiet.
+
+``Settling`` runs the wait. It asks a ``_PromptWatch`` whether the process is waiting for input, and
+a ``_SilenceWatch`` whether it has gone quiet. Each call ends with a *report* of the output that is
+new since the last call, which ``UnreportedOutput`` collects.
+
+A *look* is one inspection of what each of the run's processes is blocked in. A *checkpoint* asks
+the supervisor to empty the output pipes, and to say whether any input is still unread.
+``_core/prompts.py`` judges from those two whether the process is at a prompt.
+"""
 
 import re
 from dataclasses import dataclass
@@ -21,17 +30,19 @@ from cuprum._results.text import new_decoder, without_escapes
 from cuprum._run.run import Run
 from cuprum._run.waiting import Steps
 
-# What a pipe has brought since we last told of it, in bounded memory and safe to show.
-
 _UNFINISHED_ESCAPE = re.compile(rb"\x1b(?:\[[0-?]*[ -/]*|[\]PX^_][^\x07\x1b\n]*\x1b?|[ -/]*)\Z")
+"""Matches a terminal escape sequence that has begun, but not ended, at the end of the data."""
 _LONGEST_ESCAPE = 4096
+"""How many bytes from the end we search for the start of such a sequence."""
 
 
 class UnreportedOutput:
-    """It keeps the two ends of what is new. For the caller's side, one reader at a time.
+    """The output of one pipe since the last report. Only one caller may use it at a time.
+
+    To bound the memory, it keeps only the start (the head) and the end (the tail) of that output.
 
     A report may fall in the middle of a character, an escape sequence or a secret. None of those
-    can be recognised from a half, so that half waits for the next report.
+    can be recognised from a part, so that part waits for the next report.
     """
 
     def __init__(self, source: Subscription, secrets: set[str]) -> None:
@@ -41,11 +52,13 @@ class UnreportedOutput:
         self._masker = StreamMasker(secrets, self._encoding)
         self._head, self._tail, self._dropped = bytearray(), bytearray(), 0
         self._unfinished = b""
-        self._told_early = b""
-        """What the masker still holds, though we have shown it as the end of a prompt."""
+        """The part of a character or of an escape sequence that the last report left out."""
+        self._shown_early = b""
+        """Bytes that the masker still holds back, but which we have already reported as the end of
+        a prompt. They must not be reported again when the masker releases them."""
 
     def gather(self, size: int) -> None:
-        """Take what has come, and keep ``size`` bytes of each end."""
+        """Consume the output that has come, and keep ``size`` bytes of its head and of its tail."""
         source, arrived = self.source, self.source.buffer.end
         while source.place.byte < arrived:
             if missed := source.missed:
@@ -61,36 +74,44 @@ class UnreportedOutput:
                 del self._tail[:excess]
 
     def take(self, *, is_waiting: bool, is_over: bool, is_cut: bool) -> KeptOutput:
-        """If the program ``is_waiting``, an ending that only might begin a secret is shown."""
+        """Return the gathered output for a report, with secrets masked, and start afresh.
+
+        The masker holds back an ending that could be the start of a secret. If the program
+        ``is_waiting``, that ending is shown all the same, since it may be the end of a prompt.
+        ``is_over`` says that no more output will come, and ``is_cut`` that the program may have
+        been stopped in the middle of a secret.
+        """
         head, tail, dropped = bytes(self._head), bytes(self._tail), self._dropped
         self._head, self._tail, self._dropped = bytearray(), bytearray(), 0
         if dropped:
-            head = self._unfinished + self._not_yet_told(
+            head = self._unfinished + self._not_yet_shown(
                 self._masker.feed(head) + self._masker.flush(cut=True)
             )
-            self._told_early = b""
+            self._shown_early = b""
             last = self._masker.feed(tail)
         else:
-            head, last = b"", self._unfinished + self._not_yet_told(self._masker.feed(head + tail))
+            head, last = b"", self._unfinished + self._not_yet_shown(self._masker.feed(head + tail))
         if is_over:
-            last += self._not_yet_told(self._masker.flush(cut=is_cut))
+            last += self._not_yet_shown(self._masker.flush(cut=is_cut))
         elif is_waiting:
             held = self._masker.peek()
-            last += held.removeprefix(self._told_early)
-            self._told_early = held
+            last += held.removeprefix(self._shown_early)
+            self._shown_early = held
         end = len(last) if is_over else self._end_of_whole_text(last)
         self._unfinished = last[end:]
         return KeptOutput(head + last[:end], len(head), dropped)
 
-    def _not_yet_told(self, data: bytes) -> bytes:
-        told = self._told_early
-        if told.startswith(data):
-            self._told_early = told[len(data) :]
+    def _not_yet_shown(self, data: bytes) -> bytes:
+        """Remove from the masker's output the bytes that an earlier report has already shown."""
+        shown = self._shown_early
+        if shown.startswith(data):
+            self._shown_early = shown[len(data) :]
             return b""
-        self._told_early = b""
-        return data.removeprefix(told)
+        self._shown_early = b""
+        return data.removeprefix(shown)
 
     def _end_of_whole_text(self, data: bytes) -> int:
+        """The length of the data without any unfinished escape sequence or character at its end."""
         if escape := _UNFINISHED_ESCAPE.search(data, max(len(data) - _LONGEST_ESCAPE, 0)):
             return escape.start()
         decoder = new_decoder(self._encoding, "replace")
@@ -98,10 +119,13 @@ class UnreportedOutput:
         return len(data) - len(decoder.getstate()[0])
 
 
+# We keep this many bytes for each character of ``limit``, and never fewer than the second number.
 # Escape sequences and redrawn lines can make output many times as long as its text.
 _BYTES_PER_CHARACTER, _LEAST_KEPT = 16, 64 << 10
 _LONGEST_CHECKPOINT = 1_000_000_000
-_LINE_END = 256
+"""How long we wait for the supervisor to answer a checkpoint."""
+_LONGEST_PROMPT = 256
+"""How many of the last bytes of each pipe we examine for a prompt."""
 
 
 @dataclass(frozen=True)
@@ -116,7 +140,10 @@ class Settled:
 
 
 class Settling:
-    """The ``settle`` of one live run. Its read positions are its own, so no reader loses out."""
+    """The state that ``settle`` keeps between calls on one live run.
+
+    It has subscriptions of its own, so it takes no output away from the run's other readers.
+    """
 
     def __init__(self, run: Run, pipes: list[Lines], exchange: Exchange) -> None:
         self._exchange = exchange
@@ -124,6 +151,7 @@ class Settling:
         self._pipes = pipes
         self._unreported: list[UnreportedOutput] | None = None
         self._callers: list[object] = []
+        """A token for each call that is under way. Only the call whose token is first may go on."""
 
     def settle(self, timeout: Duration, quiet: Duration, limit: int) -> Steps[Settled]:
         run = self._run
@@ -131,9 +159,10 @@ class Settling:
             run.deadline(nanoseconds("timeout", timeout)),
             nanoseconds("quiet", quiet),
         )
-        excerpt(
-            (), limit, run.settings.encoding, ()
-        )  # A bad limit is refused before anything is taken.
+        # We call this only so that it raises for a bad limit, before any output is consumed.
+        excerpt((), limit, run.settings.encoding, ())
+        # Two threads may get here at once. Each appends its token, which is atomic, and then checks
+        # whether that token is first. If they checked before appending, both could go on.
         self._callers.append(me := object())
         try:
             if self._callers[0] is not me:
@@ -148,6 +177,7 @@ class Settling:
             self._callers.remove(me)
 
     def _subscribe(self) -> list[UnreportedOutput]:
+        """Open our own subscription to each pipe, at the position that its readers have reached."""
         unreported = []
         for pipe in self._pipes:
             pipe.consume_taken()
@@ -163,6 +193,7 @@ class Settling:
         window: int | None,
         limit: int,
     ) -> Steps[SettleReason]:
+        """Wait until there is a reason to return. ``window`` is the caller's ``quiet``."""
         run = self._run
         run.is_waited_for = True
         run.engine.catch_up()
@@ -171,6 +202,7 @@ class Settling:
         while True:
             again = run.poll()
             is_at_prompt = run.result is None and (yield from prompt.check(deadline))
+            # We check for the end before we gather, so that the last report has all of the output.
             is_over = run.result is not None
             for each in unreported:
                 each.gather(max(limit * _BYTES_PER_CHARACTER, _LEAST_KEPT))
@@ -203,22 +235,29 @@ class Settling:
 
 
 class _PromptWatch:
-    """Looks at a run from time to time during one call, and has the core judge what it sees."""
+    """Finds out, during one call of ``settle``, whether the process is waiting at a prompt."""
 
     def __init__(self, run: Run, exchange: Exchange) -> None:
         self.due: int | None = run.engine.now()
+        """The time of the next look, or None if no look is scheduled."""
         self._exchange = exchange
         self._run = run
         self._pause = 0
         self._earlier: Exchanged | None = None
+        """What the previous look's checkpoint found, if that look saw the process wanting input."""
         self._is_woken_by_change = False
+        """True if a simulated system will wake us when it is worth looking again, so that we need
+        no timer."""
 
     def check(self, deadline: int | None) -> Steps[bool]:
+        """Take a look if one is due. Return True if it and the previous look both found a
+        prompt."""
         run = self._run
         is_due = self.due is not None and run.engine.now() >= self.due
         if not (is_due or (self.due is None and self._is_woken_by_change)):
             return False
-        # On a remote side we would see only the client, which listens all the time.
+        # There is no use in looking if the caller cannot answer a prompt. Nor can we look at a
+        # remote machine: we would see only the local client, which listens for input all the time.
         can_be_answered = run.input.takes_sends and not (run.input.is_ended or run.input.is_closed)
         if not can_be_answered or any(s.via for s in run.plan.stages):
             self.due, self._is_woken_by_change = None, False
@@ -235,9 +274,11 @@ class _PromptWatch:
             seen = None
         earlier, self._earlier = self._earlier, seen
         if seen is not None and (earlier is None or look.on_change is not None):
+            # This may be a prompt, so look again soon to confirm it.
             self.due = run.engine.now() + prompts.CONFIRMATION
         elif look.on_change is not None:
-            # A timer would always be due, so a simulation that is stuck would run for ever.
+            # This is a simulation, whose clock jumps to the next timer. If we always had a timer
+            # set, a simulation that is stuck would run for ever, so we wait for a change instead.
             self.due, self._is_woken_by_change = None, True
             look.on_change(run.notify)
         else:
@@ -246,18 +287,22 @@ class _PromptWatch:
         return run.state.phase is RunPhase.RUNNING and prompts.is_at_prompt(earlier, seen)
 
     def _last_lines(self) -> list[str]:
-        """The end of the unfinished line that each pipe has brought since the last input."""
+        """The end of each pipe's unfinished last line, as far as it came after the last
+        ``send``."""
         sent = enumerate(self._exchange.printed_before_send)
-        ends = [self._run.output.latest(index, _LINE_END, after) for index, after in sent]
+        ends = [self._run.output.latest(index, _LONGEST_PROMPT, after) for index, after in sent]
         texts = (
             without_escapes(end.decode(self._run.settings.encoding, "replace")) for end in ends
         )
         return [text.rpartition("\n")[2].rpartition("\r")[2] for text in texts]
 
     def _checkpoint(self, deadline: int | None) -> Steps[Exchanged | None]:
+        """Ask for a checkpoint and wait for it. Return None if it is late, or data is in
+        transit."""
         run = self._run
         checkpoint = run.input.checkpoint()
         latest = soonest(deadline, run.deadline(_LONGEST_CHECKPOINT))
+        # The supervisor writes ``answer`` before ``is_answered``, so we need no lock to read it.
         yield from run.until(lambda: checkpoint.is_answered, latest)
         return checkpoint.answer
 
@@ -278,6 +323,7 @@ class _SilenceWatch:
         return self._watch.check_at
 
     def check(self) -> bool:
+        """Return True if the run has now been quiet for the whole window."""
         now = self._run.engine.now()
         if (received := sum(self._run.output.sizes())) != self._received:
             self._received, self._active_at = received, now

@@ -1,4 +1,10 @@
-"""Starts live processes: for the length of a block, or detached."""
+"""Starts and ends live processes: ``start`` for the length of a block, and ``detach``.
+
+A run that someone waits for has its sinks, callbacks and input iterable *served* by that waiter.
+The caller of a live run is busy with other things, so this module arranges for them to be served
+meanwhile. For ``with start`` and ``detach``, the callbacks get one thread and the iterable gets
+another. For ``async with start``, tasks on the caller's event loop do that work.
+"""
 
 import atexit
 import threading
@@ -25,7 +31,8 @@ from cuprum._run.waiting import Steps, drive, drive_to_the_end
 if TYPE_CHECKING:
     from cuprum._run.awaiting import Task
 
-# How many seconds we wait for each of a run's threads to end. An iterable may be blocked for good.
+# How many seconds the end of a block waits for each of the run's threads. We cannot wait without a
+# limit, since an input iterable may be blocked for good.
 _CALLBACK_THREAD_EXIT, _INPUT_THREAD_EXIT = 1.0, 0.1
 
 
@@ -53,7 +60,11 @@ def detach(target: Target, /, **options: Unpack[BlockingOptions]) -> Process:
 
 
 def plan_live_run(request: RunRequest) -> PlannedRun:
-    """A scope's ``retry`` is passed over, but its ``dry_run`` must still start nothing."""
+    """Plan a live run, and refuse the options that cannot work with a ``Process``.
+
+    A ``retry`` from an enclosing scope is ignored, and only one given in the call is an error. A
+    ``dry_run`` is an error wherever it comes from, since ignoring it would start a real process.
+    """
     planned = plan_run(request._replace(live=True))
     if planned.is_skipped or request.settings.given.get("retry"):
         name = "dry_run" if planned.is_skipped else "retry"
@@ -62,12 +73,16 @@ def plan_live_run(request: RunRequest) -> PlannedRun:
 
 
 def is_bounded(run: Run, error: BaseException | None) -> bool:
-    """False if leaving the run's block waits for as long as the process takes. Such a wait has to
-    be open to cancellation, whereas a clean-up is shielded from it."""
+    """Whether leaving the run's block takes a limited time. ``error`` is what ended the block.
+
+    It does not if the caller has closed the input and left normally, since we then wait for as long
+    as the process takes. That wait has to be open to cancellation, whereas a clean-up is shielded.
+    """
     return error is not None or run.input.progress is not InputProgress.CLOSED
 
 
 def begin_detached(run: Run, streams: Streams | None = None) -> Process:
+    """Spawn a run that belongs to no block, and return its ``Process``."""
     process = Process(run, streams or Streams(run), is_detached=True)
     return _begin_blocking(run, process, [], is_detached=True)
 
@@ -75,11 +90,16 @@ def begin_detached(run: Run, streams: Streams | None = None) -> Process:
 def _begin_blocking(
     run: Run, process: Process, threads: list[tuple[threading.Thread, float]], *, is_detached: bool
 ) -> Process:
-    """Spawn it, and start the threads that work for it while the caller is busy."""
+    """Spawn the run, and start the threads that serve it while the caller is busy.
+
+    Each thread is added to ``threads``, with how many seconds to wait for it at the end.
+    """
     run.settings.refuse_async_input()
     feeder, is_real = run.user_code.feeder, run.engine.threaded
     try:
-        if is_real:  # An iterable may block, and the caller may be the very one that it waits for.
+        # The input iterable gets a thread of its own, so we take it away from whoever waits. It may
+        # block, and may be waiting for something that the caller has yet to do.
+        if is_real:
             run.user_code.feeder = None
         drive(run, run.until_spawned())
         if is_real and run.user_code.is_needed_unattended:
@@ -90,7 +110,8 @@ def _begin_blocking(
             thread = start_thread("cuprum-input", feeder.feed_in_this_thread)
             threads.append((thread, _INPUT_THREAD_EXIT))
         return process
-    except BaseException as error:  # The caller will never get this process, so never stop it.
+    except BaseException as error:
+        # The caller will never get this process, and so cannot stop it. We have to.
         run.interrupt(error)
         drive_to_the_end(run, run.until_left(error))
         raise
@@ -99,11 +120,18 @@ def _begin_blocking(
 def _leave_block(
     run: Run, streams: Streams, error: BaseException | None, leaver: Waiter
 ) -> Steps[None]:
+    """End the run as its ``start`` block is left, and wait until its processes have gone.
+
+    ``error`` is the exception that ended the block, if any. Without one,
+    ``requests.for_end_of_block`` decides whether the process is stopped or may finish.
+    """
     streams.note_end_of_block(leaver)
     if error is not None:
         run.leave(error)
         return (yield from run.until_left(error))
-    # Output that also goes somewhere else is wanted there, however much the file left unread.
+    # A process that was read through ``reader()`` may get a moment to finish, but is stopped at
+    # once if much of its output is left unread. That rule must not apply if the output also goes to
+    # a file or a sink, which wants all of it.
     is_read_as_file = streams.unread_by_file() is not None and not any(run.planned.writers)
     run.end_block(is_read_as_file=is_read_as_file and run.settings.grace is not None)
 
@@ -120,7 +148,7 @@ def _leave_block(
 
 
 class Starting:
-    """What :func:`start` returns. One thread or task enters it, once."""
+    """The context manager that :func:`start` returns. One thread or task enters it, once."""
 
     _run: Run
     _streams: Streams
@@ -143,6 +171,7 @@ class Starting:
     ) -> None:
         drive_to_the_end(self._run, _leave_block(self._run, self._streams, error, this_thread()))
         for thread, longest in self._threads if self._run.result is not None else ():
+            # A thread cannot join itself.
             if thread.ident != threading.get_ident():
                 thread.join(longest)
         self._raise_unseen(error)
@@ -155,6 +184,7 @@ class Starting:
         run = self._create_run(on_event_loop=True)
         try:
             await awaiting.drive(run, run.until_spawned())
+            # From here on, only the event loop's thread may run the callbacks.
             run.user_code.thread = threading.get_ident()
             self._tasks.append(awaiting.Task(partial(serve_on_event_loop, run)))
             if run.async_feeder is not None:
@@ -192,6 +222,10 @@ class Starting:
         return self._run
 
     def _raise_unseen(self, error: BaseException | None) -> None:
+        """Raise the run's error, if it has one that no call has yet given to the caller.
+
+        If the block is already raising ``error``, we only add the run's error to that as a note.
+        """
         run = self._run
         if run.is_error_seen or run.result is None:
             return
@@ -204,7 +238,10 @@ class Starting:
 
 @atexit.register
 def _stop_unfinished() -> None:
-    """Gracefully and all together, before they would be killed."""
+    """At the interpreter's exit, stop the live runs that are left, each with its grace period.
+
+    We ask all of them to stop before we wait for any, so that their grace periods overlap.
+    """
     runs = [
         run for run in active_runs.copy() if run.planned.request.live and not run.tree.is_inherited
     ]
@@ -212,21 +249,27 @@ def _stop_unfinished() -> None:
         run.leave()
     for run in runs:
         if run.on_event_loop:
-            run.user_code.thread = None  # Its loop will not run again.
+            # Its event loop will not run again, so let this thread call its callbacks.
+            run.user_code.thread = None
         with suppress(Exception):
             drive(run, run.until_stopped())
 
 
-# Where a live run's sinks, callbacks and observers run while its caller is busy.
-#
-# For ``with start`` and ``detach`` that is a thread of its own. For ``async with`` it is the event
-# loop, on which a task looks after the run.
-
 _HEAD_START = 100_000_000
+"""The longest that the callback thread waits for the caller to get its ``Process``."""
 _NO_THREAD_YET = -1
+"""A value for ``UserCode.thread`` that is no thread's id, so that no thread runs the callbacks."""
 
 
 def start_callback_thread(run: Run) -> threading.Thread:
+    """Start the thread that runs a live run's sinks, callbacks and observers.
+
+    The new thread races with us, since a signal handler may raise here after the thread has
+    started. So we first set ``user_code.thread`` to ``_NO_THREAD_YET``, and the thread waits until
+    we replace that: by its id if all went well, or by None if we were interrupted. On None the
+    thread exits, and whoever waits for the run serves it. Without that wait, both could serve it at
+    once.
+    """
     run.user_code.thread = _NO_THREAD_YET
     try:
         thread = start_thread("cuprum-callbacks", partial(_serve_in_thread, run))
@@ -239,8 +282,9 @@ def start_callback_thread(run: Run) -> threading.Thread:
 
 
 def _serve_in_thread(run: Run) -> None:
-    # A callback may use the Process, so let the caller get it first. We hold back until the caller
-    # waits on it, or for a moment.
+    # We wait for ``start_callback_thread`` to confirm that this thread is wanted. Also, a callback
+    # may use the variable that is about to be given the ``Process``. So we hold back until the
+    # caller first waits on the process, or for ``_HEAD_START`` at most.
     wakeup, until = new_wakeup(), run.engine.now() + _HEAD_START
     while run.user_code.thread == _NO_THREAD_YET or (
         not run.is_waited_for and run.engine.now() < until
@@ -252,7 +296,11 @@ def _serve_in_thread(run: Run) -> None:
 
 
 async def serve_on_event_loop(run: Run, wakeup: AsyncWakeup) -> None:
-    """It waits in real time even in a simulation, whose own waits would let time pass."""
+    """The task that runs the callbacks of an ``async with`` block, until the run has its result.
+
+    It waits on the wakeup directly, and so in real time. In a simulation, the engine's own waits
+    would advance the simulated clock while the caller is busy.
+    """
     run.listeners.append(wakeup.notify)
     while True:
         again = run.poll()

@@ -1,1 +1,1 @@
-"""How to run it: options, streams, scopes and budgets."""
+"""How a command is to be run: the options, where its streams go, scopes and budgets."""

@@ -1,15 +1,17 @@
-"""Budgets: deadlines that follow the context, nest, and can be paused.
+"""Budgets: deadlines that all the runs in a block share, and that can nest and be paused.
 
-The arithmetic is in ``_core/deadlines.py``. This file lets any thread, task or signal handler pause
-a budget while others read it. It uses no lock: a signal handler that interrupted the holder would
-wait for ever, and so would a child that was forked while another thread held it.
+The arithmetic is in ``_core/deadlines.py``, where an *allowance* is one budget's length, its end
+and its count of pauses. This file lets any thread, task or signal handler pause a budget while
+others read it. It uses no lock: a signal handler that interrupted the lock's holder would wait for
+ever, and so would a child that was forked while another thread held the lock.
 
-Instead, a budget's state is a linked list of immutable versions. To change it, a writer finds the
-last version and links a new one to it with ``dict.setdefault``, which is atomic. If two writers
-race, one link wins, and the loser starts again from the winner's version. So no pause is lost.
+Instead, a budget's state is a linked list of immutable *versions*. To change the state, a writer
+finds the last version and links a new one to it with ``dict.setdefault``, which is atomic. If two
+writers race, one link wins, and the loser starts again from the winner's version. So no pause is
+lost, and a reader never sees half of a change.
 
-Runs in flight register a listener, which is called after each change so that they can move their
-deadlines.
+Each run in flight registers a listener, which is called after every change so that the run can move
+its deadline. ``Launcher._follow_budget`` in ``_run/launcher.py`` is that listener.
 """
 
 import math
@@ -28,6 +30,7 @@ from cuprum._options.following import Followed
 from cuprum._system.engines import current_engine
 
 current_budget: "Followed[BudgetClock | None]" = Followed("cuprum_budget", None)
+"""The innermost budget around the present code, or None outside all budgets."""
 
 
 class _Pause:
@@ -41,42 +44,62 @@ class _Version(NamedTuple):
     """A budget's state between two changes."""
 
     allowance: core.Allowance | None
+    """The budget's time, or None if it has no limit, in which case pauses are not recorded."""
     pauses: frozenset[_Pause]
+    """The pauses that are under way. With this set, ending a pause twice does no harm."""
     links: "dict[str, _Version]"
     """Empty in the last version. In any other, the key "next" leads to its successor."""
 
 
 class BudgetClock:
-    """One budget, with the budgets around it. Any thread or task may use it."""
+    """The state of one budget, linked to the budgets around it. Any thread or task may use it.
+
+    Runs hold this object. The user's program sees only the ``Budget`` that wraps it.
+    """
 
     def __init__(self, length: int | None, outer: "BudgetClock | None") -> None:
         self._now = current_engine().now
         allowance = None if length is None else core.grant(length, self._now())
         self._recent = _Version(allowance, frozenset(), {})
+        """Where the search for the last version starts. A slow writer may overwrite this with an
+        older version than a faster writer has stored, so always read the state through
+        ``latest``."""
         self.chain: tuple[BudgetClock, ...] = (self, *(outer.chain if outer else ()))
+        """This budget and all those around it, innermost first."""
         self.listeners: set[Callable[[], None]] = outer.listeners if outer else set()
         """The callbacks of the runs in flight, to be called when a pause begins or ends. A pause
         also stops the budgets around this one, so the whole chain shares one set."""
 
     def remaining(self) -> float:
+        """The seconds left in the chain's tightest budget, or ``inf`` if none has a limit."""
         now = self._now()
         left = [core.time_left(allowance, now) for allowance in self._allowances()]
         return min(left, default=math.inf) / 1e9
 
     def set_pause_in_chain(self, pause: _Pause, *, active: bool) -> None:
+        """Begin or end a pause of this budget and those around it, and tell the runs in flight."""
         for each in self.chain:
             each.set_pause(pause, active=active)
+        # This races with a run that is starting in another thread. That run adds its listener and
+        # then reads the deadline, whereas we change the deadline and then read the listeners. So
+        # either we call its listener, or it reads the new deadline. If either side swapped its two
+        # steps, the run could keep a stale deadline. We loop over a copy, since runs come and go.
         for listener in tuple(self.listeners):
             listener()
 
     def set_pause(self, pause: _Pause, *, active: bool) -> None:
         """Begin or end a pause of this budget alone. Doing so a second time changes nothing."""
         change = core.pause if active else core.resume
+        # Only one writer's ``setdefault`` can link a successor to ``old``. If another thread or a
+        # signal handler got there first, ``new`` is dropped. The last version then still lacks our
+        # change, so the loop makes the change again on top of that version. Plain assignment would
+        # overwrite the other writer's change.
         while (old := self.latest()).allowance and (pause in old.pauses) != active:
             new = _Version(change(old.allowance, self._now()), old.pauses ^ {pause}, {})
             self._recent = old.links.setdefault("next", new)
 
     def latest(self) -> _Version:
+        """The budget's present state, which is the last version in the list."""
         version = self._recent
         while version.links:
             version = version.links["next"]

@@ -23,14 +23,18 @@ from cuprum._core.state import CleanupScope
 
 Check: TypeAlias = Callable[[str, object], object]
 
-_LONGEST_SPARE = 4096  # The names have to fit in one of the watcher's records.
+# The most bytes that the names in the ``spare`` option may take up. They have to fit in one of the
+# records that we keep for the watcher, the process that cleans up if this program dies.
+_MAX_SPARE_NAMES_SIZE = 4096
 
 Duration: TypeAlias = float | timedelta | None
 
 _FOREVER = 1e12
+"""A duration of more seconds than this, such as ``math.inf``, counts as no limit at all."""
 
 
 def count(name: str, value: object, least: int = 0) -> int:
+    """Check that the value is an integer of at least ``least``. A bool does not count as one."""
     if isinstance(value, bool) or not isinstance(value, int):
         raise TypeError(f"{name} must be an int, not {type(value).__name__}")
     if value < least:
@@ -39,7 +43,7 @@ def count(name: str, value: object, least: int = 0) -> int:
 
 
 def nanoseconds(name: str, duration: object) -> int | None:
-    """Convert seconds or a timedelta. None means no limit, as does a length beyond ``_FOREVER``."""
+    """Convert seconds or a timedelta to nanoseconds. Return None if the duration sets no limit."""
     if duration is None:
         return None
     if isinstance(duration, timedelta):
@@ -55,6 +59,7 @@ def nanoseconds(name: str, duration: object) -> int | None:
 
 
 def non_negative(name: str, duration: object) -> int | None:
+    """Convert a duration as ``nanoseconds`` does, but refuse a negative one."""
     length = nanoseconds(name, duration)
     if length is not None and length < 0:
         raise ValueError(f"{name} must not be negative")
@@ -96,7 +101,8 @@ def callback(name: str, value: object) -> object:
 def refuse_our_own(name: str, value: object) -> None:
     """Refuse a command, or one of cuprum's own functions or classes, as a callback or a stream.
 
-    They are callable, so they would pass for one. But calling a command only adds arguments to it.
+    All of these are callable, so they would pass for a callback. But calling a command only adds
+    arguments to it, so the data would be lost without any error.
     """
     if isinstance(value, Command | Pipeline):
         is_stream = name in ("input", "stdin", "stdout", "stderr")
@@ -108,6 +114,7 @@ def refuse_our_own(name: str, value: object) -> None:
 
 
 def codec(name: str, value: object) -> str:
+    """Check ``encoding`` or ``errors``, as ``name`` says, against Python's codec registry."""
     if not isinstance(value, str):
         raise TypeError(f"{name} must be str, not {type(value).__name__}")
     try:
@@ -118,6 +125,7 @@ def codec(name: str, value: object) -> str:
 
 
 def or_none(check: Check) -> Check:
+    """Make a check that accepts None, and gives any other value to ``check``."""
     return lambda name, value: None if value is None else check(name, value)
 
 
@@ -139,22 +147,29 @@ def leftovers(name: str, value: object) -> CleanupScope:
 
 
 def program_names(name: str, value: object) -> tuple[str, ...]:
+    """Check the ``spare`` option, and reduce each path in it to its last part."""
     if isinstance(value, str | bytes) or not isinstance(value, Iterable):
         raise TypeError(f"{name} must be a collection of program names, such as ['tmux']")
     names = tuple(os.path.basename(arguments.path(f"a name in {name}", each)) for each in value)
-    if not all(names) or sum(len(os.fsencode(each)) + 8 for each in names) > _LONGEST_SPARE:
-        raise ValueError(f"{name} has an empty name, or names of over {_LONGEST_SPARE} bytes")
+    if not all(names) or sum(len(os.fsencode(each)) + 8 for each in names) > _MAX_SPARE_NAMES_SIZE:
+        raise ValueError(
+            f"{name} has an empty name, or names of over {_MAX_SPARE_NAMES_SIZE} bytes"
+        )
     return names
 
 
 def stream(name: str, value: object) -> object:
-    """Refuse None. ``routing`` checks any other value, together with the other options."""
+    """Refuse None as ``stdin``, ``stdout`` or ``stderr``.
+
+    Any other value is checked in ``routing.py``, since what is valid depends on the other options.
+    """
     if value is None:
         raise TypeError(f"{name}=None is ambiguous: say INHERIT or DEVNULL, or leave it out")
     return value
 
 
 def input_source(name: str, value: object) -> object:
+    """Check the type of ``input``. The items of an iterable are checked when they are encoded."""
     refuse_our_own(name, value)
     if not isinstance(value, Secret | Iterable | AsyncIterable | None):
         hint = "; a file goes in stdin" if isinstance(value, os.PathLike) else ""

@@ -1,4 +1,11 @@
-"""Facts about the files and objects that a caller gives as a run's streams."""
+"""Answers questions about the files and objects that a caller gives as a run's streams.
+
+A *destination* is a place that output goes to. It may be a path (a ``FilePlan``), a descriptor (a
+number or a ``Connection``), a writable object or a callable. One file can be named in several of
+these ways, so the first half of this module looks behind the name, to the file itself.
+
+The second half is about input: it makes a file that Python has partly read safe to give to a child.
+"""
 
 import codecs
 import io
@@ -13,8 +20,6 @@ from cuprum._engine.plan import Connection, FilePlan
 from cuprum._host.files import status_of
 from cuprum._host.signals import suppress_system_errors
 
-# Facts about the places that a run's output can go to, however each was named.
-
 
 class CallableSink(NamedTuple):
     """A callable that was given as a destination, in the shape of a writable object."""
@@ -23,7 +28,11 @@ class CallableSink(NamedTuple):
 
 
 def unwrapped(destination: object) -> Any:
-    """What is behind a destination: the number of a descriptor, or the file of ``file.write``."""
+    """Strip our own wrappers from a destination.
+
+    A ``Connection`` gives its descriptor number. A ``CallableSink`` gives its callable or, if that
+    is a method such as ``file.write``, the object that the method belongs to.
+    """
     if isinstance(destination, Connection):
         return destination.number
     if isinstance(destination, CallableSink):
@@ -34,7 +43,10 @@ def unwrapped(destination: object) -> Any:
 
 
 def identity_of(destination: object) -> object:
-    """A value that is equal for two mentions of one place, as long as that place exists."""
+    """A key that is equal for two destinations that lead to the same file or object.
+
+    The key is valid only while that file or object exists, since inodes and ids are reused.
+    """
     if isinstance(destination, FilePlan):
         return os.path.realpath(destination.path)
     if (status := status_behind(destination)) is not None:
@@ -44,7 +56,7 @@ def identity_of(destination: object) -> object:
 
 
 def is_own_stream(destination: object) -> bool:
-    """Whether it is the stdout or the stderr of the program that uses us."""
+    """Whether the destination is the stdout or the stderr of the user's program."""
     if (status := status_behind(destination)) is not None:
         return any(
             os.path.samestat(status, own) for own in filter(None, map(status_behind, (1, 2)))
@@ -55,7 +67,10 @@ def is_own_stream(destination: object) -> bool:
 
 
 def is_overwritten(destination: object) -> bool:
-    """Whether each run replaces the contents of the destination."""
+    """Whether each run replaces the contents of the destination.
+
+    That is true of a path that is not appended to, if it names a regular file or none yet.
+    """
     if not isinstance(destination, FilePlan) or destination.append:
         return False
     status = status_behind(destination)
@@ -67,6 +82,7 @@ def is_fifo(place: object) -> bool:
 
 
 def status_behind(destination: object) -> os.stat_result | None:
+    """The ``stat`` of the file that a destination leads to, or None if it leads to no file."""
     if isinstance(destination, FilePlan):
         return status_of(destination.path)
     with suppress_system_errors():
@@ -76,6 +92,7 @@ def status_behind(destination: object) -> os.stat_result | None:
 
 
 def descriptor_behind(destination: object) -> int | None:
+    """The descriptor that a destination uses, or None if it has none."""
     file = unwrapped(destination)
     # Asking a SpooledTemporaryFile for its descriptor would move it to the disk.
     if isinstance(file, int) or hasattr(file, "rollover"):
@@ -85,7 +102,7 @@ def descriptor_behind(destination: object) -> int | None:
     return None
 
 
-# Makes a file that Python has partly read safe to use as a child's stdin.
+# Giving a partly read file to a child as its stdin
 #
 # A file object reads more from its descriptor than it hands out, and keeps the surplus in a buffer.
 # A child that was given the descriptor would miss those bytes. If the file can seek, we move the
@@ -93,9 +110,10 @@ def descriptor_behind(destination: object) -> int | None:
 
 
 def put_back(file: Any, descriptor: int) -> bool:
-    """Move the descriptor to where the caller has got to. False if that cannot be done.
+    """Make the descriptor's next byte the first one that the caller has not yet read from ``file``.
 
-    No data is lost to the caller either way.
+    Return False if that cannot be done, so that a child would miss data. The caller can go on
+    reading from ``file`` either way, and loses nothing.
     """
     if os.isatty(descriptor):
         return True  # A read from a terminal brings one line at most.
@@ -115,6 +133,7 @@ def put_back(file: Any, descriptor: int) -> bool:
 
 
 def _seek_back(file: Any, descriptor: int) -> bool:
+    """Empty a seekable file's buffer. Return whether the descriptor is at the caller's position."""
     try:
         position = file.tell()
         file.seek(0, os.SEEK_END)  # A short seek would only move within the buffer.
@@ -128,6 +147,7 @@ def _seek_back(file: Any, descriptor: int) -> bool:
 
 
 def _holds_text(reader: Any) -> bool:
+    """Whether a ``codecs.StreamReader`` has read data that it has not yet handed out."""
     return bool(reader.bytebuffer or reader.charbuffer or reader.linebuffer)
 
 
@@ -143,6 +163,7 @@ def _has_decoded(file: io.TextIOWrapper) -> bool:
 
 
 def _holds_bytes(file: object) -> bool:
+    """Whether a binary file has unread bytes in its buffer. This reads nothing from the system."""
     if not isinstance(file, io.BufferedReader):
         return False
     # ``peek`` shows the buffer, but if that is empty it reads, and could block. So for a moment we

@@ -1,11 +1,16 @@
 """Lets threads follow the ``scope`` and ``budget`` blocks of the main thread.
 
-A task gets a copy of its creator's context variables, but a thread starts with none. So a block
-that the main thread enters, outside any task, is also put on a list that every thread can read,
-with the threads that exist at that moment. Any other thread must have started inside the block.
-Tasks are left out, because they take turns: we could not tell which of them had started a thread.
+A thread *follows* a block if the block's scope or budget applies to the runs that the thread makes.
+Both are kept in context variables. A task gets a copy of its creator's context variables, but a
+thread starts with none, so the workers of a pool would escape the block around the pool.
 
-There is no lock. Only the main thread changes the list, and readers take a copy.
+So when the main thread enters a block outside any task, we also put the block on a list that every
+thread can read, and note which threads exist at that moment. Any thread that is not among those
+must have started inside the block, and follows it. A block that a task enters is not listed,
+because tasks take turns: we could not tell which of them had started a thread.
+
+There is no lock. Only the main thread adds and removes blocks, and other threads read a copy of the
+list. ``Followed.set_to`` explains the one race, between a block's end and a thread that reads.
 """
 
 import sys
@@ -22,14 +27,17 @@ from cuprum._host.threads import in_main_thread
 T = TypeVar("T")
 
 _origin: ContextVar[threading.Thread | None] = ContextVar("cuprum_origin")
-"""The thread in which this context began, or None if it is to follow no block. A copy of a context,
-as ``asyncio.to_thread`` and our own threads use, counts as that thread wherever it runs."""
+"""The thread in which this context began, or None if the context is to follow no block. A copy of a
+context, such as ``asyncio.to_thread`` and our own threads use, keeps this value. So work that is
+handed over with its context is judged by the thread that it came from."""
 
 _THREADS_INHERIT = getattr(sys.flags, "thread_inherit_context", False)
-"""Python 3.14 can give every new thread a copy of the context, so a copy tells us nothing there."""
+"""Whether every new thread gets a copy of its creator's context, as it can from Python 3.14. A
+copied context is then no sign that work was handed over, so we go by the present thread."""
 
 
 def _thread_of_context() -> threading.Thread | None:
+    """The thread whose age decides which blocks this code follows, or None to follow none."""
     try:
         thread = _origin.get()
     except LookupError:
@@ -37,12 +45,13 @@ def _thread_of_context() -> threading.Thread | None:
     return threading.current_thread() if _THREADS_INHERIT and thread else thread
 
 
-# A copy of the importing thread's context may be made before that thread has called us.
+# Record the importing thread as the origin of its context at once. That thread may copy its context
+# before it first calls us, and the copy would then count as whichever thread ran it.
 _thread_of_context()
 
 
 def context_outside_blocks() -> Context:
-    """A context for runs of our own, to which no scope or budget applies, in any thread."""
+    """Make a context in which no scope or budget applies, for runs that we start ourselves."""
     context = Context()
     context.run(_origin.set, None)
     return context
@@ -55,22 +64,34 @@ class _Block(Generic[T]):
         self.value = value
         self.thread = threading.current_thread()
         self.older_threads = frozenset(threading.enumerate())
+        """The threads that existed when the block was entered, and so do not follow it."""
 
 
 class Followed(Generic[T]):
-    """A context variable. Where it is not set, a thread sees the block that it was started in."""
+    """A context variable that threads also inherit from the main thread's blocks.
+
+    If the variable is not set in a thread's own context, the thread gets the value of the innermost
+    open block that it was started in. A subclass can override the two ``_check`` methods to raise
+    where that guess would be unsafe.
+    """
 
     def __init__(self, name: str, default: T) -> None:
         self._own: ContextVar[T | None] = ContextVar(name, default=None)
         self._default = default
         self._blocks: list[_Block[T]] = []
+        """The blocks that the main thread is in, outermost first."""
         self._outlived: WeakKeyDictionary[threading.Thread, T] = WeakKeyDictionary()
         """For each thread that has outlived the block that it started in, that block's value."""
 
     def get(self, *, to_extend: bool = False) -> T:
-        """``to_extend`` says that the caller is about to enter a block of its own."""
+        """Return the value that applies to the present task or thread.
+
+        ``to_extend`` says that the caller is about to enter a block of its own. A thread that is
+        older than the main thread's block is allowed to do that, so ``_check_older`` is skipped.
+        """
         if (own := self._own.get()) is not None:
             return own
+        # We have to copy ``_blocks`` before we read ``_outlived``. ``set_to`` says why.
         thread, blocks = _thread_of_context(), self._blocks.copy()
         if thread is None or not (blocks or self._outlived):
             return self._default
@@ -85,13 +106,21 @@ class Followed(Generic[T]):
         return value
 
     def _check_older(self, value: T, innermost: T) -> None:
-        """Raise if a thread must not go by ``value`` while the main thread is in ``innermost``."""
+        """Raise if it is unsafe for a thread to use ``value`` while the main thread is in a block.
+
+        ``innermost`` is the value of the main thread's innermost block. The two differ if the
+        thread is older than that block, and yet may be doing work for it.
+        """
 
     def _check_outlived(self, value: T, ended: T) -> None:
-        """Raise if a thread must not go by ``value`` after it has followed ``ended``."""
+        """Raise if it is unsafe for a thread to use ``value`` after its own block has ended.
+
+        ``ended`` is the value of the block that the thread was started in, and has been following.
+        """
 
     @contextmanager
     def set_to(self, value: T) -> Iterator[None]:
+        """Set the variable for a ``with`` block, and list it if new threads should follow it."""
         block = _Block(value) if in_main_thread() and not in_task() else None
         token = self._own.set(value)
         try:
@@ -100,7 +129,11 @@ class Followed(Generic[T]):
             yield
         finally:
             try:
-                # This comes first, so that a thread always finds the block in one of the two.
+                # This races with ``get`` in the threads that the block has started. We add them to
+                # ``_outlived`` before we remove the block, and ``get`` reads the two in the
+                # opposite order, so it finds the value in at least one. Otherwise a thread could
+                # find neither, and would silently run a command without the block's ``dry_run`` or
+                # ``via``.
                 for thread in set(threading.enumerate()) - block.older_threads if block else ():
                     self._outlived.setdefault(thread, value)
             finally:

@@ -1,7 +1,8 @@
-"""The options of a run. Each is declared once, with its type, default, check and contract.
+"""The options of a run. Each is declared once, with its type, default, check and description.
 
 Type checkers read the types, ``Settings`` reads the defaults and checks, and the manual prints the
-contracts. A duration is checked into integer nanoseconds.
+descriptions. A default is written in the form that the option's check returns, so a duration's
+default is in integer nanoseconds.
 """
 
 import os
@@ -51,9 +52,9 @@ Destination: TypeAlias = (
 
 
 class Option(NamedTuple):
-    """An option's default, and the check that turns a given value into one of the default's kind.
+    """An option's default, and the check that validates and converts a value that the user gives.
 
-    The check is given the option's name, for its message, and the value.
+    The check is called with the option's name, for its error message, and the value.
     """
 
     default: object
@@ -191,3 +192,4 @@ class BlockingOptions(_CommonOptions, total=False):
 OPTIONS: dict[str, Option] = {
     name: annotation.__metadata__[0] for name, annotation in Options.__annotations__.items()
 }
+"""The default and the check of every option, by name, collected from the annotations above."""

@@ -27,7 +27,10 @@ _FROM_SUBPROCESS = {
     subprocess.DEVNULL: Stream.DEVNULL,
     subprocess.STDOUT: Stream.STDOUT,
 }
+"""The standard module's constants, which we accept in place of our own."""
 _CAN_COUNT_WRITES = sys.platform in ("linux", "win32")
+"""Whether the system tells us how many bytes a process has written. Where it does not, an idle
+timeout can notice output only if that output passes through us."""
 _DEVNULL = Connection(Route.DEVNULL)
 
 
@@ -37,10 +40,12 @@ class OutputRoute(NamedTuple):
     direct: Connection | FilePlan | None
     """Where the child writes by itself. None if it writes to a pipe that we read."""
     captured: bool = False
+    """Whether the output is kept for the result."""
     writers: tuple[object, ...] = ()
     """The objects, descriptors and FilePlans to which the caller's side passes on what we read."""
     in_place_of_direct: tuple[object, ...] = ()
-    """The same for the direct destination, in case the planner finds that it cannot be used."""
+    """The writers to use if the planner finds that the output has to pass through us after all, as
+    it does for an atomic file."""
 
     @property
     def destinations(self) -> tuple[object, ...]:
@@ -55,18 +60,22 @@ class Routes(NamedTuple):
     """Where the three streams of a run go."""
 
     stdin: Connection | FilePlan | None
-    """None if it is a pipe or a pseudo-terminal that we write to."""
+    """What the first stage reads. None means a pipe or a pseudo-terminal that we write to."""
     stdout: OutputRoute
     stderr: OutputRoute | None
-    """None if it is merged with stdout."""
+    """Where stderr goes. None means that it is merged with stdout."""
 
     @property
     def outputs(self) -> dict[str, OutputRoute]:
+        """The routes of stdout and, unless it is merged, of stderr, by the name of the stream."""
         return {"stdout": self.stdout, **({"stderr": self.stderr} if self.stderr else {})}
 
 
 def routes_for(settings: Settings, *, live: bool = False) -> Routes:
-    """Route all three streams, or raise if the options contradict each other."""
+    """Route all three streams, or raise if the options contradict each other.
+
+    ``live`` says that the caller gets a ``Process``, through which it can send input later.
+    """
     if settings.terminal and settings.idle_on == "output":
         raise ValueError("idle_on='output' cannot see what is written with terminal=True")
     stdin = _input_route(settings, live)
@@ -90,6 +99,7 @@ def refuse_for_many_runs(settings: Settings, routes: Routes, what: str) -> None:
 
 
 def _input_route(settings: Settings, live: bool) -> Connection | FilePlan | None:
+    """Decide what the first stage reads. None means that we write its input ourselves."""
     source = _as_stream(settings.stdin)
     if source is None:
         if settings.input is not None or settings.pty:
@@ -121,16 +131,24 @@ def _input_route(settings: Settings, live: bool) -> Connection | FilePlan | None
 
 
 def file_behind(source: object) -> os.stat_result | None:
-    """The file that an open file object reads, directly or through a wrapper such as gzip's."""
+    """The ``stat`` of the file that ``source`` reads, if that is a file object with a descriptor.
+
+    The object may be a wrapper, such as gzip's. We use this to keep a run's output from overwriting
+    the file that its ``input`` comes from.
+    """
     if isinstance(source, io.IOBase):
-        # One in memory has no descriptor. A member of a tar archive has a method that cannot work.
+        # A file in memory has no descriptor. A member of a tar archive has a ``fileno`` method,
+        # which raises AttributeError.
         with suppress(io.UnsupportedOperation, AttributeError):
             return os.fstat(source.fileno())
     return None
 
 
 def output_route(name: str, given: object, settings: Settings) -> OutputRoute | None:
-    """Route stdout or stderr. None means that it goes wherever stdout does."""
+    """Decide where stdout or stderr goes. Return None if it goes wherever stdout does.
+
+    ``given`` is the value of the option that ``name`` names, or None if that was left out.
+    """
     if given is None and not settings.terminal:
         return None if settings.pty and name == "stderr" else CAPTURED
     destinations = _as_list(name, Stream.INHERIT if given is None else given)
@@ -138,6 +156,8 @@ def output_route(name: str, given: object, settings: Settings) -> OutputRoute | 
         return None
     others = [_ways_to_write(name, each) for each in destinations if each is not Stream.CAPTURE]
     writers = tuple(writer for _, writer in others if writer is not None)
+    # A child's stream is a single descriptor, so the direct route needs exactly one destination,
+    # and no capture.
     direct = others[0][0] if len(others) == len(destinations) == 1 else None
     if direct is not None and not has_to_be_read(name, direct, settings):
         return OutputRoute(direct, in_place_of_direct=writers)
@@ -145,8 +165,11 @@ def output_route(name: str, given: object, settings: Settings) -> OutputRoute | 
 
 
 def has_to_be_read(name: str, direct: Connection | FilePlan, settings: Settings) -> bool:
-    """Whether output has to pass through us, although the child could write it there by itself."""
+    """Whether we must read the output, although the child could write to ``direct`` itself."""
     on_pty = settings.pty and name == "stdout"
+    # An idle timeout needs to see the output if nothing else would reveal it: either only output
+    # counts as progress, or the system cannot count a process's writes. With ``terminal=True`` the
+    # child keeps the real terminal even on such a system.
     unseen = settings.idle_on == "output" or not (_CAN_COUNT_WRITES or settings.terminal)
     watched = settings.idle_timeout is not None and unseen
     masked = settings.mask_output and direct != _DEVNULL
@@ -156,6 +179,7 @@ def has_to_be_read(name: str, direct: Connection | FilePlan, settings: Settings)
 
 
 def _as_list(name: str, given: object) -> list[object]:
+    """Turn an option's value into a list of destinations, and refuse a list that makes no sense."""
     named = map(_as_stream, given if isinstance(given, list | tuple) else [given])
     destinations = [Stream.CAPTURE if each is Stream.PIPE else each for each in named]
     if len(destinations) != 1:
@@ -181,7 +205,12 @@ def _comparison_key(destination: object) -> object:
 
 
 def _ways_to_write(name: str, destination: object) -> tuple[Connection | FilePlan | None, object]:
-    """Return what the child could write to directly, if anything, and what we would write to."""
+    """Check one destination, and return the two ways in which output could get there.
+
+    The first is what the child could be given to write to directly, or None if there is no such
+    way. The second is what we would write to if the output passed through us, or None for
+    ``DEVNULL``.
+    """
     refuse_our_own(name, destination)
     if destination is Stream.DEVNULL:
         return Connection(Route.DEVNULL), None
@@ -198,6 +227,7 @@ def _ways_to_write(name: str, destination: object) -> tuple[Connection | FilePla
     descriptor = _descriptor(name, destination, "writable")
     if descriptor is not None:
         _flush(destination)
+        # Most programs fail when a write would block, so the child gets no non-blocking descriptor.
         blocking = sys.platform == "win32" or os.get_blocking(descriptor)
         writer = destination if hasattr(destination, "write") else descriptor
         return Connection(Route.DESCRIPTOR, descriptor) if blocking else None, writer
@@ -215,6 +245,8 @@ def _ways_to_write(name: str, destination: object) -> tuple[Connection | FilePla
 
 
 def _as_stream(given: object) -> object:
+    """Translate ``subprocess.PIPE`` and its like to our constants. Leave any other value as it
+    is."""
     return _FROM_SUBPROCESS.get(given, given) if isinstance(given, int) else given
 
 
@@ -222,6 +254,8 @@ def _descriptor(name: str, file: Any, ability: str) -> int | None:
     """The file's descriptor, or None if using that is not the same as using the object.
 
     A ``GzipFile``, for example, has a descriptor, but bytes written to it would not be compressed.
+
+    ``ability`` is ``"readable"`` or ``"writable"``, and we raise if the file lacks it.
     """
     if getattr(file, "closed", False) is True:
         raise ValueError(f"{name} is closed")

@@ -1,4 +1,9 @@
-"""The options of one call: checked, and laid over those of the scopes around it."""
+"""Works out the options that apply to one call, from its own and from the scopes around it.
+
+A *scope* is a ``with scope(...)`` block, which sets defaults for the runs inside it. ``Scope``
+holds what the enclosing blocks add up to. ``Settings`` checks a call's own options and lays them
+over the scope's, and the rest of the library reads options from there.
+"""
 
 import codecs
 import os
@@ -32,24 +37,30 @@ class Scope(NamedTuple):
     options: Mapping[str, object] = {}
     """The options that the scopes have set, already checked."""
     cwd: str | None = None
+    """The absolute working directory that the scopes add up to, or None if none has set one."""
     given_cwd: str | None = None
     """The innermost ``cwd`` as it was given, before it was joined to those around it."""
     remote_cwd: str | None = None
-    """``cwd`` as a remote side takes it, which is without our own directory in front."""
+    """``cwd`` for a remote machine. It stays relative if the scopes gave only relative paths, since
+    our own working directory means nothing there."""
     env: Overlay = ()
     allowed: tuple[Allowed, ...] = ()
+    """One entry for each scope that has an ``allow`` list. A program has to be on all of them."""
     observers: tuple[Callable[[Event], object], ...] = ()
 
     def safeguards(self) -> dict[str, object]:
-        """What decides whether a command starts, and on which machine."""
+        """The settings that decide whether a command starts, and where, by option name."""
         dry_run, via = self.options.get("dry_run", False), self.options.get("via")
         return {"dry_run": dry_run, "via": via, "allow": self.allowed}
 
 
 class _CurrentScope(Followed[Scope]):
-    """Refuses a thread whose work may or may not belong to a block, where a wrong guess does harm.
+    """The scope that applies to the present code. It raises where guessing that could do harm.
 
-    A pool's worker is such a thread, since we cannot see when its present work was submitted.
+    A pool's worker may be older than a block, or outlive it. We cannot see when its present work
+    was submitted, so we cannot tell whether that work belongs to the block. A wrong guess could
+    start a command in spite of ``dry_run``, or on the wrong machine. So if the two possible scopes
+    differ in such a setting, the thread gets a RuntimeError.
     """
 
     def _check_older(self, value: Scope, innermost: Scope) -> None:
@@ -64,6 +75,7 @@ class _CurrentScope(Followed[Scope]):
 
 
 def _refuse_difference(ours: dict[str, object], theirs: dict[str, object], why: str) -> None:
+    """Raise if two scopes differ in a setting. ``why`` has a ``{}`` for that setting's name."""
     for name in ours:
         if ours[name] != theirs[name]:
             way_out = "or give it its work through contextvars.copy_context().run"
@@ -121,8 +133,12 @@ class Settings:
     input: bytes | Iterable[Piece] | AsyncIterable[Piece] | None
 
     def __init__(self, caller: str, given: Mapping[str, object]) -> None:
-        """``caller`` names the function that was called, for messages."""
+        """Check the options that were ``given`` to a call, and lay them over the present scope's.
+
+        ``caller`` is the name of the function that was called, for error messages.
+        """
         self.given = given
+        """The call's own options as the user wrote them, without those of any scope."""
         self.scope = current_scope.get()
         self.secrets: set[str] = set()
         """The secrets in ``input``. Each run takes a copy, to which it adds its own."""
@@ -136,6 +152,7 @@ class Settings:
         return option in vars(self)
 
     def _check_together(self) -> None:
+        """Make the checks that involve several options, and encode any input that is complete."""
         # Refuse an unknown user or group now. A dry run is excused, since one of the steps that it
         # skipped might have created the account.
         if not self.dry_run:
@@ -159,6 +176,7 @@ class Settings:
             self.input = b"".join(map(self.encoder(self.secrets), source))
 
     def refuse_async_input(self) -> None:
+        """Raise if ``input`` is an async iterable, which a blocking call cannot read."""
         source = self.input
         if (
             source is not None
@@ -193,22 +211,27 @@ class Settings:
         return new_decoder(self.encoding, self.errors)
 
 
+# Make each default an attribute of the class. An instance's own attribute hides it.
 for _name, _option in OPTIONS.items():
     setattr(Settings, _name, _option.default)
 
 
 def refuse_unknown(caller: str, names: Iterable[str]) -> None:
+    """Raise TypeError if any of the names is not an option."""
     for name in names:
         if name not in OPTIONS:
             raise TypeError(_unknown(caller, name))
 
 
 def checked(caller: str, given: Mapping[str, object]) -> dict[str, object]:
+    """Check each of the given options by itself, and return their converted values by name."""
     refuse_unknown(caller, given)
     return {name: OPTIONS[name].check(name, value) for name, value in given.items()}
 
 
 def _unknown(caller: str, name: str) -> str:
+    """The message for an unknown option, with a hint if it is a typo or comes from
+    ``subprocess``."""
     from difflib import get_close_matches
 
     hints = {
@@ -219,9 +242,6 @@ def _unknown(caller: str, name: str) -> str:
     close = get_close_matches(name, OPTIONS, 1)
     hint = hints.get(name) or (close and f"did you mean {close[0]!r}?")
     return f"{caller}() has no option {name!r}" + (f"; {hint}" if hint else "")
-
-
-# Defaults for the runs in a block.
 
 
 @contextmanager
@@ -269,6 +289,11 @@ def scope(
 
 
 def _allowed(allow: object, scope: Scope) -> Allowed:
+    """Check a scope's ``allow`` list, and fix what its entries mean as the scope is entered.
+
+    Paths are made absolute, and bare names get a copy of the present environment to be looked up
+    in. So a later change of directory or of ``PATH`` cannot widen the list.
+    """
     if isinstance(allow, str | bytes) or not isinstance(allow, Iterable):
         raise TypeError("allow must be a collection of programs, such as ['git']")
     names = [program_name("a program in allow", program) for program in allow]

@@ -1,4 +1,8 @@
-"""The constants and small classes that users pass as the values of options."""
+"""The constants and small classes that users pass as the values of options.
+
+The functions at the end are the checks of ``keep``, ``pty`` and ``limits``. They are not in
+``checks.py`` because they need these classes, which themselves use that module.
+"""
 
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -141,18 +145,21 @@ class Line(str):
 
 
 def keep_ends(name: str, value: object) -> tuple[int, int] | None:
+    """Check the ``keep`` option, and convert it to the sizes of the head and the tail."""
     if value is not None and not isinstance(value, Keep):
         raise TypeError(f"{name} must be Keep(head=..., tail=...), not {type(value).__name__}")
     return None if value is None else (value.head, value.tail)
 
 
 def pty_modes(name: str, value: object) -> PtyPlan | None:
+    """Check the ``pty`` option, and convert it to the engine's form. ``False`` becomes None."""
     if not isinstance(value, bool | Pty):
         raise TypeError(f"{name} must be True, False or Pty(...), not {type(value).__name__}")
     return PtyPlan(**vars(Pty() if value is True else value)) if value else None
 
 
 def resource_limits(name: str, value: object) -> ResourceLimits | None:
+    """Check the ``limits`` option, and convert it to the core's form, with time in nanoseconds."""
     if value is None:
         return None
     if not isinstance(value, Limits):

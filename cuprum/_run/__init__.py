@@ -1,1 +1,1 @@
-"""One run, seen from the caller."""
+"""The caller's side of a run: planning it, starting it, waiting for it and building its result."""

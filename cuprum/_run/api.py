@@ -1,4 +1,4 @@
-"""Run a command or a pipeline to its end."""
+"""The public ``run`` and ``run_sync``, which run a command or a pipeline to its end."""
 
 from collections.abc import Callable
 from typing import Unpack
@@ -46,6 +46,10 @@ def new_call(
     on_event_loop: bool = False,
     can_start: Callable[[Plan], bool] | None = None,
 ) -> Invocation:
+    """Make the right kind of ``Invocation`` for a planned run, without starting anything.
+
+    A batch gives ``can_start``, with which it can delay the later attempts of a retried run.
+    """
     if planned.is_skipped:
         return DryRun(planned)
     if planned.request.settings.retry is not None:
@@ -54,5 +58,6 @@ def new_call(
 
 
 def complete(call: Invocation) -> Result:
+    """Start the call and block until it has ended. Return its result, or raise its error."""
     drive_to_the_end(call, call.from_start_to_result())
     return call.checked_result()

@@ -24,7 +24,7 @@ _WRITE_BACK_SIZE = 2 << 20
 
 
 class AtomicFiles:
-    """Those of one run. ``fail`` is told of any error, on whichever thread meets it."""
+    """The atomic files of one run. ``fail`` is told of any error, on whichever thread meets it."""
 
     def __init__(
         self, planned: PlannedRun, shared: SharedRun, fail: Callable[[BaseException], None]
@@ -55,7 +55,10 @@ class AtomicFiles:
                 self._targets.append((files, masker))
 
     def start_writing(self, *, may_use_a_thread: bool) -> None:
-        """Once the launch is over. Without a thread, ``is_written`` does the work."""
+        """Begin to write the output to the files. Call this once the launch is over.
+
+        If we get no thread for that, each call of ``is_written`` does some of the writing.
+        """
         try:
             for file in self._files if self._shared.launch.children else ():
                 with naming_failed_writes(file.plan.path):
@@ -88,7 +91,10 @@ class AtomicFiles:
             raise
 
     def give_up(self) -> bool:
-        """The caller will wait no longer. Return whether it may throw the files away."""
+        """Note that the caller will wait no longer, and return whether it may throw the files away.
+
+        It may not while another thread is putting them in place.
+        """
         if self.commit is Commit.NOT_TRIED:
             self.commit = Commit.UNFINISHED
         return not self.is_committing
@@ -125,8 +131,10 @@ class AtomicFiles:
         self._shared.notify()
 
     def _write_what_has_come(self) -> bool:
-        """True once there is nothing more to write."""
-        is_over = self._shared.done  # We read this first, since no output comes once it is set.
+        """Write the output that has arrived so far. Return True once no more is to be written."""
+        # The supervisor appends its last output and then sets ``done``, so we read ``done`` first.
+        # If we read it after the loop, we could miss output that came between the two steps.
+        is_over = self._shared.done
         try:
             while chunk := next_chunk(self._sources):
                 files, masker = self._targets[chunk[0]]
@@ -151,8 +159,11 @@ class AtomicFiles:
 
 
 class _FileCopy:
-    """A descriptor of the writer's own. After a second interruption the caller closes the run's
-    files without waiting for us, and we must not write to a number that has been reused."""
+    """The writer's own duplicate of an atomic file's descriptor.
+
+    After a second interruption the caller closes the run's files without waiting for the writer,
+    which must not then write to a descriptor number that has been reused.
+    """
 
     def __init__(self, file: RunFile) -> None:
         self._file = native.owned(os.dup(file.fileno()), "w")

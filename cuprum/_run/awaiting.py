@@ -1,4 +1,11 @@
-"""The async front end, on anyio. It is imported by the first async call, before any spawn."""
+"""Waiting in a task, through anyio. This is the async counterpart of ``waiting.py``.
+
+It drives the same generators of steps, but awaits where that file blocks. It also has ``Task``, for
+work that goes on beside the caller's, and a queue that keeps many launches from stalling an event
+loop.
+
+Importing anyio is slow, so this module is imported only by the first async call, before any spawn.
+"""
 
 import math
 import sys
@@ -32,14 +39,16 @@ __all__ = [
 ]
 
 _LONGEST_TASK_EXIT = 1
+"""How many seconds we wait for a cancelled ``Task``. The user's code in it may refuse to end."""
 
 
 @contextmanager
 def move_on_after(seconds: float | None, shield: bool = False) -> Iterator[CancelScope]:
-    """Use this in place of anyio's own.
+    """``anyio.move_on_after``, but it never loses a cancellation. Always use this one.
 
-    Before 4.16, that swallows a ``Task.cancel()`` which comes in the same turn of the loop as its
-    deadline, since asyncio delivers the two as one exception. The task's count still has it.
+    Before version 4.16, anyio swallows a ``Task.cancel()`` that comes in the same turn of the loop
+    as the deadline, since asyncio delivers the two as one exception. The task's count of
+    cancellations still shows it, so we raise it again.
     """
     before = event_loops.cancellation_count()
     with anyio.move_on_after(seconds, shield) as scope:
@@ -49,7 +58,15 @@ def move_on_after(seconds: float | None, shield: bool = False) -> Iterator[Cance
 
 
 class TaskWakeup:
-    """What one task waits on. Any thread may notify it."""
+    """What one task sleeps on. Any thread may wake the task by calling ``notify``.
+
+    ``notify`` races with ``wait`` without a lock. It sets ``notified`` first and then schedules
+    ``_wake`` on the loop. So either ``wait`` sees the flag and does not sleep, or ``_wake`` runs
+    after ``wait`` has made its event, since there is no ``await`` between that test and the event.
+
+    While the flag is set, further calls of ``notify`` do nothing. None is lost by that, because
+    ``wait`` clears the flag before the task checks again on what it is waiting for.
+    """
 
     def __init__(self) -> None:
         self.notified = False
@@ -67,6 +84,7 @@ class TaskWakeup:
             self._event.set()
 
     async def wait(self, seconds: float | None) -> None:
+        """Sleep until notified, or for ``seconds``. Always give the loop's other tasks a turn."""
         if self.notified or (seconds is not None and seconds <= 0):
             await checkpoint()
         elif seconds is None:
@@ -80,6 +98,7 @@ class TaskWakeup:
 
 
 async def drive(subject: Notifier, steps: Steps[T]) -> T:
+    """Run the steps to their end, awaiting between them. See ``waiting.drive``."""
     wakeup = TaskWakeup()
     subject.listeners.append(wakeup.notify)
     try:
@@ -96,13 +115,16 @@ async def drive(subject: Notifier, steps: Steps[T]) -> T:
 async def drive_to_the_end(
     subject: Waitable, steps: Steps[T], tasks: "Sequence[Task]" = (), *, shielded: bool = False
 ) -> T:
-    """Whatever interrupts the steps is raised only once their processes and ``tasks`` are gone.
+    """Like ``drive``, but stop the subject's processes if the task is cancelled or interrupted.
 
-    A native ``Task.cancel()`` breaks through the shield, and counts as a second interruption.
+    The exception is raised again only once the processes and the helper ``tasks`` are gone. That
+    wait is shielded from cancellation, and with ``shielded`` so are the steps themselves. asyncio's
+    own ``Task.cancel()`` breaks through anyio's shield, and counts as a second interruption.
     """
     try:
         return await _drive_and_stop(subject, steps, tasks, shielded)
     except GeneratorExit as closing:
+        # The coroutine is being closed, and may not await any more.
         subject.interrupt(closing)
         subject.conclude_later()
         raise
@@ -123,6 +145,7 @@ async def drive_to_the_end(
 async def _drive_and_stop(
     subject: Waitable, steps: Steps[T], tasks: "Sequence[Task]", shielded: bool
 ) -> T:
+    """Drive the steps and then stop the helper tasks, inside a shield if ``shielded``."""
     shield = CancelScope(shield=True)
     try:
         if shielded:
@@ -132,13 +155,15 @@ async def _drive_and_stop(
             await task.stop()
         return value
     finally:
-        # A coroutine that is being thrown away has no task, and its scopes have gone with that.
+        # A coroutine that the garbage collector is closing no longer runs in its task, and anyio
+        # cannot leave a cancel scope from outside that task. This is why we do not use ``with``.
         if shielded and not isinstance(sys.exception(), GeneratorExit):
             with suppress(RuntimeError):  # It was interrupted before it had entered.
                 shield.__exit__(None, None, None)
 
 
 async def complete(call: Invocation) -> Result:
+    """Start the call and await its end. Return its result, or raise its error."""
     feeder = call.async_feeder
     tasks = [] if feeder is None else [Task(feeder.feed_in_this_task)]
     try:
@@ -150,7 +175,7 @@ async def complete(call: Invocation) -> Result:
 
 
 def identity() -> tuple[int, int]:
-    """The present thread and task."""
+    """The ids of the present thread and task, which together tell one async caller from another."""
     return threading.get_ident(), get_current_task().id
 
 
@@ -174,35 +199,39 @@ class Task:
         self._scope.cancel()
 
     async def stop(self) -> None:
+        """Cancel the work, and wait a short while for it to end."""
         self.cancel()
         with move_on_after(_LONGEST_TASK_EXIT, shield=True):
             await self._over.wait()
 
 
-# Lets an event loop turn while many of its tasks are starting runs.
+# Keeping an event loop responsive while many of its tasks start runs
 #
 # A spawn blocks the loop for a millisecond or so. When a thousand calls are gathered, the loop
-# would make them all before it did anything else, and a run that had timed out meanwhile could not
-# return. So once launches have followed each other for a while, the rest queue up and go one to a
-# turn.
+# would make all those spawns before it did anything else, and a run that had timed out meanwhile
+# could not return. Launches that follow each other closely are called a *burst*. Once a burst has
+# lasted a while, the remaining calls queue up, and one of them launches in each turn of the loop.
 #
-# A call's timeout begins when its turn comes, just as it would have begun when the loop got to it.
-# Those with the shortest timeouts go first, since their callers are the least able to wait.
+# A call's timeout begins when it leaves the queue, just as it would have begun when the loop got to
+# it. Calls with the shortest timeouts go first, since their callers are the least able to wait.
 
 _LONGEST_BURST = 0.02
+"""How many seconds a burst may last before further launches have to queue."""
 _LONGEST_GAP = 0.01
 """Launches that begin within so many seconds of each other are one burst."""
 
 
 class _LaunchQueue:
-    """That of one event loop."""
+    """The calls that are waiting to launch on one event loop. Only that loop's thread uses it."""
 
     def __init__(self) -> None:
         self._burst_began = self._latest = -math.inf
         self._waiting: list[tuple[float, int, Event]] = []
+        """A heap of each call's timeout, its arrival number, and the event that lets it launch."""
         self._arrivals = count()
 
     async def wait_for_turn(self, timeout: int | None) -> None:
+        """Return when the caller may launch: at once, unless a burst has lasted too long."""
         now = native.time.monotonic()
         if now - self._latest > _LONGEST_GAP:
             self._burst_began = now
@@ -213,13 +242,19 @@ class _LaunchQueue:
         heappush(self._waiting, (timeout or math.inf, next(self._arrivals), turn))
         try:
             await (checkpoint() if is_first else turn.wait())
-            await checkpoint_if_cancelled()  # That may have come just after it was woken.
+            # The task may have been cancelled just after it was woken.
+            await checkpoint_if_cancelled()
         finally:
-            turn.set()  # This also marks the entry of a task that was cancelled.
+            # A set event marks the entry for removal, also if its task was cancelled in the queue.
+            turn.set()
             self._wake_next()
 
     def _wake_next(self) -> None:
-        """It runs on the loop's next turn, and so after the launch that is about to be made."""
+        """Remove the finished entries, and wake the call that is then at the front.
+
+        That call resumes in the loop's next turn, and so after the launch that our own task is
+        about to make.
+        """
         while self._waiting and self._waiting[0][2].is_set():
             heappop(self._waiting)
         if self._waiting:
@@ -232,7 +267,10 @@ _queues: RunVar[_LaunchQueue] = RunVar("cuprum_launch_queue")
 
 
 async def wait_for_turn(timeout: int | None) -> None:
-    """A task that has been cancelled gets no turn, so it starts nothing."""
+    """Wait until this task may launch a run that has that ``timeout``.
+
+    If the task has been cancelled, this raises, so that the task starts nothing.
+    """
     if not current_engine().threaded:  # A simulated launch takes no time, real or virtual.
         return await checkpoint_if_cancelled()
     if (queue := _queues.get(None)) is None:

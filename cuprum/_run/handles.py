@@ -70,9 +70,10 @@ class RunInput:
         return InputProgress.GIVEN if is_given else InputProgress.NONE
 
     def queue(self, data: bytes, *, may_gather: bool = False) -> int:
-        """Return what ``written`` will be once the pipe has taken this.
+        """Queue some input, and return what ``written`` will be once the pipe has taken all of it.
 
-        With ``may_gather`` it waits a moment for more, so that the supervisor wakes once for many.
+        With ``may_gather`` the data waits a moment for more, so that the supervisor wakes only once
+        for many small pieces.
         """
         shared = self._shared
         shared.refuse_if_inherited()
@@ -191,7 +192,10 @@ class RunTree:
         self._shared.send(events.BudgetMoved(now, Deadline(Clock.TIMEOUT, now - started_at, now)))
 
     def snapshot(self) -> list[ProcessSample]:
-        """What each live process is doing. This and the next three search on the present thread."""
+        """Return what each live process is doing.
+
+        This method and the next three search the system's processes on the present thread.
+        """
         self._shared.refuse_if_inherited()
         self._engine.catch_up()
         self._search(look=(snapshot := new_snapshot(self._shared)))

@@ -1,4 +1,8 @@
-"""What every entry point waits for: one run, or several under ``retry``, or none in a dry run."""
+"""The interface through which an entry point starts a call and waits for it.
+
+It has three implementations. A ``Run`` is a single run, a ``Retrying`` makes one ``Run`` for each
+attempt, and a ``DryRun`` only prints its command.
+"""
 
 from abc import ABC, abstractmethod
 
@@ -11,38 +15,50 @@ from cuprum._run.waiting import Steps
 
 
 class Invocation(ABC):
-    """One call of ``run``, or one target of a batch. Nothing in it blocks."""
+    """One call of ``run``, or one target of a batch.
+
+    No method waits for the processes. The owner calls ``begin`` once, and then calls ``poll`` each
+    time that it is woken, until ``result`` is set.
+    """
 
     engine: Engine
     listeners: list[Callback]
+    """The callbacks that wake whoever is waiting, when it is worth polling again."""
     result: Result | None = None
     async_feeder: Feeder | None = None
-    """If its input is an async iterable, what has to be run in a task."""
+    """If ``input`` is an async iterable, its feeder, which the owner runs in a task."""
 
     @abstractmethod
-    def begin(self) -> None: ...
+    def begin(self) -> None:
+        """Start the call."""
 
     @abstractmethod
     def poll(self) -> int | None:
-        """Do what is due, and say when to come back if nothing wakes us."""
+        """Do the work that is due, and set ``result`` if the call has ended.
+
+        Return the time at which to poll again, or None if only a listener's call need wake the
+        owner.
+        """
 
     @abstractmethod
-    def interrupt(self, interruption: BaseException) -> None: ...
+    def interrupt(self, interruption: BaseException) -> None:
+        """Begin to stop the call, because this exception has interrupted whoever was waiting."""
 
-    # The rest has something to do only where there are processes.
+    # The defaults below suit a dry run, which has no processes.
 
     def error(self) -> BaseException | None:
-        """What the call should raise, once it has its result."""
+        """The exception that the call should raise, if any. Ask only once it has its result."""
         return None
 
     def stop(self) -> None:  # noqa: B027
-        """From any thread: nobody has any more use for it."""
+        """Ask for the processes to be stopped, because nobody needs them any more. Do not wait."""
 
     def until_stopped(self) -> Steps[None]:
+        """After ``interrupt`` or ``stop``, wait for the processes to be gone."""
         yield from ()
 
     def conclude_later(self) -> None:  # noqa: B027
-        """Nobody is going to wait for it."""
+        """Arrange for the call to reach its result, although nobody is going to wait for it."""
 
     @property
     def view(self) -> RunView | None:
@@ -56,9 +72,11 @@ class Invocation(ABC):
 
     @property
     def holds_descriptors(self) -> bool:
+        """Whether the call may have descriptors open, which its end would free for another run."""
         return self.view is not None and self.result is None
 
     def from_start_to_result(self) -> Steps[None]:
+        """Begin the call, and wait until it has its result."""
         self.begin()
         while True:
             again = self.poll()
@@ -67,6 +85,7 @@ class Invocation(ABC):
             yield again
 
     def checked_result(self) -> Result:
+        """Return the result of a call that has ended, or raise its error."""
         if (error := self.error()) is not None:
             raise error
         assert self.result is not None

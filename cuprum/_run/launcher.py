@@ -14,7 +14,7 @@ from cuprum._options.budget import BudgetClock
 
 
 class Launcher:
-    """That of one run, for the thread that begins it."""
+    """Launches one run. The thread that begins the run does the spawning, through this object."""
 
     def __init__(self, shared: SharedRun, engine: Engine, budget: BudgetClock | None) -> None:
         self._shared = shared
@@ -55,6 +55,7 @@ class Launcher:
         return True
 
     def unregister(self) -> None:
+        """Take the run back from its supervisor, if it has one, before anything is spawned."""
         if (loop := self._loop) is not None:
             loop.runs -= {each for each in loop.runs.copy() if each.shared is self._shared}
             # A supervisor sleeps with no timeout while any run is registered. If ours was the
@@ -62,8 +63,11 @@ class Launcher:
             loop.system.wake()
 
     def begin(self) -> None:
+        """Start to follow the budget, and prepare the launch. ``advance`` does the spawning."""
         assert self._loop is not None
         if self._budget is not None:
+            # Another thread may pause or resume the budget at any moment. We add our listener
+            # before we read the deadline, so that a change between the two steps cannot be missed.
             self._budget.listeners.add(self._follow_budget)
             self._follow_budget()
         self._shared.launch.begin(self._loop.system)
@@ -81,6 +85,7 @@ class Launcher:
         return None
 
     def end(self) -> None:
+        """End the launch, complete or not, and give the supervisor its descriptors."""
         self._shared.launch.end()
         self._shared.send(ControlMessage.LAUNCH_ENDED)
 

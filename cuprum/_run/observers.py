@@ -1,4 +1,10 @@
-"""Tells observers and the log what became of a run. Both are the user's code."""
+"""Reports what happens in a run to the user's observers, and to the ``cuprum`` logger.
+
+An *observer* is a function given to ``scope(observe=...)``. Observers and log handlers are both the
+user's code, so these functions are called on the caller's side and never by the supervisor.
+
+``is_standard`` says that a run is a call of ``cuprum.subprocess``, which is logged more sparingly.
+"""
 
 import sys
 from collections.abc import Callable, Iterator, Sequence
@@ -14,10 +20,12 @@ from cuprum._results.result import Result
 
 Observers: TypeAlias = Sequence[Callable[[events.Event], object]]
 
+# These are the levels of ``logging``. We never import that module, to keep our own import fast.
 _DEBUG, _WARNING, _ERROR = 10, 30, 40
 
 
 def wants_process_events(observers: Observers, is_standard: bool) -> bool:
+    """Whether an observer or the debug log wants to hear of each spawn, signal and exit."""
     return bool(observers) or _logger_for(_DEBUG, is_standard) is not None
 
 
@@ -26,6 +34,7 @@ def logs_warnings() -> bool:
 
 
 def publish_process_event(run: RunView, notice: ProcessEvent, observers: Observers) -> None:
+    """Turn the supervisor's note of a spawn, signal or exit into a public event, and send it."""
     what, at, stage, pid, value = notice
     run_id, time = run.plan.run_id, at / 1e9
     event: events.Event
@@ -40,6 +49,7 @@ def publish_process_event(run: RunView, notice: ProcessEvent, observers: Observe
 
 
 def publish_result(run: RunView, result: Result, observers: Observers) -> None:
+    """Log any warnings about a run that has ended, and send its ``Finished`` event."""
     for warning in _warnings(run, result):
         _log(run, _WARNING, warning)
     if run.plan.observed:
@@ -55,6 +65,7 @@ def publish_result(run: RunView, result: Result, observers: Observers) -> None:
 
 
 def _publish(run: RunView, event: events.Event, observers: Observers) -> None:
+    """Call each observer. One that fails is logged, and harms neither the run nor the others."""
     for observer in observers:
         try:
             observer(event)
@@ -72,7 +83,9 @@ def _log(
 
 
 def _logger_for(level: int, is_standard: bool) -> Any:
-    """None if it would drop the record. Nobody can have configured logging without an import."""
+    """Return our logger, or None if a record of that level is not wanted."""
+    # If the user's program has not imported ``logging``, it cannot have configured it. We test for
+    # an attribute, since another thread may be in the middle of that import.
     if not hasattr(sys.modules.get("logging"), "NullHandler"):
         return None
     logger = _logger()
@@ -93,6 +106,7 @@ def _logger() -> Any:
 
 
 def _warnings(run: RunView, result: Result) -> Iterator[str]:
+    """Yield a message for each thing about the run's end that deserves a warning in the log."""
     state = run.state
     killed = [stage.pid for stage in state.stages if stage.killed and stage.pid] + sorted(
         state.tree.killed

@@ -1,6 +1,13 @@
 """Turns commands and settings into a plan, in one pass over the stages.
 
-Whatever can be refused before a spawn is refused here, so a mistake starts nothing.
+A ``Plan`` is the plain data that the engine needs: each stage's arguments, environment and
+descriptors, and the files and pipes to open. A *stage* is one command of a pipeline, or one that
+``as_file`` has put into an argument. Whatever can be refused before a spawn is refused here, so a
+mistake starts nothing.
+
+Most of the decisions are about output. A *writer* is a destination to which the caller's side
+passes on what we read from a pipe. Output is *spooled* if it is held back until the run's last
+attempt has ended, so that its destination gets one attempt's output in one piece.
 """
 
 import os
@@ -52,8 +59,10 @@ from cuprum._system.engines import current_engine
 _T = TypeVar("_T")
 
 LIVE_KEEP = (64 << 10, 64 << 10)
+"""How many bytes of the head and of the tail we capture of a live process that has no ``keep``."""
 _NOWHERE = Connection(Route.DEVNULL)
 _TOKEN = os.urandom(4).hex()
+"""The random part of our run ids, which sets them apart from those of others with the same pid."""
 _serial = count(1)
 
 
@@ -66,21 +75,24 @@ class RunRequest(NamedTuple):
     live: bool = False
     """Whether the caller gets a ``Process``."""
     shared_output: SharedOutput | None = None
-    """A batch whose runs overlap gives them all the same one, so that their output does not mix."""
+    """What keeps the output of a batch's overlapping runs from mixing. They all share one."""
     outer_run: str | None = None
-    """A shell session gives the id of the run that adopts its scripts' jobs."""
+    """For a shell session's script, the id of the run that adopts its background jobs."""
     secrets: set[str] | None = None
-    """A shell session gives its own, so that its scripts share the secrets that they meet."""
+    """A shell session's set of secrets, which all its scripts share and add to."""
     remote_given: bytes | None = None
-    """A remote shell session gives a script its state in this. See ``RemotePlan.given``."""
+    """The state that a remote shell session sends to its script. See ``RemotePlan.given``."""
     amend: Callable[[Result, bytes], Result] | None = None
-    """A shell session takes a script's state in this, before anyone sees the result. The bytes
-    are what a remote script has saved."""
+    """A function that may replace the result before anyone sees it, through which a shell session
+    collects a script's state. Its second argument is what a remote script has saved."""
     routes: Routes | None = None
+    """Where the streams go, if that is not to be worked out from ``settings``.
+    ``cuprum.subprocess`` routes them by the rules of ``Popen``, and a retry keeps the first
+    attempt's routes."""
     popen: Mapping[str, Any] | None = None
-    """``cuprum.subprocess`` gives these two, since ``Popen`` has its own rules for both."""
+    """For a call of ``cuprum.subprocess``, the arguments that go straight to ``Popen``."""
     log: OutputLog | None = None
-    """A durable run gives this, to take the place of the capture."""
+    """For a durable run, the log that stores the output in place of the capture."""
 
 
 class PlannedRun(NamedTuple):
@@ -93,25 +105,27 @@ class PlannedRun(NamedTuple):
     """For each of the plan's outputs, where the caller's side passes it on. A ``FilePlan`` there is
     one of the plan's files."""
     spooled: tuple[object, ...]
-    """More such places for stdout. They get nothing until the last attempt has ended."""
+    """Further writers of stdout, which get nothing until the last attempt has ended."""
     functions: dict[int, Function]
-    """By their stages."""
+    """The code of each stage that is a Python function, by the stage's index."""
     secrets: set[str]
-    """It grows as secrets are sent as input, so take a copy of it."""
+    """The secrets to mask. The set grows as secrets are sent as input, so loop over a copy."""
     is_skipped: bool
-    """Whether a dry run leaves it out."""
+    """Whether ``dry_run`` applies, so that the run is to be printed and not started."""
 
     def under(self, budget: BudgetClock | None) -> "PlannedRun":
+        """A copy of the planned run that follows that budget in place of its own."""
         plan = self.plan._replace(has_budget=budget is not None)
         return self._replace(request=self.request._replace(budget=budget), plan=plan)
 
 
 def plan_run(request: RunRequest, *, attempt: int = 1) -> PlannedRun:
+    """Plan a run, or raise for a bad request. ``attempt`` counts from 1 under ``retry``."""
     return _Planner(request, attempt).planned()
 
 
 def secrets_of(commands: tuple[Command, ...], settings: Settings) -> frozenset[str]:
-    """All that are known before the run starts."""
+    """The secrets that are known before a run starts, from its commands, input and environment."""
     secrets = frozenset(settings.secrets).union(
         *[secrets_of_command(command) for command in commands]
     )
@@ -121,17 +135,21 @@ def secrets_of(commands: tuple[Command, ...], settings: Settings) -> frozenset[s
 
 
 def label_of(settings: Settings, secrets: frozenset[str] | set[str]) -> str | None:
+    """The run's label, with any secrets in it masked."""
     return None if settings.label is None else mask(settings.label, secrets)
 
 
 def directory_of(command: Command, settings: Settings) -> str | None:
-    """As after a ``cd`` to that of the scope, then the run's, and then the command's own."""
+    """The directory in which a command runs, or None if that is our own.
+
+    It is where a ``cd`` to the scope's directory, then the run's and then the command's would lead.
+    """
     given = [each for each in (settings.scope.cwd, settings.cwd, command.cwd) if each is not None]
     return os.path.join(*given) if given else None
 
 
 class _Planner:
-    """It lives for one pass, and collects the files and pipes that the stages turn out to need."""
+    """Plans one run. It collects the files and pipes that the stages turn out to need."""
 
     def __init__(self, request: RunRequest, attempt: int) -> None:
         self._request = request
@@ -144,10 +162,11 @@ class _Planner:
         self._routes = request.routes or routes_for(settings, live=request.live)
         self._nodes = flatten(request.commands)
         self._last = len(request.commands) - 1
+        """The index of the main pipeline's last stage. Stages from ``as_file`` come after it."""
         self._run_id = f"{_TOKEN}-{os.getpid()}-{next(_serial)}"  # A fork copies all but the pid.
         self._secrets = secrets_of(request.commands, settings).union(request.secrets or ())
         self._files: dict[FilePlan, FilePlan] = {}
-        """Each as its option named it, and as the launch is to open it."""
+        """Maps each file, as its option named it, to the form in which the launch is to open it."""
         self._outputs: list[OutputPlan] = []
         self._writers: list[tuple[object, ...]] = []
         self._spooled: tuple[object, ...] = ()
@@ -200,6 +219,7 @@ class _Planner:
         )
 
     def _policy(self) -> Policy:
+        """Collect the rules by which the reducer is to supervise this run."""
         settings = self._settings
         chose_leftovers = settings.is_set("leftovers")
         # A job that outlived its run would no longer be held to the limits.
@@ -225,6 +245,7 @@ class _Planner:
         )
 
     def _refuse_options_without_output(self) -> None:
+        """Raise if an option acts on captured output, and none is captured."""
         is_captured = any(output.captured for output in self._outputs)
         for name in ("echo", "keep"):
             if self._settings.given.get(name) and not is_captured:
@@ -235,7 +256,7 @@ class _Planner:
             raise ValueError("on_line would see nothing: neither stream is captured")
 
     def _only_reads(self) -> bool:
-        """Whether all its programs say so, and we would write no file for them."""
+        """Whether ``dry_run`` allows it: its programs are ``read_only``, and we write no file."""
         programs = [node.command for node in self._nodes if not isinstance(node.command, Transform)]
         writes_a_file = any(file.stream != "stdin" for file in self._files)
         return (
@@ -247,7 +268,10 @@ class _Planner:
     # Streams
 
     def _streams(self, stage: int, stdin: Connection, stdout: Connection) -> dict[int, Connection]:
-        """``stdin`` and ``stdout`` are those of the whole run."""
+        """Decide what descriptors 0, 1 and 2 of one stage lead to.
+
+        ``stdin`` and ``stdout`` are those of the whole run, which the main pipeline's two ends use.
+        """
         command, follows, _ = self._nodes[stage]
         reads = stdin if stage == 0 else Connection(Route.FROM_PIPE, stage) if follows else _NOWHERE
         writes = stdout if stage == self._last else Connection(Route.TO_PIPE, stage + 1)
@@ -264,6 +288,11 @@ class _Planner:
         return {0: reads, 1: writes, 2: errors}
 
     def _output(self, stream: str, stage: int, route: OutputRoute) -> Connection:
+        """Return what a stage is to write a stream to: the destination itself, or a new pipe to us.
+
+        Routing may have chosen the direct route, but we still need a pipe for an atomic file, for
+        spooling, and for a destination that other runs of a batch share.
+        """
         writers, spooled = route.writers or route.in_place_of_direct, []
         if stream == "stdout" and (self._attempts > 1 or self._shares_output):
             spooled = [each for each in writers if self._needs_spooling(each)]
@@ -285,8 +314,11 @@ class _Planner:
         return Connection(Route.PTY) if on_pty else Connection(Route.OUTPUT, index)
 
     def _is_log(self, destination: object) -> bool:
-        """A place that gets stderr is a log, and so are the program's own streams. A log gets every
-        attempt as it comes. A place that gets stdout alone holds data."""
+        """Whether a destination of stdout is a log, which gets every attempt's output as it comes.
+
+        We take it for a log if it also gets stderr, or is the stdout or stderr of the user's
+        program. A destination that gets stdout alone is taken to hold data.
+        """
         own = spec_of(self._nodes[self._last].command).stderr
         errors = self._routes.stderr if own is None else output_route("stderr", own, self._settings)
         if errors is None or is_own_stream(destination):
@@ -294,27 +326,35 @@ class _Planner:
         return identity_of(destination) in map(identity_of, errors.destinations)
 
     def _needs_spooling(self, destination: object) -> bool:
-        """True for data that a failed attempt, or another run of the batch, would spoil.
+        """Whether the destination holds data that a failed attempt or another run could spoil.
 
-        A file that each attempt replaces needs no help, and no two runs may share one.
+        A file that each attempt overwrites needs no spool, and a batch lets no two runs share one.
         """
         return not is_overwritten(destination) and not self._is_log(destination)
 
     def _needs_whole_lines(self, writers: tuple[object, ...]) -> bool:
-        """True if other runs of the batch may write there too. A process writes whenever its buffer
-        fills, which may be in the middle of a line, so we have to pass its output on ourselves."""
+        """Whether other runs of the batch may write to these destinations too.
+
+        A process writes whenever its buffer fills, which may be in the middle of a line. So we have
+        to pass its output on ourselves, or the lines of different runs would be mixed.
+        """
         is_shared = self._shares_output and not self._settings.terminal
         return is_shared and not all(map(is_overwritten, writers))
 
     def _connection(self, place: Connection | FilePlan, stage: int) -> Connection:
+        """The entry for a stage's table of descriptors. A file is added to the plan's files."""
         if isinstance(place, Connection):
             return place
         self._file(place, stage)
         return Connection(Route.FILE, list(self._files).index(place))
 
     def _file(self, named: FilePlan, stage: int) -> FilePlan:
-        """Stages that name one file share it, and it gets the umask of the first."""
-        # A log keeps the output of the failed attempts, which is the part worth reading.
+        """Add a file to the plan, and return the form in which it is to be opened.
+
+        Stages that name the same file share it, and it gets the umask of the first of them.
+        """
+        # A later attempt appends to a log, since the output of the failed attempts is worth
+        # keeping.
         is_continued = self._attempt > 1 and not named.atomic and named.stream != "stdin"
         is_continued = is_continued and (named.stream == "stderr" or self._is_log(named))
         umask = _own_or(spec_of(self._nodes[stage].command).umask, self._settings.umask)
@@ -324,6 +364,7 @@ class _Planner:
     # Stages
 
     def _stage(self, index: int, table: dict[int, Connection], is_skipped: bool) -> StagePlan:
+        """Plan one stage. ``table`` has its standard descriptors, and we add any ``pass_fds``."""
         node, settings, popen = self._nodes[index], self._settings, self._request.popen
         command = node.command
         shown = shown_argv(command, self._secrets)
@@ -371,6 +412,11 @@ class _Planner:
         )
 
     def _file_argument(self, word: FileArgument, producers: Iterator[int]) -> FileArgumentPlan:
+        """Plan an argument that holds ``as_file`` parts. The launch puts the real paths in.
+
+        ``producers`` gives, for each pipeline in the command's arguments, its last stage.
+        """
+
         def planned(part: arguments.Word | FixedData | Pipeline) -> str | bytes | int:
             if isinstance(part, FixedData):
                 return self._settings.encoder(set())(part.value)
@@ -379,6 +425,7 @@ class _Planner:
         return tuple(map(planned, parts_of(word)))
 
     def _environment(self, command: Command, cwd: str | None) -> Environment:
+        """The changes to make to the environment of one stage."""
         settings, spec = self._settings, spec_of(command)
         overlay = settings.scope.env + settings.env + spec.env
         if settings.inherit_env and self._request.popen is None:
@@ -386,12 +433,15 @@ class _Planner:
             overlay = pwd_variable(cwd) + login_variables(user) + overlay
             if settings.pty:  # Programs trust these over the terminal's own size.
                 overlay = (("COLUMNS", None), ("LINES", None), *overlay)
+        # A run's id in this variable is its *mark*, by which we find its processes even after they
+        # have left their session. We keep the marks that we have inherited, so that the runs around
+        # this program can find these processes too.
         marks = os.environ.get(MARK_VARIABLE), self._request.outer_run, self._run_id
         changes = revealed(overlay) | {MARK_VARIABLE: " ".join(filter(None, marks))}
         return Environment(settings.inherit_env, changes)
 
     def _attributes(self, command: Command) -> dict[str, object]:
-        """As arguments of ``Popen``."""
+        """The user, groups and umask of one stage, as keyword arguments for ``Popen``."""
         settings, spec = self._settings, spec_of(command)
         ids = ids_for(
             _own_or(spec.user, settings.user),
@@ -403,4 +453,5 @@ class _Planner:
 
 
 def _own_or(own: _T | None, the_runs: _T | None) -> _T | None:
+    """A command's own setting if it has one, and otherwise the run's."""
     return the_runs if own is None else own

@@ -1,4 +1,9 @@
-"""Judges a finished run, and builds its Result."""
+"""Builds the ``Result`` of a run that has ended, or that was skipped.
+
+The output in a result comes from two places. A pipe's *capture* is what the supervisor has kept for
+the result: everything, or only a head and a tail. Its *buffer* holds what readers, such as
+``Process.lines``, have yet to read.
+"""
 
 from collections.abc import Callable
 
@@ -24,7 +29,12 @@ def record(
     start_time: float,
     earlier: tuple[Result, ...],
 ) -> Result:
-    """``judge`` gives the verdict, once it is told how many bytes of output were not kept."""
+    """Build the result of a run from what the supervisor has published.
+
+    ``judge`` returns the verdict, given how many bytes of output were not kept. ``started_at`` is
+    on the engine's clock, and ``start_time`` is the same moment on the wall clock. ``earlier`` has
+    the results of the failed attempts before this one.
+    """
     plan, settings = planned.plan, planned.request.settings
     state, codec, processes = shared.state, (settings.encoding, settings.errors), plan.processes
     keeps_unread = planned.request.live and not settings.is_set("keep")
@@ -45,6 +55,7 @@ def record(
             stderrs[output.stage] = kept
     stages, started = [], []
     for index, stage in enumerate(state.stages):
+        # The ledger of resource usage numbers only the stages that are local processes.
         number = processes.index(index) if stage.pid else -1
         started += [number] if stage.pid else []
         stderr = stderrs.get(index, _NOTHING)
@@ -90,9 +101,11 @@ def record(
 
 
 def _with_unread_output(capture: Capture, buffer: Buffer, encoding: str) -> KeptOutput:
-    """Our own default for a live process must not cost the caller output that it has yet to see.
+    """The output to keep of a live process: its capture, with the tail widened to all unread bytes.
 
-    That is still in the buffer, so a process that is read as it runs needs no more memory for this.
+    By default we capture only the two ends of a live process's output. The caller did not ask for
+    that limit, so it must not lose output that it has yet to see. Those bytes are still in the
+    buffer, so this takes no more memory for a process that is read as it runs.
     """
     head, tail = capture.ends()
     total = len(head) + capture.dropped + len(tail)
@@ -107,16 +120,18 @@ def _with_unread_output(capture: Capture, buffer: Buffer, encoding: str) -> Kept
 
 
 def _first_unread(capture: Capture, buffer: Buffer) -> int:
-    """The first byte after the capture's head that some reader has yet to see."""
+    """The position of the first byte after the capture's head that some reader has yet to see."""
     read_up_to = min((cursor.needed for cursor in buffer.cursors), default=buffer.end)
     return max(read_up_to, len(capture.ends()[0]))
 
 
 def _oldest_kept(buffer: Buffer) -> int:
+    """The position of the oldest byte that a result may take from the buffer."""
     return max(buffer.start, buffer.end - BACKLOG)
 
 
 def skipped(planned: PlannedRun, now: int) -> Result:
+    """Build the result of a run that a dry run or a batch has left out."""
     return Result(
         outcome=Outcome.SKIPPED,
         stages=tuple(StageResult(argv=stage.shown) for stage in planned.plan.stages),

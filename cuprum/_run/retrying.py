@@ -1,4 +1,8 @@
-"""A call with ``retry``: one run after another, until one succeeds or is not worth repeating."""
+"""A call with ``retry``: one run after another, until one succeeds or is not worth repeating.
+
+Each of those runs is an *attempt*. ``Retrying`` decides whether and when to make the next one. The
+second half of the file sees to it that every attempt gets the same input as the first.
+"""
 
 import os
 import stat
@@ -26,10 +30,14 @@ from cuprum._run.run import Run
 from cuprum._run.waiting import Steps
 
 _LONGEST_SLEEP = 100_000_000
+"""Between attempts we poll this often, in nanoseconds, for changes that do not wake us."""
 
 
 class Retrying(Invocation):
-    """For the thread or task that called, which runs the callbacks of each attempt in turn."""
+    """A call that makes a new ``Run`` for each attempt, and ends with the last attempt's result.
+
+    Only the thread or task that made the call uses it, and runs each attempt's callbacks in turn.
+    """
 
     def __init__(
         self, planned: PlannedRun, on_event_loop: bool, can_start: Callable[[Plan], bool] | None
@@ -44,11 +52,12 @@ class Retrying(Invocation):
         """The latest attempt. If the caller is interrupted, it is the last."""
         self.engine, self.listeners = self._run.engine, self._run.listeners
         self._failed: tuple[Result, ...] = ()
+        """The results of the attempts that have failed and are being retried."""
         self._due: int | None = None
         """The time of the next attempt, while we wait for it."""
         self._is_stopped = False
         self._wants_another: bool | None = None
-        """The decision on the latest attempt, once it is made."""
+        """Whether another attempt is to follow the latest one. It is None until we have decided."""
 
     def begin(self) -> None:
         self._run.begin()
@@ -68,16 +77,22 @@ class Retrying(Invocation):
         return self._try_again_when_due(self._due)
 
     def _next_wait(self) -> int:
+        """How many nanoseconds to wait before the next attempt, with the jitter applied."""
         retry = self._retry
-        # The ``random`` module would disturb a sequence that the host has seeded, and hosts with
-        # the same seed would all try again at the same moment.
+        # The ``random`` module would disturb a sequence that the user's program has seeded, and
+        # programs with the same seed would all try again at the same moment.
         chance = int.from_bytes(os.urandom(4)) / 2**32
         backoff = nanoseconds("backoff", retry.backoff) or 0
         longest = nanoseconds("max_backoff", retry.max_backoff)
         return retry_wait(len(self._failed), backoff, longest, retry.jitter * chance)
 
     def _will_retry(self, result: Result) -> bool:
-        """A run that has spooled output asks this before it ends. ``when`` is called only once."""
+        """Decide whether another attempt is to follow the one that has this result.
+
+        A run that has held its output back in a spool asks this before it ends, to learn whether to
+        deliver that output or discard it. ``poll`` then asks again. We remember the answer, so that
+        the two agree and the user's ``when`` is called only once for each attempt.
+        """
         run, when = self._run, self._retry.when
         if self._wants_another is None:
             self._wants_another = False  # This stands if ``when`` raises.
@@ -86,10 +101,12 @@ class Retrying(Invocation):
         return self._wants_another
 
     def _try_again_when_due(self, due: int) -> int:
+        """Start the next attempt if its time has come. Return when to poll again."""
         now, budget = self.engine.now(), self._request.budget
         due = retry_time(due, budget.deadline() if budget else None)
         if now < due and signals.signal_for_this_thread() is None:
-            # Nothing wakes us if the budget is resumed, or the host is told to stop.
+            # Nothing wakes us if the budget is resumed or the program gets a stop signal, so we
+            # poll. After such a signal we skip the wait, and the new run then refuses to start.
             return min(due, now + _LONGEST_SLEEP) if self.engine.threaded else due
         if self._can_start is not None and not self._can_start(self._run.plan):
             return now + _LONGEST_SLEEP
@@ -98,6 +115,9 @@ class Retrying(Invocation):
         # The routes stay, so that a relative path means the same file even after a ``chdir``.
         last, request = self._run, self._request._replace(routes=self._run.planned.routes)
         planned = plan_run(request, attempt=len(self._failed) + 1)
+        # A *mark* is the id by which a stage's processes can be found. If remote processes of
+        # earlier attempts may still be running, the next attempt stops them by their marks before
+        # it starts.
         marks = [remote_mark(last.plan.run_id, stage) for stage in unconfirmed_stages(last.state)]
         was_lost = any(stage.remote.lost for stage in last.state.stages if stage.remote)
         plan = planned.plan._replace(
@@ -121,7 +141,7 @@ class Retrying(Invocation):
         self._run.interrupt(interruption)
 
     def stop(self) -> None:
-        """Between two attempts, the one that has failed becomes the last."""
+        """Stop this attempt, and make no other. Between attempts, the failed one is the last."""
         self._is_stopped = True
         self._run.stop()
         for listener in tuple(self.listeners):  # A run that has ended wakes nobody.
@@ -143,10 +163,11 @@ class Retrying(Invocation):
         return self._run.holds_descriptors
 
 
-# Lets each attempt of a retried run read what the first did, or refuses the run.
+# Giving every attempt the same input
 #
-# Otherwise the attempt that succeeds would get only the input that the failed one left, and the
-# result would be ok all the same.
+# A failed attempt may have used up some of its input. The attempt that succeeded would then get
+# only the rest, and its result would be ok all the same. So we rewind the files that can be
+# rewound, and refuse ``retry`` for input that can be read only once.
 
 if sys.platform != "win32":
     import fcntl
@@ -155,7 +176,10 @@ Rewind = Callable[[], object]
 
 
 def rewinds_for(plan: Plan, settings: Settings, routes: Routes) -> list[Rewind]:
-    """The calls that put a run's files back as they are now, before another attempt."""
+    """Return the calls that put a run's files back as they are now, before another attempt.
+
+    Raise ValueError if the run has input that a second attempt could not read again.
+    """
     _refuse_input_for_one_attempt(settings, routes.stdin)
     if settings.retry is None or settings.retry.attempts == 1:
         return []
@@ -164,6 +188,7 @@ def rewinds_for(plan: Plan, settings: Settings, routes: Routes) -> list[Rewind]:
 
 
 def _refuse_input_for_one_attempt(settings: Settings, stdin: Connection | FilePlan | None) -> None:
+    """Raise if the input can be read only once, as that of a pipe or an iterator can."""
     if isinstance(stdin, FilePlan):
         is_repeatable = not is_fifo(stdin)
     elif stdin is None:
@@ -183,6 +208,7 @@ def _rewinds_for_passed(descriptors: Iterable[int]) -> list[Rewind]:
     rewinds: list[Rewind] = []
     for descriptor in descriptors:
         status = status_behind(descriptor)
+        # The program's own streams and files in append mode are logs, which keep every attempt.
         if status is None or is_own_stream(descriptor) or _flags(descriptor) & os.O_APPEND:
             continue
         if stat.S_ISFIFO(status.st_mode):
@@ -193,13 +219,15 @@ def _rewinds_for_passed(descriptors: Iterable[int]) -> list[Rewind]:
         if stat.S_ISREG(status.st_mode):
             position = os.lseek(descriptor, 0, os.SEEK_CUR)
             rewinds.append(partial(os.lseek, descriptor, position, os.SEEK_SET))
-            # A file that is also read may be a lock or a database, and is not safe to truncate.
+            # Also remove what a failed attempt has added to the end of the file, but only if the
+            # file is write-only. One that is also read may be a lock or a database.
             if position == status.st_size and _flags(descriptor) & os.O_WRONLY:
                 rewinds.append(partial(os.ftruncate, descriptor, position))
     return rewinds
 
 
 def _flags(descriptor: int) -> int:
+    """The flags with which the descriptor was opened. Windows has no ``pass_fds`` to ask about."""
     if sys.platform != "win32":
         return fcntl.fcntl(descriptor, fcntl.F_GETFL)
     return 0

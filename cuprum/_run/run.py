@@ -53,7 +53,9 @@ from cuprum._run.waiting import Steps, drive
 from cuprum._system.engines import current_engine, supervisor_threads
 
 active_runs: "set[Run]" = set()
-"""The runs on real processes that have begun and have no result yet."""
+"""The runs on real processes that have begun and have no result yet. Each run adds and removes
+itself, from any thread. The handlers of ``handle_signals`` and the hook at the interpreter's exit
+read the set without a lock, so they loop over a copy."""
 
 
 class Phase(Enum):
@@ -83,8 +85,13 @@ class Run(Invocation):
         listeners: list[Callback] | None = None,
         will_retry: Callable[[Result], bool] | None = None,
     ) -> None:
-        """``in_main_block`` says that a ``with`` block of the main thread owns the run. The last
-        three are for ``retry``: the failed attempts, their listeners, and its next decision."""
+        """Prepare a run, without starting anything. Its timeout counts from here.
+
+        ``on_event_loop`` says that a task owns the run, and ``in_main_block`` that a ``with`` block
+        of the main thread does. The last three arguments are for ``retry``: the results of the
+        failed attempts, the listeners that all attempts share, and a function that says whether
+        another attempt will follow this one.
+        """
         self.engine = engine = current_engine()
         self.planned = planned
         self.plan, self.secrets = plan, secrets = planned.plan, planned.secrets
@@ -94,10 +101,13 @@ class Run(Invocation):
         self.is_error_seen = False
         """Whether the caller has had the outcome, so that leaving a block need not raise it."""
         self.is_waited_for = False
+        """Whether anyone has begun to wait for the run. The thread that calls a live run's
+        callbacks holds back a moment for this, so that the caller has its ``Process`` first."""
         self._phase = Phase.PLANNED
         self._earlier, self._will_retry = earlier, will_retry
         self.started_at, self._start_time = engine.now(), native.time.time()
         self._results: list[Result] = []
+        """Every result that was built for the run, of which the first counts. See ``_conclude``."""
 
         state = _first_state(planned, self.started_at)
         remote_stages = remote_stage_makers(plan, state.timeout and state.timeout.expires_at)
@@ -155,7 +165,10 @@ class Run(Invocation):
             self._advance_launch()
 
     def _advance_launch(self) -> int | None:
-        """Return when to call again, if the launch has to wait for a FIFO or a busy program."""
+        """Spawn what can be spawned, and end the launch if nothing is left.
+
+        Return when to call again, if the launch has to wait for a FIFO or a busy program.
+        """
         if self._phase is not Phase.LAUNCHING:
             return None
         if (again := self._launcher.advance()) is not None:
@@ -174,6 +187,7 @@ class Run(Invocation):
         self._phase = Phase.SUPERVISED
 
     def _end_unstarted(self, state: State) -> None:
+        """Finish a run that has spawned nothing. We publish its end in place of a supervisor."""
         self._launcher.unregister()
         self._shared.finish(state, self.engine.now())
         if self._atomic_files is not None:
@@ -190,7 +204,9 @@ class Run(Invocation):
         if user_code.thread not in (None, threading.get_ident()):
             return again
         if self._phase in (Phase.LAUNCHING, Phase.SUPERVISED):
-            # We read this before we serve, since nothing more is queued for us once it is set.
+            # This races with the supervisor, which queues its last output and events and then sets
+            # ``done``. So we read ``done`` before we serve. If we read it afterwards, output that
+            # came between the two steps would never be delivered.
             is_done = self._shared.done
             again = soonest(again, user_code.serve())
             if (files is None or files.is_written()) and is_done and again is None:
@@ -223,6 +239,7 @@ class Run(Invocation):
             yield soonest(again, deadline)
 
     def until_result(self, deadline: int | None = None) -> Steps[Result | None]:
+        """Wait for the result and return it, or return None if the deadline comes first."""
         yield from self.until(never, deadline)
         return self.result
 
@@ -259,7 +276,7 @@ class Run(Invocation):
         self._end(requests.for_interruption(self.engine.now(), why))
 
     def leave(self, error: BaseException | None = None) -> None:
-        """Its owner has no more use for it. ``error`` is what ended the owner's block, if any."""
+        """Stop the run, since its owner is done with it. ``error`` ended the owner's block."""
         now, classify = self.engine.now(), self.stop_requests.classify
         self._end(
             requests.for_exception_in_block(now, classify(error))
@@ -268,7 +285,11 @@ class Run(Invocation):
         )
 
     def end_block(self, *, is_failed: bool = False, is_read_as_file: bool = False) -> None:
-        """The block that owns it has ended. If the block ``is_failed``, the run is just stopped."""
+        """Tell the run that the ``with`` block that owns it has ended.
+
+        If the block ``is_failed``, the run is stopped. Otherwise ``requests.for_end_of_block``
+        decides whether to stop the run or to let it finish.
+        """
         now = self.engine.now()
         request = requests.for_end_of_block(now, self.input.progress, is_read_as_file)
         if is_failed:
@@ -277,6 +298,7 @@ class Run(Invocation):
             self._end(request)
 
     def _end(self, request: Request) -> None:
+        """Pass on a request to end the run, and cut short a launch that has not finished."""
         if self._phase is Phase.CONCLUDED or self.tree.is_inherited:
             return
         request = self.stop_requests.tell_unless_echo(request)
@@ -286,7 +308,10 @@ class Run(Invocation):
             self._end_launch()
 
     def until_stopped(self) -> Steps[None]:
-        """After a second interruption this waits for the tree alone, and may leave no result."""
+        """Wait for the result of a run that has been told to end.
+
+        After a second interruption this waits only for the processes, and may leave no result.
+        """
         if self.tree.is_inherited:
             return
         yield from self.until(
@@ -311,14 +336,20 @@ class Run(Invocation):
             yield from self.until_stopped()
 
     def conclude_later(self) -> None:
-        """For a run that nobody may ever wait for. It costs a thread only at the end."""
+        """Arrange for the run to get its result even if nobody ever waits for it.
+
+        This needs a thread, but only once the supervisor has finished with the run.
+        """
         if not self.tree.is_inherited:
             self.listeners.append(listener := _conclusion_listener(self))
+            # The supervisor may have finished before we added the listener, and would then never
+            # call it. So we call it once ourselves. A second call does no harm.
             listener()
 
     # The result
 
     def _record(self, amend: Callable[[Result, bytes], Result] | None = None) -> Result:
+        """Build a result from the run's present state. For ``amend``, see ``RunRequest``."""
         commit = Commit.NOT_TRIED if self._atomic_files is None else self._atomic_files.commit
         judge = partial(verdict, self.state, self.stop_requests.made, commit=commit)
         result = record(
@@ -333,11 +364,14 @@ class Run(Invocation):
         return result
 
     def _conclude(self) -> None:
+        """Build the result, tell the observers, and wake all who wait for the run."""
         self._shared.launch.close_files()
         self._launcher.stop_following_budget()
         # Two waiting threads, or a thread and its own signal handler, may get here at once. Each
-        # appends the result that it has built, and the first one stands. Otherwise observers would
-        # hear of the end twice, and two callers could get different objects.
+        # appends the result that it has built. An append is atomic, so all agree on which came
+        # first, and only the builder of that result tells the observers. If each tested and set
+        # ``self.result``, both could pass the test: observers would hear of the end twice, and two
+        # callers could get different objects.
         self._results.append(mine := self._record(self.planned.request.amend))
         self.user_code.finish(mine if self._results[0] is mine else None)
         self.async_feeder = self._will_retry = None
@@ -351,6 +385,7 @@ class Run(Invocation):
         return self._error_of(self.result, self.settings.check)
 
     def _error_of(self, result: Result, check: bool) -> BaseException | None:
+        """The exception that the run should raise, if any. The core picks among several causes."""
         user_error, signal = self.user_code.error, self.stop_requests.host_signal
         troubles = {
             ErrorSource.USER_CODE: user_error,
@@ -375,6 +410,7 @@ class Run(Invocation):
 
 
 def _first_state(planned: PlannedRun, now: int) -> State:
+    """The reducer's initial state, with the deadlines of a run that starts at ``now``."""
     settings, budget = planned.request.settings, planned.request.budget
     length, window = settings.timeout, settings.idle_timeout
     timeout = None if length is None else Deadline(Clock.TIMEOUT, length, now + length)
@@ -398,6 +434,8 @@ def _conclusion_listener(run: Run) -> Callback:
             run.user_code.thread = threading.get_ident()
         drive(run, run.until_result())
 
+    # The supervisor and the caller may both call the listener. Only one of them can pop the thread
+    # from this list, so it is started once, and the other gets an IndexError.
     unstarted = [new_thread("cuprum-conclusion", conclude)]
 
     def start_when_done() -> None:

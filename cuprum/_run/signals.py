@@ -1,4 +1,10 @@
-"""``handle_signals``: a signal to the host ends, or suspends, the runs of every thread."""
+"""``handle_signals``: a signal to the user's program ends, or suspends, the runs of every thread.
+
+Python runs a signal handler on the main thread, between any two bytecodes, while other threads go
+on starting and ending runs. So the handlers here take no lock, since the code that they have
+interrupted might hold it. They work on a copy of ``active_runs``, and stop a run by sending a
+request to its supervisor.
+"""
 
 import signal
 import sys
@@ -18,34 +24,46 @@ if sys.platform != "win32":
 
 STOP_SIGNALS = ("SIGINT", "SIGTERM", "SIGHUP", "SIGQUIT", "SIGBREAK")
 _TYPED = (signal.SIGINT, getattr(signal, "SIGQUIT", None))
+"""The stop signals that a key can send: Ctrl-C, and Ctrl-Backslash where there is one."""
 
 
 def handle_signals() -> AbstractContextManager[None]:
-    """For the length of a block in the main thread, pass the host's signals on to every run.
+    """For the length of a block in the main thread, pass this program's signals on to every run.
 
-    SIGINT, SIGTERM, SIGHUP and SIGQUIT end all runs gracefully, and a second signal kills them.
-    The main thread gets ``KeyboardInterrupt`` or ``SystemExit(128 + number)``, and calls in other
-    threads raise :class:`Interrupted`. Ctrl-Z suspends the runs with the host.
+    SIGINT, SIGTERM, SIGHUP and SIGQUIT end all runs gracefully, and a second signal kills them. The
+    main thread gets ``KeyboardInterrupt`` or ``SystemExit(128 + number)``, and calls in other
+    threads raise :class:`Interrupted`. Ctrl-Z suspends the runs together with this program.
     """
     return SignalHandlers()
 
 
 def _was_typed(number: int) -> bool:
+    """Guess whether the signal came from the keyboard, and so went to our whole process group."""
     return number in _TYPED and signals.owns_the_keyboard()
 
 
 class SignalHandlers:
-    """One block. Only the main thread uses it, in the handlers and outside them."""
+    """One ``handle_signals`` block. Only the main thread and its signal handlers use it."""
 
     def __init__(
         self, went_to_our_group: Callable[[int], bool] = _was_typed, always_forward: bool = False
     ) -> None:
+        """The command line gives both arguments, and ``handle_signals`` uses the defaults.
+
+        ``went_to_our_group`` says whether a signal was sent to our whole process group, in which
+        case the runs in that group have had it already. ``always_forward`` passes the signal itself
+        on even to a run that has a ``stop_signal`` of its own.
+        """
         self.received: int | None = None
+        """The first stop signal that came during the block."""
         self._went_to_our_group = went_to_our_group
         self._always_forward = always_forward
         self._previous: dict[int, Any] = {}
+        """The handlers that we have replaced, by signal number."""
         self._raised = False
+        """Whether we have raised an exception in the main thread for a signal."""
         self._latest = 0
+        """The most recent stop signal, which decides what that exception is."""
 
     def __enter__(self) -> None:
         if threading.current_thread() is not threading.main_thread():
@@ -54,7 +72,8 @@ class SignalHandlers:
         try:
             for name, handler in handlers.items():
                 number = getattr(signal, name, None)
-                # None is a handler from C, which we could not put back.
+                # An ignored signal stays ignored, as under nohup. None stands for a handler that
+                # was installed from C, which we could not put back.
                 if number and signal.getsignal(number) not in (signal.SIG_IGN, None):
                     self._previous[number] = signal.getsignal(number)
                     signal.signal(number, handler)
@@ -69,29 +88,39 @@ class SignalHandlers:
         traceback: TracebackType | None,
     ) -> None:
         try:
-            # The reducer bounds this wait, and meanwhile a second signal can still kill.
+            # Let the runs that the signal is stopping end before the program goes on to exit. Their
+            # own deadlines bound this wait. Our handlers are still in place meanwhile, so a second
+            # signal can kill the runs.
             while self.received is not None and any(map(_is_ending, _runs())):
                 native.time.sleep(0.005)
         finally:
             self._restore()
         if self.received is None or isinstance(error, type(_exception_for(self._latest))):
             return
-        # An event loop may have ended first, or have passed the signal on in some other form.
+        # A signal came, but the block is not ending with that signal's exception. We raise it here
+        # in two cases. An event loop may have ended before it made the call that raises. Or the
+        # signal may have come out in another form, such as trio's KeyboardInterrupt for SIGTERM.
         if not self._raised if error is None else _is_only_an_interruption(error):
             self._raise()
 
     def _restore(self) -> None:
+        """Put the previous handlers back, and let other threads start runs again."""
         for number, handler in self._previous.items():
             signal.signal(number, handler)
         if self.received is not None and self.received in signals.received:
             signals.received.remove(self.received)
 
     def _stop(self, number: int, frame: FrameType | None) -> None:
+        """The handler of the stop signals: pass the signal to every run, and then raise."""
         is_first = self.received is None
         self._latest = number
         if is_first:
             self.received = number
             signals.received.append(number)
+        # This races with ``Run.begin`` in other threads. We add to ``signals.received`` and then
+        # read ``active_runs``, whereas a run joins ``active_runs`` and then reads
+        # ``signals.received``. So either we see the run and stop it, or it sees the signal and does
+        # not start. If either side swapped its two steps, a run could start and never be told.
         runs = _runs()
         shared = is_first and any(run.tree.shares_our_group() for run in runs)
         shared = shared and self._went_to_our_group(number)
@@ -100,6 +129,9 @@ class SignalHandlers:
             run.stop_requests.on_host_signal(
                 number, is_first=is_first, has_had_it=has_had_it, forward=self._always_forward
             )
+        # An exception at an arbitrary point could corrupt a running event loop, so the first signal
+        # asks the loop to raise at a safe point. A later signal raises at once, since the loop may
+        # be stuck.
         if not (is_first and event_loops.interrupt_soon(self._raise_if_still_due)):
             self._raise()
 
@@ -108,10 +140,12 @@ class SignalHandlers:
         raise _exception_for(self._latest) from None
 
     def _raise_if_still_due(self) -> None:
+        """Raise from the event loop, unless a later signal or ``__exit__`` has already."""
         if not self._raised:
             self._raise()
 
     def _suspend(self, number: int, frame: FrameType | None) -> None:
+        """The handler of Ctrl-Z: suspend the runs and ourselves, and resume them when we wake."""
         if sys.platform != "win32":
             # The terminal itself suspends the runs that share it.
             trees = [run.tree.native for run in _runs() if not run.tree.shares_our_group()]
@@ -124,11 +158,20 @@ class SignalHandlers:
 
 
 def _runs() -> list[Run]:
+    """The runs that a signal applies to: those of this process that are not yet done.
+
+    Other threads add and remove runs at any time. Copying a set is atomic, whereas a loop over the
+    set itself would raise if its size changed.
+    """
     return [run for run in active_runs.copy() if not run.tree.is_inherited and not run.is_done]
 
 
 def _is_ending(run: Run) -> bool:
-    """One whose spawn is stuck in another thread is finished without being done."""
+    """Whether the run has been told of the signal, and has still to finish.
+
+    We ask for the reducer's phase, and not for ``is_done``. A run whose spawn is stuck in another
+    thread can be finished without being done, and we must not wait for that spawn.
+    """
     return run.stop_requests.has_passed_host_signal_on and run.state.phase is not RunPhase.FINISHED
 
 
@@ -137,6 +180,7 @@ def _exception_for(number: int) -> BaseException:
 
 
 def _is_only_an_interruption(error: BaseException) -> bool:
+    """Whether the error, or each error in a group, says no more than that a signal came."""
     if isinstance(error, BaseExceptionGroup):
         return all(map(_is_only_an_interruption, error.exceptions))
     return isinstance(error, KeyboardInterrupt | Interrupted)

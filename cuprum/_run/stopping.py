@@ -9,9 +9,10 @@ from cuprum._options.settings import Settings
 
 
 class StopRequests:
-    """Those of one run. Any thread, signal handler or finalizer may add one.
+    """The requests to end one run. Any thread, signal handler or finalizer may add one.
 
-    A *host signal* is one that the user's program got inside ``handle_signals``.
+    A *host signal*, in the names here, is a stop signal that the user's program got inside
+    ``handle_signals``.
     """
 
     def __init__(
@@ -23,7 +24,8 @@ class StopRequests:
         in_main_block: bool,
     ) -> None:
         self.made: list[Request] = []
-        """The verdict reads these, since some may have come too late for the reducer."""
+        """All the requests so far. The verdict reads this list, since a request may have come too
+        late for the reducer."""
         self.engine = engine
         self._shared = shared
         self._settings = settings
@@ -31,17 +33,21 @@ class StopRequests:
         self._for_host: tuple[int, Request] | None = None
         """The first host signal, and what it asks of this run."""
         self._earlier_ctrl_cs = event_loops.ctrl_c_count() if on_event_loop else None
+        """How often Ctrl-C had been pressed before the run was made. ``asyncio.run`` turns Ctrl-C
+        into a plain cancellation, so only a rise in this count tells the two apart."""
 
     def tell(self, request: Request) -> None:
+        """Record a request, and send it to the supervisor."""
         self.made.append(request)
         if not self._shared.is_inherited:
             self._shared.send(request)
 
     def tell_unless_echo(self, request: Request) -> Request:
-        """For a request that an exception has caused. Return the one that stands.
+        """Send a request that an exception may have caused, and return the request that applies.
 
         A host signal raises an exception in the main thread. That exception is only an echo of the
-        signal. If it counted as a second request, the tree would be killed without its grace.
+        signal, so we use the signal's request in its place, and send it only if nobody has yet. If
+        the echo counted as a second request, the tree would be killed without its grace.
         """
         if self._for_host is not None:
             request = self._for_host[1]
@@ -50,6 +56,7 @@ class StopRequests:
         return request
 
     def classify(self, error: BaseException) -> Interruption:
+        """Say what kind of interruption an exception is, which decides the signal that we send."""
         if isinstance(error, Exception | GeneratorExit | SystemExit):
             return Interruption.ORDINARY
         earlier = self._earlier_ctrl_cs
@@ -67,6 +74,7 @@ class StopRequests:
 
     @property
     def has_passed_host_signal_on(self) -> bool:
+        """Whether the request for the first host signal has been sent to the supervisor."""
         return self._for_host is not None and any(each is self._for_host[1] for each in self.made)
 
     def for_earlier_host_signal(self) -> Request | None:
@@ -79,8 +87,11 @@ class StopRequests:
     def on_host_signal(
         self, number: int, *, is_first: bool, has_had_it: bool, forward: bool
     ) -> None:
-        """``has_had_it`` says that the terminal has sent the tree that signal too. ``forward``
-        passes the signal on even if the run has a ``stop_signal`` of its own."""
+        """Act on a stop signal that the user's program has got. Its signal handler calls this.
+
+        ``has_had_it`` says that the terminal has sent the tree that signal too. ``forward`` passes
+        the signal on even if the run has a ``stop_signal`` of its own.
+        """
         names_its_own = self._settings.is_set("stop_signal") and not forward
         request = requests.for_host_signal(self.engine.now(), number, names_its_own, has_had_it)
         self._for_host = self._for_host or (number, request)

@@ -1,4 +1,8 @@
-"""``trace`` and ``dry_run``: the line that shows a command, and the call that only prints it."""
+"""The ``trace`` and ``dry_run`` options, which print a command before it starts or in its place.
+
+``trace_line`` writes a run as a line of bash. ``DryRun`` is the call that prints that line and
+starts nothing.
+"""
 
 import os
 import shlex
@@ -23,14 +27,15 @@ from cuprum._run.planning import PlannedRun, directory_of
 from cuprum._run.recording import skipped
 from cuprum._system.engines import current_engine
 
-# The line that ``trace`` and ``dry_run`` print.
-
 
 def trace_line(planned: PlannedRun) -> str:
-    """The run as bash would have to be given it, with what its options and its scopes add."""
+    """The line to print for a run: the bash command that would do the same, with secrets masked.
+
+    It includes what the run's options and scopes add, such as a directory or a redirection.
+    """
     commands, settings, routes = planned.request.commands, planned.request.settings, planned.routes
     secrets = frozenset(planned.secrets)
-    stages = [as_pasted(_completed(command, settings), secrets) for command in commands]
+    stages = [as_pasted(_with_run_options(command, settings), secrets) for command in commands]
     if isinstance(routes.stdin, FilePlan):
         stages[0] += f" < {_quoted(routes.stdin, secrets)}"
     output = _redirection("", routes.stdout, secrets)
@@ -47,7 +52,8 @@ def trace_line(planned: PlannedRun) -> str:
     return f"+ {one_line(f'{{ {text}; }}{output}{errors}' if is_braced else text)}\n"
 
 
-def _completed(command: Command, settings: Settings) -> Command:
+def _with_run_options(command: Command, settings: Settings) -> Command:
+    """A copy of the command that also carries what the run's options and scopes set for it."""
     if isinstance(command, Transform):
         return command
     via = via_of(command, settings)
@@ -63,7 +69,10 @@ def _completed(command: Command, settings: Settings) -> Command:
 
 
 def _redirection(number: str, output: OutputRoute | None, secrets: frozenset[str]) -> str:
-    """Empty for what a shell has no words for, such as capturing or a Python sink."""
+    """The bash redirection for one output. ``number`` is ``""`` for stdout and ``"2"`` for stderr.
+
+    It is empty for a destination that a shell cannot express, such as a capture or a Python sink.
+    """
     if output is None:
         return " 2>&1"
     if output.direct == Connection(Route.DEVNULL):
@@ -87,16 +96,17 @@ def _quoted(file: FilePlan, secrets: frozenset[str]) -> str:
     return shlex.quote(mask(file.path, secrets))
 
 
-# A call that a dry run leaves out. It prints its command, and starts nothing.
-
-
 class DryRun(Invocation):
-    """All that it can wait for is room in the host's stderr."""
+    """A call that prints its command, starts nothing, and ends with a ``SKIPPED`` result.
+
+    It has to wait only if the program's stderr is too full to take the line.
+    """
 
     def __init__(self, planned: PlannedRun) -> None:
         self.engine, self.listeners = current_engine(), []
         self._planned = planned
         self._stalled: Sink | None = None
+        """The sink that holds the rest of the line, if stderr did not take all of it at once."""
 
     def begin(self) -> None:
         self._stalled = traced(trace_line(self._planned), self._planned.request.settings)

@@ -17,13 +17,13 @@ from cuprum._run.tracing import trace_line
 
 
 class UserCode:
-    """That of one run. It is called from one thread at a time, and never from the supervisor."""
+    """Calls the user's code for one run, from one thread at a time, and never on the supervisor."""
 
     def __init__(
         self, planned: PlannedRun, shared: SharedRun, view: RunView, stop_requests: StopRequests
     ) -> None:
         self.thread: int | None = None
-        """The one thread that may call it. If None, whichever thread is waiting does."""
+        """The only thread that may call the user's code. If None, any waiting thread may."""
         self.error: BaseException | None = None
         """The first exception from the user's code, or from our writing to the user's files."""
         self._planned, self._shared, self._view = planned, shared, view
@@ -38,7 +38,7 @@ class UserCode:
             sinks = planned.writers, planned.spooled, request.shared_output, request.log
             self._delivery = Delivery(shared, view, settings, *sinks)
         self.feeder: Feeder | None = None
-        """What draws an ordinary ``input`` iterable. Set it to None to draw that elsewhere."""
+        """What reads an ordinary ``input`` iterable. To read that elsewhere, set this to None."""
         self.async_feeder: Feeder | None = None
         if shared.plan.policy.fed and not isinstance(settings.input, bytes | None):
             feeder = Feeder(shared, settings, planned.secrets, stop_requests.engine, self._guard)
@@ -52,9 +52,11 @@ class UserCode:
 
     @property
     def is_spool_waiting(self) -> bool:
+        """Whether output is being held back until we know if this attempt is the last."""
         return self._delivery is not None and self._delivery.is_spool_waiting
 
     def end_attempt(self, *, is_last: bool) -> None:
+        """Have the held-back output delivered if this attempt ``is_last``, or else dropped."""
         if self._delivery is not None:
             self._delivery.end_attempt(is_last=is_last)
 
@@ -87,7 +89,10 @@ class UserCode:
         return None if wait is None else self._stop_requests.engine.now() + wait
 
     def finish(self, result: Result | None) -> None:
-        """Tell the observers of the result. It is None if another thread is doing that."""
+        """Tell the observers of the result, and let go of the user's sinks and input.
+
+        ``result`` is None if another thread has won the race to conclude, and tells the observers.
+        """
         if result is not None and (self._shared.plan.observed or observers.logs_warnings()):
             # Some are left if a callback has waited for its own process.
             self._publish_process_events()
@@ -100,10 +105,10 @@ class UserCode:
     def _guard(
         self, on_error: Callback = do_nothing, passing: tuple[type[BaseException], ...] = ()
     ) -> Iterator[None]:
-        """What a sink, a callback or an iterable raises stops the run, and is raised at its end.
+        """Catch what the user's code raises, stop the run, and have the run raise it at its end.
 
-        It cannot simply be left to rise, since this may be a thread or a task of our own. But where
-        the caller itself is waiting, Ctrl-C and the exit that ``handle_signals`` raises are
+        The exception cannot simply propagate, since this may be a thread or a task of our own. But
+        where the caller itself is waiting, Ctrl-C and the exit that ``handle_signals`` raises are
         interruptions like any other, and pass through. So do the exceptions in ``passing``.
         """
         try:

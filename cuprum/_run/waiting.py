@@ -1,7 +1,12 @@
-"""Each operation is written once, as a generator of waits. This is the driver that blocks on them.
+"""Waiting, in a form that blocking calls and async calls can share.
 
-Such a generator looks at what it wants, and if that has not come it yields. The driver then sleeps
-until the supervisor calls the subject's listeners. ``awaiting.py`` has the driver that awaits.
+Each operation that has to wait is written once, as a generator that we call its *steps*. The
+generator checks whether what it wants has happened, and yields if it has not. A *driver* then
+sleeps until the listeners of the *subject*, such as a run or a batch, are called, and resumes the
+generator. This file has the driver that blocks its thread, and ``awaiting.py`` has the driver that
+awaits.
+
+``Turns``, at the end, is the queue that such generators use in place of a lock.
 """
 
 import os
@@ -16,9 +21,11 @@ from cuprum._host.threads import Callback, new_wakeup
 
 T = TypeVar("T")
 Steps: TypeAlias = Generator[int | None, None, T]
-"""Yields the time by which to resume, if nothing wakes it sooner."""
+"""An operation that waits. It yields the time at which to resume it if nothing wakes it sooner, or
+None for no such time. Times are nanoseconds on the engine's clock."""
 
 _MOST_ERRORS = 3
+"""After this many ordinary exceptions, we give up waiting for an interrupted call's processes."""
 
 
 class Notifier(Protocol):
@@ -32,17 +39,21 @@ class Waitable(Notifier, Protocol):
     """A run or a batch: something with processes that have to go if its caller is interrupted."""
 
     def interrupt(self, interruption: BaseException) -> None:
-        """Ask for them to be stopped. A second call has them killed."""
+        """Ask for the processes to be stopped. A second call has them killed."""
 
     def until_stopped(self) -> Steps[None]:
-        """The wait that follows ``interrupt``."""
+        """After ``interrupt``, wait for the processes to be gone."""
 
     def conclude_later(self) -> None:
-        """Nobody is going to wait for it."""
+        """Arrange for the clean-up to finish, although nobody is going to wait for it."""
 
 
 def drive(subject: Notifier, steps: Steps[T]) -> T:
+    """Run the steps to their end, blocking this thread between them, and return their value."""
     wakeup = new_wakeup()
+    # The supervisor may change the subject at any moment. We add our listener before the steps
+    # first check anything, and a wakeup remembers a call that comes while we are not asleep. So a
+    # change between a check and the sleep ends that sleep at once, and is never missed.
     subject.listeners.append(wakeup.notify)
     try:
         while True:
@@ -56,7 +67,11 @@ def drive(subject: Notifier, steps: Steps[T]) -> T:
 
 
 def drive_to_the_end(subject: Waitable, steps: Steps[T]) -> T:
-    """Whatever interrupts the steps is raised only once their processes are gone."""
+    """Like ``drive``, but stop the subject's processes if an exception interrupts the steps.
+
+    The exception, such as a KeyboardInterrupt, is raised again only once the processes are gone.
+    Each further exception during that wait is passed to the subject too, which then kills them.
+    """
     try:
         return drive(subject, steps)
     except BaseException as first:
@@ -76,10 +91,11 @@ def drive_to_the_end(subject: Waitable, steps: Steps[T]) -> T:
 def note_interruption(
     subject: Waitable, interruptions: list[BaseException], again: BaseException
 ) -> None:
-    """Add one that came during the clean-up, or raise it if there is no use in waiting on.
+    """Record an exception that came during the clean-up, or raise it if waiting on is pointless.
 
-    That is so in a coroutine that is being thrown away. It is also so once errors keep coming. One
-    may be from a signal handler, but the next is more likely the failure of the wait itself.
+    A coroutine that is being closed cannot wait at all. We also give up once ordinary errors keep
+    coming. One may be from a signal handler, but more suggest that the wait itself is failing, and
+    we would then loop for ever.
     """
     interruptions.append(again)
     errors = sum(isinstance(each, Exception) for each in interruptions)
@@ -88,22 +104,25 @@ def note_interruption(
         raise again
 
 
-# A queue in which threads and tasks take turns, for those that wait as generators.
-
-
 class Turns:
-    """First come, first served. A lock would not do, since a task must not block on one."""
+    """A queue in which threads and tasks take turns, first come, first served.
+
+    A lock would not do, since a task must not block on one. Whoever is at the front of the list has
+    the turn. Threads race to join and leave, but each does so with one atomic list operation and
+    removes only its own entry. So the front entry stays there until its owner leaves.
+    """
 
     def __init__(self, engine: Engine, listeners: list[Callback]) -> None:
         """``listeners`` are called whenever a turn has ended."""
         self.engine = engine
         self.listeners = listeners
         self._queues: dict[int, list[tuple[int, object]]] = {}
-        """One for each process, since the threads that were waiting do not survive a fork."""
+        """The queue of each process, by pid. A forked child starts with an empty one, since the
+        threads in its parent's queue do not exist there and would never leave."""
 
     @contextmanager
     def place(self) -> Iterator[Callable[[], bool]]:
-        """Join the queue for the length of a block, which is given a test of whose turn it is."""
+        """Join the queue for a ``with`` block. Yield a function that says if our turn has come."""
         mine, queue = (threading.get_ident(), object()), self._queues.setdefault(os.getpid(), [])
         try:
             queue.append(mine)
@@ -115,5 +134,6 @@ class Turns:
                 listener()
 
     def has_this_thread(self) -> bool:
+        """Whether the present thread is already in the queue, waiting or having its turn."""
         me = threading.get_ident()
         return any(thread == me for thread, _ in self._queues.get(os.getpid(), []).copy())

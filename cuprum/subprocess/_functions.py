@@ -1,4 +1,8 @@
-"""The six functions. Type checkers see the standard signatures in place of these."""
+"""Our versions of ``run``, ``call`` and the four other functions of ``subprocess``.
+
+Each takes the standard function's arguments and raises its errors, but runs the command on our
+engine, through ``_running.py``. Type checkers see the standard signatures in place of these.
+"""
 
 from subprocess import DEVNULL, PIPE, STDOUT, CalledProcessError, CompletedProcess
 from typing import Any
@@ -31,6 +35,7 @@ def _run(
     timeout: float | None = None,
     check: bool = False,
 ) -> CompletedProcess[Any]:
+    """The body of ``run``, which the other functions call so as not to check twice for patches."""
     if input is not None:
         if given.stdin is not None:
             raise ValueError("stdin and input arguments may not both be used.")
@@ -92,6 +97,7 @@ def getoutput(cmd: Any, *, encoding: str | None = None, errors: str | None = Non
 
 
 def _in_a_shell(cmd: Any, encoding: str | None, errors: str | None) -> PopenArguments:
+    """The arguments with which the standard ``getoutput`` and ``getstatusoutput`` run a command."""
     return PopenArguments(
         cmd, shell=True, stdout=PIPE, stderr=STDOUT, text=True, encoding=encoding, errors=errors
     )

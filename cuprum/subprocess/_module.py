@@ -1,12 +1,13 @@
-"""Makes ``cuprum.subprocess`` a view of the standard module.
+"""Makes ``cuprum.subprocess`` a view of the standard module, so that a patch of either hits both.
 
-Before a program moved to us, ``app.subprocess`` and ``subprocess`` were one object, and a test
-could patch either. That stays so: an assignment goes through to the standard module, and a look-up
-gives ours only where that module has not been patched.
+With ``import subprocess``, ``app.subprocess`` and ``subprocess`` are one object, and a test can
+patch either. That has to keep working once the program imports ``cuprum.subprocess``. So an
+assignment to our module goes through to the standard module. A look-up gives our version of a
+function only if the standard module's version has not been patched.
 
-``mock`` and pytest undo a patch by deleting it if the name was not in our ``__dict__`` before, and
-otherwise by assigning the old value. So a name is there for as long as it is patched through us,
-and deleting it gives the standard module back what it had.
+``mock`` and pytest undo a patch by deleting the name if it was not in our ``__dict__`` before, and
+otherwise by assigning the old value. So we keep a name in our ``__dict__`` only for as long as it
+is patched through us, and deleting it gives the standard module back what it had.
 """
 
 import subprocess as standard
@@ -18,6 +19,7 @@ from cuprum.subprocess._patches import FUNCTIONS, Patch, is_original, patch_of, 
 from cuprum.subprocess._popen import popen_extending
 
 _OURS = (*FUNCTIONS, "Popen")
+"""The names of which we have a version of our own."""
 _ABSENT = object()
 
 _displaced: dict[str, object] = {}
@@ -25,7 +27,11 @@ _displaced: dict[str, object] = {}
 
 
 class DropInModule(ModuleType):
+    """The class of the ``cuprum.subprocess`` module, which forwards to the standard module."""
+
     def __getattribute__(self, name: str) -> object:
+        # A patched name is in our ``__dict__`` only for ``mock`` and pytest to see. Its value has
+        # to come from the standard module, where it may have been patched again since.
         return _look_up(name) if name in _displaced else super().__getattribute__(name)
 
     def __getattr__(self, name: str) -> object:
@@ -37,6 +43,8 @@ class DropInModule(ModuleType):
         if is_submodule or name.startswith("__"):
             return super().__setattr__(name, value)
         before = _displaced.setdefault(name, getattr(standard, name, _ABSENT))
+        # A test that undoes its patch assigns what it once read from us, which may be a ``Patch``
+        # or our own version. The standard module has to get back the object that this stood for.
         if type(value) is Patch:
             value = value.__wrapped__
         elif name in _OURS and is_original(name, before) and value is _ours(name, before):
@@ -49,6 +57,7 @@ class DropInModule(ModuleType):
             vars(self)[name] = value
 
     def __delattr__(self, name: str) -> None:
+        # Deleting a name that we have not patched is itself a patch, and may be undone later.
         if name not in vars(self):
             _displaced.setdefault(name, getattr(standard, name))
             delattr(standard, name)
@@ -64,17 +73,21 @@ class DropInModule(ModuleType):
 
 
 def _look_up(name: str) -> object:
+    """The value of ``cuprum.subprocess.<name>``: a patch, our version, or the standard object."""
     value = getattr(standard, name)
     if name not in _OURS:
         return value
     if (patch := patch_of(name)) is None:
         return _ours(name, value)
-    # A class has to stay one, for ``isinstance`` and for those who derive from it.
+    # A patched class is not wrapped, so that ``isinstance`` and subclassing still work on it.
     return value if isinstance(value, type) or not callable(value) else patch
 
 
 def _ours(name: str, in_standard_module: object) -> object:
+    """Our version of a function, or of ``Popen``, given what the standard module now has there."""
     if name != "Popen":
         return getattr(_functions, name)
-    is_usable = is_original(name, in_standard_module)  # It is not when a patch calls us back.
+    # When a patch of ``Popen`` calls us back, the standard module holds that patch. We then derive
+    # our class from a fresh copy of the standard one.
+    is_usable = is_original(name, in_standard_module)
     return popen_extending(in_standard_module if is_usable else standard_copy().Popen)

@@ -1,10 +1,12 @@
-"""Honours a test's mocks, which would otherwise be passed by while the real program ran.
+"""Honours a test's mocks of ``subprocess``. Without this, our functions would run the real program.
 
-The standard functions call one another, so a patch of ``run`` also catches ``check_output``, and
-one of ``Popen`` catches them all. Ours call none of those. So when something is patched that the
-standard function would reach, we run the standard function's code in place of our own, and the
-patch gets exactly the arguments that it always got. What stands in for ``Popen`` may start a real
-process after all, and ``_replaced_popen`` takes that process back.
+The standard functions call one another, so a patch of ``run`` also catches ``check_output``, and a
+patch of ``Popen`` catches them all. Our functions call none of those. So when something is patched
+that the standard function would reach, we run the standard function's code in place of our own, and
+the patch gets exactly the arguments that it would get without cuprum.
+
+A replacement for ``Popen`` may start a real process after all. ``_replaced_popen.py`` sees to it
+that a timeout still ends the tree of such a process.
 """
 
 import subprocess as standard
@@ -34,8 +36,9 @@ _SUPERVISING = ("_execute_child", "__enter__", "communicate", "wait", "poll")
 """The methods of ``Popen`` that the standard functions rely on, and whose work the engine does."""
 _METHODS = ("__init__", *_SUPERVISING)
 
-# What gevent and eventlet put in place does the standard job, and so is no patch to us.
-_HOMES = {
+# A function or class that is defined in one of these modules is an *original*, and anything else is
+# a patch. What gevent and eventlet put in place does the standard job, so it counts as original.
+_ORIGINAL_MODULES = {
     "subprocess",
     "gevent.subprocess",
     "eventlet.green.subprocess",
@@ -46,11 +49,16 @@ _HOMES = {
 }
 
 _entered: ContextVar[frozenset[str]] = ContextVar("cuprum_patches", default=frozenset())
-"""The names whose patches we are inside. If one of them calls us back, it means the real thing."""
+"""The names whose patches are being called at present. If such a patch calls the same name again
+through us, it wants the real function, and giving it the patch would recurse for ever."""
 
 
 class Patch:
-    """Stands for what a name has been patched with, and notes while that is being called."""
+    """Wraps the object that a name has been patched with, to note the name while it is being
+    called.
+
+    In all other ways it behaves as the wrapped object does.
+    """
 
     __slots__ = ("__wrapped__", "_patched_name")
     __wrapped__: Any
@@ -86,23 +94,35 @@ class Patch:
 
 
 def patch_of(name: str) -> Patch | None:
+    """The patch of that name in the standard module. None if there is none, or we are inside it."""
     value = getattr(standard, name, None)
     return None if is_original(name, value) or name in _entered.get() else Patch(name, value)
 
 
 def is_original(name: str, value: Any) -> bool:
-    """This goes by where it was defined, since we may have been imported while it was patched."""
+    """Whether ``value`` is the real function or class of that name, and not a patch.
+
+    We go by where it was defined. Comparing it with a value saved at import would not do, since we
+    may have been imported while the name was patched.
+    """
     if name == "Popen":
-        return isinstance(value, type) and value.__module__ in _HOMES and value.__name__ == name
-    return _is_from_home(value) and value.__name__ == name
+        return (
+            isinstance(value, type)
+            and value.__module__ in _ORIGINAL_MODULES
+            and value.__name__ == name
+        )
+    return _is_from_original_module(value) and value.__name__ == name
 
 
-def _is_from_home(function: Any) -> bool:
+def _is_from_original_module(function: Any) -> bool:
     # Unlike ``__module__``, a function's globals are not copied by ``wraps`` or by ``autospec``.
-    return type(function) is FunctionType and function.__globals__.get("__name__") in _HOMES
+    return (
+        type(function) is FunctionType and function.__globals__.get("__name__") in _ORIGINAL_MODULES
+    )
 
 
 def honouring_patches(ours: Callable[..., Any]) -> Callable[..., Any]:
+    """Make one of our functions run the standard code if that would reach a patch."""
     name = ours.__name__
 
     @wraps(ours)
@@ -116,6 +136,7 @@ def honouring_patches(ours: Callable[..., Any]) -> Callable[..., Any]:
 
 
 def _reaches_a_patch(name: str) -> bool:
+    """Whether the standard function of that name would call anything that has been patched."""
     while name != "Popen":
         name = _CALLS[name]
         if patch_of(name) is not None:
@@ -124,18 +145,24 @@ def _reaches_a_patch(name: str) -> bool:
 
 
 def _has_patched_method(popen: type) -> bool:
-    """Error trackers and tracers wrap these methods for good, and must not switch us off. They
-    say what they wrap, as a mock does not."""
+    """Whether a method of ``Popen`` that the standard functions use has been replaced by a mock.
+
+    Error trackers and tracers wrap these methods permanently, and that must not switch our engine
+    off. Their wrappers lead to the original through ``__wrapped__``, and a mock does not.
+    """
     for name in _METHODS:
         method = getattr(popen, name)
-        while not _is_from_home(method):
+        while not _is_from_original_module(method):
             if (method := getattr(method, "__wrapped__", None)) is None:
                 return True
     return False
 
 
 def _standard_function(name: str, kwargs: dict[str, Any]) -> Callable[..., Any]:
-    """The standard code, with the name that it calls looked up in ``cuprum.subprocess``."""
+    """Rebuild the standard function so that what it calls is taken from ``cuprum.subprocess``.
+
+    ``kwargs`` are those of the call that is about to be made.
+    """
     model, callee = getattr(standard_copy(), name), _CALLS[name]
     called = getattr(_drop_in(), callee)
     if callee == "Popen":
@@ -147,7 +174,15 @@ def _standard_function(name: str, kwargs: dict[str, Any]) -> Callable[..., Any]:
 
 
 def _keeping_real_processes(popen: Any, input: Any, timeout: float | None) -> Any:
-    """What to call for ``popen``, so that a timeout ends the tree of any process that it starts."""
+    """Wrap a patched ``Popen``, so that a timeout ends the tree of any real process that it starts.
+
+    There are three cases, from the one in which we can do least:
+
+    - ``popen`` is no subclass of the real class. We can only extend the ``kill`` of what it
+      returns.
+    - It has its own way to spawn or wait, which must be used. We put our ``Popen`` among its bases.
+    - It leaves spawning and waiting alone, so the engine can run the process.
+    """
     classes = popen.__mro__ if isinstance(popen, type) else ()
     base = next((each for each in classes if is_original("Popen", each)), None)
     if base is None:
@@ -164,9 +199,13 @@ def _is_standard_process(process: Any) -> bool:
 
 @cache
 def standard_copy() -> ModuleType:
-    """The functions of the module itself may have been replaced, or redirected to ours."""
+    """A private, unpatched copy of the standard module.
+
+    The functions of the shared module may have been replaced, or redirected to ours.
+    """
     return native.fresh_copy("subprocess")
 
 
 def _drop_in(module: ModuleType = sys.modules["cuprum.subprocess"]) -> Any:
+    """The ``cuprum.subprocess`` module, which is still being imported when this file is loaded."""
     return module

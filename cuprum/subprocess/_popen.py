@@ -24,7 +24,11 @@ else:
 
 @cache
 def popen_extending(base: Any) -> Any:
-    """``base`` is the standard class, or the one that gevent or eventlet has put in its place."""
+    """Return our ``Popen`` class, derived from ``base``.
+
+    ``base`` is the standard class, or the one that gevent or eventlet has put in its place. They
+    may do that after we were imported, so our class is made on demand, once for each base.
+    """
     if base.__module__ == "cuprum.subprocess":
         return base
     sigterm, sigkill = signal.SIGTERM, _SIGKILL  # These outlast our globals at shutdown.
@@ -42,8 +46,11 @@ def popen_extending(base: Any) -> Any:
             return True if cls is Popen and base in other.__mro__ else NotImplemented
 
         def _execute_child(self, args: Any, *rest: Any) -> None:
-            """The constructor calls this to spawn. Since we leave the constructor alone, its
-            signature, its warnings and any patch of it are as they were."""
+            """Spawn the child, and begin to keep track of its descendants.
+
+            The standard constructor calls this private method. By overriding it we leave the
+            constructor alone, with its signature, its warnings and any patch of it.
+            """
             if not current_engine().threaded:
                 raise AssertionError(
                     f"Popen({args!r}) would start a real process, and cannot be simulated"
@@ -54,7 +61,8 @@ def popen_extending(base: Any) -> Any:
                 try:
                     descendants.follow(self.pid)
                 except BaseException:
-                    super().kill()  # On Windows it would stay suspended for ever.
+                    # On Windows the child starts suspended, and would stay so for ever.
+                    super().kill()
                     raise
                 self.__descendants = descendants
 
@@ -67,6 +75,7 @@ def popen_extending(base: Any) -> Any:
             self.__signal_tree(super().kill, sigkill)
 
         def __signal_tree(self, signal_child: Callable[[], None], number: int) -> None:
+            """Signal the descendants too, if we should. ``signal_child`` is the standard method."""
             # At the very end of its shutdown, Python sets our globals to None, and then those of
             # the modules that we search with. A finalizer can still reach the child itself.
             descendants = None if Descendants is None else self.__descendants
@@ -76,10 +85,10 @@ def popen_extending(base: Any) -> Any:
             descendants.signal(number, signal_child, is_reaped=self.returncode is not None)
 
         def __is_over(self, descendants: Descendants) -> bool:
-            """Whether the child has ended well by itself, and nothing holds its pipes.
+            """Whether the child has exited with 0 by itself, and nothing holds its pipes.
 
-            Programs call ``kill`` in a ``finally`` and expect nothing of it then, so whatever the
-            child has left running is a daemon that they mean to keep.
+            Programs call ``kill`` in a ``finally``, and expect it to do nothing after a success. So
+            we take whatever the child has left running for a daemon that they mean to keep.
             """
             if self.poll() != 0 or self.__was_signalled:
                 return False

@@ -1,7 +1,8 @@
-"""Keeps a real process in our hands when something has been put in place of ``Popen``.
+"""Lets a timeout end the whole tree even when something has been put in place of ``Popen``.
 
 A library's wrapper and a test's fake look alike, so we do not try to tell them apart. The standard
-function calls the replacement as it always did, and we step in only if a real process is started.
+function calls the replacement as it would without cuprum, and we step in only if a real process is
+started. ``_keeping_real_processes`` in ``_patches.py`` chooses among the three functions here.
 """
 
 import signal
@@ -31,10 +32,11 @@ def with_ours_beneath(subclass: type, ours: type) -> Any:
 def run_by_the_engine(
     subclass: type, base: type, input: Any, timeout: float | None, /, *args: Any, **kwargs: Any
 ) -> Any:
-    """Make an instance of a subclass that leaves the waiting alone, and run it to its end.
+    """Make an instance of a ``Popen`` subclass, and have the engine run its process to the end.
 
-    The engine starts the process, with the arguments that the subclass passes to ``super()``. The
-    standard function then finds that the process has ended, and only collects its results.
+    The subclass must not override the methods that spawn or wait. The engine starts the process,
+    with the arguments that the subclass passes to ``super().__init__``. The standard function then
+    finds that the process has ended, and only collects its results.
     """
     started: list[Run] = []
 
@@ -65,7 +67,8 @@ def run_by_the_engine(
 
     try:
         process = with_ours_beneath(subclass, Supervised)(*args, **kwargs)
-        # A fake, or a constructor that names the standard class itself, has passed ours by.
+        # Nothing was started through us if the subclass is a fake, or if its constructor calls the
+        # standard class by name and not through ``super()``.
         if started:
             process.wait()
         return process
@@ -80,10 +83,11 @@ def run_by_the_engine(
 def with_kill_of_the_tree(
     wrapper: Callable[..., Any], is_real: Callable[[Any], bool], /, *args: Any, **kwargs: Any
 ) -> Any:
-    """Call what is no subclass. If it returns a standard ``Popen``, widen that one's ``kill``.
+    """Call a replacement that is no subclass of ``Popen``, such as a function or a mock.
 
-    We had no part in the spawn, so the tree has no mark and is found by parentage alone. On Windows
-    it is too late for a Job Object.
+    If it returns a real ``Popen``, make that object's ``kill`` reach the whole tree. We had no part
+    in the spawn, so the processes carry no mark in their environment, and are found by parentage
+    alone. On Windows we do nothing, since it is too late to put the child in a Job Object.
     """
     if sys.platform == "win32":
         return wrapper(*args, **kwargs)

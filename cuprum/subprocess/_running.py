@@ -1,4 +1,11 @@
-"""Runs one standard call on the engine: its arguments, and then its result or error."""
+"""Runs one call of a ``subprocess`` function on our engine.
+
+The first half of the file turns the arguments of ``Popen`` into a request for a run. Whatever only
+the spawn needs is passed on to ``Popen`` as it came, to be checked and acted on by the standard
+code. The engine is told just enough to supervise the run, and to show or simulate it.
+
+The second half makes the call, and gives its result or its error the standard form.
+"""
 
 import io
 import os
@@ -20,13 +27,9 @@ from cuprum._run.api import new_call
 from cuprum._run.planning import RunRequest, plan_run
 from cuprum._run.waiting import drive_to_the_end
 
-# Turns the arguments of ``Popen`` into a request for a run.
-#
-# Whatever only the spawn needs is passed on to ``Popen`` as it came, to be checked and acted on by
-# the standard code. The engine is told just enough to supervise the run, and to show or simulate
-# it.
-
 _NOT_PASSED_ON = {"env", "universal_newlines", "text", "encoding", "errors"}
+"""The arguments that we handle ourselves. The planner builds the environment, and ``Codec`` does
+the work of text mode."""
 
 
 @dataclass(repr=False)
@@ -63,6 +66,7 @@ class PopenArguments:
 
 
 def translate(given: PopenArguments, input: bytes | None, timeout: float | None) -> RunRequest:
+    """Build the request for a run that behaves as the standard function would."""
     popen = _popen_keywords(given)
     cwd = None if given.cwd is None else os.fsdecode(given.cwd)
     names = () if given.env is None else given.env.items()
@@ -78,6 +82,7 @@ def translate(given: PopenArguments, input: bytes | None, timeout: float | None)
             "max_output": None,
             "leftovers": "keep",
             "inherit_env": given.env is None,
+            # The standard module leaves the child in our process group, unless it is told not to.
             "terminal": not _leads_own_group(given),
         },
     )
@@ -88,12 +93,14 @@ def translate(given: PopenArguments, input: bytes | None, timeout: float | None)
         _routes(given, settings),
     )
     for name, route in routes.outputs.items():
+        # This stream has to pass through our pipe, and the user's own argument would override that.
         if route.writers:
             popen.pop(name, None)
     return RunRequest((command,), settings, current_budget.get(), routes=routes, popen=popen)
 
 
 def _popen_keywords(given: PopenArguments) -> dict[str, Any]:
+    """The user's arguments that the launch is to pass on to ``Popen``."""
     popen = {name: value for name, value in vars(given).items() if name not in _NOT_PASSED_ON}
     if not isinstance(given.args, str | bytes | os.PathLike):
         popen["args"] = list(given.args)
@@ -139,6 +146,8 @@ def _argv(given: PopenArguments, args: Any) -> tuple[str, ...]:
 
 
 def _routes(given: PopenArguments, settings: Settings) -> Routes:
+    """Decide where the three streams go, by the rules of ``Popen``."""
+
     def output(stream: Any, number: int) -> OutputRoute:
         if stream == PIPE:
             return OutputRoute(None, captured=True)
@@ -158,6 +167,7 @@ def _routes(given: PopenArguments, settings: Settings) -> Routes:
 
 
 def _connection(stream: Any, number: int) -> Connection:
+    """Convert a stream argument other than ``PIPE`` or ``STDOUT``. ``number`` is 0, 1 or 2."""
     if stream is None:
         return Connection(Route.INHERIT, number)
     if stream == DEVNULL:
@@ -175,7 +185,7 @@ def _check_open(descriptor: int) -> None:
     os.fstat(descriptor)
 
 
-# Runs one call on the engine, and gives its result or its error the standard form.
+# Making the call, and converting its result
 
 # If something else has reaped the child, its status is lost. The standard module then reports 0,
 # which claims a success that nobody saw. We report 255, as asyncio does.
@@ -192,6 +202,7 @@ class Codec:
         if text is not None and newlines is not None and bool(text) != bool(newlines):
             raise SubprocessError("text and universal_newlines disagree; pass only one of them")
         self._codec: tuple[str, str] | None = None
+        """The encoding and the error handler, or None unless a pipe is in text mode."""
         if given.encoding or given.errors or text or newlines:
             encoding = io.text_encoding(given.encoding, depth + 2)
             if PIPE in (given.stdin, given.stdout, given.stderr):
@@ -215,8 +226,9 @@ class Codec:
 
 
 class StandardCall:
-    """One call on the engine.
+    """One call of a standard function, planned for the engine but not yet started.
 
+    The owner drives ``call`` to its end, and then asks ``completed`` for the standard result.
     ``depth`` counts our functions between the constructor and the user's code, so that a warning
     can name the user's line.
     """
@@ -258,6 +270,8 @@ def complete(
 def _timed_out(
     ours: errors.TimeoutExpired, given: PopenArguments, timeout: float | None, codec: Codec
 ) -> subprocess.TimeoutExpired:
+    """Convert our timeout error to the standard one, with the output that had come by then."""
+
     def partial_output(stream: object, output: bytes) -> Any:
         if sys.platform == "win32" and stream == PIPE:
             with suppress(UnicodeError):  # The end may have cut a character in two.
@@ -279,7 +293,11 @@ def _timed_out(
 
 
 def _not_started(cause: Exception | None, ours: errors.SpawnError) -> OSError:
-    """``Popen``'s own error, unless a scope's look-up or the simulator failed before it."""
+    """The OSError to raise for a program that did not start.
+
+    That is the error of ``Popen`` itself, if there is one. If a scope's look-up or the simulator
+    failed before ``Popen`` was called, we make an error like it.
+    """
     if isinstance(cause, OSError):
         return cause
     return OSError(ours.errno, os.strerror(ours.errno or 0), ours.filename)

@@ -37,6 +37,7 @@ class _Parser(argparse.ArgumentParser):
 
 
 def parse(argv: Sequence[str] | None) -> Request:
+    """Parse the command line, or exit with a message if it has a mistake."""
     parser = _parser()
     options = vars(parser.parse_args(argv))
     command = options.pop("command")
@@ -80,6 +81,7 @@ def _parser() -> _Parser:
 
 
 def duration(text: str) -> float:
+    """Parse a duration such as ``30``, ``1.5s`` or ``2m`` into seconds."""
     parts = re.fullmatch(_NUMBER + r" ?([smhd]?)", text.strip().lower())
     if parts is None:
         raise argparse.ArgumentTypeError(f"{text!r} is not a duration such as 30, 1.5s, 2m or 1h")
@@ -87,7 +89,7 @@ def duration(text: str) -> float:
 
 
 def size(text: str) -> int:
-    """As in coreutils, M and MiB count in 1024s, and MB in 1000s."""
+    """Parse a size into bytes. As in coreutils, M and MiB count in 1024s, and MB in 1000s."""
     parts = re.fullmatch(_NUMBER + r" ?(?:([kmgt])(i|ib|b)?|b)?", text.strip().lower())
     if parts is None:
         raise argparse.ArgumentTypeError(f"{text!r} is not a size such as 512M, 2g or 1.5GiB")

@@ -35,6 +35,7 @@ def group_signal_test() -> Iterator[Callable[[int], bool]]:
                     _report_signals(theirs.fileno())
                 finally:
                     os._exit(0)
+        # Wait for the helper's handlers. A signal that came before them would go unreported.
         ours.recv(1)
 
         def went_to_the_group(number: int) -> bool:
@@ -49,6 +50,9 @@ def group_signal_test() -> Iterator[Callable[[int], bool]]:
 
 
 def _report_signals(channel: int) -> None:
+    """The helper's work: write the number of each stop signal to ``channel``, as one byte."""
+    # The helper must not keep a pipe open, nor the parent's end of the socket, whose closing is how
+    # it learns of the parent's death.
     for descriptor in open_descriptors():
         if descriptor != channel:
             with suppress(OSError):

@@ -1,17 +1,21 @@
-"""What the command line inherited and has to pass on unchanged: descriptors and the locale."""
+"""Finds what the ``cuprum`` command inherited, so that it can pass that on to the program.
+
+The program should get the same descriptors and the same locale as it would without us.
+"""
 
 import os
 import sys
 from contextlib import suppress
 from pathlib import Path
 
-# Lists our open descriptors, without trying each of the millions that the limit may allow.
-
 _ALWAYS_TRIED = 256
-"""``/dev/fd`` may be missing, or hold a fixed few as on the BSDs. A shell's numbers are below."""
+"""Descriptors below this number are tried even if ``/dev/fd`` does not list them. That directory
+may be missing, or hold only a fixed few as on the BSDs. The numbers that shells use are below
+this."""
 
 
 def open_descriptors() -> list[int]:
+    """List our open descriptors, without trying each of the millions that the limit may allow."""
     candidates = set(range(_ALWAYS_TRIED))
     with suppress(OSError):
         candidates.update(map(int, os.listdir("/dev/fd")))
@@ -26,15 +30,14 @@ def _is_open(descriptor: int) -> bool:
     return True
 
 
-# Undoes the one change that Python makes to the environment as it starts.
-
 _COERCED_LOCALES = ("C.UTF-8", "C.utf8", "UTF-8")
 
 
 def callers_locale() -> dict[str, str | None]:
-    """The change that gives the program the ``LC_CTYPE`` that we were started with.
+    """The ``env`` option that gives the program the ``LC_CTYPE`` that we were started with.
 
-    In the C locale, Python sets that variable to one of these for itself (PEP 538).
+    If Python starts in the C locale, it sets that variable to one of ``_COERCED_LOCALES`` for its
+    own sake (PEP 538), and the program would inherit the change.
     """
     if sys.platform != "win32" and os.environ.get("LC_CTYPE") in _COERCED_LOCALES:
         with suppress(Exception):  # Where the system will not tell, the variable stays as it is.
@@ -43,6 +46,7 @@ def callers_locale() -> dict[str, str | None]:
 
 
 def _initial_environment() -> dict[str, str]:
+    """The environment that this process was started with, before Python changed it."""
     if sys.platform == "linux":
         entries = os.fsdecode(Path("/proc/self/environ").read_bytes()).split("\0")
         return dict(entry.partition("=")[::2] for entry in entries)

@@ -1,4 +1,8 @@
-"""The ``--report`` file, which is written whole or not at all."""
+"""Writes the ``--report`` file.
+
+Where we can, we write a temporary file and rename it, so that a reader sees the whole report or
+none. A FIFO, a device, or a file in a directory that we cannot write to is written in place.
+"""
 
 import json
 import os
@@ -38,6 +42,10 @@ def _is_a_stream(path: str) -> bool:
 
 
 def _can_be_replaced(path: str) -> bool:
+    """Whether we may rename a new file to the path, which is so if nothing is there yet.
+
+    An existing file has to be a regular one, in a directory that we can write to.
+    """
     mode, directory = mode_of(path), os.path.dirname(os.path.realpath(path))
     return not mode or (
         stat.S_ISREG(mode) and not _is_a_stream(path) and os.access(directory, os.W_OK)
@@ -45,6 +53,7 @@ def _can_be_replaced(path: str) -> bool:
 
 
 def _replace(path: str, data: bytes | None) -> None:
+    """Replace the file atomically. If ``data`` is None, only try to create the temporary file."""
     file = RunFile(FilePlan("report", absolute(path), atomic=True))
     try:
         file.open()

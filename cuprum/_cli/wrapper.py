@@ -1,4 +1,8 @@
-"""Runs the program as if we were not there: with our descriptors, terminal and signals."""
+"""Runs the program for the ``cuprum`` command, and exits as the program did.
+
+The program should not notice that we are there. It gets our descriptors and our terminal, and the
+signals that are sent to us are forwarded to it.
+"""
 
 import os
 import signal
@@ -38,6 +42,7 @@ _SIGKILL = 9
 
 
 def main(argv: Sequence[str] | None = None) -> int:
+    """Run the command line and return its exit code, or die of the signal that has stopped us."""
     stop_signals: list[int] = []
     code = _run_and_report(parse(argv), stop_signals)
     if stop_signals:
@@ -46,17 +51,25 @@ def main(argv: Sequence[str] | None = None) -> int:
 
 
 def _die_of(number: int) -> None:
-    """A shell ends its script after Ctrl-C only if the command died of it. To the shell, an exit
-    with 130 means that the command has dealt with the signal. As pid 1, we survive this."""
+    """End this process with the signal's default action.
+
+    A shell ends its script after Ctrl-C only if the command died of the signal. To the shell, an
+    exit with 130 means that the command has dealt with it. As pid 1 we survive the signal, and
+    return.
+    """
     if sys.platform != "win32":
         retire_idle_supervisors()
-        resource.setrlimit(resource.RLIMIT_CORE, (0, 0))  # SIGQUIT would dump ours.
+        # SIGQUIT would otherwise write a core dump of this wrapper, which is of no use to anyone.
+        resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
         signal.signal(number, signal.SIG_DFL)
         signal.raise_signal(number)
 
 
 def _run_and_report(request: Request, stop_signals: list[int]) -> int:
-    """The signals that tell us to stop meanwhile are added to ``stop_signals``."""
+    """Run the program, write any report, and return the exit code.
+
+    Any signals that tell us to stop meanwhile are added to ``stop_signals``.
+    """
     try:
         if request.report is not None:
             report.check_writable(request.report)
@@ -75,6 +88,7 @@ def _run_and_report(request: Request, stop_signals: list[int]) -> int:
 
 
 def _prepare(request: Request) -> Run:
+    """Plan a run that inherits all that we did, without starting it."""
     options: dict[str, Any] = dict.fromkeys(("stdin", "stdout", "stderr"), INHERIT)
     options["env"] = callers_locale()
     if sys.platform != "win32":
@@ -91,6 +105,7 @@ def _inherited_descriptors() -> list[int]:
 
 
 def _exit_code(run: Run, request: Request, stop_signals: list[int]) -> int:
+    """Run the program, print any error of ours, and return the code that we should exit with."""
     try:
         _wait_for(run, stop_signals)
         if stop_signals:
@@ -100,6 +115,7 @@ def _exit_code(run: Run, request: Request, stop_signals: list[int]) -> int:
         return _status(error)
     except (errors.TimeoutExpired, errors.LimitExceeded) as error:
         print_error(str(error), TIMED_OUT)
+        # As with coreutils' ``timeout``, ``--signal KILL`` gives the program's 137 and not 124.
         as_it_ended = request.preserve_status or run.settings.stop_signal == _SIGKILL
         has_status = error.result.returncode is not None
         return _status(error) if as_it_ended and has_status else TIMED_OUT
@@ -113,6 +129,7 @@ def _exit_code(run: Run, request: Request, stop_signals: list[int]) -> int:
 
 
 def _status(error: errors.CommandFailed | errors.TimeoutExpired | errors.LimitExceeded) -> int:
+    """The program's status as a shell reports it: its exit code, or 128 plus the fatal signal."""
     if (code := error.result.returncode) is None:
         return print_error(str(error), OUR_ERROR)
     return 128 - code if code < 0 else code
@@ -129,14 +146,15 @@ def _wait_for(run: Run, stop_signals: list[int]) -> None:
         # If we inherited SIGCHLD as ignored, the system would discard the exit code.
         signal.signal(signal.SIGCHLD, signal.SIG_DFL)
     _install_handler(("SIGUSR1", "SIGUSR2"), forward)
+    # As with coreutils' ``timeout``, SIGALRM makes the run time out at once.
     _install_handler(("SIGALRM",), lambda number, frame: run.tree.time_out(run.started_at))
     with ExitStack() as stack:
         went_to_the_group: Callable[[int], bool] = _never
         if sys.platform != "win32" and run.settings.terminal:
             went_to_the_group = stack.enter_context(group_signal_test())
         handlers = SignalHandlers(went_to_the_group, always_forward=True)
-        # ``handlers`` restores these when its block ends. They only take note, so that a late
-        # signal cannot kill us before the report is written.
+        # ``handlers`` replaces these handlers for its block, and puts them back afterwards. They
+        # only record the signal, so that a late one cannot kill us before the report is written.
         _install_handler(STOP_SIGNALS, lambda number, frame: stop_signals.append(number))
         with suppress(KeyboardInterrupt, SystemExit), handlers:
             drive_to_the_end(run, run.from_start_to_result())

@@ -1,4 +1,7 @@
-"""Why a run could not start or write. They become public errors in ``_results``."""
+"""Internal errors for a run that could not start, or could not write its output.
+
+Users never see these. ``_results`` turns them into the public errors.
+"""
 
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -25,7 +28,7 @@ class CannotStart(Exception):
 
 
 class CannotWrite(Exception):
-    """We could not write a run's output to the file of that path or name."""
+    """We could not write a run's output. ``name`` is the file's path, or the stream's name."""
 
     def __init__(self, name: str, errno: int) -> None:
         super().__init__(name, errno)
@@ -35,10 +38,14 @@ class CannotWrite(Exception):
 
 @contextmanager
 def naming_failed_writes(name: str) -> Iterator[None]:
-    """The system's error for a write does not say which file it was about."""
+    """Turn a failed write in the block into a ``CannotWrite`` that names the file.
+
+    The system's own error for a write does not say which file it was about.
+    """
     try:
         yield
     except OSError as error:
-        if error.errno is None:  # A signal handler has raised it.
+        # With no errno it is a signal handler's exception, which the user has to get unchanged.
+        if error.errno is None:
             raise
         raise CannotWrite(name, error.errno) from None

@@ -1,7 +1,11 @@
-"""Runs one run: turns messages and what the system reports into events, and effects into calls.
+"""Drives one run on the supervisor's thread, by feeding its reducer and obeying it.
 
-Everything here is on the supervisor's thread, and nothing here decides. Each thing that happens
-becomes an event for the reducer, and each effect that the reducer returns has one method below.
+The reducer (``_core/reducer.py``) makes every decision, and touches nothing. The executor turns
+whatever happens (a message from the caller, an exit, a timer) into an *event* for the reducer. The
+reducer returns *effects*, such as "kill this stage", and each kind of effect has a method below.
+
+A run's *tree* is all its processes. A *stray* is a process of the tree that a search has found, and
+that has to be signalled separately. An *end* is a descriptor that we hold for the run.
 """
 
 from collections import deque
@@ -38,11 +42,15 @@ from cuprum._host import native
 
 SIGKILL = 9
 _WAIT_FOR_FORCED_DEATH = 0.5
+"""How many seconds ``end_by_force`` waits to reap the stages that it has killed."""
 _NO_USE = Use()
 
 
 class Executor:
-    """One run, on the supervisor's thread. Other threads use only ``wake``."""
+    """The supervisor's side of one run.
+
+    The caller's thread creates it. After that, other threads may only call ``wake``.
+    """
 
     def __init__(self, loop: Loop, shared: SharedRun, state: State) -> None:
         """``state`` is the reducer's after its first step, which the caller has taken."""
@@ -55,10 +63,14 @@ class Executor:
         self._tick_at: int | None = None
         self._timer: int | None = None
         self._is_launched = False
-        """Until then a spawn may be about to use any descriptor, or be missed by a signal."""
+        """True once we know that the caller has finished spawning. Until then we close no
+        descriptor, since a spawn may be about to use it. We also hold back the user's signals,
+        which would miss the stages that have yet to start. The next two lists hold what is waiting.
+        """
         self._ends_to_close: list[int] = []
         self._signals_to_send: list[Signal] = []
         self._children: list[Child] = []
+        """The stages that we have taken charge of so far, in order."""
         self._unreaped: dict[int, Child] = {}
         self._members: dict[int, Member] = {}
         """What the latest search found, by pid."""
@@ -73,16 +85,21 @@ class Executor:
         self._meter: Meter | None = None
 
     def wake(self, delay: int = 0) -> None:
-        """Have the supervisor read the run's inbox."""
+        """Have the supervisor read the run's inbox, after ``delay`` nanoseconds."""
         if delay:
+            # Only the loop's own thread may set a timer, so we post a request to set one.
             self.loop.post(partial(self.loop.call_at, self._now() + delay, self.read_inbox))
         else:
             self.loop.post(self.read_inbox)
 
-    # Stepping
+    # Stepping the reducer
 
     def _emit(self, event: events.Event) -> None:
-        """An effect can cause an event of its own, which then waits until this step is complete."""
+        """Give the reducer an event, and carry out the effects that it returns.
+
+        Carrying out an effect can emit another event. That event is queued until all the effects of
+        the present step are done, so that steps never nest.
+        """
         waiting = self._events
         waiting.append(event)
         if self._is_stepping or self.shared.crashed:
@@ -96,6 +113,7 @@ class Executor:
                 self._meter.step(RunStepped(self._now()))
             for action, target in effects:
                 self._attempt(self._ACTIONS[action], self, target)
+            # A run that is ending may buffer more output, so a paused pipe may be readable again.
             if self._outputs is not None and self._state.phase is not phase:
                 self._attempt(self._outputs.review_held)
         self._is_stepping = False
@@ -104,7 +122,7 @@ class Executor:
             self._finish_if_launched()
 
     def _attempt(self, call: Callable[..., object], *arguments: object) -> None:
-        """A system call that fails ends its own run, and leaves the loop to the others."""
+        """Make a call that may raise. A failure ends this run alone, and not the whole loop."""
         try:
             call(*arguments)
         except Exception as error:
@@ -115,6 +133,7 @@ class Executor:
         self._emit(requests.for_error(self._now()))
 
     def _set_timer(self) -> None:
+        """Keep the run's one timer set for the next time at which the reducer wants a tick."""
         if (when := next_tick(self._state)) != self._tick_at:
             if self._timer is not None:
                 self.loop.cancel(self._timer)
@@ -124,15 +143,21 @@ class Executor:
     # Messages from the caller's side
 
     def read_inbox(self) -> None:
+        """Act on the messages that the caller's side has sent, in the order in which they came."""
         shared = self.shared
+        # This has to come before we look at the inbox. A writer that still finds the flag set does
+        # not wake us, and relies on our finding its input. See ``SharedRun.announce_input``.
         shared.is_input_announced = False
-        # Only those that are there now, or a quick feeder could keep us here past a deadline.
+        # We take only the messages that are there now, or a quick writer could keep us here past a
+        # deadline. Nobody else takes any out, so there are at least that many. ``starmap`` calls
+        # ``popleft`` that many times without the cost of a Python loop.
         messages: list[Any] = [*starmap(shared.inbox.popleft, repeat((), len(shared.inbox)))]
         for kind, group in groupby(messages, type):
             if kind is not bytes:
                 for message in group:
                     self._receive(message)
-            elif self._input is not None:  # A million lines are a few writes, and not a million.
+            # Consecutive pieces of input are joined, so that a million lines take few writes.
+            elif self._input is not None:
                 self._input.add(b"".join(group))
         if self._input is not None:
             self._input.write()
@@ -170,6 +195,7 @@ class Executor:
                 self._emit(message._replace(now=self._now()))
 
     def _answer(self, checkpoint: Checkpoint) -> None:
+        """Reply to a checkpoint. ``is_answered`` is set last, since the caller may be looking."""
         outputs = self._outputs
         state = None if self._input is None else self._input.state()
         if outputs is not None and outputs.is_emptied() and state is not None:
@@ -178,6 +204,7 @@ class Executor:
         self.shared.notify()
 
     def _adopt_new_stages(self) -> None:
+        """Take charge of the stages that the launch has started since we last looked."""
         for child in self.shared.launch.children[len(self._children) :]:
             index = len(self._children)
             self._children.append(child)
@@ -188,10 +215,12 @@ class Executor:
             self._emit(events.Spawned(self._now(), index, child.pid))
             if index in self._unreaped:
                 reap = partial(self._reap, index)
-                # A function or a remote stage, whose pid is 0, calls back on its own thread.
+                # A function or a remote stage, whose pid is 0, calls back on a thread of its own.
+                # Its callback has to be posted, so that the reaping happens on the supervisor.
                 self._attempt(child.watch, reap if child.pid else partial(self.loop.post, reap))
 
     def _start_on_the_pipes(self) -> None:
+        """Begin to read, write and measure. A launch opens every pipe before its first spawn."""
         shared = self.shared
         self._outputs = Outputs(self.loop, shared, self._emit, self._fail, self._terminal)
         if self._input is not None:
@@ -201,10 +230,13 @@ class Executor:
         self._attempt(self._outputs.start)
 
     def _take_over_from_launch(self) -> None:
+        """The caller has finished spawning, so do all that had to wait for that."""
         launch = self.shared.launch
-        if self._is_launched:  # A caller that was interrupted may say so twice.
+        # A caller that was interrupted may send ``LAUNCH_ENDED`` twice.
+        if self._is_launched:
             return
-        # First of all, since our own copy of a child's end would keep its pipe from ending.
+        # The stages have their own copies of these descriptors by now. Ours go first of all, since
+        # a pipe cannot reach its end while we hold the child's side of it.
         for end in launch.child_ends:
             self._close_now(end)
         self._adopt_new_stages()
@@ -220,6 +252,7 @@ class Executor:
             self.shared.notify()
 
     def _send_signals(self) -> None:
+        """Send the signals that the user has asked for, unless the launch is still going on."""
         while self._is_launched and self._signals_to_send:
             number, whole_group = self._signals_to_send.pop(0)
             self._reap_all()
@@ -231,16 +264,23 @@ class Executor:
 
     def _tick(self) -> None:
         self._tick_at = self._timer = None
-        self.read_inbox()  # A budget may just have been paused.
+        # The inbox may say that the budget has just been paused, and then its deadline is void.
+        self.read_inbox()
         self._reap_all()
         gone = []
-        if self._state.phase is RunPhase.KILLING:  # A busy host's search may be long in coming.
+        # On a busy machine the next search may take long. So we check for ourselves which of the
+        # processes from the last search have died.
+        if self._state.phase is RunPhase.KILLING:
             with suppress(Exception):
                 gone = [pid for pid, member in self._members.items() if not member.is_alive()]
         self._emit(events.Tick(self._now(), tuple(gone)))
 
     def _reap_all(self) -> None:
-        """The reducer hears of exits before any timer or request, so no finished work is lost."""
+        """Tell the reducer of every stage that has exited.
+
+        We do this before we pass on a timer or a request to stop. Otherwise a command that had
+        already finished could be reported as timed out or cancelled.
+        """
         for index in tuple(self._unreaped):
             self._reap(index)
 
@@ -266,12 +306,15 @@ class Executor:
         )
 
     def _has_reader_left(self, stage: int) -> bool:
+        """Whether the pipe that this stage writes to, for another stage, has lost its last
+        reader."""
         end = self.shared.launch.write_ends.get(stage + 1)
         if end is None or self._state.write_ends[stage + 1] is not PipePhase.OPEN:
             return False
         return not self.loop.system.has_reader(end)
 
     def _searched(self, scope: CleanupScope, finding: SearchResult | Exception) -> None:
+        """Tell the reducer what a search for the run's processes has found."""
         found, unidentified = None, False
         if isinstance(finding, SearchResult):
             self._members = {member.pid: member for member in finding.members}
@@ -287,14 +330,18 @@ class Executor:
         self._emit(events.Searched(self._now(), scope, found, unidentified))
 
     def _sampled(self, finding: SearchResult | Exception) -> None:
-        if not isinstance(finding, SearchResult):  # The run may be at work, for all that we know.
+        """Tell the reducer when the run was last active, for the idle timeout."""
+        # If the search failed, the run may well be working, so we report it as active just now.
+        if not isinstance(finding, SearchResult):
             self.shared.fault = self.shared.fault or finding
             self._emit(events.Sampled(self._now(), self._now(), Work()))
             return
         active_at, written = self._heartbeat_at, finding.work.written
         if self._outputs is not None:
             active_at = max(active_at, self._outputs.active_at)
-            written -= self._outputs.bytes_read  # That is output, which ``active_at`` dates better.
+            # The output that we have read is among the bytes that the tree wrote. We leave it out,
+            # because ``active_at`` already says exactly when it came.
+            written -= self._outputs.bytes_read
         if self._state.idle and self._state.idle.counts_work:
             written += sum(each.written for each in tuple(self.shared.launch.functions.values()))
             written += sum(
@@ -310,14 +357,16 @@ class Executor:
     def _report_event(
         self, what: ProcessEventKind, stage: int | None, pid: int, value: int | None = None
     ) -> None:
+        """Queue an event for the run's observers, if it has any and the stage is a process."""
         if self.shared.plan.observed and pid and not self.shared.done:
             self.shared.process_events.append(ProcessEvent(what, self._now(), stage, pid, value))
             self.shared.notify()
 
-    # Effects
+    # Effects. ``Action`` in ``_core/events.py`` lists them. Each method takes the effect's target,
+    # which is the index of a stage or a pipe, or the pid of a stray.
 
     def _done_elsewhere(self, _: int) -> None:
-        """The caller acts on LAUNCH. ``_emit`` acts on FINISH, once the step is complete."""
+        """Do nothing. The caller carries out LAUNCH, and ``_emit`` carries out FINISH."""
 
     def _withdraw(self, _: int) -> None:
         self.shared.launch.withdrawn = True
@@ -365,7 +414,8 @@ class Executor:
         self._outputs.stop(index)
         launch, is_cut = self.shared.launch, self._state.outputs[index] is PipePhase.CUT
         if is_cut and launch.plan.outer_run and self._is_launched:
-            # A session's job lives on, and would die of SIGPIPE at its next write.
+            # A background job of a shell session outlives its script. If we closed this pipe, the
+            # job would die of SIGPIPE at its next write, so the system goes on draining it.
             self.loop.system.discard_end(launch.outputs[index], launch.ends)
         self._close(launch.outputs[index])
 
@@ -404,7 +454,7 @@ class Executor:
     # The end
 
     def _close(self, *ends: int) -> None:
-        """Now, or as soon as the launch can no longer be using them."""
+        """Close these descriptors now, or as soon as the launch can no longer be using them."""
         self._ends_to_close += ends
         while self._is_launched and self._ends_to_close:
             self._close_now(self._ends_to_close.pop())
@@ -414,13 +464,16 @@ class Executor:
             self.loop.system.close_end(end, self.shared.launch.ends)
 
     def _finish_if_launched(self) -> None:
+        """Finish a run that the reducer is done with, unless its caller is still spawning."""
         if self._is_launched and not self._is_stepping:
-            # A survivor is still to be reaped, and a search that finds new strays goes on.
+            # The caller gets its result in any case. But the run stays in the loop while a stage
+            # that outlived its kill has yet to be reaped, or while a search for strays goes on.
             if not self._unreaped and not self._state.tree.searching:
                 self.loop.runs.discard(self)
             self._finish()
 
     def _finish(self) -> None:
+        """Release all that the run holds, and then tell the caller's side that it is done."""
         shared, launch = self.shared, self.shared.launch
         if shared.done:
             return
@@ -436,13 +489,20 @@ class Executor:
         self._close(*launch.ends)
         if self._meter is not None:
             self._meter.close()
-        # They refer back to us, and a cycle would keep the output until a collection.
+        # These objects refer back to the executor. Such a cycle would keep the run's output in
+        # memory until the next garbage collection.
         self._outputs = self._input = self._meter = None
         shared.finish(self._state, self._now())
 
     def end_by_force(self, error: BaseException) -> None:
-        """The last resort when the loop has failed. It does without the reducer and the timers,
-        since either may be at fault, and is called again until the launch is over."""
+        """Kill the run and publish ``error``. This is the last resort when the loop has failed.
+
+        It does without the reducer and the timers, since either may be at fault. If the caller is
+        still spawning, the run stays in the loop, and the supervisor calls this again.
+        """
+        # This races with the caller's launch. We read ``over`` before we list the children, so if
+        # it is set, the list is complete. In the other order, a stage could start between the two
+        # reads, and we would finish the run without having killed that stage.
         shared, launch_is_over = self.shared, self.shared.launch.over
         shared.crashed, shared.fault, shared.launch.withdrawn = not shared.done, error, True
         for child in shared.launch.children[len(self._children) :]:
@@ -462,6 +522,7 @@ class Executor:
                 self._finish()
 
     def _kill_everything(self) -> None:
+        """Kill the stages and whatever one search finds, and wait briefly to reap the stages."""
         unreaped, self._unreaped, tree = self._unreaped.values(), {}, self.shared.launch.tree
         for child in unreaped:
             with suppress(Exception):

@@ -1,4 +1,11 @@
-"""The files of a run. None is emptied until the run is about to start."""
+"""Opens the files that a run's stdin, stdout and stderr are redirected to.
+
+Opening an output file does not empty it. That is a separate step, just before the first spawn, so
+that a run which is refused earlier leaves the old content alone.
+
+An *atomic* file is written under a temporary name in the same directory. It replaces the real file
+only when it is *committed*.
+"""
 
 import errno
 import os
@@ -17,25 +24,30 @@ _ACCESS_ATTRIBUTES = ("system.posix_acl_access", "security.selinux")
 
 
 class RunFile:
-    """A file that a run reads or writes, on the caller's side."""
+    """One file that a run reads or writes. The caller's side opens, commits and closes it."""
 
     def __init__(self, plan: FilePlan) -> None:
         self.plan = plan
         self.target = plan.path
-        """Where the path leads, if it is a link."""
+        """The path to write. If the given path is a symbolic link, this is where the link leads, so
+        that an atomic write replaces the file and not the link."""
         self.file: native.OwnedFile | None = None
         self.set_temporary: Callable[[str, bool], None] = lambda path, exists: None
-        """The system's method of that name, from the launch on."""
+        """Registers a temporary file, to be removed if this program dies. The launch replaces this
+        default with ``System.set_temporary``."""
         self._temporary: str | None = None
         self.is_new = False
-        """Whether we have created it."""
+        """True if the file did not exist until we opened it, so that ``undo`` has to remove it."""
 
     def fileno(self) -> int:
         assert self.file is not None
         return self.file.fileno()
 
     def open(self) -> bool:
-        """False if it is a FIFO whose other end is not yet open, and has to be tried again."""
+        """Open the file without emptying it, and without blocking on a FIFO.
+
+        Return False if it is a FIFO whose other side is not ready. The caller then tries again.
+        """
         plan, mode = self.plan, mode_of(self.plan.path)
         if plan.stream == "stdin":
             if stat.S_ISDIR(mode):
@@ -58,7 +70,7 @@ class RunFile:
         self.file = native.owned(descriptor, "w" if flags & os.O_WRONLY else "r")
 
     def _open_or_create(self, path: str, flags: int, is_new: bool) -> None:
-        """A new file gets the stage's ``umask``, as it would if the stage had created it."""
+        """Open the file. A new file gets the stage's ``umask``, as if the stage had created it."""
         if sys.platform != "win32" and is_new and self.plan.umask is not None:
             mode = 0o666 & ~self.plan.umask
             self._open(path, flags, mode)
@@ -68,11 +80,13 @@ class RunFile:
             self._open(path, flags)
 
     def _open_temporary(self) -> None:
+        """Create the temporary file that will replace an atomic file, with the same permissions."""
         old = status_of(self.target)
         if old is not None and not stat.S_ISREG(old.st_mode):
             raise OSError(errno.EINVAL, "only a regular file can be replaced atomically")
         name = f".cuprum-{os.urandom(8).hex()}.tmp"
         self._temporary = path = os.path.join(os.path.dirname(self.target), name)
+        # We register the file before we create it, so that it is removed whenever we die.
         self.set_temporary(path, True)
         flags = os.O_WRONLY | os.O_CREAT | os.O_EXCL
         if old is None:
@@ -95,7 +109,8 @@ class RunFile:
                 if error.errno != errno.ENXIO:
                     raise
                 return False
-            # Opening it to read succeeds at once, and with no writer it would look empty.
+            # Opening a FIFO to read succeeds at once. With no writer yet, the child would read an
+            # immediate end of file, so we wait until a writer has written or has come and gone.
             if not flags & os.O_WRONLY and not is_readable(self.fileno()):
                 return False
             os.set_blocking(self.fileno(), not self.plan.relayed)  # A child expects it to block.
@@ -108,7 +123,8 @@ class RunFile:
             os.ftruncate(self.fileno(), 0)
 
     def sync(self) -> None:
-        """Make an atomic file's new content durable. A full disk may only show now."""
+        """Flush an atomic file's new content to disk, and close it. A full disk may only show
+        now."""
         if self._temporary is not None and self.file is not None and not self.file.closed:
             os.fsync(self.fileno())
             self.file.close()
@@ -123,7 +139,7 @@ class RunFile:
             _sync_directory(os.path.dirname(self.target))
 
     def close(self) -> None:
-        """An atomic file that was not committed leaves no trace."""
+        """Close the file. If it is atomic and was not committed, remove the temporary file."""
         with suppress_system_errors():
             if self.file is not None:
                 self.file.close()
@@ -133,7 +149,8 @@ class RunFile:
             self.set_temporary(self._temporary, False)
 
     def undo(self) -> None:
-        """Nothing was spawned after all."""
+        """Close the file, and remove it if we created it. This is for a run that spawned
+        nothing."""
         self.close()
         with suppress_system_errors():
             if self.is_new:
@@ -145,7 +162,8 @@ if sys.platform != "win32":
     def _copy_access(path: str, old: os.stat_result, new: int) -> None:
         """Give a new file the owner, group and permissions of the old, as far as we may.
 
-        This goes by descriptor, since the directory's owner could swap the name for a link.
+        We change the new file through its descriptor, ``new``. If we used its name, whoever owns
+        the directory could swap that name for a link, and have us change some other file.
         """
         for owner, group in ((-1, old.st_gid), (old.st_uid, -1)):
             with suppress_system_errors():  # Only root can give a file away.
@@ -165,7 +183,7 @@ if sys.platform != "win32":
 
 
 def _sync_directory(path: str) -> None:
-    """A rename is a change to the directory, and is durable only once that has been synced."""
+    """Flush a directory to disk. Until then, a rename in it may be lost if the power fails."""
     try:
         descriptor = os.open(path, os.O_RDONLY)
         try:
@@ -173,12 +191,14 @@ def _sync_directory(path: str) -> None:
         finally:
             os.close(descriptor)
     except OSError as error:
-        # We may be allowed to write to it and not to read it, and not every file system can do it.
+        # We may be allowed to write to the directory but not to open it for reading, and not every
+        # file system can sync a directory.
         if error.errno not in (errno.EACCES, errno.EINVAL, errno.ENOTSUP, errno.EBADF):
             raise
 
 
 def _without_last_link(path: str) -> str:
+    """Follow symbolic links in the last part of the path. The file there need not exist."""
     for _ in range(_MOST_LINKS):
         if not stat.S_ISLNK(mode_of(path, follow_links=False)):
             return path

@@ -1,8 +1,15 @@
-"""Opens what a run's stages read and write, and spawns them.
+"""Starts a run: finds its programs, opens its files and pipes, and spawns its stages.
 
-This happens on the caller's thread, so that a child inherits what it would under ``subprocess``:
-that thread's directory, signal mask, priority, namespaces and sandbox. A launch never waits. Where
-it has to, it asks to be advanced again later.
+All of this is the run's *launch*. It happens on the caller's thread, so that a child inherits what
+it would under ``subprocess``: that thread's directory, signal mask, priority, namespaces and
+sandbox.
+
+That thread may be running an event loop, so a launch never waits for something to become ready.
+When it meets a FIFO with nobody at the other end, or a program that is still open for writing,
+``Launch.advance`` returns and asks to be called again later.
+
+An *end* is a descriptor that we hold for the run, such as one end of a pipe. A stage's *table* says
+which of our descriptors each descriptor of the child is to be a copy of.
 """
 
 import errno
@@ -30,18 +37,23 @@ from cuprum._host.files import mode_of, place_of, status_of
 from cuprum._host.signals import is_system_error, suppress_system_errors
 
 RETRY = 10_000_000
+"""How many nanoseconds to wait before trying a FIFO or a busy program again."""
 _BUSY_PROGRAM_TRIES = 100
 
 
 class Launch:
-    """The caller's thread writes here, and the supervisor reads.
+    """The starting of one run, and the record of all that has been opened and spawned for it.
 
-    Until ``over`` is set the supervisor closes nothing, even if it has given the run up. A spawn
-    may be about to use any of the descriptors, whose numbers would pass to other files of the host.
+    The caller's thread fills this in while the supervisor reads it, with no lock. The two must not
+    race over a descriptor. If the supervisor closed one that a spawn was about to use, its number
+    could pass to some other file of the user's program, and the child would be given that file. So
+    the descriptors belong to the caller until the launch is ``over``, and the supervisor closes
+    none before then, even if the run has timed out. After that, closing ``ends`` is the
+    supervisor's job alone.
     """
 
     system: System
-    """That of the run's supervisor, from ``begin`` on."""
+    """The ``System`` of the run's supervisor. ``begin`` sets it."""
 
     def __init__(
         self,
@@ -49,44 +61,57 @@ class Launch:
         functions: Mapping[int, Function],
         remote_stages: Mapping[int, Callable[[], RemoteChild]],
     ) -> None:
-        """Two kinds of stage are no local process. ``functions`` has the code of each that is a
-        Python function, and ``remote_stages`` a way to make each that runs somewhere else."""
+        """Two kinds of stage are not local processes, and both mappings are by stage index.
+        ``functions`` has the code of each stage that is a Python function. ``remote_stages`` has a
+        factory for each stage that runs through a ``Via``."""
         self.plan = plan
         self.ends: list[int] = []
-        """Every descriptor of the run that is open, but for its files."""
+        """Every descriptor that is open for the run, apart from those in ``files``."""
         self.outputs: dict[int, int] = {}
+        """The descriptors that we read output from, by their index in ``Plan.outputs``."""
         self.write_ends: dict[int, int] = {}
-        """By the number of the pipe."""
+        """The write end of each pipe that leads to a stage. Pipe 0 carries the run's input, and
+        pipe ``n + 1`` the output of stage ``n``."""
         self.read_ends: list[int] = []
-        """Those of substituted files."""
+        """The read ends of the pipes that ``as_file`` passes to a stage by path."""
         self.child_ends: list[int] = []
-        """Those that only the stages need."""
+        """The descriptors that only the stages need. We close ours when the launch is over."""
         self.files = [RunFile(file) for file in plan.files]
         self.tree: ProcessTree | None = None
         self.functions: dict[int, FunctionChild] = {}
-        """By their stages. The latest may not have started."""
+        """The stages that are functions, by index. Each is entered before it is started, so that it
+        is released even if an exception interrupts its start."""
         self.remote_stages: dict[int, RemoteChild] = {}
-        """Likewise."""
+        """The remote stages, by index. These too are entered before they are started."""
         self.stage = 0
-        """The one that it is working on, and so the one that ``error`` is about."""
+        """The index of the stage that we are working on, and so the stage that ``error`` is
+        about."""
         self.error: Exception | None = None
         self.withdrawn = False
-        """Set by the supervisor: spawn no more."""
+        """The supervisor sets this to have us spawn no more stages. We check it only between
+        spawns, so one more stage may still start. The supervisor hears of that stage as of any
+        other."""
         self.lost_a_spawn = False
-        """An exception landed in a spawn, which may have left a process whose pid we lack."""
+        """True if an exception interrupted a spawn, which may have left a child whose pid we never
+        learnt. Only a search can find that child."""
         self.over = False
+        """True once we will open and spawn nothing more. It is the last thing that ``end`` sets."""
         self._code = functions
         self._new_remote_stages = remote_stages
         self._started_without_pid: list[tuple[int, Child]] = []
         self._opened: dict[Connection, int | None] = {}
+        """The descriptor that stages get for each pipe or terminal that has been opened so far."""
         self._steps: Iterator[bool] = iter(())
 
     @property
     def children(self) -> Sequence[Child]:
-        """The stages that have started, processes and functions alike."""
+        """The stages that have started, in order: processes, functions and remote stages alike."""
         children = [] if self.tree is None else [*self.tree.children]
         for index, child in self._started_without_pid[:]:
-            if index <= len(children):  # Else we looked at the tree just before its latest spawn.
+            # The supervisor reads this while the caller goes on spawning. A process may have
+            # started after we copied the tree's list, and then this stage after it. Inserting this
+            # stage would give it the process's index, so it is left for the next call.
+            if index <= len(children):
                 children.insert(index, child)
         return children
 
@@ -94,14 +119,20 @@ class Launch:
         self.system, self._steps = system, self._launch(system)
 
     def advance(self) -> int | None:
-        """Do the next part. None if the launch is over, else how long to wait before the next."""
+        """Take the launch a step further, which starts one stage at most.
+
+        Return how many nanoseconds to wait before the next call, or None if the launch is over. A
+        failure is not raised, but ends the launch and is kept in ``error``.
+        """
         try:
+            # Forks in other threads wait while we take a step, but not between steps.
             forks.begin_launch(self)
             must_wait = None if self.withdrawn else next(self._steps, None)
         except Exception as error:
             self.error, must_wait = error, None
             if is_system_error(error) or isinstance(error, CannotStart):
-                error.__traceback__ = None  # Its frames may hold descriptors.
+                # We keep the error, and the frames of its traceback could keep descriptors open.
+                error.__traceback__ = None
         if must_wait is None:
             self.end()
             return None
@@ -109,7 +140,11 @@ class Launch:
         return RETRY if must_wait else 0
 
     def end(self) -> None:
-        """Stop launching, and keep only the files that are still needed."""
+        """Stop launching, however far we have got, and close the files that we no longer need.
+
+        The stages have their own copies of the files. We keep those that we have yet to write to or
+        to put in place. If no stage started, the files that we created are removed.
+        """
         if self.over:
             return
         self._steps = iter(())
@@ -124,13 +159,17 @@ class Launch:
         self.over = True
 
     def close_files(self) -> None:
-        """Once the run is over. An atomic file that was not put in place is removed."""
+        """Close all files once the run is over. An atomic file that was not committed is
+        removed."""
         for file in self.files:
             file.close()
 
     def shares_our_group(self) -> bool:
-        """Whether the stages are in our process group. The child of a call of ``cuprum.subprocess``
-        may have left it since its spawn, so there we ask the system."""
+        """Whether the stages are in our process group, and so get the signals that it gets.
+
+        A child of ``cuprum.subprocess`` may have left the group since its spawn, so for such a
+        child we ask the system.
+        """
         tree = self.tree
         if sys.platform != "win32" and self.plan.stages[0].standard and tree and tree.children:
             with suppress_system_errors():
@@ -138,7 +177,11 @@ class Launch:
         return self.plan.terminal
 
     def _launch(self, system: System) -> Iterator[bool]:
-        """Yields True to wait, and False to let the supervisor hear of a stage."""
+        """The whole launch, as a generator that ``advance`` resumes.
+
+        It yields True when it has to wait before trying something again. It yields False between
+        stages, so that the supervisor can be told of the stage that has just started.
+        """
         programs = self._locate(system)
         self.stage = 0
         for file in self.files:
@@ -191,8 +234,10 @@ class Launch:
     # Programs
 
     def _locate(self, system: System) -> list[str]:
-        """Find every program first: a mistake in the last stage should not run the first."""
+        """Find every stage's program, before a typo in the last stage can let the first one run."""
         plan, programs = self.plan, []
+        # A lone command can be left to fail in its spawn. The slower checks are worth making only
+        # if, by that time, another stage would have started or a file would have been emptied.
         thoroughly = len(plan.stages) > 1 or bool(plan.files)
         for self.stage, stage in enumerate(plan.stages):
             is_function = self.stage in self._code
@@ -204,6 +249,7 @@ class Launch:
     # Files
 
     def _open_file(self, file: RunFile) -> bool:
+        """Open one of the run's files. Return False if it is a FIFO that has to be tried again."""
         try:
             if not file.open():
                 return False
@@ -218,6 +264,10 @@ class Launch:
             raise CannotStart(SpawnFailure.OTHER, reason, error.errno, path) from None
 
     def _refuse_overlap(self, file: RunFile) -> None:
+        """Raise if an output file is also the run's input, an argument, or another output.
+
+        This catches the mistake of ``sort data > data``, which empties the file before it is read.
+        """
         if not stat.S_ISREG(mode_of(file.target)) and not file.plan.atomic:
             return
         route, number = self.plan.stages[0].descriptors[0]
@@ -239,7 +289,10 @@ class Launch:
     # Pipes
 
     def _connect(self, system: System, connection: Connection) -> int | None:
-        """The child's end. Stages that name the same connection share it."""
+        """Return the descriptor that a child gets for this connection, or None for the null device.
+
+        A pipe is opened when it is first asked for. Stages that name the same connection share it.
+        """
         route, number = connection
         if route is Route.DEVNULL:
             return None
@@ -262,7 +315,10 @@ class Launch:
     def _with_files(
         self, system: System, stage: StagePlan, table: dict[int, int | None]
     ) -> StagePlan:
-        """The stage with a path in each argument that needs one. The files join its table."""
+        """Return the stage with real paths in the arguments that ``as_file`` made.
+
+        Each path names a descriptor, which is added to ``table`` so that the child inherits it.
+        """
 
         def text_of(part: str | bytes | int) -> str:
             if isinstance(part, str):
@@ -281,6 +337,10 @@ class Launch:
         return stage._replace(argv=tuple(argv))
 
     def _substituted_pipe(self, system: System, pipe: int) -> int:
+        """Return the read end of a pipe that a stage is to open by its path.
+
+        We keep our copy beyond the launch, until the reducer asks for ``CLOSE_READ_ENDS``.
+        """
         end = self._connect(system, Connection(Route.FROM_PIPE, pipe))
         assert end is not None
         self.read_ends.append(end)
@@ -288,7 +348,10 @@ class Launch:
         return end
 
     def _let_user_open(self, system: System, user: int, table: Descriptors) -> None:
-        """Only what we made for this run: the caller's own files keep their permissions."""
+        """Let a stage that runs as another user open its descriptors by path, as ``/dev/stdout``.
+
+        We change only what we made for this run. The caller's own files keep their permissions.
+        """
         for end in table.values():
             if end is not None and end in self.ends:
                 system.let_user_open(end, user)
@@ -309,17 +372,22 @@ class Launch:
         self.write_ends[pipe] = write_end
 
     def _give(self, connection: Connection, end: int) -> None:
+        """Note the child's side of a new pipe or terminal, which we close after the launch."""
         self._opened[connection] = end
         self.child_ends.append(end)
 
 
-# Finds a stage's program, for a launch. A relative path goes as it would after ``cd``.
+# Finding a stage's program. A relative path is resolved as it would be after ``cd`` to the stage's
+# directory.
 
 
 def find_program(
     system: System, stage: StagePlan, allowed: Sequence[Allowed], thoroughly: bool
 ) -> str:
-    """The path to run. If the stage cannot start, this raises why, as far as that can be told."""
+    """Return the path of the stage's program, or raise ``CannotStart`` to say why it cannot start.
+
+    Each entry of ``allowed`` is one scope's list of programs, and all of them have to allow it.
+    """
     if stage.standard:
         return _standard_program(system, stage, allowed)
     if stage.via is not None:
@@ -328,6 +396,7 @@ def find_program(
         if stage.cwd is not None:
             system.check_directory(stage.cwd)
     except CannotStart as error:
+        # The user may have meant the path to start from this program's own directory.
         if stage.given_cwd is not None and stat.S_ISDIR(mode_of(stage.given_cwd)):
             rule = "a relative cwd starts from the cwd of its run or scope"
             raise _with_hint(error, os.path.abspath(stage.given_cwd), rule) from None
@@ -346,7 +415,11 @@ def find_program(
 
 
 def seen_from(cwd: str | None, name: str, env: Environment) -> tuple[str, Environment]:
-    """The name and the environment with which we find what a process in ``cwd`` would find."""
+    """Return a name and an environment with which to find what a process in ``cwd`` would find.
+
+    We cannot change our own directory. So a relative path, or else each relative entry of ``PATH``,
+    is joined to ``cwd``.
+    """
     if cwd is None:
         return name, env
     if os.path.dirname(name):
@@ -358,9 +431,11 @@ def seen_from(cwd: str | None, name: str, env: Environment) -> tuple[str, Enviro
 
 
 def _standard_program(system: System, stage: StagePlan, allowed: Sequence[Allowed]) -> str:
-    """``Popen`` looks it up by itself, so we do only if a scope limits what may run.
+    """Return the program's name for a call of ``cuprum.subprocess``, if the scopes allow it.
 
-    On POSIX it looks after the change of directory, and on Windows before, in our own ``PATH``.
+    ``Popen`` finds the program by itself, so we look it up only to check it against the scopes. We
+    look where ``Popen`` will: on POSIX after the change of directory, and on Windows before that
+    change, in our own ``PATH``.
     """
     name = os.fsdecode(stage.popen.get("executable") or stage.argv[0])
     for each in allowed:
@@ -374,7 +449,11 @@ def _standard_program(system: System, stage: StagePlan, allowed: Sequence[Allowe
 
 
 def _remote_client(system: System, stage: StagePlan, allowed: Sequence[Allowed]) -> str:
-    """A remote program cannot be looked up from here, so a scope has to allow its very name."""
+    """Return the local program to spawn for a stage with a ``via``: its client, such as ssh.
+
+    The remote program cannot be looked up from here, so a scope has to allow its exact name. In a
+    simulation there is no client, and we return the program itself.
+    """
     program = stage.argv[0]
     for each in allowed:
         if program not in each.programs:
@@ -391,8 +470,11 @@ def _remote_client(system: System, stage: StagePlan, allowed: Sequence[Allowed])
 
 
 def _check_allowed(system: System, program: str, allowed: Allowed) -> None:
-    """``/bin/sh`` is ``/usr/bin/sh`` where ``/bin`` is a link, but two links to one binary
-    (busybox) are two programs."""
+    """Raise ``CannotStart`` unless ``program`` is one of the programs that a scope allows.
+
+    We compare directory entries. So ``/bin/sh`` matches ``/usr/bin/sh`` where ``/bin`` is a link,
+    but two links to one binary, as BusyBox has, count as different programs.
+    """
     for name in allowed.programs:
         with suppress(CannotStart):
             if place_of(system.locate(name, allowed.env)) == place_of(program):
@@ -402,5 +484,6 @@ def _check_allowed(system: System, program: str, allowed: Allowed) -> None:
 
 
 def _with_hint(error: CannotStart, existing: str, rule: str) -> CannotStart:
+    """Add to the error the path that the user probably meant, and the rule that passed it over."""
     reason = f"{error}; {existing.replace('/./', '/')!r} does exist, but {rule}"
     return CannotStart(error.failure, reason, error.errno, error.path)

@@ -1,6 +1,11 @@
-"""Takes the samples and snapshots that ``_core/meter.py`` asks for, and enters them in the ledger.
+"""Measures a run's processes, whenever the reducer in ``_core/meter.py`` asks.
 
-This is to that reducer what the executor is to the run's own, and nothing here decides.
+A *sample* says how much memory and CPU time the processes are using, and is how resource limits are
+enforced. A *snapshot* also says what each process is doing, so that the error for a timeout or a
+limit can show what was stuck. Both are entered in the run's *ledger*, its accounts of what it has
+used.
+
+``Meter`` is to that reducer what ``Executor`` is to the run's own. Nothing here decides.
 """
 
 from collections.abc import Callable
@@ -19,15 +24,15 @@ from cuprum._engine.system import Probe, Query, Sample, SearchResult, Snapshot
 
 
 def needs_a_meter(plan: Plan, state: State) -> bool:
-    """Whether a timeout or a limit could end the run, so that its error would show the tree."""
+    """Whether a timeout or a limit could end the run, whose error would then list its processes."""
     return bool(state.timeout or state.idle or state.policy.limits or plan.has_budget)
 
 
 class Meter:
     """The meter of one run, on the supervisor's thread.
 
-    Processes are read on another thread, which nothing waits for, because the system may take any
-    time to answer for a process that is stuck.
+    The processes are read on a search thread, and the supervisor never waits for that thread. The
+    system can take any length of time to answer a question about a process that is stuck.
     """
 
     def __init__(self, loop: Loop, run: SharedRun, emit: Callable[[events.Event], None]) -> None:
@@ -35,7 +40,7 @@ class Meter:
         self._now = loop.system.now
         self._run = run
         self._emit: Callable[[events.Event], None] | None = emit
-        """Steps the run's reducer. None once the run is over."""
+        """Gives an event to the run's reducer. It is None once the run is over."""
         self._state = core.MeterState()
         self._tick_at: int | None = None
         self._timer: int | None = None
@@ -43,8 +48,11 @@ class Meter:
         self._snapshot: Snapshot | None = None
 
     def step(self, event: core.MeterEvent) -> None:
-        """An effect may step the run's reducer, which calls this again. So the new state and its
-        timer are in place before any effect is applied."""
+        """Give the meter's reducer an event, and carry out the effects that it returns.
+
+        An effect may step the run's reducer, which calls this method again. So the new state and
+        its timer have to be in place before any effect is applied.
+        """
         if self._emit is None:
             return
         self._state, effects = core.step(self._state, self._run.state, event)
@@ -92,9 +100,11 @@ class Meter:
             self._loop.search(Query(tree, CleanupScope.EVERYTHING, look=look), answer)
 
     def _keep_snapshot(self, is_complete: bool) -> None:
+        """Publish the snapshot as the run's ``tree``. The latest sample fills in a partial one."""
         run, snapshot = self._run, self._snapshot
         assert snapshot is not None
-        # The search's thread may still be adding to the list, so we work on a copy.
+        # The search's thread may still be appending to this list, so we work on a copy. Entries are
+        # immutable and never removed, so the copy is valid as far as it goes.
         found = {each.pid: each for each in snapshot.found.copy()}
         if is_complete:
             run.ledger = run.ledger._replace(saw_the_end=True)
@@ -139,7 +149,11 @@ class Meter:
 
 
 def new_snapshot(run: SharedRun) -> Snapshot:
-    """An empty snapshot that knows the run's input. Any thread may call this."""
+    """Return an empty snapshot for a search to fill in. Any thread may call this.
+
+    It is given our descriptor for the run's input, so that the search can tell which processes are
+    waiting for that input.
+    """
     route, number = run.plan.stages[0].descriptors[0]
     if run.state.write_ends[0] is PipePhase.OPEN:
         return Snapshot(run.launch.write_ends[0])

@@ -1,7 +1,11 @@
-"""A run as the engine is asked for it: checked, and with every default filled in.
+"""The description of a run that the engine is given: checked, with every default filled in.
 
 A plan is plain data. It holds none of the caller's objects and never changes, so any thread may
 read it, and it could be handed to another process.
+
+A *stage* is one command of a pipeline. A run's *mark* is its id, which we put in the environment of
+its stages. Their descendants inherit the mark, so a search can recognize them even after they have
+lost their parent and left their session.
 """
 
 import os
@@ -12,38 +16,42 @@ from typing import Any, NamedTuple, TypeAlias
 from cuprum._core.state import Policy
 
 MARK_VARIABLE = "CUPRUM_RUNS"
-"""Lists the ids of the runs that a process descends from, so that it can be found anywhere."""
+"""The environment variable that lists the marks of all the runs that a process descends from."""
 
 
 class Route(Enum):
-    """What a descriptor of a child leads to. Each says what a connection's ``number`` means."""
+    """What a descriptor of a child leads to. The route decides what ``Connection.number`` means."""
 
     DEVNULL = auto()
     INHERIT = auto()
-    """Our own standard stream of that number."""
+    """This program's own standard stream: ``number`` is 0, 1 or 2."""
     DESCRIPTOR = auto()
-    """That descriptor of the caller's."""
+    """A descriptor that the caller gave us: ``number`` is that descriptor."""
     FILE = auto()
-    """That entry of ``Plan.files``."""
+    """A file that we open: ``number`` is its index in ``Plan.files``."""
     FROM_PIPE = auto()
-    """The read end of that pipe: 0 is the run's input, and ``n + 1`` the output of stage ``n``."""
+    """The read end of pipe ``number``. Pipe 0 is the run's input, and pipe ``n + 1`` is the output
+    of stage ``n``."""
     TO_PIPE = auto()
-    """The write end of that pipe."""
+    """The write end of pipe ``number``."""
     OUTPUT = auto()
-    """The write end of that entry of ``Plan.outputs``."""
+    """The write end of a pipe that we read: ``number`` is its index in ``Plan.outputs``."""
     PTY = auto()
     """The run's pseudo-terminal, which we read as the first entry of ``Plan.outputs``."""
 
 
 class Connection(NamedTuple):
-    """One entry of a stage's table of descriptors."""
+    """What one descriptor of a stage is connected to."""
 
     route: Route
     number: int = 0
 
     @property
     def is_run_output(self) -> bool:
-        """For a stage's stdout or stderr: False if it is discarded, or feeds another stage."""
+        """Whether a stage's stdout or stderr is output of the run as a whole.
+
+        It is not if it is discarded, or if it feeds another stage.
+        """
         return self.route not in (Route.DEVNULL, Route.TO_PIPE)
 
 
@@ -51,14 +59,14 @@ class FilePlan(NamedTuple):
     """A file that the launch opens."""
 
     stream: str
-    """The option that named it. Only ``"stdin"`` is read."""
+    """The option that named the file. We read it if that is ``"stdin"``, and otherwise write it."""
     path: str
     append: bool = False
     atomic: bool = False
     relayed: bool = False
-    """Whether the caller's side writes it, with what it reads from a pipe."""
+    """True if the stage writes to a pipe, and the caller's side copies from there to the file."""
     umask: int | None = None
-    """That of the stage which writes it, in case we have to create it."""
+    """The umask of the stage that writes the file, which applies if we have to create it."""
 
 
 class OutputPlan(NamedTuple):
@@ -69,8 +77,8 @@ class OutputPlan(NamedTuple):
     stage: int
     captured: bool
     is_readable: bool = True
-    """Whether ``on_line`` and a live process's readers get it. They do not if the caller sent it
-    straight to a file, and it passes through us only so that we can keep that file whole."""
+    """Whether ``on_line`` and the readers of a live process get this output. They do not if the
+    user sent it to a file, and it passes through us only so that we can keep that file whole."""
 
 
 class PtyPlan(NamedTuple):
@@ -83,11 +91,12 @@ class PtyPlan(NamedTuple):
 
 
 class Environment(NamedTuple):
-    """A child's variables, as changes to ours. Most runs add only the mark."""
+    """A child's environment variables, as changes to ours. Most runs add only the mark."""
 
     inherits: bool
+    """Whether the child starts from our variables. If not, it gets only ``changes``."""
     changes: Mapping[str, str | None]
-    """None removes a variable."""
+    """The new value of each variable that is changed, or None if the variable is to be removed."""
 
     def get(self, name: str, default: str) -> str:
         value = self.changes.get(name, os.environ.get(name) if self.inherits else None)
@@ -99,38 +108,45 @@ class Environment(NamedTuple):
 
 
 FileArgumentPlan: TypeAlias = tuple[str | bytes | int, ...]
-"""The parts of an argument that is to hold paths. Text stands for itself, bytes for a file that
-holds them, and a number for that pipe."""
+"""The parts of an argument that ``as_file`` made, which the launch joins. A ``str`` stays as it is.
+``bytes`` become the path of a file that holds them. An ``int`` becomes the path of that pipe."""
 
 
 class RemotePlan(NamedTuple):
-    """How to reach a stage that runs somewhere else."""
+    """How to reach a stage that runs through a ``Via``."""
 
     prefix: tuple[str, ...]
+    """The local command that reaches the remote machine, such as ``("ssh", "build-server")``."""
     has_login_shell: bool
+    """True for ssh, where a login shell on the remote machine parses our command once more."""
     umask: int | None
     given: bytes | None = None
-    """For a session's script. The program can read this from ``REMOTE_GIVEN``, and what it writes
-    to ``REMOTE_SAVED`` comes back to us."""
+    """The data that a shell session sends along with a script. The remote program can read it from
+    descriptor ``REMOTE_GIVEN``. What the program writes to ``REMOTE_SAVED`` comes back to us."""
 
 
 REMOTE_GIVEN, REMOTE_SAVED = 7, 8
 
 
 def remote_mark(run_id: str, stage: int) -> str:
-    """What the processes of a remote stage carry. No such mark is a part of another."""
+    """Return the mark that the processes of a remote stage carry.
+
+    The remote side looks for a mark as a substring, so no such mark may contain another. The suffix
+    keeps stage 1 from matching stage 10.
+    """
     return f"{run_id}-{stage}-remote"
 
 
 class StagePlan(NamedTuple):
-    """One process to spawn, or the place of one function. ``Policy.functions`` tells which."""
+    """One process to spawn, or a placeholder for a function. ``Policy.functions`` tells which."""
 
     argv: tuple[str, ...]
     shown: tuple[str, ...]
     """``argv`` with its secrets masked."""
     descriptors: Mapping[int, Connection]
-    """0, 1 and 2 come first. ``Popen`` cannot renumber any other, so an entry above 2 reaches the
-    child under the number that it has in our process, whatever its key."""
+    """What each descriptor of the child is connected to, with 0, 1 and 2 first. ``Popen`` can
+    renumber only those three. So any other entry reaches the child under the number that it has in
+    our process, whatever its key."""
     cwd: str | None = None
     env: Environment = Environment(False, {})
     shell: bool = False
@@ -140,13 +156,14 @@ class StagePlan(NamedTuple):
     """Whether it is a call of ``cuprum.subprocess``. ``Popen`` then finds the program, and its
     errors stay as they are."""
     files: Mapping[int, FileArgumentPlan] = {}
-    """By their places in ``argv``, the arguments that ``as_file`` made."""
+    """The arguments that ``as_file`` made, by their index in ``argv``."""
     paths: tuple[str, ...] = ()
-    """The other arguments that are known to name a file."""
+    """The other arguments that are known to name a file. No output may overwrite one of these."""
     given_cwd: str | None = None
     """``cwd`` as it was given, before it was joined to the directories of its run and scopes."""
     via: object = None
-    """The ``Via`` that says where it runs. ``argv``, ``cwd`` and ``env`` then apply there."""
+    """The ``Via`` that says where the stage runs. ``argv``, ``cwd`` and ``env`` then apply
+    there."""
     remote: RemotePlan | None = None
     pipefail: bool = False
     """Whether it is a script that runs with ``pipefail``. ``shown`` has the user's own text."""
@@ -161,7 +178,7 @@ class Allowed(NamedTuple):
 
 
 class Plan(NamedTuple):
-    """One run."""
+    """Everything that the engine needs to know in order to carry out one run."""
 
     run_id: str
     stages: tuple[StagePlan, ...]
@@ -171,32 +188,39 @@ class Plan(NamedTuple):
     allowed: tuple[Allowed, ...] = ()
     max_output: int | None = None
     keep: tuple[int, int] | None = None
-    """How many bytes of the start and of the end of each stream to capture. None is all."""
+    """How many bytes to capture from the start and from the end of each stream. None keeps all."""
     terminal: bool = False
+    """Whether the stages share our process group, so that they can use the user's terminal."""
     pty: PtyPlan | None = None
     spare: tuple[str, ...] = ()
+    """The names of programs, such as shared daemons, that the clean-up leaves running."""
     outer_run: str | None = None
-    """The id of a run that takes over the jobs which outlive this one. They may go on writing to
-    its pipes, unheard."""
+    """For a script of a shell session, the id of the session's clean-up run. That run takes over
+    the background jobs that outlive this one. What they write to this run's pipes is then
+    discarded."""
     has_budget: bool = False
-    """Whether a budget is around it, even one that is paused."""
+    """Whether the run is inside a time budget, even one that is paused."""
     observed: bool = False
     """Whether anyone wants to hear of each spawn, signal and exit."""
     notifies_start: bool = False
     """Whether the caller waits for the stages to start, and not only for the end."""
     logged: bool = False
-    """Whether the caller's side stores the captured output in logs. ``max_output`` applies as
-    ever, but we hold only the end of each stream, for an error to quote."""
+    """Whether the caller's side stores the captured output in log files. ``max_output`` still
+    applies, but in memory we keep only the end of each stream, for an error to quote."""
     earlier_marks: tuple[str, ...] = ()
-    """The marks of remote stages of failed attempts, of which something may still be running."""
+    """Under ``retry``, the marks of earlier attempts' remote stages that may still have
+    processes."""
     lost_a_connection: bool = False
-    """Whether the connection of such a stage was lost, so that it may be stopping by itself."""
+    """Whether such an earlier stage lost its connection, and so may be stopping by itself now."""
     input_file: os.stat_result | None = None
     """The file behind ``input``, if that is an open file. No output may overwrite it."""
 
     @property
     def processes(self) -> list[int]:
-        """The stages that are local processes. A tree numbers its children as they come here."""
+        """The indexes of the stages that are local processes.
+
+        A ``ProcessTree`` knows only of these, so its child ``n`` is stage ``processes[n]``.
+        """
         others = self.policy.functions + self.policy.remote
         return [index for index in range(len(self.stages)) if index not in others]
 

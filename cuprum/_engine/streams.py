@@ -1,4 +1,12 @@
-"""The supervisor's side of a run's streams: it writes the input and reads the output."""
+"""The supervisor's side of a run's streams: it writes the input and reads the output.
+
+``Input`` writes to the first stage, and ``Outputs`` reads the pipes that lead back to us. If the
+run has a pseudo-terminal, both consult its ``Terminal``. All three are used only on the
+supervisor's thread, so nothing here may block.
+
+To *hold* a pipe is to stop reading it, because a subscriber has fallen behind. The pipe then fills
+up, and the child blocks in its next write until we read again.
+"""
 
 from collections import deque
 from collections.abc import Callable
@@ -14,32 +22,42 @@ from cuprum._engine.shared import SharedRun
 from cuprum._engine.supervisor import Loop
 from cuprum._engine.system import Data
 
-# What a person at a terminal would do by themselves: let it answer queries, and wait for a prompt
-# to be ready before they type.
-
 _LONGEST_QUERY = 24
+"""How many bytes at the end of a read we search for the first half of a query to the terminal."""
 
 
 class Terminal:
-    """The pseudo-terminal of one run. For the supervisor."""
+    """Does for a run's pseudo-terminal what a real terminal and the person at it would do.
+
+    It answers the program's *queries*, the escape sequences that ask for the cursor's position and
+    the like. And it delays input until a program that has printed a prompt is ready to read. The
+    rules for both are in ``_core/prompts.py``.
+    """
 
     def __init__(self, loop: Loop, shared: SharedRun) -> None:
         assert shared.plan.pty is not None
         self.size = shared.plan.pty.rows, shared.plan.pty.columns
         self.is_handed_over = False
-        """Whether the user's own terminal sees the output, and so answers for itself."""
+        """True while the user's own terminal sees the output, and so answers the queries itself."""
         self._system = loop.system
         self._shared = shared
         self._carries_data = shared.plan.pty.raw
+        """A raw terminal carries arbitrary bytes, in which nothing should be taken for a query."""
         self._unfinished = b""
+        """The start of a query that the last read cut in two."""
         self._printed_at: int | None = None
         """When output last came, if any has since the last input."""
         self._ends_a_line = False
         self._holding_since: int | None = None
         self._plain_replies = 0
-        """How many outputs in a row have ended a line, with the program then found reading."""
+        """How many times in a row the program's output ended with a newline, and the program was
+        then ready for input. After a few, we skip the slow check for such output."""
 
     def on_output(self, screen: int, data: Data) -> None:
+        """Note that the program has printed ``data``, and answer any queries in it.
+
+        ``screen`` is the descriptor from which we read the terminal.
+        """
         self._printed_at, self._ends_a_line = self._system.now(), data[-1] == ord("\n")
         if self._carries_data or self.is_handed_over:
             return
@@ -52,7 +70,14 @@ class Terminal:
                 self._system.answer_queries(screen, b"".join(answers))
 
     def holds_keys(self, keyboard: int) -> bool:
-        """Whether input has to wait a moment more. If not, it is taken to be typed now."""
+        """Return True if input has to wait a moment more. After False, the caller must write it.
+
+        A program that asks for a password prints its prompt, discards what has been typed, and only
+        then reads. Input that we wrote as soon as we saw the prompt could be lost. So we wait until
+        the program is reading, but for no longer than ``prompts.LONGEST_HOLD``.
+
+        ``keyboard`` is the descriptor to which we write the input.
+        """
         if not self._ends_a_line:
             self._plain_replies = 0
         elif self._plain_replies >= prompts.REPLIES_TO_TRUST:
@@ -64,7 +89,8 @@ class Terminal:
         if self._printed_at is not None and now < since + prompts.LONGEST_HOLD:
             state, tree = self._system.input_state(keyboard), self._shared.launch.tree
             if prompts.holds_keys(state, self._ends_a_line) and tree is not None:
-                # It may still be waiting for input, in ``select`` or the like.
+                # The program is not seen to be in ``read``, but it may be waiting for input in
+                # ``select`` or the like.
                 look = self._system.activities(tree, keyboard)
                 if not prompts.wants_input(look.processes, state):
                     return True
@@ -73,13 +99,16 @@ class Terminal:
         return False
 
 
-# Writes a run's input to its first stage, without blocking.
-
 _RETRY = 200_000
+"""How many nanoseconds to wait before asking again whether a terminal is ready for input."""
 
 
 class Input:
-    """The input that one run has been sent, on its way into the pipe. For the supervisor."""
+    """Writes a run's input to its first stage, as fast as the pipe takes it.
+
+    The caller's thread may also write a short piece straight to the same pipe, when nothing is
+    queued. ``System.write_now`` explains how the two keep out of each other's way.
+    """
 
     def __init__(
         self,
@@ -97,9 +126,11 @@ class Input:
         self._emit = emit
         self._fail = fail
         self._pipe: int | None = None
-        """None before the first stage has started, and again once the pipe is closed."""
+        """The descriptor to write to. It is None until the first stage starts, and after
+        ``stop``."""
         self._unwritten: deque[Data] = deque()
         self._has_ended = False
+        """True once the caller has said that no more input will come. Some may be unwritten yet."""
         self._is_watched = False
 
     def add(self, data: bytes) -> None:
@@ -113,6 +144,7 @@ class Input:
         self._pipe = pipe
 
     def stop(self) -> None:
+        """Write no more, and drop what is unwritten. The executor closes the pipe afterwards."""
         self._set_watched(False)
         self._pipe, self._shared.is_input_closed = None, True
         self._unwritten.clear()
@@ -138,7 +170,10 @@ class Input:
             self._fail(error)
 
     def state(self) -> InputState | None:
-        """None if it is closed, or some of it has still to be written."""
+        """Return what the pipe or terminal says of our input, such as whether any is unread.
+
+        The result is None if the pipe is closed, or if we still have input to write to it.
+        """
         if self._pipe is not None and not self._unwritten:
             with suppress(OSError):
                 return self._system.input_state(self._pipe)
@@ -158,12 +193,15 @@ class Input:
         unwritten = self._unwritten
         while unwritten:
             count = self._system.write(pipe, unwritten[0])
+            # We count the bytes only once they are in the pipe. A caller writes directly as soon as
+            # the count shows nothing unwritten, and must not get ahead of these bytes.
             self._shared.input_written += count
             if count < len(unwritten[0]):
                 unwritten[0] = memoryview(unwritten[0])[count:]
                 break
             unwritten.popleft()
-        if not self._has_ended:  # Someone may be waiting for room. At the end, ``stop`` wakes them.
+        # A writer may be waiting for room. Once the input has ended, ``stop`` will wake it instead.
+        if not self._has_ended:
             self._shared.notify()
 
     def _set_watched(self, wanted: bool) -> None:
@@ -175,14 +213,16 @@ class Input:
                 self._system.unwatch(self._pipe)
 
 
-# Reads a run's output pipes without blocking, into their captures and buffers.
-
-# More than any pipe holds, and little enough that a flood cannot prolong a flush.
+# The most that ``Outputs.flush`` reads. It is more than any pipe holds, yet a child that never
+# stops writing cannot keep the flush going.
 _LONGEST_FLUSH = 4 << 20
 
 
 class Outputs:
-    """The pipes that we read of one run, by their index in its plan. For the supervisor."""
+    """Reads a run's output pipes into their captures and buffers.
+
+    A pipe is known by its index in ``Plan.outputs``.
+    """
 
     def __init__(
         self,
@@ -200,16 +240,24 @@ class Outputs:
         self._emit = emit
         self._fail = fail
         self._ends = dict(shared.launch.outputs)
+        """The descriptor of each pipe that we have not finished with."""
         self._watched: set[int] = set()
+        """The pipes that we are reading. Any other pipe in ``_ends`` is being held."""
         self._active_at = self._system.now()
         self._order = count()
         self._captured = {"stdout": 0, "stderr": 0}
         self._hold_timers: dict[int, int] = {}
         self._held_before: set[int] = set()
+        """A pipe whose backlog fills while nobody is reading is held once, for ``HOLD``, in case a
+        reader is about to begin. These pipes have had that chance, so their old output is dropped.
+        """
 
     @property
     def active_at(self) -> int:
-        """When output last came. A child that we are holding back is not idle."""
+        """When output last came, for the idle timeout.
+
+        While we hold a pipe this is the present time, since the child's silence is our own doing.
+        """
         return self._system.now() if len(self._watched) < len(self._ends) else self._active_at
 
     def start(self) -> None:
@@ -228,18 +276,22 @@ class Outputs:
             self._terminal.size = rows, columns
 
     def is_emptied(self) -> bool:
-        """Read each pipe once more, and say whether all are now known to be empty."""
+        """Read each pipe once more, and return whether all of them turned out to be empty.
+
+        A pipe that we are holding is not read, and counts as not empty.
+        """
         had_more = [index not in self._watched or self._read(index) for index in [*self._ends]]
         return not any(had_more)
 
     def flush(self, index: int) -> None:
+        """Read what the pipe holds now, without waiting for its end, and report it as ended."""
         stop_at = self.bytes_read + _LONGEST_FLUSH
         while self.bytes_read < stop_at and self._read(index):
             pass
         self._emit(events.OutputEnded(self._system.now(), index, False))
 
     def stop(self, index: int) -> None:
-        """Read no more of it."""
+        """Stop reading a pipe for good, and tell its subscribers that no more output will come."""
         if index in self._hold_timers:
             self._loop.cancel(self._hold_timers[index])
         try:
@@ -251,7 +303,7 @@ class Outputs:
                 self._shared.notify()
 
     def _read(self, index: int) -> bool:
-        """Whether there may be more."""
+        """Read from a pipe once. Return True if that brought data, so that there may be more."""
         if index not in self._ends:
             return False
         try:
@@ -281,6 +333,7 @@ class Outputs:
             self._capture(index, data)
 
     def _capture(self, index: int, data: Data) -> None:
+        """Keep output for the result. If it exceeds ``max_output`` or the memory, end the run."""
         plan, capture = self._shared.plan, self._shared.captures[index]
         stream = plan.outputs[index].stream
         kept = data[: capturable_bytes(self._captured[stream], plan.max_output, bool(plan.keep))]
@@ -297,10 +350,13 @@ class Outputs:
             self._emit(requests.for_too_much_output(self._active_at))
 
     def _review(self, index: int) -> None:
+        """Hold a pipe or go on reading it, according to how far behind its subscribers are."""
         buffer = self._shared.buffers[index]
         if self._is_full(index):
-            # A subscriber tells us of its progress only if it sees ``held``, and may have moved
-            # on just before we set it. So look once more afterwards.
+            # This races with a subscriber that is catching up. It moves its cursor, then reads
+            # ``held``, and wakes us only if that is set. If it did both just after our check above,
+            # nobody would ever wake us, and the child would stay blocked. So we set ``held`` and
+            # then check the cursors again. Either we see the move, or the subscriber sees ``held``.
             buffer.held = True
             buffer.held = self._is_full(index)
         else:
@@ -308,7 +364,11 @@ class Outputs:
         self._set_watched(index, not buffer.held)
 
     def _is_full(self, index: int) -> bool:
-        """It also drops what no subscriber needs any more."""
+        """Return whether any subscriber is so far behind that the pipe has to be held.
+
+        Along the way, this drops the output that need not be kept, and sets the timer that ends a
+        brief hold.
+        """
         buffer, ending = (
             self._shared.buffers[index],
             self._shared.state.phase is not RunPhase.RUNNING,

@@ -1,9 +1,16 @@
-"""The thread that keeps the deadlines, and what callers need of it.
+"""The background thread that looks after running commands, and how it is started and retired.
 
-One thread, the *supervisor*, serves all the runs of the process. The first run starts it. It exits,
-or *retires*, once it has had no run for ``LINGER``, so an idle host has no thread or descriptor of
-ours. No lock guards any of this, because a signal handler or a finalizer may start a run at any
-point, and would deadlock on a lock that its own thread held.
+One thread, the *supervisor*, serves all the runs of the process. It runs a small event loop,
+``Loop``, which reads their pipes, notices exits and keeps their deadlines. The first run starts the
+thread. The thread exits, or *retires*, once it has had no run for ``LINGER``, so a program that is
+not running commands has no thread or descriptor of ours. Callers reach the supervisor through an
+``Engine``, which a simulation can replace.
+
+No lock guards any of this. A signal handler or a finalizer may start a run at any point, and would
+deadlock on a lock that its own thread held. Where two threads race, the order of their steps keeps
+them safe instead: see ``Loop.post``, ``Supervisor._serve`` and ``_host/forks.py``.
+
+All times and durations are nanoseconds on the system's monotonic clock.
 """
 
 import os
@@ -20,13 +27,13 @@ from cuprum._engine.system import Query, SearchResult, System
 from cuprum._host import forks, native
 from cuprum._host.threads import AsyncWakeup, Callback, Wakeup, start_raw_thread
 
-# One turn of the engine: wait, then serve descriptors, messages, timers and searches.
-
 Answer: TypeAlias = Callable[[SearchResult | Exception], None]
+"""Receives the result of a search for a run's processes, or the exception that the search
+raised."""
 
 
 class Supervised(Protocol):
-    """A run, as the loop knows it."""
+    """What the loop needs to know of a run. ``Executor`` is the implementation."""
 
     shared: SharedRun
 
@@ -34,7 +41,10 @@ class Supervised(Protocol):
 
 
 class _Searches:
-    """Queries that wait for one search at a time."""
+    """A queue of queries for processes. Only one search at a time is made for each queue.
+
+    Queries that arrive while the queue is ``busy`` wait, and all go into the next search.
+    """
 
     def __init__(self) -> None:
         self.waiting: list[tuple[Query, Answer]] = []
@@ -42,55 +52,83 @@ class _Searches:
 
 
 class Loop:
-    """The timers and messages of some runs. One thread turns it, and any thread may ``post``."""
+    """An event loop for descriptors, timers, messages and searches.
+
+    One thread calls ``turn`` again and again. Other threads may call ``post``, add and remove their
+    own entries of ``runs``, and read ``threads``. Everything else is for the loop's thread alone.
+    """
 
     def __init__(self, system: System, in_background: Callable[[Callback], object]) -> None:
+        """``in_background`` runs a slow task, on another thread if it can."""
         self.system = system
         self.inbox: deque[Callback] = deque()
         self.runs: set[Supervised] = set()
         self.threads: set[int] = set()
-        """The ids of the loop's own thread and of its searches. A run that a finalizer starts on
-        one of these needs another loop, or it would wait for itself."""
+        """The ids of the loop's own thread and of the threads that are searching for it. The
+        garbage collector can run a finalizer on any of these. A run which that finalizer starts
+        needs another loop, or the thread would be waiting for itself."""
         self.pid = os.getpid()
         self._in_background = in_background
         self._now = system.now
         self._heap: list[tuple[int, int]] = []
         self._timers: dict[int, Callback] = {}
+        """The callbacks of the timers that are still set, by ticket. ``_heap`` orders the tickets
+        by time, and may also hold tickets that have been cancelled."""
         self._tickets = count()
-        # Samples and snapshots have a queue of their own, so that measuring one tree never holds
-        # up the clean-up of another.
+        # The meter's samples and snapshots, here called *looks*, have a queue of their own. They
+        # can be slow, and measuring one run must never hold up the clean-up of another.
         self._searches, self._looks = _Searches(), _Searches()
 
     def post(self, message: Callback) -> None:
-        """Have the loop call ``message``. In a forked child there is no loop to call it."""
+        """Have the loop's thread call ``message`` soon. Any thread or signal handler may do this.
+
+        In a forked child this does nothing, since the loop's thread exists only in the parent.
+        """
         if os.getpid() == self.pid:
+            # This races with the loop going to sleep in ``turn``. We append before we wake it, and
+            # a wake-up that comes before the sleep still ends that sleep. In the other order, the
+            # loop could wake, find nothing, and go back to sleep just before the append.
             self.inbox.append(message)
             self.system.wake()
 
     def call_at(self, when: int, callback: Callback) -> int:
+        """Set a timer, and return a ticket with which to ``cancel`` it."""
         ticket = next(self._tickets)
         self._timers[ticket] = callback
         heappush(self._heap, (when, ticket))
         return ticket
 
     def cancel(self, ticket: int) -> None:
-        """The entry stays in the heap, which is rebuilt once most of it has been cancelled."""
+        """Cancel a timer. It does no harm if the timer has already fired.
+
+        Removing an entry from the middle of a heap is slow. So the entry stays, and the heap is
+        rebuilt once most of its entries have been cancelled.
+        """
         self._timers.pop(ticket, None)
         if len(self._heap) > 2 * len(self._timers) + 64:
             self._heap = [entry for entry in self._heap if entry[1] in self._timers]
             heapify(self._heap)
 
     def next_timer(self) -> int | None:
+        """Return when the earliest timer is due, or None if no timer is set."""
         heap = self._heap
         while heap and heap[0][1] not in self._timers:
             heappop(heap)
         return heap[0][0] if heap else None
 
     def search(self, query: Query, answer: Answer) -> None:
-        """Runs that ask together share one search."""
+        """Queue a search for a run's processes. ``answer`` is called later, on the loop's thread.
+
+        A search may read every process on the machine, so queries that wait together share one.
+        """
         (self._searches if query.look is None else self._looks).waiting.append((query, answer))
 
     def turn(self, longest: int | None) -> None:
+        """Wait until there is something to do, and then do it.
+
+        The wait lasts for ``longest`` at most, if that is given. We then serve ready descriptors,
+        posted messages and due timers, and start the searches that those have asked for.
+        """
         timeout = longest
         if self.inbox:
             timeout = 0
@@ -102,6 +140,8 @@ class Loop:
         for callback in ready:
             callback()
             self._fire_timers()
+        # Messages that are posted meanwhile wait for the next turn, so that a stream of messages
+        # cannot keep us from the descriptors.
         for _ in range(len(inbox)):
             inbox.popleft()()
             self._fire_timers()
@@ -119,6 +159,8 @@ class Loop:
                 callback()
 
     def _search(self, queue: _Searches, batch: list[tuple[Query, Answer]]) -> None:
+        """Make one search for a batch of queries. This usually runs on a thread of its own, so it
+        changes nothing in the loop, and hands its findings back through ``post``."""
         findings: list[SearchResult | Exception]
         try:
             findings = [*self.system.search([query for query, _ in batch])]
@@ -140,7 +182,8 @@ class Loop:
     def end_by_force(self, error: BaseException) -> None:
         """Kill every run, because the loop has raised and cannot be trusted to turn again.
 
-        A run that is still launching stays in ``runs``, and needs another call.
+        A run whose caller is still spawning stays in ``runs``, so call this until ``runs`` is
+        empty.
         """
         self.inbox.clear()
         self._searches.waiting.clear()
@@ -154,60 +197,89 @@ class Loop:
 
 
 LINGER = 200_000_000
+"""How long an idle supervisor waits for another run before it retires."""
 _LONGEST_WAIT_FOR_START = 100_000_000
 _effective_user: Callable[[], int] = getattr(os, "geteuid", int)
+"""Windows has no ``geteuid``, so there this is ``int``, which always returns 0."""
 
 
 class Engine(Protocol):
-    """Whoever turns the loops: real threads, or a simulated world. Any caller may use it."""
+    """Gives each new run a loop, and lets callers wait. Any thread may use it.
+
+    ``ThreadedEngine`` is the real one. In a simulation, the callers turn the loop as they wait.
+    """
 
     threaded: bool
-    """Whether runs go on while nobody waits. If not, the caller's side starts no threads either."""
+    """True if runs make progress while nobody waits for them. It is False in a simulation, where
+    the caller's side must not start threads either."""
 
     def now(self) -> int: ...
 
-    def loop_for_new_run(self) -> Loop: ...
+    def loop_for_new_run(self) -> Loop:
+        """Return the loop that a new run should ask to join, by ``admit``."""
 
     def admit(self, loop: Loop, run: Supervised) -> bool:
-        """False if that loop has just retired, so that another is needed."""
+        """Add the run to the loop, and return whether the loop is sure to serve it.
+
+        False means that the loop's supervisor has just retired. The caller then has to take the run
+        out of ``loop.runs`` again, and ask for another loop.
+        """
 
     def wait(self, wakeup: Wakeup, until: int | None) -> None:
-        """Until it is notified or the time comes. It may return early."""
+        """Block until ``wakeup`` is notified or the time ``until`` comes. It may return early."""
 
     def wait_async(self, wakeup: AsyncWakeup, until: int | None) -> Awaitable[None]: ...
 
     def catch_up(self) -> None:
-        """For a caller that looks without waiting. A simulated world moves only when it is told."""
+        """Let a simulation do what is due, for a caller that checks on a run without waiting.
+
+        A simulation otherwise moves only during waits, so such a caller would never see a change.
+        """
 
 
 class Supervisor:
-    """One thread, with its loop. It retires for good when it has had no run for a moment.
+    """One supervisor thread, with its loop. Once it has retired it is never started again.
 
-    The thread opens its own descriptors, so an exception in the caller that starts it leaks none.
+    The new thread opens the loop's descriptors itself. Signal handlers run only on the main thread,
+    so an exception from a handler cannot interrupt that work and leak a descriptor.
     """
 
     loop: Loop
 
     def __init__(self, new_system: Callable[[], System], living: "list[Supervisor]") -> None:
+        """Start the thread, and wait until it has a loop.
+
+        ``living`` is the engine's list of supervisors. The thread adds this supervisor to the list
+        once the loop exists, and removes it as its very last step.
+        """
         self.accepting = True
+        """Whether new runs may join. Once cleared it is never set again. See ``_serve``."""
         self.user = _effective_user()
         self._living = living
         self._thread_ids: list[int] = []
+        """The kernel's ids for the supervisor's thread and for its latest two search threads."""
         start_raw_thread(partial(self._open, new_system), self._main)
 
     def is_busy(self) -> bool:
+        """Whether there is a run to serve, or a temporary file to remove if this program dies."""
         return bool(self.loop.runs) or self.loop.system.has_temporaries()
 
     def is_gone_or_busy(self) -> bool:
+        """Whether there is no more point in waiting for this supervisor to retire.
+
+        Either its threads have exited, or it has been given work and has to stay.
+        """
         if self in self._living:
             return self.is_busy()
-        # Python 3.12 and later warn at a fork if the system still counts another thread.
+        # The kernel goes on counting a thread for a moment after its Python code has ended, and
+        # Python 3.12 and later warn at a fork if the kernel counts more than one thread.
         return not any(os.access(f"/proc/self/task/{each}", os.F_OK) for each in self._thread_ids)
 
     def _open(self, new_system: Callable[[], System]) -> None:
         self._thread_ids = [native.thread.get_native_id()]
-        # A fork in another thread must not come between our opening a descriptor and recording it,
-        # or the forked child could not close its copy.
+        # If another thread forked between our opening a descriptor and our recording it, the forked
+        # child would not know to close its copy. A launch has the same problem, so we use its
+        # guard.
         forks.begin_launch(self)
         try:
             self.loop = Loop(new_system(), self._in_background)
@@ -232,10 +304,17 @@ class Supervisor:
             self._living.remove(self)
 
     def _serve(self, loop: Loop) -> None:
-        # Retiring races with a caller in ``admit``. If each missed the other, a run would be left
-        # in a loop that never turns again. The caller adds its run and then reads ``accepting``,
-        # while we clear ``accepting`` and then look for runs. So either the caller sees that it
-        # needs another supervisor, or we see its run and serve it.
+        # Retiring races with a caller in ``ThreadedEngine.admit``. If each missed the other, a run
+        # would be left in a loop that never turns again, and its caller would wait for ever.
+        #
+        # The caller first adds its run to ``loop.runs``, and then reads ``accepting``. We first
+        # clear ``accepting``, and then look at ``loop.runs`` once more, in the ``while`` condition.
+        # So at least one side sees what the other has done. Either the caller finds that it needs
+        # another supervisor, or we find its run and serve it. If both happen, the caller takes its
+        # run out again and wakes us, and we retire then.
+        #
+        # ``retire_idle_supervisors`` clears ``accepting`` from another thread. That is safe for the
+        # same reason: we leave only if we find no run after we have seen the flag cleared.
         retire_at = loop.system.now() + LINGER
         while self.accepting or self.is_busy():
             if self.is_busy():
@@ -247,12 +326,17 @@ class Supervisor:
                 self.accepting = False
 
     def _in_background(self, task: Callback) -> None:
-        """A search is slow among many processes, so it gets a thread if one can be had."""
+        """Run a search on a new thread, or on this thread if no more can be started.
+
+        A search is slow on a machine with many processes, and would make the timers late.
+        """
         threads = self.loop.threads
 
         def work() -> None:
             self._thread_ids.append(native.thread.get_native_id())
-            del self._thread_ids[1:-2]  # A search and a sample can overlap, and no more.
+            # Keep the supervisor's id and the latest two. Each of the loop's two queues has one
+            # search at a time, so older threads have finished theirs.
+            del self._thread_ids[1:-2]
             threads.add(native.thread.get_ident())
             try:
                 task()
@@ -266,10 +350,11 @@ class Supervisor:
 
 
 class ThreadedEngine:
-    """Hands runs to a supervisor, and starts one if need be.
+    """The real engine. It hands runs to a supervisor, and starts a supervisor if there is none.
 
-    There is nearly always one at most. A caller that finds another starting one waits a moment for
-    it. Should two be started even so, no harm is done, and the spare one soon retires.
+    There is nearly always one supervisor at most, because a caller that finds another thread
+    starting one waits a moment for it. Without a lock, two callers can still start one each. That
+    does no harm: each supervisor serves its own runs, and retires when it has none.
     """
 
     threaded = True
@@ -278,7 +363,10 @@ class ThreadedEngine:
         self._new_system = new_system
         self._pid = os.getpid()
         self._living: list[Supervisor] = []
+        """The supervisors whose threads are running. They add and remove themselves, so we iterate
+        over a copy of the list wherever those threads may exist."""
         self._inherited: list[Supervisor] = []
+        """Supervisors that a fork copied from the parent. See ``_start_afresh``."""
         self._has_started_afresh = False
         """Whether the parent's supervisors have been set aside since the latest fork. The pid
         cannot tell us that, since a child in a new pid namespace may have its parent's."""
@@ -289,17 +377,23 @@ class ThreadedEngine:
         return native.time.monotonic_ns()
 
     def loop_for_new_run(self) -> Loop:
-        if os.getpid() != self._pid:  # A fork from C, which ran no hooks.
+        # C code can fork without running Python's fork hooks. Then the pid is our only sign of it.
+        if os.getpid() != self._pid:
             self._start_afresh()
         me = native.thread.get_ident()
         while True:
             for supervisor in self._living.copy():
                 # A finalizer can call us on a supervisor's own thread, which cannot serve itself.
                 usable = supervisor.accepting and me not in supervisor.loop.threads
-                # A host that has given up its privileges must not go on using a watcher with them.
+                # A supervisor's watcher process runs as the user who started it. If this program
+                # has since given up its privileges, it must not go on using a watcher that has
+                # them.
                 if usable and supervisor.user == _effective_user():
                     return supervisor.loop
             (starter, until), now = self._starting, self.now()
+            # If this very thread is the starter, we are a signal handler or a finalizer that has
+            # interrupted it, and it cannot go on until we return. The time limit covers a starter
+            # that raised, and so never reset ``_starting``.
             if starter == me or now >= until:
                 break
             native.time.sleep(0.0002)
@@ -309,6 +403,8 @@ class ThreadedEngine:
         return loop
 
     def admit(self, loop: Loop, run: Supervised) -> bool:
+        # This races with the supervisor's retiring. The run has to be added before ``accepting`` is
+        # read: see ``Supervisor._serve``.
         loop.runs.add(run)
         return any(each.loop is loop and each.accepting for each in self._living.copy())
 
@@ -322,10 +418,14 @@ class ThreadedEngine:
         """Real processes need no help."""
 
     def threads(self) -> list[int]:
+        """Return the ids of all supervisor threads and their search threads."""
         return [ident for each in self._living.copy() for ident in each.loop.threads.copy()]
 
     def retire_idle_supervisors(self) -> None:
-        """Have idle supervisors give up their threads and descriptors now, not in a moment."""
+        """Have idle supervisors retire at once, and wait up to a second until their threads exit.
+
+        A supervisor is skipped if we are on one of its own threads, which cannot wait for itself.
+        """
         retiring = []
         for supervisor in self._living.copy():
             loop = supervisor.loop
@@ -337,16 +437,28 @@ class ThreadedEngine:
         forks.wait_briefly(lambda: all(each.is_gone_or_busy() for each in retiring))
 
     def before_fork(self) -> None:
+        """The hook that runs in the parent just before a fork, on the thread that is forking.
+
+        A fork during this thread's own launch is ``Popen``'s. Its child is about to ``exec``, so it
+        needs no preparation.
+        """
         self._has_started_afresh = False
         if not forks.is_launching():
-            # A host with no run going should have no thread of ours when it forks.
+            # Forking a process that has threads is risky, and Python warns of it. A program with no
+            # run in progress should not pay that price for an idle thread of ours.
             self.retire_idle_supervisors()
             forks.begin_fork()
 
     def after_fork_in_child(self) -> None:
+        """The hook that runs in a forked child. It closes the child's copies of our descriptors.
+
+        The runs belong to the parent. If the child kept their pipes open, a stage might never see
+        the end of its input, and the watcher would not notice the parent's death.
+        """
         if self._has_started_afresh:
-            # A signal handler, a finalizer or an earlier hook has made a run here already. If this
-            # is Popen's fork, it is about to close the descriptors of that run's supervisor.
+            # A signal handler, a finalizer or an earlier hook has already started a run in this
+            # child, so the supervisors in ``_living`` are the child's own. We retire them, because
+            # if this is ``Popen``'s fork, ``Popen`` is about to close their descriptors.
             self.retire_idle_supervisors()
             return
         if forks.is_launching():
@@ -354,6 +466,8 @@ class ThreadedEngine:
         parent = forks.forking_pid() or os.getppid()
         for supervisor in self._living:
             loop = supervisor.loop
+            # Close only what our direct parent opened. An older supervisor has come through a fork
+            # that ran no hooks, and its descriptors' numbers may belong to other files by now.
             if loop.pid == self._pid == parent:
                 for each in loop.runs:
                     for function in each.shared.launch.functions.values():
@@ -362,8 +476,10 @@ class ThreadedEngine:
         self._start_afresh()
 
     def _start_afresh(self) -> None:
-        # After a fork without hooks, the numbers of our descriptors may have passed to other
-        # files. What owns them is kept, so that no finalizer closes them.
+        """In a forked child, set the parent's supervisors aside. Their threads do not exist
+        here."""
+        # After a fork without hooks, the numbers of our descriptors may have passed to other files.
+        # We keep the objects that own those numbers alive, so that no finalizer closes them.
         self._inherited += self._living
         self._living, self._pid, self._has_started_afresh = [], os.getpid(), True
         forks.forget()

@@ -1,9 +1,13 @@
-"""What the engine needs from an operating system, real or simulated.
+"""The interface between the engine and an operating system, real or simulated.
+
+``_system`` implements these protocols for POSIX and Windows, and ``testing`` for a simulation.
 
 Methods are called on the supervisor's thread and must not block, unless they say otherwise. Those
-that a launch calls, on the caller's thread, add each descriptor that they open to the run's list of
-``ends``, and leave the closing to the supervisor. An *end* is a descriptor of ours for a pipe, a
-pseudo-terminal or a file that a run uses.
+that are "for a launch" are called on the caller's thread, while it starts a run.
+
+An *end* is a descriptor of ours for a pipe, a pseudo-terminal or a file that a run uses. A method
+that opens one adds it to the run's list of ``ends``, and leaves the closing to the supervisor. A
+run's *tree* is its stages and all their descendants, and a *search* finds those that are alive.
 """
 
 from collections.abc import Callable, Collection, Generator, Iterator, Mapping, Sequence
@@ -22,97 +26,112 @@ Function: TypeAlias = Callable[[Iterator[bytes]], Generator[bytes, None, None]]
 """A stage that is no process: it is given its input, and yields its output."""
 Data: TypeAlias = bytes | memoryview
 Descriptors: TypeAlias = Mapping[int, int | None]
-"""For each descriptor of a child, the one of ours that it copies. None is the null device."""
+"""Maps each descriptor of a child to the descriptor of ours that it is to be a copy of. None stands
+for the null device."""
 
 
 class PipeUse(Enum):
-    """Who is at the ends of a pipe."""
+    """What a pipe is for, which decides whether our end of it is made non-blocking."""
 
     FEED = auto()
-    """We write, without blocking."""
+    """It carries the run's input. We write to it, without blocking."""
     OUTPUT = auto()
-    """We read, without blocking."""
+    """It carries output. We read from it, without blocking."""
     STAGE = auto()
-    """Between two stages."""
+    """It connects two stages, and we neither read nor write it."""
 
 
 class Exit(NamedTuple):
-    """How a stage ended, and whether its process group may still have members."""
+    """How a stage ended."""
 
     returncode: int | None
     lingers: bool
+    """True if the stage's process group may still have members, such as background jobs."""
     rusage: Rusage | None = None
     remote: RemoteEnd | None = None
 
 
 class Child(Protocol):
-    """A stage, with the processes that its signals reach."""
+    """A stage that has started, together with the processes that its signals reach."""
 
     pid: int
 
     def watch(self, callback: Callback) -> None:
-        """Have ``poll`` hand out ``callback`` whenever the stage may have exited."""
+        """Have ``System.poll`` return ``callback`` whenever the stage may have exited."""
 
     def reap(self) -> Exit | None:
-        """None while it runs. Once it has returned an Exit, no signal is asked for."""
+        """Return how the stage ended, or None if it is still running.
+
+        Once this has returned an ``Exit``, the engine asks for no more signals to this stage.
+        """
 
     def terminate(self, signal: int, whole_group: bool) -> None:
-        """Ask it to stop, waking it if need be. Signal 0 only wakes it."""
+        """Ask the stage to stop, and resume it if it is suspended. Signal 0 only resumes it."""
 
     def kill(self) -> None: ...
 
     def send(self, signal: int, whole_group: bool) -> None: ...
 
-    def disown(self) -> None: ...
+    def disown(self) -> None:
+        """Let what is left of the stage's process group outlive the run, and this program."""
 
     def release(self) -> None:
-        """Free what ties its group to the interpreter. It can still be reaped afterwards."""
+        """Free the handle by which we could kill the stage's group. It can still be reaped
+        later."""
 
 
 class FunctionChild(Child, Protocol):
-    """A stage that is a function. Its pid is 0, and it ends as soon as it is told to.
+    """A stage that is a Python function. Its pid is 0, and it ends as soon as it is told to.
 
-    ``watch`` may call back on any thread. ``release`` lets go of its pipes, even if it still runs.
+    ``watch`` may call back on any thread. ``release`` lets go of the stage's pipes, even if the
+    function is still running.
     """
 
     error: BaseException | None
 
     @property
     def written(self) -> int:
-        """The bytes that it has written. No search can see them, and they are work."""
+        """How many bytes it has written. The idle timeout counts them, and no search sees them."""
 
     def start(self, stdin: int | None, stdout: int | None) -> None:
-        """For a launch. It takes copies of the descriptors."""
+        """Start the function, with its own copies of these descriptors. For a launch."""
 
 
 class RemoteChild(Child, Protocol):
-    """A stage that runs somewhere else. Its pid is 0, and ``watch`` may call back on any thread."""
+    """A stage that runs through a ``Via``, by way of a local *client* such as ssh.
+
+    Its pid is 0, and ``watch`` may call back on any thread.
+    """
 
     error: BaseException | None
-    """Why the remote side could not start it, or why we could not pass its streams on."""
+    """Why the remote side could not start the program, or why we could not pass its streams on."""
     client_returncode: int | None
     saved: bytearray
-    """See ``RemotePlan.given``."""
+    """What a session's script wrote to ``REMOTE_SAVED``. See ``RemotePlan.given``."""
 
     @property
     def written(self) -> int:
-        """The bytes that it has read and written, which are all that we see of its work."""
+        """How many bytes have passed in and out, which is all that we can see of its work."""
 
     @property
     def recent_output(self) -> tuple[bytes, bytes]:
-        """The ends of the client's stdout, if the remote side never began, and of its stderr."""
+        """The last bytes of the client's stdout and stderr, for an error message to quote.
+
+        The first is empty unless our script never began on the remote machine.
+        """
 
     def start(self, client: str, descriptors: Descriptors) -> None:
-        """For a launch. It takes copies of the descriptors."""
+        """Spawn the client, and take copies of the stage's descriptors. For a launch."""
 
 
 class Member(Protocol):
-    """A process that a search found. Signals never reach a later holder of its pid."""
+    """A process that a search found. If its pid is reused, signals do not reach the new process."""
 
     pid: int
     stage: int | None
+    """The index in ``ProcessTree.children`` of the stage whose signals reach it, if any do."""
     holds_output: bool | None
-    """As in ``FoundProcess``."""
+    """Whether it can still write to the run's stdout or stderr. None if the system cannot tell."""
 
     def is_alive(self) -> bool: ...
 
@@ -126,14 +145,21 @@ class ProcessTree(Protocol):
 
     @property
     def children(self) -> Sequence[Child]:
-        """The stages so far. The launch adds to it while the supervisor reads it."""
+        """The stages that have been spawned so far.
+
+        The launch appends to this while the supervisor reads it. A child is appended only once it
+        is fully set up, so the supervisor may use any child that it finds here.
+        """
 
     def spawn(self, stage: StagePlan, program: str, descriptors: Descriptors) -> None:
-        """For a launch. It blocks until ``exec`` is done."""
+        """Spawn a stage, and block until its ``exec`` is done. For a launch."""
 
     def recover(self) -> bool:
-        """For a launch whose ``spawn`` may have been interrupted: add the process, if its pid is
-        known. True if one may have started whose pid is not."""
+        """Account for a ``spawn`` that an exception may have interrupted. For a launch.
+
+        If the new process's pid is known, it is added to ``children``. Return True if a process may
+        have started whose pid we do not know.
+        """
 
     def close(self) -> None: ...
 
@@ -146,11 +172,14 @@ class Sample(NamedTuple):
     cores: int
     """How many cores the tree could keep busy."""
     totals: tuple[ProcessSample, ...] = ()
-    """One for each stage, if the system keeps such totals. They count in place of ``processes``."""
+    """An entry for each stage, if the system keeps totals by stage. The accounts then use these in
+    place of ``processes``."""
     drift: int = 0
-    """By how much its memory may have grown since the shares were last read."""
+    """By how many bytes the tree's memory may have changed since its *shares* were last read. A
+    share is a process's part of the memory that it has in common with others, and is slow to read.
+    """
     on_change: Callable[[Callback], object] | None = None
-    """Asks for a call when it is worth sampling again. Only a simulated system can know that."""
+    """Registers a callback for when it is worth sampling again. Only a simulated system has one."""
 
 
 class Probe(NamedTuple):
@@ -161,9 +190,10 @@ class Probe(NamedTuple):
 
 
 class Snapshot:
-    """Asks for a sample without shares, and for what each process is doing.
+    """Asks what each process is doing, and for a sample that skips the slow reading of shares.
 
-    The search adds to ``found`` as it goes, so that the supervisor can take what there is.
+    A search can hang on a process that is stuck. So its thread appends to ``found`` as it goes, and
+    the supervisor can copy what there is at any time, without waiting for the search to end.
     """
 
     def __init__(self, stdin: int | None) -> None:
@@ -179,16 +209,18 @@ class Activities(NamedTuple):
 
     processes: Sequence[Activity] = ()
     on_change: Callable[[Callback], object] | None = None
-    """As in a ``Sample``."""
+    """Registers a callback for when it is worth asking again. Only a simulated system has one."""
 
 
 class Query(NamedTuple):
-    """Which processes of a run to look for, and whether to measure their work."""
+    """Asks a search for the processes of one run, and says what else to find out about them."""
 
     tree: ProcessTree
     scope: CleanupScope
     measure: bool = False
+    """Whether to add up the work that they have done, for the idle timeout."""
     look: Probe | Snapshot | None = None
+    """The sample or snapshot to take of them, if any."""
 
 
 class SearchResult(NamedTuple):
@@ -197,9 +229,10 @@ class SearchResult(NamedTuple):
     members: Sequence[Member]
     work: Work = Work()
     sample: Sample | None = None
-    """The answer to ``look``."""
+    """The sample that ``Query.look`` asked for."""
     unidentified: bool = False
-    """There is an orphan that may be the run's, and we could not tell. It is not a member."""
+    """True if the search met an orphan that may be the run's, but could not tell. That orphan is
+    not among ``members``."""
 
 
 class System(Protocol):
@@ -208,21 +241,34 @@ class System(Protocol):
     def close(self) -> None: ...
 
     def set_temporary(self, path: str, exists: bool) -> None:
-        """While it exists, the file is to be removed if the interpreter dies. From any thread."""
+        """Register or unregister a temporary file, which is to be removed if this program dies.
 
-    def has_temporaries(self) -> bool: ...
+        Any thread may call this.
+        """
+
+    def has_temporaries(self) -> bool:
+        """Whether any temporary file is registered. If so, the supervisor must not retire."""
 
     def forget(self, ends: list[int]) -> None:
-        """In a forked child: close its copies of ``ends`` and of our own, and disturb nothing."""
+        """In a forked child, close the copies of ``ends`` and of the system's own descriptors.
+
+        This must not disturb the parent, whose runs go on.
+        """
 
     def now(self) -> int:
         """Monotonic nanoseconds. Any thread may ask."""
 
     def poll(self, timeout: int | None) -> Sequence[Callback]:
-        """Wait for what is watched, or for ``wake``. A callback may be handed out needlessly."""
+        """Wait for something that is watched, for ``wake``, or for ``timeout`` nanoseconds.
+
+        Return the callbacks of what is ready. A callback must cope with finding nothing to do.
+        """
 
     def wake(self) -> None:
-        """End the wait in ``poll``. Any thread may call this, even after ``close``."""
+        """End the wait in ``poll``, or the next wait if none is in progress.
+
+        Any thread may call this, even after ``close``.
+        """
 
     def search(self, queries: Sequence[Query]) -> list[SearchResult]:
         """Find the live processes of several runs in one pass. It may block, on any thread."""
@@ -232,10 +278,13 @@ class System(Protocol):
         those processes listens on it. Called on the caller's side."""
 
     def activities(self, tree: ProcessTree, stdin: int) -> Activities:
-        """``stdin`` is the end to which we write the run's input. It is quick, on any thread."""
+        """Find out what the run's processes are waiting for. It is quick, and for any thread.
+
+        ``stdin`` is the end to which we write the run's input.
+        """
 
     def input_state(self, end: int) -> InputState:
-        """That of a pipe or a pseudo-terminal that we write to."""
+        """Return the state of a pipe or a pseudo-terminal that we write input to."""
 
     def answer_queries(self, end: int, answers: bytes) -> None:
         """Type into the pseudo-terminal that we read through ``end``, unless it is in line mode."""
@@ -243,15 +292,22 @@ class System(Protocol):
     def resize(self, end: int, rows: int, columns: int) -> None:
         """Set the size of the pseudo-terminal that we read through ``end``."""
 
-    def watch(self, end: int, callback: Callback, writing: bool) -> None: ...
+    def watch(self, end: int, callback: Callback, writing: bool) -> None:
+        """Have ``poll`` return ``callback`` whenever ``end`` is readable, or else writable."""
 
     def unwatch(self, end: int) -> None: ...
 
     def read(self, end: int) -> Data | None:
-        """Empty at the end, None if there is nothing yet. Valid until the next read."""
+        """Read without blocking. The result is None if nothing has come, and empty at end of file.
+
+        It may be a view of a buffer that the next read overwrites, so copy whatever is to be kept.
+        """
 
     def write(self, end: int, data: Data) -> int:
-        """How much was taken, or BrokenPipeError."""
+        """Write without blocking, and return how many bytes were taken, which may be 0.
+
+        If the reader has gone, this raises ``BrokenPipeError``.
+        """
 
     def has_reader(self, end: int) -> bool:
         """Whether the other end of a pipe that we could write to is still open anywhere."""
@@ -259,18 +315,34 @@ class System(Protocol):
     def write_now(
         self, end: int, ends: list[int], data: bytes, is_next: Callable[[], bool]
     ) -> bool:
-        """Write all of it or none, from the caller's thread, if ``is_next`` still holds by then."""
+        """Write a short piece of input from the caller's thread, which saves waking the supervisor.
+
+        It writes all of ``data`` and returns True, or writes nothing and returns False. The caller
+        then queues the data instead, so a system is free always to return False. ``is_next`` says
+        whether all the input that was queued earlier has been written.
+
+        This races with the supervisor, which may close ``end`` at any moment. Its number could then
+        pass to another file of the user's program, and our write would go there. So the caller
+        first registers as a user of ``end``, and only then checks that it is still in ``ends``.
+        ``close_end`` first takes it out of ``ends``, and frees the number only if no user is
+        registered. Either the caller sees that it is too late, or the number stays reserved until
+        the write is over. Likewise ``write`` takes nothing while a user is registered, and
+        ``is_next`` is asked only after registering, so that the two writers cannot mix their data.
+        """
 
     def discard_end(self, end: int, ends: list[int]) -> None:
-        """Take it out of ``ends``, and drop what it brings until it ends or the system closes."""
+        """Take an output pipe out of ``ends``, but keep it open and throw away what arrives.
+
+        The pipe is closed when it reaches its end, or when the system is closed.
+        """
 
     def close_end(self, end: int, ends: list[int]) -> None:
-        """Close it, and take it out of ``ends``."""
+        """Close ``end`` and take it out of ``ends``. If it is not in ``ends``, do nothing."""
 
     # For a launch
 
     def locate(self, program: str, env: Environment) -> str:
-        """The path that would be run, or CannotStart."""
+        """Return the path of the program that would be run, or raise ``CannotStart``."""
 
     def check_directory(self, cwd: str) -> None:
         """Raise CannotStart unless a child could start there."""
@@ -283,7 +355,7 @@ class System(Protocol):
     def new_function(self, function: Function) -> FunctionChild: ...
 
     def data_file(self, data: bytes, ends: list[int]) -> int:
-        """A file with no name that holds ``data``."""
+        """Return a descriptor for a new file that holds ``data`` and has no name."""
 
     def path_of(self, end: int) -> str:
         """The path by which a child that has inherited this descriptor can open it."""
@@ -292,10 +364,12 @@ class System(Protocol):
         """Let a child that runs as that user open one of our pipes or files by its path."""
 
     def inherited(self, stream: int) -> int | None:
-        """Our own standard stream 0, 1 or 2, or None if it is closed."""
+        """Return our own standard stream 0, 1 or 2 for a child to inherit, or None if it is
+        closed."""
 
     def pipe(self, use: PipeUse, ends: list[int]) -> tuple[int, int]:
-        """The read end and the write end."""
+        """Open a pipe, and return its read end and its write end."""
 
     def pty(self, plan: PtyPlan, tree: ProcessTree, ends: list[int]) -> tuple[int, int, int]:
-        """The end that we read, the end that we write, and the child's."""
+        """Open a pseudo-terminal. Return the end that we read, the end that we write, and the
+        child's."""

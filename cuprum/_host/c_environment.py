@@ -1,6 +1,8 @@
-"""The environment that a child inherits when it is given none, which is the C library's.
+"""Reads the C library's environment, which is what a child inherits when ``Popen`` has no ``env``.
 
-``os.environ`` is a copy from when Python started. It lacks what ``os.putenv`` or C code has set.
+We have to add a variable to each child's environment, and otherwise want it to inherit exactly what
+it would under ``subprocess``. ``os.environ`` will not do for that. It is a copy from when Python
+started, and lacks whatever ``os.putenv`` or C code has set since.
 """
 
 import ctypes
@@ -12,7 +14,7 @@ from typing import Any
 if sys.platform == "win32":
 
     def inherited_with(changes: Mapping[str, str | None]) -> dict[str, str]:
-        """None removes a variable."""
+        """Return this process's variables with ``changes`` made. A value of None removes one."""
         kernel = ctypes.WinDLL("kernel32")
         kernel.GetEnvironmentStringsW.restype = ctypes.c_void_p
         block = address = kernel.GetEnvironmentStringsW()
@@ -34,8 +36,12 @@ else:
     """The entries as we last read them, and parsed. They seldom change between two spawns."""
 
     class _Inherited(dict[bytes, bytes]):
-        """When ``Popen`` is given no environment, it finds the program by ``os.environ``. It asks
-        for ``PATH`` by key, and for the child's variables by ``items``."""
+        """An environment for which ``Popen`` finds the program as if it had been given none.
+
+        With no ``env``, ``Popen`` searches the ``PATH`` of ``os.environ``, while the child inherits
+        the C library's. ``Popen`` looks ``PATH`` up by key, but takes the child's variables from
+        ``items``, so overriding the look-up gives the same result.
+        """
 
         def __getitem__(self, name: bytes) -> bytes:
             return os.fsencode(os.environ["PATH"]) if name == b"PATH" else super().__getitem__(name)
@@ -43,10 +49,12 @@ else:
     def env_and_preexec_fn(
         changes: Mapping[str, str | None], preexec_fn: Callable[[], object] | None
     ) -> tuple[Any, Any]:
-        """Those arguments of ``Popen``, for a child that inherits all but these changes.
+        """Return ``Popen``'s ``env`` and ``preexec_fn``, for our environment with ``changes`` made.
 
-        A ``preexec_fn`` may call ``putenv``, which counts only if ``env`` is None. So where there
-        is one, we make our changes in the same way. ``PATH`` is needed before that.
+        The user's ``preexec_fn`` may call ``putenv``, which has an effect only if ``env`` is None.
+        So if there is such a function, we leave ``env`` as None, and make our own changes with
+        ``putenv`` in the child too. That is too late for a change to ``PATH``, which ``Popen``
+        needs before it forks.
         """
         if preexec_fn is None or "PATH" in changes:
             return _inherited_with(changes), preexec_fn
@@ -68,10 +76,15 @@ else:
         return variables
 
     def _read() -> dict[bytes, bytes]:
+        """Return the C library's variables. The result is cached, so do not change it."""
         global _latest
-        # No bytecode runs during this walk, so another thread's ``putenv`` cannot move the array.
+        # Another thread's ``putenv`` could free the array while we walk it. So the walk is done
+        # wholly in C, up to the null pointer. No bytecode runs meanwhile, and so we never give up
+        # the GIL.
         walk = iter(_ENVIRON).__next__
         entries = list(iter(walk, None)) if _ENVIRON else []
+        # The cache is one tuple that is replaced whole, so racing threads always get a matching
+        # pair.
         known, variables = _latest
         if entries != known:
             variables = {}

@@ -1,6 +1,7 @@
-"""What anyio does not offer: telling whether a loop runs, and reaching it without a wait.
+"""The few things that we need from asyncio and trio which anyio does not offer.
 
-A program that has not imported trio or asyncio is not running it, so neither is imported here.
+A program that has not imported trio or asyncio cannot be running it, so neither is imported here.
+We look in ``sys.modules``, and take a ``KeyError`` to mean that the library is not in use.
 """
 
 import signal
@@ -14,14 +15,18 @@ from cuprum._host import native
 
 
 def in_task() -> bool:
+    """Whether we are being called from an asyncio or trio task."""
     with suppress(KeyError, RuntimeError, AttributeError):
         return _in_trio() or sys.modules["asyncio"].current_task() is not None
     return False
 
 
 def scheduler() -> Callable[[Callable[[], None]], object]:
-    """How another thread has the present loop make a call. It raises RuntimeError once that has
-    closed. anyio's own way waits for the call to be made, which the supervisor must never do."""
+    """Return a function with which any thread can have this thread's event loop make a call.
+
+    That function raises ``RuntimeError`` once the loop has closed. It does not wait for the call to
+    be made. anyio's equivalent does wait, which the supervisor must never do.
+    """
     schedule: Callable[[Callable[[], None]], object] = (
         sys.modules["trio"].lowlevel.current_trio_token().run_sync_soon
         if _in_trio()
@@ -31,17 +36,21 @@ def scheduler() -> Callable[[Callable[[], None]], object]:
 
 
 def start_task(main: Callable[[], Coroutine[Any, Any, None]]) -> object:
-    """A task outside any group. A group would have to enclose the caller's block, which a fixture
-    may enter in one task and leave in another. Keep what is returned while the task runs."""
+    """Start a task outside any task group. Keep a reference to the result while the task runs.
+
+    A task group would have to enclose the user's ``async with`` block, and be left by the task that
+    entered it. A test fixture may enter that block in one task and leave it in another.
+    """
     if _in_trio():
         return sys.modules["trio"].lowlevel.spawn_system_task(main, context=copy_context())
     return sys.modules["asyncio"].get_running_loop().create_task(main())
 
 
 def interrupt_soon(interrupt: Callable[[], object]) -> bool:
-    """Have this thread's event loop make a call that raises, at a point where that is safe.
+    """Have this thread's event loop call ``interrupt`` at a point where it is safe to raise.
 
-    False if no loop is running. trio can only be asked for a KeyboardInterrupt.
+    Return False if no loop is running. trio cannot be given the call, and is asked to raise
+    ``KeyboardInterrupt`` instead.
     """
     with suppress(KeyError, RuntimeError, AttributeError):
         sys.modules["asyncio"].get_running_loop().call_soon_threadsafe(interrupt)
@@ -58,9 +67,11 @@ def cancellation_count() -> int:
 
 
 def ctrl_c_count() -> int:
-    """``asyncio.run`` turns Ctrl-C into a plain cancellation, and only its handler remembers.
+    """Return how many times ``asyncio.run`` has had Ctrl-C, or 0 if that cannot be told.
 
-    Should that private count ever go, the tree gets its usual stop signal.
+    It turns Ctrl-C into a plain cancellation, and only a private count behind its signal handler
+    shows the difference. If a later Python drops that count, Ctrl-C will look like any other
+    cancellation, and the run's processes will get the usual stop signal.
     """
     handler = getattr(native.signal_handler(signal.SIGINT), "func", None)
     return int(getattr(getattr(handler, "__self__", None), "_interrupt_count", 0))

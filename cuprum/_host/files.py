@@ -16,7 +16,7 @@ _FD_SETSIZE = 1024
 
 
 def status_of(path: str, *, follow_links: bool = True) -> os.stat_result | None:
-    """None if it does not exist, or cannot be reached."""
+    """Like ``os.stat``, but return None if the file does not exist or cannot be reached."""
     with suppress_system_errors():
         return os.stat(path, follow_symlinks=follow_links)
     return None
@@ -29,7 +29,10 @@ def mode_of(path: str, *, follow_links: bool = True) -> int:
 
 
 def place_of(path: str) -> tuple[object, str]:
-    """Equal for two paths to one directory entry, but not for two links to one file."""
+    """Return a value that identifies the directory entry that ``path`` names. It need not exist.
+
+    Two paths to one entry give equal values. Two links to one file do not.
+    """
     directory, name = os.path.split(os.path.normcase(path))
     status = status_of(directory)
     return directory if status is None else (status.st_dev, status.st_ino), name
@@ -46,8 +49,11 @@ def is_writable(descriptor: int, seconds: float = 0) -> bool:
 
 
 def _is_ready(descriptor: int, writing: bool, seconds: float) -> bool:
-    """On macOS only ``select`` works on a terminal, or tells that a FIFO's writer has left without
-    writing. It cannot take a high number, though, so those get ``poll``."""
+    """Wait up to ``seconds`` for a descriptor to be ready, and return whether it is.
+
+    We prefer ``select``. On macOS, ``poll`` does not work on a terminal, and does not tell that a
+    FIFO's writer has left without writing. But ``select`` cannot take a high-numbered descriptor.
+    """
     if sys.platform != "win32" and descriptor >= _FD_SETSIZE:
         poller = native.select.poll()
         poller.register(descriptor, native.select.POLLOUT if writing else native.select.POLLIN)
@@ -57,7 +63,10 @@ def _is_ready(descriptor: int, writing: bool, seconds: float) -> bool:
 
 
 def nameless_file(purpose: str) -> native.OwnedFile:
-    """No other user can open it, and it is deleted when its last descriptor is closed."""
+    """Create a temporary file that has no name, and is deleted when its last descriptor closes.
+
+    No other user can open it. ``purpose`` only labels it, for whoever lists our open files.
+    """
     name = f"cuprum-{purpose}"
     if create := getattr(os, "memfd_create", None):
         with suppress_system_errors():

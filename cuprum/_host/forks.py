@@ -1,8 +1,20 @@
-"""Keeps a fork and a launch in different threads from overlapping.
+"""Keeps a fork in one thread from overlapping with a launch in another.
 
-A launch holds pipes that are not yet on record, ``Popen``'s own among them. A forked child that
-kept a copy of one would keep it from ever ending. Each side announces itself and then waits for the
-other, for a second at most, so there is no lock that an exception or a fork could leave held.
+A *launch* is the opening of a run's pipes and the spawning of its stages. A forked child gets a
+copy of every descriptor, and our fork hook closes those that we have on record. But during a launch
+some pipes are not on record, ``Popen``'s own among them. If a forked child kept the write end of
+such a pipe, its reader would not see the end of the file for as long as that child lived.
+
+A lock would keep the two apart, but an exception from a signal handler, or the fork itself, could
+leave the lock held for good. So each side first announces itself, and then looks for the other:
+
+- A launch adds itself to ``_launches``, and then looks at ``_forks``.
+- A fork adds itself to ``_forks``, and then looks at ``_launches``.
+
+However the steps interleave, at least one side sees the other and waits. If either looked before it
+announced, both could find nothing and go ahead. If both see each other, the launch withdraws its
+announcement and the fork goes first. Neither waits more than a second for the other, so a side that
+is stuck, or never says that it has finished, cannot hang the program.
 """
 
 from collections.abc import Callable
@@ -19,9 +31,13 @@ _this_thread = native.thread._local()  # noqa: SLF001 (gevent patches threading.
 
 
 def begin_launch(launch: object) -> None:
+    """Wait until no other thread is about to fork, and hold forks off until ``end_launch``.
+
+    ``launch`` is any object that identifies this launch.
+    """
     me = native.thread.get_ident()
-    # We announce the launch and then look for forks, and ``begin_fork`` does the reverse, so at
-    # least one sees the other. If both do, the launch steps back and the fork goes first.
+    # We must be in ``_launches`` each time that we look for forks. We must be out of it while we
+    # sleep, or the fork would be waiting for us while we waited for it.
     _launches.add(launch)
     while _others_fork(me):
         _launches.discard(launch)
@@ -31,39 +47,47 @@ def begin_launch(launch: object) -> None:
 
 
 def end_launch(launch: object) -> None:
+    """Let forks go ahead again. It is harmless to call this twice, or without ``begin_launch``."""
     _own_launches().discard(launch)
     _launches.discard(launch)
 
 
 def is_launching() -> bool:
-    """Whether a fork in this thread is ``Popen``'s own, on its way to ``exec``."""
+    """Whether this thread is in the middle of a launch.
+
+    The fork hooks take that to mean that the fork is ``Popen``'s own, on its way to ``exec``.
+    """
     return bool(_own_launches())
 
 
 def forking_pid() -> int | None:
-    """In a child's fork hook, its parent's pid. ``getppid`` loses that if the parent exits at once.
+    """In a forked child's hook, return the pid of the process that forked.
 
-    None if the fork was made from C, without the hook that comes before it.
+    ``getppid`` would give another pid if the parent had already exited. The result is None if the
+    fork was made from C code that did not run the hook before the fork.
     """
     pid: int | None = getattr(_this_thread, "forking_pid", None)
     return pid
 
 
 def begin_fork() -> None:
+    """Announce that this thread is about to fork, and wait for the launches under way to end."""
     _this_thread.forking_pid = native.os.getpid()
     _forks[native.thread.get_ident()] = native.time.monotonic() + _LONGEST_WAIT
     wait_briefly(lambda: not _launches)
 
 
 def end_fork() -> None:
+    """In the parent, after the fork: let launches go ahead again."""
     _this_thread.forking_pid = None
     _forks.pop(native.thread.get_ident(), None)
 
 
 def forget() -> None:
-    """In a forked child, which has none of the other threads.
+    """In a forked child, forget the parent's launches and forks, whose threads do not exist here.
 
-    Without the GIL, one of those may have been left holding the lock of either container.
+    We make new containers rather than clear the old. In a Python without the GIL, each container
+    has an internal lock, which one of those threads may have held at the moment of the fork.
     """
     global _launches, _forks
     _launches, _forks = set(), {}
@@ -72,6 +96,7 @@ def forget() -> None:
 
 
 def wait_briefly(condition: Callable[[], object]) -> None:
+    """Poll until ``condition`` is true, but give up silently after a second."""
     deadline = native.time.monotonic() + _LONGEST_WAIT
     while not condition() and native.time.monotonic() < deadline:
         native.time.sleep(0.0002)
@@ -83,7 +108,10 @@ def _others_fork(me: int) -> bool:
 
 
 def _own_launches() -> set[object]:
-    """This thread's launches. A forked child can read these safely, whereas another thread may have
-    been changing ``_launches`` at the moment of the fork."""
+    """Return the launches that this thread has under way.
+
+    They are kept apart from ``_launches`` so that a forked child can read them safely. Another
+    thread may have been changing ``_launches`` at the moment of the fork.
+    """
     launches: set[object] = vars(_this_thread).setdefault("launches", set())
     return launches

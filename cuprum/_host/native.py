@@ -1,9 +1,10 @@
-"""The system's own threads, waits and descriptors, whatever the host has patched.
+"""The system's own threads, waits and descriptors, whatever the user's program has patched.
 
 gevent and eventlet replace parts of the standard library with versions that switch between
 greenlets. The supervisor has to keep a deadline while a greenlet computes, so it needs a real
-thread and calls that really block. A second copy of a built-in module has the originals, whether
-the patching came before our import or comes after it.
+thread and calls that really block. Use ``native.thread``, ``native.select``, ``native.time`` and
+``native.os`` for those. The first three are second copies of built-in modules, which have the
+original functions whether the patching came before our import or comes after it.
 """
 
 import sys
@@ -35,16 +36,21 @@ if TYPE_CHECKING:
     import time
 else:
     thread, select, time = map(fresh_copy, ("_thread", "select", "time"))
-    os = sys.modules["nt" if sys.platform == "win32" else "posix"]  # Only ``os`` is ever patched.
+    # The patches go into ``os``, and never into the built-in module that it takes its calls from.
+    os = sys.modules["nt" if sys.platform == "win32" else "posix"]
 
 
 signal_handler: Callable[[int], object] = sys.modules["_signal"].getsignal
-"""Like ``signal.getsignal``, which tries to make an enum of the handler. To word its failure, it
-takes the handler's ``repr``, and that of asyncio's costs as much as a tenth of a short run."""
+"""A quicker ``signal.getsignal``. The public function tries to convert the handler to an enum, and
+when that fails it builds an error message from the handler's ``repr``. For asyncio's handler, that
+costs as much as a tenth of a short run."""
 
 
 class OwnedFile(FileIO):
-    """A descriptor that may be closed twice, and closes quietly when the last thread drops it."""
+    """A descriptor that is safe to close twice, and closes with no warning when it is dropped.
+
+    Threads can therefore share one without agreeing on which of them is to close it.
+    """
 
     __del__ = FileIO.close
 
@@ -52,8 +58,9 @@ class OwnedFile(FileIO):
 def owned(descriptor: int, mode: str = "r") -> OwnedFile:
     """Take charge of a descriptor that we mean to keep, and move it above 2 if need be.
 
-    A host that has closed a standard stream may take our file for it, or put another file in its
-    place, which we would then use and close.
+    If the user's program has closed a standard stream, a new descriptor can get that stream's
+    number. The program might then print into our file. Or it might put another file at that number,
+    which we would go on to use and close.
     """
     file = OwnedFile(descriptor, mode)
     if sys.platform != "win32" and descriptor < 3:

@@ -1,4 +1,10 @@
-"""Living with the program's signals: what their handlers raise, and whether one has come."""
+"""Copes with the signal handlers of the user's program, and notes a signal that tells it to stop.
+
+A handler can raise at any point on the main thread. The usual choice for an alarm is
+``TimeoutError``, which is an ``OSError``. Code that took it for the failure of its own system call
+would swallow it, and the user's alarm would be lost. We tell the two apart by ``errno``: the system
+always gives one, and a handler has no reason to.
+"""
 
 import io
 import os
@@ -7,15 +13,10 @@ import threading
 
 from cuprum._host import native
 
-# Tells an error of the operating system from one that a signal handler has raised.
-#
-# A handler can raise at any point of the main thread, and its usual choice, ``TimeoutError``, is an
-# ``OSError``. Code that took that for the failure of its own system call would swallow it, and the
-# caller's alarm would be lost. The system always gives an ``errno``, and a handler has no reason
-# to.
-
 
 def is_system_error(error: BaseException | None) -> bool:
+    """Whether this is the failure of a system call, and not an ``OSError`` from a signal
+    handler."""
     return isinstance(error, OSError) and error.errno is not None
 
 
@@ -37,24 +38,31 @@ class suppress_system_errors:
         return isinstance(error, self._other_kinds)
 
 
-# Whether the host has been told to stop, and who else has been told with it.
-
 received: list[int] = []
-"""The first signal that each ``handle_signals`` block got, until that block is left."""
+"""The first signal that each ``handle_signals`` block got, until that block is left.
+
+The main thread changes this list, and any thread reads it. The handler appends to it before it
+stops the active runs, and a new run becomes active before it reads the list. So a run that starts
+at that very moment is either stopped by the handler or refuses to start.
+"""
 
 
 def signal_for_this_thread() -> int | None:
-    """The signal that forbids this thread to start a run, if the host has had one.
+    """Return the signal that forbids this thread to start a run, if this program has had one.
 
     The main thread may still run commands, so that it can clean up.
     """
+    # A slice is one step. The main thread could empty the list between a test and an index.
     if (latest := received[-1:]) and threading.current_thread() is not threading.main_thread():
         return latest[0]
     return None
 
 
 def owns_the_keyboard() -> bool:
-    """Whether a typed Ctrl-C goes to our process group, and so to the children that share it."""
+    """Whether our process group is in the foreground of a terminal.
+
+    If so, a typed Ctrl-C goes to us and also to the children that share our group.
+    """
     if sys.platform == "win32":
         return True
     with suppress_system_errors(), native.OwnedFile("/dev/tty") as terminal:

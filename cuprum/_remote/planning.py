@@ -20,11 +20,15 @@ from cuprum._engine.system import RemoteChild
 from cuprum._options.settings import Settings
 
 _LOCAL_TO_A_RUN = ("limits", "pty", "terminal", "spare")
+"""Options of a run that work only on local processes. The next are a command's options too."""
 _LOCAL_TO_A_COMMAND = ("user", "group", "extra_groups", "pass_fds")
 
 
 def via_of(command: Command, settings: Settings) -> Via | None:
-    """The innermost wins: the command's, then the run's, and then the scope's."""
+    """Return the ``Via`` through which a command runs, or None if it runs locally.
+
+    The innermost setting wins: the command's, then the run's, and then the scope's.
+    """
     if isinstance(command, Transform):
         return None
     own = spec_of(command).via
@@ -37,7 +41,10 @@ def via_of(command: Command, settings: Settings) -> Via | None:
 
 
 def remote_directory_of(command: Command, settings: Settings) -> str | None:
-    """It stays relative, to wherever the client starts the remote side."""
+    """Return a remote command's working directory, or None if none was given.
+
+    A relative path stays relative. It starts from wherever the client starts the remote shell.
+    """
     given = [settings.scope.remote_cwd, settings.cwd, command.cwd]
     return os.path.join(*filter(None, given)) if any(given) else None
 
@@ -62,7 +69,10 @@ def remote_stage(
     *,
     is_simulated: bool,
 ) -> StagePlan:
-    """A simulation has no remote side, so there the stage is an ordinary process."""
+    """Plan a stage that runs through ``via``. ``given`` is as in ``RemotePlan``.
+
+    A simulation has no remote side, so there the stage is planned as an ordinary process.
+    """
     changes = revealed(settings.scope.env + settings.env + spec_of(command).env)
     changes.pop(MARK_VARIABLE, None)
     for name in changes:
@@ -81,7 +91,11 @@ def remote_stage(
 
 
 def remote_stage_makers(plan: Plan, timeout_at: int | None) -> dict[int, Callable[[], RemoteChild]]:
-    """For a launch. A remote stage has to end by ``timeout_at`` even if it cannot hear from us."""
+    """Return a factory for each remote stage of the plan, by index, for the launch to call.
+
+    ``timeout_at`` is the run's deadline. The remote side is told of it, so that it can stop the
+    program even if it can no longer hear from us.
+    """
     if sys.platform != "win32" and plan.policy.remote:
         from cuprum._remote.stage import RemoteStage  # Most programs never need it.
 

@@ -1,4 +1,12 @@
-"""The bytes that pass between us and ``remote_side.sh``, whose top describes the conversation."""
+"""Builds what we send to start a remote stage, and picks the reports out of what comes back.
+
+A stage starts in three steps. The client runs a one-line bootstrap (``client_arguments``). That
+line reads ``remote_side.sh`` and its settings from stdin (``opening``). Once the script is ready,
+we send it the user's command (``command_line``). The top of the script describes the rest.
+
+A *token* is a random word that starts each report, so that the program's output cannot be mistaken
+for one. A *mark* is a word in the environment by which the script finds a stage's processes.
+"""
 
 import os
 import re
@@ -12,7 +20,7 @@ from cuprum._host.shell_code import load_shell_code
 _SCRIPT = b"{\n%b\n}" % load_shell_code(__file__, "remote_side.sh")
 # The command that the client runs remotely, which reads everything else from stdin. So this is all
 # that a login shell or a process list ever sees. In single quotes it means the same to bash, fish
-# and tcsh. A line that the connection cut short is not evaluated.
+# and tcsh. If the connection cuts the line short, ``read`` fails and nothing is evaluated.
 _BOOTSTRAP = 'IFS= read -r cuprum_line && eval "$cuprum_line"'
 _FOR_EVER = 2**31 - 1
 """Stands for no time limit. It is ``cuprum_forever`` in the script."""
@@ -29,16 +37,18 @@ def client_arguments(prefix: tuple[str, ...], has_login_shell: bool) -> list[str
 
 
 def script_mark(mark: str) -> str:
-    """The mark that a session's remote scripts carry, given the mark of its clean-up run.
+    """Return the mark that a session's remote scripts carry, given the mark of its clean-up run.
 
-    A mark is a word in the environment by which we find a run's processes. Neither of these two
-    contains the other, so a search for one never finds the other.
+    Neither of the two marks contains the other, so a search for one never finds the other.
     """
     return mark.removesuffix("remote") + "script"
 
 
 def opening(token: str, mark: str, plan: Plan, *, saves: bool) -> bytes:
-    """The first bytes that we send: a line that sets the script's variables, and the script."""
+    """Return the first bytes that we send: a line that sets the script's variables, and the script.
+
+    ``saves`` says that the stage is a session's script, which has a state to send back.
+    """
     policy = plan.policy
     variables = {
         "token": token,
@@ -105,6 +115,7 @@ def _as_one_line(script: bytes) -> bytes:
 
 
 def _printf_format(data: bytes) -> bytes:
+    """Return a format, safe inside single quotes, for which ``printf`` prints exactly ``data``."""
     return _NEEDS_ESCAPE.sub(lambda match: b"\\%03o" % match[0][0], data)
 
 
@@ -120,7 +131,11 @@ def hundredths(length: int | None) -> int:
 
 
 class Splitter:
-    """Separates the remote side's reports from the output around them, on one stream."""
+    """Separates the remote side's reports from the output around them, on one stream.
+
+    A report is the byte 0xFF, the token, some words, and a newline. It can begin anywhere, even in
+    the middle of a line of output.
+    """
 
     def __init__(self, token: str) -> None:
         self._start = b"\xff" + token.encode() + b" "

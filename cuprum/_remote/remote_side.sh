@@ -1,19 +1,51 @@
 # shellcheck shell=sh disable=SC2154,SC2086
 #
-# The remote side of a stage that runs through a Via. It is sent on the client's stdin and evaluated
-# by a POSIX sh, so nothing is installed and no file is written. It runs as one pipeline:
+# The remote side of a stage that runs through a Via. The *local side*, which is cuprum in the
+# user's program, sends this script on the stdin of a client such as ssh. A POSIX sh evaluates it,
+# so nothing has to be installed. It starts the program, and stops the program's *tree*, which is
+# the program and all its descendants. It runs as one pipeline:
 #
 #     control | feed | run_program | relay        (and a second relay, for stderr)
 #
-# The near side sends *frames* on stdin, each a line that `control` reads. We answer with *reports*,
-# each a line that starts with a random token, so that the near side can pick it out of the
-# program's output. The near side takes every decision (see _core/remote.py), with two exceptions
-# that it could not tell us about: we stop the tree if the frames end, and if the timeout runs out.
+# The local side sends *frames* on stdin. Each is a line that `control` reads:
+#
+#     start SECONDS PIDS...  Here are the timeout (or "never") and the pids that we reported.
+#     input SIZE COUNT       COUNT blocks of SIZE bytes follow, for the program's stdin.
+#     end                    The program's input has ended.
+#     signal NAME            Signal the program. `signal-group` signals its process group.
+#     unread                 Nobody reads stdout any more, so give the program a broken pipe.
+#     flush                  The exit status has arrived. Report `flushed` on both streams.
+#     sweep WAIT RELAYS...   The program has ended by itself. Deal with what it left running.
+#     stop NAME              Send the tree this signal, and kill it after the grace period.
+#     kill                   Kill the tree now.
+#     adopt MARK             Count the processes with this mark as part of our tree.
+#
+# We answer with *reports*. Each is a line that starts with a random token, so that the local side
+# can pick it out of the program's output:
+#
+#     begin                  This script has started. It is sent on both streams.
+#     pid NAME NUMBER        This is the pid of one of our processes.
+#     taken, unfed           A frame of input was passed on to the program, or could not be.
+#     refused WHY            The program cannot be started.
+#     saved BASE64           This is a piece of a shell session's state.
+#     exited STATUS          The program has exited.
+#     flushed, closed        All the program's own output on this stream is sent, or it has ended.
+#     broken STREAM          That stream's relay was killed.
+#     job-stopped            A background job still held the output, and is being stopped.
+#     tree STATE             The tree is `gone`, some of it is `left`, or its end is `unconfirmed`.
+#     aborted                We are stopping the tree without having been asked.
+#
+# The local side takes every decision (see _core/remote.py), except where it may be unable to reach
+# us. So we stop the tree by ourselves if the frames end, and if the timeout runs out.
+#
+# A *mark* is a word in the variable CUPRUM_RUNS, which the program's descendants inherit and by
+# which we find them. The *runner* is the subshell that waits for the program. The *holder* is a
+# `sleep` that keeps the program's stdin open. `is_blind` is set if we could not search properly.
 #
 # Variables that are set on the way to the program start with cuprum_, so that they replace none of
-# its environment. These are set ahead of the script: token, mark, script_mark, stop_signal, grace,
-# leftovers, stages_only, saves, earlier_marks and earlier_wait. Lengths of time are in hundredths
-# of a second. Lists are split at spaces on purpose.
+# its environment. With that prefix, these are set ahead of the script: token, mark, script_mark,
+# stop_signal, grace, leftovers, stages_only, saves, earlier_marks and earlier_wait. Lengths of time
+# are in hundredths of a second, but for the timeout. Lists are split at spaces on purpose.
 # Whole-line comments and indentation are removed before the script is sent.
 #
 # A group is signalled as `kill -TERM -123`, the one spelling that all shells take. dash refuses
@@ -21,11 +53,13 @@
 
 # Our own processes have to outlast the tree, so whatever ends the connection must not end them.
 trap '' HUP INT QUIT TERM PIPE
-# Reports go to descriptor 3. What the shell says by itself, such as "Killed", is not the program's.
+# Reports go to descriptor 3, which is the client's stderr. The shell's own messages, such as
+# "Killed", are discarded so that they are not taken for the program's.
 exec 3>&2 2>/dev/null
 cuprum_forever=2147483647
 cuprum_setsid=$(command -v setsid)
-# A /proc that belongs to another pid namespace would give us the numbers of strangers.
+# We use /proc only if it shows our own pid. If it belongs to another pid namespace, its numbers
+# would have us signal unrelated processes.
 cuprum_has_proc=
 read -r cuprum_pid _ </proc/self/stat && [ "$cuprum_pid" = $$ ] && cuprum_has_proc=1
 
@@ -74,8 +108,9 @@ identify() {
     identity=$1:${21}
 }
 
-# `marks` and `script_marks` are arguments for grep. The second finds what the scripts of a shell
-# session have started, if this stage is that session's clean-up.
+# Sets up the variables that `search` uses. `marks` and `script_marks` are arguments for grep. The
+# second finds what the scripts of a shell session have started, if this stage is that session's
+# clean-up.
 begin_searching() {
     export LC_ALL=C
     marks=-eCUPRUM_RUNS.+$cuprum_mark script_marks=-eCUPRUM_RUNS.+$cuprum_script_mark
@@ -98,7 +133,8 @@ search() {
         case "$members " in *" ${each%:*} "*) continue ;; esac
         [ "$identity" != "$each" ] || members="$members ${each%:*}"
     done
-    # The program's session outlives the program. But once a stranger has that pid, it is not ours.
+    # The program's session, whose id is the program's pid, can outlive the program. But once an
+    # unrelated process has been given that pid, a session with that id is no longer ours.
     if identify "$program" && [ "$identity" != "$program_identity" ]; then session=none; fi
     has_grown=1
     while [ -n "$has_grown" ]; do
@@ -120,7 +156,8 @@ search() {
     fi
 }
 
-# A process can fork and exit between our listing and our look at it, so one search is not proof.
+# Succeeds if the tree has no live process. A process can fork and exit between our listing /proc
+# and our reading its entry, so it takes two empty searches in a row to show that.
 is_gone() {
     search
     [ -z "$members" ] && search
@@ -140,7 +177,8 @@ signal_members() {
     for pid in $found; do kill "-$1" "$pid"; done
 }
 
-# Sets `clock`. Without /proc it counts the pause that it is given.
+# Sets `clock` to the time in hundredths of a second. Without /proc we have no clock, and add $1,
+# the length of the caller's last pause. The "1" and "- 100" keep "08" from being read as octal.
 read_clock() {
     if read -r uptime _ </proc/uptime; then
         clock=$((${uptime%.*} * 100 + 1${uptime#*.} - 100))
@@ -149,7 +187,8 @@ read_clock() {
     fi
 }
 
-# A search reads every process, so the pauses between searches grow.
+# Waits for the tree to go, and fails if that takes longer than $1. A search reads every process on
+# the machine, so the pauses between searches grow.
 wait_until_gone() {
     read_clock 0
     give_up_at=$((clock + $1)) pause=1
@@ -162,9 +201,11 @@ wait_until_gone() {
     done
 }
 
-# A script that is still running is terminated by its own remote side, so a session's clean-up
-# leaves it alone until the kill. The jobs of those that have ended are in `marks`, by the `adopt`
-# frame.
+# Sends the signal $1 to the tree, and resumes any suspended process so that it can act on it.
+#
+# A session's script that is still running is terminated by its own remote side, so the session's
+# clean-up leaves it alone until the kill. The jobs of scripts that have ended are not left out,
+# since the `adopt` frame has added them to `marks`.
 terminate_tree() {
     set -- "$1" "$script_marks"
     script_marks=
@@ -179,12 +220,14 @@ terminate_tree() {
     script_marks=$2
 }
 
+# Sends the signal $1 to the program alone, unless its pid has passed to another process.
 signal_program() {
     identify "$program"
     [ "$identity" != "$program_identity" ] || kill "-$1" "$program"
 }
 
-# It fails if something outlives a second of this, such as a process of another user.
+# Kills the tree, again and again until it is gone. This fails if something is still alive after a
+# second, such as a process of another user.
 kill_tree() {
     read_clock 0
     give_up_at=$((clock + 100))
@@ -200,23 +243,24 @@ finish_stopping() {
     wait_until_gone "$cuprum_grace" || kill_tree
 }
 
-# For when the near side has not asked. The report comes first, so that the program's status is not
-# taken for its own doing. It is in the background, since it blocks if the network is silent.
+# Stops the tree when the local side has not asked for that. The report comes first, so that the
+# program's exit status is not taken for its own doing. The report is sent in the background, since
+# it blocks if the network is silent.
 abort() {
     report aborted &
     terminate_tree "$cuprum_stop_signal"
     finish_stopping
 }
 
-# Takes the status of the attempt to stop the whole tree.
+# Reports whether the tree is gone. $1 is the status of the attempt to stop it, and is returned.
 report_tree() {
     if [ "$1" = 0 ] && [ -z "$is_blind" ]; then report tree gone; else report tree unconfirmed; fi
     return "$1"
 }
 
-# Whether a background job holds the pipe that one of these relays reads. If a relay has ended, its
-# holder has finished since the near side stopped reading, and we assume that it was a job. We
-# assume the same where we cannot look.
+# Succeeds if a background job holds the pipe that one of these relays reads. If a relay has ended,
+# whatever held its pipe has finished since the local side stopped reading, and we assume that it
+# was a job. We assume the same where we cannot look.
 job_holds_output() {
     scope=group
     search
@@ -269,6 +313,8 @@ remember_pids() {
     program_identity=$identity known=$identity
 }
 
+# The timer, which runs in the background and stops the tree after $1 seconds. USR1 cancels it, but
+# is ignored once the stop has begun.
 stop_after() {
     trap 'kill -KILL $!; wait; exit' USR1
     sleep "$1" 3>&- &
@@ -283,13 +329,16 @@ cancel_timer() {
     timer=
 }
 
+# Lets the runner, which waits at the end of `run_program`, report `flushed` and exit.
 release_runner() {
     [ -z "$runner" ] || kill -USR1 "$runner"
     runner=
 }
 
-# Reads the frames. It never waits for the program to take input, so a stop always gets through:
-# the near side sends one frame of input at a time, and `feed` has room for all of it.
+# Reads the frames. It never waits for the program to take input, so a stop always gets through: the
+# local side sends one frame of input at a time, and `feed` has room for all of it.
+#
+# When the frames end, we stop the tree, unless `is_settled` says that it has been dealt with.
 control() {
     begin_searching
     timer='' stopper='' is_settled='' is_feed_dead=''
@@ -345,12 +394,14 @@ control() {
     [ -z "$stopper" ] || wait "$stopper" || has_survivors=1
     release_runner
     [ -z "$has_survivors" ] || return
-    # After a frame that was cut short, `feed` takes this for input, so it must come after the stop.
+    # Tell `feed` that it may let the program's input end. If the last frame was cut short, `feed`
+    # takes this line for input, so it must not be sent until the tree has been stopped.
     printf '\nleave %s\n' "$cuprum_token" || [ -z "$is_feed_dead" ] || kill -KILL "$holder"
 }
 
-# Passes input on to the program, whose stdin ends only at the frame that says so. A second process
-# holds that pipe too, so that it does not end even if we are killed.
+# Passes input on to the program. The program's stdin must end only at the `end` frame, or it would
+# take half of its input for the whole. So the holder keeps that pipe open too, in case we are
+# killed.
 feed() {
     begin_searching
     has_failed=
@@ -375,8 +426,8 @@ feed() {
         *leave) [ "$rest" = "$cuprum_token" ] && program= && break ;;
         esac
     done
-    # If `control` did not take its leave, it was killed or could not kill the tree. A process that
-    # we may not signal, as under sudo, must still never see its input end.
+    # If `control` did not send `leave`, it was killed or could not kill the tree, so we try. A
+    # process that we may not signal, as under sudo, must still never see its input end.
     if [ -n "$program" ]; then
         abort
         release_runner
@@ -393,19 +444,21 @@ release_holder() {
 
 # ---- The program ----
 
-# A shell session's state goes both ways in files that lose their names before they hold anything.
-# This opens one for writing and for reading, as the two descriptors given.
+# Opens a new temporary file for writing as descriptor $1 and for reading as descriptor $2, and
+# deletes its name before it holds anything. A shell session's state goes both ways in such files.
 open_nameless() {
     set -- "$1" "$2" "$(mktemp)"
     [ -f "$3" ] && eval "exec $1>\"\$3\" $2<\"\$3\"" && rm "$3"
 }
 
-# The next five are for the command's own line, which `become_program` evaluates.
+# The next five functions are for the command's own line, which `command_line` in protocol.py builds
+# and `become_program` evaluates.
 refuse() {
     report refused "$1"
     exit 127
 }
 
+# Makes a session's data readable on descriptor 7. $1 is that data, as a format for printf.
 give() {
     { [ -n "$cuprum_can_save" ] && open_nameless 5 7; } || refuse temporary
     # shellcheck disable=SC2059
@@ -428,7 +481,8 @@ require_interpreter() {
     esac
 }
 
-# The shell's own look-up would also find its built-in commands.
+# Refuses to go on unless $1 is a program that can be run. We search PATH ourselves, since the
+# shell's own look-up would also find its built-in commands.
 require_program() {
     case $1 in
     */*)
@@ -449,8 +503,8 @@ require_program() {
     refuse "$3"
 }
 
-# The command comes as the first line of input, which the near side sends only after our pids. So
-# the program cannot start before `control` knows how to stop it.
+# Reads the command and execs it. The command is the first line of input, which the local side sends
+# only after the `start` frame. So the program cannot start before `control` knows how to stop it.
 become_program() {
     # A stop may come as soon as our pid is known, and must not be ignored.
     trap - HUP INT QUIT TERM
@@ -462,25 +516,28 @@ become_program() {
     eval "$cuprum_command"
 }
 
-# The program is in the foreground, since a shell makes its background jobs ignore SIGINT.
+# The runner: it runs the program and reports its status. The program is in the foreground, since a
+# shell makes its background jobs ignore SIGINT.
 run_program() {
     report_own_pid runner
     cuprum_can_save=
     [ -n "$cuprum_saves" ] && open_nameless 8 9 && cuprum_can_save=1
     (become_program)
     status=$?
-    # Only a short write is sure to reach the near side in one piece.
+    # The state goes in short lines, since only a short write is sure to arrive in one piece.
     [ -z "$cuprum_can_save" ] || for line in $(base64 -w 3000 <&9); do report saved "$line"; done
-    # Whatever the program wrote is in the two pipes by now, ahead of these reports. They wait for
-    # the near side's word, so that it need not watch stdout for them while the program runs.
+    # Whatever the program wrote is in the two pipes by now, ahead of the `flushed` reports. We send
+    # those only after the `flush` frame, which `control` passes on as USR1. That way the local side
+    # need not watch stdout for reports while the program runs.
     trap 'kill -KILL $!; wait; report flushed 3>&1; report flushed 3>&4; exit' USR1
     sleep $cuprum_forever >/dev/null 3>&- 4>&- &
     report exited $status
     wait
 }
 
-# Copies one stream to the client. If the connection is lost it reads on, so that a program which
-# prints while it cleans up does not die of SIGPIPE. If `cat` is killed, the program is meant to.
+# Copies one stream to the client. If the connection is lost we read on and discard, so that a
+# program which prints while it cleans up does not die of SIGPIPE. If `cat` is killed, as by the
+# `unread` frame, we do not read on, because the program is then meant to get SIGPIPE.
 relay() {
     exec 5<&0
     cat <&5 3>&- 4>&- &
@@ -493,7 +550,7 @@ relay() {
     esac
 }
 
-# What comes before these two reports is the client's or a login script's.
+# Any output before these two reports is from the client or a login script, and not the program's.
 report begin
 report begin 3>&1
 [ -z "$cuprum_earlier_marks" ] || (stop_earlier_attempts) || refuse earlier-attempt

@@ -1,7 +1,8 @@
-"""Kills an ssh client and its proxy, unless other sessions depend on them.
+"""Helps to kill an ssh client and its proxy, without cutting off other sessions that use them.
 
-ssh ends its ``ProxyCommand`` as it exits, but not when it is killed, and a proxy that hangs never
-notices. Yet both may be carrying a master connection:
+The *proxy* is the process that ssh starts for a ``ProxyCommand``. ssh ends it as it exits, but not
+when it is killed, and a proxy that hangs would stay for ever. Yet the client and the proxy may be
+carrying a *master* connection, which other ssh sessions share:
 
 - Under ``ControlPersist`` the master forks into a session of its own. Its proxy stays behind in the
   client's process group, and reads from a pipe that the master holds.
@@ -21,15 +22,23 @@ _CONNECTED = b"03"
 
 
 def is_serving_others(client: int) -> bool:
-    """A Unix socket that was accepted has its listener's path. One that dialled out has none."""
+    """Whether the client with this pid is a master that other ssh sessions are connected to.
+
+    If so, it holds a Unix socket that it has accepted. In ``/proc/net/unix`` an accepted socket
+    shows its listener's path, whereas the socket of the side that connected shows none.
+    """
+    # Column 5 is the socket's state, column 6 its inode, and column 7 its path.
     rows = map(bytes.split, (proc_files.read("/proc/net/unix") or b"").splitlines())
     accepted = {f"socket:[{int(row[6])}]" for row in rows if row[7:] and row[5] == _CONNECTED}
     return _holds_any(client, accepted)
 
 
 def kill_proxy(client: int) -> None:
-    """The client must have been killed, so that it forks no master after we have looked. It must
-    not have been reaped, so that the id of its group is still its own."""
+    """Kill the rest of the client's process group, unless a master still uses the proxy's pipes.
+
+    The client must have been killed already, so that it cannot fork a master after we have looked.
+    It must not have been reaped, so that the id of its group cannot have passed to another process.
+    """
     pids: set[int] = set()
     with suppress(FileNotFoundError):
         pids = {int(name) for name in os.listdir("/proc") if name.isdecimal()} - {client}

@@ -1,12 +1,13 @@
-"""A stage that runs somewhere else: its local client, and the thread that talks through it.
+"""Runs one remote stage: spawns its local client, and talks through it to ``remote_side.sh``.
 
-This is to ``_core/remote.py`` what the executor is to the run's own reducer, and nothing here
-decides.
+The reducer in ``_core/remote.py`` makes the decisions, and its state is the stage's *link*. This
+file turns the remote side's reports into events for that reducer, and its actions into frames.
 
-The client is not part of the run's local tree. It has no mark, no search finds it, and the watcher
-is not told of it. Whatever it starts may be shared, as a master connection is. And a signal would
-cut it off while the remote tree is still cleaning up. If we die, its stdin ends, the remote side
-stops the tree, and the client then exits by itself.
+The client is not part of the run's local tree of processes. It carries no mark, no search finds it,
+and the watcher is not told of it. One reason is that whatever the client starts may be shared, as
+an ssh master connection is. The other is that a signal would cut the connection while the remote
+processes were still cleaning up. If this program dies, the client's stdin ends, the remote side
+stops the remote processes, and the client then exits by itself.
 """
 
 import binascii
@@ -34,16 +35,29 @@ from cuprum._system.posix.spawn import Spawn
 # The remote side's own timer is only for when it cannot hear us, so it fires a little after ours.
 _REMOTE_TIMER_DELAY = 1_000_000_000
 _SHORTEST_CLIENT_CHECK, _LONGEST_CLIENT_CHECK = 500_000, 250_000_000
+"""We poll for the client's exit: often when it is expected, and then less and less often."""
 _PIDS = ("program", "runner", "stdout", "holder")
+"""The remote processes whose pids we send back in the ``start`` frame, in the order that it
+needs."""
 _RELAYS = ("stdout", "stderr")
+"""The names under which the remote processes that copy each output stream report their pids."""
 _OUTER_RUN_CHECK = 5_000_000
+"""How often a session's script checks whether the session's clean-up run has connected."""
 _now = native.time.monotonic_ns
 
 _by_mark: "WeakValueDictionary[str, RemoteStage]" = WeakValueDictionary()
+"""The remote stages by their marks, so that a session's script can find its clean-up run's
+stage."""
 
 
 class RemoteStage:
-    """A launch starts it. After that, other threads only put calls in its inbox."""
+    """A stage that runs through a ``Via``. It is the engine's ``RemoteChild``.
+
+    The launch calls ``start``, which gives the stage a thread of its own, and one more for each
+    ``OutputCopier``. From then on, only the stage's thread steps the reducer and sends frames. The
+    supervisor and the copiers put calls in its inbox, so no lock is needed. Other threads may read
+    ``link``, which is immutable and is replaced whole.
+    """
 
     pid = 0
 
@@ -57,7 +71,8 @@ class RemoteStage:
         self._mark = remote_mark(plan.run_id, index)
         _by_mark[self._mark] = self
         self._outer = _by_mark.get(plan.outer_run or "")
-        """For a session's script, the stage that is to stop the jobs that it leaves."""
+        """For a session's script, the stage of the session's clean-up run. That stage will stop the
+        background jobs that the script leaves."""
         self._token = os.urandom(12).hex()
         feeds_a_stage = stage.descriptors[1].route is Route.TO_PIPE
         self.link = remote.Link(
@@ -66,12 +81,17 @@ class RemoteStage:
         self._inbox: deque[Callback] = deque()
         self._wakeup: PipeWakeup | None = PipeWakeup()
         self._unsent: deque[memoryview] = deque()
+        """The parts of frames that the client's stdin has not had room for yet."""
         self._pids: dict[str, int] = {}
         self._begun: set[int] = set()
+        """The streams on which the remote side has reported ``begin``."""
         self._is_stdout_unread = False
+        """True once the reader of our stdout has left, and we have told the remote side so."""
         self._is_kill_postponed = False
+        """True while the client is due to be killed, but other ssh sessions are still using it."""
         self._stop_signal = plan.policy.stop_signal
         self._postponed_frames: list[str] = []
+        """Frames for the user's signals, which wait here until the command has been sent."""
         self._client_check = _LONGEST_CLIENT_CHECK
         self._input = streams.InputFrames()
         self._copiers: list[streams.OutputCopier] = []
@@ -79,17 +99,27 @@ class RemoteStage:
         self._on_exit: Callback = do_nothing
 
     def _output(self, number: int) -> int | None:
+        """Return which of the run's outputs the stage's descriptor 1 or 2 is.
+
+        That is the index of a pipe that we read, or ``DIRECT_OUTPUT`` if the stream goes straight
+        to its destination, or None if it is discarded or feeds another stage.
+        """
         connection = self._stage.descriptors[number]
         if connection.route is Route.OUTPUT:
             return connection.number
         return DIRECT_OUTPUT if connection.is_run_output else None
 
     def start(self, client: str, descriptors: Descriptors) -> None:
-        """If an exception cuts this short, the client's stdin is dropped and so the client ends."""
+        """Spawn the client and start the stage's threads. This runs on the caller's thread.
+
+        If an exception cuts it short, the client's stdin is closed, and so the client ends.
+        """
         assert self._stage.remote is not None
         self._input.source = streams.own_copy(descriptors[0], "r")
         stdin, self._frames = streams.own_pipe()
         native.os.set_blocking(self._frames.fileno(), False)
+        # Nothing is written to this pipe. We close it to tell both copiers that the client has
+        # gone.
         client_gone, self._client_alive = streams.own_pipe()
         outputs = [streams.own_pipe(), streams.own_pipe()]
         for stream, (source, _) in enumerate(outputs):
@@ -115,7 +145,7 @@ class RemoteStage:
             self._client_alive.close()
             raise
 
-    # Any thread
+    # Any thread may call the methods of this section.
 
     @property
     def written(self) -> int:
@@ -126,6 +156,9 @@ class RemoteStage:
         return self._copiers[STDOUT].recent, self._copiers[STDERR].recent
 
     def watch(self, callback: Callback) -> None:
+        # This races with the end of ``_main``. We store the callback and then read ``_exit``, while
+        # ``_main`` sets ``_exit`` and then takes the callback. So at least one of us calls it, and
+        # the exit cannot be missed. If both do, the executor ignores the second call.
         self._on_exit = callback
         if self._exit is not None:
             self._on_exit = do_nothing
@@ -135,7 +168,9 @@ class RemoteStage:
         return self._exit
 
     def terminate(self, signal: int, whole_group: bool) -> None:
-        # With 0 the terminal is said to have sent SIGINT already, but it cannot reach that far.
+        # Signal 0 means that the stages have had SIGINT from the terminal already. That cannot have
+        # reached a remote program, so we send SIGINT (2). The signal is stored before the event is
+        # posted, since the stage's thread reads it when it gets the event.
         self._stop_signal = signal or 2
         self._post(SimpleEvent.STOP)
 
@@ -151,10 +186,13 @@ class RemoteStage:
         self._call_soon(partial(self._postponed_frames.append, frame))
 
     def disown(self) -> None:
-        """The remote side has kept what it was to keep."""
+        """Do nothing. The remote side has already left running whatever may outlive the run."""
 
     def adopt(self, mark: str) -> None:
-        """Have the remote side terminate what carries that mark along with its own tree."""
+        """Have this stage's remote side also terminate the processes with ``mark`` when it stops.
+
+        A script calls this on its session's clean-up stage, to hand over the jobs that it leaves.
+        """
         self._call_soon(partial(self._send_frame, f"adopt {mark}"))
 
     def _post(self, event: remote.LinkEvent) -> None:
@@ -164,13 +202,18 @@ class RemoteStage:
         self._call_soon(partial(self._on_report, stream, report))
 
     def _call_soon(self, call: Callback) -> None:
+        """Have the stage's thread make a call. Once the stage has ended, the call is dropped."""
+        # We append and then notify, while ``_turn`` clears the wake-up and then empties the inbox.
+        # So a call is either found in this turn or causes another. ``_main`` may drop the wake-up
+        # at any moment, and our local reference keeps its pipe open until we have written to it.
         if (wakeup := self._wakeup) is not None:
             self._inbox.append(call)
             wakeup.notify()
 
-    # Its own thread
+    # The rest runs on the stage's own thread.
 
     def _main(self) -> None:
+        """Serve the connection until the stage has ended, publish its exit, and reap the client."""
         streams.block_sigpipe()
         while self.link.phase is not LinkPhase.ENDED:
             try:
@@ -186,7 +229,10 @@ class RemoteStage:
         self._inbox.clear()
         returncode, end = remote.ending_of(self.link)
         if self._outer is not None and end.tree is RemoteTree.LEFT:
-            self._outer.adopt(self._mark)  # Ahead of our exit, after which the session may close.
+            # This has to come before we publish our exit, after which the session may be closed at
+            # once. The clean-up stage must get this call ahead of its order to stop.
+            self._outer.adopt(self._mark)
+        # ``_exit`` has to be set before the callback is taken: see ``watch``.
         self._exit = Exit(returncode, lingers=False, remote=end)
         on_exit, self._on_exit = self._on_exit, do_nothing
         on_exit()
@@ -198,6 +244,7 @@ class RemoteStage:
                 native.os.waitpid(self._client, 0)
 
     def _turn(self) -> None:
+        """Wait for a call, some input, room in the client's stdin or a timer, and deal with it."""
         assert self._wakeup is not None
         poller, source = native.select.poll(), self._input.source
         poller.register(self._wakeup.fileno(), native.select.POLLIN)
@@ -210,8 +257,9 @@ class RemoteStage:
         ready = dict(poller.poll(max(wake_at - _now(), 0) / 1e6))
         if source is not None and source.fileno() in ready:
             self._input.read()
-        # The run closes our input when it gives up on us, and tells us first. So we must read the
-        # inbox between seeing the input end and passing that on.
+        # When the run gives up on this stage, it first puts that in our inbox and then closes our
+        # input. So we read the inbox after we see the input end, and before we pass that end on.
+        # Otherwise the program could take input that was cut short for the whole of it.
         if self._wakeup.fileno() in ready:
             self._wakeup.clear()
         while self._inbox:
@@ -240,6 +288,7 @@ class RemoteStage:
         self._step(SimpleEvent.BROKE)
 
     def _on_report(self, stream: int, report: list[str] | Exception) -> None:
+        """Act on a report from the remote side or a copier. ``remote_side.sh`` lists the former."""
         match report:
             case Exception():
                 self._fail(report)
@@ -273,14 +322,17 @@ class RemoteStage:
                 if stream == STDOUT and self._is_stdout_unread:
                     self._step(remote.StreamMoved(STDOUT, StreamPhase.CLOSED))
                 self._step(remote.Disconnected(stream))
+            # This includes ``aborted``, by which the remote side says that it is stopping unasked.
             case _:
                 self._step(SimpleEvent.BROKE)
 
     def _on_failed_write(self, stream: int, number: int) -> None:
-        """If the next stage has left, the program gets a broken pipe, as a local one would.
+        """Deal with a copier's failure to pass output on. ``number`` is the errno.
 
-        For the run's own output that will not do. The program may have written its last byte into
-        the connection, and exited well, before we find that we cannot pass that on.
+        If the next stage has stopped reading, the remote program gets a broken pipe, as a local
+        program would. For the run's own output that is not enough, and we fail the stage. The
+        program may have written its last byte and exited with 0 before we find that we cannot store
+        it.
         """
         if self.link.outputs[stream] == DIRECT_OUTPUT:
             route, place = self._stage.descriptors[stream + 1]
@@ -291,8 +343,12 @@ class RemoteStage:
             self._send_frame("unread")
 
     def _start_if_ready(self) -> None:
-        """A session's script waits for the connection that is to stop its jobs. If that never came
-        about, they would outlive the session."""
+        """Have the program started, once the remote side has begun and reported all its pids.
+
+        A session's script also waits until the session's clean-up stage has connected. If that
+        stage never connected, nothing would stop the script's jobs, and they would outlive the
+        session.
+        """
         if len(self._begun) < 2 or not self._pids.keys() >= {*_PIDS, *_RELAYS}:
             return
         outer = LinkPhase.OPEN if self._outer is None else self._outer.link.phase
@@ -302,10 +358,12 @@ class RemoteStage:
             self._step(SimpleEvent.READY if outer is LinkPhase.OPEN else SimpleEvent.BROKE)
 
     def _check_client(self) -> None:
+        """Reap the client if it has exited, and lengthen the pause before the next check."""
         self._client_check = min(self._client_check * 3 // 2, _LONGEST_CLIENT_CHECK)
         if self.link.client_exited:
             return
-        with suppress(ChildProcessError):  # The host ignores SIGCHLD, or has reaped it for us.
+        # The client is already gone if the user's program ignores SIGCHLD, or has reaped it.
+        with suppress(ChildProcessError):
             pid, status = native.os.waitpid(self._client, os.WNOHANG)
             if not pid:
                 return
@@ -323,6 +381,7 @@ class RemoteStage:
         self._send(f"{line}\n".encode())
 
     def _write_frames(self) -> None:
+        """Write as much to the client's stdin as it takes without blocking."""
         try:
             while self._unsent:
                 count = native.os.write(self._frames.fileno(), self._unsent[0])
@@ -334,10 +393,12 @@ class RemoteStage:
                 self._unsent.popleft()
         except BlockingIOError:
             pass
-        except BrokenPipeError:  # The reports, or their end, will say whether that is too soon.
+        # The client has stopped reading. That need not be a failure: the reports, or their absence,
+        # will show whether the stage had finished.
+        except BrokenPipeError:
             self._hang_up()
 
-    # Actions
+    # The reducer's actions. The top of ``remote_side.sh`` says what each frame asks for.
 
     def _start_program(self) -> None:
         timer = "never"
@@ -349,11 +410,13 @@ class RemoteStage:
         self._input.put_first(protocol.command_line(self._stage, marks))
 
     def _flush(self) -> None:
+        # The answer comes on stdout too, so its copier has to be told before the frame is sent.
         self._copiers[STDOUT].expects_reports = True
         self._send_frame("flush")
 
     def _sweep(self) -> None:
         has_drained = StreamPhase.CUT in self.link.streams
+        # Leftover processes get ``drain`` to end by themselves, unless a stream has used that up.
         wait = 0 if has_drained else protocol.hundredths(self.link.drain)
         relays = [self._pids[_RELAYS[stream]] for stream in self.link.cut_outputs]
         self._send_frame(" ".join(map(str, ["sweep", wait, *relays])))
@@ -370,7 +433,11 @@ class RemoteStage:
         self._frames.close()
 
     def _kill_client(self) -> None:
-        """The group of any client but ssh may hold the remote side itself, which has work to do."""
+        """Kill the client, unless it is an ssh master that other sessions are using.
+
+        Only for ssh do we also kill the rest of its process group. With any other client, that
+        group may hold the remote side itself, which still has processes to stop.
+        """
         assert self._stage.remote is not None
         self._check_client()
         is_running, is_ssh = not self.link.client_exited, self._stage.remote.has_login_shell
@@ -394,6 +461,7 @@ class RemoteStage:
 
 
 def _refusal(why: str, stage: StagePlan) -> CannotStart:
+    """Return the error for a ``refused`` report, whose word for the reason is ``why``."""
     program = stage.shown[0]
     if why == "not-found":
         reason = f"{program!r} {'does not exist' if '/' in program else 'was not found in PATH'}"

@@ -1,7 +1,12 @@
-"""A remote stage's three streams on our side, between the stage's own descriptors and the client's.
+"""Copies a remote stage's stdin, stdout and stderr between its own descriptors and the client's.
 
-The stage's descriptors may be anything that the caller gave us, and may be shared with other
-processes. So they cannot be made non-blocking, and the supervisor must not touch them.
+The stage's own descriptors are those that a local child would have inherited. Input from there is
+packed into *frames* for the remote side (``InputFrames``). Output from the client has the remote
+side's *reports* taken out, and the rest is passed on (``OutputCopier``).
+
+Those descriptors may be anything that the caller gave us, and may be shared with other processes.
+So we cannot make them non-blocking, and the supervisor, which must never block, cannot use them.
+Each remote stage has threads of its own for this instead.
 """
 
 import fcntl
@@ -16,15 +21,18 @@ from cuprum._host import native
 from cuprum._remote.protocol import Splitter
 
 BLOCK = 64 << 10
+"""The usual capacity of a pipe, and the largest block in which the remote side reads a frame."""
 _READ_SIZE = 256 << 10
 _LARGEST_FRAME = 4 << 20
 _SLOW_FRAME = 500_000_000
+"""If the remote side takes more nanoseconds than this over a frame, we send smaller frames."""
 _QUOTED_BYTES = 8000
 
 _open_files: WeakSet[native.OwnedFile] = WeakSet()
 
 
 def own(descriptor: int, mode: str) -> native.OwnedFile:
+    """Take charge of a descriptor, and have it closed in any child that this program forks."""
     file = native.owned(descriptor, mode)
     _open_files.add(file)
     return file
@@ -40,7 +48,10 @@ def own_pipe() -> tuple[native.OwnedFile, native.OwnedFile]:
 
 
 def _close_in_forked_child() -> None:
-    """A copy of a client's stdin would keep the remote side from noticing our death."""
+    """Close a forked child's copies of the descriptors of all remote stages.
+
+    If the child kept a client's stdin open, the remote side would not notice when we died.
+    """
     for file in list(_open_files):
         with suppress(OSError):
             file.close()
@@ -50,30 +61,43 @@ os.register_at_fork(after_in_child=_close_in_forked_child)
 
 
 def grow(pipe: native.OwnedFile) -> None:
-    """For a pipe that has filled up, and so is worth its share of the user's pipe buffers."""
+    """Enlarge a pipe, where the system allows that.
+
+    Linux limits the total size of a user's pipes, so we do this only to a pipe that has filled up.
+    """
     with suppress(AttributeError, OSError):
         fcntl.fcntl(pipe, fcntl.F_SETPIPE_SZ, _READ_SIZE)
 
 
 def block_sigpipe() -> None:
-    """For each of our threads. The host may have restored that signal's default."""
+    """Have a write to a broken pipe raise an error on this thread, rather than kill the process.
+
+    Python ignores SIGPIPE, but the user's program may have restored the signal's default action.
+    """
     signal.pthread_sigmask(signal.SIG_BLOCK, [signal.SIGPIPE])
 
 
 class InputFrames:
-    """Collects the stage's input into frames. For the connection's thread.
+    """Collects the stage's input into frames. It is used on the ``RemoteStage``'s own thread.
 
-    Only one frame is under way at a time, so that a stop never waits behind input that the program
-    is not reading. Meanwhile the next one grows. Large frames are quicker, but on a slow network a
-    stop would wait behind one in transit, so their size follows how soon they are taken.
+    Orders such as "stop" travel on the same connection as input, and must not wait behind input
+    that the program is not reading. So we send one frame of input at a time, for which the remote
+    side has room, and send the next only after its report ``taken``. Meanwhile the next frame
+    grows.
+
+    Large frames are quicker, but on a slow network a stop would wait behind a large frame in
+    transit. So frames grow while they are taken promptly, and shrink when they are not.
     """
 
     def __init__(self) -> None:
         self.source: native.OwnedFile | None = None
-        """None once it has ended, or if there is no input."""
+        """The stage's stdin. It is None once that has ended, or if the stage has no input."""
         self.taken = 0
+        """How many bytes the remote side has passed on to the program."""
         self._waiting = bytearray()
         self._most = 4 * BLOCK
+        """We stop reading ``source`` while this many bytes are waiting, which limits a frame's
+        size."""
         self._sent: tuple[int, int] | None = None
         """When the frame that is under way was sent, and its size."""
         self._is_end_sent = False
@@ -91,16 +115,19 @@ class InputFrames:
                 self.close()
 
     def put_first(self, data: bytes) -> None:
+        """Put ``data`` ahead of all the input. This is how the command's own line is sent."""
         self._waiting[:0] = data
 
     def next_frame(self, now: int) -> list[bytes | bytearray]:
-        """Its parts, or none if no frame is due."""
+        """Return the next frame, as pieces to send in order. The list is empty if no frame is
+        due."""
         if self._sent is not None or self._is_end_sent:
             return []
         if not self._waiting:
             self._is_end_sent = self.source is None
             return [b"end\n"] * self._is_end_sent
-        # The remote side copies it as so many equal blocks.
+        # The remote side reads a frame with ``dd``, as a number of blocks of one size. Any
+        # remainder has to wait for the next frame.
         block = min(len(self._waiting), BLOCK)
         count = len(self._waiting) // block
         data, self._waiting = self._waiting, self._waiting[block * count :]
@@ -109,6 +136,7 @@ class InputFrames:
         return [b"input %d %d\n" % (block, count), data]
 
     def on_taken(self, now: int) -> None:
+        """Note that the program has been given the last frame, and adjust the size of the next."""
         if self._sent is not None:
             (sent_at, size), self._sent = self._sent, None
             self.taken += size
@@ -122,9 +150,12 @@ class InputFrames:
 
 
 class OutputCopier:
-    """Copies one of the client's streams to the stage's own, less the reports, in its own thread.
+    """Copies the client's stdout or stderr to the stage's own, and takes the reports out of it.
 
-    A write may block for as long as its reader likes, which holds the remote program back.
+    Each copier has a thread to itself, since a write blocks for as long as the reader is behind.
+    That is also what holds the remote program back.
+
+    What comes before the first report is from the client or a login script, and is not passed on.
     """
 
     def __init__(
@@ -135,15 +166,25 @@ class OutputCopier:
         target: native.OwnedFile | None,
         post: Callable[[int, list[str] | Exception], None],
     ) -> None:
-        """``post`` is given the stream with each report, or with an error."""
+        """``post`` is called on the copier's thread, with ``stream`` and each report or error.
+
+        The copier adds two reports of its own: ``unwritten`` if a write to ``target`` fails, and
+        ``disconnected`` when it has finished.
+        """
         self.copied = 0
         self.recent = b""
-        """What an error may quote: the end of stderr, with what the client itself wrote there. Of
-        stdout it has only what came in place of the remote script, as from ``nologin``."""
+        """The last bytes of the stream, for an error to quote. For stderr this includes what the
+        client itself wrote. For stdout it is only what came if our script never began, such as the
+        message of ``nologin``."""
         self.expects_reports = stream == STDERR
-        """Stdout has none while the program runs, so none of it is held back then. Otherwise a
-        binary reply that ended like the start of a report would never arrive."""
+        """Whether to hold back output that ends like the start of a report, until more comes.
+
+        Stdout has no reports while the program runs, and must not be held back then, or the end of
+        a binary reply might never be delivered. The stage's thread sets this before it sends the
+        ``flush`` frame, so it is set by the time that we read the reports which answer that frame.
+        """
         self.is_wanted = True
+        """The stage's thread clears this when the stage has ended, to have the copier give up."""
         self._stream = stream
         self._splitter = Splitter(token)
         self._source = source
@@ -152,8 +193,11 @@ class OutputCopier:
         self._has_begun = False
 
     def run(self, client_gone: native.OwnedFile) -> None:
-        """``client_gone`` becomes readable once the client has exited. Its pipe may stay open after
-        that, in a master connection or a proxy, so we then read only what is there."""
+        """Copy until the stream ends. This is the body of the copier's thread.
+
+        ``client_gone`` becomes readable once the client has exited. A master connection or a proxy
+        may keep the stream's pipe open after that, so from then on we read only what is there.
+        """
         try:
             block_sigpipe()
             source, poller = self._source.fileno(), native.select.poll()
@@ -194,7 +238,8 @@ class OutputCopier:
         while left and self._target is not None and self.is_wanted:
             try:
                 left = left[native.os.write(self._target.fileno(), left) :]
-            except BlockingIOError:  # The host's own stream may have been made non-blocking.
+            # The target may be a stream of the user's program that somebody has made non-blocking.
+            except BlockingIOError:
                 poller = native.select.poll()
                 poller.register(self._target, native.select.POLLOUT)
                 poller.poll(100)

@@ -3,6 +3,7 @@
 import asyncio
 import contextlib
 import statistics
+import threading
 import time
 
 import cuprum
@@ -34,6 +35,15 @@ async def alone(delays):
 async def beside_a_flood(delays):
     async with cuprum.start(["yes"], timeout=60):
         await alone(delays)
+
+
+async def beside_a_busy_thread(delays):
+    def compute():
+        while len(delays) < 100:
+            pass
+
+    threading.Thread(target=compute, daemon=True).start()
+    await alone(delays)
 
 
 async def amid(delays, disturbance):
@@ -69,6 +79,7 @@ async def computing():
 SITUATIONS = {
     "alone": alone,
     "beside a flood": beside_a_flood,
+    "beside a busy thread": beside_a_busy_thread,
     "during a burst of 1,000 spawns": lambda delays: amid(delays, burst),
     "event loop blocked in a system call": lambda delays: amid(delays, asleep),
     "event loop blocked in Python code": lambda delays: amid(delays, computing),

@@ -341,7 +341,10 @@ class SharedRun:
         Waking it costs far more than queueing, so many small pieces can share one
         ``announce_input``.
         """
-        self.input_queued += len(data)
+        # Several threads may send at once. Python can switch threads at a call, so the call must
+        # not come between the reading and the writing of the count, or an update could be lost.
+        size = len(data)
+        self.input_queued += size
         self.inbox.append(data)
 
     def announce_input(self, delay: int = 0) -> None:

@@ -107,8 +107,12 @@ class OutputFile(io.BufferedIOBase):
             if self._available < wanted:
                 steps = self._until_available(wanted)
                 drive(self._run, streams.while_not_reading(this_thread(), False, steps, pipes))
+            data = take()
+            # The supervisor drops nothing while we read, but it may have decided on a drop just
+            # before we began. So we check last, or an empty read could pass for the end of the
+            # file.
             streams.refuse_gaps(pipes)
-            return take()
+            return data
         finally:
             streams.end_read(pipes, take)
 

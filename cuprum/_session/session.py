@@ -149,8 +149,7 @@ class ShellSession:
         """The script whose state the session will take when it ends, or None. It is the last to
         have begun, not counting those that were detached without ``remember``."""
         self._detached: dict[Run, Streams] = {}
-        """The detached scripts. ``detach`` replaces this dictionary and never changes it in place,
-        so that the thread that leaves the block can loop over it safely."""
+        """The detached scripts. Any thread may detach one, so every loop goes over a copy."""
         self._current: Invocation | None = None
         """The call of ``run`` or ``run_sync`` whose turn it is, so that closing can stop it."""
         self._exit_trap: Run | None = None
@@ -203,10 +202,11 @@ class ShellSession:
             planned = plan_live_run(self._request(prepared))
             run = Run(planned, in_main_block=self._in_main_block)
             streams = Streams(run)
-            still_running = {
-                each: its for each, its in self._detached.copy().items() if each.result is None
-            }
-            self._detached = still_running | {run: streams}
+            self._detached[run] = streams
+            # Forget the scripts that are over, or a long session would keep all their output.
+            for each in self._detached.copy():
+                if each.result is not None and not _owes_an_error(each):
+                    self._detached.pop(each, None)
             self._latest = prepared if remember else self._latest
             process = begin_detached(run, streams)
             if remember:  # Its files are needed until it ends.
@@ -258,7 +258,7 @@ class ShellSession:
         # That thread may clear ``_current`` at any moment, so we read the attribute only once.
         if (current := self._current) is not None:
             current.stop()
-        for streams in self._detached.values():
+        for streams in self._detached.copy().values():
             streams.note_end_of_block(this_waiter())
         runs = [*self._cleanup_runs, *self._detached]
         return [*((run, self._until_closed(run, error)) for run in runs), *exit_trap]
@@ -300,7 +300,7 @@ class ShellSession:
 
     def _until_closed(self, run: Run, error: BaseException | None) -> Steps[None]:
         # Tell all the detached scripts to stop at once, so that their grace periods overlap.
-        for each in self._detached if run in self._detached else [run]:
+        for each in self._detached.copy() if run in self._detached else [run]:
             each.end_block(is_failed=error is not None)
         yield from run.until_left(None)
 
@@ -322,12 +322,8 @@ class ShellSession:
         if error is None and trap and trap.outcome is Outcome.TIMED_OUT:
             what = "the session's EXIT trap was cut short when the grace ran out; raise grace"
             raise CuprumError(what, result=trap)
-        for run in self._detached if error is None else ():
-            # A detached script that had all its input, and so was waited for, is part of the
-            # block's own work. So is one that we had to cut short. Their errors must not be lost.
-            must_be_checked = run.input.progress in (InputProgress.CLOSED, InputProgress.GIVEN)
-            must_be_checked = must_be_checked or cut_of_run(run.state) is not None
-            if must_be_checked and run.result is not None and not run.is_error_seen:
+        for run in self._detached.copy() if error is None else ():
+            if run.result is not None and _owes_an_error(run):
                 run.checked_result()
 
     def _script(
@@ -384,8 +380,8 @@ class ShellSession:
         """
         state, lost = script.outcome(result.returncode, remote_saved)
         if self._latest is script:
-            self._state, self._latest = state, None
             script.is_carried = True
+            self._state, self._latest = state, None
         if script.remembers and not script.is_carried:
             lost = ("everything",)
         script.close()
@@ -408,6 +404,17 @@ class ShellSession:
                 self._current = None
                 if self._latest is script:  # There is no result, as in a dry run.
                     self._state, self._latest = script.outcome(None)[0], None
+
+
+def _owes_an_error(run: Run) -> bool:
+    """True if a detached script has ended with an error that leaving the block has to raise.
+
+    A script that had all its input, and so was waited for, is part of the block's own work. So is
+    one that we had to cut short. Their errors must not be lost.
+    """
+    has_had_its_input = run.input.progress in (InputProgress.CLOSED, InputProgress.GIVEN)
+    must_be_checked = has_had_its_input or cut_of_run(run.state) is not None
+    return must_be_checked and not run.is_error_seen and run.error() is not None
 
 
 # The clean-up run
@@ -451,5 +458,5 @@ class CleanupRun:
         is_remote = self._options.get("via") is not None  # Then bash is found in the remote PATH.
         options = {**self._options, **streams, "leftovers": "all", "inherit_env": is_remote}
         planned = plan_live_run(RunRequest((self._command,), Settings("shell_session", options)))
-        self.runs.append(Run(planned, in_main_block=in_main_block))
-        begin_detached(self.runs[-1])
+        self.runs.append(run := Run(planned, in_main_block=in_main_block))
+        begin_detached(run)

@@ -1,6 +1,6 @@
 """What one script leaves for the next: parsing what bash saved, and the code that restores it.
 
-This module only handles text. ``channel.py`` carries the text to bash and back.
+This module only handles text. ``Channel`` in ``script.py`` carries the text to bash and back.
 
 What bash writes is in sections that each end in a NUL. Before the script runs, bash writes the
 commands that will undo the script's own ``env`` option, and its limits if it might change them.

@@ -36,6 +36,7 @@ from cuprum import (
     shell,
     start,
 )
+from cuprum._engine.shared import Buffer
 from cuprum.testing import Script
 from cuprum.unittests.live.ways import each_way
 from cuprum.unittests.support import eventually, in_time
@@ -139,6 +140,18 @@ def test_nor_does_one_that_is_stopped():
 def test_without_check_it_just_ends():
     with start(shell("echo half; exit 3"), check=False) as process:
         assert process.reader().read() == b"half\n"
+
+
+def test_output_that_is_dropped_as_a_read_begins_is_not_taken_for_the_end(monkeypatch):
+    def drop_first(buffer, start, end, between=Buffer.between):
+        buffer.drop_before(buffer.end)
+        return between(buffer, start, end)
+
+    with start(flood(MIB // 2)) as process, process.reader() as file:
+        process.wait_sync()
+        monkeypatch.setattr(Buffer, "between", drop_first)
+        with pytest.raises(OutputLimitExceeded, match="dropped"):
+            file.read(10)
 
 
 def test_reading_all_at_once_is_limited_but_reading_in_parts_is_not():

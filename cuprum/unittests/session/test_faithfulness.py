@@ -10,6 +10,7 @@ import pytest
 import cuprum
 from cuprum import shell_session
 from cuprum._session import driver, jobs, state
+from cuprum.events import Finished
 from cuprum.testing import Script, simulate
 from cuprum.unittests.support import GENEROUS, alive, eventually, linux_only, run_program
 
@@ -162,6 +163,16 @@ def test_a_detached_script_is_remembered_unless_another_has_begun(sh, tmp_path):
     sh.run_sync("a=quick; touch go")
     assert slow.wait_sync().not_carried == ("everything",)
     assert sh.run_sync("echo $a").stdout == "quick\n"
+
+
+def test_a_later_detach_does_not_hide_the_failure_of_an_earlier_one():
+    seen = []
+    with pytest.raises(cuprum.CommandFailed), shell_session() as sh:
+        with cuprum.scope(observe=seen.append):
+            sh.detach("cat; exit 3", input="all of it")
+        eventually(lambda: any(isinstance(event, Finished) for event in seen))
+        sh.run_sync("true")
+        sh.detach("true")
 
 
 def test_it_is_remembered_though_nobody_waits(sh):

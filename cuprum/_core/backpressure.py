@@ -1,8 +1,13 @@
-"""How much output is kept, and whether to go on reading a pipe whose output is waiting.
+"""Decides whether to go on reading a child's output when earlier output is still unread.
 
-A subscriber that is being read is never allowed to lose output: when it falls ``READ_AHEAD`` bytes
-behind, we stop reading the pipe, and the child blocks. A subscriber that nobody is reading must not
-block the child for good, so it keeps the latest ``BACKLOG`` bytes and loses the older ones.
+A *subscriber* is anything that is to receive the output of a pipe, such as a sink or an iterator
+over lines. If we stop reading the pipe for a subscriber's sake, the pipe fills and the child
+blocks.
+
+A subscriber that somebody is reading must never lose output. When it falls ``READ_AHEAD`` bytes
+behind, we stop reading the pipe until it catches up. A subscriber that nobody is reading must not
+block the child for good. When it has ``BACKLOG`` unread bytes, we pause the child once, for one
+second, and after that we discard the oldest output.
 """
 
 from enum import Enum, auto
@@ -20,7 +25,7 @@ class Flow(Enum):
     HOLD = auto()
     """Stop reading until the subscriber catches up."""
     HOLD_BRIEFLY = auto()
-    """Stop reading for ``HOLD``, in case a reader is about to begin."""
+    """Stop reading for ``HOLD`` nanoseconds, in case somebody is just about to start reading."""
     DROP = auto()
     """Drop the oldest output, down to the backlog's size."""
 
@@ -33,10 +38,11 @@ def decide_flow(
     backlog: int = BACKLOG,
     read_ahead: int = READ_AHEAD,
 ) -> Flow:
-    """``waiting`` is the number of bytes that the subscriber has yet to read.
+    """Decide what to do about a subscriber that has ``waiting`` bytes yet to read.
 
-    A run that is ending may buffer more, so that a slow reader does not keep us from reading the
-    child's final output and the end of the pipe.
+    ``has_reader`` says whether anybody is reading the subscriber, and ``held_before`` whether this
+    pipe has already had its one brief pause. A run that is ``ending`` may buffer more, so that a
+    slow reader does not keep us from reading the child's final output and the end of the pipe.
     """
     extra = EXTRA_WHEN_ENDING if ending else 0
     if has_reader:
@@ -47,5 +53,9 @@ def decide_flow(
 
 
 def capturable_bytes(captured: int, max_output: int | None, keeps_ends: bool) -> int | None:
-    """How many more bytes of a stream may be captured before the run has to end, if limited."""
+    """Return how many more bytes of a stream may be captured before ``max_output`` ends the run.
+
+    None means that there is no limit. That is also so with the ``keep`` option (``keeps_ends``),
+    which drops some of the output rather than end the run.
+    """
     return None if max_output is None or keeps_ends else max(max_output - captured, 0)

@@ -1,4 +1,9 @@
-"""The decisions of a batch: which job may start next, and when to start no more."""
+"""The decisions of a batch: when to start no more runs, and which job may start next.
+
+The ``Tally`` and the functions that take one answer the first question, and the ``Schedule``
+answers the second. In this file a *job* is one item of a batch, and not a background process. A job
+*follows* the jobs that have to succeed before it may start.
+"""
 
 from collections.abc import Collection
 from enum import Enum, auto
@@ -8,16 +13,19 @@ from typing import Literal, NamedTuple, TypeAlias
 from cuprum._core.deadlines import Clock, Deadline
 from cuprum._core.state import Outcome
 
-# When a batch stops starting runs, and the reason it gives.
+# When to start no more runs
 
 Reason: TypeAlias = Literal["completed", "failure", "budget"]
+"""Why a batch ended, as its result reports it."""
 
 
 class Tally(NamedTuple):
-    """When a batch is to stop, and whether a failure or the clock has called for that yet."""
+    """The conditions on which a batch stops starting runs, and whether any has been met yet."""
 
     stop_on_failure: bool | Literal["now"]
+    """Whether a failure stops the batch. ``"now"`` also stops the runs that are under way."""
     stop_at: int | None
+    """The time from which no more runs are started, if there is one."""
     found_failure: bool = False
     out_of_time: bool = False
 
@@ -31,6 +39,10 @@ def before_start(tally: Tally, now: int, budget: Deadline | None) -> Tally:
 
 
 def after_run(tally: Tally, outcome: Outcome, fired: Deadline | None) -> Tally:
+    """Note how one run has ended. ``fired`` is the time limit that ended it, if any did.
+
+    A run that was ended by the budget does not count as a failure. The batch has run out of time.
+    """
     if fired is not None and fired.clock is Clock.BUDGET:
         return tally._replace(out_of_time=True)
     # A dry run skips every command, and that is no failure.
@@ -39,6 +51,7 @@ def after_run(tally: Tally, outcome: Outcome, fired: Deadline | None) -> Tally:
 
 
 def is_stopped(tally: Tally) -> bool:
+    """Whether the batch is to start no more runs."""
     return tally.out_of_time or (tally.found_failure and bool(tally.stop_on_failure))
 
 
@@ -48,55 +61,65 @@ def stops_runs(tally: Tally) -> bool:
 
 
 def reason(tally: Tally) -> Reason:
-    """Running out of time never hides a failure that was found."""
+    """Say why the batch ended. If it both found a failure and ran out of time, the failure wins."""
     if not is_stopped(tally):
         return "completed"
     return "failure" if tally.found_failure else "budget"
 
 
-# Which job of a batch may start next.
-#
-# Jobs are numbered as they are added, and a job can only follow earlier ones, so there is no cycle.
-# Each is *waiting* for those that it follows, then *ready*, then *running*, and at last *ended*.
-# One that follows a job which did not succeed goes straight from waiting to ended, and is
-# *skipped*.
-#
-# Unlike the rest of the core, a schedule is changed in place. A copy at each step would make a
-# batch take quadratic time. It still reads no clock and does nothing, so the same calls give the
-# same answers.
+# Which job may start next
 
 
 class _Ending(Enum):
-    """What the end of a job means to those that follow it."""
+    """What the end of a job means for the jobs that follow it."""
 
     SUCCESS = auto()
     DRY_RUN = auto()
-    """It was only traced. Other jobs of a dry run may follow it, but no real one."""
+    """The job was part of a dry run, and so did nothing. Other jobs of a dry run may follow it, but
+    a real job may not."""
     NO_SUCCESS = auto()
 
 
 class Schedule:
-    """The order of one batch. Each job and each of its dependencies is handled once."""
+    """Decides the order in which the jobs of one batch start, with at most ``limit`` at a time.
+
+    Jobs are numbered as they are added. A job can only follow earlier ones, so there can be no
+    cycle. Each job is first *waiting* for the jobs that it follows, then *ready*, then *running*,
+    and at last *ended*. If a job that it follows does not succeed, it goes straight from waiting to
+    ended, and is *skipped*.
+
+    Unlike the other states in the core, a schedule is changed in place, because a copy at each step
+    would make a batch take quadratic time. It still reads no clock and does no I/O, so the same
+    calls always give the same answers.
+    """
 
     def __init__(self, limit: int) -> None:
         self._free_places = limit
+        """How many more jobs may be running at once."""
         self._endings: list[_Ending | None] = []
+        """How each job ended, by its number. The entry is None until the job has ended."""
         self._followers: dict[int, list[int]] = {}
+        """For each job that has not ended, the jobs that follow it."""
         self._unmet: dict[int, int] = {}
-        """For each waiting job, how many of those that it follows have yet to end."""
+        """For each waiting job, how many of the jobs that it follows have yet to end."""
         self._dry_runs: set[int] = set()
         self._ready: list[int] = []
-        """A heap, so that jobs start in the order given wherever they can."""
+        """The jobs that may start. This is a heap, so that the one that was added first starts
+        first."""
 
     @property
     def has_room(self) -> bool:
         return self._free_places > 0
 
     def next_to_start(self) -> int | None:
+        """Return the number of the job that should start now, or None if none can."""
         return self._ready[0] if self._ready and self.has_room else None
 
     def add(self, after: Collection[int], is_dry_run: bool) -> list[int]:
-        """Add the next job. Return those that are skipped by this: itself, or none."""
+        """Add the next job, which follows the jobs in ``after``.
+
+        Return the jobs that are skipped as a result, which is either the new job or none.
+        """
         job = len(self._endings)
         self._endings.append(None)
         if is_dry_run:
@@ -111,12 +134,12 @@ class Schedule:
         return []
 
     def start_next(self) -> None:
-        """The job that ``next_to_start`` names now takes a place."""
+        """Record that the job which ``next_to_start`` returned is running."""
         heappop(self._ready)
         self._free_places -= 1
 
     def end(self, job: int, outcome: Outcome) -> list[int]:
-        """A running job has ended. Return those that are skipped by this."""
+        """Record that a running job has ended. Return the jobs that are skipped as a result."""
         self._free_places += 1
         endings = {Outcome.SUCCEEDED: _Ending.SUCCESS, Outcome.SKIPPED: _Ending.DRY_RUN}
         self._endings[job] = endings.get(outcome, _Ending.NO_SUCCESS)
@@ -124,7 +147,7 @@ class Schedule:
         for leader in ended:  # The list grows as we go, so a long chain needs no recursion.
             for follower in self._followers.pop(leader, ()):
                 if (unmet := self._unmet.pop(follower, None)) is None:
-                    continue  # Another failure has already had it skipped.
+                    continue  # This follower was already skipped, for another job's failure.
                 if self._rules_out(leader, follower):
                     self._endings[follower] = _Ending.NO_SUCCESS
                     ended.append(follower)
@@ -133,12 +156,14 @@ class Schedule:
         return ended[1:]
 
     def _wait_for(self, job: int, unmet: int) -> None:
+        """Have ``job`` wait for ``unmet`` more jobs to end, or make it ready if that is zero."""
         if unmet:
             self._unmet[job] = unmet
         else:
             heappush(self._ready, job)
 
     def _rules_out(self, leader: int, follower: int) -> bool:
+        """Whether ``leader`` has ended in such a way that ``follower`` must be skipped."""
         if self._endings[leader] is _Ending.DRY_RUN:
             return follower not in self._dry_runs
         return self._endings[leader] is _Ending.NO_SUCCESS

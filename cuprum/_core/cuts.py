@@ -33,9 +33,10 @@ class Taker(Enum):
     ITERATOR = auto()
     """A reader of the output, which is about to be told that there is no more."""
     LATE_ITERATOR = auto()
-    """The same, but nobody was reading it when the run's block ended."""
+    """Like ``ITERATOR``, but nobody was reading the output when the run's block ended."""
     FILE = auto()
-    """An atomic file, or code that reads the output as a file. Both take an end for the whole."""
+    """An atomic file, or code that reads the output as a file. Both would assume that output which
+    has ended is complete."""
 
 
 _STOPS_ASKED_OF = {
@@ -44,6 +45,7 @@ _STOPS_ASKED_OF = {
     Taker.LATE_ITERATOR: (StopReason.STOP_CALLED,),
     Taker.FILE: (),
 }
+"""For each taker, the reasons for a stop that count as the caller having asked for the cut."""
 
 
 def unasked_cut(state: State, taker: Taker, outputs: Collection[int] = ()) -> Cut | None:
@@ -68,12 +70,16 @@ def unasked_cut(state: State, taker: Taker, outputs: Collection[int] = ()) -> Cu
 
 
 def drops_unasked(first_unread: int, first_kept: int, chose_keep: bool) -> bool:
-    """The same rule for bytes: True if some that nobody had read are gone, without a ``keep``."""
+    """Whether we have dropped output that nobody had read, although the caller gave no ``keep``.
+
+    This is the same rule as ``unasked_cut``, for bytes. The two numbers are positions in the
+    stream.
+    """
     return first_unread < first_kept and not chose_keep
 
 
 def cut_of_run(state: State) -> Cut | None:
-    """The cut that is the run's own error. It may have been made in an atomic file's output."""
+    """Return the cut that is the run's own error, if any. It may be in an atomic file's output."""
     cut, atomic_outputs = unasked_cut(state, Taker.CALLER), state.policy.atomic_outputs
     # A caller that calls ``stop()``, fails or is cancelled means the file to be thrown away.
     discards = (StopReason.STOP_CALLED, StopReason.EXCEPTION)
@@ -86,6 +92,7 @@ def cut_of_run(state: State) -> Cut | None:
 
 
 def cut_off_a_job(state: State) -> bool:
+    """Whether we cut off a background job that held the output, here or on a remote machine."""
     return state.cut_off_a_job or any(s.remote.stopped_a_job for s in state.stages if s.remote)
 
 

@@ -1,9 +1,12 @@
-"""The arithmetic of deadlines: which comes first, what a timeout reports, and pausing a budget."""
+"""The arithmetic of time limits: which comes first, what a timeout reports, and pausing a budget.
+
+A run can have three kinds of time limit: its own timeout, an idle timeout, and a *budget*, which is
+a length of time that all the runs inside a ``with`` block share. Each is described by a
+``Deadline``. Only a budget can be paused, and an ``Allowance`` keeps track of that.
+"""
 
 from enum import Enum
 from typing import NamedTuple
-
-# Time limits, and what is reported when one fires.
 
 
 class Clock(Enum):
@@ -23,7 +26,7 @@ class Deadline(NamedTuple):
 
 
 class TimeoutPayload(NamedTuple):
-    """What the error of a timed-out run is built from. The output is that of the run's result."""
+    """The details for the error of a run that timed out. Its output comes from the run's result."""
 
     limit: Deadline
     exited_at: int
@@ -46,7 +49,11 @@ def soonest(first: int | None, second: int | None) -> int | None:
 def resolve_timeout_payload(
     captured: TimeoutPayload | None, configured: Deadline | None, fallback_time: int
 ) -> TimeoutPayload:
-    """What a timed-out run reports: the payload already captured, else a new one."""
+    """Return the details that a timed-out run reports.
+
+    If they have been ``captured`` already, they are kept. Otherwise they are made from the
+    ``configured`` limit, with ``fallback_time`` as the time of exit.
+    """
     if captured is not None:
         return captured
     if configured is None:
@@ -54,23 +61,27 @@ def resolve_timeout_payload(
     return TimeoutPayload(configured, fallback_time)
 
 
-# The arithmetic of a budget that can be paused.
-#
-# Pauses may overlap, so they are counted. When the last one ends, the budget's end moves later by
-# the time since the first one began.
+# Budgets
 
 
 class Allowance(NamedTuple):
-    """One budget: its length, its end, and the pauses that are under way."""
+    """The state of one budget: its length, its end, and the pauses that are under way.
+
+    Pauses may overlap, so they are counted. When the last one ends, the budget's end moves later by
+    the time since the first one began.
+    """
 
     length: int
     expires_at: int
-    """During a pause this is out of date, since it is moved only when the pause ends."""
+    """When the budget runs out. During a pause this is out of date, since only ``resume`` moves
+    it."""
     pauses: int = 0
     paused_at: int = 0
+    """When the first of the present pauses began. It means nothing while ``pauses`` is 0."""
 
 
 def grant(length: int, now: int) -> Allowance:
+    """Start a budget of this length."""
     return Allowance(length, now + length)
 
 
@@ -90,11 +101,15 @@ def time_left(allowance: Allowance, now: int) -> int:
 
 
 def as_deadline(allowance: Allowance) -> Deadline | None:
+    """Return the deadline that the budget sets for its runs, or None while its clock is stopped."""
     if _is_stopped(allowance):
         return None
     return Deadline(Clock.BUDGET, allowance.length, allowance.expires_at)
 
 
 def _is_stopped(allowance: Allowance) -> bool:
-    """A pause does not revive a budget that had already expired."""
+    """Whether a pause has stopped the budget's clock.
+
+    A pause that began after the budget ran out does not count, so it cannot revive the budget.
+    """
     return allowance.pauses > 0 and allowance.paused_at < allowance.expires_at

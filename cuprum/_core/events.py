@@ -1,4 +1,10 @@
-"""The reducer's vocabulary: the events that it is given, and the effects that it returns."""
+"""The events that the reducer is given, and the effects that it returns.
+
+An *event* reports something that has happened to a run. Each one carries the time in ``now``,
+because the reducer reads no clock. The reducer has to cope with any event coming late, twice or not
+at all. An *effect* is something that the reducer asks the executor to do, and some effects are
+answered by a later event.
+"""
 
 from enum import IntEnum, auto
 from typing import NamedTuple, TypeAlias
@@ -8,7 +14,7 @@ from cuprum._core.idle import Work
 from cuprum._core.limits import Use
 from cuprum._core.state import CleanupScope, Outcome, RemoteEnd, StopReason
 
-# What can happen to a run. Any event may come late, twice, or not at all.
+# Events
 
 
 class Begun(NamedTuple):
@@ -18,7 +24,10 @@ class Begun(NamedTuple):
 
 
 class Spawned(NamedTuple):
-    """A stage has started. They start in order, and all our pipes are open once the first has."""
+    """A stage has started.
+
+    Stages start in order. By the time that the first has started, all of our pipes are open.
+    """
 
     now: int
     stage: int
@@ -31,7 +40,8 @@ class SpawnFailed(NamedTuple):
     now: int
     stage: int
     may_have_started: bool = False
-    """An exception cut the spawn short and lost the pid, so only a search can find the process."""
+    """True if an exception interrupted the spawn before we had the pid. A process may then exist,
+    which only a search can find."""
 
 
 class Exited(NamedTuple):
@@ -41,20 +51,21 @@ class Exited(NamedTuple):
     stage: int
     returncode: int | None
     lingers: bool
-    """Whether its process group may still have members."""
+    """True if the stage's process group may still have members, such as background jobs."""
     use: Use = Use()
     """The most that the tree is known to have used, counting this stage's final figures."""
     reader_left: bool = False
-    """Whether the pipe that it writes to has no reader any more."""
+    """True if the pipe that the stage writes to has no reader any more."""
     remote: RemoteEnd | None = None
 
 
 class OutputEnded(NamedTuple):
-    """A pipe that we read has reached its end, or (if not ``complete``) has been given up."""
+    """We have finished reading one of the output pipes."""
 
     now: int
     output: int
     complete: bool
+    """True if the pipe reached end of file, and False if we gave up on it before then."""
 
 
 class InputEnded(NamedTuple):
@@ -68,15 +79,17 @@ class Tick(NamedTuple):
 
     now: int
     gone: tuple[int, ...] = ()
-    """Killed strays that have died since the latest search."""
+    """The pids of killed strays that have died since the latest search. On a busy machine the next
+    search may come too late, and these would then be reported as survivors."""
 
 
 class Cancelled(NamedTuple):
-    """The caller was cancelled or interrupted. A second one skips the rest of the grace."""
+    """The caller was cancelled or interrupted. A second such event skips the rest of the grace."""
 
     now: int
     signal: int | None = None
-    """Sent in place of the stop signal. It is 0 if the terminal has sent one already."""
+    """The signal to send in place of the stop signal, if any. It is 0, which sends nothing, if the
+    processes have had a signal already, as when Ctrl-C is typed at a terminal that they share."""
 
 
 class Stopped(NamedTuple):
@@ -87,7 +100,7 @@ class Stopped(NamedTuple):
 
 
 class WindDown(NamedTuple):
-    """As Stopped, but the process first gets ``grace`` in which to end by itself."""
+    """Like ``Stopped``, but the process first gets ``grace`` in which to end by itself."""
 
     now: int
     reason: StopReason = StopReason.OUT_OF_GRACE
@@ -111,21 +124,24 @@ class BudgetMoved(NamedTuple):
 
     now: int
     limit: Deadline | None
+    """The budget's new deadline, or None while it is paused."""
 
 
 class Sampled(NamedTuple):
-    """The answer to SAMPLE: when the run was last active, and how much work it has done."""
+    """The answer to SAMPLE, from which ``idle.py`` decides whether the run has gone idle."""
 
     now: int
     active_at: int
+    """The time of the latest output or heartbeat, or when our own reader last held the run up."""
     work: Work
 
 
 class Measured(NamedTuple):
-    """A run with limits has been sampled: the most that its tree is known to have used."""
+    """The meter has sampled a run that has resource limits."""
 
     now: int
     use: Use
+    """The most that the tree is known to have used so far."""
 
 
 class FoundProcess(NamedTuple):
@@ -133,7 +149,8 @@ class FoundProcess(NamedTuple):
 
     pid: int
     stage: int | None
-    """The stage whose signals reach this process, if any does."""
+    """The index of the stage whose signals also reach this process, as they do if the two are in
+    one process group. None if there is no such stage."""
     holds_output: bool | None = False
     """Whether it can still write to the run's stdout or stderr. None if the system cannot tell."""
 
@@ -143,10 +160,11 @@ class Searched(NamedTuple):
 
     now: int
     scope: CleanupScope
+    """The scope that was searched. The run's own scope may have been widened in the meantime."""
     found: tuple[FoundProcess, ...] | None
     """Every live process in that scope, stages included. None if the search failed."""
     unidentified: bool = False
-    """Whether it met an orphan that may be the run's, and could not tell."""
+    """True if the search met an orphan and could not tell whether it belongs to the run."""
 
 
 Event: TypeAlias = (
@@ -169,36 +187,40 @@ Event: TypeAlias = (
 )
 
 
-# What the reducer asks the executor to do.
+# Effects
 
 
 class Action(IntEnum):
     """The kinds of effect."""
 
     LAUNCH = auto()
-    """Spawn the stages in order. Answered by Spawned for each, up to a SpawnFailed."""
+    """Spawn the stages in order. Each is answered by Spawned, until one fails with SpawnFailed."""
     WITHDRAW = auto()
     """Spawn no more stages."""
     TERMINATE = auto()
+    """Send the stop signal to a stage, and to its process group unless ``stages_only`` is set."""
     KILL = auto()
     TERMINATE_STRAY = auto()
     KILL_STRAY = auto()
     SEARCH = auto()
-    """Answered by Searched."""
+    """Find the live processes within the tree's scope. Answered by Searched."""
     SAMPLE = auto()
-    """Answered by Sampled."""
+    """Find out whether the run has made progress, for its idle timeout. Answered by Sampled."""
     FLUSH_OUTPUT = auto()
     """Read what the pipe holds now, and no more. Answered by OutputEnded."""
     CLOSE_OUTPUT = auto()
     CLOSE_WRITE_END = auto()
+    """Close our own write end of a pipe, so that the stage which reads it can see end of file."""
     CLOSE_READ_ENDS = auto()
-    """Close our own read ends of the pipes that substituted stages write to. While we hold them, a
-    reader that leaves early cannot make its producer fail with a broken pipe."""
+    """Close our own read ends of the pipes that substituted stages write to. We hold those ends
+    until then so that a reader which exits early cannot make the writer fail with a broken pipe."""
     DISOWN = auto()
-    """Let what is left of the stage's group outlive the run and the interpreter."""
+    """Let what is left of the stage's process group outlive the run and the user's program."""
     RELEASE = auto()
-    """Free the handle by which we could kill the stage's group. It may still be reaped later."""
+    """Free the handle by which we could kill the stage's group. The stage may still be reaped
+    later."""
     FINISH = auto()
+    """The run is over, so the caller can have its result."""
 
 
 class Effect(NamedTuple):
@@ -206,4 +228,4 @@ class Effect(NamedTuple):
 
     action: Action
     target: int = 0
-    """The index of a stage or an output, or the pid of a stray."""
+    """The index of a stage or of a pipe, or the pid of a stray, depending on the action."""

@@ -1,51 +1,57 @@
-"""Whether a run is still making progress.
+"""Decides whether a run is still making progress, for the ``idle_timeout`` option.
 
-A run is idle once a whole *window* has passed with no progress. Output and heartbeats are progress,
-and we know when they came. The caller may ask for work to count too: CPU time, bytes written and
-traffic on sockets. Work can only be sampled, so the tree is then sampled several times a window.
+The length of the idle timeout is called the *window*. A run is idle once a whole window has passed
+with no progress. Output and heartbeats are progress, and we know exactly when they came. The caller
+may ask for *work* to count too: CPU time, bytes written and traffic on sockets. We can learn of
+work only by sampling the tree, so the tree is then sampled several times in each window.
 """
 
 from typing import NamedTuple, TypeAlias
 
 BUSY_PERCENT = 5
+"""CPU time counts as progress once it adds up to more than this percentage of a window."""
 SAMPLES_PER_WINDOW = 4
 
 Traffic: TypeAlias = frozenset[tuple[int, object]]
-"""Figures that stay the same while a tree's sockets are silent, each with the id of its socket or
-thread. They are not added up, since a socket that closes would hide the traffic on another."""
+"""Readings that stay the same while a tree's sockets are silent, each with the id of its socket or
+thread. Any new pair means that there was traffic. The readings are not added up, because the total
+would fall when one socket closes, and that would hide the traffic on another."""
 
 
 class Work(NamedTuple):
-    """Running totals for a whole process tree. They fall when a process leaves it."""
+    """Running totals of the work that a whole tree has done. They can fall when a process exits."""
 
     cpu: int = 0
     written: int = 0
     newest: float = 0
-    """When its newest descendant started. This is given only by a system that forgets the CPU time
-    of a process that has ended, where starting programs is all that can be seen of a build."""
+    """When the newest descendant started. This is given only on a system that forgets the CPU
+    time of a process once it has ended. There, the only visible sign that a build is making
+    progress may be that it keeps starting programs."""
     traffic: Traffic = frozenset()
 
 
 class IdleWatch(NamedTuple):
-    """When a run last made progress, and when to look again."""
+    """The state of a run's idle timeout: when it last made progress, and when to check again."""
 
     window: int
     counts_work: bool
     progress_at: int
     baseline: Work
-    """The totals as they were at ``progress_at``."""
+    """The totals against which the next sample is compared."""
     check_at: int | None
-    """None while a sample is on its way."""
+    """When to take the next sample. It is None while we wait for the answer to one."""
 
 
 def watch_from(window: int, counts_work: bool, now: int) -> IdleWatch:
+    """Start an idle timeout, whose first window begins ``now``."""
     return _scheduled(IdleWatch(window, counts_work, now, Work(), None), now)
 
 
 def judge(watch: IdleWatch, now: int, active_at: int, work: Work) -> IdleWatch | None:
-    """The watch after a sample, or None if the run has been idle for a whole window.
+    """Update the watch with a sample. Return None if the run has been idle for a whole window.
 
-    ``active_at`` is the latest output, heartbeat or moment of being held up by our own reader.
+    ``active_at`` is the time of the latest output or heartbeat. It also covers time in which we
+    were not reading the output, since a child that we are blocking is not to blame for its silence.
     """
     busy = (work.cpu - watch.baseline.cpu) * 100 > watch.window * BUSY_PERCENT
     moved_data = work.written > watch.baseline.written or work.traffic - watch.baseline.traffic
@@ -54,8 +60,9 @@ def judge(watch: IdleWatch, now: int, active_at: int, work: Work) -> IdleWatch |
         # that no run is ended early.
         watch = watch._replace(progress_at=now, baseline=work)
     else:
-        # Small amounts of CPU time add up over a window, so that baseline is not raised. It is
-        # lowered if a process has left, or its total would hide the work of the others.
+        # The baseline for CPU time is not raised, so that small amounts add up over a window. It is
+        # lowered if the total has fallen because a process exited. Otherwise the other processes
+        # would have to make up that loss before their work showed.
         baseline = work._replace(
             cpu=min(work.cpu, watch.baseline.cpu), newest=watch.baseline.newest
         )
@@ -66,6 +73,7 @@ def judge(watch: IdleWatch, now: int, active_at: int, work: Work) -> IdleWatch |
 
 
 def _scheduled(watch: IdleWatch, now: int) -> IdleWatch:
+    """Set the time of the next check: at the end of the window, or sooner if work is sampled."""
     check_at = watch.progress_at + watch.window
     if watch.counts_work:
         check_at = min(check_at, now + max(watch.window // SAMPLES_PER_WINDOW, 1))

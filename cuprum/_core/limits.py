@@ -1,7 +1,11 @@
-"""Limits on what a run's whole tree may use, and when to look at the tree.
+"""Checks what a run's whole tree uses against its resource limits, and decides when to sample it.
 
-A limit is checked against samples, so it can be overshot by whatever the tree takes between two of
-them. The next sample is therefore due before the tree could use up its headroom and a small margin.
+A limit is checked only when the tree is sampled, so the tree can overshoot it by whatever it takes
+between two samples. Sampling costs CPU time, so we do it as seldom as is safe. The *headroom* is
+how far the tree is below a limit. The next sample is due before the tree could use up its headroom
+and a small *margin* beyond it. The time between two samples is called the *gap*.
+
+``meter.py`` calls these functions, and explains samples and snapshots.
 """
 
 from typing import NamedTuple
@@ -9,9 +13,10 @@ from typing import NamedTuple
 MS = 1_000_000
 SHORTEST_GAP = 1 << 21
 LONGEST_GAP = 1 << 29
-"""About 2 ms and half a second."""
+"""The bounds on the gap, about 2 ms and half a second. Both are powers of two for ``_on_grid``."""
 SAMPLES_PER_AGE = 16
-"""A tree that changes is sampled this often within its own age, so that its peak is seen."""
+"""While a tree's use keeps changing, the gap is at most its age divided by this. So even a short
+run is sampled often enough for us to see its peak."""
 
 # For each limit, how far it may be overshot, and how fast a tree is assumed to grow. CPU time needs
 # no such guess, since it cannot grow faster than the clock on every core.
@@ -22,11 +27,11 @@ PROCESS_MARGIN, MS_PER_PROCESS = 8, 16
 LONGEST_HOLD = 10 * MS
 """How long a sample that ends a run may wait for a snapshot of the tree."""
 SHORTEST_LEAD, LONGEST_LEAD = 20 * MS, 200 * MS
-"""How long before a deadline its snapshot is begun."""
+"""The bounds on how long before a deadline we begin to take the snapshot for its error."""
 
 
 class ResourceLimits(NamedTuple):
-    """Bytes, nanoseconds and a count. None is no limit."""
+    """A run's limits, in bytes, nanoseconds and a number of processes. None means no limit."""
 
     memory: int | None = None
     cpu_time: int | None = None
@@ -42,7 +47,7 @@ class Use(NamedTuple):
 
 
 class Excess(NamedTuple):
-    """A limit that was passed: the name of its field, how high it was, and what was used."""
+    """A limit that was exceeded: the name of its field, how high it was, and what was used."""
 
     limit: str
     allowed: int
@@ -50,17 +55,18 @@ class Excess(NamedTuple):
 
 
 class Pace(NamedTuple):
-    """The latest sample, and when to take the next."""
+    """The timing of a run's samples: what the latest one found, and when to take the next."""
 
     began: int
     sampled_at: int
     changed_at: int
+    """The time of the latest sample that differed from the one before it."""
     use: Use
     sample_at: int
 
 
 def excess(limits: ResourceLimits | None, use: Use) -> Excess | None:
-    """The first limit that ``use`` is past."""
+    """Return the first limit that ``use`` exceeds, or None if it is within them all."""
     for place, allowed in enumerate(limits or ()):
         if allowed is not None and use[place] > allowed:
             return Excess(Use._fields[place], allowed, use[place])
@@ -68,12 +74,15 @@ def excess(limits: ResourceLimits | None, use: Use) -> Excess | None:
 
 
 def pace_from(now: int) -> Pace:
+    """Return the pace of a run that starts ``now``, whose first sample is due almost at once."""
     return Pace(now, now, now, Use(), _on_grid(now, SHORTEST_GAP))
 
 
 def paced(pace: Pace, limits: ResourceLimits, now: int, use: Use, cores: int) -> Pace:
-    """The pace after a sample that found ``use``."""
+    """Work out when to sample next, after a sample that found ``use``."""
     changed_at = pace.changed_at if use == pace.use else now
+    # The older the tree is, or the longer it has stayed the same, the less often we sample it. Each
+    # limit can then only shorten that gap.
     gap = max((now - pace.began) // SAMPLES_PER_AGE, now - changed_at)
     elapsed = now - pace.sampled_at
     if limits.memory is not None:
@@ -92,19 +101,27 @@ def paced(pace: Pace, limits: ResourceLimits, now: int, use: Use, cores: int) ->
 
 
 def _allow_for_growth(gap: int, headroom: int, grown: int, elapsed: int) -> int:
-    """A tree may grow faster than we assumed, so allow for twice its latest speed."""
+    """Shorten the gap so that the headroom would last even at twice the tree's latest growth rate.
+
+    The tree may be growing faster than the constants above assume.
+    """
     return min(gap, headroom * elapsed // (2 * grown)) if grown > 0 else gap
 
 
 def _on_grid(now: int, gap: int) -> int:
-    """Samples fall on multiples of a power of two, so that many runs share one search."""
+    """Return the time of the next sample, within ``gap`` of now if the shortest gap allows.
+
+    The time is a multiple of a power of two. The samples of different runs therefore tend to fall
+    at the same moment, and can share one search of the machine's processes.
+    """
     step = 1 << (min(max(gap, SHORTEST_GAP), LONGEST_GAP).bit_length() - 1)
     return now - now % step + step
 
 
 def snapshot_time(length: int, ends_at: int) -> int:
-    """When to look at a tree that will be signalled at ``ends_at``, after a wait of ``length``.
+    """Return when to take a snapshot of a tree that will be signalled at ``ends_at``.
 
-    Looking ahead of time means that the signal never has to wait.
+    ``length`` is the length of the timeout or the grace that ends then. The snapshot is taken a
+    little ahead of time, so that the signal never has to wait for it.
     """
     return ends_at - min(max(length // 20, SHORTEST_LEAD), LONGEST_LEAD, length // 2)

@@ -22,20 +22,24 @@ LONGEST_NAME = 15  # Linux cuts a process's name short, and the BSDs a little la
 
 
 class Entry(NamedTuple):
-    """One process. ``pid`` and ``started`` together tell it from a later holder of its pid."""
+    """One process in a listing.
+
+    Pids are reused, so it takes ``pid`` and ``started`` together to identify a process.
+    """
 
     pid: int
     parent: int
     group: int
     session: int
     started: float
-    """Seconds, on the clock of its table."""
+    """When the process started, in seconds, on the clock of the process table that listed it."""
     zombie: bool
     name: str
     counters: Counters | None = None
-    """None if the table needs a separate call of ``counters`` to get them."""
+    """What the process has used. None if the process table needs a separate call to find that
+    out."""
     is_fork: bool = False
-    """It is known not to have called ``exec``."""
+    """True if the process is known not to have called ``exec`` since it was forked."""
 
 
 class Leader(NamedTuple):
@@ -44,7 +48,7 @@ class Leader(NamedTuple):
     pid: int
     leads_session: bool
     reaped_at: float | None = None
-    """On the clock of ``Entry.started``."""
+    """When the stage was reaped, on the same clock as ``Entry.started``. None until then."""
     lingers: bool = True
     """Whether its session may have had other members when it was reaped."""
 
@@ -64,8 +68,8 @@ class RunIdentity(NamedTuple):
     shared_group: int | None = None
     """Our own process group, if the stages have stayed in it."""
     shared_session: int | None = None
-    """The session of that group, if we know it. The watcher has a session of its own, and so can
-    tell only by a member of the group."""
+    """The session of that group, if we know it. The watcher, which cleans up if the user's program
+    dies, has a session of its own. It can learn this one only from a member of the group."""
     spare: Sequence[str] = ()
     """The names of daemons that are to be left alone."""
 
@@ -94,6 +98,7 @@ class Listing:
         return {pid for pid, _ in walk_tree(pids, lambda pid: self.by_parent.get(pid, ()))}
 
     def parents_first(self, pids: Collection[int]) -> list[Entry]:
+        """Return the entries of ``pids`` and of their descendants, with parents before children."""
         roots = [pid for pid in pids if self.entries[pid].parent not in pids]
         walk = walk_tree(roots, lambda pid: self.by_parent.get(pid, ()))
         return [self.entries[pid] for pid, _ in walk]
@@ -103,12 +108,13 @@ class Members(NamedTuple):
     """The processes of one run in a listing."""
 
     pids: set[int]
-    """All of them, with zombies and with those of nested runs."""
+    """The pids of all of them, including zombies and the processes of nested runs."""
     stage_by_group: dict[int, int]
     """For each stage whose group id is known to be still ours, the stage's index."""
 
 
 def members_of(run: RunIdentity, listing: Listing) -> Members:
+    """Find a run's processes in a listing, by the four tests at the top of this file."""
     entries = listing.entries
     ours = set(listing.by_mark.get(run.mark, ()))
     ours.update(p for p, at in run.known.items() if p in entries and entries[p].started == at)
@@ -124,11 +130,12 @@ def members_of(run: RunIdentity, listing: Listing) -> Members:
 
 
 def _session_is_ours(leader: Leader, ours: set[int], listing: Listing) -> bool:
-    """Once a stage is reaped and its session is empty, the session's id can go to a stranger.
+    """Whether the session whose id is this stage's pid is still the stage's own.
 
-    So after the reaping, the session is ours only if it has a member that we know, or one that is
-    older than the reaping. Start times are too coarse to settle a near tie. We then go by whether
-    the session still had members at the reaping.
+    Once a stage is reaped and its session is empty, that id can go to a stranger. So after the
+    reaping, the session is ours only if it has a member that we know, or one that is older than the
+    reaping. Start times are too coarse to settle a near tie. We then go by whether the session
+    still had members at the reaping.
     """
     members = listing.by_session.get(leader.pid, ())
     if leader.reaped_at is None or any(pid in ours for pid in members):
@@ -138,7 +145,7 @@ def _session_is_ours(leader: Leader, ours: set[int], listing: Listing) -> bool:
 
 
 def in_our_charge(run: RunIdentity, listing: Listing, members: Members) -> list[Entry]:
-    """The members that no nested run is looking after, in the order of their pids."""
+    """Return the members that no nested run is looking after, in the order of their pids."""
     nested = [pid for mark in run.nested_marks for pid in listing.by_mark.get(mark, ())]
     return [listing.entries[pid] for pid in sorted(members.pids - listing.with_descendants(nested))]
 
@@ -161,12 +168,15 @@ def within_scope(
 
 
 def without_spared(run: RunIdentity, listing: Listing, entries: Sequence[Entry]) -> list[Entry]:
-    """Leave out the named programs that have left the stages' sessions, and all that they
-    started."""
+    """Leave out the daemons that the ``spare`` option names, and all that they have started.
+
+    A program counts as a daemon only if it has left the stages' sessions.
+    """
     sessions = {*(stage.pid for stage in run.stages), *_shared_sessions(run, entries)}
     named = [e.pid for e in entries if is_spared_name(run, e) and e.session not in sessions]
     spared = listing.with_descendants(named)
-    # Their orphans are known by the sessions that they lead.
+    # An orphan of a spared daemon has lost the link to its parent, but is still in the session that
+    # the daemon leads.
     led = {listing.entries[pid].session for pid in spared} & spared
     spared = listing.with_descendants(spared.union(*(listing.by_session[pid] for pid in led)))
     return [entry for entry in entries if entry.pid not in spared]
@@ -181,6 +191,7 @@ def _plain_name(name: str) -> str:
 
 
 def _shared_sessions(run: RunIdentity, entries: Iterable[Entry]) -> set[int]:
+    """Return the session that the stages share with the user's program, if any, as a set."""
     if run.shared_session is not None:
         return {run.shared_session}
     return {entry.session for entry in entries if entry.group == run.shared_group}

@@ -1,19 +1,21 @@
-"""When to look at a run's tree: ``step(meter, run, event) -> (meter, effects)``.
+"""Decides when to measure a run's tree: ``step(meter, run, event) -> (meter, effects)``.
 
-This is a second, small reducer, which stands in front of the run's own. A run has a meter only if
-it has a timeout, a budget, an idle limit or resource limits. The meter reads the run's state and
-never changes it. It looks at the tree in two ways:
+The *meter* is a second, small reducer, whose effects ``_engine/meter.py`` carries out. A run has
+one only if it has a timeout, a budget, an idle timeout or resource limits. The meter reads the
+run's state and never changes it. It measures the tree in two ways:
 
 - A *sample* says what the tree is using. A run with resource limits is sampled, one sample at a
-  time, until its tree is killed. ``limits.py`` sets the pace.
+  time, until its tree is killed. ``limits.py`` decides how often.
 - A *snapshot* also says what each process is doing, so that the error for a timeout or a limit can
-  show what was stuck. It has to be taken before the first signal, which changes all that.
+  show what was stuck. It has to be taken before the first signal, which disturbs the processes.
+
+The figures from both go into the run's *ledger* (see ``usage.py``).
 
 A deadline is known beforehand, so its snapshot is taken a little early and the signal never waits.
-Going idle and passing a limit cannot be foreseen. The sample that reveals either is therefore *held
-back* from the run's reducer while a snapshot is taken. The system can take any time to answer for a
-stuck process, so after ``LONGEST_HOLD`` the sample is passed on regardless, and the run keeps as
-much of the snapshot as there is.
+We cannot foresee that a run will go idle or exceed a limit. So the sample that reveals either is
+*held* back from the run's reducer while a snapshot is taken. The system can take any length of time
+to answer questions about a stuck process. After ``LONGEST_HOLD``, the sample is therefore passed on
+regardless, and the run keeps as much of the snapshot as there is.
 """
 
 from enum import Enum, auto
@@ -27,6 +29,7 @@ from cuprum._core.state import Outcome, RunPhase, State
 
 _PHASES_WITH_LIMITS = (RunPhase.RUNNING, RunPhase.DRAINING, RunPhase.STOPPING)
 _OUTCOMES_WITH_A_TREE = (Outcome.TIMED_OUT, Outcome.RESOURCE_LIMIT)
+"""The outcomes whose result includes a snapshot of the tree."""
 
 
 class RunStepped(NamedTuple):
@@ -46,16 +49,17 @@ class SampleTaken(NamedTuple):
 
     now: int
     use: Use | None
-    """What the tree is using now. None if nothing has changed, or if we could not look."""
+    """What the tree is using now. None if nothing has changed, or if the sample failed."""
     most: Use
-    """The most that it is known to have used, which is what the limits apply to."""
+    """The most that the tree is known to have used, which is what the limits apply to."""
     cores: int = 1
+    """How many cores the tree could keep busy, which bounds how fast its CPU time can grow."""
     announces_changes: bool = False
     """Whether the system can say when to sample again. Only a simulated one can."""
 
 
 class TreeChanged(NamedTuple):
-    """The answer to AWAIT_CHANGE."""
+    """The answer to AWAIT_CHANGE: a process has done something, so another sample is worthwhile."""
 
     now: int
 
@@ -72,20 +76,24 @@ class MeterAction(Enum):
 
     TAKE_SAMPLE = auto()
     AWAIT_CHANGE = auto()
+    """Send ``TreeChanged`` when a process next acts. A simulated system has this in place of a
+    timer."""
     REPORT_USE = auto()
     """Give the run's reducer a ``Measured``, with the ledger's figures as they are by then."""
     TAKE_SNAPSHOT = auto()
     KEEP_SNAPSHOT = auto()
     """Make the latest snapshot the ``tree`` of the run's result."""
     KEEP_PARTIAL_SNAPSHOT = auto()
-    """The same, with the latest sample standing in for the processes that it has not got to."""
+    """Like ``KEEP_SNAPSHOT``, for a snapshot that is unfinished. The latest sample stands in for
+    the processes that the snapshot has not reached."""
 
 
 MeterEvent: TypeAlias = (
     RunStepped | TimerFired | SampleTaken | TreeChanged | SnapshotTaken | Sampled
 )
 MeterEffect: TypeAlias = MeterAction | Sampled
-"""A ``Sampled`` is the idle watch's own sample, which is to be passed on to the run's reducer."""
+"""A ``Sampled`` is a sample for the idle timeout. It passes through the meter, which may hold it
+back, and as an effect it is to be given to the run's reducer."""
 _Out: TypeAlias = list[MeterEffect]
 
 
@@ -94,8 +102,10 @@ class SnapshotPhase(Enum):
 
     NONE = auto()
     PARTIAL = auto()
+    """The snapshot has been asked for, and is still under way or has failed."""
     COMPLETE = auto()
     KEPT = auto()
+    """The result's snapshot has been chosen. Any later one only adds to the ledger."""
 
 
 class MeterState(NamedTuple):
@@ -103,13 +113,15 @@ class MeterState(NamedTuple):
 
     phase: RunPhase = RunPhase.NEW
     deadline: Deadline | None = None
-    """This and ``phase`` are the run's, as they were when ``snapshot_at`` was worked out."""
+    """The run's deadline when ``snapshot_at`` was worked out, as ``phase`` is its phase at that
+    time. If either changes, ``snapshot_at`` has to be worked out again."""
     snapshot_at: int | None = None
     snapshot: SnapshotPhase = SnapshotPhase.NONE
     pace: Pace | None = None
     sample_at: int | None = None
     held: tuple[MeterEffect, ...] = ()
-    """The effects that will end the run, and that wait for a snapshot until ``release_at``."""
+    """The effects that will end the run. They wait for a snapshot, but no later than
+    ``release_at``."""
     release_at: int | None = None
 
 
@@ -141,6 +153,7 @@ def next_tick(meter: MeterState) -> int | None:
 
 
 def _on_run_stepped(meter: MeterState, run: State, now: int, out: _Out) -> MeterState:
+    """Follow a change in the run's state: start sampling, keep a snapshot, or plan the next one."""
     if meter.pace is None and run.policy.limits is not None:
         pace = pace_from(now)
         meter = meter._replace(pace=pace, sample_at=pace.sample_at)
@@ -184,6 +197,7 @@ def _take_sample(meter: MeterState, run: State, out: _Out) -> MeterState:
 
 
 def _on_sample_taken(meter: MeterState, run: State, event: SampleTaken, out: _Out) -> MeterState:
+    """Report a sample to the run's reducer, and plan the next unless this one will end the run."""
     limits = run.policy.limits
     assert limits is not None and meter.pace is not None
     if event.use is not None:
@@ -198,6 +212,7 @@ def _on_sample_taken(meter: MeterState, run: State, event: SampleTaken, out: _Ou
 
 
 def _on_idle_sample(meter: MeterState, run: State, event: Sampled, out: _Out) -> MeterState:
+    """Pass on a sample for the idle timeout, but take a snapshot first if it will end the run."""
     if run.phase is RunPhase.RUNNING and run.idle and judge(run.idle, *event) is None:
         return _hold(meter, event, event.now, out)
     out.append(event)
@@ -208,13 +223,17 @@ def _on_idle_sample(meter: MeterState, run: State, event: Sampled, out: _Out) ->
 
 
 def _hold(meter: MeterState, effect: MeterEffect, now: int, out: _Out) -> MeterState:
-    """A second effect shares the first one's snapshot, and does not prolong its wait."""
+    """Hold back an effect that will end the run, and take a snapshot meanwhile.
+
+    A second such effect shares the first one's snapshot, and does not make the wait any longer.
+    """
     if not meter.held:
         meter = _take_snapshot(meter._replace(release_at=now + LONGEST_HOLD), out)
     return meter._replace(held=(*meter.held, effect))
 
 
 def _release(meter: MeterState, out: _Out) -> MeterState:
+    """Pass on the effects that were held back."""
     out.extend(meter.held)
     return meter._replace(held=(), release_at=None)
 

@@ -1,9 +1,13 @@
-"""Whether a process tree has stopped at a prompt, and when input may be typed at one.
+"""Decides whether a process tree has stopped at a prompt, and when input may be typed at one.
 
-We see what each process is blocked in, one after another, while they all go on. So one look proves
-little. A tree is *at a prompt* only if two looks, a moment apart, both find it waiting for input,
-and nothing went in or came out between them. Where the facts allow two readings, we say no: the
-caller then comes back late, which is better than answering a question that nobody has asked.
+``Process.settle`` asks the first question. To answer it we take a *look*: we find out what each
+thread of the tree is blocked in. The processes go on running while we read them one after another,
+so a single look proves little. A tree is *at a prompt* only if two looks, a moment apart, both find
+it waiting for input, and nothing went in or came out between them. When in doubt we say no. The
+caller then returns late, which is better than answering a question that nobody has asked.
+
+The end of the file has two more rules, for a program on a pseudo-terminal: when to hold our input
+back for a moment, and how to answer the program's queries to the terminal.
 """
 
 import re
@@ -13,11 +17,15 @@ from typing import NamedTuple
 
 _MILLISECOND = 1_000_000
 CONFIRMATION = 10 * _MILLISECOND
+"""How long after a look that found the tree waiting for input we take the second look."""
 _FIRST_PAUSE, _LONGEST_PAUSE = 5 * _MILLISECOND, 70 * _MILLISECOND
 _PAUSE_PER_COST = 80
+"""Once the pauses have grown, each is at least this many times the CPU time that a look takes."""
 LONGEST_HOLD = 50 * _MILLISECOND
+"""The longest that input is held back after a program has printed something. See ``holds_keys``."""
 REPLIES_TO_TRUST = 3
-"""After so many whole lines that a program was ready to have answered, we stop checking those."""
+"""Once a program has printed a whole line and been ready for our reply this many times in a row, we
+stop checking it after whole lines. Output that ends in mid-line resets the count."""
 
 
 class SettleReason(StrEnum):
@@ -37,13 +45,15 @@ class Wait(Enum):
     INPUT = auto()
     """It waits for the run's input or a terminal, perhaps among other things."""
     INPUT_OR_TIMER = auto()
-    """It is an event loop that has the input on its list, and a timer set."""
+    """It is an event loop that watches the run's input, and also has a timer set."""
     EVENTS = auto()
     """It waits on several descriptors at once."""
     SOCKET = auto()
+    """It waits on a socket."""
     TIME = auto()
+    """It sleeps for a set time."""
     HIDDEN = auto()
-    """It sleeps, and we may not see in what."""
+    """It is blocked, and the system does not allow us to see in what."""
     OTHER = auto()
     """It waits for a child, a pipe, a lock or a signal, and so does nothing by itself."""
 
@@ -59,18 +69,23 @@ class Activity(NamedTuple):
 
 
 class InputState(NamedTuple):
-    """What the pipe or terminal of a run's input tells."""
+    """What we can learn from the pipe or the terminal that carries a run's input."""
 
     has_unread: bool = False
+    """True if some input that we have sent has not been read yet."""
     is_terminal: bool = False
     is_line_mode: bool = False
-    """Whether it is a terminal that gathers lines, as it does until a program changes that."""
+    """True for a terminal in canonical mode, which passes input on a line at a time. A terminal is
+    in that mode until a program, such as a line editor, changes it."""
     is_being_read: bool | None = None
     """Whether some process is blocked in reading the terminal. None if that cannot be told."""
 
 
 class Exchanged(NamedTuple):
-    """A run's input, and how many bytes have passed each way, with no output left in the pipes."""
+    """The state of a run's input, and how many bytes have passed each way so far.
+
+    This is recorded only at a moment when no output is left in the pipes.
+    """
 
     input: InputState
     sent: int
@@ -78,7 +93,9 @@ class Exchanged(NamedTuple):
 
 
 _GOES_ON_BY_ITSELF = frozenset({Wait.TIME, Wait.SOCKET, Wait.EVENTS, Wait.HIDDEN})
+"""The waits that can end without any input from us, after which the process may do more work."""
 _MAY_ASK = re.compile(r"[:?>$#%\])] *\Z")
+"""Matches a line that ends as a prompt might, although other output can end that way too."""
 _PLAINLY_ASKS = re.compile(
     r"""(?: \$[ ] | (?<!\#)\#[ ] | (?<!\d)(?<!\d[ ])%[ ]      # A shell
           | (?<![-=])>[ ] | \w[-=]>[ ]                      # A REPL
@@ -86,63 +103,80 @@ _PLAINLY_ASKS = re.compile(
         ) [ ]*\Z""",
     re.IGNORECASE | re.VERBOSE,
 )
-"""The endings that a prompt has, and a progress bar or a "Compiling: " has not."""
+"""Matches a line that ends as only a prompt does, and not as a progress bar or "Compiling: "
+does."""
 
 
 def may_want_input(tree: Sequence[Activity], last_lines: Sequence[str]) -> bool:
-    """Whether it is worth finding out the rest."""
+    """Whether the tree could be waiting for input, whatever state that input is in.
+
+    Learning the real state takes a round trip to the supervisor, which this test often saves.
+    """
     return wants_input(tree, InputState(is_terminal=True, is_being_read=True), last_lines)
 
 
 def wants_input(
     tree: Sequence[Activity], state: InputState, last_lines: Sequence[str] = ()
 ) -> bool:
-    """The verdict of one look.
+    """Whether one look shows the tree to be waiting for input, with nothing else left to do.
 
-    ``last_lines`` has the unfinished line that each stream has brought since the run's last input.
-    They decide only for a process that would be listening whether or not it had asked anything.
+    ``last_lines`` holds the unfinished line that each output stream has printed since the run's
+    last input. These lines settle the doubtful cases, such as a process that listens for input all
+    the time, whether or not it has asked for any.
     """
     if state.has_unread or any(Wait.WORK in process.waits for process in tree):
         return False
     has_asked = any(map(_PLAINLY_ASKS.search, last_lines))
     may_have_asked = has_asked or any(map(_MAY_ASK.search, last_lines))
     readers = [each for each in tree if _reads(each, state, has_asked, may_have_asked)]
-    # Where there is a prompt, helpers that wait for events are idle, as the proxy of an ssh is.
+    # If there is plainly a prompt, we take helpers that wait on sockets or events to be idle. The
+    # proxy command of an ssh client is an example.
     going_on = _GOES_ON_BY_ITSELF - {Wait.SOCKET, Wait.EVENTS} if has_asked else _GOES_ON_BY_ITSELF
     unfinished = [each for each in tree if each.waits & going_on and each not in readers]
     if any(process.is_fed for process in unfinished):
         return False  # A later stage of a pipeline has not dealt with the last answer yet.
     # A program such as ``script`` or ``sudo`` passes input on to its child, and so listens all the
-    # time. It is told from a shell that has a job by its waiting on several things.
-    parents, has_unfinished = {each.pid: each.parent for each in tree}, set[int]()
+    # time. It does not count as a reader while any of its descendants is unfinished. A shell at its
+    # prompt does count, even with a background job. We tell the two apart because the first kind
+    # waits on several descriptors at once.
+    parents, above_unfinished = {each.pid: each.parent for each in tree}, set[int]()
     for process in unfinished:
         pid = process.parent
-        while pid in parents and pid not in has_unfinished:
-            has_unfinished.add(pid)
+        while pid in parents and pid not in above_unfinished:
+            above_unfinished.add(pid)
             pid = parents[pid]
-    return any(Wait.EVENTS not in each.waits or each.pid not in has_unfinished for each in readers)
+    return any(
+        Wait.EVENTS not in each.waits or each.pid not in above_unfinished for each in readers
+    )
 
 
 def _reads(process: Activity, state: InputState, has_asked: bool, may_have_asked: bool) -> bool:
+    """Whether this process is waiting to read the run's input."""
     if Wait.SOCKET in process.waits and not has_asked:
-        return False  # A server, or a client such as ssh, whose other side may be at work.
+        return False  # A server, or a client such as ssh, whose peer may be at work.
     if Wait.HIDDEN in process.waits:
         return bool(state.is_being_read)
-    # node leaves its input on the list after it has stopped reading, so that takes a second sign.
+    # Node.js keeps its input in its event loop even after it has stopped reading. So for an event
+    # loop with a timer we want a second sign: something like a prompt, or a terminal that has been
+    # taken out of line mode.
     is_editing = may_have_asked or (state.is_terminal and not state.is_line_mode)
     return Wait.INPUT in process.waits or (Wait.INPUT_OR_TIMER in process.waits and is_editing)
 
 
 def is_at_prompt(earlier: Exchanged | None, now: Exchanged | None) -> bool:
-    """Each is from a look that found the tree wanting input, or is None if it did not."""
+    """Whether two looks both found the tree waiting for input, with no bytes passing in between.
+
+    An argument is None if its look did not find the tree waiting.
+    """
     return earlier is not None and now is not None and earlier[1:] == now[1:]
 
 
 def next_pause(pause: int, cost: int) -> int:
-    """How long to wait after a look that took ``cost`` of CPU time, and followed ``pause``.
+    """Return how long to wait before the next look.
 
-    A prompt tends to come soon or much later, so the first looks are close together. After those,
-    a large tree is looked at less often, which keeps the cost near a hundredth of a core.
+    ``pause`` is the previous wait, and ``cost`` is the CPU time that the latest look took. A prompt
+    tends to come either soon or much later, so the first looks are close together. After those, a
+    large tree is looked at less often, which keeps the cost near a hundredth of a core.
     """
     if pause < _LONGEST_PAUSE:
         return min(max(2 * pause, _FIRST_PAUSE), _LONGEST_PAUSE)
@@ -152,8 +186,10 @@ def next_pause(pause: int, cost: int) -> int:
 def holds_keys(state: InputState, ends_a_line: bool) -> bool:
     """Whether input should wait a moment, given that the program has just printed something.
 
-    A program that asks for a password prints its prompt, discards what has been typed, and only
-    then reads. Where we cannot see it read, we go by whether its output looks like a prompt.
+    A program that asks for a password prints its prompt, discards whatever has been typed so far,
+    and only then reads. An answer that came too quickly would be lost. So we wait until we see the
+    program reading. Where the system cannot show us that, we wait if the output stopped in the
+    middle of a line, as a prompt does.
     """
     if not state.is_line_mode or state.has_unread:
         return False
@@ -161,12 +197,20 @@ def holds_keys(state: InputState, ends_a_line: bool) -> bool:
 
 
 QUERY = re.compile(rb"(\x1b\[999[;0-9]*[BCH])?\x1b\[([56]n|0?c|>0?c)")
-"""A question to the terminal. Moving far away before one is how a program asks for the size."""
+"""Matches an escape sequence that asks the terminal for the cursor's position (``6n``), its status
+(``5n``) or its model (``c``). To learn the terminal's size, a program first moves the cursor as far
+as it will go, and then asks for the position. The first group matches that move."""
 UNFINISHED_QUERY = re.compile(rb"(\x1b\[999[;0-9]{0,5}[BCH]?)?(\x1b(\[>?[056]?)?)?\Z")
+"""Matches the start of a query at the end of some output, whose rest may come with the next
+read."""
 
 
 def answer_to(query: re.Match[bytes], rows: int, columns: int) -> bytes:
-    """What a plain VT100 would say. We keep no screen, so the cursor is always in a corner."""
+    """Return what a plain VT100 would answer to a match of ``QUERY``.
+
+    We do not keep track of the screen. The cursor is said to be at the bottom right if the program
+    has just moved it far away, and at the top left otherwise.
+    """
     if query[2] == b"6n":
         return b"\x1b[%d;%dR" % ((rows, columns) if query[1] else (1, 1))
     if query[2] == b"5n":

@@ -1,20 +1,26 @@
-"""The life of one remote stage's connection: ``step(link, event) -> (link, actions)``.
+"""The life of one remote stage's connection: ``step(link, event, now) -> (link, actions)``.
 
-To the run's own reducer a remote stage is one more stage, which it terminates, kills and sees exit.
-This reducer turns those orders into frames for the remote side, and decides when the stage has
-ended.
+A remote stage has two helpers. The *client* is the local process that makes the connection, such as
+ssh. The *remote script* is ``_remote/remote_side.sh``, which runs on the remote machine and starts
+the program there. We send the script *frames*, which are orders on the client's stdin. It sends us
+*reports*, which are marked lines among the program's output.
 
-    CONNECTING  the remote side has not got the command, so nothing can be running there
+The run's own reducer treats a remote stage like any other: it terminates it, kills it and sees it
+exit. This reducer turns those orders into frames, and decides when the stage has ended. Its state
+is a ``Link``, and ``_remote/stage.py`` carries out its actions. The phases are:
+
+    CONNECTING  the remote script has not got the command, so nothing can be running there
     OPEN        the program may be running
-    CLOSING     all is known that will be, and the client gets a moment to exit
-    ENDED
+    CLOSING     we will learn nothing more, and the client gets a moment in which to exit
+    ENDED       the run's reducer can be told that the stage has exited
 
-A stage ends by itself only once the remote side has reported three things: the program's status,
-the end of each output stream, and what is left of the tree. The client's own status counts for
-nothing. ssh exits 255 for a program that does, and can exit 0 with output still to come.
+A stage ends by itself only once the remote script has reported three things: the program's exit
+status, the end of each output stream, and what is left of the tree. The client's own status is
+never used. ssh exits with 255 both for its own errors and for a program that exits with 255, and it
+can exit with 0 while output is still to come.
 
 If the connection breaks before then, the stage is *lost*. It has no status, and its tree is not
-confirmed gone. The remote side stops the tree when its frames end, but we can no longer see that.
+confirmed gone. The remote script stops the tree when our frames end, but we can no longer see that.
 """
 
 from enum import Enum, auto
@@ -27,7 +33,7 @@ STDOUT, STDERR = 0, 1
 
 
 class LinkPhase(Enum):
-    """Where a connection is. The top of this file says what each means."""
+    """How far a connection has got. The top of this file says what each phase means."""
 
     CONNECTING = auto()
     OPEN = auto()
@@ -36,36 +42,43 @@ class LinkPhase(Enum):
 
 
 class StreamPhase(Enum):
-    """Where stdout or stderr is."""
+    """How far the program's stdout or stderr has got."""
 
     OPEN = auto()
     FLUSHED = auto()
     """All that the program itself wrote has come, but a background job may write more."""
     CLOSED = auto()
     CUT = auto()
+    """We gave up on the stream before its end."""
 
 
 class SimpleEvent(Enum):
     """The events that carry no data."""
 
     READY = auto()
-    """The remote side is waiting for the command."""
+    """The remote script is waiting for the command."""
     REFUSED = auto()
-    """It could not start the program. A status follows."""
+    """The remote script could not start the program. A ``Status`` follows."""
     INPUT_FAILED = auto()
-    """It could not pass input on, which is to be expected once the program has exited."""
+    """The remote script could not pass input on, which is to be expected once the program has
+    exited."""
     BROKE = auto()
-    """It has acted without our word, or we could not read the input or write the output."""
+    """The stage cannot go on. Either the remote script has acted on its own, as it does when its
+    own timeout runs out, or something failed here, such as reading the input or writing the
+    output."""
     SESSION_LOST = auto()
-    """It is a script, and the connection of its session's clean-up is lost."""
+    """This stage belongs to a shell session, and the separate connection that cleans up after that
+    session has been lost."""
     JOB_STOPPED = auto()
     """A background job still held the output after ``drain``, and is being stopped."""
     CLIENT_EXITED = auto()
     STOP = auto()
+    """The run's reducer has terminated the stage. ``KILL`` likewise says that it has killed it."""
     KILL = auto()
     RELEASE = auto()
-    """The run has given up waiting."""
+    """The run has given up waiting for the stage."""
     TIMER = auto()
+    """The time in ``Link.timer`` has come."""
 
 
 class Status(NamedTuple):
@@ -75,14 +88,17 @@ class Status(NamedTuple):
 
 
 class StreamMoved(NamedTuple):
-    """The remote side has reported a stream FLUSHED or CLOSED."""
+    """The remote script has reported that a stream is FLUSHED or CLOSED."""
 
     stream: int
     phase: StreamPhase
 
 
 class Disconnected(NamedTuple):
-    """One of the client's pipes has ended. All reports but those about stdout come on stderr."""
+    """The client's stdout or stderr has ended, so no more reports can come on that stream.
+
+    Reports about the program's stdout come on stdout, and all the others come on stderr.
+    """
 
     stream: int
 
@@ -94,12 +110,18 @@ class LinkAction(Enum):
     """What the connection's thread is to do. The first five send a frame."""
 
     START = auto()
+    """Have the remote script start the program."""
     FLUSH = auto()
+    """The program has exited, so ask for a report on each stream, after all that the program
+    wrote."""
     SWEEP = auto()
+    """Ask the remote script to stop whatever ``leftovers`` does not allow, and to report on the
+    tree."""
     STOP = auto()
     KILL = auto()
     HANG_UP = auto()
-    """End the frames. Unless the tree has been dealt with, the remote side then stops it."""
+    """Close the client's stdin. The remote script then stops the tree, unless that has been dealt
+    with."""
     KILL_CLIENT = auto()
 
 
@@ -108,29 +130,39 @@ class Link(NamedTuple):
 
     drain: int | None
     feeds_a_stage: bool
-    """Whether its stdout is another stage's input, which must never be cut short."""
+    """True if the program's stdout is another stage's input, which must never be cut short."""
     outputs: tuple[int | None, int | None]
-    """Which of the run's outputs each stream is. None if it is discarded, or feeds a stage."""
+    """For stdout and for stderr, the index of the run's output that it goes to. An entry is None if
+    that stream is discarded, or feeds a stage."""
     phase: LinkPhase = LinkPhase.CONNECTING
     streams: tuple[StreamPhase, ...] = (StreamPhase.OPEN, StreamPhase.OPEN)
     connected: frozenset[int] = frozenset({STDOUT, STDERR})
+    """Those of the client's stdout and stderr that have not ended."""
     returncode: int | None = None
     tree: RemoteTree | None = None
+    """What is known of the program's processes, or None while we still need a report on them."""
     sent: frozenset[LinkAction] = frozenset()
+    """The actions that have been taken so far."""
     refused: bool = False
     lost: bool = False
     stopped_a_job: bool = False
     client_exited: bool = False
     timer: int | None = None
+    """When the present wait ends: for a background job's output, for the remote script to confirm a
+    kill, or for the client to exit."""
 
     @property
     def takes_input(self) -> bool:
-        """Once it has been told to stop, the program must not see the end of its input."""
+        """Whether more input, or the end of the input, may be sent to the program.
+
+        A program that has been told to stop must not see its input end, or it could take half of
+        the input for the whole.
+        """
         return self.phase is LinkPhase.OPEN and LinkAction.STOP not in self.sent
 
     @property
     def cut_outputs(self) -> dict[int, int]:
-        """By stream, the outputs of the run that we have stopped reading before their end."""
+        """Map each stream that we gave up on to the index of the run's output that it goes to."""
         cut = [stream for stream, phase in enumerate(self.streams) if phase is StreamPhase.CUT]
         return {stream: each for stream in cut if (each := self.outputs[stream]) is not None}
 
@@ -140,10 +172,10 @@ _ENDED_STREAM = (StreamPhase.CLOSED, StreamPhase.CUT)
 
 
 def step(link: Link, event: LinkEvent, now: int) -> tuple[Link, tuple[LinkAction, ...]]:
+    """Apply one event. Return the new state, and the actions to take in that order."""
     out: _Out = []
-    if (
-        event is SimpleEvent.CLIENT_EXITED
-    ):  # Its pipes may still hold reports, so this proves nothing.
+    if event is SimpleEvent.CLIENT_EXITED:
+        # The client's pipes may still hold reports, so its exit alone does not lose the stage.
         link = link._replace(client_exited=True)
     elif isinstance(event, Disconnected):
         link = link._replace(connected=link.connected - {event.stream})
@@ -163,13 +195,14 @@ def step(link: Link, event: LinkEvent, now: int) -> tuple[Link, tuple[LinkAction
 
 
 def ending_of(link: Link) -> tuple[int | None, RemoteEnd]:
-    """The stage's status, and what else the run has to know of an ENDED link."""
+    """Return the stage's exit code, and what else the run has to know, once the link has ENDED."""
     tree, cut = link.tree or RemoteTree.UNCONFIRMED, frozenset(link.cut_outputs.values())
     end = RemoteEnd(tree, link.lost, link.refused, cut, link.stopped_a_job)
     return None if link.lost or link.refused else link.returncode, end
 
 
 def _while_connecting(link: Link, event: LinkEvent, now: int, out: _Out) -> Link:
+    """Handle an event before the program has started, when there is no remote tree yet."""
     if event is SimpleEvent.READY:
         return _send(link._replace(phase=LinkPhase.OPEN), LinkAction.START, out)
     if event in (SimpleEvent.STOP, SimpleEvent.KILL, SimpleEvent.RELEASE):
@@ -186,12 +219,15 @@ def _while_open(link: Link, event: LinkEvent, now: int, out: _Out) -> Link:
         case Status(returncode):
             return _send(link._replace(returncode=returncode), LinkAction.FLUSH, out)
         case StreamMoved(stream) if stream == STDERR and link.returncode is None:
-            return _lose(link, now, out)  # Whatever was to report the status has been killed.
+            # The remote process that reports the status holds stderr open until it has done so. If
+            # stderr ends first, that process has been killed, and no status will come.
+            return _lose(link, now, out)
         case StreamMoved(stream, phase) if link.streams[stream] not in _ENDED_STREAM:
             streams = (*link.streams[:stream], phase, *link.streams[stream + 1 :])
             return link._replace(streams=streams)
         case RemoteTree() if link.tree is not RemoteTree.GONE:
-            # A sweep that was under way may answer after our stop, which goes further.
+            # A sweep that was under way may answer after we have sent a stop. A stop leaves nothing
+            # running, so we go on waiting for the report on the stop.
             return link if is_stopping and event is RemoteTree.LEFT else link._replace(tree=event)
         case SimpleEvent.REFUSED:
             return link._replace(refused=True)
@@ -202,7 +238,8 @@ def _while_open(link: Link, event: LinkEvent, now: int, out: _Out) -> Link:
         case SimpleEvent.BROKE:
             return _lose(link, now, out)
         case SimpleEvent.SESSION_LOST if not is_stopping:
-            # That remote side will kill the script after the grace. Ours has to terminate it first.
+            # The session's own remote script will kill this stage's program after the grace. We
+            # hang up, so that this stage's remote script terminates the program first.
             return _lose(link, now, out)
         case Disconnected(stream) if _awaits_reports(link, stream):
             return _lose(link, now, out)
@@ -210,35 +247,45 @@ def _while_open(link: Link, event: LinkEvent, now: int, out: _Out) -> Link:
             tree = link.tree if link.tree is RemoteTree.GONE else None
             return _send(link._replace(tree=tree), LinkAction.STOP, out)
         case SimpleEvent.KILL if is_stopping and LinkAction.KILL not in link.sent:
-            # The run waits for ``drain`` more. We give up a little sooner, to end the client first.
+            # After a kill, the run waits for ``drain`` and then gives up on the stage. We give up a
+            # little sooner, so that there is time to end the client first.
             timer = None if link.drain is None else now + link.drain * 9 // 10
             return _send(link._replace(timer=timer), LinkAction.KILL, out)
         case SimpleEvent.TIMER if LinkAction.KILL not in link.sent:
+            # A background job has kept a stream open for the whole of ``drain``.
             return _cut(link._replace(timer=None), _drained_streams(link))
         case SimpleEvent.TIMER | SimpleEvent.RELEASE:
+            # The kill was not confirmed in time, or the run has given up on us.
             link = _close(_cut(link, (STDOUT, STDERR)), now, out)
             return _send(link, LinkAction.KILL_CLIENT, out)
     return link
 
 
 def _awaits_reports(link: Link, stream: int) -> bool:
+    """Whether we still need a report that can only come on this stream of the client's."""
     if stream == STDERR and (link.tree is None or link.returncode is None):
         return True
     return link.streams[stream] not in _ENDED_STREAM
 
 
 def _drained_streams(link: Link) -> tuple[int, ...]:
-    """Those that a background job may keep open for only ``drain``."""
+    """Return the streams that we may give up on if a background job keeps them open for ``drain``.
+
+    There are none while stdout is still feeding another stage, unless we are stopping anyway.
+    """
     is_awaited = link.feeds_a_stage and link.streams[STDOUT] not in _ENDED_STREAM
     return () if is_awaited and LinkAction.STOP not in link.sent else (STDOUT, STDERR)
 
 
 def _advance(link: Link, now: int, out: _Out) -> Link:
+    """Once the program has exited, wait for its streams, then ask for a sweep, and then close."""
     if link.returncode is None or StreamPhase.OPEN in link.streams:
         return link
     is_stopping = LinkAction.STOP in link.sent
     if StreamPhase.FLUSHED in link.streams:
-        # The clock starts only now, since a slow network or reader can hold output up for any time.
+        # All of the program's own output has come, and a background job may be holding a stream
+        # open. The ``drain`` timer starts only at this point, since a slow network or a slow reader
+        # can hold up the program's output for any length of time.
         is_cleaning_up = is_stopping and link.tree is None
         if LinkAction.KILL in link.sent or link.drain is None:
             return link
@@ -249,11 +296,12 @@ def _advance(link: Link, now: int, out: _Out) -> Link:
         link = link if LinkAction.KILL in link.sent else link._replace(timer=None)
         return link if is_stopping else _send(link, LinkAction.SWEEP, out)
     link = _close(link, now, out)
-    # A client waits for as long as a remote daemon keeps a stream open.
+    # The client would not exit by itself for as long as a remote daemon keeps a stream open.
     return _send(link, LinkAction.KILL_CLIENT, out) if StreamPhase.CUT in link.streams else link
 
 
 def _cut(link: Link, which: tuple[int, ...]) -> Link:
+    """Give up on the streams in ``which``, except those that have already ended."""
     streams = [
         StreamPhase.CUT if index in which and phase is not StreamPhase.CLOSED else phase
         for index, phase in enumerate(link.streams)
@@ -262,24 +310,29 @@ def _cut(link: Link, which: tuple[int, ...]) -> Link:
 
 
 def _lose(link: Link, now: int, out: _Out) -> Link:
+    """Record that the stage is lost, and hang up."""
     return _close(_cut(link._replace(lost=True), (STDOUT, STDERR)), now, out)
 
 
 def _close(link: Link, now: int, out: _Out) -> Link:
+    """Enter CLOSING: hang up, and give the client a moment in which to exit."""
     link = link._replace(phase=LinkPhase.CLOSING, timer=now + CLIENT_EXIT_TIME)
     return _send(link, LinkAction.HANG_UP, out)
 
 
 def _end(link: Link, out: _Out) -> Link:
-    """A client that stays although all went well is left alone. It has become a shared master
-    connection, and other sessions are using it."""
+    """Enter ENDED, and kill the client unless all went well.
+
+    A client that is still running although all went well has become a shared master connection,
+    which other sessions are using. So we leave it alone.
+    """
     if link.lost or link.tree is not RemoteTree.GONE:
         link = _send(link, LinkAction.KILL_CLIENT, out)
     return link._replace(phase=LinkPhase.ENDED, timer=None)
 
 
 def _send(link: Link, action: LinkAction, out: _Out) -> Link:
-    """Each action is taken once at most."""
+    """Ask for an action, unless it has been taken before or would kill a client that has exited."""
     if action in link.sent or (action is LinkAction.KILL_CLIENT and link.client_exited):
         return link
     out.append(action)

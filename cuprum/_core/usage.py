@@ -1,13 +1,19 @@
-"""What a run has used, pieced together from its stages' exits and from samples of its tree.
+"""Works out the CPU time and the memory that a run has used.
 
-An exit tells the CPU time of a stage and of the descendants that it waited for. Daemons, and
-descendants that are killed along with their parent, are known only from samples. Every total here
-errs on the low side, so that no run is ended for what it did not use.
+There are two sources. When a stage exits, the system tells us the CPU time of the stage and of the
+descendants that it waited for. Daemons, and descendants that are killed along with their parent,
+are known only from samples of the tree. The ``Ledger`` combines the two without counting anything
+twice. Every total errs on the low side, so that no run is ended for something that it did not use.
+
+The ledger has an *account* for each live process, and a *tally* for each stage, which adds up that
+stage's processes. A stage's *family* is the stage and those processes whose chain of parents still
+leads to it. The stage's exit may count their CPU time again, so we take the larger of the two
+figures. The CPU time of the other processes, here called daemons, is added on top.
 
 Memory has two figures. The peak that a result reports is all that was resident, as other tools
 report it. What is *charged* to a limit leaves out the clean pages of files, which the system can
-drop whenever it needs the room. A peak that POSIX records does not say how much of it they were,
-so there only samples are charged.
+drop whenever it needs the room. The peak that POSIX records for a process does not say how much of
+it was such pages, so on POSIX only samples are charged.
 """
 
 from collections.abc import Mapping, Sequence
@@ -17,7 +23,7 @@ from typing import NamedTuple, TypeAlias
 from cuprum._core.limits import Use
 
 Figures: TypeAlias = tuple[int | None, int | None]
-"""CPU time and peak memory. None is not known."""
+"""CPU time and peak memory. Either is None if it is not known."""
 
 
 class Counters(NamedTuple):
@@ -35,9 +41,9 @@ class Charge(NamedTuple):
     """The bytes of one process that count towards a memory limit."""
 
     whole: int = 0
-    """Each page that it shares with other processes is counted in full."""
+    """The process's memory, with each page that it shares with other processes counted in full."""
     share: int = 0
-    """Each shared page is split among the processes that hold it."""
+    """The process's memory, with each shared page split among the processes that hold it."""
 
 
 class ProcessSample(NamedTuple):
@@ -52,13 +58,14 @@ class ProcessSample(NamedTuple):
     is_stage: bool
     counters: Counters
     peak: int = 0
-    """The most that it has had resident."""
+    """The most memory that the process has ever had resident."""
     share: int = 0
     """Its part of the tree's memory: a page that several processes hold is split among them."""
     argv: tuple[str, ...] = ()
     waiting_for: str | None = None
     charge: Charge | None = None
-    """None if the figures above have no pages of files in them, and so count as they are."""
+    """What counts towards a memory limit. It is None if the figures above include no pages of
+    files, and so can be charged as they are."""
 
 
 class Rusage(NamedTuple):
@@ -68,12 +75,14 @@ class Rusage(NamedTuple):
     peak: int
     """The most that any one of those processes had resident."""
     peak_is_hidden: bool = False
-    """``peak`` may be the host's own from before ``exec``, and so is only an upper bound."""
+    """True if ``peak`` may be that of the user's program, which the child inherited before its
+    ``exec``. It is then only an upper bound on the stage's real peak."""
     faults: int = 0
     left_others: bool = False
-    """It may have had descendants that it did not wait for."""
+    """True if the stage may have had descendants that it did not wait for, which these figures
+    omit."""
     peak_has_files: bool = False
-    """``peak`` may have clean pages of files in it, and so is not charged."""
+    """True if ``peak`` may include clean pages of files, and so cannot be charged to a limit."""
 
 
 class _Account(NamedTuple):
@@ -82,7 +91,8 @@ class _Account(NamedTuple):
     process: ProcessSample
     stage: int | None
     in_family: bool
-    """Whether its parents lead up to the stage, whose exit may therefore count it."""
+    """True if the process's chain of parents leads to the stage, whose exit may therefore count
+    it."""
     ended_below: int
     """The CPU time of its descendants that have ended."""
 
@@ -99,26 +109,29 @@ class _Tally(NamedTuple):
     seen_faults: int = 0
     """The page faults that samples have shown in the processes that made them."""
     faults: int = 0
-    """The most that any sample has counted, with those of children that we never saw."""
+    """The most page faults that any sample has counted, including those of reaped children that we
+    never saw. ``Ledger._saw_it_grow`` compares this with ``seen_faults``."""
     peak: int = 0
 
 
 _NO_TALLY = _Tally()
 _NOT_EXITED = Rusage(0, 0)
 _Tallies: TypeAlias = Mapping[int | None, _Tally]
-"""By stage. None stands for the processes whose stage cannot be told."""
+"""Tallies by the index of their stage. The key None is for processes whose stage is not known."""
 
 
 class Ledger(NamedTuple):
-    """The accounts of one run. Each sample and each exit gives a new ledger."""
+    """All that is known of what one run has used. Each sample and each exit gives a new ledger."""
 
     exits: Mapping[int, Rusage | None] = MappingProxyType({})
     saw_the_end: bool = False
-    """Whether the tree was seen shortly before it ended, so that ``left_others`` is covered."""
+    """True if the tree was sampled shortly before it ended. We then know of the descendants that a
+    stage's exit leaves out (see ``Rusage.left_others``)."""
     accounts: Mapping[int, _Account] = MappingProxyType({})
     """The processes of the latest sample, by pid, with each parent before its children."""
     ended: _Tallies = MappingProxyType({})
-    """What the processes that have gone had used, unless a parent's account has taken it over."""
+    """What the processes that have exited had used. If such a process had a parent with an account,
+    its CPU time is in that account instead."""
     tallies: _Tallies = MappingProxyType({})
     """What all the processes that were ever sampled have used."""
     peak: int = 0
@@ -129,8 +142,12 @@ class Ledger(NamedTuple):
         return self._replace(exits={**self.exits, stage: rusage})
 
     def with_sample(self, sampled: Sequence[ProcessSample], processes: int) -> "Ledger":
-        """Each parent has to be listed, and to have been read, before its children. Otherwise a
-        child that is reaped in between would count twice."""
+        """Return the ledger with one more sample entered. ``processes`` is how many were alive.
+
+        Each parent has to be listed, and to have been read, before its children. Otherwise a child
+        that is reaped in between would count twice: once as itself, and once in its parent's
+        ``reaped_cpu``.
+        """
         surviving, ended = _close_accounts(self.accounts, self.ended, sampled)
         accounts: dict[int, _Account] = {}
         for process in sampled:
@@ -154,14 +171,16 @@ class Ledger(NamedTuple):
         return Use(max([self.most_charged, *peaks]), cpu, self.most_processes)
 
     def of_stage(self, stage: int) -> Figures:
+        """Return the figures that a result reports for one stage."""
         return self._figures([stage], self._cpu_of(stage), self._peak_of(stage))
 
     def of_run(self, started_stages: Sequence[int]) -> Figures:
+        """Return the figures that a result reports for the whole run."""
         peak = max([self.peak, *map(self._peak_of, {*self.tallies, *self.exits})])
         return self._figures(started_stages, self.use().cpu_time, peak)
 
     def _figures(self, stages: Sequence[int], cpu: int, peak: int) -> Figures:
-        """``cpu`` and ``peak``, with None for either if it may be far too low."""
+        """Return ``cpu`` and ``peak``, with None in place of either if it may be far too low."""
         peak_is_known = True
         for stage in stages:
             rusage = self.exits.get(stage)
@@ -172,12 +191,16 @@ class Ledger(NamedTuple):
         return (cpu, peak if peak_is_known else None) if stages else (None, None)
 
     def _saw_it_grow(self, stage: int, rusage: Rusage) -> bool:
-        """Memory is taken by page faults. If nearly all of them happened in processes that we then
-        saw, no peak can have been far above what we saw."""
+        """Whether our samples can stand in for a peak that the stage's exit does not reveal.
+
+        A process gains memory through page faults. If more than seven eighths of the stage's faults
+        showed up in processes that we sampled, no peak can have been far above what we saw.
+        """
         tally = self.tallies.get(stage, _NO_TALLY)
         return 8 * tally.seen_faults > 7 * max(rusage.faults, tally.faults)
 
     def _cpu_of(self, stage: int | None) -> int:
+        """Return a stage's CPU time, counting its family from either the samples or the exit."""
         tally, rusage = self.tallies.get(stage, _NO_TALLY), self._exit_of(stage)
         return max(tally.family_cpu, rusage.cpu) + tally.daemon_cpu
 
@@ -195,7 +218,10 @@ EMPTY_LEDGER = Ledger()
 def _close_accounts(
     accounts: Mapping[int, _Account], ended: _Tallies, sampled: Sequence[ProcessSample]
 ) -> tuple[Mapping[int, _Account], _Tallies]:
-    """The accounts and the ``ended`` tallies, once those that are not in the sample are closed."""
+    """Close the accounts of the processes that are missing from a new sample, and so have exited.
+
+    Return the accounts that remain, and the ``ended`` tallies with the closed accounts added.
+    """
     alive = {(each.pid, each.started) for each in sampled}
     surviving, ended = dict(accounts), dict(ended)
     # Children go first, so that each hands its time on to a parent whose account is still open.
@@ -221,8 +247,10 @@ def _close_accounts(
 def _updated_account(
     earlier: _Account | None, parent: _Account | None, process: ProcessSample
 ) -> _Account:
+    """Return a process's account after a sample, from its earlier account and its parent's."""
     stage = process.stage
-    # A stage can be seen before its launch has recorded it, so None is open to correction.
+    # A process keeps the stage that it was first given. But a sample can see a stage before the
+    # launch has recorded it, so a stage of None may be corrected later.
     if earlier is not None and earlier.stage is not None:
         stage = earlier.stage
     elif parent is not None:
@@ -237,6 +265,7 @@ def _updated_account(
 def _updated_tallies(
     earlier: _Tallies, ended: _Tallies, accounts: Mapping[int, _Account]
 ) -> _Tallies:
+    """Add up the live accounts and the ``ended`` tallies for each stage."""
     by_stage: dict[int | None, list[_Account]] = {stage: [] for stage in (*ended, *earlier)}
     for account in accounts.values():
         by_stage.setdefault(account.stage, []).append(account)
@@ -257,8 +286,12 @@ def _updated_tallies(
 
 
 def memory_of(sampled: Sequence[ProcessSample]) -> int:
-    """Shares leave out part of each page that strangers hold too, such as those of the C library.
-    So the largest process can be more than their sum."""
+    """Return how much memory the sampled processes have resident between them.
+
+    This is normally the sum of their shares. But a share leaves out part of each page that
+    unrelated processes hold too, such as those of the C library. So the largest single process can
+    have more than that sum, and we then use its figure.
+    """
     return max([sum(each.share for each in sampled), *(r.counters.resident for r in sampled)])
 
 

@@ -1,4 +1,9 @@
-"""What is recorded of a finished run, and what follows from it: a commit, an error or a retry."""
+"""Judges a finished run: what its result says, and whether a commit, an error or a retry follows.
+
+The *verdict* is the set of facts from which a ``Result`` is built. To *commit* is to move a run's
+atomic files into place, which happens only if the run has succeeded. A *cut* is something that we
+ended early, as ``cuts.py`` explains.
+"""
 
 from collections.abc import Collection, Sequence
 from enum import Enum, IntEnum, auto
@@ -19,14 +24,16 @@ from cuprum._core.state import (
 )
 
 _MOST_DOUBLINGS = 40
+"""The wait between attempts stops doubling after this many, so that the number stays manageable."""
 
 
 class Commit(Enum):
-    """How far putting a run's atomic files in place has got."""
+    """How far the commit of a run's atomic files has got."""
 
     NOT_TRIED = auto()
     UNFINISHED = auto()
-    """If a run ends at this step, an interruption has cut its commit short or thrown it away."""
+    """The commit has begun, or the caller has given up on it. If a run ends in this state with no
+    other error, an interruption kept its files from being put in place."""
     DONE = auto()
 
 
@@ -36,10 +43,16 @@ class Verdict(NamedTuple):
     outcome: Outcome
     returncode: int | None = None
     late: bool = False
+    """True if the stages ended by themselves, but after the deadline or after the caller had
+    stopped waiting."""
     truncated: bool = False
     survivors: tuple[int, ...] = ()
+    """The pids of the processes that were still there when we gave up on killing them."""
     search_failed: bool = False
+    """True if we could not make sure that the tree is gone, here or on a remote machine."""
     leftovers: tuple[int, ...] = ()
+    """The pids of the strays that we stopped, if the main pipeline ended without a signal from
+    us."""
 
 
 def verdict(
@@ -48,24 +61,26 @@ def verdict(
     dropped: int = 0,
     commit: Commit = Commit.NOT_TRIED,
 ) -> Verdict:
-    """Judge a finished run, of whose output ``dropped`` bytes were read and not kept.
+    """Judge a finished run. ``dropped`` is how many bytes of its output were read and not kept.
 
     The caller's side can lag behind the processes: a sink may fail after they have all exited. So
-    ``requests`` counts here even where it came too late for the reducer.
+    each of the ``requests`` counts here, even if it came too late for the reducer.
     """
     outcome = _outcome(state, requests, commit)
-    untouched = not any(stage.terminated for stage in state.stages[: state.policy.last + 1])
-    by_itself = untouched and outcome in (Outcome.SUCCEEDED, Outcome.FAILED)
-    abandoned = state.waiter_left or any(isinstance(each, Cancelled) for each in requests)
+    none_terminated = not any(stage.terminated for stage in state.stages[: state.policy.last + 1])
+    by_itself = none_terminated and outcome in (Outcome.SUCCEEDED, Outcome.FAILED)
+    caller_left = state.waiter_left or any(isinstance(each, Cancelled) for each in requests)
     blamed = state.policy.last if state.failed_stage is None else state.failed_stage
     return Verdict(
         outcome,
         state.stages[blamed].returncode,
-        late=state.overran or (by_itself and abandoned),
+        late=state.overran or (by_itself and caller_left),
         truncated=bool(dropped or cut_outputs(state) or cut_off_a_job(state)),
         survivors=_survivors(state),
         search_failed=_could_not_look(state) or bool(unconfirmed_stages(state)),
-        leftovers=tuple(sorted({*state.tree.terminated, *state.tree.killed})) if untouched else (),
+        leftovers=tuple(sorted({*state.tree.terminated, *state.tree.killed}))
+        if none_terminated
+        else (),
     )
 
 
@@ -75,13 +90,16 @@ def _survivors(state: State) -> tuple[int, ...]:
 
 
 def _could_not_look(state: State) -> bool:
+    """Whether a local stray may have escaped us, because a search failed or was inconclusive."""
     tree = state.tree
     return tree.unidentified or (tree.phase is TreePhase.ABANDONED and not tree.searched)
 
 
 def _remote_ends(state: State) -> dict[int, RemoteEnd]:
-    """Of each remote stage that was started. Nothing is known of one that we gave up waiting
-    for."""
+    """Return how each remote stage that was started has ended, by the stage's index.
+
+    If we gave up waiting for a stage, nothing is known of it, so its tree counts as unconfirmed.
+    """
     stages = {index: state.stages[index] for index in state.policy.remote}
     unknown = RemoteEnd(RemoteTree.UNCONFIRMED)
     return {
@@ -90,10 +108,10 @@ def _remote_ends(state: State) -> dict[int, RemoteEnd]:
 
 
 def unconfirmed_stages(state: State) -> list[int]:
-    """The remote stages of which something may be running that should not be.
+    """Return the remote stages that may have left processes running which should have been stopped.
 
     A stage that ends by itself may leave daemons, and its connection is then closed. If the run is
-    ended early after that, they should go too, but we can no longer reach them.
+    ended early after that, those daemons should go too, but we can no longer reach them.
     """
     if not state.policy.remote:
         return []
@@ -103,7 +121,10 @@ def unconfirmed_stages(state: State) -> list[int]:
 
 
 def lost_stage(state: State) -> int | None:
-    """A remote stage whose connection failed before we had told it to stop."""
+    """Return the first remote stage that lost its connection or could not start, if any did.
+
+    A stage that we had already told to stop does not count.
+    """
     for index, end in _remote_ends(state).items():
         if (end.lost or end.refused) and not state.stages[index].terminated:
             return index
@@ -128,7 +149,11 @@ def commits_files(judged: Verdict) -> bool:
 
 
 def raises(outcome: Outcome, state: State, check: bool) -> bool:
-    """``check=False`` excuses a process's exit code, and nothing else. A function has no code."""
+    """Whether a run with this outcome raises an error.
+
+    ``check=False`` excuses a bad exit code, and nothing else. So it does not excuse a stage that is
+    a function, a lost connection, or a failure for which no stage is to blame.
+    """
     if outcome is Outcome.FAILED:
         has_no_code = state.failed_stage in (None, *state.policy.functions)
         return check or has_no_code or lost_stage(state) is not None
@@ -148,10 +173,11 @@ class ErrorSource(IntEnum):
     USER_CODE = auto()
     """A sink, a callback or an iterable raised, or we could not write to the user's file."""
     SIGNAL_HANDLER = auto()
-    """An exception that was not the system's landed in the launch."""
+    """The launch was interrupted by an exception that no system call raised, as from a signal
+    handler."""
     SUPERVISOR_CRASH = auto()
     HOST_SIGNAL = auto()
-    """The program was told to stop, inside ``handle_signals``."""
+    """The user's program received a signal to stop, inside ``handle_signals``."""
     TIMEOUT = auto()
     RESOURCE_LIMIT = auto()
     SPAWN = auto()
@@ -160,20 +186,22 @@ class ErrorSource(IntEnum):
     FUNCTION = auto()
     EXIT_CODE = auto()
     SYSTEM_CALL = auto()
-    """One failed on the supervisor's side."""
+    """A system call failed on the supervisor's thread."""
     CUT = auto()
 
 
 def error_source(
     state: State, outcome: Outcome, check: bool, outside: Collection[ErrorSource]
 ) -> ErrorSource | None:
-    """Which error the caller is to get, if any.
+    """Decide which error the caller is to get, if any.
 
-    ``outside`` has those of the first four, and ``SYSTEM_CALL``, that have happened. The reducer
-    knows of none of them by name.
+    Some errors are not recorded in the reducer's state: the first four members of ``ErrorSource``,
+    and ``SYSTEM_CALL``. ``outside`` lists those of them that have happened.
     """
     always = {ErrorSource.USER_CODE, ErrorSource.SIGNAL_HANDLER, ErrorSource.SUPERVISOR_CRASH}
-    if outcome is Outcome.CANCELLED:  # Otherwise the signal came too late to change anything.
+    # A signal to the user's program is raised only if the run was cancelled. With any other
+    # outcome, the signal came too late to change anything.
+    if outcome is Outcome.CANCELLED:
         always.add(ErrorSource.HOST_SIGNAL)
     applies = dict.fromkeys(always.intersection(outside), True)
     if raises(outcome, state, check):
@@ -192,9 +220,9 @@ def error_source(
 
 
 def winning_interruption(interruptions: Sequence[BaseException]) -> BaseException:
-    """Of the exceptions that came while a call was being stopped, the one to pass on.
+    """Choose which exception to pass on, of those that came while a call was being stopped.
 
-    That is the first, unless the user has since asked for the whole program to end.
+    That is the first one, unless the user has since asked for the whole program to end.
     """
     exits = [each for each in interruptions if isinstance(each, KeyboardInterrupt | SystemExit)]
     return exits[-1] if exits else interruptions[0]
@@ -204,10 +232,12 @@ def winning_interruption(interruptions: Sequence[BaseException]) -> BaseExceptio
 
 
 def may_retry(state: State, outcome: Outcome) -> bool:
-    """Only after a command's own failure or timeout. Anything else would only happen again.
+    """Whether ``retry`` may start the command again after this run.
 
-    And only if all of its local tree is known to be gone, or two attempts might run at once. What
-    is left of a remote tree is stopped by the next attempt's connection, before its program starts.
+    It may do so only after the command's own failure or timeout, since any other error would just
+    happen again. All of the local tree must also be known to be gone, or two attempts might run at
+    once. A remote tree need not be: the next attempt's connection stops what is left of it before
+    starting the program.
     """
     if not state.policy.has_attempts_left or state.cancelled:
         return False
@@ -220,7 +250,10 @@ def may_retry(state: State, outcome: Outcome) -> bool:
 
 
 def retry_wait(made: int, backoff: int, max_backoff: int | None, random_cut: float = 0) -> int:
-    """The wait after that many attempts. ``random_cut`` is the share that jitter takes off."""
+    """Return how long to wait before the next attempt, when ``made`` attempts have been made.
+
+    The wait doubles each time. ``random_cut`` is the fraction of it that jitter takes off.
+    """
     wait = backoff << min(made - 1, _MOST_DOUBLINGS)
     if max_backoff is not None:
         wait = min(wait, max(max_backoff, backoff))
@@ -228,6 +261,8 @@ def retry_wait(made: int, backoff: int, max_backoff: int | None, random_cut: flo
 
 
 def retry_time(due: int, budget: Deadline | None) -> int:
-    """A budget that runs out cuts the wait short. The next attempt then reports that, and starts
-    nothing."""
+    """Return when to make the next attempt: at ``due``, or sooner if the budget runs out first.
+
+    In that case the attempt starts no process, and only reports that the budget has run out.
+    """
     return due if budget is None else min(due, budget.expires_at)

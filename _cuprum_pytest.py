@@ -1,7 +1,7 @@
 """cuprum's pytest plugin. Its fixtures are all opt-in.
 
-Every pytest in the environment loads this, whether or not its tests use cuprum. So it lives outside
-the package, and imports nothing of it until a fixture is used.
+Pytest loads this plugin wherever cuprum is installed, whether or not the tests use cuprum. So it
+lives outside the package, and imports nothing from cuprum until a fixture is used.
 """
 
 from collections.abc import Iterator

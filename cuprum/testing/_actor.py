@@ -1,4 +1,9 @@
-"""The program behind ``Script.command()``. It runs by itself, and imports nothing of ours."""
+"""The program that acts a ``Script`` out in a real process, for ``Script.command()``.
+
+Each argument is one step, written as ``name=value``. Bytes are in hexadecimal, and durations are in
+nanoseconds. This file is run directly with ``python -I -S``, so it must import nothing from cuprum.
+The simulator imports ``parse`` and ``write_file`` from here, so that the two agree.
+"""
 
 import os
 import signal
@@ -7,8 +12,11 @@ import time
 from collections.abc import Sequence
 
 LONGEST_WAIT = 60.0
+"""How many seconds an endless step lasts, so that a failed test leaves no process behind for
+good."""
 
 allocations: list[bytes] = []
+"""Keeps the memory that ``use_memory`` steps have taken from being freed."""
 
 
 def write(descriptor: int, data: bytes) -> None:
@@ -17,6 +25,7 @@ def write(descriptor: int, data: bytes) -> None:
 
 
 def seconds(nanoseconds: str) -> float:
+    """Convert a step's duration. An empty value means that the step is endless."""
     return int(nanoseconds) / 1e9 if nanoseconds else LONGEST_WAIT
 
 
@@ -27,6 +36,7 @@ def ignore_stop() -> None:
 
 
 def hold_pipes(duration: str) -> None:
+    """Start a background child that only sleeps, with our stdout and stderr open."""
     if sys.platform == "win32":
         import subprocess
 
@@ -39,7 +49,11 @@ def hold_pipes(duration: str) -> None:
 
 
 def parse(words: Sequence[str]) -> list[tuple[str, str]]:
-    """Each word is ``step=value``. A long value goes on in words that are named ``more``."""
+    """Turn the arguments into steps, each a name and a value.
+
+    Systems limit the length of one argument, so a long value is continued in ``more=...``
+    arguments.
+    """
     steps: list[tuple[str, list[str]]] = []
     for name, _, value in (word.partition("=") for word in words):
         if name != "more":
@@ -58,6 +72,7 @@ def expect(data: bytes) -> None:
 
 
 def die(number: int) -> None:
+    """End this process by a signal, without leaving a core dump."""
     if sys.platform != "win32":
         import resource
 
@@ -68,7 +83,7 @@ def die(number: int) -> None:
 
 
 def write_file(value: bytes, cwd: str = "") -> bool:
-    """Write the file that ``value`` gives as a path, a NUL and data. Return whether that worked."""
+    """Write a file, and return whether that worked. ``value`` is the path, a NUL, and the data."""
     path, _, data = value.partition(b"\0")
     try:
         with open(os.path.join(cwd, os.fsdecode(path)), "wb") as file:
@@ -109,10 +124,13 @@ def act(name: str, value: str) -> None:
     elif name == "listen":
         import socket
 
+        # Detaching the descriptor keeps the port open after the socket object is freed.
         socket.create_server(("127.0.0.1", int(value))).detach()
 
 
 def main() -> None:
+    # Python handles SIGINT and ignores SIGPIPE. An ordinary program dies of either, and so does a
+    # simulated process.
     signal.signal(signal.SIGINT, signal.SIG_DFL)
     if sys.platform == "win32":
         import msvcrt

@@ -1,4 +1,9 @@
-"""Simulated pipes, and the real files that a simulated process may be given."""
+"""Simulated pipes, and the real files that a simulated process may be given.
+
+An *end* stands for an open file descriptor. Copying an end is like ``dup``, and a pipe reaches end
+of file only when every end that writes to it has been closed. Reading or writing a simulated pipe
+never blocks.
+"""
 
 import os
 from typing import Protocol
@@ -6,16 +11,17 @@ from typing import Protocol
 from cuprum._engine.system import Data
 
 CAPACITY = 64 << 10
+"""How many bytes a simulated pipe holds, which is the default on Linux."""
 
 
 class End(Protocol):
     """What a simulated process reads or writes."""
 
     history: list[Data]
-    """All that has been sent to whoever reads it."""
+    """All that has been sent to the reader of this end. ``Call.stdin`` is built from it."""
 
     def read(self) -> bytes | None:
-        """The next bytes, empty bytes at the end of input, or None if there is nothing yet."""
+        """Return the next bytes: empty at the end of input, or None if there are none yet."""
 
     def write(self, data: Data) -> int:
         """Return how many bytes were taken, or raise BrokenPipeError if no reader is left."""
@@ -34,10 +40,15 @@ class Pipe:
         self.readers = 0
         self.writers = 0
         self.terminal = terminal
+        """True for a terminal's output, where each newline becomes a carriage return and a
+        newline."""
 
 
 class PipeEnd:
-    """One open end of a pipe. A terminal's end reads from one pipe and writes to another."""
+    """One open end of a pipe, which reads from ``source`` or writes to ``sink``.
+
+    The child's end of a terminal has both: it reads from one pipe and writes to another.
+    """
 
     def __init__(self, source: Pipe | None, sink: Pipe | None) -> None:
         self._source = source
@@ -46,6 +57,7 @@ class PipeEnd:
         self._count(1)
 
     def is_ready(self) -> bool:
+        """Whether a read, or for a write end a write, would return at once on a real pipe."""
         if self._source is not None:
             return bool(self._source.buffer) or not self._source.writers
         assert self._sink is not None
@@ -68,6 +80,7 @@ class PipeEnd:
     def write(self, data: Data) -> int:
         assert self._sink is not None
         if not self._sink.readers:
+            # ``Call.stdin`` shows all that was sent, even to a process that has exited.
             self._sink.history.append(bytes(data))
             raise BrokenPipeError
         taken = bytes(data[: max(CAPACITY - len(self._sink.buffer), 0)])
@@ -89,7 +102,7 @@ class PipeEnd:
 
 
 class FileEnd:
-    """A copy of a real descriptor; for None, the null device."""
+    """An end for a real file. It holds a copy of the descriptor, or is the null device for None."""
 
     def __init__(self, descriptor: int | None) -> None:
         self._descriptor = None if descriptor is None else os.dup(descriptor)

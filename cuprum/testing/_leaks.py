@@ -20,12 +20,13 @@ _TIMEOUT = 5.0
 def no_leaks(timeout: float = _TIMEOUT) -> Iterator[None]:
     """Fail if anything that the block created is still there ``timeout`` seconds after it ends.
 
-    Processes are recognised by a mark in their environment, so orphans are found too.
+    During the block, this program's environment holds a unique *mark*, which every process that it
+    starts inherits. So we recognise even a process whose parent has exited.
     """
     mark = f"leak-check-{os.urandom(8).hex()}"
     marks = os.environ.get(MARK_VARIABLE)
     retire_idle_supervisors()
-    older, before = set(psutil.pids()), _resources()
+    older_pids, before = set(psutil.pids()), _resources()
     os.environ[MARK_VARIABLE] = f"{marks or ''} {mark}".lstrip()
     try:
         yield
@@ -34,18 +35,23 @@ def no_leaks(timeout: float = _TIMEOUT) -> Iterator[None]:
         os.environ.update({MARK_VARIABLE: marks} if marks else {})
     deadline, pause = time.monotonic() + timeout, 0.02
     retire_idle_supervisors()
-    while leaks := (_resources() - before) | _new_processes(mark, older):
+    while leaks := (_resources() - before) | _new_processes(mark, older_pids):
         if time.monotonic() > deadline:
             raise AssertionError(f"left behind: {', '.join(sorted(leaks))}")
-        gc.collect()  # It holds the GIL, so the pauses grow, or a thread might never get to end.
+        # Garbage may be all that keeps a descriptor open. A collection holds the GIL, so the pauses
+        # have to grow, or a thread that is trying to end might never get to run.
+        gc.collect()
         time.sleep(pause)
         pause = min(2 * pause, 0.5)
 
 
-def _new_processes(mark: str, older: set[int]) -> set[str]:
-    """Reading a process is slow, and one that was there before cannot have the mark."""
+def _new_processes(mark: str, older_pids: set[int]) -> set[str]:
+    """Describe the processes that are children of ours or have the mark.
+
+    Those in ``older_pids`` are skipped. They cannot have the mark, and reading a process is slow.
+    """
     found = set()
-    for pid in set(psutil.pids()) - older:
+    for pid in set(psutil.pids()) - older_pids:
         # On macOS, psutil raises the last two for an environment that it cannot read.
         with suppress(psutil.Error, OSError, SystemError):
             process = psutil.Process(pid)
@@ -55,6 +61,10 @@ def _new_processes(mark: str, older: set[int]) -> set[str]:
 
 
 def _resources() -> set[str]:
+    """Describe this program's threads and open descriptors, in strings that can be compared.
+
+    A descriptor's inode is included, so that a number which is reused for another file looks new.
+    """
     threads = [each for each in threading.enumerate() if not _belongs_to_a_test_runner(each)]
     held = {f"thread {thread.name} ({thread.ident})" for thread in threads}
     # The supervisor is a raw thread, which ``threading`` does not list.

@@ -1,4 +1,4 @@
-"""Which script a command gets."""
+"""Chooses the script that a simulated command acts out, from those given to ``World.on``."""
 
 import errno
 import os
@@ -13,6 +13,7 @@ from cuprum.testing._script import Script, script_of_command
 from cuprum.testing._simulated import Call
 
 Behaviour: TypeAlias = Script | Callable[[Call], Script]
+"""A script, or a function that is given the call and returns the script for it."""
 
 
 class Matching:
@@ -21,6 +22,7 @@ class Matching:
     def __init__(self) -> None:
         self._scripts: dict[tuple[str, ...], deque[Behaviour]] = {}
         self._shown: dict[tuple[str, ...], tuple[str, ...]] = {}
+        """Each prefix with its secrets masked, for use in error messages."""
 
     def add(
         self, prefix: tuple[str, ...], shown: tuple[str, ...], scripts: Sequence[Behaviour]
@@ -30,12 +32,19 @@ class Matching:
         self._shown[prefix] = shown
 
     def match(self, stage: StagePlan, starting: bool) -> Behaviour:
-        """Find the script with the longest prefix. Only a ``starting`` stage uses one up."""
+        """Return the script whose prefix matches the most of the stage's arguments.
+
+        A program matches by its full path or by its base name. ``starting`` is False when the
+        launch is only checking that the stage could start, which must not use up one of a list of
+        scripts.
+        """
+        # A command from ``Script.command()`` carries its script in its arguments.
         if (own := script_of_command(stage.argv)) is not None:
             return own
         program, *args = stage.argv
         if stage.standard and stage.popen["shell"] and len(args) == 2:
-            # shell() adds this as $0, so we must too for ``world.on(shell(...))`` to match.
+            # This is ``cuprum.subprocess`` with ``shell=True``. Our own ``shell()`` adds "sh" as
+            # $0, so we add it here too, for ``world.on(shell(...))`` to match both.
             args.append("sh")
         for length in range(min(len(args), max(map(len, self._scripts), default=0)), -1, -1):
             for name in (program, os.path.basename(program)):
@@ -44,11 +53,13 @@ class Matching:
         if () in self._scripts:
             return _next_of(self._scripts[()], program, starting)
         known = ", ".join(describe([shown]) for shown in self._shown.values()) or "none"
-        # The code under test may well catch our own errors, and so would hide this mistake.
+        # This is an AssertionError because the code under test may well catch cuprum's own errors,
+        # and would then hide the mistake in the test.
         raise AssertionError(f"no script matches {describe([stage.shown])}; the scripts: {known}")
 
 
 def _next_of(scripts: deque[Behaviour], program: str, starting: bool) -> Behaviour:
+    """Return the next script of a list. The last script is never used up, and so repeats."""
     if not scripts:
         reason = f"{program!r} was not found in PATH"
         raise CannotStart(SpawnFailure.NOT_FOUND, reason, errno.ENOENT, program)

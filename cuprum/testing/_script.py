@@ -1,4 +1,8 @@
-"""What a pretend program does, step by step."""
+"""The ``Script``, which says step by step what a pretend program does.
+
+A script can be acted out in two ways: by a simulated process (``_simulated.py``), or by a real one
+(``_actor.py``). A new kind of step has to be added to both.
+"""
 
 import os
 import signal as signals
@@ -14,19 +18,22 @@ from cuprum._options.checks import Duration, count, non_negative, signal_number
 from cuprum.testing._actor import parse
 
 Step: TypeAlias = tuple[str, bytes | int | None]
+"""The name of a step, and its argument. Durations are in nanoseconds, and None means endless."""
 
 _ACTOR = os.path.join(os.path.dirname(os.path.abspath(__file__)), "_actor.py")
 _PREFIX = (sys.executable, "-I", "-S", _ACTOR)
 _BYTES_PER_ARGUMENT = 8192
 _TRAITS = ("ignore_stop", "unkillable")
+"""The steps that change how the process responds to signals, rather than do something."""
 _STEPS_WITH_BYTES = ("out", "err", "expect", "write_file")
 _NOT_FATAL = "SIGCHLD SIGCONT SIGINFO SIGSTOP SIGTSTP SIGTTIN SIGTTOU SIGURG SIGWINCH"
 HARMLESS_SIGNALS = {0} | {getattr(signals, name, 0) for name in _NOT_FATAL.split()}
+"""The signals whose default action does not end a process."""
 
 
 @dataclass(frozen=True, repr=False)
 class Script:
-    """The steps of a pretend program. Each method returns a new script with one more.
+    """The steps of a pretend program. Each method returns a new script with one more step.
 
     A script that reaches its end exits 0.
     """
@@ -70,16 +77,19 @@ class Script:
         return self._then("die", number)
 
     def expect(self, data: str | bytes) -> "Script":
-        """Wait until stdin has brought ``data``. If it ends first, exit with code 1."""
+        """Wait until ``data`` has arrived on stdin. If stdin ends first, exit with code 1."""
         return self._then("expect", _as_bytes(data))
 
     def write_file(self, path: PathArg, data: str | bytes) -> "Script":
-        """Write a real file, simulated or not. A relative path starts from ``cwd``."""
+        """Write a real file, even in a simulation. A relative path starts from ``cwd``."""
         name = os.fsencode(arguments.path("path", path))
         return self._then("write_file", name + b"\0" + _as_bytes(data))
 
     def ignore_stop(self) -> "Script":
-        """Ignore every signal but SIGKILL from here on; as the last step, from the start."""
+        """Ignore every signal but SIGKILL from here on.
+
+        If this is the script's last step, it applies from the start.
+        """
         return self._then("ignore_stop", None)
 
     def unkillable(self) -> "Script":
@@ -139,6 +149,7 @@ def _as_bytes(data: object) -> bytes:
 
 
 def _as_call(name: str, value: bytes | int | None) -> str:
+    """Return the method call that would add this step, for a script's ``repr``."""
     if value is None:
         return {"sleep": "hang()", "work": "work(None)"}.get(name, f"{name}()")
     if isinstance(value, int) and name in ("sleep", "work", "hold_pipes"):

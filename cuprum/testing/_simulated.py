@@ -1,7 +1,8 @@
 """The processes of a simulated world, which act scripts out in virtual time.
 
-Each process is a generator. It yields True when it has made progress, and False when it is blocked
-on a pipe or on the clock. The simulated system advances every process on each poll.
+Each process is driven by a generator. The generator yields True when it has made progress, and
+False when it is blocked on a pipe or on the clock. On each poll, ``SimulatedSystem`` advances every
+process until it is blocked.
 """
 
 import os
@@ -22,10 +23,10 @@ SIGKILL, SIGPIPE = 9, 13
 
 @dataclass(repr=False)
 class Call:
-    """One simulated stage, as it was spawned and as it has fared."""
+    """A record of one simulated stage: how it was started, and what has happened to it since."""
 
     argv: tuple[str, ...]
-    """As the program would get it, secrets included."""
+    """The arguments as the program would get them, secrets included."""
     cwd: str | None
     env: Mapping[str, str]
     pid: int
@@ -34,13 +35,17 @@ class Call:
     """The signals that were sent to it, in order."""
     returncode: int | None = None
     via: Via | None = None
-    """Where it was to run. If anywhere else, ``env`` has only the changes to what is there."""
+    """The ``via`` through which it was to run, or None for a local stage. For a remote stage,
+    ``env`` has only the changes to the remote environment."""
     _shown: tuple[str, ...] = ()
     _sent: list[Data] = field(default_factory=list)
 
     @property
     def stdin(self) -> bytes:
-        """All that was sent to it, whether or not it read that. Of a file, what it has read."""
+        """All the input that was sent to the stage, whether or not the stage read it.
+
+        If its stdin is a file, this is the part that it has read.
+        """
         return b"".join(self._sent)
 
     def __repr__(self) -> str:
@@ -54,7 +59,11 @@ class VirtualClock:
 
 
 class SimulatedProcess:
-    """A pretend process. To the engine it is both a stage's ``Child`` and a tree's ``Member``."""
+    """A pretend process, which is either a stage or a background child of one.
+
+    It implements two protocols of ``_engine/system.py``: ``Child``, by which the engine controls a
+    stage, and ``Member``, by which it controls a process that a search has found.
+    """
 
     def __init__(
         self,
@@ -69,11 +78,16 @@ class SimulatedProcess:
         self.pid = call.pid
         self.stage: int | None = stage
         self.ends = ends
+        """The process's stdin, stdout and stderr, in that order, and any further descriptors."""
         self.group = [self]
         """Its process group: itself and, if it is a stage, its background children."""
         self.traits: set[str] = set()
+        """Those of the steps ``ignore_stop`` and ``unkillable`` that the process has carried
+        out."""
         self.ports: set[int] = set()
         self.wakes_at: int | None = None
+        """When the present ``sleep`` or ``work`` step ends. None if there is none, or it is
+        endless."""
         self.written = 0
         self.holds_output: bool | None = False
         self.memory = 0
@@ -81,6 +95,8 @@ class SimulatedProcess:
         self.on_exit: Callback | None = None
         self.reaped = False
         self.released = False
+        """True once the engine has no more use for the process, so that it can be forgotten when
+        dead."""
         self._clock = clock
         self._fork = fork
         self._disowned = False
@@ -104,7 +120,11 @@ class SimulatedProcess:
         return self._working_since is not None
 
     def sample(self, stage: "SimulatedProcess") -> ProcessSample:
-        """A background child is a fork of its ``stage``, and so has the same arguments."""
+        """Describe this process as a sample of a real tree would.
+
+        ``stage`` is the stage that it belongs to, which may be the process itself. A background
+        child is a fork of that stage, and so has the same arguments.
+        """
         argv, counters = stage.call.argv, Counters(self.cpu, resident=self.memory)
         parent = os.getpid() if self is stage else stage.pid if stage.alive else 1
         identity = self.pid, parent, 0, os.path.basename(argv[0]), self.stage, self is stage
@@ -185,6 +205,7 @@ class SimulatedProcess:
         self._unread += seen[seen.index(wanted) + len(wanted) :]
 
     def _pass_time(self, duration: int | None, working: bool) -> Iterator[bool]:
+        """Stay blocked for ``duration`` of virtual time, using CPU time if ``working``."""
         self.wakes_at = None if duration is None else self._clock.now + duration
         self._working_since = self._clock.now if working else None
         self.waiting_for = None if working else "sleep"
@@ -200,6 +221,7 @@ class SimulatedProcess:
                 end.close()
 
     def receive(self, number: int) -> None:
+        """Die of a signal, unless it is harmless or the script has said to ignore it."""
         ignored = "unkillable" in self.traits or (self.traits and number != SIGKILL)
         if not ignored and number not in HARMLESS_SIGNALS:
             self.die(-number)
@@ -242,9 +264,10 @@ class SimulatedProcess:
 
 
 class SimulatedFunction(SimulatedProcess):
-    """A transform in a simulated pipeline. The function is real, and its pipes are not.
+    """A transform in a simulated pipeline. The function is real, but its pipes are simulated.
 
-    It has no thread in which to wait for input, so it is called only once all its input has come.
+    There is no thread on which the function could wait for input, so it is called only once all of
+    its input has arrived.
     """
 
     def __init__(

@@ -1,4 +1,8 @@
-"""The simulated System. Nothing in it waits: its clock moves only when the world moves it."""
+"""A simulated operating system, which implements the ``System`` of ``_engine/system.py``.
+
+The protocols there say what each method is for. Nothing here ever waits, and the clock moves only
+when ``VirtualEngine`` moves it. An *end* is a simulated file descriptor (see ``_ends.py``).
+"""
 
 from collections.abc import Callable, Collection, Sequence
 from functools import partial
@@ -33,7 +37,7 @@ _FIRST_ID = 1 << 30
 
 
 class SimulatedTree:
-    """The simulated stages of one run."""
+    """The simulated processes of one run. It implements ``ProcessTree``."""
 
     def __init__(self, system: "SimulatedSystem", plan: Plan) -> None:
         self._plan = plan
@@ -47,7 +51,7 @@ class SimulatedTree:
         self.children[-1].holds_output = any(stage.descriptors[n].is_run_output for n in (1, 2))
 
     def recover(self) -> bool:
-        return False  # A simulated stage is recorded as it is made.
+        return False  # A simulated spawn cannot lose a pid.
 
     def close(self) -> None:
         """A simulated tree holds nothing."""
@@ -58,21 +62,29 @@ class SimulatedTree:
         return SearchResult(members, work, None if look is None else self._look(look))
 
     def _look(self, look: Probe | Snapshot) -> Sample:
+        """Take the sample or the snapshot that the run's meter has asked for."""
         alive = [(each, stage) for stage in self.children for each in stage.group if each.alive]
         sampled = tuple(each.sample(stage) for each, stage in alive)
         working = sum(each.working for each, _ in alive)
         if isinstance(look, Snapshot):
             look.found += sampled
         elif not working or look.limits.cpu_time is None:
-            # Ask for the next sample when a process acts, and not at a time. A timer would always
-            # be due, so a world whose processes are all stuck would run for ever.
+            # Unless CPU time is growing towards a limit, nothing can change until a process acts.
+            # So we ask to be sampled again at that point, and not on a timer. With a timer there
+            # would always be something due, and a world whose processes are all stuck would run for
+            # ever.
             on_change = partial(self._system.call_on_change, self._system.changes)
             return Sample(sampled, 1, on_change=on_change)
         return Sample(sampled, working or 1)
 
 
 class SimulatedSystem:
-    """Pretend processes and pipes. Whoever waits drives it, and any caller launches into it."""
+    """The pretend processes and pipes of one world.
+
+    ``poll`` is called by whichever thread is waiting for a run, under the lock of
+    ``VirtualEngine``. A launch calls ``spawn`` and ``pipe`` on its caller's own thread, without
+    that lock.
+    """
 
     def __init__(self, match: Callable[[StagePlan, bool], Behaviour]) -> None:
         """``match`` finds a stage's script, and is told whether the stage is really starting."""
@@ -81,9 +93,12 @@ class SimulatedSystem:
         self.processes: list[SimulatedProcess] = []
         """The processes that are alive or still to be reaped."""
         self.ends: dict[int, PipeEnd] = {}
+        """The simulated descriptors that cuprum itself has open, by their numbers."""
         self.watched: dict[int, Callback] = {}
         self.feeds: dict[str, list[Data]] = {}
-        """Maps the id of a run that is about to start to all the input that its caller gives."""
+        """For each run that is about to start, by its id, the list that records all of its input.
+        ``VirtualEngine.admit`` puts the list here, and the run's tree takes it for
+        ``Call.stdin``."""
         self.on_wake: Callback = do_nothing
         self.busy = False
         """Whether the latest poll found anything to do."""
@@ -117,6 +132,10 @@ class SimulatedSystem:
         return min(times, default=None)
 
     def poll(self, timeout: int | None) -> Sequence[Callback]:
+        """Let every process act until it is blocked, and return the callbacks that are then due.
+
+        ``timeout`` is ignored, since only ``VirtualEngine`` lets time pass.
+        """
         acted = [process.advance() for process in self.processes]
         self.processes = [p for p in self.processes if p.alive or p.on_exit or not p.released]
         ready = [call for end, call in tuple(self.watched.items()) if self.ends[end].is_ready()]
@@ -128,13 +147,18 @@ class SimulatedSystem:
         return ready
 
     def call_on_change(self, changes_seen: int, callback: Callback) -> None:
+        """Have ``poll`` return ``callback`` once, when ``changes`` differs from ``changes_seen``.
+
+        The caller passes the count as it was when it looked at the processes. So a change that
+        comes between that look and this call is not missed.
+        """
         self._change_watchers.append((changes_seen, callback))
 
     def locate(self, program: str, env: Environment) -> str:
         return program
 
     def check_directory(self, cwd: str) -> None:
-        """A simulated process needs none."""
+        """Accept any directory, since a simulated process does not need it to exist."""
 
     def check_spawnable(self, stage: StagePlan, program: str, thoroughly: bool) -> None:
         self._match(stage, False)
@@ -149,6 +173,10 @@ class SimulatedSystem:
         descriptors: Descriptors,
         feed: list[Data] | None,
     ) -> None:
+        """Start a process that acts out the stage's script, and append it to ``stages``.
+
+        ``feed`` is the record of the run's input, if we write that input to this stage.
+        """
         started_at = self.clock.now / 1e9
         via, sent = stage.via if isinstance(stage.via, Via) else None, [] if feed is None else feed
         facts = stage.argv, stage.cwd, stage.env.as_dict(), next(self._ids), started_at
@@ -169,6 +197,7 @@ class SimulatedSystem:
         return SimulatedFunction(self.clock, function, self._copy_of, self._add_process)
 
     def _add_process(self, process: SimulatedProcess) -> None:
+        """Add a process to the present list, which ``poll`` replaces with a new one each time."""
         self.processes.append(process)
 
     def data_file(self, data: bytes, ends: list[int]) -> int:
@@ -186,9 +215,11 @@ class SimulatedSystem:
         return self.ends[end].has_reader()
 
     def _copy_of(self, end: int | None) -> End:
+        """Duplicate a simulated or a real descriptor for a process. None is the null device."""
         return FileEnd(end) if end is None or end < _FIRST_ID else self.ends[end].copy()
 
     def _fork(self, parent: SimulatedProcess, duration: int | None) -> None:
+        """Start the background child of a ``hold_pipes`` step, which sleeps for ``duration``."""
         call = Call((), None, {}, next(self._ids), self.clock.now / 1e9)
         ends = [FileEnd(None), parent.ends[1].copy(), parent.ends[2].copy()]
         steps = [("sleep", duration)]
@@ -241,6 +272,7 @@ class SimulatedSystem:
         return ends[-3], ends[-2], ends[-1]
 
     def _end(self, source: Pipe | None, sink: Pipe | None) -> int:
+        """Open a simulated descriptor, and return its number."""
         end = next(self._ids)
         self.ends[end] = PipeEnd(source, sink)
         return end
@@ -261,11 +293,13 @@ class SimulatedSystem:
     def write_now(
         self, end: int, ends: list[int], data: bytes, is_next: Callable[[], bool]
     ) -> bool:
-        return False  # It is left to the executor.
+        return False  # Decline this shortcut, so that the executor writes the data.
 
     def close_end(self, end: int, ends: list[int]) -> None:
         if end in ends:
             ends.remove(end)
             self.ends.pop(end).close()
 
-    discard_end = close_end  # Only a shell session asks, and none is simulated.
+    # The real system goes on reading such a pipe, so that a shell session's background job does not
+    # die of SIGPIPE. A simulated background child never writes, so closing the pipe is enough.
+    discard_end = close_end

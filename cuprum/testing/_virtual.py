@@ -1,15 +1,18 @@
-"""The engine of a simulated world. It has no thread, and its clock jumps.
+"""The engine of a simulated world, which has no supervisor thread and whose clock jumps.
 
-Whoever waits for a run turns the real loop. When a turn finds nothing to do, the clock jumps to the
-next time at which anything is due, so an hour's timeout passes at once.
+The real supervisor's ``Loop`` is still used, but whoever is waiting for a run *turns* it, that is,
+runs one iteration of it. When a turn finds nothing to do, the clock jumps to the next time at which
+anything is due, so an hour's timeout passes at once.
 
-Blocking callers take turns under a lock. Among async callers, the first to wait becomes the
-*driver*, and turns the loop for all of them. When it leaves, it wakes another to take over.
+Threads that block on a run hold a lock while they wait, so only one of them turns the loop at a
+time. Among async callers, the first to wait becomes the *driver*, and turns the loop for all of
+them. When the driver leaves, it wakes another waiter to take over.
 
 The driver races with the other tasks on the event loop. If it moved the clock while one of them was
 about to start a run or send input, that task would seem to have been late, and a timeout could fire
-wrongly. So the driver first yields ``_SETTLING_TURNS`` times, and moves the clock only if nothing
-has happened meanwhile. If nothing is due at all, it parks until another task wakes it.
+wrongly. So the driver first yields to the event loop ``_SETTLING_TURNS`` times, and moves the clock
+only if nothing has happened meanwhile. If nothing is due at all, the driver *parks*: it sleeps
+until another task wakes it.
 """
 
 import os
@@ -44,19 +47,24 @@ class _RecordingInbox(deque[Message]):
 
 
 class VirtualEngine:
-    """The Engine of a simulated world. Threads that wait on it take turns."""
+    """Implements the ``Engine`` of ``_engine/supervisor.py`` for a simulated world."""
 
     threaded = False
 
     def __init__(self, system: SimulatedSystem) -> None:
+        # Searches, which the real supervisor gives to another thread, are made on the spot.
         self.loop = Loop(system, lambda task: task())
         self.now = system.now
         self._system = system
         self._lock = threading.RLock()
         self._waiters: dict[AsyncWakeup, int | None] = {}
+        """Each task that is waiting, with the virtual time at which its wait ends, if it has
+        one."""
         self._driver: AsyncWakeup | None = None
         self._parked = False
         self._activity = 0
+        """Goes up whenever a task starts or stops waiting, or a message is posted to the loop. The
+        driver compares it before and after yielding, to learn whether any other task has acted."""
         system.on_wake = self._note_activity
 
     def loop_for_new_run(self) -> Loop:
@@ -74,6 +82,7 @@ class VirtualEngine:
         return True
 
     def wait(self, wakeup: Wakeup, until: int | None) -> None:
+        """Turn the loop and move the clock until ``wakeup`` is notified or ``until`` has come."""
         with self._lock:
             while not wakeup.wait(0):
                 if self._turn():
@@ -87,6 +96,7 @@ class VirtualEngine:
                     )
 
     async def wait_async(self, wakeup: AsyncWakeup, until: int | None) -> None:
+        """Wait as the driver if there is none, and otherwise sleep until this task is notified."""
         import anyio
 
         self._waiters[wakeup] = until
@@ -106,10 +116,13 @@ class VirtualEngine:
             self._activity += 1
             if self._driver is wakeup:
                 self._driver = None
+            # Without a driver, the other waiters would sleep for ever. The one that we wake finds
+            # its run unfinished and waits again, and so becomes the driver.
             if self._driver is None and self._waiters:
                 next(iter(self._waiters)).notify()
 
     async def _drive_for_all(self, wakeup: AsyncWakeup, until: int | None) -> None:
+        """Turn the loop and move the clock for all waiting tasks, until our own wait ends."""
         while not wakeup.notified:
             if self._turn():
                 continue
@@ -127,7 +140,10 @@ class VirtualEngine:
                 return
 
     async def _others_are_waiting(self) -> bool:
-        """Let the other tasks run, and return whether they all stayed idle."""
+        """Let the other tasks run, and return whether they all stayed idle.
+
+        Any waiter whose time has come is woken first, since it has no real timer to wake it.
+        """
         import anyio
 
         for other, until in self._waiters.items():
@@ -141,6 +157,7 @@ class VirtualEngine:
         return not any(other.notified for other in self._waiters)
 
     def _note_activity(self) -> None:
+        """Record that something has happened, and wake the driver if it is parked."""
         self._activity += 1
         if self._parked and self._driver is not None:
             self._driver.notify()
@@ -158,7 +175,10 @@ class VirtualEngine:
             return pending or self._system.busy
 
     def _advance_clock(self, wanted: list[int | None]) -> bool:
-        """Jump to the next timer, or to an earlier time in ``wanted``. False if there is none."""
+        """Move the clock to the earliest timer, end of a sleep, or time in ``wanted``.
+
+        Return False if there is none, which means that everything is stuck.
+        """
         with self._lock:
             times = [self.loop.next_timer(), self._system.next_wake(), *wanted]
             soonest = min((time for time in times if time is not None), default=None)
@@ -167,6 +187,7 @@ class VirtualEngine:
             return soonest is not None
 
     def catch_up(self) -> None:
+        """Do all that is due by now, for a caller that checks on a run without waiting for it."""
         self.pass_time(0)
 
     def pass_time(self, duration: int) -> None:

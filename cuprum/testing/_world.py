@@ -1,4 +1,8 @@
-"""The simulated world, as its user sees it."""
+"""``simulate`` and the ``World`` that it yields, which are the user's way into the simulator.
+
+The second half of the file redirects the standard ``subprocess`` module to the simulator, for
+``simulate(subprocess=True)`` and the ``cuprum_subprocess`` fixture.
+"""
 
 import subprocess
 from collections.abc import Callable, Iterator, Sequence
@@ -22,7 +26,7 @@ from cuprum.testing._virtual import VirtualEngine
 
 
 class World:
-    """What :func:`simulate` yields."""
+    """A simulated world, which :func:`simulate` yields. It holds the scripts and the clock."""
 
     def __init__(self) -> None:
         self._matching = Matching()
@@ -95,7 +99,7 @@ def simulate(*, subprocess: bool = False) -> Iterator[World]:
         yield world
 
 
-# Sends the standard ``subprocess`` module to the simulated world.
+# Redirecting the standard ``subprocess`` module
 
 _NAMES = ("run", "call", "check_call", "check_output", "getoutput", "getstatusoutput")
 # These are saved at import, since a test may replace them with mocks before it simulates.
@@ -103,7 +107,8 @@ _ORIGINALS = {name: getattr(subprocess, name) for name in _NAMES}
 _POPEN = subprocess.Popen
 
 _blocks: list[object] = []
-"""The open blocks. They may close in any order, so the last to close undoes the changes."""
+"""One token for each ``serving_subprocess`` block that is open. The first block to open patches the
+module. Blocks may close in any order, so whichever closes last undoes the patches."""
 _undo = ExitStack()
 
 
@@ -145,12 +150,15 @@ def _redirect(function: Any, target: Callable[..., object]) -> None:
 
 
 def _change(owner: object, name: str, value: object) -> None:
+    """Set an attribute, and arrange for ``_undo`` to restore it."""
     _undo.callback(setattr, owner, name, getattr(owner, name))
     setattr(owner, name, value)
 
 
 def _refuse(self: object, args: object = None, *_: object, **__: object) -> NoReturn:
-    # The code under test may well catch an OSError, and so would hide this mistake.
+    """Stand in for ``Popen.__init__``, so that no real process is started by accident."""
+    # This is an AssertionError because the code under test may well catch an OSError, and would
+    # then hide the mistake in the test.
     raise AssertionError(
         f"Popen({args!r}) would start a real process; simulate(subprocess=True) serves only "
         f"{', '.join(_NAMES)}"

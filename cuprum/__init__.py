@@ -26,8 +26,8 @@ from cuprum._options.values import (
     Pty,
     Retry,
 )
-from cuprum._public import claim_names as _claim_names
 from cuprum._public import import_on_first_use as _import_on_first_use
+from cuprum._public import set_public_module as _claim_names
 from cuprum._results.errors import (
     BatchFailed,
     CommandFailed,

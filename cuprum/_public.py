@@ -8,7 +8,7 @@ from importlib import import_module
 from typing import Any
 
 
-def claim_names(module: dict[str, Any]) -> None:
+def set_public_module(module: dict[str, Any]) -> None:
     """Set ``__module__`` of each class in ``__all__`` to the public module.
 
     Tracebacks, reprs and pickles then name the module that users import from, and not a private one
@@ -34,7 +34,7 @@ def import_on_first_use(
                 # Two threads may both get here, which is harmless, since they store the same
                 # objects.
                 module.update({each: getattr(import_module(source), each) for each in names})
-                claim_names(module)
+                set_public_module(module)
                 return module[name]
         raise AttributeError(f"module {module['__name__']!r} has no attribute {name!r}")
 

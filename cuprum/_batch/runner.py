@@ -35,7 +35,7 @@ from cuprum._options.routing import refuse_for_many_runs, routes_for
 from cuprum._options.settings import Settings
 from cuprum._results.errors import BatchFailed, CuprumError, Interrupted
 from cuprum._results.result import Batch, Result
-from cuprum._run.api import new_call
+from cuprum._run.api import new_invocation
 from cuprum._run.invocation import Invocation
 from cuprum._run.planning import PlannedRun, RunRequest, plan_run
 from cuprum._run.recording import skipped
@@ -240,7 +240,7 @@ class _Runner:
     def _start(self, index: int) -> None:
         self._schedule.start_next()
         planned = self._unstarted.pop(index)
-        call = new_call(planned, on_event_loop=self._on_event_loop, can_start=self._can_start)
+        call = new_invocation(planned, on_event_loop=self._on_event_loop, can_start=self._can_start)
         self._running[index] = call
         # We listen before the run begins, so that none of its news is missed. We also poll it once
         # unasked, since a run may have work for us, such as its input, without announcing it.

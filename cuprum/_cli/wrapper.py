@@ -23,7 +23,7 @@ from cuprum._cli.flags import (
 )
 from cuprum._cli.inheritance import callers_locale, open_descriptors
 from cuprum._command.command import commands_of
-from cuprum._host.signals import owns_the_keyboard
+from cuprum._host.signals import is_in_foreground
 from cuprum._options.settings import Settings
 from cuprum._options.values import INHERIT
 from cuprum._results import errors
@@ -94,7 +94,7 @@ def _prepare(request: Request) -> Run:
     if sys.platform != "win32":
         # Share the terminal only from the foreground. In the background, a program that read it
         # would have our whole group suspended, and with it the timer that enforces the timeout.
-        options.update(terminal=owns_the_keyboard(), pass_fds=_inherited_descriptors())
+        options.update(terminal=is_in_foreground(), pass_fds=_inherited_descriptors())
     commands, settings = commands_of(request.command), Settings("cuprum", options | request.options)
     return Run(plan_run(RunRequest(commands, settings)))
 

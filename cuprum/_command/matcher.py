@@ -369,7 +369,7 @@ class Matcher:
     ) -> list[Span]:
         """The spans that hold a secret, or a part of one at either end. They may overlap.
 
-        ``cut_start`` and ``cut_end`` are explained at ``secrets.Cuts``.
+        ``cut_start`` and ``cut_end`` are explained at ``secrets.CutEnds``.
         """
         if cut_start:
             before = "A" * FULL_LINE  # What was cut off may have begun a full line of Base64.

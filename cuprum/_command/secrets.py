@@ -25,7 +25,7 @@ MASK = "***"
 
 Span: TypeAlias = tuple[int, int]
 
-Cuts: TypeAlias = tuple[bool | None, bool | None]
+CutEnds: TypeAlias = tuple[bool | None, bool | None]
 """Says whether a text may have been cut in the middle of a secret, at its start and at its end.
 
 A cut leaves only a part of the secret, which an ordinary search would miss. Each value is one of:
@@ -35,7 +35,7 @@ A cut leaves only a part of the secret, which an ordinary search would miss. Eac
 - None: the text was not cut, so mask only whole secrets.
 """
 
-WHOLE: Cuts = (None, None)
+UNCUT: CutEnds = (None, None)
 
 
 def mask(text: str, secrets: Collection[str], codec: Codec = ("utf-8", "replace")) -> str:
@@ -69,12 +69,16 @@ def mask_arguments(argv: Sequence[str], secrets: Collection[str]) -> tuple[str, 
     return tuple(masked)
 
 
-def spans_in(text: str, secrets: Collection[str], codec: Codec, cuts: Cuts = WHOLE) -> list[Span]:
+def spans_in(
+    text: str, secrets: Collection[str], codec: Codec, cuts: CutEnds = UNCUT
+) -> list[Span]:
     """Find the spans that hold a secret, or a part of one at a cut end. They may overlap."""
     return _matcher(secrets, codec).scan_excerpt(text, *cuts) if secrets else []
 
 
-def spans_in_bytes(data: bytes, secrets: Collection[str], codec: Codec, cuts: Cuts) -> list[Span]:
+def spans_in_bytes(
+    data: bytes, secrets: Collection[str], codec: Codec, cuts: CutEnds
+) -> list[Span]:
     """Find secrets in a few kilobytes of undecoded output, as spans of the decoded text.
 
     This is a second search, to add to :func:`spans_in`. A cut or a wrong encoding can split a

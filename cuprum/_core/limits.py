@@ -24,7 +24,7 @@ MEMORY_MARGIN, BYTES_PER_MS = 64_000_000, 2_000_000
 CPU_MARGIN = 40 * MS
 PROCESS_MARGIN, MS_PER_PROCESS = 8, 16
 
-LONGEST_HOLD = 10 * MS
+LONGEST_SNAPSHOT_WAIT = 10 * MS
 """How long a sample that ends a run may wait for a snapshot of the tree."""
 SHORTEST_LEAD, LONGEST_LEAD = 20 * MS, 200 * MS
 """The bounds on how long before a deadline we begin to take the snapshot for its error."""

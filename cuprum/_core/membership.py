@@ -144,7 +144,7 @@ def _session_is_ours(leader: Leader, ours: set[int], listing: Listing) -> bool:
     return leader.pid not in members and any(listing.entries[p].started <= latest for p in members)
 
 
-def in_our_charge(run: RunIdentity, listing: Listing, members: Members) -> list[Entry]:
+def without_nested_runs(run: RunIdentity, listing: Listing, members: Members) -> list[Entry]:
     """Return the members that no nested run is looking after, in the order of their pids."""
     nested = [pid for mark in run.nested_marks for pid in listing.by_mark.get(mark, ())]
     return [listing.entries[pid] for pid in sorted(members.pids - listing.with_descendants(nested))]

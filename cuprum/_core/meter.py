@@ -14,8 +14,8 @@ The figures from both go into the run's *ledger* (see ``usage.py``).
 A deadline is known beforehand, so its snapshot is taken a little early and the signal never waits.
 We cannot foresee that a run will go idle or exceed a limit. So the sample that reveals either is
 *held* back from the run's reducer while a snapshot is taken. The system can take any length of time
-to answer questions about a stuck process. After ``LONGEST_HOLD``, the sample is therefore passed on
-regardless, and the run keeps as much of the snapshot as there is.
+to answer questions about a stuck process. After ``LONGEST_SNAPSHOT_WAIT``, the sample is therefore
+passed on regardless, and the run keeps as much of the snapshot as there is.
 """
 
 from enum import Enum, auto
@@ -24,7 +24,15 @@ from typing import NamedTuple, TypeAlias
 from cuprum._core.deadlines import Deadline, earliest, soonest
 from cuprum._core.events import Sampled
 from cuprum._core.idle import judge
-from cuprum._core.limits import LONGEST_HOLD, Pace, Use, excess, pace_from, paced, snapshot_time
+from cuprum._core.limits import (
+    LONGEST_SNAPSHOT_WAIT,
+    Pace,
+    Use,
+    excess,
+    pace_from,
+    paced,
+    snapshot_time,
+)
 from cuprum._core.state import Outcome, RunPhase, State
 
 _PHASES_WITH_LIMITS = (RunPhase.RUNNING, RunPhase.DRAINING, RunPhase.STOPPING)
@@ -228,7 +236,7 @@ def _hold(meter: MeterState, effect: MeterEffect, now: int, out: _Out) -> MeterS
     A second such effect shares the first one's snapshot, and does not make the wait any longer.
     """
     if not meter.held:
-        meter = _take_snapshot(meter._replace(release_at=now + LONGEST_HOLD), out)
+        meter = _take_snapshot(meter._replace(release_at=now + LONGEST_SNAPSHOT_WAIT), out)
     return meter._replace(held=(*meter.held, effect))
 
 

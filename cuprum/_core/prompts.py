@@ -21,8 +21,9 @@ CONFIRMATION = 10 * _MILLISECOND
 _FIRST_PAUSE, _LONGEST_PAUSE = 5 * _MILLISECOND, 70 * _MILLISECOND
 _PAUSE_PER_COST = 80
 """Once the pauses have grown, each is at least this many times the CPU time that a look takes."""
-LONGEST_HOLD = 50 * _MILLISECOND
-"""The longest that input is held back after a program has printed something. See ``holds_keys``."""
+LONGEST_INPUT_DELAY = 50 * _MILLISECOND
+"""The longest that input is held back after a program has printed something. See
+``should_delay_input``."""
 REPLIES_TO_TRUST = 3
 """Once a program has printed a whole line and been ready for our reply this many times in a row, we
 stop checking it after whole lines. Output that ends in mid-line resets the count."""
@@ -64,7 +65,7 @@ class Activity(NamedTuple):
     pid: int
     parent: int
     waits: frozenset[Wait]
-    is_fed: bool = False
+    reads_from_a_pipe: bool = False
     """Whether its stdin is a pipe from another process."""
 
 
@@ -81,7 +82,7 @@ class InputState(NamedTuple):
     """Whether some process is blocked in reading the terminal. None if that cannot be told."""
 
 
-class Exchanged(NamedTuple):
+class InputOutputCounts(NamedTuple):
     """The state of a run's input, and how many bytes have passed each way so far.
 
     This is recorded only at a moment when no output is left in the pipes.
@@ -133,7 +134,7 @@ def wants_input(
     # proxy command of an ssh client is an example.
     going_on = _GOES_ON_BY_ITSELF - {Wait.SOCKET, Wait.EVENTS} if has_asked else _GOES_ON_BY_ITSELF
     unfinished = [each for each in tree if each.waits & going_on and each not in readers]
-    if any(process.is_fed for process in unfinished):
+    if any(process.reads_from_a_pipe for process in unfinished):
         return False  # A later stage of a pipeline has not dealt with the last answer yet.
     # A program such as ``script`` or ``sudo`` passes input on to its child, and so listens all the
     # time. It does not count as a reader while any of its descendants is unfinished. A shell at its
@@ -163,7 +164,7 @@ def _reads(process: Activity, state: InputState, has_asked: bool, may_have_asked
     return Wait.INPUT in process.waits or (Wait.INPUT_OR_TIMER in process.waits and is_editing)
 
 
-def is_at_prompt(earlier: Exchanged | None, now: Exchanged | None) -> bool:
+def is_at_prompt(earlier: InputOutputCounts | None, now: InputOutputCounts | None) -> bool:
     """Whether two looks both found the tree waiting for input, with no bytes passing in between.
 
     An argument is None if its look did not find the tree waiting.
@@ -183,7 +184,7 @@ def next_pause(pause: int, cost: int) -> int:
     return max(_LONGEST_PAUSE, cost * _PAUSE_PER_COST)
 
 
-def holds_keys(state: InputState, ends_a_line: bool) -> bool:
+def should_delay_input(state: InputState, ends_a_line: bool) -> bool:
     """Whether input should wait a moment, given that the program has just printed something.
 
     A program that asks for a password prints its prompt, discards whatever has been typed so far,

@@ -94,7 +94,7 @@ def for_unread_file(now: int, unread: int) -> Stopped | None:
     return Stopped(now, StopReason.END_OF_BLOCK) if unread > READ_AHEAD else None
 
 
-def for_host_signal(
+def for_program_signal(
     now: int, number: int, has_own_stop_signal: bool, was_delivered: bool
 ) -> Cancelled:
     """Cancel a run because the user's program has received a signal.
@@ -108,7 +108,7 @@ def for_host_signal(
     return Cancelled(now, 0 if was_delivered else number)
 
 
-def cancellations_for_host_signal(is_first: bool, is_in_main_block: bool) -> int:
+def cancellations_for_program_signal(is_first: bool, is_in_main_block: bool) -> int:
     """Return how many cancellations to send a run when the user's program receives a signal.
 
     One cancellation terminates the run. Two kill it, which is what a second signal asks for.

@@ -74,7 +74,7 @@ class Rusage(NamedTuple):
     cpu: int
     peak: int
     """The most that any one of those processes had resident."""
-    peak_is_hidden: bool = False
+    peak_may_be_inherited: bool = False
     """True if ``peak`` may be that of the user's program, which the child inherited before its
     ``exec``. It is then only an upper bound on the stage's real peak."""
     faults: int = 0
@@ -166,7 +166,9 @@ class Ledger(NamedTuple):
     def use(self) -> Use:
         """The most that is known to have been used so far, as limits count it."""
         exits = filter(None, self.exits.values())
-        peaks = [each.peak for each in exits if not (each.peak_is_hidden or each.peak_has_files)]
+        peaks = [
+            each.peak for each in exits if not (each.peak_may_be_inherited or each.peak_has_files)
+        ]
         cpu = sum(map(self._cpu_of, {*self.tallies, *self.exits}))
         return Use(max([self.most_charged, *peaks]), cpu, self.most_processes)
 
@@ -186,7 +188,7 @@ class Ledger(NamedTuple):
             rusage = self.exits.get(stage)
             if rusage is None or (rusage.left_others and not self.saw_the_end):
                 return None, None
-            if rusage.peak_is_hidden and rusage.peak > peak:
+            if rusage.peak_may_be_inherited and rusage.peak > peak:
                 peak_is_known = peak_is_known and self._saw_it_grow(stage, rusage)
         return (cpu, peak if peak_is_known else None) if stages else (None, None)
 
@@ -206,7 +208,7 @@ class Ledger(NamedTuple):
 
     def _peak_of(self, stage: int | None) -> int:
         seen, rusage = self.tallies.get(stage, _NO_TALLY).peak, self._exit_of(stage)
-        return seen if rusage.peak_is_hidden else max(seen, rusage.peak)
+        return seen if rusage.peak_may_be_inherited else max(seen, rusage.peak)
 
     def _exit_of(self, stage: int | None) -> Rusage:
         return (None if stage is None else self.exits.get(stage)) or _NOT_EXITED

@@ -176,7 +176,7 @@ class ErrorSource(IntEnum):
     """The launch was interrupted by an exception that no system call raised, as from a signal
     handler."""
     SUPERVISOR_CRASH = auto()
-    HOST_SIGNAL = auto()
+    PROGRAM_SIGNAL = auto()
     """The user's program received a signal to stop, inside ``handle_signals``."""
     TIMEOUT = auto()
     RESOURCE_LIMIT = auto()
@@ -202,7 +202,7 @@ def error_source(
     # A signal to the user's program is raised only if the run was cancelled. With any other
     # outcome, the signal came too late to change anything.
     if outcome is Outcome.CANCELLED:
-        always.add(ErrorSource.HOST_SIGNAL)
+        always.add(ErrorSource.PROGRAM_SIGNAL)
     applies = dict.fromkeys(always.intersection(outside), True)
     if raises(outcome, state, check):
         applies |= {
@@ -249,15 +249,15 @@ def may_retry(state: State, outcome: Outcome) -> bool:
     return outcome is Outcome.FAILED and blamed is not None and blamed not in state.policy.functions
 
 
-def retry_wait(made: int, backoff: int, max_backoff: int | None, random_cut: float = 0) -> int:
+def retry_wait(made: int, backoff: int, max_backoff: int | None, jitter: float = 0) -> int:
     """Return how long to wait before the next attempt, when ``made`` attempts have been made.
 
-    The wait doubles each time. ``random_cut`` is the fraction of it that jitter takes off.
+    The wait doubles each time. ``jitter`` is the fraction of it that jitter takes off.
     """
     wait = backoff << min(made - 1, _MOST_DOUBLINGS)
     if max_backoff is not None:
         wait = min(wait, max(max_backoff, backoff))
-    return wait - int(wait * random_cut)
+    return wait - int(wait * jitter)
 
 
 def retry_time(due: int, budget: Deadline | None) -> int:

@@ -23,7 +23,7 @@ from cuprum._durable.logs import RunLogs
 from cuprum._durable.stored_result import to_stored
 from cuprum._durable.submit import Submission
 from cuprum._results.result import timestamp
-from cuprum._run.api import new_call
+from cuprum._run.api import new_invocation
 from cuprum._run.invocation import Invocation
 from cuprum._run.planning import PlannedRun, RunRequest, label_of, plan_run
 from cuprum._run.waiting import Steps, drive
@@ -75,7 +75,7 @@ class _Monitor:
         open_in_every_watcher.append(claim.lock.fileno())
         # The logs are laid out from the first plan. We then plan again, to send the output to them.
         logs = RunLogs(claim.directory, self._planned.plan)
-        call = new_call(plan_run(self._planned.request._replace(log=logs)))
+        call = new_invocation(plan_run(self._planned.request._replace(log=logs)))
         drive(call, self._until_result(call))
         assert call.result is not None
         if not claim.is_disowned():  # The directory may be another run's by now.

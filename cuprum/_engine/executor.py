@@ -20,7 +20,7 @@ from cuprum._core.events import Action
 from cuprum._core.idle import Work
 from cuprum._core.limits import Use
 from cuprum._core.meter import RunStepped
-from cuprum._core.prompts import Exchanged
+from cuprum._core.prompts import InputOutputCounts
 from cuprum._core.reducer import next_tick, step
 from cuprum._core.state import CleanupScope, PipePhase, RunPhase, State
 from cuprum._engine.meter import Meter, needs_a_meter
@@ -199,7 +199,9 @@ class Executor:
         outputs = self._outputs
         state = None if self._input is None else self._input.state()
         if outputs is not None and outputs.is_emptied() and state is not None:
-            checkpoint.answer = Exchanged(state, self.shared.input_written, outputs.bytes_read)
+            checkpoint.answer = InputOutputCounts(
+                state, self.shared.input_written, outputs.bytes_read
+            )
         checkpoint.is_answered = True
         self.shared.notify()
 
@@ -500,10 +502,10 @@ class Executor:
         It does without the reducer and the timers, since either may be at fault. If the caller is
         still spawning, the run stays in the loop, and the supervisor calls this again.
         """
-        # This races with the caller's launch. We read ``over`` before we list the children, so if
-        # it is set, the list is complete. In the other order, a stage could start between the two
-        # reads, and we would finish the run without having killed that stage.
-        shared, launch_is_over = self.shared, self.shared.launch.over
+        # This races with the caller's launch. We read ``is_over`` before we list the children, so
+        # if it is set, the list is complete. In the other order, a stage could start between the
+        # two reads, and we would finish the run without having killed that stage.
+        shared, launch_is_over = self.shared, self.shared.launch.is_over
         shared.crashed, shared.fault, shared.launch.withdrawn = not shared.done, error, True
         for child in shared.launch.children[len(self._children) :]:
             self._unreaped[len(self._children)] = child

@@ -33,7 +33,7 @@ from cuprum._engine.system import (
     System,
 )
 from cuprum._host import forks
-from cuprum._host.files import mode_of, place_of, status_of
+from cuprum._host.files import directory_entry_of, mode_of, status_of
 from cuprum._host.signals import is_system_error, suppress_system_errors
 
 RETRY = 10_000_000
@@ -47,7 +47,7 @@ class Launch:
     The caller's thread fills this in while the supervisor reads it, with no lock. The two must not
     race over a descriptor. If the supervisor closed one that a spawn was about to use, its number
     could pass to some other file of the user's program, and the child would be given that file. So
-    the descriptors belong to the caller until the launch is ``over``, and the supervisor closes
+    the descriptors belong to the caller until the launch is ``is_over``, and the supervisor closes
     none before then, even if the run has timed out. After that, closing ``ends`` is the
     supervisor's job alone.
     """
@@ -94,7 +94,7 @@ class Launch:
         self.lost_a_spawn = False
         """True if an exception interrupted a spawn, which may have left a child whose pid we never
         learnt. Only a search can find that child."""
-        self.over = False
+        self.is_over = False
         """True once we will open and spawn nothing more. It is the last thing that ``end`` sets."""
         self._code = functions
         self._new_remote_stages = remote_stages
@@ -145,7 +145,7 @@ class Launch:
         The stages have their own copies of the files. We keep those that we have yet to write to or
         to put in place. If no stage started, the files that we created are removed.
         """
-        if self.over:
+        if self.is_over:
             return
         self._steps = iter(())
         if self.tree is not None:
@@ -156,7 +156,7 @@ class Launch:
             elif not file.plan.atomic and not file.plan.relayed:
                 file.close()
         forks.end_launch(self)
-        self.over = True
+        self.is_over = True
 
     def close_files(self) -> None:
         """Close all files once the run is over. An atomic file that was not committed is
@@ -171,7 +171,12 @@ class Launch:
         child we ask the system.
         """
         tree = self.tree
-        if sys.platform != "win32" and self.plan.stages[0].standard and tree and tree.children:
+        if (
+            sys.platform != "win32"
+            and self.plan.stages[0].is_subprocess_call
+            and tree
+            and tree.children
+        ):
             with suppress_system_errors():
                 return os.getpgid(tree.children[0].pid) == os.getpgrp()
         return self.plan.terminal
@@ -198,7 +203,7 @@ class Launch:
             for stage, table in zip(self.plan.stages, tables, strict=True)
         ]
         for stage, table in zip(stages, tables, strict=True):
-            if stage.popen.get("user") is not None and not stage.standard:
+            if stage.popen.get("user") is not None and not stage.is_subprocess_call:
                 self._let_user_open(system, stage.popen["user"], table)
         for file in self.files:
             file.begin()
@@ -281,7 +286,9 @@ class Launch:
             if (named := status_of(path)) is not None and os.path.samestat(named, written):
                 raise OSError(errno.EINVAL, "it is also an argument; use File(path, atomic=True)")
         for other in self.files[: self.files.index(file)]:
-            same = other.plan.stream != "stdin" and place_of(other.target) == place_of(file.target)
+            same = other.plan.stream != "stdin" and directory_entry_of(
+                other.target
+            ) == directory_entry_of(file.target)
             hint = "; use stderr=STDOUT" * (other.plan.stream != file.plan.stream)
             if same and not (other.plan.append and file.plan.append):
                 raise OSError(errno.EINVAL, f"it is also {other.plan.stream}{hint}")
@@ -388,7 +395,7 @@ def find_program(
 
     Each entry of ``allowed`` is one scope's list of programs, and all of them have to allow it.
     """
-    if stage.standard:
+    if stage.is_subprocess_call:
         return _standard_program(system, stage, allowed)
     if stage.via is not None:
         return _remote_client(system, stage, allowed)
@@ -477,7 +484,7 @@ def _check_allowed(system: System, program: str, allowed: Allowed) -> None:
     """
     for name in allowed.programs:
         with suppress(CannotStart):
-            if place_of(system.locate(name, allowed.env)) == place_of(program):
+            if directory_entry_of(system.locate(name, allowed.env)) == directory_entry_of(program):
                 return
     reason = f"{program!r} is not among the allowed programs {list(allowed.programs)}"
     raise CannotStart(SpawnFailure.NOT_ALLOWED, reason, None, program)

@@ -20,7 +20,7 @@ from cuprum._core.usage import charge_of
 from cuprum._engine.plan import Plan, Route
 from cuprum._engine.shared import SharedRun
 from cuprum._engine.supervisor import Answer, Loop
-from cuprum._engine.system import Probe, Query, Sample, SearchResult, Snapshot
+from cuprum._engine.system import Query, Sample, SampleRequest, SearchResult, Snapshot
 
 
 def needs_a_meter(plan: Plan, state: State) -> bool:
@@ -85,7 +85,7 @@ class Meter:
             case MeterAction.TAKE_SAMPLE:
                 limits = self._run.state.policy.limits
                 assert limits is not None
-                self._search(Probe(limits, self._sample), self._sample_taken)
+                self._search(SampleRequest(limits, self._sample), self._sample_taken)
             case MeterAction.AWAIT_CHANGE:
                 assert self._sample is not None and self._sample.on_change is not None
                 self._sample.on_change(lambda: self.step(core.TreeChanged(self._now())))
@@ -95,9 +95,9 @@ class Meter:
             case MeterAction.KEEP_SNAPSHOT | MeterAction.KEEP_PARTIAL_SNAPSHOT:
                 self._keep_snapshot(is_complete=effect is MeterAction.KEEP_SNAPSHOT)
 
-    def _search(self, look: Probe | Snapshot, answer: Answer) -> None:
+    def _search(self, measurement: SampleRequest | Snapshot, answer: Answer) -> None:
         if (tree := self._run.launch.tree) is not None:
-            self._loop.search(Query(tree, CleanupScope.EVERYTHING, look=look), answer)
+            self._loop.search(Query(tree, CleanupScope.EVERYTHING, measurement=measurement), answer)
 
     def _keep_snapshot(self, is_complete: bool) -> None:
         """Publish the snapshot as the run's ``tree``. The latest sample fills in a partial one."""

@@ -152,7 +152,7 @@ class StagePlan(NamedTuple):
     shell: bool = False
     popen: Mapping[str, Any] = {}
     """More arguments for ``Popen``, such as ``user``. They win over those that we would give."""
-    standard: bool = False
+    is_subprocess_call: bool = False
     """Whether it is a call of ``cuprum.subprocess``. ``Popen`` then finds the program, and its
     errors stay as they are."""
     files: Mapping[int, FileArgumentPlan] = {}

@@ -25,7 +25,7 @@ from typing import NamedTuple, TypeAlias
 
 from cuprum._core.backpressure import BACKLOG, READ_AHEAD
 from cuprum._core.events import BudgetMoved
-from cuprum._core.prompts import Exchanged
+from cuprum._core.prompts import InputOutputCounts
 from cuprum._core.requests import Request
 from cuprum._core.state import State
 from cuprum._core.usage import EMPTY_LEDGER, ProcessSample
@@ -92,7 +92,7 @@ class Buffer:
         self.end = 0
         """The offset just after the last byte that has been stored."""
         self.closed = False
-        self.held = False
+        self.is_paused = False
         """True while the supervisor has stopped reading the pipe, because a subscriber is too far
         behind. The child blocks once the pipe fills. A subscriber that catches up and finds this
         set has to send ``CURSOR_MOVED``. ``Outputs._review`` explains the race between the two."""
@@ -235,7 +235,7 @@ class Checkpoint:
     """
 
     def __init__(self) -> None:
-        self.answer: Exchanged | None = None
+        self.answer: InputOutputCounts | None = None
         """Set by the supervisor. It stays None if data is still on its way in either direction."""
         self.is_answered = False
 

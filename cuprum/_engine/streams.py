@@ -69,12 +69,12 @@ class Terminal:
             if answers:
                 self._system.answer_queries(screen, b"".join(answers))
 
-    def holds_keys(self, keyboard: int) -> bool:
+    def should_delay_input(self, keyboard: int) -> bool:
         """Return True if input has to wait a moment more. After False, the caller must write it.
 
         A program that asks for a password prints its prompt, discards what has been typed, and only
         then reads. Input that we wrote as soon as we saw the prompt could be lost. So we wait until
-        the program is reading, but for no longer than ``prompts.LONGEST_HOLD``.
+        the program is reading, but for no longer than ``prompts.LONGEST_INPUT_DELAY``.
 
         ``keyboard`` is the descriptor to which we write the input.
         """
@@ -86,9 +86,9 @@ class Terminal:
         if self._holding_since is None:
             self._holding_since = now
         since = min(self._holding_since, now if self._printed_at is None else self._printed_at)
-        if self._printed_at is not None and now < since + prompts.LONGEST_HOLD:
+        if self._printed_at is not None and now < since + prompts.LONGEST_INPUT_DELAY:
             state, tree = self._system.input_state(keyboard), self._shared.launch.tree
-            if prompts.holds_keys(state, self._ends_a_line) and tree is not None:
+            if prompts.should_delay_input(state, self._ends_a_line) and tree is not None:
                 # The program is not seen to be in ``read``, but it may be waiting for input in
                 # ``select`` or the like.
                 look = self._system.activities(tree, keyboard)
@@ -155,7 +155,7 @@ class Input:
         if self._pipe is None:
             return
         try:
-            if self._unwritten and self._terminal and self._terminal.holds_keys(self._pipe):
+            if self._unwritten and self._terminal and self._terminal.should_delay_input(self._pipe):
                 self._retry_soon()
                 return
             if self._unwritten:
@@ -354,14 +354,15 @@ class Outputs:
         buffer = self._shared.buffers[index]
         if self._is_full(index):
             # This races with a subscriber that is catching up. It moves its cursor, then reads
-            # ``held``, and wakes us only if that is set. If it did both just after our check above,
-            # nobody would ever wake us, and the child would stay blocked. So we set ``held`` and
-            # then check the cursors again. Either we see the move, or the subscriber sees ``held``.
-            buffer.held = True
-            buffer.held = self._is_full(index)
+            # ``is_paused``, and wakes us only if that is set. If it did both just after our check
+            # above, nobody would ever wake us, and the child would stay blocked. So we set
+            # ``is_paused`` and then check the cursors again. Either we see the move, or the
+            # subscriber sees ``is_paused``.
+            buffer.is_paused = True
+            buffer.is_paused = self._is_full(index)
         else:
-            buffer.held = False
-        self._set_watched(index, not buffer.held)
+            buffer.is_paused = False
+        self._set_watched(index, not buffer.is_paused)
 
     def _is_full(self, index: int) -> bool:
         """Return whether any subscriber is so far behind that the pipe has to be held.

@@ -75,9 +75,9 @@ class Loop:
         """The callbacks of the timers that are still set, by ticket. ``_heap`` orders the tickets
         by time, and may also hold tickets that have been cancelled."""
         self._tickets = count()
-        # The meter's samples and snapshots, here called *looks*, have a queue of their own. They
+        # The meter's samples and snapshots, its *measurements*, have a queue of their own. They
         # can be slow, and measuring one run must never hold up the clean-up of another.
-        self._searches, self._looks = _Searches(), _Searches()
+        self._searches, self._measurements = _Searches(), _Searches()
 
     def post(self, message: Callback) -> None:
         """Have the loop's thread call ``message`` soon. Any thread or signal handler may do this.
@@ -121,7 +121,9 @@ class Loop:
 
         A search may read every process on the machine, so queries that wait together share one.
         """
-        (self._searches if query.look is None else self._looks).waiting.append((query, answer))
+        (self._searches if query.measurement is None else self._measurements).waiting.append(
+            (query, answer)
+        )
 
     def turn(self, longest: int | None) -> None:
         """Wait until there is something to do, and then do it.
@@ -146,7 +148,7 @@ class Loop:
             inbox.popleft()()
             self._fire_timers()
         self._fire_timers()
-        for queue in (self._searches, self._looks):
+        for queue in (self._searches, self._measurements):
             if queue.waiting and not queue.busy:
                 batch, queue.waiting, queue.busy = queue.waiting, [], True
                 self._in_background(partial(self._search, queue, batch))
@@ -187,7 +189,7 @@ class Loop:
         """
         self.inbox.clear()
         self._searches.waiting.clear()
-        self._looks.waiting.clear()
+        self._measurements.waiting.clear()
         self._timers.clear()
         for run in self.runs.copy():
             try:

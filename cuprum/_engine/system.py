@@ -182,7 +182,7 @@ class Sample(NamedTuple):
     """Registers a callback for when it is worth sampling again. Only a simulated system has one."""
 
 
-class Probe(NamedTuple):
+class SampleRequest(NamedTuple):
     """Asks for a sample. If nothing has changed, the answer may be ``previous`` itself."""
 
     limits: ResourceLimits
@@ -219,7 +219,7 @@ class Query(NamedTuple):
     scope: CleanupScope
     measure: bool = False
     """Whether to add up the work that they have done, for the idle timeout."""
-    look: Probe | Snapshot | None = None
+    measurement: SampleRequest | Snapshot | None = None
     """The sample or snapshot to take of them, if any."""
 
 
@@ -229,7 +229,7 @@ class SearchResult(NamedTuple):
     members: Sequence[Member]
     work: Work = Work()
     sample: Sample | None = None
-    """The sample that ``Query.look`` asked for."""
+    """The sample that ``Query.measurement`` asked for."""
     unidentified: bool = False
     """True if the search met an orphan that may be the run's, but could not tell. That orphan is
     not among ``members``."""

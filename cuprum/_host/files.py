@@ -28,7 +28,7 @@ def mode_of(path: str, *, follow_links: bool = True) -> int:
     return 0 if status is None else status.st_mode
 
 
-def place_of(path: str) -> tuple[object, str]:
+def directory_entry_of(path: str) -> tuple[object, str]:
     """Return a value that identifies the directory entry that ``path`` names. It need not exist.
 
     Two paths to one entry give equal values. Two links to one file do not.

@@ -58,7 +58,7 @@ def signal_for_this_thread() -> int | None:
     return None
 
 
-def owns_the_keyboard() -> bool:
+def is_in_foreground() -> bool:
     """Whether our process group is in the foreground of a terminal.
 
     If so, a typed Ctrl-C goes to us and also to the children that share our group.

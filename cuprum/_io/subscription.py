@@ -105,12 +105,12 @@ class Subscription:
         half of the output that is allowed to wait for it.
         """
         # This races with the supervisor, which may be about to pause the pipe
-        # (``Outputs._review``). Our callers change the cursor first, and we read ``held``
-        # afterwards. The supervisor sets ``held`` first, and then reads the cursors again. So
-        # either we see ``held`` and wake it, or it sees our progress. In the other order both could
-        # miss, and the pipe would stay paused for a reader that has caught up.
+        # (``Outputs._review``). Our callers change the cursor first, and we read ``is_paused``
+        # afterwards. The supervisor sets ``is_paused`` first, and then reads the cursors again. So
+        # either we see ``is_paused`` and wake it, or it sees our progress. In the other order both
+        # could miss, and the pipe would stay paused for a reader that has caught up.
         buffer, cursor = self.buffer, self.cursor
-        if buffer.held and (
+        if buffer.is_paused and (
             not cursor.readers or buffer.end - cursor.seen <= cursor.read_ahead // 2
         ):
             self._notify()

@@ -89,7 +89,7 @@ class Exchange:
                     f"{command_of(run.view)} still owes the reply to an earlier request, which "
                     "timed out or was cancelled; start a new process"
                 )
-            steps = self._streams.alone([stdout], self._exchange(stdout, line, deadline))
+            steps = self._streams.as_only_read([stdout], self._exchange(stdout, line, deadline))
             reply = yield from self._streams.while_not_reading(by, False, steps, [stdout])
             if reply is None:
                 raise failed_waits.timed_out(run, "did not reply", timeout)

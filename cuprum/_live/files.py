@@ -47,7 +47,7 @@ class OutputFile(io.BufferedIOBase):
         self._streams = streams
         self._pipes = pipes
         self._sources = [pipe.source for pipe in pipes]
-        streams.refuse_gaps(pipes)
+        streams.raise_if_output_dropped(pipes)
         self._claim = streams.claim(pipes, ReaderKind.FILE)
         self._claim.hold()
 
@@ -111,7 +111,7 @@ class OutputFile(io.BufferedIOBase):
             # The supervisor drops nothing while we read, but it may have decided on a drop just
             # before we began. So we check last, or an empty read could pass for the end of the
             # file.
-            streams.refuse_gaps(pipes)
+            streams.raise_if_output_dropped(pipes)
             return data
         finally:
             streams.end_read(pipes, take)

@@ -92,12 +92,12 @@ class FramedReads:
                 pipe.consume_taken()
             sources = [pipe.source for pipe in pipes]
             size = sum(source.buffer.end - source.place.byte for source in sources)
-            self._streams.refuse_gaps(pipes)
+            self._streams.raise_if_output_dropped(pipes)
             return take_bytes(sources, size if limit is None else min(size, limit))
 
         self._streams.let_child_run_on(pipes)
         self._run.engine.catch_up()
-        return self._streams.alone(pipes, at_once(take))
+        return self._streams.as_only_read(pipes, at_once(take))
 
     def _read(
         self,
@@ -124,7 +124,9 @@ class FramedReads:
             frame_of = partial(self._frame, kind, wanted)
             return (yield from self._wait_for(frame_of, wanted, pipes, length, stream))
 
-        return streams.while_not_reading(by, length is None, streams.alone(pipes, steps()), pipes)
+        return streams.while_not_reading(
+            by, length is None, streams.as_only_read(pipes, steps()), pipes
+        )
 
     def _frame(self, kind: Callable[..., Frame[Any]], wanted: object, pipe: Lines) -> Frame[Any]:
         """The frame for this read of the pipe: that of the last read if it still fits, or a new
@@ -156,7 +158,7 @@ class FramedReads:
             # In the other order, output could come after the search, and we would report an end
             # without having seen that output.
             ended = all(pipe.source.buffer.closed for pipe in pipes)
-            self._streams.refuse_gaps(pipes)
+            self._streams.raise_if_output_dropped(pipes)
             whole = [(at, n) for n, frame in enumerate(frames) if (at := frame.look()) is not None]
             return bool(whole) or ended or any(frame.is_too_long for frame in frames)
 
@@ -169,7 +171,7 @@ class FramedReads:
             value = frame.value()
             # The supervisor drops nothing while we read, but it may have decided on a drop just
             # before we began. So we check after taking the value, which might otherwise lack bytes.
-            self._streams.refuse_gaps(pipes)
+            self._streams.raise_if_output_dropped(pipes)
             frame.consume()
             return value
         # No frame is complete. The read is too long, or has timed out, or the stream has ended.

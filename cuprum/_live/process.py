@@ -379,7 +379,7 @@ class Process:
 
     def _skip(self, pipes: list[Lines], skip: Callable[[Lines], None]) -> None:
         """Skip the unread output of each pipe, for ``from_now``. This counts as a read."""
-        self._block(self._streams.alone(pipes, at_once(lambda: list(map(skip, pipes)))))
+        self._block(self._streams.as_only_read(pipes, at_once(lambda: list(map(skip, pipes)))))
 
     def _iterator(
         self, pipes: list[Lines], steps: Callable[[], Steps[Iterator[T] | None]]
@@ -393,7 +393,7 @@ class Process:
 
         def read(by: Waiter, steps: Steps[Iterator[T] | None]) -> Steps[Iterator[T] | None]:
             claim.note_read(by)
-            return streams.while_not_reading(by, False, streams.alone(pipes, steps), pipes)
+            return streams.while_not_reading(by, False, streams.as_only_read(pipes, steps), pipes)
 
         def fetch() -> Iterator[T] | None:
             return None if claim.is_closed else self._block(read(this_thread(), steps()))
@@ -414,7 +414,7 @@ class Process:
         reader = Reader(fetch, fetch_async, claim.close)
         try:
             claim.hold()
-            streams.refuse_gaps(pipes)
+            streams.raise_if_output_dropped(pipes)
         except BaseException:
             reader.close()
             raise

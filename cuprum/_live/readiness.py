@@ -15,7 +15,7 @@ from cuprum._io.lines import Lines, LineStyle, any_overflowed, next_lines
 from cuprum._io.subscription import TextAhead
 from cuprum._live import failed_waits
 from cuprum._live.reading import Streams
-from cuprum._options.checks import Duration, count, flag, nanoseconds, refuse_our_own
+from cuprum._options.checks import Duration, count, flag, nanoseconds, refuse_cuprum_object
 from cuprum._results.errors import CuprumError
 from cuprum._results.text import without_escapes
 from cuprum._run.run import Run
@@ -48,7 +48,7 @@ class Readiness:
             raise TypeError("ready() needs line or port, or a probe")
         if port is not None and count("port", port, 1) > 65535:
             raise ValueError(f"port must be at most 65535, not {port}")
-        refuse_our_own("probe", probe)
+        refuse_cuprum_object("probe", probe)
         if probe is not None and not callable(probe):
             raise TypeError(f"probe must be callable, not {type(probe).__name__}")
         if port is not None and any(stage.via for stage in run.plan.stages):

@@ -178,7 +178,7 @@ class Streams:
 
     # One read at a time
 
-    def alone(self, pipes: Sequence[Lines], steps: Steps[T]) -> Steps[T]:
+    def as_only_read(self, pipes: Sequence[Lines], steps: Steps[T]) -> Steps[T]:
         """Run the steps as the only read of these pipes. The child waits for them meanwhile."""
         try:
             self.begin_read(pipes, steps)
@@ -331,7 +331,7 @@ class Streams:
         if (cut := unasked_cut(run.state, taker, outputs)) is not None:
             raise failures.cut_short(run.view, result, cut)
 
-    def refuse_gaps(self, pipes: Sequence[Lines]) -> None:
+    def raise_if_output_dropped(self, pipes: Sequence[Lines]) -> None:
         """Raise if any of the pipes has dropped output that had not been read."""
         for pipe in pipes:
             if pipe.source.missed:
@@ -347,7 +347,7 @@ class Streams:
 
         def is_ready() -> object:
             if not (ready := next_lines(pipes, style) or any_overflowed(pipes)):
-                self.refuse_gaps(pipes)
+                self.raise_if_output_dropped(pipes)
             return ready
 
         yield from self._run.until(is_ready)
@@ -368,7 +368,7 @@ class Streams:
             if chunk := next_chunk(sources):
                 taken.append(chunk[1])
             else:
-                self.refuse_gaps(pipes)
+                self.raise_if_output_dropped(pipes)
             return taken
 
         if (yield from self._run.until(is_ready)):
@@ -378,7 +378,7 @@ class Streams:
 
 
 def at_once(call: Callable[[], T]) -> Steps[T]:
-    """Wrap a plain call as steps that never wait, so that it can be passed to ``alone``."""
+    """Wrap a plain call as steps that never wait, so that it can be passed to ``as_only_read``."""
     yield from ()
     return call()
 

@@ -15,7 +15,7 @@ from dataclasses import dataclass
 from cuprum._command.secrets import StreamMasker
 from cuprum._core import idle, prompts
 from cuprum._core.deadlines import soonest
-from cuprum._core.prompts import Exchanged, SettleReason
+from cuprum._core.prompts import InputOutputCounts, SettleReason
 from cuprum._core.state import Outcome, RunPhase
 from cuprum._host import native
 from cuprum._io.lines import Lines
@@ -243,7 +243,7 @@ class _PromptWatch:
         self._exchange = exchange
         self._run = run
         self._pause = 0
-        self._earlier: Exchanged | None = None
+        self._earlier: InputOutputCounts | None = None
         """What the previous look's checkpoint found, if that look saw the process wanting input."""
         self._is_woken_by_change = False
         """True if a simulated system will wake us when it is worth looking again, so that we need
@@ -296,7 +296,7 @@ class _PromptWatch:
         )
         return [text.rpartition("\n")[2].rpartition("\r")[2] for text in texts]
 
-    def _checkpoint(self, deadline: int | None) -> Steps[Exchanged | None]:
+    def _checkpoint(self, deadline: int | None) -> Steps[InputOutputCounts | None]:
         """Ask for a checkpoint and wait for it. Return None if it is late, or data is in
         transit."""
         run = self._run

@@ -72,7 +72,7 @@ def plan_live_run(request: RunRequest) -> PlannedRun:
     return planned
 
 
-def is_bounded(run: Run, error: BaseException | None) -> bool:
+def is_leaving_time_limited(run: Run, error: BaseException | None) -> bool:
     """Whether leaving the run's block takes a limited time. ``error`` is what ended the block.
 
     It does not if the caller has closed the input and left normally, since we then wait for as long
@@ -206,7 +206,7 @@ class Starting:
         tasks = self._tasks if event_loops.in_task() else ()
         steps = _leave_block(self._run, self._streams, error, this_waiter())
         await awaiting.drive_to_the_end(
-            self._run, steps, tasks, shielded=is_bounded(self._run, error)
+            self._run, steps, tasks, shielded=is_leaving_time_limited(self._run, error)
         )
         self._raise_unseen(error)
 

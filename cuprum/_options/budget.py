@@ -26,10 +26,10 @@ from cuprum._core.deadlines import Deadline, earliest
 from cuprum._host import native
 from cuprum._host.event_loops import in_task
 from cuprum._options.checks import Duration, flag, nanoseconds
-from cuprum._options.following import Followed
+from cuprum._options.following import ThreadInheritedVar
 from cuprum._system.engines import current_engine
 
-current_budget: "Followed[BudgetClock | None]" = Followed("cuprum_budget", None)
+current_budget: "ThreadInheritedVar[BudgetClock | None]" = ThreadInheritedVar("cuprum_budget", None)
 """The innermost budget around the present code, or None outside all budgets."""
 
 

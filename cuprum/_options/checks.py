@@ -87,7 +87,7 @@ def callback(name: str, value: object) -> object:
     Calling an async or a generator function runs none of it, so the data passed to it would be
     lost.
     """
-    refuse_our_own(name, value)
+    refuse_cuprum_object(name, value)
     if not callable(value):
         raise TypeError(f"{name} must be callable, not {type(value).__name__}")
     for function in (value, type(value).__call__):
@@ -98,7 +98,7 @@ def callback(name: str, value: object) -> object:
     return value
 
 
-def refuse_our_own(name: str, value: object) -> None:
+def refuse_cuprum_object(name: str, value: object) -> None:
     """Refuse a command, or one of cuprum's own functions or classes, as a callback or a stream.
 
     All of these are callable, so they would pass for a callback. But calling a command only adds
@@ -170,7 +170,7 @@ def stream(name: str, value: object) -> object:
 
 def input_source(name: str, value: object) -> object:
     """Check the type of ``input``. The items of an iterable are checked when they are encoded."""
-    refuse_our_own(name, value)
+    refuse_cuprum_object(name, value)
     if not isinstance(value, Secret | Iterable | AsyncIterable | None):
         hint = "; a file goes in stdin" if isinstance(value, os.PathLike) else ""
         given = type(value).__name__

@@ -109,7 +109,7 @@ def descriptor_behind(destination: object) -> int | None:
 # descriptor back. If it cannot, we can only check that the buffer is empty.
 
 
-def put_back(file: Any, descriptor: int) -> bool:
+def undo_read_ahead(file: Any, descriptor: int) -> bool:
     """Make the descriptor's next byte the first one that the caller has not yet read from ``file``.
 
     Return False if that cannot be done, so that a child would miss data. The caller can go on

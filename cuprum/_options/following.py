@@ -10,7 +10,8 @@ must have started inside the block, and follows it. A block that a task enters i
 because tasks take turns: we could not tell which of them had started a thread.
 
 There is no lock. Only the main thread adds and removes blocks, and other threads read a copy of the
-list. ``Followed.set_to`` explains the one race, between a block's end and a thread that reads.
+list. ``ThreadInheritedVar.set_to`` explains the one race, between a block's end and a thread that
+reads.
 """
 
 import sys
@@ -67,7 +68,7 @@ class _Block(Generic[T]):
         """The threads that existed when the block was entered, and so do not follow it."""
 
 
-class Followed(Generic[T]):
+class ThreadInheritedVar(Generic[T]):
     """A context variable that threads also inherit from the main thread's blocks.
 
     If the variable is not set in a thread's own context, the thread gets the value of the innermost

@@ -17,8 +17,8 @@ from cuprum._command import arguments
 from cuprum._command.attributes import is_open
 from cuprum._engine.plan import Connection, FilePlan, Route
 from cuprum._host.signals import suppress_system_errors
-from cuprum._options.checks import callback, refuse_our_own
-from cuprum._options.destinations import CallableSink, is_overwritten, put_back
+from cuprum._options.checks import callback, refuse_cuprum_object
+from cuprum._options.destinations import CallableSink, is_overwritten, undo_read_ahead
 from cuprum._options.settings import Settings
 from cuprum._options.values import File, Stream
 
@@ -43,7 +43,7 @@ class OutputRoute(NamedTuple):
     """Whether the output is kept for the result."""
     writers: tuple[object, ...] = ()
     """The objects, descriptors and FilePlans to which the caller's side passes on what we read."""
-    in_place_of_direct: tuple[object, ...] = ()
+    fallback_writers: tuple[object, ...] = ()
     """The writers to use if the planner finds that the output has to pass through us after all, as
     it does for an atomic file."""
 
@@ -105,7 +105,7 @@ def _input_route(settings: Settings, live: bool) -> Connection | FilePlan | None
         if settings.input is not None or settings.pty:
             return None
         return Connection(Route.INHERIT) if settings.terminal else _DEVNULL
-    refuse_our_own("stdin", source)
+    refuse_cuprum_object("stdin", source)
     if source is Stream.PIPE:
         if not live and settings.input is None:
             raise ValueError("stdin=PIPE is for start() and send(); give a run its data as input")
@@ -122,7 +122,7 @@ def _input_route(settings: Settings, live: bool) -> Connection | FilePlan | None
             f"stdin must be DEVNULL, INHERIT, a Path or an open file, not {type(source).__name__}; "
             "pass data as input"
         )
-    if not put_back(source, descriptor):
+    if not undo_read_ahead(source, descriptor):
         raise ValueError(
             "stdin is a file in which Python has read ahead, so the child would miss data; "
             "pass the file as input, or open it with 'rb' and buffering=0"
@@ -160,7 +160,7 @@ def output_route(name: str, given: object, settings: Settings) -> OutputRoute | 
     # and no capture.
     direct = others[0][0] if len(others) == len(destinations) == 1 else None
     if direct is not None and not has_to_be_read(name, direct, settings):
-        return OutputRoute(direct, in_place_of_direct=writers)
+        return OutputRoute(direct, fallback_writers=writers)
     return OutputRoute(None, len(others) < len(destinations), writers)
 
 
@@ -211,7 +211,7 @@ def _ways_to_write(name: str, destination: object) -> tuple[Connection | FilePla
     way. The second is what we would write to if the output passed through us, or None for
     ``DEVNULL``.
     """
-    refuse_our_own(name, destination)
+    refuse_cuprum_object(name, destination)
     if destination is Stream.DEVNULL:
         return Connection(Route.DEVNULL), None
     if destination is Stream.INHERIT:

@@ -22,7 +22,7 @@ from cuprum._core.limits import ResourceLimits
 from cuprum._core.state import CleanupScope
 from cuprum._engine.plan import Allowed, Environment, PtyPlan
 from cuprum._options.checks import callback
-from cuprum._options.following import Followed
+from cuprum._options.following import ThreadInheritedVar
 from cuprum._options.options import OPTIONS, Defaults, Destination, Piece, Source
 from cuprum._options.values import Line, Retry
 from cuprum._results.events import Event
@@ -54,7 +54,7 @@ class Scope(NamedTuple):
         return {"dry_run": dry_run, "via": via, "allow": self.allowed}
 
 
-class _CurrentScope(Followed[Scope]):
+class _CurrentScope(ThreadInheritedVar[Scope]):
     """The scope that applies to the present code. It raises where guessing that could do harm.
 
     A pool's worker may be older than a block, or outlive it. We cannot see when its present work

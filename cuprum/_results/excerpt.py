@@ -12,7 +12,7 @@ from collections.abc import Collection, Iterable, Sequence
 from typing import NamedTuple
 
 from cuprum._command.quoting import Codec
-from cuprum._command.secrets import MASK, WHOLE, Cuts, Span, replaced, secrets_in, spans_in
+from cuprum._command.secrets import MASK, UNCUT, CutEnds, Span, replaced, secrets_in, spans_in
 from cuprum._results.text import ShownText, as_displayed, new_decoder, without_escapes
 
 _REST_OF_A_COLOUR_CODE = re.compile(r"\[?[0-9;]*[mK]")
@@ -69,7 +69,7 @@ def readable(
     text: str,
     secrets: Collection[str],
     codec: Codec,
-    cuts: Cuts = WHOLE,
+    cuts: CutEnds = UNCUT,
     found: Iterable[Span] = (),
 ) -> str:
     """Output as a terminal would show it, and masked. Excerpts and messages both quote this.
@@ -85,7 +85,7 @@ def readable(
 
 
 def _masked(
-    text: str, secrets: Collection[str], codec: Codec, cuts: Cuts, found: Iterable[Span] = ()
+    text: str, secrets: Collection[str], codec: Codec, cuts: CutEnds, found: Iterable[Span] = ()
 ) -> str:
     """Mask the text, also where a secret has escape sequences inside it.
 

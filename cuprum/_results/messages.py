@@ -9,7 +9,7 @@ import signal
 from collections.abc import Sequence
 
 from cuprum._command.display import describe, escape
-from cuprum._command.secrets import Cuts, mask, spans_in_bytes
+from cuprum._command.secrets import CutEnds, mask, spans_in_bytes
 from cuprum._core.state import Outcome, State
 from cuprum._core.verdict import unconfirmed_stages
 from cuprum._engine.plan import Plan
@@ -220,7 +220,7 @@ def quoted_client(run: RunView, stdout: bytes, stderr: bytes) -> str:
     return quote
 
 
-def _readable(run: RunView, data: bytes, cuts: Cuts) -> str:
+def _readable(run: RunView, data: bytes, cuts: CutEnds) -> str:
     """Decode some output, mask it, and show it as a terminal would."""
     secrets, codec = frozenset(run.secrets), (run.codec[0], "replace")
     found = spans_in_bytes(data, secrets, codec, cuts)

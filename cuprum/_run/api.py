@@ -21,7 +21,7 @@ def run_sync(target: Target, /, **options: Unpack[BlockingOptions]) -> Result:
     """:func:`run`, blocking. It works in any thread, and inside a running event loop."""
     request = RunRequest(commands_of(target), Settings("run_sync", options), current_budget.get())
     request.settings.refuse_async_input()
-    return complete(new_call(plan_run(request)))
+    return complete(new_invocation(plan_run(request)))
 
 
 async def run(target: Target, /, **options: Unpack[Options]) -> Result:
@@ -37,10 +37,10 @@ async def run(target: Target, /, **options: Unpack[Options]) -> Result:
         RunRequest(commands_of(target), Settings("run", options), current_budget.get())
     )
     await awaiting.wait_for_turn(planned.request.settings.timeout)
-    return await awaiting.complete(new_call(planned, on_event_loop=True))
+    return await awaiting.complete(new_invocation(planned, on_event_loop=True))
 
 
-def new_call(
+def new_invocation(
     planned: PlannedRun,
     *,
     on_event_loop: bool = False,

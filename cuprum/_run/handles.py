@@ -31,18 +31,18 @@ class RunInput:
     """The stdin of a run's first stage. What is queued here is written by the supervisor."""
 
     def __init__(self, planned: PlannedRun, shared: SharedRun, stop_requests: StopRequests) -> None:
-        settings, is_fed = planned.request.settings, shared.plan.policy.fed
+        settings, reads_from_a_pipe = planned.request.settings, shared.plan.policy.fed
         is_asked_for = settings.stdin is not None or planned.request.live
-        self.takes_sends = is_fed and is_asked_for and settings.input is None
+        self.takes_sends = reads_from_a_pipe and is_asked_for and settings.input is None
         """Whether the caller writes the input: by ``stdin=PIPE``, or to a live terminal."""
         self.is_ended = False
         """Whether all of it has been queued, and its end has been asked for."""
         self._is_abandoned = False
         self._planned, self._shared, self._stop_requests = planned, shared, stop_requests
-        if is_fed and isinstance(settings.input, bytes):
+        if reads_from_a_pipe and isinstance(settings.input, bytes):
             shared.queue_input(settings.input)
             self.end()
-        elif is_fed and settings.input is None and not self.takes_sends:
+        elif reads_from_a_pipe and settings.input is None and not self.takes_sends:
             self.end()  # It is a pseudo-terminal that nobody will type into.
 
     @property
@@ -198,7 +198,7 @@ class RunTree:
         """
         self._shared.refuse_if_inherited()
         self._engine.catch_up()
-        self._search(look=(snapshot := new_snapshot(self._shared)))
+        self._search(measurement=(snapshot := new_snapshot(self._shared)))
         return snapshot.found
 
     def work(self) -> Work:
@@ -218,8 +218,10 @@ class RunTree:
         owners = [member.pid for member in self._search().members] if must_be_ours else None
         return self._shared.launch.system.is_listening(port, owners)
 
-    def _search(self, measure: bool = False, look: Snapshot | None = None) -> SearchResult:
+    def _search(self, measure: bool = False, measurement: Snapshot | None = None) -> SearchResult:
         launch = self._shared.launch
         if launch.tree is None or self._shared.done:
             return SearchResult(())
-        return launch.system.search([Query(launch.tree, CleanupScope.EVERYTHING, measure, look)])[0]
+        return launch.system.search(
+            [Query(launch.tree, CleanupScope.EVERYTHING, measure, measurement)]
+        )[0]

@@ -76,7 +76,7 @@ def _publish(run: RunView, event: events.Event, observers: Observers) -> None:
 def _log(
     run: RunView, level: int, what: str, error: Exception | None = None, **fields: object
 ) -> None:
-    if logger := _logger_for(level, run.plan.stages[0].standard):
+    if logger := _logger_for(level, run.plan.stages[0].is_subprocess_call):
         fields.update(run_id=run.plan.run_id, label=run.label and escape(run.label))
         words = run.plan.run_id, command_of(run), masked(run, what)
         logger.log(level, "[%s] %s %s", *words, extra=fields, exc_info=error)

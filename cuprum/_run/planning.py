@@ -80,7 +80,7 @@ class RunRequest(NamedTuple):
     """For a shell session's script, the id of the run that adopts its background jobs."""
     secrets: set[str] | None = None
     """A shell session's set of secrets, which all its scripts share and add to."""
-    remote_given: bytes | None = None
+    session_payload: bytes | None = None
     """The state that a remote shell session sends to its script. See ``RemotePlan.given``."""
     amend: Callable[[Result, bytes], Result] | None = None
     """A function that may replace the result before anyone sees it, through which a shell session
@@ -293,7 +293,7 @@ class _Planner:
         Routing may have chosen the direct route, but we still need a pipe for an atomic file, for
         spooling, and for a destination that other runs of a batch share.
         """
-        writers, spooled = route.writers or route.in_place_of_direct, []
+        writers, spooled = route.writers or route.fallback_writers, []
         if stream == "stdout" and (self._attempts > 1 or self._shares_output):
             spooled = [each for each in writers if self._needs_spooling(each)]
         # Programs such as sqlite3 ignore a failed write, so only we can tell that a file is whole.
@@ -376,7 +376,7 @@ class _Planner:
             refuse_local_options(command, settings)
             is_simulated = not current_engine().threaded
             self._remote += [] if is_simulated else [index]
-            given = self._request.remote_given
+            given = self._request.session_payload
             return remote_stage(
                 command, via, settings, shown, table, given, is_simulated=is_simulated
             )
@@ -405,7 +405,7 @@ class _Planner:
             env=self._environment(command, cwd),
             shell=spec_of(command).shell,
             popen=self._attributes(command) if popen is None else popen,
-            standard=popen is not None,
+            is_subprocess_call=popen is not None,
             files=files,
             paths=tuple(paths),
             given_cwd=command.cwd or settings.cwd or settings.scope.given_cwd,

@@ -151,7 +151,7 @@ class Run(Invocation):
         # This races with the handler of ``handle_signals``, which notes its signal and then stops
         # all of ``active_runs``. We have joined that set before we look for a signal, so either the
         # handler sees this run or we see the signal. Otherwise the run could start and be missed.
-        if (request := self.stop_requests.for_earlier_host_signal()) is not None:
+        if (request := self.stop_requests.for_earlier_program_signal()) is not None:
             self._end(request)
             return
         state, _ = step(self._shared.state, events.Begun(self.started_at))
@@ -301,7 +301,7 @@ class Run(Invocation):
         """Pass on a request to end the run, and cut short a launch that has not finished."""
         if self._phase is Phase.CONCLUDED or self.tree.is_inherited:
             return
-        request = self.stop_requests.tell_unless_echo(request)
+        request = self.stop_requests.tell_unless_already_signalled(request)
         if self._phase is Phase.PLANNED:
             self._end_unstarted(step(self._shared.state, request)[0])
         elif self._phase is Phase.LAUNCHING:
@@ -386,19 +386,19 @@ class Run(Invocation):
 
     def _error_of(self, result: Result, check: bool) -> BaseException | None:
         """The exception that the run should raise, if any. The core picks among several causes."""
-        user_error, signal = self.user_code.error, self.stop_requests.host_signal
+        user_error, signal = self.user_code.error, self.stop_requests.program_signal
         troubles = {
             ErrorSource.USER_CODE: user_error,
             ErrorSource.SIGNAL_HANDLER: self._launcher.foreign_error,
             ErrorSource.SUPERVISOR_CRASH: self._shared.fault if self._shared.crashed else None,
-            ErrorSource.HOST_SIGNAL: signal,
+            ErrorSource.PROGRAM_SIGNAL: signal,
             ErrorSource.SYSTEM_CALL: self._shared.fault,
         }
         happened = [source for source, trouble in troubles.items() if trouble is not None]
         source = error_source(self.state, result.outcome, check, happened)
         if source is ErrorSource.USER_CODE and isinstance(user_error, CannotWrite):
             return failures.write_failed(self.view, result, user_error)
-        if source is ErrorSource.HOST_SIGNAL:
+        if source is ErrorSource.PROGRAM_SIGNAL:
             return failures.interrupted(self.view, result, signal or 0)
         if isinstance(trouble := source and troubles.get(source), BaseException):
             return trouble

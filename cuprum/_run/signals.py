@@ -39,7 +39,7 @@ def handle_signals() -> AbstractContextManager[None]:
 
 def _was_typed(number: int) -> bool:
     """Guess whether the signal came from the keyboard, and so went to our whole process group."""
-    return number in _TYPED and signals.owns_the_keyboard()
+    return number in _TYPED and signals.is_in_foreground()
 
 
 class SignalHandlers:
@@ -125,9 +125,9 @@ class SignalHandlers:
         shared = is_first and any(run.tree.shares_our_group() for run in runs)
         shared = shared and self._went_to_our_group(number)
         for run in runs:
-            has_had_it = shared and run.tree.shares_our_group()
-            run.stop_requests.on_host_signal(
-                number, is_first=is_first, has_had_it=has_had_it, forward=self._always_forward
+            was_delivered = shared and run.tree.shares_our_group()
+            run.stop_requests.on_program_signal(
+                number, is_first=is_first, was_delivered=was_delivered, forward=self._always_forward
             )
         # An exception at an arbitrary point could corrupt a running event loop, so the first signal
         # asks the loop to raise at a safe point. A later signal raises at once, since the loop may
@@ -172,7 +172,9 @@ def _is_ending(run: Run) -> bool:
     We ask for the reducer's phase, and not for ``is_done``. A run whose spawn is stuck in another
     thread can be finished without being done, and we must not wait for that spawn.
     """
-    return run.stop_requests.has_passed_host_signal_on and run.state.phase is not RunPhase.FINISHED
+    return (
+        run.stop_requests.has_passed_program_signal_on and run.state.phase is not RunPhase.FINISHED
+    )
 
 
 def _exception_for(number: int) -> BaseException:

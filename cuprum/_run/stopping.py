@@ -42,7 +42,7 @@ class StopRequests:
         if not self._shared.is_inherited:
             self._shared.send(request)
 
-    def tell_unless_echo(self, request: Request) -> Request:
+    def tell_unless_already_signalled(self, request: Request) -> Request:
         """Send a request that an exception may have caused, and return the request that applies.
 
         A host signal raises an exception in the main thread. That exception is only an echo of the
@@ -51,7 +51,7 @@ class StopRequests:
         """
         if self._for_host is not None:
             request = self._for_host[1]
-        if not self.has_passed_host_signal_on:
+        if not self.has_passed_program_signal_on:
             self.tell(request)
         return request
 
@@ -63,37 +63,39 @@ class StopRequests:
         was_pressed = earlier is not None and event_loops.ctrl_c_count() > earlier
         if not was_pressed and not isinstance(error, KeyboardInterrupt):
             return Interruption.CANCELLATION
-        typed = self._shared.launch.shares_our_group() and signals.owns_the_keyboard()
+        typed = self._shared.launch.shares_our_group() and signals.is_in_foreground()
         return Interruption.TYPED_CTRL_C if typed else Interruption.CTRL_C
 
     # Host signals
 
     @property
-    def host_signal(self) -> int | None:
+    def program_signal(self) -> int | None:
         return None if self._for_host is None else self._for_host[0]
 
     @property
-    def has_passed_host_signal_on(self) -> bool:
+    def has_passed_program_signal_on(self) -> bool:
         """Whether the request for the first host signal has been sent to the supervisor."""
         return self._for_host is not None and any(each is self._for_host[1] for each in self.made)
 
-    def for_earlier_host_signal(self) -> Request | None:
+    def for_earlier_program_signal(self) -> Request | None:
         """The request that keeps a run from starting, if the program is already shutting down."""
         if (number := signals.signal_for_this_thread()) is None:
             return None
         self._for_host = number, events.Cancelled(self.engine.now())
         return self._for_host[1]
 
-    def on_host_signal(
-        self, number: int, *, is_first: bool, has_had_it: bool, forward: bool
+    def on_program_signal(
+        self, number: int, *, is_first: bool, was_delivered: bool, forward: bool
     ) -> None:
         """Act on a stop signal that the user's program has got. Its signal handler calls this.
 
-        ``has_had_it`` says that the terminal has sent the tree that signal too. ``forward`` passes
-        the signal on even if the run has a ``stop_signal`` of its own.
+        ``was_delivered`` says that the terminal has sent the tree that signal too. ``forward``
+        passes the signal on even if the run has a ``stop_signal`` of its own.
         """
         names_its_own = self._settings.is_set("stop_signal") and not forward
-        request = requests.for_host_signal(self.engine.now(), number, names_its_own, has_had_it)
+        request = requests.for_program_signal(
+            self.engine.now(), number, names_its_own, was_delivered
+        )
         self._for_host = self._for_host or (number, request)
-        for _ in range(requests.cancellations_for_host_signal(is_first, self._in_main_block)):
+        for _ in range(requests.cancellations_for_program_signal(is_first, self._in_main_block)):
             self.tell(request)

@@ -116,7 +116,7 @@ class UserCode:
         except passing:
             raise
         except BaseException as error:
-            has_signal = self._stop_requests.host_signal is not None
+            has_signal = self._stop_requests.program_signal is not None
             is_exit = isinstance(error, KeyboardInterrupt) or (
                 isinstance(error, SystemExit) and has_signal
             )

@@ -170,7 +170,7 @@ class PreparedScript:
         )(*args)
 
     @property
-    def remote_given(self) -> bytes | None:
+    def session_payload(self) -> bytes | None:
         """The payload that the run has to send to a remote script, or None for a local script."""
         return self._channel.given if isinstance(self._channel, RemoteChannel) else None
 

@@ -35,7 +35,7 @@ from cuprum._host import event_loops
 from cuprum._host.threads import in_main_thread
 from cuprum._live.process import Process
 from cuprum._live.reading import Streams, this_waiter
-from cuprum._live.start import begin_detached, is_bounded, plan_live_run
+from cuprum._live.start import begin_detached, is_leaving_time_limited, plan_live_run
 from cuprum._options.budget import current_budget
 from cuprum._options.checks import flag
 from cuprum._options.following import context_outside_blocks
@@ -46,7 +46,7 @@ from cuprum._options.values import DEVNULL, PIPE
 from cuprum._remote.planning import refuse_local_options, remote_directory_of, via_of
 from cuprum._results.errors import ConnectionFailed, CuprumError, ProgramNotFound
 from cuprum._results.result import Result
-from cuprum._run.api import complete, new_call
+from cuprum._run.api import complete, new_invocation
 from cuprum._run.invocation import Invocation
 from cuprum._run.planning import RunRequest, plan_run, secrets_of
 from cuprum._run.run import Run
@@ -236,7 +236,10 @@ class ShellSession:
         async with AsyncExitStack() as stack:
             for run, steps in self._begin_closing(error):
                 stack.push_async_callback(
-                    awaiting.drive_to_the_end, run, steps, shielded=is_bounded(run, error)
+                    awaiting.drive_to_the_end,
+                    run,
+                    steps,
+                    shielded=is_leaving_time_limited(run, error),
                 )
         self._raise_unseen(error)
 
@@ -366,7 +369,7 @@ class ShellSession:
             script.settings,
             outer_run=outer_run,
             secrets=self._secrets,
-            remote_given=script.remote_given,
+            session_payload=script.session_payload,
             amend=partial(self._take_state, script),
         )
 
@@ -398,7 +401,7 @@ class ShellSession:
             planned = plan_run(self._request(script)._replace(budget=current_budget.get()))
             try:
                 self._latest = script
-                self._current = new_call(planned, on_event_loop=on_event_loop)
+                self._current = new_invocation(planned, on_event_loop=on_event_loop)
                 yield self._current
             finally:
                 self._current = None

@@ -23,7 +23,7 @@ from cuprum._options.budget import current_budget
 from cuprum._options.routing import OutputRoute, Routes, has_to_be_read
 from cuprum._options.settings import Settings
 from cuprum._results import errors
-from cuprum._run.api import new_call
+from cuprum._run.api import new_invocation
 from cuprum._run.planning import RunRequest, plan_run
 from cuprum._run.waiting import drive_to_the_end
 
@@ -238,7 +238,7 @@ class StandardCall:
     ) -> None:
         self._given, self._timeout, self._codec = given, timeout, Codec(given, depth + 1)
         self._request = translate(given, self._codec.encode(input), timeout)
-        self.call = new_call(plan_run(self._request))
+        self.call = new_invocation(plan_run(self._request))
 
     def completed(self) -> CompletedProcess[Any]:
         """Once the call has ended, return its result or raise its error."""

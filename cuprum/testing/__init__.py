@@ -9,7 +9,7 @@
 #   of _ends.py.
 # - _actor.py acts a script out in a real process, and _leaks.py is the pytest plugin's leak check.
 
-from cuprum._public import claim_names as _claim_names
+from cuprum._public import set_public_module as _claim_names
 from cuprum.testing._script import Script
 from cuprum.testing._simulated import Call
 from cuprum.testing._world import World, simulate

@@ -42,7 +42,7 @@ class Matching:
         if (own := script_of_command(stage.argv)) is not None:
             return own
         program, *args = stage.argv
-        if stage.standard and stage.popen["shell"] and len(args) == 2:
+        if stage.is_subprocess_call and stage.popen["shell"] and len(args) == 2:
             # This is ``cuprum.subprocess`` with ``shell=True``. Our own ``shell()`` adds "sh" as
             # $0, so we add it here too, for ``world.on(shell(...))`` to match both.
             args.append("sh")

@@ -18,10 +18,10 @@ from cuprum._engine.system import (
     Descriptors,
     Function,
     PipeUse,
-    Probe,
     ProcessTree,
     Query,
     Sample,
+    SampleRequest,
     SearchResult,
     Snapshot,
 )
@@ -56,19 +56,19 @@ class SimulatedTree:
     def close(self) -> None:
         """A simulated tree holds nothing."""
 
-    def search(self, look: Probe | Snapshot | None) -> SearchResult:
+    def search(self, measurement: SampleRequest | Snapshot | None) -> SearchResult:
         members = [member for stage in self.children for member in stage.group if member.alive]
         work = Work(sum(each.cpu for each in members), sum(each.written for each in members))
-        return SearchResult(members, work, None if look is None else self._look(look))
+        return SearchResult(members, work, None if measurement is None else self._look(measurement))
 
-    def _look(self, look: Probe | Snapshot) -> Sample:
+    def _look(self, measurement: SampleRequest | Snapshot) -> Sample:
         """Take the sample or the snapshot that the run's meter has asked for."""
         alive = [(each, stage) for stage in self.children for each in stage.group if each.alive]
         sampled = tuple(each.sample(stage) for each, stage in alive)
         working = sum(each.working for each, _ in alive)
-        if isinstance(look, Snapshot):
-            look.found += sampled
-        elif not working or look.limits.cpu_time is None:
+        if isinstance(measurement, Snapshot):
+            measurement.found += sampled
+        elif not working or measurement.limits.cpu_time is None:
             # Unless CPU time is growing towards a limit, nothing can change until a process acts.
             # So we ask to be sampled again at that point, and not on a timer. With a timer there
             # would always be something due, and a world whose processes are all stuck would run for
@@ -230,7 +230,7 @@ class SimulatedSystem:
         self.processes.append(child)
 
     def search(self, queries: Sequence[Query]) -> list[SearchResult]:
-        return [q.tree.search(q.look) for q in queries if isinstance(q.tree, SimulatedTree)]
+        return [q.tree.search(q.measurement) for q in queries if isinstance(q.tree, SimulatedTree)]
 
     def is_listening(self, port: int, among: Collection[int] | None = None) -> bool:
         candidates = [each for each in self.processes if among is None or each.pid in among]
@@ -240,7 +240,12 @@ class SimulatedSystem:
         assert isinstance(tree, SimulatedTree)
         waits = {"input": Wait.INPUT, "pipe": Wait.OTHER, "sleep": Wait.TIME, None: Wait.WORK}
         found = [
-            Activity(each.pid, 0, frozenset({waits[each.waiting_for]}), is_fed=bool(each.stage))
+            Activity(
+                each.pid,
+                0,
+                frozenset({waits[each.waiting_for]}),
+                reads_from_a_pipe=bool(each.stage),
+            )
             for stage in tree.children
             for each in stage.group
             if each.alive

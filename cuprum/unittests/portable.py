@@ -11,7 +11,7 @@ _USE_PSUTIL_TABLE = """import sys
 sys.path += sys.argv[3:]
 from cuprum._system import processes
 from cuprum._system.processes.portable import PsutilTable
-processes.host = PsutilTable()
+processes.machine = PsutilTable()
 """
 
 
@@ -37,7 +37,7 @@ def switch_off(patch):
         (psutil.Process, "io_counters"),
     ):
         patch.delattr(module, name, raising=False)
-    patch.setattr(processes, "host", PsutilTable())
+    patch.setattr(processes, "machine", PsutilTable())
     patch.setattr(watcher, "_CLEAN_UP_IN_PYTHON", _USE_PSUTIL_TABLE + watcher._CLEAN_UP_IN_PYTHON)
     patch.setattr(PsutilTable, "counts_reaped", False)
     patch.setattr(routing, "_CAN_COUNT_WRITES", False)

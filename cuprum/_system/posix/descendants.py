@@ -32,7 +32,7 @@ class Descendants:
     def __init__(self) -> None:
         self._creator_pid = os.getpid()
         self._mark = f"{_TOKEN}-{self._creator_pid}-{next(_serial)}"
-        self._began = processes.host.now()
+        self._began = processes.machine.now()
         self._known: dict[int, float] = {}
         """The start time of each descendant found so far, by pid. Our signal may have orphaned them
         since, and they could then not be found again by their ancestry."""

@@ -24,7 +24,7 @@ def lineage() -> dict[int, int]:
     An orphan is adopted by one of its ancestors, so only these can be the parent of a run's orphan.
     """
     sessions, pid = {}, os.getpid()
-    while pid and pid not in sessions and (entry := processes.host.entry(pid)):
+    while pid and pid not in sessions and (entry := processes.machine.entry(pid)):
         sessions[pid], pid = entry.session, entry.parent
     return {1: 1} | sessions  # The first process adopts orphans even if it is hidden from us.
 
@@ -41,14 +41,14 @@ def may_be_ours(
         and entry.pid not in unreaped
         and not _is_older(entry, tree)
         and not _is_in_a_strangers_session(entry, tree, ours, adopters)
-        and processes.host.could_descend_from_us(entry.pid)
-        and processes.host.hides_marks(entry.pid)
+        and processes.machine.could_descend_from_us(entry.pid)
+        and processes.machine.hides_marks(entry.pid)
     )
 
 
 def _is_older(entry: Entry, tree: PosixTree) -> bool:
     """True if the process started before the run's first stage, or the run has no stage."""
-    if not tree.children or entry.started < tree.began - processes.host.resolution:
+    if not tree.children or entry.started < tree.began - processes.machine.resolution:
         return True
     # Start times are too coarse to rule out the daemon of the run just before, but pids ascend.
     first = tree.children[0]
@@ -69,5 +69,5 @@ def _is_in_a_strangers_session(
         # The stages are in this session too, but so are this program's other children and those of
         # its shell. We take a process whose parent is in the session for one of those.
         return entry.session == adopters[entry.parent]
-    leader = processes.host.entry(entry.session)
+    leader = processes.machine.entry(entry.session)
     return entry.session in adopters.values() or (leader is not None and not leader.zombie)

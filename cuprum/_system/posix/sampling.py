@@ -1,8 +1,8 @@
 """Reads what the processes of one run are using, and what they are doing. Any thread may call this.
 
-A *look* is a request that comes with a search. It is either a ``Probe``, which measures CPU time
-and memory for the run's limits, or a ``Snapshot``, which describes each process for an error
-message.
+A *measurement* is a request that comes with a search. It is either a ``SampleRequest``, which
+measures CPU time and memory for the run's limits, or a ``Snapshot``, which describes each process
+for an error message.
 
 Adding up resident sizes would count a page once for each process that shares it. The right figure
 is each process's *share* (Linux's PSS), but that is slow to read. So shares are reused from the
@@ -15,7 +15,7 @@ from collections.abc import Iterator, Sequence
 
 from cuprum._core.membership import Entry, walk_tree
 from cuprum._core.usage import Charge, ProcessSample
-from cuprum._engine.system import Probe, Sample, Snapshot
+from cuprum._engine.system import Sample, SampleRequest, Snapshot
 from cuprum._system import processes
 from cuprum._system.posix.tree import PosixTree
 from cuprum._system.processes.table import Share
@@ -35,7 +35,7 @@ def begin_snapshot(tree: PosixTree, snapshot: Snapshot) -> None:
     supervisor cannot wait for the rest. The supervisor may take ``snapshot.found`` at any moment,
     so we append only finished entries. It then clears ``is_wanted``, which merely saves us work.
     """
-    table, confirmed = processes.host, set[int]()
+    table, confirmed = processes.machine, set[int]()
 
     def children_of(pid: int) -> Sequence[int]:
         return (table.children(pid) or ()) if pid in confirmed else ()
@@ -51,19 +51,21 @@ def begin_snapshot(tree: PosixTree, snapshot: Snapshot) -> None:
             snapshot.found.append(_described(_process_sample(tree, entry), snapshot))
 
 
-def look_at(tree: PosixTree, entries: list[Entry], look: Probe | Snapshot | None) -> Sample | None:
+def measure_tree(
+    tree: PosixTree, entries: list[Entry], measurement: SampleRequest | Snapshot | None
+) -> Sample | None:
     """Answer a probe or a snapshot for the processes that a search has found."""
-    if look is None:
+    if measurement is None:
         return None
     entries = list(_parents_first(entries))
     sampled = [_process_sample(tree, entry) for entry in entries]
-    if isinstance(look, Probe):
-        return _sample(sampled, {entry.pid for entry in entries if entry.is_fork}, look)
-    found = {each.pid: each for each in look.found}
+    if isinstance(measurement, SampleRequest):
+        return _sample(sampled, {entry.pid for entry in entries if entry.is_fork}, measurement)
+    found = {each.pid: each for each in measurement.found}
     for process in sampled:
-        if process.pid not in found and look.is_wanted:
-            found[process.pid] = _described(process, look)
-            look.found.append(found[process.pid])
+        if process.pid not in found and measurement.is_wanted:
+            found[process.pid] = _described(process, measurement)
+            measurement.found.append(found[process.pid])
     return Sample(tuple(r._replace(peak=found.get(r.pid, r).peak) for r in sampled), _CORES)
 
 
@@ -84,7 +86,7 @@ def _parents_first(entries: list[Entry]) -> Iterator[Entry]:
             yield by_pid[pid]
             continue
         reread.add(pid)
-        if (again := processes.host.entry(pid)) and again.started == by_pid[pid].started:
+        if (again := processes.machine.entry(pid)) and again.started == by_pid[pid].started:
             yield again
 
 
@@ -94,7 +96,7 @@ def _process_sample(tree: PosixTree, entry: Entry) -> ProcessSample:
     for index, child in enumerate(tree.children):
         if child.pid in (entry.pid, entry.session):
             stage, is_stage = index, child.pid == entry.pid
-    counters = entry.counters or processes.host.counters(entry.pid)
+    counters = entry.counters or processes.machine.counters(entry.pid)
     identity = entry.pid, entry.parent, entry.started, entry.name, stage, is_stage
     # Nothing is charged until a sample has told the pages of files from the rest.
     return ProcessSample(*identity, counters, charge=Charge())
@@ -102,17 +104,17 @@ def _process_sample(tree: PosixTree, entry: Entry) -> ProcessSample:
 
 def _described(process: ProcessSample, snapshot: Snapshot) -> ProcessSample:
     """Add what a snapshot shows: the peak memory, the arguments, and what the process waits for."""
-    table, pid = processes.host, process.pid
+    table, pid = processes.machine, process.pid
     waiting_for = table.waiting_for(pid, snapshot.stdin)
     return process._replace(peak=table.peak(pid), argv=table.argv(pid), waiting_for=waiting_for)
 
 
-def _sample(sampled: list[ProcessSample], forks: set[int], probe: Probe) -> Sample:
+def _sample(sampled: list[ProcessSample], forks: set[int], probe: SampleRequest) -> Sample:
     """Add the memory figures for a probe, reading shares only if no cheaper figure will do.
 
     ``forks`` has the pids of the processes that have not called ``exec``.
     """
-    table, previous = processes.host, probe.previous
+    table, previous = processes.machine, probe.previous
     before = () if previous is None else previous.processes
     # The first seven fields end with the counters. If none has changed, no memory has either.
     if previous is not None and [r[:7] for r in sampled] == [r[:7] for r in before]:
@@ -139,7 +141,7 @@ def _sample(sampled: list[ProcessSample], forks: set[int], probe: Probe) -> Samp
 
 def _unbacked(process: ProcessSample) -> int:
     """The resident bytes that no file backs, or all of them if the system cannot tell."""
-    unbacked = processes.host.unbacked(process.pid)
+    unbacked = processes.machine.unbacked(process.pid)
     return process.counters.resident if unbacked is None else unbacked
 
 
@@ -173,7 +175,7 @@ def _shares(
     sampled: Sequence[ProcessSample], wholes: Sequence[Share], forks: set[int]
 ) -> list[Share]:
     """Read each process's share, and correct two cases in which memory would be counted twice."""
-    table, shares, pids = processes.host, [], {each.pid for each in sampled}
+    table, shares, pids = processes.machine, [], {each.pid for each in sampled}
     found = [table.share(r.pid) or whole for r, whole in zip(sampled, wholes, strict=True)]
     for process, (share, charged) in zip(sampled, found, strict=True):
         resident, faults = process.counters.resident, process.counters.faults

@@ -5,10 +5,10 @@ query has one of three purposes:
 
 - A *clean-up* finds the processes that have to be signalled.
 - A query with ``measure`` adds up their work, to tell whether the run is idle.
-- A query with a ``look`` samples or describes them (see ``sampling.py``).
+- A query with a ``measurement`` samples or describes them (see ``sampling.py``).
 
 A run with limits is searched many times a second, and a process that is not ours never becomes so.
-Such *strangers* are therefore remembered, and later measurements and looks do not read them. A
+Such *strangers* are therefore remembered, and later measurements do not read them. A
 clean-up cannot afford to miss a process, so it reads them all.
 
 A search usually has a thread of its own. ``PosixTree`` says how it shares a tree with the others.
@@ -63,7 +63,7 @@ class PosixMember:
 
     def _entry(self) -> Entry | None:
         """Read the process again. Return None if it is gone, or its pid has passed to another."""
-        entry = processes.host.entry(self.pid)
+        entry = processes.machine.entry(self.pid)
         return entry if entry is not None and entry.started == self._started else None
 
     def send(self, *numbers: int) -> None:
@@ -83,12 +83,12 @@ def search_processes(queries: Sequence[Query]) -> list[SearchResult]:
     trees = [query.tree for query in queries if isinstance(query.tree, PosixTree)]
     known: dict[int, float] = {}
     for tree, query in zip(trees, queries, strict=True):
-        if isinstance(query.look, Snapshot):
-            sampling.begin_snapshot(tree, query.look)
-        if query.look is not None:
+        if isinstance(query.measurement, Snapshot):
+            sampling.begin_snapshot(tree, query.measurement)
+        if query.measurement is not None:
             known |= tree.known
     skipped: Identities = frozenset()
-    if all(query.measure or query.look is not None for query in queries):
+    if all(query.measure or query.measurement is not None for query in queries):
         # We can skip only a process that is a stranger to every run. Runs that were searched
         # together share one set, so there are few sets to intersect.
         skipped = reduce(and_, {tree.strangers for tree in trees})
@@ -136,7 +136,7 @@ def _listing(
     The ``known`` processes have been found before, so their marks need no reading. Those in
     ``skipped`` and ``others`` cannot be ours, and are not read at all.
     """
-    table = processes.host
+    table = processes.machine
 
     def read() -> Iterator[tuple[Entry, Sequence[str]]]:
         seen = {os.getpid(), *others}
@@ -166,7 +166,7 @@ def _identity_of(tree: PosixTree) -> RunIdentity:
         leaders(tree.children),
         tree.known.copy(),
         leaders(tree.adopted),
-        [inner.mark for inner in tree.inner.copy() if inner.is_in_charge()],
+        [inner.mark for inner in tree.inner.copy() if inner.stops_its_own_processes()],
         tree.shared_group,
         os.getsid(0) if tree.shared_group == os.getpgrp() else None,
         tree.spare,
@@ -186,13 +186,16 @@ class _Search:
         run, listing, children = _identity_of(tree), self._listing, tree.children.copy()
         found = membership.members_of(run, listing)
         self._claimed |= found.pids
-        for pid in run.known.keys() - found.pids if query.look is not None else ():
-            if processes.host.entry(pid) is None:
+        for pid in run.known.keys() - found.pids if query.measurement is not None else ():
+            if processes.machine.entry(pid) is None:
                 tree.known.pop(pid, None)  # Otherwise a long run would collect dead pids.
-        is_clean_up = not query.measure and query.look is None
+        is_clean_up = not query.measure and query.measurement is None
         wants_daemons = is_clean_up and query.scope is CleanupScope.EVERYTHING
         unidentified = wants_daemons and self._has_unidentified(tree, run, found.pids)
-        entries, stages = membership.in_our_charge(run, listing, found), {c.pid for c in children}
+        entries, stages = (
+            membership.without_nested_runs(run, listing, found),
+            {c.pid for c in children},
+        )
         for entry in entries:
             if entry.zombie and entry.pid not in stages:
                 _reap_orphan(entry.pid)
@@ -202,19 +205,19 @@ class _Search:
         # Finding out who holds the run's output is needed only to tell whether we cut that output
         # short. If the main pipeline was told to stop, the outcome says so already.
         asks = is_clean_up and not (children and children[0].terminated)
-        stage_of, can_write_to = found.stage_by_group.get, processes.host.can_write_to
+        stage_of, can_write_to = found.stage_by_group.get, processes.machine.can_write_to
         members = [
             PosixMember(e, stage_of(e.group), asks and can_write_to(e.pid, tree.outputs.copy()))
             for e in entries
         ]
         if not query.measure:
             tree.known.update((entry.pid, entry.started) for entry in entries)
-            sample = sampling.look_at(tree, entries, query.look)
+            sample = sampling.measure_tree(tree, entries, query.measurement)
             return SearchResult(members, sample=sample, unidentified=unidentified)
-        done = [processes.host.work(entry.pid) for entry in entries]
+        done = [processes.machine.work(entry.pid) for entry in entries]
         work = Work(sum(each.cpu for each in done), sum(each.written for each in done))
-        work = work._replace(traffic=processes.host.traffic(entry.pid for entry in entries))
-        if not processes.host.counts_reaped:
+        work = work._replace(traffic=processes.machine.traffic(entry.pid for entry in entries))
+        if not processes.machine.counts_reaped:
             starts = [entry.started for entry in entries if entry.pid not in stages]
             work = work._replace(newest=max(starts, default=0))
         return SearchResult(members, work)

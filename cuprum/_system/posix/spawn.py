@@ -154,9 +154,9 @@ class Spawn:
             # costs a full fork in place of vfork, so other stages have none.
             "preexec_fn": partial(fcntl.ioctl, 1, termios.TIOCSCTTY, 0) if on_pty else None,
         }
-        if stage.standard:
+        if stage.is_subprocess_call:
             self._size_pipes(stdin, stdout, stderr)
-        inherits = stage.standard and stage.env.inherits
+        inherits = stage.is_subprocess_call and stage.env.inherits
         env = _standard_environment(stage) if inherits else {"env": _encoded(stage.env)}
         self._process.__init__(**{**ours, **stage.popen, **env})
 

@@ -146,7 +146,7 @@ class PosixSystem:
     def activities(self, tree: ProcessTree, stdin: int) -> Activities:
         assert isinstance(tree, PosixTree)
         stages = [child.pid for child in tree.children if child.reaped_at is None]
-        return Activities(processes.host.activities(stages, stdin))
+        return Activities(processes.machine.activities(stages, stdin))
 
     def inherited(self, stream: int) -> int | None:
         """Return our standard stream's number, or None if a child could not inherit the stream."""
@@ -165,9 +165,9 @@ class PosixSystem:
         That is slow, and many runs may time out together. So the answer is reused for as long as it
         took to get, which limits this work to half of the supervisor's time.
         """
-        if (children := processes.host.children(pid)) is not None:
+        if (children := processes.machine.children(pid)) is not None:
             return children
         if (began := self.now()) >= self._children_stale_at:
-            self._children = children_by_parent(processes.host)
+            self._children = children_by_parent(processes.machine)
             self._children_stale_at = 2 * self.now() - began
         return self._children.get(pid, [])

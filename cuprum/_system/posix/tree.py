@@ -74,7 +74,7 @@ class PosixChild:
         self.leads_group = leads_group
         """Whether the stage has its own session and group. On the user's terminal it stays in
         ours."""
-        self.spawned_at = processes.host.now()
+        self.spawned_at = processes.machine.now()
         """This and ``reaped_at`` are on the clock of the process table."""
         self.reaped_at: float | None = None
         self.lingers = True
@@ -108,7 +108,7 @@ class PosixChild:
         # The user's program ignores SIGCHLD, or something in it has reaped the child before us.
         except ChildProcessError:
             status, usage = self._status_from_gevent(), None
-        self.reaped_at = processes.host.now()
+        self.reaped_at = processes.machine.now()
         unreaped.discard(self.pid)
         self._poller.unwatch_exit(self.pid)
         if (watcher := self._gevent_watcher) is not None:
@@ -226,7 +226,7 @@ def _may_be_own_peak(peak: int) -> bool:
         # table's, which counts from our ``exec``.
         _own_peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * _PEAK_UNIT
         with suppress(OSError):
-            _own_peak = processes.host.peak(os.getpid()) or _own_peak
+            _own_peak = processes.machine.peak(os.getpid()) or _own_peak
     return peak <= _own_peak + _PEAK_ERROR
 
 
@@ -254,10 +254,10 @@ def _session_exists(pid: int, null: int) -> bool:
     null device, which has no other effect. macOS and the BSDs refuse the id of every reaped
     process, so there we ask each process for its session.
     """
-    if not processes.host.keeps_session_ids:
+    if not processes.machine.keeps_session_ids:
         # If we cannot list the processes we say yes, and the search that follows reports the error.
         with suppress(Exception):
-            return any(_session_of(each) == pid for each in processes.host.pids())
+            return any(_session_of(each) == pid for each in processes.machine.pids())
         return True
     try:
         fcntl.fcntl(null, fcntl.F_SETOWN, pid)
@@ -316,7 +316,7 @@ class PosixTree:
         """The caller's process group, if the stages stay in it."""
         self.spare = plan.spare
         """The names of daemons that a clean-up leaves running."""
-        self.began = processes.host.now()
+        self.began = processes.machine.now()
         """When the run began, on the process table's clock. An older process cannot be ours."""
         self.children: list[PosixChild] = []
         self.known: dict[int, float] = {}
@@ -339,7 +339,7 @@ class PosixTree:
         self._before_signal = partial(_note_descendants, children_of, self.known)
         self._on_close = on_close
         # A caller of the standard functions expects the work of `stty` to last.
-        restores_modes = plan.terminal and not plan.stages[0].standard
+        restores_modes = plan.terminal and not plan.stages[0].is_subprocess_call
         self._modes = SavedModes(ends) if restores_modes else None
         self._spawning: Spawn | None = None
         """The spawn that is under way, or that an exception interrupted. See ``recover``."""
@@ -369,7 +369,7 @@ class PosixTree:
                 raise
             self._spawning = None
             # A caller of ``cuprum.subprocess`` gets the error just as ``Popen`` raised it.
-            if stage.standard:
+            if stage.is_subprocess_call:
                 raise
             if error.errno == errno.EPERM and stage.popen.keys() - {"umask"}:
                 reason = "we may not change its user or groups; that takes root"
@@ -402,7 +402,7 @@ class PosixTree:
             return True
         if not self.children or self.children[-1].pid != spawn.pid:
             if not self.children:
-                self.began = processes.host.calibrate(spawn.pid, self.began)
+                self.began = processes.machine.calibrate(spawn.pid, self.began)
             self.add_child(spawn.pid)
         self._spawning = None
         return False
@@ -436,7 +436,7 @@ class PosixTree:
                 if not (status.st_rdev and os.path.samestat(status, os.fstat(self._null))):
                     self.outputs.add((status.st_dev, status.st_ino))
 
-    def is_in_charge(self) -> bool:
+    def stops_its_own_processes(self) -> bool:
         """True if this tree's own run would still end all its processes, if told to stop.
 
         While that is so the outer tree leaves them alone, or they would be signalled twice.
@@ -490,7 +490,7 @@ def _note_descendants(
     for pid, parent in walk_tree([leader], children_of):
         if parent is not None:
             has_descendants = True
-            if entry := processes.host.entry(pid):
+            if entry := processes.machine.entry(pid):
                 known[pid] = entry.started
     return has_descendants
 

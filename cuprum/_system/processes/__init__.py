@@ -1,6 +1,6 @@
 """Reads the machine's process table: from /proc on Linux, and through psutil on macOS and the BSDs.
 
-``table.py`` defines the questions, and ``host`` is the object that answers them on this machine.
+``table.py`` defines the questions, and ``machine`` is the object that answers them on this machine.
 ``portable.py`` is the implementation on psutil. ``procfs.py`` is the one for Linux, and the other
 modules are its parts.
 """
@@ -14,4 +14,4 @@ if sys.platform == "linux":
 else:
     from cuprum._system.processes.portable import PsutilTable as RealTable
 
-host: ProcessTable = RealTable()
+machine: ProcessTable = RealTable()

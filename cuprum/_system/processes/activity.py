@@ -14,7 +14,7 @@ from collections.abc import Iterator, Sequence
 from cuprum._core.prompts import Activity, Wait
 from cuprum._host.signals import suppress_system_errors
 from cuprum._system.processes import waits
-from cuprum._system.processes.proc_files import read, status
+from cuprum._system.processes.proc_files import read, read_stat
 
 _WATCHED = re.compile(rb"^tfd: +(\d+) +events: +([0-9a-f]+)", re.MULTILINE)
 """Matches a descriptor and its events in the ``fdinfo`` file of an epoll object."""
@@ -62,7 +62,7 @@ def _waits_of(thread: str, stdin: int) -> set[Wait]:
     # Most threads are in one of these calls, so we answer before we read another file.
     if kind in ("futex", "child"):
         return {Wait.OTHER}
-    state = status(thread)[1][:1]
+    state = read_stat(thread)[1][:1]
     # S is an ordinary sleep. A thread that is stopped (T, t) or dead (Z) does nothing by itself.
     if state != [b"S"]:
         return {Wait.OTHER if state in ([b"T"], [b"t"], [b"Z"]) else Wait.WORK}

@@ -55,7 +55,7 @@ class PsutilTable:
         self._epoch = native.time.time() - (entry.started + 2 * self.resolution)
         return entry.started
 
-    def pids(self, since: float | None = None, but: Identities = frozenset()) -> list[int]:
+    def pids(self, since: float | None = None, skip: Identities = frozenset()) -> list[int]:
         if self.entry(os.getpid()) is None:
             raise OSError(errno.ENOTSUP, "psutil cannot examine our own process")
         return psutil.pids()

@@ -15,7 +15,7 @@ TICKS = os.sysconf("SC_CLK_TCK")
 GONE_OR_HIDDEN = (FileNotFoundError, ProcessLookupError, PermissionError)
 
 
-def status(directory: str) -> tuple[str, list[bytes]]:
+def read_stat(directory: str) -> tuple[str, list[bytes]]:
     """The name in the ``stat`` file of a process or a thread, and the fields that follow it.
 
     Index 0 of those is field 3 in proc(5), the state. The name may hold spaces and brackets.
@@ -32,7 +32,7 @@ def live_directory(pid: int) -> str:
     listing of /proc does not show it.
     """
     directory = f"/proc/{pid}"
-    if status(directory)[1][:1] == [b"Z"]:
+    if read_stat(directory)[1][:1] == [b"Z"]:
         with suppress(*GONE_OR_HIDDEN):
             others = (each for each in os.listdir(f"{directory}/task") if each != str(pid))
             return f"/proc/{next(others, pid)}"

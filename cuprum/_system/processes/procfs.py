@@ -25,7 +25,7 @@ from cuprum._system.processes.proc_files import (
     live_directory,
     open_file,
     read,
-    status,
+    read_stat,
 )
 from cuprum._system.processes.table import Identities
 from cuprum._system.processes.waits import waiting_for
@@ -61,15 +61,15 @@ class ProcTable:
     def calibrate(self, child: int, moment: float) -> float:
         return moment  # Nobody can set this clock.
 
-    def pids(self, since: float | None = None, but: Identities = frozenset()) -> list[int]:
+    def pids(self, since: float | None = None, skip: Identities = frozenset()) -> list[int]:
         if os.readlink("/proc/self") != str(os.getpid()):
             raise OSError(errno.ENOTSUP, "/proc belongs to another pid namespace")
         if since is None or not recent.IS_SUPPORTED:
             return [int(name) for name in os.listdir("/proc") if name.isdigit()]
-        return self._recent.pids_since(since - self.resolution, but)
+        return self._recent.pids_since(since - self.resolution, skip)
 
     def entry(self, pid: int) -> Entry | None:
-        name, fields = status(f"/proc/{pid}")
+        name, fields = read_stat(f"/proc/{pid}")
         if not fields:
             return None
         parent, group, session = map(int, fields[1:4])
@@ -77,7 +77,7 @@ class ProcTable:
         # on. So we also check the number of threads.
         zombie = fields[0] in b"ZX" and int(fields[17]) < 2
         if fields[0] == b"Z" and not zombie:
-            fields[21] = (status(live_directory(pid))[1] or fields)[21]  # Its resident pages.
+            fields[21] = (read_stat(live_directory(pid))[1] or fields)[21]  # Its resident pages.
         faults, reaped_faults, major, reaped_major, *ticks = map(int, fields[7:15])
         counters = Counters(
             (ticks[0] + ticks[1]) * 10**9 // TICKS,
@@ -114,7 +114,7 @@ class ProcTable:
         except GONE_OR_HIDDEN as error:
             # An ordinary user is also refused the environment of a kernel thread, and of any
             # process for the moment in which it exits. Neither is hiding a mark.
-            fields = status(directory)[1]
+            fields = read_stat(directory)[1]
             is_running = bool(fields) and not int(fields[6]) & _EXITING_OR_KERNEL_THREAD
             return is_running and isinstance(error, PermissionError)
         return False
@@ -132,7 +132,7 @@ class ProcTable:
         return read(f"{directory}/cgroup") == read("/proc/thread-self/cgroup")
 
     def work(self, pid: int) -> Work:
-        ticks = sum(map(int, status(f"/proc/{pid}")[1][11:15]))
+        ticks = sum(map(int, read_stat(f"/proc/{pid}")[1][11:15]))
         written = (read(f"{live_directory(pid)}/io") or b"").partition(b"wchar:")[2].split()[:1]
         return Work(ticks * 10**9 // TICKS, sum(map(int, written)))
 
@@ -171,6 +171,6 @@ def _is_in_exec(pid: int) -> bool:
 
     Linux sets the address of a program's code (``startcode``) only after its environment.
     """
-    fields = status(f"/proc/{pid}")[1]
+    fields = read_stat(f"/proc/{pid}")[1]
     is_busy = bool(fields) and fields[0] in (b"R", b"D")
     return is_busy and fields[23] == b"0" and not int(fields[6]) & _EXITING_OR_KERNEL_THREAD

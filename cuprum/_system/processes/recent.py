@@ -14,7 +14,7 @@ import os
 from typing import NamedTuple
 
 from cuprum._host import native
-from cuprum._system.processes.proc_files import TICKS, read, status
+from cuprum._system.processes.proc_files import TICKS, read, read_stat
 from cuprum._system.processes.table import Identities
 
 IS_SUPPORTED = all(
@@ -58,8 +58,8 @@ class RecentProcesses:
         """The result of the latest call: the counters as they were just before it read any process,
         and each pid's start time in ticks (0 if not known)."""
 
-    def pids_since(self, moment: float, but: Identities = frozenset()) -> list[int]:
-        """Return the pids of the processes that started after ``moment``, except those in ``but``.
+    def pids_since(self, moment: float, skip: Identities = frozenset()) -> list[int]:
+        """Return the pids of the processes that started after ``moment``, except those in ``skip``.
 
         Some may have ended since. A process whose start time is not known is included.
         """
@@ -73,7 +73,7 @@ class RecentProcesses:
         return sorted(
             pid
             for pid, started in starts.items()
-            if not started or (started >= tick and (pid, started / TICKS) not in but)
+            if not started or (started >= tick and (pid, started / TICKS) not in skip)
         )
 
     def _list(self) -> dict[int, int]:
@@ -84,7 +84,7 @@ class RecentProcesses:
         known, starts = self._by_inode, {}
         for key in keys:
             if not (started := known.get(key)):
-                fields = status(f"/proc/{key[0]}")[1]
+                fields = read_stat(f"/proc/{key[0]}")[1]
                 started = int(fields[19]) if fields else 0
                 if key[1] != _UNKNOWN_INODE:
                     known[key] = started
@@ -120,7 +120,7 @@ def _created_between(before: _Count, now: _Count, old: dict[int, int]) -> dict[i
         return None
     found, starts = 0, {}
     for pid in range(before.last_pid + 1, now.last_pid + 1):
-        fields = status(f"/proc/{pid}")[1]
+        fields = read_stat(f"/proc/{pid}")[1]
         if fields and int(fields[19]) >= before.tick and pid not in old:
             found += 1
             if fields[35] != b"-1":  # Only a thread has -1 as its exit signal.

@@ -42,11 +42,11 @@ class ProcessTable(Protocol):
         should have been.
         """
 
-    def pids(self, since: float | None = None, but: Identities = frozenset()) -> list[int]:
+    def pids(self, since: float | None = None, skip: Identities = frozenset()) -> list[int]:
         """List the pids of the machine's processes. Raise OSError if the list cannot be trusted.
 
         To save work, it may leave out processes that started before ``since``, and those in
-        ``but``.
+        ``skip``.
         """
 
     def entry(self, pid: int) -> Entry | None:

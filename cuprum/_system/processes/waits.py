@@ -12,7 +12,7 @@ from collections.abc import Iterator
 from contextlib import suppress
 
 from cuprum._host.signals import suppress_system_errors
-from cuprum._system.processes.proc_files import open_file, read, status
+from cuprum._system.processes.proc_files import open_file, read, read_stat
 
 # The numbers of the calls of each kind. They depend on the processor, and newer ones share a table.
 _X86_64 = {
@@ -73,9 +73,9 @@ def waiting_for(pid: int, stdin: int | None) -> str | None:
         directories = [f"/proc/{pid}/task/{thread}" for thread in threads]
         if len(threads) > _MOST_THREADS:
             return None
-        if status(f"/proc/{pid}")[1][:1] == [b"Z"]:
+        if read_stat(f"/proc/{pid}")[1][:1] == [b"Z"]:
             del directories[:1]  # The first thread has exited, so the next one stands in for it.
-        if directories and all(status(each)[1][:1] == [b"S"] for each in directories):
+        if directories and all(read_stat(each)[1][:1] == [b"S"] for each in directories):
             wait = _wait_of(directories[0], stdin)
             if wait != "futex":
                 return wait

@@ -25,7 +25,7 @@ def start_suspended(
     The child starts suspended, so that it can start nothing before it has been put in its job.
     """
     stdin, stdout, stderr = (subprocess.DEVNULL if e is None else e for e in descriptors.values())
-    if stage.standard:
+    if stage.is_subprocess_call:
         ours = {"stdin": stdin, "stdout": stdout, "stderr": stderr, "cwd": stage.cwd}
         flags = _SUSPENDED | stage.popen["creationflags"]
         env = inherited_with(stage.env.changes) if stage.env.inherits else stage.env.as_dict()

@@ -9,7 +9,15 @@ import psutil
 from cuprum._core.idle import Work
 from cuprum._core.usage import Counters, ProcessSample, Rusage
 from cuprum._engine.plan import MARK_VARIABLE, Plan, StagePlan
-from cuprum._engine.system import Descriptors, Exit, Probe, Query, Sample, SearchResult, Snapshot
+from cuprum._engine.system import (
+    Descriptors,
+    Exit,
+    Query,
+    Sample,
+    SampleRequest,
+    SearchResult,
+    Snapshot,
+)
 from cuprum._host.signals import suppress_system_errors
 from cuprum._host.threads import Callback
 from cuprum._system.windows import kernel
@@ -135,8 +143,8 @@ class WindowsTree:
             for stage, child in enumerate(children)
             for pid in child.job.pids()
         ]
-        if query.look is not None:
-            return SearchResult(members, sample=_look_at(children, members, query.look))
+        if query.measurement is not None:
+            return SearchResult(members, sample=_measure_tree(children, members, query.measurement))
         jobs = [child.job.work() for child in children if query.measure]
         return SearchResult(members, Work(sum(w.cpu for w in jobs), sum(w.written for w in jobs)))
 
@@ -145,23 +153,25 @@ class WindowsTree:
             self._modes.restore()
 
 
-def _look_at(
-    children: tuple[WindowsChild, ...], members: list[WindowsMember], look: Probe | Snapshot
+def _measure_tree(
+    children: tuple[WindowsChild, ...],
+    members: list[WindowsMember],
+    measurement: SampleRequest | Snapshot,
 ) -> Sample:
     """Sample each process, and add each stage's totals from its job.
 
     A probe also hands the run's CPU limit to each job, for Windows itself to enforce.
     """
-    sampled = look.found if isinstance(look, Snapshot) else []
+    sampled = measurement.found if isinstance(measurement, Snapshot) else []
     for member in members:
         with suppress_system_errors(psutil.Error):
-            process = _read(member, isinstance(look, Snapshot))
+            process = _read(member, isinstance(measurement, Snapshot))
             if process.name.lower() != "conhost.exe":  # Windows starts one for each new console.
                 sampled.append(process)
     totals = []
     for stage, child in enumerate(children):
-        if isinstance(look, Probe) and look.limits.cpu_time is not None:
-            child.job.limit_cpu(look.limits.cpu_time)
+        if isinstance(measurement, SampleRequest) and measurement.limits.cpu_time is not None:
+            child.job.limit_cpu(measurement.limits.cpu_time)
         memory = sum(each.counters.resident for each in sampled if each.stage == stage)
         counters, peak = Counters(child.job.work().cpu, resident=memory), child.job.peak()
         totals.append(ProcessSample(child.pid, 0, 0, "", stage, True, counters, peak, memory))

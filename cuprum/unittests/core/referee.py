@@ -12,7 +12,7 @@ from cuprum._core import meter as metering
 from cuprum._core.cuts import Taker, unasked_cut
 from cuprum._core.deadlines import Clock
 from cuprum._core.events import Action
-from cuprum._core.limits import LONGEST_HOLD
+from cuprum._core.limits import LONGEST_SNAPSHOT_WAIT
 from cuprum._core.meter import MeterAction
 from cuprum._core.reducer import next_tick, step
 from cuprum._core.state import (
@@ -565,7 +565,7 @@ def _check_holding(books, run, before, event, after, effects):
     passed_on = [e for e in effects if e is MeterAction.REPORT_USE or isinstance(e, events.Sampled)]
     assert Counter(passed_on) == Counter(expected), "a sample is lost, early or doubled"
     if owed:
-        latest = before.release_at if books.owed else event.now + LONGEST_HOLD
+        latest = before.release_at if books.owed else event.now + LONGEST_SNAPSHOT_WAIT
         assert after.release_at is not None and after.release_at <= latest, "held for too long"
         assert metering.next_tick(after) <= after.release_at, "held for too long"
     return books._replace(owed=owed)

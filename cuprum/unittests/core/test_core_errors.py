@@ -21,8 +21,8 @@ def test_the_users_own_exception_wins_even_over_a_success():
 
 def test_a_signal_to_the_program_counts_only_for_a_run_that_it_cancelled():
     outcomes = ["CANCELLED", "TIMED_OUT", "SUCCEEDED"]
-    found = [source(Run(), each, "HOST_SIGNAL") for each in outcomes]
-    assert found == ["HOST_SIGNAL", "TIMEOUT", None]
+    found = [source(Run(), each, "PROGRAM_SIGNAL") for each in outcomes]
+    assert found == ["PROGRAM_SIGNAL", "TIMEOUT", None]
 
 
 @pytest.mark.parametrize(

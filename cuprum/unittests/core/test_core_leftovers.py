@@ -103,8 +103,10 @@ def test_a_stray_that_died_since_the_search_is_no_survivor():
 
 
 @pytest.mark.parametrize(
-    ("names_its_own", "has_had_it", "sent"),
+    ("names_its_own", "was_delivered", "sent"),
     [(False, False, 1), (False, True, 0), (True, False, None), (True, True, None)],
 )
-def test_what_a_signal_to_the_host_sends(names_its_own, has_had_it, sent):
-    assert requests.for_host_signal(7, 1, names_its_own, has_had_it) == events.Cancelled(7, sent)
+def test_what_a_signal_to_the_host_sends(names_its_own, was_delivered, sent):
+    assert requests.for_program_signal(7, 1, names_its_own, was_delivered) == events.Cancelled(
+        7, sent
+    )

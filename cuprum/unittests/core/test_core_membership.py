@@ -17,7 +17,7 @@ def process(pid, parent=1, session=None, started=100.0, name="x", marks=(), zomb
 def found(*processes, stage=STAGE, scope=CleanupScope.EVERYTHING, **facts):
     run, listing = RunIdentity("run", [stage], **{"known": {}, **facts}), Listing(processes, 1)
     members = membership.members_of(run, listing)
-    entries = membership.in_our_charge(run, listing, members)
+    entries = membership.without_nested_runs(run, listing, members)
     entries = membership.within_scope(run, members, entries, scope)
     return [entry.pid for entry in membership.without_spared(run, listing, entries)]
 

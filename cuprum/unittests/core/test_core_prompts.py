@@ -3,7 +3,7 @@
 import pytest
 
 from cuprum._core import prompts
-from cuprum._core.prompts import Activity, Exchanged, InputState, Wait
+from cuprum._core.prompts import Activity, InputOutputCounts, InputState, Wait
 
 
 def tree(*processes):
@@ -65,7 +65,7 @@ def test_a_prompt_excuses_a_child_that_waits_for_events_and_not_one_that_sleeps(
 
 
 def test_it_takes_two_looks_with_nothing_between():
-    look = Exchanged(LINES, 1, 2)
+    look = InputOutputCounts(LINES, 1, 2)
     assert prompts.is_at_prompt(look, look)
     for earlier in (None, look._replace(sent=0), look._replace(received=0)):
         assert not prompts.is_at_prompt(earlier, look)

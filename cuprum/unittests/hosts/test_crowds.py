@@ -71,10 +71,10 @@ def test_a_call_that_is_cancelled_in_the_queue_starts_nothing_and_blocks_nobody(
 
 @linux_only
 def test_a_stranger_is_read_once_and_a_later_daemon_still_counts(monkeypatch):
-    if not hasattr(processes.host, "_recent"):
+    if not hasattr(processes.machine, "_recent"):
         pytest.skip("only Linux's own table remembers start times")
 
-    def entry(pid, real=processes.host.entry):
+    def entry(pid, real=processes.machine.entry):
         read.append(pid)
         return real(pid)
 
@@ -83,7 +83,7 @@ def test_a_stranger_is_read_once_and_a_later_daemon_still_counts(monkeypatch):
         with start(script, stdin=subprocess.PIPE, limits=Limits(processes=2)) as process:
             stranger = stack.enter_context(subprocess.Popen(["sleep", "30"]))
             stack.callback(stranger.kill)
-            monkeypatch.setattr(processes.host, "entry", entry)
+            monkeypatch.setattr(processes.machine, "entry", entry)
             eventually(lambda: read.count(process.pid) > 5)
             assert read.count(stranger.pid) <= 1
             process.send_sync("\n")
@@ -93,13 +93,13 @@ def test_a_stranger_is_read_once_and_a_later_daemon_still_counts(monkeypatch):
 @linux_only
 @tuned_only
 def test_a_search_does_not_read_the_stages_of_other_runs(monkeypatch):
-    def entry(pid, real=processes.host.entry):
+    def entry(pid, real=processes.machine.entry):
         read.append(pid)
         return real(pid)
 
     read = []
     with start(shell("setsid sleep 30 & echo $!; wait")) as first, start(["sleep", 30]) as second:
         daemon = int(next(first.lines()))
-        monkeypatch.setattr(processes.host, "entry", entry)
+        monkeypatch.setattr(processes.machine, "entry", entry)
         first.stop_sync()
         assert daemon in read and second.pid not in read

@@ -120,7 +120,7 @@ def test_an_unmarked_job_in_its_own_group_is_found_though_its_stage_ends_at_once
     run, monkeypatch, tmp_path
 ):
     """Its start time cannot tell it from a stranger who got the stage's pid in the same tick."""
-    monkeypatch.setattr(processes.host, "resolution", GENEROUS)
+    monkeypatch.setattr(processes.machine, "resolution", GENEROUS)
     script = "set -m; mkfifo $1; env -i sh -c ': >$0; exec sleep 30' $1 >&- 2>&- & : <$1; echo $!"
     job = run(["bash", "-c", script, "bash", "up"], cwd=tmp_path, leftovers="all").stdout
     if survived := alive(job):
@@ -158,7 +158,7 @@ def test_the_mark_of_a_process_that_is_caught_in_exec_is_read(looks_in_exec, mon
         return "sleep", fields
 
     in_exec = [False] + [True] * looks_in_exec
-    monkeypatch.setattr(procfs, "status", status)
+    monkeypatch.setattr(procfs, "read_stat", status)
     monkeypatch.setattr(procfs, "read", lambda path: b"" if in_exec else b"CUPRUM_RUNS=a b\0")
     assert procfs.ProcTable().marks(1) == ["a", "b"]
 
@@ -185,7 +185,7 @@ def test_a_process_that_refuses_us_only_as_it_exits_hides_nothing(flags, hides, 
         raise PermissionError
 
     monkeypatch.setattr(procfs, "open_file", open_file)
-    monkeypatch.setattr(procfs, "status", lambda directory: ("sleep", [b"R"] * 6 + [flags]))
+    monkeypatch.setattr(procfs, "read_stat", lambda directory: ("sleep", [b"R"] * 6 + [flags]))
     assert procfs.ProcTable().hides_marks(os.getpid()) is hides
 
 

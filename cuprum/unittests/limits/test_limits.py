@@ -103,7 +103,7 @@ def test_a_sample_that_fails_ends_no_run_and_is_logged(run, options, monkeypatch
     def pids(*_):
         raise OSError("no listing today")
 
-    monkeypatch.setattr(processes.host, "pids", pids)
+    monkeypatch.setattr(processes.machine, "pids", pids)
     assert run(["sleep", 0.3], **options).ok
     assert "no listing today" in caplog.text
 

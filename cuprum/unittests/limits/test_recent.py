@@ -29,7 +29,7 @@ class Kernel:
         patch.setattr(recent, "native", SimpleNamespace(time=clock))
         patch.setattr(recent, "os", SimpleNamespace(**vars(os) | {"scandir": self._list}))
         patch.setattr(recent, "read", self._read)
-        patch.setattr(recent, "status", self._status)
+        patch.setattr(recent, "read_stat", self._status)
 
     def do(self, what, pid=1):
         free = [each for each in PIDS if each not in self.tasks]

@@ -126,14 +126,14 @@ def test_a_run_that_ends_by_itself_has_no_tree():
 @pytest.fixture
 def stuck_proc(monkeypatch):
     """Reading the arguments of any ``sleep`` hangs until the test is over."""
-    over, real = threading.Event(), processes.host.argv
+    over, real = threading.Event(), processes.machine.argv
 
     def argv(pid):
         if real(pid)[:1] == ("sleep",):
             over.wait(2 * GENEROUS)
         return real(pid)
 
-    monkeypatch.setattr(processes.host, "argv", argv)
+    monkeypatch.setattr(processes.machine, "argv", argv)
     yield
     over.set()
 

@@ -226,6 +226,6 @@ def test_terminate_reaches_the_child_even_after_our_modules_are_emptied():
 
 def test_the_child_gets_its_signal_when_nothing_can_be_searched(monkeypatch):
     with script("exec sleep 30") as process:
-        monkeypatch.setattr("cuprum._system.processes.host.pids", lambda *_: os.listdir("/no"))
+        monkeypatch.setattr("cuprum._system.processes.machine.pids", lambda *_: os.listdir("/no"))
         process.terminate()
         assert process.wait(GENEROUS) == -15

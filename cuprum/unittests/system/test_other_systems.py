@@ -49,15 +49,15 @@ def test_an_unmarked_job_is_found_after_the_clock_was_set(run, monkeypatch, seco
 
 
 def test_a_process_stays_the_same_one_when_the_clock_is_set(monkeypatch):
-    before = processes.host.entry(os.getpid()).started
+    before = processes.machine.entry(os.getpid()).started
     set_the_clock(monkeypatch, 3600.25)
-    assert processes.host.entry(os.getpid()).started == before
+    assert processes.machine.entry(os.getpid()).started == before
 
 
 def test_the_watcher_knows_a_stage_although_only_the_host_saw_the_clock_set():
     with started(program("system/clock_was_set"), stdin=subprocess.PIPE) as host:
         pid, spawned_at = host.stdout.readline().split()
-        assert 0 <= float(spawned_at) - processes.host.entry(int(pid)).started < GENEROUS
+        assert 0 <= float(spawned_at) - processes.machine.entry(int(pid)).started < GENEROUS
         host.communicate()
 
 
@@ -75,7 +75,7 @@ def test_a_search_sleeps_for_no_process_that_hides_its_environment(monkeypatch):
         with monkeypatch.context() as patch:
             patch.setattr(psutil.Process, "status", lambda process: psutil.STATUS_RUNNING)
             patch.setattr(native.time, "sleep", sleeps.append)
-            assert [processes.host.marks(pid) for pid in pids] == [[]] * 3
+            assert [processes.machine.marks(pid) for pid in pids] == [[]] * 3
     assert sleeps == []
 
 
@@ -85,7 +85,7 @@ def test_a_process_in_the_middle_of_exec_is_still_waited_for(monkeypatch):
         patch.setattr(psutil.Process, "status", lambda process: psutil.STATUS_RUNNING)
         patch.setattr(psutil.Process, "environ", lambda process: next(environments))
         patch.setattr(psutil.Process, "cmdline", lambda process: next(argvs))
-        assert processes.host.marks(os.getpid()) == ["a", "b"]
+        assert processes.machine.marks(os.getpid()) == ["a", "b"]
 
 
 class FreeBsdKqueue:

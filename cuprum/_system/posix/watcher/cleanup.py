@@ -49,12 +49,12 @@ class _Orphan(PosixChild):
         if self.reaped_at is None:
             if self._is_running():
                 return None
-            self.reaped_at = processes.host.now()
+            self.reaped_at = processes.machine.now()
         self._poller.unwatch_exit(self.pid)
         return Exit(0, self.lingers)
 
     def _is_running(self) -> bool:
-        entry = processes.host.entry(self.pid)
+        entry = processes.machine.entry(self.pid)
         # A process that started after the stage was spawned has merely been given the same pid.
         return entry is not None and not entry.zombie and entry.started <= self.spawned_at
 
@@ -126,7 +126,10 @@ def _rebuild(system: PosixSystem, record: RunRecord, stages: list[StageRecord]) 
     plan = plan._replace(outer_run=record.outer_run)
     state, _ = step(initial(policy, None), events.Begun(system.now()))
     shared = SharedRun(Launch(plan, {}, {}), state, [])
-    shared.launch.tree, shared.launch.over = _tree(system, plan, record.shared_group, stages), True
+    shared.launch.tree, shared.launch.is_over = (
+        _tree(system, plan, record.shared_group, stages),
+        True,
+    )
     shared.send(ControlMessage.LAUNCH_ENDED)
     shared.send(events.Stopped(system.now()))
     return shared

@@ -1,7 +1,8 @@
 """What the programs share.
 
-Some of it repeats ``support``, which imports pytest and psutil. Some tests are about what has not
-been imported yet, and others break psutil.
+Some of it repeats ``support`` and ``in_program``, which these programs cannot import. Some run on a
+copy of cuprum that has no tests, some are about what has not been imported yet, and others break
+psutil.
 """
 
 import sys

@@ -138,7 +138,7 @@ class Soak:
             lines += [f"  meanwhile, {each!s:.400}\n" for each in others]
             for each in active_runs.copy():
                 argv = [stage.argv for stage in each.plan.stages]
-                lines.append(f"  {argv} is still {each.phase.name}: {each.state}\n")
+                lines.append(f"  {argv} is still {each._phase.name}: {each.state}\n")
             os.write(2, "".join(lines).encode())
             if forked:  # Nobody may look at its exit code, but the check for leaks finds this.
                 (self._folder / "a forked child failed").touch()

@@ -184,7 +184,7 @@ class Case:
         if result.outcome is Outcome.FAILED and not self.job.options.get("check", True):
             expected = None
         if result.outcome is Outcome.FAILED and result.truncated and result.returncode == 0:
-            expected = cuprum.CuprumError  # The file was not replaced; see ``Job.judge``.
+            expected = cuprum.CuprumError  # Its output was cut short; see ``Job.judge``.
         if error and result.outcome is Outcome.STOPPED and "stdout" in self.job.options:
             expected = cuprum.CuprumError  # Leaving the block has cost it its output.
         if error:

@@ -60,8 +60,10 @@ class Job:
     def judge(self, result, also=()):
         """``also`` has the outcomes that what was done to the run can explain."""
         allowed = {self.outcome, *also, *([Outcome.TIMED_OUT] if self.hurried else [])}
-        if also and result.truncated and result.returncode == 0:
-            # It was stopped while another thread's spawn had a copy of the pipe to an atomic file.
+        if (also or self.hurried) and result.truncated and result.returncode == 0:
+            # It was stopped, or its deadline came, just after its exit. Another thread's spawn
+            # still had a copy of an output pipe, and there was no time to tell that from a
+            # background job.
             allowed.add(Outcome.FAILED)
         require(result.outcome in allowed, f"expected {self.outcome.name}, got {result!r}")
         output = self.read(result)

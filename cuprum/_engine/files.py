@@ -138,6 +138,11 @@ class RunFile:
         if sys.platform != "win32":  # Windows cannot open a directory.
             _sync_directory(os.path.dirname(self.target))
 
+    def is_committed(self) -> bool:
+        """Whether the rename has happened. We ask the disk, since an exception from a signal
+        handler could come between the rename and any note that we made of it."""
+        return self._temporary is None or not os.path.lexists(self._temporary)
+
     def close(self) -> None:
         """Close the file. If it is atomic and was not committed, remove the temporary file."""
         with suppress_system_errors():

@@ -110,6 +110,12 @@ class AtomicFiles:
             self.commit = Commit.DONE
         except CannotWrite as error:
             self._fail(error)
+        except BaseException:
+            # A signal handler has raised. If that was after the last rename, the result must not
+            # say that the run was cancelled, since callers take that to mean the old file is there.
+            if all(file.is_committed() for file in self._files):
+                self.commit = Commit.DONE
+            raise
         finally:
             self.is_committing = False
             self._shared.notify()

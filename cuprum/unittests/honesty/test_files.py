@@ -9,7 +9,7 @@ from pathlib import Path
 import pytest
 
 import cuprum
-from cuprum import CAPTURE, CuprumError, File, Secret, as_file, cmd, run_sync, shell
+from cuprum import CAPTURE, CuprumError, File, Outcome, Secret, as_file, cmd, run_sync, shell
 from cuprum.unittests.support import kill_own, linux_only, python
 
 needs_root = pytest.mark.skipif(os.geteuid() != 0, reason="needs root")
@@ -165,3 +165,20 @@ def test_a_dry_run_checks_nothing_that_an_earlier_step_could_change(run):
         results = [run(cmd("./new", **later), stdin=Path("new")), run(["new"], **later)]
         results += [session.run_sync("new"), *cuprum.run_many_sync([["new"]], **later).results]
     assert {result.outcome for result in results} == {cuprum.Outcome.SKIPPED}
+
+
+@pytest.mark.parametrize(
+    ("call", "outcome", "content"),
+    [("fsync", Outcome.CANCELLED, "old"), ("replace", Outcome.SUCCEEDED, "new\n")],
+)
+def test_an_interrupted_commit_reports_which_file_is_there(monkeypatch, call, outcome, content):
+    def then_interrupt(*arguments):
+        real(*arguments)
+        raise KeyboardInterrupt
+
+    real = getattr(os, call)
+    Path("f").write_text("old")
+    monkeypatch.setattr(os, call, then_interrupt)
+    with cuprum.scope(observe=(seen := []).append), pytest.raises(KeyboardInterrupt):
+        cuprum.run_sync(["echo", "new"], stdout=File("f", atomic=True))
+    assert (seen[-1].result.outcome, Path("f").read_text()) == (outcome, content)

@@ -2,7 +2,7 @@
 
 import pytest
 
-from cuprum._core import events
+from cuprum._core import events, requests
 from cuprum._core.state import Outcome, RemoteEnd, StopReason
 from cuprum._core.verdict import ErrorSource, error_source, winning_interruption
 from cuprum.unittests.core.test_core_examples import Run, Use
@@ -64,3 +64,18 @@ def test_the_first_interruption_wins_unless_the_program_is_to_end():
     first, second, ctrl_c, exit = ValueError(), OSError(), KeyboardInterrupt(), SystemExit()
     assert winning_interruption([first, second]) is first
     assert winning_interruption([first, ctrl_c, exit, second]) is exit
+    assert winning_interruption([first, ctrl_c]) is ctrl_c
+
+
+def test_a_first_signal_terminates_a_run_unless_its_block_will_and_a_second_kills_it():
+    counts = [
+        requests.cancellations_for_program_signal(is_first, is_in_main_block)
+        for is_first in (True, False)
+        for is_in_main_block in (True, False)
+    ]
+    assert counts == [0, 1, 2, 2]
+
+
+def test_only_a_second_cancellation_makes_the_caller_impatient():
+    made = [events.Stopped(0), events.Cancelled(0), events.Cancelled(1)]
+    assert [requests.is_impatient(made[:n]) for n in (2, 3)] == [False, True]

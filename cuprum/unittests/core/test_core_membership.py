@@ -86,7 +86,7 @@ def test_a_nested_run_keeps_its_own_and_an_adopted_session_is_ours():
     nested = [process(20, marks=["run", "inner"]), process(21, parent=20)]
     adopted = Leader(30, True, reaped_at=200)
     job = process(31, session=30)
-    assert found(*nested, job, nested_marks=["inner"], adopted=[adopted]) == [31]
+    assert found(*nested, job, nested_marks=["inner", "ended"], adopted=[adopted]) == [31]
 
 
 def test_a_named_daemon_is_spared_with_its_family_and_a_job_of_that_name_is_not():
@@ -105,3 +105,30 @@ def test_an_unsupervised_childs_session_counts_only_while_we_know_a_member(child
     listing = Listing([process(11, 10, 10), process(10), process(17, 10, zombie=True)], 1)
     entries = membership.descendants_of_unsupervised(listing, "run", 10, child, {})
     assert [entry.pid for entry in entries] == expected
+
+
+def test_each_sign_is_enough_for_an_unsupervised_child_too():
+    listing = Listing(TREE, 1)
+    for leader, expected in [(10, [10, 11, 12, 13, 14]), (99, [10, 12, 13, 14])]:
+        known = {14: 101, 15: 99}
+        entries = membership.descendants_of_unsupervised(listing, "run", leader, 10, known)
+        assert sorted(entry.pid for entry in entries) == expected
+
+
+def test_a_spared_daemon_does_not_save_the_rest_of_a_session_that_it_does_not_lead():
+    both = [process(12, 1, 20, name="tmux", marks=["run"]), process(13, 1, 20, marks=["run"])]
+    assert found(*both, spare=["tmux"]) == [13]
+
+
+def test_only_the_runs_own_stages_have_an_index():
+    run = RunIdentity("run", [STAGE], {}, adopted=[Leader(30, True)])
+    assert membership.members_of(run, Listing(TREE, 1)).stage_by_group == {10: 0}
+
+
+def test_the_unmarked_are_the_live_processes_that_have_no_mark():
+    assert [entry.pid for entry in Listing(TREE, 1).unmarked] == [10, 11, 13, 14, 15]
+
+
+def test_a_walk_names_each_parent_and_ends_although_the_links_form_a_cycle():
+    children = {1: [2], 2: [3], 3: [1]}
+    assert [*membership.walk_tree([1], children.get)] == [(1, None), (2, 1), (3, 2)]

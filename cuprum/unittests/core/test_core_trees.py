@@ -85,6 +85,12 @@ def test_only_a_commands_own_failure_or_timeout_is_retried():
         assert may_retry(state, Outcome.TIMED_OUT) is (clock is not Clock.BUDGET)
 
 
+@pytest.mark.parametrize("doubt", [{"strays": (7,)}, {"unidentified": True}])
+def test_there_is_no_retry_while_a_process_may_be_left(doubt):
+    state = failed().state
+    assert not may_retry(state._replace(tree=state.tree._replace(**doubt)), Outcome.FAILED)
+
+
 def test_the_wait_doubles_up_to_a_point_and_ends_with_the_budget():
     assert [retry_wait(made, 5, 30) for made in range(1, 6)] == [5, 10, 20, 30, 30]
     assert [retry_wait(made, 50, 30) for made in (1, 2)] == [50, 50]

@@ -185,6 +185,8 @@ class Case:
             expected = None
         if result.outcome is Outcome.FAILED and result.truncated and result.returncode == 0:
             expected = cuprum.CuprumError  # Its output was cut short; see ``Job.judge``.
+        if error and result.ok and result.truncated and self.job.hurried:
+            expected = cuprum.CuprumError  # A reader raises for that cut, though the run does not.
         if error and result.outcome is Outcome.STOPPED and "stdout" in self.job.options:
             expected = cuprum.CuprumError  # Leaving the block has cost it its output.
         if error:

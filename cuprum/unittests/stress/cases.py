@@ -187,8 +187,9 @@ class Case:
             expected = cuprum.CuprumError  # Its output was cut short; see ``Job.judge``.
         if error and result.ok and result.truncated and self.job.hurried:
             expected = cuprum.CuprumError  # A reader raises for that cut, though the run does not.
-        if error and result.outcome is Outcome.STOPPED and "stdout" in self.job.options:
-            expected = cuprum.CuprumError  # Leaving the block has cost it its output.
+        has_work = not self.job.options.keys().isdisjoint({"stdout", "stdin", "input"})
+        if error and result.outcome is Outcome.STOPPED and has_work:
+            expected = cuprum.CuprumError  # Leaving the block has cut its work short.
         if error:
             require(expected and isinstance(error, expected), f"{error!r} came for {result!r}")
         elif not (self.detached and self.use == "leave"):  # Stopping raises nothing.

@@ -250,7 +250,7 @@ class Executor:
         self._send_signals()
         if self._state.phase is RunPhase.FINISHED:
             self._finish_if_launched()
-        elif self.shared.plan.notifies_start:
+        elif self.shared.notifies_start:
             self.shared.notify()
 
     def _send_signals(self) -> None:

@@ -283,6 +283,8 @@ class SharedRun:
         self.is_input_announced = False
         """True if the supervisor is already due to read the inbox, so that more input can be queued
         without waking it again. See ``announce_input``."""
+        self.notifies_start = launch.plan.notifies_start
+        """Whether to wake the caller once the stages have started. It is set before the launch."""
         self.input_queued = 0
         """How many bytes of input have been put in the inbox, by all who write to the run."""
 

@@ -248,6 +248,7 @@ class Run(Invocation):
 
         No callback runs yet, since it may want the ``Process``, which the caller has still to get.
         """
+        self._shared.notifies_start = True
         self.begin()
         while not self.has_spawned and not self.is_done:
             yield self._advance_launch()

@@ -163,7 +163,9 @@ def test_a_subclass_has_its_say_and_the_call_stays_ours(seen, tmp_path):
         assert type(caught.value) is FileNotFoundError
 
 
-def test_a_subclass_may_wait_and_raise_after_the_spawn():
+def test_a_subclass_may_wait_and_raise_after_the_spawn(monkeypatch):
+    # The constructor has to be woken by the spawn itself, and not by a wait's regular wake-up.
+    monkeypatch.setattr("cuprum._host.threads.LONGEST_WAIT", 3600)
     pids = []
 
     class Impatient(POPEN):

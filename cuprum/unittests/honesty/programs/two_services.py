@@ -48,7 +48,9 @@ elif kind == "session":
         with start(shell(WEB), grace=30) as web:
             web.ready_sync(line="up", timeout=30)
             print(flush=True)
-            time.sleep(30)
+            # Python 3.14 can begin a sleep without handling a signal that has only just come.
+            for _ in range(600):
+                time.sleep(0.05)
 elif kind == "asyncio":
     import asyncio
 

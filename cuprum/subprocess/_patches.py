@@ -11,7 +11,7 @@ that a timeout still ends the tree of such a process.
 
 import subprocess as standard
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from contextvars import ContextVar
 from functools import cache, partial, wraps
 from types import FunctionType, ModuleType
@@ -144,13 +144,13 @@ def _reaches_a_patch(name: str) -> bool:
     return "Popen" not in _entered.get() and _has_patched_method(_drop_in().Popen)
 
 
-def _has_patched_method(popen: type) -> bool:
+def _has_patched_method(popen: type, names: Iterable[str] = _METHODS) -> bool:
     """Whether a method of ``Popen`` that the standard functions use has been replaced by a mock.
 
     Error trackers and tracers wrap these methods permanently, and that must not switch our engine
     off. Their wrappers lead to the original through ``__wrapped__``, and a mock does not.
     """
-    for name in _METHODS:
+    for name in names:
         method = getattr(popen, name)
         while not _is_from_original_module(method):
             if (method := getattr(method, "__wrapped__", None)) is None:
@@ -188,7 +188,10 @@ def _keeping_real_processes(popen: Any, input: Any, timeout: float | None) -> An
     if base is None:
         return partial(_replaced_popen.with_kill_of_the_tree, popen, _is_standard_process)
     changed = {name for each in classes[: classes.index(base)] for name in vars(each)}
-    if _has_patched_method(base) or not changed.isdisjoint(_SUPERVISING):
+    # A test that has replaced the class and also mocked any method of it expects that to be called.
+    methods = [n for n, each in vars(standard_copy().Popen).items() if type(each) is FunctionType]
+    is_mocked = _has_patched_method(base, [name for name in methods if hasattr(base, name)])
+    if is_mocked or not changed.isdisjoint(_SUPERVISING):
         return _replaced_popen.with_ours_beneath(popen, popen_extending(base))
     return partial(_replaced_popen.run_by_the_engine, popen, base, input, timeout)
 

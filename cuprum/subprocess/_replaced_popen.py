@@ -55,8 +55,10 @@ def run_by_the_engine(
             def wait(timeout: float | None = None) -> Any:
                 if self.returncode is None:
                     steps = run.until_result(run.deadline(nanoseconds("timeout", timeout)))
-                    if drive_to_the_end(run, steps) is None:
+                    if (result := drive_to_the_end(run, steps)) is None:
                         raise TimeoutExpired(given.args, timeout or 0)
+                    # ``completed`` raises after a timeout, which a later ``poll`` must not repeat.
+                    self.returncode = result.returncode
                     done = call.completed()
                     self.communicate = lambda *_, **__: (done.stdout, done.stderr)
                     self.returncode = done.returncode

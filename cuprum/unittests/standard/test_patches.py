@@ -180,6 +180,29 @@ def test_a_subclass_may_wait_and_raise_after_the_spawn(monkeypatch):
     assert not alive(*pids)
 
 
+def recording_popen(instances):
+    class Recording(POPEN):
+        def __init__(self, *args, **options):
+            super().__init__(*args, **options)
+            instances.append(self)
+
+    return mock.patch("subprocess.Popen", Recording)
+
+
+def test_an_instance_of_a_subclass_can_still_be_used_after_its_timeout():
+    with recording_popen(instances := []), pytest.raises(standard.TimeoutExpired):
+        ours.run(["sleep", "30"], timeout=0.05)
+    (process,) = instances
+    process.kill()
+    assert process.poll() == process.wait() == process.returncode < 0
+
+
+def test_under_a_subclass_a_mock_of_any_method_is_called():
+    with recording_popen(instances := []), mock.patch.object(POPEN, "_wait", return_value=7):
+        assert ours.call(["true"]) == 7
+    assert instances[0].wait() == 0
+
+
 def test_a_subclass_that_starts_nothing_keeps_the_call(tmp_path):
     class Fake(POPEN):
         def __init__(self, args):

@@ -128,6 +128,14 @@ def for_error(now: int) -> Aborted:
     return Aborted(now, Outcome.FAILED)
 
 
+def for_interrupted_delivery(now: int) -> Aborted:
+    """Deny success to a run whose caller was interrupted while it passed output to a destination.
+
+    That piece of the output may be lost, even if all the stages have already succeeded.
+    """
+    return Aborted(now, Outcome.CANCELLED)
+
+
 def for_too_much_output(now: int) -> Aborted:
     return Aborted(now, Outcome.OUTPUT_LIMIT)
 

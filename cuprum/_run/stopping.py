@@ -30,8 +30,8 @@ class StopRequests:
         self._shared = shared
         self._settings = settings
         self._in_main_block = in_main_block
-        self._for_host: tuple[int, Request] | None = None
-        """The first host signal, and what it asks of this run."""
+        self._for_signal: tuple[int, Request] | None = None
+        """The first signal that the user's program received, and what it asks of this run."""
         self._earlier_ctrl_cs = event_loops.ctrl_c_count() if on_event_loop else None
         """How often Ctrl-C had been pressed before the run was made. ``asyncio.run`` turns Ctrl-C
         into a plain cancellation, so only a rise in this count tells the two apart."""
@@ -49,8 +49,8 @@ class StopRequests:
         signal, so we use the signal's request in its place, and send it only if nobody has yet. If
         the echo counted as a second request, the tree would be killed without its grace.
         """
-        if self._for_host is not None:
-            request = self._for_host[1]
+        if self._for_signal is not None:
+            request = self._for_signal[1]
         if not self.has_passed_program_signal_on:
             self.tell(request)
         return request
@@ -70,19 +70,21 @@ class StopRequests:
 
     @property
     def program_signal(self) -> int | None:
-        return None if self._for_host is None else self._for_host[0]
+        return None if self._for_signal is None else self._for_signal[0]
 
     @property
     def has_passed_program_signal_on(self) -> bool:
         """Whether the request for the first host signal has been sent to the supervisor."""
-        return self._for_host is not None and any(each is self._for_host[1] for each in self.made)
+        return self._for_signal is not None and any(
+            each is self._for_signal[1] for each in self.made
+        )
 
     def for_earlier_program_signal(self) -> Request | None:
         """The request that keeps a run from starting, if the program is already shutting down."""
         if (number := signals.signal_for_this_thread()) is None:
             return None
-        self._for_host = number, events.Cancelled(self.engine.now())
-        return self._for_host[1]
+        self._for_signal = number, events.Cancelled(self.engine.now())
+        return self._for_signal[1]
 
     def on_program_signal(
         self, number: int, *, is_first: bool, was_delivered: bool, forward: bool
@@ -96,6 +98,6 @@ class StopRequests:
         request = requests.for_program_signal(
             self.engine.now(), number, names_its_own, was_delivered
         )
-        self._for_host = self._for_host or (number, request)
+        self._for_signal = self._for_signal or (number, request)
         for _ in range(requests.cancellations_for_program_signal(is_first, self._in_main_block)):
             self.tell(request)

@@ -116,14 +116,17 @@ class UserCode:
         except passing:
             raise
         except BaseException as error:
-            has_signal = self._stop_requests.program_signal is not None
-            is_exit = isinstance(error, KeyboardInterrupt) or (
-                isinstance(error, SystemExit) and has_signal
-            )
-            if is_exit and self.thread is None and in_main_thread():
+            if self._is_interruption(error):
                 raise
             self.fail(error)
             on_error()
+
+    def _is_interruption(self, error: BaseException) -> bool:
+        has_signal = self._stop_requests.program_signal is not None
+        is_exit = isinstance(error, KeyboardInterrupt) or (
+            isinstance(error, SystemExit) and has_signal
+        )
+        return is_exit and self.thread is None and in_main_thread()
 
     def _publish_process_events(self) -> None:
         while self._shared.process_events:
@@ -136,7 +139,14 @@ class UserCode:
         now, made = self._stop_requests.engine.now(), self._stop_requests.made
         request = requests.for_undelivered_output(now, made, False)
         if request is None:
-            progress = delivery.step()
+            try:
+                progress = delivery.step()
+            except BaseException as error:
+                # Only the verdict hears of this. The interruption itself is about to stop the
+                # processes, and has to be the first to do so, since it chooses their signal.
+                if self._is_interruption(error):
+                    self._stop_requests.made.append(requests.for_interrupted_delivery(now))
+                raise
             if progress is Progress.DONE:
                 return None
             if progress is Progress.MORE:

@@ -10,7 +10,8 @@ import pytest
 
 import cuprum
 from cuprum import CAPTURE, CuprumError, File, Outcome, Secret, as_file, cmd, run_sync, shell
-from cuprum.unittests.support import kill_own, linux_only, python
+from cuprum._run.run import active_runs
+from cuprum.unittests.support import eventually, kill_own, linux_only, python
 
 needs_root = pytest.mark.skipif(os.geteuid() != 0, reason="needs root")
 
@@ -182,3 +183,16 @@ def test_an_interrupted_commit_reports_which_file_is_there(monkeypatch, call, ou
     with cuprum.scope(observe=(seen := []).append), pytest.raises(KeyboardInterrupt):
         cuprum.run_sync(["echo", "new"], stdout=File("f", atomic=True))
     assert (seen[-1].result.outcome, Path("f").read_text()) == (outcome, content)
+
+
+def test_output_that_ctrl_c_kept_from_a_destination_is_no_success():
+    def interrupted_once_the_run_is_over(data):
+        if not writes:
+            writes.append(data)
+            eventually(lambda: all(run.is_done for run in active_runs.copy()))
+            raise KeyboardInterrupt
+
+    writes, seen = [], []
+    with cuprum.scope(observe=seen.append), pytest.raises(KeyboardInterrupt):
+        run_sync(["echo", "all"], stdout=interrupted_once_the_run_is_over)
+    assert seen[-1].result.outcome is Outcome.CANCELLED

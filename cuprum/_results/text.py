@@ -114,6 +114,32 @@ class ShownText:
         )
 
 
+_COLOUR = re.compile(r"\x1b\[[0-9;:]*m")
+_RESET = "\x1b[0m"
+_MOST_COLOURS = 16
+
+
+class Colours:
+    """Keeps the colours of one program's output from leaking into what is printed in between."""
+
+    def __init__(self) -> None:
+        self._codes: list[str] = []
+        """The codes since the last reset, each once. Sending them again restores the colours."""
+
+    def confined(self, text: str) -> str:
+        """The text, with each line starting in the colours that it needs, and ending in none."""
+        if not self._codes and "\x1b" not in text:
+            return text
+        return re.sub(r"[^\n]+", self._confined_line, text)
+
+    def _confined_line(self, line: re.Match[str]) -> str:
+        restored = "".join(self._codes)
+        for code in _COLOUR.findall(line[0]):
+            kept = [each for each in self._codes[-_MOST_COLOURS:] if each != code]
+            self._codes = [*kept, code] if code[2:-1].strip("0;") else []
+        return restored + line[0] + _RESET * bool(self._codes)
+
+
 def as_displayed(text: str) -> str:
     """The text with each redrawn line as it ended, and no control character but newline and tab."""
     # Remove all the escape sequences and control characters that are not movements.

@@ -19,6 +19,7 @@ from cuprum._core.state import PipePhase
 from cuprum._engine.errors import CannotWrite, naming_failed_writes
 from cuprum._engine.plan import FilePlan
 from cuprum._engine.shared import SharedRun
+from cuprum._io.labels import LabelledSink
 from cuprum._io.sinks import LineCallback, LineTooLong, SharedOutput, SharedSink, Sink
 from cuprum._io.subscription import Subscription, next_chunk
 from cuprum._options.settings import Settings
@@ -26,6 +27,7 @@ from cuprum._results.messages import RunView, label_prefix
 
 FULL_SINK_RETRY = 2_000_000
 """Nothing tells us when a full sink has room again, so we retry after this many nanoseconds."""
+UNFINISHED_LINE_RETRY = 100_000_000
 _STEPS_AT_A_TIME = 16
 """How many chunks one ``Delivery.step`` passes on, so that endless output cannot keep it busy."""
 
@@ -39,6 +41,8 @@ class Progress(Enum):
     """There may be more to do, so call again at once."""
     STALLED = auto()
     """A sink is full, or another run is copying its spool out. Call again a little later."""
+    UNFINISHED_LINE = auto()
+    """``echo`` holds the start of a labelled line, and shows it if no more comes for a while."""
     LINE_TOO_LONG = auto()
     """A line for ``on_line`` has exceeded ``max_output``."""
 
@@ -163,15 +167,18 @@ class Delivery:
                 if not sink.push():
                     return Progress.STALLED
             if (chunk := next_chunk(self._sources) or self._next_ending()) is None:
-                return self._copy_spool()
+                return self._when_idle()
             try:
                 self._pass_on(self._copies[chunk[0]], chunk[1])
             except LineTooLong:
                 return Progress.LINE_TOO_LONG
         return Progress.MORE
 
-    def _copy_spool(self) -> Progress:
-        """Copy the next piece of the spool out. ``step`` has just emptied the sinks for it."""
+    def _when_idle(self) -> Progress:
+        """With no chunk to pass on and the sinks empty, show a late line or copy the spool out."""
+        for sink in self._sinks.values():
+            if isinstance(sink, LabelledSink) and sink.show_overdue_line():
+                return Progress.UNFINISHED_LINE
         if self._spool is None or self.is_spool_waiting:
             return Progress.DONE
         if (shared := self._shared_output) is not None:
@@ -245,8 +252,10 @@ class Delivery:
 
     def _new_echo(self, stream: str, prefix: str) -> Sink:
         writer = getattr(sys, stream)
-        if self._shared_output is None or prefix:  # With a prefix, it writes whole lines anyway.
-            return Sink(writer, self._settings, stream, text=True, prefix=prefix)
+        if prefix:
+            return LabelledSink(writer, self._settings, stream, self._shared_output, prefix)
+        if self._shared_output is None:
+            return Sink(writer, self._settings, stream, text=True)
         return SharedSink(writer, self._settings, stream, self._shared_output, text=True)
 
 

@@ -29,11 +29,9 @@ from cuprum._io.subscription import Subscription
 from cuprum._options.destinations import descriptor_behind, identity_of
 from cuprum._options.settings import Settings
 from cuprum._options.values import Line
+from cuprum._results.text import Colours
 
-# A line that ``echo`` labels is held back until it is whole, or this long. A longer line is echoed
-# in parts, each with the label and a line ending of its own.
-_LONGEST_LABELLED_LINE = 1 << 20
-# The same limit for a log that the runs of a batch share. A longer line is passed on in parts.
+# A line for a log that the runs of a batch share is held back until it is whole, or this long.
 _LONGEST_SHARED_LINE = 64 << 20
 
 
@@ -44,13 +42,10 @@ class Sink:
     They are told apart by a number, the ``source``, since each needs its own decoder.
     """
 
-    def __init__(
-        self, writer: Any, settings: Settings, name: str, text: bool = False, prefix: str = ""
-    ) -> None:
+    def __init__(self, writer: Any, settings: Settings, name: str, text: bool = False) -> None:
         """``name`` is what error messages call a file that has no path of its own.
 
-        ``text`` says that the writer takes text, whatever it looks like. With a ``prefix``, the
-        sink writes only whole lines, and puts the prefix before each.
+        ``text`` says that the writer takes text, whatever it looks like.
         """
         is_file = isinstance(writer, int | io.IOBase) and descriptor_behind(writer) is not None
         path = getattr(writer, "name", None) if is_file else None
@@ -66,15 +61,11 @@ class Sink:
             # We write beneath the text layer, so that bytes in its own encoding pass unchanged.
             self._text_layer, writer = writer, writer.buffer
             ours, theirs = map(codecs.lookup, (settings.encoding, self._text_layer.encoding))
-            text = ours.name != theirs.name or bool(prefix)
+            text = ours.name != theirs.name
         self._writer = writer
         self._decoders: dict[int, codecs.IncrementalDecoder] | None = None
         if text:
             self._decoders = defaultdict(settings.decoder)
-        self._prefix = prefix
-        self._lines: dict[int, WholeLines[str]] = defaultdict(
-            lambda: WholeLines("\n", _LONGEST_LABELLED_LINE)
-        )
         self._unwritten: Any = b""
         self._unflushed = False
 
@@ -85,12 +76,8 @@ class Sink:
         """
         if self._decoders is None:
             self._queue(data)
-            return
-        text = self._decoders[source].decode(data, final=is_last)
-        if self._prefix and (text := self._lines[source].take(text, is_last)):
-            body = text.removesuffix("\n").replace("\n", f"\n{self._prefix}")
-            text = f"{self._prefix}{body}\n"
-        self.put_text(text, "replace")
+        else:
+            self.put_text(self._decoders[source].decode(data, final=is_last), "replace")
 
     def put_text(self, text: str, errors: str) -> None:
         layer = self._text_layer
@@ -175,9 +162,13 @@ class SharedSink(Sink):
         self._pipes: dict[int, WholeLines[bytes]] = defaultdict(
             lambda: WholeLines(self._newline, _LONGEST_SHARED_LINE)
         )
+        self._colours = defaultdict[int, Colours](Colours) if text else None
+        """Only ``echo``, which is for a person to read, has colour codes added."""
 
     def put(self, source: int, data: bytes, is_last: bool) -> None:
         if data := self._pipes[source].take(data, is_last):
+            if self._colours is not None:  # Latin-1 carries any bytes there and back.
+                data = self._colours[source].confined(data.decode("latin-1")).encode("latin-1")
             # A last line with no ending gets one only when another run would continue it. So the
             # output stays exact wherever a run turns out to be the only writer.
             me = self._identity, source

@@ -6,7 +6,7 @@ from contextlib import contextmanager
 from cuprum._core import requests
 from cuprum._engine.shared import SharedRun
 from cuprum._host.threads import Callback, do_nothing, in_main_thread
-from cuprum._io.delivery import FULL_SINK_RETRY, Delivery, Progress
+from cuprum._io.delivery import FULL_SINK_RETRY, UNFINISHED_LINE_RETRY, Delivery, Progress
 from cuprum._io.input import Feeder
 from cuprum._results.messages import RunView
 from cuprum._results.result import Result
@@ -151,6 +151,8 @@ class UserCode:
                 return None
             if progress is Progress.MORE:
                 return 0
+            if progress is Progress.UNFINISHED_LINE:
+                return UNFINISHED_LINE_RETRY
             if progress is Progress.LINE_TOO_LONG:
                 request = requests.for_too_much_output(now)
             elif not (request := requests.for_undelivered_output(now, made, self._shared.done)):

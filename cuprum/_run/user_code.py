@@ -20,8 +20,15 @@ class UserCode:
     """Calls the user's code for one run, from one thread at a time, and never on the supervisor."""
 
     def __init__(
-        self, planned: PlannedRun, shared: SharedRun, view: RunView, stop_requests: StopRequests
+        self,
+        planned: PlannedRun,
+        shared: SharedRun,
+        view: RunView,
+        stop_requests: StopRequests,
+        on_event_loop: bool = False,
     ) -> None:
+        self.is_awaiting = False
+        """True while a task of ours is in the user's async code, so the run must not conclude."""
         self.thread: int | None = None
         """The only thread that may call the user's code. If None, any waiting thread may."""
         self.error: BaseException | None = None

@@ -16,8 +16,7 @@ from enum import Enum, StrEnum, auto
 from typing import NamedTuple
 
 _MILLISECOND = 1_000_000
-CONFIRMATION = 10 * _MILLISECOND
-"""How long after a look that found the tree waiting for input we take the second look."""
+_CONFIRMATION, _SLOW_CONFIRMATION = 10 * _MILLISECOND, 250 * _MILLISECOND
 _FIRST_PAUSE, _LONGEST_PAUSE = 5 * _MILLISECOND, 70 * _MILLISECOND
 _PAUSE_PER_COST = 80
 """Once the pauses have grown, each is at least this many times the CPU time that a look takes."""
@@ -47,6 +46,8 @@ class Wait(Enum):
     """It waits for the run's input or a terminal, perhaps among other things."""
     INPUT_OR_TIMER = auto()
     """It is an event loop that watches the run's input, and also has a timer set."""
+    BRIEFLY = auto()
+    """Its wait for input has a timeout of less than a second."""
     EVENTS = auto()
     """It waits on several descriptors at once."""
     SOCKET = auto()
@@ -170,6 +171,16 @@ def is_at_prompt(earlier: InputOutputCounts | None, now: InputOutputCounts | Non
     An argument is None if its look did not find the tree waiting.
     """
     return earlier is not None and now is not None and earlier[1:] == now[1:]
+
+
+def confirmation(tree: Sequence[Activity]) -> int:
+    """How long after a look that found the tree waiting for input we may take the second look.
+
+    A brief wait is often no prompt. vim, for one, gives its terminal a tenth of a second to answer
+    as it quits. But some programs wait at a real prompt in a series of brief waits, so we only give
+    such a wait the time to run out.
+    """
+    return _SLOW_CONFIRMATION if any(Wait.BRIEFLY in each.waits for each in tree) else _CONFIRMATION
 
 
 def next_pause(pause: int, cost: int) -> int:

@@ -273,9 +273,10 @@ class _PromptWatch:
         ):
             seen = None
         earlier, self._earlier = self._earlier, seen
-        if seen is not None and (earlier is None or look.on_change is not None):
+        confirmation = 0 if seen is None else prompts.confirmation(look.processes)
+        if confirmation and (earlier is None or look.on_change is not None):
             # This may be a prompt, so look again soon to confirm it.
-            self.due = run.engine.now() + prompts.CONFIRMATION
+            self.due = run.engine.now() + confirmation
         elif look.on_change is not None:
             # This is a simulation, whose clock jumps to the next timer. If we always had a timer
             # set, a simulation that is stuck would run for ever, so we wait for a change instead.
@@ -283,7 +284,7 @@ class _PromptWatch:
             look.on_change(run.notify)
         else:
             self._pause = prompts.next_pause(self._pause, cost)
-            self.due = run.engine.now() + self._pause
+            self.due = run.engine.now() + max(self._pause, confirmation)
         return run.state.phase is RunPhase.RUNNING and prompts.is_at_prompt(earlier, seen)
 
     def _last_lines(self) -> list[str]:

@@ -75,13 +75,17 @@ def _is_a_loop(value):
 
 
 @pytest.fixture(scope="session", autouse=True)
-def _ordinary_interpreter():
+def _ordinary_interpreter(tmp_path_factory):
     # A background job inherits these as ignored, and so would all our children.
     signal.signal(signal.SIGINT, signal.default_int_handler)
     if not WINDOWS:
         for number in (signal.SIGQUIT, signal.SIGHUP):
             signal.signal(number, signal.SIG_DFL)
         os.environ["PATH"] = os.pathsep.join(["/usr/bin", "/bin", os.environ["PATH"]])
+        if bash := os.environ.get("CUPRUM_TEST_BASH"):  # The path of another bash to test with.
+            directory = tmp_path_factory.mktemp("bash")
+            (directory / "bash").symlink_to(os.path.realpath(bash, strict=True))
+            os.environ["PATH"] = f"{directory}{os.pathsep}{os.environ['PATH']}"
         on_loop("uvloop", _nothing)  # libuv opens a pipe once, and keeps it.
     # Otherwise each full collection would go through thousands of collected tests.
     gc.freeze()

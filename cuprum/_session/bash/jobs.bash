@@ -32,6 +32,10 @@
 # Prints an error message as bash would.
 __cuprum_say() { builtin printf 'bash: %s\n' "$1" >&3; }
 
+# After a loop whose stdin was redirected, bash no longer gives new jobs /dev/null as theirs. They
+# would take the script's input, and keep its terminal open. Another redirection ends that.
+__cuprum_forget_stdin() { { builtin :; } 2>/dev/null; }
+
 # Moves the jobs that have ended from __cuprum_running to __cuprum_ended.
 __cuprum_collect() {
   builtin local IFS=' ' __cuprum_pid __cuprum_key __cuprum_code __cuprum_gone= __cuprum_job
@@ -52,6 +56,7 @@ __cuprum_collect() {
       __cuprum_ended[__cuprum_pid]=$__cuprum_code
       builtin unset -v "__cuprum_running[$__cuprum_pid]"
     done <"$__cuprum_file"
+    __cuprum_forget_stdin
   fi
   for __cuprum_pid in $__cuprum_gone; do
     [[ ${__cuprum_running[__cuprum_pid]-} ]] || builtin continue
@@ -192,6 +197,7 @@ __cuprum_jobs() {
     fi
     builtin printf '%s\n' "$__cuprum_text"
   done <<<"$__cuprum_own"
+  __cuprum_forget_stdin
 }
 
 # Adds this script's jobs to the tables, before the state is saved. It parses `jobs -l`, which

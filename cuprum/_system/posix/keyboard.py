@@ -45,6 +45,10 @@ class Keyboard:
         """How many end-of-file keys would end the input. In the middle of a line it takes two,
         since the first only sends the line."""
         self._watched = False
+        self._shows_readers = True
+        # Nobody reads the terminal yet. If our test for a reader finds one even so, as it does
+        # under gVisor, then that test tells us nothing on this system.
+        self._shows_readers = self.state().is_being_read is False
 
     def type(self, data: Data) -> int:
         """Write as much of ``data`` as the terminal can take now, and return how many bytes."""
@@ -76,7 +80,8 @@ class Keyboard:
                 # Linux delivers typed keys in the background, and a poll makes it finish that
                 # first.
                 has_unread = is_readable(theirs.fileno())
-                return InputState(has_unread, True, is_line_mode, _is_being_read(theirs.fileno()))
+                is_being_read = _is_being_read(theirs.fileno()) if self._shows_readers else None
+                return InputState(has_unread, True, is_line_mode, is_being_read)
         return InputState(False, True, is_line_mode)
 
     def end_input(self) -> None:

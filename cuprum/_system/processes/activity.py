@@ -6,7 +6,6 @@ directory in /proc, and ``stdin`` is a descriptor of ours for the run's input.
 """
 
 import os
-import re
 import stat
 import struct
 from collections.abc import Iterator, Sequence
@@ -15,12 +14,6 @@ from cuprum._core.prompts import Activity, Wait
 from cuprum._host.signals import suppress_system_errors
 from cuprum._system.processes import waits
 from cuprum._system.processes.proc_files import read, read_stat
-
-_WATCHED = re.compile(rb"^tfd: +(\d+) +events: +([0-9a-f]+)", re.MULTILINE)
-"""Matches a descriptor and its events in the ``fdinfo`` file of an epoll object."""
-_EPOLLIN = 1
-_FOR_EVER = (2**32 - 1, 2**64 - 1)
-"""A timeout of -1, as it appears in a register of either width."""
 
 
 def activities(stages: Sequence[int], stdin: int) -> list[Activity]:
@@ -55,34 +48,23 @@ def _waits_of_all(threads: list[str], stdin: int) -> Iterator[Wait]:
 
 def _waits_of(thread: str, stdin: int) -> set[Wait]:
     """Return everything that one thread is waiting for. A ``poll`` may wait for several things."""
-    call = read(f"{thread}/syscall")
-    if call is not None and call.startswith(b"running"):
-        return {Wait.WORK}
-    kind, arguments = waits.parse_call(call)
-    # Most threads are in one of these calls, so we answer before we read another file.
-    if kind in ("futex", "child"):
-        return {Wait.OTHER}
+    call = waits.call_of(thread)
+    # Most threads are running or in one of these calls, so we answer before we read another file.
+    if call.kind in ("running", "futex", "child"):
+        return {Wait.WORK if call.kind == "running" else Wait.OTHER}
     state = read_stat(thread)[1][:1]
     # S is an ordinary sleep. A thread that is stopped (T, t) or dead (Z) does nothing by itself.
     if state != [b"S"]:
         return {Wait.OTHER if state in ([b"T"], [b"t"], [b"Z"]) else Wait.WORK}
-    if call is None:
-        return {Wait.HIDDEN}
-    if kind in ("read", "write"):
-        return {_wait_on(thread, arguments[0], kind == "read", stdin)}
-    if kind == "sleep":
-        return {Wait.TIME}
-    if kind == "epoll":
-        listed = _WATCHED.findall(read(f"{thread}/fdinfo/{arguments[0]}") or b"")
-        watched = [(int(each), bool(int(events, 16) & _EPOLLIN)) for each, events in listed]
-    elif kind in ("poll", "select"):
-        watched = (waits.polled if kind == "poll" else waits.selected)(thread, arguments)
-    else:
-        return {Wait.OTHER}
+    if call.kind not in (*waits.ON_DESCRIPTORS, "epoll"):
+        return {{"hidden": Wait.HIDDEN, "sleep": Wait.TIME}.get(call.kind or "", Wait.OTHER)}
+    watched = call.descriptors()
     found = {_wait_on(thread, *each, stdin) for each in watched} or {Wait.TIME}
-    if kind == "epoll" and Wait.INPUT in found and arguments[3] not in (0, *_FOR_EVER):
+    if Wait.INPUT in found and call.is_brief():
+        found.add(Wait.BRIEFLY)
+    if Wait.INPUT in found and call.kind == "epoll" and call.timeout:
         found = found - {Wait.INPUT} | {Wait.INPUT_OR_TIMER}
-    is_several = kind == "epoll" or len({descriptor for descriptor, _ in watched}) > 1
+    is_several = call.kind == "epoll" or len({descriptor for descriptor, _ in watched}) > 1
     return found | {Wait.EVENTS} if is_several else found
 
 

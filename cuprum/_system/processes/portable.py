@@ -7,24 +7,23 @@ that psutil cannot answer get the protocol's value for "not known".
 import errno
 import os
 import sys
-from collections.abc import Iterable, Sequence
 from contextlib import suppress
 
 import psutil
 
-from cuprum._core.idle import Traffic, Work
+from cuprum._core.idle import Work
 from cuprum._core.membership import UNKNOWN, Entry
 from cuprum._core.usage import Counters
 from cuprum._engine.plan import MARK_VARIABLE
 from cuprum._host import native
 from cuprum._host.files import status_of
 from cuprum._host.signals import suppress_system_errors
-from cuprum._system.processes.table import Identities
+from cuprum._system.processes.table import Identities, ProcessTable
 
 _EXEC_TRIES = 20
 
 
-class PsutilTable:
+class PsutilTable(ProcessTable):
     """The ProcessTable of macOS and the BSDs.
 
     For a process that is exiting or protected, psutil raises more kinds of error than it documents.
@@ -132,9 +131,6 @@ class PsutilTable:
                 written = process.io_counters().write_bytes
         return Work(round(seconds * 1e9), written)
 
-    def traffic(self, pids: Iterable[int]) -> Traffic:
-        return frozenset()  # psutil has no figures for one socket.
-
     def can_write_to(self, pid: int, files: set[tuple[int, int]]) -> bool | None:
         """True or None, and never False: psutil lists only regular files, and not pipes."""
         with suppress_system_errors(Exception):
@@ -150,28 +146,10 @@ class PsutilTable:
             return Counters(own, reaped, getattr(memory, "pfaults", 0), 0, memory.rss)
         return Counters()
 
-    def peak(self, pid: int) -> int:
-        return 0
-
-    def unbacked(self, pid: int) -> None:
-        return None
-
-    def share(self, pid: int) -> None:
-        return None
-
     def argv(self, pid: int) -> tuple[str, ...]:
         with suppress_system_errors(Exception):
             return tuple(psutil.Process(pid).cmdline())
         return ()
-
-    def waiting_for(self, pid: int, stdin: int | None) -> None:
-        return None
-
-    def activities(self, stages: Sequence[int], stdin: int) -> tuple[()]:
-        return ()
-
-    def children(self, pid: int, thread: int | None = None) -> None:
-        return None
 
 
 def _start_of(process: psutil.Process) -> float:

@@ -13,6 +13,11 @@ from cuprum._system.processes.table import Share
 
 TICKS = os.sysconf("SC_CLK_TCK")
 GONE_OR_HIDDEN = (FileNotFoundError, ProcessLookupError, PermissionError)
+IS_REAL_LINUX = all(
+    os.access(f"/proc/self/{name}", os.F_OK) for name in ("smaps_rollup", "timerslack_ns")
+)
+"""A system that only imitates Linux, such as gVisor, lacks these files. We then take none of the
+shortcuts that rest on what Linux does without promising it."""
 
 
 def read_stat(directory: str) -> tuple[str, list[bytes]]:

@@ -21,13 +21,14 @@ from cuprum._system.processes import proc_files, recent, sockets
 from cuprum._system.processes.activity import activities
 from cuprum._system.processes.proc_files import (
     GONE_OR_HIDDEN,
+    IS_REAL_LINUX,
     TICKS,
     live_directory,
     open_file,
     read,
     read_stat,
 )
-from cuprum._system.processes.table import Identities
+from cuprum._system.processes.table import Identities, ProcessTable
 from cuprum._system.processes.waits import waiting_for
 
 _PAGE = os.sysconf("SC_PAGE_SIZE")
@@ -39,12 +40,12 @@ _MARK = f"\0{MARK_VARIABLE}=".encode()
 _HAS_CHILD_LISTS = os.access("/proc/thread-self/children", os.F_OK)
 
 
-class ProcTable:
+class ProcTable(ProcessTable):
     """The ProcessTable of Linux."""
 
     resolution = 1 / TICKS
     counts_reaped = True
-    keeps_session_ids = True
+    keeps_session_ids = IS_REAL_LINUX  # gVisor frees the id as soon as its process is reaped.
     waiting_for = staticmethod(waiting_for)
     activities = staticmethod(activities)
     peak = staticmethod(proc_files.peak)
@@ -58,13 +59,10 @@ class ProcTable:
     def now(self) -> float:
         return native.time.clock_gettime(native.time.CLOCK_BOOTTIME)
 
-    def calibrate(self, child: int, moment: float) -> float:
-        return moment  # Nobody can set this clock.
-
     def pids(self, since: float | None = None, skip: Identities = frozenset()) -> list[int]:
         if os.readlink("/proc/self") != str(os.getpid()):
             raise OSError(errno.ENOTSUP, "/proc belongs to another pid namespace")
-        if since is None or not recent.IS_SUPPORTED:
+        if since is None or not IS_REAL_LINUX:
             return [int(name) for name in os.listdir("/proc") if name.isdigit()]
         return self._recent.pids_since(since - self.resolution, skip)
 

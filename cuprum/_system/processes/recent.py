@@ -1,6 +1,7 @@
 """Lists Linux's young processes, without reading the start time of each on every search.
 
 There are two shortcuts. Neither assumes that a pid is used only once, or that pids come in order.
+Both need the real Linux, since an imitation may number its inodes in any way.
 
 - Linux drops a process's directory when it is reaped, and the directory of the pid's next holder
   gets a new inode number. So a start time can be cached by the inode, which a listing of /proc
@@ -16,11 +17,6 @@ from typing import NamedTuple
 from cuprum._host import native
 from cuprum._system.processes.proc_files import TICKS, read, read_stat
 from cuprum._system.processes.table import Identities
-
-IS_SUPPORTED = all(
-    os.access(f"/proc/self/{name}", os.F_OK) for name in ("smaps_rollup", "timerslack_ns")
-)
-"""A system that only imitates Linux lacks these files, and may number its inodes in any way."""
 
 _UNKNOWN_INODE = 1
 """What a listing shows when the kernel has no inode for an entry. It identifies no process."""

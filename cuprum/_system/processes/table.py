@@ -22,7 +22,10 @@ class Share(NamedTuple):
 
 
 class ProcessTable(Protocol):
-    """The machine's processes. Any thread may ask, and any process may end while we do."""
+    """The machine's processes. Any thread may ask, and any process may end while we do.
+
+    Where a method has a body here, that is the answer for a system that cannot tell.
+    """
 
     resolution: float
     """How many seconds earlier than the truth an entry's ``started`` may be."""
@@ -41,6 +44,7 @@ class ProcessTable(Protocol):
         ``moment`` is what ``now`` returned just before that child was spawned. Return what it
         should have been.
         """
+        return moment
 
     def pids(self, since: float | None = None, skip: Identities = frozenset()) -> list[int]:
         """List the pids of the machine's processes. Raise OSError if the list cannot be trusted.
@@ -78,6 +82,7 @@ class ProcessTable(Protocol):
     def traffic(self, pids: Iterable[int]) -> Traffic:
         """Figures that change when data moves on these processes' sockets. Empty if none is
         seen."""
+        return frozenset()
 
     def can_write_to(self, pid: int, files: set[tuple[int, int]]) -> bool | None:
         """Whether the process has one of these files open for writing, or None if we cannot tell.
@@ -91,15 +96,18 @@ class ProcessTable(Protocol):
     def peak(self, pid: int) -> int:
         """The most bytes that the process has had resident since its ``exec``, or 0 if not
         known."""
+        return 0
 
     def unbacked(self, pid: int) -> int | None:
         """The process's resident bytes that no file on disk backs: anonymous and shared memory.
 
         Return None if they cannot be told from the rest.
         """
+        return None
 
     def share(self, pid: int) -> Share | None:
         """The process's share of memory, or None if not known. This is slow for a large process."""
+        return None
 
     def argv(self, pid: int) -> tuple[str, ...]: ...
 
@@ -108,15 +116,18 @@ class ProcessTable(Protocol):
 
         ``stdin`` is a descriptor of ours for the run's input, by which we recognise a read of it.
         """
+        return None
 
     def activities(self, stages: Sequence[int], stdin: int) -> Sequence[Activity]:
         """What these processes and their descendants are doing. Empty if that cannot be seen."""
+        return ()
 
     def children(self, pid: int, thread: int | None = None) -> list[int] | None:
         """The pids of the children of a process, or of one of its threads.
 
         Return None if the system keeps no such lists. ``children_by_parent`` works there too.
         """
+        return None
 
 
 def children_by_parent(table: ProcessTable) -> dict[int, list[int]]:

@@ -6,44 +6,35 @@ called ``thread`` is a thread's directory in /proc.
 """
 
 import os
+import re
 import stat
 import struct
 from collections.abc import Iterator
 from contextlib import suppress
+from typing import NamedTuple
 
 from cuprum._host.signals import suppress_system_errors
 from cuprum._system.processes.proc_files import open_file, read, read_stat
 
-# The numbers of the calls of each kind. They depend on the processor, and newer ones share a table.
-_X86_64 = {
-    "read": (0, 19, 43, 45, 47, 288),
-    "write": (1, 20, 42, 44, 46),
-    "poll": (7, 271),
-    "select": (23, 270),
-    "epoll": (232, 281, 441),
-    "child": (61, 247),
-    "sleep": (34, 35, 230),
-    "lock": (72, 73),
-    "futex": (202,),
-    "signal": (130,),
+# The numbers of the calls of each kind, on x86-64 and then on the newer processors.
+_NUMBERS = {
+    "read": ((0, 19, 43, 45, 47, 288), (63, 65, 202, 207, 212, 242)),
+    "write": ((1, 20, 42, 44, 46), (64, 66, 203, 206, 211)),
+    "splice": ((275, 276), (76, 77)),
+    "poll": ((7, 271), (73,)),
+    "select": ((23, 270), (72,)),
+    "epoll": ((232, 281, 441), (22, 441)),
+    "child": ((61, 247), (95, 260)),
+    "sleep": ((34, 35, 230), (101, 115)),
+    "lock": ((72, 73), (25, 32)),
+    "futex": ((202,), (98,)),
+    "signal": ((130,), (133,)),
 }
-_GENERIC = {
-    "read": (63, 65, 202, 207, 212, 242),
-    "write": (64, 66, 203, 206, 211),
-    "poll": (73,),
-    "select": (72,),
-    "epoll": (22, 441),
-    "child": (95, 260),
-    "sleep": (101, 115),
-    "lock": (25, 32),
-    "futex": (98,),
-    "signal": (133,),
-}
-_BY_MACHINE = {"x86_64": _X86_64, "aarch64": _GENERIC, "riscv64": _GENERIC}
+_COLUMN = {"x86_64": 0, "aarch64": 1, "riscv64": 1}.get(os.uname().machine)
 _CALLS = {
-    number: kind
-    for kind, numbers in _BY_MACHINE.get(os.uname().machine, {}).items()
-    for number in numbers
+    b"%d" % number: kind
+    for kind, numbers in _NUMBERS.items()
+    for number in (() if _COLUMN is None else numbers[_COLUMN])
 }
 """The kind of each call on this machine, by its number. The calls of one kind have the arguments
 that we read in the same positions."""
@@ -64,6 +55,73 @@ _MOST_DESCRIPTORS = 1024
 _POLLIN = 1
 _NO_TIMEOUT = (0, 2**32 - 1, 2**64 - 1)
 """A null pointer, or the -1 of ``poll`` in a register of either width."""
+_TIMEOUT_ARGUMENT = {"poll": 2, "select": 4, "epoll": 3, "futex": 3}
+_EPOLL_ENTRY = re.compile(rb"^tfd: +(\d+) +events: +([0-9a-f]+)", re.MULTILINE)
+"""Matches a descriptor and its events in the ``fdinfo`` file of an epoll object."""
+ON_DESCRIPTORS = ("read", "write", "poll", "select")
+"""The kinds of call that wait only for the descriptors that they are given, or a timeout."""
+
+
+class Call(NamedTuple):
+    """The system call that one thread is in."""
+
+    thread: str
+    kind: str | None
+    """A key of ``_NUMBERS``, "running", "hidden" if we may not see it, or None for another call."""
+    arguments: list[int]
+
+    @property
+    def timeout(self) -> int | None:
+        """The call's timeout argument, which is milliseconds or an address. None if it has none."""
+        index = _TIMEOUT_ARGUMENT.get(self.kind or "")
+        timeout = 0 if index is None else self.arguments[index]
+        return None if timeout in _NO_TIMEOUT else timeout
+
+    def is_brief(self) -> bool:
+        """True if the call has a timeout of less than a second."""
+        if (timeout := self.timeout) is None or timeout < 2**31:
+            return timeout is not None and timeout < 1000
+        # No count of milliseconds is so large. It is the address of a time, seconds first.
+        return not any(self._memory(timeout, 8))
+
+    def descriptors(self) -> list[tuple[int, bool]]:
+        """The descriptors that the call waits for, each with whether it is awaited for reading."""
+        first = self.arguments[0]
+        if self.kind == "epoll":
+            listed = _EPOLL_ENTRY.findall(read(f"{self.thread}/fdinfo/{first}") or b"")
+            return [(int(each), bool(int(events, 16) & _POLLIN)) for each, events in listed]
+        if self.kind == "poll":
+            array = self._memory(first, 8 * _checked(self.arguments[1]))
+            entries = struct.iter_unpack("ihh", array)
+            return [(each, bool(events & _POLLIN)) for each, events, _ in entries if each >= 0]
+        if self.kind == "select":
+            watched = []
+            for address, is_read in zip(self.arguments[1:4], (True, False, False), strict=True):
+                bits = int.from_bytes(self._memory(address, (_checked(first) + 7) // 8), "little")
+                watched += [(each, is_read) for each in range(first) if bits >> each & 1]
+            return watched
+        return [(first, self.kind == "read")]
+
+    def _memory(self, address: int, size: int) -> bytes:
+        """Read from the thread's memory, where ``poll`` and ``select`` have their lists."""
+        if not address or not size:
+            return b""
+        with open_file(f"{self.thread}/mem") as memory:
+            return os.pread(memory.fileno(), size, address)
+
+
+def call_of(thread: str) -> Call:
+    number, *words = (read(f"{thread}/syscall") or b"hidden").split()
+    kind = number.decode() if number.isalpha() else _CALLS.get(number)
+    if kind == "splice":
+        # ``splice`` and ``tee`` read their first descriptor and write to another, as the ``cat`` of
+        # uutils does. Only the function in which the kernel sleeps tells which of those they await.
+        kind = "pipe" if _kernel_function(thread) == b"pipe_wait_writable" else "read"
+    return Call(thread, kind, [int(word, 16) for word in words])
+
+
+def _kernel_function(thread: str) -> bytes:
+    return (read(f"{thread}/wchan") or b"").partition(b".")[0]
 
 
 def waiting_for(pid: int, stdin: int | None) -> str | None:
@@ -90,49 +148,22 @@ def sockets_awaited_forever(pid: int) -> Iterator[tuple[int, set[int]]]:
         for thread in os.listdir(f"/proc/{pid}/task")[:_MOST_THREADS]:
             directory = f"/proc/{pid}/task/{thread}"
             with suppress(OSError, ValueError, struct.error):
-                links = [os.readlink(f"{directory}/fd/{n}") for n in _awaited_forever(directory)]
-                if links and all(link.startswith("socket:[") for link in links):
-                    yield int(thread), {int(link[len("socket:[") : -1]) for link in links}
-
-
-def _awaited_forever(thread: str) -> list[int]:
-    """Return the descriptors that a thread is blocked on, if its call has no timeout argument."""
-    kind, arguments = _call_of(thread)
-    if kind in ("read", "write"):
-        return arguments[:1]
-    if kind == "poll" and arguments[2] in _NO_TIMEOUT:
-        return [descriptor for descriptor, _ in polled(thread, arguments)]
-    if kind == "select" and arguments[4] in _NO_TIMEOUT:
-        return [descriptor for descriptor, _ in selected(thread, arguments)]
-    return []
-
-
-def _call_of(thread: str) -> tuple[str | None, list[int]]:
-    return parse_call(read(f"{thread}/syscall"))
-
-
-def parse_call(call: bytes | None) -> tuple[str | None, list[int]]:
-    """Parse a thread's ``syscall`` file into the kind of call, if we know it, and its arguments."""
-    number, *words = (call or b"hidden").split()
-    kind = _CALLS.get(int(number)) if number.isdigit() else None
-    return kind, [int(word, 16) for word in words]
+                if (call := call_of(directory)).kind in ON_DESCRIPTORS and call.timeout is None:
+                    links = [os.readlink(f"{directory}/fd/{n}") for n, _ in call.descriptors()]
+                    if links and all(link.startswith("socket:[") for link in links):
+                        yield int(thread), {int(link[len("socket:[") : -1]) for link in links}
 
 
 def _wait_of(thread: str, stdin: int | None) -> str | None:
-    kind, arguments = _call_of(thread)
-    if kind in ("read", "write"):
-        return kind_of(thread, arguments[0], kind == "read", stdin)
-    if kind in ("poll", "select"):
-        watched = (polled if kind == "poll" else selected)(thread, arguments)
-        return _only({kind_of(thread, *each, stdin) for each in watched} or {"sleep"})
-    if kind == "epoll":
-        return None
-    if kind == "futex":
-        has_timeout = arguments[3] != 0  # Then it may be just a way to sleep.
-        return None if has_timeout else kind
-    if kind == "signal":  # This is how a shell's ``wait`` waits.
+    call = call_of(thread)
+    if call.kind in ON_DESCRIPTORS:
+        return _only({kind_of(thread, *each, stdin) for each in call.descriptors()} or {"sleep"})
+    if call.kind == "signal":  # This is how a shell's ``wait`` waits.
         return "child" if read(f"{thread}/children") else None
-    return kind or _BY_KERNEL_FUNCTION.get((read(f"{thread}/wchan") or b"").partition(b".")[0])
+    if call.kind in (None, "hidden"):
+        return _BY_KERNEL_FUNCTION.get(_kernel_function(thread))
+    # An event loop waits for anything, and a futex with a timeout may be just a way to sleep.
+    return None if call.kind in ("running", "epoll") or call.timeout else call.kind
 
 
 def _only(waits: set[str | None]) -> str | None:
@@ -154,31 +185,7 @@ def kind_of(thread: str, descriptor: int, is_read: bool, stdin: int | None) -> s
     return {stat.S_IFIFO: "pipe", stat.S_IFSOCK: "socket"}.get(stat.S_IFMT(file.st_mode))
 
 
-def polled(thread: str, arguments: list[int]) -> list[tuple[int, bool]]:
-    """Return the descriptors of a blocked ``poll``, each with whether it is awaited for reading."""
-    address, count = arguments[:2]
-    entries = struct.iter_unpack("ihh", _memory(thread, address, 8 * _checked(count)))
-    return [(each, bool(events & _POLLIN)) for each, events, _ in entries if each >= 0]
-
-
-def selected(thread: str, arguments: list[int]) -> list[tuple[int, bool]]:
-    """Return the same as ``polled``, for a blocked ``select``."""
-    count, watched = _checked(arguments[0]), []
-    for address, is_read in zip(arguments[1:4], (True, False, False), strict=True):
-        bits = int.from_bytes(_memory(thread, address, (count + 7) // 8), "little")
-        watched += [(each, is_read) for each in range(count) if bits >> each & 1]
-    return watched
-
-
 def _checked(count: int) -> int:
     if count > _MOST_DESCRIPTORS:
         raise ValueError("too many descriptors to look at")
     return count
-
-
-def _memory(thread: str, address: int, size: int) -> bytes:
-    """Read from the thread's memory, where ``poll`` and ``select`` have their lists."""
-    if not address or not size:
-        return b""
-    with open_file(f"{thread}/mem") as memory:
-        return os.pread(memory.fileno(), size, address)

@@ -11,7 +11,7 @@ from hypothesis import example, given, settings
 from hypothesis import strategies as st
 
 from cuprum._system.processes import recent
-from cuprum._system.processes.proc_files import TICKS
+from cuprum._system.processes.proc_files import IS_REAL_LINUX, TICKS
 from cuprum.unittests.support import linux_only, started
 
 pytestmark = linux_only
@@ -103,7 +103,7 @@ def test_a_quiet_host_is_listed_once_and_an_old_process_is_examined_once(monkeyp
     assert (kernel.listings, kernel.examined.count(1)) == (2, 1)
 
 
-@pytest.mark.skipif(not recent.IS_SUPPORTED, reason="needs Linux itself")
+@pytest.mark.skipif(not IS_REAL_LINUX, reason="needs Linux itself")
 def test_the_real_proc_has_a_new_process_and_no_thread():
     finder, over = recent.RecentProcesses(), threading.Event()
     finder.pids_since(0)

@@ -34,6 +34,9 @@ AT_A_PROMPT = {
     "read": Program("bash", cmd("bash", "-c", "read -p 'Name? ' x"), "Ada\n"),
     "read -t": Program("bash", cmd("bash", "-c", "read -t 50 x"), "Ada\n"),
     "cat": Program("cat", cmd("cat")),
+    "splice": Program("sh", python("import os; os.splice(0, os.pipe()[1], 100)"), "Ada\n"),
+    "brief waits": Program("sh", python(
+        "import select; any(select.select([0], [], [], 0.1)[0] for _ in range(500))"), "\n"),
     "python -i": Program("sh", cmd(sys.executable, "-I", "-i"), "exit()\n"),
     "getpass": Program("sh", python("import getpass; getpass.getpass()"), "word\n"),
     "asyncio": Program("sh", python(

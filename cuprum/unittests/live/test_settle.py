@@ -12,13 +12,14 @@ from cuprum.testing import Script, simulate
 from cuprum.unittests import portable
 from cuprum.unittests.live.prompting import ANSWERED, AT_A_PROMPT, NOT_AT_A_PROMPT
 from cuprum.unittests.live.ways import every_way
-from cuprum.unittests.support import GENEROUS, linux_only, python, tuned_only
+from cuprum.unittests.support import GENEROUS, eventually, linux_only, python, tuned_only
 
 INPUTS = {"pty": {"pty": True}, "pipe": {"stdin": PIPE}}
 
 
 def sees_waits(test):
-    return linux_only(tuned_only(test))
+    is_shown = os.path.exists("/proc/self/syscall")  # gVisor has no such file.
+    return pytest.mark.skipif(not is_shown, reason="needs Linux itself")(tuned_only(test))
 
 
 def each_of(programs):
@@ -48,7 +49,7 @@ def test_a_prompt_is_input(program, options, tmp_path):
         assert step.reason == "exited" and step.result.ok, step.text
 
 
-@sees_waits
+@linux_only
 @pytest.mark.parametrize("options", INPUTS.values(), ids=INPUTS)
 @pytest.mark.parametrize("program", NOT_AT_A_PROMPT.values(), ids=NOT_AT_A_PROMPT)
 def test_nothing_else_is(program, options, tmp_path):
@@ -69,6 +70,53 @@ def test_nor_is_a_prompt_that_has_been_answered(program, options, tmp_path):
             text += step.text
             assert step.reason == "running"
         assert process.settle_sync(0.1).reason == "running"
+
+
+@sees_waits
+@pytest.mark.parametrize(
+    "wait",
+    [
+        "select.select([0], [], [], 0.1)",
+        "waiter = select.poll(); waiter.register(0, 1); waiter.poll(100)",
+        "waiter = select.epoll(); waiter.register(0, 1); waiter.poll(0.1)",
+    ],
+)
+def test_nor_is_a_brief_wait_on_the_way_out(wait):
+    """vim waits like this for its terminal's answers as it quits."""
+    code = f"import select; input(); print(end='Saved: ', flush=True); {wait}"
+    with start(python(code), pty=True) as process:
+        assert process.settle_sync(GENEROUS).reason == "input"
+        process.send_sync("\n")
+        assert process.settle_sync(GENEROUS).reason == "exited"
+
+
+@sees_waits
+def test_a_splice_waits_for_input_only_while_it_has_room_to_write():
+    code = "import os; _, pipe = os.pipe()\nwhile True: print(os.splice(0, pipe, 9), flush=True)"
+    with start(python(code), stdin=PIPE) as process:
+        assert process.settle_sync(GENEROUS).reason == "input"
+        assert process.tree()[0].waiting_for == "input"
+        while process.settle_sync(0.3).reason == "input":
+            process.send_sync("x")  # Each takes one of the pipe's 16 pages.
+        eventually(lambda: process.tree()[0].waiting_for == "pipe")
+
+
+@pytest.mark.parametrize("options", INPUTS.values(), ids=INPUTS)
+def test_on_no_system_is_a_sleep_taken_for_a_prompt(options):
+    with start(["sleep", "50"], **options) as process:
+        assert process.settle_sync(GENEROUS, quiet=0.2).reason == "quiet"
+
+
+@linux_only
+def test_a_terminal_that_always_seems_to_be_read_is_not_believed(monkeypatch):
+    """So it is under gVisor, which also hides every system call."""
+    from cuprum._system.posix import keyboard
+    from cuprum._system.processes import waits
+
+    monkeypatch.setattr(keyboard, "_is_being_read", lambda terminal: True)
+    monkeypatch.setattr(waits, "read", lambda path: None)
+    with start(["sleep", "50"], pty=True) as process:
+        assert process.settle_sync(GENEROUS, quiet=0.2).reason == "quiet"
 
 
 @sees_waits

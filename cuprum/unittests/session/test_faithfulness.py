@@ -3,6 +3,7 @@
 import gc
 import os
 import re
+import shutil
 import time
 
 import pytest
@@ -133,6 +134,18 @@ def test_where_the_last_job_cannot_be_filled_in_the_script_is_told(sh):
 def test_a_job_outlives_its_scripts_terminal(sh):
     assert sh.run_sync(f"({UNTIL_GO}; echo late; exit 3) & pid=$!", pty=True).stdout == ""
     assert sh.run_sync("touch go; wait $pid").returncode == 3
+
+
+@pytest.mark.parametrize("first", [":", "jobs >/dev/null", "kill -0 %1"])
+def test_a_job_that_is_redirected_does_not_keep_the_terminal_as_its_stdin(sh, first):
+    sh.run_sync(f"sleep 30 {QUIET} &")
+    script = f"sleep 30 {QUIET} & {first}; sleep 30 >log 2>&1 &"
+    assert not sh.run_sync(script, pty=True, drain=2).truncated
+
+
+def test_the_bash_under_test_is_the_one_that_was_asked_for(sh):
+    wanted = os.environ.get("CUPRUM_TEST_BASH") or shutil.which("bash")
+    assert os.path.samefile(sh.run_sync('printf %s "$BASH"').stdout, wanted)
 
 
 @pytest.mark.parametrize("start", ["", "eval :;"], ids=["alone", "under a stage"])

@@ -16,7 +16,7 @@ import sys
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from types import MappingProxyType
-from typing import Any, NamedTuple, TypeAlias, TypedDict, Unpack
+from typing import Any, NamedTuple, Protocol, TypeAlias, TypedDict, Unpack
 
 from cuprum._command import arguments, attributes
 from cuprum._command.arguments import Arg, Env, Overlay, PathArg, Word
@@ -247,7 +247,16 @@ class Pipeline:
         return frozenset().union(*(command._secrets for command in self._commands))
 
 
-Target: TypeAlias = Command | Pipeline | Sequence[Argument]
+class _Arguments(Protocol):
+    """A list or tuple of arguments. A ``str`` does not match, since its ``in`` takes only text."""
+
+    def __getitem__(self, index: int, /) -> Argument: ...
+
+    def __contains__(self, value: object, /) -> bool: ...
+
+
+Target: TypeAlias = Command | Pipeline | _Arguments
+"""What can be run: a command, a pipeline, or a list of arguments."""
 
 
 def cmd(

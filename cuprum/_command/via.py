@@ -4,6 +4,7 @@ The *client* is the local program that gets us there, such as ``ssh`` or ``docke
 holds the client's arguments. The code that runs it is in ``cuprum/_remote``.
 """
 
+import os
 import shlex
 import sys
 from collections.abc import Sequence
@@ -116,6 +117,13 @@ def refuse_nesting(inner: Via | None, outer: object, way_out: str = "use scope(v
             f"To run it there, leave that via out and write cmd({inner.prefix[0]!r}, ...); "
             f"to run it here, {way_out}"
         )
+
+
+def join_remote(directory: str | None, path: str | None) -> str:
+    """Join two paths of the remote side, where one that starts with ``~`` is absolute too."""
+    if path is None or path.partition("/")[0] == "~":
+        return path or directory or ""
+    return os.path.join(directory or "", path)
 
 
 def _words(given: Sequence[object]) -> tuple[str, ...]:

@@ -152,6 +152,10 @@ class RemoteStage:
         return sum(copier.copied for copier in self._copiers) + self._input.taken
 
     @property
+    def has_started(self) -> bool:
+        return LinkAction.START in self.link.sent
+
+    @property
     def recent_output(self) -> tuple[bytes, bytes]:
         return self._copiers[STDOUT].recent, self._copiers[STDERR].recent
 

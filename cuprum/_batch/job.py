@@ -9,7 +9,7 @@ from typing import Unpack
 from weakref import WeakKeyDictionary
 
 from cuprum._command.command import Command, Target, commands_of
-from cuprum._options.options import BlockingOptions
+from cuprum._options.options import Options
 from cuprum._options.settings import refuse_unknown
 
 
@@ -26,7 +26,7 @@ class Job:
     _after: "tuple[Job, ...]"
 
     def __init__(
-        self, target: Target, /, *, after: "Iterable[Job]" = (), **options: Unpack[BlockingOptions]
+        self, target: Target, /, *, after: "Iterable[Job]" = (), **options: Unpack[Options]
     ) -> None:
         refuse_unknown("Job", options)
         if "check" in options:

@@ -30,7 +30,7 @@ from cuprum._host.threads import Callback
 from cuprum._io.sinks import SharedOutput
 from cuprum._options.budget import current_budget
 from cuprum._options.checks import Duration, callback, count, flag, nanoseconds
-from cuprum._options.options import BlockingOptions
+from cuprum._options.options import Options
 from cuprum._options.routing import refuse_for_many_runs, routes_for
 from cuprum._options.settings import Settings
 from cuprum._results.errors import BatchFailed, CuprumError, Interrupted
@@ -54,7 +54,7 @@ async def run_many(
     stop_after: Duration = None,
     on_result: Callable[[int, Result], object] | None = None,
     progress: bool = False,
-    **options: Unpack[BlockingOptions],
+    **options: Unpack[Options],
 ) -> Batch:
     """Run the targets, taken lazily, ``limit`` at a time (by default, one per usable CPU).
 
@@ -82,7 +82,7 @@ def run_many_sync(
     stop_after: Duration = None,
     on_result: Callable[[int, Result], object] | None = None,
     progress: bool = False,
-    **options: Unpack[BlockingOptions],
+    **options: Unpack[Options],
 ) -> Batch:
     """:func:`run_many`, blocking."""
     runner = _Runner(
@@ -186,7 +186,6 @@ class _Runner:
         commands, options = contents_of(target)
         env = self._settings.env + arguments.overlay("env", options.get("env"))
         settings = Settings("Job", {**self._settings.given, **options, "env": dict(env)})
-        settings.refuse_async_input()
         return plan_run(request._replace(commands=commands, settings=settings))
 
     def _run_all(self) -> Steps[None]:

@@ -31,7 +31,7 @@ from cuprum._durable.directory import checked_path, refuse_where_unavailable
 from cuprum._durable.handle import DurableRun
 from cuprum._engine.plan import MARK_VARIABLE, Connection, FilePlan, Route
 from cuprum._host import forks
-from cuprum._options.options import BlockingOptions
+from cuprum._options.options import Options
 from cuprum._options.settings import Settings
 from cuprum._options.values import File, Retry
 from cuprum._results.errors import CuprumError
@@ -57,7 +57,7 @@ from cuprum._durable.monitor import main
 main()"""
 
 
-def submit(target: Target, directory: PathArg, /, **options: Unpack[BlockingOptions]) -> DurableRun:
+def submit(target: Target, directory: PathArg, /, **options: Unpack[Options]) -> DurableRun:
     """Start a run that outlives this process, and return once it has been spawned.
 
     Its logs and its result go into ``directory``, which has to be new or empty, and by which any

@@ -2,6 +2,7 @@ import asyncio
 import ctypes
 import os
 import re
+import site
 import subprocess
 import sys
 import textwrap
@@ -19,6 +20,16 @@ from cuprum.unittests.in_program import GENEROUS, NO_WAKE_UP, eventually
 ROOT = Path(__file__).parents[2]
 WINDOWS = sys.platform == "win32"
 WINE = WINDOWS and hasattr(ctypes.windll.ntdll, "wine_get_version")
+
+if WINDOWS and sys.prefix != sys.base_prefix:
+    # In a virtual environment, python.exe only starts the real interpreter and waits for it. The
+    # tests count processes and compare pids, so they start the real one, with our import paths.
+    sys.executable = os.path.join(sys.base_prefix, "python.exe")
+    os.environ["PYTHONPATH"] = os.pathsep.join([str(ROOT), *site.getsitepackages()])
+elif not WINDOWS:
+    # These come last, so they are found only where the system lacks the real program.
+    os.environ["PATH"] += os.pathsep + str(Path(__file__).parent / "stand_ins")
+
 linux_only = pytest.mark.skipif(sys.platform != "linux", reason="needs Linux")
 tuned_only = pytest.mark.skipif(portable.ALWAYS, reason="Linux's features are switched off")
 # The tree is listed in the last twentieth of a timeout, which this makes enough on a busy machine.

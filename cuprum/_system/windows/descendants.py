@@ -9,9 +9,9 @@ from typing import IO, Any
 from cuprum._system.windows.jobs import JobObject
 
 _SUSPENDED = 0x4
-_FLAGS = 7
-"""The position of ``creationflags`` among the arguments of ``Popen._execute_child`` after
-``args``."""
+_AFTER_STARTUPINFO = 7
+"""Among the arguments of ``Popen._execute_child`` after ``args``, ``creationflags`` is the first
+number from this position on. gevent's method has one more argument before it than the standard."""
 _TERMINATED = 1  # The code that the standard ``terminate`` gives.
 
 
@@ -33,8 +33,9 @@ class Descendants:
     def prepare(self, *arguments: Any) -> list[Any]:
         """Have the child start suspended, so that it can start nothing before it is in the job."""
         changed = list(arguments)
-        self._stays_suspended = bool(changed[_FLAGS] & _SUSPENDED)
-        changed[_FLAGS] |= _SUSPENDED
+        flags = _AFTER_STARTUPINFO + (not isinstance(changed[_AFTER_STARTUPINFO], int))
+        self._stays_suspended = bool(changed[flags] & _SUSPENDED)
+        changed[flags] |= _SUSPENDED
         return changed
 
     def follow(self, pid: int) -> None:

@@ -31,9 +31,7 @@ def test_data_arrives_whole_and_is_no_stage(run, data):
 
 
 def test_a_secret_is_in_no_argument_and_no_message():
-    script = shell(
-        'cat "$1" >&2; tr "\\0" " " </proc/$$/cmdline; exit 1', as_file(Secret("hunter2"))
-    )
+    script = shell('cat "$1" >&2; ps -ww -o args= -p $$; exit 1', as_file(Secret("hunter2")))
     with pytest.raises(CommandFailed) as caught:
         run_sync(script)
     assert caught.value.stderr == "hunter2" and "hunter2" not in caught.value.stdout

@@ -9,6 +9,7 @@ import sys
 from pathlib import Path
 
 import anyio
+import psutil
 import pytest
 
 import cuprum
@@ -175,7 +176,7 @@ def test_stop_keeps_the_last_words_and_discards_an_atomic_file(place, tmp_path):
 def test_stop_ends_the_wait_between_attempts(place):
     run = submit(shell("echo $$; exit 1"), place, retry=Retry(2, backoff=40))
     pid = first_line(run)
-    eventually(lambda: not os.path.exists(f"/proc/{pid}"))
+    eventually(lambda: not psutil.pid_exists(int(pid)))
     assert run.stop_sync().stdout == run.read().decode() == f"{pid}\n"
 
 

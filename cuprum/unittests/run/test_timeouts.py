@@ -63,7 +63,7 @@ DESCENDANTS = {
     "own session": "setsid sleep 30 & echo $!; wait",
     "double fork": "(setsid sleep 30 >/dev/null 2>&1 & echo $!); sleep 30",
     "stubborn daemon": "(trap '' TERM; setsid sleep 30 >/dev/null 2>&1 & echo $!); sleep 30",
-    "own session, no environment": "env -i setsid sleep 30 & echo $!; wait",
+    "own session, no environment": 'env -i "$(command -v setsid)" sleep 30 & echo $!; wait',
     "orphan, no environment": "(trap '' TERM; env -i sleep 30 & echo $!); sleep 30",
 }
 

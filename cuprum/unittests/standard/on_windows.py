@@ -69,6 +69,23 @@ def test_popen_leaves_a_daemon_after_a_clean_exit():
     kill_own(daemon)
 
 
+def test_under_gevent_too():
+    """Its ``Popen`` passes one more argument before ``creationflags``."""
+    code = """if 1:
+        import sys
+        sys.modules["_wmi"] = None  # gevent asks for the system's version, which crashes Wine.
+        from gevent import monkey; monkey.patch_all()
+        from cuprum import subprocess
+        process = subprocess.Popen(sys.argv[1:], stdout=subprocess.PIPE)
+        print(int(process.stdout.readline()))
+        process.kill()
+    """
+    job = standard.check_output(
+        [sys.executable, "-c", code, *leaving_a_job("stdout=1")], timeout=60
+    )
+    eventually(lambda: not alive(job))
+
+
 def test_the_child_has_what_putenv_has_set(monkeypatch):
     monkeypatch.setenv("FRUIT", "old")
     os.putenv("FRUIT", "fig=\u00e9")

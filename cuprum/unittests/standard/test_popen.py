@@ -172,7 +172,9 @@ def test_it_shares_our_session_and_needs_no_helper():
 
 def test_an_enclosing_run_still_finds_its_processes(tmp_path):
     code = """from cuprum.subprocess import Popen
-Popen("setsid sleep 30 & echo $! >job", shell=True, env={}).wait(); import time; time.sleep(30)"""
+import os, time
+Popen("setsid sleep 30 & echo $! >job", shell=True, env={"PATH": os.environ["PATH"]}).wait()
+time.sleep(30)"""
     with cuprum.start([sys.executable, "-c", code], cwd=tmp_path):
         (job,) = eventually(lambda: written(tmp_path / "job"))
     assert not alive(job)

@@ -237,7 +237,7 @@ def test_sleep_is_idle():
 
 def test_a_live_tree_and_its_limits():
     target = parent("say(spawn(detached=True).pid); sys.stdin.readline(); spawn(); time.sleep(30)")
-    with pytest.raises(cuprum.LimitExceeded, match=r"running \| (python|qemu)") as caught:
+    with pytest.raises(cuprum.LimitExceeded, match=r"running \| ([Pp]ython|qemu)") as caught:
         with cuprum.start(target, stdin=PIPE, limits=cuprum.Limits(processes=2)) as process:
             child = int(next(process.lines()))
             assert [each.pid for each in process.tree()] == [process.pid, child]

@@ -41,7 +41,7 @@ def stage_arguments(driver: str, descriptors: Descriptors, file: str, key: str) 
     return "-pc", with_descriptor(_STAGE, "spare", descriptors.spare), "bash", driver, file, key
 
 
-def with_last_job(script: str, pid: int) -> tuple[str, bool]:
+def with_last_job(script: str, pid: int, is_old_bash: bool) -> tuple[str, bool]:
     """Rewrite ``$!`` so that it stands for ``pid`` until the script starts a job of its own.
 
     Return the new script, and whether the user needs a warning. That is so if a ``$!`` that we
@@ -49,9 +49,12 @@ def with_last_job(script: str, pid: int) -> tuple[str, bool]:
     """
     if "$!" not in script and "${!" not in script:
         return script, False
+    last_job = f"${{!:-{pid}}}"
+    if is_old_bash:  # Under ``set -u``, it refuses an unset ``$!`` even if that has a default.
+        last_job = f'$({{ \\builtin set +ux; }} 2>/dev/null; \\builtin echo "{last_job}")'
 
     def replace(match: re.Match[str]) -> str:
-        return f"${{!:-{pid}}}" if match[1] else match[0]
+        return last_job if match[1] else match[0]
 
     parts, position = [], 0
     while token := _TOKEN.match(script, position):

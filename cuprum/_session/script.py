@@ -6,8 +6,8 @@ When the script ends, the driver writes the new state. ``state.py`` builds the p
 the state.
 
 A *channel* carries both. It is two files that have no name: bash reads the payload from the *given*
-file, and writes the new state to the *saved* file. :class:`Channel` makes them on this machine, and
-:class:`RemoteChannel` has the same methods for a script on a remote machine.
+file, and writes the new state to the *saved* file. :class:`Channel` makes them on this machine. On
+a remote machine ``remote_side.sh`` makes them, and the run carries their contents there and back.
 """
 
 import os
@@ -41,7 +41,7 @@ from cuprum._session.state import (
     remote_prelude,
 )
 
-_FOR_THE_WHOLE_SESSION = ("user", "group", "extra_groups", "umask", "inherit_env", "via")
+FOR_THE_WHOLE_SESSION = ("user", "group", "extra_groups", "umask", "inherit_env", "via")
 
 
 @dataclass(frozen=True, repr=False, kw_only=True)
@@ -94,10 +94,12 @@ class PreparedScript:
         says whether the script saves its state. ``bash`` is None in a simulation, where a script is
         a plain ``shell`` command with no state.
         """
-        self._text = text = arguments.path("the script", text, "str")
-        for name in options.keys() & _FOR_THE_WHOLE_SESSION:
+        text = arguments.path("the script", text, "str")
+        for name in options.keys() & FOR_THE_WHOLE_SESSION:
             raise ValueError(f"{name} is for shell_session(), and is the same for all its scripts")
         own_env = arguments.overlay("env", options.get("env"))
+        for name in [name for name, _ in own_env if not (name.isidentifier() and name.isascii())]:
+            raise ValueError(f"{name!r} in env is not a name that bash can set")
         own_cwd = arguments.directory("cwd", options.get("cwd"))
         is_remote = defaults.get("via") is not None
         # Choose ``cwd``, where bash is launched. The session's directory may have been removed, so
@@ -110,25 +112,32 @@ class PreparedScript:
             directory = logical, _join_cwd(state.physical_cwd, own_cwd)
         if is_launched_there := own_cwd is not None or directory is None:
             cwd, removed = logical, None
-        self.remembers = remembers
+        self.remembers = remembers and bash is not None
+        self.session_payload: bytes | None = None
+        """The payload that the run has to send to a remote script, or None for a local script."""
         self.is_carried = False
         """Whether the session has taken over the state that this script left."""
         self._before = state
         self._stays_in_cwd = own_cwd is not None
         self._has_arguments = bool(args)
-        self._channel: Channel | RemoteChannel | None = None
+        self._channel: Channel | None = None
         merged = {"leftovers": "keep", **defaults, **options, "cwd": cwd}
         if merged.get("pty"):
             own_env = _unset_terminal_size(state, defaults) + own_env
         merged["env"] = {**defaults["env"], **dict(own_env)}
-        if bash is None:
-            self.settings, self.command = _settings(merged), shell(text, *args, pipefail=False)
-            return
-        if not (state.program is None or is_remote or args):
+        if not (bash is None or state.program is None or is_remote or args):
             # The variables come from the state. Inheriting none is quicker than unsetting each.
             merged["inherit_env"] = False
-        self._channel = channel = RemoteChannel() if is_remote else Channel()
-        self.settings = settings = _settings(channel.added_to(merged))
+        if merged.get("retry"):
+            raise ValueError("retry does not work in a shell session, as a failure changes state")
+        self.settings = settings = Settings("run", {**merged, "retry": None})
+        self.command = shell(text, *args, pipefail=False)
+        if bash is None:
+            return
+        # All that the user gave has been checked by now. If we had opened the files any earlier, an
+        # exception would keep them open for as long as the user kept that exception.
+        self._channel = None if is_remote else Channel()
+        descriptors = _REMOTE_DESCRIPTORS if self._channel is None else self._channel.descriptors
         # Only a job's parent can learn its exit status. So where the options allow it, a bash that
         # has started jobs stays behind after its script ends. That needs ``bash/stage.bash``, which
         # we use only if the script might start a job. ``key`` is empty otherwise.
@@ -137,42 +146,36 @@ class PreparedScript:
         if state.program is None:  # The environment may bring functions, or name a start-up file.
             abilities = abilities._replace(set_a_trap=True, set_a_limit=True)
         key = os.urandom(4).hex() if can_stay and abilities.start_a_job else ""
-        descriptors, on_pty = channel.descriptors, settings.pty is not None
+        on_pty = settings.pty is not None
+        variables = {"fd": descriptors.saved, "file": bash.jobs_file, "key_of_stage": key}
         setup = Setup(
-            descriptors.saved,
-            bash.jobs_file,
+            variables | {"on_pty": "1" * on_pty},
             remembers,
             abilities,
-            key,
-            on_pty,
-            settings.pty is None or settings.stop_signal == signal.SIGINT,
+            not on_pty or settings.stop_signal == signal.SIGINT,
             bool(args),
             own_env,
             directory,
             removed,
         )
-        channel.give(payload(state, text, setup))
         words: tuple[str, ...] = ("-c", driver.command(descriptors), "bash")
         if key:
             words = jobs.stage_arguments(words[1], descriptors, bash.jobs_file, key)
-        if is_remote:
-            prelude = RemoteChannel.prelude
+        if self._channel is None:
+            self.session_payload, prelude = payload(state, text, setup), _MOVE_SAVED_FILE
             if state.program is not None:
                 prelude += remote_prelude("" if is_launched_there else logical)
             words = (words[0], prelude + words[1], *words[2:])
-            env = tuple({**dict.fromkeys(dict(own_env)), **defaults["env"]}.items())
+            env, passed = tuple({**dict.fromkeys(dict(own_env)), **defaults["env"]}.items()), None
         else:
+            self._channel.give(payload(state, text, setup))
             env = _environment(bash, state, defaults, own_env, cwd, settings.inherit_env)
+            passed = (*(settings.pass_fds or ()), descriptors.given, descriptors.saved)
         self.command = _ScriptCommand(
-            CommandSpec((bash.program, *words), env=env, shell=True),
+            CommandSpec((bash.program, *words), env=env, shell=True, pass_fds=passed),
             _script=text,
             _our_words=len(words) + 1,
         )(*args)
-
-    @property
-    def session_payload(self) -> bytes | None:
-        """The payload that the run has to send to a remote script, or None for a local script."""
-        return self._channel.given if isinstance(self._channel, RemoteChannel) else None
 
     def outcome(
         self, returncode: int | None, remote_saved: bytes = b""
@@ -182,14 +185,13 @@ class PreparedScript:
         If this script saved no state, the earlier one still holds.
         """
         before = self._before
-        if self._channel is None or not self.remembers:
+        if not self.remembers:
             return before, ()
-        if isinstance(self._channel, RemoteChannel):
-            self._channel.received = remote_saved
+        saved = remote_saved if self._channel is None else self._channel.saved()
         code = before.status if returncode is None else returncode
         # A shell reports an end by signal N as 128 + N, where a ``returncode`` has -N.
         status = 128 - code if code < 0 else code
-        if (parsed := parse(self._channel.saved(), before)) is None:
+        if (parsed := parse(saved, before)) is None:
             return before._replace(status=status), ("everything",)
         after, changed_limits = parsed
         # The session stays where it was if the script had its own ``cwd``, or ended in the stand-in
@@ -226,12 +228,6 @@ def _unset_terminal_size(state: ShellState, defaults: Mapping[str, Any]) -> Over
     )
 
 
-def _settings(options: dict[str, Any]) -> Settings:
-    if options.get("retry"):
-        raise ValueError("retry does not work in a shell session, whose state a failure changes")
-    return Settings("run", {**options, "retry": None})
-
-
 def _environment(
     bash: Bash,
     state: ShellState,
@@ -261,6 +257,11 @@ def _environment(
 # Scripts pick numbers up to 9 for themselves, and sometimes a round one such as 200.
 _UNLIKELY_NUMBER, _FIRST_SAFE_NUMBER = 217, 10
 
+_REMOTE_DESCRIPTORS = Descriptors(REMOTE_GIVEN, _UNLIKELY_NUMBER, _UNLIKELY_NUMBER + 1)
+_MOVE_SAVED_FILE = f"exec {_UNLIKELY_NUMBER}>&{REMOTE_SAVED} {REMOTE_SAVED}>&-; "
+"""A remote bash runs this first, to move the saved file to a high number. ``remote_side.sh`` cannot
+do that, since a plain sh cannot name a descriptor above 9."""
+
 
 class Channel:
     """The given and the saved file of a script that runs on this machine.
@@ -286,11 +287,6 @@ class Channel:
         with open(self._given.fileno(), "wb", closefd=False) as given:
             given.write(payload)
             given.seek(0)
-
-    def added_to(self, options: Mapping[str, Any]) -> dict[str, Any]:
-        """The run's options, with our two files added to ``pass_fds``."""
-        ours = self.descriptors.given, self.descriptors.saved
-        return {**options, "pass_fds": (*(options.get("pass_fds") or ()), *ours)}
 
     def saved(self) -> bytes:
         """What bash has written to the saved file.
@@ -329,31 +325,3 @@ def _copy_to_high_number(file: native.OwnedFile) -> native.OwnedFile:
     with suppress_system_errors():
         return native.owned(fcntl.fcntl(file, fcntl.F_DUPFD_CLOEXEC, _UNLIKELY_NUMBER), "r+")
     return native.owned(fcntl.fcntl(file, fcntl.F_DUPFD_CLOEXEC, _FIRST_SAFE_NUMBER), "r+")
-
-
-class RemoteChannel:
-    """A ``Channel`` for a script on a remote machine. It opens nothing on this machine.
-
-    ``remote_side.sh`` makes the two files there. The run sends it ``given``, and brings back the
-    saved state, which is put in ``received``.
-    """
-
-    descriptors = Descriptors(REMOTE_GIVEN, _UNLIKELY_NUMBER, _UNLIKELY_NUMBER + 1)
-    prelude = f"exec {_UNLIKELY_NUMBER}>&{REMOTE_SAVED} {REMOTE_SAVED}>&-; "
-    """bash runs this first, to move the saved file to a high number. ``remote_side.sh`` cannot do
-    that, since a plain sh cannot name a descriptor above 9."""
-
-    def __init__(self) -> None:
-        self.given = self.received = b""
-
-    def give(self, payload: bytes) -> None:
-        self.given = payload
-
-    def added_to(self, options: Mapping[str, Any]) -> dict[str, Any]:
-        return {**options}
-
-    def saved(self) -> bytes:
-        return self.received
-
-    def close(self) -> None:
-        """There is nothing to close: the remote files are gone once the connection ends."""

@@ -39,7 +39,7 @@ from cuprum._live.start import begin_detached, is_leaving_time_limited, plan_liv
 from cuprum._options.budget import current_budget
 from cuprum._options.checks import flag
 from cuprum._options.following import context_outside_blocks
-from cuprum._options.options import BlockingOptions, Options
+from cuprum._options.options import Options
 from cuprum._options.routing import refuse_for_many_runs, routes_for
 from cuprum._options.settings import Settings, current_scope
 from cuprum._options.values import DEVNULL, PIPE
@@ -51,25 +51,17 @@ from cuprum._run.invocation import Invocation
 from cuprum._run.planning import RunRequest, plan_run, secrets_of
 from cuprum._run.run import Run
 from cuprum._run.waiting import Steps, Turns, drive, drive_to_the_end
-from cuprum._session.script import Bash, PreparedScript
+from cuprum._session.script import FOR_THE_WHOLE_SESSION, Bash, PreparedScript
 from cuprum._session.state import ShellState, is_variable
 from cuprum._system.engines import current_engine
 
 if sys.platform != "win32":
     from cuprum._system.posix.spawn import locate
 
+_STREAM_OPTIONS = ("input", "stdout", "stderr", "encoding", "errors")
 _NOT_FOR_DETACHED = ("timeout", "idle_timeout", "idle_on")
 """The session's options that a detached script does not inherit."""
-_FOR_THE_EXIT_TRAP = (
-    "env",
-    "user",
-    "group",
-    "extra_groups",
-    "inherit_env",
-    "grace",
-    "drain",
-    "via",
-)
+_FOR_THE_EXIT_TRAP = (*FOR_THE_WHOLE_SESSION, "env", "grace", "drain")
 """The session's options that apply to the last script, which runs the EXIT trap."""
 
 
@@ -104,11 +96,7 @@ class ShellSession:
 
     def __init__(self, options: dict[str, Any]) -> None:
         settings = Settings("shell_session", options)
-        outputs = {
-            k: v
-            for k, v in options.items()
-            if k in ("input", "stdout", "stderr", "encoding", "errors")
-        }
+        outputs = {k: v for k, v in options.items() if k in _STREAM_OPTIONS}
         shared = Settings("shell_session", outputs)
         refuse_for_many_runs(shared, routes_for(shared), "script")
         self._turns = Turns(current_engine(), [])
@@ -170,9 +158,8 @@ class ShellSession:
             with self._call(script, args, dict(options), on_event_loop=True) as call:
                 return await awaiting.complete(call)
 
-    def run_sync(
-        self, script: str, /, *args: Argument, **options: Unpack[BlockingOptions]
-    ) -> Result:
+    def run_sync(self, script: str, /, *args: Argument, **options: Unpack[Options]) -> Result:
+        """:meth:`run`, blocking."""
         # A callback or a signal handler has called us in the middle of this thread's own call. It
         # would wait for ever for that call's turn to end.
         if self._turns.has_this_thread():
@@ -188,7 +175,7 @@ class ShellSession:
         /,
         *args: Argument,
         remember: bool = False,
-        **options: Unpack[BlockingOptions],
+        **options: Unpack[Options],
     ) -> Process:
         """Start a script in the present state, beside the others, until the block is left.
 

@@ -27,7 +27,6 @@ PLACEHOLDER_PREFIX = "/tmp/cuprum-removed-"
 """Begins the path of a directory that stands in for a removed one. See ``_stay_in_directory``."""
 _NO_DIRECTORY = "/dev/null"
 """Stands for the path of a removed directory. Neither it nor a path below it can be entered."""
-_NAME = re.compile(r"[A-Za-z_][A-Za-z0-9_]*")
 _WRITABLE_VARIABLE = re.compile(
     rb"^declare -[^r ]+ (?!BASH|(?:IFS|PIPESTATUS|_)\b)(\w+)", re.MULTILINE
 )
@@ -58,6 +57,7 @@ _SET_BY_NEW_BASH = b"PATH SHELL TERM SHLVL OLDPWD PS4 OPTERR HOSTNAME HOSTTYPE M
 """A new bash gives these variables a value, so we unset them in case a script had done so."""
 _EXPORTED_OPTIONS = re.compile(rb"\ndeclare -rx (SHELLOPTS|BASHOPTS)=")
 _HASHED = re.compile(rb"^builtin hash -p (.+) (\S+)$", re.MULTILINE)
+_OLD_BASH = re.compile(rb'BASH_VERSINFO=.?\(\[0\]="[34]"')
 _LAST_JOB_NOTE = "bash: $! is empty here, since the last job is an earlier script's. Its pid is"
 
 
@@ -122,8 +122,6 @@ class ShellState(NamedTuple):
     """The ``set --`` command that restores ``$1...``."""
     abilities: Abilities = Abilities()
     """What the saved functions, aliases, traps and variables might do if a script uses them."""
-    functions: Mapping[bytes, bytes] = {}
-    """The definition of each function, by its name."""
     status: int = 0
     """The last script's exit status, which the next script sees as ``$?``."""
     born: float | None = None
@@ -147,16 +145,13 @@ class ShellState(NamedTuple):
 class Setup(NamedTuple):
     """How one script is to be run."""
 
-    saved_fd: int
-    jobs_file: str
+    variables: Mapping[str, object]
+    """Values for those of the driver's variables that do not depend on the state. The top of
+    ``bash/lifecycle.bash`` lists them."""
     remembers: bool
     """Whether the script saves its state. If not, then like a subshell it does not inherit the
     session's EXIT trap, and runs one that it sets itself as soon as it ends."""
     abilities: Abilities
-    key_of_stage: str
-    """Empty, unless the script runs under ``bash/stage.bash``. That looks the script's exit status
-    up in ``jobs_file`` by this key."""
-    on_pty: bool
     ends_on_interrupt: bool
     has_arguments: bool
     own_env: Overlay
@@ -180,21 +175,11 @@ def payload(state: ShellState, script: str, setup: Setup) -> bytes:
     """What the driver reads: the code that restores the state, and then the script."""
     notes = ""
     if last_job := re.search(rb'__cuprum_last_job="(\d+)"', state.jobs):
-        script, needs_warning = jobs.with_last_job(script, int(last_job[1]))
+        is_old_bash = bool(_OLD_BASH.search(state.program or b""))
+        script, needs_warning = jobs.with_last_job(script, int(last_job[1]), is_old_bash)
         notes = f"{_LAST_JOB_NOTE} {int(last_job[1])}.\n" * needs_warning
-    # The top of bash/lifecycle.bash says what these variables mean.
-    values = {
-        "fd": setup.saved_fd,
-        "file": setup.jobs_file,
-        "remembers": "1" * setup.remembers,
-        "key_of_stage": setup.key_of_stage,
-        "on_pty": "1" * setup.on_pty,
-        "checks_limits": "1" * setup.abilities.set_a_limit,
-        "last_job": "",
-        "physical": "",
-        "status": state.status,
-        "notes": notes,
-    }
+    flags = {"remembers": "1" * setup.remembers, "checks_limits": "1" * setup.abilities.set_a_limit}
+    values = {**setup.variables, **flags, "status": state.status, "notes": notes}
     ours = " ".join(f"__cuprum_{name}={shlex.quote(str(value))}" for name, value in values.items())
     program = [driver.FUNCTIONS, os.fsencode(ours), state.traps, state.jobs]
     if setup.directory is not None:  # The state comes later, and restores OLDPWD.
@@ -251,6 +236,10 @@ def parse(written: bytes, before: ShellState) -> tuple[ShellState, bool] | None:
     saved, (*sections, variables) = _Saved(*whole[-1][:count]), whole[-1][count:]
     if not saved.cwd.startswith(b"/"):  # Something else has written among our sections.
         return None
+    if b"\1\1" in variables.partition(b"\n")[0]:
+        # The first variable is ours, and holds one \1. An old bash prints a \1 before each \1 and
+        # each DEL, and does not take it away again when it reads them.
+        *sections, variables = (re.sub(b"\1([\1\x7f])", rb"\1", s) for s in (*sections, variables))
     attributes = b"".join(each for each in sections if each.startswith(b"declare -f"))
     functions = {
         _name_of(each): each
@@ -276,11 +265,7 @@ def parse(written: bytes, before: ShellState) -> tuple[ShellState, bool] | None:
         saved.signal_traps.replace(driver.END_ON_INTERRUPT, b""),
         b"shopt -s extglob; [[ ! -o posix ]] || set +o posix",
         *map(_definition, functions.values()),
-        *(
-            b"builtin " + line
-            for line in attributes.splitlines()
-            if not line.startswith(b"declare -f ")
-        ),
+        *(b"builtin " + line for line in re.findall(rb"(?m)^declare -f\w.*", attributes)),
     ]
     if len(functions) >= _MANY_NAMES:
         program.append(b"__cuprum_known_functions=(%b)" % b" ".join(map(_quoted, functions)))
@@ -305,7 +290,6 @@ def parse(written: bytes, before: ShellState) -> tuple[ShellState, bool] | None:
         abilities=Abilities().with_code(
             b"\n".join([*functions.values(), variables, saved.umask_aliases_and_stack, traps])
         ),
-        functions=functions,
         born=born,
     )
     return state, _numbers(limits) != _numbers(saved.limits)
@@ -416,8 +400,6 @@ def _stay_in_directory(logical: str, physical: str, removed: str | None) -> str:
 
 def _set_for_one_script(name: str, value: Word | None) -> str:
     """The commands that set a variable for one script, after saving how to restore it."""
-    if not _NAME.fullmatch(name):
-        raise ValueError(f"{name!r} in env is not a name that bash can set")
     undo = f"\\builtin echo unset -v {name}; \\builtin declare -p {name}"
     change = f"unset -v {name}" if value is None else f"export {name}={shlex.quote(reveal(value))}"
     return f"{{ {undo}; }} >&$__cuprum_fd\n\\builtin {change}\n"

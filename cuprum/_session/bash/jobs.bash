@@ -201,32 +201,25 @@ __cuprum_jobs() {
 }
 
 # Adds this script's jobs to the tables, before the state is saved. It parses `jobs -l`, which
-# prints a first line for each job, and another line for each further process of a pipeline.
-__cuprum_note_jobs() {
-  [[ ${!:-} ]] || builtin return 0
+# prints "[NUMBER]+ PID STATE COMMAND" for each job, and "PID STATE | COMMAND" for each further
+# process of a pipeline. We do without `=~`, which would overwrite the script's BASH_REMATCH.
+__cuprum_list_jobs() {
   builtin local IFS=$'\n' __cuprum_line __cuprum_pid= __cuprum_n __cuprum_pids __cuprum_text
-  builtin local __cuprum_first='^\[([0-9]+)\][-+ ] +([0-9]+) +[^ ]+ +(.*)'
-  builtin local __cuprum_next='^ +([0-9]+) .* (\| .*)' __cuprum_options="$-"
-  builtin set -f
-  __cuprum_last_job=$! __cuprum_own_jobs=()
-  # Our matching overwrites the script's BASH_REMATCH. From bash 5.1 on, we can put it back.
-  builtin local __cuprum_match; __cuprum_match=(${BASH_REMATCH[@]+"${BASH_REMATCH[@]}"})
+  builtin local __cuprum_number; __cuprum_own_jobs=()
   for __cuprum_line in $(LC_ALL=C \builtin jobs -l); do
-    if [[ $__cuprum_line =~ $__cuprum_first ]]; then
-      __cuprum_n=$(( BASH_REMATCH[1] + __cuprum_offset )) __cuprum_pid=${BASH_REMATCH[2]}
-      __cuprum_pids=$__cuprum_pid __cuprum_text=${BASH_REMATCH[3]}
-    elif [[ $__cuprum_pid && $__cuprum_line =~ $__cuprum_next ]]; then
+    IFS=' '; builtin set -- ${__cuprum_line#\[*\][-+ ]}
+    __cuprum_n=${__cuprum_line%%]*}; __cuprum_n=${__cuprum_n#[}
+    if [[ ! $1 || $1 == *[!0-9]* ]]; then builtin continue  # It is a further line of a command.
+    elif [[ $__cuprum_line == \[* && $__cuprum_n != *[!0-9]* ]]; then
+      __cuprum_number=$(( __cuprum_n + __cuprum_offset ))
+      __cuprum_pids=$1 __cuprum_text=$3${__cuprum_line#*"$1 $2 "*"$3"}
+    elif [[ $__cuprum_pid && $__cuprum_line == ' '*' | '* ]]; then
       builtin unset -v "__cuprum_running[$__cuprum_pid]" "__cuprum_own_jobs[$__cuprum_pid]"
-      __cuprum_pid=${BASH_REMATCH[1]}
-      __cuprum_pids+=,$__cuprum_pid __cuprum_text+=" ${BASH_REMATCH[2]}"
+      __cuprum_pids+=,$1 __cuprum_text+=" | ${__cuprum_line#* | }"
     else builtin continue; fi
-    __cuprum_running[__cuprum_pid]="$__cuprum_n $$ $__cuprum_pids $__cuprum_text"
-    __cuprum_own_jobs[__cuprum_pid]=1
+    __cuprum_pid=$1 __cuprum_own_jobs[$1]=1
+    __cuprum_running[$1]="$__cuprum_number $$ $__cuprum_pids $__cuprum_text"
   done
-  if (( BASH_VERSINFO[0] * 100 + BASH_VERSINFO[1] >= 501 )); then
-    BASH_REMATCH=(${__cuprum_match[@]+"${__cuprum_match[@]}"})
-  fi
-  [[ $__cuprum_options == *f* ]] || builtin set +f
   # bash drops a job that has ended from its list, but `wait` still tells its status to whoever
   # knows the pid. So we try the pids from that of the last job down to our own, or down to 0 if
   # pids have wrapped around. Status 127 means that the pid was not a child of ours.
@@ -251,13 +244,13 @@ __cuprum_stay_for_jobs() {
   builtin local IFS=' '
   # Even with no jobs, a status above 128 has to be noted, or the stage would take it for a signal.
   [[ ${__cuprum_own_jobs[*]} || $__cuprum_status -gt 128 ]] || builtin return
-  # Let go of the run's pipes, or the run would wait for them to close.
-  command exec </dev/null >/dev/null 2>&1 3>&- 4>&- 5>&- 6>&- 7>&- 8>&- 9>&-
+  # Let go of the run's pipes, or the run would wait for them to close. An old bash keeps copies of
+  # them unless `exec` is called by its plain name.
+  builtin unset -f exec; exec </dev/null >/dev/null 2>&1 3>&- 4>&- 5>&- 6>&- 7>&- 8>&- 9>&-
   [[ -e $__cuprum_file ]] || (builtin umask 077; builtin set -C; builtin : >"$__cuprum_file")
   [[ -f $__cuprum_file && -O $__cuprum_file && ! -h $__cuprum_file ]] || builtin return
   # Drop the script's traps, and do not keep its directory busy.
-  builtin trap - 1 2 3 4 5 6 7 8 9 10 11 12 13 14 15 16 17 18 19 20 21 22 23 24 25 26 27 28 29 \
-    30 31; builtin set +o posix; builtin cd /
+  builtin trap - "${__cuprum_signals[@]}"; builtin set +o posix; builtin cd /
   {
     builtin printf '%s %s\n' $__cuprum_key_of_stage $__cuprum_status || builtin return
     __cuprum_release_stage
@@ -280,12 +273,13 @@ __cuprum_stay_for_jobs() {
 __cuprum_release_stage() {
   # When the stage exits, its terminal sends SIGHUP to the process group in the foreground. That
   # must not be our group, which has the jobs. So under `set -m` a subshell takes the foreground in
-  # a group of its own, and waits there for the signal.
+  # a group of its own, and waits there for the signal. It sleeps in short steps, since a `sleep` can
+  # miss a signal that comes as it starts, and the terminal stays open until that `sleep` ends.
   if [[ $__cuprum_on_pty ]]; then
     {
       builtin set -m
       (builtin trap '\builtin exit 0' HUP; builtin kill -KILL $PPID
-       builtin command -p sleep 2; builtin exit 0) 2>/dev/null
+       for (( __cuprum_n = 200; __cuprum_n--; )); do builtin command -p sleep 0.01; done) 2>/dev/null
     } 2>/dev/tty
     builtin set +m
   else builtin kill -KILL $PPID; fi

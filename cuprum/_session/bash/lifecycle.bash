@@ -19,17 +19,33 @@
 #   __cuprum_checks_limits  flag: the script might call `ulimit`
 #   __cuprum_on_pty         flag: the script runs on a terminal of its own
 #   __cuprum_file           the file in which the exit statuses of background jobs are noted
-#   __cuprum_key_of_stage   empty, unless this bash runs under stage.bash
+#   __cuprum_key_of_stage   empty, unless this bash runs under stage.bash, which looks our status up
+#                           in that file by this key
 #   __cuprum_last_job       the pid of the session's latest background job, if any
 #   __cuprum_traps          the script's EXIT, DEBUG, ERR and RETURN traps (see trap.bash)
 #
 # shellcheck disable=SC2154 # Some variables are set by Python, or by another file.
 
+# The state and moved_directory.bash may give these a value.
+__cuprum_last_job='' __cuprum_physical=''
+
 # Sets $? to the given status.
 __cuprum_return() { builtin return "$1"; }
 
+# The numbers of the real signals. They are written out, since a script may turn brace expansion off.
+__cuprum_signals=(1 2 3 4 5 6 7 8 9 10 11 12 13 14 15 16 17 18 19 20 21 22 23 24 25 26 27 28 29 30 31)
+
+# Notes the script's jobs, if it has started any. Under `set -u`, an old bash refuses an unset $! even
+# if it is given a default.
+__cuprum_note_jobs() {
+  builtin local __cuprum_options="$-"; builtin set -f +u
+  if [[ $! ]]; then __cuprum_last_job=$!; __cuprum_list_jobs; fi
+  [[ $__cuprum_options == *f* ]] || builtin set +f
+  [[ $__cuprum_options != *u* ]] || builtin set -u
+}
+
 # jobs.bash replaces these two functions, if the script may have to do with background jobs.
-__cuprum_note_jobs() { __cuprum_last_job=${!:-$__cuprum_last_job}; }
+__cuprum_list_jobs() { builtin :; }
 __cuprum_stay_for_jobs() { builtin :; }
 
 # Sets our EXIT trap, and gives the script the last script's status as its $?. The trap must not be

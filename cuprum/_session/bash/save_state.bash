@@ -16,6 +16,8 @@
 # shellcheck disable=SC2046,SC2086 # Lists of variables' names are split on purpose.
 
 __cuprum_newline=$'\n'
+# This is saved to show whether this bash prints such a character wrongly. See `parse` in ../state.py.
+__cuprum_control=$'\1'
 
 # Code that removes every local variable. An `exit` inside a function runs the EXIT trap while that
 # function's locals still hide the globals, and the globals are what we have to save. Each `unset`
@@ -51,11 +53,10 @@ done'
 # IFS.
 __cuprum_by_lines() { builtin local IFS="$__cuprum_newline"; builtin eval "$1"; }
 
-# Writes the opening marker and the traps of signals. The numbers are written out, here and in the
-# other files, because a script may have turned brace expansion off.
+# Writes the opening marker and the traps of signals.
 __cuprum_write_traps() {
-  builtin printf '\0cuprum-state\0' >&"$__cuprum_fd"; builtin trap -p >&"$__cuprum_fd" \
-    1 2 3 4 5 6 7 8 9 10 11 12 13 14 15 16 17 18 19 20 21 22 23 24 25 26 27 28 29 30 31
+  builtin printf '\0cuprum-state\0' >&"$__cuprum_fd"
+  builtin trap -p "${__cuprum_signals[@]}" >&"$__cuprum_fd"
 }
 
 # Saves the state and leaves this shell as it was, by running __cuprum_write in a subshell. That is
@@ -64,8 +65,9 @@ __cuprum_write_traps() {
 __cuprum_save() {
   [[ $__cuprum_remembers ]] || builtin return 0
   __cuprum_note_jobs
-  # Before bash 5, a subshell cannot see its parent's traps.
-  (( BASH_VERSINFO[0] >= 5 )) || __cuprum_write_traps
+  # Before bash 5, a subshell cannot see its parent's traps, so this shell has to write them. A
+  # subshell tries first whether writing is fatal. What that leaves is no whole state, and is ignored.
+  (( BASH_VERSINFO[0] >= 5 )) || ! (__cuprum_write_traps) || __cuprum_write_traps
   (
     (( BASH_VERSINFO[0] < 5 )) || __cuprum_write_traps
     # Under `set -T` the script's DEBUG trap runs before each of our commands, and may print. So
@@ -129,7 +131,7 @@ __cuprum_write() {
     __cuprum_by_lines "$__cuprum_write_functions"
   fi
   # The variables. IFS is printed first and then unset, since we need the default word splitting.
-  builtin declare -p IFS || builtin printf 'unset -v IFS\n'
+  builtin declare -p __cuprum_control IFS || builtin printf 'unset -v IFS\n'
   if [[ ${__cuprum_known-} ]]; then
     builtin declare -p "${__cuprum_known[@]}"
     builtin unset -n "${__cuprum_known[@]}"

@@ -11,6 +11,7 @@
 # is on descriptor 3, and its stdout on descriptor 4.
 #
 # shellcheck disable=SC1007 # `name= ` sets a variable to nothing on purpose.
+# shellcheck disable=SC2154 # Some variables are set by another file.
 # shellcheck disable=SC2064 # The action is the script's own text, so it has to be expanded now.
 
 # The names for the indexes of __cuprum_traps. ../state.py relies on this order.
@@ -43,8 +44,8 @@ __cuprum_show_trap() {
 __cuprum_trap() {
   builtin local __cuprum_n __cuprum_action=- __cuprum_each __cuprum_code=0
   if [[ $# == 0 || $1 == -p ]]; then
-    if (( $# > 1 )); then builtin shift; else builtin set -- EXIT 1 2 3 4 5 6 7 8 9 10 11 12 13 \
-      14 15 16 17 18 19 20 21 22 23 24 25 26 27 28 29 30 31 DEBUG ERR RETURN; fi
+    if (( $# > 1 )); then builtin shift
+    else builtin set -- EXIT "${__cuprum_signals[@]}" DEBUG ERR RETURN; fi
     for __cuprum_each; do __cuprum_show_trap "$__cuprum_each" || __cuprum_code=1; done
     builtin return "$__cuprum_code"
   fi

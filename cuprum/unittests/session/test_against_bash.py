@@ -10,6 +10,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from cuprum import shell_session
+from cuprum.unittests.session.versions import bash_version
 from cuprum.unittests.support import GENEROUS
 
 values = st.text("ab '\"\\$`*\n\té\x01\x7f", max_size=5).map(shlex.quote)
@@ -127,11 +128,17 @@ SEQUENCES = {
     "digits in IFS": ["IFS=0123456789", "(exit 12)", f'echo "$?"; trap : INT; (exit 3) {QUIET} &',
                       'wait "$!"'],
     "substitution": ["cat <(echo a)", "x=1", '[ "$!" -gt 0 ]'],
+    "control characters": ["a=$'\\1\\1\\177'; b=(\"$a\"); f() { echo '\1\x7f'; }", ":",
+                           'printf %s "$a" "${b[0]}"; f'],
+    "a pipeline as a job": [f"sleep 30 {QUIET} | sleep  '31' {QUIET} &", "kill %1; wait; jobs"],
+    "a job of several lines": [f"{{ sleep .2\n: '\n[2]+ x\n | 3'; exit 3; }} {QUIET} &", "wait %1"],
     "nounset": ["set -u; trap : USR1 EXIT", LATER, "jobs -p | wc -l; wait $!; echo $?; wait; trap"],
 }  # fmt: skip
 
 
 @pytest.mark.parametrize("sequence", SEQUENCES.values(), ids=SEQUENCES)
 def test_so_does_each_of_these(sequence):
+    if "wait -n" in sequence[-1] and bash_version() < (4, 3):
+        pytest.skip("this bash has no `wait -n`")
     ends = "exit" in sequence[-1].split()[:1] or "echo no" in sequence[-1]
     assert_they_agree(sequence if ends else [*sequence, "exit"])

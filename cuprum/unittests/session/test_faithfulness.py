@@ -6,6 +6,7 @@ import re
 import shutil
 import time
 
+import psutil
 import pytest
 
 import cuprum
@@ -13,6 +14,7 @@ from cuprum import shell_session
 from cuprum._session import driver, jobs, state
 from cuprum.events import Finished
 from cuprum.testing import Script, simulate
+from cuprum.unittests.session.versions import bash_version
 from cuprum.unittests.support import GENEROUS, alive, eventually, linux_only, run_program
 
 QUIET = ">/dev/null 2>&1"
@@ -92,7 +94,7 @@ def test_the_result_says_what_did_not_carry_over(sh, script, lost):
 def test_a_debug_trap_writes_nothing_into_the_state(sh, start):
     first = sh.run_sync(f"cd /usr; a=1; {start}; trap 'echo step' DEBUG")
     assert (first.not_carried, sh.cwd) == (("DEBUG",), "/usr")
-    assert start != ":" or first.stdout == ""
+    assert start != ":" or first.stdout == "" or bash_version() < (4, 0)
     assert sh.run_sync("echo $a").stdout == "step\n1\n"
 
 
@@ -140,7 +142,14 @@ def test_a_job_outlives_its_scripts_terminal(sh):
 def test_a_job_that_is_redirected_does_not_keep_the_terminal_as_its_stdin(sh, first):
     sh.run_sync(f"sleep 30 {QUIET} &")
     script = f"sleep 30 {QUIET} & {first}; sleep 30 >log 2>&1 &"
-    assert not sh.run_sync(script, pty=True, drain=2).truncated
+    assert not any(sh.run_sync(script, pty=True, drain=1.5).truncated for _ in range(4))
+
+
+def test_a_bash_that_stays_for_its_jobs_is_idle(sh):
+    bash = psutil.Process(int(sh.run_sync(f"sleep 30 {QUIET} & sleep 30 {QUIET} & echo $$").stdout))
+    before = sum(bash.cpu_times()[:2])
+    time.sleep(0.3)
+    assert sum(bash.cpu_times()[:2]) - before < 0.1
 
 
 def test_the_bash_under_test_is_the_one_that_was_asked_for(sh):

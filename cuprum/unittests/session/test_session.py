@@ -15,6 +15,7 @@ import cuprum
 from cuprum import Secret, TimeoutExpired, shell_session
 from cuprum.testing import simulate
 from cuprum.unittests import portable
+from cuprum.unittests.session.versions import bash_version
 from cuprum.unittests.support import (
     GENEROUS,
     alive,
@@ -53,7 +54,8 @@ def test_state_carries_over_on_every_event_loop(loop, tmp_path):
             return result, sh.cwd
 
     result, cwd = loop(main)
-    assert result.stdout == f"unset 2 3 key $(arg)\nx\ny\nhi aa\nhi a\n0077\n{cwd}\n"
+    key = "key" if bash_version() >= (4, 0) else "0"  # Before that, all arrays had numbers as keys.
+    assert result.stdout == f"unset 2 3 {key} $(arg)\nx\ny\nhi aa\nhi a\n0077\n{cwd}\n"
     assert (result.stderr, cwd) == ("failed\n", str(tmp_path / "a b"))
 
 
@@ -91,7 +93,8 @@ HOSTILE = {
 @pytest.mark.parametrize(("script", "code"), HOSTILE.items(), ids=HOSTILE)
 def test_no_script_breaks_it_or_leaks_into_the_next(sh, script, code):
     sh.run_sync("kept=yes")
-    assert sh.run_sync(script).returncode == code
+    # Before bash 5, `eval` gave 1 for a syntax error, and so did a misplaced `return`.
+    assert sh.run_sync(script).returncode == (1 if code == 2 and bash_version() < (5, 0) else code)
     for _ in range(2):
         after = sh.run_sync('echo "$kept"; echo err >&2')
         assert (after.stdout, after.stderr, after.returncode) == ("yes\n", "err\n", 0)
@@ -269,7 +272,6 @@ CARRIED = [
     ("my-f() { :; }; z() { echo z; }; set -o posix", "z; [[ -o posix ]] && echo on", "z\non\n"),
     ("unset PATH", "echo ${PATH-unset}", "unset\n"),
     (":", "trap 'echo once' ERR; false", "once\n"),
-    (":", "echo $LINENO\necho $LINENO", "1\n2\n"),
 ]
 
 
@@ -277,6 +279,25 @@ CARRIED = [
 def test_the_next_script_sees_what_one_bash_would_show(sh, first, second, output):
     sh.run_sync(first)
     assert sh.run_sync(second).stdout == output
+
+
+def test_lines_are_numbered_as_in_one_bash(sh):
+    script = "echo $LINENO\necho $LINENO"
+    sh.run_sync(":")
+    assert sh.run_sync(script).stdout == cuprum.run_sync(["bash", "-c", script]).stdout
+
+
+@linux_only
+@pytest.mark.parametrize(
+    ("args", "options"),
+    [((), {"timeout": "soon"}), ((), {"env": {"a;b": "1"}}), ((None,), {}), ((), {"stdout": 1.5})],
+)
+def test_a_script_that_is_refused_holds_no_descriptor_while_its_error_is_kept(sh, args, options):
+    for call in (sh.run_sync, sh.detach):
+        with pytest.raises((TypeError, ValueError)) as caught:
+            call(":", *args, **options)
+        links = [os.path.realpath(f"/proc/self/fd/{each}") for each in os.listdir("/proc/self/fd")]
+        assert not [link for link in links if "cuprum-script" in link], caught.value
 
 
 def test_no_later_line_runs_after_sigquit(sh):

@@ -24,8 +24,8 @@ def cuprum_world() -> Iterator["World"]:
 
 @pytest.fixture
 def cuprum_subprocess(cuprum_world: "World") -> Iterator["World"]:
-    """The same world, to which the standard ``subprocess`` module's functions go as well."""
-    from cuprum.testing._world import serving_subprocess
+    """The same world, to which the standard ``subprocess`` module goes as well."""
+    from cuprum.testing._standard import serving_subprocess
 
     with serving_subprocess():
         yield cuprum_world

@@ -73,11 +73,15 @@ def with_pipefail(stage: StagePlan, command: Command) -> StagePlan:
     """
     if not spec_of(command).pipefail:
         return stage
+    # A simulation is not threaded. It starts no shell, and matches the script as it was written.
+    argv = argv_with_pipefail(stage) if current_engine().threaded else stage.argv
+    return stage._replace(argv=argv, pipefail=True)
+
+
+def argv_with_pipefail(stage: StagePlan) -> tuple[str, ...]:
     program, option, script, *args = stage.argv
-    if current_engine().threaded:  # A simulation is not threaded, and starts no shell.
-        script = _excusing_broken_pipes(script, stage.descriptors[1].route is Route.TO_PIPE)
-        script = _CHOOSE_SHELL.format(script=shlex.quote(script))
-    return stage._replace(argv=(program, option, script, *args), pipefail=True)
+    script = _excusing_broken_pipes(script, stage.descriptors[1].route is Route.TO_PIPE)
+    return program, option, _CHOOSE_SHELL.format(script=shlex.quote(script)), *args
 
 
 def _excusing_broken_pipes(script: str, feeds_a_stage: bool) -> str:

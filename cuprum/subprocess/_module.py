@@ -15,10 +15,10 @@ from types import ModuleType
 from typing import Any
 
 from cuprum.subprocess import _functions
-from cuprum.subprocess._patches import FUNCTIONS, Patch, is_original, patch_of, standard_copy
-from cuprum.subprocess._popen import popen_extending
+from cuprum.subprocess._patches import Patch, is_original, patch_of
+from cuprum.subprocess._popen import popen_extending, standard_copy
 
-_OURS = (*FUNCTIONS, "Popen")
+_OURS = ("run", "call", "check_call", "check_output", "getstatusoutput", "getoutput", "Popen")
 """The names of which we have a version of our own."""
 _ABSENT = object()
 

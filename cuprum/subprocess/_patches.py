@@ -1,9 +1,9 @@
 """Honours a test's mocks of ``subprocess``. Without this, our functions would run the real program.
 
 The standard functions call one another, so a patch of ``run`` also catches ``check_output``, and a
-patch of ``Popen`` catches them all. Our functions call none of those. So when something is patched
-that the standard function would reach, we run the standard function's code in place of our own, and
-the patch gets exactly the arguments that it would get without cuprum.
+patch of ``Popen`` catches them all. Ours do the same, except that our ``run`` and ``call`` have no
+use for ``Popen``. So when that is patched, we run the standard function's code in place of our own,
+and the patch gets exactly the arguments that it would get without cuprum.
 
 A replacement for ``Popen`` may start a real process after all. ``_replaced_popen.py`` sees to it
 that a timeout still ends the tree of such a process.
@@ -13,25 +13,14 @@ import subprocess as standard
 import sys
 from collections.abc import Callable, Iterable
 from contextvars import ContextVar
-from functools import cache, partial, wraps
+from functools import partial, wraps
 from types import FunctionType, ModuleType
 from typing import Any
 
-from cuprum._host import native
 from cuprum._options.settings import current_scope
 from cuprum.subprocess import _replaced_popen
-from cuprum.subprocess._popen import popen_extending
+from cuprum.subprocess._popen import popen_extending, standard_copy
 
-_CALLS = {
-    "run": "Popen",
-    "call": "Popen",
-    "check_call": "call",
-    "check_output": "run",
-    "getstatusoutput": "check_output",
-    "getoutput": "getstatusoutput",
-}
-"""What each of the standard functions calls."""
-FUNCTIONS = tuple(_CALLS)
 _SUPERVISING = ("_execute_child", "__enter__", "communicate", "wait", "poll")
 """The methods of ``Popen`` that the standard functions rely on, and whose work the engine does."""
 _METHODS = ("__init__", *_SUPERVISING)
@@ -45,7 +34,7 @@ _ORIGINAL_MODULES = {
     "cuprum.subprocess",
     "cuprum.subprocess._patches",
     "cuprum.subprocess._popen",
-    "cuprum.testing._world",
+    "cuprum.testing._standard",
 }
 
 _entered: ContextVar[frozenset[str]] = ContextVar("cuprum_patches", default=frozenset())
@@ -122,26 +111,36 @@ def _is_from_original_module(function: Any) -> bool:
 
 
 def honouring_patches(ours: Callable[..., Any]) -> Callable[..., Any]:
-    """Make one of our functions run the standard code if that would reach a patch."""
-    name = ours.__name__
+    """Make our ``run`` or ``call`` give way to the standard code while ``Popen`` is patched."""
 
     @wraps(ours)
     def function(*args: Any, **kwargs: Any) -> Any:
-        # A patch may only wrap the real ``Popen``, and a dry run must start nothing even then.
-        if _reaches_a_patch(name) and not current_scope.get().options.get("dry_run"):
-            return _standard_function(name, kwargs)(*args, **kwargs)
-        return ours(*args, **kwargs)
+        popen = _drop_in().Popen
+        is_patched = not is_original("Popen", popen) or _has_patched_method(popen)
+        if not is_patched or "Popen" in _entered.get() or _is_dry_run():
+            return ours(*args, **kwargs)
+        popen = _keeping_real_processes(popen, kwargs.get("input"), kwargs.get("timeout"))
+        # Any method of a patched ``Popen`` may call us back, and not only its constructor.
+        return Patch("Popen", _standard_function(ours.__name__, Popen=popen))(*args, **kwargs)
 
     return function
 
 
-def _reaches_a_patch(name: str) -> bool:
-    """Whether the standard function of that name would call anything that has been patched."""
-    while name != "Popen":
-        name = _CALLS[name]
-        if patch_of(name) is not None:
-            return True
-    return "Popen" not in _entered.get() and _has_patched_method(_drop_in().Popen)
+def built_on(callee: Callable[..., Any], name: str) -> Callable[..., Any]:
+    """The standard function of that name, made to call ``callee`` or else the patch of it."""
+
+    @wraps(getattr(standard_copy(), name))
+    def function(*args: Any, **kwargs: Any) -> Any:
+        called = callee if _is_dry_run() else getattr(_drop_in(), callee.__name__)
+        return _standard_function(name, **{callee.__name__: called})(*args, **kwargs)
+
+    function.__module__ = callee.__module__  # This is where pickle has to look for it.
+    return function
+
+
+def _is_dry_run() -> bool:
+    """A patch may only wrap the real thing, so a dry run has to go past it to start nothing."""
+    return bool(current_scope.get().options.get("dry_run"))
 
 
 def _has_patched_method(popen: type, names: Iterable[str] = _METHODS) -> bool:
@@ -158,19 +157,12 @@ def _has_patched_method(popen: type, names: Iterable[str] = _METHODS) -> bool:
     return False
 
 
-def _standard_function(name: str, kwargs: dict[str, Any]) -> Callable[..., Any]:
-    """Rebuild the standard function so that what it calls is taken from ``cuprum.subprocess``.
-
-    ``kwargs`` are those of the call that is about to be made.
-    """
-    model, callee = getattr(standard_copy(), name), _CALLS[name]
-    called = getattr(_drop_in(), callee)
-    if callee == "Popen":
-        called = _keeping_real_processes(called, kwargs.get("input"), kwargs.get("timeout"))
-    function = FunctionType(model.__code__, vars(standard) | {callee: called})
+def _standard_function(name: str, **replaced: object) -> Callable[..., Any]:
+    """Rebuild a standard function so that it sees other values for some of its module's names."""
+    model = getattr(standard_copy(), name)
+    function = FunctionType(model.__code__, vars(standard) | replaced)
     function.__kwdefaults__ = model.__kwdefaults__
-    # Any method of a patched ``Popen`` may call us back, and not only its constructor.
-    return Patch(callee, function) if callee == "Popen" else function
+    return function
 
 
 def _keeping_real_processes(popen: Any, input: Any, timeout: float | None) -> Any:
@@ -198,15 +190,6 @@ def _keeping_real_processes(popen: Any, input: Any, timeout: float | None) -> An
 
 def _is_standard_process(process: Any) -> bool:
     return is_original("Popen", type(process)) and getattr(process, "pid", None) is not None
-
-
-@cache
-def standard_copy() -> ModuleType:
-    """A private, unpatched copy of the standard module.
-
-    The functions of the shared module may have been replaced, or redirected to ours.
-    """
-    return native.fresh_copy("subprocess")
 
 
 def _drop_in(module: ModuleType = sys.modules["cuprum.subprocess"]) -> Any:

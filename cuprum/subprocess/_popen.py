@@ -7,9 +7,12 @@ import signal
 import sys
 from abc import ABCMeta
 from collections.abc import Callable
+from contextvars import ContextVar
 from functools import cache
+from types import ModuleType
 from typing import Any
 
+from cuprum._host import native
 from cuprum._system.engines import current_engine
 
 if sys.platform == "win32":
@@ -20,6 +23,19 @@ else:
     from cuprum._system.posix.descendants import Descendants
 
     _SIGKILL = signal.SIGKILL
+
+
+may_start: ContextVar[bool] = ContextVar("cuprum_may_start", default=False)
+"""True while the simulator itself is starting a real process, which it would otherwise prevent."""
+
+
+@cache
+def standard_copy() -> ModuleType:
+    """A private, unpatched copy of the standard module.
+
+    The functions of the shared module may have been replaced, or redirected to ours.
+    """
+    return native.fresh_copy("subprocess")
 
 
 @cache
@@ -51,9 +67,10 @@ def popen_extending(base: Any) -> Any:
             The standard constructor calls this private method. By overriding it we leave the
             constructor alone, with its signature, its warnings and any patch of it.
             """
-            if not current_engine().threaded:
+            if not current_engine().threaded and not may_start.get():
                 raise AssertionError(
-                    f"Popen({args!r}) would start a real process, and cannot be simulated"
+                    f"Popen({args!r}) would start a real process, and cannot be simulated "
+                    "without simulate(subprocess=True)"
                 )
             descendants = Descendants()
             super()._execute_child(args, *descendants.prepare(*rest))

@@ -13,7 +13,8 @@ import shlex
 import subprocess
 import sys
 from contextlib import suppress
-from dataclasses import KW_ONLY, dataclass
+from dataclasses import field, make_dataclass
+from inspect import currentframe, signature
 from subprocess import DEVNULL, PIPE, STDOUT, CompletedProcess, SubprocessError
 from typing import Any
 
@@ -26,43 +27,20 @@ from cuprum._results import errors
 from cuprum._run.api import new_invocation
 from cuprum._run.planning import RunRequest, plan_run
 from cuprum._run.waiting import drive_to_the_end
+from cuprum.subprocess._popen import standard_copy
 
 _NOT_PASSED_ON = {"env", "universal_newlines", "text", "encoding", "errors"}
 """The arguments that we handle ourselves. The planner builds the environment, and ``Codec`` does
 the work of text mode."""
 
 
-@dataclass(repr=False)
-class PopenArguments:
-    """The arguments of one call, in the order that ``Popen`` takes them."""
-
-    args: Any
-    bufsize: Any = -1
-    executable: Any = None
-    stdin: Any = None
-    stdout: Any = None
-    stderr: Any = None
-    preexec_fn: Any = None
-    close_fds: Any = True
-    shell: Any = False
-    cwd: Any = None
-    env: Any = None
-    universal_newlines: Any = None
-    startupinfo: Any = None
-    creationflags: Any = 0
-    restore_signals: Any = True
-    start_new_session: Any = False
-    pass_fds: Any = ()
-    _: KW_ONLY
-    user: Any = None
-    group: Any = None
-    extra_groups: Any = None
-    encoding: Any = None
-    errors: Any = None
-    text: Any = None
-    umask: Any = -1
-    pipesize: Any = -1
-    process_group: Any = None
+_OPTIONAL = [
+    (each.name, Any, field(default=each.default, kw_only=each.kind is each.KEYWORD_ONLY))
+    for each in signature(standard_copy().Popen).parameters.values()
+    if each.name != "args"
+]
+PopenArguments: Any = make_dataclass("PopenArguments", ["args", *_OPTIONAL], repr=False)
+"""The arguments of one call, as attributes. It takes just what ``Popen`` does."""
 
 
 def translate(given: PopenArguments, input: bytes | None, timeout: float | None) -> RunRequest:
@@ -88,10 +66,8 @@ def translate(given: PopenArguments, input: bytes | None, timeout: float | None)
     )
     if given.cwd is not None and (outer := settings.scope.cwd) is not None:
         popen["cwd"] = os.path.join(outer, os.fsdecode(given.cwd))
-    command, routes = (
-        Command(CommandSpec(_argv(given, popen["args"]), cwd, env)),
-        _routes(given, settings),
-    )
+    command = Command(CommandSpec(argv_of(given, popen["args"]), cwd, env))
+    routes = _routes(given, settings)
     for name, route in routes.outputs.items():
         # This stream has to pass through our pipe, and the user's own argument would override that.
         if route.writers:
@@ -113,7 +89,7 @@ def _popen_keywords(given: PopenArguments) -> dict[str, Any]:
         popen["pass_fds"] = tuple(given.pass_fds)
         for number in map(int, popen["pass_fds"]):
             if number >= 0:  # Popen has its own error for the others.
-                _check_open(number)
+                os.fstat(number)  # See ``_connection``.
     return popen
 
 
@@ -124,9 +100,11 @@ def _leads_own_group(given: PopenArguments) -> bool:
     return bool(given.start_new_session)
 
 
-def _argv(given: PopenArguments, args: Any) -> tuple[str, ...]:
+def argv_of(given: PopenArguments, args: Any) -> tuple[str, ...]:
     """The command as scopes, observers and the simulator see it. ``Popen`` gets the original."""
-    words = [os.fsdecode(word) for word in (args if isinstance(args, list) else [args])]
+    words = [
+        os.fsdecode(w) for w in ([args] if isinstance(args, str | bytes | os.PathLike) else args)
+    ]
     if sys.platform == "win32":
         line = args if isinstance(args, str) else subprocess.list2cmdline(words)
         if given.shell:
@@ -173,16 +151,10 @@ def _connection(stream: Any, number: int) -> Connection:
     if stream == DEVNULL:
         return Connection(Route.DEVNULL)
     descriptor = stream if isinstance(stream, int) else stream.fileno()
-    _check_open(descriptor)
-    return Connection(Route.DESCRIPTOR, descriptor)
-
-
-def _check_open(descriptor: int) -> None:
-    """Raise what ``Popen`` would for a closed descriptor.
-
-    It has to be checked early, since one of the run's own pipes could be given that free number.
-    """
+    # This raises what ``Popen`` would for a closed descriptor. It has to be checked early, since
+    # one of the run's own pipes could be given that free number.
     os.fstat(descriptor)
+    return Connection(Route.DESCRIPTOR, descriptor)
 
 
 # Making the call, and converting its result
@@ -192,19 +164,25 @@ def _check_open(descriptor: int) -> None:
 _UNKNOWN_STATUS = 255
 
 
+def _users_depth() -> int:
+    """The stack level of the user's call, seen from our caller, for a warning to name its line."""
+    frame, depth = currentframe(), 0
+    while frame and frame.f_globals.get("__name__", "").startswith(("subprocess", __package__)):
+        frame, depth = frame.f_back, depth + 1
+    return depth
+
+
 class Codec:
     """Converts one call's input and output as the standard module does, in text mode or not."""
 
-    def __init__(self, given: PopenArguments, depth: int) -> None:
-        """``depth`` counts our functions above this one, so that an ``EncodingWarning`` can name
-        the user's line."""
+    def __init__(self, given: PopenArguments) -> None:
         text, newlines = given.text, given.universal_newlines
         if text is not None and newlines is not None and bool(text) != bool(newlines):
             raise SubprocessError("text and universal_newlines disagree; pass only one of them")
         self._codec: tuple[str, str] | None = None
         """The encoding and the error handler, or None unless a pipe is in text mode."""
         if given.encoding or given.errors or text or newlines:
-            encoding = io.text_encoding(given.encoding, depth + 2)
+            encoding = io.text_encoding(given.encoding, _users_depth())
             if PIPE in (given.stdin, given.stdout, given.stderr):
                 # This resolves "locale", and refuses an unknown name before anything starts.
                 stream = io.TextIOWrapper(io.BytesIO(), encoding, given.errors)
@@ -229,14 +207,10 @@ class StandardCall:
     """One call of a standard function, planned for the engine but not yet started.
 
     The owner drives ``call`` to its end, and then asks ``completed`` for the standard result.
-    ``depth`` counts our functions between the constructor and the user's code, so that a warning
-    can name the user's line.
     """
 
-    def __init__(
-        self, given: PopenArguments, input: Any, timeout: float | None, depth: int
-    ) -> None:
-        self._given, self._timeout, self._codec = given, timeout, Codec(given, depth + 1)
+    def __init__(self, given: PopenArguments, input: Any, timeout: float | None) -> None:
+        self._given, self._timeout, self._codec = given, timeout, Codec(given)
         self._request = translate(given, self._codec.encode(input), timeout)
         self.call = new_invocation(plan_run(self._request))
 
@@ -247,7 +221,10 @@ class StandardCall:
         if isinstance(error, errors.TimeoutExpired):
             raise _timed_out(error, given, self._timeout, codec)
         if isinstance(error, errors.SpawnError) and not isinstance(error, errors.ProgramNotAllowed):
-            raise _not_started(None if call.view is None else call.view.launch_error, error)
+            if call.view is not None and isinstance(call.view.launch_error, OSError):
+                raise call.view.launch_error
+            # A scope's look-up or the simulator failed before ``Popen`` could raise its own error.
+            raise OSError(error.errno, os.strerror(error.errno or 0), error.filename)
         result = call.checked_result()
         no_status = 0 if self._request.settings.dry_run else _UNKNOWN_STATUS
         return CompletedProcess(
@@ -258,11 +235,9 @@ class StandardCall:
         )
 
 
-def complete(
-    given: PopenArguments, input: Any, timeout: float | None, depth: int
-) -> CompletedProcess[Any]:
-    """Run one call to its end. ``depth`` counts our functions above this one."""
-    standard = StandardCall(given, input, timeout, depth + 1)
+def complete(given: PopenArguments, input: Any, timeout: float | None) -> CompletedProcess[Any]:
+    """Run one call to its end."""
+    standard = StandardCall(given, input, timeout)
     drive_to_the_end(standard.call, standard.call.from_start_to_result())
     return standard.completed()
 
@@ -290,14 +265,3 @@ def _timed_out(
         # The standard message cannot mention a budget, an idle timeout or survivors.
         error.add_note(str(ours))
     return error
-
-
-def _not_started(cause: Exception | None, ours: errors.SpawnError) -> OSError:
-    """The OSError to raise for a program that did not start.
-
-    That is the error of ``Popen`` itself, if there is one. If a scope's look-up or the simulator
-    failed before ``Popen`` was called, we make an error like it.
-    """
-    if isinstance(cause, OSError):
-        return cause
-    return OSError(ours.errno, os.strerror(ours.errno or 0), ours.filename)

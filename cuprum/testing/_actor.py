@@ -1,16 +1,24 @@
 """The program that acts a ``Script`` out in a real process, for ``Script.command()``.
 
-Each argument is one step, written as ``name=value``. Bytes are in hexadecimal, and durations are in
-nanoseconds. This file is run directly with ``python -I -S``, so it must import nothing from cuprum.
-The simulator imports ``parse`` and ``write_file`` from here, so that the two agree.
+Its arguments, when joined, are the marshalled steps in hexadecimal. This file is run directly with
+``python -I -S``, so it must import nothing from cuprum. The simulator imports from here, so that
+the two agree.
 """
 
+import marshal
 import os
 import signal
 import sys
 import time
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
+from typing import Any
 
+Step = tuple[str, Any]
+"""The name of a step, and its argument, which is bytes, a number or None. Durations are in
+nanoseconds, and None means endless."""
+
+PREFIX = (sys.executable, "-I", "-S", os.path.abspath(__file__))
+_LONGEST_ARGUMENT = 16384
 LONGEST_WAIT = 60.0
 """How many seconds an endless step lasts, so that a failed test leaves no process behind for
 good."""
@@ -19,14 +27,24 @@ allocations: list[bytes] = []
 """Keeps the memory that ``use_memory`` steps have taken from being freed."""
 
 
+def argv_for(steps: Iterable[Step]) -> list[str]:
+    """The command that acts these steps out. Systems limit the length of a single argument."""
+    text = marshal.dumps(tuple(steps), 2).hex()  # This version gives equal values equal bytes.
+    starts = range(0, len(text), _LONGEST_ARGUMENT)
+    return [*PREFIX, *(text[start : start + _LONGEST_ARGUMENT] for start in starts)]
+
+
+def parse(arguments: Sequence[str]) -> tuple[Step, ...]:
+    return tuple(marshal.loads(bytes.fromhex("".join(arguments))))
+
+
 def write(descriptor: int, data: bytes) -> None:
     while data:
         data = data[os.write(descriptor, data) :]
 
 
-def seconds(nanoseconds: str) -> float:
-    """Convert a step's duration. An empty value means that the step is endless."""
-    return int(nanoseconds) / 1e9 if nanoseconds else LONGEST_WAIT
+def seconds(nanoseconds: int | None) -> float:
+    return LONGEST_WAIT if nanoseconds is None else nanoseconds / 1e9
 
 
 def ignore_stop() -> None:
@@ -35,31 +53,17 @@ def ignore_stop() -> None:
             signal.signal(getattr(signal, name), signal.SIG_IGN)
 
 
-def hold_pipes(duration: str) -> None:
+def hold_pipes(duration: int | None) -> None:
     """Start a background child that only sleeps, with our stdout and stderr open."""
     if sys.platform == "win32":
         import subprocess
 
-        argv = [sys.executable, "-I", "-S", __file__, f"sleep={duration}"]
+        argv = argv_for([("sleep", duration)])
         subprocess.Popen(argv, stdin=subprocess.DEVNULL, stdout=1, stderr=2)
     elif os.fork() == 0:
         os.close(0)
         time.sleep(seconds(duration))
         os._exit(0)
-
-
-def parse(words: Sequence[str]) -> list[tuple[str, str]]:
-    """Turn the arguments into steps, each a name and a value.
-
-    Systems limit the length of one argument, so a long value is continued in ``more=...``
-    arguments.
-    """
-    steps: list[tuple[str, list[str]]] = []
-    for name, _, value in (word.partition("=") for word in words):
-        if name != "more":
-            steps.append((name, []))
-        steps[-1][1].append(value)
-    return [(name, "".join(values)) for name, values in steps]
 
 
 def expect(data: bytes) -> None:
@@ -80,6 +84,7 @@ def die(number: int) -> None:
         if number != signal.SIGKILL:
             signal.signal(number, signal.SIG_DFL)
         signal.raise_signal(number)
+    os._exit(128 + number)  # No signal ends a process on Windows.
 
 
 def write_file(value: bytes, cwd: str = "") -> bool:
@@ -93,9 +98,13 @@ def write_file(value: bytes, cwd: str = "") -> bool:
     return True
 
 
-def act(name: str, value: str) -> None:
+def act(name: str, value: Any) -> None:
     if name in ("out", "err"):
-        write(1 if name == "out" else 2, bytes.fromhex(value))
+        write(1 if name == "out" else 2, value)
+    elif name == "expect":
+        expect(value)
+    elif name == "write_file" and not write_file(value):
+        os._exit(1)
     elif name == "sleep":
         time.sleep(seconds(value))
     elif name == "work":
@@ -104,16 +113,11 @@ def act(name: str, value: str) -> None:
             pass
     elif name == "use_memory":
         # Zeros would not become resident until they were written to, so use another byte.
-        allocations.append(b"x" * int(value))
+        allocations.append(b"x" * value)
     elif name == "exit":
-        os._exit(int(value))
+        os._exit(value)
     elif name == "die":
-        die(int(value))
-    elif name == "expect":
-        expect(bytes.fromhex(value))
-    elif name == "write_file":
-        if not write_file(bytes.fromhex(value)):
-            os._exit(1)
+        die(value)
     elif name == "ignore_stop":
         ignore_stop()
     elif name == "copy_stdin":
@@ -125,7 +129,7 @@ def act(name: str, value: str) -> None:
         import socket
 
         # Detaching the descriptor keeps the port open after the socket object is freed.
-        socket.create_server(("127.0.0.1", int(value))).detach()
+        socket.create_server(("127.0.0.1", value)).detach()
 
 
 def main() -> None:

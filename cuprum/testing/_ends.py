@@ -2,11 +2,10 @@
 
 An *end* stands for an open file descriptor. Copying an end is like ``dup``, and a pipe reaches end
 of file only when every end that writes to it has been closed. Reading or writing a simulated pipe
-never blocks.
+never blocks. Each end has a ``history`` of all that was sent to its reader, for ``Call.stdin``.
 """
 
 import os
-from typing import Protocol
 
 from cuprum._engine.system import Data
 
@@ -14,31 +13,14 @@ CAPACITY = 64 << 10
 """How many bytes a simulated pipe holds, which is the default on Linux."""
 
 
-class End(Protocol):
-    """What a simulated process reads or writes."""
-
-    history: list[Data]
-    """All that has been sent to the reader of this end. ``Call.stdin`` is built from it."""
-
-    def read(self) -> bytes | None:
-        """Return the next bytes: empty at the end of input, or None if there are none yet."""
-
-    def write(self, data: Data) -> int:
-        """Return how many bytes were taken, or raise BrokenPipeError if no reader is left."""
-
-    def copy(self) -> "End": ...
-
-    def close(self) -> None: ...
-
-
 class Pipe:
-    """The bytes in a simulated pipe, and how many readers and writers have it open."""
+    """The bytes in a simulated pipe, and the ends that have it open."""
 
     def __init__(self, terminal: bool = False) -> None:
         self.buffer = bytearray()
         self.history: list[Data] = []
-        self.readers = 0
-        self.writers = 0
+        self.readers: set[PipeEnd] = set()
+        self.writers: set[PipeEnd] = set()
         self.terminal = terminal
         """True for a terminal's output, where each newline becomes a carriage return and a
         newline."""
@@ -51,34 +33,33 @@ class PipeEnd:
     """
 
     def __init__(self, source: Pipe | None, sink: Pipe | None) -> None:
-        self._source = source
-        self._sink = sink
-        self.history = [] if source is None else source.history
-        self._count(1)
+        self._pipes = source, sink
+        # The direction that this end lacks gets a pipe that nobody else knows of.
+        self._source, self._sink = source or Pipe(), sink or Pipe()
+        self.history = self._source.history
+        self._source.readers.add(self)
+        self._sink.writers.add(self)
 
     def is_ready(self) -> bool:
         """Whether a read, or for a write end a write, would return at once on a real pipe."""
-        if self._source is not None:
+        if self._pipes[0] is not None:
             return bool(self._source.buffer) or not self._source.writers
-        assert self._sink is not None
         return len(self._sink.buffer) < CAPACITY or not self._sink.readers
 
     def has_unread(self) -> bool:
-        assert self._sink is not None
         return bool(self._sink.buffer)
 
     def has_reader(self) -> bool:
-        assert self._sink is not None
-        return self._sink.readers > 0
+        return bool(self._sink.readers)
 
     def read(self) -> bytes | None:
-        assert self._source is not None
+        """Return the next bytes: empty at the end of input, or None if there are none yet."""
         data = bytes(self._source.buffer)
         self._source.buffer.clear()
         return None if not data and self._source.writers else data
 
     def write(self, data: Data) -> int:
-        assert self._sink is not None
+        """Return how many bytes were taken, or raise BrokenPipeError if no reader is left."""
         if not self._sink.readers:
             # ``Call.stdin`` shows all that was sent, even to a process that has exited.
             self._sink.history.append(bytes(data))
@@ -89,16 +70,11 @@ class PipeEnd:
         return len(taken)
 
     def copy(self) -> "PipeEnd":
-        return PipeEnd(self._source, self._sink)
+        return PipeEnd(*self._pipes)
 
     def close(self) -> None:
-        self._count(-1)
-
-    def _count(self, change: int) -> None:
-        if self._source is not None:
-            self._source.readers += change
-        if self._sink is not None:
-            self._sink.writers += change
+        self._source.readers.discard(self)
+        self._sink.writers.discard(self)
 
 
 class FileEnd:
@@ -122,3 +98,6 @@ class FileEnd:
     def close(self) -> None:
         if self._descriptor is not None:
             os.close(self._descriptor)
+
+
+End = PipeEnd | FileEnd

@@ -13,11 +13,9 @@ import psutil
 from cuprum._engine.plan import MARK_VARIABLE
 from cuprum._system.engines import retire_idle_supervisors, supervisor_threads
 
-_TIMEOUT = 5.0
-
 
 @contextmanager
-def no_leaks(timeout: float = _TIMEOUT) -> Iterator[None]:
+def no_leaks(timeout: float = 5.0) -> Iterator[None]:
     """Fail if anything that the block created is still there ``timeout`` seconds after it ends.
 
     During the block, this program's environment holds a unique *mark*, which every process that it
@@ -65,7 +63,8 @@ def _resources() -> set[str]:
 
     A descriptor's inode is included, so that a number which is reused for another file looks new.
     """
-    threads = [each for each in threading.enumerate() if not _belongs_to_a_test_runner(each)]
+    # pytest's plugins may start threads of their own at any moment.
+    threads = [each for each in threading.enumerate() if not each.name.startswith("pytest")]
     held = {f"thread {thread.name} ({thread.ident})" for thread in threads}
     # The supervisor is a raw thread, which ``threading`` does not list.
     held |= {f"thread {ident} of the supervisor" for ident in supervisor_threads()}
@@ -74,7 +73,3 @@ def _resources() -> set[str]:
             with suppress(OSError):  # The listing's own descriptor is closed by now.
                 held.add(f"descriptor {name} (inode {os.fstat(int(name)).st_ino})")
     return held
-
-
-def _belongs_to_a_test_runner(thread: threading.Thread) -> bool:
-    return thread.name.startswith("pytest")

@@ -1,66 +1,83 @@
 """Chooses the script that a simulated command acts out, from those given to ``World.on``."""
 
-import errno
 import os
+import re
 from collections import deque
 from collections.abc import Callable, Sequence
-from typing import TypeAlias
+from typing import NamedTuple, TypeAlias
+from unittest.mock import ANY
 
-from cuprum._command.display import describe
-from cuprum._engine.errors import CannotStart, SpawnFailure
+from cuprum._command import arguments
+from cuprum._command.command import Command
+from cuprum._command.display import Verbatim, describe
+from cuprum._command.secrets import reveal
 from cuprum._engine.plan import StagePlan
-from cuprum.testing._script import Script, script_of_command
+from cuprum.testing._actor import PREFIX, parse
+from cuprum.testing._script import Script
 from cuprum.testing._simulated import Call
 
 Behaviour: TypeAlias = Script | Callable[[Call], Script]
 """A script, or a function that is given the call and returns the script for it."""
+Scripts: TypeAlias = deque[Behaviour] | None
+"""The scripts that a command has yet to act out. A missing program has an empty list, and a command
+that really runs has None."""
+
+_ANYTHING = re.compile(".*", re.DOTALL)
+
+
+class _Rule(NamedTuple):
+    words: list[str | re.Pattern[str]]
+    shown: list[str]
+    """The words with their secrets masked, for error messages."""
+    scripts: Scripts
+
+    def matches(self, argv: Sequence[str]) -> bool:
+        return len(argv) >= len(self.words) and all(
+            word == given if isinstance(word, str) else word.fullmatch(given)
+            for word, given in zip(self.words, argv, strict=False)
+        )
 
 
 class Matching:
     """The scripts of one world, by the prefix of the commands that they stand in for."""
 
     def __init__(self) -> None:
-        self._scripts: dict[tuple[str, ...], deque[Behaviour]] = {}
-        self._shown: dict[tuple[str, ...], tuple[str, ...]] = {}
-        """Each prefix with its secrets masked, for use in error messages."""
+        self._rules: list[_Rule] = []
 
-    def add(
-        self, prefix: tuple[str, ...], shown: tuple[str, ...], scripts: Sequence[Behaviour]
-    ) -> None:
-        """Register scripts for a prefix. An empty list makes the program count as missing."""
-        self._scripts[prefix] = deque(scripts)
-        self._shown[prefix] = shown
+    def add(self, prefix: Sequence[object], scripts: Scripts) -> None:
+        rule = _Rule([], [], scripts)
+        given = [w for each in prefix for w in (each.argv if isinstance(each, Command) else [each])]
+        for index, word in enumerate(given):
+            if word is ANY or isinstance(word, re.Pattern):
+                rule.words.append(word if isinstance(word, re.Pattern) else _ANYTHING)
+                rule.shown.append(Verbatim(word))
+            else:
+                rule.words.append(reveal(checked := arguments.word(f"argument {index}", word)))
+                rule.shown.append(str(checked))
+        self._rules.insert(0, rule)
 
-    def match(self, stage: StagePlan, starting: bool) -> Behaviour:
-        """Return the script whose prefix matches the most of the stage's arguments.
+    def match(self, stage: StagePlan) -> Scripts:
+        """Return the scripts of the best rule for the stage, or raise if there is no rule.
 
-        A program matches by its full path or by its base name. ``starting`` is False when the
-        launch is only checking that the stage could start, which must not use up one of a list of
-        scripts.
+        The longest rule wins, and then the one with the most plain words. After that, one that
+        names the program by its whole path beats one that has its base name, and a later one an
+        earlier.
         """
         # A command from ``Script.command()`` carries its script in its arguments.
-        if (own := script_of_command(stage.argv)) is not None:
-            return own
+        if stage.argv[: len(PREFIX)] == PREFIX:
+            return deque([Script(parse(stage.argv[len(PREFIX) :]))])
         program, *args = stage.argv
         if stage.is_subprocess_call and stage.popen["shell"] and len(args) == 2:
-            # This is ``cuprum.subprocess`` with ``shell=True``. Our own ``shell()`` adds "sh" as
-            # $0, so we add it here too, for ``world.on(shell(...))`` to match both.
+            # This is ``subprocess`` with ``shell=True``. Our own ``shell()`` adds "sh" as $0, so we
+            # add it here too, for ``world.on(shell(...))`` to match both.
             args.append("sh")
-        for length in range(min(len(args), max(map(len, self._scripts), default=0)), -1, -1):
-            for name in (program, os.path.basename(program)):
-                if (scripts := self._scripts.get((name, *args[:length]))) is not None:
-                    return _next_of(scripts, program, starting)
-        if () in self._scripts:
-            return _next_of(self._scripts[()], program, starting)
-        known = ", ".join(describe([shown]) for shown in self._shown.values()) or "none"
-        # This is an AssertionError because the code under test may well catch cuprum's own errors,
-        # and would then hide the mistake in the test.
+        argvs = [program, *args], [os.path.basename(program), *args]
+        if found := [rule for argv in argvs for rule in self._rules if rule.matches(argv)]:
+            return max(found, key=_precision).scripts
+        known = ", ".join(describe([rule.shown]) for rule in reversed(self._rules)) or "none"
+        # This is an AssertionError because the code under test may well catch cuprum's own errors.
         raise AssertionError(f"no script matches {describe([stage.shown])}; the scripts: {known}")
 
 
-def _next_of(scripts: deque[Behaviour], program: str, starting: bool) -> Behaviour:
-    """Return the next script of a list. The last script is never used up, and so repeats."""
-    if not scripts:
-        reason = f"{program!r} was not found in PATH"
-        raise CannotStart(SpawnFailure.NOT_FOUND, reason, errno.ENOENT, program)
-    return scripts.popleft() if starting and len(scripts) > 1 else scripts[0]
+def _precision(rule: _Rule) -> tuple[int, int]:
+    return len(rule.words), sum(isinstance(word, str) for word in rule.words)

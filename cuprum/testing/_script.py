@@ -7,25 +7,17 @@ A script can be acted out in two ways: by a simulated process (``_simulated.py``
 import os
 import signal as signals
 import sys
-from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import TypeAlias
+from typing import Any
 
 from cuprum._command import arguments
 from cuprum._command.arguments import PathArg
 from cuprum._command.command import Command, cmd
 from cuprum._options.checks import Duration, count, non_negative, signal_number
-from cuprum.testing._actor import parse
+from cuprum.testing._actor import Step, argv_for
 
-Step: TypeAlias = tuple[str, bytes | int | None]
-"""The name of a step, and its argument. Durations are in nanoseconds, and None means endless."""
-
-_ACTOR = os.path.join(os.path.dirname(os.path.abspath(__file__)), "_actor.py")
-_PREFIX = (sys.executable, "-I", "-S", _ACTOR)
-_BYTES_PER_ARGUMENT = 8192
-_TRAITS = ("ignore_stop", "unkillable")
+TRAITS = ("ignore_stop", "unkillable")
 """The steps that change how the process responds to signals, rather than do something."""
-_STEPS_WITH_BYTES = ("out", "err", "expect", "write_file")
 _NOT_FATAL = "SIGCHLD SIGCONT SIGINFO SIGSTOP SIGTSTP SIGTTIN SIGTTOU SIGURG SIGWINCH"
 HARMLESS_SIGNALS = {0} | {getattr(signals, name, 0) for name in _NOT_FATAL.split()}
 """The signals whose default action does not end a process."""
@@ -114,15 +106,7 @@ class Script:
             raise ValueError("a real process cannot be unkillable; give this script to world.on")
         if sys.platform == "win32" and any(name == "die" for name, _ in self._steps):
             raise ValueError("no signal ends a process on Windows; give this script to world.on")
-        words = []
-        for name, value in steps_in_order(self):
-            if isinstance(value, bytes):
-                for start in range(0, len(value) or 1, _BYTES_PER_ARGUMENT):
-                    piece = value[start : start + _BYTES_PER_ARGUMENT]
-                    words.append(f"{'more' if start else name}={piece.hex()}")
-            else:
-                words.append(f"{name}={'' if value is None else value}")
-        return cmd(*_PREFIX, *words)
+        return cmd(*argv_for(steps_in_order(self)))
 
     def _then(self, name: str, value: bytes | int | None) -> "Script":
         return Script((*self._steps, (name, value)))
@@ -130,16 +114,9 @@ class Script:
     def __repr__(self) -> str:
         return "Script()" + "".join(f".{_as_call(*step)}" for step in self._steps)
 
-
-def script_of_command(argv: Sequence[str]) -> Script | None:
-    """The script that ``Script.command`` put into these arguments, or None if it did not."""
-    if tuple(argv[: len(_PREFIX)]) != _PREFIX:
-        return None
-    steps: list[Step] = []
-    for name, text in parse(argv[len(_PREFIX) :]):
-        number = int(text) if text and name not in _STEPS_WITH_BYTES else None
-        steps.append((name, bytes.fromhex(text) if name in _STEPS_WITH_BYTES else number))
-    return Script(tuple(steps))
+    def _repr_pretty_(self, printer: Any, cycle: bool) -> None:
+        """Hypothesis prints with this. It would otherwise show the fields of a dataclass."""
+        printer.text(repr(self))
 
 
 def _as_bytes(data: object) -> bytes:
@@ -148,13 +125,13 @@ def _as_bytes(data: object) -> bytes:
     return data.encode() if isinstance(data, str) else data
 
 
-def _as_call(name: str, value: bytes | int | None) -> str:
+def _as_call(name: str, value: Any) -> str:
     """Return the method call that would add this step, for a script's ``repr``."""
     if value is None:
         return {"sleep": "hang()", "work": "work(None)"}.get(name, f"{name}()")
-    if isinstance(value, int) and name in ("sleep", "work", "hold_pipes"):
+    if name in ("sleep", "work", "hold_pipes"):
         return f"{name}({value / 1e9!r})"
-    if isinstance(value, bytes) and name == "write_file":
+    if name == "write_file":
         path, _, data = value.partition(b"\0")
         return f"{name}({os.fsdecode(path)!r}, {data!r})"
     return f"{name}({value!r})"
@@ -166,6 +143,6 @@ def steps_in_order(script: Script) -> tuple[Step, ...]:
     In ``hang().ignore_stop()`` the last step would otherwise never be reached.
     """
     end = len(script._steps)
-    while end and script._steps[end - 1][0] in _TRAITS:
+    while end and script._steps[end - 1][0] in TRAITS:
         end -= 1
     return script._steps[end:] + script._steps[:end]

@@ -3,22 +3,32 @@
 Each process is driven by a generator. The generator yields True when it has made progress, and
 False when it is blocked on a pipe or on the clock. On each poll, ``SimulatedSystem`` advances every
 process until it is blocked.
+
+A process draws its steps one at a time, so they may come from a generator that works them out as it
+goes. Faults and ``World.pass_through`` use that, and two steps that no ``Script`` has: ``read_all``
+waits for the end of the input, and ``disconnect`` ends a remote stage with no status.
 """
 
 import os
-from collections.abc import Callable, Generator, Iterator, Mapping, Sequence
+from collections.abc import Callable, Generator, Iterable, Iterator, Mapping, Sequence
 from contextlib import closing
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
+from typing import Any
+from itertools import count
 
 from cuprum._command.via import Via
+from cuprum._core.state import RemoteEnd
 from cuprum._core.usage import Counters, ProcessSample, Rusage
 from cuprum._engine.system import Data, Exit, Function
 from cuprum._host.threads import Callback
-from cuprum.testing._actor import write_file
-from cuprum.testing._ends import End
-from cuprum.testing._script import HARMLESS_SIGNALS, Step
+from cuprum.testing._actor import Step, write_file
+from cuprum.testing._ends import End, FileEnd
+from cuprum.testing._script import HARMLESS_SIGNALS, TRAITS
 
 SIGKILL, SIGPIPE = 9, 13
+# Simulated pids and descriptors start beyond any real one. If a test passes one to the real system
+# by mistake, it then names nothing.
+FIRST_ID = 1 << 30
 
 
 @dataclass(repr=False)
@@ -52,10 +62,15 @@ class Call:
         return f"<Call {self._shown} returncode={self.returncode} signals={self.signals}>"
 
 
-class VirtualClock:
-    """The virtual time of one world, in nanoseconds."""
+class Machine:
+    """What the processes of one world share: a clock, a list of processes, and a supply of ids."""
 
-    now = 0
+    def __init__(self) -> None:
+        self.time = 0
+        """The virtual time, in nanoseconds."""
+        self.processes: list[SimulatedProcess] = []
+        """The processes that are alive or still to be reaped."""
+        self.ids = count(FIRST_ID)
 
 
 class SimulatedProcess:
@@ -65,19 +80,14 @@ class SimulatedProcess:
     stage, and ``Member``, by which it controls a process that a search has found.
     """
 
-    def __init__(
-        self,
-        clock: VirtualClock,
-        call: Call,
-        stage: int,
-        steps: Sequence[Step],
-        ends: Sequence[End],
-        fork: "Callable[[SimulatedProcess, int | None], None]",
-    ) -> None:
+    error: BaseException | None = None
+    """What the function of a ``SimulatedFunction`` has raised."""
+
+    def __init__(self, machine: Machine, call: Call, stage: int, steps: Iterable[Step]) -> None:
         self.call = call
         self.pid = call.pid
         self.stage: int | None = stage
-        self.ends = ends
+        self.ends: list[End] = []
         """The process's stdin, stdout and stderr, in that order, and any further descriptors."""
         self.group = [self]
         """Its process group: itself and, if it is a stage, its background children."""
@@ -97,27 +107,25 @@ class SimulatedProcess:
         self.released = False
         """True once the engine has no more use for the process, so that it can be forgotten when
         dead."""
-        self._clock = clock
-        self._fork = fork
+        self._machine = machine
         self._disowned = False
         self._unread = b""
         """What came after the data that ``expect`` was waiting for."""
         self._cpu_time = 0
         self._working_since: int | None = None
-        self._coroutine = self._act(steps)
+        self._remote_end: RemoteEnd | None = None
+        self._steps = (step for step in steps)  # Unlike any iterable, this can be closed.
+        self._coroutine = self._act()
 
-    @property
-    def alive(self) -> bool:
+    def is_alive(self) -> bool:
         return self.call.returncode is None
+
+    alive = property(is_alive)
 
     @property
     def cpu(self) -> int:
         since = self._working_since
-        return self._cpu_time + (0 if since is None else self._clock.now - since)
-
-    @property
-    def working(self) -> bool:
-        return self._working_since is not None
+        return self._cpu_time + (0 if since is None else self._machine.time - since)
 
     def sample(self, stage: "SimulatedProcess") -> ProcessSample:
         """Describe this process as a sample of a real tree would.
@@ -137,63 +145,69 @@ class SimulatedProcess:
             acted = True
         return acted
 
-    def _act(self, steps: Sequence[Step]) -> Iterator[bool]:
+    def _act(self) -> Iterator[bool]:
         """Carry the steps out, yielding True after progress and False while blocked."""
         try:
-            for name, value in steps:
-                if isinstance(value, bytes):
-                    yield from self._act_on_data(name, value)
-                elif name == "die":
-                    self.die(-(value or 0))
+            for name, value in self._steps:
+                if name in ("out", "err"):
+                    yield from self._write(self.ends[1 if name == "out" else 2], value)
+                elif name == "expect":
+                    yield from self._expect(value)
+                elif name == "write_file" and not write_file(value, self.call.cwd or ""):
+                    self.die(1)
                 elif name in ("sleep", "work"):
                     yield from self._pass_time(value, name == "work")
                 elif name == "use_memory":
-                    self.memory += value or 0
-                elif name == "exit":
-                    self.die(value or 0)
-                elif name == "copy_stdin":
-                    yield from self._copy_stdin()
+                    self.memory += value
+                elif name in ("exit", "die"):
+                    self.die(value if name == "exit" else -value)
+                elif name == "disconnect":
+                    self._remote_end = RemoteEnd(lost=True)
+                    self.die(0)
+                elif name in ("copy_stdin", "read_all"):
+                    while data := (yield from self._read()):
+                        yield from self._write(self.ends[1], data if name == "copy_stdin" else b"")
                 elif name == "hold_pipes":
-                    self._fork(self, value)
+                    self._fork(value)
                 elif name == "listen":
-                    self.ports.add(value or 0)
-                else:
+                    self.ports.add(value)
+                elif name in TRAITS:
                     self.traits.add(name)
                 yield True
-            self.die(0)
+            self.die(0 if self.error is None else 1)
         except BrokenPipeError:
             self.die(-SIGPIPE)
+
+    def start_with(self, ends: list[End]) -> None:
+        """Take these descriptors, and begin to act at the next poll."""
+        self.ends = ends
+        self._machine.processes.append(self)
+
+    def _fork(self, duration: int | None) -> None:
+        """Start the background child of a ``hold_pipes`` step, which sleeps for ``duration``."""
+        call = Call((), None, {}, next(self._machine.ids), 0)
+        child = SimulatedProcess(self._machine, call, self.stage or 0, [("sleep", duration)])
+        child.traits, child.holds_output, child.released = set(self.traits), self.holds_output, True
+        child.start_with([end.copy() for end in self.ends[1:3]])
+        self.group.append(child)
 
     def _write(self, end: End, data: bytes) -> Iterator[bool]:
         unwritten = memoryview(data)
         while unwritten:
-            count = end.write(unwritten)
-            self.written += count
-            unwritten = unwritten[count:]
+            taken = end.write(unwritten)
+            self.written += taken
+            unwritten = unwritten[taken:]
             self.waiting_for = "pipe"
-            yield count > 0
-
-    def _act_on_data(self, name: str, data: bytes) -> Iterator[bool]:
-        if name == "expect":
-            yield from self._expect(data)
-        elif name != "write_file":
-            yield from self._write(self.ends[1 if name == "out" else 2], data)
-        elif not write_file(data, self.call.cwd or ""):
-            self.die(1)
+            yield taken > 0
 
     def _read(self) -> Generator[bool, None, bytes]:
         """Wait for input and return it. Empty bytes mean the end of the input."""
-        data: bytes | None = self._unread or self.ends[0].read()
-        while data is None:
+        while (data := self._unread or self.ends[0].read()) is None:
             self.waiting_for = "pipe" if self.stage else "input"
             yield False
-            data = self.ends[0].read()
         self._unread = b""
+        yield True
         return data
-
-    def _copy_stdin(self) -> Iterator[bool]:
-        while data := (yield from self._read()):
-            yield from self._write(self.ends[1], data)
 
     def _expect(self, wanted: bytes) -> Iterator[bool]:
         seen = b""
@@ -201,15 +215,14 @@ class SimulatedProcess:
             if not (data := (yield from self._read())):
                 return self.die(1)
             seen = seen[-len(wanted) :] + data
-            yield True
         self._unread += seen[seen.index(wanted) + len(wanted) :]
 
     def _pass_time(self, duration: int | None, working: bool) -> Iterator[bool]:
         """Stay blocked for ``duration`` of virtual time, using CPU time if ``working``."""
-        self.wakes_at = None if duration is None else self._clock.now + duration
-        self._working_since = self._clock.now if working else None
+        self.wakes_at = None if duration is None else self._machine.time + duration
+        self._working_since = self._machine.time if working else None
         self.waiting_for = None if working else "sleep"
-        while self.wakes_at is None or self._clock.now < self.wakes_at:
+        while self.wakes_at is None or self._machine.time < self.wakes_at:
             yield False
         self._cpu_time, self._working_since, self.wakes_at = self.cpu, None, None
 
@@ -217,6 +230,7 @@ class SimulatedProcess:
         if self.alive:
             self._cpu_time, self._working_since = self.cpu, None
             self.call.returncode = returncode
+            self._steps.close()
             for end in self.ends:
                 end.close()
 
@@ -236,10 +250,8 @@ class SimulatedProcess:
             return None
         self.reaped, self.on_exit = True, None
         lingers = any(member.alive for member in self.group)
-        return Exit(self.call.returncode, lingers, Rusage(self.cpu, self.memory))
-
-    def is_alive(self) -> bool:
-        return self.alive
+        returncode = None if self._remote_end else self.call.returncode
+        return Exit(returncode, lingers, Rusage(self.cpu, self.memory), self._remote_end)
 
     def send(self, signal: int, whole_group: bool = True) -> None:
         assert not self.reaped, "signalled after its pid could have been reused"
@@ -248,8 +260,7 @@ class SimulatedProcess:
         for member in self.group if whole_group else [self]:
             member.receive(signal)
 
-    def terminate(self, signal: int, whole_group: bool = True) -> None:
-        self.send(signal, whole_group)
+    terminate = send
 
     def kill(self) -> None:
         self.send(SIGKILL)
@@ -270,35 +281,17 @@ class SimulatedFunction(SimulatedProcess):
     its input has arrived.
     """
 
-    def __init__(
-        self,
-        clock: VirtualClock,
-        function: Function,
-        copy_of: Callable[[int | None], End],
-        on_start: Callable[[SimulatedProcess], None],
-    ) -> None:
-        super().__init__(clock, Call((), None, {}, 0, 0), 0, (), (), lambda *_: None)
-        self.error: BaseException | None = None
-        self._coroutine = self._apply(function)
+    def __init__(self, machine: Machine, function: Function, copy_of: Callable[[Any], End]) -> None:
+        super().__init__(machine, Call((), None, {}, 0, 0), 0, self._apply(function))
         self._copy_of = copy_of
-        self._on_start = on_start
 
     def start(self, stdin: int | None, stdout: int | None) -> None:
-        self.ends = [self._copy_of(stdin), self._copy_of(stdout)]
-        self._on_start(self)
+        self.start_with([self._copy_of(stdin), self._copy_of(stdout)])
 
-    def _apply(self, function: Function) -> Iterator[bool]:
-        chunks = []
-        while (data := self.ends[0].read()) != b"":
-            chunks += [data] if data else []
-            yield bool(data)
+    def _apply(self, function: Function) -> Iterator[Step]:
+        yield "read_all", None
         try:
-            with closing(function(iter(chunks))) as output:
-                for data in output:
-                    try:
-                        yield from self._write(self.ends[1], data)
-                    except BrokenPipeError:
-                        return self.die(-SIGPIPE)
+            with closing(function(map(bytes, filter(None, self.ends[0].history)))) as output:
+                yield from (("out", data) for data in output)
         except Exception as error:
             self.error = error
-        self.die(0 if self.error is None else 1)

@@ -7,10 +7,13 @@ when ``VirtualEngine`` moves it. An *end* is a simulated file descriptor (see ``
 from collections.abc import Callable, Collection, Sequence
 from functools import partial
 from itertools import count
+from types import SimpleNamespace
+from typing import Any, cast
 
 from cuprum._command.via import Via
 from cuprum._core.idle import Work
 from cuprum._core.prompts import Activity, InputState, Wait
+from cuprum._engine.launch import Launch
 from cuprum._engine.plan import Environment, Plan, PtyPlan, StagePlan
 from cuprum._engine.system import (
     Activities,
@@ -20,35 +23,47 @@ from cuprum._engine.system import (
     PipeUse,
     ProcessTree,
     Query,
+    RemoteChild,
     Sample,
     SampleRequest,
     SearchResult,
     Snapshot,
 )
 from cuprum._host.threads import Callback, do_nothing
+from cuprum.testing._dispatch import Dispatcher
 from cuprum.testing._ends import End, FileEnd, Pipe, PipeEnd
-from cuprum.testing._matching import Behaviour
-from cuprum.testing._script import Script, steps_in_order
-from cuprum.testing._simulated import Call, SimulatedFunction, SimulatedProcess, VirtualClock
+from cuprum.testing._simulated import FIRST_ID, Call, Machine, SimulatedFunction, SimulatedProcess
 
-# Simulated pids and descriptors start beyond any real one. If a test passes one to the real system
-# by mistake, it then names nothing.
-_FIRST_ID = 1 << 30
+
+class _LostClient:
+    """Stands in for a ``RemoteChild``, when a message asks how its connection was lost."""
+
+    error, client_returncode, recent_output = None, 255, (b"", b"")
+    saved, written, release = b"", 0, staticmethod(do_nothing)
 
 
 class SimulatedTree:
     """The simulated processes of one run. It implements ``ProcessTree``."""
 
-    def __init__(self, system: "SimulatedSystem", plan: Plan) -> None:
-        self._plan = plan
-        self._feed = system.feeds.pop(plan.run_id, None)
+    def __init__(self, system: "SimulatedSystem", launch: Launch, feed: list[Data] | None) -> None:
+        """``feed`` is the record of the run's input, if we write that input to the first stage."""
         self.children: list[SimulatedProcess] = []
-        self._system = system
+        self._system, self._launch, self._feed = system, launch, feed
 
     def spawn(self, stage: StagePlan, program: str, descriptors: Descriptors) -> None:
-        feed = self._feed if stage is self._plan.stages[0] else None
-        self._system.spawn(stage, self.children, descriptors, feed)
-        self.children[-1].holds_output = any(stage.descriptors[n].is_run_output for n in (1, 2))
+        system, index = self._system, self._launch.stage
+        feed = self._feed if index == 0 else None
+        call = system.new_call(stage, [] if feed is None else feed)
+        steps = system.dispatcher.steps(stage, call) or ()
+        process = SimulatedProcess(system, call, len(self.children), steps)
+        process.holds_output = any(stage.descriptors[n].is_run_output for n in (1, 2))
+        if stage.via is not None:
+            self._launch.remote_stages[index] = cast(RemoteChild, _LostClient())
+        system.dispatcher.calls.append(call)
+        process.start_with([system.copy_of(end) for end in descriptors.values()])
+        if feed is None:
+            call._sent = process.ends[0].history  # noqa: SLF001 (users must not see this field.)
+        self.children.append(process)
 
     def recover(self) -> bool:
         return False  # A simulated spawn cannot lose a pid.
@@ -56,16 +71,19 @@ class SimulatedTree:
     def close(self) -> None:
         """A simulated tree holds nothing."""
 
+    def alive(self) -> list[tuple[SimulatedProcess, SimulatedProcess]]:
+        """Each living process, with the stage that it belongs to."""
+        return [(each, stage) for stage in self.children for each in stage.group if each.alive]
+
     def search(self, measurement: SampleRequest | Snapshot | None) -> SearchResult:
-        members = [member for stage in self.children for member in stage.group if member.alive]
+        members = [each for each, _ in self.alive()]
         work = Work(sum(each.cpu for each in members), sum(each.written for each in members))
         return SearchResult(members, work, None if measurement is None else self._look(measurement))
 
     def _look(self, measurement: SampleRequest | Snapshot) -> Sample:
         """Take the sample or the snapshot that the run's meter has asked for."""
-        alive = [(each, stage) for stage in self.children for each in stage.group if each.alive]
-        sampled = tuple(each.sample(stage) for each, stage in alive)
-        working = sum(each.working for each, _ in alive)
+        sampled = tuple(each.sample(stage) for each, stage in self.alive())
+        working = sum(each.waiting_for is None for each, _ in self.alive())
         if isinstance(measurement, Snapshot):
             measurement.found += sampled
         elif not working or measurement.limits.cpu_time is None:
@@ -73,12 +91,11 @@ class SimulatedTree:
             # So we ask to be sampled again at that point, and not on a timer. With a timer there
             # would always be something due, and a world whose processes are all stuck would run for
             # ever.
-            on_change = partial(self._system.call_on_change, self._system.changes)
-            return Sample(sampled, 1, on_change=on_change)
+            return Sample(sampled, 1, on_change=self._system.on_change())
         return Sample(sampled, working or 1)
 
 
-class SimulatedSystem:
+class SimulatedSystem(Machine):
     """The pretend processes and pipes of one world.
 
     ``poll`` is called by whichever thread is waiting for a run, under the lock of
@@ -86,30 +103,23 @@ class SimulatedSystem:
     that lock.
     """
 
-    def __init__(self, match: Callable[[StagePlan, bool], Behaviour]) -> None:
-        """``match`` finds a stage's script, and is told whether the stage is really starting."""
-        self.clock = VirtualClock()
-        self.calls: list[Call] = []
-        self.processes: list[SimulatedProcess] = []
-        """The processes that are alive or still to be reaped."""
+    def __init__(self, dispatcher: Dispatcher) -> None:
+        self.dispatcher = dispatcher
+        super().__init__()
         self.ends: dict[int, PipeEnd] = {}
         """The simulated descriptors that cuprum itself has open, by their numbers."""
         self.watched: dict[int, Callback] = {}
-        self.feeds: dict[str, list[Data]] = {}
-        """For each run that is about to start, by its id, the list that records all of its input.
-        ``VirtualEngine.admit`` puts the list here, and the run's tree takes it for
-        ``Call.stdin``."""
-        self.on_wake: Callback = do_nothing
+        self.trees: dict[str, SimulatedTree] = {}
+        """The tree of each run that is about to start, by the run's id. ``VirtualEngine.admit``
+        puts it here, since it needs more than ``new_tree`` is given."""
         self.busy = False
         """Whether the latest poll found anything to do."""
         self.changes = 0
         """How many polls have found that a process did something."""
         self._change_watchers: list[tuple[int, Callback]] = []
-        self._match = match
-        self._ids = count(_FIRST_ID)
 
     def wake(self) -> None:
-        self.on_wake()
+        """Whoever waits for a run looks at the loop's inbox by itself."""
 
     def close(self) -> None:
         for process in self.processes:
@@ -125,11 +135,7 @@ class SimulatedSystem:
         """A forked child has a world of its own."""
 
     def now(self) -> int:
-        return self.clock.now
-
-    def next_wake(self) -> int | None:
-        times = [p.wakes_at for p in self.processes if p.alive and p.wakes_at is not None]
-        return min(times, default=None)
+        return self.time
 
     def poll(self, timeout: int | None) -> Sequence[Callback]:
         """Let every process act until it is blocked, and return the callbacks that are then due.
@@ -137,7 +143,12 @@ class SimulatedSystem:
         ``timeout`` is ignored, since only ``VirtualEngine`` lets time pass.
         """
         acted = [process.advance() for process in self.processes]
-        self.processes = [p for p in self.processes if p.alive or p.on_exit or not p.released]
+        # A launch in another thread may append at any moment, so only the part that we saw is
+        # replaced.
+        polled = self.processes[: len(acted)]
+        self.processes[: len(polled)] = [
+            p for p in polled if p.alive or p.on_exit or not p.released
+        ]
         ready = [call for end, call in tuple(self.watched.items()) if self.ends[end].is_ready()]
         ready += [p.on_exit for p in self.processes if p.on_exit and not p.alive]
         self.changes += any(acted)
@@ -146,13 +157,14 @@ class SimulatedSystem:
         self.busy = bool(ready) or any(acted)
         return ready
 
-    def call_on_change(self, changes_seen: int, callback: Callback) -> None:
-        """Have ``poll`` return ``callback`` once, when ``changes`` differs from ``changes_seen``.
+    def on_change(self) -> Callable[[Callback], object]:
+        """Return a function that has ``poll`` return a callback once, after a process has acted.
 
-        The caller passes the count as it was when it looked at the processes. So a change that
-        comes between that look and this call is not missed.
+        That counts from now, when the caller has looked at the processes. So a change that comes
+        before it registers its callback is not missed.
         """
-        self._change_watchers.append((changes_seen, callback))
+        seen = self.changes
+        return lambda callback: self._change_watchers.append((seen, callback))
 
     def locate(self, program: str, env: Environment) -> str:
         return program
@@ -161,44 +173,17 @@ class SimulatedSystem:
         """Accept any directory, since a simulated process does not need it to exist."""
 
     def check_spawnable(self, stage: StagePlan, program: str, thoroughly: bool) -> None:
-        self._match(stage, False)
+        self.dispatcher.check(stage)
 
     def new_tree(self, plan: Plan, ends: list[int]) -> SimulatedTree:
-        return SimulatedTree(self, plan)
+        return self.trees.pop(plan.run_id)
 
-    def spawn(
-        self,
-        stage: StagePlan,
-        stages: list[SimulatedProcess],
-        descriptors: Descriptors,
-        feed: list[Data] | None,
-    ) -> None:
-        """Start a process that acts out the stage's script, and append it to ``stages``.
-
-        ``feed`` is the record of the run's input, if we write that input to this stage.
-        """
-        started_at = self.clock.now / 1e9
-        via, sent = stage.via if isinstance(stage.via, Via) else None, [] if feed is None else feed
-        facts = stage.argv, stage.cwd, stage.env.as_dict(), next(self._ids), started_at
-        call = Call(*facts, via=via, _shown=stage.shown, _sent=sent)
-        behaviour = self._match(stage, True)
-        script = behaviour if isinstance(behaviour, Script) else behaviour(call)
-        if not isinstance(script, Script):
-            raise TypeError(f"the function for {call!r} must return a Script, not {script!r}")
-        steps, ends = steps_in_order(script), [self._copy_of(end) for end in descriptors.values()]
-        if feed is None:
-            call._sent = ends[0].history  # noqa: SLF001 (users must not see this field.)
-        process = SimulatedProcess(self.clock, call, len(stages), steps, ends, self._fork)
-        self.calls.append(call)
-        self.processes.append(process)
-        stages.append(process)
+    def new_call(self, stage: StagePlan, sent: list[Data]) -> Call:
+        facts = stage.argv, stage.cwd, stage.env.as_dict(), next(self.ids), self.now() / 1e9
+        return Call(*facts, via=cast(Via | None, stage.via), _shown=stage.shown, _sent=sent)
 
     def new_function(self, function: Function) -> SimulatedFunction:
-        return SimulatedFunction(self.clock, function, self._copy_of, self._add_process)
-
-    def _add_process(self, process: SimulatedProcess) -> None:
-        """Add a process to the present list, which ``poll`` replaces with a new one each time."""
-        self.processes.append(process)
+        return SimulatedFunction(self, function, self.copy_of)
 
     def data_file(self, data: bytes, ends: list[int]) -> int:
         """No script can open a path, so an empty pipe will do."""
@@ -214,20 +199,9 @@ class SimulatedSystem:
     def has_reader(self, end: int) -> bool:
         return self.ends[end].has_reader()
 
-    def _copy_of(self, end: int | None) -> End:
+    def copy_of(self, end: int | None) -> End:
         """Duplicate a simulated or a real descriptor for a process. None is the null device."""
-        return FileEnd(end) if end is None or end < _FIRST_ID else self.ends[end].copy()
-
-    def _fork(self, parent: SimulatedProcess, duration: int | None) -> None:
-        """Start the background child of a ``hold_pipes`` step, which sleeps for ``duration``."""
-        call = Call((), None, {}, next(self._ids), self.clock.now / 1e9)
-        ends = [FileEnd(None), parent.ends[1].copy(), parent.ends[2].copy()]
-        steps = [("sleep", duration)]
-        child = SimulatedProcess(self.clock, call, parent.stage or 0, steps, ends, self._fork)
-        child.traits, child.released = set(parent.traits), True
-        child.holds_output = parent.holds_output
-        parent.group.append(child)
-        self.processes.append(child)
+        return FileEnd(end) if end is None or end < FIRST_ID else self.ends[end].copy()
 
     def search(self, queries: Sequence[Query]) -> list[SearchResult]:
         return [q.tree.search(q.measurement) for q in queries if isinstance(q.tree, SimulatedTree)]
@@ -240,17 +214,10 @@ class SimulatedSystem:
         assert isinstance(tree, SimulatedTree)
         waits = {"input": Wait.INPUT, "pipe": Wait.OTHER, "sleep": Wait.TIME, None: Wait.WORK}
         found = [
-            Activity(
-                each.pid,
-                0,
-                frozenset({waits[each.waiting_for]}),
-                reads_from_a_pipe=bool(each.stage),
-            )
-            for stage in tree.children
-            for each in stage.group
-            if each.alive
+            Activity(p.pid, 0, frozenset({waits[p.waiting_for]}), reads_from_a_pipe=bool(p.stage))
+            for p, _ in tree.alive()
         ]
-        return Activities(found, partial(self.call_on_change, self.changes))
+        return Activities(found, self.on_change())
 
     def input_state(self, end: int) -> InputState:
         return InputState(has_unread=self.ends[end].has_unread())
@@ -278,7 +245,7 @@ class SimulatedSystem:
 
     def _end(self, source: Pipe | None, sink: Pipe | None) -> int:
         """Open a simulated descriptor, and return its number."""
-        end = next(self._ids)
+        end = next(self.ids)
         self.ends[end] = PipeEnd(source, sink)
         return end
 

@@ -1,13 +1,14 @@
 """Hypothesis strategies for programs that misbehave."""
 
 import sys
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from functools import reduce
 from operator import or_
 from typing import Any
 
 from cuprum._command.arguments import PathArg
 from cuprum._command.command import Command, Pipeline
+from cuprum.testing._faults import ALL, Fault
 from cuprum.testing._script import Script
 
 try:
@@ -17,7 +18,7 @@ except ImportError:
         "cuprum.testing.strategies needs Hypothesis: pip install hypothesis"
     ) from None
 
-__all__ = ["pipelines", "scripts"]
+__all__ = ["faults", "pipelines", "scripts"]
 
 _MOST_MEMORY = 32 << 20
 _FATAL_SIGNALS = (9, 11, 6, 15)  # SIGKILL, SIGSEGV, SIGABRT and SIGTERM.
@@ -68,3 +69,13 @@ def pipelines(
     commands = scripts(max_sleep=max_sleep).map(Script.command)
     stages = st.lists(commands, min_size=min_stages, max_size=max_stages)
     return stages.map(lambda each: reduce(or_, each))
+
+
+def faults(*, kinds: Iterable[str] = ALL) -> st.SearchStrategy[list[Fault]]:
+    """Lists of faults for ``simulate(faults=...)``, which shrink towards none.
+
+    They strike any of the first 100 commands, and mostly the early ones.
+    """
+    calls = st.integers(0, 3) | st.integers(0, 15) | st.integers(0, 99)
+    each = st.builds(Fault, calls, st.sampled_from(list(kinds)))
+    return st.lists(each, unique_by=lambda fault: fault.call)

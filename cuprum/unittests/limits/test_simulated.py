@@ -4,7 +4,7 @@ import pytest
 
 import cuprum
 from cuprum import PIPE, Limits, Usage, cmd, run_sync
-from cuprum.testing import Script
+from cuprum.testing import Script, simulate
 from cuprum.unittests.limits.helpers import MB, exceeded
 
 
@@ -42,8 +42,8 @@ def test_a_limit_still_holds_during_the_grace_of_a_timeout(cuprum_world):
 
 
 @pytest.mark.parametrize("script", [Script().hang(), Script().work(None)])
-def test_sampling_does_not_hide_a_wait_without_end(cuprum_world, script):
-    with pytest.raises(AssertionError, match="wait for ever"):
+def test_sampling_does_not_hide_a_wait_without_end(script):
+    with pytest.raises(AssertionError, match="wait for ever"), simulate():
         run_sync(script.command(), limits=Limits(memory=8))
 
 

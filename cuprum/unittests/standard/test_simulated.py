@@ -1,7 +1,11 @@
 """``simulate(subprocess=True)``, for code that has never heard of cuprum."""
 
 import asyncio
-import os
+import shlex
+import threading
+from contextlib import suppress
+from subprocess import PIPE
+from cuprum.testing import _standard
 import signal
 import subprocess
 from concurrent.futures import ThreadPoolExecutor
@@ -49,7 +53,7 @@ def test_errors_are_the_standard_ones(cuprum_subprocess):
         check_call(["bad"])
     with pytest.raises(FileNotFoundError, match="No such file or directory: 'gone'"):
         run(["gone"])
-    with pytest.raises(AssertionError, match="no script matches `other`"):
+    with pytest.raises(AssertionError, match="no script matches `other`"), simulate():
         run(["other"])
 
 
@@ -66,21 +70,81 @@ def test_a_pipe_holder_is_waited_for_and_an_unkillable_child_is_not(cuprum_world
     assert "could not be confirmed dead" in caught.value.__notes__[0]
 
 
-def test_any_other_popen_is_refused(cuprum_subprocess, tmp_path):
-    class Subclass(Popen):
-        pass
+class Subclass(Popen):
+    pass
 
+
+async def through_asyncio(argv):
+    process = await asyncio.create_subprocess_exec(*argv, stdout=PIPE)
+    return (await process.communicate())[0]
+
+
+EACH_POPEN = [
+    lambda argv: Popen(argv, stdout=PIPE).communicate()[0],
+    lambda argv: Subclass(args=argv, stdout=PIPE, cwd="/no/such").communicate()[0],
+    lambda argv: ours.Popen(argv, stdout=PIPE).communicate()[0],
+    lambda argv: Popen(shlex.join(argv), shell=True, stdout=PIPE).communicate()[0],
+    lambda argv: asyncio.run(through_asyncio(argv)),
+]
+
+
+@pytest.mark.parametrize("start", EACH_POPEN)
+def test_a_popen_acts_its_script_out_and_never_starts_the_program(start, tmp_path):
     argv = ["touch", str(tmp_path / "started")]
-    for start in (
-        lambda: Popen(argv),
-        lambda: Subclass(args=argv),
-        lambda: ours.Popen(argv),
-        lambda: os.popen(" ".join(argv)),
-        lambda: asyncio.run(asyncio.create_subprocess_exec(*argv)),
-    ):
-        with pytest.raises(AssertionError, match=r"Popen\(.*touch.* would start a real process"):
-            start()
+    with pytest.raises(AssertionError, match="no script matches.*touch"):
+        with simulate(subprocess=True), suppress(Exception):
+            start(argv)
+    with simulate(subprocess=True) as world:
+        world.on("touch", script=Script().out("acted").exit(3))
+        world.on(shell(shlex.join(argv)), script=Script().out("acted").exit(3))
+        assert start(argv) == b"acted"
+    (record,) = world.calls
+    assert record.returncode == 3 and "touch" in " ".join(record.argv)
     assert not (tmp_path / "started").exists()
+
+
+def test_a_popen_can_be_talked_to_and_does_not_outlive_the_world():
+    with simulate(subprocess=True) as world:
+        world.on("login", script=Script().expect("me\n").out("hello\n").hang())
+        world.missing("gone")
+        with pytest.raises(FileNotFoundError, match="No such file or directory: 'gone'"):
+            Popen(["gone"])
+        process = Popen(["login", "-f"], stdin=PIPE, stdout=PIPE, bufsize=0, env={"A": "b"})
+        process.stdin.write(b"me\n")
+        assert process.stdout.readline() == b"hello\n" and process.args == ["login", "-f"]
+        assert (world.calls[0].pid, world.calls[0].env) == (process.pid, {"A": "b"})
+    with process:
+        assert process.returncode == -signal.SIGKILL
+
+
+def test_a_popen_can_pass_through(cuprum_subprocess):
+    cuprum_subprocess.pass_through("echo")
+    assert EACH_POPEN[0](["echo", "real"]) == check_output(["echo", "real"]) == b"real\n"
+    assert [each.argv for each in cuprum_subprocess.calls] == [("echo", "real")] * 2
+
+
+def test_a_thread_does_not_get_in_while_another_is_still_patching(monkeypatch, tmp_path):
+    is_patching, has_run, redirect = threading.Event(), threading.Event(), _standard._redirect
+
+    def slow_redirect(*args):
+        is_patching.set()
+        has_run.wait(0.2)
+        redirect(*args)
+
+    def first():
+        with simulate(subprocess=True) as world:
+            world.on("touch", script=Script())
+            has_run.wait(30)
+
+    monkeypatch.setattr(_standard, "_redirect", slow_redirect)
+    with ThreadPoolExecutor(1) as pool:
+        pool.submit(first)
+        is_patching.wait(30)
+        with simulate(subprocess=True) as world:
+            world.on("touch", script=Script())
+            run(["touch", tmp_path / "started"])
+            has_run.set()
+    assert len(world.calls) == 1 and not (tmp_path / "started").exists()
 
 
 def test_everything_is_restored_after_an_error():

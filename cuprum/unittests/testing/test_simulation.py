@@ -32,12 +32,12 @@ def test_the_longest_prefix_wins_and_a_list_is_used_in_turn(cuprum_world):
     assert [run_sync(target, check=False).returncode for target in targets] == [1, 2, 2, 3, 4]
 
 
-def test_a_command_without_a_script_lists_the_scripts(cuprum_world):
-    cuprum_world.on("git", "fetch", script=Script())
-    for entry in (run_sync, cuprum.detach, lambda target: cuprum.run_many_sync([target])):
-        with pytest.raises(AssertionError, match=r"`rm '\*\*\*'`.*`git fetch`"):
-            entry(cmd("git", "fetch") | cmd("rm", Secret("token")))
-    assert cuprum_world.calls == []
+@pytest.mark.parametrize("entry", [run_sync, cuprum.detach, lambda t: cuprum.run_many_sync([t])])
+def test_a_command_without_a_script_lists_the_scripts(entry):
+    with pytest.raises(AssertionError, match=r"`rm '\*\*\*'`.*`git fetch`"), simulate() as world:
+        world.on("git", "fetch", script=Script())
+        entry(cmd("git", "fetch") | cmd("rm", Secret("token")))
+    assert world.calls == []
 
 
 def test_a_missing_program(cuprum_world):
@@ -62,10 +62,10 @@ def test_files_are_real(cuprum_world, tmp_path):
     assert (tmp_path / "out").read_text() == "new"
 
 
-def test_waiting_for_ever_is_an_error_and_not_a_hang(cuprum_world):
-    with pytest.raises(AssertionError, match="for ever"):
+def test_waiting_for_ever_is_an_error_and_not_a_hang():
+    with pytest.raises(AssertionError, match="for ever"), simulate() as world:
         run_sync(Script().hang().command())
-    assert cuprum_world.calls[0].returncode == -15
+    assert world.calls[0].returncode == -15
 
 
 def test_tasks_wait_side_by_side(loop, cuprum_world):

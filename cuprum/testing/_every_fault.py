@@ -1,0 +1,92 @@
+"""``every_fault``, which tries a scenario under each fault in turn and reports what broke."""
+
+import inspect
+import subprocess as standard
+import sys
+import traceback
+from collections.abc import Callable, Iterable
+from typing import Any, cast
+
+from cuprum._command.display import describe
+from cuprum._results.errors import CuprumError
+from cuprum.testing._faults import ALL, KINDS, Fault
+from cuprum.testing._world import World, simulate
+
+
+def every_fault(
+    scenario: Callable[[World], Any],
+    *,
+    kinds: Iterable[str] = ALL,
+    subprocess: bool = False,
+    backend: str = "asyncio",
+) -> None:
+    """Run ``scenario(world)`` once with no fault, and then once for each command and kind of fault.
+
+    Each time it gets a new :class:`World`. An async scenario goes through :meth:`World.run`, on
+    that ``backend``. ``subprocess`` is as for :func:`simulate`.
+
+    The error that a fault causes is expected. A failed assertion, a wait that can never end, or any
+    other exception is a finding. One ``AssertionError`` lists them all, each with the
+    :class:`Fault` that repeats it.
+    """
+
+    def play(*faults: Fault) -> tuple[World, BaseException | None]:
+        try:
+            with simulate(subprocess=subprocess, faults=faults) as world:
+                if inspect.isawaitable(started := scenario(world)):
+                    world.run(lambda: started, backend=backend)
+        except BaseException as error:
+            # A real Ctrl-C, or what the test runner raises in order to skip a test, is not for us.
+            if isinstance(error, KeyboardInterrupt) or not (faults or isinstance(error, Exception)):
+                raise
+            return world, error
+        return world, None
+
+    wanted = [Fault(0, kind).kind for kind in kinds]
+    happy, error = play()
+    if error is not None:
+        raise AssertionError(f"fails with no fault: {_in_words(error)}") from error
+    dispatcher = happy._dispatcher  # noqa: SLF001 (users must not see it.)
+    if not dispatcher.asked:
+        raise AssertionError("the scenario ran no simulated command; does it need subprocess=True?")
+    findings: dict[str, BaseException] = {}
+    for number, stage in sorted(dispatcher.asked.items()):
+        for kind in [each for each in dispatcher.kinds_for(stage) if each in wanted]:
+            world, error = play(fault := Fault(number, kind))
+            if error is not None and not _is_expected(error, kind, stage.argv[0]):
+                what = f"call {number}, {describe([stage.shown])}, {KINDS[kind]}"
+                findings[f"fails when {what}: {_in_words(error)}  [{fault}]"] = error
+            elif number not in world._dispatcher.asked:  # noqa: SLF001
+                raise AssertionError(f"{fault} never struck: the scenario must be repeatable")
+    if findings:
+        raise AssertionError("\n".join(findings)) from next(iter(findings.values()))
+
+
+def _is_expected(error: BaseException, kind: str, program: str) -> bool:
+    """Whether an error only passes on the news of the fault."""
+    if isinstance(error, BaseExceptionGroup):
+        return all(_is_expected(each, kind, program) for each in error.exceptions)
+    if isinstance(error, SystemExit):
+        return bool(error.code)
+    too_slow = getattr(sys.modules.get("trio"), "TooSlowError", TimeoutError)
+    is_wrapper = error.__cause__ is not None and not isinstance(error, AssertionError)
+    return (
+        isinstance(error, CuprumError | standard.SubprocessError)
+        or (kind == "hang" and isinstance(error, (TimeoutError, too_slow)))
+        or (
+            kind == "missing" and isinstance(error, FileNotFoundError) and error.filename == program
+        )
+        or (is_wrapper and _is_expected(cast(BaseException, error.__cause__), kind, program))
+    )
+
+
+def _in_words(error: BaseException) -> str:
+    """One line about an error. For a bare ``assert`` that is its source, and not pytest's account
+    of the values, which may hold a temporary path that differs from one time to the next."""
+    while isinstance(error, BaseExceptionGroup):
+        error = error.exceptions[0]
+    text = str(error).partition("\n")[0]
+    if not isinstance(error, AssertionError):
+        return f"{type(error).__name__}: {text}"
+    is_bare = not text or text.startswith("assert ")
+    return (is_bare and traceback.extract_tb(error.__traceback__)[-1].line) or text

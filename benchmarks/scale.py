@@ -16,7 +16,7 @@ import psutil
 
 import cuprum
 from benchmarks.rounds import expect, peak_memory, race
-from cuprum.testing import Script, simulate
+from cuprum.testing import Script, every_fault, simulate
 from cuprum.testing._leaks import no_leaks
 
 
@@ -197,3 +197,38 @@ def simulator():
     return {
         f"{name}, runs a second": round(1000 / statistics.median(t)) for name, t in times.items()
     }
+
+
+def faults():
+    """``every_fault`` on a script of 20 commands. The mark is 2 seconds."""
+
+    def prepare(world):
+        worlds.append(world)
+        world.on("step", script=Script().out("done\n").sleep(30))
+        return [["step", str(number)] for number in range(20)]
+
+    def blocking(world):
+        for argv in prepare(world):
+            cuprum.run_sync(argv, timeout=600)
+
+    async def awaiting(world):
+        for argv in prepare(world):
+            await cuprum.run(argv, timeout=600)
+
+    def standard(world):
+        for argv in prepare(world):
+            subprocess.run(argv, capture_output=True, check=True, timeout=600)
+
+    def trying(scenario, **options):
+        worlds.clear()
+        every_fault(scenario, **options)
+        expect(sum(len(world.faults) for world in worlds), 20 * 6)
+
+    worlds = []
+    ways = {
+        "blocking": lambda: trying(blocking),
+        "asyncio": lambda: trying(awaiting),
+        "trio": lambda: trying(awaiting, backend="trio"),
+        "subprocess": lambda: trying(standard, subprocess=True),
+    }
+    return {f"{name}, s": round(statistics.median(t), 2) for name, t in race(ways, 3).items()}

@@ -1,15 +1,12 @@
 """Decides what each stage of a world does: its script, as changed by the fault that strikes it."""
 
 import errno
-import os
-import shutil
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from itertools import count
 from subprocess import Popen
 
 from cuprum._engine.errors import CannotStart, SpawnFailure
-from cuprum._engine.launch import seen_from
 from cuprum._engine.plan import StagePlan
 from cuprum.testing._actor import Step
 from cuprum.testing._faults import ALL, IN_PLACE_OF_THE_SCRIPT, Fault, struck

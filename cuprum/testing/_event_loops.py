@@ -51,6 +51,8 @@ class Pacer:
         """What does not count as work in progress: older threads, the idle threads of pools, and
         whatever we have waited for in vain."""
         self._quiet_since = time.monotonic()
+        """When the world last acted, or the real work in progress last changed."""
+        self._unsure: set[object] = set()
         self._ticks = 0
         self._hangs: list[AssertionError] = []
 
@@ -87,7 +89,6 @@ class Pacer:
         elif engine.turn():
             self._quiet_since, self._ticks = time.monotonic(), 0
         elif timeout != 0 and not self._wait_for_real_work(timer):
-            self._quiet_since = time.monotonic()
             self._ticks += engine.next_due() is None
             if self._ticks > _MOST_TICKS or not engine.move_on(timer):
                 self._end_hang()
@@ -95,17 +96,19 @@ class Pacer:
     def _wait_for_real_work(self, timer: int | None) -> bool:
         """Pause for a moment if a thread or a real process is at work, and return whether one
         is."""
-        engine, is_patient = self.engine, time.monotonic() - self._quiet_since < PATIENCE
+        engine = self.engine
         jobs = {*self.jobs, *self._limiter.statistics().borrowers}
         popens = [each for _, each in engine.system.dispatcher.popens if each.returncode is None]
         # We cannot tell whether these are working. A thread may be idle, a job may be queued behind
         # those that wait for a run, and nobody may be about to reap a process that has exited.
         threads = [each for each in threading.enumerate() if not each.daemon]
         unsure = {*jobs, *threads, *popens} - self.ignored
-        may_be_working = is_patient and len(unsure) > len(engine.sleepers)
-        if has_process := any(_is_running(each.pid) for each in popens):
-            self._quiet_since = time.monotonic()
-        elif not may_be_working and (engine.sleepers or not jobs):
+        has_process = any(_is_running(each.pid) for each in popens)
+        if has_process or unsure != self._unsure:
+            self._quiet_since, self._unsure = time.monotonic(), unsure
+        is_patient = time.monotonic() - self._quiet_since < PATIENCE
+        is_sure = has_process or (jobs and not engine.sleepers)
+        if not is_sure and not (is_patient and len(unsure) > len(engine.sleepers)):
             self.ignored |= set() if is_patient else unsure
             return False
         # A real process is on the real clock. For a thread the clock stands still, but not for
@@ -183,8 +186,6 @@ class _TrioClock:
         # trio asks this before it looks for I/O. So it is idle only if no task has run since it
         # last asked, which shows that it then found none.
         if not self._has_run:
-            self._pacer.idle(
-                None if deadline == math.inf else max(deadline - self.current_time(), 0)
-            )
+            self._pacer.idle(max(deadline - self.current_time(), 0))
         self._has_run = False
         return 0

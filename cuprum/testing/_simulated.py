@@ -10,11 +10,11 @@ waits for the end of the input, and ``disconnect`` ends a remote stage with no s
 """
 
 import os
-from collections.abc import Callable, Generator, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Generator, Iterable, Iterator, Mapping
 from contextlib import closing
-from dataclasses import dataclass, field, replace
-from typing import Any
+from dataclasses import dataclass, field
 from itertools import count
+from typing import Any
 
 from cuprum._command.via import Via
 from cuprum._core.state import RemoteEnd
@@ -22,7 +22,7 @@ from cuprum._core.usage import Counters, ProcessSample, Rusage
 from cuprum._engine.system import Data, Exit, Function
 from cuprum._host.threads import Callback
 from cuprum.testing._actor import Step, write_file
-from cuprum.testing._ends import End, FileEnd
+from cuprum.testing._ends import End
 from cuprum.testing._script import HARMLESS_SIGNALS, TRAITS
 
 SIGKILL, SIGPIPE = 9, 13

@@ -5,10 +5,7 @@ when ``VirtualEngine`` moves it. An *end* is a simulated file descriptor (see ``
 """
 
 from collections.abc import Callable, Collection, Sequence
-from functools import partial
-from itertools import count
-from types import SimpleNamespace
-from typing import Any, cast
+from typing import cast
 
 from cuprum._command.via import Via
 from cuprum._core.idle import Work

@@ -154,9 +154,7 @@ class VirtualEngine:
             elif self.turn() or not await self._others_are_waiting() or self.move_on():
                 give_up_at = time.monotonic() + PATIENCE
             elif time.monotonic() > give_up_at:
-                raise self.note_hang(
-                    f" after {PATIENCE} real seconds; world.run makes a task's timeouts virtual"
-                )
+                raise self.note_hang(_ADVICE)
             else:
                 # Nothing is due in virtual time, but another task may yet act or cancel us.
                 await anyio.sleep(0.001)

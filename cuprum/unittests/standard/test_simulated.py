@@ -2,21 +2,19 @@
 
 import asyncio
 import shlex
-import threading
-from contextlib import suppress
-from subprocess import PIPE
-from cuprum.testing import _standard
 import signal
 import subprocess
+import threading
 from concurrent.futures import ThreadPoolExecutor
-from subprocess import Popen, call, check_call, check_output, getoutput, getstatusoutput, run
+from contextlib import suppress
+from subprocess import PIPE, Popen, call, check_call, check_output, getoutput, getstatusoutput, run
 from unittest import mock
 
 import pytest
 
 from cuprum import shell
 from cuprum import subprocess as ours
-from cuprum.testing import Script, simulate
+from cuprum.testing import Script, _standard, simulate
 
 SIX = [run, call, check_call, check_output, getoutput, getstatusoutput]
 
@@ -91,7 +89,7 @@ EACH_POPEN = [
 @pytest.mark.parametrize("start", EACH_POPEN)
 def test_a_popen_acts_its_script_out_and_never_starts_the_program(start, tmp_path):
     argv = ["touch", str(tmp_path / "started")]
-    with pytest.raises(AssertionError, match="no script matches.*touch"):
+    with pytest.raises(AssertionError, match=r"no script matches.*touch"):
         with simulate(subprocess=True), suppress(Exception):
             start(argv)
     with simulate(subprocess=True) as world:

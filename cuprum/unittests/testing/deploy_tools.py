@@ -1,16 +1,15 @@
 """One small deploy tool, written three ways. Each takes the name of a bug to have, or None.
 
 The tool takes a lock, saves the list of files of a revision, builds, charges for the deploy, and
-then switches over. The build may be tried again, but the charge must not be.
+then switches over. The charge is not safe to repeat.
 """
 
 import subprocess
-from contextlib import suppress
 
 import anyio
 
 import cuprum
-from cuprum import CommandFailed, File, Retry
+from cuprum import File, Retry
 
 
 def blocking(site, bug):
@@ -20,7 +19,7 @@ def blocking(site, bug):
         manifest = File(site / "manifest", atomic=bug != "partial output")
         run(["git", "ls-files"], stdout=manifest, timeout=60)
         timeout = None if bug == "missing timeout" else 600
-        run(["make"], timeout=timeout, check=bug != "ignored failure", retry=Retry(2))
+        run(["make"], timeout=timeout, check=bug != "ignored failure")
         run(["charge"], timeout=60, retry=Retry(2) if bug == "unsafe retry" else None)
         run(["switch"], timeout=60)
     except BaseException as error:

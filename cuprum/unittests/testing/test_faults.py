@@ -8,7 +8,7 @@ from contextlib import suppress
 from unittest.mock import ANY
 
 import pytest
-from hypothesis import find, given, settings
+from hypothesis import Phase, find, given, settings
 
 import cuprum
 from cuprum import CuprumError, Outcome, Retry, Secret, Via, cmd, run_sync, shell
@@ -95,7 +95,7 @@ def test_a_crash_leaves_half_a_file(tmp_path):
 
 
 def test_mistakes_are_refused():
-    with pytest.raises(ValueError, match="one of fail, .* not 'explode'"):
+    with pytest.raises(ValueError, match=r"one of fail, .* not 'explode'"):
         Fault(0, "explode")
     with pytest.raises(ValueError, match="call"):
         Fault(-1, "fail")
@@ -103,7 +103,7 @@ def test_mistakes_are_refused():
         pass
     with pytest.raises(AssertionError, match="ran no simulated command"):
         every_fault(lambda world: None)
-    with pytest.raises(AssertionError, match="^fails with no fault: no script matches `git`"):
+    with pytest.raises(AssertionError, match=r"^fails with no fault: no script matches `git`"):
         every_fault(lambda world: run_sync(["git"]))
     once = [WORK.command()]
     with pytest.raises(AssertionError, match="must be repeatable"):
@@ -116,7 +116,7 @@ def failing_function(call):
 
 @pytest.mark.parametrize("script", [Script().hang(), failing_function, None])
 def test_the_code_under_test_cannot_swallow_a_failure_of_the_test(script):
-    with pytest.raises(AssertionError, match="for ever|ran twice|no script"), simulate() as world:
+    with pytest.raises(AssertionError, match=r"for ever|ran twice|no script"), simulate() as world:
         world.on("job" if script else "other", script=script or Script())
         with suppress(Exception):
             run_sync(["job"])
@@ -176,7 +176,7 @@ def test_faults_shrink_to_the_fewest():
 
 
 def test_what_hypothesis_prints_can_be_pasted():
-    @seeded
+    @settings(seeded, phases=[Phase.generate, Phase.shrink])
     @given(script=strategies.scripts(), faults=strategies.faults())
     def test(script, faults):
         assert not (faults and "hang" in repr(script))

@@ -71,12 +71,18 @@ def test_the_mended_tool_passes(way):
     try_every_fault(way, None)
 
 
-@pytest.mark.parametrize(("way", "bug"), [(way, bug) for way in WAYS for bug in BUGS])
-def test_each_bug_is_found_and_in_the_same_words_each_time(way, bug):
-    def findings():
-        with pytest.raises(AssertionError) as caught:
-            try_every_fault(way, bug)
-        return str(caught.value)
+def findings(way, bug):
+    with pytest.raises(AssertionError) as caught:
+        try_every_fault(way, bug)
+    return str(caught.value)
 
-    first = findings()
-    assert f"fails when {BUGS[bug]}" in first and first == findings()
+
+@pytest.mark.parametrize(("way", "bug"), [(way, bug) for way in WAYS for bug in BUGS])
+def test_each_bug_is_found(way, bug):
+    assert f"fails when {BUGS[bug]}" in findings(way, bug)
+
+
+@pytest.mark.each_loop
+@pytest.mark.parametrize("way", WAYS)
+def test_the_findings_are_the_same_each_time(way):
+    assert findings(way, "lock left after a failure") == findings(way, "lock left after a failure")

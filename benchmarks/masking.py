@@ -1,10 +1,11 @@
-"""How fast output that holds no secret gets through masking, and what hostile output costs."""
+"""How fast output gets through masking and into an excerpt, and what hostile output costs."""
 
 import base64
 import random
 import time
 from contextlib import suppress
 from pathlib import Path
+from statistics import median
 
 import cuprum
 from benchmarks.rounds import expect
@@ -33,6 +34,19 @@ def quote(data, secrets):
     return readable(data.decode(*codec), secrets, codec, cuts, found)
 
 
+def log(level="INFO", lines=200_000):
+    return "".join(
+        f"2030-01-01 12:{n % 60:02}:00 {level} copied build/output-{n}.tar to the mirror\n"
+        for n in range(lines)
+    ).encode()
+
+
+def excerpt_milliseconds(*secrets):
+    result = cuprum.run_sync(cuprum.shell("seq 5000000", *map(cuprum.Secret, secrets)))
+    expect(result.excerpt(100).split("\n")[-2], "5000000")
+    return round(1e3 * median(seconds(result.excerpt) for _ in range(9)), 2)
+
+
 def with_secrets(count, rng):
     secrets = {base64.b64encode(rng.randbytes(30)).decode() for _ in range(count)}
     source = b"".join(
@@ -45,6 +59,8 @@ def with_secrets(count, rng):
         "first call, ms": round(first * 1e3, 1),
         "a line, us": round(min(seconds(mask, line, secrets) for _ in range(1000)) * 1e6, 1),
         "a message's quote, ms": round(1e3 * seconds(quote, source[-8000:], secrets)),
+        "a log, MB/s": megabytes_a_second(log(), secrets),
+        "a log in colour, MB/s": megabytes_a_second(log("\x1b[32mINFO\x1b[0m"), secrets),
         "source code, MB/s": megabytes_a_second(source, secrets),
         "random Base64, MB/s": megabytes_a_second(
             base64.encodebytes(rng.randbytes(3 << 20)), secrets
@@ -53,8 +69,8 @@ def with_secrets(count, rng):
     }
 
 
-def cpu_seconds_of_a_timeout(script, rng):
-    secret = cuprum.Secret(base64.encodebytes(rng.randbytes(400_000)))
+def cpu_seconds_of_a_timeout(script, data):
+    secret = cuprum.Secret(data)
     start = time.process_time()
     with suppress(cuprum.TimeoutExpired):
         cuprum.run_sync(cuprum.shell(f"{script}; sleep 9"), input=secret, timeout=0.5)
@@ -64,12 +80,19 @@ def cpu_seconds_of_a_timeout(script, rng):
 def measure():
     rng = random.Random(0)
     mixed = b"".join(rng.choices([b"a", b"%61", b"\\x61"], k=5000))
+    texts = [base64.encodebytes(rng.randbytes(400_000)) for _ in range(2)]
     return {
         "1 secret": with_secrets(1, rng),
+        "10 secrets": with_secrets(10, rng),
         "1,000 secrets": with_secrets(1000, rng),
         "a timeout with a secret of 540 kB, s of CPU": {
-            "as input": cpu_seconds_of_a_timeout("cat >/dev/null; echo waiting >&2", rng),
-            "copied to stderr": cpu_seconds_of_a_timeout("cat >&2", rng),
+            "as input": cpu_seconds_of_a_timeout("cat >/dev/null; echo waiting >&2", texts[0]),
+            "copied to stderr": cpu_seconds_of_a_timeout("cat >&2", texts[1]),
+            "binary, copied to stderr": cpu_seconds_of_a_timeout("cat >&2", rng.randbytes(540_000)),
+        },
+        "an excerpt of 39 MB, ms": {
+            "no secret": excerpt_milliseconds(),
+            "1 secret": excerpt_milliseconds("hunter2"),
         },
         "hostile, MB/s": {
             "a run of a": megabytes_a_second(b"a" * 4_000_000, {"a" * 8000 + "b"}),

@@ -19,6 +19,10 @@ is worked out when the text first needs it, and is then remembered. Ordinary out
 new transitions. Output that keeps needing them is slower by a bounded factor, and all transitions
 are forgotten whenever they outgrow a memory budget.
 
+Even a look-up for each character is slow in Python, so a scan skips text in two ways. A regular
+expression finds the next place where a form could begin, and the automaton reads only from there.
+And where the text is a long secret, character for character, a plain comparison finds how far.
+
 Threads share a matcher without a lock, so one thread may scan while others add transitions or
 forget them all. A signal handler that masks text can do the same in the middle of a scan. That is
 safe for these reasons:
@@ -32,6 +36,7 @@ safe for these reasons:
 """
 
 import codecs
+import os
 import re
 import sys
 from bisect import bisect_right
@@ -41,6 +46,7 @@ from functools import cached_property, lru_cache
 from typing import TypeAlias
 
 from cuprum._command.quoting import Codec
+from cuprum._command.secret_beginnings import BEGINNING, pattern_for
 from cuprum._command.secret_forms import (
     ESCAPE_STARTS,
     ESCAPED_LINE_BREAKS,
@@ -66,8 +72,9 @@ FULL_LINE = 60
 _CR_MARK, _LF_MARK = "\ud80d", "\ud80a"
 _WRAPS = {_CR_MARK: "\r", _LF_MARK: "\n"}
 # Each pattern starts with the break and looks back, which lets ``re`` skip from line to line.
-_WRAPPING_CR = re.compile(rf"\r(?<=[\w+/-]{{{FULL_LINE}}}\r)", re.ASCII)
-_WRAPPING_LF = re.compile(rf"\n(?:(?<=[\w+/-]{{{FULL_LINE}}}\n)|(?<={_CR_MARK}\n))", re.ASCII)
+_AFTER_A_FULL_LINE = rf"(?<=[\w+/-]{{{FULL_LINE}}}[\r\n])"
+_WRAPPING_CR = re.compile(rf"\r{_AFTER_A_FULL_LINE}", re.ASCII)
+_WRAPPING_LF = re.compile(rf"\n(?:{_AFTER_A_FULL_LINE}|(?<={_CR_MARK}\n))", re.ASCII)
 
 Cursor: TypeAlias = tuple["Vocabulary", str, str, bool]
 """One possible reading of the text, part of the way through a form. Its fields are:
@@ -186,6 +193,17 @@ class Vocabulary:
                         if form[end - 1] in characters:
                             yield length, form[:end], False
 
+    def beginnings(self, form: str, before: str = "") -> Iterator[str]:
+        """The first ``BEGINNING`` characters of every way to write the form after ``before``."""
+        if not form or len(before) >= BEGINNING:
+            yield before[:BEGINNING]
+            return
+        separators = {each[: BEGINNING - len(before)] for each in self.separators if before}
+        for separator in {"", *separators}:
+            room = BEGINNING - len(before + separator)
+            for spelling in {each[:room] for each in spellings(form[0], self._encoding)}:
+                yield from self.beginnings(form[1:], before + separator + spelling)
+
     def _characters_at_start(self, text: str) -> list[str]:
         """The characters of the forms that the start of the text could be a spelling of.
 
@@ -239,6 +257,9 @@ class LiteralVocabulary(Vocabulary):
     def read(self, prefix: str, text: str) -> tuple[list[str], bool]:
         return [prefix + text], False
 
+    def beginnings(self, form: str, before: str = "") -> Iterator[str]:
+        yield form[:BEGINNING]
+
     def entries(self, text: str) -> Iterator[tuple[int, str, bool]]:
         """Report each start of the text that lies inside some form as a complete match.
 
@@ -274,6 +295,16 @@ def _overlaps(candidates: Iterable[str], text: str) -> Iterator[int]:
 
 Span: TypeAlias = tuple[int, int]
 """The start and the end of a part of a text, as in a slice."""
+
+_BLOCK = 2 * PIECE_LENGTH
+"""How many characters the automaton reads before a scan tries to skip again."""
+_LONGEST_PIECE = 4 * PIECE_LENGTH
+"""The most bytes that one piece of a long secret takes in UTF-8."""
+_WORTH_A_PATTERN = 300_000
+"""The pattern that finds beginnings takes some milliseconds to build. So a matcher builds it only
+once it has scanned this many characters."""
+_MOST_FORMS_FOR_A_PATTERN = 200
+"""If more forms than this begin differently, the pattern would be no faster than the automaton."""
 
 _BUDGET_BYTES = 32 << 20
 # Rough sizes in bytes, by which we estimate how much memory the matchers use.
@@ -338,6 +369,9 @@ class Matcher:
             for forms in (plain, base64)
         ]
         self._vocabularies += [LiteralVocabulary(literal, each) for each in encodings if literal]
+        whole = {text for forms in self._forms.values() for text in forms.whole if text[_BLOCK:]}
+        self._long_secrets = [*as_bytes(whole, "utf-8")] if binary else [*whole]
+        self._scanned = 0
         self._start = _State(self, "", [(each, "", "", False) for each in self._vocabularies])
         self._states: dict[str, _State] = {}
         """Each state that has been built, apart from the start state, by its ``text``."""
@@ -353,16 +387,58 @@ class Matcher:
         the start of a secret if more text followed.
         """
         spans: list[Span] = []
-        state = self._start
-        for end, character in enumerate(with_wraps_marked(text, before), 1):
-            state = state[character]
-            if state.matched:
-                start = end - state.matched
-                # Merge this match with the earlier ones that it overlaps or touches.
-                while spans and spans[-1][1] >= start:
-                    start = min(start, spans.pop()[0])
-                spans.append((start, end))
+        self._scanned += len(text)
+        pattern = self._beginnings if self._scanned > _WORTH_A_PATTERN else None
+        # Positions count from the start of ``text``, so add ``offset`` for one in ``padded``.
+        padded, offset = before + text, len(before)
+        state, end = self._start, 0
+        while (start := end) < len(text):
+            if pattern is not None and state.undecided < BEGINNING:
+                # The last few characters are too few to rule out, so the automaton reads those.
+                match = pattern.search(padded, offset + end - state.undecided)
+                next_start = len(text) if match is None else match.start() - offset
+                if (start := max(min(next_start, len(text) - BEGINNING), end)) > end:
+                    state = self._start
+            earlier = padded[max(offset + start - self.LOOK_BEHIND, 0) : offset + start]
+            block = with_wraps_marked(text[start : start + _BLOCK], earlier)
+            for end, character in enumerate(block, start + 1):
+                state = state[character]
+                if state.matched:
+                    first, last = end - state.matched, end
+                    # Merge this match with the earlier ones that it overlaps or touches.
+                    while spans and spans[-1][1] >= first:
+                        first, last = min(first, spans[-1][0]), max(last, spans.pop()[1])
+                    spans.append((first, last))
+            # A match that is under way is lost if we skip, so it must not begin before the span.
+            earliest = min(start, end - state.undecided)
+            is_in_a_secret = (
+                spans and spans[-1][0] <= earliest and spans[-1][1] > end - PIECE_LENGTH
+            )
+            resume = self._end_of_copy(text, end) - 2 * _LONGEST_PIECE if is_in_a_secret else end
+            if resume > end:
+                # The automaton takes over again well before the copy ends. The first whole piece
+                # that it finds there overlaps this span, and is merged with it.
+                spans[-1] = spans[-1][0], resume + _LONGEST_PIECE
+                state, end = self._start, resume
         return spans, state.undecided
+
+    @cached_property
+    def _beginnings(self) -> re.Pattern[str] | None:
+        """Matches wherever a form could begin, and in few other places."""
+        forms = {(each, form[:BEGINNING]) for each in self._vocabularies for form in each.forms}
+        if not 0 < len(forms) <= _MOST_FORMS_FOR_A_PATTERN:
+            return None
+        texts = (text for each, form in forms for text in each.beginnings(form))
+        return pattern_for(texts, _AFTER_A_FULL_LINE)
+
+    def _end_of_copy(self, text: str, end: int) -> int:
+        """If the block before ``end`` is a part of a long secret, where the text stops being so."""
+        for secret in self._long_secrets:
+            if (found := secret.find(text[end - PIECE_LENGTH : end])) >= 0:
+                rest = secret[found + PIECE_LENGTH : found + len(text)]
+                following = text[end : end + len(rest)]
+                return end + len(os.path.commonprefix([rest, following]))  # noqa: RUF071
+        return end
 
     def scan_excerpt(
         self, text: str, cut_start: bool | None, cut_end: bool | None, before: str = ""

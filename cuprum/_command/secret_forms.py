@@ -52,14 +52,17 @@ class Forms(NamedTuple):
     literal: frozenset[str] = frozenset()
     """The forms of a very long secret. They are searched for as they are, with no other
     spellings."""
+    whole: frozenset[str] = frozenset()
+    """The secret and its garbled copies, before they were cut into pieces."""
 
 
 @lru_cache(4096)
 def forms_of(secret: str, codec: Codec) -> Forms:
     """All the forms of a secret, for a run whose output is decoded with ``codec``."""
+    whole = frozenset({secret, *_garbled(secret, codec)})
     if len(secret) > LONGEST_IN_EVERY_FORM:
-        texts = {line for text in {secret, *_garbled(secret, codec)} for line in _with_lines(text)}
-        return Forms(frozenset(), frozenset(), frozenset(_pieces(texts)))
+        texts = {line for text in whole for line in _with_lines(text)}
+        return Forms(frozenset(), frozenset(), frozenset(_pieces(texts)), whole)
     texts = _with_lines(secret)
     encoded = {data for text in texts for data in _encoded(text, codec[0])}
     base64 = {form for data in encoded for form in _in_base64(data) if _is_long_enough(form)}
@@ -75,7 +78,8 @@ def forms_of(secret: str, codec: Codec) -> Forms:
     # Latin-1 counts whatever the codec is. Arguments are first masked without one, and if that hid
     # only the ASCII words of a garbled secret, the rest could no longer be recognised.
     garbled |= {data.decode("latin-1") for data in encoded}
-    return Forms(frozenset(_pieces(texts | bytewise | garbled)), frozenset(_pieces(base64)))
+    plain = frozenset(_pieces(texts | bytewise | garbled))
+    return Forms(plain, frozenset(_pieces(base64)), whole=whole)
 
 
 def _with_lines(text: str) -> set[str]:

@@ -12,10 +12,12 @@ it, and each matcher is built from a frozen copy.
 """
 
 import os
-from collections.abc import Collection, Iterable, Sequence
+import re
+from collections.abc import Callable, Collection, Iterable, Sequence
 from copy import copy
 from typing import TYPE_CHECKING, AnyStr, NoReturn, TypeAlias
 
+from cuprum._command.escape_sequences import COLOUR, ShownText
 from cuprum._command.quoting import Codec, encode_without_bom
 
 if TYPE_CHECKING:
@@ -37,11 +39,19 @@ A cut leaves only a part of the secret, which an ordinary search would miss. Eac
 
 UNCUT: CutEnds = (None, None)
 
+_REST_OF_A_COLOUR_CODE = r"\[?[0-9;]*[mK]"
+"""Matches what is left of an escape sequence such as ``ESC[31m`` when its start was cut off."""
+_MOST_HELD_WITH_ESCAPES = 4096
+"""A stream holds back no more bytes than this for a secret that has escape sequences inside it."""
+_EDGE = 512
+"""Only this many characters at each end of a span can matter to another span that overlaps it."""
 
-def mask(text: str, secrets: Collection[str], codec: Codec = ("utf-8", "replace")) -> str:
+
+def mask(
+    text: str, secrets: Collection[str], codec: Codec = ("utf-8", "replace"), cuts: CutEnds = UNCUT
+) -> str:
     """Replace each secret with ``MASK``. ``codec`` is how any output in the text was decoded."""
-    spans = spans_in(text, secrets, codec)
-    return replaced(text, spans, MASK) if spans else text
+    return with_masks(text, spans) if (spans := spans_in(text, secrets, codec, cuts)) else text
 
 
 def mask_arguments(argv: Sequence[str], secrets: Collection[str]) -> tuple[str, ...]:
@@ -64,7 +74,7 @@ def mask_arguments(argv: Sequence[str], secrets: Collection[str]) -> tuple[str, 
             (max(start - offset, 0), min(end - offset, len(argument))) for start, end in spans
         ]
         inside = [(start, end) for start, end in clipped if start < end]
-        masked.append(MASK if argument in scattered else replaced(argument, inside, MASK))
+        masked.append(MASK if argument in scattered else with_masks(argument, inside))
         offset += len(argument) + 1
     return tuple(masked)
 
@@ -73,7 +83,27 @@ def spans_in(
     text: str, secrets: Collection[str], codec: Codec, cuts: CutEnds = UNCUT
 ) -> list[Span]:
     """Find the spans that hold a secret, or a part of one at a cut end. They may overlap."""
-    return _matcher(secrets, codec).scan_excerpt(text, *cuts) if secrets else []
+    return _spans(_matcher(secrets, codec), text, cuts) if secrets else []
+
+
+def _spans(matcher: "Matcher", text: str, cuts: CutEnds, before: str = "") -> list[Span]:
+    """Search the text both with and without its escape sequences, which may lie inside a secret."""
+    spans = matcher.scan_excerpt(text, *cuts, before)
+    rest = re.match(_REST_OF_A_COLOUR_CODE, text) if cuts[0] else None
+    # A text that was cut may start in the middle of a colour code. We cannot be sure, so we search
+    # both with and without the characters that look like the rest of one.
+    for skip in {0, rest.end() if rest else 0}:
+        if skip or "\x1b" in text:
+            shown = ShownText(_hollowed(text, spans)[skip:])
+            found = map(shown.written_span, matcher.scan_excerpt(shown.text, *cuts, before))
+            spans += [(skip + start, skip + end) for start, end in found]
+    return spans
+
+
+def _hollowed(text: str, spans: Iterable[Span]) -> str:
+    """The text with the middle of each long span blanked out, which is slow to search again."""
+    middles = [(start + _EDGE, end - _EDGE) for start, end in spans if end - start > 2 * _EDGE]
+    return replaced(text, middles, lambda middle: "\n" * len(middle))
 
 
 def spans_in_bytes(
@@ -128,6 +158,12 @@ class StreamMasker:
         text = data.decode("latin-1")
         spans, undecided = matcher.scan(text, self._before)
         count = len(data) - undecided
+        if "\x1b" in text:
+            shown = ShownText(_hollowed(text, spans))
+            found, undecided = matcher.scan(shown.text, self._before)
+            spans += map(shown.written_span, found)
+            start = shown.written_at(len(shown.text) - undecided)
+            count = min(count, start) if len(data) - start <= _MOST_HELD_WITH_ESCAPES else count
         self._before = (self._before + text[:count])[-matcher.LOOK_BEHIND :]
         return self._release(data, count, spans)
 
@@ -138,7 +174,7 @@ class StreamMasker:
         """
         if (matcher := self._current_matcher()) is None:
             return b""
-        spans = matcher.scan_excerpt(self._held.decode("latin-1"), None, cut, self._before)
+        spans = _spans(matcher, self._held.decode("latin-1"), (None, cut), self._before)
         released = self._release(self._held, len(self._held), spans)
         self._before, self._masked_until = "", None
         return released
@@ -166,11 +202,15 @@ class StreamMasker:
         """
         continued = [] if self._masked_until is None else [(0, self._masked_until)]
         spans = _merged([*continued, *(span for span in found if span[0] < count)])
-        released = replaced(data[:count], spans, self._mask)
+        released = replaced(data[:count], spans, self._mask_with_colours)
         self._held = data[count:]
         self._masked_until = spans[-1][1] - count if spans and spans[-1][1] >= count else None
         # If the first span continues the last call's mask, that mask has been sent already.
         return released[len(self._mask) :] if continued else released
+
+    def _mask_with_colours(self, secret: bytes) -> bytes:
+        """A colour code inside a secret may end a colour that began before it, so it is kept."""
+        return self._mask + b"".join(re.findall(COLOUR.encode(), secret))
 
 
 def _matcher(secrets: Collection[str], codec: Codec, binary: bool = False) -> "Matcher":
@@ -192,15 +232,19 @@ def _merged(spans: Iterable[Span]) -> list[Span]:
     return merged
 
 
-def replaced(text: AnyStr, spans: Iterable[Span], replacement: AnyStr) -> AnyStr:
+def replaced(text: AnyStr, spans: Iterable[Span], replace: Callable[[AnyStr], AnyStr]) -> AnyStr:
     """The text with each span replaced. Spans that overlap or touch share one replacement."""
     shown: list[AnyStr] = []
     shown_from = 0
     for start, end in _merged(spans):
-        shown.append(text[shown_from:start])
+        shown += text[shown_from:start], replace(text[start:end])
         shown_from = end
     shown.append(text[shown_from:])
-    return replacement.join(shown)
+    return text[:0].join(shown)
+
+
+def with_masks(text: str, spans: Iterable[Span]) -> str:
+    return replaced(text, spans, lambda _: MASK)
 
 
 class Secret:

@@ -4,19 +4,22 @@ Output can lose its middle twice. First, the capture may have dropped bytes, whi
 between the *head* and the *tail* that it kept. Second, what it kept may still be over the limit. A
 note stands in for what is missing, and cuts fall at line breaks where they can.
 
+Only the two ends of a long output can be shown, so we treat its middle as a gap and never read it.
+
 Secrets are masked before we shorten the text, since half a secret cannot be recognised afterwards.
 """
 
-import re
 from collections.abc import Collection, Iterable, Sequence
 from typing import NamedTuple
 
+from cuprum._command.escape_sequences import without_escapes
 from cuprum._command.quoting import Codec
-from cuprum._command.secrets import MASK, UNCUT, CutEnds, Span, replaced, secrets_in, spans_in
-from cuprum._results.text import ShownText, as_displayed, new_decoder, without_escapes
+from cuprum._command.secrets import UNCUT, CutEnds, Span, mask, secrets_in, spans_in, with_masks
+from cuprum._results.text import as_displayed, new_decoder
 
-_REST_OF_A_COLOUR_CODE = re.compile(r"\[?[0-9;]*[mK]")
-"""Matches what is left of an escape sequence such as ``ESC[31m`` when its start was cut off."""
+_FIRST_WINDOW = 16_384
+"""How many bytes at each end of a long output are tried first, on top of four for each character
+that is asked for."""
 _MARGIN_FOR_ESCAPES = 100
 """How many characters of escape sequences we allow for inside a secret that a gap went through."""
 
@@ -42,27 +45,56 @@ def excerpt(
     if limit < 0:
         raise ValueError(f"limit must be at least 0, not {limit}")
 
-    codec = (encoding, "replace")
     # The output is texts[0], then gaps[0] bytes that are missing, then texts[1], and so on.
     texts, gaps = [""], []
     for pipe in pipes:
         if pipe.data and texts[-1] and not texts[-1].endswith("\n"):
             texts[-1] += "\n"
-        if not pipe.dropped:
-            texts[-1] += readable(pipe.data.decode(*codec), secrets, codec)
-            continue
-        head, tail, missing = _around_the_gap(pipe, encoding)
-        head = _masked(head, secrets, codec, (None, True))
-        tail = _masked(tail, secrets, codec, (True, None))
-        # A secret that is drawn with cursor movements is recognised only when it is whole. So we
-        # drop what is left of the line that the gap went through. If that line is long, we drop
-        # only ``margin`` characters of it, which is enough to hold any of the secrets.
-        margin = max(map(len, secrets)) + _MARGIN_FOR_ESCAPES if secrets else 0
-        end, start = _end_of_whole_lines(head, margin), _start_of_whole_lines(tail, margin)
-        gaps.append(missing + _size(head[end:] + tail[:start], encoding))
-        texts[-1] += readable(head[:end], secrets, codec)
-        texts.append(readable(tail[start:], secrets, codec))
+        head, missing, tail = _readable_ends(pipe, limit, encoding, secrets)
+        texts[-1] += head
+        if missing:
+            gaps.append(missing)
+            texts.append(tail)
     return _shortened(texts, gaps, limit, encoding)
+
+
+def _readable_ends(
+    pipe: KeptOutput, limit: int, encoding: str, secrets: Collection[str]
+) -> tuple[str, int, str]:
+    """The readable start of the output, the number of bytes left out, and the readable end.
+
+    We read a window at each end, and widen it until it gives more text than could be shown. That
+    takes several tries only if most of the output is redrawn, as a progress bar is.
+    """
+    data, gap, dropped = pipe
+    window = _FIRST_WINDOW + 4 * limit
+    while dropped or len(data) > 4 * window:
+        end, start = window, len(data) - window
+        if dropped:
+            end, start = min(end, gap), max(start, gap)
+        ends = KeptOutput(data[:end] + data[start:], end, dropped + start - end)
+        head, missing, tail = _readable_around_the_gap(ends, encoding, secrets)
+        # Near a cut, redrawn lines may come out wrong, so we ask for twice what can be shown.
+        sides = ((head, end), (tail, start))
+        if all(len(text) > 2 * limit or (dropped and cut == gap) for text, cut in sides):
+            return head, missing, tail
+        window *= 8
+    return readable(data.decode(encoding, "replace"), secrets, (encoding, "replace")), 0, ""
+
+
+def _readable_around_the_gap(
+    pipe: KeptOutput, encoding: str, secrets: Collection[str]
+) -> tuple[str, int, str]:
+    codec = (encoding, "replace")
+    head, tail, missing = _around_the_gap(pipe, encoding)
+    head, tail = mask(head, secrets, codec, (None, True)), mask(tail, secrets, codec, (True, None))
+    # A secret that is drawn with cursor movements is recognised only when it is whole. So we drop
+    # what is left of the line that the gap went through. If that line is long, we drop only
+    # ``margin`` characters of it, which is enough to hold any of the secrets.
+    margin = max(map(len, secrets)) + _MARGIN_FOR_ESCAPES if secrets else 0
+    end, start = _end_of_whole_lines(head, margin), _start_of_whole_lines(tail, margin)
+    missing += _size(head[end:] + tail[:start], encoding)
+    return readable(head[:end], secrets, codec), missing, readable(tail[start:], secrets, codec)
 
 
 def readable(
@@ -78,30 +110,10 @@ def readable(
     """
     # Redrawing a line can break a secret up, and can also put one together. So we mask before it,
     # and again after it.
-    shown = as_displayed(masked := _masked(text, secrets, codec, cuts, found))
-    if not secrets or shown == without_escapes(masked):
-        return shown
-    return _masked(shown, secrets, codec, cuts)
-
-
-def _masked(
-    text: str, secrets: Collection[str], codec: Codec, cuts: CutEnds, found: Iterable[Span] = ()
-) -> str:
-    """Mask the text, also where a secret has escape sequences inside it.
-
-    The text is searched with and without them before anything is replaced. Otherwise the mask for
-    one word or piece of a secret would keep us from recognising the rest of it.
-    """
-    spans = [*found, *spans_in(text, secrets, codec, cuts)]
-    rest = _REST_OF_A_COLOUR_CODE.match(text) if cuts[0] else None
-    # A text that was cut may start in the middle of a colour code. We cannot be sure, so we search
-    # both with and without the characters that look like the rest of one.
-    for skip in {0, rest.end() if rest else 0} if secrets else ():
-        if skip or "\x1b" in text:
-            shown = ShownText(text[skip:])
-            for start, end in spans_in(shown.text, secrets, codec, cuts):
-                spans.append((skip + shown.written_at(start), skip + shown.written_at(end - 1) + 1))
-    return replaced(text, spans, MASK)
+    masked = with_masks(text, [*found, *spans_in(text, secrets, codec, cuts)])
+    shown = as_displayed(masked)
+    was_redrawn = secrets and shown != without_escapes(masked)
+    return mask(shown, secrets, codec, cuts) if was_redrawn else shown
 
 
 def secrets_shown(pipes: Sequence[KeptOutput], encoding: str, secrets: Collection[str]) -> set[str]:

@@ -1,15 +1,18 @@
 """Turns a program's output into plain text.
 
 There are two steps. :func:`new_decoder` decodes bytes that arrive in pieces. The rest of the file
-deals with what a program writes for a terminal: :func:`without_escapes` only removes the escape
-sequences, and :func:`as_displayed` also replays cursor movements, to get what a person would see.
+deals with what a program writes for a terminal: :func:`as_displayed` removes escape sequences and
+replays cursor movements, to get what a person would see.
 """
 
 import codecs
 import re
 import sys
-from bisect import bisect_right
 from typing import Any
+
+from cuprum._command.escape_sequences import COLOUR, ESCAPE
+from cuprum._command.escape_sequences import ShownText as ShownText
+from cuprum._command.escape_sequences import without_escapes as without_escapes
 
 _BYTE_ORDERS = ("le", "be") if sys.byteorder == "little" else ("be", "le")
 """This machine's byte order comes first, since ``bytes.decode`` assumes it if there is no BOM."""
@@ -66,13 +69,6 @@ class _OptionalBomDecoder(codecs.IncrementalDecoder):
 
 # Escape sequences and cursor movements
 
-# The syntax of escape sequences is that of ECMA-48. A sequence that lacks its terminator stops at
-# the end of the line at the latest, so that a stray escape character cannot hide later output.
-_ESCAPE = r"""
-    \x1b (?: \[ [0-?]*+ [ -/]*+ [@-~]?                      # colours, movements, modes
-           | [\]PX^_] [^\x07\x1b\n]*+ (?: \x07 | \x1b\\ )?  # titles, links, images
-           | [ -/]*+ [0-~]? )                               # character sets, and the rest
-"""
 _MOVEMENT = r"\r | \x08 | \x1b\[ [0-9]{0,9} [A-GJK]"
 """The codes that ``_Screen`` replays: those that move the cursor, and those that erase."""
 _CONTROL = r"[\x00-\x07\x0b\x0c\x0e-\x1f\x7f-\x9f]"
@@ -80,41 +76,6 @@ _FARTHEST_JUMP = 500
 """A movement adds no spaces beyond this column, or one short escape could fill our memory."""
 
 
-def without_escapes(text: str) -> str:
-    return re.sub(f"(?x){_ESCAPE}", "", text) if "\x1b" in text else text
-
-
-class ShownText:
-    """A text with its escape sequences removed, which can map positions to and from the original.
-
-    ``written`` is the original, and ``text`` is what is left of it. That lets a caller search
-    ``text``, and then find the match in the original.
-    """
-
-    def __init__(self, written: str) -> None:
-        # The escape sequences divide the text into parts. Part ``n`` starts at ``_written[n]`` in
-        # the original, and at ``_shown[n]`` in ``text``.
-        parts, self._written, self._shown = [], [0], [0]
-        for escape in re.finditer(f"(?x){_ESCAPE}", written):
-            parts.append(written[self._written[-1] : escape.start()])
-            self._written.append(escape.end())
-            self._shown.append(self._shown[-1] + len(parts[-1]))
-        self.text = "".join(parts) + written[self._written[-1] :]
-
-    def written_at(self, index: int) -> int:
-        """The position in the original of the character ``text[index]``."""
-        part = bisect_right(self._shown, index) - 1
-        return self._written[part] + index - self._shown[part]
-
-    def index_of(self, written: int) -> int:
-        """The index in ``text`` of the first character from that position of the original on."""
-        part = bisect_right(self._written, written) - 1
-        return min(
-            [self._shown[part] + written - self._written[part], *self._shown[part + 1 : part + 2]]
-        )
-
-
-_COLOUR = re.compile(r"\x1b\[[0-9;:]*m")
 _RESET = "\x1b[0m"
 _MOST_COLOURS = 16
 
@@ -134,7 +95,7 @@ class Colours:
 
     def _confined_line(self, line: re.Match[str]) -> str:
         restored = "".join(self._codes)
-        for code in _COLOUR.findall(line[0]):
+        for code in re.findall(COLOUR, line[0]):
             kept = [each for each in self._codes[-_MOST_COLOURS:] if each != code]
             self._codes = [*kept, code] if code[2:-1].strip("0;") else []
         return restored + line[0] + _RESET * bool(self._codes)
@@ -143,7 +104,7 @@ class Colours:
 def as_displayed(text: str) -> str:
     """The text with each redrawn line as it ended, and no control character but newline and tab."""
     # Remove all the escape sequences and control characters that are not movements.
-    text = re.sub(f"(?x)(?={_CONTROL})(?!{_MOVEMENT})(?:{_ESCAPE}|.)", "", text)
+    text = re.sub(f"(?x)(?={_CONTROL})(?!{_MOVEMENT})(?:{ESCAPE}|.)", "", text)
     text = text.replace("\r\n", "\n")
     screen, position = _Screen(), 0
     for movement in re.finditer(f"(?x){_MOVEMENT}", text):

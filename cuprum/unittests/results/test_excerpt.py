@@ -147,6 +147,32 @@ def test_it_is_cut_at_line_ends(keep):
         assert first == lines[: len(first)] and last == lines[-len(last) :]
 
 
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-16"])
+@pytest.mark.parametrize("dropped", [0, 1000])
+def test_only_the_ends_of_a_long_output_are_read(monkeypatch, encoding, dropped):
+    def note_size(text):
+        sizes.append(len(text))
+        return as_displayed(text)
+
+    sizes, text = [], "".join(f"é {number} hunter2\n" for number in range(100_000))
+    monkeypatch.setattr("cuprum._results.excerpt.as_displayed", note_size)
+    data = text.encode(encoding)
+    pipe = KeptOutput(data[:500_000] + data[500_000 + dropped :], 500_000, dropped)
+    head, omitted, tail = NOTE.split(excerpt([pipe], 4000, encoding, ()))
+    assert text.startswith(head) and text.endswith(tail) and len(head + tail) > 3900
+    assert len((head + tail).encode(encoding)) + int(omitted) == len(data)
+    assert "h" not in excerpt([pipe], 4000, encoding, ["hunter2"]) and sum(sizes) < 200_000
+
+
+def test_long_progress_bars_at_the_ends_hide_nothing():
+    bar = "".join(f"\r{number:40}" for number in range(5000)) + "\n"
+    lines = "".join(f"line {number}\n" for number in range(100_000))
+    head, _, tail = NOTE.split(
+        excerpt([KeptOutput((bar + lines + bar).encode(), 0, 0)], 200, "utf-8", ())
+    )
+    assert head.split()[:3] == ["4999", "line", "0"] and tail.split()[-2:] == ["99999", "4999"]
+
+
 def test_a_line_that_just_fits_is_kept():
     result = run_sync(["seq", 1000])
     assert result.excerpt(48) == "1\n2\n3\n4\n5\n[... 3875 bytes omitted ...]\n999\n1000\n"

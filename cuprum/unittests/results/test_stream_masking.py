@@ -2,6 +2,7 @@
 
 import base64
 import html.entities
+import os
 import random
 import re
 import tracemalloc
@@ -13,9 +14,11 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
+from cuprum import Secret, cmd
 from cuprum._command import matcher
-from cuprum._command.secret_forms import ESCAPE_STARTS, spellings
+from cuprum._command.secret_forms import ESCAPE_STARTS, QUOTE_SPLICES, spellings
 from cuprum._command.secrets import StreamMasker, mask
+from cuprum.unittests.support import sizes
 
 quick = settings(derandomize=True, deadline=None, max_examples=150)
 splits = st.lists(st.integers(0, 300), max_size=30)
@@ -180,3 +183,81 @@ def test_threads_share_a_matcher_while_it_forgets(monkeypatch):
     with ThreadPoolExecutor(4) as pool:
         shown = set(pool.map(mask, [" ".join(secrets)] * 4, [secrets] * 4))
     assert shown == {" ".join(["***"] * 100)}
+
+
+def written_somehow(secret, rng):
+    """The secret or a part of it: as it is, in escapes, or in Base64 that may be wrapped."""
+    secret = secret[: rng.choice([None, None, rng.randrange(1, 9)])]
+    data = bytes(rng.randrange(60)) + secret.encode(errors="surrogateescape")
+    wrapped = base64.encodebytes(data).decode()
+    mixed = [
+        rng.choice(
+            [each, each, each + rng.choice(QUOTE_SPLICES), rng.choice(spellings(each, None))]
+        )
+        for each in secret[:40]
+    ]
+    ending = rng.choice(["\n", "\r\n", "\r", "\\n", "%0A"])
+    # This puts the line break within a few digits of where the secret's Base64 begins.
+    early = base64.encodebytes(bytes(rng.randrange(53, 57)) + data.lstrip(b"\0")).decode()
+    base64s = [each.replace("\n", ending) for each in (wrapped, early)]
+    return rng.choice([secret, secret[len(secret) // 3 :], "".join(mixed), *base64s])
+
+
+@sizes("rounds", 8, 200)
+@pytest.mark.parametrize("encoding", [None, "utf-8", "latin-1", "utf-16-le"])
+def test_skipping_changes_nothing_that_a_scan_finds(monkeypatch, encoding, rounds):
+    rng, codec, found = random.Random(0), (encoding or "utf-8", "replace"), 0
+    for _ in range(rounds):
+        alphabet = rng.choice(["abcXYZ019", "ab\\%&'\"+/ \n", "aä€😀%"])
+        lengths = rng.choices([1, 3, 8, 8, 30, 30, 1500, 9000], k=rng.randint(1, 3))
+        secrets = ["".join(rng.choices(alphabet, k=length)) for length in lengths]
+        pieces = []
+        for _ in range(20):
+            pieces += "." * rng.randrange(300), written_somehow(rng.choice(secrets)[:2000], rng)
+        text = "".join(pieces)
+        text = text.encode(encoding, "replace").decode("latin-1") if encoding else text
+        cuts = [0, *sorted(rng.choices(range(len(text)), k=8)), len(text)]
+        reads = [(text[start:end], text[:start][-61:]) for start, end in pairwise(cuts)]
+
+        def scans(block, threshold, secrets=secrets, reads=reads):
+            monkeypatch.setattr(matcher, "_BLOCK", block)
+            monkeypatch.setattr(matcher, "_WORTH_A_PATTERN", threshold)
+            fresh = matcher.Matcher(frozenset(secrets), codec, binary=bool(encoding))
+            return [fresh.scan(*read) for read in reads]
+
+        with_skipping, without = scans(128, 0), scans(10**9, 10**9)
+        assert with_skipping == without
+        found += sum(len(spans) for spans, _ in without)
+    assert found > 5 * rounds
+
+
+def test_the_automaton_reads_little_of_a_long_output(monkeypatch):
+    read = []
+    monkeypatch.setattr(matcher, "with_wraps_marked", lambda text, _: read.append(text) or text)
+    log = b"copied build/output.tar to the mirror\n" * 10_000
+    assert streamed(log + b"hunter22" + log, {"hunter22"}) == log + b"***" + log
+    binary = random.Random(0).randbytes(100_000)
+    assert streamed(b"<" + binary + b">", {os.fsdecode(binary)}) == b"<***>"
+    assert len("".join(read).replace("\n", "")) < 5000
+
+
+COLOURED = b"a \x1b[01;31m\x1b[Khun\x1b[m\x1b[Kter2 b\x1b[1mhunt\x1b[0my\n"
+
+
+def test_a_secret_that_colour_codes_split_is_masked_and_its_colour_still_ends():
+    expected = b"a \x1b[01;31m\x1b[K***\x1b[m b\x1b[1mhunt\x1b[0my\n"
+    for splits in [range(len(COLOURED)), *([cut] for cut in range(len(COLOURED)))]:
+        assert streamed(COLOURED, {"hunter2"}, splits) == expected
+    assert streamed(b"hu\x1b[mn\x1b[", {"hunter2"}, cut=True) == b"***\x1b[m\x1b["
+
+
+def test_endless_escape_sequences_are_not_held_back():
+    masker = StreamMasker(["hunter2"])
+    assert len(masker.feed(b"h") + masker.feed(b"\x1b[m" * 2000)) == 6001
+
+
+def test_grep_cannot_colour_a_secret_into_view(run, capsys):
+    lines, grep = [], cmd("grep", "--color=always", "nte")
+    run(grep, input="key=" + Secret("hunter2") + "\n", echo=True, on_line=lines.append)
+    assert [capsys.readouterr().out] == [f"{line}\n" for line in lines]
+    assert lines == ["key=***\x1b[01;31m\x1b[m"]

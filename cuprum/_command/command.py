@@ -21,9 +21,9 @@ from typing import Any, NamedTuple, Protocol, TypeAlias, TypedDict, Unpack
 from cuprum._command import arguments, attributes
 from cuprum._command.arguments import Arg, Env, Overlay, PathArg, Word
 from cuprum._command.attributes import Account
-from cuprum._command.display import Verbatim, describe, paste_form
+from cuprum._command.display import Verbatim, describe, in_directory, paste_form
 from cuprum._command.secrets import Secret, mask, secrets_among
-from cuprum._command.via import Inherited, Via, checked_via
+from cuprum._command.via import Inherited, Via, checked_via, quote_remote_path
 
 
 @dataclass(frozen=True)
@@ -124,6 +124,8 @@ class CommandSpec(NamedTuple):
     via: Via | Inherited | None = Inherited.INHERITED
     pipefail: bool = False
     """Whether to run the script with ``pipefail``. It is False for a script that has no pipe."""
+    shown: tuple[str, ...] | None = None
+    """What to show in place of ``argv``, if that holds a long script of our own."""
 
 
 @dataclass(frozen=True, repr=False)
@@ -162,8 +164,8 @@ class Command:
         """
         if unknown := sorted(changes.keys() - _CHECKS.keys()):
             raise TypeError(f"replace() has no option {unknown[0]!r}; it has {', '.join(_CHECKS)}")
-        plain = with_spec(self, shell=False, pipefail=False) if "argv" in changes else self
-        return with_spec(plain, **_fields(**changes))
+        plain = {"shell": False, "pipefail": False, "shown": None} if "argv" in changes else {}
+        return with_spec(self, **plain, **_fields(**changes))
 
     def __call__(self, *args: "Argument") -> "Command":
         if self._spec.shell and args and sys.platform == "win32":
@@ -184,9 +186,10 @@ class Command:
     def _pasted(self, secrets: frozenset[str]) -> str:
         """The command as a line for a shell, with the given secrets masked."""
         env = tuple((mask(k, secrets), v and mask(str(v), secrets)) for k, v in self._spec.env)
-        text = paste_form(
-            self._shown(secrets), self._spec.cwd and mask(self._spec.cwd, secrets), env
-        )
+        text = paste_form(self._shown(secrets), env)
+        if self._spec.cwd is not None:
+            quote = quote_remote_path if isinstance(self._spec.via, Via) else shlex.quote
+            text = in_directory(quote(mask(self._spec.cwd, secrets)), text)
         if self._spec.umask is not None:
             text = f"(umask {self._spec.umask:03o} && {text})"
         if isinstance(self._spec.via, Via):
@@ -214,7 +217,7 @@ class Command:
         return tuple(
             [
                 word._shown(secrets) if type(word) is FileArgument else mask(str(word), secrets)
-                for word in self._spec.argv
+                for word in self._spec.shown or self._spec.argv
             ]
         )
 

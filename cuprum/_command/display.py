@@ -12,7 +12,7 @@ from collections.abc import Sequence
 from cuprum._command.arguments import Overlay
 from cuprum._command.quoting import escape
 
-__all__ = ["Verbatim", "describe", "escape", "join", "one_line", "paste_form"]
+__all__ = ["Verbatim", "describe", "escape", "in_directory", "join", "one_line", "paste_form"]
 
 _LONGEST_COMMAND = 200
 _SHELL_KEYWORDS = "case|do|done|elif|else|esac|fi|for|function|if|in|select|then|time|until|while"
@@ -56,16 +56,17 @@ def join(argv: Sequence[str]) -> str:
     return " ".join([first, *args])
 
 
-def paste_form(argv: Sequence[str], cwd: str | None, env: Overlay) -> str:
-    """The command with its environment and directory, as it could be pasted into a shell."""
-    if sys.platform == "win32":
+def paste_form(argv: Sequence[str], env: Overlay) -> str:
+    """The command with its environment, as it could be pasted into a shell."""
+    if sys.platform == "win32" or not env:
         return join(argv)
-    text = join(argv)
-    if env:
-        removals = [word for name, value in env if value is None for word in ("-u", name)]
-        settings = [f"{name}={value}" for name, value in env if value is not None]
-        text = f"{shlex.join(['env', *removals, *settings])} {text}"
-    return text if cwd is None else f"(cd -- {shlex.quote(cwd)} && {text})"
+    removals = [word for name, value in env if value is None for word in ("-u", name)]
+    settings = [f"{name}={value}" for name, value in env if value is not None]
+    return f"{shlex.join(['env', *removals, *settings])} {join(argv)}"
+
+
+def in_directory(quoted: str, pasteable: str) -> str:
+    return pasteable if sys.platform == "win32" else f"(cd -- {quoted} && {pasteable})"
 
 
 def describe(argvs: Sequence[Sequence[str]]) -> str:

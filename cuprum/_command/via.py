@@ -5,15 +5,27 @@ holds the client's arguments. The code that runs it is in ``cuprum/_remote``.
 """
 
 import os
+import re
 import shlex
 import sys
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from enum import Enum, auto
+from typing import TYPE_CHECKING, Any, NamedTuple, Self
 
 from cuprum._command import arguments
 from cuprum._command.arguments import PathArg
-from cuprum._command.display import escape
+from cuprum._command.quoting import escape
+
+if TYPE_CHECKING:
+    from cuprum._command.command import Command
+
+# We pass these after the user's options, since ssh takes the first value that it is given. Nobody
+# can answer a question, and without BatchMode ssh would open a dialog or try an empty password. The
+# rest undo what a configuration for logging in may hold, as scp does. Unlike scp, we leave the
+# agent forwarded, since a remote ``git fetch`` needs it.
+_SSH_OVERRIDES = ("BatchMode=yes", "RemoteCommand=none", "PermitLocalCommand=no", "ForwardX11=no")
+_ASKS_TO_FORWARD = re.compile(r"-[46AaCgKkqTtvXxYy]*[DLR]|(?i:(-o)?(dynamic|local|remote)forward)")
 
 
 class Inherited(Enum):
@@ -28,6 +40,16 @@ class Inherited(Enum):
         return "..."
 
 
+class _Step(NamedTuple):
+    """One client. Each step after the first starts where the one before it leads."""
+
+    prefix: tuple[str, ...]
+    name: str
+    """What messages call it, such as ``ssh example.org``."""
+    is_ssh: bool = False
+    """If so, the client joins the arguments after it into one line for a login shell."""
+
+
 @dataclass(frozen=True, init=False, repr=False)
 class Via:
     """A way to run commands somewhere else, through a client program of yours.
@@ -37,12 +59,9 @@ class Via:
     ``sh`` and the usual small tools. See :doc:`remote`.
     """
 
-    prefix: tuple[str, ...]
-    """The client and its arguments."""
-    _name: str
-    """What messages call it, such as ``ssh example.org``."""
-    _has_login_shell: bool
-    """Whether the client joins the arguments after it into a line for a shell, as ssh does."""
+    _steps: tuple[_Step, ...]
+    _pool: Any = field(compare=False)
+    """The ``Pool`` of the ``connect`` that this came from, or None."""
 
     def __init__(self, prefix: Sequence[PathArg | int]) -> None:
         if isinstance(prefix, str | bytes) or not isinstance(prefix, Sequence):
@@ -50,46 +69,132 @@ class Via:
         if not prefix:
             raise ValueError("prefix is empty; via=None means this machine")
         words = _words(prefix)
-        if words[0].rpartition("/")[2] == "ssh":
-            raise ValueError("ssh hands its arguments to a login shell; use Via.ssh(destination)")
-        self._set(words, shlex.join(words), has_login_shell=False)
+        if os.path.basename(words[0]) == "ssh" or (words[0] == "sshpass" and "ssh" in words):
+            advice = "use Via.ssh(destination), or Via(wrapper).then(Via.ssh(destination))"
+            raise ValueError(f"ssh hands its arguments to a login shell; {advice}")
+        vars(self).update(_steps=(_Step(words, shlex.join(words)),), _pool=None)
 
     @classmethod
     def ssh(cls, destination: str, *options: PathArg | int) -> "Via":
         """Through ``ssh``, with your keys, agent and configuration. It cannot ask questions."""
-        destination = _name("destination", destination)
+        destination, words = _name("destination", destination), _words(options)
+        overrides = [f"-o{each}" for each in _SSH_OVERRIDES]
+        # This one would also undo a forwarding among the options.
+        if not any(map(_ASKS_TO_FORWARD.match, words)):
+            overrides.append("-oClearAllForwardings=yes")
         # A remote terminal would change the bytes that pass through it, so -T comes last and wins.
-        prefix = ("ssh", *_words(options), "-T", "--", destination)
-        return cls.__new__(cls)._set(prefix, f"ssh {destination}", has_login_shell=True)
+        prefix = ("ssh", *words, *overrides, "-T", "--", destination)
+        return _via((_Step(prefix, f"ssh {destination}", is_ssh=True),))
 
     @classmethod
     def sudo(cls, user: str = "root", *options: PathArg | int) -> "Via":
         """As another user, through ``sudo``. It never asks for a password."""
         user = _name("user", user)
         prefix = ("sudo", "-n", "-u", user, *_words(options), "--")
-        return cls.__new__(cls)._set(prefix, f"sudo -u {user}", has_login_shell=False)
+        return _via((_Step(prefix, f"sudo -u {user}"),))
 
     @classmethod
     def container(cls, name: str, *options: PathArg | int, engine: str = "docker") -> "Via":
         """In a running container. ``options`` are those of ``docker exec`` or ``podman exec``."""
         name, engine = _name("name", name), _name("engine", engine)
         prefix = (engine, "exec", "-i", *_words(options), name)
-        return cls.__new__(cls)._set(prefix, f"{engine} exec {name}", has_login_shell=False)
+        return _via((_Step(prefix, f"{engine} exec {name}"),))
 
-    def _set(self, prefix: tuple[str, ...], name: str, *, has_login_shell: bool) -> "Via":
-        """Fill in the fields. The class is frozen, so they cannot be assigned in the usual way."""
-        vars(self).update(prefix=prefix, _name=name, _has_login_shell=has_login_shell)
+    @property
+    def prefix(self) -> tuple[str, ...]:
+        """The client and its arguments. After :meth:`then`, those of each client in turn."""
+        return tuple(word for step in self._steps for word in step.prefix)
+
+    def then(self, inner: "Via") -> "Via":
+        """``inner``, as seen from where this leads: sudo or a container on an ssh host, say."""
+        if not isinstance(inner, Via):
+            raise TypeError(f"then() takes a Via, such as Via.sudo(); not {type(inner).__name__}")
+        if any("\n" in word for word in inner.prefix):
+            raise ValueError("a line break in a client's arguments cannot pass every login shell")
+        return _via(self._steps + inner._steps, self._pool)
+
+    def write_file(self, path: PathArg, *, mode: int | None = None) -> "Command":
+        """A command that writes its stdin to that remote file, whole or not at all.
+
+        An old file's owner is kept where that is allowed, and without ``mode`` so is its mode.
+        """
+        from cuprum._remote.writing import write_file
+
+        return write_file(self, path, mode)
+
+    def connect(self) -> "Via":
+        """A ``with`` or ``async with`` block, whose ``Via`` keeps its connections for the next run.
+
+        Entering it raises :class:`ConnectionFailed` if there is no way in. Runs at once get a
+        connection each, and leaving the block closes them.
+        """
+        from cuprum._remote.pool import Pool
+
+        return _via(self._steps, Pool())
+
+    def __enter__(self) -> Self:
+        from cuprum._run.connecting import open_sync
+
+        open_sync(self)
         return self
 
+    def __exit__(self, *error: object) -> None:
+        self._pool.close()
+
+    async def __aenter__(self) -> Self:
+        from cuprum._run.connecting import open_async
+
+        await open_async(self)
+        return self
+
+    async def __aexit__(self, *error: object) -> None:
+        from cuprum._run.connecting import close_async
+
+        await close_async(self._pool)
+
+    def __reduce__(self) -> tuple[object, ...]:
+        return _via, (self._steps,)  # Connections cannot pass to another process.
+
     def __str__(self) -> str:
-        return escape(self._name)
+        return escape(", then ".join(step.name for step in self._steps))
 
     def __repr__(self) -> str:
         return f"<Via {self}>"
 
     def _pasted(self, line: str) -> str:
         """The line to paste into a local shell, so that a remote shell runs ``line``."""
-        return shlex.join([*self.prefix, *([] if self._has_login_shell else ["sh", "-c"]), line])
+        *outer, last = self._steps
+        return shlex.join(
+            _through(outer, [*last.prefix, *([] if last.is_ssh else ["sh", "-c"]), line])
+        )
+
+
+def _via(steps: tuple[_Step, ...], pool: object = None) -> Via:
+    """Make a ``Via``. The class is frozen, so its fields cannot be assigned in the usual way."""
+    vars(via := Via.__new__(Via)).update(_steps=steps, _pool=pool)
+    return via
+
+
+def _through(steps: Sequence[_Step], argv: list[str]) -> list[str]:
+    """The local argv that runs ``argv`` at the end of these steps."""
+    for step in reversed(steps):
+        argv = [*step.prefix, *([f"exec {' '.join(map(_quote, argv))}"] if step.is_ssh else argv)]
+    return argv
+
+
+def _quote(word: str) -> str:
+    """Quote a word for any login shell. In single quotes, fish reads ``\\`` and tcsh ``!``."""
+    special = re.sub(r"['\\!]", r"'\\\g<0>'", word)
+    return word if shlex.quote(word) == word else f"'{special}'"
+
+
+def client_of(via: Via, code: str) -> tuple[tuple[str, ...], bool]:
+    """The local argv that has the remote ``sh`` run ``code``, and whether its program is ssh."""
+    return tuple(_through(via._steps, ["sh", "-c", code])), via._steps[0].is_ssh
+
+
+def pool_of(via: Any) -> Any:
+    return via._pool
 
 
 def checked_via(what: str, value: object) -> Via | None:
@@ -101,20 +206,21 @@ def checked_via(what: str, value: object) -> Via | None:
     return value
 
 
-def refuse_nesting(inner: Via | None, outer: object, way_out: str = "use scope(via=None)") -> None:
+def refuse_nesting(inner: Via | None, outer: Any, way_out: str = "use scope(via=None)") -> None:
     """Raise if ``inner`` reads as though it ran inside ``outer``, when it would replace it.
 
-    A ``Via`` does not nest: every client starts on this machine. Take ``Via.sudo()`` inside a scope
-    with ``Via.ssh(...)``. The user probably means root on the remote machine, but would get root
-    here. The same goes for a container or any other prefix. An inner ssh is allowed, since it names
-    the machine that it goes to, and so means the same anywhere.
+    A ``Via`` nests only through ``then``. Take ``Via.sudo()`` inside a scope with ``Via.ssh(...)``.
+    The user probably means root on the remote machine, but would get root here. The same goes for a
+    container or any other prefix. An inner ssh is allowed, since it names the machine that it goes
+    to, and so means the same anywhere. So is one that starts as ``outer`` does, such as
+    ``outer.then(...)``.
 
     ``way_out`` is the message's advice for a user who did mean this machine.
     """
-    if inner is not None and not inner._has_login_shell and outer not in (None, inner):
+    if inner and outer and not inner._steps[0].is_ssh and inner._steps[0] != outer._steps[0]:
         raise ValueError(
             f"via `{inner}` would start on this machine, and not through the `{outer}` around it. "
-            f"To run it there, leave that via out and write cmd({inner.prefix[0]!r}, ...); "
+            "To run it there, join the two, as in outer.then(inner); "
             f"to run it here, {way_out}"
         )
 
@@ -124,6 +230,12 @@ def join_remote(directory: str | None, path: str | None) -> str:
     if path is None or path.partition("/")[0] == "~":
         return path or directory or ""
     return os.path.join(directory or "", path)
+
+
+def quote_remote_path(path: str) -> str:
+    """Quote a path for the remote shell, which is left to expand a leading ``~``."""
+    head, slash, rest = path.partition("/")
+    return f"~{slash}{rest and shlex.quote(rest)}" if head == "~" else shlex.quote(path)
 
 
 def _words(given: Sequence[object]) -> tuple[str, ...]:
@@ -140,8 +252,3 @@ def _name(what: str, given: object) -> str:
     if not name or name.startswith("-"):
         raise ValueError(f"{what} must not be empty or begin with '-': {name!r}")
     return name
-
-
-def is_ssh(via: Via) -> bool:
-    """Whether its client hands the command to a login shell as one string, as only ssh does."""
-    return via._has_login_shell

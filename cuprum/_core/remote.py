@@ -9,7 +9,8 @@ The run's own reducer treats a remote stage like any other: it terminates it, ki
 exit. This reducer turns those orders into frames, and decides when the stage has ended. Its state
 is a ``Link``, and ``_remote/stage.py`` carries out its actions. The phases are:
 
-    CONNECTING  the remote script has not got the command, so nothing can be running there
+    CONNECTING  the remote script has not got the command, so nothing can be running there, and a
+                kept connection that turns out to be dead can be replaced by a new one
     OPEN        the program may be running
     CLOSING     we will learn nothing more, and the client gets a moment in which to exit
     ENDED       the run's reducer can be told that the stage has exited
@@ -21,6 +22,9 @@ can exit with 0 while output is still to come.
 
 If the connection breaks before then, the stage is *lost*. It has no status, and its tree is not
 confirmed gone. The remote script stops the tree when our frames end, but we can no longer see that.
+
+Under ``Via.connect``, a stage that ends by itself may leave its connection for the next run, and
+then skips CLOSING. ``_can_keep`` decides that.
 """
 
 from enum import Enum, auto
@@ -29,6 +33,8 @@ from typing import NamedTuple, TypeAlias
 from cuprum._core.state import RemoteEnd, RemoteTree
 
 CLIENT_EXIT_TIME = 1_000_000_000
+KEPT_ANSWER_TIME = 2_000_000_000
+"""How long a kept connection has in which to be ready, before we take it for dead."""
 STDOUT, STDERR = 0, 1
 
 
@@ -59,9 +65,15 @@ class SimpleEvent(Enum):
     """The remote script is waiting for the command."""
     REFUSED = auto()
     """The remote script could not start the program. A ``Status`` follows."""
+    INPUT_DELIVERED = auto()
+    """The remote script has passed all the input on, and we have sent it the input's end."""
     INPUT_FAILED = auto()
     """The remote script could not pass input on, which is to be expected once the program has
     exited."""
+    READER_LEFT = auto()
+    """The stage after this one has stopped reading our stdout."""
+    ALONE = auto()
+    """The program has exited, and a quick search has found no process that it left."""
     BROKE = auto()
     """The stage cannot go on. Either the remote script has acted on its own, as it does when its
     own timeout runs out, or something failed here, such as reading the input or writing the
@@ -107,22 +119,30 @@ LinkEvent: TypeAlias = SimpleEvent | Status | StreamMoved | Disconnected | Remot
 
 
 class LinkAction(Enum):
-    """What the connection's thread is to do. The first five send a frame."""
+    """What the stage's thread is to do. The first six send a frame."""
 
     START = auto()
     """Have the remote script start the program."""
-    FLUSH = auto()
-    """The program has exited, so ask for a report on each stream, after all that the program
-    wrote."""
+    UNREAD = auto()
+    """Have the remote script give the program a broken pipe."""
     SWEEP = auto()
     """Ask the remote script to stop whatever ``leftovers`` does not allow, and to report on the
     tree."""
     STOP = auto()
     KILL = auto()
+    FINISH = auto()
+    """Tell the remote script that the run is over, so that it stops nothing more."""
+    RECONNECT = auto()
+    """Drop the kept connection that we were given, and make a new one."""
+    KEEP = auto()
+    """Leave the connection for another run."""
     HANG_UP = auto()
     """Close the client's stdin. The remote script then stops the tree, unless that has been dealt
     with."""
     KILL_CLIENT = auto()
+
+
+_NO_MORE_INPUT = (LinkAction.STOP, LinkAction.FINISH)
 
 
 class Link(NamedTuple):
@@ -134,6 +154,8 @@ class Link(NamedTuple):
     outputs: tuple[int | None, int | None]
     """For stdout and for stderr, the index of the run's output that it goes to. An entry is None if
     that stream is discarded, or feeds a stage."""
+    wants_to_keep: bool = False
+    """True if the stage's ``Via`` keeps its connections."""
     phase: LinkPhase = LinkPhase.CONNECTING
     streams: tuple[StreamPhase, ...] = (StreamPhase.OPEN, StreamPhase.OPEN)
     connected: frozenset[int] = frozenset({STDOUT, STDERR})
@@ -143,13 +165,15 @@ class Link(NamedTuple):
     """What is known of the program's processes, or None while we still need a report on them."""
     sent: frozenset[LinkAction] = frozenset()
     """The actions that have been taken so far."""
+    is_input_delivered: bool = False
     refused: bool = False
     lost: bool = False
     stopped_a_job: bool = False
     client_exited: bool = False
     timer: int | None = None
-    """When the present wait ends: for a background job's output, for the remote script to confirm a
-    kill, or for the client to exit."""
+    """When the present wait ends: for a kept connection to be ready, for a background job's output,
+    for the remote script to confirm a kill, or for the client to exit. So while CONNECTING, it is
+    set only if an earlier run has used the connection."""
 
     @property
     def takes_input(self) -> bool:
@@ -158,7 +182,7 @@ class Link(NamedTuple):
         A program that has been told to stop must not see its input end, or it could take half of
         the input for the whole.
         """
-        return self.phase is LinkPhase.OPEN and LinkAction.STOP not in self.sent
+        return self.phase is LinkPhase.OPEN and self.sent.isdisjoint(_NO_MORE_INPUT)
 
     @property
     def cut_outputs(self) -> dict[int, int]:
@@ -204,11 +228,16 @@ def ending_of(link: Link) -> tuple[int | None, RemoteEnd]:
 def _while_connecting(link: Link, event: LinkEvent, now: int, out: _Out) -> Link:
     """Handle an event before the program has started, when there is no remote tree yet."""
     if event is SimpleEvent.READY:
-        return _send(link._replace(phase=LinkPhase.OPEN), LinkAction.START, out)
+        return _send(link._replace(phase=LinkPhase.OPEN, timer=None), LinkAction.START, out)
     if event in (SimpleEvent.STOP, SimpleEvent.KILL, SimpleEvent.RELEASE):
         link = _close(link._replace(tree=RemoteTree.GONE), now, out)
         return _send(link, LinkAction.KILL_CLIENT, out)
-    if event is SimpleEvent.BROKE or isinstance(event, Disconnected | Status):
+    has_failed = event is SimpleEvent.BROKE or isinstance(event, Disconnected | Status)
+    is_in_doubt = event in (SimpleEvent.TIMER, SimpleEvent.CLIENT_EXITED, SimpleEvent.INPUT_FAILED)
+    if link.timer is not None and (has_failed or is_in_doubt):
+        fresh = Link(link.drain, link.feeds_a_stage, link.outputs, link.wants_to_keep)
+        return _send(fresh, LinkAction.RECONNECT, out)
+    if has_failed:
         return _close(link._replace(tree=RemoteTree.GONE, lost=True), now, out)
     return link
 
@@ -216,8 +245,8 @@ def _while_connecting(link: Link, event: LinkEvent, now: int, out: _Out) -> Link
 def _while_open(link: Link, event: LinkEvent, now: int, out: _Out) -> Link:
     is_stopping = LinkAction.STOP in link.sent
     match event:
-        case Status(returncode):
-            return _send(link._replace(returncode=returncode), LinkAction.FLUSH, out)
+        case Status(returncode) if link.returncode is None:
+            return link._replace(returncode=returncode)
         case StreamMoved(stream) if stream == STDERR and link.returncode is None:
             # The remote process that reports the status holds stderr open until it has done so. If
             # stderr ends first, that process has been killed, and no status will come.
@@ -229,6 +258,13 @@ def _while_open(link: Link, event: LinkEvent, now: int, out: _Out) -> Link:
             # A sweep that was under way may answer after we have sent a stop. A stop leaves nothing
             # running, so we go on waiting for the report on the stop.
             return link if is_stopping and event is RemoteTree.LEFT else link._replace(tree=event)
+        case SimpleEvent.ALONE if not is_stopping:
+            # A stop can orphan a process, which only the stop's own search would then know of.
+            return _send(link._replace(tree=RemoteTree.GONE), LinkAction.FINISH, out)
+        case SimpleEvent.INPUT_DELIVERED:
+            return link._replace(is_input_delivered=True)
+        case SimpleEvent.READER_LEFT if link.streams[STDOUT] is not StreamPhase.CLOSED:
+            return _send(link, LinkAction.UNREAD, out)
         case SimpleEvent.REFUSED:
             return link._replace(refused=True)
         case SimpleEvent.JOB_STOPPED:
@@ -295,9 +331,30 @@ def _advance(link: Link, now: int, out: _Out) -> Link:
     if link.tree is None:
         link = link if LinkAction.KILL in link.sent else link._replace(timer=None)
         return link if is_stopping else _send(link, LinkAction.SWEEP, out)
+    if not is_stopping:
+        link = _send(link, LinkAction.FINISH, out)
+    if _can_keep(link):
+        return _send(link._replace(phase=LinkPhase.ENDED, timer=None), LinkAction.KEEP, out)
     link = _close(link, now, out)
     # The client would not exit by itself for as long as a remote daemon keeps a stream open.
     return _send(link, LinkAction.KILL_CLIENT, out) if StreamPhase.CUT in link.streams else link
+
+
+def _can_keep(link: Link) -> bool:
+    """Whether nothing of this run can still be on its way in either direction, or start to be.
+
+    A process that the program has left may stay, since it holds none of the connection's streams.
+    After UNREAD, stdout counts as closed although some output may be in transit.
+    """
+    return (
+        link.wants_to_keep
+        and link.is_input_delivered
+        and link.streams == (StreamPhase.CLOSED, StreamPhase.CLOSED)
+        and link.tree is not RemoteTree.UNCONFIRMED
+        and link.sent.isdisjoint({LinkAction.STOP, LinkAction.UNREAD})
+        and len(link.connected) == 2
+        and not (link.client_exited or link.refused)
+    )
 
 
 def _cut(link: Link, which: tuple[int, ...]) -> Link:

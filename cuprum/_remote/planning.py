@@ -1,10 +1,9 @@
 """Plans a stage that has a ``via``, and refuses the options that cannot reach the remote side."""
 
-import os
 import re
 import sys
 from collections.abc import Callable, Mapping
-from functools import partial
+from functools import partial, reduce
 
 from cuprum._command.attributes import revealed
 from cuprum._command.command import (
@@ -14,11 +13,16 @@ from cuprum._command.command import (
 )
 from cuprum._command.composition import Transform
 from cuprum._command.secrets import reveal
-from cuprum._command.via import Inherited, Via, is_ssh, refuse_nesting
+from cuprum._command.via import Inherited, Via, client_of, join_remote, refuse_nesting
 from cuprum._engine.plan import MARK_VARIABLE, Connection, Environment, Plan, RemotePlan, StagePlan
 from cuprum._engine.system import RemoteChild
 from cuprum._options.settings import Settings
 
+# The code that the client runs remotely, which reads everything else from stdin. So this is all
+# that a login shell or a process list ever sees. If the connection cuts the line short, ``read``
+# fails and nothing is evaluated. ``sudo -i`` passes it through a login shell with only ``$`` left
+# unescaped, so without the braces that shell would expand the variable.
+_BOOTSTRAP = 'IFS= read -r cuprum_line && eval "${cuprum_line}"'
 _LOCAL_TO_A_RUN = ("limits", "pty", "terminal", "spare")
 """Options of a run that work only on local processes. The next are a command's options too."""
 _LOCAL_TO_A_COMMAND = ("user", "group", "extra_groups", "pass_fds")
@@ -45,8 +49,7 @@ def remote_directory_of(command: Command, settings: Settings) -> str | None:
 
     A relative path stays relative. It starts from wherever the client starts the remote shell.
     """
-    given = [settings.scope.remote_cwd, settings.cwd, command.cwd]
-    return os.path.join(*filter(None, given)) if any(given) else None
+    return reduce(join_remote, [settings.scope.remote_cwd, settings.cwd, command.cwd]) or None
 
 
 def refuse_local_options(command: Command, settings: Settings) -> None:
@@ -86,7 +89,7 @@ def remote_stage(
         cwd=remote_directory_of(command, settings),
         env=Environment(settings.inherit_env and not is_simulated, changes),
         via=via,
-        remote=None if is_simulated else RemotePlan(via.prefix, is_ssh(via), umask, given),
+        remote=None if is_simulated else RemotePlan(*client_of(via, _BOOTSTRAP), umask, given),
     )
 
 

@@ -1,39 +1,29 @@
 """Builds what we send to start a remote stage, and picks the reports out of what comes back.
 
-A stage starts in three steps. The client runs a one-line bootstrap (``client_arguments``). That
-line reads ``remote_side.sh`` and its settings from stdin (``opening``). Once the script is ready,
-we send it the user's command (``command_line``). The top of the script describes the rest.
+A connection starts in two steps. The client runs a one-line bootstrap (see ``planning.py``),
+which reads
+``remote_side.sh`` from stdin (``opening``). Whenever the script is ready, we can send it a run
+(``start_frame``). The top of the script describes the rest.
 
 A *token* is a random word that starts each report, so that the program's output cannot be mistaken
 for one. A *mark* is a word in the environment by which the script finds a stage's processes.
 """
 
 import os
-import re
+import shlex
 import signal
 from collections.abc import Iterator
 
+from cuprum._command.via import join_remote, quote_remote_path
 from cuprum._engine.plan import MARK_VARIABLE, Plan, Route, StagePlan
 from cuprum._host.shell_code import load_shell_code
 
 # The script is in braces, so that none of it runs if the connection cuts it short.
 _SCRIPT = b"{\n%b\n}" % load_shell_code(__file__, "remote_side.sh")
-# The command that the client runs remotely, which reads everything else from stdin. So this is all
-# that a login shell or a process list ever sees. In single quotes it means the same to bash, fish
-# and tcsh. If the connection cuts the line short, ``read`` fails and nothing is evaluated.
-_BOOTSTRAP = 'IFS= read -r cuprum_line && eval "$cuprum_line"'
 _FOR_EVER = 2**31 - 1
-"""Stands for no time limit. It is ``cuprum_forever`` in the script."""
+"""Stands for no time limit."""
 _NANOSECONDS_PER_HUNDREDTH = 10_000_000
-_NEEDS_ESCAPE = re.compile(rb"[^ -~]|['%\\]")
 _LONGEST_REPORT = 4096
-
-
-def client_arguments(prefix: tuple[str, ...], has_login_shell: bool) -> list[str]:
-    """The client's argv. A login shell, as under ssh, parses the command again, so we quote it."""
-    if has_login_shell:
-        return [*prefix, f"exec sh -c '{_BOOTSTRAP}'"]
-    return [*prefix, "sh", "-c", _BOOTSTRAP]
 
 
 def script_mark(mark: str) -> str:
@@ -44,56 +34,78 @@ def script_mark(mark: str) -> str:
     return mark.removesuffix("remote") + "script"
 
 
-def opening(token: str, mark: str, plan: Plan, *, saves: bool) -> bytes:
+def opening(token: str, plan: Plan, *, is_kept: bool, saves: bool) -> bytes:
     """Return the first bytes that we send: a line that sets the script's variables, and the script.
 
-    ``saves`` says that the stage is a session's script, which has a state to send back.
+    ``saves`` says that the connection is for a session's scripts, which have a state to send back.
     """
-    policy = plan.policy
-    variables = {
-        "token": token,
-        "mark": mark,
-        "script_mark": script_mark(mark),
-        "stop_signal": signal_name(policy.stop_signal),
-        "grace": hundredths(policy.grace),
-        "leftovers": policy.leftovers.value,
-        "stages_only": "1" * policy.stages_only,
-        "saves": "1" * saves,
-        "earlier_marks": _quoted("|".join(plan.earlier_marks)),
-        "earlier_wait": hundredths(policy.grace) if plan.lost_a_connection else 0,
-    }
-    settings = "".join(f"cuprum_{name}={value}; " for name, value in variables.items())
+    earlier = ""
+    if plan.earlier_marks:
+        patience = hundredths(plan.policy.grace) if plan.lost_a_connection else 0
+        marks = f"({'|'.join(plan.earlier_marks)})"
+        earlier = run_settings(plan, marks, program="", patience=patience)
+    settings = _assignments(
+        cuprum_token=token, cuprum_is_kept=is_kept, cuprum_saves=saves, cuprum_earlier=earlier
+    )
     # A shell's ``read`` takes one byte at a time, which is slow. So the first line is short, and
     # has ``dd`` fetch the script in one block.
     fetch = f"dd bs={len(_SCRIPT)} count=1 iflag=fullblock 2>/dev/null"
     fail = "echo 'the remote side needs a dd that has iflag=fullblock' >&2"
-    return f'{settings}eval "$({fetch} || {fail})"\n'.encode() + _SCRIPT
+    return f'{settings}; eval "$({fetch} || {fail})"\n'.encode() + _SCRIPT
 
 
-def command_line(stage: StagePlan, marks: str) -> bytes:
-    """The line of shell code that sets up the directory and environment, and execs the program.
+def run_settings(plan: Plan, mark: str, **others: object) -> str:
+    """Return the assignments that tell the script how to find and stop a run's processes."""
+    return _assignments(
+        mark=mark,
+        script_mark=script_mark(mark),
+        stop_signal=signal_name(plan.policy.stop_signal),
+        grace=hundredths(plan.policy.grace),
+        leftovers=plan.policy.leftovers.value,
+        stages_only=plan.policy.stages_only,
+        **others,
+    )
+
+
+def _assignments(**values: object) -> str:
+    """Write shell assignments on one line. False becomes an empty value."""
+    texts = {name: "" if value is False else str(value) for name, value in values.items()}
+    return " ".join(f"{name}={shlex.quote(text)}" for name, text in texts.items())
+
+
+def start_frame(plan: Plan, stage: StagePlan, mark: str, **others: object) -> bytes:
+    """Return the frame that starts a stage's program. ``others`` are added to its settings."""
+    assert stage.remote is not None
+    outer, has_input = plan.outer_run, stage.descriptors[0].route is not Route.DEVNULL
+    code = _command(stage, mark if outer is None else f"{script_mark(outer)} {mark}", has_input)
+    settings = run_settings(plan, mark, command_size=len(code), has_input=has_input, **others)
+    data = code + (stage.remote.given or b"")
+    return b"start %d %b\n%b" % (len(data), settings.encode(), data)
+
+
+def _command(stage: StagePlan, marks: str, has_input: bool) -> bytes:
+    """The shell code that sets up the directory and environment, and execs the program.
 
     Only built-in commands are given the environment's values, so none shows in a process list.
     """
     assert stage.remote is not None
     # The remote shell may itself be inside a run of cuprum, whose marks the program has to keep. We
     # hold them in $1, where clearing the environment cannot reach them.
-    words = " ".join(map(_quoted, stage.argv))
-    steps = [f'set -- "${MARK_VARIABLE}" {words}']
+    steps = [f'set -- "${MARK_VARIABLE}" {shlex.join(stage.argv)}']
     if stage.remote.given is not None:
-        steps.append(f"give '{_printf_format(stage.remote.given).decode()}'")
+        steps.append(f"give {len(stage.remote.given)}")
     if stage.cwd is not None:
         # With a bare name, ``cd`` would search CDPATH, or take "-" for the previous directory.
-        directory = _quoted(os.path.join(".", stage.cwd))
+        directory = quote_remote_path(join_remote(".", stage.cwd))
         steps.append(f"cd -P {directory} || refuse directory")
     if stage.remote.umask is not None:
         steps.append(f"umask {stage.remote.umask:03o}")
     if not stage.env.inherits:
         steps.append("clear_environment")
     for name, value in stage.env.changes.items():
-        change = f"unset {name}" if value is None else f"export {name}={_quoted(value)}"
+        change = f"unset {name}" if value is None else f"export {name}={shlex.quote(value)}"
         steps.append(f"command {change} || refuse environment")
-    stdin = "</dev/null" * (stage.descriptors[0].route is Route.DEVNULL)
+    stdin = "" if has_input else "</dev/null"
     stderr = "2>&1" if stage.descriptors[1] == stage.descriptors[2] else "2>&4"
     steps += [
         f'export {MARK_VARIABLE}="${{1:+$1 }}{marks}"',
@@ -101,22 +113,8 @@ def command_line(stage: StagePlan, marks: str) -> bytes:
         "shift",
         f'exec ${{cuprum_setsid:+"$cuprum_setsid" --}} "$@" {stdin} {stderr} 3>&- 4>&-',
     ]
-    return _as_one_line(os.fsencode("\n".join(steps)))
-
-
-def _quoted(text: str) -> str:
-    return "'" + text.replace("'", "'\\''") + "'"
-
-
-def _as_one_line(script: bytes) -> bytes:
-    """Encode code as one line of ASCII, since ``read`` in some shells and locales loses other
-    bytes."""
-    return b"eval \"$(printf '%s')\"\n" % _printf_format(script)
-
-
-def _printf_format(data: bytes) -> bytes:
-    """Return a format, safe inside single quotes, for which ``printf`` prints exactly ``data``."""
-    return _NEEDS_ESCAPE.sub(lambda match: b"\\%03o" % match[0][0], data)
+    # The code is in braces, so that none of it runs if the connection cuts it short.
+    return b"{\n%b\n}" % os.fsencode("\n".join(steps))
 
 
 def signal_name(number: int) -> str:
@@ -139,26 +137,27 @@ class Splitter:
 
     def __init__(self, token: str) -> None:
         self._start = b"\xff" + token.encode() + b" "
-        self._held = b""
+        self.held = b""
+        """The end of the stream so far, if it looks like the start of a report."""
 
-    def split(self, data: bytes, *, may_hold: bool = True) -> Iterator[bytes | list[str]]:
+    def split(self, data: bytes) -> Iterator[bytes | list[str]]:
         """Yields output as bytes, and each report as its words.
 
         A report can arrive in two pieces, so output that ends like the start of one is held back
-        until more comes. While no report is due, ``may_hold=False`` lets all of it through.
+        until more comes.
         """
-        data, self._held = self._held + data, b""
+        data, self.held = self.held + data, b""
         while (start := data.find(self._start)) >= 0:
             if start:
                 yield data[:start]
             line, newline, rest = data[start:].partition(b"\n")
             if not newline:
-                self._held = line[:_LONGEST_REPORT]
+                self.held = line[:_LONGEST_REPORT]
                 return
             yield line[len(self._start) :].decode(errors="replace").split()
             data = rest
-        start = data.rfind(b"\xff", -len(self._start)) if may_hold else -1
+        start = data.rfind(b"\xff", -len(self._start))
         if start >= 0 and self._start.startswith(data[start:]):
-            data, self._held = data[:start], data[start:]
+            data, self.held = data[:start], data[start:]
         if data:
             yield data

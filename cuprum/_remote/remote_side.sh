@@ -7,28 +7,34 @@
 #
 #     control | feed | run_program | relay        (and a second relay, for stderr)
 #
-# The local side sends *frames* on stdin. Each is a line that `control` reads:
+# A connection that is kept serves one run after another. All that follows `control` is then made
+# anew for each run, as soon as the last has ended, so runs share no pipe, directory or variable.
 #
-#     start SECONDS PIDS...  Here are the timeout (or "never") and the pids that we reported.
+# The local side sends *frames* on stdin. Each is a line:
+#
+#     start SIZE SETTINGS    A run begins. SIZE bytes follow, which hold its command.
 #     input SIZE COUNT       COUNT blocks of SIZE bytes follow, for the program's stdin.
 #     end                    The program's input has ended.
+#     ping WORD              Answer with `pong WORD`.
 #     signal NAME            Signal the program. `signal-group` signals its process group.
 #     unread                 Nobody reads stdout any more, so give the program a broken pipe.
-#     flush                  The exit status has arrived. Report `flushed` on both streams.
 #     sweep WAIT RELAYS...   The program has ended by itself. Deal with what it left running.
 #     stop NAME              Send the tree this signal, and kill it after the grace period.
 #     kill                   Kill the tree now.
 #     adopt MARK             Count the processes with this mark as part of our tree.
+#     finish                 The run has ended by itself, and nothing more is to be stopped.
 #
 # We answer with *reports*. Each is a line that starts with a random token, so that the local side
 # can pick it out of the program's output:
 #
 #     begin                  This script has started. It is sent on both streams.
-#     pid NAME NUMBER        This is the pid of one of our processes.
+#     pid NAME NUMBER        This is the pid of one of the processes that wait for the next run.
+#     pong WORD              This answers a ping.
 #     taken, unfed           A frame of input was passed on to the program, or could not be.
 #     refused WHY            The program cannot be started.
 #     saved BASE64           This is a piece of a shell session's state.
 #     exited STATUS          The program has exited.
+#     alone                  It left no process behind, so no `sweep` is needed.
 #     flushed, closed        All the program's own output on this stream is sent, or it has ended.
 #     broken STREAM          That stream's relay was killed.
 #     job-stopped            A background job still held the output, and is being stopped.
@@ -43,9 +49,9 @@
 # `sleep` that keeps the program's stdin open. `is_blind` is set if we could not search properly.
 #
 # Variables that are set on the way to the program start with cuprum_, so that they replace none of
-# its environment. With that prefix, these are set ahead of the script: token, mark, script_mark,
-# stop_signal, grace, leftovers, stages_only, saves, earlier_marks and earlier_wait. Lengths of time
-# are in hundredths of a second, but for the timeout. Lists are split at spaces on purpose.
+# its environment. With that prefix, these are set ahead of the script: token, is_kept, saves and
+# earlier. A run's SETTINGS are assignments, which `run_settings` in protocol.py lists. Lengths of
+# time are in hundredths of a second, but for the timeout. Lists are split at spaces on purpose.
 # Whole-line comments and indentation are removed before the script is sent.
 #
 # A group is signalled as `kill -TERM -123`, the one spelling that all shells take. dash refuses
@@ -56,7 +62,6 @@ trap '' HUP INT QUIT TERM PIPE
 # Reports go to descriptor 3, which is the client's stderr. The shell's own messages, such as
 # "Killed", are discarded so that they are not taken for the program's.
 exec 3>&2 2>/dev/null
-cuprum_forever=2147483647
 cuprum_setsid=$(command -v setsid)
 # We use /proc only if it shows our own pid. If it belongs to another pid namespace, its numbers
 # would have us signal unrelated processes.
@@ -67,14 +72,13 @@ report() {
     printf '\377%s %s\n' "$cuprum_token" "$*" >&3
 }
 
-# A subshell's $$ is its parent's, so it has to ask for its own pid.
-report_own_pid() {
-    if [ -n "$cuprum_has_proc" ]; then
-        read -r cuprum_pid _ </proc/self/stat
-    else
-        cuprum_pid=$(exec sh -c 'echo $PPID')
-    fi
-    report pid "$1" "$cuprum_pid"
+refuse() {
+    report refused "$@"
+    exit 127
+}
+
+require_tools() {
+    for cuprum_tool; do command -v "$cuprum_tool" >/dev/null || refuse tool "$cuprum_tool"; done
 }
 
 # ---- Finding the tree ----
@@ -100,30 +104,36 @@ filter_members() {
     [ -z "$files" ] || grep_processes "$1" -E "\\) $2 [^)]*\$" $files
 }
 
-# Sets `identity` to a pid with its start time, which no later holder of that pid will share.
+# Sets `identity` to a pid with its start time, which no later holder of that pid will share. With
+# /proc, it also sets the process's `state` and `parent`.
 identify() {
     identity=
+    [ -n "$cuprum_has_proc" ] || { identity=$(ps -o lstart= -p "$1") && return; }
     read -r stat <"/proc/$1/stat" || return
     set -- "$1" ${stat##*) }
-    identity=$1:${21}
+    identity=$1:${21} state=$2 parent=$3
 }
 
-# Sets up the variables that `search` uses. `marks` and `script_marks` are arguments for grep. The
-# second finds what the scripts of a shell session have started, if this stage is that session's
-# clean-up.
-begin_searching() {
+# Applies a run's settings, $1, and sets up the variables that `search` uses. `marks` and
+# `script_marks` are arguments for grep. The second finds what the scripts of a shell session have
+# started, if this stage is that session's clean-up.
+begin_run() {
     export LC_ALL=C
-    marks=-eCUPRUM_RUNS.+$cuprum_mark script_marks=-eCUPRUM_RUNS.+$cuprum_script_mark
-    program='' runner='' known='' scope=all clock=0 is_blind='' has_exited=''
+    eval "$1"
+    marks=-eCUPRUM_RUNS.+$mark script_marks=-eCUPRUM_RUNS.+$script_mark
+    identify "$program"
+    program_identity=$identity known=$identity session=$program scope=all clock=0 is_blind=''
 }
 
 # Sets `members` to the live processes of the tree. A process is ours if it has one of our marks, if
-# an earlier search found it, or if its parent or the leader of its session is ours.
+# an earlier search found it, or if its parent or the leader of its group or session is ours.
 search() {
+    # The program's session, whose id is the program's pid, can outlive the program. But once an
+    # unrelated process has been given that pid, a session with that id is no longer ours.
+    if identify "$program" && [ "$identity" != "$program_identity" ]; then session=none; fi
     if [ -z "$cuprum_has_proc" ]; then
         is_blind=1 members=
-        kill -0 "-$program" && members=-$program
-        [ -n "$members$has_exited" ] || { kill -0 "$program" && members=$program; }
+        if kill -0 "-$session"; then members=-$session; elif kill -0 "$session"; then members=$session; fi
         return
     fi
     grep_processes -lE $marks $script_marks /proc/[0-9]*/environ
@@ -133,14 +143,11 @@ search() {
         case "$members " in *" ${each%:*} "*) continue ;; esac
         [ "$identity" != "$each" ] || members="$members ${each%:*}"
     done
-    # The program's session, whose id is the program's pid, can outlive the program. But once an
-    # unrelated process has been given that pid, a session with that id is no longer ours.
-    if identify "$program" && [ "$identity" != "$program_identity" ]; then session=none; fi
     has_grown=1
     while [ -n "$has_grown" ]; do
-        has_grown='' ours=none
+        has_grown='' ours=$session
         for pid in $members; do ours="$ours|$pid"; done
-        grep_processes -lE "\\) . (($ours)|[0-9]+ [0-9]+ ($ours|$session)) [^)]*\$" /proc/[0-9]*/stat
+        grep_processes -lE "\\) .( [0-9]+){0,2} ($ours) [^)]*\$" /proc/[0-9]*/stat
         for pid in $found; do
             case "$members " in *" $pid "*) continue ;; esac
             identify "$pid"
@@ -151,7 +158,7 @@ search() {
     filter_members -L 'Z( [^ ]+){16} [01]'
     members=$found
     if [ "$scope" = group ]; then
-        filter_members -l ". [0-9]+ [0-9]+ $session"
+        filter_members -l ".( [0-9]+){1,2} $session"
         members=$found
     fi
 }
@@ -162,6 +169,20 @@ is_gone() {
     search
     [ -z "$members" ] && search
     [ -z "$members" ]
+}
+
+# Succeeds if there is an orphan that may be ours, but whose marks we may not read. ssh-agent hides
+# its environment in this way. It counts if we could signal it, and it is younger than the program.
+# To learn which process adopts our orphans, we make an orphan and have it name its parent.
+has_unidentified_orphan() {
+    adopter=
+    for pid in /proc/[0-9]*; do
+        pid=${pid#/proc/}
+        if ! kill -0 "$pid" || true <"/proc/$pid/environ" || ! identify "$pid"; then continue; fi
+        if [ "$state" = Z ] || [ "${identity#*:}" -lt "${program_identity#*:}" ]; then continue; fi
+        [ "$parent" != "${adopter:=$(sleep 0.05 && identify self && echo "$parent" &)}" ] || return 0
+    done
+    return 1
 }
 
 # ---- Stopping the tree ----
@@ -210,20 +231,16 @@ terminate_tree() {
     set -- "$1" "$script_marks"
     script_marks=
     search
-    if [ -n "$cuprum_stages_only" ] && [ -z "$has_exited" ]; then
-        signal_program "$1"
-    else
-        signal_members "$1"
-    fi
+    { [ -n "$stages_only" ] && signal_if_same "$1" "$program" "$program_identity"; } || signal_members "$1"
     [ "$session" = none ] || kill -CONT "-$program"
     for pid in $members; do kill -CONT "$pid"; done
     script_marks=$2
 }
 
-# Sends the signal $1 to the program alone, unless its pid has passed to another process.
-signal_program() {
-    identify "$program"
-    [ "$identity" != "$program_identity" ] || kill "-$1" "$program"
+# Sends the signal $1 to the pid $2, if that still has the identity $3. It fails if it sends none.
+signal_if_same() {
+    identify "$2"
+    [ "$identity" = "$3" ] && kill "-$1" "$2"
 }
 
 # Kills the tree, again and again until it is gone. This fails if something is still alive after a
@@ -240,7 +257,12 @@ kill_tree() {
 }
 
 finish_stopping() {
-    wait_until_gone "$cuprum_grace" || kill_tree
+    wait_until_gone "$grace" || kill_tree
+}
+
+stop_tree() {
+    terminate_tree "$stop_signal"
+    finish_stopping
 }
 
 # Stops the tree when the local side has not asked for that. The report comes first, so that the
@@ -248,13 +270,12 @@ finish_stopping() {
 # it blocks if the network is silent.
 abort() {
     report aborted &
-    terminate_tree "$cuprum_stop_signal"
-    finish_stopping
+    stop_tree
 }
 
 # Reports whether the tree is gone. $1 is the status of the attempt to stop it, and is returned.
 report_tree() {
-    if [ "$1" = 0 ] && [ -z "$is_blind" ]; then report tree gone; else report tree unconfirmed; fi
+    if [ "$1$is_blind" != 0 ] || has_unidentified_orphan; then report tree unconfirmed; else report tree gone; fi
     return "$1"
 }
 
@@ -265,13 +286,13 @@ job_holds_output() {
     scope=group
     search
     [ -z "$is_blind" ] || [ -z "$members" ] || return 0
-    for relay; do
-        kill -0 "$relay" || return 0
+    for reader; do
+        kill -0 "$reader" || return 0
         for pid in $members; do
             [ -r "/proc/$pid/fd" ] || return 0
             # POSIX has had -ef since 2024, and every shell that we support for far longer.
             # shellcheck disable=SC3013
-            for file in "/proc/$pid/fd/"*; do [ "$file" -ef "/proc/$relay/fd/0" ] && return; done
+            for file in "/proc/$pid/fd/"*; do [ "$file" -ef "/proc/$reader/fd/0" ] && return; done
         done
     done
     return 1
@@ -280,38 +301,29 @@ job_holds_output() {
 # Stops what the `leftovers` option does not allow to stay, after the program has ended by itself.
 # It is given how long to wait first, and then the relays of the outputs that were cut short.
 sweep() {
-    patience=$1 to_stop=$cuprum_leftovers
+    patience=$1 to_stop=$leftovers
     shift
     if [ "$to_stop" = holders ]; then
         to_stop=keep
         [ $# -gt 0 ] && job_holds_output "$@" && to_stop=group && report job-stopped
     fi
     scope=$to_stop
-    if [ "$scope" != keep ] && ! wait_until_gone "$patience"; then
-        terminate_tree "$cuprum_stop_signal"
-        finish_stopping || { scope=all && report tree unconfirmed && return; }
-    fi
+    outcome=left
+    [ "$scope" = keep ] || wait_until_gone "$patience" || stop_tree || outcome=unconfirmed
     scope=all
-    if is_gone && [ -z "$is_blind" ]; then report tree gone; else report tree left; fi
+    if is_gone && [ -z "$is_blind" ]; then report tree gone; else report tree $outcome; fi
 }
 
 # Under `retry`, the program must not start while anything of a failed attempt is running. If that
 # attempt's connection was lost, its own script may be stopping it just now. It then gets the grace
 # in which to do so, since a second signal could interrupt the clean-up that the first one began.
 stop_earlier_attempts() {
-    begin_searching
-    marks="-eCUPRUM_RUNS.+($cuprum_earlier_marks)" script_marks='' session=none has_exited=1
-    [ -n "$cuprum_has_proc" ] || return
-    wait_until_gone "$cuprum_earlier_wait" || { terminate_tree "$cuprum_stop_signal"; finish_stopping; }
+    begin_run "$cuprum_earlier"
+    session=none known=''
+    [ -n "$cuprum_has_proc" ] && { wait_until_gone "$patience" || stop_tree; }
 }
 
 # ---- Frames ----
-
-remember_pids() {
-    program=$1 session=$1 runner=$2 stdout_relay=$3 holder=$4
-    identify "$program"
-    program_identity=$identity known=$identity
-}
 
 # The timer, which runs in the background and stops the tree after $1 seconds. USR1 cancels it, but
 # is ignored once the stop has begun.
@@ -329,47 +341,50 @@ cancel_timer() {
     timer=
 }
 
-# Lets the runner, which waits at the end of `run_program`, report `flushed` and exit.
-release_runner() {
-    [ -z "$runner" ] || kill -USR1 "$runner"
-    runner=
+# Reads the frames between runs, and starts each run. A line that holds only the token asks for the
+# processes of another run to be made.
+#
+# `control_run` is a process of its own, so that if either of the two is killed, the other still
+# stops the tree. After any failure we read no more, since input could be taken for frames.
+control() {
+    echo "$cuprum_token"
+    while read -r frame size settings; do
+        [ "$frame" != ping ] || { report pong "$size" && continue; }
+        [ "$frame" = start ] || return
+        begin_run "$settings"
+        echo "start $size $settings"
+        dd bs="$size" count=1 iflag=fullblock || return
+        (control_run) && [ -n "$cuprum_is_kept" ] && continue
+        [ $? -le 128 ] || abort
+        return
+    done
 }
 
-# Reads the frames. It never waits for the program to take input, so a stop always gets through: the
-# local side sends one frame of input at a time, and `feed` has room for all of it.
+# Reads the frames of one run, and succeeds if the last was `finish`. It never waits for the program
+# to take input, so a stop always gets through: the local side sends one frame of input at a time,
+# and `feed` has room for all of it.
 #
-# When the frames end, we stop the tree, unless `is_settled` says that it has been dealt with.
-control() {
-    begin_searching
-    timer='' stopper='' is_settled='' is_feed_dead=''
-    while [ -z "$is_feed_dead" ] && read -r frame first rest; do
+# If the frames end, we stop the tree, unless `is_settled` says that it has been dealt with.
+control_run() {
+    timer='' stopper='' is_settled=''
+    identify "$relay"
+    relay_identity=$identity
+    if [ -n "$timeout" ]; then
+        stop_after "$timeout" >/dev/null &
+        timer=$!
+    fi
+    while read -r frame first rest; do
         case $frame in
-        start)
-            remember_pids $rest
-            echo "start $rest" || is_feed_dead=1
-            if [ "$first" != never ]; then
-                stop_after "$first" >/dev/null &
-                timer=$!
-            fi
-            ;;
         input)
-            # After a failure, the rest of the input would be taken for frames, so we read no more.
-            echo "input $((first * rest))" || is_feed_dead=1
+            echo "input $((first * rest))"
             dd bs="$first" count="$rest" iflag=fullblock || break
             ;;
-        end) echo end || is_feed_dead=1 ;;
+        end) printf 'end\n%s\n' "${cuprum_is_kept:+$cuprum_token}" ;;
+        ping) report pong "$first" >/dev/null & ;;
         adopt) marks="$marks -eCUPRUM_RUNS.+$first" ;;
-        unread) kill -KILL "$stdout_relay" ;;
-        signal) signal_program "$first" ;;
-        signal-group) [ "$session" = none ] || kill "-$first" "-$program" ;;
-        flush)
-            has_exited=1
-            release_runner
-            [ -z "$stopper" ] || continue
-            # Usually nothing is left, and saying so now saves a round trip.
-            if [ "$cuprum_leftovers" = all ]; then is_gone; else search; fi
-            [ -z "$members$is_blind" ] && is_settled=1 && report tree gone && break
-            ;;
+        unread) signal_if_same KILL "$relay" "$relay_identity" ;;
+        signal) signal_if_same "$first" "$program" "$program_identity" ;;
+        signal-group) search; kill "-$first" "-$session" ;;
         sweep)
             cancel_timer
             sweep "$first" $rest
@@ -385,61 +400,57 @@ control() {
             kill_tree
             report_tree $?
             ;;
+        finish) is_settled=1 && break ;;
         *) break ;;
         esac
     done
     cancel_timer
-    has_survivors=
-    [ -z "$program" ] || [ -n "$is_settled" ] || abort >/dev/null || has_survivors=1
-    [ -z "$stopper" ] || wait "$stopper" || has_survivors=1
-    release_runner
-    [ -z "$has_survivors" ] || return
+    [ -n "$is_settled" ] || abort >/dev/null || return 1
+    [ -z "$stopper" ] || wait "$stopper" || return 1
     # Tell `feed` that it may let the program's input end. If the last frame was cut short, `feed`
     # takes this line for input, so it must not be sent until the tree has been stopped.
-    printf '\nleave %s\n' "$cuprum_token" || [ -z "$is_feed_dead" ] || kill -KILL "$holder"
+    printf '\nleave %s\n' "$cuprum_token"
+    [ "$frame" = finish ]
 }
 
-# Passes input on to the program. The program's stdin must end only at the `end` frame, or it would
-# take half of its input for the whole. So the holder keeps that pipe open too, in case we are
-# killed.
+# Passes the command and the input on to the program. The program's stdin must end only at the `end`
+# frame, or it would take half of its input for the whole. So the holder keeps that pipe open too,
+# in case we are killed.
+#
+# `pass_input` is a process of its own, so that if either of the two is killed, the other still
+# reads what `control` sends, and ends the holder.
 feed() {
-    begin_searching
-    has_failed=
-    $cuprum_setsid sleep $cuprum_forever 3>&- &
-    own_holder=$!
-    report pid holder $own_holder
+    frame='' has_failed='' holder=''
+    until [ "$frame" = start ]; do read -r frame size settings || return; done
+    begin_run "$settings"
+    if [ -n "$has_input" ]; then
+        $cuprum_setsid sleep 2147483647 3>&- &
+        holder=$!
+    fi
+    echo "$command_size $settings"
+    (dd bs="$size" count=1 iflag=fullblock || fail_to_feed; pass_input) || { fail_to_feed; pass_input; }
+    wait
+}
+
+# From here on `pass_input` obeys only `leave`, since what it reads may be the rest of some input.
+fail_to_feed() {
+    has_failed=failed-
+    report unfed
+}
+
+pass_input() {
     while read -r frame rest; do
         case $has_failed$frame in
-        start) remember_pids $rest ;;
-        input)
-            if dd bs="$rest" count=1 iflag=fullblock; then
-                report taken
-            else
-                has_failed=failed-
-                report unfed
-            fi
-            ;;
-        end)
-            release_holder
-            exec >/dev/null
-            ;;
-        *leave) [ "$rest" = "$cuprum_token" ] && program= && break ;;
+        input) if dd bs="$rest" count=1 iflag=fullblock; then report taken; else fail_to_feed; fi ;;
+        end) break ;;
+        *leave) [ "$rest" != "$cuprum_token" ] || break ;;
         esac
     done
-    # If `control` did not send `leave`, it was killed or could not kill the tree, so we try. A
-    # process that we may not signal, as under sudo, must still never see its input end.
-    if [ -n "$program" ]; then
-        abort
-        release_runner
-        exec 3>&-
-        until [ -z "$own_holder" ] || is_gone; do sleep 1; done
-    fi
-    release_holder
-}
-
-release_holder() {
-    [ -z "$own_holder" ] || { kill -KILL "$own_holder" && wait "$own_holder"; }
-    own_holder=
+    [ -n "$holder" ] || return 0
+    # If the frames have just ended, `control` may have been unable to kill the tree. A process that
+    # we may not signal, as under sudo, must still never see its input end.
+    until [ "$has_failed$frame" = end ] || [ "$rest" = "$cuprum_token" ] || is_gone; do sleep 1; done
+    kill -KILL "$holder" || :
 }
 
 # ---- The program ----
@@ -451,22 +462,17 @@ open_nameless() {
     [ -f "$3" ] && eval "exec $1>\"\$3\" $2<\"\$3\"" && rm "$3"
 }
 
-# The next five functions are for the command's own line, which `command_line` in protocol.py builds
-# and `become_program` evaluates.
-refuse() {
-    report refused "$1"
-    exit 127
-}
-
-# Makes a session's data readable on descriptor 7. $1 is that data, as a format for printf.
+# The next four functions are for the command, which `command` in protocol.py builds and
+# `become_program` evaluates.
+#
+# Makes a session's data, the next $1 bytes of stdin, readable on descriptor 7.
 give() {
-    { [ -n "$cuprum_can_save" ] && open_nameless 5 7; } || refuse temporary
-    # shellcheck disable=SC2059
-    printf "$1" >&5 || refuse temporary
-    exec 5>&- 9<&-
+    dd bs="$1" count=1 iflag=fullblock >&6 || refuse temporary
+    exec 6>&- 9<&-
 }
 
 clear_environment() {
+    require_tools env sed
     for cuprum_name in $(env | sed -n 's/^\([A-Za-z_][A-Za-z0-9_]*\)=.*/\1/p'); do
         # Some names are read-only in bash, and a plain `unset` of one would end the shell.
         command unset "$cuprum_name"
@@ -503,36 +509,55 @@ require_program() {
     refuse "$3"
 }
 
-# Reads the command and execs it. The command is the first line of input, which the local side sends
-# only after the `start` frame. So the program cannot start before `control` knows how to stop it.
+# Waits for a run, and execs its program. The command comes by way of `control`, so the program
+# cannot start before `control` knows how to stop it. Our stdout is a pipe to the runner, which needs
+# the run's settings too, and the program's stdout is descriptor 5.
 become_program() {
     # A stop may come as soon as our pid is known, and must not be ignored.
-    trap - HUP INT QUIT TERM
-    cuprum_runner=$cuprum_pid
-    report_own_pid program
-    # If the connection ends first, nobody else knows the runner's pid, and it would wait for ever.
-    IFS= read -r cuprum_command || { kill -USR1 "$cuprum_runner"; exit; }
-    trap - PIPE
-    eval "$cuprum_command"
+    trap - HUP INT QUIT TERM PIPE
+    # A subshell's $$ is its parent's, so it has to ask for its own pid.
+    if [ -n "$cuprum_has_proc" ]; then
+        read -r cuprum_pid _ </proc/self/stat
+    else
+        cuprum_pid=$(exec sh -c 'echo $PPID')
+    fi
+    [ -n "$cuprum_setsid" ] || kill -0 "-$cuprum_pid" || refuse tool setsid
+    report pid program "$cuprum_pid"
+    read -r cuprum_size cuprum_settings || exit
+    echo "$cuprum_settings"
+    exec >&5 5>&-
+    eval "$(dd bs="$cuprum_size" count=1 iflag=fullblock)"
+    refuse tool dd
 }
 
-# The runner: it runs the program and reports its status. The program is in the foreground, since a
-# shell makes its background jobs ignore SIGINT.
+# The program needs a process group of its own, so that we can signal all of it. With setsid it runs
+# in the foreground, since a shell makes its background jobs ignore SIGINT. macOS has no setsid, but
+# its shell has job control, under which a background job gets a group and ignores nothing.
+run_in_own_group() {
+    [ -z "$cuprum_setsid" ] || become_program
+    set -m
+    become_program <&0 &
+    set +m
+    wait $!
+}
+
+# The runner: it runs the program, and reports its status.
 run_program() {
-    report_own_pid runner
-    cuprum_can_save=
-    [ -n "$cuprum_saves" ] && open_nameless 8 9 && cuprum_can_save=1
-    (become_program)
+    [ -z "$cuprum_saves" ] || { open_nameless 6 7 && open_nameless 8 9; } || refuse temporary
+    exec 5>&1
+    settings=$(run_in_own_group)
     status=$?
     # The state goes in short lines, since only a short write is sure to arrive in one piece.
-    [ -z "$cuprum_can_save" ] || for line in $(base64 -w 3000 <&9); do report saved "$line"; done
-    # Whatever the program wrote is in the two pipes by now, ahead of the `flushed` reports. We send
-    # those only after the `flush` frame, which `control` passes on as USR1. That way the local side
-    # need not watch stdout for reports while the program runs.
-    trap 'kill -KILL $!; wait; report flushed 3>&1; report flushed 3>&4; exit' USR1
-    sleep $cuprum_forever >/dev/null 3>&- 4>&- &
+    [ -z "$cuprum_saves" ] || for line in $(base64 <&9 | tr -d '\n' | fold -w 3000); do report saved "$line"; done
     report exited $status
-    wait
+    [ -n "$settings" ] || return
+    # Usually nothing is left, and saying so unasked saves a round trip.
+    begin_run "$settings"
+    if [ "$leftovers" = all ]; then is_gone; else search; fi
+    [ -n "$members$is_blind" ] || report alone
+    # Whatever the program wrote is in the two pipes by now, ahead of these reports.
+    report flushed 3>&1
+    report flushed 3>&4
 }
 
 # Copies one stream to the client. If the connection is lost we read on and discard, so that a
@@ -550,11 +575,14 @@ relay() {
     esac
 }
 
+require_tools cat sleep ${cuprum_has_proc:+grep} ${cuprum_saves:+base64 fold mktemp rm tr}
+sleep 0.0 || refuse tool a sleep that takes fractions
 # Any output before these two reports is from the client or a login script, and not the program's.
 report begin
 report begin 3>&1
-[ -z "$cuprum_earlier_marks" ] || (stop_earlier_attempts) || refuse earlier-attempt
+[ -z "$cuprum_earlier" ] || (stop_earlier_attempts) || refuse earlier-attempt
 exec 6>&1
-control 6>&- | feed 6>&- | {
-    { run_program 6>&- | relay stdout >&6 6>&-; } 4>&1 | relay stderr >&3 6>&-
-}
+control 6>&- | while read -r cuprum_word; do
+    [ "$cuprum_word" = "$cuprum_token" ] || continue
+    feed 6>&- | { { run_program 6>&- | relay stdout >&6 6>&-; } 4>&1 | relay stderr >&3 6>&-; }
+done

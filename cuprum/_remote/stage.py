@@ -1,44 +1,48 @@
-"""Runs one remote stage: spawns its local client, and talks through it to ``remote_side.sh``.
+"""Runs one remote stage, by talking to ``remote_side.sh`` over a new or a kept ``Connection``.
 
 The reducer in ``_core/remote.py`` makes the decisions, and its state is the stage's *link*. This
 file turns the remote side's reports into events for that reducer, and its actions into frames.
-
-The client is not part of the run's local tree of processes. It carries no mark, no search finds it,
-and the watcher is not told of it. One reason is that whatever the client starts may be shared, as
-an ssh master connection is. The other is that a signal would cut the connection while the remote
-processes were still cleaning up. If this program dies, the client's stdin ends, the remote side
-stops the remote processes, and the client then exits by itself.
 """
 
 import binascii
 import errno
-import os
 import signal
 from collections import deque
-from collections.abc import Callable
-from contextlib import suppress
 from functools import partial
 from weakref import WeakValueDictionary
 
+from cuprum._command.via import pool_of
 from cuprum._core import remote
 from cuprum._core.deadlines import soonest
 from cuprum._core.remote import STDERR, STDOUT, LinkAction, LinkPhase, SimpleEvent, StreamPhase
 from cuprum._core.state import DIRECT_OUTPUT, RemoteTree
 from cuprum._engine.errors import CannotStart, CannotWrite, SpawnFailure
-from cuprum._engine.plan import Environment, Plan, Route, StagePlan, remote_mark
+from cuprum._engine.plan import Plan, Route, StagePlan, remote_mark
 from cuprum._engine.system import Descriptors, Exit
 from cuprum._host import native
-from cuprum._host.threads import Callback, PipeWakeup, do_nothing, start_raw_thread
-from cuprum._remote import protocol, ssh_client, streams
-from cuprum._system.posix.spawn import Spawn
+from cuprum._host.threads import (
+    Callback,
+    PipeWakeup,
+    do_nothing,
+    start_raw_thread,
+    try_in_raw_thread,
+)
+from cuprum._remote import protocol, streams
+from cuprum._remote.connection import Connection
+from cuprum._remote.pool import Pool
 
 # The remote side's own timer is only for when it cannot hear us, so it fires a little after ours.
 _REMOTE_TIMER_DELAY = 1_000_000_000
 _SHORTEST_CLIENT_CHECK, _LONGEST_CLIENT_CHECK = 500_000, 250_000_000
 """We poll for the client's exit: often when it is expected, and then less and less often."""
-_PIDS = ("program", "runner", "stdout", "holder")
-"""The remote processes whose pids we send back in the ``start`` frame, in the order that it
-needs."""
+_TRUSTED_IDLE_TIME = 500_000_000
+"""A connection that has been idle for longer has to answer a ping before it gets a command. Once it
+has the command, we could not tell a connection that had died from a program that had started."""
+_EVENTS = {
+    "alone": SimpleEvent.ALONE,
+    "job-stopped": SimpleEvent.JOB_STOPPED,
+    "unfed": SimpleEvent.INPUT_FAILED,
+}
 _RELAYS = ("stdout", "stderr")
 """The names under which the remote processes that copy each output stream report their pids."""
 _OUTER_RUN_CHECK = 5_000_000
@@ -53,10 +57,9 @@ stage."""
 class RemoteStage:
     """A stage that runs through a ``Via``. It is the engine's ``RemoteChild``.
 
-    The launch calls ``start``, which gives the stage a thread of its own, and one more for each
-    ``OutputCopier``. From then on, only the stage's thread steps the reducer and sends frames. The
-    supervisor and the copiers put calls in its inbox, so no lock is needed. Other threads may read
-    ``link``, which is immutable and is replaced whole.
+    The launch calls ``start``, which gives the stage a thread of its own. From then on, only that
+    thread steps the reducer and sends frames. The supervisor puts calls in its inbox, so no lock is
+    needed. Other threads may read ``link``, which is immutable and is replaced whole.
     """
 
     pid = 0
@@ -73,28 +76,23 @@ class RemoteStage:
         self._outer = _by_mark.get(plan.outer_run or "")
         """For a session's script, the stage of the session's clean-up run. That stage will stop the
         background jobs that the script leaves."""
-        self._token = os.urandom(12).hex()
+        assert stage.remote is not None
+        pool: Pool | None = pool_of(stage.via)
+        self._pool = pool if pool is not None and pool.is_open else None
+        self._key = stage.remote.prefix, stage.remote.given is not None
         feeds_a_stage = stage.descriptors[1].route is Route.TO_PIPE
-        self.link = remote.Link(
-            plan.policy.drain, feeds_a_stage, (self._output(1), self._output(2))
-        )
+        outputs = self._output(1), self._output(2)
+        self.link = remote.Link(plan.policy.drain, feeds_a_stage, outputs, self._pool is not None)
         self._inbox: deque[Callback] = deque()
         self._wakeup: PipeWakeup | None = PipeWakeup()
-        self._unsent: deque[memoryview] = deque()
-        """The parts of frames that the client's stdin has not had room for yet."""
         self._pids: dict[str, int] = {}
-        self._begun: set[int] = set()
-        """The streams on which the remote side has reported ``begin``."""
-        self._is_stdout_unread = False
-        """True once the reader of our stdout has left, and we have told the remote side so."""
-        self._is_kill_postponed = False
-        """True while the client is due to be killed, but other ssh sessions are still using it."""
+        """The remote processes of this run. The connection may have those of the next already."""
         self._stop_signal = plan.policy.stop_signal
         self._postponed_frames: list[str] = []
         """Frames for the user's signals, which wait here until the command has been sent."""
         self._client_check = _LONGEST_CLIENT_CHECK
         self._input = streams.InputFrames()
-        self._copiers: list[streams.OutputCopier] = []
+        self._outputs: list[streams.Output] = []
         self._exit: Exit | None = None
         self._on_exit: Callback = do_nothing
 
@@ -110,46 +108,36 @@ class RemoteStage:
         return DIRECT_OUTPUT if connection.is_run_output else None
 
     def start(self, client: str, descriptors: Descriptors) -> None:
-        """Spawn the client and start the stage's threads. This runs on the caller's thread.
+        """Take a connection, or spawn a client, and start the stage's thread.
 
-        If an exception cuts it short, the client's stdin is closed, and so the client ends.
+        This runs on the caller's thread. If an exception cuts it short, the client ends.
         """
-        assert self._stage.remote is not None
+        self._client = client
         self._input.source = streams.own_copy(descriptors[0], "r")
-        stdin, self._frames = streams.own_pipe()
-        native.os.set_blocking(self._frames.fileno(), False)
-        # Nothing is written to this pipe. We close it to tell both copiers that the client has
-        # gone.
-        client_gone, self._client_alive = streams.own_pipe()
-        outputs = [streams.own_pipe(), streams.own_pipe()]
-        for stream, (source, _) in enumerate(outputs):
-            target = streams.own_copy(descriptors[stream + 1], "w")
-            copier = streams.OutputCopier(stream, self._token, source, target, self._post_report)
-            self._copiers.append(copier)
-        argv = tuple(protocol.client_arguments(*self._stage.remote[:2]))
-        plan = StagePlan(argv, argv, self._stage.descriptors, env=Environment(True, {}))
+        self._outputs = [streams.Output(streams.own_copy(descriptors[n], "w")) for n in (1, 2)]
+        # It is the opening of a new connection that stops what an earlier attempt has left.
+        kept = (
+            None if self._pool is None or self._plan.earlier_marks else self._pool.take(self._key)
+        )
+        self._connection = kept or self._new_connection()
         try:
-            with stdin, outputs[0][1] as stdout, outputs[1][1] as stderr:
-                spawn = Spawn(plan, client, own_session=True)
-                spawn.start(stdin.fileno(), stdout.fileno(), stderr.fileno())
-            assert spawn.pid is not None
-            self._client = spawn.pid
-            saves = self._stage.remote.given is not None
-            self._send(protocol.opening(self._token, self._mark, self._plan, saves=saves))
-            for copier in self._copiers:
-                start_raw_thread(do_nothing, partial(copier.run, client_gone))
+            if kept is not None:
+                self.link = self.link._replace(timer=_now() + remote.KEPT_ANSWER_TIME)
+            self._call_soon(partial(self._attach, kept is not None))
             start_raw_thread(do_nothing, self._main)
         except BaseException:
             self._post(SimpleEvent.RELEASE)
-            self._frames.close()
-            self._client_alive.close()
+            self._connection.frames.close()
             raise
+
+    def _new_connection(self) -> Connection:
+        return Connection(self._client, self._plan, self._stage, is_kept=self._pool is not None)
 
     # Any thread may call the methods of this section.
 
     @property
     def written(self) -> int:
-        return sum(copier.copied for copier in self._copiers) + self._input.taken
+        return sum(output.copied for output in self._outputs) + self._input.taken
 
     @property
     def has_started(self) -> bool:
@@ -157,7 +145,10 @@ class RemoteStage:
 
     @property
     def recent_output(self) -> tuple[bytes, bytes]:
-        return self._copiers[STDOUT].recent, self._copiers[STDERR].recent
+        if self.has_started:
+            return b"", self._outputs[STDERR].recent
+        stdout, stderr = (copier.output.recent for copier in self._connection.copiers)
+        return b"" if STDOUT in self._connection.answered else stdout, stderr
 
     def watch(self, callback: Callback) -> None:
         # This races with the end of ``_main``. We store the callback and then read ``_exit``, while
@@ -202,9 +193,6 @@ class RemoteStage:
     def _post(self, event: remote.LinkEvent) -> None:
         self._call_soon(partial(self._step, event))
 
-    def _post_report(self, stream: int, report: list[str] | Exception) -> None:
-        self._call_soon(partial(self._on_report, stream, report))
-
     def _call_soon(self, call: Callback) -> None:
         """Have the stage's thread make a call. Once the stage has ended, the call is dropped."""
         # We append and then notify, while ``_turn`` clears the wake-up and then empties the inbox.
@@ -226,9 +214,16 @@ class RemoteStage:
                 self._fail(error)
                 self._step(SimpleEvent.RELEASE)
         self._input.close()
-        for copier in self._copiers:
-            copier.is_wanted = False
-        self._client_alive.close()
+        for output in self._outputs:
+            output.file = None
+        connection, is_kept = self._connection, LinkAction.KEEP in self.link.sent
+        connection.notify = do_nothing
+        if self._pool is not None and is_kept:
+            # This comes before we publish our exit, so that the caller's next run finds it.
+            for copier in connection.copiers:
+                copier.output = streams.Output()
+            connection.idle_since = _now()
+            self._pool.put(self._key, connection)
         self._wakeup = None
         self._inbox.clear()
         returncode, end = remote.ending_of(self.link)
@@ -240,20 +235,25 @@ class RemoteStage:
         self._exit = Exit(returncode, lingers=False, remote=end)
         on_exit, self._on_exit = self._on_exit, do_nothing
         on_exit()
-        while self._is_kill_postponed:
-            native.time.sleep(_LONGEST_CLIENT_CHECK / 1e9)
-            self._kill_client()
-        if not self.link.client_exited:
-            with suppress(ChildProcessError):
-                native.os.waitpid(self._client, 0)
+        if not is_kept:
+            connection.dispose(kills=LinkAction.KILL_CLIENT in self.link.sent)
+
+    def _attach(self, is_reused: bool) -> None:
+        """Begin to listen to the connection, and check on one that has been idle."""
+        assert self._wakeup is not None
+        self._connection.notify = self._wakeup.notify
+        if is_reused and _now() - self._connection.idle_since > _TRUSTED_IDLE_TIME:
+            self._connection.answered.discard(STDERR)
+            self._send_frame("ping 0")
+        self._check_client()
 
     def _turn(self) -> None:
         """Wait for a call, some input, room in the client's stdin or a timer, and deal with it."""
         assert self._wakeup is not None
         poller, source = native.select.poll(), self._input.source
         poller.register(self._wakeup.fileno(), native.select.POLLIN)
-        if self._unsent:
-            poller.register(self._frames, native.select.POLLOUT)
+        if self._connection.unsent:
+            poller.register(self._connection.frames, native.select.POLLOUT)
         if source is not None and self.link.takes_input and self._input.has_room:
             poller.register(source, native.select.POLLIN)
         check_at = _now() + self._client_check
@@ -268,6 +268,9 @@ class RemoteStage:
             self._wakeup.clear()
         while self._inbox:
             self._inbox.popleft()()
+        # Once the link has ended, any further reports are about the connection's next run.
+        while self._connection.reports and self.link.phase is not LinkPhase.ENDED:
+            self._on_report(*self._connection.reports.popleft())
         if self.link.phase is LinkPhase.CONNECTING:
             self._start_if_ready()
         elif self._outer is not None and self._outer.link.lost:
@@ -275,17 +278,18 @@ class RemoteStage:
         if self.link.timer is not None and _now() >= self.link.timer:
             self._step(SimpleEvent.TIMER)
         if self.link.takes_input:
-            self._send(*self._input.next_frame(_now()))
+            self._connection.send(*self._input.next_frame(_now()))
+            self._note_delivery()
             while self._postponed_frames:
                 self._send_frame(self._postponed_frames.pop(0))
-        self._write_frames()
+        self._connection.send()
         if not ready or self.link.phase is LinkPhase.CLOSING:
             self._check_client()
 
     def _step(self, event: remote.LinkEvent) -> None:
         self.link, actions = remote.step(self.link, event, _now())
         for action in actions:
-            self._ACTIONS[action](self)
+            self._carry_out(action)
 
     def _fail(self, error: Exception) -> None:
         self.error = self.error or error.with_traceback(None)
@@ -298,10 +302,20 @@ class RemoteStage:
                 self._fail(report)
             case ["taken"]:
                 self._input.on_taken(_now())
+                self._note_delivery()
             case ["begin"]:
-                self._begun.add(stream)
+                self._connection.answered.add(stream)
+            case ["holding", position]:
+                if stream == STDOUT and self.link.phase is LinkPhase.OPEN:
+                    self._send_frame(f"ping {position}")
+            case ["pong", position]:
+                self._connection.answered.add(stream)
+                # The remote side reports the exit before it puts any report on stdout. So if it had
+                # not done that when it got our ping, what we held back then is only output.
+                if self.link.phase is LinkPhase.OPEN and self.link.returncode is None:
+                    self._connection.copiers[STDOUT].release(int(position))
             case ["pid", name, number] if number.isdecimal():
-                self._pids[name] = int(number)
+                self._connection.pids[name] = int(number)
             case ["saved", line]:
                 self.saved += binascii.a2b_base64(line)
             case ["exited", number]:
@@ -310,25 +324,25 @@ class RemoteStage:
                 self._step(remote.StreamMoved(stream, StreamPhase[phase.upper()]))
             case ["tree", tree]:
                 self._step(RemoteTree[tree.upper()])
-            case ["refused", why]:
-                self.error = _refusal(why, self._stage)
+            case ["refused", why, *tool]:
+                self.error = _refusal(why, " ".join(tool), self._stage)
                 self._step(SimpleEvent.REFUSED)
-            case ["job-stopped"]:
-                self._step(SimpleEvent.JOB_STOPPED)
             case ["unwritten", number]:
                 self._on_failed_write(stream, int(number))
-            case ["broken", "stdout"] if self._is_stdout_unread:
+            case ["broken", "stdout"] if LinkAction.UNREAD in self.link.sent:
                 self._step(remote.StreamMoved(STDOUT, StreamPhase.CLOSED))
-            case ["unfed"]:
-                self._step(SimpleEvent.INPUT_FAILED)
             case ["disconnected"]:
                 self._client_check = _SHORTEST_CLIENT_CHECK
-                if stream == STDOUT and self._is_stdout_unread:
+                if stream == STDOUT and LinkAction.UNREAD in self.link.sent:
                     self._step(remote.StreamMoved(STDOUT, StreamPhase.CLOSED))
                 self._step(remote.Disconnected(stream))
             # This includes ``aborted``, by which the remote side says that it is stopping unasked.
             case _:
-                self._step(SimpleEvent.BROKE)
+                self._step(_EVENTS.get(" ".join(report), SimpleEvent.BROKE))
+
+    def _note_delivery(self) -> None:
+        if self._input.is_delivered and not self.link.is_input_delivered:
+            self._step(SimpleEvent.INPUT_DELIVERED)
 
     def _on_failed_write(self, stream: int, number: int) -> None:
         """Deal with a copier's failure to pass output on. ``number`` is the errno.
@@ -342,9 +356,8 @@ class RemoteStage:
             route, place = self._stage.descriptors[stream + 1]
             name = self._plan.files[place].path if route is Route.FILE else _RELAYS[stream]
             self._fail(CannotWrite(name, number))
-        elif stream == STDOUT and self.link.streams[STDOUT] is not StreamPhase.CLOSED:
-            self._is_stdout_unread = True
-            self._send_frame("unread")
+        elif stream == STDOUT:
+            self._step(SimpleEvent.READER_LEFT)
 
     def _start_if_ready(self) -> None:
         """Have the program started, once the remote side has begun and reported all its pids.
@@ -353,7 +366,10 @@ class RemoteStage:
         stage never connected, nothing would stop the script's jobs, and they would outlive the
         session.
         """
-        if len(self._begun) < 2 or not self._pids.keys() >= {*_PIDS, *_RELAYS}:
+        if len(self._connection.answered) < 2 or self._connection.pids.keys() != {
+            "program",
+            *_RELAYS,
+        }:
             return
         outer = LinkPhase.OPEN if self._outer is None else self._outer.link.phase
         if outer is LinkPhase.CONNECTING:
@@ -364,59 +380,46 @@ class RemoteStage:
     def _check_client(self) -> None:
         """Reap the client if it has exited, and lengthen the pause before the next check."""
         self._client_check = min(self._client_check * 3 // 2, _LONGEST_CLIENT_CHECK)
-        if self.link.client_exited:
-            return
-        # The client is already gone if the user's program ignores SIGCHLD, or has reaped it.
-        with suppress(ChildProcessError):
-            pid, status = native.os.waitpid(self._client, os.WNOHANG)
-            if not pid:
-                return
-            self.client_returncode = os.waitstatus_to_exitcode(status)
-        self._client_alive.close()
-        self._step(SimpleEvent.CLIENT_EXITED)
-
-    # Frames
-
-    def _send(self, *parts: bytes | bytearray) -> None:
-        if not self._frames.closed:
-            self._unsent += map(memoryview, parts)
+        if not self.link.client_exited and self._connection.has_exited():
+            self.client_returncode = self._connection.returncode
+            self._step(SimpleEvent.CLIENT_EXITED)
 
     def _send_frame(self, line: str) -> None:
-        self._send(f"{line}\n".encode())
-
-    def _write_frames(self) -> None:
-        """Write as much to the client's stdin as it takes without blocking."""
-        try:
-            while self._unsent:
-                count = native.os.write(self._frames.fileno(), self._unsent[0])
-                if count < len(self._unsent[0]):
-                    self._unsent[0] = self._unsent[0][count:]
-                    if count == streams.BLOCK:
-                        streams.grow(self._frames)
-                    return
-                self._unsent.popleft()
-        except BlockingIOError:
-            pass
-        # The client has stopped reading. That need not be a failure: the reports, or their absence,
-        # will show whether the stage had finished.
-        except BrokenPipeError:
-            self._hang_up()
+        self._connection.send(f"{line}\n".encode())
 
     # The reducer's actions. The top of ``remote_side.sh`` says what each frame asks for.
 
-    def _start_program(self) -> None:
-        timer = "never"
-        if self._timeout_at is not None:
-            timer = f"{(max(self._timeout_at - _now(), 0) + _REMOTE_TIMER_DELAY) / 1e9:.2f}"
-        self._send_frame(f"start {timer} {' '.join(str(self._pids[name]) for name in _PIDS)}")
-        outer = self._plan.outer_run
-        marks = self._mark if outer is None else f"{protocol.script_mark(outer)} {self._mark}"
-        self._input.put_first(protocol.command_line(self._stage, marks))
+    def _carry_out(self, action: LinkAction) -> None:
+        match action:
+            case LinkAction.START:
+                self._start_program()
+            case LinkAction.SWEEP:
+                self._sweep()
+            case LinkAction.STOP:
+                self._send_frame(f"stop {protocol.signal_name(self._stop_signal)}")
+            case LinkAction.UNREAD | LinkAction.KILL | LinkAction.FINISH:
+                self._send_frame(action.name.lower())
+            case LinkAction.RECONNECT:
+                self._reconnect()
+            case LinkAction.HANG_UP:
+                self._client_check = _SHORTEST_CLIENT_CHECK
+                self._connection.hang_up()
+            case LinkAction.KILL_CLIENT:
+                self._connection.kill()
 
-    def _flush(self) -> None:
-        # The answer comes on stdout too, so its copier has to be told before the frame is sent.
-        self._copiers[STDOUT].expects_reports = True
-        self._send_frame("flush")
+    def _start_program(self) -> None:
+        self._pids, self._connection.pids = self._connection.pids, {}
+        for copier, output in zip(self._connection.copiers, self._outputs, strict=True):
+            copier.output = output
+        timeout = ""
+        if self._timeout_at is not None:
+            timeout = f"{(max(self._timeout_at - _now(), 0) + _REMOTE_TIMER_DELAY) / 1e9:.2f}"
+        facts = {
+            "timeout": timeout,
+            "program": self._pids["program"],
+            "relay": self._pids["stdout"],
+        }
+        self._connection.send(protocol.start_frame(self._plan, self._stage, self._mark, **facts))
 
     def _sweep(self) -> None:
         has_drained = StreamPhase.CUT in self.link.streams
@@ -425,67 +428,45 @@ class RemoteStage:
         relays = [self._pids[_RELAYS[stream]] for stream in self.link.cut_outputs]
         self._send_frame(" ".join(map(str, ["sweep", wait, *relays])))
 
-    def _stop(self) -> None:
-        self._send_frame(f"stop {protocol.signal_name(self._stop_signal)}")
-
-    def _kill(self) -> None:
-        self._send_frame("kill")
-
-    def _hang_up(self) -> None:
-        self._client_check = _SHORTEST_CLIENT_CHECK
-        self._unsent.clear()
-        self._frames.close()
-
-    def _kill_client(self) -> None:
-        """Kill the client, unless it is an ssh master that other sessions are using.
-
-        Only for ssh do we also kill the rest of its process group. With any other client, that
-        group may hold the remote side itself, which still has processes to stop.
-        """
-        assert self._stage.remote is not None
-        self._check_client()
-        is_running, is_ssh = not self.link.client_exited, self._stage.remote.has_login_shell
-        is_shared = is_running and is_ssh and ssh_client.is_serving_others(self._client)
-        self._is_kill_postponed = is_shared
-        if is_running and not is_shared:
-            with suppress(ProcessLookupError, PermissionError):
-                os.kill(self._client, signal.SIGKILL)
-            if is_ssh:
-                ssh_client.kill_proxy(self._client)
-
-    _ACTIONS: "dict[LinkAction, Callable[[RemoteStage], None]]" = {  # noqa: RUF012
-        LinkAction.START: _start_program,
-        LinkAction.FLUSH: _flush,
-        LinkAction.SWEEP: _sweep,
-        LinkAction.STOP: _stop,
-        LinkAction.KILL: _kill,
-        LinkAction.HANG_UP: _hang_up,
-        LinkAction.KILL_CLIENT: _kill_client,
-    }
+    def _reconnect(self) -> None:
+        # The client would inherit our blocked SIGPIPE, and might hand that down to the program.
+        signal.pthread_sigmask(signal.SIG_UNBLOCK, [signal.SIGPIPE])
+        try:
+            dead, self._connection = self._connection, self._new_connection()
+        finally:
+            streams.block_sigpipe()
+        self.error = self.client_returncode = None
+        dead.hang_up()
+        try_in_raw_thread(dead.dispose)
+        self._attach(is_reused=False)
 
 
-def _refusal(why: str, stage: StagePlan) -> CannotStart:
+def _refusal(why: str, tool: str, stage: StagePlan) -> CannotStart:
     """Return the error for a ``refused`` report, whose word for the reason is ``why``."""
     program = stage.shown[0]
-    if why == "not-found":
-        reason = f"{program!r} {'does not exist' if '/' in program else 'was not found in PATH'}"
-        return CannotStart(SpawnFailure.NOT_FOUND, reason, errno.ENOENT, program)
+    missing = "does not exist" if "/" in program else "was not found in PATH"
+    interpreter = (
+        f"the #! interpreter of {program!r} does not exist, or it has Windows line endings"
+    )
     if why == "not-executable":
         reason = f"{program!r} is not an executable file"
         return CannotStart(SpawnFailure.NOT_EXECUTABLE, reason, errno.EACCES, program)
-    if why == "interpreter":
-        reason = f"the #! interpreter of {program!r} does not exist, or it has Windows line endings"
+    if why in ("not-found", "interpreter"):
+        reason = f"{program!r} {missing}" if why == "not-found" else interpreter
         return CannotStart(SpawnFailure.NOT_FOUND, reason, errno.ENOENT, program)
-    if why == "directory":
-        reason = f"cwd {stage.cwd!r} does not exist, or may not be entered"
-        if stage.cwd and stage.cwd.startswith("~"):
-            reason += "; ~ is not expanded, but over ssh a relative cwd starts at the remote home"
-        return CannotStart(SpawnFailure.OTHER, reason, errno.ENOENT, stage.cwd)
-    if why == "earlier-attempt":
-        reason = "the processes of an earlier attempt could not be confirmed gone"
-        return CannotStart(SpawnFailure.OTHER, reason, errno.EBUSY, None)
-    if why == "temporary":
-        reason = "a shell session needs a temporary directory there that can be written to"
-        return CannotStart(SpawnFailure.OTHER, reason, errno.EROFS, None)
-    reason = "env sets a variable that is read-only in the remote shell"
-    return CannotStart(SpawnFailure.OTHER, reason, errno.EINVAL, None)
+    number, reason = {
+        "directory": (errno.ENOENT, f"cwd {stage.cwd!r} does not exist, or may not be entered"),
+        "tool": (errno.ENOSYS, f"the remote side needs {tool}, which it does not have"),
+        "earlier-attempt": (
+            errno.EBUSY,
+            "an earlier attempt's processes could not be confirmed gone",
+        ),
+        "temporary": (
+            errno.EROFS,
+            "a shell session needs a temporary directory that it can write to",
+        ),
+        "environment": (errno.EINVAL, "env sets a variable that is read-only in the remote shell"),
+    }[why]
+    return CannotStart(
+        SpawnFailure.OTHER, reason, number, stage.cwd if why == "directory" else None
+    )

@@ -2,7 +2,7 @@
 
 The stage's own descriptors are those that a local child would have inherited. Input from there is
 packed into *frames* for the remote side (``InputFrames``). Output from the client has the remote
-side's *reports* taken out, and the rest is passed on (``OutputCopier``).
+side's *reports* taken out, and the rest is passed on (``OutputCopier`` and ``Output``).
 
 Those descriptors may be anything that the caller gave us, and may be shared with other processes.
 So we cannot make them non-blocking, and the supervisor, which must never block, cannot use them.
@@ -12,12 +12,12 @@ Each remote stage has threads of its own for this instead.
 import fcntl
 import os
 import signal
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from contextlib import suppress
 from weakref import WeakSet
 
-from cuprum._core.remote import STDERR
 from cuprum._host import native
+from cuprum._host.threads import PipeWakeup
 from cuprum._remote.protocol import Splitter
 
 BLOCK = 64 << 10
@@ -27,6 +27,8 @@ _LARGEST_FRAME = 4 << 20
 _SLOW_FRAME = 500_000_000
 """If the remote side takes more nanoseconds than this over a frame, we send smaller frames."""
 _QUOTED_BYTES = 8000
+_HOLDING_MILLISECONDS = 2
+"""How long we wait for the rest of what may be a report, before we ask whether it is one."""
 
 _open_files: WeakSet[native.OwnedFile] = WeakSet()
 
@@ -106,6 +108,10 @@ class InputFrames:
     def has_room(self) -> bool:
         return self.source is not None and len(self._waiting) < self._most
 
+    @property
+    def is_delivered(self) -> bool:
+        return self._is_end_sent and self._sent is None
+
     def read(self) -> None:
         assert self.source is not None
         with suppress(BlockingIOError):
@@ -114,18 +120,13 @@ class InputFrames:
             else:
                 self.close()
 
-    def put_first(self, data: bytes) -> None:
-        """Put ``data`` ahead of all the input. This is how the command's own line is sent."""
-        self._waiting[:0] = data
-
     def next_frame(self, now: int) -> list[bytes | bytearray]:
-        """Return the next frame, as pieces to send in order. The list is empty if no frame is
-        due."""
-        if self._sent is not None or self._is_end_sent:
+        """Return the next frame, as pieces to send in order. It is empty if no frame is due."""
+        if self.source is None and not self._waiting and not self._is_end_sent:
+            self._is_end_sent = True
+            return [b"end\n"]
+        if self._sent is not None or not self._waiting:
             return []
-        if not self._waiting:
-            self._is_end_sent = self.source is None
-            return [b"end\n"] * self._is_end_sent
         # The remote side reads a frame with ``dd``, as a number of blocks of one size. Any
         # remainder has to wait for the next frame.
         block = min(len(self._waiting), BLOCK)
@@ -133,7 +134,7 @@ class InputFrames:
         data, self._waiting = self._waiting, self._waiting[block * count :]
         del data[block * count :]
         self._sent = now, len(data)
-        return [b"input %d %d\n" % (block, count), data]
+        return [b"input %d %d\n" % (block, count), data, *self.next_frame(now)]
 
     def on_taken(self, now: int) -> None:
         """Note that the program has been given the last frame, and adjust the size of the next."""
@@ -149,106 +150,124 @@ class InputFrames:
             self.source = None
 
 
+class Output:
+    """The stdout or stderr of one stage, which a copier writes to."""
+
+    def __init__(self, file: native.OwnedFile | None = None) -> None:
+        self.file = file
+        """Any thread may set this to None, to have the copier give up. Nobody calls its ``close``,
+        which could race with a write. It closes once the copier has let go of it too."""
+        self.copied = 0
+        self.recent = b""
+        """The last bytes of the stream, for an error to quote."""
+
+    def write(self, data: bytes) -> None:
+        self.copied += len(data)
+        self.recent = (self.recent + data[-_QUOTED_BYTES:])[-_QUOTED_BYTES:]
+        left = memoryview(data)
+        while left and (file := self.file) is not None:
+            try:
+                left = left[native.os.write(file.fileno(), left) :]
+            # The file may be a stream of the user's program that somebody has made non-blocking.
+            except BlockingIOError:
+                poller = native.select.poll()
+                poller.register(file, native.select.POLLOUT)
+                poller.poll(100)
+
+
 class OutputCopier:
-    """Copies the client's stdout or stderr to the stage's own, and takes the reports out of it.
+    """Copies the client's stdout or stderr to an ``Output``, and takes the reports out of it.
 
-    Each copier has a thread to itself, since a write blocks for as long as the reader is behind.
-    That is also what holds the remote program back.
+    Each copier has a thread to itself for as long as the connection lasts, since a write blocks for
+    as long as the reader is behind. That is also what holds the remote program back.
 
-    What comes before the first report is from the client or a login script, and is not passed on.
+    Output that ends like the start of a report has to be held back. Yet it may be the end of a
+    binary reply, after which the program waits for us. So we report ``holding``, the stage finds
+    out whether the remote side can have sent a report yet, and if not it calls ``release``.
     """
 
     def __init__(
-        self,
-        stream: int,
-        token: str,
-        source: native.OwnedFile,
-        target: native.OwnedFile | None,
-        post: Callable[[int, list[str] | Exception], None],
+        self, token: str, source: native.OwnedFile, post: Callable[[list[str] | Exception], None]
     ) -> None:
-        """``post`` is called on the copier's thread, with ``stream`` and each report or error.
+        """``post`` is called on the copier's thread, with each report or error.
 
-        The copier adds two reports of its own: ``unwritten`` if a write to ``target`` fails, and
-        ``disconnected`` when it has finished.
+        Besides ``holding``, the copier adds two reports of its own: ``unwritten`` if a write fails,
+        and ``disconnected`` when it has finished.
         """
-        self.copied = 0
-        self.recent = b""
-        """The last bytes of the stream, for an error to quote. For stderr this includes what the
-        client itself wrote. For stdout it is only what came if our script never began, such as the
-        message of ``nologin``."""
-        self.expects_reports = stream == STDERR
-        """Whether to hold back output that ends like the start of a report, until more comes.
-
-        Stdout has no reports while the program runs, and must not be held back then, or the end of
-        a binary reply might never be delivered. The stage's thread sets this before it sends the
-        ``flush`` frame, so it is set by the time that we read the reports which answer that frame.
-        """
-        self.is_wanted = True
-        """The stage's thread clears this when the stage has ended, to have the copier give up."""
-        self._stream = stream
+        self.output = Output()
+        """A stage puts its own here as it starts its program. What comes before that is from the
+        client or a login script, and goes nowhere."""
         self._splitter = Splitter(token)
         self._source = source
-        self._target = target
         self._post = post
-        self._has_begun = False
+        self._wakeup: PipeWakeup | None = PipeWakeup()
+        """It is dropped as the copier ends, which closes its pipe."""
+        self._released = 0
+        self._is_client_gone = False
 
-    def run(self, client_gone: native.OwnedFile) -> None:
-        """Copy until the stream ends. This is the body of the copier's thread.
+    def release(self, position: int) -> None:
+        """Pass on what was held back when ``position`` bytes had come, if it is still held."""
+        self._released = position
+        self._wake()
 
-        ``client_gone`` becomes readable once the client has exited. A master connection or a proxy
-        may keep the stream's pipe open after that, so from then on we read only what is there.
-        """
+    def finish(self) -> None:
+        """Read only what is there already. A master or a proxy may keep the pipe open for good."""
+        self._is_client_gone = True
+        self._wake()
+
+    def _wake(self) -> None:
+        if (wakeup := self._wakeup) is not None:
+            wakeup.notify()
+
+    def run(self) -> None:
+        """Copy until the stream ends. This is the body of the copier's thread."""
         try:
             block_sigpipe()
-            source, poller = self._source.fileno(), native.select.poll()
-            poller.register(source, native.select.POLLIN)
-            poller.register(client_gone, native.select.POLLIN)
-            while source in dict(poller.poll()) and self.is_wanted:
-                if not (data := native.os.read(source, _READ_SIZE)):
-                    break
+            with self._source:
+                self._copy()
+        except Exception as error:
+            self._post(error)
+        finally:
+            self._wakeup = None
+            self._post(["disconnected"])
+
+    def _copy(self) -> None:
+        assert self._wakeup is not None
+        source, poller, splitter = self._source.fileno(), native.select.poll(), self._splitter
+        poller.register(source, native.select.POLLIN)
+        poller.register(self._wakeup.fileno(), native.select.POLLIN)
+        position, wait = 0, None
+        while True:
+            # The flag is read before the poll, so that the poll sees all that the client wrote.
+            is_last = self._is_client_gone
+            ready, wait = dict(poller.poll(0 if is_last else wait)), None
+            if source in ready and (data := native.os.read(source, _READ_SIZE)):
                 if len(data) == BLOCK:
                     grow(self._source)
-                self._take(data)
-        except Exception as error:
-            self._post(self._stream, error)
-        finally:
-            self._source.close()
-            self._close_target()
-            self._post(self._stream, ["disconnected"])
+                self._take(splitter.split(data))
+                position += len(data)
+                wait = _HOLDING_MILLISECONDS if splitter.held else None
+            elif source in ready or is_last:
+                return
+            elif not ready:
+                self._post(["holding", str(position)])
+            elif self._wakeup.clear() and self._released == position:
+                self._take([splitter.held])
+                splitter.held = b""
+            elif splitter.held:
+                wait = _HOLDING_MILLISECONDS
 
-    def _take(self, data: bytes) -> None:
-        may_hold = self.expects_reports or not self._has_begun
-        for piece in self._splitter.split(data, may_hold=may_hold):
-            if isinstance(piece, bytes):
-                if self._stream == STDERR or not self._has_begun:
-                    self.recent = (self.recent + piece)[-_QUOTED_BYTES:]
-                if self._has_begun:
-                    self._write(piece)
+    def _take(self, pieces: Iterable[bytes | list[str]]) -> None:
+        for piece in pieces:
+            output = self.output
+            if not isinstance(piece, bytes):
+                if piece == ["closed"]:
+                    output.file = None
+                self._post(piece)
                 continue
-            self._has_begun = True
-            if self._stream != STDERR:
-                self.recent = b""
-            if piece == ["closed"]:
-                self._close_target()
-            self._post(self._stream, piece)
-
-    def _write(self, data: bytes) -> None:
-        self.copied += len(data)
-        left = memoryview(data)
-        while left and self._target is not None and self.is_wanted:
             try:
-                left = left[native.os.write(self._target.fileno(), left) :]
-            # The target may be a stream of the user's program that somebody has made non-blocking.
-            except BlockingIOError:
-                poller = native.select.poll()
-                poller.register(self._target, native.select.POLLOUT)
-                poller.poll(100)
+                output.write(piece)
             except OSError as error:
                 # This is posted first, so that the failure is known before the stream's end is.
-                self._post(self._stream, ["unwritten", str(error.errno)])
-                self._close_target()
-
-    def _close_target(self) -> None:
-        if self._target is not None:
-            self._target.close()
-            self._target = None
+                self._post(["unwritten", str(error.errno)])
+                output.file = None

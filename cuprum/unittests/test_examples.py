@@ -19,7 +19,7 @@ import pytest
 import cuprum
 from cuprum.testing import Script, simulate
 from cuprum.unittests import portable
-from cuprum.unittests.support import ROOT, alive, started
+from cuprum.unittests.support import ROOT, alive, linux_only, started
 
 EXAMPLES = ROOT / "docs" / "examples"
 
@@ -179,20 +179,40 @@ def test_agent_shell_under_simulation():
         asyncio.run(main())
 
 
+@linux_only
 def test_deploy(data, tmp_path):
     git = cuprum.cmd("git", "-c", "user.name=Test", "-c", "user.email=test@example.org", cwd=data)
-    site = tmp_path / "my site"
     cuprum.run_sync(git("init"))
     for tag, code in (("good", 0), ("bad", 1)):
-        (data / "smoke-test").write_text(f"#!/bin/sh\nexit {code}")
-        (data / "smoke-test").chmod(0o755)
+        (data / "migrate").write_text(f'#!/bin/sh\necho "$AS $DATABASE_URL"; exit {code}')
+        (data / "migrate").chmod(0o755)
         for words in (["add", "."], ["commit", "-m", tag], ["tag", tag]):
             cuprum.run_sync(git(*words))
-    plan = example("deploy", data, "good", site, "--dry-run")
-    assert (plan.returncode, plan.stderr.count("\n"), site.exists()) == (0, 4, False)
-    assert example("deploy", data, "good", site).stderr == plan.stderr
-    assert "this was attempt 3" in example("deploy", data, "bad", site).stderr
-    assert (site / "current").resolve() == site / "releases" / "good"
+    # These clients stay on this machine, where each host is a folder, and change no user.
+    clients = {
+        "ssh": f'shift $(($# - 2)); cd "{tmp_path}/$1" || exit 255; exec sh -c "$2"',
+        "sudo": 'export AS="$3"; shift 4; exec "$@"',
+    }
+    for name, code in clients.items():
+        (tmp_path / name).write_text(f"#!/bin/sh\n{code}")
+        (tmp_path / name).chmod(0o755)
+    sites = [tmp_path / host / "my site" for host in ("web1", "web2")]
+    for site in sites:
+        site.mkdir(parents=True)
+    env = os.environ | {"PATH": f"{tmp_path}:{os.environ['PATH']}", "DATABASE_URL": "pg://hush"}
+
+    def deploy(tag, *more):
+        return example("deploy", tag, "a file", "my site", "web1", "web2", *more, cwd=data, env=env)
+
+    plan = deploy("good", "--dry-run")
+    assert (plan.returncode, plan.stderr.count("\n"), "hush" in plan.stderr) == (0, 7, False)
+    assert "failed in the connection" in deploy("good", "web3").stderr
+    assert not any(os.listdir(site) for site in sites)
+    assert deploy("good").stdout == "[migration] app ***\n"
+    assert "`./migrate` via ssh web1, then sudo -u app exited with code 1" in deploy("bad").stderr
+    for site in sites:
+        assert os.readlink(site / "current") == "my site/releases/good"
+        assert (site / "releases/good/app.conf").read_bytes() == (data / "a file").read_bytes()
 
 
 def test_server_fixture(tmp_path):

@@ -13,7 +13,7 @@ from cuprum.unittests.support import WINDOWS
 pytestmark = pytest.mark.skipif(WINDOWS, reason="via is not available on Windows")
 
 WEB, SUDO = Via.ssh("web"), Via.sudo()
-BOTH_WAYS_OUT = r"not through the `ssh .*` around it.* cmd\('\w+', \.\.\.\).* scope\(via=None\)"
+BOTH_WAYS_OUT = r"not through the `ssh .*` around it.* outer\.then\(inner\).* scope\(via=None\)"
 
 
 @pytest.fixture(autouse=True)
@@ -66,7 +66,8 @@ def test_both_ways_out_work(run, tmp_path, monkeypatch):
     where = ["sh", "-c", "echo ${SSH_CONNECTION+remote}"]
     monkeypatch.delenv("SSH_CONNECTION", raising=False)
     with scope(via=ssh):
-        assert run(cmd("sudo", "-n", "--", *where, env={"PATH": path})).stdout == "remote\n"
+        there = ssh.then(Via(["env", f"PATH={path}"])).then(SUDO)
+        assert run(cmd(*where, via=there)).stdout == "remote\n" and os.path.exists("ran")
         monkeypatch.setenv("PATH", path)
         with scope(via=None):
             assert run(cmd(*where, via=SUDO)).stdout == "\n"
@@ -80,4 +81,5 @@ def test_what_is_not_in_doubt_still_runs(run):
             run(cmd("true", via=SUDO), via=None)
         with scope(via=SUDO), scope(via=Via.sudo()):
             run(cmd("true", via=Via.sudo()) | cmd("true", via=WEB))
+            run(cmd("true", via=SUDO.then(Via.container("app"))))
         run(cmd("true", via=WEB) | cmd("true", via=SUDO))

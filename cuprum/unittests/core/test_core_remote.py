@@ -42,6 +42,7 @@ class Books(NamedTuple):
     closed: frozenset = frozenset()
     was_ended: bool = False
     """Whether the run has told it to stop."""
+    is_input_delivered: bool = False
 
 
 def checked_step(books, link, event):
@@ -53,13 +54,16 @@ def checked_step(books, link, event):
         books = books._replace(has_status=True)
     elif isinstance(event, StreamMoved) and event.phase is StreamPhase.CLOSED:
         books = books._replace(closed=books.closed | {event.stream})
-    elif event is RemoteTree.GONE:
+    elif event is RemoteTree.GONE or (event is SimpleEvent.ALONE and not books.was_ended):
         books = books._replace(said_gone=True)
     elif event in (SimpleEvent.STOP, SimpleEvent.RELEASE) or (
         event is SimpleEvent.KILL and link.phase is LinkPhase.CONNECTING
     ):
         books = books._replace(was_ended=True)
+    if event is SimpleEvent.INPUT_DELIVERED and link.phase is LinkPhase.OPEN:
+        books = books._replace(is_input_delivered=True)
     for action in actions:
+        assert action is not LinkAction.RECONNECT or LinkAction.START not in books.done, "run twice"
         assert action not in books.done, "an action twice"
         assert action is not LinkAction.START or not books.was_ended, "a start after a stop"
         assert action is not LinkAction.KILL or LinkAction.STOP in books.done, "a kill with no stop"
@@ -74,7 +78,12 @@ def checked_step(books, link, event):
 
 def check_ending(books, link):
     returncode, end = remote.ending_of(link)
-    assert LinkAction.HANG_UP in books.done
+    assert (LinkAction.HANG_UP in books.done) != (LinkAction.KEEP in books.done)
+    if LinkAction.KEEP in books.done:
+        is_quiet = books.is_input_delivered and books.closed == {STDOUT, STDERR}
+        assert is_quiet and LinkAction.UNREAD not in books.done, "kept with bytes under way"
+        assert returncode is not None and not books.was_ended, "kept after a failure or a stop"
+        assert end.tree is not RemoteTree.UNCONFIRMED and LinkAction.FINISH in books.done
     if end.tree is RemoteTree.GONE:
         assert books.said_gone or LinkAction.START not in books.done, "gone on nobody's word"
     assert returncode is None or books.has_status, "a status that was never reported"
@@ -100,7 +109,8 @@ def require_an_end(link, events):
 
 
 def search(feeds_a_stage):
-    nodes = [(Books(), Link(10, feeds_a_stage, OUTPUTS))]
+    """The link starts with a kept connection, and may go on to a new one."""
+    nodes = [(Books(), Link(10, feeds_a_stage, OUTPUTS, wants_to_keep=True, timer=0))]
     seen, links = set(nodes), set()
     for books, link in nodes:
         if link not in links:
@@ -134,6 +144,7 @@ FAULTS = {
     "gone on nobody's word": ("ending_of", trusting),
     "missing output is not admitted": ("ending_of", forgetting_cuts),
     "half an input for the next stage": ("_drained_streams", lambda link: (STDOUT, STDERR)),
+    "kept with bytes under way": ("_can_keep", lambda link: link.streams[0] is StreamPhase.CLOSED),
     "a wait without end": ("_end", lambda link, out: link),
 }
 

@@ -211,9 +211,15 @@ def test_what_a_login_shell_says_is_quoted_only_if_it_refuses():
     assert "Welcome" not in str(caught.value)
 
 
-def test_a_tilde_in_cwd_is_explained(prefix):
-    with pytest.raises(SpawnError, match="~ is not expanded"):
-        run_sync(["true"], via=prefix, cwd="~/app")
+def test_a_leading_tilde_in_cwd_is_the_remote_home_whatever_is_around_it(tmp_path, capsys):
+    (site := tmp_path / "my $site").mkdir()
+    via = Via(["env", f"HOME={tmp_path}"])
+    with scope(via=via, cwd="/usr"):
+        assert run_sync(["pwd"], cwd="~/my $site", trace=True).stdout == f"{site}\n"
+        with scope(cwd="~"):
+            assert run_sync(cmd("pwd", cwd="my $site")).stdout == f"{site}\n"
+    pasted = capsys.readouterr().err.removeprefix("+ ")
+    assert subprocess.check_output(["bash", "-c", pasted], text=True) == f"{site}\n"
 
 
 def test_a_missing_client_is_named():

@@ -1,0 +1,58 @@
+"""Enters and leaves the block of ``Via.connect``.
+
+Entering runs a command that does nothing, which leaves the first connection in the block's pool. So
+a failure, a timeout or an interruption while connecting is handled as in any other run.
+"""
+
+from contextlib import closing
+
+from cuprum._command.command import shell
+from cuprum._command.via import Via, pool_of
+from cuprum._host import event_loops
+from cuprum._options.budget import current_budget
+from cuprum._options.following import context_outside_blocks
+from cuprum._options.settings import Settings
+from cuprum._remote.pool import Pool
+from cuprum._run.api import complete, new_invocation
+from cuprum._run.planning import PlannedRun, RunRequest, plan_run
+from cuprum._system.engines import current_engine
+
+
+def _first_run(via: Via) -> PlannedRun | None:
+    """Plan the run that connects. A dry run and a simulation have none.
+
+    It is our own run, so observers, ``trace`` and ``allow`` do not see it, and it needs no ``cwd``
+    to exist yet. Of the blocks around it, only the time limits and ``retry`` apply.
+    """
+    if pool_of(via) is None:
+        raise TypeError("a Via is not a block; write `with via.connect() as connected`")
+    pool_of(via).is_open = True
+    around = Settings("connect", {"via": via})
+    if around.dry_run or not current_engine().threaded:
+        return None
+    settings = context_outside_blocks().run(Settings, "connect", {"via": via})
+    vars(settings).update(timeout=around.timeout, retry=around.retry)
+    return plan_run(RunRequest((shell("exit"),), settings, current_budget.get()))
+
+
+def open_sync(via: Via) -> None:
+    if planned := _first_run(via):
+        complete(new_invocation(planned))
+
+
+async def open_async(via: Via) -> None:
+    from cuprum._run import awaiting
+
+    if planned := _first_run(via):
+        await awaiting.complete(new_invocation(planned, on_event_loop=True))
+
+
+async def close_async(pool: Pool) -> None:
+    import anyio
+
+    # We cannot await if the coroutine is being garbage-collected, or in a forked child.
+    if not event_loops.in_task():
+        return pool.close()
+    with anyio.CancelScope(shield=True), closing(pool.closing()) as pauses:
+        for pause in pauses:
+            await anyio.sleep(pause)

@@ -108,7 +108,7 @@ def require_an_end(link, events):
     assert link.phase is LinkPhase.ENDED, "a wait without end"
 
 
-def search(feeds_a_stage):
+def search(feeds_a_stage, events=EVENTS):
     """The link starts with a kept connection, and may go on to a new one."""
     nodes = [(Books(), Link(10, feeds_a_stage, OUTPUTS, wants_to_keep=True, timer=0))]
     seen, links = set(nodes), set()
@@ -118,7 +118,7 @@ def search(feeds_a_stage):
             require_an_end(link, [SimpleEvent.STOP, SimpleEvent.KILL])
         if link.phase is LinkPhase.ENDED:
             continue
-        for event in EVENTS:
+        for event in events:
             if event is not SimpleEvent.TIMER or link.timer is not None:
                 node = checked_step(books, link, event)
                 if node not in seen:
@@ -127,9 +127,16 @@ def search(feeds_a_stage):
     return len(nodes)
 
 
-@pytest.mark.parametrize("feeds_a_stage", [True, pytest.param(False, marks=pytest.mark.slow)])
-def test_every_state_of_a_connection_keeps_the_promises_and_can_end(feeds_a_stage):
-    assert search(feeds_a_stage) > 1000  # A search that shrank to nothing would pass everything.
+def test_every_state_that_the_main_events_lead_to_keeps_the_promises_and_can_end():
+    rare = {"REFUSED", "JOB_STOPPED", "SESSION_LOST", "INPUT_FAILED", "CLIENT_EXITED"}
+    events = [each for each in EVENTS if getattr(each, "name", None) not in rare]
+    assert search(True, events) > 1000  # A search that shrank to nothing would pass everything.
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("feeds_a_stage", [True, False])
+def test_so_does_every_state_of_a_connection(feeds_a_stage):
+    assert search(feeds_a_stage) > 10_000
 
 
 def trusting(link, honest=remote.ending_of):

@@ -10,6 +10,7 @@ no more lines, but it does not make half an archive fit to be uploaded.
 
 from collections.abc import Collection
 from enum import Enum, auto
+from itertools import compress
 
 from cuprum._core.state import Outcome, PipePhase, State, StopReason
 
@@ -54,11 +55,13 @@ def unasked_cut(state: State, taker: Taker, outputs: Collection[int] = ()) -> Cu
     ``outputs`` are the pipes that it takes. The caller takes none, since a result describes its own
     output: a daemon that keeps a pipe open is not stopped, and only makes the result ``truncated``.
     """
-    cuts = {
-        Cut.PROCESS: state.cause in (Outcome.STOPPED, Outcome.CANCELLED),
-        Cut.JOB: cut_off_a_job(state),
-        Cut.PIPE: not cut_outputs(state).isdisjoint(outputs),
-    }
+    was_made = (
+        state.cause in (Outcome.STOPPED, Outcome.CANCELLED),
+        cut_off_a_job(state),
+        bool(outputs) and not cut_outputs(state).isdisjoint(outputs),
+    )
+    if not any(was_made):
+        return None
     asked: set[Cut] = set()
     if state.stop_reason in _STOPS_ASKED_OF[taker]:
         asked |= {Cut.PROCESS, Cut.JOB, Cut.PIPE}
@@ -66,7 +69,7 @@ def unasked_cut(state: State, taker: Taker, outputs: Collection[int] = ()) -> Cu
         asked.add(Cut.PROCESS)  # The cancellation is on its way to the caller as an exception.
     if state.policy.chose_leftovers and taker is not Taker.FILE:
         asked |= {Cut.JOB, Cut.PIPE}
-    return next((cut for cut, was_made in cuts.items() if was_made and cut not in asked), None)
+    return next((cut for cut in compress(Cut, was_made) if cut not in asked), None)
 
 
 def drops_unasked(first_unread: int, first_kept: int, chose_keep: bool) -> bool:

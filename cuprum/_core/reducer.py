@@ -189,9 +189,8 @@ def _on_exited(state: State, event: events.Exited, out: _Out) -> State:
     stage = state.stages[index]
     if stage.phase not in _SIGNALLABLE:
         return state
-    exited = Stage(
-        StagePhase.EXITED, stage.pid, event.returncode, stage.terminated, stage.killed, event.remote
-    )
+    signalled, facts = (stage.terminated, stage.killed), (event.remote, event.reader_left)
+    exited = Stage(StagePhase.EXITED, stage.pid, event.returncode, *signalled, *facts)
     state = _with_stage(state, index, exited)
     ended_well = _ended_well(state, index, event.returncode, event.reader_left)
     if state.phase is RunPhase.DRAINING and ended_well:

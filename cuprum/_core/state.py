@@ -181,6 +181,11 @@ class Policy(NamedTuple):
         """
         return len(self.ok_codes) - self.substituted - 1
 
+    @property
+    def processes(self) -> list[int]:
+        """The indexes of the stages that are local processes."""
+        return sorted({*range(len(self.ok_codes))}.difference(self.functions, self.remote))
+
     def fails_fast(self, stage: int) -> bool:
         """Whether a failure of ``stage`` stops the other stages before its reader sees end of file.
 
@@ -213,6 +218,8 @@ class Stage(NamedTuple):
     we did after the stage has exited."""
     killed: bool = False
     remote: RemoteEnd | None = None
+    reader_left: bool = False
+    """True if the next stage had stopped reading by the time that this one exited."""
 
     @property
     def program_was_killed(self) -> bool:

@@ -125,8 +125,8 @@ def lost_stage(state: State) -> int | None:
 
     A stage that we had already told to stop does not count.
     """
-    for index, end in _remote_ends(state).items():
-        if (end.lost or end.refused) and not state.stages[index].terminated:
+    for index, stage in enumerate(state.stages):
+        if (end := stage.remote) and (end.lost or end.refused) and not stage.terminated:
             return index
     return None
 

@@ -29,6 +29,7 @@ from cuprum._engine.shared import (
     ControlMessage,
     Heartbeat,
     Message,
+    Owner,
     ProcessEvent,
     ProcessEventKind,
     Resize,
@@ -145,6 +146,8 @@ class Executor:
     def read_inbox(self) -> None:
         """Act on the messages that the caller's side has sent, in the order in which they came."""
         shared = self.shared
+        if not shared.claim(Owner.SUPERVISOR):  # The caller wakes us again if it cannot finish.
+            return
         # This has to come before we look at the inbox. A writer that still finds the flag set does
         # not wake us, and relies on our finding its input. See ``SharedRun.announce_input``.
         shared.is_input_announced = False
@@ -502,6 +505,8 @@ class Executor:
         It does without the reducer and the timers, since either may be at fault. If the caller is
         still spawning, the run stays in the loop, and the supervisor calls this again.
         """
+        if not self.shared.claim(Owner.SUPERVISOR):
+            return
         # This races with the caller's launch. We read ``is_over`` before we list the children, so
         # if it is set, the list is complete. In the other order, a stage could start between the
         # two reads, and we would finish the run without having killed that stage.

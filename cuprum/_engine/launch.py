@@ -124,6 +124,8 @@ class Launch:
         Return how many nanoseconds to wait before the next call, or None if the launch is over. A
         failure is not raised, but ends the launch and is kept in ``error``.
         """
+        if self.is_over:
+            return None
         try:
             # Forks in other threads wait while we take a step, but not between steps.
             forks.begin_launch(self)
@@ -314,6 +316,11 @@ class Launch:
                 self._open_pty(system, connection)
             elif route is Route.OUTPUT:
                 self.outputs[number], theirs = system.pipe(PipeUse.OUTPUT, self.ends)
+                self._give(connection, theirs)
+            elif route is Route.SHORT_INPUT:
+                theirs, ours = system.pipe(PipeUse.FILLED, self.ends)
+                system.write(ours, self.plan.short_input)
+                self.child_ends.append(ours)
                 self._give(connection, theirs)
             else:
                 self._open_pipe(system, number)

@@ -10,7 +10,7 @@ lost their parent and left their session.
 
 import os
 from collections.abc import Mapping
-from enum import Enum, auto
+from enum import IntEnum, auto
 from typing import Any, NamedTuple, TypeAlias
 
 from cuprum._core.state import Policy
@@ -19,7 +19,7 @@ MARK_VARIABLE = "CUPRUM_RUNS"
 """The environment variable that lists the marks of all the runs that a process descends from."""
 
 
-class Route(Enum):
+class Route(IntEnum):
     """What a descriptor of a child leads to. The route decides what ``Connection.number`` means."""
 
     DEVNULL = auto()
@@ -32,6 +32,8 @@ class Route(Enum):
     FROM_PIPE = auto()
     """The read end of pipe ``number``. Pipe 0 is the run's input, and pipe ``n + 1`` is the output
     of stage ``n``."""
+    SHORT_INPUT = auto()
+    """The read end of a pipe that already holds ``Plan.short_input``."""
     TO_PIPE = auto()
     """The write end of pipe ``number``."""
     OUTPUT = auto()
@@ -116,9 +118,9 @@ class RemotePlan(NamedTuple):
     """How to reach a stage that runs through a ``Via``."""
 
     prefix: tuple[str, ...]
-    """The local command that reaches the remote machine, such as ``("ssh", "build-server")``."""
+    """The client's whole argv, which starts a shell on the remote machine."""
     has_login_shell: bool
-    """True for ssh, where a login shell on the remote machine parses our command once more."""
+    """True if the client is ssh, whose proxy has to be killed with it."""
     umask: int | None
     given: bytes | None = None
     """The data that a shell session sends along with a script. The remote program can read it from
@@ -212,6 +214,8 @@ class Plan(NamedTuple):
     processes."""
     lost_a_connection: bool = False
     """Whether such an earlier stage lost its connection, and so may be stopping by itself now."""
+    short_input: bytes = b""
+    """The whole of the run's input, if it fits into any pipe and so needs nobody to feed it."""
     input_file: os.stat_result | None = None
     """The file behind ``input``, if that is an open file. No output may overwrite it."""
 
@@ -221,8 +225,7 @@ class Plan(NamedTuple):
 
         A ``ProcessTree`` knows only of these, so its child ``n`` is stage ``processes[n]``.
         """
-        others = self.policy.functions + self.policy.remote
-        return [index for index in range(len(self.stages)) if index not in others]
+        return self.policy.processes
 
     @property
     def is_merged(self) -> bool:

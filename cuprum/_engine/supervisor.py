@@ -22,9 +22,11 @@ from heapq import heapify, heappop, heappush
 from itertools import count
 from typing import Protocol, TypeAlias
 
+from cuprum._core.early_ending import SWEEP_GAP, is_swept_up
 from cuprum._engine.shared import SharedRun
 from cuprum._engine.system import Query, SearchResult, System
 from cuprum._host import forks, native
+from cuprum._host.files import readable_among
 from cuprum._host.threads import AsyncWakeup, Callback, Wakeup, start_raw_thread
 
 Answer: TypeAlias = Callable[[SearchResult | Exception], None]
@@ -36,6 +38,8 @@ class Supervised(Protocol):
     """What the loop needs to know of a run. ``Executor`` is the implementation."""
 
     shared: SharedRun
+
+    def read_inbox(self) -> None: ...
 
     def end_by_force(self, error: BaseException) -> None: ...
 
@@ -54,8 +58,9 @@ class _Searches:
 class Loop:
     """An event loop for descriptors, timers, messages and searches.
 
-    One thread calls ``turn`` again and again. Other threads may call ``post``, add and remove their
-    own entries of ``runs``, and read ``threads``. Everything else is for the loop's thread alone.
+    One thread calls ``turn`` again and again. Other threads may call ``post``,
+    ``leave_unsupervised`` and ``keep_sweeping``, add and remove their own entries of ``runs`` and
+    ``unsupervised``, and read ``threads``. Everything else is for the loop's thread alone.
     """
 
     def __init__(self, system: System, in_background: Callable[[Callback], object]) -> None:
@@ -63,6 +68,13 @@ class Loop:
         self.system = system
         self.inbox: deque[Callback] = deque()
         self.runs: set[Supervised] = set()
+        self.unsupervised: dict[Supervised, tuple[int, int]] = {}
+        """For each run that may end early: a descriptor that is readable while its caller has
+        something to see, and the time by which we have to take the run over."""
+        self.used_at = system.now()
+        """When a run last needed the loop, even if the loop's thread never heard of that run."""
+        self._next_sweep: int | None = None
+        """The ticket of the next sweep's timer, or None if no sweep is to come."""
         self.threads: set[int] = set()
         """The ids of the loop's own thread and of the threads that are searching for it. The
         garbage collector can run a finalizer on any of these. A run which that finalizer starts
@@ -90,6 +102,35 @@ class Loop:
             # loop could wake, find nothing, and go back to sleep just before the append.
             self.inbox.append(message)
             self.system.wake()
+
+    def leave_unsupervised(self, run: Supervised, descriptor: int, hand_over_at: int) -> None:
+        """Have the sweeps take the run over if its caller falls behind."""
+        self.unsupervised[run] = descriptor, hand_over_at
+        self.keep_sweeping()
+
+    def keep_sweeping(self) -> None:
+        """Make sure that the loop turns again soon. During a string of runs this wakes nobody."""
+        # This races with ``_sweep``, which clears ``_next_sweep`` and then looks for a reason to go
+        # on. We give the reason and then read ``_next_sweep``, so one of us sees the other.
+        self.used_at = self._now()
+        if self._next_sweep is None:
+            self.post(self._sweep)
+
+    def _sweep(self) -> None:
+        """Take over the unsupervised runs that need it. See ``_core/early_ending.py``."""
+        if self._next_sweep is not None:
+            self.cancel(self._next_sweep)
+        self._next_sweep = None
+        runs, now = self.unsupervised.copy(), self._now()
+        if runs or now < self.used_at + SWEEP_GAP:
+            self._next_sweep = self.call_at(now + SWEEP_GAP, self._sweep)
+        # A caller may have closed its descriptor by now. At worst we take over a run needlessly.
+        with_news = readable_among([descriptor for descriptor, _ in runs.values()])
+        for run, (descriptor, hand_over_at) in runs.items():
+            if is_swept_up(hand_over_at, descriptor in with_news, now):
+                self.unsupervised.pop(run, None)
+                run.read_inbox()
+                self._fire_timers()
 
     def call_at(self, when: int, callback: Callback) -> int:
         """Set a timer, and return a ticket with which to ``cancel`` it."""
@@ -317,12 +358,11 @@ class Supervisor:
         #
         # ``retire_idle_supervisors`` clears ``accepting`` from another thread. That is safe for the
         # same reason: we leave only if we find no run after we have seen the flag cleared.
-        retire_at = loop.system.now() + LINGER
         while self.accepting or self.is_busy():
             if self.is_busy():
                 loop.turn(None)
-                retire_at = loop.system.now() + LINGER
-            elif (left := retire_at - loop.system.now()) > 0:
+                loop.used_at = loop.system.now()
+            elif (left := loop.used_at + LINGER - loop.system.now()) > 0:
                 loop.turn(left)
             else:
                 self.accepting = False

@@ -37,6 +37,8 @@ class PipeUse(Enum):
     """It carries the run's input. We write to it, without blocking."""
     OUTPUT = auto()
     """It carries output. We read from it, without blocking."""
+    FILLED = auto()
+    """The launch writes all the run's input to it, before any stage starts."""
     STAGE = auto()
     """It connects two stages, and we neither read nor write it."""
 
@@ -112,6 +114,10 @@ class RemoteChild(Child, Protocol):
     @property
     def written(self) -> int:
         """How many bytes have passed in and out, which is all that we can see of its work."""
+
+    @property
+    def has_started(self) -> bool:
+        """Whether the remote side was given the command. If not, the program never ran."""
 
     @property
     def recent_output(self) -> tuple[bytes, bytes]:
@@ -337,7 +343,10 @@ class System(Protocol):
         """
 
     def close_end(self, end: int, ends: list[int]) -> None:
-        """Close ``end`` and take it out of ``ends``. If it is not in ``ends``, do nothing."""
+        """Close ``end`` and take it out of ``ends``. If it is not in ``ends``, do nothing.
+
+        The caller's side may do this too, if it is the only one that can be using the end.
+        """
 
     # For a launch
 

@@ -7,6 +7,7 @@ functions here let it through.
 
 import os
 import sys
+from collections.abc import Container, Iterable
 from contextlib import suppress
 
 from cuprum._host import native
@@ -46,6 +47,15 @@ def is_readable(descriptor: int, seconds: float = 0) -> bool:
 def is_writable(descriptor: int, seconds: float = 0) -> bool:
     """Whether a write would return at once, if only to fail because the reader has left."""
     return _is_ready(descriptor, True, seconds)
+
+
+def readable_among(descriptors: Iterable[int]) -> Container[int]:
+    """Those of the descriptors that are readable now. This is not for terminals, or Windows."""
+    assert sys.platform != "win32"
+    poller = native.select.poll()
+    for descriptor in descriptors:
+        poller.register(descriptor, native.select.POLLIN)
+    return dict(poller.poll(0))
 
 
 def _is_ready(descriptor: int, writing: bool, seconds: float) -> bool:

@@ -39,7 +39,7 @@ def begin_launch(launch: object) -> None:
     # We must be in ``_launches`` each time that we look for forks. We must be out of it while we
     # sleep, or the fork would be waiting for us while we waited for it.
     _launches.add(launch)
-    while _others_fork(me):
+    while _forks and _others_fork(me):
         _launches.discard(launch)
         native.time.sleep(0.0002)
         _launches.add(launch)

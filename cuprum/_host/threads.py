@@ -101,7 +101,7 @@ class LockWakeup:
                 self._lock.release()
 
     def wait(self, seconds: float | None) -> bool:
-        return self._lock.acquire(True, _limited(seconds))
+        return self._lock.acquire(True, limited(seconds))
 
 
 class PipeWakeup:
@@ -138,11 +138,12 @@ class PipeWakeup:
         # Here we want the patched selector, since it lets other green threads run while we wait.
         with selectors.DefaultSelector() as selector:
             selector.register(self.fileno(), selectors.EVENT_READ)
-            selector.select(_limited(seconds))
+            selector.select(limited(seconds))
         return self.clear()
 
 
-def _limited(seconds: float | None) -> float:
+def limited(seconds: float | None) -> float:
+    """How long one blocking wait may last, if the whole wait is for ``seconds``."""
     return LONGEST_WAIT if seconds is None else min(max(seconds, 0), LONGEST_WAIT)
 
 

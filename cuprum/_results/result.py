@@ -8,7 +8,7 @@ Where output was dropped, a result keeps the start and the end of the stream as 
 """
 
 from collections import defaultdict
-from collections.abc import Collection, Sequence
+from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass, field
 from datetime import UTC, datetime
 from functools import cached_property
@@ -136,6 +136,25 @@ def _depth_first(samples: Sequence[ProcessSample]) -> list[ProcessSample]:
 _UNKNOWN = Usage()
 
 
+class _OnDemand:
+    """The default of a field that the result of a run works out only when it is first read.
+
+    Few callers look at ``stages`` or ``usage``, and building them takes a twentieth of a short run.
+    Once a result has its own value for the field, Python no longer comes here.
+    """
+
+    def __init__(self, name: str, default: object) -> None:
+        self._name, self._default = name, default
+
+    def __get__(self, result: object, owner: type) -> object:
+        if result is None:
+            return self._default
+        # Threads may race to get here, so ``_details`` stays. The first value to be stored wins.
+        for name, value in vars(result)["_details"]().items():
+            vars(result).setdefault(name, value)
+        return vars(result)[self._name]
+
+
 @dataclass(frozen=True, repr=False, kw_only=True)
 class StageResult:
     """One stage of a run. A command is a pipeline of one stage."""
@@ -159,6 +178,8 @@ class StageResult:
     """Where in ``stderr_bytes`` output was dropped, and how much."""
     _marks_gap: bool = False
     """Whether ``stderr`` has a note at the gap. See ``Result._marks_gap``."""
+    _via: str | None = None
+    """What messages call the ``Via`` through which it ran, with secrets masked."""
 
     @cached_property
     def stderr(self) -> str:
@@ -179,7 +200,7 @@ class Result:
     outcome: Outcome
     returncode: int | None = None
     """The code of the stage to blame, or else of the main pipeline's last stage."""
-    stages: tuple[StageResult, ...] = ()
+    stages: tuple[StageResult, ...] = cast(Any, _OnDemand("stages", ()))
     """The stages of the main pipeline, and then the commands that :func:`as_file` put in."""
     label: str | None = None
     earlier: "tuple[Result, ...]" = ()
@@ -207,7 +228,7 @@ class Result:
     """We could not look for the run's other processes in time, or could not tell whether an orphan
     was one of them, or a remote side did not confirm that its tree is gone. So ``survivors`` may
     miss some."""
-    usage: Usage = _UNKNOWN
+    usage: Usage = cast(Any, _OnDemand("usage", _UNKNOWN))  # noqa: RUF009
     """What all its processes used."""
     tree: tuple[ProcessInfo, ...] = ()
     """Its processes just before a timeout or a limit ended it, each parent before its children."""
@@ -303,7 +324,7 @@ class Result:
         pipes = [KeptOutput(self._stdout, *self._gap)]
         pipes += [KeptOutput(stage.stderr_bytes, *stage._gap) for stage in self.stages]
         shown = secrets_shown(pipes, self._codec[0], [*map(reveal, self._secrets)])
-        return {**vars(self), "_secrets": frozenset(map(Secret, shown))}
+        return {**vars(self), "_secrets": frozenset(map(Secret, shown)), "_details": None}
 
     def json(self) -> Any:
         """``stdout``, parsed."""
@@ -326,6 +347,16 @@ class Result:
             f"returncode={self.returncode} stdout={len(self._stdout)}B "
             f"duration={self.duration:.3f}s{notes}>"
         )
+
+
+def new_result(details: Callable[[], dict[str, object]], **fields: object) -> Result:
+    """Make the result of a run. ``details`` gives its ``stages`` and ``usage`` if they are read.
+
+    A frozen class's own constructor would set each of some thirty fields by a slow call.
+    """
+    result = object.__new__(Result)
+    vars(result).update(fields, _details=details)
+    return result
 
 
 def partial_text(result: Result, stream: str) -> str:
@@ -390,6 +421,7 @@ def result_as_dict(result: Any) -> dict[str, Any]:
     stages = [
         {
             "argv": [str(mask(word, secrets)) for word in stage.argv],
+            "via": stage._via and str(mask(stage._via, secrets)),
             "pid": stage.pid,
             "returncode": stage.returncode,
             "terminated": stage.terminated,
@@ -408,6 +440,7 @@ def result_as_dict(result: Any) -> dict[str, Any]:
         error = {"type": kind.__name__, "message": message.partition("\n")[0]}
     return {
         "argv": [*deciding["argv"]],
+        "via": deciding["via"],
         "pid": deciding["pid"],
         "label": result.label,
         "outcome": result.outcome.value,

@@ -8,7 +8,6 @@ Importing anyio is slow, so this module is imported only by the first async call
 """
 
 import math
-import sys
 import threading
 from collections.abc import Awaitable, Callable, Iterator, Sequence
 from contextlib import contextmanager, suppress
@@ -24,7 +23,7 @@ from cuprum._host import event_loops, native
 from cuprum._host.threads import AsyncWakeup
 from cuprum._results.result import Result
 from cuprum._run.invocation import Invocation
-from cuprum._run.waiting import Notifier, Steps, T, Waitable, note_interruption
+from cuprum._run.waiting import Notifier, Readable, Steps, T, Waitable, note_interruption
 from cuprum._system.engines import current_engine
 
 __all__ = [
@@ -103,7 +102,11 @@ async def drive(subject: Notifier, steps: Steps[T]) -> T:
     subject.listeners.append(wakeup.notify)
     try:
         while True:
-            await subject.engine.wait_async(wakeup, next(steps))
+            if isinstance(wait := next(steps), Readable):
+                with move_on_after((wait.until - subject.engine.now()) / 1e9):
+                    await anyio.wait_readable(wait.descriptor)
+            else:
+                await subject.engine.wait_async(wakeup, wait)
     except StopIteration as end:
         value: T = end.value
         return value
@@ -154,10 +157,13 @@ async def _drive_and_stop(
         for task in tasks:
             await task.stop()
         return value
-    finally:
+    except GeneratorExit:
         # A coroutine that the garbage collector is closing no longer runs in its task, and anyio
         # cannot leave a cancel scope from outside that task. This is why we do not use ``with``.
-        if shielded and not isinstance(sys.exception(), GeneratorExit):
+        shielded = False
+        raise
+    finally:
+        if shielded:
             with suppress(RuntimeError):  # It was interrupted before it had entered.
                 shield.__exit__(None, None, None)
 

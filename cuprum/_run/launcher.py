@@ -3,6 +3,7 @@
 import sys
 
 from cuprum._core import events
+from cuprum._core.early_ending import hand_over_time
 from cuprum._core.state import State
 from cuprum._engine.errors import CannotStart
 from cuprum._engine.executor import Executor
@@ -11,6 +12,8 @@ from cuprum._engine.supervisor import Engine, Loop
 from cuprum._host import native
 from cuprum._host.signals import is_system_error
 from cuprum._options.budget import BudgetClock
+from cuprum._run import early_ending
+from cuprum._run.waiting import Steps
 
 
 class Launcher:
@@ -21,6 +24,9 @@ class Launcher:
         self._engine = engine
         self._budget = budget
         self._loop: Loop | None = None
+        self._executor: Executor | None = None
+        """This and the next are kept only until the launch has ended."""
+        self._early_ending: early_ending.EarlyEnding | None = None
 
     @property
     def is_on_supervisor(self) -> bool:
@@ -44,7 +50,7 @@ class Launcher:
                 raise RuntimeError("cannot run a command while the interpreter is shutting down")
             while True:
                 self._loop = loop = self._engine.loop_for_new_run()
-                executor = Executor(loop, self._shared, state)
+                self._executor = executor = Executor(loop, self._shared, state)
                 if self._engine.admit(loop, executor):
                     break
                 self.unregister()  # That supervisor was just retiring.
@@ -69,7 +75,8 @@ class Launcher:
             # Another thread may pause or resume the budget at any moment. We add our listener
             # before we read the deadline, so that a change between the two steps cannot be missed.
             self._budget.listeners.add(self._follow_budget)
-            self._follow_budget()
+            if self._budget.deadline() != self._shared.state.budget:
+                self._follow_budget()
         self._shared.launch.begin(self._loop.system)
         # The supervisor has to set its timer now. If one spawn of a pipeline is slow, the deadline
         # must be able to prevent the next.
@@ -84,9 +91,24 @@ class Launcher:
                 return self._engine.now() + wait
         return None
 
+    def try_early_ending(self, state: State, *, may_block: bool) -> Steps[None]:
+        """If the run is simple enough, spawn it, and see whether it ends without the supervisor.
+
+        ``end`` has to follow in any case.
+        """
+        launch, hand_over_at = self._shared.launch, hand_over_time(state, self._engine.now())
+        if hand_over_at is None or not (self._engine.threaded and early_ending.is_available()):
+            return
+        if self.advance() is None and launch.children and not launch.error and self._executor:
+            self._early_ending = early_ending.EarlyEnding(self._executor)
+            yield from self._early_ending.steps(hand_over_at, may_block=may_block)
+
     def end(self) -> None:
         """End the launch, complete or not, and give the supervisor its descriptors."""
         self._shared.launch.end()
+        if self._early_ending is not None:
+            self._early_ending.close()
+        self._executor = self._early_ending = None
         self._shared.send(ControlMessage.LAUNCH_ENDED)
 
     def stop_following_budget(self) -> None:

@@ -11,15 +11,18 @@ attempt has ended, so that its destination gets one attempt's output in one piec
 """
 
 import os
+import sys
 from collections.abc import Callable, Iterator, Mapping
 from functools import partial
 from itertools import count
-from typing import Any, NamedTuple, TypeVar
+from operator import attrgetter
+from typing import Any, NamedTuple, cast
 
 from cuprum._command import arguments, attributes
 from cuprum._command.attributes import ids_for, login_variables, pwd_variable, revealed
 from cuprum._command.command import (
     Command,
+    CommandSpec,
     FileArgument,
     FixedData,
     Pipeline,
@@ -28,8 +31,9 @@ from cuprum._command.command import (
     shown_argv,
     spec_of,
 )
-from cuprum._command.composition import Transform, flatten
+from cuprum._command.composition import Node, Transform, flatten
 from cuprum._command.secrets import mask, reveal, secrets_among
+from cuprum._command.via import Via
 from cuprum._core.state import CleanupScope, Policy
 from cuprum._engine.plan import (
     MARK_VARIABLE,
@@ -56,14 +60,13 @@ from cuprum._run.observers import wants_process_events
 from cuprum._run.pipefail import with_pipefail
 from cuprum._system.engines import current_engine
 
-_T = TypeVar("_T")
-
 LIVE_KEEP = (64 << 10, 64 << 10)
 """How many bytes of the head and of the tail we capture of a live process that has no ``keep``."""
 _NOWHERE = Connection(Route.DEVNULL)
 _TOKEN = os.urandom(4).hex()
 """The random part of our run ids, which sets them apart from those of others with the same pid."""
 _serial = count(1)
+_attributes_of = attrgetter("pass_fds", "user", "group", "extra_groups", "umask")
 
 
 class RunRequest(NamedTuple):
@@ -119,16 +122,95 @@ class PlannedRun(NamedTuple):
         return self._replace(request=self.request._replace(budget=budget), plan=plan)
 
 
+_USUAL_SETTINGS = {"given", "scope", "secrets", "timeout", "check", "label", "cwd", "env"}
+_USUAL_REQUEST = RunRequest((), cast(Settings, None))[3:]
+_USUAL_SPEC = CommandSpec(())[5:]
+_MOST_REMEMBERED = 256
+_usual_plans: dict[object, tuple[Plan, Routes, list[tuple[object, ...]]]] = {}
+"""The plans of earlier runs, by ``_key_if_usual``. Planning takes a tenth of a short run."""
+
+
 def plan_run(request: RunRequest, *, attempt: int = 1) -> PlannedRun:
     """Plan a run, or raise for a bad request. ``attempt`` counts from 1 under ``retry``."""
-    return _Planner(request, attempt).planned()
+    run_id = f"{_TOKEN}-{os.getpid()}-{next(_serial)}"  # A fork copies all but the pid.
+    # A run's id in this variable is its *mark*, by which we find its processes even after they have
+    # left their session. We keep the marks that we have inherited, so that the runs around this
+    # program can find these processes too.
+    marks = os.environ.get(MARK_VARIABLE), request.outer_run, run_id
+    mark, scope = {MARK_VARIABLE: " ".join(filter(None, marks))}, request.settings.scope
+    this_run: dict[str, Any] = {
+        "run_id": run_id,
+        "allowed": scope.allowed,
+        "has_budget": request.budget is not None,
+        "observed": wants_process_events(scope.observers, request.popen is not None),
+    }
+    if usual := _usual_plans.get(key := _key_if_usual(request)):
+        (stage,), argv = usual[0].stages, request.commands[0].argv
+        env = Environment(True, {**stage.env.changes, **mark})
+        stages = (stage._replace(argv=cast(Any, argv), shown=cast(Any, argv), env=env),)
+        plan = usual[0]._replace(stages=stages, **this_run)
+        return PlannedRun(request, plan, *usual[1:], (), {}, set(), False)
+    planned = _planned(request, attempt, mark, this_run)
+    # Only the file system knows where ".." leads, and it may change its mind.
+    if key and not planned.secrets and os.pardir not in (planned.plan.stages[0].cwd or ""):
+        if len(_usual_plans) >= _MOST_REMEMBERED:
+            _usual_plans.clear()
+        _usual_plans[key] = planned[1:4]
+    return planned
+
+
+def _key_if_usual(request: RunRequest) -> object:
+    """Return all that decides the plan of a usual run, apart from its arguments, or else None.
+
+    A usual run is one local command with plain arguments and the default streams. Whatever is not
+    listed as usual makes a run unusual, so a new option cannot be overlooked here.
+    """
+    settings, spec = request.settings, spec_of(command := request.commands[0])
+    is_plain = type(command) is Command and {*map(type, spec.argv)} == {str}
+    if not (is_plain and len(request.commands) == 1 and spec[5:] == _USUAL_SPEC):
+        return None
+    if request[3:] != _USUAL_REQUEST or not vars(settings).keys() <= _USUAL_SETTINGS:
+        return None
+    scope, has_cwd = settings.scope, spec.cwd is not None or settings.cwd is not None
+    here = arguments.absolute(directory_of(command, settings) or "") if has_cwd else None
+    return spec[1:5], here, settings.cwd, settings.env, scope.cwd, scope.given_cwd, scope.env
+
+
+def _planned(
+    request: RunRequest, attempt: int, mark: dict[str, str], this_run: dict[str, Any]
+) -> PlannedRun:
+    settings, nodes = request.settings, flatten(request.commands)
+    vias = [via_of(node.command, settings) for node in nodes]
+    streams = _StreamPlanner(request, nodes, vias, attempt)
+    plan, tables = streams.plan_without_stages()
+    is_skipped = settings.dry_run and not _only_reads(nodes, plan)
+    hidden = secrets_of(request.commands, settings).union(request.secrets or ())
+    stages = [
+        with_pipefail(_stage(request, mark, hidden, *each, is_skipped), each[0].command)
+        for each in zip(nodes, vias, tables, strict=True)
+    ]
+    functions: dict[int, Function] = {
+        index: partial(apply, node.command, settings)
+        for index, node in enumerate(nodes)
+        if isinstance(node.command, Transform)
+    }
+    secrets = set() if request.secrets is None else request.secrets
+    secrets |= hidden
+    plan = plan._replace(stages=tuple(stages), **this_run)
+    sinks = streams.routes, streams.writers, streams.spooled
+    return PlannedRun(request, plan, *sinks, functions, secrets, is_skipped)
+
+
+def _only_reads(nodes: list[Node], plan: Plan) -> bool:
+    """Whether ``dry_run`` allows a run: its programs are ``read_only``, and we write no file."""
+    programs = [spec_of(node.command) for node in nodes if not isinstance(node.command, Transform)]
+    writes_a_file = any(file.stream != "stdin" for file in plan.files)
+    return bool(programs) and all(each.read_only for each in programs) and not writes_a_file
 
 
 def secrets_of(commands: tuple[Command, ...], settings: Settings) -> frozenset[str]:
     """The secrets that are known before a run starts, from its commands, input and environment."""
-    secrets = frozenset(settings.secrets).union(
-        *[secrets_of_command(command) for command in commands]
-    )
+    secrets = frozenset(settings.secrets).union(*map(secrets_of_command, commands))
     if overlay := settings.scope.env + settings.env:
         return secrets | secrets_among(value for _, value in overlay)
     return secrets
@@ -148,10 +230,12 @@ def directory_of(command: Command, settings: Settings) -> str | None:
     return os.path.join(*given) if given else None
 
 
-class _Planner:
-    """Plans one run. It collects the files and pipes that the stages turn out to need."""
+class _StreamPlanner:
+    """Plans the streams of one run. It collects the files and pipes that the stages need."""
 
-    def __init__(self, request: RunRequest, attempt: int) -> None:
+    def __init__(
+        self, request: RunRequest, nodes: list[Node], vias: list[Via | None], attempt: int
+    ) -> None:
         self._request = request
         self._settings = settings = request.settings
         self._attempt = attempt
@@ -159,64 +243,51 @@ class _Planner:
         # A job that is to outlive its run needs the file itself, and not a pipe of ours.
         keeps_jobs = settings.leftovers is CleanupScope.NOTHING
         self._shares_output = request.shared_output is not None and not keeps_jobs
-        self._routes = request.routes or routes_for(settings, live=request.live)
-        self._nodes = flatten(request.commands)
+        self.routes = request.routes or routes_for(settings, live=request.live)
+        self._short_input = b""
+        is_whole = self.routes.stdin is None and not (request.live or settings.pty)
+        if is_whole and isinstance(settings.input, bytes) and _fits_any_pipe(settings.input):
+            self._short_input = settings.input
+        self._nodes = nodes
         self._last = len(request.commands) - 1
         """The index of the main pipeline's last stage. Stages from ``as_file`` come after it."""
-        self._run_id = f"{_TOKEN}-{os.getpid()}-{next(_serial)}"  # A fork copies all but the pid.
-        self._secrets = secrets_of(request.commands, settings).union(request.secrets or ())
         self._files: dict[FilePlan, FilePlan] = {}
         """Maps each file, as its option named it, to the form in which the launch is to open it."""
         self._outputs: list[OutputPlan] = []
-        self._writers: list[tuple[object, ...]] = []
-        self._spooled: tuple[object, ...] = ()
+        self.writers: list[tuple[object, ...]] = []
+        self.spooled: tuple[object, ...] = ()
         self._atomic_outputs: list[int] = []
-        self._functions: dict[int, Function] = {}
-        self._remote: list[int] = []
+        # A simulation acts out a remote program as it does a local one.
+        self._remote = [n for n, via in enumerate(vias) if via and current_engine().threaded]
 
-    def planned(self) -> PlannedRun:
-        request, settings, routes = self._request, self._settings, self._routes
+    def plan_without_stages(self) -> tuple[Plan, list[dict[int, Connection]]]:
+        """Also return what descriptors 0, 1 and 2 of each stage lead to."""
+        request, settings, routes = self._request, self._settings, self.routes
         fed = Connection(Route.PTY if settings.pty else Route.FROM_PIPE)
-        stdin = self._connection(routes.stdin or fed, 0)
+        filled = Connection(Route.SHORT_INPUT) if self._short_input else None
+        stdin = self._connection(routes.stdin or filled or fed, 0)
         stdout = self._output("stdout", self._last, routes.stdout)
         tables = [self._streams(index, stdin, stdout) for index in range(len(self._nodes))]
-        if settings.given:
-            self._refuse_options_without_output()
-        is_skipped = settings.dry_run and not self._only_reads()
-        stages = [self._stage(index, table, is_skipped) for index, table in enumerate(tables)]
-        stages = [*map(with_pipefail, stages, [node.command for node in self._nodes])]
+        self._refuse_options_without_output()
         keeps_unread = request.live and not settings.is_set("keep")
         plan = Plan(
-            run_id=self._run_id,
-            stages=tuple(stages),
+            run_id="",
+            stages=(),
             policy=self._policy(),
             files=tuple(self._files.values()),
             outputs=tuple(self._outputs),
-            allowed=settings.scope.allowed,
             max_output=settings.max_output,
             keep=LIVE_KEEP if keeps_unread else settings.keep,
             terminal=settings.terminal,
             pty=settings.pty,
             spare=settings.spare,
             outer_run=request.outer_run,
-            has_budget=request.budget is not None,
-            observed=wants_process_events(settings.scope.observers, request.popen is not None),
             logged=request.log is not None,
             notifies_start=request.live or routes.stdin is None or request.log is not None,
+            short_input=self._short_input,
             input_file=file_behind(settings.input) if self._files else None,
         )
-        secrets = set() if request.secrets is None else request.secrets
-        secrets |= self._secrets
-        return PlannedRun(
-            request,
-            plan,
-            routes,
-            self._writers,
-            self._spooled,
-            self._functions,
-            secrets,
-            is_skipped,
-        )
+        return plan, tables
 
     def _policy(self) -> Policy:
         """Collect the rules by which the reducer is to supervise this run."""
@@ -227,7 +298,7 @@ class _Planner:
         return Policy(
             ok_codes=tuple([spec_of(node.command).ok_codes for node in self._nodes]),
             outputs=len(self._outputs),
-            fed=self._routes.stdin is None,
+            fed=self.routes.stdin is None and not self._short_input,
             fail_fast=settings.fail_fast,
             grace=settings.grace,
             drain=settings.drain,
@@ -236,7 +307,7 @@ class _Planner:
             stages_only=settings.stop_target == "stages",
             atomic_outputs=tuple(self._atomic_outputs),
             substituted=len(self._nodes) - self._last - 1,
-            functions=tuple(self._functions),
+            functions=tuple(n for n, s in enumerate(self._nodes) if type(s.command) is Transform),
             waits_for_pipes=self._request.popen is not None,
             limits=settings.limits,
             remote=tuple(self._remote),
@@ -255,18 +326,6 @@ class _Planner:
         if self._settings.on_line and not any(output.is_readable for output in self._outputs):
             raise ValueError("on_line would see nothing: neither stream is captured")
 
-    def _only_reads(self) -> bool:
-        """Whether ``dry_run`` allows it: its programs are ``read_only``, and we write no file."""
-        programs = [node.command for node in self._nodes if not isinstance(node.command, Transform)]
-        writes_a_file = any(file.stream != "stdin" for file in self._files)
-        return (
-            bool(programs)
-            and all(spec_of(each).read_only for each in programs)
-            and not writes_a_file
-        )
-
-    # Streams
-
     def _streams(self, stage: int, stdin: Connection, stdout: Connection) -> dict[int, Connection]:
         """Decide what descriptors 0, 1 and 2 of one stage lead to.
 
@@ -275,7 +334,7 @@ class _Planner:
         command, follows, _ = self._nodes[stage]
         reads = stdin if stage == 0 else Connection(Route.FROM_PIPE, stage) if follows else _NOWHERE
         writes = stdout if stage == self._last else Connection(Route.TO_PIPE, stage + 1)
-        route = self._routes.stderr
+        route = self.routes.stderr
         if spec_of(command).stderr is not None:
             own = output_route("stderr", spec_of(command).stderr, self._settings)
             errors = writes if own is None else self._output("stderr", stage, own)
@@ -307,8 +366,8 @@ class _Planner:
 
         index = len(self._outputs)
         self._outputs.append(OutputPlan(stream, stage, route.captured, route.direct is None))
-        self._writers.append(tuple(opened(w) for w in writers if not any(w is s for s in spooled)))
-        self._spooled += tuple(map(opened, spooled))
+        self.writers.append(tuple(opened(w) for w in writers if not any(w is s for s in spooled)))
+        self.spooled += tuple(map(opened, spooled))
         self._atomic_outputs += [index] * is_atomic
         on_pty = self._settings.pty and stream == "stdout"
         return Connection(Route.PTY) if on_pty else Connection(Route.OUTPUT, index)
@@ -320,7 +379,7 @@ class _Planner:
         program. A destination that gets stdout alone is taken to hold data.
         """
         own = spec_of(self._nodes[self._last].command).stderr
-        errors = self._routes.stderr if own is None else output_route("stderr", own, self._settings)
+        errors = self.routes.stderr if own is None else output_route("stderr", own, self._settings)
         if errors is None or is_own_stream(destination):
             return True
         return identity_of(destination) in map(identity_of, errors.destinations)
@@ -357,101 +416,88 @@ class _Planner:
         # keeping.
         is_continued = self._attempt > 1 and not named.atomic and named.stream != "stdin"
         is_continued = is_continued and (named.stream == "stderr" or self._is_log(named))
-        umask = _own_or(spec_of(self._nodes[stage].command).umask, self._settings.umask)
+        own = spec_of(self._nodes[stage].command).umask
+        umask = self._settings.umask if own is None else own
         file = named._replace(append=named.append or is_continued, umask=umask)
         return self._files.setdefault(named, file)
 
-    # Stages
 
-    def _stage(self, index: int, table: dict[int, Connection], is_skipped: bool) -> StagePlan:
-        """Plan one stage. ``table`` has its standard descriptors, and we add any ``pass_fds``."""
-        node, settings, popen = self._nodes[index], self._settings, self._request.popen
-        command = node.command
-        shown = shown_argv(command, self._secrets)
-        if isinstance(command, Transform):
-            self._functions[index] = partial(apply, command, settings)
-        if (via := via_of(command, settings)) is not None:
-            if popen is not None:
-                raise ValueError("cuprum.subprocess cannot be used with via; use scope(via=None)")
-            refuse_local_options(command, settings)
-            is_simulated = not current_engine().threaded
-            self._remote += [] if is_simulated else [index]
-            given = self._request.session_payload
-            return remote_stage(
-                command, via, settings, shown, table, given, is_simulated=is_simulated
-            )
-        if isinstance(command, Transform) or is_skipped:
-            # Nothing is looked up for a dry run, since an earlier step might have changed it.
-            return StagePlan(shown, shown, table)
-        cwd = directory_of(command, settings)
-        cwd = None if cwd is None else arguments.absolute(cwd)
-        # These are checked now, before a descriptor of the run can take a closed one's number.
-        passed = _own_or(spec_of(command).pass_fds, settings.pass_fds)
-        for number in attributes.open_descriptors("pass_fds", passed) or () if passed else ():
-            table.setdefault(number, Connection(Route.DESCRIPTOR, number))
-        argv, files, paths = [], {}, []
-        pipes = iter(node.producers)
-        for place, word in enumerate(command.argv):
-            if isinstance(word, FileArgument):
-                files[place] = self._file_argument(word, pipes)
-            elif isinstance(word, arguments.PathWord):
-                paths.append(os.path.join(cwd or "", word))
-            argv.append("" if isinstance(word, FileArgument) else reveal(word))
-        return StagePlan(
-            argv=tuple(argv),
-            shown=shown,
-            descriptors=table,
-            cwd=cwd,
-            env=self._environment(command, cwd),
-            shell=spec_of(command).shell,
-            popen=self._attributes(command) if popen is None else popen,
-            is_subprocess_call=popen is not None,
-            files=files,
-            paths=tuple(paths),
-            given_cwd=command.cwd or settings.cwd or settings.scope.given_cwd,
-        )
-
-    def _file_argument(self, word: FileArgument, producers: Iterator[int]) -> FileArgumentPlan:
-        """Plan an argument that holds ``as_file`` parts. The launch puts the real paths in.
-
-        ``producers`` gives, for each pipeline in the command's arguments, its last stage.
-        """
-
-        def planned(part: arguments.Word | FixedData | Pipeline) -> str | bytes | int:
-            if isinstance(part, FixedData):
-                return self._settings.encoder(set())(part.value)
-            return next(producers) + 1 if isinstance(part, Pipeline) else reveal(part)
-
-        return tuple(map(planned, parts_of(word)))
-
-    def _environment(self, command: Command, cwd: str | None) -> Environment:
-        """The changes to make to the environment of one stage."""
-        settings, spec = self._settings, spec_of(command)
-        overlay = settings.scope.env + settings.env + spec.env
-        if settings.inherit_env and self._request.popen is None:
-            user = _own_or(spec.user, settings.user)
-            overlay = pwd_variable(cwd) + login_variables(user) + overlay
-            if settings.pty:  # Programs trust these over the terminal's own size.
-                overlay = (("COLUMNS", None), ("LINES", None), *overlay)
-        # A run's id in this variable is its *mark*, by which we find its processes even after they
-        # have left their session. We keep the marks that we have inherited, so that the runs around
-        # this program can find these processes too.
-        marks = os.environ.get(MARK_VARIABLE), self._request.outer_run, self._run_id
-        changes = revealed(overlay) | {MARK_VARIABLE: " ".join(filter(None, marks))}
-        return Environment(settings.inherit_env, changes)
-
-    def _attributes(self, command: Command) -> dict[str, object]:
-        """The user, groups and umask of one stage, as keyword arguments for ``Popen``."""
-        settings, spec = self._settings, spec_of(command)
-        ids = ids_for(
-            _own_or(spec.user, settings.user),
-            _own_or(spec.group, settings.group),
-            _own_or(spec.extra_groups, settings.extra_groups),
-        )
-        umask = _own_or(spec.umask, settings.umask)
-        return ids if umask is None else {**ids, "umask": umask}
+def _stage(
+    request: RunRequest,
+    mark: dict[str, str],
+    secrets: frozenset[str],
+    node: Node,
+    via: Via | None,
+    table: dict[int, Connection],
+    is_skipped: bool,
+) -> StagePlan:
+    """Plan one stage. ``table`` has its standard descriptors, to which we add any ``pass_fds``."""
+    command, settings, popen = node.command, request.settings, request.popen
+    spec, shown = spec_of(command), shown_argv(command, secrets)
+    if via is not None:
+        if popen is not None:
+            raise ValueError("cuprum.subprocess cannot be used with via; use scope(via=None)")
+        refuse_local_options(command, settings)
+        given, is_simulated = request.session_payload, not current_engine().threaded
+        return remote_stage(command, via, settings, shown, table, given, is_simulated=is_simulated)
+    if isinstance(command, Transform) or is_skipped:
+        # Nothing is looked up for a dry run, since an earlier step might have changed it.
+        return StagePlan(shown, shown, table)
+    cwd = directory_of(command, settings)
+    cwd = None if cwd is None else arguments.absolute(cwd)
+    # A command's own setting wins over the run's.
+    passed, user, group, groups, umask = [
+        the_runs if own is None else own
+        for own, the_runs in zip(_attributes_of(spec), _attributes_of(settings), strict=True)
+    ]
+    # These are checked now, before a descriptor of the run can take a closed one's number.
+    for number in attributes.open_descriptors("pass_fds", passed) or () if passed else ():
+        table.setdefault(number, Connection(Route.DESCRIPTOR, number))
+    argv, files, paths, pipes = [], {}, [], iter(node.producers)
+    for place, word in enumerate(spec.argv):
+        if isinstance(word, FileArgument):
+            files[place] = _file_argument(word, pipes, settings)
+        elif isinstance(word, arguments.PathWord):
+            paths.append(os.path.join(cwd or "", word))
+        argv.append("" if isinstance(word, FileArgument) else reveal(word))
+    overlay = settings.scope.env + settings.env + spec.env
+    if settings.inherit_env and popen is None:
+        overlay = pwd_variable(cwd) + login_variables(user) + overlay
+        if settings.pty:  # Programs trust these over the terminal's own size.
+            overlay = (("COLUMNS", None), ("LINES", None), *overlay)
+    if popen is None:
+        popen = ids_for(user, group, groups) | ({} if umask is None else {"umask": umask})
+    return StagePlan(
+        argv=tuple(argv),
+        shown=shown,
+        descriptors=table,
+        cwd=cwd,
+        env=Environment(settings.inherit_env, revealed(overlay) | mark),
+        shell=spec.shell,
+        popen=popen,
+        is_subprocess_call=request.popen is not None,
+        files=files,
+        paths=tuple(paths),
+        given_cwd=spec.cwd or settings.cwd or settings.scope.given_cwd,
+    )
 
 
-def _own_or(own: _T | None, the_runs: _T | None) -> _T | None:
-    """A command's own setting if it has one, and otherwise the run's."""
-    return the_runs if own is None else own
+def _file_argument(
+    word: FileArgument, producers: Iterator[int], settings: Settings
+) -> FileArgumentPlan:
+    """Plan an argument that holds ``as_file`` parts. The launch puts the real paths in.
+
+    ``producers`` gives, for each pipeline in the command's arguments, its last stage.
+    """
+
+    def planned(part: arguments.Word | FixedData | Pipeline) -> str | bytes | int:
+        if isinstance(part, FixedData):
+            return settings.encoder(set())(part.value)
+        return next(producers) + 1 if isinstance(part, Pipeline) else reveal(part)
+
+    return tuple(map(planned, parts_of(word)))
+
+
+def _fits_any_pipe(data: bytes) -> bool:
+    """Whether a new pipe is sure to take all the data at once. On Linux it holds a page or more."""
+    return sys.platform == "linux" and len(data) <= 4096 and current_engine().threaded

@@ -6,16 +6,19 @@ the result: everything, or only a head and a tail. Its *buffer* holds what reade
 """
 
 from collections.abc import Callable
+from functools import partial
+from typing import Any
 
-from cuprum._command.secrets import Secret
+from cuprum._command.secrets import Secret, mask
 from cuprum._core.backpressure import BACKLOG
 from cuprum._core.cuts import drops_unasked
-from cuprum._core.state import Outcome
+from cuprum._core.state import Outcome, State
+from cuprum._core.usage import Ledger
 from cuprum._core.verdict import Verdict
 from cuprum._engine.shared import Buffer, Capture, SharedRun
 from cuprum._results import failures
 from cuprum._results.excerpt import KeptOutput
-from cuprum._results.result import Result, StageResult, Usage, process_infos, usage_from
+from cuprum._results.result import Result, StageResult, Usage, new_result, process_infos, usage_from
 from cuprum._run.planning import PlannedRun, label_of
 
 _NOTHING = KeptOutput(b"", 0, 0)
@@ -36,7 +39,7 @@ def record(
     the results of the failed attempts before this one.
     """
     plan, settings = planned.plan, planned.request.settings
-    state, codec, processes = shared.state, (settings.encoding, settings.errors), plan.processes
+    state, codec = shared.state, (settings.encoding, settings.errors)
     keeps_unread = planned.request.live and not settings.is_set("keep")
     stdout, stderrs, dropped, lost_unread = _NOTHING, {}, 0, False
     for output, capture, buffer in zip(plan.outputs, shared.captures, shared.buffers, strict=True):
@@ -53,33 +56,13 @@ def record(
                 lost_unread = drops_unasked(*positions, settings.is_set("keep"))
         else:
             stderrs[output.stage] = kept
-    stages, started = [], []
-    for index, stage in enumerate(state.stages):
-        # The ledger of resource usage numbers only the stages that are local processes.
-        number = processes.index(index) if stage.pid else -1
-        started += [number] if stage.pid else []
-        stderr = stderrs.get(index, _NOTHING)
-        stages.append(
-            StageResult(
-                argv=plan.stages[index].shown,
-                pid=stage.pid or None,
-                returncode=stage.returncode,
-                stderr_bytes=stderr.data,
-                terminated=stage.terminated,
-                killed=stage.program_was_killed,
-                usage=usage_from(shared.ledger.of_stage(number)),
-                _codec=codec,
-                _gap=stderr[1:],
-                _marks_gap=keeps_unread,
-            )
-        )
     exited_at = shared.finished_at if state.exited_at is None else state.exited_at
     secrets = frozenset(planned.secrets)
-    return Result(
+    return new_result(
+        partial(_details, _shown(planned), state, shared.ledger, stderrs, codec, keeps_unread),
         **judge(0 if plan.logged else dropped)._asdict(),
         _stdout=stdout.data,
         _stdout_error=failures.stdout_dropped(stdout.dropped) if lost_unread else None,
-        stages=tuple(stages),
         label=label_of(settings, secrets),
         earlier=earlier,
         failed_stage=state.failed_stage,
@@ -87,7 +70,6 @@ def record(
         exited_at=exited_at / 1e9,
         duration=(exited_at - started_at) / 1e9,
         dropped=dropped,
-        usage=Usage() if plan.policy.remote else usage_from(shared.ledger.of_run(started)),
         tree=process_infos(shared.tree, secrets) if shared.tree else (),
         _codec=codec,
         _gap=stdout[1:],
@@ -98,6 +80,51 @@ def record(
         _clock=None if state.fired is None else state.fired.clock.value,
         _limit=None if state.exceeded is None else state.exceeded.limit,
     )
+
+
+def _shown(planned: PlannedRun) -> list[dict[str, Any]]:
+    """What a result says of each stage whether it started or not: its arguments, and where."""
+    return [
+        {
+            "argv": stage.shown,
+            "_via": stage.via and mask(str(stage.via), frozenset(planned.secrets)),
+        }
+        for stage in planned.plan.stages
+    ]
+
+
+def _details(
+    shown: list[dict[str, Any]],
+    state: State,
+    ledger: Ledger,
+    stderrs: dict[int, KeptOutput],
+    codec: tuple[str, str],
+    marks_gap: bool,
+) -> dict[str, object]:
+    """Build a result's ``stages`` and ``usage``. The result keeps these arguments, so they must
+    hold no secret that it does not show, and no buffer."""
+    stages, started = [], list[int]()
+    for index, stage in enumerate(state.stages):
+        # The ledger of resource usage numbers only the stages that are local processes.
+        number = state.policy.processes.index(index) if stage.pid else -1
+        started += [number] if stage.pid else []
+        stderr = stderrs.get(index, _NOTHING)
+        stages.append(
+            StageResult(
+                **shown[index],
+                pid=stage.pid or None,
+                returncode=stage.returncode,
+                stderr_bytes=stderr.data,
+                terminated=stage.terminated,
+                killed=stage.program_was_killed,
+                usage=usage_from(ledger.of_stage(number)),
+                _codec=codec,
+                _gap=stderr[1:],
+                _marks_gap=marks_gap,
+            )
+        )
+    usage = Usage() if state.policy.remote else usage_from(ledger.of_run(started))
+    return {"stages": tuple(stages), "usage": usage}
 
 
 def _with_unread_output(capture: Capture, buffer: Buffer, encoding: str) -> KeptOutput:
@@ -134,7 +161,7 @@ def skipped(planned: PlannedRun, now: int) -> Result:
     """Build the result of a run that a dry run or a batch has left out."""
     return Result(
         outcome=Outcome.SKIPPED,
-        stages=tuple(StageResult(argv=stage.shown) for stage in planned.plan.stages),
+        stages=tuple(StageResult(**each) for each in _shown(planned)),
         label=label_of(planned.request.settings, planned.secrets),
         started_at=now / 1e9,
         exited_at=now / 1e9,

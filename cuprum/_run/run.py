@@ -30,7 +30,7 @@ from cuprum._core.idle import watch_from
 from cuprum._core.reducer import step
 from cuprum._core.requests import Interruption, Request
 from cuprum._core.state import Outcome, RunPhase, State, initial
-from cuprum._core.verdict import Commit, ErrorSource, error_source, verdict
+from cuprum._core.verdict import Commit, ErrorSource, Verdict, error_source, verdict
 from cuprum._engine.errors import CannotWrite
 from cuprum._engine.launch import Launch
 from cuprum._engine.shared import SharedRun
@@ -106,6 +106,8 @@ class Run(Invocation):
         self._phase = Phase.PLANNED
         self._earlier, self._will_retry = earlier, will_retry
         self.started_at, self._start_time = engine.now(), native.time.time()
+        self._recorded_source: ErrorSource | None = None
+        """What the error in the run's result is about."""
         self._results: list[Result] = []
         """Every result that was built for the run, of which the first counts. See ``_conclude``."""
 
@@ -118,7 +120,7 @@ class Run(Invocation):
         self.tree = RunTree(shared, engine)
         self.output = RunOutput(shared, settings)
         self.stop_requests = StopRequests(shared, engine, settings, on_event_loop, in_main_block)
-        self.user_code = UserCode(planned, shared, self.view, self.stop_requests)
+        self.user_code = UserCode(planned, shared, self._view, self.stop_requests, on_event_loop)
         self.input = RunInput(planned, shared, self.stop_requests)
         self._launcher = Launcher(shared, engine, planned.request.budget)
         self._atomic_files: AtomicFiles | None = None
@@ -145,6 +147,24 @@ class Run(Invocation):
     # Starting
 
     def begin(self) -> None:
+        self._prepare_launch()
+        self._advance_launch()
+
+    def from_start_to_result(self) -> Steps[None]:
+        """Begin, and wait for the result. Only a run that is waited for so can end early."""
+        state, plan, user_code = self._prepare_launch(), self.plan, self.user_code
+        has_terminal = plan.pty or plan.terminal
+        is_attended = user_code.is_needed_unattended or has_terminal or plan.outer_run
+        if state is not None and not is_attended:
+            yield from self._launcher.try_early_ending(state, may_block=not self.on_event_loop)
+        while True:
+            again = self.poll()
+            if self.result is not None:
+                return
+            yield again
+
+    def _prepare_launch(self) -> State | None:
+        """Take the reducer's first step. Return its state, if that leads to a launch."""
         self.user_code.trace()
         if self.engine.threaded:
             active_runs.add(self)
@@ -153,7 +173,7 @@ class Run(Invocation):
         # handler sees this run or we see the signal. Otherwise the run could start and be missed.
         if (request := self.stop_requests.for_earlier_program_signal()) is not None:
             self._end(request)
-            return
+            return None
         state, _ = step(self._shared.state, events.Begun(self.started_at))
         if state.phase is RunPhase.FINISHED:  # Its deadline had passed before it began.
             self._end_unstarted(state)
@@ -162,7 +182,8 @@ class Run(Invocation):
         else:
             self._phase = Phase.LAUNCHING
             self._launcher.begin()
-            self._advance_launch()
+            return state
+        return None
 
     def _advance_launch(self) -> int | None:
         """Spawn what can be spawned, and end the launch if nothing is left.
@@ -209,7 +230,8 @@ class Run(Invocation):
             # came between the two steps would never be delivered.
             is_done = self._shared.done
             again = soonest(again, user_code.serve())
-            if (files is None or files.is_written()) and is_done and again is None:
+            is_served = again is None and not user_code.is_awaiting
+            if (files is None or files.is_written()) and is_done and is_served:
                 if user_code.is_spool_waiting:
                     will_retry = self._will_retry is not None and self._will_retry(self._record())
                     user_code.end_attempt(is_last=not will_retry)
@@ -352,9 +374,14 @@ class Run(Invocation):
     def _record(self, amend: Callable[[Result, bytes], Result] | None = None) -> Result:
         """Build a result from the run's present state. For ``amend``, see ``RunRequest``."""
         commit = Commit.NOT_TRIED if self._atomic_files is None else self._atomic_files.commit
-        judge = partial(verdict, self.state, self.stop_requests.made, commit=commit)
+        shared, made = self._shared, self.stop_requests.made
+
+        def judge(dropped: int) -> Verdict:
+            known = None if made or dropped else shared.verdict
+            return known or verdict(shared.state, made, dropped, commit)
+
         result = record(
-            self.planned, self._shared, judge, self.started_at, self._start_time, self._earlier
+            self.planned, shared, judge, self.started_at, self._start_time, self._earlier
         )
         if amend is not None:
             remote_stages = self._shared.launch.remote_stages.values()
@@ -396,7 +423,14 @@ class Run(Invocation):
             ErrorSource.SYSTEM_CALL: self._shared.fault,
         }
         happened = [source for source, trouble in troubles.items() if trouble is not None]
+        if result.ok and not happened:
+            return None
         source = error_source(self.state, result.outcome, check, happened)
+        # Words are slow to find, so we do not look for them again if the result has this error.
+        if source is self._recorded_source and (error := result.error) is not None:
+            return error
+        if result.error is None:
+            self._recorded_source = source
         if source is ErrorSource.USER_CODE and isinstance(user_error, CannotWrite):
             return failures.write_failed(self.view, result, user_error)
         if source is ErrorSource.PROGRAM_SIGNAL:

@@ -13,14 +13,22 @@ import os
 import threading
 from collections.abc import Callable, Generator, Iterator
 from contextlib import contextmanager
-from typing import Protocol, TypeAlias, TypeVar
+from typing import NamedTuple, Protocol, TypeAlias, TypeVar
 
 from cuprum._core.verdict import winning_interruption
 from cuprum._engine.supervisor import Engine
 from cuprum._host.threads import Callback, new_wakeup
 
+
+class Readable(NamedTuple):
+    """Asks the async driver to wait for a descriptor or a time, and not for the listeners."""
+
+    descriptor: int
+    until: int
+
+
 T = TypeVar("T")
-Steps: TypeAlias = Generator[int | None, None, T]
+Steps: TypeAlias = Generator[int | Readable | None, None, T]
 """An operation that waits. It yields the time at which to resume it if nothing wakes it sooner, or
 None for no such time. Times are nanoseconds on the engine's clock."""
 
@@ -57,7 +65,9 @@ def drive(subject: Notifier, steps: Steps[T]) -> T:
     subject.listeners.append(wakeup.notify)
     try:
         while True:
-            subject.engine.wait(wakeup, next(steps))
+            until = next(steps)
+            assert not isinstance(until, Readable)
+            subject.engine.wait(wakeup, until)
     except StopIteration as end:
         value: T = end.value
         return value

@@ -26,10 +26,11 @@ from collections.abc import Collection
 from contextlib import suppress
 
 from cuprum._host.signals import suppress_system_errors
+from cuprum._host.threads import Callback
 
 # A message has room for 253 descriptors, and a queue for about 270 messages.
 _BUCKET_SIZE = 128
-_MOST_ENDED = 8
+_MOST_ENDED = 32
 """How many finished pipes a bucket collects before it drops them together."""
 
 
@@ -76,39 +77,40 @@ class _Queue:
 
 
 class _Bucket:
-    """The held ends in one range of numbers. Launches add them, and the supervisor removes them.
+    """The held ends in one range of numbers. Any thread may add or remove its own run's.
 
-    A launch in ``add`` races with the supervisor in ``_renew``, and they need no lock. The launch
+    A launch in ``add`` races with the supervisor in ``renew``, and they need no lock. The launch
     puts its end in ``ends`` and then sends it. The supervisor counts the messages, then sends all
     of ``ends`` again, and then drops as many messages as it counted. If the launch's message was
     counted, its end was already in ``ends``, and so is sent again. If not, its message is not
     dropped. Were either side to swap its first two steps, a new run's pipe could be lost.
+
+    The caller of a run that ends early also races with ``renew``. It may close an end that the
+    supervisor is about to send again, and the number may by then belong to some other file. But the
+    caller adds to ``ended`` before it closes the end, and ``renew`` empties that list before it
+    reads ``ends``. So if the list is not empty after the send, the message may be wrong.
     """
 
     def __init__(self) -> None:
         self.queue = _Queue()
         self.ends: set[int] = set()
-        self._ended = 0
-        """How many released ends are still in the queue, because their pipes had ended."""
+        self.ended: list[int] = []
+        """The released ends that are still in the queue, because their pipes had ended."""
+        self.is_suspect = False
+        """True if the latest renewal may have sent a wrong descriptor, and has to be repeated."""
 
     def add(self, end: int) -> None:
         self.ends.add(end)
         self.queue.send([end])
 
-    def remove(self, end: int, has_ended: bool) -> None:
-        self.ends.remove(end)
-        self._ended += has_ended
-        if not has_ended or self._ended >= _MOST_ENDED:
-            self._renew()
-
-    def _renew(self) -> None:
+    def renew(self) -> None:
         """Replace the messages in the queue by a single one, with just the ends that are still
         held.
 
         The new message goes in before the old ones come out, so those ends are held even if we die
         in between.
         """
-        self._ended = 0
+        self.ended.clear()
         outdated = self.queue.length()
         is_sent = self._send_all()
         # We drop the old messages even if the send failed, since a copy of a released end would
@@ -116,6 +118,7 @@ class _Bucket:
         self.queue.drop(outdated)
         if not is_sent:
             self._send_all()
+        self.is_suspect = bool(self.ended)
 
     def _send_all(self) -> bool:
         """Send all the held ends in one message, and return False if the system refuses.
@@ -137,7 +140,9 @@ class HeldEnds:
     Holding is a precaution, so a run goes on even if its ends cannot be held.
     """
 
-    def __init__(self) -> None:
+    def __init__(self, wake: Callback) -> None:
+        """``wake`` has the supervisor call ``tidy`` soon."""
+        self._wake = wake
         self._buckets: dict[int, _Bucket] = {}
         self._root: _Queue | None = None
         if sys.platform == "linux":
@@ -164,7 +169,7 @@ class HeldEnds:
             bucket.add(end)
 
     def release(self, end: int, has_ended: bool = False) -> None:
-        """Stop holding an end. The supervisor calls this before it closes any end.
+        """Stop holding an end, before it is closed. Only the supervisor may, unless it has ended.
 
         No copy is left in the queue when this returns, unless the pipe ``has_ended``. No process is
         at the other end of such a pipe, so none can tell that it is still open. Several of those
@@ -172,7 +177,20 @@ class HeldEnds:
         """
         bucket = self._buckets.get(end // _BUCKET_SIZE)
         if bucket is not None and end in bucket.ends:
-            bucket.remove(end, has_ended)
+            bucket.ends.remove(end)
+            if not has_ended:
+                return bucket.renew()
+            bucket.ended.append(end)
+            if len(bucket.ended) >= _MOST_ENDED:
+                self._wake()
+
+    def tidy(self) -> None:
+        """Drop the pipes that have ended, where enough have. The supervisor calls this."""
+        for bucket in [*self._buckets.values()]:
+            if bucket.is_suspect or len(bucket.ended) >= _MOST_ENDED:
+                bucket.renew()
+            if bucket.is_suspect:
+                self._wake()
 
     def close(self) -> None:
         """Close our sockets, without reading from them.

@@ -109,8 +109,8 @@ class Pipes:
         self._discarded: list[int] = []
         """The ends that ``discard`` has taken over from their runs."""
         self._unclosed: list[int] = []
-        """Descriptors that ``close`` has pointed at the null device. Each is really closed by a
-        later ``close_unused``, once no ``write_now`` is using its number."""
+        """Descriptors that ``close`` has pointed at the null device. The supervisor really
+        closes each in ``close_unused``, once no ``write_now`` is using its number."""
 
     def pipe(self, use: PipeUse, ends: list[int]) -> tuple[int, int]:
         read_end, write_end = open_pair(os.pipe, ends)
@@ -120,7 +120,8 @@ class Pipes:
             self._stage_inputs[read_end] = ends
         else:
             os.set_blocking(ours, False)
-        self._held.hold(ours)
+        if use is not PipeUse.FILLED:
+            self._held.hold(ours)
         return read_end, write_end
 
     def hold_for_function(self, stdin: int) -> Callback | None:
@@ -252,14 +253,16 @@ class Pipes:
                 self._unclosed.remove(end)
                 native.os.close(end)
 
-    def close(self, end: int, ends: list[int]) -> None:
+    def close(self, end: int, ends: list[int], has_ended: bool = False) -> None:
         """Close an end and take it out of ``ends``, unless that has been done already.
+
+        A run's caller may close only an end that is not held, or whose pipe ``has_ended``.
 
         Closing the end to which we write a pseudo-terminal's input types the end-of-file key.
         """
         if end not in ends:
             return
-        self._held.release(end)
+        self._held.release(end, has_ended)
         self._stage_inputs.pop(end, None)
         self._growth.pop((0, end), None)
         self._slave_copies.pop(end, None)
@@ -276,9 +279,10 @@ class Pipes:
             os.dup2(self._null, end, inheritable=False)
         finally:
             ends.remove(end)
-            self._unclosed.append(end)
-            self.close_unused()
-        if any(end == each.original for each in self._slave_copies.copy().values()):
+            (self._unclosed.append if self._is_in_use(end) else native.os.close)(end)
+        if self._slave_copies and any(
+            end == s.original for s in self._slave_copies.copy().values()
+        ):
             self.close_slave_copies()
 
     def discard(self, end: int, ends: list[int]) -> None:

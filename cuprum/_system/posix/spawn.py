@@ -12,6 +12,7 @@ import subprocess
 import sys
 import termios
 from functools import lru_cache, partial
+from itertools import compress, repeat
 from types import SimpleNamespace
 from typing import Any
 
@@ -29,8 +30,8 @@ _LONGEST_LINUX_ARGUMENT = 32 * os.sysconf("SC_PAGE_SIZE") - 1
 def locate(program: str, env: Environment) -> str:
     """Return the absolute path of the program, going by the child's own ``PATH``."""
     candidates = _candidates(program, env.get("PATH", os.defpath))
-    for candidate in candidates:
-        if os.access(candidate, os.X_OK) and stat.S_ISREG(mode_of(candidate)):
+    for candidate in compress(candidates, map(os.access, candidates, repeat(os.X_OK))):
+        if stat.S_ISREG(mode_of(candidate)):
             # Not abspath, which would fold ``link/..`` into the wrong directory.
             return candidate if candidate[0] == "/" else os.path.join(os.getcwd(), candidate)
     raise _why_not(program, candidates)
@@ -58,6 +59,7 @@ def _why_not(program: str, candidates: list[str]) -> CannotStart:
     return CannotStart(SpawnFailure.NOT_FOUND, reason, errno.ENOENT, program)
 
 
+@lru_cache(256)
 def _candidates(program: str, path: str) -> list[str]:
     if "/" in program:
         return [program]
@@ -165,8 +167,9 @@ class Spawn:
         makes."""
         size = self._stage.popen.get("pipesize")
         if isinstance(size, int) and size > 0 and hasattr(fcntl, "F_SETPIPE_SZ"):
+            ours = Route.FROM_PIPE, Route.SHORT_INPUT, Route.OUTPUT
             for number, end in enumerate(streams):
-                if self._stage.descriptors[number].route in (Route.FROM_PIPE, Route.OUTPUT):
+                if self._stage.descriptors[number].route in ours:
                     fcntl.fcntl(end, fcntl.F_SETPIPE_SZ, size)
 
 

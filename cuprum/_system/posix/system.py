@@ -66,7 +66,7 @@ class PosixSystem:
     def __init__(self) -> None:
         self._poller = Poller()
         self._null = native.owned(native.os.open(os.devnull, os.O_RDWR), "r+")
-        self._held = HeldEnds()
+        self._held = HeldEnds(self._poller.wake)
         self._pipes = Pipes(self._null.fileno(), self._poller, self._held)
         self._poller.after_exit = self._pipes.close_slave_copies
         self._records = Records()
@@ -90,6 +90,8 @@ class PosixSystem:
         self.close_end = self._pipes.close
 
     def poll(self, timeout: int | None) -> list[Callback]:
+        self._held.tidy()
+        self._pipes.close_unused()
         return self._poller.poll(timeout)
 
     def set_temporary(self, path: str, exists: bool) -> None:

@@ -17,6 +17,8 @@ import sys
 from collections.abc import Callable
 from contextlib import suppress
 from functools import partial
+from itertools import starmap
+from operator import itemgetter
 from typing import Any
 
 from cuprum._core.membership import walk_tree
@@ -38,6 +40,8 @@ _LONGEST_WAIT_FOR_GEVENT = 0.1
 _PEAK_UNIT = 1 if sys.platform == "darwin" else 1024
 _PEAK_ERROR = 4 << 20  # Linux counts resident pages on each core, and adds them up lazily.
 
+_pid_of = itemgetter(0)
+
 _own_peak = 0
 """The most memory that this program has had resident, as of the latest time that we asked."""
 
@@ -47,12 +51,12 @@ process is some run's stage, and so neither another run's descendant nor an orph
 
 
 class PosixChild:
-    """One stage. A launch makes this object, and from then on only the supervisor changes it.
+    """One stage. A launch makes this object, and from then on only the run's owner changes it.
 
     Signalling a stage must not race with reaping it. Until the stage is reaped, even as a zombie,
     the system cannot give its pid or its group's id to another process, so ``kill`` and ``killpg``
-    are safe. The supervisor's thread does both jobs, and asks for no signal once ``reap`` has
-    returned an exit. If another thread reaped, a signal could hit an unrelated process. After the
+    are safe. The run's owner does both jobs, and asks for no signal once ``reap`` has returned
+    an exit. If another thread reaped, a signal could hit an unrelated process. After the
     reaping, the group is signalled as a whole only through a ``GroupHandle``.
 
     This protection is lost if the user's program reaps our children itself, or ignores SIGCHLD. The
@@ -84,7 +88,9 @@ class PosixChild:
         self.is_recorded = True
         """Whether changes are still written to the stage's record. This is cleared when the run is
         over. A stage that survived SIGKILL is reaped later, and must not write its record anew."""
-        self._is_released = False
+        self._waited: list[tuple[int, int, resource.struct_rusage]] = []
+        """What ``wait4`` returned. A caller that reaps the stage may still hand the run over."""
+        self._is_watched = self._is_released = False
         self._group: GroupHandle | None = None
         self._had_children = False
         """Whether it had children when we signalled it. It may have died without waiting for
@@ -97,35 +103,45 @@ class PosixChild:
         unreaped.add(pid)
 
     def watch(self, callback: Callback) -> None:
-        self._poller.watch_exit(self.pid, callback)
+        if self._waited or self.reaped_at is not None:  # The pid may be someone else's by now.
+            callback()
+        else:
+            self._is_watched = True
+            self._poller.watch_exit(self.pid, callback)
 
     def reap(self) -> Exit | None:
         status: int | None
         try:
-            pid, status, usage = native.os.wait4(self.pid, os.WNOHANG)
-            if not pid:
+            if not self._waited:
+                # This stores the status without running any bytecode in between, so an exception
+                # from a signal handler cannot lose it.
+                self._waited += filter(_pid_of, starmap(native.os.wait4, [(self.pid, os.WNOHANG)]))
+            if not self._waited:
                 return None
+            _, status, usage = self._waited[0]
         # The user's program ignores SIGCHLD, or something in it has reaped the child before us.
         except ChildProcessError:
             status, usage = self._status_from_gevent(), None
-        self.reaped_at = processes.machine.now()
+        self.reaped_at = self.reaped_at or processes.machine.now()
         unreaped.discard(self.pid)
-        self._poller.unwatch_exit(self.pid)
+        if self._is_watched:
+            self._poller.unwatch_exit(self.pid)
         if (watcher := self._gevent_watcher) is not None:
             watcher.loop.run_callback_threadsafe(watcher.close)
         # A stage in our own group always counts as lingering, since that group is never empty.
-        has_group = not self.leads_group or _group_exists(self.pid)
-        self.lingers = has_group or _session_exists(self.pid, self._null)
-        if has_group and self.leads_group and not self._is_released:
+        self.still_lingers()
+        if self.lingers and self.leads_group and not self._is_released and _group_exists(self.pid):
             self._group = GroupHandle(self.pid)
-        self._on_change(self)
+        # A run that ends early and leaves nothing is about to remove its records altogether.
+        if self._is_watched or self.lingers:
+            self._on_change(self)
         returncode = None if status is None else os.waitstatus_to_exitcode(status)
         return Exit(returncode, self.lingers, None if usage is None else self._rusage(usage))
 
     def still_lingers(self) -> bool:
         """Update ``lingers`` by asking the system again, and return it."""
         if self.lingers and self.leads_group and self.reaped_at is not None:
-            self.lingers = _group_exists(self.pid) or _session_exists(self.pid, self._null)
+            self.lingers = _session_exists(self.pid, self._null) or _group_exists(self.pid)
         return self.lingers
 
     def _rusage(self, usage: resource.struct_rusage) -> Rusage:
@@ -363,7 +379,7 @@ class PosixTree:
         self._note_outputs(stage, descriptors)
         self._spawning = spawn = Spawn(stage, program, self.shared_group is None)
         try:
-            spawn.start(*(self._null if end is None else end for end in descriptors.values()))
+            spawn.start(*[self._null if end is None else end for end in descriptors.values()])
         except OSError as error:
             if not is_system_error(error):
                 raise

@@ -16,12 +16,12 @@ def slow_launches(monkeypatch):
     """The order in which runs are launched. Each takes 3 ms, however busy the machine is."""
     from cuprum._run import awaiting, run
 
-    def begin(self, real=run.Run.begin):
+    def prepare(self, real=run.Run._prepare_launch):
         launched.append(self.view.label)
-        real(self)
+        return real(self)
 
     launched, clock = [], type("time", (), {"monotonic": lambda: len(launched) * 0.003})
-    monkeypatch.setattr(run.Run, "begin", begin)
+    monkeypatch.setattr(run.Run, "_prepare_launch", prepare)
     monkeypatch.setattr(awaiting, "native", type("native", (), {"time": clock}))
     return launched
 

@@ -228,7 +228,7 @@ class WatchedSystem(PosixSystem):
 
     def _forget_tree(self, run_id: str, ends: list[int]) -> None:
         super()._forget_tree(run_id, ends)
-        if _is_worker():
+        if is_worker():
             # This cannot wait for the next poll, since the caller is about to hear that its run is
             # over, and the worker may then exit.
             self._review_watcher()
@@ -242,7 +242,7 @@ class WatchedSystem(PosixSystem):
         # the waiters before we look at the trees. In the other order, a caller that came in
         # between would be released unseen, and would go on to spawn with no watcher.
         waiting, retry_in = self._waiting.copy(), None
-        if self._trees or self._temporaries or not _is_worker():
+        if self._trees or self._temporaries or not is_worker():
             retry_in = self._watcher.keep_running()
         else:
             self._watcher.stop()
@@ -253,14 +253,14 @@ class WatchedSystem(PosixSystem):
 
     def _wait_for_review(self) -> None:
         """In a worker, wait briefly until the supervisor has started or stopped the watcher."""
-        if _is_worker():
+        if is_worker():
             reviewed = LockWakeup()
             self._waiting.add(reviewed)
             self.wake()
             forks.wait_briefly(lambda: reviewed.wait(None))
 
 
-def _is_worker() -> bool:
+def is_worker() -> bool:
     """True if ``multiprocessing`` started this process.
 
     A worker has imported that module already, so we need not pay for importing it.

@@ -1,0 +1,188 @@
+"""A simple run is concluded by its caller, and every promise holds all the same."""
+
+import os
+import signal
+import threading
+import time
+
+import anyio
+import pytest
+
+import cuprum
+from cuprum import OutputLimitExceeded, TimeoutExpired, budget, cmd, run_sync, scope, shell
+from cuprum._core import early_ending as rules
+from cuprum._engine.executor import Executor
+from cuprum._system.posix.tree import PosixChild
+from cuprum.unittests.in_program import NO_EARLY_ENDING
+from cuprum.unittests.support import (
+    GENEROUS,
+    SOON,
+    alive,
+    eventually,
+    kill_own,
+    linux_only,
+    tuned_only,
+    written,
+)
+
+pytestmark = [linux_only, tuned_only, pytest.mark.skipif(NO_EARLY_ENDING, reason="switched off")]
+
+
+@pytest.fixture
+def supervised(monkeypatch):
+    """The runs that the supervisor has taken over. However busy the machine is, nothing but the
+    run's own behaviour hands it over."""
+
+    def take_over(self, real=Executor._take_over_from_launch):
+        taken.add(self.shared.plan.run_id)
+        real(self)
+
+    taken = set()
+    monkeypatch.setattr(Executor, "_take_over_from_launch", take_over)
+    monkeypatch.setattr("cuprum._engine.supervisor.is_swept_up", lambda *facts: False)
+    for name in ("LONGEST_UNSUPERVISED", "LONGEST_WAIT_FOR_EXIT"):
+        monkeypatch.setattr(rules, name, GENEROUS * 10**9)
+    return taken
+
+
+@pytest.mark.each_loop
+def test_an_ordinary_command_needs_no_supervisor(every_run, supervised, tmp_path):
+    script = shell('cat; echo "$A $B $PWD"; echo oops >&2; exit 3', env={"A": "a"})
+    with scope(env={"B": "b"}), budget(600):
+        result = every_run(script, cwd=tmp_path, input="in ", timeout=600, check=False)
+    assert (result.stdout, result.stderr) == (f"in a b {tmp_path}\n", "oops\n")
+    assert (result.returncode, result.outcome.name, result.late) == (3, "FAILED", False)
+    assert result.stages[0].pid > 1 and result.usage.cpu_time > 0 and result.duration > 0
+    assert "exit" in str(result.error)
+    assert bool(supervised) == (not hasattr(os, "pidfd_open"))
+
+
+@pytest.mark.parametrize("size", [4095, 4096, 3_000_000])
+def test_more_output_is_handed_over_whole(run, supervised, size):
+    assert run(["head", "-c", size, "/dev/zero"]).stdout_bytes == bytes(size)
+    assert len(supervised) == (size > 4095)
+
+
+@pytest.mark.parametrize("size", [0, 1, 4096, 4097, 200_000])
+def test_input_of_any_size_arrives_whole_and_ends(run, size):
+    data = os.urandom(size)
+    assert run(["cat"], input=data, timeout=GENEROUS).stdout_bytes == data
+
+
+def test_a_little_output_can_still_be_too_much(run, supervised):
+    with pytest.raises(OutputLimitExceeded):
+        run(["echo", "hello"], max_output=3)
+
+
+def test_output_that_is_not_kept_is_admitted(run, supervised):
+    result = run(["seq", "100"], keep=cuprum.Keep(head=2, tail=4))
+    assert (result.stdout, result.truncated, supervised) == ("1\n100\n", True, set())
+
+
+def test_a_job_that_is_left_behind_is_handed_over_with_the_exit_code(run, supervised):
+    result = run(shell("sleep 30 >/dev/null 2>&1 & echo $!; exit 3"), check=False)
+    kill_own(result.stdout)
+    assert result.returncode == 3 and len(supervised) == 1
+
+
+def test_plans_are_remembered_without_the_arguments_or_the_directory(tmp_path, monkeypatch):
+    for name in ("a", "b"):
+        (tmp_path / name / "sub").mkdir(parents=True)
+        monkeypatch.chdir(tmp_path / name)
+        result = run_sync(cmd("sh", "-c", f"echo {name} $PWD $CUPRUM_RUNS", cwd="sub"))
+        said, directory, *_, mark = result.stdout.split()
+        assert (said, directory) == (name, str(tmp_path / name / "sub"))
+        assert f"echo {name} " in result.stages[0].argv[2]
+        assert mark not in run_sync(cmd("printenv", "CUPRUM_RUNS", cwd="sub")).stdout.split()
+
+
+def test_a_remembered_plan_follows_a_link_that_has_been_switched(tmp_path):
+    for name in ("a", "b"):
+        (tmp_path / name / "sub").mkdir(parents=True)
+        (tmp_path / "link").unlink(missing_ok=True)
+        (tmp_path / "link").symlink_to(tmp_path / name / "sub")
+        assert run_sync(["printenv", "PWD"], cwd=f"{tmp_path}/link/..").stdout.endswith(
+            f"/{name}\n"
+        )
+
+
+def test_the_deadline_holds_while_the_event_loop_is_blocked(loop, tmp_path):
+    async def block():
+        await anyio.lowlevel.checkpoint()
+        await anyio.lowlevel.checkpoint()
+        (pid,) = eventually(lambda: written(tmp_path / "pid"))
+        eventually(lambda: not alive(pid))
+
+    async def main():
+        async with anyio.create_task_group() as tasks:
+            tasks.start_soon(block)
+            with pytest.raises(TimeoutExpired):
+                await cuprum.run(shell("echo $$ >pid; exec sleep 30"), cwd=tmp_path, timeout=SOON)
+
+    loop(main)
+
+
+def test_the_deadline_holds_while_a_signal_handler_blocks(tmp_path):
+    def block(number, frame):
+        (pid,) = eventually(lambda: written(tmp_path / "pid"))
+        stopped.append(eventually(lambda: not alive(pid)))
+
+    stopped, previous = [], signal.signal(signal.SIGUSR1, block)
+    try:
+        with pytest.raises(TimeoutExpired):
+            script = "echo $$ >pid; sleep .05; kill -USR1 $PPID; exec sleep 30"
+            run_sync(shell(script), cwd=tmp_path, timeout=SOON)
+    finally:
+        signal.signal(signal.SIGUSR1, previous)
+    assert stopped == [True]
+
+
+def test_a_blocked_event_loop_neither_holds_up_output_nor_makes_a_run_late(loop, tmp_path):
+    async def block():
+        await anyio.lowlevel.checkpoint()
+        await anyio.lowlevel.checkpoint()
+        (pid,) = eventually(lambda: written(tmp_path / "pid"))
+        eventually(lambda: not os.path.exists(f"/proc/{pid}"))
+        time.sleep(0.2)
+        unblocked_at.append(time.monotonic())
+
+    async def main():
+        async with anyio.create_task_group() as tasks:
+            tasks.start_soon(block)
+            script = shell("sleep .05; head -c 1000000 /dev/zero; echo $$ >pid")
+            return await cuprum.run(script, cwd=tmp_path)
+
+    unblocked_at = []
+    result = loop(main)
+    assert len(result.stdout_bytes) == 1_000_000 and result.exited_at < unblocked_at[0]
+
+
+def test_an_interruption_just_after_the_reaping_loses_neither_the_status_nor_a_job(
+    supervised, monkeypatch, tmp_path
+):
+    def reap(self, real=PosixChild.reap):
+        exit = real(self)
+        if threading.get_ident() == threading.main_thread().ident:
+            raise KeyboardInterrupt
+        return exits.append(exit) or exit
+
+    exits = []
+    monkeypatch.setattr(PosixChild, "reap", reap)
+    with pytest.raises(KeyboardInterrupt):
+        run_sync(shell("sleep 30 >/dev/null 2>&1 & echo $! >pid; exit 3"), cwd=tmp_path)
+    assert exits[0].returncode == 3 and exits[0].lingers
+    if alive(pid := written(tmp_path / "pid")[0]):  # The run had ended by itself.
+        kill_own(pid)
+
+
+def test_the_supervisor_stays_during_a_string_of_runs_that_it_never_hears_of(supervised):
+    from cuprum._system import engines
+
+    run_sync(["true"])
+    loop, until = engines._real.loop_for_new_run(), time.monotonic() + 0.5
+    while time.monotonic() < until:
+        began = time.monotonic()
+        run_sync(["true"])
+        if time.monotonic() - began > 0.05:
+            pytest.skip("the machine is too busy to keep the runs close together")
+    assert engines._real.loop_for_new_run() is loop and not supervised

@@ -37,7 +37,9 @@ def every_fault(
                     world.run(lambda: started, backend=backend)
         except BaseException as error:
             # A real Ctrl-C, or what the test runner raises in order to skip a test, is not for us.
-            if isinstance(error, KeyboardInterrupt) or not (faults or isinstance(error, Exception)):
+            if isinstance(error, KeyboardInterrupt) or not (
+                faults or isinstance(error, Exception | SystemExit)
+            ):
                 raise
             return world, error
         return world, None
@@ -89,4 +91,6 @@ def _in_words(error: BaseException) -> str:
     if not isinstance(error, AssertionError):
         return f"{type(error).__name__}: {text}"
     is_bare = not text or text.startswith("assert ")
-    return (is_bare and traceback.extract_tb(error.__traceback__)[-1].line) or text
+    return (
+        (is_bare and traceback.extract_tb(error.__traceback__)[-1].line) or text or "an assertion"
+    )

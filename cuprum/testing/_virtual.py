@@ -139,10 +139,10 @@ class VirtualEngine:
             self._activity += 1
             if self._driver is wakeup:
                 self._driver = None
-                # Without a driver, the other waiters would sleep for ever. They find their runs
-                # unfinished and wait again, and the first to do so becomes the driver.
-                for other in self._waiters:
-                    other.notify()
+            # Without a driver, the other waiters would sleep for ever. The one that we wake finds
+            # its run unfinished and waits again, and so becomes the driver.
+            if self._driver is None and self.loop_thread is None and self._waiters:
+                next(iter(self._waiters)).notify()
 
     async def _drive_for_all(self, wakeup: AsyncWakeup) -> None:
         """Turn the loop and move the clock for all waiting tasks, until our own wait ends."""

@@ -5,8 +5,10 @@ import re
 import subprocess
 import sys
 from contextlib import suppress
+from functools import partial
 from unittest.mock import ANY
 
+import anyio
 import pytest
 from hypothesis import Phase, find, given, settings
 
@@ -66,6 +68,23 @@ def test_an_interrupt_cancels_a_task(runner):
     assert cancelled == [[15]]
 
 
+def test_under_trio_a_clean_up_command_needs_a_shield():
+    async def scenario(world, shield):
+        world.on(script=Script())
+        try:
+            try:
+                await cuprum.run(["work"])
+            finally:
+                with anyio.CancelScope(shield=shield):
+                    await cuprum.run(["unlock"])
+        finally:
+            assert world.calls[-1].argv == ("unlock",), "still locked"
+
+    every_fault(partial(scenario, shield=True), kinds=["interrupt"], backend="trio")
+    with pytest.raises(AssertionError, match="`work`, is interrupted: still locked"):
+        every_fault(partial(scenario, shield=False), kinds=["interrupt"], backend="trio")
+
+
 def test_a_real_ctrl_c_is_never_swallowed():
     def scenario(world):
         try:
@@ -105,6 +124,8 @@ def test_mistakes_are_refused():
         every_fault(lambda world: None)
     with pytest.raises(AssertionError, match=r"^fails with no fault: no script matches `git`"):
         every_fault(lambda world: run_sync(["git"]))
+    with pytest.raises(AssertionError, match="fails with no fault: SystemExit: 0"):
+        every_fault(lambda world: sys.exit(0))
     once = [WORK.command()]
     with pytest.raises(AssertionError, match="must be repeatable"):
         every_fault(lambda world: once and run_sync(once.pop()))

@@ -38,17 +38,6 @@ doctest_global_cleanup = "os.chdir(home); scratch.cleanup()"
 def hide_constructors(app, what, name, obj, options, signature, returns):
     """Users are handed these, and never make them."""
     made = "Fault File Job Keep Limits Pty Retry Secret SpanObserver Via"
-        "Fault",
-        "File",
-        "Job",
-        "Keep",
-        "Limits",
-        "Pty",
-        "Retry",
-        "Secret",
-        "SpanObserver",
-        "Via",
-    )
     made_by_users = name.rsplit(".", 1)[-1] in made.split()
     # Sphinx fails on a new signature for a class that had none, such as a subclass of str.
     hidden = signature and what in ("class", "exception") and not made_by_users

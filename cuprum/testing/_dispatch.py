@@ -61,11 +61,8 @@ class Dispatcher:
         if kind in IN_PLACE_OF_THE_SCRIPT:
             return IN_PLACE_OF_THE_SCRIPT[kind]
         if scripts is None:
-            return (
-                struck(kind, really_run(stage, call), self._interrupt)
-                if stage.descriptors
-                else None
-            )
+            real = really_run(stage, call)
+            return struck(kind, real, self._interrupt) if stage.descriptors else None
         # The last script of a list is never used up, and so repeats.
         behaviour = scripts.popleft() if len(scripts) > 1 else scripts[0]
         with self._noting_failures():

@@ -94,8 +94,7 @@ class Pacer:
                 self._end_hang()
 
     def _wait_for_real_work(self, timer: int | None) -> bool:
-        """Pause for a moment if a thread or a real process is at work, and return whether one
-        is."""
+        """If a thread or a real process is at work, pause for a moment and return True."""
         engine = self.engine
         jobs = {*self.jobs, *self._limiter.statistics().borrowers}
         popens = [each for _, each in engine.system.dispatcher.popens if each.returncode is None]

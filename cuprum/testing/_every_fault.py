@@ -5,7 +5,7 @@ import subprocess as standard
 import sys
 import traceback
 from collections.abc import Callable, Iterable
-from typing import Any, cast
+from typing import Any
 
 from cuprum._command.display import describe
 from cuprum._results.errors import CuprumError
@@ -35,19 +35,18 @@ def every_fault(
             with simulate(subprocess=subprocess, faults=faults) as world:
                 if inspect.isawaitable(started := scenario(world)):
                     world.run(lambda: started, backend=backend)
+        except KeyboardInterrupt:  # This one is real, since a world ends its own.
+            raise
         except BaseException as error:
-            # A real Ctrl-C, or what the test runner raises in order to skip a test, is not for us.
-            if isinstance(error, KeyboardInterrupt) or not (
-                faults or isinstance(error, Exception | SystemExit)
-            ):
-                raise
             return world, error
         return world, None
 
     wanted = [Fault(0, kind).kind for kind in kinds]
     happy, error = play()
-    if error is not None:
+    if isinstance(error, Exception | SystemExit):
         raise AssertionError(f"fails with no fault: {_in_words(error)}") from error
+    if error is not None:  # A test runner raises such an error to skip a test.
+        raise error
     dispatcher = happy._dispatcher  # noqa: SLF001 (users must not see it.)
     if not dispatcher.asked:
         raise AssertionError("the scenario ran no simulated command; does it need subprocess=True?")
@@ -70,16 +69,14 @@ def _is_expected(error: BaseException, kind: str, program: str) -> bool:
         return all(_is_expected(each, kind, program) for each in error.exceptions)
     if isinstance(error, SystemExit):
         return bool(error.code)
+    if isinstance(error, FileNotFoundError) and (kind, error.filename) == ("missing", program):
+        return True
     too_slow = getattr(sys.modules.get("trio"), "TooSlowError", TimeoutError)
-    is_wrapper = error.__cause__ is not None and not isinstance(error, AssertionError)
-    return (
-        isinstance(error, CuprumError | standard.SubprocessError)
-        or (kind == "hang" and isinstance(error, (TimeoutError, too_slow)))
-        or (
-            kind == "missing" and isinstance(error, FileNotFoundError) and error.filename == program
-        )
-        or (is_wrapper and _is_expected(cast(BaseException, error.__cause__), kind, program))
-    )
+    timeouts = (TimeoutError, too_slow) if kind == "hang" else ()
+    if isinstance(error, (CuprumError, standard.SubprocessError, *timeouts)):
+        return True
+    cause = None if isinstance(error, AssertionError) else error.__cause__
+    return cause is not None and _is_expected(cause, kind, program)
 
 
 def _in_words(error: BaseException) -> str:
@@ -90,7 +87,5 @@ def _in_words(error: BaseException) -> str:
     text = str(error).partition("\n")[0]
     if not isinstance(error, AssertionError):
         return f"{type(error).__name__}: {text}"
-    is_bare = not text or text.startswith("assert ")
-    return (
-        (is_bare and traceback.extract_tb(error.__traceback__)[-1].line) or text or "an assertion"
-    )
+    source = traceback.extract_tb(error.__traceback__)[-1].line or "an assertion failed"
+    return text if text and not text.startswith("assert ") else source

@@ -209,8 +209,7 @@ class VirtualEngine:
             return self._advance_clock([latest, *(until for _, until in waits)])
 
     def next_due(self, wanted: Iterable[int | None] = ()) -> int | None:
-        """The time of the earliest timer, end of a sleep, or time in ``wanted``, if there is
-        any."""
+        """The time of the earliest timer, end of a sleep, or time in ``wanted``, if any."""
         wakes = [each.wakes_at for each in self.system.processes if each.alive]
         times = [self.loop.next_timer(), *wakes, *wanted]
         return min((each for each in times if each is not None), default=None)
@@ -244,8 +243,7 @@ class VirtualEngine:
 
 
 def _interrupt_this_task() -> object:
-    """Cancel the present asyncio task. trio cannot cancel a task, so there we act as Ctrl-C
-    does."""
+    """Cancel the present asyncio task. trio cannot cancel a task, so there act as Ctrl-C."""
     with suppress(RuntimeError):
         if (task := asyncio.current_task()) is not None:
             return task.cancel()

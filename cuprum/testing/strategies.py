@@ -1,4 +1,4 @@
-"""Hypothesis strategies for programs that misbehave."""
+"""Hypothesis strategies for faults, and for programs that misbehave."""
 
 import sys
 from collections.abc import Iterable, Sequence
@@ -6,17 +6,12 @@ from functools import reduce
 from operator import or_
 from typing import Any
 
+from hypothesis import strategies as st
+
 from cuprum._command.arguments import PathArg
 from cuprum._command.command import Command, Pipeline
 from cuprum.testing._faults import ALL, Fault
 from cuprum.testing._script import Script
-
-try:
-    from hypothesis import strategies as st
-except ImportError:
-    raise ImportError(
-        "cuprum.testing.strategies needs Hypothesis: pip install hypothesis"
-    ) from None
 
 __all__ = ["faults", "pipelines", "scripts"]
 

@@ -169,7 +169,7 @@ def test_an_interruption_just_after_the_reaping_loses_neither_the_status_nor_a_j
     exits = []
     monkeypatch.setattr(PosixChild, "reap", reap)
     with pytest.raises(KeyboardInterrupt):
-        run_sync(shell("sleep 30 >/dev/null 2>&1 & echo $! >pid; exit 3"), cwd=tmp_path)
+        run_sync(shell("exec >&- 2>&-; sleep 30 & echo $! >pid; exit 3"), cwd=tmp_path)
     assert exits[0].returncode == 3 and exits[0].lingers
     if alive(pid := written(tmp_path / "pid")[0]):  # The run had ended by itself.
         kill_own(pid)

@@ -8,7 +8,7 @@ Where output was dropped, a result keeps the start and the end of the stream as 
 """
 
 from collections import defaultdict
-from collections.abc import Callable, Collection, Sequence
+from collections.abc import Collection, Sequence
 from dataclasses import dataclass, field
 from datetime import UTC, datetime
 from functools import cached_property
@@ -149,9 +149,10 @@ class _OnDemand:
     def __get__(self, result: object, owner: type) -> object:
         if result is None:
             return self._default
-        # Threads may race to get here, so ``_details`` stays. The first value to be stored wins.
-        for name, value in vars(result)["_details"]().items():
-            vars(result).setdefault(name, value)
+        # Threads may race to get here. Each stores its values before it removes ``_details``.
+        if details := vars(result).get("_details"):
+            vars(result).update(details())
+            vars(result).pop("_details", None)
         return vars(result)[self._name]
 
 
@@ -324,7 +325,7 @@ class Result:
         pipes = [KeptOutput(self._stdout, *self._gap)]
         pipes += [KeptOutput(stage.stderr_bytes, *stage._gap) for stage in self.stages]
         shown = secrets_shown(pipes, self._codec[0], [*map(reveal, self._secrets)])
-        return {**vars(self), "_secrets": frozenset(map(Secret, shown)), "_details": None}
+        return {**vars(self), "_secrets": frozenset(map(Secret, shown))}
 
     def json(self) -> Any:
         """``stdout``, parsed."""
@@ -349,13 +350,13 @@ class Result:
         )
 
 
-def new_result(details: Callable[[], dict[str, object]], **fields: object) -> Result:
-    """Make the result of a run. ``details`` gives its ``stages`` and ``usage`` if they are read.
+def new_result(**fields: object) -> Result:
+    """Make a result quickly. A frozen class's constructor sets each field by a slow call.
 
-    A frozen class's own constructor would set each of some thirty fields by a slow call.
+    In place of ``stages`` and ``usage``, ``_details`` may be a function that returns both by name.
     """
     result = object.__new__(Result)
-    vars(result).update(fields, _details=details)
+    vars(result).update(fields)
     return result
 
 

@@ -58,8 +58,10 @@ def record(
             stderrs[output.stage] = kept
     exited_at = shared.finished_at if state.exited_at is None else state.exited_at
     secrets = frozenset(planned.secrets)
+    details = partial(_details, _shown(planned), state, shared.ledger, stderrs, codec, keeps_unread)
     return new_result(
-        partial(_details, _shown(planned), state, shared.ledger, stderrs, codec, keeps_unread),
+        # Putting these off saves time and costs memory, which pays only for the shortest runs.
+        **({"_details": details} if shared.verdict else details()),
         **judge(0 if plan.logged else dropped)._asdict(),
         _stdout=stdout.data,
         _stdout_error=failures.stdout_dropped(stdout.dropped) if lost_unread else None,

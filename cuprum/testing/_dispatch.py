@@ -34,15 +34,15 @@ class Dispatcher:
         code may swallow them, so the world raises the first again as it ends."""
         self._counter = count()
         self._numbers: dict[int, int] = {}
-        """The latest number of each stage, by the ``id`` of its table of descriptors. The launch
-        may copy a stage to fill in its arguments, but the copy has the same table."""
+        """The number of each stage, by the ``id`` of its environment. The launch may copy a stage
+        to fill in its arguments, but the copy has the same environment, and no other stage has."""
         self._faults = list(faults)
         if not all(isinstance(each, Fault) for each in self._faults):
             raise TypeError(f"faults must be a list of Fault, not {faults!r}")
 
     def ask(self, stage: StagePlan) -> None:
         """Give the next number to a stage that the world is about to start."""
-        self._numbers[id(stage.descriptors)] = number = next(self._counter)
+        self._numbers[id(stage.env)] = number = next(self._counter)
         self.asked[number] = stage
 
     def check(self, stage: StagePlan) -> None:
@@ -93,7 +93,7 @@ class Dispatcher:
         """Note the stage's first fault of one of these kinds, if it has one, and return its
         kind."""
         for fault in self._faults:
-            if fault.kind in kinds and fault.call == self._numbers[id(stage.descriptors)]:
+            if fault.kind in kinds and fault.call == self._numbers[id(stage.env)]:
                 self.struck.append(fault)
                 return fault.kind
         return None

@@ -35,7 +35,7 @@ from cuprum.testing._simulated import FIRST_ID, Call, Machine, SimulatedFunction
 class _LostClient:
     """Stands in for a ``RemoteChild``, when a message asks how its connection was lost."""
 
-    error, client_returncode, recent_output = None, 255, (b"", b"")
+    error, has_started, client_returncode, recent_output = None, True, 255, (b"", b"")
     saved, written, release = b"", 0, staticmethod(do_nothing)
 
 

@@ -2,4 +2,5 @@
 
 ``runner`` is the main loop. ``job`` defines ``Job``, a target with its own options and
 dependencies. ``admission`` checks whether one more run can safely join the batch.
+``progress`` draws the bar.
 """

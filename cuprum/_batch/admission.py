@@ -97,10 +97,8 @@ class DescriptorCounter:
         needed = _PER_STAGE * stages + _PER_RUN
         if self._free < max(needed + _KEPT_FREE, self._last_count // 2):
             self._last_count = self._free = _free_descriptors()
-        if self._free < needed + _KEPT_FREE:
-            return False
         self._free -= needed
-        return True
+        return self._free >= _KEPT_FREE
 
 
 def _free_descriptors() -> int:

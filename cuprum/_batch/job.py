@@ -31,8 +31,11 @@ class Job:
         refuse_unknown("Job", options)
         if "check" in options:
             raise ValueError("check is for the whole batch; give a job's command ok_codes instead")
+        leaders = tuple(after) if isinstance(after, Iterable) else (after,)
+        if isinstance(after, Job) or not all(isinstance(each, Job) for each in leaders):
+            raise TypeError("after must be a list of the Job objects themselves, such as [job]")
         # The dataclass is frozen, so an ordinary assignment would raise.
-        vars(self).update(_commands=commands_of(target), _options=options, _after=_jobs(after))
+        vars(self).update(_commands=commands_of(target), _options=options, _after=leaders)
 
     def __repr__(self) -> str:
         return f"<Job {self._options.get('label')!r}>"
@@ -43,43 +46,18 @@ def contents_of(job: Job) -> tuple[tuple[Command, ...], Mapping[str, object]]:
     return job._commands, job._options
 
 
-def _jobs(after: object) -> tuple[Job, ...]:
-    """Check the argument ``after``, and return it as a tuple."""
-    if isinstance(after, str) or not isinstance(after, Iterable):
-        raise TypeError(f"after must be a list of jobs, such as [job], not {type(after).__name__}")
-    jobs = tuple(after)
-    for each in jobs:
-        if not isinstance(each, Job):
-            raise TypeError(
-                f"after must hold the Job objects themselves, not {type(each).__name__}"
-            )
-    return jobs
+def leaders_of(job: Job, index: int, earlier: WeakKeyDictionary[Job, list[int]]) -> set[int]:
+    """The indices of the targets that a job follows. The job is then added to ``earlier``.
 
-
-class JobIndices:
-    """Translates the jobs in an ``after`` into their indices among the targets of one batch.
-
-    The same ``Job`` may be among the targets several times. A job that follows it then waits for
-    each of its earlier appearances.
+    ``earlier`` has the indices of the batch's jobs so far. The same ``Job`` may be among the
+    targets several times, and a job that follows it then waits for each of its earlier appearances.
     """
-
-    def __init__(self) -> None:
-        self._count = 0
-        # The keys are weak so that a long batch does not keep every job in memory. A job that
-        # nobody else refers to can never turn up in a later ``after``.
-        self._indices: WeakKeyDictionary[Job, list[int]] = WeakKeyDictionary()
-
-    def add(self, target: Target | Job) -> set[int]:
-        """Record the batch's next target, and return the indices of the targets that it follows."""
-        index, after = self._count, set[int]()
-        self._count += 1
-        if isinstance(target, Job):
-            for place, leader in enumerate(target._after):
-                if leader not in self._indices:
-                    raise ValueError(
-                        f"after[{place}] of target {index} names no earlier job of this batch; "
-                        "put that same Job object among the targets, before those that follow it"
-                    )
-                after.update(self._indices[leader])
-            self._indices.setdefault(target, []).append(index)
-        return after
+    for place, leader in enumerate(job._after):
+        if leader not in earlier:
+            raise ValueError(
+                f"after[{place}] of target {index} names no earlier job of this batch; "
+                "put that same Job object among the targets, before those that follow it"
+            )
+    leaders = {each for leader in job._after for each in earlier[leader]}
+    earlier.setdefault(job, []).append(index)
+    return leaders

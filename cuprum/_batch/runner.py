@@ -9,24 +9,29 @@ A target is known by its *index*, which is its position among the targets.
 """
 
 import os
-import threading
 from collections import deque
 from collections.abc import Callable, Iterable, Mapping
 from contextlib import suppress
+from dataclasses import replace
 from functools import partial
+from itertools import chain, islice
 from operator import length_hint
-from typing import Any, Literal, Unpack
+from typing import Literal, Unpack
+from weakref import WeakKeyDictionary
 
 from cuprum._batch.admission import DescriptorCounter, Sharing
-from cuprum._batch.job import Job, JobIndices, contents_of
+from cuprum._batch.job import Job, contents_of, leaders_of
+from cuprum._batch.progress import ProgressBar
 from cuprum._command import arguments
 from cuprum._command.command import Command, Pipeline, Target, commands_of
+from cuprum._command.display import describe, escape
 from cuprum._core import batch as core
 from cuprum._core.batch import Schedule
 from cuprum._core.deadlines import soonest
 from cuprum._core.state import Outcome
 from cuprum._engine.plan import Plan
 from cuprum._host.threads import Callback
+from cuprum._io.delivery import FULL_SINK_RETRY
 from cuprum._io.sinks import SharedOutput
 from cuprum._options.budget import current_budget
 from cuprum._options.checks import Duration, callback, count, flag, nanoseconds
@@ -34,7 +39,7 @@ from cuprum._options.options import Options
 from cuprum._options.routing import refuse_for_many_runs, routes_for
 from cuprum._options.settings import Settings
 from cuprum._results.errors import BatchFailed, CuprumError, Interrupted
-from cuprum._results.result import Batch, Result
+from cuprum._results.result import Batch, ErrorRecord, PlainError, Result
 from cuprum._run.api import new_invocation
 from cuprum._run.invocation import Invocation
 from cuprum._run.planning import PlannedRun, RunRequest, plan_run
@@ -44,6 +49,8 @@ from cuprum._system.engines import current_engine
 
 _DESCRIPTOR_RETRY_INTERVAL = 50_000_000
 """How many nanoseconds a run waits before it looks again for free descriptors."""
+_MOST_NAMED = 10
+"""How many of its runs the message of ``BatchFailed`` tells of."""
 
 
 async def run_many(
@@ -60,7 +67,7 @@ async def run_many(
 
     After a failure (unless ``stop_on_failure=False``) or once ``stop_after`` has passed, no more
     are started, and those running finish. With ``stop_on_failure="now"`` a failure stops those too.
-    ``on_result(index, result)`` is called as each run ends, and ``progress=True`` draws a tqdm bar.
+    ``on_result(index, result)`` is called as each run ends, and ``progress=True`` draws a bar.
     The options apply to each run, unless a :class:`Job` has its own, and with ``check=True`` a
     batch that is not ``ok`` raises :class:`BatchFailed`.
     """
@@ -113,15 +120,16 @@ class _Runner:
         self.engine = current_engine()
         self.listeners: list[Callback] = []
         self._limit = _usable_cpus() if limit is None else count("limit", limit, 1)
-        self._shared_output = SharedOutput() if self._limit > 1 else None
+        shared = SharedOutput()
+        self._shared_output = shared if flag("progress", progress) or self._limit > 1 else None
         self._settings = Settings("run_many", options)
+        self._budget = current_budget.get()
         self._routes = routes_for(self._settings)
         refuse_for_many_runs(self._settings, self._routes, "run")
         if on_result is not None:
             callback("on_result", on_result)
         self._on_result = on_result
         self._on_event_loop = on_event_loop
-        self._budget = current_budget.get()
         span = nanoseconds("stop_after", stop_after)
         stop_at = None if span is None else self.engine.now() + span
         if not isinstance(stop_on_failure, bool) and stop_on_failure != "now":
@@ -133,49 +141,58 @@ class _Runner:
             raise TypeError(
                 f"targets must be an iterable of commands, not {type(targets).__name__}"
             )
-        if isinstance(targets, list | tuple):
-            # All the targets are at hand, so a mistake in any can be raised before one starts.
-            preflight, indices = Sharing(), JobIndices()
-            for target in targets:
-                indices.add(target)
-                preflight.admit(self._plan(target))
         self._sharing = Sharing()
-        self._targets = iter(targets)
-        self._results: list[Result | None] = []
-        """One entry for each target that has been taken, which is None until its run has ended."""
+        self._targets = chain(targets)
+        """Once this has ended it stays so, whereas a file would read on after its end."""
+        self._taken = 0
+        self._results: dict[int, Result] = {}
         self._running: dict[int, Invocation] = {}
         self._unstarted: dict[int, PlannedRun] = {}
         """The runs that have been planned but not started. They wait for the jobs that they follow,
         for a free place, or for descriptors."""
-        self._has_more_targets = True
-        self._indices = JobIndices()
+        self._indices = WeakKeyDictionary[Job, list[int]]()
+        """The keys are weak so that a long batch does not keep every job in memory. A job that
+        nobody else refers to can never turn up in a later ``after``."""
         self._schedule = Schedule(self._limit)
         self._descriptors = DescriptorCounter()
         self._to_poll: deque[int] = deque()
         """The indices of the runs that have news. Other threads append to it too: see
         ``_notify``."""
-        self._first_error: str | None = None
-        self._bar = _progress_bar(targets) if flag("progress", progress) else None
+        self._bar = ProgressBar(length_hint(targets), shared) if progress else None
+        if isinstance(targets, list | tuple):
+            # All the targets are at hand, so a mistake in any can be raised before one starts.
+            self._take(len(targets))
 
     def steps(self) -> Steps[None]:
+        bar = self._bar
         try:
-            yield from self._run_all()
+            while True:
+                poll_at = soonest(self._collect(), self._advance())
+                if poll_at is None and not self._running:
+                    return
+                # A run that is due again at once may be in the middle of writing a line.
+                if bar and (poll_at is None or poll_at > self.engine.now() + FULL_SINK_RETRY):
+                    bar.show(len(self._results))
+                yield poll_at
+                if bar:
+                    bar.hide()
         finally:
-            if self._bar is not None:
-                self._bar.close()
+            if bar:
+                bar.show(len(self._results), is_last=True)
 
     def checked_batch(self) -> Batch:
         """Build the ``Batch``, and raise for a failure if ``check`` is set.
 
         Every target that never started gets a ``SKIPPED`` result, so this exhausts the iterable.
         """
-        now = self.engine.now()
-        for index, planned in self._unstarted.items():
-            self._results[index] = skipped(planned, now)
-        never_started = (skipped(self._plan(target), now) for target in self._targets)
-        batch = Batch((*filter(None, self._results), *never_started), core.reason(self._tally))
-        if self._settings.check and (batch.failures or batch.reason != "completed"):
-            raise self._failure(batch)
+        reason = core.reason(self._tally)
+        cause = "its batch ran out of time" if self._tally.out_of_time else "another run had failed"
+        untaken = enumerate(map(self._plan, self._targets), self._taken)
+        for index, planned in chain(self._unstarted.items(), untaken):
+            self._skip(index, planned, cause)
+        batch = Batch(tuple(self._results[index] for index in sorted(self._results)), reason)
+        if self._settings.check and (batch.failures or reason != "completed"):
+            raise _failure(batch, self._schedule.skipped_for)
         return batch
 
     def _plan(self, target: Target | Job) -> PlannedRun:
@@ -188,16 +205,6 @@ class _Runner:
         settings = Settings("Job", {**self._settings.given, **options, "env": dict(env)})
         return plan_run(request._replace(commands=commands, settings=settings))
 
-    def _run_all(self) -> Steps[None]:
-        while True:
-            poll_at = self._collect()
-            if (due := self._advance()) is not None:
-                yield soonest(poll_at, due)
-            elif self._running:
-                yield poll_at
-            else:
-                return
-
     def _advance(self) -> int | None:
         """Take at most one more target, and start at most one run.
 
@@ -206,35 +213,28 @@ class _Runner:
         """
         if core.is_stopped(self._tally) or not self._schedule.has_room:
             return None
-        if self._schedule.next_to_start() is None:
-            if not self._take_target():
-                return None
-            self._collect()  # The iterable may have been slow, and a run may have failed meanwhile.
-        if (index := self._schedule.next_to_start()) is not None:
-            budget = self._budget.deadline() if self._budget else None
-            self._tally = core.before_start(self._tally, self.engine.now(), budget)
-            if not core.is_stopped(self._tally):
-                if not self._can_start(self._unstarted[index].plan):
-                    # Nothing tells us when descriptors become free, so a run that lacks them polls.
-                    return self.engine.now() + _DESCRIPTOR_RETRY_INTERVAL
-                self._start(index)
+        if (index := self._schedule.next_to_start()) is None:
+            # The iterable may be slow, and a run may fail meanwhile. So we start nothing this turn.
+            return self.engine.now() if self._take(1) else None
+        budget = self._budget.deadline() if self._budget else None
+        self._tally = core.before_start(self._tally, self.engine.now(), budget)
+        if not core.is_stopped(self._tally):
+            if not self._can_start(self._unstarted[index].plan):
+                # Nothing tells us when descriptors become free, so a run that lacks them polls.
+                return self.engine.now() + _DESCRIPTOR_RETRY_INTERVAL
+            self._start(index)
         return self.engine.now()
 
-    def _take_target(self) -> bool:
-        """Plan the next target and add it to the schedule. Return False if there are no more."""
-        if not self._has_more_targets:
-            return False
-        try:
-            target = next(self._targets)
-        except StopIteration:
-            self._has_more_targets = False
-            return False
-        planned, after = self._plan(target), self._indices.add(target)
-        self._sharing.admit(planned)
-        self._unstarted[len(self._results)] = planned
-        self._results.append(None)
-        self._skip(self._schedule.add(after, planned.request.settings.dry_run))
-        return True
+    def _take(self, most: int) -> bool:
+        """Plan the next targets and add them to the schedule. Return False if there are no more."""
+        targets = [*islice(self._targets, most)]
+        for target in targets:
+            index, self._taken = self._taken, self._taken + 1
+            after = leaders_of(target, index, self._indices) if isinstance(target, Job) else ()
+            self._unstarted[index] = planned = self._plan(target)
+            self._sharing.admit(planned)
+            self._skip_followers(self._schedule.add(after, planned.request.settings.dry_run))
+        return bool(targets)
 
     def _start(self, index: int) -> None:
         self._schedule.start_next()
@@ -247,12 +247,18 @@ class _Runner:
         call.begin()
         self._to_poll.append(index)
 
-    def _skip(self, indices: list[int]) -> None:
-        """Record that these runs will never start, since a job that they follow did not succeed."""
+    def _skip_followers(self, indices: list[int]) -> None:
+        """Skip these runs, since a job that they follow did not succeed."""
         for index in indices:
-            self._results[index] = skipped(self._unstarted.pop(index), self.engine.now())
-            if self._bar is not None:
-                self._bar.update()
+            leader = self._schedule.skipped_for[index]
+            name = _name_of(self._results[leader])
+            cause = f"it follows target {leader}, {name}, which did not succeed"
+            self._skip(index, self._unstarted.pop(index), cause)
+
+    def _skip(self, index: int, planned: PlannedRun, cause: str) -> None:
+        result = skipped(planned, self.engine.now())
+        error = PlainError(CuprumError, f"{_name_of(result)} was skipped: {cause}", {})
+        self._results[index] = replace(result, _error=ErrorRecord(error))
 
     def _can_start(self, plan: Plan) -> bool:
         """Whether to start a run now, or to wait for others to free their descriptors.
@@ -305,16 +311,13 @@ class _Runner:
             for other in self._running.values():
                 if other.result is None:
                     other.stop()
-        self._skip(self._schedule.end(index, result.outcome))
-        if (error := call.error()) is not None:
-            # A run's own failure goes into the batch's results. Anything else, such as an exception
-            # from a callback or a signal to this program, ends the whole batch.
-            is_ordinary = isinstance(error, CuprumError) and error.result is result
-            if not is_ordinary or isinstance(error, Interrupted):
-                raise error
-            self._first_error = self._first_error or f"target {index}: {error}"
-        if self._bar is not None:
-            self._bar.update()
+        self._skip_followers(self._schedule.end(index, result.outcome))
+        # A run's own failure goes into the batch's results. Anything else, such as an exception
+        # from a callback or a signal to this program, ends the whole batch.
+        error = call.error()
+        is_ordinary = isinstance(error, CuprumError) and error.result is result
+        if error is not None and (not is_ordinary or isinstance(error, Interrupted)):
+            raise error
         self._report(index)
 
     def _report(self, index: int) -> None:
@@ -339,36 +342,27 @@ class _Runner:
         for call in self._running.values():
             call.conclude_later()
 
-    def _failure(self, batch: Batch) -> BatchFailed:
-        failures = batch.failures
-        never = sum(result.outcome is Outcome.SKIPPED for result in batch.results)
-        message = f"{len(failures)} of {len(batch.results)} runs failed"
-        if stopped := sum(result.outcome is Outcome.STOPPED for result in batch.results):
-            message += f", {stopped} {'was' if stopped == 1 else 'were'} stopped"
-        if never:
-            message += f", and {never} never started"
-            message += "" if batch.reason == "completed" else f" (reason: {batch.reason})"
-        if self._first_error:
-            message += f"\nfirst, {self._first_error}"
-        return BatchFailed(
-            message, batch=batch, result=batch.results[failures[0]] if failures else None
-        )
+
+def _name_of(result: Result) -> str:
+    label = "" if result.label is None else f"[{escape(result.label)}] "
+    return label + describe([stage.argv for stage in result.stages])
+
+
+def _failure(batch: Batch, followers: Iterable[int]) -> BatchFailed:
+    """The error for a batch. It tells of each failure, and of the jobs skipped for one."""
+    results, failures = batch.results, batch.failures
+    message = f"{len(failures)} of {len(results)} runs failed"
+    if stopped := sum(result.outcome is Outcome.STOPPED for result in results):
+        message += f", {stopped} {'was' if stopped == 1 else 'were'} stopped"
+    if never := sum(result.outcome is Outcome.SKIPPED for result in results):
+        message += f", and {never} never started"
+        message += "" if batch.reason == "completed" else f" (reason: {batch.reason})"
+    named = [*failures, *sorted(followers)]
+    message += "".join(f"\ntarget {index}: {results[index].error}" for index in named[:_MOST_NAMED])
+    if len(named) > _MOST_NAMED:
+        message += f"\n... and {len(named) - _MOST_NAMED} more, in this error's batch.results"
+    return BatchFailed(message, batch=batch, result=results[failures[0]] if failures else None)
 
 
 def _usable_cpus() -> int:
-    if hasattr(os, "sched_getaffinity"):
-        return len(os.sched_getaffinity(0))
-    return os.cpu_count() or 1
-
-
-def _progress_bar(targets: Iterable[object]) -> Any:
-    try:
-        from tqdm import tqdm
-    except ImportError:
-        raise ImportError("progress=True needs tqdm: pip install tqdm") from None
-
-    class Bar(tqdm):  # type: ignore[type-arg]
-        monitor_interval = 0  # Its monitor is a thread that would outlive the batch.
-
-    Bar.set_lock(threading.RLock())  # Its default lock starts a helper process on Python 3.14.
-    return Bar(total=length_hint(targets) or None, unit="run", miniters=1)
+    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1

@@ -6,7 +6,6 @@ answers the second. In this file a *job* is one item of a batch, and not a backg
 """
 
 from collections.abc import Collection
-from enum import Enum, auto
 from heapq import heappop, heappush
 from typing import Literal, NamedTuple, TypeAlias
 
@@ -70,16 +69,6 @@ def reason(tally: Tally) -> Reason:
 # Which job may start next
 
 
-class _Ending(Enum):
-    """What the end of a job means for the jobs that follow it."""
-
-    SUCCESS = auto()
-    DRY_RUN = auto()
-    """The job was part of a dry run, and so did nothing. Other jobs of a dry run may follow it, but
-    a real job may not."""
-    NO_SUCCESS = auto()
-
-
 class Schedule:
     """Decides the order in which the jobs of one batch start, with at most ``limit`` at a time.
 
@@ -96,13 +85,15 @@ class Schedule:
     def __init__(self, limit: int) -> None:
         self._free_places = limit
         """How many more jobs may be running at once."""
-        self._endings: list[_Ending | None] = []
+        self._is_dry_run: list[bool] = []
+        self._outcomes: list[Outcome | None] = []
         """How each job ended, by its number. The entry is None until the job has ended."""
+        self.skipped_for: dict[int, int] = {}
+        """For each job that was skipped, the job that it follows and that did not succeed."""
         self._followers: dict[int, list[int]] = {}
         """For each job that has not ended, the jobs that follow it."""
         self._unmet: dict[int, int] = {}
         """For each waiting job, how many of the jobs that it follows have yet to end."""
-        self._dry_runs: set[int] = set()
         self._ready: list[int] = []
         """The jobs that may start. This is a heap, so that the one that was added first starts
         first."""
@@ -120,18 +111,13 @@ class Schedule:
 
         Return the jobs that are skipped as a result, which is either the new job or none.
         """
-        job = len(self._endings)
-        self._endings.append(None)
-        if is_dry_run:
-            self._dry_runs.add(job)
-        unended = [each for each in after if self._endings[each] is None]
-        if any(self._rules_out(each, job) for each in after):
-            self._endings[job] = _Ending.NO_SUCCESS
-            return [job]
-        for each in unended:
-            self._followers.setdefault(each, []).append(job)
-        self._wait_for(job, len(unended))
-        return []
+        job = len(self._outcomes)
+        self._outcomes.append(None)
+        self._is_dry_run.append(is_dry_run)
+        self._wait_for(job, len(after))
+        for leader in after:
+            self._followers.setdefault(leader, []).append(job)
+        return self._tell_followers([each for each in after if self._outcomes[each] is not None])
 
     def start_next(self) -> None:
         """Record that the job which ``next_to_start`` returned is running."""
@@ -141,19 +127,22 @@ class Schedule:
     def end(self, job: int, outcome: Outcome) -> list[int]:
         """Record that a running job has ended. Return the jobs that are skipped as a result."""
         self._free_places += 1
-        endings = {Outcome.SUCCEEDED: _Ending.SUCCESS, Outcome.SKIPPED: _Ending.DRY_RUN}
-        self._endings[job] = endings.get(outcome, _Ending.NO_SUCCESS)
-        ended = [job]
+        self._outcomes[job] = outcome
+        return self._tell_followers([job])
+
+    def _tell_followers(self, ended: list[int]) -> list[int]:
+        """Act on the end of these jobs, and return the jobs that are skipped as a result."""
+        count = len(ended)
         for leader in ended:  # The list grows as we go, so a long chain needs no recursion.
             for follower in self._followers.pop(leader, ()):
                 if (unmet := self._unmet.pop(follower, None)) is None:
                     continue  # This follower was already skipped, for another job's failure.
-                if self._rules_out(leader, follower):
-                    self._endings[follower] = _Ending.NO_SUCCESS
-                    ended.append(follower)
-                else:
+                if self._allows(leader, follower):
                     self._wait_for(follower, unmet - 1)
-        return ended[1:]
+                else:
+                    self._outcomes[follower], self.skipped_for[follower] = Outcome.SKIPPED, leader
+                    ended.append(follower)
+        return ended[count:]
 
     def _wait_for(self, job: int, unmet: int) -> None:
         """Have ``job`` wait for ``unmet`` more jobs to end, or make it ready if that is zero."""
@@ -162,8 +151,11 @@ class Schedule:
         else:
             heappush(self._ready, job)
 
-    def _rules_out(self, leader: int, follower: int) -> bool:
-        """Whether ``leader`` has ended in such a way that ``follower`` must be skipped."""
-        if self._endings[leader] is _Ending.DRY_RUN:
-            return follower not in self._dry_runs
-        return self._endings[leader] is _Ending.NO_SUCCESS
+    def _allows(self, leader: int, follower: int) -> bool:
+        """Whether ``leader`` has ended in such a way that ``follower`` may start.
+
+        A job of a dry run did nothing, so only another job of a dry run may follow it.
+        """
+        if self._outcomes[leader] is Outcome.SKIPPED:
+            return self._is_dry_run[follower] and leader not in self.skipped_for
+        return self._outcomes[leader] is Outcome.SUCCEEDED

@@ -7,6 +7,7 @@ that all messages share.
 
 import errno
 import os
+import re
 from contextlib import suppress
 from dataclasses import replace
 
@@ -25,10 +26,12 @@ from cuprum._results.messages import (
     masked,
     message,
     quoted_client,
+    quoted_output,
     seconds,
     signal_name,
     size,
     stage_name,
+    timing_out,
     tree_lines,
 )
 from cuprum._results.result import ErrorRecord, PlainError, Result
@@ -52,6 +55,10 @@ _BY_WRITE_ERRNO: dict[int, type[errors.WriteFailed]] = {
     errno.EACCES: errors.WriteNotPermitted,
     errno.EPERM: errors.WriteNotPermitted,
 }
+
+_IF_MEANT = "if a reader such as head is meant to leave early"
+_SIGNS_OF_A_BROKEN_PIPE = r"Broken pipe|EPIPE|curl: \(23\)"
+"""What Python, node and curl print. Inside a script, we cannot see a reader leave."""
 
 _WAYS_OUT = "Have the command wait for it, redirect its output, or raise drain"
 _CUTS: dict[Cut | StopReason | None, tuple[str, str]] = {
@@ -192,15 +199,17 @@ def _failed(run: RunView, result: Result, index: int) -> errors.CommandFailed:
     what, argv = ending(result.returncode), result.stages[index].argv
     if len(result.stages) > 1:
         what = f"failed: {stage_name(run.plan, index)}, {describe([argv])}, {what}"
-    # 141 is 128 + SIGPIPE, which is how a shell reports a command that SIGPIPE ended.
-    if result.returncode == 141 and run.plan.stages[index].pipefail:
-        what += (
-            ", a broken pipe, which pipefail counts as a failure; if a reader such as head is "
-            "meant to leave early, give that pipeline a shell() of its own, or pass pipefail=False"
-        )
-    return errors.CommandFailed(
-        message(run, what, result), result=result, cmd=list(argv), returncode=result.returncode
-    )
+    code, stage, quote = result.returncode, run.plan.stages[index], quoted_output(run, result)
+    # Python, node and curl are not killed by a broken pipe, but exit with a code of their own.
+    if run.state.stages[index].reader_left and code:
+        what += f", after its reader had left; {_IF_MEANT}, give that stage ok_codes=(0, {code})"
+    elif stage.pipefail and code == 141:  # That is how a shell reports death by SIGPIPE.
+        advice = "give that pipeline a shell() of its own, or pass pipefail=False"
+        what += f", a broken pipe, which pipefail counts as a failure; {_IF_MEANT}, {advice}"
+    elif stage.pipefail and re.search(_SIGNS_OF_A_BROKEN_PIPE, quote):
+        what += f", perhaps for a broken pipe; {_IF_MEANT}, pass ok_codes or pipefail=False"
+    text = message(run, what, result, quote=quote)
+    return errors.CommandFailed(text, result=result, cmd=list(argv), returncode=code)
 
 
 def _connection_failed(run: RunView, result: Result, index: int) -> BaseException | None:
@@ -222,17 +231,12 @@ def _connection_failed(run: RunView, result: Result, index: int) -> BaseExceptio
 
 def _timed_out(run: RunView, result: Result) -> errors.TimeoutExpired:
     assert run.state.payload is not None
-    clock, length, _ = run.state.payload.limit
-    what = {
-        Clock.TIMEOUT: f"timed out after {seconds(length)}",
-        Clock.IDLE: f"timed out after {seconds(length)} idle, with no progress",
-        Clock.BUDGET: f"timed out: the budget of {seconds(length)} ran out",
-    }[clock]
+    clock, length, _ = limit = run.state.payload.limit
     details = tree_lines(result.tree)
     if clock is Clock.BUDGET and run.state.stages[0].pid is None:
         details += "\nTo clean up after a budget has run out, use budget(seconds, shield=True)."
     return errors.TimeoutExpired(
-        message(run, what, result, details),
+        message(run, timing_out(limit), result, details),
         result=result,
         cmd=list(result.stages[0].argv),
         timeout=length / 1e9,

@@ -10,6 +10,7 @@ from collections.abc import Sequence
 
 from cuprum._command.display import describe, escape
 from cuprum._command.secrets import CutEnds, mask, spans_in_bytes
+from cuprum._core.deadlines import Clock, Deadline
 from cuprum._core.state import Outcome, State
 from cuprum._core.verdict import unconfirmed_stages
 from cuprum._engine.plan import Plan
@@ -136,6 +137,15 @@ def ending(returncode: int | None) -> str:
     return f"exited with code {returncode}"
 
 
+def timing_out(limit: Deadline) -> str:
+    """Say which time limit a run has passed, in words that follow its name."""
+    return {
+        Clock.TIMEOUT: "timed out after {}",
+        Clock.IDLE: "timed out after {} idle, with no progress",
+        Clock.BUDGET: "timed out: the budget of {} ran out",
+    }[limit.clock].format(seconds(limit.length))
+
+
 def signal_name(number: int) -> str:
     return next((each.name for each in signal.Signals if each == number), f"signal {number}")
 
@@ -167,16 +177,21 @@ def _cleanup_notes(run: RunView, result: Result) -> str:
     sent = signal_name(state.signal or signal.SIGINT)
     grace = state.policy.grace
     later = "" if state.cancelled or grace is None else f" {seconds(grace)} later"
-    unconfirmed = unconfirmed_stages(state)
+    unstarted = [index for index, stage in run.remote_stages.items() if not stage.has_started]
+    # We cannot say what became of a remote program that never started, or that we lost touch with.
+    unknown = [*unstarted, *unconfirmed_stages(state)]
+    stages = {index: stage for index, stage in enumerate(result.stages) if index not in unknown}
     notes = [
         f"{stage_name(plan, index)} ignored {sent} and was killed{later}"
-        for index, stage in enumerate(result.stages)
-        if stage.killed and index not in unconfirmed
+        for index, stage in stages.items()
+        if stage.killed
     ]
-    terminated = [i for i, s in enumerate(result.stages) if s.terminated and not s.killed]
-    if stopped := [index for index in terminated if index not in unconfirmed]:
+    if stopped := [index for index, each in stages.items() if each.terminated and not each.killed]:
         who = f"{stage_name(plan, stopped[0])} was" if len(stopped) == 1 else None
         notes.append(f"{who or f'{len(stopped)} stages were'} stopped with {sent}")
+    if unstarted and result.outcome is Outcome.TIMED_OUT:
+        name = stage_name(plan, unstarted[0])
+        notes.append(f"{name} never started: the client was still connecting")
     if result.survivors:
         notes.append(f"could not be confirmed dead: pid {', '.join(map(str, result.survivors))}")
     if result.search_failed:

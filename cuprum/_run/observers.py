@@ -15,7 +15,16 @@ from cuprum._command.display import escape
 from cuprum._core.state import Outcome, PipePhase
 from cuprum._engine.shared import ProcessEvent, ProcessEventKind
 from cuprum._results import events
-from cuprum._results.messages import RunView, command_of, masked, search_failure, size
+from cuprum._results.messages import (
+    RunView,
+    command_of,
+    ending,
+    masked,
+    search_failure,
+    seconds,
+    size,
+    timing_out,
+)
 from cuprum._results.result import Result
 
 Observers: TypeAlias = Sequence[Callable[[events.Event], object]]
@@ -53,15 +62,22 @@ def publish_result(run: RunView, result: Result, observers: Observers) -> None:
     for warning in _warnings(run, result):
         _log(run, _WARNING, warning)
     if run.plan.observed:
-        ending = f"{result.outcome.name}, code {result.returncode}, {result.duration:.3f}s"
+        summary = f"{result.outcome.name}, code {result.returncode}, {result.duration:.3f}s"
         usage = result.usage
         if usage.cpu_time is not None:
-            ending += f", {usage.cpu_time:.3f}s of CPU"
+            summary += f", {usage.cpu_time:.3f}s of CPU"
         if usage.peak_memory is not None:
-            ending += f", {size(usage.peak_memory)} at most"
-        _log(run, _DEBUG, f"finished: {ending}", **vars(usage))
+            summary += f", {size(usage.peak_memory)} at most"
+        _log(run, _DEBUG, f"finished: {summary}", **vars(usage))
         finished = events.Finished(run.plan.run_id, run.finished_at / 1e9, result)
         _publish(run, finished, observers)
+
+
+def log_retry(run: RunView, result: Result, attempts: int, wait: int) -> None:
+    """Log that the attempt with this result is followed by another, in ``wait`` nanoseconds."""
+    how = "timed out" if result.outcome is Outcome.TIMED_OUT else ending(result.returncode)
+    attempt = f"attempt {len(result.earlier) + 1} of {attempts}"
+    _log(run, _WARNING, f"will be tried again in {seconds(round(wait, -6))}: {attempt} {how}")
 
 
 def _publish(run: RunView, event: events.Event, observers: Observers) -> None:
@@ -111,6 +127,8 @@ def _warnings(run: RunView, result: Result) -> Iterator[str]:
     killed = [stage.pid for stage in state.stages if stage.killed and stage.pid] + sorted(
         state.tree.killed
     )
+    if result.outcome is Outcome.TIMED_OUT and state.payload is not None:
+        yield timing_out(state.payload.limit)
     if state.exceeded is not None:
         yield f"passed its limit on {state.exceeded.limit}; sent SIGKILL to pids {killed}"
     elif killed:

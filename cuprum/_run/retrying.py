@@ -25,6 +25,7 @@ from cuprum._options.settings import Settings
 from cuprum._results.messages import RunView
 from cuprum._results.result import Result
 from cuprum._run.invocation import Invocation
+from cuprum._run.observers import log_retry
 from cuprum._run.planning import PlannedRun, plan_run
 from cuprum._run.run import Run
 from cuprum._run.waiting import Steps
@@ -73,7 +74,8 @@ class Retrying(Invocation):
             return None
         if self._due is None:
             self._failed += (replace(result, earlier=()),)
-            self._due = self.engine.now() + self._next_wait()
+            self._due = self.engine.now() + (wait := self._next_wait())
+            log_retry(self.view, result, self._retry.attempts, wait)
         return self._try_again_when_due(self._due)
 
     def _next_wait(self) -> int:

@@ -15,7 +15,7 @@ import pytest
 
 import cuprum
 from cuprum.unittests import portable
-from cuprum.unittests.in_program import GENEROUS, NO_WAKE_UP, eventually
+from cuprum.unittests.in_program import GENEROUS, NO_EARLY_ENDING, NO_WAKE_UP, eventually
 
 ROOT = Path(__file__).parents[2]
 WINDOWS = sys.platform == "win32"
@@ -140,6 +140,7 @@ def imports_for(code):
     names = sorted(words & set(cuprum.__all__) | {"run_sync"})
     lines = [f"from cuprum import {', '.join(names)}", *["import asyncio"] * ("asyncio" in words)]
     lines += ["sys.modules['cuprum._host.threads'].LONGEST_WAIT = 3600"] * NO_WAKE_UP
+    lines += ["import cuprum.unittests.in_program"] * NO_EARLY_ENDING
     return "\n".join([*lines, ""])
 
 

@@ -126,9 +126,9 @@ def test_a_child_can_neither_forge_a_line_nor_drive_the_terminal(caplog):
     ("script", "warnings"),
     [
         (Script(), []),
-        (Script().hang(), []),
-        (Script().ignore_stop().hang(), ["SIGKILL"]),
-        (Script().unkillable().hang(), ["SIGKILL", "survivors", "pipe closed"]),
+        (Script().hang(), ["timed out"]),
+        (Script().ignore_stop().hang(), ["timed out", "SIGKILL"]),
+        (Script().unkillable().hang(), ["timed out", "SIGKILL", "survivors", "pipe closed"]),
         (Script().hold_pipes(), ["background jobs", "pipe closed"]),
     ],
 )

@@ -3,6 +3,7 @@
 import argparse
 import os
 import re
+import shutil
 import signal
 import sys
 from collections.abc import Sequence
@@ -13,6 +14,7 @@ from cuprum._command.display import escape
 from cuprum._options.values import Limits
 
 _NUMBER = r"((?:\d+\.?\d*|\.\d+)(?:e[+-]?\d+)?)"
+_STARTS_A_DURATION = re.compile(r"-?\.?\d|inf(inity)?$", re.IGNORECASE)
 _SECONDS = {"": 1, "s": 1, "m": 60, "h": 3600, "d": 86400}
 _LIMITS = ("memory", "cpu_time", "processes")
 
@@ -27,6 +29,10 @@ class Request(NamedTuple):
     options: dict[str, Any]
     report: str | None
     preserve_status: bool
+    is_quiet: bool
+    """Whether a timeout passes without a message, as it does under ``timeout`` without ``-v``."""
+    reports_kill: bool
+    """Whether a timeout that took SIGKILL gives code 137, as it does under ``timeout``."""
 
 
 class _Parser(argparse.ArgumentParser):
@@ -40,25 +46,42 @@ def parse(argv: Sequence[str] | None) -> Request:
     """Parse the command line, or exit with a message if it has a mistake."""
     parser = _parser()
     options = vars(parser.parse_args(argv))
-    command = options.pop("command")
-    command = command[1:] if command[:1] == ["--"] else command
+    if options.pop("version", False):
+        from importlib.metadata import version
+
+        print(f"cuprum {version('cuprum')}")
+        sys.exit(0)
+    command = _without_dashes(options.pop("command"))
+    # Nearly no program's name starts like a number, so such a word is meant as a duration.
+    first = "".join(command[:1]) if "timeout" not in options else ""
+    has_duration = bool(_STARTS_A_DURATION.match(first)) and not shutil.which(first)
+    try:
+        if has_duration:
+            options["timeout"], command = _or_never(first), _without_dashes(command[1:])
+        if limits := {name: options.pop(name) for name in _LIMITS if name in options}:
+            options["limits"] = Limits(**limits)
+    except (ValueError, argparse.ArgumentTypeError) as error:
+        parser.error(str(error))
     if not command:
         parser.error("no program was given")
-    if limits := {name: options.pop(name) for name in _LIMITS if name in options}:
-        try:
-            options["limits"] = Limits(**limits)
-        except ValueError as error:
-            parser.error(str(error))
+    if reports_kill := "kill_after" in options:
+        options["grace"] = options.pop("kill_after")
+    options.pop("foreground", None)
+    is_quiet = not options.pop("verbose", False) and has_duration
     report, preserve_status = options.pop("report", None), options.pop("preserve_status", False)
-    return Request(command, options, report, preserve_status)
+    return Request(command, options, report, preserve_status, is_quiet, reports_kill)
+
+
+def _without_dashes(words: list[str]) -> list[str]:
+    return words[words[:1] == ["--"] :]
 
 
 def _parser() -> _Parser:
     parser = _Parser(
         prog="cuprum",
-        usage="cuprum [OPTION ...] -- PROGRAM [ARG ...]",
+        usage="cuprum [OPTION ...] [D] [--] PROGRAM [ARG ...]",
         description="Run a program under a timeout that holds. A duration D is 30, 1.5s, 2m, 1h "
-        "or 1d.",
+        "or 1d. As with timeout, one before the program is its time limit, where 0 means none.",
         epilog="The exit code is the program's own, 128+N for signal N, 124 if it timed out or "
         "passed a limit, 125 for an error of ours, 126 if it is not executable, "
         "and 127 if it was not found.",
@@ -74,7 +97,11 @@ def _parser() -> _Parser:
     add("--memory", metavar="SIZE", type=size, help="for the whole tree, such as 512M or 1.5GiB")
     add("--cpu-time", metavar="D", type=duration, help="for the whole tree")
     add("--processes", metavar="N", type=int, help="how many the tree may have at once")
-    add("--preserve-status", action="store_true", help="exit as the program did, even on a timeout")
+    add("-k", "--kill-after", metavar="D", type=_or_never, help="like --grace, but exit with 137")
+    add("-p", "--preserve-status", action="store_true", help="exit as the program did, always")
+    add("-v", "--verbose", action="store_true", help="with a bare D, say so if it times out")
+    add("-f", "--foreground", action="store_true", help="no effect: the terminal is shared anyway")
+    add("--version", action="store_true", help="print the version and exit")
     add("--report", metavar="FILE", help="write the result there as JSON")
     add("command", nargs=argparse.REMAINDER, default=[], help=argparse.SUPPRESS)
     return parser
@@ -86,6 +113,11 @@ def duration(text: str) -> float:
     if parts is None:
         raise argparse.ArgumentTypeError(f"{text!r} is not a duration such as 30, 1.5s, 2m or 1h")
     return float(parts[1]) * _SECONDS[parts[2]]
+
+
+def _or_never(text: str) -> float | None:
+    """Parse a duration of ``timeout``, for which both 0 and infinity mean no limit."""
+    return None if text.lower() in ("inf", "infinity") else duration(text) or None
 
 
 def size(text: str) -> int:

@@ -8,6 +8,8 @@ import sys
 from contextlib import suppress
 from pathlib import Path
 
+from cuprum._options.destinations import status_behind
+
 _ALWAYS_TRIED = 256
 """Descriptors below this number are tried even if ``/dev/fd`` does not list them. That directory
 may be missing, or hold only a fixed few as on the BSDs. The numbers that shells use are below
@@ -19,15 +21,7 @@ def open_descriptors() -> list[int]:
     candidates = set(range(_ALWAYS_TRIED))
     with suppress(OSError):
         candidates.update(map(int, os.listdir("/dev/fd")))
-    return sorted(filter(_is_open, candidates))
-
-
-def _is_open(descriptor: int) -> bool:
-    try:
-        os.get_inheritable(descriptor)
-    except OSError:
-        return False
-    return True
+    return [each for each in sorted(candidates) if status_behind(each) is not None]
 
 
 _COERCED_LOCALES = ("C.UTF-8", "C.utf8", "UTF-8")

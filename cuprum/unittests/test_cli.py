@@ -1,9 +1,12 @@
 import json
 import os
 import shlex
+import shutil
 import signal
 import subprocess
 import sys
+from concurrent.futures import ThreadPoolExecutor
+from importlib.metadata import version
 
 import pytest
 
@@ -17,6 +20,7 @@ from cuprum.unittests.support import (
     is_suspended,
     program,
     run_program,
+    sizes,
     started,
 )
 from cuprum.unittests.terminals import in_a_shell
@@ -77,6 +81,89 @@ def test_exit_codes_and_one_clear_line(args, code, words):
     assert done.stderr.count("\n") == (words is not None)
 
 
+STUBBORN = "sh -c \"trap '' TERM; echo up; sleep 1.5; echo done\""
+AS_FOR_TIMEOUT = [
+    "10s echo a b",
+    "10 sh -c 'cat; echo err >&2; exit 3'",
+    "1m echo -k 5 --help --",
+    "-- 1h echo a",
+    ".5 sh -c 'echo up; sleep 30'",
+    "0 sh -c 'sleep .3; echo done'",
+    "0.0m echo a",
+    "inf echo a",
+    "1e2 echo a",
+    "9999999999d echo a",
+    "-v .2 sleep 30",
+    "--verbose 10 true",
+    "-s KILL .2 sleep 30",
+    "-sHUP .2 sleep 30",
+    "--signal=9 .2 sleep 30",
+    "--preserve-status .2 sleep 30",
+    "--preserve-status -s INT .2 sleep 30",
+    "--preserve-status .5 sh -c 'trap \"exit 7\" TERM; sleep 30 & wait'",
+    "--foreground .2 sleep 30",
+    "-k 5 .2 sleep 30",
+    f"-k .1 .5 {STUBBORN}",
+    f"--kill-after=.1s .5 {STUBBORN}",
+    f"-k0 .5 {STUBBORN}",
+    "-k 1 0 sh -c 'exit 4'",
+    "10 sh -c 'kill -KILL $$'",
+    "10 ./plain 'a b' c",
+    "10 plain a",
+    ".5 ./plain sleep",
+    "10 ./unmarked",
+    "10 no-such-program",
+    "10 /",
+    "10 -k 5 true",
+    "10",
+    "",
+    "10x true",
+    "1,5 true",
+    "-1 true",
+    "-k soon 10 true",
+    "-s LOUDER 10 true",
+    "--no-such-option 10 true",
+]
+
+
+@sizes("step", 3, 1)
+def test_the_arguments_of_timeout_work_as_they_do_there(tmp_path, step):
+    if not shutil.which("timeout") or b"GNU" not in subprocess.check_output(
+        ["timeout", "--version"]
+    ):
+        pytest.skip("needs the timeout of GNU coreutils")
+    for name, mode in (("plain", 0o755), ("unmarked", 0o644)):
+        (tmp_path / name).write_text('echo "$# $1"; [ "$1" != sleep ] || sleep 30; exit 5\n')
+        (tmp_path / name).chmod(mode)
+    env = os.environ | {"PATH": f"{os.environ['PATH']}:{tmp_path}"}
+
+    def outcome(argv):
+        """The code as a shell reports it, stdout, and stderr but for a wrapper's own words."""
+        options = {"cwd": tmp_path, "env": env, "input": "in\n", "text": True, "timeout": 60}
+        done = subprocess.run(argv, capture_output=True, start_new_session=True, **options)
+        has_complaint = done.stderr.startswith(("timeout: ", "Try 'timeout", "cuprum: "))
+        code = done.returncode if done.returncode >= 0 else 128 - done.returncode
+        return code, done.stdout, has_complaint or done.stderr
+
+    with ThreadPoolExecutor(2) as pool:
+        for line in AS_FOR_TIMEOUT[::step]:
+            theirs, ours = pool.map(
+                outcome, [[*c, *shlex.split(line)] for c in (["timeout"], CUPRUM)]
+            )
+            assert ours == theirs, line
+
+
+def test_a_program_may_start_like_a_number(tmp_path):
+    (tmp_path / "7z").write_text("#!/bin/sh\necho packed")
+    (tmp_path / "7z").chmod(0o755)
+    env = os.environ | {"PATH": f"{os.environ['PATH']}:{tmp_path}"}
+    assert cuprum("7z", env=env).stdout == cuprum("5", "--", "7z", env=env).stdout == b"packed\n"
+
+
+def test_the_version():
+    assert cuprum("--version", text=True).stdout == f"cuprum {version('cuprum')}\n"
+
+
 def test_durations():
     assert list(map(duration, ["30", "1.5s", "2m", "1h", " .5M\r"])) == [30, 1.5, 120, 3600, 30]
     assert list(map(duration, ["2d", "1e2", "5E-1m", "1.e+1s"])) == [172_800, 100, 30, 10]
@@ -110,6 +197,7 @@ def test_the_report(tmp_path):
     assert report.pop("error")["type"] == "TimeoutExpired" and report.pop("start_time")
     assert [stage["killed"] for stage in report.pop("stages")] == [True]
     assert report == {
+        "via": None,
         "label": None, "earlier": [], "failed_stage": None, "dropped": 0, "search_failed": False,
         "argv": ["sh", "-c", "trap '' TERM; sleep 30"], "outcome": "timed_out", "ok": False,
         "returncode": -9, "exit_code": 124, "clock": "timeout", "terminated": True, "killed": True,

@@ -5,6 +5,8 @@ Each helper is given the public module's ``globals()`` as ``module``.
 
 from collections.abc import Callable
 from importlib import import_module
+from itertools import chain
+from types import ModuleType
 from typing import Any
 
 
@@ -24,8 +26,13 @@ def import_on_first_use(
 ) -> tuple[Callable[[str], object], Callable[[], list[str]]]:
     """Make a ``__getattr__`` and a ``__dir__`` for a module that imports some names lazily.
 
-    ``sources`` maps each private module to the names that it provides.
+    ``sources`` maps each private module to the names that it provides. The module's ``__all__``
+    is set to those names, and to the others that it has imported, apart from modules.
     """
+    imported = [name for name, value in module.items() if not isinstance(value, ModuleType)]
+    public = [name for name in imported if name[0] != "_" and name != "TYPE_CHECKING"]
+    module["__all__"] = sorted(chain(public, *sources.values()))
+    set_public_module(module)
 
     def get(name: str) -> object:
         for source, names in sources.items():

@@ -5,14 +5,20 @@ Each line with a ``type: ignore`` has to be an error, or the unused comment is r
 
 # pyright: strict, reportUnnecessaryTypeIgnoreComment=true
 
+import asyncio
 import io
+import re
 import signal
 import subprocess
 import sys
+import tarfile
+import tempfile
 from collections.abc import AsyncIterator
 from datetime import timedelta
 from pathlib import Path
-from typing import assert_type
+from typing import Unpack, assert_type
+
+from anyio.abc import ByteSendStream
 
 import cuprum
 from cuprum import Batch, File, Keep, Outcome, Process, Result, Secret, cmd, events, shell
@@ -41,13 +47,46 @@ async def asynchronous() -> None:
     assert_type(result.outcome, Outcome)
     assert_type(await cuprum.run_many([git, ["ls"]], limit=2, grace=1), Batch)
     async with cuprum.start(git, stdin=cuprum.PIPE, stderr=cuprum.STDOUT) as process:
-        await process.ready(line="up", port=80, timeout=1)
+        assert_type(await process.ready(line="up", port=80, timeout=1), re.Match[str])
+        assert_type(await process.ready(port=80, timeout=1), None)
+        assert_type(await process.expect("a", cuprum.EOF, timeout=1), cuprum.Found)
+        assert_type(await process.read_until(b"a", timeout=1), bytes)
+        assert_type(await process.wait(), Result)
         await process.send("x")
         assert_type(await process.request("x", timeout=1), str)
         async for line in process.lines("both", cr=True):
             assert_type(line, str)
         assert_type(await process.wait(1), Result | None)
         assert_type(await process.stop(), Result)
+
+
+async def streaming(
+    reader: asyncio.StreamReader, writer: asyncio.StreamWriter, stream: ByteSendStream
+) -> AsyncIterator[bytes]:
+    async def log(line: cuprum.Line) -> None: ...
+
+    await cuprum.run(git, input=reader, stdout=[writer, stream, stream.send], on_line=log)
+    async with cuprum.iter_lines(git, keepends=True, input=cuprum.iter_bytes(git)) as lines:
+        assert_type(await anext(lines), str)
+        await lines.aclose()
+    return cuprum.iter_bytes(("ls", Path(), 5), stdin=tempfile.SpooledTemporaryFile())
+
+
+def wrapper(target: cuprum.Target, **options: Unpack[cuprum.Options]) -> Result:
+    assert_type(cuprum.start(target, **options), cuprum.Starting)
+    assert_type(cuprum.iter_lines(target, **options), cuprum.Reader[str])
+    return cuprum.run_sync(target, **options)
+
+
+def as_files(process: Process, words: list[str]) -> None:
+    wrapper(words, timeout=1)
+    wrapper(["diff", cuprum.as_file("a"), Path("b"), 5])
+    assert_type(cuprum.as_file("a"), cuprum.FileArgument)
+    assert_type(io.TextIOWrapper(process.reader()).readline(), str)
+    with process.writer() as file, tarfile.open(fileobj=file, mode="w|"):
+        assert_type(process.ready_sync(line=re.compile("up"), timeout=None)[0], str)
+        assert_type(process.wait_sync(), Result)
+        assert_type(process.wait_sync(timeout=1), Result | None)
 
 
 def blocking() -> None:
@@ -99,5 +138,8 @@ def mistakes() -> None:
     dropin.nothing()  # type: ignore[attr-defined]
     cuprum.run_sync(git, timout=1)  # type: ignore[call-arg]
     cuprum.start(git, leftovers="none")  # type: ignore[arg-type]
-    cuprum.run_sync(git, input=pieces())  # type: ignore[arg-type]
+    cuprum.run_sync("ls -l")  # type: ignore[arg-type]
+    cuprum.iter_lines(b"ls")  # type: ignore[arg-type]
+    wrapper(git, timout=1)  # type: ignore[call-arg]
+    cuprum.detach(git).ready_sync(line="up")  # type: ignore[call-overload]
     cmd("git", None)  # type: ignore[arg-type]

@@ -9,18 +9,18 @@ temporary file until the run's last attempt has ended, and is then copied out wi
 import os
 import sys
 from collections.abc import Callable, Sequence
-from contextlib import suppress
-from enum import Enum, auto
+from contextlib import nullcontext, suppress
 from functools import partial
-from typing import NamedTuple, Protocol
+from typing import Any, Protocol
 
 from cuprum._command.secrets import StreamMasker
 from cuprum._core.state import PipePhase
 from cuprum._engine.errors import CannotWrite, naming_failed_writes
 from cuprum._engine.plan import FilePlan
 from cuprum._engine.shared import SharedRun
+from cuprum._host import native
 from cuprum._io.labels import LabelledSink
-from cuprum._io.sinks import LineCallback, LineTooLong, SharedOutput, SharedSink, Sink
+from cuprum._io.sinks import LineCallback, SharedOutput, SharedSink, Sink
 from cuprum._io.subscription import Subscription, next_chunk
 from cuprum._options.settings import Settings
 from cuprum._results.messages import RunView, label_prefix
@@ -28,23 +28,12 @@ from cuprum._results.messages import RunView, label_prefix
 FULL_SINK_RETRY = 2_000_000
 """Nothing tells us when a full sink has room again, so we retry after this many nanoseconds."""
 UNFINISHED_LINE_RETRY = 100_000_000
-_STEPS_AT_A_TIME = 16
-"""How many chunks one ``Delivery.step`` passes on, so that endless output cannot keep it busy."""
+"""How often we look whether ``echo`` should show a labelled line that has no end yet."""
+_LONGEST_STEP = 0.005
+"""After so many seconds ``Delivery.step`` returns, so that endless output cannot keep it busy."""
 
-
-class Progress(Enum):
-    """What ``Delivery.step`` reports."""
-
-    DONE = auto()
-    """All the output that can be passed on so far has been."""
-    MORE = auto()
-    """There may be more to do, so call again at once."""
-    STALLED = auto()
-    """A sink is full, or another run is copying its spool out. Call again a little later."""
-    UNFINISHED_LINE = auto()
-    """``echo`` holds the start of a labelled line, and shows it if no more comes for a while."""
-    LINE_TOO_LONG = auto()
-    """A line for ``on_line`` has exceeded ``max_output``."""
+_Put = Callable[[bytes, bool], None]
+"""Called with each chunk of a stream, and with whether the stream has ended."""
 
 
 class OutputLog(Protocol):
@@ -53,16 +42,6 @@ class OutputLog(Protocol):
     def begin_attempt(self) -> None: ...
 
     def put(self, output: int, data: bytes, is_last: bool) -> None: ...
-
-
-class _Copy(NamedTuple):
-    """Where the bytes of one subscription go."""
-
-    output: int
-    """The pipe's place among the plan's outputs."""
-    masker: StreamMasker | None
-    put: Callable[[bytes, bool], None]
-    """Called with each chunk, and with whether the stream has ended."""
 
 
 class Delivery:
@@ -96,22 +75,22 @@ class Delivery:
         """True if there is a spool, until ``end_attempt`` says whether this attempt is the last."""
         self._settings = settings
         self._sources: list[Subscription] = []
-        self._copies: list[_Copy] = []
+        self._copies: list[Callable[[bytes], None]] = []
         """Where the bytes of each of ``_sources`` go, at the same index."""
         self._ended: set[int] = set()
         """The indexes of the sources whose end has been passed on."""
-        self._sinks: dict[object, Sink] = {}
+        self._sinks: dict[object, Any] = {}
         """The sinks of ``echo`` are keyed by the name of their stream. A writer's sink is keyed by
         the writer's ``id``, and is made on first use, since the run's files are not open yet."""
 
-        def copy(index: int, is_masked: bool, put: Callable[[bytes, bool], None]) -> None:
+        def copy(index: int, is_masked: bool, put: _Put) -> None:
             """Subscribe to the output at ``index``, and have its bytes passed to ``put``."""
             source = Subscription(shared.buffers[index], settings, shared.report_cursor_moved)
             source.cursor.readers.add("delivery")
             source.open()
             masker = StreamMasker(run.secrets, settings.encoding) if is_masked else None
             self._sources.append(source)
-            self._copies.append(_Copy(index, masker, put))
+            self._copies.append(partial(_pass_on, shared, index, masker, put))
 
         if log is not None:
             log.begin_attempt()
@@ -126,11 +105,12 @@ class Delivery:
                 copy(index, True, partial(log.put, index))
             # Atomic files are left out, since ``_run/atomic_files.py`` writes those.
             if live := [w for w in writers[index] if not (isinstance(w, FilePlan) and w.atomic)]:
-                copy(index, masks_data, partial(self._write, index, live, shared_output))
+                copy(index, masks_data, partial(self._write, index, live))
             if self._spool is not None and stream == "stdout":
                 copy(index, masks_data, self._spool.put)
             if settings.on_line and is_readable:
-                copy(index, masks_watched, LineCallback(settings, stream, run.label).put)
+                self._sinks["on_line", index] = calls = LineCallback(settings, stream, run.label)
+                copy(index, masks_watched, calls.put)
 
     def __bool__(self) -> bool:
         return bool(self._sources or self._sinks)
@@ -159,38 +139,61 @@ class Delivery:
             sink.close()
         self._sources, self._copies, self._sinks = [], [], {}
 
-    def step(self) -> Progress:
-        """Pass on a few chunks, oldest first."""
-        for _ in range(_STEPS_AT_A_TIME):
+    def step(self) -> int | None:
+        """Pass on a few chunks, oldest first. This raises ``LineTooLong`` for ``on_line``.
+
+        Return how soon to call again, or None if all that has come so far has been passed on.
+        """
+        until = native.time.monotonic() + _LONGEST_STEP
+        while native.time.monotonic() < until:
             # A sink holds only one chunk, so all must be empty before we take the next.
             for sink in self._sinks.values():
                 if not sink.push():
-                    return Progress.STALLED
-            if (chunk := next_chunk(self._sources) or self._next_ending()) is None:
-                return self._when_idle()
-            try:
-                self._pass_on(self._copies[chunk[0]], chunk[1])
-            except LineTooLong:
-                return Progress.LINE_TOO_LONG
-        return Progress.MORE
+                    if sink.is_full or sink.awaited:
+                        return FULL_SINK_RETRY if sink.is_full else 0
+                    break
+            else:
+                if (chunk := next_chunk(self._sources) or self._next_ending()) is None:
+                    return self._when_idle()
+                self._copies[chunk[0]](chunk[1])
+        return 0
 
-    def _when_idle(self) -> Progress:
+    @property
+    def has_coroutine(self) -> bool:
+        """Whether an async sink or ``on_line`` has been called, and has yet to be awaited."""
+        return any(sink.awaited for sink in self._sinks.values())
+
+    async def await_sinks(self) -> None:
+        """Await each sink that ``step`` has called, until it has taken what it was given."""
+        import anyio
+
+        for sink in [sink for sink in self._sinks.values() if sink.awaited]:
+            turn: Any = nullcontext()
+            if self._shared_output is not None:  # Most streams refuse two sends at once.
+                turn = self._shared_output.locks.setdefault(sink.destination, anyio.Lock())
+            async with turn:
+                while (awaited := sink.awaited) is not None:
+                    sink.awaited = None
+                    await awaited
+                    sink.push()
+
+    def _when_idle(self) -> int | None:
         """With no chunk to pass on and the sinks empty, show a late line or copy the spool out."""
         for sink in self._sinks.values():
             if isinstance(sink, LabelledSink) and sink.show_overdue_line():
-                return Progress.UNFINISHED_LINE
+                return UNFINISHED_LINE_RETRY
         if self._spool is None or self.is_spool_waiting:
-            return Progress.DONE
+            return None
         if (shared := self._shared_output) is not None:
             if shared.copying_spool not in (None, self._spool):
-                return Progress.STALLED
+                return FULL_SINK_RETRY
             shared.copying_spool = self._spool
         if self._spool.is_used_up:
             self._close_spool()
         else:
             data = self._spool.take()
-            self._write(0, self._spooled, None, data, not data)
-        return Progress.MORE
+            self._write(0, self._spooled, data, not data)
+        return 0
 
     def _close_spool(self) -> None:
         spool, self._spool = self._spool, None
@@ -214,27 +217,11 @@ class Delivery:
                 return number, b""
         return None
 
-    def _pass_on(self, copy: _Copy, data: bytes) -> None:
-        is_last, masker = not data, copy.masker
-        if masker is not None:
-            data = masker.flush(cut=self._was_cut(copy.output)) if is_last else masker.feed(data)
-        copy.put(data, is_last)
-
-    def _was_cut(self, index: int) -> bool:
-        """Whether we cut the stream short, so that it may end in the middle of a secret."""
-        state = self._shared.state
-        return state.outputs[index] is PipePhase.CUT or any(s.terminated for s in state.stages)
-
-    def _write(
-        self,
-        index: int,
-        writers: Sequence[object],
-        shared: SharedOutput | None,
-        data: bytes,
-        is_last: bool,
-    ) -> None:
+    def _write(self, index: int, writers: Sequence[object], data: bytes, is_last: bool) -> None:
         for writer in writers:
             if id(writer) not in self._sinks:
+                # Only one run at a time copies its spool out, so that need not go in whole lines.
+                shared = None if writers is self._spooled else self._shared_output
                 self._sinks[id(writer)] = self._new_sink(index, writer, shared)
             self._sinks[id(writer)].put(index, data, is_last)
 
@@ -257,6 +244,19 @@ class Delivery:
         if self._shared_output is None:
             return Sink(writer, self._settings, stream, text=True)
         return SharedSink(writer, self._settings, stream, self._shared_output, text=True)
+
+
+def _pass_on(
+    shared: SharedRun, index: int, masker: StreamMasker | None, put: _Put, data: bytes
+) -> None:
+    is_last, state = not data, shared.state
+    if masker is not None and is_last:
+        # A stream that we have cut short may end in the middle of a secret.
+        cut = state.outputs[index] is PipePhase.CUT or any(s.terminated for s in state.stages)
+        data = masker.flush(cut=cut)
+    elif masker is not None:
+        data = masker.feed(data)
+    put(data, is_last)
 
 
 def traced(line: str, settings: Settings) -> Sink | None:

@@ -12,10 +12,10 @@ import re
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 from enum import Enum
-from typing import NamedTuple, Protocol, TypeAlias, TypeVar
+from typing import NamedTuple, TypeAlias
 
+from cuprum._command.escape_sequences import ShownText
 from cuprum._io.subscription import FIRST_STEP, LONGEST_STEP, Subscription, TextAhead
-from cuprum._results.text import ShownText
 
 LOOK_BACK = 8192
 """When more text comes, a regex also sees this many characters of the text that was already
@@ -23,8 +23,6 @@ searched, since a match may have begun there."""
 _CONTEXT = 256
 """We keep this many more characters before those. No match may start in them, but look-behinds can
 see them, and they stop ``^`` from matching where we cut the text."""
-
-_T_co = TypeVar("_T_co", covariant=True)
 
 
 class _EndOfStream(Enum):
@@ -52,11 +50,16 @@ class Found:
     """The text that was consumed before the match."""
 
 
-class Frame(Protocol[_T_co]):
-    """The stretch of one pipe's output that one read is waiting for."""
+class Frame:
+    """The stretch of one pipe's output that one read is waiting for, by default as bytes."""
 
-    is_too_long: bool
+    is_too_long = False
     """True once it is clear that the frame does not end within ``max_output``."""
+
+    def __init__(self, source: Subscription) -> None:
+        self._source = source
+        self._origin = source.place
+        self._start = self._end = source.place.byte
 
     def look(self) -> int | None:
         """Search the output that has come, and return None if the frame is not yet complete.
@@ -64,15 +67,25 @@ class Frame(Protocol[_T_co]):
         Otherwise return the order of the chunk that completed it. A read of several pipes compares
         those to find the frame that was complete first.
         """
+        raise NotImplementedError
 
-    def value(self) -> _T_co:
+    def value(self) -> object:
         """What the read returns. Call it only after ``look`` has found the frame complete."""
+        return self._source.buffer.between(self._start, self._end)
 
     def consume(self) -> None:
         """Move the subscription's position past the complete frame."""
+        self._source.skip_to(self._end)
 
     def is_current(self) -> bool:
         """Whether the subscription is still at the position where this frame starts."""
+        return self._source.place is self._origin
+
+    def _ends_at(self, end: int) -> int:
+        """Record where the frame ends, and return the order of the chunk that has its last byte."""
+        self._end = end
+        last = self._source.buffer.read(end - 1, 1)
+        return 0 if last is None else last.order
 
 
 class _Match(NamedTuple):
@@ -84,11 +97,11 @@ class _Match(NamedTuple):
     match: re.Match[str]
 
 
-class ThroughMatch:
+class ThroughMatch(Frame):
     """A frame that ends with the earliest match of any of the patterns. A ``str`` is literal."""
 
     def __init__(self, source: Subscription, patterns: Sequence[Expected]) -> None:
-        self.is_too_long = False
+        super().__init__(source)
         self._ahead = TextAhead(source)
         self._patterns = {
             index: re.compile(re.escape(each)) if isinstance(each, str) else each
@@ -97,7 +110,6 @@ class ThroughMatch:
         }
         lengths = [len(p) if isinstance(p, str) else LOOK_BACK for p in patterns if p is not EOF]
         self._look_back = max(lengths, default=0)
-        self._longest = source.longest_read
         self._step = FIRST_STEP
         self._searched = 0, ""
         """The character index up to which we have searched, and the text just before that index.
@@ -105,23 +117,23 @@ class ThroughMatch:
         self._found: _Match
 
     def look(self) -> int | None:
-        ahead, arrived = self._ahead, self._ahead.source.buffer.end
+        ahead, arrived, longest = self._ahead, self._source.buffer.end, self._source.longest_read
         while True:
             position, tail = self._searched
             if position == ahead.length:
                 ahead.extend(self._step)
                 self._step = min(self._step * 2, LONGEST_STEP)
-            end = min(ahead.length, self._longest)
+            end = min(ahead.length, longest)
             window = tail + ahead.between(position, end)
             best = self._earliest(window, max(len(tail) - self._look_back, 0))
-            more = end < self._longest and ahead.next_order() is not None
+            more = end < longest and ahead.next_order() is not None
             # Near the window's end, text that has already come may lengthen a match, or undo it.
             if best and not (more and best.start >= len(window) - self._look_back):
                 offset = position - len(tail)
                 self._found = best._replace(start=offset + best.start, end=offset + best.end)
                 return ahead.order_before(self._found.end)
             self._searched = end, window[-self._look_back - _CONTEXT :]
-            self.is_too_long = end >= self._longest
+            self.is_too_long = end >= longest
             # Stop at the output that had arrived when this call began. A child that prints without
             # pause would otherwise keep us here, and the caller could never time out.
             if not more or (not best and ahead.end_byte > arrived):
@@ -141,16 +153,12 @@ class ThroughMatch:
         return Found(index, match, self._ahead.between(0, start))
 
     def consume(self) -> None:
-        self._ahead.source.move_to(self._ahead.place_at(self._found.end))
-
-    def is_current(self) -> bool:
-        return self._ahead.is_current
+        self._source.move_to(self._ahead.place_at(self._found.end))
 
     def take_the_rest(self) -> str:
         """Consume and return all the decoded text, for a stream that has ended with no match."""
-        ahead = self._ahead
-        rest = ahead.between(0, ahead.length)
-        ahead.source.move_to(ahead.place_at(ahead.length))
+        rest = self._ahead.between(0, self._ahead.length)
+        self._source.move_to(self._ahead.place_at(self._ahead.length))
         return rest
 
 
@@ -177,32 +185,7 @@ class ThroughShownMatch(ThroughMatch):
         return min(filter(None, (as_written, found)), key=lambda each: each[:2], default=None)
 
 
-class _Bytes:
-    """The base of the frames that return bytes, and so need no decoding."""
-
-    def __init__(self, source: Subscription) -> None:
-        self.is_too_long = False
-        self._source = source
-        self._start = self._end = source.place.byte
-        self._origin = source.place
-
-    def value(self) -> bytes:
-        return self._source.buffer.between(self._start, self._end)
-
-    def consume(self) -> None:
-        self._source.skip_to(self._end)
-
-    def is_current(self) -> bool:
-        return self._source.place is self._origin
-
-    def _ends_at(self, end: int) -> int:
-        """Record where the frame ends, and return the order of the chunk that has its last byte."""
-        self._end = end
-        last = self._source.buffer.read(end - 1, 1)
-        return 0 if last is None else last.order
-
-
-class OfSize(_Bytes):
+class OfSize(Frame):
     """A frame of exactly ``size`` bytes."""
 
     def __init__(self, source: Subscription, size: int) -> None:
@@ -219,7 +202,7 @@ class OfSize(_Bytes):
         return None
 
 
-class ThroughSeparator(_Bytes):
+class ThroughSeparator(Frame):
     """A frame that ends with the first occurrence of a separator, and includes it."""
 
     def __init__(self, source: Subscription, separator: bytes) -> None:

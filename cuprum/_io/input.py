@@ -1,32 +1,25 @@
 """Feeds a run from its ``input`` iterable, no faster than the child reads.
 
-To *draw* is to take the next piece from the iterable. Each piece is encoded and appended to the
-run's inbox, and the supervisor writes it to the child. To *announce* input is to wake the
-supervisor for it. That costs far more than drawing a piece, so many pieces share one announcement.
-
-The feeder and the supervisor share ``SharedRun.is_input_announced`` without a lock. The feeder
-appends a piece first, and then reads the flag. The supervisor clears the flag first, and then
-empties the inbox. So if the feeder finds the flag set, the supervisor has yet to empty the inbox,
-and will find the piece. If the flag is clear, the feeder announces again. Were either side to swap
-its two steps, a piece could be left in the inbox with nobody due to read it.
+To *draw* is to take the next piece from the iterable. Pieces are encoded and appended to the run's
+inbox, and the supervisor writes them to the child. To *announce* input is to wake the supervisor
+for it. That costs far more than drawing a piece, so many pieces share one announcement. See
+``SharedRun.announce_input`` for why none is left behind.
 """
 
-import codecs
-from collections.abc import AsyncIterable, Iterable, Iterator
-from contextlib import AbstractContextManager
-from itertools import chain, islice
-from typing import Protocol
+from functools import partial
+from typing import Any
 
 from cuprum._core.backpressure import READ_AHEAD
 from cuprum._core.state import PipePhase, RunPhase
 from cuprum._engine.shared import ControlMessage, SharedRun
 from cuprum._engine.supervisor import Engine
-from cuprum._host.threads import AsyncWakeup, Callback, new_wakeup
+from cuprum._host.gathering import Gatherer
+from cuprum._host.threads import AsyncWakeup, new_wakeup
+from cuprum._options.checks import has_async
 from cuprum._options.settings import Settings
 
-# One step draws at most so many batches of so many items, and starts no new batch after so many
-# nanoseconds. Whoever calls it may have output to deliver, or an event loop to return to.
-_ITEMS_AT_A_TIME = 256
+# One step draws at most so many batches, and starts no new batch after so many nanoseconds. Whoever
+# calls it may have output to deliver, or an event loop to return to.
 _MOST_BATCHES = 64
 _LONGEST_STEP = 5_000_000
 _QUICK = 10_000
@@ -34,16 +27,10 @@ _QUICK = 10_000
 GATHERING_TIME = 2_000_000
 """How many nanoseconds small pieces of input may wait, so that the supervisor wakes once for
 many."""
+_BLOCK = 256 << 10
+"""How much we ask of an object that has an async ``read``."""
 _END = object()
 """What we get in place of a piece when the iterable is exhausted."""
-
-
-class UserCodeGuard(Protocol):
-    """A context manager that stops the run if the user's iterable raises: ``UserCode._guard``."""
-
-    def __call__(
-        self, on_error: Callback = ..., passing: tuple[type[BaseException], ...] = ...
-    ) -> AbstractContextManager[None]: ...
 
 
 class Feeder:
@@ -55,103 +42,69 @@ class Feeder:
     """
 
     def __init__(
-        self,
-        shared: SharedRun,
-        settings: Settings,
-        secrets: set[str],
-        engine: Engine,
-        guard: UserCodeGuard,
+        self, shared: SharedRun, settings: Settings, secrets: set[str], engine: Engine
     ) -> None:
         self._shared = shared
         self._engine = engine
-        self._guard = guard
+        self._source: Any = settings.input
         self._encode = settings.encoder(secrets)
-        self._is_utf8 = codecs.lookup(settings.encoding).name == "utf-8"
-        self._source = settings.input
-        # Once its iterator has ended, a ``chain`` never asks it again. That matters if the iterable
-        # reads from a terminal, which would wait for more typing after its first end of file.
-        self._items = chain(iter(self._source)) if isinstance(self._source, Iterable) else None
+        self._gatherer: Gatherer | None = None
         self._has_stopped = False
-
-    @property
-    def is_async(self) -> bool:
-        return self._items is None
 
     @property
     def _is_over(self) -> bool:
         return self._has_stopped or self._shared.is_input_closed or self._shared.done
 
     @property
-    def _room(self) -> int:
-        """How many more bytes we may draw now, without getting too far ahead of the child."""
+    def _has_room(self) -> bool:
+        """Whether we may draw now, without getting too far ahead of the child."""
         state = self._shared.state
         is_read = state.phase is RunPhase.RUNNING and state.write_ends[0] is PipePhase.OPEN
-        unwritten = self._shared.input_unwritten
-        return max(READ_AHEAD - unwritten, 0) if is_read and not self._is_over else 0
+        return is_read and self._shared.input_unwritten < READ_AHEAD and not self._is_over
 
     def step(self) -> bool:
         """Draw for a few milliseconds, and return True if this should be called again at once."""
-        if self._items is None or not self._room:
+        if not self._has_room:
             return False
-        with self._guard(self._stop):
-            now = self._engine.now
+        gatherer = self._gatherer = self._gatherer or Gatherer(self._source, self._encode)
+        now, interrupt = self._engine.now, partial(gatherer.interrupt, self._queue)
+        # The first piece is announced by itself, and the supervisor calls its listeners once it has
+        # tried to write that. So what has gathered by then goes out even if the iterable blocks.
+        # The step ends then too, since the iterable may be waiting for what a callback makes of the
+        # child's answer.
+        try:
+            self._shared.listeners.append(interrupt)
+            gatherer.resume()
             began = now()
-            self._put(next(self._items, _END), is_quick=now() - began < _QUICK)
+            self._put(next(gatherer.pieces, _END), is_quick=now() - began < _QUICK)
             for _ in range(_MOST_BATCHES):
-                if not self._room or now() - began > _LONGEST_STEP or not self._draw(self._items):
+                if gatherer.is_interrupted or not self._has_room or now() - began > _LONGEST_STEP:
                     break
+                if not gatherer.draw(self._queue):
+                    self._put(_END)
+        except BaseException:
+            self._has_stopped = True
+            raise
+        finally:
+            self._shared.listeners.remove(interrupt)
         return True
 
-    def _draw(self, items: Iterator[object]) -> bool:
-        """Draw a batch of pieces under the announcement that has already been made.
-
-        Return False if this step should draw no more, because the supervisor has woken or there is
-        no room. Each piece goes into the inbox as soon as it is drawn, so it is written even if the
-        iterable then blocks.
-        """
-        shared, encode, is_utf8 = self._shared, self._encode, self._is_utf8
-        append, data = shared.inbox.append, None
-        room = whole_room = self._room
-        if not shared.is_input_announced:
-            # The supervisor has taken the earlier pieces. The iterable may be waiting for what a
-            # callback makes of the child's answer, so we return and let the callbacks run.
-            return False
-        for item in islice(items, _ITEMS_AT_A_TIME):
-            if type(item) is str and is_utf8 and item.isascii():
-                data = item.encode()
-            else:
-                data = item if type(item) is bytes else encode(item)
-            append(data)
-            room -= len(data)
-            # The flag has to be read after the append. The top of this file says why.
-            if room <= 0 or not shared.is_input_announced:
-                break
-        # We count the batch only now, so the supervisor's count of written bytes may have been
-        # ahead of ours for a moment. That is harmless, since nobody else queues input for this run.
-        shared.input_queued += whole_room - room
-        if data is None:
-            # The batch was empty, so the iterable is exhausted.
-            self._put(_END)
-        elif room <= 0 or not shared.is_input_announced:
-            self._shared.announce_input(0)
-            return False
-        return True
-
-    def _put(self, item: object, is_quick: bool = False) -> None:
-        """Queue one piece and make sure that it is announced. For ``_END``, end the input."""
-        if item is _END:
-            self._stop()
+    def _put(self, piece: object, is_quick: bool = False) -> None:
+        """Queue one piece. For ``_END``, end the input."""
+        if piece is _END:
+            self._has_stopped = True
             self._shared.send(ControlMessage.INPUT_ENDED)
-            return
-        self._shared.queue_input(self._encode(item))
-        # If the iterable had its piece ready, more will follow, so they are left to gather. If it
-        # made us wait, it may be one side of a conversation, and the piece goes at once.
-        gathers = is_quick and self._room and self._engine.threaded
-        if not self._shared.is_input_announced or not self._room:
-            self._shared.announce_input(GATHERING_TIME if gathers else 0)
+        else:
+            # If the iterable had its piece ready, more will follow, so they are left to gather. If
+            # it made us wait, it may be one side of a conversation, and the piece goes at once.
+            gathers = is_quick and self._engine.threaded
+            self._queue(self._encode(piece), GATHERING_TIME if gathers else 0)
 
-    def _stop(self) -> None:
-        self._has_stopped = True
+    def _queue(self, data: bytes, delay: int = 0) -> None:
+        shared = self._shared
+        shared.queue_input(data)
+        if (is_full := shared.input_unwritten >= READ_AHEAD) or not shared.is_input_announced:
+            shared.announce_input(0 if is_full else delay)
 
     def feed_in_this_thread(self) -> None:
         """Draw an ordinary iterable until it ends or the run takes no more, blocking meanwhile."""
@@ -167,15 +120,14 @@ class Feeder:
             self._shared.listeners.remove(wakeup.notify)
 
     async def feed_in_this_task(self, wakeup: AsyncWakeup) -> None:
-        """Draw an async iterable. It may hang, so it has its own task, which can be cancelled."""
-        from anyio import get_cancelled_exc_class
-
-        assert isinstance(self._source, AsyncIterable)
-        self._shared.listeners.append(wakeup.notify)
-        with self._guard(self._stop, passing=(GeneratorExit, get_cancelled_exc_class())):
-            items = aiter(self._source)
-            while not self._is_over:
-                for _ in range(_ITEMS_AT_A_TIME):
-                    if self._room:
-                        self._put(await anext(items, _END))
-                await wakeup.wait(0 if self._room or self._is_over else None)
+        """Draw an async source. It may hang, so it has its own task, which can be cancelled."""
+        # Iterating a stream gives lines, and asyncio's own refuses one of more than 64 KiB.
+        pieces = None if has_async(self._source, "read") else aiter(self._source)
+        while not self._is_over:
+            # A source may never have to wait, so we let other tasks run every so often.
+            for _ in range(_MOST_BATCHES):
+                if self._has_room and pieces is not None:
+                    self._put(await anext(pieces, _END))
+                elif self._has_room:
+                    self._put(await self._source.read(_BLOCK) or _END)
+            await wakeup.wait(0 if self._has_room or self._is_over else None)

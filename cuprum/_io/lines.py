@@ -208,6 +208,17 @@ def next_lines(pipes: Sequence[Lines], style: LineStyle = PLAIN) -> Iterator[str
     return None
 
 
+class LineTooLong(Exception):
+    """The next line has exceeded ``max_output``."""
+
+
+def take_lines(style: LineStyle, pipes: Sequence[Lines]) -> Iterator[str] | None:
+    """Like ``next_lines``, but raise ``LineTooLong`` if that is why there is no line."""
+    if (lines := next_lines(pipes, style)) is None and any_overflowed(pipes):
+        raise LineTooLong
+    return lines
+
+
 def any_overflowed(pipes: Sequence[Lines]) -> bool:
     return any(pipe.overflowed for pipe in pipes)
 

@@ -4,6 +4,9 @@ A *writer* is what the user gave us: a file, a descriptor, or any object with ``
 wraps one writer, and holds the chunk that the writer has yet to take. ``put`` gives the sink a
 chunk, and ``push`` writes as much of it as the writer has room for. So a writer that is slow or
 non-blocking loses nothing, and a full pipe does not block the thread that runs the callbacks.
+
+A writer or ``on_line`` may be async. ``push`` then leaves the coroutine that it got in ``awaited``,
+and makes no more calls until ``Delivery.await_sinks`` has taken that.
 """
 
 import codecs
@@ -12,10 +15,13 @@ import os
 import select
 import stat
 import sys
+from abc import ABC, abstractmethod
 from collections import defaultdict
+from collections.abc import Coroutine, Iterator
 from contextlib import suppress
 from inspect import iscoroutine
-from itertools import count
+from itertools import count, islice
+from types import CoroutineType
 from typing import Any
 
 from cuprum._engine.errors import CannotWrite
@@ -24,8 +30,9 @@ from cuprum._host import native
 from cuprum._host.files import is_writable
 from cuprum._host.signals import suppress_system_errors
 from cuprum._host.threads import do_nothing
-from cuprum._io.lines import Lines, WholeLines, next_lines
+from cuprum._io.lines import PLAIN, Lines, WholeLines, take_lines
 from cuprum._io.subscription import Subscription
+from cuprum._options.checks import has_async
 from cuprum._options.destinations import descriptor_behind, identity_of
 from cuprum._options.settings import Settings
 from cuprum._options.values import Line
@@ -33,9 +40,30 @@ from cuprum._results.text import Colours
 
 # A line for a log that the runs of a batch share is held back until it is whole, or this long.
 _LONGEST_SHARED_LINE = 64 << 20
+_LINES_AT_A_TIME = 512
+"""After so many calls of ``on_line``, we see whether it is time to let other work go first."""
 
 
-class Sink:
+class Receiver(ABC):
+    """What ``Delivery`` needs of a sink, and of the caller of ``on_line``."""
+
+    awaited: Coroutine[Any, Any, object] | None = None
+    is_full = False
+    """Whether the latest ``push`` stopped for want of room, so that there is no hurry to retry."""
+    destination: object = None
+    """The same for all the runs of a batch that use the same writer or callback."""
+
+    @abstractmethod
+    def push(self) -> bool:
+        """Pass on some of what is held, and return True if nothing is left."""
+
+    def close(self) -> None:
+        """Give up what has not been passed on. A writer stays open, since it is the user's."""
+        if self.awaited is not None:
+            self.awaited.close()
+
+
+class Sink(Receiver):
     """One of the user's writers, with the output that it has yet to take.
 
     Only the thread that runs the callbacks uses it. Several pipes of a run may lead to one sink.
@@ -63,6 +91,9 @@ class Sink:
             ours, theirs = map(codecs.lookup, (settings.encoding, self._text_layer.encoding))
             text = ours.name != theirs.name
         self._writer = writer
+        # A StreamWriter's ``write`` only buffers, and it is ``drain`` that waits for the reader.
+        drains = has_async(writer, "drain") and not has_async(writer, "write")
+        self._flush = getattr(writer, "drain" if drains else "flush", do_nothing)
         self._decoders: dict[int, codecs.IncrementalDecoder] | None = None
         if text:
             self._decoders = defaultdict(settings.decoder)
@@ -90,52 +121,51 @@ class Sink:
             self._descriptor.unwritten = data
 
     def push(self) -> bool:
-        """Write what the sink holds. Return False if the writer is full, and has to be retried."""
         try:
-            if self._descriptor is not None:
-                return self._descriptor.push()
-            if self._unwritten and self._text_layer is not None:
-                self._text_layer.flush()  # What the caller printed comes first.
-            while self._unwritten:
-                self._unflushed = True
-                if not self._write_some():
-                    return False
-            if self._unflushed and hasattr(self._writer, "flush"):
-                self._writer.flush()
-            self._unflushed = False
+            self.is_full = not (self._descriptor.push() if self._descriptor else self._write())
         except BlockingIOError:
-            return False
+            self.is_full = True
         except OSError as error:
             if self._name is None or error.errno is None:
                 raise
             raise CannotWrite(self._name, error.errno) from None
-        return True
+        return not self.is_full and self.awaited is None
 
     def close(self) -> None:
-        """Give up what has not been written. The writer stays open, since it is the user's."""
+        super().close()
         if self._descriptor is not None:
             self._descriptor.close()
 
-    def _write_some(self) -> bool:
-        """Call the writer's ``write`` once. Return False if the writer is full."""
-        # We forget the data before we write it, so that it is not written twice if ``write``
-        # raises.
-        data, self._unwritten = self._unwritten, b""
-        try:
-            taken = refuse_coroutine("a sink", self._writer.write(data))
-        except BlockingIOError as error:
-            self._unwritten = data[getattr(error, "characters_written", 0) :]
-            return False
-        if isinstance(self._writer, io.RawIOBase):  # Only these may take a part, or nothing.
-            self._unwritten = data[taken or 0 :]
-            return bool(taken)
+    def _write(self) -> bool:
+        """Call the writer's ``write``, and then its ``flush``. Return False if it is full."""
+        if self._unwritten and self._text_layer is not None:
+            self._text_layer.flush()  # What the caller printed comes first.
+        while self._unwritten:
+            # We forget the data first, so that it is not written twice if ``write`` raises.
+            data, self._unwritten, self._unflushed = self._unwritten, b"", True
+            try:
+                taken = self._note(self._writer.write(data))
+            except BlockingIOError as error:
+                self._unwritten = data[getattr(error, "characters_written", 0) :]
+                raise
+            if isinstance(self._writer, io.RawIOBase):  # Only these may take a part, or nothing.
+                self._unwritten = data[taken or 0 :]
+                if not taken:
+                    return False
+        if self._unflushed and self.awaited is None:
+            self._note(self._flush())
+            self._unflushed = False
         return True
+
+    def _note(self, returned: Any) -> Any:
+        self.awaited = returned if iscoroutine(returned) else None
+        return returned
 
 
 class SharedOutput:
     """What the runs of one batch know of each other's writes.
 
-    It needs no lock, since the batch calls the sinks of all its runs from one thread.
+    The batch calls the sinks of all its runs from one thread.
     """
 
     def __init__(self) -> None:
@@ -144,6 +174,8 @@ class SharedOutput:
         that line."""
         self.copying_spool: object | None = None
         """The spool that is being copied out, if any. Other runs wait until that has finished."""
+        self.locks: dict[object, Any] = {}
+        """For each async destination, the lock by which the runs take turns to await it."""
 
 
 class SharedSink(Sink):
@@ -154,7 +186,7 @@ class SharedSink(Sink):
     ) -> None:
         super().__init__(writer, settings, name, text)
         self._open_lines = shared.open_lines
-        self._destination = identity_of(writer)
+        self.destination = identity_of(writer)
         self._identity = object()
         # We need a newline in this encoding, but UTF-16 would put a byte-order mark before it. So
         # we encode two newlines, and keep the second.
@@ -172,20 +204,16 @@ class SharedSink(Sink):
             # A last line with no ending gets one only when another run would continue it. So the
             # output stays exact wherever a run turns out to be the only writer.
             me = self._identity, source
-            if self._open_lines.pop(self._destination, me) != me:
+            if self._open_lines.pop(self.destination, me) != me:
                 data = self._newline + data
             if not data.endswith(self._newline):
-                self._open_lines[self._destination] = me
+                self._open_lines[self.destination] = me
         super().put(source, data, is_last)
         # We write at once, so that the writes happen in the order that ``_open_lines`` assumes.
         self.push()
 
 
-class LineTooLong(Exception):
-    """A line for ``on_line`` has exceeded ``max_output``."""
-
-
-class LineCallback:
+class LineCallback(Receiver):
     """Calls ``on_line`` for the lines of one pipe.
 
     It has a buffer of its own, which holds the masked output. Secrets have to be masked before the
@@ -193,39 +221,35 @@ class LineCallback:
     """
 
     def __init__(self, settings: Settings, stream: Any, label: str | None) -> None:
-        self._on_line = settings.on_line
+        self._on_line: Any = settings.on_line
+        self.destination = identity_of(self._on_line)
         self._stream = stream
         self._label = label
         self._buffer = Buffer()
         self._order = count()
         self._lines = Lines(Subscription(self._buffer, settings, do_nothing))
+        self._due: Iterator[Line] | None = None
+        """The lines for the next ``push``. It is None once all that was ``put`` has been split."""
 
     def put(self, data: bytes, is_last: bool) -> None:
-        assert self._on_line is not None
         if data:
             self._buffer.append(next(self._order), data)
-        self._buffer.closed = is_last
-        while texts := next_lines([self._lines]):
-            for text in texts:
-                line = Line(text)
-                line.stream, line.label = self._stream, self._label
-                if (returned := self._on_line(line)) is not None:
-                    refuse_coroutine("on_line", returned)
+        self._buffer.closed, self._due = is_last, iter(())
+
+    def push(self) -> bool:
+        if self._due is None or self.awaited is not None:
+            return self._due is None
+        on_line, stream, label = self._on_line, self._stream, self._label
+        for line in self._due:
+            line.stream = stream
+            line.label = label
+            if type(returned := on_line(line)) is CoroutineType:
+                self.awaited = returned
+                return False
+        texts = take_lines(PLAIN, [self._lines])
+        self._due = None if texts is None else map(Line, islice(texts, _LINES_AT_A_TIME))
         self._buffer.drop_before(self._lines.source.cursor.needed)
-        if self._lines.overflowed:
-            raise LineTooLong
-
-
-def refuse_coroutine(what: str, returned: Any) -> Any:
-    """Raise if a callback has returned a coroutine. Otherwise return what it returned.
-
-    A lambda that calls an async function passes for an ordinary function when the options are
-    checked. Nobody would await its coroutine, so it would silently do nothing.
-    """
-    if iscoroutine(returned):
-        returned.close()
-        raise TypeError(f"{what} returned a coroutine, but it is called and not awaited")
-    return returned
+        return self._due is None
 
 
 _SURE_TO_FIT = getattr(select, "PIPE_BUF", 512)

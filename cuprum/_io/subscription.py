@@ -132,6 +132,11 @@ def next_chunk(
     return number, chunk.data
 
 
+def unread(sources: Sequence[Subscription]) -> int:
+    """How many bytes have come to the sources and have not been consumed."""
+    return sum([source.buffer.end - source.place.byte for source in sources])
+
+
 def take_bytes(sources: Sequence[Subscription], size: int) -> bytes:
     """Consume up to ``size`` unread bytes of the sources, in the order in which they arrived."""
     if len(sources) == 1:

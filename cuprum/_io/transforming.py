@@ -6,20 +6,20 @@ code runs on the stage's own thread.
 
 import codecs
 import io
-from collections.abc import Generator, Iterator
+from collections.abc import Iterator
 from itertools import chain
+from typing import Any
 
 from cuprum._command.composition import Transform
+from cuprum._host.gathering import Gatherer
 from cuprum._io.lines import WholeLines
 from cuprum._options.settings import Settings
 from cuprum._results.errors import OutputLimitExceeded
 from cuprum._results.text import new_decoder
 
 
-def apply(
-    stage: Transform, settings: Settings, chunks: Iterator[bytes]
-) -> Generator[bytes, None, None]:
-    """Call the stage's function on its input, ``chunks``, and yield its output as bytes."""
+def apply(stage: Transform, settings: Settings, chunks: Iterator[bytes]) -> Any:
+    """Call the stage's function on its input, ``chunks``, and return what it is to write."""
     # Unless the caller says otherwise, bytes that are not text pass through a filter unharmed.
     encoding, errors = settings.encoding, str(settings.given.get("errors", "surrogateescape"))
     texts = _decoded(chunks, new_decoder(encoding, errors))
@@ -29,15 +29,16 @@ def apply(
         output = [output]
     elif output is None:
         raise TypeError(f"{stage.argv[0]} returned None; it has to yield its output")
-    is_utf8 = codecs.lookup(encoding).name == "utf-8"
-    encode = codecs.getincrementalencoder(encoding)(errors).encode
-    for piece in output:
+    encoder = codecs.getincrementalencoder(encoding)(errors)
+
+    def encode(piece: object) -> bytes:
         if isinstance(piece, str):
-            yield piece.encode("utf-8", errors) if is_utf8 else encode(piece)
-        elif isinstance(piece, bytes | bytearray | memoryview):
-            yield bytes(piece)
-        else:
-            raise TypeError(f"{stage.argv[0]} must yield str or bytes, not {type(piece).__name__}")
+            return encoder.encode(piece)
+        if isinstance(piece, bytes | bytearray | memoryview):
+            return bytes(piece)
+        raise TypeError(f"{stage.argv[0]} must yield str or bytes, not {type(piece).__name__}")
+
+    return Gatherer(output, encode)
 
 
 def _decoded(chunks: Iterator[bytes], decoder: codecs.IncrementalDecoder) -> Iterator[str]:

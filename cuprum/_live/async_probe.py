@@ -1,18 +1,28 @@
-"""Tries the ``probe`` of the async ``Process.ready``, and awaits it if need be.
+"""The async ``Process.ready``, which awaits its ``probe`` if need be.
 
 This module needs anyio, which blocking programs should not have to load. So it is imported only by
 the first async call of ``ready``.
 """
 
+import re
 from contextlib import suppress
 from inspect import isawaitable
 
 from cuprum._host import event_loops
 from cuprum._live.readiness import Readiness
-from cuprum._run.awaiting import move_on_after
+from cuprum._live.reading import Streams
+from cuprum._run.awaiting import drive, identity, move_on_after
 
 
-async def passes_probe(readiness: Readiness) -> bool:
+async def until_ready(readiness: Readiness, streams: Streams) -> re.Match[str] | None:
+    with streams.waiting_for_child(identity(), readiness.timeout is None):
+        match = await drive(readiness.run, readiness.begin(streams))
+        while not await _passes_probe(readiness):
+            await drive(readiness.run, readiness.pause())
+    return match
+
+
+async def _passes_probe(readiness: Readiness) -> bool:
     """Try the probe once. If it hangs, it is cancelled at the deadline, or when the run ends."""
     if not isawaitable(answer := readiness.try_probe()):
         return bool(answer)

@@ -9,13 +9,14 @@ in the inbox, so the bytes of two pieces never mix. A direct write could overtak
 race with the supervisor's closing of the pipe. ``RunInput.write_now`` refuses it in both cases.
 """
 
+from collections.abc import Callable
 from typing import NoReturn
 
-from cuprum._core.state import RunPhase
 from cuprum._host.threads import Callback, do_nothing
 from cuprum._io.lines import Lines, next_lines
 from cuprum._live import failed_waits
 from cuprum._live.reading import Streams, Waiter, skip_lines
+from cuprum._options.checks import Duration, nanoseconds
 from cuprum._results import errors
 from cuprum._results.messages import command_of, message
 from cuprum._run.run import Run
@@ -62,21 +63,29 @@ class Exchange:
             drive(self._run, self.raise_closed(None))
         self._run.input.end()
 
-    def send(self, data: object, timeout: int | None, by: Waiter) -> Steps[None]:
-        """Write the data, and wait until the pipe has taken it. ``by`` is who is waiting."""
+    def send(
+        self, data: object, timeout: Duration, who: Callable[[], Waiter]
+    ) -> Steps[None] | None:
+        """Write the data. If that takes a wait, return its steps. ``who`` says who is waiting."""
         self.require_pipe("send")
-        encoded, deadline = self._encode(data), self._run.deadline(timeout)
+        length, encoded = nanoseconds("timeout", timeout), self._encode(data)
         self.printed_before_send = self._run.output.sizes()
-        if self._write_now(encoded):
-            return
-        steps = self._write(encoded, deadline)
-        if not (yield from self._streams.while_not_reading(by, timeout is None, steps)):
-            raise failed_waits.timed_out(self._run, "did not take its input", timeout)
+        return None if self._write_now(encoded) else self._send(encoded, length, who())
 
-    def request(self, line: str, timeout: int | None, by: Waiter) -> Steps[str]:
+    def _send(self, data: bytes, timeout: int | None, by: Waiter) -> Steps[None]:
+        with self._streams.not_reading(by, timeout is None):
+            if not (yield from self._write(data, self._run.deadline(timeout))):
+                raise failed_waits.timed_out(self._run, "did not take its input", timeout)
+
+    def request(self, line: str, duration: Duration, by: Waiter) -> Steps[str]:
         """Wait for our turn, send the line, and return the next line of stdout."""
+        if not isinstance(line, str):
+            raise TypeError(f"line must be str, not {type(line).__name__}")
+        if "\n" in (line := line.removesuffix("\n")):
+            raise ValueError("line holds a line break, so it would get more than one reply")
         self.require_pipe("request")
-        run, deadline = self._run, self._run.deadline(timeout)
+        run, streams, timeout = self._run, self._streams, nanoseconds("timeout", duration)
+        deadline = run.deadline(timeout)
         stdout = self._stdout = self._stdout or self._streams.select("stdout")[0]
         with self._turns.place() as is_my_turn:
             while not is_my_turn():
@@ -89,8 +98,8 @@ class Exchange:
                     f"{command_of(run.view)} still owes the reply to an earlier request, which "
                     "timed out or was cancelled; start a new process"
                 )
-            steps = self._streams.as_only_read([stdout], self._exchange(stdout, line, deadline))
-            reply = yield from self._streams.while_not_reading(by, False, steps, [stdout])
+            with streams.not_reading(by, False, [stdout]), streams.only_read([stdout]):
+                reply = yield from self._exchange(stdout, line, deadline)
             if reply is None:
                 raise failed_waits.timed_out(run, "did not reply", timeout)
             self._is_reply_owed = False
@@ -147,13 +156,8 @@ class Exchange:
         run = self._run
         if run.input.is_ended:
             raise errors.InputClosed(f"{command_of(run.view)} has had its stdin closed")
-        # A child that closes its input is usually dying, and that is the better thing to report.
-        yield from run.until_result(run.deadline(_DYING_TIME))
-        if run.state.phase is not RunPhase.RUNNING:
-            yield from run.until_result(deadline)
-        if run.result is not None:
-            run.checked_result()
-        raise errors.InputClosed(message(run.view, "no longer reads its input"), result=run.result)
+        result = yield from failed_waits.result_if_dying(run, _DYING_TIME, deadline)
+        raise errors.InputClosed(message(run.view, "no longer reads its input"), result=result)
 
     def _exchange(self, stdout: Lines, line: str, deadline: int | None) -> Steps[str | None]:
         """Send one line and read the reply. Return None if the deadline comes first."""

@@ -8,9 +8,12 @@ from typing import NoReturn
 
 from cuprum._command.secrets import mask
 from cuprum._core import requests
+from cuprum._core.deadlines import soonest
+from cuprum._core.state import RunPhase
 from cuprum._results import errors
 from cuprum._results.failures import too_much_output
 from cuprum._results.messages import ending, message, quoted_output, seconds
+from cuprum._results.result import Result
 from cuprum._run.run import Run
 from cuprum._run.waiting import Steps
 
@@ -22,6 +25,17 @@ def end_for_a_long_line(run: Run) -> Steps[NoReturn]:
     assert result is not None
     run.is_error_seen = True
     raise too_much_output(run.view, result)
+
+
+def result_if_dying(run: Run, patience: int, deadline: int | None) -> Steps[Result | None]:
+    """A child that has closed a stream is usually dying, and that is the better thing to report.
+
+    Wait for ``patience`` nanoseconds to see if it is. If so, return its result, or raise its error.
+    """
+    yield from run.until_result(soonest(run.deadline(patience), deadline))
+    if run.state.phase is not RunPhase.RUNNING:
+        yield from run.until_result(deadline)
+    return None if run.result is None else run.checked_result()
 
 
 def raise_ended(run: Run, before: str) -> NoReturn:
@@ -52,12 +66,16 @@ def quoted_stdout(run: Run) -> str:
     return "" if run.plan.is_merged else quoted_output(run.view, None, "stdout")
 
 
-def shown(run: Run, pattern: str | bytes | re.Pattern[str]) -> str:
-    """Describe the pattern that the caller was waiting for, with any secrets masked."""
-    secrets = frozenset(run.secrets)
-    if isinstance(pattern, re.Pattern):
-        return f"a match of {shown(run, pattern.pattern)}"
-    if isinstance(pattern, bytes):
-        text = pattern.decode(errors="surrogateescape")
-        return repr(mask(text, secrets).encode(errors="surrogateescape"))
-    return repr(mask(pattern, secrets))
+def shown(run: Run, wanted: object) -> str:
+    """Describe the patterns, separator or size that a read waited for, with secrets masked."""
+    match wanted:
+        case tuple():
+            return " or ".join(shown(run, each) for each in wanted)
+        case re.Pattern():
+            return f"a match of {shown(run, wanted.pattern)}"
+        case bytes():
+            text = mask(wanted.decode(errors="surrogateescape"), frozenset(run.secrets))
+            return repr(text.encode(errors="surrogateescape"))
+        case str():
+            return repr(mask(wanted, frozenset(run.secrets)))
+    return f"{wanted} more bytes" if isinstance(wanted, int) else repr(wanted)

@@ -9,19 +9,20 @@ its input to mean the same. So ``OutputFile`` reports an end only if the run has
 import io
 import sys
 from collections.abc import Callable
+from functools import partial
 from typing import TYPE_CHECKING
 
 from cuprum._core.backpressure import READ_AHEAD
 from cuprum._core.state import RunPhase
 from cuprum._io.lines import Lines
-from cuprum._io.subscription import take_bytes
+from cuprum._io.subscription import take_bytes, unread
 from cuprum._live import failed_waits
 from cuprum._live.exchange import Exchange
 from cuprum._live.reading import ReaderClaim, ReaderKind, Streams, this_thread
 from cuprum._results import errors
 from cuprum._results.messages import message
 from cuprum._run.run import Run
-from cuprum._run.waiting import Steps, drive
+from cuprum._run.waiting import drive
 
 if TYPE_CHECKING:
     from typing_extensions import Buffer
@@ -99,44 +100,32 @@ class OutputFile(io.BufferedIOBase):
         streams, pipes = self._streams, self._pipes
         if self._claim is None or self._claim.is_closed:
             raise ValueError("read from a closed file")
-        try:
-            streams.begin_read(pipes, take)
+        with streams.only_read(pipes):
             self._claim.note_read(this_thread())
-            for pipe in pipes:
-                pipe.consume_taken()
-            if self._available < wanted:
-                steps = self._until_available(wanted)
-                drive(self._run, streams.while_not_reading(this_thread(), False, steps, pipes))
+            if unread(self._sources) < wanted:
+                with streams.not_reading(this_thread(), False, pipes):
+                    if not drive(self._run, self._run.until(partial(self._has_come, wanted))):
+                        streams.check_the_end(pipes, as_file=True)
             data = take()
             # The supervisor drops nothing while we read, but it may have decided on a drop just
             # before we began. So we check last, or an empty read could pass for the end of the
             # file.
             streams.raise_if_output_dropped(pipes)
             return data
-        finally:
-            streams.end_read(pipes, take)
 
-    @property
-    def _available(self) -> int:
-        return sum([source.buffer.end - source.place.byte for source in self._sources])
-
-    def _until_available(self, wanted: int) -> Steps[None]:
-        def has_come() -> bool:
-            if self._available >= wanted:
-                return True
-            for source in self._sources:
-                # We need more than has come, so the child must not be paused for what is waiting.
-                source.note_seen(source.buffer.end)
-            return False
-
-        if not (yield from self._run.until(has_come)):
-            self._streams.check_the_end(self._pipes, as_file=True)
+    def _has_come(self, wanted: int) -> bool:
+        if unread(self._sources) >= wanted:
+            return True
+        for source in self._sources:
+            # We need more than has come, so the child must not be paused for what is waiting.
+            source.note_seen(source.buffer.end)
+        return False
 
     def _take_all(self) -> bytes:
-        if self._available > (limit := self._sources[0].longest_read):
+        if unread(self._sources) > (limit := self._sources[0].longest_read):
             what = f"cannot be read all at once: a read holds at most max_output={limit}"
             raise errors.OutputLimitExceeded(message(self._run.view, what), result=self._run.result)
-        return take_bytes(self._sources, self._available)
+        return take_bytes(self._sources, unread(self._sources))
 
 
 class InputFile(io.BufferedIOBase):
@@ -160,11 +149,11 @@ class InputFile(io.BufferedIOBase):
         exchange.begin_writing_file()
         self._run = run
         self._streams = streams
-        self._exchange = exchange
+        self._exchange, self._input = exchange, run.input
         self._earlier_exception = sys.exception()
         """The exception, if any, that was already being handled when this file was made. It does
         not mean that the writing has failed."""
-        self._is_abandoned = self._is_dropped = False
+        self._is_dropped = False
         self._is_open = True
 
     def writable(self) -> bool:
@@ -174,7 +163,7 @@ class InputFile(io.BufferedIOBase):
         view = memoryview(data)
         if not self._is_open:
             raise ValueError("write to a closed file")
-        if self._is_abandoned:
+        if self._input.is_abandoned:
             if not (self._is_unwinding or self._is_dropped):
                 raise errors.InputClosed(message(self._run.view, "was stopped when a write failed"))
             # A wrapper is writing its trailer as it cleans up. We discard that quietly, since an
@@ -190,7 +179,7 @@ class InputFile(io.BufferedIOBase):
                     self._queue(bytes(flat[start : start + READ_AHEAD]))
         except BaseException:
             # Part of the data may be missing from the input, whatever the caller does next.
-            self._abandon()
+            self._input.abandon()
             raise
         return view.nbytes
 
@@ -206,11 +195,11 @@ class InputFile(io.BufferedIOBase):
         # A flush with no exception shows that the caller has recovered, and means the input to
         # stand.
         self._exchange.may_be_half_written = False
-        if self._is_open and self._unwritten > 0 and not self._is_abandoned:
+        if self._is_open and self._input.unwritten > 0 and not self._input.is_abandoned:
             try:
-                self._wait(lambda: self._unwritten <= 0)
+                self._wait(lambda: self._input.unwritten <= 0)
             except BaseException:
-                self._abandon()
+                self._input.abandon()
                 raise
 
     def close(self) -> None:
@@ -218,8 +207,8 @@ class InputFile(io.BufferedIOBase):
             return
         try:
             if self._is_unwinding:
-                self._abandon()
-            elif not self._is_abandoned:
+                self._input.abandon()
+            elif not self._input.is_abandoned:
                 if not self._exchange.may_be_half_written:
                     self.flush()
                 self._exchange.close()
@@ -230,7 +219,7 @@ class InputFile(io.BufferedIOBase):
     def __exit__(self, kind: object, error: object, traceback: object) -> None:
         # ``close`` alone would overlook an error that is ``_earlier_exception``, raised again.
         if error is not None and self._is_open:
-            self._abandon()
+            self._input.abandon()
         self.close()
 
     def __del__(self) -> None:
@@ -247,7 +236,7 @@ class InputFile(io.BufferedIOBase):
         """
         if self._is_open:
             self._is_dropped = True
-            self._abandon()
+            self._input.abandon()
 
     @property
     def _is_unwinding(self) -> bool:
@@ -258,35 +247,22 @@ class InputFile(io.BufferedIOBase):
         return sys.exception() not in (None, self._earlier_exception)
 
     @property
-    def _unwritten(self) -> int:
-        return self._run.input.unwritten
-
-    @property
     def _is_refused(self) -> bool:
         """Whether the run takes no more input."""
-        run = self._run
-        is_running = run.state.phase is RunPhase.RUNNING
-        return run.input.is_ended or run.input.is_closed or not is_running
+        is_running = self._run.state.phase is RunPhase.RUNNING
+        return self._input.is_ended or self._input.is_closed or not is_running
 
     def _queue(self, data: bytes) -> None:
         """Queue the data for the supervisor. If the child is far behind, first wait for it."""
-        if self._unwritten > READ_AHEAD or self._is_refused:
-            self._wait(lambda: self._unwritten <= READ_AHEAD and not self._is_refused)
-        self._run.input.queue(data, may_gather=len(data) < _LARGE_WRITE)
+        if self._input.unwritten > READ_AHEAD or self._is_refused:
+            self._wait(lambda: self._input.unwritten <= READ_AHEAD and not self._is_refused)
+        self._input.queue(data, may_gather=len(data) < _LARGE_WRITE)
 
     def _wait(self, condition: Callable[[], bool]) -> None:
         """Block until the condition holds, or raise if the run stops taking input before that."""
         run = self._run
-
-        def steps() -> Steps[None]:
-            yield from run.until(lambda: condition() or self._is_refused)
-            if not condition():
-                yield from self._exchange.raise_closed(None)
-
         run.input.write_gathered()
-        drive(run, self._streams.while_not_reading(this_thread(), True, steps()))
-
-    def _abandon(self) -> None:
-        if not self._is_abandoned and not self._run.input.is_ended:
-            self._is_abandoned = True
-            self._run.input.abandon()
+        with self._streams.not_reading(this_thread(), True):
+            drive(run, run.until(lambda: condition() or self._is_refused))
+            if not condition():
+                drive(run, self._exchange.raise_closed(None))

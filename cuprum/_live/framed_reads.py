@@ -6,11 +6,8 @@ until a frame is complete, and raises the right error if it never will be.
 
 import re
 from collections.abc import Callable, Sequence
-from functools import partial
-from typing import Any, cast
+from typing import Any, AnyStr, cast
 
-from cuprum._core.deadlines import soonest
-from cuprum._core.state import RunPhase
 from cuprum._io.frames import (
     EOF,
     Expected,
@@ -22,9 +19,9 @@ from cuprum._io.frames import (
     ThroughShownMatch,
 )
 from cuprum._io.lines import Lines
-from cuprum._io.subscription import take_bytes
+from cuprum._io.subscription import take_bytes, unread
 from cuprum._live import failed_waits
-from cuprum._live.reading import Streams, Waiter, at_once
+from cuprum._live.reading import Streams, Waiter
 from cuprum._options.checks import Duration, count, nanoseconds
 from cuprum._results import errors
 from cuprum._results.messages import ending, message
@@ -46,7 +43,7 @@ class FramedReads:
     def __init__(self, run: Run, streams: Streams) -> None:
         self._run = run
         self._streams = streams
-        self._latest: dict[Lines, tuple[object, Frame[Any]]] = {}
+        self._latest: dict[Lines, tuple[object, Frame]] = {}
         """The latest request on each pipe, and its frame. If a read times out and is repeated, it
         reuses the frame, and so does not search the same output again."""
 
@@ -64,16 +61,14 @@ class FramedReads:
                 raise TypeError(f"a pattern must be str or a regex of str, not {kind}{hint}")
             if each == "":
                 raise ValueError("a pattern is empty")
-        return self._read(
-            ThroughShownMatch, tuple(patterns), timeout, stream, by, holds_child=False
-        )
+        return self._read(ThroughShownMatch, tuple(patterns), timeout, stream, by)
 
     def read(self, size: int, timeout: Duration, stream: str, by: Waiter) -> Steps[bytes]:
         return self._read(OfSize, count("size", size), timeout, stream, by)
 
     def read_until(
-        self, separator: str | bytes, timeout: Duration, stream: str, by: Waiter
-    ) -> Steps[str | bytes]:
+        self, separator: AnyStr, timeout: Duration, stream: str, by: Waiter
+    ) -> Steps[AnyStr]:
         if not isinstance(separator, str | bytes):
             raise TypeError(f"separator must be str or bytes, not {type(separator).__name__}")
         if not separator:
@@ -84,70 +79,47 @@ class FramedReads:
         found: Found = yield from self._read(ThroughMatch, (separator,), timeout, stream, by)
         return found.before + separator
 
-    def read_available(self, stream: str) -> Steps[bytes]:
-        pipes, limit = self._streams.select(stream), self._run.settings.max_output
-
-        def take() -> bytes:
-            for pipe in pipes:
-                pipe.consume_taken()
-            sources = [pipe.source for pipe in pipes]
-            size = sum(source.buffer.end - source.place.byte for source in sources)
-            self._streams.raise_if_output_dropped(pipes)
-            return take_bytes(sources, size if limit is None else min(size, limit))
-
-        self._streams.let_child_run_on(pipes)
+    def read_available(self, stream: str) -> bytes:
+        streams, pipes = self._streams, self._streams.select(stream)
+        streams.let_child_run_on(pipes)
         self._run.engine.catch_up()
-        return self._streams.as_only_read(pipes, at_once(take))
+        with streams.only_read(pipes):
+            sources = [pipe.source for pipe in pipes]
+            streams.raise_if_output_dropped(pipes)
+            return take_bytes(sources, min(unread(sources), sources[0].longest_read))
 
     def _read(
-        self,
-        kind: Callable[..., Frame[Any]],
-        wanted: object,
-        timeout: Duration,
-        stream: str,
-        by: Waiter,
-        holds_child: bool = True,
+        self, kind: Callable[..., Frame], wanted: object, timeout: Duration, stream: str, by: Waiter
     ) -> Steps[Any]:
         """Read one frame of the class ``kind``. ``wanted`` is its patterns, separator or size.
 
-        With ``holds_child``, the child has to wait for our next read once it gets far ahead.
-        Otherwise it runs on, and its output collects in the backlog.
+        After ``expect`` the child runs on, and its output collects in the backlog. After any other
+        read, it has to wait for the next one once it gets far ahead.
         """
         streams = self._streams
         pipes, length = streams.select(stream), nanoseconds("timeout", timeout)
-
-        def steps() -> Steps[Any]:
-            if holds_child:
+        with streams.not_reading(by, length is None, pipes), streams.only_read(pipes):
+            if kind is not ThroughShownMatch:
                 streams.hold_child_until_next_read(pipes, by)
             else:
                 streams.let_child_run_on(pipes)
-            frame_of = partial(self._frame, kind, wanted)
-            return (yield from self._wait_for(frame_of, wanted, pipes, length, stream))
+            frames = {pipe: self._frame(kind, wanted, pipe) for pipe in pipes}
+            return (yield from self._wait_for(frames, wanted, length, stream))
 
-        return streams.while_not_reading(
-            by, length is None, streams.as_only_read(pipes, steps()), pipes
-        )
-
-    def _frame(self, kind: Callable[..., Frame[Any]], wanted: object, pipe: Lines) -> Frame[Any]:
+    def _frame(self, kind: Callable[..., Frame], wanted: object, pipe: Lines) -> Frame:
         """The frame for this read of the pipe: that of the last read if it still fits, or a new
         one."""
-        pipe.consume_taken()
         latest = self._latest.get(pipe)
         if latest is None or latest[0] != (kind, wanted) or not latest[1].is_current():
             latest = self._latest[pipe] = (kind, wanted), kind(pipe.source, wanted)
         return latest[1]
 
     def _wait_for(
-        self,
-        frame_of: Callable[[Lines], Frame[Any]],
-        wanted: object,
-        pipes: list[Lines],
-        timeout: int | None,
-        stream: str,
+        self, by_pipe: dict[Lines, Frame], wanted: object, timeout: int | None, stream: str
     ) -> Steps[Any]:
         """Wait until a pipe's frame is complete, consume that frame, and return its value."""
         run, deadline = self._run, self._run.deadline(timeout)
-        frames = [frame_of(pipe) for pipe in pipes]
+        pipes, frames = list(by_pipe), list(by_pipe.values())
         whole: list[tuple[int, int]] = []
         """For each complete frame, the order of its last chunk and its index in ``frames``."""
         ended = False
@@ -175,7 +147,7 @@ class FramedReads:
             frame.consume()
             return value
         # No frame is complete. The read is too long, or has timed out, or the stream has ended.
-        what = self._describe(wanted)
+        what, quotes = failed_waits.shown(run, wanted), stream != "stderr"
         if any(frame.is_too_long for frame in frames):
             limit = run.settings.max_output
             what = f"cannot be read as far as {what}: a read holds at most max_output={limit}"
@@ -186,28 +158,8 @@ class FramedReads:
             rest = "".join(cast(ThroughMatch, frame).take_the_rest() for frame in frames)
             return Found(cast(tuple[Expected], wanted).index(EOF), _EMPTY_MATCH, rest)
         if (awaits_end or not ended) and run.result is None:
-            raise failed_waits.timed_out(
-                run, f"did not print {what}", timeout, quote_stdout=stream != "stderr"
-            )
-        # A child that closes its output is usually dying, and that is the better thing to report.
-        yield from run.until_result(soonest(run.deadline(_DYING_TIME), deadline))
-        if run.state.phase is not RunPhase.RUNNING:
-            yield from run.until_result(deadline)
-        result = None if run.result is None else run.checked_result()
+            raise failed_waits.timed_out(run, f"did not print {what}", timeout, quote_stdout=quotes)
+        result = yield from failed_waits.result_if_dying(run, _DYING_TIME, deadline)
         how = "closed its output" if result is None else ending(result.returncode)
         what = message(run.view, f"{how} before it printed {what}", result)
-        raise errors.OutputEnded(
-            what + failed_waits.quoted_stdout(run) * (stream != "stderr"), result=result
-        )
-
-    def _describe(self, wanted: object) -> str:
-        """Say what the read was waiting for, in words for an error message."""
-        if isinstance(wanted, tuple):
-            return " or ".join(
-                "EOF" if p is EOF else failed_waits.shown(self._run, p) for p in wanted
-            )
-        return (
-            failed_waits.shown(self._run, wanted)
-            if isinstance(wanted, bytes)
-            else f"{wanted} more bytes"
-        )
+        raise errors.OutputEnded(what + failed_waits.quoted_stdout(run) * quotes, result=result)

@@ -1,6 +1,5 @@
 """``Process.interact``: joins the user's terminal to a run's pseudo-terminal. POSIX only."""
 
-import os
 import sys
 import termios
 import tty
@@ -12,6 +11,7 @@ from cuprum._core import prompts
 from cuprum._host import native
 from cuprum._host.files import is_writable
 from cuprum._host.signals import suppress_system_errors
+from cuprum._host.threads import Callback, PipeWakeup
 from cuprum._run.run import Run
 
 _KEYBOARD, _SCREEN = 0, 1
@@ -28,7 +28,8 @@ def interact(run: Run, read_output: Callable[[], bytes], escape: bytes) -> None:
     """
     secrets = set() if run.settings.mask_output is False else run.secrets
     masker, size = StreamMasker(secrets, run.settings.encoding), None
-    with _woken_by(run) as woken, _raw_mode(), _handed_over(run):
+    woken = PipeWakeup()
+    with _raw_mode(), _handed_over(run, woken.notify):
         # A program can send queries to its terminal, such as where the cursor is. We have answered
         # those in the output so far, so we remove them, or the user's terminal would answer again.
         _show(masker.feed(prompts.QUERY.sub(rb"\1", read_output())))
@@ -41,13 +42,12 @@ def interact(run: Run, read_output: Callable[[], bytes], escape: bytes) -> None:
             _show(masker.feed(read_output()))
             if is_over:
                 break
-            ready = _readable(_KEYBOARD, woken)
+            ready = _readable(_KEYBOARD, woken.fileno())
             # The masker holds back text that could be the start of a secret. If nothing follows for
             # a whole tick, that text may be the end of a prompt, which the user has to see.
             if not ready:
                 _show(masker.flush())
-            if woken in ready:
-                native.os.read(woken, 4096)
+            woken.clear()
             if _KEYBOARD in ready and not _pass_keys_on(run, escape):
                 break
         _show(masker.flush())
@@ -99,30 +99,12 @@ def _raw_mode() -> Iterator[None]:
 
 
 @contextmanager
-def _handed_over(run: Run) -> Iterator[None]:
-    """Have the supervisor leave the child's terminal queries to the user's terminal meanwhile."""
+def _handed_over(run: Run, wake: Callback) -> Iterator[None]:
+    """Leave the child's terminal queries to the user's terminal, and ``wake`` at the run's news."""
+    run.listeners.append(wake)
     try:
         run.output.hand_terminal_over(True)
         yield
     finally:
-        run.output.hand_terminal_over(False)
-
-
-@contextmanager
-def _woken_by(run: Run) -> Iterator[int]:
-    """A descriptor that becomes readable when the run has news."""
-    ends = os.pipe()
-    os.set_blocking(ends[1], False)
-    # The supervisor calls a copy of the list of listeners, so it may call ``wake`` just after we
-    # have left. If we closed the pipe on leaving, that call could write to some other file that had
-    # reused the number. So the pipe closes only when the last reference to ``wake`` has gone.
-    files = native.owned(ends[0], "r"), native.owned(ends[1], "w")
-
-    def wake() -> None:
-        files[1].write(b"\0")
-
-    run.listeners.append(wake)
-    try:
-        yield ends[0]
-    finally:
         run.listeners.remove(wake)
+        run.output.hand_terminal_over(False)

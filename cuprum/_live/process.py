@@ -6,28 +6,36 @@ return generators of waits. An async method awaits such a generator, and its ``_
 on the same one.
 """
 
-import io
 import os
 import re
 import sys
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from functools import partial
-from typing import TYPE_CHECKING, AnyStr, Literal, TypeAlias, cast
+from itertools import count
+from typing import (
+    TYPE_CHECKING,
+    AnyStr,
+    BinaryIO,
+    Literal,
+    Required,
+    TypeAlias,
+    TypedDict,
+    Unpack,
+    cast,
+    overload,
+)
 
 from cuprum._core import events
 from cuprum._io.frames import Expected, Found
-from cuprum._io.lines import Lines, LineStyle
+from cuprum._io.lines import LineStyle, take_lines
 from cuprum._live.exchange import Exchange
 from cuprum._live.files import InputFile, OutputFile
 from cuprum._live.framed_reads import FramedReads
+from cuprum._live.reader import Reader, take_chunk
 from cuprum._live.readiness import Readiness
 from cuprum._live.reading import (
-    Reader,
-    ReaderKind,
     Streams,
     Waiter,
-    at_once,
-    skip_all,
     skip_lines,
     this_thread,
 )
@@ -44,11 +52,22 @@ if TYPE_CHECKING:
     from typing_extensions import Buffer
 
 StreamName: TypeAlias = Literal["stdout", "stderr", "both"]
-Pattern: TypeAlias = str | re.Pattern[str] | None
+Pattern: TypeAlias = str | re.Pattern[str]
+
+
+class _Ready(TypedDict, total=False):
+    """The arguments of ``ready`` other than ``line``, for its overloads."""
+
+    port: int | None
+    probe: Callable[[], object] | None
+    own: bool
+    timeout: Required[Duration]
 
 
 _HEARTBEAT_GAP = 1_000_000
 """The least time between two heartbeats that we pass on to the supervisor."""
+_SENDS_IN_A_ROW = 32
+"""How often an async ``send`` that need not wait lets the other tasks run even so."""
 
 
 class Process:
@@ -64,6 +83,7 @@ class Process:
         self._run = run
         self._is_detached = is_detached
         self._heartbeat_at: int | None = None
+        self._sends = count()
         self._streams = streams
         self._exchange = Exchange(run, self._streams)
         self._reads = FramedReads(run, self._streams)
@@ -102,33 +122,37 @@ class Process:
         pipes = self._streams.select(stream)
         style = LineStyle(flag("cr", cr), flag("keepends", keepends))
         if flag("from_now", from_now):
-            self._skip(pipes, partial(skip_lines, style=style))
-        return self._iterator(pipes, lambda: self._streams.lines(pipes, style))
+            with self._streams.only_read(pipes):
+                for pipe in pipes:
+                    skip_lines(pipe, style)
+        return Reader(self._run, self._streams, pipes, partial(take_lines, style))
 
     def chunks(self, stream: StreamName = "stdout", *, from_now: bool = False) -> Reader[bytes]:
         """As :meth:`lines`, but the exact bytes, as they arrive."""
         pipes = self._streams.select(stream)
         if flag("from_now", from_now):
-            self._skip(pipes, skip_all)
-        return self._iterator(pipes, lambda: self._streams.chunks(pipes))
+            with self._streams.only_read(pipes):
+                for pipe in pipes:
+                    pipe.source.skip_to(pipe.source.buffer.end)
+        return Reader(self._run, self._streams, pipes, take_chunk)
 
-    def reader(self, stream: StreamName = "stdout") -> io.BufferedIOBase:
+    def reader(self, stream: StreamName = "stdout") -> BinaryIO:
         """A blocking binary file of the output that has not been read. The child waits for it.
 
         It gives end of file only once the run has ended well. Otherwise it raises, so half the
         output is never taken for the whole; with ``check=False``, only a limit makes it raise. It
         cannot seek, and has no ``fileno()``.
         """
-        return OutputFile(self._run, self._streams, self._streams.select(stream))
+        return cast(BinaryIO, OutputFile(self._run, self._streams, self._streams.select(stream)))
 
-    def writer(self) -> io.BufferedIOBase:
+    def writer(self) -> BinaryIO:
         """A blocking binary file for the input of a process started with ``stdin=PIPE``.
 
         A write waits while the child is behind, and raises the run's error if it has failed.
         Closing the file ends the input. If it is closed during an exception, or dropped unclosed,
         the run is stopped instead, and the child sees no end of input.
         """
-        return InputFile(self._run, self._streams, self._exchange)
+        return cast(BinaryIO, InputFile(self._run, self._streams, self._exchange))
 
     async def expect(
         self, *patterns: Expected, timeout: Duration, stream: StreamName = "stdout"
@@ -143,49 +167,57 @@ class Process:
         stream ends first it raises the run's error, or else a :class:`CuprumError` that is also an
         ``EOFError``.
         """
-        return await self._await_after_others(
-            self._reads.expect(patterns, timeout, stream, _this_task())
-        )
+        return await self._await(partial(self._reads.expect, patterns, timeout, stream))
 
     def expect_sync(
         self, *patterns: Expected, timeout: Duration, stream: StreamName = "stdout"
     ) -> Found:
-        return self._block(self._reads.expect(patterns, timeout, stream, this_thread()))
+        """:meth:`expect`, blocking."""
+        return drive(self._run, self._reads.expect(patterns, timeout, stream, this_thread()))
 
     async def read(self, size: int, *, timeout: Duration, stream: StreamName = "stdout") -> bytes:
         """Wait for exactly ``size`` bytes, and return them.
 
         From then on, a child that gets far ahead waits for the next read.
         """
-        return await self._await_after_others(self._reads.read(size, timeout, stream, _this_task()))
+        return await self._await(partial(self._reads.read, size, timeout, stream))
 
     def read_sync(self, size: int, *, timeout: Duration, stream: StreamName = "stdout") -> bytes:
-        return self._block(self._reads.read(size, timeout, stream, this_thread()))
+        """:meth:`read`, blocking."""
+        return drive(self._run, self._reads.read(size, timeout, stream, this_thread()))
 
     async def read_until(
         self, separator: AnyStr, *, timeout: Duration, stream: StreamName = "stdout"
     ) -> AnyStr:
         """Read up to and including the separator: text for a ``str``, bytes for ``bytes``."""
-        steps = self._reads.read_until(separator, timeout, stream, _this_task())
-        return cast(AnyStr, await self._await_after_others(steps))
+        return await self._await(partial(self._reads.read_until, separator, timeout, stream))
 
     def read_until_sync(
         self, separator: AnyStr, *, timeout: Duration, stream: StreamName = "stdout"
     ) -> AnyStr:
-        steps = self._reads.read_until(separator, timeout, stream, this_thread())
-        return cast(AnyStr, self._block(steps))
+        """:meth:`read_until`, blocking."""
+        return drive(self._run, self._reads.read_until(separator, timeout, stream, this_thread()))
 
     def read_available(self, stream: StreamName = "stdout") -> bytes:
         """The unread bytes, up to ``max_output`` and possibly none. It never waits."""
-        return self._block(self._reads.read_available(stream))
+        return self._reads.read_available(stream)
 
     async def send(self, data: "Piece | Buffer", *, timeout: Duration = None) -> None:
         """Write to a process started with ``stdin=PIPE``, and wait until the pipe has taken it."""
-        steps = self._exchange.send(data, nanoseconds("timeout", timeout), _this_task())
-        await self._await_after_others(steps)
+        from cuprum._run import awaiting
+
+        # A turn of the event loop costs more than a short write does.
+        if next(self._sends) % _SENDS_IN_A_ROW:
+            await awaiting.checkpoint_if_cancelled()
+        else:
+            await awaiting.checkpoint()
+        if steps := self._exchange.send(data, timeout, awaiting.identity):
+            await awaiting.drive(self._run, steps)
 
     def send_sync(self, data: "Piece | Buffer", *, timeout: Duration = None) -> None:
-        self._block(self._exchange.send(data, nanoseconds("timeout", timeout), this_thread()))
+        """:meth:`send`, blocking."""
+        if steps := self._exchange.send(data, timeout, this_thread):
+            drive(self._run, steps)
 
     def close_stdin(self) -> None:
         """End the input, after what has been sent."""
@@ -198,15 +230,24 @@ class Process:
         :class:`Desynchronized`, so that no caller gets another's reply. While another thread or
         task is reading stdout, it is refused before anything is sent.
         """
-        return await self._await(self._request(line, timeout, _this_task()), takes_effect=True)
+        from cuprum._run import awaiting
+
+        await awaiting.checkpoint_if_cancelled()  # A task that was cancelled must send nothing.
+        steps = self._exchange.request(line, timeout, awaiting.identity())
+        return await awaiting.drive(self._run, steps)
 
     def request_sync(self, line: str, *, timeout: Duration) -> str:
-        return self._block(self._request(line, timeout, this_thread()))
+        """:meth:`request`, blocking."""
+        return drive(self._run, self._exchange.request(line, timeout, this_thread()))
 
+    @overload
+    async def ready(self, *, line: Pattern, **others: Unpack[_Ready]) -> re.Match[str]: ...
+    @overload
+    async def ready(self, *, line: None = None, **others: Unpack[_Ready]) -> None: ...
     async def ready(
         self,
         *,
-        line: Pattern = None,
+        line: Pattern | None = None,
         port: int | None = None,
         probe: Callable[[], object] | None = None,
         own: bool = False,
@@ -221,30 +262,31 @@ class Process:
         It returns the match, takes no lines away from readers, and raises at once, quoting
         stderr, if the child dies.
         """
-        from cuprum._live.async_probe import passes_probe
+        from cuprum._live.async_probe import until_ready
 
-        wait = Readiness(self._run, line, port, probe, own, timeout)
-        waiter, for_ever = _this_task(), wait.timeout is None
-        with self._streams.waiting_for_child(waiter, for_ever):
-            match = await self._await(wait.begin(self._streams))
-            while not await passes_probe(wait):
-                await self._await(wait.pause())
-        return match
+        return await until_ready(
+            Readiness(self._run, line, port, probe, own, timeout), self._streams
+        )
 
+    @overload
+    def ready_sync(self, *, line: Pattern, **others: Unpack[_Ready]) -> re.Match[str]: ...
+    @overload
+    def ready_sync(self, *, line: None = None, **others: Unpack[_Ready]) -> None: ...
     def ready_sync(
         self,
         *,
-        line: Pattern = None,
+        line: Pattern | None = None,
         port: int | None = None,
         probe: Callable[[], object] | None = None,
         own: bool = False,
         timeout: Duration,
     ) -> re.Match[str] | None:
+        """:meth:`ready`, blocking."""
         wait = Readiness(self._run, line, port, probe, own, timeout)
         with self._streams.waiting_for_child(this_thread(), wait.timeout is None):
-            match = self._block(wait.begin(self._streams))
+            match = drive(self._run, wait.begin(self._streams))
             while not wait.passes_blocking_probe():
-                self._block(wait.pause())
+                drive(self._run, wait.pause())
         return match
 
     async def settle(
@@ -255,12 +297,13 @@ class Process:
         At ``timeout`` it says that the run is still going. It never stops the run, and never raises
         for the outcome. The answer has up to ``limit`` characters of the new output.
         """
-        return await self._await_after_others(self._settle(timeout, quiet, limit, _this_task()))
+        return await self._await(partial(self._settle, timeout, quiet, limit))
 
     def settle_sync(
         self, timeout: Duration, *, quiet: Duration = None, limit: int = 4000
     ) -> Settled:
-        return self._block(self._settle(timeout, quiet, limit, this_thread()))
+        """:meth:`settle`, blocking."""
+        return drive(self._run, self._settle(timeout, quiet, limit, this_thread()))
 
     def interact(self, escape: str | None = "\x1d") -> Result | None:
         """Hand a process that has a ``pty`` to the user's terminal, and block meanwhile.
@@ -295,15 +338,27 @@ class Process:
             run.is_error_seen = True
         return result
 
+    @overload
+    async def wait(self, timeout: None = None) -> Result: ...
+    @overload
+    async def wait(self, timeout: Duration) -> Result | None: ...
     async def wait(self, timeout: Duration = None) -> Result | None:
         """The result, or None if the run is still going: waiting never kills.
 
         A run that failed or timed out raises, as :func:`run` would.
         """
-        return await self._await(self._wait(timeout, _this_task()))
+        from cuprum._run import awaiting
 
+        # There is no checkpoint first, so a task that was cancelled may still learn the result.
+        return await awaiting.drive(self._run, self._wait(timeout, awaiting.identity()))
+
+    @overload
+    def wait_sync(self, timeout: None = None) -> Result: ...
+    @overload
+    def wait_sync(self, timeout: Duration) -> Result | None: ...
     def wait_sync(self, timeout: Duration = None) -> Result | None:
-        return self._block(self._wait(timeout, this_thread()))
+        """:meth:`wait`, blocking."""
+        return drive(self._run, self._wait(timeout, this_thread()))
 
     async def stop(self) -> Result:
         """End the tree if it still runs, and return the result without raising for it."""
@@ -312,6 +367,7 @@ class Process:
         return await awaiting.drive_to_the_end(self._run, self._stop())
 
     def stop_sync(self) -> Result:
+        """:meth:`stop`, blocking."""
         return drive_to_the_end(self._run, self._stop())
 
     def signal(self, sig: int) -> None:
@@ -344,27 +400,16 @@ class Process:
         phase = self._run.state.phase.name.lower()
         return f"<Process {command_of(self._run.view)} {phase} pids={self.pids}>"
 
-    def _request(self, line: str, timeout: Duration, by: Waiter) -> Steps[str]:
-        if not isinstance(line, str):
-            raise TypeError(f"line must be str, not {type(line).__name__}")
-        if "\n" in (line := line.removesuffix("\n")):
-            raise ValueError("line holds a line break, so it would get more than one reply")
-        return self._exchange.request(line, nanoseconds("timeout", timeout), by)
-
     def _settle(self, timeout: Duration, quiet: Duration, limit: int, by: Waiter) -> Steps[Settled]:
         steps = self._settling.settle(timeout, quiet, limit)
         with self._streams.waiting_for_child(by, timeout is None):
             return (yield from steps)
 
     def _wait(self, timeout: Duration, waiter: Waiter) -> Steps[Result | None]:
-        length = nanoseconds("timeout", timeout)
-        with self._streams.waiting_for_child(waiter, length is None):
-            return (yield from self._until_result(length))
-
-    def _until_result(self, timeout: int | None) -> Steps[Result | None]:
-        run = self._run
+        run, length = self._run, nanoseconds("timeout", timeout)
         try:
-            yield from run.until_result(run.deadline(timeout))
+            with self._streams.waiting_for_child(waiter, length is None):
+                yield from run.until_result(run.deadline(length))
         finally:
             if self._is_detached and run.result is None and not run.state.waiter_left:
                 run.stop_requests.tell(events.WaiterLeft(run.engine.now()))
@@ -377,77 +422,13 @@ class Process:
         self._run.is_error_seen = True
         return result
 
-    def _skip(self, pipes: list[Lines], skip: Callable[[Lines], None]) -> None:
-        """Skip the unread output of each pipe, for ``from_now``. This counts as a read."""
-        self._block(self._streams.as_only_read(pipes, at_once(lambda: list(map(skip, pipes)))))
-
-    def _iterator(
-        self, pipes: list[Lines], steps: Callable[[], Steps[Iterator[T] | None]]
-    ) -> Reader[T]:
-        """Make the ``Reader`` for ``lines`` or ``chunks``, with a claim on the pipes.
-
-        Each call of ``steps`` waits for the next batch of items, and gives None at the end.
-        """
-        streams = self._streams
-        claim = streams.claim(pipes, ReaderKind.ITERATOR)
-
-        def read(by: Waiter, steps: Steps[Iterator[T] | None]) -> Steps[Iterator[T] | None]:
-            claim.note_read(by)
-            return streams.while_not_reading(by, False, streams.as_only_read(pipes, steps), pipes)
-
-        def fetch() -> Iterator[T] | None:
-            return None if claim.is_closed else self._block(read(this_thread(), steps()))
-
-        def after_other_tasks() -> Steps[Iterator[T] | None]:
-            # Let other tasks run before each batch. If the child prints without pause we would
-            # otherwise never wait, and would starve the event loop.
-            yield self._run.engine.now()
-            return None if claim.is_closed else (yield from steps())
-
-        async def fetch_async() -> Iterator[T] | None:
-            if claim.is_closed:
-                return None
-            return await self._await(read(_this_task(), after_other_tasks()))
-
-        # The claim takes effect only once there is a reader to close it. An interruption before
-        # that would otherwise leave the child waiting for a reader that does not exist.
-        reader = Reader(fetch, fetch_async, claim.close)
-        try:
-            claim.hold()
-            streams.raise_if_output_dropped(pipes)
-        except BaseException:
-            reader.close()
-            raise
-        return reader
-
-    def _block(self, steps: Steps[T]) -> T:
-        return drive(self._run, steps)
-
-    async def _await_after_others(self, steps: Steps[T]) -> T:
+    async def _await(self, steps_for: Callable[[Waiter], Steps[T]]) -> T:
         """Let other tasks run, and then await the steps.
 
-        This is for steps that may finish without ever waiting. A loop of such calls must not starve
-        the event loop, and a task that has been cancelled must neither consume nor send anything.
+        These may finish without ever waiting. A loop of such calls must not starve the event loop,
+        and a task that has been cancelled must consume nothing.
         """
         from cuprum._run import awaiting
 
         await awaiting.checkpoint()
-        return await awaiting.drive(self._run, steps)
-
-    async def _await(self, steps: Steps[T], takes_effect: bool = False) -> T:
-        """Await the steps. Set ``takes_effect`` if they send something to the child.
-
-        A task that has been cancelled must send nothing, so the cancellation is then raised first.
-        Steps that only report what has happened may still finish in such a task.
-        """
-        from cuprum._run import awaiting
-
-        if takes_effect:
-            await awaiting.checkpoint_if_cancelled()
-        return await awaiting.drive(self._run, steps)
-
-
-def _this_task() -> Waiter:
-    from cuprum._run import awaiting
-
-    return awaiting.identity()
+        return await awaiting.drive(self._run, steps_for(awaiting.identity()))

@@ -8,6 +8,7 @@ from collections.abc import Callable
 from inspect import isawaitable, iscoroutine
 from typing import NoReturn
 
+from cuprum._command.escape_sequences import without_escapes
 from cuprum._core.deadlines import soonest
 from cuprum._core.state import RunPhase
 from cuprum._io.frames import LOOK_BACK
@@ -17,7 +18,6 @@ from cuprum._live import failed_waits
 from cuprum._live.reading import Streams
 from cuprum._options.checks import Duration, count, flag, nanoseconds, refuse_cuprum_object
 from cuprum._results.errors import CuprumError
-from cuprum._results.text import without_escapes
 from cuprum._run.run import Run
 from cuprum._run.waiting import Steps
 

@@ -16,23 +16,20 @@ only each pipe's ``Cursor``. See ``Subscription.report_progress`` for how it lea
 
 import sys
 import threading
-from collections.abc import Awaitable, Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from enum import Enum, auto
-from itertools import chain
-from typing import Generic, Self, TypeAlias, TypeVar
+from typing import TypeAlias
 
 from cuprum._core.backpressure import BACKLOG, READ_AHEAD
 from cuprum._core.cuts import Taker, unasked_cut
 from cuprum._host import event_loops
-from cuprum._io.lines import PLAIN, Lines, LineStyle, any_overflowed, next_lines
-from cuprum._io.subscription import next_chunk
-from cuprum._live import failed_waits
+from cuprum._io.lines import PLAIN, Lines, LineStyle, next_lines
+from cuprum._io.subscription import unread
 from cuprum._options.checks import one_of
 from cuprum._results import errors, failures
 from cuprum._results.messages import command_of
 from cuprum._run.run import Run
-from cuprum._run.waiting import Steps, T
 
 Waiter: TypeAlias = tuple[int, int | None]
 """Who is reading or waiting: a thread's id and a task's id. The task is None for a blocking call,
@@ -78,18 +75,16 @@ class ReaderClaim:
         self.reader: Waiter | None = None
         """The thread or task that read most recently. None until the first read."""
         self.is_closed = False
-        self._is_held = False
         self._claims = claims
 
     def note_read(self, reader: Waiter) -> None:
         """Record who is reading, and hold the claim if it is new or a wait has let go of it."""
         self.reader = reader
-        if not self._is_held:
+        if self not in self.pipes[0].source.cursor.readers:
             self.hold()
 
     def hold(self) -> None:
         """Make the child wait for this claim's reader."""
-        self._is_held = True
         self._claims.add(self)
         for pipe in self.pipes:
             pipe.source.cursor.readers.add(self)
@@ -101,7 +96,6 @@ class ReaderClaim:
 
     def let_go(self, backlog: int) -> None:
         """Stop making the child wait. Up to ``backlog`` unread bytes of each pipe are kept."""
-        self._is_held = False
         for pipe in self.pipes:
             pipe.source.cursor.backlog = backlog
             pipe.source.cursor.readers.discard(self)
@@ -143,9 +137,6 @@ class Streams:
         self._run = run
         self._claims: set[ReaderClaim] = set()
         """The claims that are open, including those that a wait has let go of for the moment."""
-        self._names: dict[Lines, str] = {}
-        """Whether each pipe is stdout or stderr. Each stage of a pipeline may have its own
-        stderr."""
         self._reads: dict[Lines, object] = {}
         """The read that is under way on each pipe."""
         self._between_reads: dict[Lines, ReaderClaim] = {}
@@ -158,16 +149,13 @@ class Streams:
         limit = run.settings.max_output
         self._long_backlog = sys.maxsize if limit is None else max(limit, BACKLOG)
         """The size of the backlog for a pipe that we expect to be read again."""
-        self._indices: dict[Lines, int] = {}
+        readable = [index for index, each in enumerate(run.plan.outputs) if each.is_readable]
+        self._indices = {Lines(run.output.subscribe(index)): index for index in readable}
         """The place of each pipe among the plan's outputs."""
-        for index, output in enumerate(run.plan.outputs):
-            if output.is_readable:
-                pipe = Lines(run.output.subscribe(index))
-                self._names[pipe], self._indices[pipe] = output.stream, index
-
-    @property
-    def pipes(self) -> list[Lines]:
-        return list(self._names)
+        self.pipes = list(self._indices)
+        self._names = {pipe: run.plan.outputs[at].stream for pipe, at in self._indices.items()}
+        """Whether each pipe is stdout or stderr. Each stage of a pipeline may have its own
+        stderr."""
 
     def select(self, stream: str) -> list[Lines]:
         """The pipes that a ``stream`` argument names. Raise if none of them can be read."""
@@ -178,40 +166,32 @@ class Streams:
 
     # One read at a time
 
-    def as_only_read(self, pipes: Sequence[Lines], steps: Steps[T]) -> Steps[T]:
-        """Run the steps as the only read of these pipes. The child waits for them meanwhile."""
-        try:
-            self.begin_read(pipes, steps)
-            return (yield from steps)
-        finally:
-            self.end_read(pipes, steps)
-
-    def begin_read(self, pipes: Sequence[Lines], read: object) -> None:
+    @contextmanager
+    def only_read(self, pipes: Sequence[Lines]) -> Iterator[None]:
         """Reserve the pipes for one read, or raise if another read is under way on any of them.
 
-        ``read`` is any object that identifies this read. Call ``end_read`` even if this raises,
-        since some of the pipes may have been reserved by then.
+        The child waits for this read meanwhile. It starts after the lines that have been taken.
         """
-        for pipe in pipes:
-            # Two threads may get here at once. ``setdefault`` tests and stores in one atomic step,
-            # so only one of them wins. With a separate test, both could move the same position.
-            if self._reads.setdefault(pipe, read) is not read:
-                raise self._already_read(
-                    pipe,
-                    "is being read by another thread or task",
-                    "read it in one place, and use send() to write meanwhile",
-                )
-            pipe.source.cursor.readers.add(read)
-
-    def end_read(self, pipes: Sequence[Lines], read: object) -> None:
-        """Release the pipes that this read has reserved, and leave those of other reads alone."""
-        for pipe in pipes:
-            if self._reads.get(pipe) is read:
-                readers = pipe.source.cursor.readers
-                readers.discard(read)
-                if not readers:
+        read = object()
+        try:
+            for pipe in pipes:
+                # Two threads may get here at once. ``setdefault`` tests and stores in one atomic
+                # step, so only one of them wins. With a separate test, both could move the same
+                # position.
+                if self._reads.setdefault(pipe, read) is not read:
+                    advice = "read it in one place, and use send() to write meanwhile"
+                    raise self._already_read(
+                        pipe, "is being read by another thread or task", advice
+                    )
+                pipe.source.cursor.readers.add(read)
+                pipe.consume_taken()
+            yield
+        finally:
+            for pipe in pipes:
+                if self._reads.get(pipe) is read:
+                    pipe.source.cursor.readers.discard(read)
                     pipe.source.report_progress()
-                del self._reads[pipe]
+                    del self._reads[pipe]
 
     def _already_read(self, pipe: Lines, what: str, advice: str) -> errors.AlreadyReading:
         stream = f"the {self._names[pipe]} of {command_of(self._run.view)}"
@@ -253,51 +233,45 @@ class Streams:
             if (claim := self._between_reads.pop(pipe, None)) is not None:
                 claim.close(self._long_backlog)
 
-    def while_not_reading(
-        self, waiter: Waiter, for_ever: bool, steps: Steps[T], but: Sequence[Lines] = ()
-    ) -> Steps[T]:
-        """Run steps that wait for the child, and let go of the waiter's own claims meanwhile.
+    @contextmanager
+    def not_reading(
+        self, waiter: Waiter, for_ever: bool, but: Sequence[Lines] = ()
+    ) -> Iterator[None]:
+        """Let go of the waiter's own claims while it waits for the child.
 
         Otherwise the waiter and the child could each wait for the other. ``for_ever`` says that the
-        wait has no timeout. ``but`` names the pipes that these steps do read, whose claims stay.
+        wait has no timeout. ``but`` names the pipes that this wait does read, whose claims stay.
         """
-        stalled = self._let_go(waiter, for_ever, but)
+        stalled = [
+            claim
+            for claim in self._claims.copy()
+            if claim.is_stalled_by(waiter, for_ever) and not all(p in but for p in claim.pipes)
+        ]
         try:
-            return (yield from steps)
+            for claim in stalled:
+                claim.let_go(self._long_backlog)
+            yield
         finally:
             for claim in stalled:
                 claim.hold()
 
     @contextmanager
     def waiting_for_child(self, waiter: Waiter, for_ever: bool) -> Iterator[None]:
-        """Like ``while_not_reading``, for a wait that reads nothing, such as that for the exit.
+        """Like ``not_reading``, for a wait that reads nothing, such as that for the exit.
 
         This also relaxes the claims that single reads have left. The thread or task that made those
         reads may never read again, and has no way to tell us. So the child may get a whole backlog
         ahead before it has to wait, though nothing is dropped.
         """
-        stalled = self._let_go(waiter, for_ever, ())
         unattended = [*self._between_reads.copy().values()]
         try:
             for claim in unattended:
                 claim.set_read_ahead(self._long_backlog)
-            yield
+            with self.not_reading(waiter, for_ever):
+                yield
         finally:
             for claim in unattended:
                 claim.set_read_ahead(READ_AHEAD)
-            for claim in stalled:
-                claim.hold()
-
-    def _let_go(self, waiter: Waiter, for_ever: bool, but: Sequence[Lines]) -> list[ReaderClaim]:
-        """Let go of the claims that this wait stalls, and return them, to be held again later."""
-        stalled = [
-            claim
-            for claim in self._claims.copy()
-            if claim.is_stalled_by(waiter, for_ever) and not all(p in but for p in claim.pipes)
-        ]
-        for claim in stalled:
-            claim.let_go(self._long_backlog)
-        return stalled
 
     # Reading
 
@@ -312,8 +286,7 @@ class Streams:
 
     def unread_by_file(self) -> int | None:
         """How many bytes have come that ``reader()`` has not taken. None if it was never used."""
-        sources = [pipe.source for pipe in self._file_pipes]
-        return sum(each.buffer.end - each.place.byte for each in sources) if sources else None
+        return unread([pipe.source for pipe in self._file_pipes]) if self._file_pipes else None
 
     def check_the_end(self, pipes: Sequence[Lines], *, as_file: bool = False) -> None:
         """Raise unless the reader may treat the output that it has got as complete.
@@ -342,51 +315,10 @@ class Streams:
                     result=self._run.result,
                 )
 
-    def lines(self, pipes: Sequence[Lines], style: LineStyle) -> Steps[Iterator[str] | None]:
-        """Wait for the next batch of lines. Return None at the end of the output."""
-
-        def is_ready() -> object:
-            if not (ready := next_lines(pipes, style) or any_overflowed(pipes)):
-                self.raise_if_output_dropped(pipes)
-            return ready
-
-        yield from self._run.until(is_ready)
-        if lines := next_lines(pipes, style):
-            return lines
-        if any_overflowed(pipes):
-            yield from failed_waits.end_for_a_long_line(self._run)
-        self.check_the_end(pipes)
-        return None
-
-    def chunks(self, pipes: Sequence[Lines]) -> Steps[Iterator[bytes] | None]:
-        """Wait for the next chunk, and return it as a batch of one. Return None at the end."""
-        sources, taken = [pipe.source for pipe in pipes], []
-
-        def is_ready() -> object:
-            for pipe in pipes:
-                pipe.consume_taken()
-            if chunk := next_chunk(sources):
-                taken.append(chunk[1])
-            else:
-                self.raise_if_output_dropped(pipes)
-            return taken
-
-        if (yield from self._run.until(is_ready)):
-            return iter(taken)
-        self.check_the_end(pipes)
-        return None
-
-
-def at_once(call: Callable[[], T]) -> Steps[T]:
-    """Wrap a plain call as steps that never wait, so that it can be passed to ``as_only_read``."""
-    yield from ()
-    return call()
-
 
 def skip_lines(pipe: Lines, style: LineStyle = PLAIN) -> None:
     """Skip the whole lines that have come, up to the start of the line that is being written."""
     source, end = pipe.source, pipe.source.buffer.end
-    pipe.consume_taken()
     if source.missed:
         source.skip_to(source.buffer.start)
     while source.place.byte < end and (lines := next_lines([pipe], style)) is not None:
@@ -395,75 +327,3 @@ def skip_lines(pipe: Lines, style: LineStyle = PLAIN) -> None:
         if source.cursor.seen > end:
             # We are past what had come when we began. A fast child could keep us here for ever.
             break
-
-
-def skip_all(pipe: Lines) -> None:
-    pipe.consume_taken()
-    pipe.source.skip_to(pipe.source.buffer.end)
-
-
-_T = TypeVar("_T")
-
-
-class Reader(Generic[_T]):
-    """The iterable that ``Process.lines`` and ``Process.chunks`` return.
-
-    It works with ``for`` and with ``async for``, for one thread or task at a time. While it is
-    open, the child is held back rather than have output dropped. ``close`` it, or use it as a
-    ``with`` block, to let the child run on unread. Like a file, it also closes when the last
-    reference to it goes.
-    """
-
-    def __init__(
-        self,
-        fetch: Callable[[], Iterator[_T] | None],
-        fetch_async: Callable[[], Awaitable[Iterator[_T] | None]],
-        close: Callable[[], None],
-    ) -> None:
-        self._fetch = fetch
-        self._fetch_async = fetch_async
-        self._close = close
-        self._batch: Iterator[_T] = iter(())
-
-    def close(self) -> None:
-        """Stop reading. The next reader goes on where this one left off."""
-        self._batch = iter(())
-        self._close()
-
-    def __del__(self) -> None:
-        if hasattr(self, "_close"):  # An interruption may have cut ``__init__`` short.
-            self.close()
-
-    def __enter__(self) -> Self:
-        return self
-
-    def __exit__(self, *exception: object) -> None:
-        self.close()
-
-    def __iter__(self) -> Iterator[_T]:
-        # With chain, no Python code runs between one item of a batch and the next.
-        return chain(self._batch, chain.from_iterable(iter(self._next_batch, None)))
-
-    def _next_batch(self) -> Iterator[_T] | None:
-        """``__iter__`` uses this bound method, and not ``_fetch``, to keep a reference to us.
-
-        In ``for line in process.lines()`` nothing else does, so ``__del__`` would close the reader.
-        """
-        return self._fetch()
-
-    def __next__(self) -> _T:
-        for item in self._batch:
-            return item
-        self._batch = self._fetch() or iter(())
-        return next(self._batch)
-
-    def __aiter__(self) -> Self:
-        return self
-
-    async def __anext__(self) -> _T:
-        for item in self._batch:
-            return item
-        self._batch = await self._fetch_async() or iter(())
-        for item in self._batch:
-            return item
-        raise StopAsyncIteration

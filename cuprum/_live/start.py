@@ -10,7 +10,6 @@ import atexit
 import threading
 from contextlib import suppress
 from functools import partial
-from types import TracebackType
 from typing import TYPE_CHECKING, Unpack
 
 from cuprum._command.command import Target, commands_of
@@ -22,7 +21,7 @@ from cuprum._host.threads import AsyncWakeup, in_main_thread, new_wakeup, start_
 from cuprum._live.process import Process
 from cuprum._live.reading import Streams, Waiter, this_thread, this_waiter
 from cuprum._options.budget import current_budget
-from cuprum._options.options import BlockingOptions, Options
+from cuprum._options.options import Options
 from cuprum._options.settings import Settings
 from cuprum._run.planning import PlannedRun, RunRequest, plan_run
 from cuprum._run.run import Run, active_runs
@@ -50,7 +49,7 @@ def start(target: Target, /, **options: Unpack[Options]) -> "Starting":
     return Starting(plan_live_run(RunRequest(commands_of(target), Settings("start", options))))
 
 
-def detach(target: Target, /, **options: Unpack[BlockingOptions]) -> Process:
+def detach(target: Target, /, **options: Unpack[Options]) -> Process:
     """Start a :class:`Process` that is tied to no block and no budget.
 
     Only its own limits, :meth:`Process.stop` and the interpreter's exit end it.
@@ -68,7 +67,7 @@ def plan_live_run(request: RunRequest) -> PlannedRun:
     planned = plan_run(request._replace(live=True))
     if planned.is_skipped or request.settings.given.get("retry"):
         name = "dry_run" if planned.is_skipped else "retry"
-        raise ValueError(f"{name} does not work with start() or detach(), which give a Process")
+        raise ValueError(f"{name} does not work with start(), detach() or an iterator of output")
     return planned
 
 
@@ -76,45 +75,79 @@ def is_leaving_time_limited(run: Run, error: BaseException | None) -> bool:
     """Whether leaving the run's block takes a limited time. ``error`` is what ended the block.
 
     It does not if the caller has closed the input and left normally, since we then wait for as long
-    as the process takes. That wait has to be open to cancellation, whereas a clean-up is shielded.
+    as the process takes. Nor does it if we may have to wait for an async sink. Those waits have to
+    be open to cancellation, whereas a clean-up is shielded.
     """
-    return error is not None or run.input.progress is not InputProgress.CLOSED
+    waits = run.input.progress is InputProgress.CLOSED or run.user_code.may_await_output
+    return error is not None or not waits
 
 
 def begin_detached(run: Run, streams: Streams | None = None) -> Process:
     """Spawn a run that belongs to no block, and return its ``Process``."""
-    process = Process(run, streams or Streams(run), is_detached=True)
-    return _begin_blocking(run, process, [], is_detached=True)
+    live = LiveRun(run, streams)
+    process = Process(run, live.streams, is_detached=True)
+    live.begin(is_detached=True)
+    return process
 
 
-def _begin_blocking(
-    run: Run, process: Process, threads: list[tuple[threading.Thread, float]], *, is_detached: bool
-) -> Process:
-    """Spawn the run, and start the threads that serve it while the caller is busy.
+class LiveRun:
+    """A live run, with the threads or the task that serve it while its owner is busy.
 
-    Each thread is added to ``threads``, with how many seconds to wait for it at the end.
+    The owner is a ``start`` block or an iterator. It calls ``begin``, and in the end ``leave``.
     """
-    run.settings.refuse_async_input()
-    feeder, is_real = run.user_code.feeder, run.engine.threaded
-    try:
-        # The input iterable gets a thread of its own, so we take it away from whoever waits. It may
-        # block, and may be waiting for something that the caller has yet to do.
-        if is_real:
-            run.user_code.feeder = None
-        drive(run, run.until_spawned())
-        if is_real and run.user_code.is_needed_unattended:
-            threads.append((start_callback_thread(run), _CALLBACK_THREAD_EXIT))
-        elif is_detached or not is_real:
-            run.conclude_later()
-        if is_real and feeder is not None:
-            thread = start_thread("cuprum-input", feeder.feed_in_this_thread)
-            threads.append((thread, _INPUT_THREAD_EXIT))
-        return process
-    except BaseException as error:
-        # The caller will never get this process, and so cannot stop it. We have to.
-        run.interrupt(error)
-        drive_to_the_end(run, run.until_left(error))
-        raise
+
+    def __init__(self, run: Run, streams: Streams | None = None) -> None:
+        self.run, self.streams = run, streams or Streams(run)
+        self._threads: list[tuple[threading.Thread, float]] = []
+        """Each thread, with how many seconds to wait for it at the end."""
+        self._tasks: list[Task] = []
+
+    def begin(self, *, is_detached: bool = False) -> None:
+        run, is_real = self.run, self.run.engine.threaded
+        try:
+            drive(run, run.until_spawned())
+            # The input iterable gets a thread of its own. It may block, and may be waiting for
+            # something that the caller has yet to do.
+            if is_real and (thread := run.user_code.feed_in_a_thread()):
+                self._threads.append((thread, _INPUT_THREAD_EXIT))
+            if is_real and run.user_code.is_needed_unattended:
+                self._threads.append((start_callback_thread(run), _CALLBACK_THREAD_EXIT))
+            elif is_detached or not is_real:
+                run.conclude_later()
+        except BaseException as error:
+            # The caller will never get this process, and so cannot stop it. We have to.
+            run.interrupt(error)
+            drive_to_the_end(run, run.until_left(error))
+            raise
+
+    async def begin_async(self) -> None:
+        from cuprum._run import awaiting
+
+        run = self.run
+        try:
+            await awaiting.drive(run, run.until_spawned())
+            # From here on, only the event loop's thread may run the callbacks.
+            run.user_code.thread = threading.get_ident()
+            self._tasks.append(awaiting.Task(partial(serve_on_event_loop, run)))
+        except BaseException as error:
+            run.interrupt(error)
+            await awaiting.drive_to_the_end(run, run.until_left(error), self._tasks, shielded=True)
+            raise
+
+    def leave(self, error: BaseException | None) -> None:
+        drive_to_the_end(self.run, _leave_block(self.run, self.streams, error, this_thread()))
+        for thread, longest in self._threads if self.run.result is not None else ():
+            # A thread cannot join itself.
+            if thread.ident != threading.get_ident():
+                thread.join(longest)
+
+    async def leave_async(self, error: BaseException | None) -> None:
+        from cuprum._run import awaiting
+
+        run, tasks = self.run, self._tasks if event_loops.in_task() else ()
+        steps = _leave_block(run, self.streams, error, this_waiter())
+        is_limited = is_leaving_time_limited(run, error)
+        await awaiting.drive_to_the_end(run, steps, tasks, shielded=is_limited)
 
 
 def _leave_block(
@@ -150,30 +183,18 @@ def _leave_block(
 class Starting:
     """The context manager that :func:`start` returns. One thread or task enters it, once."""
 
-    _run: Run
-    _streams: Streams
-    _process: Process
+    _live: LiveRun
 
     def __init__(self, planned: PlannedRun) -> None:
         self._planned: PlannedRun | None = planned
-        self._threads: list[tuple[threading.Thread, float]] = []
-        self._tasks: list[Task] = []
 
     def __enter__(self) -> Process:
-        self._create_run(on_event_loop=False)
-        return _begin_blocking(self._run, self._process, self._threads, is_detached=False)
+        process = self._create_run(on_event_loop=False)
+        self._live.begin()
+        return process
 
-    def __exit__(
-        self,
-        kind: type[BaseException] | None,
-        error: BaseException | None,
-        traceback: TracebackType | None,
-    ) -> None:
-        drive_to_the_end(self._run, _leave_block(self._run, self._streams, error, this_thread()))
-        for thread, longest in self._threads if self._run.result is not None else ():
-            # A thread cannot join itself.
-            if thread.ident != threading.get_ident():
-                thread.join(longest)
+    def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
+        self._live.leave(error)
         self._raise_unseen(error)
 
     async def __aenter__(self) -> Process:
@@ -181,52 +202,30 @@ class Starting:
 
         planned = self._planned
         await awaiting.wait_for_turn(planned.request.settings.timeout if planned else None)
-        run = self._create_run(on_event_loop=True)
-        try:
-            await awaiting.drive(run, run.until_spawned())
-            # From here on, only the event loop's thread may run the callbacks.
-            run.user_code.thread = threading.get_ident()
-            self._tasks.append(awaiting.Task(partial(serve_on_event_loop, run)))
-            if run.async_feeder is not None:
-                self._tasks.append(awaiting.Task(run.async_feeder.feed_in_this_task))
-            return self._process
-        except BaseException as error:
-            run.interrupt(error)
-            await awaiting.drive_to_the_end(run, run.until_left(error), self._tasks, shielded=True)
-            raise
+        process = self._create_run(on_event_loop=True)
+        await self._live.begin_async()
+        return process
 
-    async def __aexit__(
-        self,
-        kind: type[BaseException] | None,
-        error: BaseException | None,
-        traceback: TracebackType | None,
-    ) -> None:
-        from cuprum._run import awaiting
-
-        tasks = self._tasks if event_loops.in_task() else ()
-        steps = _leave_block(self._run, self._streams, error, this_waiter())
-        await awaiting.drive_to_the_end(
-            self._run, steps, tasks, shielded=is_leaving_time_limited(self._run, error)
-        )
+    async def __aexit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
+        await self._live.leave_async(error)
         self._raise_unseen(error)
 
-    def _create_run(self, *, on_event_loop: bool) -> Run:
+    def _create_run(self, *, on_event_loop: bool) -> Process:
         planned, self._planned = self._planned, None
         if planned is None:
             raise RuntimeError("what start() returns can be entered once; call start() again")
         # The budget that counts is the one around the block, which may be entered later.
         planned = planned.under(current_budget.get())
-        self._run = Run(planned, on_event_loop=on_event_loop, in_main_block=in_main_thread())
-        self._streams = Streams(self._run)
-        self._process = Process(self._run, self._streams, is_detached=False)
-        return self._run
+        run = Run(planned, on_event_loop=on_event_loop, in_main_block=in_main_thread())
+        self._live = LiveRun(run)
+        return Process(run, self._live.streams, is_detached=False)
 
     def _raise_unseen(self, error: BaseException | None) -> None:
         """Raise the run's error, if it has one that no call has yet given to the caller.
 
         If the block is already raising ``error``, we only add the run's error to that as a note.
         """
-        run = self._run
+        run = self._live.run
         if run.is_error_seen or run.result is None:
             return
         if error is None:
@@ -246,7 +245,8 @@ def _stop_unfinished() -> None:
         run for run in active_runs.copy() if run.planned.request.live and not run.tree.is_inherited
     ]
     for run in runs:
-        run.leave()
+        # An event loop will not run again, so we must not wait for an async sink.
+        run.leave(SystemExit() if run.user_code.is_awaiting else None)
     for run in runs:
         if run.on_event_loop:
             # Its event loop will not run again, so let this thread call its callbacks.
@@ -302,8 +302,12 @@ async def serve_on_event_loop(run: Run, wakeup: AsyncWakeup) -> None:
     would advance the simulated clock while the caller is busy.
     """
     run.listeners.append(wakeup.notify)
-    while True:
-        again = run.poll()
-        if run.result is not None:
-            return
-        await wakeup.wait(None if again is None else (again - run.engine.now()) / 1e9)
+    try:
+        while True:
+            again = run.poll()
+            if run.result is not None:
+                return
+            await wakeup.wait(None if again is None else (again - run.engine.now()) / 1e9)
+    finally:
+        if run.result is None:  # The event loop is shutting down.
+            run.conclude_later()

@@ -82,20 +82,38 @@ def signal_number(name: str, value: object) -> int:
 
 
 def callback(name: str, value: object) -> object:
-    """Check that the value can be called, and that a call would run its body.
+    """Check a callback that we call and do not await."""
+    if is_async(awaitable_callback(name, value)):
+        raise TypeError(f"{name} is called and not awaited, so it cannot be async")
+    return value
 
-    Calling an async or a generator function runs none of it, so the data passed to it would be
-    lost.
+
+def awaitable_callback(name: str, value: object) -> object:
+    """Check that the value can be called, and that a call would run its body or can be awaited.
+
+    Calling a generator function runs none of it, so the data passed to it would be lost.
     """
     refuse_cuprum_object(name, value)
     if not callable(value):
         raise TypeError(f"{name} must be callable, not {type(value).__name__}")
     for function in (value, type(value).__call__):
-        if iscoroutinefunction(function) or isasyncgenfunction(function):
-            raise TypeError(f"{name} is called and not awaited, so it cannot be async")
-        if isgeneratorfunction(function):
+        if isgeneratorfunction(function) or isasyncgenfunction(function):
             raise TypeError(f"{name} is a generator function, whose body a call would not run")
     return value
+
+
+def is_async(value: object) -> bool:
+    """Whether the value is an async function, or an object whose ``__call__`` is one."""
+    return callable(value) and any(map(iscoroutinefunction, (value, type(value).__call__)))
+
+
+def has_async(value: object, method: str) -> bool:
+    return is_async(getattr(value, method, None))
+
+
+def is_async_input(value: object) -> bool:
+    """Whether an async call awaits this ``input``. It may be an ordinary iterable as well."""
+    return isinstance(value, AsyncIterable) or has_async(value, "read")
 
 
 def refuse_cuprum_object(name: str, value: object) -> None:
@@ -171,7 +189,7 @@ def stream(name: str, value: object) -> object:
 def input_source(name: str, value: object) -> object:
     """Check the type of ``input``. The items of an iterable are checked when they are encoded."""
     refuse_cuprum_object(name, value)
-    if not isinstance(value, Secret | Iterable | AsyncIterable | None):
+    if not (isinstance(value, Secret | Iterable | None) or is_async_input(value)):
         hint = "; a file goes in stdin" if isinstance(value, os.PathLike) else ""
         given = type(value).__name__
         raise TypeError(f"{name} must be str, bytes or an iterable of them, not {given}{hint}")

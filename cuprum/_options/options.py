@@ -8,6 +8,7 @@ default is in integer nanoseconds.
 import os
 import signal
 from collections.abc import AsyncIterable, Callable, Iterable, Sequence
+from inspect import cleandoc
 from typing import Annotated, Any, Literal, NamedTuple, Protocol, TypeAlias, TypedDict
 
 from cuprum._command import arguments, attributes
@@ -44,11 +45,29 @@ class HasFileno(Protocol):
     def fileno(self) -> int: ...
 
 
+class AsyncReadable(Protocol):
+    """An async file or stream, or an upload."""
+
+    async def read(self, size: int, /) -> str | bytes: ...
+
+
+class SendStream(Protocol):
+    """One of anyio's streams, or a channel."""
+
+    async def send(self, data: bytes, /) -> object: ...
+
+
+class TrioSendStream(Protocol):
+    """One of trio's streams."""
+
+    async def send_all(self, data: bytes, /) -> object: ...
+
+
 Piece: TypeAlias = str | bytes | bytearray | memoryview | Secret
+Pieces: TypeAlias = Iterable[Piece] | AsyncIterable[Piece] | AsyncReadable
 Source: TypeAlias = Stream | int | os.PathLike[str] | HasFileno
-Destination: TypeAlias = (
-    Stream | int | os.PathLike[str] | File | Writable | HasFileno | Callable[[bytes], object]
-)
+Sink: TypeAlias = Writable | SendStream | TrioSendStream | Callable[[bytes], object]
+Destination: TypeAlias = Source | File | Sink
 
 
 class Option(NamedTuple):
@@ -102,8 +121,8 @@ class Defaults(TypedDict, total=False):
     :doc:`remote`."""
 
 
-class _CommonOptions(Defaults, total=False):
-    """The options that every entry point takes."""
+class Options(Defaults, total=False):
+    """The options of a run, for a wrapper's ``**options: Unpack[Options]``."""
 
     stop_signal: Annotated[int, Option(int(signal.SIGTERM), checks.signal_number)]
     """SIGTERM by default. SIGCONT follows it, so that a stopped process can act on it."""
@@ -119,18 +138,23 @@ class _CommonOptions(Defaults, total=False):
     """Raise :class:`CommandFailed` for a failing stage (the default). A timeout always raises."""
     fail_fast: Annotated[bool, Option(True, checks.flag)]
     """A failing stage ends the others (the default). ``False`` lets them finish."""
+    input: Annotated[Piece | Pieces | None, Option(None, checks.input_source)]
+    """Text, bytes, or an iterable of either, fed to the first stage with back-pressure. The async
+    calls also take an async iterable, or an object with an async ``read(size)``."""
     stdin: Annotated[Source, Option(None, checks.stream)]
-    """``DEVNULL`` (the default), ``INHERIT``, a ``Path``, an open file, or ``PIPE`` for
-    :meth:`Process.send`."""
+    """``DEVNULL`` (the default), ``INHERIT``, a ``Path``, a file that has a ``fileno()``, or
+    ``PIPE`` for :meth:`Process.send`."""
     stdout: Annotated[Destination | Sequence[Destination], Option(None, checks.stream)]
     """``CAPTURE`` (the default), ``DEVNULL``, ``INHERIT``, a ``Path``, a :class:`File`, a
-    writable object, a callable that takes bytes, or a list of several of these."""
+    writable object, a callable that takes bytes, or a list of several of these. The async calls
+    also take an async one: see :doc:`async`."""
     stderr: Annotated[Destination | Sequence[Destination], Option(None, checks.stream)]
     """As ``stdout``, or ``STDOUT`` to merge the two in the order written."""
     on_line: Annotated[
-        Callable[[Line], object] | None, Option(None, checks.or_none(checks.callback))
+        Callable[[Line], object] | None, Option(None, checks.or_none(checks.awaitable_callback))
     ]
-    """Called with each :class:`Line` of either stream, without its ending."""
+    """Called with each :class:`Line` of either stream, without its ending. The async calls also
+    take an async function."""
     label: Annotated[str | None, Option(None, checks.or_none(checks.instance_of(str)))]
     """Names the run in its result, messages, log records and spans, and on each echoed line."""
     keep: Annotated[Keep | None, Option(None, keep_ends)]
@@ -173,23 +197,16 @@ class _CommonOptions(Defaults, total=False):
     and modes."""
 
 
-class Options(_CommonOptions, total=False):
-    """The options of the async entry points."""
-
-    input: Annotated[
-        Piece | Iterable[Piece] | AsyncIterable[Piece] | None, Option(None, checks.input_source)
-    ]
-    """Text, bytes, or an iterable of either (async too, on the async calls), fed to the first
-    stage with back-pressure."""
-
-
-class BlockingOptions(_CommonOptions, total=False):
-    """The options of the blocking entry points."""
-
-    input: Piece | Iterable[Piece] | None
-
+BlockingOptions = Options
 
 OPTIONS: dict[str, Option] = {
     name: annotation.__metadata__[0] for name, annotation in Options.__annotations__.items()
 }
 """The default and the check of every option, by name, collected from the annotations above."""
+
+
+def with_option_names(docstring: str | None) -> str:
+    """Add the names of all the options to a function's docstring, for ``help``."""
+    names = [f"``{name}``" for name in OPTIONS]
+    rows = ",\n".join(", ".join(names[at : at + 6]) for at in range(0, len(names), 6))
+    return f"{cleandoc(docstring or '')}\n\nIt takes these :ref:`options <options>`:\n{rows}."

@@ -10,15 +10,19 @@ import io
 import os
 import subprocess
 import sys
-from contextlib import suppress
 from typing import Any, NamedTuple
 
 from cuprum._command import arguments
 from cuprum._command.attributes import is_open
 from cuprum._engine.plan import Connection, FilePlan, Route
 from cuprum._host.signals import suppress_system_errors
-from cuprum._options.checks import callback, refuse_cuprum_object
-from cuprum._options.destinations import CallableSink, is_overwritten, undo_read_ahead
+from cuprum._options.checks import awaitable_callback, has_async, refuse_cuprum_object
+from cuprum._options.destinations import (
+    CallableSink,
+    is_overwritten,
+    status_behind,
+    undo_read_ahead,
+)
 from cuprum._options.settings import Settings
 from cuprum._options.values import File, Stream
 
@@ -131,17 +135,11 @@ def _input_route(settings: Settings, live: bool) -> Connection | FilePlan | None
 
 
 def file_behind(source: object) -> os.stat_result | None:
-    """The ``stat`` of the file that ``source`` reads, if that is a file object with a descriptor.
+    """The ``stat`` of the file that ``input`` reads, so that the run's output cannot overwrite it.
 
-    The object may be a wrapper, such as gzip's. We use this to keep a run's output from overwriting
-    the file that its ``input`` comes from.
+    The object may be a wrapper, such as gzip's.
     """
-    if isinstance(source, io.IOBase):
-        # A file in memory has no descriptor. A member of a tar archive has a ``fileno`` method,
-        # which raises AttributeError.
-        with suppress(io.UnsupportedOperation, AttributeError):
-            return os.fstat(source.fileno())
-    return None
+    return None if isinstance(source, bytes | None) else status_behind(source)
 
 
 def output_route(name: str, given: object, settings: Settings) -> OutputRoute | None:
@@ -224,6 +222,10 @@ def _ways_to_write(name: str, destination: object) -> tuple[Connection | FilePla
         path = arguments.absolute(destination.path)
         file = FilePlan(name, path, destination.append, destination.atomic)
         return file, file._replace(relayed=True)
+    # This comes first, since a trio stream may have a descriptor too.
+    for method in () if hasattr(destination, "write") else ("send_all", "send"):
+        if has_async(destination, method):
+            return None, CallableSink(getattr(destination, method))
     descriptor = _descriptor(name, destination, "writable")
     if descriptor is not None:
         _flush(destination)
@@ -232,7 +234,7 @@ def _ways_to_write(name: str, destination: object) -> tuple[Connection | FilePla
         writer = destination if hasattr(destination, "write") else descriptor
         return Connection(Route.DESCRIPTOR, descriptor) if blocking else None, writer
     if callable(destination) and not hasattr(destination, "write"):
-        callback(name, destination)
+        awaitable_callback(name, destination)
         return None, CallableSink(destination)
     if not hasattr(destination, "write"):
         hint = "; for a file, use Path(...)" if isinstance(destination, str) else ""
@@ -240,7 +242,7 @@ def _ways_to_write(name: str, destination: object) -> tuple[Connection | FilePla
             f"{name} must be CAPTURE, DEVNULL, INHERIT, a Path, a File, a writable object or a "
             f"callable, not {type(destination).__name__}{hint}"
         )
-    callback(f"{name}.write", destination.write)
+    awaitable_callback(f"{name}.write", destination.write)
     return None, destination
 
 
@@ -259,7 +261,11 @@ def _descriptor(name: str, file: Any, ability: str) -> int | None:
     """
     if getattr(file, "closed", False) is True:
         raise ValueError(f"{name} is closed")
-    if isinstance(file, io.IOBase):
+    if has_async(file, "read"):
+        return None
+    if ability == "readable" and hasattr(file, "rollover"):
+        file.rollover()  # A SpooledTemporaryFile has a descriptor only once it is on the disk.
+    elif isinstance(file, io.IOBase):
         if not getattr(file, ability)() and type(file).__module__ == "_io":
             raise ValueError(f"{name} is not {ability}")
         inner: object = file.buffer if type(file) is io.TextIOWrapper else file

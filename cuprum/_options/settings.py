@@ -8,7 +8,7 @@ over the scope's, and the rest of the library reads options from there.
 import codecs
 import os
 import sys
-from collections.abc import AsyncIterable, Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from typing import Any, Literal, NamedTuple, Unpack
 
@@ -17,18 +17,29 @@ from cuprum._command.arguments import Env, Overlay, PathArg
 from cuprum._command.attributes import Account, ids_for, revealed
 from cuprum._command.command import program_name
 from cuprum._command.secrets import Secret, reveal, secrets_among
-from cuprum._command.via import Via, refuse_nesting
+from cuprum._command.via import Via, join_remote, refuse_nesting
 from cuprum._core.limits import ResourceLimits
 from cuprum._core.state import CleanupScope
 from cuprum._engine.plan import Allowed, Environment, PtyPlan
 from cuprum._options.checks import callback
 from cuprum._options.following import ThreadInheritedVar
-from cuprum._options.options import OPTIONS, Defaults, Destination, Piece, Source
+from cuprum._options.options import OPTIONS, Defaults, Destination, Piece, Pieces, Source
 from cuprum._options.values import Line, Retry
 from cuprum._results.events import Event
 from cuprum._results.text import new_decoder
 
 _NOT_ON_WINDOWS = ("pty", "spare", "stop_target")
+_HOMES = {
+    "the command, in cmd() or shell()": ("ok_codes", "read_only"),
+    "shell()": ("pipefail",),
+    "scope()": ("allow", "observe"),
+    "run_many()": ("limit", "stop_on_failure", "stop_after", "on_result", "progress"),
+    "a Job of run_many()": ("after",),
+    "iter_lines() or Process.lines()": ("keepends",),
+    "File(), as in stdout=File(path, atomic=True)": ("append", "atomic"),
+    "Limits(), as in limits=Limits(memory=...)": ("memory", "cpu_time", "processes"),
+}
+"""Keywords that are no options of a run, by the place where they belong."""
 
 
 class Scope(NamedTuple):
@@ -130,7 +141,7 @@ class Settings:
     leftovers: CleanupScope
     terminal: bool
     pty: PtyPlan | None
-    input: bytes | Iterable[Piece] | AsyncIterable[Piece] | None
+    input: bytes | Pieces | None
 
     def __init__(self, caller: str, given: Mapping[str, object]) -> None:
         """Check the options that were ``given`` to a call, and lay them over the present scope's.
@@ -176,14 +187,7 @@ class Settings:
             self.input = b"".join(map(self.encoder(self.secrets), source))
 
     def refuse_async_input(self) -> None:
-        """Raise if ``input`` is an async iterable, which a blocking call cannot read."""
-        source = self.input
-        if (
-            source is not None
-            and isinstance(source, AsyncIterable)
-            and not isinstance(source, Iterable)
-        ):
-            raise TypeError("an async iterable as input needs `await run` or `async with start`")
+        pass
 
     def encoder(self, secrets: set[str]) -> Callable[[object], bytes]:
         """A function that turns a piece of input into bytes, and adds any secret to ``secrets``."""
@@ -238,6 +242,7 @@ def _unknown(caller: str, name: str) -> str:
         "shell": "use shell('script') as the command",
         "capture_output": "output is captured by default",
         "text": "a result has both .stdout and .stdout_bytes",
+        **{each: f"give it to {home}" for home, names in _HOMES.items() for each in names},
     }
     close = get_close_matches(name, OPTIONS, 1)
     hint = hints.get(name) or (close and f"did you mean {close[0]!r}?")
@@ -276,7 +281,7 @@ def scope(
     if cwd is not None:
         given = arguments.path("cwd", cwd)
         joined = arguments.absolute(os.path.join(inner.cwd or "", given))
-        remote_cwd = os.path.join(inner.remote_cwd or "", given)
+        remote_cwd = join_remote(inner.remote_cwd, given)
         inner = inner._replace(cwd=joined, given_cwd=given, remote_cwd=remote_cwd)
     inner = inner._replace(env=inner.env + arguments.overlay("env", env))
     if allow is not None:

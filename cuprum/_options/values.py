@@ -139,6 +139,8 @@ class Retry:
 class Line(str):
     """What ``on_line`` is given: a ``str`` that knows where it came from."""
 
+    __slots__ = ("label", "stream")  # A dictionary for each line would double its cost.
+
     stream: Literal["stdout", "stderr"]
     label: str | None
     """The label of the run that wrote it."""

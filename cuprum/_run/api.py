@@ -6,7 +6,7 @@ from typing import Unpack
 from cuprum._command.command import Target, commands_of
 from cuprum._engine.plan import Plan
 from cuprum._options.budget import current_budget
-from cuprum._options.options import BlockingOptions, Options
+from cuprum._options.options import Options, with_option_names
 from cuprum._options.settings import Settings
 from cuprum._results.result import Result
 from cuprum._run.invocation import Invocation
@@ -17,10 +17,9 @@ from cuprum._run.tracing import DryRun
 from cuprum._run.waiting import drive_to_the_end
 
 
-def run_sync(target: Target, /, **options: Unpack[BlockingOptions]) -> Result:
+def run_sync(target: Target, /, **options: Unpack[Options]) -> Result:
     """:func:`run`, blocking. It works in any thread, and inside a running event loop."""
     request = RunRequest(commands_of(target), Settings("run_sync", options), current_budget.get())
-    request.settings.refuse_async_input()
     return complete(new_invocation(plan_run(request)))
 
 
@@ -38,6 +37,10 @@ async def run(target: Target, /, **options: Unpack[Options]) -> Result:
     )
     await awaiting.wait_for_turn(planned.request.settings.timeout)
     return await awaiting.complete(new_invocation(planned, on_event_loop=True))
+
+
+for _call in (run, run_sync):
+    _call.__doc__ = with_option_names(_call.__doc__)
 
 
 def new_invocation(

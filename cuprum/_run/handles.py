@@ -37,7 +37,7 @@ class RunInput:
         """Whether the caller writes the input: by ``stdin=PIPE``, or to a live terminal."""
         self.is_ended = False
         """Whether all of it has been queued, and its end has been asked for."""
-        self._is_abandoned = False
+        self.is_abandoned = False
         self._planned, self._shared, self._stop_requests = planned, shared, stop_requests
         if reads_from_a_pipe and isinstance(settings.input, bytes):
             shared.queue_input(settings.input)
@@ -102,15 +102,15 @@ class RunInput:
 
     def end(self) -> None:
         """Let the child see the end of its input, after what has been queued."""
-        if not self._is_abandoned and not self._shared.is_inherited:
+        if not self.is_abandoned and not self._shared.is_inherited:
             self.is_ended = True
             self._shared.send(ControlMessage.INPUT_ENDED)
 
     def abandon(self) -> None:
         """The input will never be whole, so stop the run without letting the child see an end."""
-        self._is_abandoned = True
-        now = self._stop_requests.engine.now()
-        self._stop_requests.tell(events.Stopped(now, StopReason.INPUT_ABANDONED))
+        if not (self.is_abandoned or self.is_ended):
+            self.is_abandoned, now = True, self._stop_requests.engine.now()
+            self._stop_requests.tell(events.Stopped(now, StopReason.INPUT_ABANDONED))
 
     def checkpoint(self) -> Checkpoint:
         """Ask whether all input has been read and all output collected. The answer wakes us."""

@@ -3,19 +3,21 @@
 To the executor, such a stage looks like a child process: it can be watched, stopped and reaped.
 """
 
+import errno
 import io
 import os
 import signal
 import sys
-from collections.abc import Iterator
-from contextlib import closing, suppress
+from collections.abc import Callable, Iterator
+from contextlib import suppress
 from contextvars import copy_context
 from functools import partial
-from typing import Any
+from typing import Any, cast
 
 from cuprum._engine.system import Exit, Function
 from cuprum._host import native
 from cuprum._host.files import is_readable
+from cuprum._host.gathering import Gatherer
 from cuprum._host.threads import (
     Callback,
     LockWakeup,
@@ -26,7 +28,7 @@ from cuprum._host.threads import (
 )
 
 _BLOCK = 256 << 10
-_FLUSH_GAP = 0.01
+_FLUSH_GAP = 0.005
 _LONGEST_POLL = 0.1
 _BROKEN_PIPE, _KILLED = -13, -9
 """The return codes of a process that died of SIGPIPE, and of SIGKILL."""
@@ -37,21 +39,6 @@ class _Stopped(BaseException):
 
     If its input simply ended instead, the function would take part of the input for the whole.
     """
-
-
-class _CountedFile(io.FileIO):
-    """A file that counts the bytes written to it.
-
-    It sits beneath the stage's buffer, so the counting costs one call for each block, however small
-    the pieces that the function yields.
-    """
-
-    written = 0
-
-    def write(self, data: Any, /) -> int:
-        count = super().write(data)
-        self.written += count or 0
-        return count
 
 
 class FunctionThread:
@@ -78,11 +65,7 @@ class FunctionThread:
         entry wins. An append is atomic, whereas testing and setting an attribute is not."""
         self._on_exit: Callback = do_nothing
         self._ended = LockWakeup()
-        self._output: _CountedFile | None = None
-
-    @property
-    def written(self) -> int:
-        return 0 if self._output is None else self._output.written
+        self.written = 0
 
     def start(self, stdin: int | None, stdout: int | None) -> None:
         """Start the function's thread, on copies of these descriptors. None is the null device."""
@@ -104,7 +87,8 @@ class FunctionThread:
         files = self._files.copy()
         try:
             if files:
-                self._end(self._run(files[0].fileno(), files[1].fileno()))
+                self._run(files[0].fileno(), files[1].fileno())
+                self._end(0)
         except _Stopped:
             pass
         except BaseException as error:
@@ -116,35 +100,42 @@ class FunctionThread:
             # The error's traceback keeps this frame alive, and so would keep the files open.
             files.clear()
 
-    def _run(self, stdin: int, stdout: int) -> int:
-        """Call the function, write what it yields, and return the stage's return code."""
+    def _run(self, stdin: int, stdout: int) -> None:
+        """Call the function, and write what it yields."""
         # If the user's program has restored SIGPIPE's default, a write to a pipe that has no reader
         # would kill it. With the signal blocked, the write raises BrokenPipeError instead.
         if sys.platform != "win32" and signal.getsignal(signal.SIGPIPE) is not signal.SIG_IGN:
             signal.pthread_sigmask(signal.SIG_BLOCK, [signal.SIGPIPE])
-        self._output = _CountedFile(stdout, "w", closefd=False)
-        writer = io.BufferedWriter(self._output, _BLOCK)
-        start_raw_thread(do_nothing, partial(self._flush_regularly, writer))
-        # ``is_over`` is the list itself, so it becomes true as soon as any thread ends the stage.
-        write, is_over = writer.write, self._returncodes
+        output = cast(Gatherer, cast(Any, self._function)(self._chunks(stdin)))
+        writer = io.BufferedWriter(io.FileIO(stdout, "w", closefd=False), _BLOCK)
+        write = partial(self._write, writer)
         try:
-            with closing(self._function(self._chunks(stdin))) as output:
-                for data in output:
-                    if is_over:
-                        raise _Stopped
-                    try:
-                        write(data)
-                    except OSError as error:
-                        return _code_for(error)
-            try:
-                writer.flush()
-            except OSError as error:
-                return _code_for(error)
-            return 0
+            start_raw_thread(do_nothing, partial(self._flush_regularly, output, write))
+            # ``resume`` comes before the check. After it, it could undo the other thread's last
+            # ``interrupt``, and a function whose stage has ended would run on for a whole batch.
+            output.resume()
+            while not self._returncodes and output.draw(write):
+                output.resume()
+            write(b"", flush=True)
         finally:
+            output.close()
             # Closing flushes, so what the function yielded before it raised is not lost.
             with suppress(OSError):
                 writer.close()
+
+    def _write(self, writer: io.BufferedIOBase, data: bytes, flush: bool = False) -> None:
+        """Write some output. If its reader has gone, end the stage as SIGPIPE would a process."""
+        try:
+            self.written += writer.write(data)
+            if flush:
+                writer.flush()
+        except OSError as error:
+            # Windows reports a pipe that has no reader as an invalid argument.
+            is_broken = sys.platform == "win32" and error.errno == errno.EINVAL
+            if not (is_broken or isinstance(error, BrokenPipeError)):
+                self.error = error
+            self._end(_BROKEN_PIPE if self.error is None else 1)
+            raise _Stopped from None
 
     def _chunks(self, stdin: int) -> Iterator[bytes]:
         """Yield the function's input as it arrives, and raise ``_Stopped`` if the stage is
@@ -167,19 +158,16 @@ class FunctionThread:
             yield data
         raise _Stopped
 
-    def _flush_regularly(self, writer: io.BufferedIOBase) -> None:
-        """Flush the output at short intervals, until the stage ends.
+    def _flush_regularly(self, output: Gatherer, write: Callable[..., None]) -> None:
+        """Pass the output on at short intervals, until the stage ends.
 
         This needs a second thread, since the function may yield one line and then block.
         """
-        # ValueError means that the writer has been closed. An OSError can be dropped, since the
-        # function's own next write will meet it too.
-        with suppress(ValueError, OSError):
-            try:
-                while not self._ended.wait(_FLUSH_GAP):
-                    writer.flush()
-            except BrokenPipeError:
-                self._end(_BROKEN_PIPE)
+        with suppress(ValueError, _Stopped):  # ValueError means that the writer has been closed.
+            while not self._ended.wait(_FLUSH_GAP):
+                output.interrupt(write)
+                write(b"", flush=True)
+        output.interrupt(len)
 
     # Any thread may call these.
 
@@ -229,12 +217,3 @@ class FunctionThread:
 
     def disown(self) -> None:
         """Do nothing, since a function has no process group to leave running."""
-
-
-def _code_for(error: OSError) -> int:
-    """Return the code for a write that failed because the reader has gone. Raise any other
-    error."""
-    # Windows reports a pipe that has no reader as an invalid argument.
-    if isinstance(error, BrokenPipeError) or (sys.platform == "win32" and error.errno == 22):
-        return _BROKEN_PIPE
-    raise error

@@ -2,12 +2,16 @@
 
 import enum
 import inspect
+import pydoc
 import re
 import sys
 import textwrap
 from importlib import import_module
 from pathlib import Path
 
+import pytest
+
+import cuprum
 from cuprum import Via
 from cuprum._options import options, settings
 from cuprum._options.options import OPTIONS
@@ -79,3 +83,45 @@ if __name__ == "__main__":
 
 def test_settings_has_a_type_for_each_option():
     assert Settings.__annotations__.keys() == OPTIONS.keys()
+
+
+def public_functions():
+    """Every public function, and every method that a public class defines, by its full name."""
+    for module in map(import_module, MODULES):
+        for name in module.__all__:
+            value = getattr(module, name)
+            members = vars(value).items() if inspect.isclass(value) else [("", value)]
+            for member, function in members:
+                if inspect.isfunction(function) and not member.startswith("_"):
+                    yield f"{module.__name__}.{name}.{member}", function
+
+
+def test_every_public_function_and_method_has_a_docstring():
+    assert [name for name, function in public_functions() if not inspect.getdoc(function)] == []
+
+
+def test_every_type_that_a_public_call_returns_is_public():
+    public = {name for module in MODULES for name in import_module(module).__all__}
+    ours = {
+        name
+        for path in (ROOT / "cuprum").rglob("*.py")
+        if "unittests" not in path.parts
+        for name in re.findall(r"(?m)^class (\w+)", path.read_text())
+    }
+    for name, function in public_functions():
+        returned = inspect.formatannotation(inspect.signature(function).return_annotation)
+        assert set(re.findall(r"\w+", returned)) & ours <= public, name
+
+
+@pytest.mark.parametrize("function", [cuprum.run, cuprum.run_sync])
+def test_help_lists_the_options(function):
+    assert set(re.findall(r"``(\w+)``", pydoc.render_doc(function))) >= OPTIONS.keys()
+
+
+@pytest.mark.parametrize(
+    ("name", "home"),
+    [("ok_codes", "cmd()"), ("allow", "scope()"), ("limit", "run_many()"), ("atomic", "File()")],
+)
+def test_an_option_that_belongs_elsewhere_is_told_where(name, home):
+    with pytest.raises(TypeError, match=f"no option '{name}'; give it to .*{re.escape(home)}"):
+        cuprum.run_sync(["true"], **{name: 1})

@@ -1,5 +1,6 @@
 """Commands as values, options, and the messages that mistakes get."""
 
+import dataclasses
 import enum
 import io
 import os
@@ -149,10 +150,6 @@ def test_a_bad_command_is_refused(make, error, words):
         make()
 
 
-async def coroutine_function(line):
-    pass
-
-
 def closed():
     with io.BytesIO() as file:
         return file
@@ -170,7 +167,7 @@ def closed():
         {"keep": Keep(), "stdout": DEVNULL, "stderr": DEVNULL},
         {"echo": True, "stdout": DEVNULL, "stderr": STDOUT},
         {"on_line": print, "stdout": DEVNULL, "stderr": DEVNULL}, {"on_line": 5},
-        {"on_line": coroutine_function}, {"encoding": "nope"}, {"encoding": "hex"},
+        {"encoding": "nope"}, {"encoding": "hex"},
         {"errors": "nope"}, {"cwd": 5}, {"env": ["A"]}, {"env": {"A": True}},
         {"leftovers": "none"}, {"idle_on": "output"}, {"idle_on": "cpu", "idle_timeout": 1},
         {"pty": True, "terminal": True}, {"idle_on": "output", "idle_timeout": 1, "terminal": True},
@@ -225,4 +222,4 @@ def test_a_message_names_the_signal_and_quotes_merged_output():
 def test_results_can_be_built_from_their_fields():
     result = run_sync(["echo", "a"])
     (stage,) = result.stages
-    assert type(result)(**vars(result)) == result and type(stage)(**vars(stage)) == stage
+    assert dataclasses.replace(result) == result and dataclasses.replace(stage) == stage

@@ -61,9 +61,9 @@ def test_nothing_else_that_would_swallow_output_passes_for_a_sink(value):
 
 
 @pytest.mark.parametrize("name", ["stdout", "on_line"])
-def test_a_callback_that_returns_a_coroutine_fails_the_run(run, name):
+def test_a_callback_that_returns_a_coroutine_fails_a_blocking_run(name):
     with pytest.raises(TypeError, match="returned a coroutine"):
-        run(["echo", "data"], **{name: lambda data: AsyncCallable()(data)})
+        cuprum.run_sync(["echo", "data"], **{name: lambda data: AsyncCallable()(data)})
 
 
 @pytest.mark.parametrize(

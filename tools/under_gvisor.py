@@ -25,6 +25,8 @@ except (OSError, subprocess.SubprocessError) as error:
     sys.exit(0)
 
 tests = [f"cuprum/unittests/{name}" for name in TESTS]
-argv = [*SANDBOX, sys.executable, "-m", "pytest", "-p", "no:cacheprovider", *tests, *sys.argv[1:]]
+# The first process of the sandbox has to reap orphans, which a shell does and pytest does not.
+init = ["sh", "-c", '"$@"; exit', "sh"]
+argv = [*SANDBOX, *init, sys.executable, "-m", "pytest", "-p", "no:cacheprovider", *tests]
 root = Path(__file__).resolve().parents[1]
-sys.exit(subprocess.run(argv, cwd=root, stdin=subprocess.DEVNULL).returncode)
+sys.exit(subprocess.run([*argv, *sys.argv[1:]], cwd=root, stdin=subprocess.DEVNULL).returncode)

@@ -12,6 +12,7 @@ the supervisor to empty the output pipes, and to say whether any input is still 
 import re
 from dataclasses import dataclass
 
+from cuprum._command.escape_sequences import without_escapes
 from cuprum._command.secrets import StreamMasker
 from cuprum._core import idle, prompts
 from cuprum._core.deadlines import soonest
@@ -26,7 +27,7 @@ from cuprum._results import errors
 from cuprum._results.excerpt import KeptOutput, excerpt
 from cuprum._results.messages import command_of
 from cuprum._results.result import Result
-from cuprum._results.text import new_decoder, without_escapes
+from cuprum._results.text import new_decoder
 from cuprum._run.run import Run
 from cuprum._run.waiting import Steps
 

@@ -110,6 +110,8 @@ class PreparedScript:
         logical, directory = _join_cwd(state.cwd, own_cwd), None
         if state.physical_cwd is not None:
             directory = logical, _join_cwd(state.physical_cwd, own_cwd)
+        if is_remote and own_cwd is not None and own_cwd.partition("/")[0] == "~":
+            logical, directory = own_cwd, None  # Only the remote side knows its home directory.
         if is_launched_there := own_cwd is not None or directory is None:
             cwd, removed = logical, None
         self.remembers = remembers and bash is not None

@@ -105,6 +105,8 @@ class ShellSession:
         self._cleanup_run: CleanupRun | None = None
         via = via_of(cmd("bash"), settings)
         options = {**options, "via": via}
+        self._scripts_via = via and via.connect()
+        """Keeps the scripts' connections. It is never entered, since there may be no script."""
         self._allowed_vias = via, current_scope.get().options.get("via")
         """What a scope's ``via`` may be when a script runs: either the session's own, or that of
         the scope in which the session was made."""
@@ -122,7 +124,8 @@ class ShellSession:
             self._cleanup_run = CleanupRun(self._bash.program, self._bash.jobs_file, options)
         self._grace = None if settings.grace is None else settings.grace / 1e9
         self._scope_env = current_scope.get().env
-        self._defaults = {**options, "env": dict(self._scope_env + settings.env)}
+        env = dict(self._scope_env + settings.env)
+        self._defaults = {**options, "via": self._scripts_via, "env": env}
         self._secrets = set(secrets_of((), settings))
         self._state = ShellState(
             arguments.absolute(
@@ -207,6 +210,8 @@ class ShellSession:
     def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
         # An ExitStack goes on to stop the other runs even if one wait is interrupted.
         with ExitStack() as stack:
+            if self._scripts_via is not None:
+                stack.push(self._scripts_via)
             for run, steps in self._begin_closing(error):
                 stack.callback(drive_to_the_end, run, steps)
         self._raise_unseen(error)
@@ -221,6 +226,8 @@ class ShellSession:
         if not event_loops.in_task():
             return self.__exit__(kind, error, traceback)
         async with AsyncExitStack() as stack:
+            if self._scripts_via is not None:
+                stack.push_async_exit(self._scripts_via)
             for run, steps in self._begin_closing(error):
                 stack.push_async_callback(
                     awaiting.drive_to_the_end,

@@ -13,7 +13,7 @@ import cuprum
 from cuprum import CAPTURE, PIPE, STDOUT, Outcome, Process, Pty, Result, ShellSession, Via
 
 CTRL_C, CTRL_D = "\x03", "\x04"
-LARGEST_LOG = 10**9
+QUIET, LARGEST_LOG = 5, 10**9  # Seconds, and bytes.
 STATES = {"input": "waits for input", "quiet": "has gone quiet", "running": "is still running"}
 STDIN_IS_A_PIPE = (
     "it may be reading its stdin, a pipe, as rg does if it is given no path. "
@@ -95,7 +95,7 @@ class ShellTool:
 
     async def report(self, number: int, wait: float) -> str:
         job = self.jobs[number]
-        step = await job.process.settle(wait, quiet=5)
+        step = await job.process.settle(wait, quiet=QUIET)
         if (result := step.result) is None:
             notes = [f"job {number} {STATES[step.reason]}"]
             notes += [STDIN_IS_A_PIPE] * (self.is_remote and step.reason == "quiet")

@@ -36,6 +36,12 @@ __cuprum_say() { builtin printf 'bash: %s\n' "$1" >&3; }
 # would take the script's input, and keep its terminal open. Another redirection ends that.
 __cuprum_forget_stdin() { { builtin :; } 2>/dev/null; }
 
+# Succeeds if the process $1 exists and is not a zombie. In many containers, nothing reaps an orphan.
+__cuprum_is_alive() {
+  builtin local __cuprum_stat=; builtin read -r __cuprum_stat <"/proc/$1/stat"
+  builtin kill -0 $1 && [[ ${__cuprum_stat##*) } != Z* ]]
+}
+
 # Moves the jobs that have ended from __cuprum_running to __cuprum_ended.
 __cuprum_collect() {
   builtin local IFS=' ' __cuprum_pid __cuprum_key __cuprum_code __cuprum_gone= __cuprum_job
@@ -43,7 +49,7 @@ __cuprum_collect() {
   # before we read the file, or we could miss a status that was written in between.
   for __cuprum_pid in ${!__cuprum_running[*]}; do
     __cuprum_job=${__cuprum_running[__cuprum_pid]#* }
-    builtin kill -0 "${__cuprum_job%% *}" || builtin kill -0 $__cuprum_pid ||
+    __cuprum_is_alive "${__cuprum_job%% *}" || __cuprum_is_alive $__cuprum_pid ||
       __cuprum_gone+=" $__cuprum_pid"
   done
   # The file is in a shared directory, so it is trusted only if we own it.
@@ -275,12 +281,12 @@ __cuprum_release_stage() {
   # must not be our group, which has the jobs. So under `set -m` a subshell takes the foreground in
   # a group of its own, and waits there for the signal. It sleeps in short steps, since a `sleep` can
   # miss a signal that comes as it starts, and the terminal stays open until that `sleep` ends.
-  if [[ $__cuprum_on_pty ]]; then
-    {
-      builtin set -m
-      (builtin trap '\builtin exit 0' HUP; builtin kill -KILL $PPID
-       for (( __cuprum_n = 200; __cuprum_n--; )); do builtin command -p sleep 0.01; done) 2>/dev/null
-    } 2>/dev/tty
+  # If /dev/tty cannot be opened, as under gVisor, there is no such signal to avoid.
+  if [[ $__cuprum_on_pty ]] && {
+    builtin set -m
+    (builtin trap '\builtin exit 0' HUP; builtin kill -KILL $PPID
+     for (( __cuprum_n = 200; __cuprum_n--; )); do builtin command -p sleep 0.01; done) 2>/dev/null
     builtin set +m
-  else builtin kill -KILL $PPID; fi
+  } 2>/dev/tty; then builtin return; fi
+  builtin kill -KILL $PPID
 }

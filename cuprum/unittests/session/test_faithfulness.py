@@ -4,6 +4,7 @@ import gc
 import os
 import re
 import shutil
+import subprocess
 import time
 
 import psutil
@@ -14,8 +15,8 @@ from cuprum import shell_session
 from cuprum._session import driver, jobs, state
 from cuprum.events import Finished
 from cuprum.testing import Script, simulate
-from cuprum.unittests.session.versions import bash_version
-from cuprum.unittests.support import GENEROUS, alive, eventually, linux_only, run_program
+from cuprum.unittests.session.versions import bash_version, needs_signal_keys
+from cuprum.unittests.support import GENEROUS, alive, eventually, host_argv, linux_only, run_program
 
 QUIET = ">/dev/null 2>&1"
 UNTIL_GO = "until [ -e go ]; do sleep .02; done"
@@ -125,6 +126,18 @@ def test_a_status_that_cannot_be_known_is_named(sh):
     assert result.returncode == 127 and "its status was lost" in result.stderr
 
 
+@linux_only
+def test_so_is_that_of_a_job_that_nobody_reaps():
+    """In many containers and sandboxes, pid 1 leaves orphans as zombies."""
+    code = """
+        import ctypes; ctypes.CDLL(None).prctl(36, 1)  # PR_SET_CHILD_SUBREAPER
+        with shell_session(check=False, timeout=10) as sh:
+            sh.run_sync("sleep .2 >/dev/null 2>&1 & pid=$!; kill $$")
+            assert sh.run_sync("wait $pid").returncode == 127
+    """
+    subprocess.run(host_argv(code), check=True, timeout=GENEROUS * 2)
+
+
 def test_where_the_last_job_cannot_be_filled_in_the_script_is_told(sh):
     pid = sh.run_sync(f"sleep 30 {QUIET} & echo $!").stdout.strip()
     result = sh.run_sync("echo $! '$!' $$!x | cut -d' ' -f1,2; cat <<END\n[$!]\nEND")
@@ -157,6 +170,7 @@ def test_the_bash_under_test_is_the_one_that_was_asked_for(sh):
     assert os.path.samefile(sh.run_sync('printf %s "$BASH"').stdout, wanted)
 
 
+@needs_signal_keys
 @pytest.mark.parametrize("start", ["", "eval :;"], ids=["alone", "under a stage"])
 def test_a_typed_ctrl_c_ends_a_script_only_if_it_ends_the_command(sh, start):
     sh.run_sync(":")

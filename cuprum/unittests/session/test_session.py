@@ -265,7 +265,7 @@ def test_a_dry_run_starts_nothing(tmp_path, capsys):
 
 
 CARRIED = [
-    ("v=global; f() { local v=1 PATH=/nowhere; exit 1; }; f", "echo $v; ls -d /", "global\n/\n"),
+    ("v=global; f() { local v=1 PATH=/nowhere; exit 1; }; f", "echo $v; dirname /x", "global\n/\n"),
     ("f() { exit 1; }; TOKEN=temporary f", "echo ${TOKEN-unset}", "unset\n"),
     ("a=(1 2); f() { local a=3; g; }; g() { local a=4; exit; }; f", "echo ${a[@]}", "1 2\n"),
     ("mkdir a; cd a; touch f; mv ../a ../b", "ls", "f\n"),

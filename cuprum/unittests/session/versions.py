@@ -1,7 +1,17 @@
-"""What the tests have to know about the bash that they run on. ``CUPRUM_TEST_BASH`` chooses it."""
+"""What the tests have to know about their system, and their bash (see ``CUPRUM_TEST_BASH``)."""
 
+import os
 import subprocess
+import sys
 from functools import cache
+
+import pytest
+
+SHOWS_WAITS = os.path.exists("/proc/self/syscall")
+needs_signal_keys = pytest.mark.skipif(
+    sys.platform == "linux" and not os.path.exists("/proc/self/timerslack_ns"),
+    reason="gVisor's terminals may ignore Ctrl-C and Ctrl-D",
+)
 
 
 @cache

@@ -23,6 +23,8 @@ from benchmarks import (
 )
 
 BENCHMARKS = {name: partial(speed.measure, name) for name in speed.WORKLOADS} | {
+    "calls": speed.python_calls,
+    "pty": speed.pty_from_a_large_program,
     "round-trips": conversation.round_trips,
     "feeding": conversation.feeding,
     "transform": conversation.transforming,

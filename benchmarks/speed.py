@@ -7,8 +7,10 @@ import shutil
 import statistics
 import subprocess
 import sys
+from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 from typing import NamedTuple
+from unittest import mock
 
 import anyio
 import plumbum
@@ -79,13 +81,89 @@ def on_loop(main, *args):
     return lambda: asyncio.run(main(*args))
 
 
-def spawn_blocking():
-    def repeat(run):
-        return lambda: expect([run(["true"]) for _ in range(200)], [b""] * 200)
+TRUE, GIT = ["true"], ["git", "--version"]
 
-    contenders = {name: repeat(run) for name, run in BLOCKING.items()}
-    loop = f"for ((i = 0; i < 200; i++)); do x=$({shutil.which('true')}); done"
-    return contenders | {"bash": lambda: expect(bash(loop), b"")}
+
+def repeatedly(argv, contenders):
+    wanted = [subprocess.check_output(argv)] * 200
+    return {
+        name: lambda run=run: expect([run(argv) for _ in range(200)], wanted)
+        for name, run in contenders.items()
+    }
+
+
+def spawn_blocking(argv):
+    words = " ".join([shutil.which(argv[0]), *argv[1:]])
+    loop = f"for ((i = 0; i < 200; i++)); do x=$({words}); done"
+    return repeatedly(argv, BLOCKING) | {"bash": lambda: expect(bash(loop), b"")}
+
+
+def spawn_with_options():
+    options = {"cwd": "/", "input": b"hello", "timeout": LIMIT, "check": False}
+    script = ["sh", "-c", "read line; echo $line $A; exit 1"]
+
+    def theirs():
+        return subprocess.run(script, capture_output=True, env={**os.environ, "A": "a"}, **options)
+
+    contenders = {
+        "cuprum": lambda: cuprum.run_sync(script, env={"A": "a"}, **options).stdout_bytes,
+        "subprocess": lambda: theirs().stdout,
+    }
+    return {
+        name: lambda run=run: expect([run() for _ in range(200)], [b"hello a\n"] * 200)
+        for name, run in contenders.items()
+    }
+
+
+def spawn_drop_in():
+    def drop_in(argv):
+        return cuprum.subprocess.run(argv, capture_output=True, timeout=LIMIT).stdout
+
+    return repeatedly(TRUE, {"cuprum": drop_in, "subprocess": BLOCKING["subprocess"]})
+
+
+def batch():
+    def ours():
+        results = cuprum.run_many_sync([TRUE] * 400, limit=4, timeout=LIMIT).results
+        expect([result.stdout_bytes for result in results], [b""] * 400)
+
+    def theirs():
+        with ThreadPoolExecutor(4) as pool:
+            expect([*pool.map(BLOCKING["subprocess"], [TRUE] * 400)], [b""] * 400)
+
+    return {"cuprum": ours, "a thread pool": theirs}
+
+
+def python_calls():
+    """How many Python functions a plain run calls. Noise cannot move this."""
+
+    def count(frame, event, argument):
+        counts[-1] += event == "call"
+
+    def calls_of(run):
+        run(TRUE)
+        for _ in range(21):
+            counts.append(0)
+            sys.setprofile(count)
+            run(TRUE)
+            sys.setprofile(None)
+        return statistics.median(counts[-21:])
+
+    counts = []
+    # ``Popen`` makes two calls for each variable that it is given, so their number is fixed here.
+    with mock.patch.dict(os.environ, {"PATH": os.defpath}, clear=True):
+        return {name: calls_of(BLOCKING[name]) for name in ("cuprum", "subprocess")}
+
+
+def pty_from_a_large_program():
+    def seconds():
+        (times,) = race({"": lambda: expect(cuprum.run_sync(TRUE, pty=True).ok, True)}, 31).values()
+        return statistics.median(times)
+
+    small, ballast = seconds(), b"x" * GIB
+    large = seconds()
+    del ballast
+    return {"milliseconds": round(large * 1000, 1), "ratio": round(large / small, 1)}
 
 
 def spawn_popen():
@@ -98,10 +176,11 @@ def spawn_popen():
     return {"cuprum": repeat(cuprum.subprocess.Popen), "subprocess": repeat(subprocess.Popen)}
 
 
-def spawn_async():
+def spawn_async(argv):
     async def repeat(run):
-        expect([await run(["true"]) for _ in range(200)], [b""] * 200)
+        expect([await run(argv) for _ in range(200)], wanted)
 
+    wanted = [subprocess.check_output(argv)] * 200
     return {name: on_loop(repeat, run) for name, run in ASYNC.items()}
 
 
@@ -277,9 +356,14 @@ with start(["wc", "-c"], stdin=PIPE) as process, process.writer() as file:
 }
 
 WORKLOADS = {
-    "spawn": Workload("200 of true, blocking", spawn_blocking, "subprocess", 1.3, 21),
-    "spawn-async": Workload("200 of true, async", spawn_async, None, 1.2, 21),
-    "popen": Workload("200 of true, Popen", spawn_popen, "subprocess", 1.15, 21),
+    "spawn": Workload("true, blocking", partial(spawn_blocking, TRUE), "subprocess", 1.15, 21),
+    "spawn-async": Workload("true, async", partial(spawn_async, TRUE), None, 1.15, 21),
+    "git": Workload("git --version", partial(spawn_blocking, GIT), "subprocess", 1.15, 21),
+    "git-async": Workload("git --version, async", partial(spawn_async, GIT), None, 1.15, 21),
+    "options": Workload("cwd, env, input, exit 1", spawn_with_options, "subprocess", 1.15, 21),
+    "drop-in": Workload("true, cuprum.subprocess.run", spawn_drop_in, "subprocess", 1.3, 21),
+    "run-many": Workload("true, four at a time", batch, None, 1.1, 21),
+    "popen": Workload("true, Popen", spawn_popen, "subprocess", 1.15, 21),
     "capture": Workload("Capture 256 MiB", capture, None, 0.7, 7),
     "pipeline": Workload(
         "1 GiB, head | cat | wc", partial(pipeline, IN_SMALL_WRITES), "bash", 1.0, 21
@@ -287,12 +371,12 @@ WORKLOADS = {
     "pipeline-dd": Workload(
         "1 GiB, dd | cat | wc", partial(pipeline, IN_LARGE_WRITES), "bash", 1.0, 21
     ),
-    "crowd": Workload("1,000 of sleep 0.2 at once", crowd, None, 1.0, 7),
+    "crowd": Workload("1,000 of sleep 0.2 at once", crowd, None, 0.95, 7),
     "lines-async": Workload("1,000,000 lines, async", lines_async, "asyncio", 0.25, 7),
     "lines": Workload("1,000,000 lines, blocking", lines_blocking, "subprocess", 1.2, 21),
     "reader": Workload("1 GiB from reader()", reading_a_file, "subprocess", 1.3, 7),
     "writer": Workload("1 GiB into writer()", writing_a_file, "subprocess", 1.3, 7),
-    "first-command": Workload("A new interpreter, one command", first_command, "anyio", 0.8, 31),
+    "first-command": Workload("A new interpreter, one command", first_command, "anyio", 0.95, 31),
 }
 
 

@@ -46,6 +46,19 @@ def soonest(first: int | None, second: int | None) -> int | None:
     return first if second is None else min(first, second)
 
 
+_ORDINARY_LATENESS = 500_000_000
+_LONGEST_OVERLOAD = 10_000_000_000
+
+
+def overloaded_until(due: int, now: int) -> int:
+    """Return until when the supervisor counts as overloaded, if a timer fires this late.
+
+    That happens when thousands of runs end at once on a busy machine. The searches for their
+    processes are a backlog of the same size, which we expect to take about as long again.
+    """
+    return now + min(2 * (now - due - _ORDINARY_LATENESS), _LONGEST_OVERLOAD)
+
+
 def resolve_timeout_payload(
     captured: TimeoutPayload | None, configured: Deadline | None, fallback_time: int
 ) -> TimeoutPayload:

@@ -81,6 +81,8 @@ class Tick(NamedTuple):
     gone: tuple[int, ...] = ()
     """The pids of killed strays that have died since the latest search. On a busy machine the next
     search may come too late, and these would then be reported as survivors."""
+    overloaded_until: int = 0
+    """Until when the supervisor counts as overloaded. See ``deadlines.overloaded_until``."""
 
 
 class Cancelled(NamedTuple):

@@ -13,7 +13,8 @@ The phase of a run only moves forward, and may skip some of these:
     KILLING    what is left has been killed; the processes and the pipes get ``drain`` to end
     FINISHED   the caller can have its result
 
-Each phase is entered once and has one timer, so a run ends by ``deadline + grace + drain``.
+Each phase is entered once and has one timer, so a run ends by ``deadline + grace + drain``. Only a
+supervisor that is itself far behind its timers lets KILLING last longer, for a search's sake.
 
 The phase of a stage only moves forward too. We terminate a stage only as it moves from RUNNING to
 TERMINATING, and kill it only as it moves on to KILLING. So neither can happen twice, or after the
@@ -487,6 +488,9 @@ def _on_tick(state: State, event: events.Tick, out: _Out) -> State:
         if state.phase is RunPhase.STOPPING:
             return _start_killing(state, now, out)
         if state.phase is RunPhase.KILLING:
+            if state.tree.searching and now < event.overloaded_until:
+                # It is we who are slow, and not the processes, so the search gets more time.
+                return state._replace(phase_ends=event.overloaded_until)
             # The strays that remain in this list are reported to the user as survivors.
             strays = tuple(pid for pid in state.tree.strays if pid not in event.gone)
             return _give_up(state._replace(tree=state.tree._replace(strays=strays)), now, out)

@@ -278,7 +278,7 @@ class Executor:
         if self._state.phase is RunPhase.KILLING:
             with suppress(Exception):
                 gone = [pid for pid, member in self._members.items() if not member.is_alive()]
-        self._emit(events.Tick(self._now(), tuple(gone)))
+        self._emit(events.Tick(self._now(), tuple(gone), self.loop.overloaded_until))
 
     def _reap_all(self) -> None:
         """Tell the reducer of every stage that has exited.

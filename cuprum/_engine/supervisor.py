@@ -22,6 +22,7 @@ from heapq import heapify, heappop, heappush
 from itertools import count
 from typing import Protocol, TypeAlias
 
+from cuprum._core.deadlines import overloaded_until
 from cuprum._core.early_ending import SWEEP_GAP, is_swept_up
 from cuprum._engine.shared import SharedRun
 from cuprum._engine.system import Query, SearchResult, System
@@ -73,6 +74,7 @@ class Loop:
         something to see, and the time by which we have to take the run over."""
         self.used_at = system.now()
         """When a run last needed the loop, even if the loop's thread never heard of that run."""
+        self.overloaded_until = 0
         self._next_sweep: int | None = None
         """The ticket of the next sweep's timer, or None if no sweep is to come."""
         self.threads: set[int] = set()
@@ -197,8 +199,10 @@ class Loop:
     def _fire_timers(self) -> None:
         now = self._now()
         while self._heap and self._heap[0][0] <= now:
-            _, ticket = heappop(self._heap)
+            due, ticket = heappop(self._heap)
             if (callback := self._timers.pop(ticket, None)) is not None:
+                until = overloaded_until(due, self._now())
+                self.overloaded_until = max(self.overloaded_until, until)
                 callback()
 
     def _search(self, queue: _Searches, batch: list[tuple[Query, Answer]]) -> None:

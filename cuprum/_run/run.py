@@ -153,7 +153,8 @@ class Run(Invocation):
     def from_start_to_result(self) -> Steps[None]:
         """Begin, and wait for the result. Only a run that is waited for so can end early."""
         state, plan, user_code = self._prepare_launch(), self.plan, self.user_code
-        has_terminal = plan.pty or plan.terminal
+        # A call of ``cuprum.subprocess`` shares our terminal, but leaves its modes alone.
+        has_terminal = plan.pty or (plan.terminal and not plan.stages[0].is_subprocess_call)
         is_attended = user_code.is_needed_unattended or has_terminal or plan.outer_run
         if state is not None and not is_attended:
             yield from self._launcher.try_early_ending(state, may_block=not self.on_event_loop)

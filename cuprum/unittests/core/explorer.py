@@ -283,6 +283,8 @@ def other_moves(scope, books, state):
     for event in AT_ANY_TIME:
         yield state, event
     running, late = state.phase is RunPhase.RUNNING, overdue(state)
+    if state.phase is RunPhase.KILLING:
+        yield state._replace(phase_ends=PAST), events.Tick(NOW, overloaded_until=FUTURE)
     for reason in scope.stop_reasons:
         yield state, events.Stopped(NOW, reason)
     if scope.winds_down:

@@ -1,14 +1,18 @@
 """A run among many: on a crowded event loop, and on a crowded host."""
 
 import subprocess
+import threading
+import time
 from contextlib import ExitStack
 
 import anyio
 import pytest
 
-from cuprum import LimitExceeded, Limits, run, shell, start
+from cuprum import LimitExceeded, Limits, TimeoutExpired, run, shell, start
 from cuprum._system import processes
-from cuprum.unittests.support import eventually, linux_only, on_loop, tuned_only
+from cuprum._system.engines import current_engine
+from cuprum._system.posix.system import PosixSystem
+from cuprum.unittests.support import GENEROUS, eventually, linux_only, on_loop, tuned_only
 
 
 @pytest.fixture
@@ -103,3 +107,22 @@ def test_a_search_does_not_read_the_stages_of_other_runs(monkeypatch):
         monkeypatch.setattr(processes.machine, "entry", entry)
         first.stop_sync()
         assert daemon in read and second.pid not in read
+
+
+@pytest.mark.parametrize("stall", [0, 1.5])
+def test_a_slow_search_is_waited_for_only_if_the_supervisor_itself_was_late(monkeypatch, stall):
+    """This is what thousands of timeouts at once look like, on a busy machine."""
+
+    def search(queries, real=PosixSystem.search):
+        if any(query.measurement is None for query in queries):
+            released.wait(0.5 if stall else GENEROUS)
+        return real(queries)
+
+    released = threading.Event()
+    monkeypatch.setattr(PosixSystem, "search", staticmethod(search))
+    with start(["sleep", 30], timeout=0.2, grace=0.05, drain=0.05) as process:
+        current_engine().loop_for_new_run().post(lambda: time.sleep(stall))
+        with pytest.raises(TimeoutExpired) as caught:
+            process.wait_sync()
+    released.set()
+    assert caught.value.result.search_failed == (not stall)

@@ -25,10 +25,7 @@ from benchmarks import (
 BENCHMARKS = {name: partial(speed.measure, name) for name in speed.WORKLOADS} | {
     "calls": speed.python_calls,
     "pty": speed.pty_from_a_large_program,
-    "round-trips": conversation.round_trips,
-    "feeding": conversation.feeding,
-    "transform": conversation.transforming,
-    "session": conversation.session,
+    **conversation.BENCHMARKS,
     "durable": durable.measure,
     "atomic": atomic.measure,
     "masking": masking.measure,
@@ -42,6 +39,7 @@ BENCHMARKS = {name: partial(speed.measure, name) for name in speed.WORKLOADS} | 
     "soak": scale.soak,
     "batch": scale.batch,
     "simulator": scale.simulator,
+    "every-fault": scale.faults,
 }
 
 parser = argparse.ArgumentParser(prog="python -m benchmarks", description=__doc__)

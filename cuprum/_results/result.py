@@ -140,6 +140,7 @@ class _OnDemand:
     """The default of a field that the result of a run works out only when it is first read.
 
     Few callers look at ``stages`` or ``usage``, and building them takes a twentieth of a short run.
+    The result of a durable run puts off reading a long log in the same way.
     Once a result has its own value for the field, Python no longer comes here.
     """
 
@@ -167,7 +168,7 @@ class StageResult:
     returncode: int | None = None
     """The exit code, or minus the number of the signal that ended the stage. None if it has no
     code, or the code cannot be known."""
-    stderr_bytes: bytes = b""
+    stderr_bytes: bytes = cast(Any, _OnDemand("stderr_bytes", b""))
     terminated: bool = False
     """Whether we told it to stop."""
     killed: bool = False
@@ -185,6 +186,9 @@ class StageResult:
     @cached_property
     def stderr(self) -> str:
         return _decoded(self.stderr_bytes, self, self._codec[1])
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {"stderr_bytes": self.stderr_bytes, **vars(self)}
 
     def __repr__(self) -> str:
         fate = " killed" if self.killed else " terminated" if self.terminated else ""
@@ -237,7 +241,7 @@ class Result:
     """For a script of a :doc:`session <sessions>`, what it changed that the next script will not
     have as one bash would: ``"everything"``, ``"ulimit"`` or ``"DEBUG"``."""
     _codec: tuple[str, str] = ("utf-8", "replace")
-    _stdout: bytes = b""
+    _stdout: bytes = cast(Any, _OnDemand("_stdout", b""))
     _gap: tuple[int, int] = (0, 0)
     """Where in ``_stdout`` output was dropped, and how much."""
     _stdout_error: ErrorRecord | None = field(default=None, compare=False)
@@ -343,9 +347,10 @@ class Result:
         notes = "".join(f" {name}" for name in ("truncated", "late") if getattr(self, name))
         label = "" if self.label is None else f"[{escape(self.label)}] "
         main = self.stages[: len(self.stages) - self._substituted]
+        size = f"stdout={len(self._stdout)}B " if "_stdout" in vars(self) else ""
         return (
             f"<Result {label}{self.outcome.name} {describe([stage.argv for stage in main])} "
-            f"returncode={self.returncode} stdout={len(self._stdout)}B "
+            f"returncode={self.returncode} {size}"
             f"duration={self.duration:.3f}s{notes}>"
         )
 

@@ -170,13 +170,7 @@ async def _drive_and_stop(
 
 async def complete(call: Invocation) -> Result:
     """Start the call and await its end. Return its result, or raise its error."""
-    feeder = call.async_feeder
-    tasks = [] if feeder is None else [Task(feeder.feed_in_this_task)]
-    try:
-        await drive_to_the_end(call, call.from_start_to_result(), tasks)
-    finally:
-        for task in tasks:
-            task.cancel()
+    await drive_to_the_end(call, call.from_start_to_result())
     return call.checked_result()
 
 

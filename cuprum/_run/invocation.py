@@ -8,7 +8,6 @@ from abc import ABC, abstractmethod
 
 from cuprum._engine.supervisor import Engine
 from cuprum._host.threads import Callback
-from cuprum._io.input import Feeder
 from cuprum._results.messages import RunView
 from cuprum._results.result import Result
 from cuprum._run.waiting import Steps
@@ -25,8 +24,6 @@ class Invocation(ABC):
     listeners: list[Callback]
     """The callbacks that wake whoever is waiting, when it is worth polling again."""
     result: Result | None = None
-    async_feeder: Feeder | None = None
-    """If ``input`` is an async iterable, its feeder, which the owner runs in a task."""
 
     @abstractmethod
     def begin(self) -> None:
@@ -75,9 +72,13 @@ class Invocation(ABC):
         """Whether the call may have descriptors open, which its end would free for another run."""
         return self.view is not None and self.result is None
 
+    def _begin_to_wait(self) -> Steps[None]:
+        self.begin()
+        yield from ()
+
     def from_start_to_result(self) -> Steps[None]:
         """Begin the call, and wait until it has its result."""
-        self.begin()
+        yield from self._begin_to_wait()
         while True:
             again = self.poll()
             if self.result is not None:

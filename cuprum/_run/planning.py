@@ -51,8 +51,8 @@ from cuprum._io.delivery import OutputLog
 from cuprum._io.sinks import SharedOutput
 from cuprum._io.transforming import apply
 from cuprum._options.budget import BudgetClock
-from cuprum._options.destinations import identity_of, is_overwritten, is_own_stream
-from cuprum._options.routing import OutputRoute, Routes, file_behind, output_route, routes_for
+from cuprum._options.destinations import identity_of, is_overwritten, is_own_stream, status_behind
+from cuprum._options.routing import OutputRoute, Routes, output_route, routes_for
 from cuprum._options.settings import Settings
 from cuprum._remote.planning import refuse_local_options, remote_stage, via_of
 from cuprum._results.result import Result
@@ -285,7 +285,7 @@ class _StreamPlanner:
             logged=request.log is not None,
             notifies_start=request.live or routes.stdin is None or request.log is not None,
             short_input=self._short_input,
-            input_file=file_behind(settings.input) if self._files else None,
+            input_file=status_behind(settings.input) if self._files else None,
         )
         return plan, tables
 

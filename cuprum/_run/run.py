@@ -126,7 +126,6 @@ class Run(Invocation):
         self._atomic_files: AtomicFiles | None = None
         if plan.policy.atomic_outputs:
             self._atomic_files = AtomicFiles(planned, shared, self.user_code.fail)
-        self.async_feeder = self.user_code.async_feeder
 
     # Where it is
 
@@ -150,19 +149,13 @@ class Run(Invocation):
         self._prepare_launch()
         self._advance_launch()
 
-    def from_start_to_result(self) -> Steps[None]:
-        """Begin, and wait for the result. Only a run that is waited for so can end early."""
-        state, plan, user_code = self._prepare_launch(), self.plan, self.user_code
+    def _begin_to_wait(self) -> Steps[None]:
+        """Like ``begin``, but give the run its chance to end early. Only its caller can do that."""
+        state, plan = self._prepare_launch(), self.plan
         # A call of ``cuprum.subprocess`` shares our terminal, but leaves its modes alone.
         has_terminal = plan.pty or (plan.terminal and not plan.stages[0].is_subprocess_call)
-        is_attended = user_code.is_needed_unattended or has_terminal or plan.outer_run
-        if state is not None and not is_attended:
+        if state and not (self.user_code.is_needed_unattended or has_terminal or plan.outer_run):
             yield from self._launcher.try_early_ending(state, may_block=not self.on_event_loop)
-        while True:
-            again = self.poll()
-            if self.result is not None:
-                return
-            yield again
 
     def _prepare_launch(self) -> State | None:
         """Take the reducer's first step. Return its state, if that leads to a launch."""
@@ -403,7 +396,7 @@ class Run(Invocation):
         # callers could get different objects.
         self._results.append(mine := self._record(self.planned.request.amend))
         self.user_code.finish(mine if self._results[0] is mine else None)
-        self.async_feeder = self._will_retry = None
+        self._will_retry = None
         active_runs.discard(self)
         self.result = self._results[0]
         self._phase = Phase.CONCLUDED

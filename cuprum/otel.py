@@ -68,17 +68,20 @@ class SpanObserver:
         that exits with 0 may yet belong to a run that times out.
         """
         result = event.result
+        vias = [stage["via"] for stage in result.to_dict()["stages"]]
         for index, stage in enumerate(result.stages):
             span = self._spans.pop((event.run_id, index), None)
             # A stage that never started has no span. We make one for the stage to blame, or else
-            # for the first stage, so that a run that could not start still shows in the trace.
-            if span is None and index != (result.failed_stage or 0):
+            # for the first stage, so that a run that could not start still shows in the trace. No
+            # event tells of a remote stage, so its span covers the whole run.
+            if span is None and index != (result.failed_stage or 0) and vias[index] is None:
                 continue
             span = span or self._start(event.run_id, stage.argv, result.started_at)
             span.set_attribute("cuprum.outcome", result.outcome.value)
             span.set_attribute("cuprum.late", result.late)
-            if result.label is not None:
-                span.set_attribute("cuprum.label", result.label.encode(errors="replace").decode())
+            for name, text in (("cuprum.label", result.label), ("cuprum.via", vias[index])):
+                if text is not None:
+                    span.set_attribute(name, text.encode(errors="replace").decode())
             if stage.returncode is not None:
                 span.set_attribute("process.exit.code", stage.returncode)
             for name, figure in vars(stage.usage).items():

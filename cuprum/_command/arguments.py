@@ -92,9 +92,8 @@ def overlay(what: str, env: object) -> Overlay:
     for key, value in env.items():
         name = path(f"a name in {what}", key, "str")
         if not name or "=" in name:
-            raise ValueError(
-                f"{name.partition('=')[0]!r} in {what}: a name cannot be empty or hold '='"
-            )
+            shown = name.partition("=")[0]  # The rest may be a secret value.
+            raise ValueError(f"{shown!r} in {what}: a name cannot be empty or hold '='")
         if sys.platform == "win32":
             # Windows ignores the case of names, and ``os.environ`` keeps them in capitals.
             name = name.upper()

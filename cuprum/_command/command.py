@@ -85,10 +85,9 @@ Destinations: TypeAlias = object
 """Whatever a run's ``stderr`` option takes. It is checked when the command is run."""
 
 
-class _Changes(TypedDict, total=False):
-    """What :meth:`Command.replace` takes, for type checkers."""
+class _Options(TypedDict, total=False):
+    """The options of :func:`cmd`, for the type checking of other functions that take them."""
 
-    argv: Sequence[Argument]
     cwd: PathArg | None
     env: Env | None
     ok_codes: Iterable[int]
@@ -100,6 +99,10 @@ class _Changes(TypedDict, total=False):
     stderr: Destinations | None
     read_only: bool
     via: Via | None
+
+
+class _Changes(_Options, total=False):
+    argv: Sequence[Argument]
 
 
 class CommandSpec(NamedTuple):
@@ -162,10 +165,8 @@ class Command:
         Each value replaces the old one whole, so ``env`` is not merged. With another ``argv``, a
         :func:`shell` script becomes a plain command, which has no ``pipefail``.
         """
-        if unknown := sorted(changes.keys() - _CHECKS.keys()):
-            raise TypeError(f"replace() has no option {unknown[0]!r}; it has {', '.join(_CHECKS)}")
         plain = {"shell": False, "pipefail": False, "shown": None} if "argv" in changes else {}
-        return with_spec(self, **plain, **_fields(**changes))
+        return with_spec(self, **plain, **_fields("replace", changes, argv=_argv))
 
     def __call__(self, *args: "Argument") -> "Command":
         if self._spec.shell and args and sys.platform == "win32":
@@ -201,10 +202,8 @@ class Command:
         return f"sudo {shlex.join(sudo)} -- {text}" if sudo else text
 
     def _repr(self, secrets: frozenset[str]) -> str:
-        where = (
-            f" via {mask(str(self._spec.via), secrets)}" if isinstance(self._spec.via, Via) else ""
-        )
-        return f"<Command {describe([self._shown(secrets)])}{where}>"
+        where = f" via {self._spec.via}" if isinstance(self._spec.via, Via) else ""
+        return f"<Command {describe([self._shown(secrets)])}{mask(where, secrets)}>"
 
     @property
     def _secrets(self) -> frozenset[str]:
@@ -214,11 +213,9 @@ class Command:
 
     def _shown(self, secrets: frozenset[str]) -> tuple[str, ...]:
         """The arguments, masked. A secret is hidden even where a plain argument repeats it."""
+        argv = self._spec.shown or self._spec.argv
         return tuple(
-            [
-                word._shown(secrets) if type(word) is FileArgument else mask(str(word), secrets)
-                for word in self._spec.shown or self._spec.argv
-            ]
+            [w._shown(secrets) if type(w) is FileArgument else mask(str(w), secrets) for w in argv]
         )
 
 
@@ -285,44 +282,23 @@ def cmd(
     run's. ``stderr=STDOUT`` sends this stage's stderr down its own pipe. ``via=None`` keeps it
     on this machine, whatever its run or scope says.
     """
+    # Only the options that were given need a check, and the rest have the same defaults in a spec.
+    given = {name: it for name, it in locals().items() if it is not _DEFAULTS.get(name, it)}
     argv = (program_name("the program", program),)
-    fields = _fields(
-        cwd=cwd,
-        env=env,
-        ok_codes=ok_codes,
-        user=user,
-        group=group,
-        extra_groups=extra_groups,
-        umask=umask,
-        pass_fds=pass_fds,
-        stderr=stderr,
-        read_only=read_only,
-        via=via,
-    )
-    return Command(CommandSpec(argv, **fields))(*args)
+    return Command(CommandSpec(argv, **_fields("cmd", given)))(*args)
+
+
+_DEFAULTS = cmd.__kwdefaults__ or {}
 
 
 def shell(
-    script: str,
-    *args: Argument,
-    pipefail: bool = True,
-    cwd: PathArg | None = None,
-    env: Env | None = None,
-    ok_codes: Iterable[int] = (0,),
-    user: Account | None = None,
-    group: Account | None = None,
-    extra_groups: Iterable[Account] | None = None,
-    umask: int | None = None,
-    pass_fds: Iterable[int] | None = None,
-    stderr: Destinations | None = None,
-    read_only: bool = False,
-    via: Via | Inherited | None = Inherited.INHERITED,
+    script: str, *args: Argument, pipefail: bool = True, **options: Unpack[_Options]
 ) -> Command:
     """A script for ``/bin/sh``, which gets ``args`` as ``$1...``, so data never needs quoting.
 
     A pipeline in the script fails if any of its stages does, unless ``pipefail=False``. If the
     script ends with its only pipeline, a stage whose reader has had enough has not failed, so
-    ``sort | head`` works. See :ref:`pipefail`.
+    ``sort | head`` works. See :ref:`pipefail`. The ``options`` are those of :func:`cmd`.
 
     On Windows the shell is ``cmd.exe``, which takes no ``args`` and has no ``pipefail``.
     """
@@ -333,19 +309,7 @@ def shell(
         # sh would take a script that starts with "-" or "+" for an option, so we put a space first.
         # The last argument is the script's ``$0``.
         argv = ("/bin/sh", "-c", f" {text}" if text.startswith(("-", "+")) else text, "sh")
-    fields = _fields(
-        cwd=cwd,
-        env=env,
-        ok_codes=ok_codes,
-        user=user,
-        group=group,
-        extra_groups=extra_groups,
-        umask=umask,
-        pass_fds=pass_fds,
-        stderr=stderr,
-        read_only=read_only,
-        via=via,
-    )
+    fields = _fields("shell", options)
     # Only a script that may have a pipe needs ``pipefail``. ``||`` is not a pipe, but ``\||`` is an
     # escaped bar followed by one.
     may_pipe = sys.platform != "win32" and "|" in re.sub(r"(?<!\\)\|\|", "", text)
@@ -398,12 +362,12 @@ def commands_of(target: object) -> tuple[Command, ...]:
         return (target,)
     if isinstance(target, Pipeline):
         return target._commands
-    if isinstance(target, str | bytes | os.PathLike):
+    if type(target) is not list and isinstance(target, str | bytes | os.PathLike):
         raise TypeError(
             "a bare string or path is not a command: use cmd('program', 'argument', ...), "
             "or shell('script') if you want a shell"
         )
-    if not isinstance(target, Sequence):
+    if not isinstance(target, list | Sequence):
         raise TypeError(f"expected a command, a pipeline or a list, not {type(target).__name__}")
     return (Command(CommandSpec(_argv("a command", target))),)
 
@@ -417,6 +381,11 @@ def _words(args: Sequence[object], first: int) -> Sequence[Word | FileArgument]:
 
 
 def _argv(what: str, argv: object) -> tuple[Word | FileArgument, ...]:
+    # Checking a list of plain ASCII strings as one text is much quicker than word by word.
+    if isinstance(argv, list | tuple) and {*map(type, argv)} == {str} and argv[0]:
+        text = "".join(argv)
+        if text.isascii() and "\0" not in text:
+            return tuple(argv)
     if isinstance(argv, str | bytes) or not isinstance(argv, Sequence):
         raise TypeError(f"{what} must be a list of arguments, not {type(argv).__name__}")
     if not argv:
@@ -435,8 +404,7 @@ def _ok_codes(what: str, given: object) -> tuple[int, ...]:
     return tuple(sorted({int(code) for code in codes if code is not None}))
 
 
-_CHECKS: dict[str, Callable[[str, object], object]] = {
-    "argv": _argv,
+_OPTION_CHECKS: dict[str, Callable[[str, object], object]] = {
     "cwd": arguments.directory,
     "env": arguments.overlay,
     "ok_codes": _ok_codes,
@@ -452,9 +420,12 @@ _CHECKS: dict[str, Callable[[str, object], object]] = {
 """The check for each option. It is given the option's name and value, and returns what to keep."""
 
 
-def _fields(**given: object) -> dict[str, Any]:
-    """Check the options, and return them under the names of a CommandSpec's fields."""
-    return {name: _CHECKS[name](name, value) for name, value in given.items()}
+def _fields(caller: str, given: Mapping[str, object], **more: Any) -> dict[str, Any]:
+    """Check the options, and return them by field. ``more`` has the checks for any further ones."""
+    checks = _OPTION_CHECKS | more
+    if unknown := sorted(given.keys() - checks.keys()):
+        raise TypeError(f"{caller}() has no option {unknown[0]!r}; it has {', '.join(checks)}")
+    return {name: checks[name](name, value) for name, value in given.items()}
 
 
 def _sudo_option(option: str, account: Account | None) -> list[str]:

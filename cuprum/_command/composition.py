@@ -10,6 +10,7 @@ from dataclasses import dataclass
 from inspect import isasyncgenfunction, iscoroutinefunction
 from typing import Any, Literal, NamedTuple, NoReturn, TypeAlias, overload
 
+from cuprum._command.arguments import flag
 from cuprum._command.command import (
     Command,
     CommandSpec,
@@ -58,8 +59,7 @@ def transform(function: Callable[[Iterator[Any]], Pieces], binary: bool = False)
         raise TypeError("transform needs a function; a command goes in a pipeline as it is, with |")
     if not callable(function) or iscoroutinefunction(function) or isasyncgenfunction(function):
         raise TypeError("transform needs an ordinary function, such as a generator")
-    if not isinstance(binary, bool):
-        raise TypeError(f"binary must be True or False, not {type(binary).__name__}")
+    flag("binary", binary)
     name = escape(str(getattr(function, "__name__", type(function).__name__)))
     return Transform(CommandSpec((f"transform({name})",)), function=function, binary=binary)
 

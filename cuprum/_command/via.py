@@ -24,7 +24,8 @@ if TYPE_CHECKING:
 # can answer a question, and without BatchMode ssh would open a dialog or try an empty password. The
 # rest undo what a configuration for logging in may hold, as scp does. Unlike scp, we leave the
 # agent forwarded, since a remote ``git fetch`` needs it.
-_SSH_OVERRIDES = ("BatchMode=yes", "RemoteCommand=none", "PermitLocalCommand=no", "ForwardX11=no")
+_SSH_OVERRIDES = ("-oBatchMode=yes", "-oRemoteCommand=none", "-oPermitLocalCommand=no")
+_NO_FORWARDING = ("-oForwardX11=no", "-oClearAllForwardings=yes")
 _ASKS_TO_FORWARD = re.compile(r"-[46AaCgKkqTtvXxYy]*[DLR]|(?i:(-o)?(dynamic|local|remote)forward)")
 
 
@@ -43,7 +44,7 @@ class Inherited(Enum):
 class _Step(NamedTuple):
     """One client. Each step after the first starts where the one before it leads."""
 
-    prefix: tuple[str, ...]
+    prefix: Sequence[str]
     name: str
     """What messages call it, such as ``ssh example.org``."""
     is_ssh: bool = False
@@ -78,10 +79,9 @@ class Via:
     def ssh(cls, destination: str, *options: PathArg | int) -> "Via":
         """Through ``ssh``, with your keys, agent and configuration. It cannot ask questions."""
         destination, words = _name("destination", destination), _words(options)
-        overrides = [f"-o{each}" for each in _SSH_OVERRIDES]
-        # This one would also undo a forwarding among the options.
-        if not any(map(_ASKS_TO_FORWARD.match, words)):
-            overrides.append("-oClearAllForwardings=yes")
+        # ClearAllForwardings would also undo a forwarding among the options.
+        is_forwarding = any(map(_ASKS_TO_FORWARD.match, words))
+        overrides = _SSH_OVERRIDES + (() if is_forwarding else _NO_FORWARDING)
         # A remote terminal would change the bytes that pass through it, so -T comes last and wins.
         prefix = ("ssh", *words, *overrides, "-T", "--", destination)
         return _via((_Step(prefix, f"ssh {destination}", is_ssh=True),))
@@ -163,10 +163,11 @@ class Via:
 
     def _pasted(self, line: str) -> str:
         """The line to paste into a local shell, so that a remote shell runs ``line``."""
-        *outer, last = self._steps
-        return shlex.join(
-            _through(outer, [*last.prefix, *([] if last.is_ssh else ["sh", "-c"]), line])
-        )
+        ours = _SSH_OVERRIDES + _NO_FORWARDING  # They would only make the line hard to read.
+        steps = [s._replace(prefix=[w for w in s.prefix if w not in ours]) for s in self._steps]
+        last = steps.pop()
+        argv = [*last.prefix, *([] if last.is_ssh else ["sh", "-c"]), line]
+        return shlex.join(_through(steps, argv))
 
 
 def _via(steps: tuple[_Step, ...], pool: object = None) -> Via:

@@ -142,6 +142,8 @@ class LinkAction(Enum):
     KILL_CLIENT = auto()
 
 
+_NOTED = (SimpleEvent.INPUT_DELIVERED, SimpleEvent.REFUSED, SimpleEvent.JOB_STOPPED)
+"""The events that call for no action, but matter at the end."""
 _NO_MORE_INPUT = (LinkAction.STOP, LinkAction.FINISH)
 
 
@@ -165,10 +167,9 @@ class Link(NamedTuple):
     """What is known of the program's processes, or None while we still need a report on them."""
     sent: frozenset[LinkAction] = frozenset()
     """The actions that have been taken so far."""
-    is_input_delivered: bool = False
-    refused: bool = False
+    noted: frozenset[SimpleEvent] = frozenset()
+    """Those of the events in ``_NOTED`` that have happened."""
     lost: bool = False
-    stopped_a_job: bool = False
     client_exited: bool = False
     timer: int | None = None
     """When the present wait ends: for a kept connection to be ready, for a background job's output,
@@ -221,8 +222,9 @@ def step(link: Link, event: LinkEvent, now: int) -> tuple[Link, tuple[LinkAction
 def ending_of(link: Link) -> tuple[int | None, RemoteEnd]:
     """Return the stage's exit code, and what else the run has to know, once the link has ENDED."""
     tree, cut = link.tree or RemoteTree.UNCONFIRMED, frozenset(link.cut_outputs.values())
-    end = RemoteEnd(tree, link.lost, link.refused, cut, link.stopped_a_job)
-    return None if link.lost or link.refused else link.returncode, end
+    refused = SimpleEvent.REFUSED in link.noted
+    end = RemoteEnd(tree, link.lost, refused, cut, SimpleEvent.JOB_STOPPED in link.noted)
+    return None if link.lost or refused else link.returncode, end
 
 
 def _while_connecting(link: Link, event: LinkEvent, now: int, out: _Out) -> Link:
@@ -261,14 +263,10 @@ def _while_open(link: Link, event: LinkEvent, now: int, out: _Out) -> Link:
         case SimpleEvent.ALONE if not is_stopping:
             # A stop can orphan a process, which only the stop's own search would then know of.
             return _send(link._replace(tree=RemoteTree.GONE), LinkAction.FINISH, out)
-        case SimpleEvent.INPUT_DELIVERED:
-            return link._replace(is_input_delivered=True)
         case SimpleEvent.READER_LEFT if link.streams[STDOUT] is not StreamPhase.CLOSED:
             return _send(link, LinkAction.UNREAD, out)
-        case SimpleEvent.REFUSED:
-            return link._replace(refused=True)
-        case SimpleEvent.JOB_STOPPED:
-            return link._replace(stopped_a_job=True)
+        case SimpleEvent() if event in _NOTED:
+            return link._replace(noted=link.noted | {event})
         case SimpleEvent.INPUT_FAILED if link.returncode is None:
             return _lose(link, now, out)
         case SimpleEvent.BROKE:
@@ -348,12 +346,12 @@ def _can_keep(link: Link) -> bool:
     """
     return (
         link.wants_to_keep
-        and link.is_input_delivered
+        and link.noted == {SimpleEvent.INPUT_DELIVERED}
         and link.streams == (StreamPhase.CLOSED, StreamPhase.CLOSED)
         and link.tree is not RemoteTree.UNCONFIRMED
         and link.sent.isdisjoint({LinkAction.STOP, LinkAction.UNREAD})
         and len(link.connected) == 2
-        and not (link.client_exited or link.refused)
+        and not link.client_exited
     )
 
 

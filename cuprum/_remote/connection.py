@@ -21,6 +21,9 @@ from cuprum._remote import protocol, ssh_client, streams
 from cuprum._system.posix.spawn import Spawn
 
 _SHARED_CLIENT_CHECK = 0.25
+_TRUSTED_IDLE_TIME = 0.5
+"""A connection that has been idle for longer has to answer a ping before it gets a command. Once it
+has the command, we could not tell a connection that had died from a program that had started."""
 
 
 class Connection:
@@ -30,7 +33,7 @@ class Connection:
     next stage learns that it is ready, or has died, just as it would of a new connection.
     """
 
-    def __init__(self, client: str, plan: Plan, stage: StagePlan, *, is_kept: bool) -> None:
+    def __init__(self, client: str, plan: Plan, stage: StagePlan, is_kept: bool) -> None:
         """Spawn the client. If an exception cuts this short, its stdin closes, and so it ends."""
         assert stage.remote is not None
         self.reports: deque[tuple[int, list[str] | Exception]] = deque()
@@ -43,33 +46,39 @@ class Connection:
         """The remote processes that are waiting for the next run, by name."""
         self.unsent: deque[memoryview] = deque()
         """The parts of frames that the client's stdin has not had room for yet."""
-        self.idle_since = 0
+        self._idle_since = 0.0
         self.returncode: int | None = None
         self._has_exited = False
         self._is_ssh = stage.remote.has_login_shell
         token, argv = os.urandom(12).hex(), stage.remote.prefix
         stdin, self.frames = streams.own_pipe()
         native.os.set_blocking(self.frames.fileno(), False)
+        # Nothing is written to this pipe. Its end tells both copiers that the client has gone.
+        client_gone, self._client_alive = streams.own_pipe()
         pipes = [streams.own_pipe(), streams.own_pipe()]
         self.copiers = [
             streams.OutputCopier(token, pipes[stream][0], partial(self._post, stream))
             for stream in (STDOUT, STDERR)
         ]
-        spawn = Spawn(
-            StagePlan(argv, argv, stage.descriptors, env=Environment(True, {})), client, True
-        )
+        client_plan = StagePlan(argv, argv, stage.descriptors, env=Environment(True, {}))
+        spawn = Spawn(client_plan, client, own_session=True)
         try:
             with stdin, pipes[STDOUT][1] as stdout, pipes[STDERR][1] as stderr:
                 spawn.start(stdin.fileno(), stdout.fileno(), stderr.fileno())
             assert spawn.pid is not None
             self._pid = spawn.pid
             saves = stage.remote.given is not None
-            self.send(protocol.opening(token, plan, is_kept=is_kept, saves=saves))
+            self.unsent.append(memoryview(protocol.opening(token, plan, is_kept, saves)))
             for copier in self.copiers:
-                start_raw_thread(do_nothing, copier.run)
+                start_raw_thread(do_nothing, partial(copier.run, client_gone))
         except BaseException:
             self.hang_up()
+            self._client_alive.close()
             raise
+
+    @property
+    def is_ready(self) -> bool:
+        return len(self.answered) == 2 and self.pids.keys() == {"program", "stdout", "stderr"}
 
     def _post(self, stream: int, report: list[str] | Exception) -> None:
         # A stage sets ``notify`` and then reads ``reports``, so it cannot miss this report.
@@ -78,7 +87,7 @@ class Connection:
 
     def send(self, *parts: bytes | bytearray) -> None:
         """Queue these bytes, and write as much as the client's stdin takes without blocking."""
-        self.unsent += () if self.frames.closed else map(memoryview, parts)
+        self.unsent += map(memoryview, parts)
         try:
             while self.unsent:
                 count = native.os.write(self.frames.fileno(), self.unsent[0])
@@ -92,8 +101,20 @@ class Connection:
             pass
         # The client has stopped reading. That need not be a failure: the reports, or their absence,
         # will show whether the stage had finished.
-        except BrokenPipeError:
+        except (BrokenPipeError, ValueError):  # The second means that we have hung up.
             self.hang_up()
+
+    def rest(self) -> None:
+        """Let go of the stage that has been using this connection."""
+        self.notify, self._idle_since = do_nothing, native.time.monotonic()
+        for copier in self.copiers:
+            copier.output = streams.Output()
+
+    def wake(self) -> None:
+        """Ask for a sign of life, unless the last run has only just ended."""
+        if native.time.monotonic() - self._idle_since > _TRUSTED_IDLE_TIME:
+            self.answered.discard(STDERR)
+            self.unsent += [] if self.frames.closed else [memoryview(b"ping 0\n")]
 
     def hang_up(self) -> None:
         self.unsent.clear()
@@ -109,12 +130,8 @@ class Connection:
                     return False
                 self.returncode = os.waitstatus_to_exitcode(status)
             self._has_exited = True
-            self.stop_reading()
+            self._client_alive.close()
         return True
-
-    def stop_reading(self) -> None:
-        for copier in self.copiers:
-            copier.finish()
 
     def kill(self) -> bool:
         """Kill the client. Return False if it is an ssh master that other sessions are using.
@@ -135,7 +152,7 @@ class Connection:
     def dispose(self, *, kills: bool = True) -> None:
         """Hang up and reap the client, which takes as long as other ssh sessions are using it."""
         self.hang_up()
-        self.stop_reading()
+        self._client_alive.close()
         while kills and not self.kill():
             native.time.sleep(_SHARED_CLIENT_CHECK)
         if not self._has_exited:

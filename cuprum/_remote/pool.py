@@ -36,6 +36,7 @@ class Pool:
     def put(self, key: Key, connection: "Connection") -> None:
         # We append and then read ``is_open``, while ``closing`` clears that and then empties the
         # deques. So if the block has just ended, at least one of us closes the connection.
+        connection.rest()
         self._idle.setdefault(key, deque()).append(connection)
         if not self.is_open:
             self.close()

@@ -9,19 +9,21 @@ A *token* is a random word that starts each report, so that the program's output
 for one. A *mark* is a word in the environment by which the script finds a stage's processes.
 """
 
+import errno
 import os
 import shlex
 import signal
 from collections.abc import Iterator
 
 from cuprum._command.via import join_remote, quote_remote_path
+from cuprum._engine.errors import CannotStart, SpawnFailure
 from cuprum._engine.plan import MARK_VARIABLE, Plan, Route, StagePlan
 from cuprum._host.shell_code import load_shell_code
 
 # The script is in braces, so that none of it runs if the connection cuts it short.
 _SCRIPT = b"{\n%b\n}" % load_shell_code(__file__, "remote_side.sh")
-_FOR_EVER = 2**31 - 1
-"""Stands for no time limit."""
+_FOR_EVER = _NO_PID = 2**31 - 1
+"""Stands for no time limit, and is too large to be the pid of any process."""
 _NANOSECONDS_PER_HUNDREDTH = 10_000_000
 _LONGEST_REPORT = 4096
 
@@ -34,7 +36,7 @@ def script_mark(mark: str) -> str:
     return mark.removesuffix("remote") + "script"
 
 
-def opening(token: str, plan: Plan, *, is_kept: bool, saves: bool) -> bytes:
+def opening(token: str, plan: Plan, is_kept: bool, saves: bool) -> bytes:
     """Return the first bytes that we send: a line that sets the script's variables, and the script.
 
     ``saves`` says that the connection is for a session's scripts, which have a state to send back.
@@ -43,7 +45,7 @@ def opening(token: str, plan: Plan, *, is_kept: bool, saves: bool) -> bytes:
     if plan.earlier_marks:
         patience = hundredths(plan.policy.grace) if plan.lost_a_connection else 0
         marks = f"({'|'.join(plan.earlier_marks)})"
-        earlier = run_settings(plan, marks, program="", patience=patience)
+        earlier = run_settings(plan, marks, program=_NO_PID, patience=patience)
     settings = _assignments(
         cuprum_token=token, cuprum_is_kept=is_kept, cuprum_saves=saves, cuprum_earlier=earlier
     )
@@ -73,12 +75,15 @@ def _assignments(**values: object) -> str:
     return " ".join(f"{name}={shlex.quote(text)}" for name, text in texts.items())
 
 
-def start_frame(plan: Plan, stage: StagePlan, mark: str, **others: object) -> bytes:
-    """Return the frame that starts a stage's program. ``others`` are added to its settings."""
+def start_frame(
+    plan: Plan, stage: StagePlan, mark: str, timeout: str, pids: dict[str, int]
+) -> bytes:
+    """Return the frame that starts a stage's program. ``pids`` are as the remote side reported."""
     assert stage.remote is not None
     outer, has_input = plan.outer_run, stage.descriptors[0].route is not Route.DEVNULL
     code = _command(stage, mark if outer is None else f"{script_mark(outer)} {mark}", has_input)
-    settings = run_settings(plan, mark, command_size=len(code), has_input=has_input, **others)
+    facts = {"program": pids["program"], "relay": pids["stdout"], "timeout": timeout}
+    settings = run_settings(plan, mark, command_size=len(code), has_input=has_input, **facts)
     data = code + (stage.remote.given or b"")
     return b"start %d %b\n%b" % (len(data), settings.encode(), data)
 
@@ -115,6 +120,28 @@ def _command(stage: StagePlan, marks: str, has_input: bool) -> bytes:
     ]
     # The code is in braces, so that none of it runs if the connection cuts it short.
     return b"{\n%b\n}" % os.fsencode("\n".join(steps))
+
+
+_REFUSALS = {
+    "not-found": (errno.ENOENT, "{!r} was not found in PATH"),
+    "missing": (errno.ENOENT, "{!r} does not exist"),
+    "interpreter": (errno.ENOENT, "{!r} has Windows line endings, or its #! is not there"),
+    "not-executable": (errno.EACCES, "{!r} is not an executable file"),
+    "directory": (errno.ENOENT, "cwd {!r} does not exist, or may not be entered"),
+    "tool": (errno.ENOSYS, "the remote side needs {1}, which it does not have"),
+    "earlier-attempt": (errno.EBUSY, "what an earlier attempt left could not be confirmed gone"),
+    "temporary": (errno.EROFS, "a shell session needs a writable temporary directory there"),
+    "environment": (errno.EINVAL, "env sets a variable that is read-only in the remote shell"),
+}
+
+
+def refusal(why: str, tool: str, stage: StagePlan) -> CannotStart:
+    """Return the error for a ``refused`` report, whose word for the reason is ``why``."""
+    number, reason = _REFUSALS[why]
+    path = stage.cwd if why == "directory" else stage.shown[0]
+    kinds = {errno.ENOENT: SpawnFailure.NOT_FOUND, errno.EACCES: SpawnFailure.NOT_EXECUTABLE}
+    kind = SpawnFailure.OTHER if why == "directory" else kinds.get(number, SpawnFailure.OTHER)
+    return CannotStart(kind, reason.format(path, tool), number, path)
 
 
 def signal_name(number: int) -> str:

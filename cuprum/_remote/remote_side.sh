@@ -95,20 +95,19 @@ grep_processes() {
     done
 }
 
-# Sets `found` to those `members` whose stat line matches (-l) or does not match (-L). The pattern
-# starts at the state. It is tied to the last bracket, since a process can put anything in its name.
+# Keeps those `members` whose stat line matches (-l) or does not match (-L). The pattern starts at
+# the state. It is tied to the last bracket, since a process can put anything in its name.
 filter_members() {
     files=
     for pid in $members; do files="$files /proc/$pid/stat"; done
-    found=
-    [ -z "$files" ] || grep_processes "$1" -E "\\) $2 [^)]*\$" $files
+    [ -z "$files" ] || { grep_processes "$1" -E "\\) $2 [^)]*\$" $files; members=$found; }
 }
 
 # Sets `identity` to a pid with its start time, which no later holder of that pid will share. With
 # /proc, it also sets the process's `state` and `parent`.
 identify() {
     identity=
-    [ -n "$cuprum_has_proc" ] || { identity=$(ps -o lstart= -p "$1") && return; }
+    [ -n "$cuprum_has_proc" ] || { identity=$(ps -o lstart= -p "$1"); return; }
     read -r stat <"/proc/$1/stat" || return
     set -- "$1" ${stat##*) }
     identity=$1:${21} state=$2 parent=$3
@@ -129,8 +128,9 @@ begin_run() {
 # an earlier search found it, or if its parent or the leader of its group or session is ours.
 search() {
     # The program's session, whose id is the program's pid, can outlive the program. But once an
-    # unrelated process has been given that pid, a session with that id is no longer ours.
-    if identify "$program" && [ "$identity" != "$program_identity" ]; then session=none; fi
+    # unrelated process has been given that pid, a session with that id is no longer ours. We then
+    # use a number that is too large to be any pid.
+    if identify "$program" && [ "$identity" != "$program_identity" ]; then session=2147483647; fi
     if [ -z "$cuprum_has_proc" ]; then
         is_blind=1 members=
         if kill -0 "-$session"; then members=-$session; elif kill -0 "$session"; then members=$session; fi
@@ -156,11 +156,7 @@ search() {
     done
     # A zombie is dead, unless it has other threads.
     filter_members -L 'Z( [^ ]+){16} [01]'
-    members=$found
-    if [ "$scope" = group ]; then
-        filter_members -l ".( [0-9]+){1,2} $session"
-        members=$found
-    fi
+    [ "$scope" != group ] || filter_members -l ".( [0-9]+){1,2} $session"
 }
 
 # Succeeds if the tree has no live process. A process can fork and exit between our listing /proc
@@ -190,12 +186,11 @@ has_unidentified_orphan() {
 # Signals each of `members` once. The program's group is signalled as a whole, which also reaches
 # a child that was forked after the search. One that has just left the group needs another search.
 signal_members() {
-    found=$members
-    if [ -n "$cuprum_has_proc" ] && [ "$session" != none ] && kill "-$1" "-$program"; then
+    if [ -n "$cuprum_has_proc" ] && kill "-$1" "-$session"; then
         search
         filter_members -L ". [0-9]+ $program"
     fi
-    for pid in $found; do kill "-$1" "$pid"; done
+    for pid in $members; do kill "-$1" "$pid"; done
 }
 
 # Sets `clock` to the time in hundredths of a second. Without /proc we have no clock, and add $1,
@@ -209,14 +204,15 @@ read_clock() {
 }
 
 # Waits for the tree to go, and fails if that takes longer than $1. A search reads every process on
-# the machine, so the pauses between searches grow.
+# the machine, so the pauses between searches grow. If $2 is KILL they do not, and whatever each
+# search finds is killed.
 wait_until_gone() {
     read_clock 0
     give_up_at=$((clock + $1)) pause=1
     until is_gone; do
         read_clock "$pause"
         [ "$clock" -lt "$give_up_at" ] || return
-        [ "$pause" -ge 16 ] || pause=$((pause * 2))
+        if [ -n "$2" ]; then signal_members "$2"; elif [ "$pause" -lt 16 ]; then pause=$((pause * 2)); fi
         [ $((clock + pause)) -le "$give_up_at" ] || pause=$((give_up_at - clock))
         sleep "0.$((pause / 10))$((pause % 10))"
     done
@@ -232,8 +228,7 @@ terminate_tree() {
     script_marks=
     search
     { [ -n "$stages_only" ] && signal_if_same "$1" "$program" "$program_identity"; } || signal_members "$1"
-    [ "$session" = none ] || kill -CONT "-$program"
-    for pid in $members; do kill -CONT "$pid"; done
+    for pid in "-$session" $members; do kill -CONT "$pid"; done
     script_marks=$2
 }
 
@@ -243,21 +238,10 @@ signal_if_same() {
     [ "$identity" = "$3" ] && kill "-$1" "$2"
 }
 
-# Kills the tree, again and again until it is gone. This fails if something is still alive after a
-# second, such as a process of another user.
-kill_tree() {
-    read_clock 0
-    give_up_at=$((clock + 100))
-    until is_gone; do
-        [ "$clock" -lt "$give_up_at" ] || return
-        signal_members KILL
-        sleep 0.01
-        read_clock 3
-    done
-}
-
+# Kills what is left after the grace. This fails if something is still alive a second later, such as
+# a process of another user.
 finish_stopping() {
-    wait_until_gone "$grace" || kill_tree
+    wait_until_gone "$grace" || wait_until_gone 100 KILL
 }
 
 stop_tree() {
@@ -319,7 +303,6 @@ sweep() {
 # in which to do so, since a second signal could interrupt the clean-up that the first one began.
 stop_earlier_attempts() {
     begin_run "$cuprum_earlier"
-    session=none known=''
     [ -n "$cuprum_has_proc" ] && { wait_until_gone "$patience" || stop_tree; }
 }
 
@@ -396,10 +379,7 @@ control_run() {
             { finish_stopping; report_tree $?; } >/dev/null &
             stopper=$! is_settled=1
             ;;
-        kill)
-            kill_tree
-            report_tree $?
-            ;;
+        kill) wait_until_gone 100 KILL; report_tree $? ;;
         finish) is_settled=1 && break ;;
         *) break ;;
         esac
@@ -492,7 +472,7 @@ require_interpreter() {
 require_program() {
     case $1 in
     */*)
-        [ -e "$1" ] || refuse not-found
+        [ -e "$1" ] || refuse missing
         [ -f "$1" ] && [ -x "$1" ] && require_interpreter "$1" && return
         refuse not-executable
         ;;

@@ -5,7 +5,6 @@ file turns the remote side's reports into events for that reducer, and its actio
 """
 
 import binascii
-import errno
 import signal
 from collections import deque
 from functools import partial
@@ -13,11 +12,10 @@ from weakref import WeakValueDictionary
 
 from cuprum._command.via import pool_of
 from cuprum._core import remote
-from cuprum._core.deadlines import soonest
 from cuprum._core.remote import STDERR, STDOUT, LinkAction, LinkPhase, SimpleEvent, StreamPhase
 from cuprum._core.state import DIRECT_OUTPUT, RemoteTree
-from cuprum._engine.errors import CannotStart, CannotWrite, SpawnFailure
-from cuprum._engine.plan import Plan, Route, StagePlan, remote_mark
+from cuprum._engine.errors import CannotWrite
+from cuprum._engine.plan import Plan, Route, remote_mark
 from cuprum._engine.system import Descriptors, Exit
 from cuprum._host import native
 from cuprum._host.threads import (
@@ -33,11 +31,9 @@ from cuprum._remote.pool import Pool
 
 # The remote side's own timer is only for when it cannot hear us, so it fires a little after ours.
 _REMOTE_TIMER_DELAY = 1_000_000_000
-_SHORTEST_CLIENT_CHECK, _LONGEST_CLIENT_CHECK = 500_000, 250_000_000
-"""We poll for the client's exit: often when it is expected, and then less and less often."""
-_TRUSTED_IDLE_TIME = 500_000_000
-"""A connection that has been idle for longer has to answer a ping before it gets a command. Once it
-has the command, we could not tell a connection that had died from a program that had started."""
+_QUICK_CHECK, _SLOW_CHECK = 1_000_000, 250_000_000
+"""Nothing wakes us when the client exits, or when a session's clean-up stage has connected. So we
+look at these intervals, the first while we are waiting for one of the two."""
 _EVENTS = {
     "alone": SimpleEvent.ALONE,
     "job-stopped": SimpleEvent.JOB_STOPPED,
@@ -45,8 +41,6 @@ _EVENTS = {
 }
 _RELAYS = ("stdout", "stderr")
 """The names under which the remote processes that copy each output stream report their pids."""
-_OUTER_RUN_CHECK = 5_000_000
-"""How often a session's script checks whether the session's clean-up run has connected."""
 _now = native.time.monotonic_ns
 
 _by_mark: "WeakValueDictionary[str, RemoteStage]" = WeakValueDictionary()
@@ -90,9 +84,6 @@ class RemoteStage:
         self._stop_signal = plan.policy.stop_signal
         self._postponed_frames: list[str] = []
         """Frames for the user's signals, which wait here until the command has been sent."""
-        self._client_check = _LONGEST_CLIENT_CHECK
-        self._input = streams.InputFrames()
-        self._outputs: list[streams.Output] = []
         self._exit: Exit | None = None
         self._on_exit: Callback = do_nothing
 
@@ -113,25 +104,24 @@ class RemoteStage:
         This runs on the caller's thread. If an exception cuts it short, the client ends.
         """
         self._client = client
-        self._input.source = streams.own_copy(descriptors[0], "r")
+        self._input = streams.InputFrames(streams.own_copy(descriptors[0], "r"))
         self._outputs = [streams.Output(streams.own_copy(descriptors[n], "w")) for n in (1, 2)]
         # It is the opening of a new connection that stops what an earlier attempt has left.
-        kept = (
-            None if self._pool is None or self._plan.earlier_marks else self._pool.take(self._key)
-        )
-        self._connection = kept or self._new_connection()
+        if self._pool and not self._plan.earlier_marks and (kept := self._pool.take(self._key)):
+            self.link = self.link._replace(timer=_now() + remote.KEPT_ANSWER_TIME)
+            self._connection = kept
+            kept.wake()
+        else:
+            self._connect()
         try:
-            if kept is not None:
-                self.link = self.link._replace(timer=_now() + remote.KEPT_ANSWER_TIME)
-            self._call_soon(partial(self._attach, kept is not None))
             start_raw_thread(do_nothing, self._main)
         except BaseException:
             self._post(SimpleEvent.RELEASE)
             self._connection.frames.close()
             raise
 
-    def _new_connection(self) -> Connection:
-        return Connection(self._client, self._plan, self._stage, is_kept=self._pool is not None)
+    def _connect(self) -> None:
+        self._connection = Connection(self._client, self._plan, self._stage, bool(self._pool))
 
     # Any thread may call the methods of this section.
 
@@ -216,14 +206,10 @@ class RemoteStage:
         self._input.close()
         for output in self._outputs:
             output.file = None
-        connection, is_kept = self._connection, LinkAction.KEEP in self.link.sent
-        connection.notify = do_nothing
-        if self._pool is not None and is_kept:
+        self._connection.notify = do_nothing
+        if self._pool and LinkAction.KEEP in self.link.sent:
             # This comes before we publish our exit, so that the caller's next run finds it.
-            for copier in connection.copiers:
-                copier.output = streams.Output()
-            connection.idle_since = _now()
-            self._pool.put(self._key, connection)
+            self._pool.put(self._key, self._connection)
         self._wakeup = None
         self._inbox.clear()
         returncode, end = remote.ending_of(self.link)
@@ -235,30 +221,20 @@ class RemoteStage:
         self._exit = Exit(returncode, lingers=False, remote=end)
         on_exit, self._on_exit = self._on_exit, do_nothing
         on_exit()
-        if not is_kept:
-            connection.dispose(kills=LinkAction.KILL_CLIENT in self.link.sent)
-
-    def _attach(self, is_reused: bool) -> None:
-        """Begin to listen to the connection, and check on one that has been idle."""
-        assert self._wakeup is not None
-        self._connection.notify = self._wakeup.notify
-        if is_reused and _now() - self._connection.idle_since > _TRUSTED_IDLE_TIME:
-            self._connection.answered.discard(STDERR)
-            self._send_frame("ping 0")
-        self._check_client()
+        if LinkAction.KEEP not in self.link.sent:
+            self._connection.dispose(kills=LinkAction.KILL_CLIENT in self.link.sent)
 
     def _turn(self) -> None:
         """Wait for a call, some input, room in the client's stdin or a timer, and deal with it."""
         assert self._wakeup is not None
+        self._connection.notify = self._wakeup.notify
         poller, source = native.select.poll(), self._input.source
         poller.register(self._wakeup.fileno(), native.select.POLLIN)
         if self._connection.unsent:
             poller.register(self._connection.frames, native.select.POLLOUT)
         if source is not None and self.link.takes_input and self._input.has_room:
             poller.register(source, native.select.POLLIN)
-        check_at = _now() + self._client_check
-        wake_at = soonest(self.link.timer, check_at) or check_at
-        ready = dict(poller.poll(max(wake_at - _now(), 0) / 1e6))
+        ready = dict(poller.poll(self._longest_wait() / 1e6))
         if source is not None and source.fileno() in ready:
             self._input.read()
         # When the run gives up on this stage, it first puts that in our inbox and then closes our
@@ -271,6 +247,9 @@ class RemoteStage:
         # Once the link has ended, any further reports are about the connection's next run.
         while self._connection.reports and self.link.phase is not LinkPhase.ENDED:
             self._on_report(*self._connection.reports.popleft())
+        if not self.link.client_exited and self._connection.has_exited():
+            self.client_returncode = self._connection.returncode
+            self._step(SimpleEvent.CLIENT_EXITED)
         if self.link.phase is LinkPhase.CONNECTING:
             self._start_if_ready()
         elif self._outer is not None and self._outer.link.lost:
@@ -283,8 +262,14 @@ class RemoteStage:
             while self._postponed_frames:
                 self._send_frame(self._postponed_frames.pop(0))
         self._connection.send()
-        if not ready or self.link.phase is LinkPhase.CLOSING:
-            self._check_client()
+
+    def _longest_wait(self) -> int:
+        """A kept connection may be ready already, and then no report will come to wake us."""
+        if self._connection.reports:
+            return 0
+        is_held_up = self.link.phase is LinkPhase.CONNECTING and self._connection.is_ready
+        check = _QUICK_CHECK if is_held_up or self.link.phase is LinkPhase.CLOSING else _SLOW_CHECK
+        return check if self.link.timer is None else min(max(self.link.timer - _now(), 0), check)
 
     def _step(self, event: remote.LinkEvent) -> None:
         self.link, actions = remote.step(self.link, event, _now())
@@ -306,14 +291,14 @@ class RemoteStage:
             case ["begin"]:
                 self._connection.answered.add(stream)
             case ["holding", position]:
-                if stream == STDOUT and self.link.phase is LinkPhase.OPEN:
-                    self._send_frame(f"ping {position}")
+                # On stderr, the answer itself shows that what came before it is no report.
+                self._send_frame(f"ping {position if stream == STDOUT else 0}")
             case ["pong", position]:
                 self._connection.answered.add(stream)
                 # The remote side reports the exit before it puts any report on stdout. So if it had
                 # not done that when it got our ping, what we held back then is only output.
                 if self.link.phase is LinkPhase.OPEN and self.link.returncode is None:
-                    self._connection.copiers[STDOUT].release(int(position))
+                    self._connection.copiers[STDOUT].released = int(position)
             case ["pid", name, number] if number.isdecimal():
                 self._connection.pids[name] = int(number)
             case ["saved", line]:
@@ -325,14 +310,13 @@ class RemoteStage:
             case ["tree", tree]:
                 self._step(RemoteTree[tree.upper()])
             case ["refused", why, *tool]:
-                self.error = _refusal(why, " ".join(tool), self._stage)
+                self.error = protocol.refusal(why, " ".join(tool), self._stage)
                 self._step(SimpleEvent.REFUSED)
             case ["unwritten", number]:
                 self._on_failed_write(stream, int(number))
             case ["broken", "stdout"] if LinkAction.UNREAD in self.link.sent:
                 self._step(remote.StreamMoved(STDOUT, StreamPhase.CLOSED))
             case ["disconnected"]:
-                self._client_check = _SHORTEST_CLIENT_CHECK
                 if stream == STDOUT and LinkAction.UNREAD in self.link.sent:
                     self._step(remote.StreamMoved(STDOUT, StreamPhase.CLOSED))
                 self._step(remote.Disconnected(stream))
@@ -341,7 +325,7 @@ class RemoteStage:
                 self._step(_EVENTS.get(" ".join(report), SimpleEvent.BROKE))
 
     def _note_delivery(self) -> None:
-        if self._input.is_delivered and not self.link.is_input_delivered:
+        if self._input.is_delivered and SimpleEvent.INPUT_DELIVERED not in self.link.noted:
             self._step(SimpleEvent.INPUT_DELIVERED)
 
     def _on_failed_write(self, stream: int, number: int) -> None:
@@ -366,23 +350,9 @@ class RemoteStage:
         stage never connected, nothing would stop the script's jobs, and they would outlive the
         session.
         """
-        if len(self._connection.answered) < 2 or self._connection.pids.keys() != {
-            "program",
-            *_RELAYS,
-        }:
-            return
         outer = LinkPhase.OPEN if self._outer is None else self._outer.link.phase
-        if outer is LinkPhase.CONNECTING:
-            self._client_check = _OUTER_RUN_CHECK
-        else:
+        if self._connection.is_ready and outer is not LinkPhase.CONNECTING:
             self._step(SimpleEvent.READY if outer is LinkPhase.OPEN else SimpleEvent.BROKE)
-
-    def _check_client(self) -> None:
-        """Reap the client if it has exited, and lengthen the pause before the next check."""
-        self._client_check = min(self._client_check * 3 // 2, _LONGEST_CLIENT_CHECK)
-        if not self.link.client_exited and self._connection.has_exited():
-            self.client_returncode = self._connection.returncode
-            self._step(SimpleEvent.CLIENT_EXITED)
 
     def _send_frame(self, line: str) -> None:
         self._connection.send(f"{line}\n".encode())
@@ -402,7 +372,6 @@ class RemoteStage:
             case LinkAction.RECONNECT:
                 self._reconnect()
             case LinkAction.HANG_UP:
-                self._client_check = _SHORTEST_CLIENT_CHECK
                 self._connection.hang_up()
             case LinkAction.KILL_CLIENT:
                 self._connection.kill()
@@ -414,12 +383,8 @@ class RemoteStage:
         timeout = ""
         if self._timeout_at is not None:
             timeout = f"{(max(self._timeout_at - _now(), 0) + _REMOTE_TIMER_DELAY) / 1e9:.2f}"
-        facts = {
-            "timeout": timeout,
-            "program": self._pids["program"],
-            "relay": self._pids["stdout"],
-        }
-        self._connection.send(protocol.start_frame(self._plan, self._stage, self._mark, **facts))
+        frame = protocol.start_frame(self._plan, self._stage, self._mark, timeout, self._pids)
+        self._connection.send(frame)
 
     def _sweep(self) -> None:
         has_drained = StreamPhase.CUT in self.link.streams
@@ -429,44 +394,10 @@ class RemoteStage:
         self._send_frame(" ".join(map(str, ["sweep", wait, *relays])))
 
     def _reconnect(self) -> None:
+        self._connection.hang_up()
+        try_in_raw_thread(self._connection.dispose)
+        self.error = self.client_returncode = None
         # The client would inherit our blocked SIGPIPE, and might hand that down to the program.
         signal.pthread_sigmask(signal.SIG_UNBLOCK, [signal.SIGPIPE])
-        try:
-            dead, self._connection = self._connection, self._new_connection()
-        finally:
-            streams.block_sigpipe()
-        self.error = self.client_returncode = None
-        dead.hang_up()
-        try_in_raw_thread(dead.dispose)
-        self._attach(is_reused=False)
-
-
-def _refusal(why: str, tool: str, stage: StagePlan) -> CannotStart:
-    """Return the error for a ``refused`` report, whose word for the reason is ``why``."""
-    program = stage.shown[0]
-    missing = "does not exist" if "/" in program else "was not found in PATH"
-    interpreter = (
-        f"the #! interpreter of {program!r} does not exist, or it has Windows line endings"
-    )
-    if why == "not-executable":
-        reason = f"{program!r} is not an executable file"
-        return CannotStart(SpawnFailure.NOT_EXECUTABLE, reason, errno.EACCES, program)
-    if why in ("not-found", "interpreter"):
-        reason = f"{program!r} {missing}" if why == "not-found" else interpreter
-        return CannotStart(SpawnFailure.NOT_FOUND, reason, errno.ENOENT, program)
-    number, reason = {
-        "directory": (errno.ENOENT, f"cwd {stage.cwd!r} does not exist, or may not be entered"),
-        "tool": (errno.ENOSYS, f"the remote side needs {tool}, which it does not have"),
-        "earlier-attempt": (
-            errno.EBUSY,
-            "an earlier attempt's processes could not be confirmed gone",
-        ),
-        "temporary": (
-            errno.EROFS,
-            "a shell session needs a temporary directory that it can write to",
-        ),
-        "environment": (errno.EINVAL, "env sets a variable that is read-only in the remote shell"),
-    }[why]
-    return CannotStart(
-        SpawnFailure.OTHER, reason, number, stage.cwd if why == "directory" else None
-    )
+        self._connect()
+        streams.block_sigpipe()

@@ -17,7 +17,6 @@ from contextlib import suppress
 from weakref import WeakSet
 
 from cuprum._host import native
-from cuprum._host.threads import PipeWakeup
 from cuprum._remote.protocol import Splitter
 
 BLOCK = 64 << 10
@@ -27,7 +26,7 @@ _LARGEST_FRAME = 4 << 20
 _SLOW_FRAME = 500_000_000
 """If the remote side takes more nanoseconds than this over a frame, we send smaller frames."""
 _QUOTED_BYTES = 8000
-_HOLDING_MILLISECONDS = 2
+_HOLDING_MILLISECONDS = 5
 """How long we wait for the rest of what may be a report, before we ask whether it is one."""
 
 _open_files: WeakSet[native.OwnedFile] = WeakSet()
@@ -91,8 +90,8 @@ class InputFrames:
     transit. So frames grow while they are taken promptly, and shrink when they are not.
     """
 
-    def __init__(self) -> None:
-        self.source: native.OwnedFile | None = None
+    def __init__(self, source: native.OwnedFile | None) -> None:
+        self.source = source
         """The stage's stdin. It is None once that has ended, or if the stage has no input."""
         self.taken = 0
         """How many bytes the remote side has passed on to the program."""
@@ -183,7 +182,7 @@ class OutputCopier:
 
     Output that ends like the start of a report has to be held back. Yet it may be the end of a
     binary reply, after which the program waits for us. So we report ``holding``, the stage finds
-    out whether the remote side can have sent a report yet, and if not it calls ``release``.
+    out whether the remote side can have sent a report yet, and if not it sets ``released``.
     """
 
     def __init__(
@@ -200,62 +199,42 @@ class OutputCopier:
         self._splitter = Splitter(token)
         self._source = source
         self._post = post
-        self._wakeup: PipeWakeup | None = PipeWakeup()
-        """It is dropped as the copier ends, which closes its pipe."""
-        self._released = 0
-        self._is_client_gone = False
+        self.released = 0
+        """If we have read just this many bytes, then what we are holding back is only output."""
 
-    def release(self, position: int) -> None:
-        """Pass on what was held back when ``position`` bytes had come, if it is still held."""
-        self._released = position
-        self._wake()
+    def run(self, client_gone: native.OwnedFile) -> None:
+        """Copy until the stream ends. This is the body of the copier's thread.
 
-    def finish(self) -> None:
-        """Read only what is there already. A master or a proxy may keep the pipe open for good."""
-        self._is_client_gone = True
-        self._wake()
-
-    def _wake(self) -> None:
-        if (wakeup := self._wakeup) is not None:
-            wakeup.notify()
-
-    def run(self) -> None:
-        """Copy until the stream ends. This is the body of the copier's thread."""
+        ``client_gone`` becomes readable once the client has exited. A master connection or a proxy
+        may keep the stream's pipe open after that, so from then on we read only what is there.
+        """
         try:
             block_sigpipe()
             with self._source:
-                self._copy()
+                self._copy(client_gone)
         except Exception as error:
             self._post(error)
         finally:
-            self._wakeup = None
             self._post(["disconnected"])
 
-    def _copy(self) -> None:
-        assert self._wakeup is not None
+    def _copy(self, client_gone: native.OwnedFile) -> None:
         source, poller, splitter = self._source.fileno(), native.select.poll(), self._splitter
         poller.register(source, native.select.POLLIN)
-        poller.register(self._wakeup.fileno(), native.select.POLLIN)
-        position, wait = 0, None
+        poller.register(client_gone, native.select.POLLIN)
+        position = asked_at = 0
         while True:
-            # The flag is read before the poll, so that the poll sees all that the client wrote.
-            is_last = self._is_client_gone
-            ready, wait = dict(poller.poll(0 if is_last else wait)), None
-            if source in ready and (data := native.os.read(source, _READ_SIZE)):
+            if ready := dict(poller.poll(_HOLDING_MILLISECONDS if splitter.held else None)):
+                if source not in ready or not (data := native.os.read(source, _READ_SIZE)):
+                    return
                 if len(data) == BLOCK:
                     grow(self._source)
-                self._take(splitter.split(data))
                 position += len(data)
-                wait = _HOLDING_MILLISECONDS if splitter.held else None
-            elif source in ready or is_last:
-                return
-            elif not ready:
-                self._post(["holding", str(position)])
-            elif self._wakeup.clear() and self._released == position:
+                self._take(splitter.split(data))
+            elif position == self.released:
                 self._take([splitter.held])
                 splitter.held = b""
-            elif splitter.held:
-                wait = _HOLDING_MILLISECONDS
+            elif position != asked_at:
+                self._post(["holding", str(asked_at := position)])
 
     def _take(self, pieces: Iterable[bytes | list[str]]) -> None:
         for piece in pieces:

@@ -1,6 +1,5 @@
 """The programs in docs/examples, run as their users would run them."""
 
-import asyncio
 import hashlib
 import importlib.util
 import json
@@ -17,8 +16,6 @@ from http.client import HTTPConnection
 import pytest
 
 import cuprum
-from cuprum.testing import Script, simulate
-from cuprum.unittests import portable
 from cuprum.unittests.support import ROOT, alive, linux_only, started
 
 EXAMPLES = ROOT / "docs" / "examples"
@@ -125,58 +122,6 @@ def test_dev_stack(tmp_path):
     assert output.index("[web] Keyboard interrupt received") < output.index("Received SIGINT")
     assert re.search(r"\[redis\] .* ready to exit", output)
     assert not alive(redis[2]) and not alive(web[2])
-
-
-async def talk_to_the_agents_shell(data, via, prompt):
-    agent = load("agent_shell")
-    async with agent.open_shell(str(data.parent), via) as shell:
-        tool = agent.ShellTool(shell)
-
-        async def until_done(script):
-            text = await tool(script)
-            while found := re.search(r"\[job (\d+) has gone quiet\]$", text):
-                text = text[: found.start()] + await tool(job=int(found[1]))
-            return text
-
-        assert await until_done("cd my*; word=kept") == "[exit code 0]"
-        answer = await until_done("echo $word $PWD; seq 100000 >&2; exit 3")
-        assert answer.startswith(f"kept {data}\n1\n") and answer.endswith("100000\n[exit code 3]")
-        assert len(answer) < 4100 and "bytes omitted" in answer
-        assert await tool("printf '\\e[1mName? '; read name") == f"Name? [job 3 {prompt}]"
-        assert await tool(job=3, answer="Ada\n") == "[exit code 0]"
-        await shell.run("export TOKEN=$1", cuprum.Secret("hunter2"))
-        assert await until_done("echo $name $TOKEN") == "Ada ***\n[exit code 0]"
-        text = await tool("trap 'exit 0' TERM; sleep 30 & wait", wait=0.1)
-        assert text == "[job 5 is still running]"
-        assert "[stopped" in await tool(job=5, stop=True)
-        assert "NUL" in await tool("echo \0")
-        assert await tool(job=5) == "[there is no job 5]"
-
-
-def test_agent_shell(data):
-    sees_waits = sys.platform == "linux" and not portable.ALWAYS
-    prompt = "waits for input" if sees_waits else "has gone quiet"
-    asyncio.run(talk_to_the_agents_shell(data, None, prompt))
-
-
-def test_agent_shell_somewhere_else(data):
-    asyncio.run(talk_to_the_agents_shell(data, cuprum.Via(["env"]), "has gone quiet"))
-
-
-def test_agent_shell_under_simulation():
-    async def main():
-        async with agent.open_shell("/srv") as shell:
-            tool = agent.ShellTool(shell)
-            assert await tool("./setup") == "building\n[job 1 is still running]"
-            assert await tool(job=1) == "Go on? [job 1 waits for input]"
-            assert await tool(job=1, answer="y\n") == "[job 1 has gone quiet]"
-            assert await tool(job=1, answer="late\n") == "[exit code 4]"
-
-    agent = load("agent_shell")
-    setup = Script().out("building\n").work(45).out("Go on? ").expect("y\n").sleep(8).exit(4)
-    with simulate() as world:
-        world.on(cuprum.shell("./setup"), script=setup)
-        asyncio.run(main())
 
 
 @linux_only

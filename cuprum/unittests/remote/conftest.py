@@ -1,3 +1,4 @@
+from contextlib import nullcontext
 from functools import cache
 
 import pytest
@@ -12,8 +13,18 @@ def sshd(tmp_path_factory):
 
 
 @pytest.fixture
-def ssh(sshd):
-    return sshd.via()
+def ssh(request, sshd):
+    """``on_each_route`` has a test also get a connection that a run has used, and a nested one."""
+    route = getattr(request, "param", "new")
+    if route == "new":
+        yield sshd.via()
+        return
+    # timeout stays between the two shells, as sudo does.
+    via = (
+        sshd.via().then(Via(["timeout", "--foreground", "90"])) if route == "nested" else sshd.via()
+    )
+    with via.connect() as connected:
+        yield connected
 
 
 @pytest.fixture
@@ -26,7 +37,15 @@ def prefix_with(tmp_path_factory):
     return cache(lambda shell: with_shell(tmp_path_factory.mktemp("bin"), shell))
 
 
-@pytest.fixture(params=["ssh", "bash", "busybox", pytest.param("dash", marks=pytest.mark.slow)])
+SLOW_SIDES = [
+    pytest.param(name, marks=pytest.mark.slow) for name in ("dash", "kept bash", "kept busybox")
+]
+
+
+@pytest.fixture(params=["ssh", "bash", "busybox", *SLOW_SIDES])
 def via(request, prefix_with):
     """A real sshd, and a local prefix with each shell. On Debian, ssh has tried dash already."""
-    return request.getfixturevalue("ssh") if request.param == "ssh" else prefix_with(request.param)
+    name = request.param.removeprefix("kept ")
+    via = request.getfixturevalue("ssh") if name == "ssh" else prefix_with(name)
+    with nullcontext(via) if name == request.param else via.connect() as chosen:
+        yield chosen

@@ -29,7 +29,7 @@ class Sshd:
 
     def __init__(self, folder):
         self.folder = folder
-        self._program = need("sshd")
+        self.server = [need("sshd"), "-i", "-f", f"{folder}/config"]
         for name in ("host", "user", "stranger"):
             keygen = [need("ssh-keygen"), "-q", "-t", "ed25519", "-N", "", "-f", folder / name]
             subprocess.run(keygen, check=True)
@@ -39,15 +39,14 @@ class Sshd:
             f"UsePAM no\nPasswordAuthentication no\nKbdInteractiveAuthentication no\n"
             f"LogLevel QUIET\nSetEnv HOME={folder}\nAcceptEnv CUPRUM_RUNS\n"
         )
-        for argv in ([self._program, "-t", "-f", folder / "config"], [*self.via().prefix, "true"]):
+        for argv in ([*self.server, "-t"], [*self.via().prefix, "true"]):
             check = subprocess.run(argv, stdin=subprocess.DEVNULL, capture_output=True, text=True)
             if check.returncode:
                 pytest.skip(f"plain ssh does not work here: {check.stderr.strip()}")
 
     def via(self, *options, login=None, key="user"):
         """``login`` is a line for sh that stands in for the login shell."""
-        server = [self._program, "-i", "-f", f"{self.folder}/config"]
-        server += [] if login is None else ["-o", f"ForceCommand={login}"]
+        server = self.server + ([] if login is None else ["-o", f"ForceCommand={login}"])
         settings = {
             "ProxyCommand": shlex.join(server),
             "UserKnownHostsFile": self.folder / "known_hosts",

@@ -2,6 +2,7 @@
 
 from concurrent.futures import ThreadPoolExecutor
 
+import psutil
 import pytest
 
 from cuprum import ConnectionFailed, Secret, TimeoutExpired, Via, scope, shell_session
@@ -63,7 +64,7 @@ def test_no_script_starts_before_the_connection_that_is_to_stop_its_jobs(tmp_pat
 def test_losing_the_sessions_connection_stops_its_jobs_and_is_raised(ssh):
     with pytest.raises(ConnectionFailed, match="did not confirm"), shell_session(via=ssh) as sh:
         job = sh.run_sync(JOB).stdout
-        (client,) = own_processes("ssh")
+        client = min(own_processes("ssh"), key=lambda each: (each.create_time(), each.pid))
         client.kill()
         eventually(lambda: not alive(job))
 
@@ -97,7 +98,10 @@ def test_so_does_losing_only_the_sessions_connection(tmp_path):
     options = {"cwd": tmp_path, "stop_signal": QUEUED, "grace": 20}
     with pytest.raises(ConnectionFailed), shell_session(via=via, **options) as sh:
         sh.run_sync("true")
-        (own_client,) = filter(alive, written(tmp_path / "clients"))
+        clients = filter(alive, written(tmp_path / "clients"))
+        own_client = min(
+            clients, key=lambda pid: (psutil.Process(int(pid)).create_time(), int(pid))
+        )
         script = sh.detach(COUNTING_SCRIPT, *COUNTER)
         eventually(lambda: written(tmp_path / "script"))
         kill_own(own_client)

@@ -63,6 +63,11 @@ COMMIT = 'trap "" TERM; echo $$ >pids; cat >part && mv part final'
 with_each_set_of_tools = pytest.mark.parametrize(
     "via", ["ssh", "busybox", pytest.param("bash", marks=pytest.mark.slow)], indirect=True
 )
+on_each_route = pytest.mark.parametrize(
+    "ssh",
+    ["kept", *(pytest.param(r, marks=pytest.mark.slow) for r in ("new", "nested"))],
+    indirect=True,
+)
 
 
 def tree_pids(folder):
@@ -193,9 +198,10 @@ def test_a_failed_remote_producer_is_named_and_commits_nothing_here(ssh, tmp_pat
     assert not (tmp_path / "final").exists()
 
 
-def test_the_hosts_death_ends_the_tree_and_commits_nothing(ssh, tmp_path):
+@on_each_route
+def test_the_hosts_death_ends_the_tree_and_commits_nothing(ssh, tmp_path, request):
     (other := tmp_path / "other").mkdir()
-    pickled = pickle.dumps((ssh, TREE, COMMIT)).hex()
+    pickled = pickle.dumps((ssh, "new" not in request.node.callspec.id, TREE, COMMIT)).hex()
     with started(program("remote/two_runs_and_a_fork", pickled, tmp_path, other)) as host:
         eventually(lambda: written(tmp_path / "pids") and written(other / "part"))
         child = host.stdout.readline()
@@ -208,6 +214,7 @@ def test_the_hosts_death_ends_the_tree_and_commits_nothing(ssh, tmp_path):
 
 
 @pytest.mark.parametrize("victim", ["ssh", "sshd"])
+@on_each_route
 def test_a_dropped_connection_is_no_status_and_ends_the_tree(ssh, tmp_path, victim):
     with start(shell(TREE), via=ssh, cwd=tmp_path, check=False, **PATIENT) as process:
         process.ready_sync(line="up", timeout=30)
@@ -228,6 +235,7 @@ sleep 40 & wait
 
 
 @pytest.mark.parametrize("drop", ["killed", "frozen"])
+@on_each_route
 def test_the_next_attempt_waits_until_the_last_has_gone_there(run, ssh, tmp_path, drop):
     """A frozen sshd never tells the first attempt's script that its client has gone."""
 
@@ -243,6 +251,7 @@ def test_the_next_attempt_waits_until_the_last_has_gone_there(run, ssh, tmp_path
     assert written(tmp_path / "order") == ["told", "cleaned", "second"]
 
 
+@on_each_route
 def test_a_dropped_connection_is_no_end_of_input_even_without_fail_fast(ssh, tmp_path):
     pipeline = shell("echo half; sleep 40", via=ssh) | shell(COMMIT)
     with start(pipeline, cwd=tmp_path, fail_fast=False, check=False, grace=0.3) as process:
@@ -280,6 +289,7 @@ def test_a_killed_remote_side_commits_nothing(prefix, tmp_path):
                 each.kill()
 
 
+@on_each_route
 def test_cut_off_by_a_silent_network_it_ends_by_its_own_timeout(ssh, tmp_path):
     with start(shell(TREE), via=ssh, cwd=tmp_path, timeout=4, grace=0.5) as process:
         process.ready_sync(line="up", timeout=30)

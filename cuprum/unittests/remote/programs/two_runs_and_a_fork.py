@@ -9,7 +9,9 @@ from cuprum import PIPE, scope, shell, start
 from cuprum.unittests.in_program import prepare
 
 prepare()
-via, tree, commit = pickle.loads(bytes.fromhex(sys.argv[1]))
+via, is_kept, tree, commit = pickle.loads(bytes.fromhex(sys.argv[1]))
+if is_kept:
+    via = via.connect().__enter__()
 with scope(via=via, grace=0.5), start(shell(tree), cwd=sys.argv[2]) as first:
     with start(shell(commit), cwd=sys.argv[3], stdin=PIPE) as second:
         second.send_sync("half\n")

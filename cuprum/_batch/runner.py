@@ -44,6 +44,7 @@ from cuprum._run.api import new_invocation
 from cuprum._run.invocation import Invocation
 from cuprum._run.planning import PlannedRun, RunRequest, plan_run
 from cuprum._run.recording import skipped
+from cuprum._run.user_code import has_async_sink
 from cuprum._run.waiting import Steps, drive_to_the_end
 from cuprum._system.engines import current_engine
 
@@ -233,6 +234,7 @@ class _Runner:
             after = leaders_of(target, index, self._indices) if isinstance(target, Job) else ()
             self._unstarted[index] = planned = self._plan(target)
             self._sharing.admit(planned)
+            has_async_sink(planned, self._on_event_loop)  # This raises if we could not await one.
             self._skip_followers(self._schedule.add(after, planned.request.settings.dry_run))
         return bool(targets)
 

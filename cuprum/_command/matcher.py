@@ -95,14 +95,14 @@ def with_wraps_marked(text: str, before: str) -> str:
     return marked[len(before) :]
 
 
-def advance(cursors: Iterable[Cursor], character: str) -> tuple[set[Cursor], set[str]]:
+def advance(cursors: Iterable[Cursor], character: str) -> tuple[set[Cursor], bool]:
     """Move the cursors over one character of the text.
 
-    Return the cursors that still match, and the forms that this character completes. A cursor can
+    Return the cursors that still match, and whether this character completes a form. A cursor can
     be dropped, or can turn into several if the character has several readings.
     """
     moved: set[Cursor] = set()
-    completed: set[str] = set()
+    completed = False
     written = _WRAPS.get(character, character)
     for cursor in cursors:
         vocabulary, prefix, pending, may_separate = cursor
@@ -114,8 +114,7 @@ def advance(cursors: Iterable[Cursor], character: str) -> tuple[set[Cursor], set
         spelt, is_unfinished = vocabulary.read(prefix, read)
         for longer in spelt:
             is_form, has_longer = _look_up(vocabulary.forms, longer)
-            if is_form:
-                completed.add(longer)
+            completed |= is_form
             if has_longer:
                 moved.add((vocabulary, longer, "", True))
         if may_separate:
@@ -315,29 +314,28 @@ class _State(dict[str, "_State"]):
     """A state of the automaton. As a dictionary, it maps a character to the next state.
 
     ``text`` is the suffix of the scanned text that the state stands for. ``cursors`` are the
-    readings of all of that suffix that could go on, and ``completed`` are the forms that all of it
-    spells. Shorter suffixes are covered by ``fallback``, which is None only in the start state.
+    readings of all of that suffix that could go on, and ``is_complete`` says that all of it spells
+    a form. Shorter suffixes are covered by ``fallback``, which is None only in the start state.
 
     A state with no transitions is an empty dictionary, and so is false. Compare states with None.
     """
 
-    __slots__ = ("completed", "cursors", "fallback", "matched", "matcher", "text", "undecided")
+    __slots__ = ("cursors", "fallback", "matched", "matcher", "text", "undecided")
 
     def __init__(
         self,
         matcher: "Matcher",
         text: str,
         cursors: Iterable[Cursor],
-        completed: Iterable[str] = (),
+        is_complete: bool = False,
         fallback: "_State | None" = None,
     ) -> None:
         self.matcher = matcher
         self.text = text
         self.cursors = tuple(cursors)
-        self.completed = tuple(completed)
         self.fallback = fallback
         matched, undecided = (0, 0) if fallback is None else (fallback.matched, fallback.undecided)
-        self.matched: int = len(text) if self.completed else matched
+        self.matched: int = len(text) if is_complete else matched
         """The length of the longest suffix of ``text`` that is a whole form, or 0."""
         self.undecided: int = len(text) if self.cursors else undecided
         """The length of the longest suffix of ``text`` that could still grow into a form."""
@@ -357,10 +355,10 @@ class Matcher:
     Base64 and its carriage return."""
 
     def __init__(self, secrets: frozenset[str], codec: Codec, binary: bool) -> None:
-        self._forms = {secret: forms_of(secret, codec) for secret in secrets}
-        plain = sorted({form for forms in self._forms.values() for form in forms.plain})
-        base64 = sorted({form for forms in self._forms.values() for form in forms.base64})
-        literal = {form for forms in self._forms.values() for form in forms.literal}
+        all_forms = [forms_of(secret, codec) for secret in secrets]
+        plain = sorted({form for forms in all_forms for form in forms.plain})
+        base64 = sorted({form for forms in all_forms for form in forms.base64})
+        literal = {form for forms in all_forms for form in forms.literal}
         names = ("utf-8", sys.getfilesystemencoding(), codec[0])
         encodings = {codecs.lookup(name).name if binary else None for name in names}
         self._vocabularies = [
@@ -369,15 +367,13 @@ class Matcher:
             for forms in (plain, base64)
         ]
         self._vocabularies += [LiteralVocabulary(literal, each) for each in encodings if literal]
-        whole = {text for forms in self._forms.values() for text in forms.whole if text[_BLOCK:]}
+        whole = {text for forms in all_forms for text in forms.whole if text[_BLOCK:]}
         self._long_secrets = [*as_bytes(whole, "utf-8")] if binary else [*whole]
         self._scanned = 0
         self._start = _State(self, "", [(each, "", "", False) for each in self._vocabularies])
         self._states: dict[str, _State] = {}
         """Each state that has been built, apart from the start state, by its ``text``."""
-        self.size = _FORM_SIZE * sum(map(len, (plain, base64, literal))) + _STATE_SIZE * len(
-            secrets
-        )
+        self.size = _FORM_SIZE * sum(map(len, (plain, base64, literal))) + _STATE_SIZE
         """An estimate of the bytes that the matcher uses before it has any transitions."""
 
     def scan(self, text: str, before: str = "") -> tuple[list[Span], int]:
@@ -457,20 +453,6 @@ class Matcher:
             if _is_worth_masking(first, cut_start):
                 spans.append((0, first))
         return spans
-
-    def secrets_in(self, text: str) -> set[str]:
-        """The secrets of which some form occurs in the text."""
-        state = self._start
-        found: set[str] = set()
-        for character in with_wraps_marked(text, ""):
-            state = ending = state[character]
-            # Shorter forms may end at this character too, and the fallbacks hold those.
-            while ending.matched and ending.fallback is not None:
-                found.update(ending.completed)
-                ending = ending.fallback
-        return {
-            each for each, forms in self._forms.items() if not all(map(found.isdisjoint, forms))
-        }
 
     def _part_at_start(self, text: str) -> int:
         """How many characters at the start of the text could be the remainder of a cut secret.

@@ -123,7 +123,12 @@ def spans_in_bytes(
 
 def secrets_in(text: str, secrets: Collection[str], codec: Codec) -> set[str]:
     """The secrets for which :func:`mask` would hide some of the text."""
-    return _matcher(secrets, codec).secrets_in(text) if secrets else set()
+    # A matcher does not say which secret it has found. Most texts hold few, so we halve the set.
+    if not spans_in(text, secrets, codec):
+        return set()
+    if len(ordered := sorted(secrets)) == 1:
+        return {*secrets}
+    return secrets_in(text, ordered[::2], codec) | secrets_in(text, ordered[1::2], codec)
 
 
 class StreamMasker:
@@ -283,11 +288,10 @@ class Secret:
     def __hash__(self) -> int:
         return hash(self._parts)
 
-    def __setattr__(self, name: str, value: object) -> NoReturn:
+    def __setattr__(self, name: str, value: object = None) -> NoReturn:
         raise AttributeError("a Secret is immutable")
 
-    def __delattr__(self, name: str) -> NoReturn:
-        raise AttributeError("a Secret is immutable")
+    __delattr__ = __setattr__
 
     def __reduce__(self) -> tuple[object, ...]:
         return _from_parts, (self._parts,)

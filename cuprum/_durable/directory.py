@@ -31,11 +31,12 @@ import os
 import sys
 import time
 from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from contextlib import ExitStack, closing, contextmanager, suppress
 from io import FileIO
 from typing import Any
 
 from cuprum._command import arguments
+from cuprum._host import native
 from cuprum._results.errors import CuprumError, RunExists, RunNotFound
 from cuprum._system.engines import current_engine
 
@@ -74,14 +75,13 @@ class Directory:
 
     def __init__(self, path: str) -> None:
         self.path = path
-        if sys.platform != "win32":
-            self._descriptor = os.open(path, os.O_RDONLY | os.O_DIRECTORY)
-        else:
-            self._descriptor = -1
+        # Windows lacks the flag, and never gets here.
+        self._descriptor = os.open(path, os.O_RDONLY | getattr(os, "O_DIRECTORY", 0))
 
     def open(self, name: str, flags: int = os.O_RDONLY) -> FileIO:
+        """The file closes by itself once nothing refers to it."""
         descriptor = os.open(name, flags, 0o600, dir_fd=self._descriptor)
-        return FileIO(descriptor, "r" if flags == os.O_RDONLY else "w")
+        return native.owned(descriptor, "r" if flags == os.O_RDONLY else "w")
 
     def create(self, name: str) -> FileIO:
         """Create a file to append to. Raise ``FileExistsError`` if there is one already."""
@@ -97,18 +97,11 @@ class Directory:
         with suppress(FileNotFoundError):
             os.unlink(name, dir_fd=self._descriptor)
 
-    def rename(self, old: str, new: str) -> None:
-        os.replace(old, new, src_dir_fd=self._descriptor, dst_dir_fd=self._descriptor)
-
-    def sync(self) -> None:
-        with suppress(OSError):  # Some file systems cannot sync a directory.
-            os.fsync(self._descriptor)
-
     def close(self) -> None:
         os.close(self._descriptor)
 
 
-class DirectoryClaim:
+class DirectoryClaim(Directory):
     """The monitor's ownership of a directory, and the operations that only the monitor may do.
 
     A claim is never released. Its lock goes when the monitor and its watcher have exited.
@@ -117,15 +110,15 @@ class DirectoryClaim:
     def __init__(self, path: str, description: dict[str, object]) -> None:
         """Make the directory this run's, or raise and leave it as it was."""
         os.makedirs(path, 0o700, exist_ok=True)
-        self.directory = directory = Directory(path)
+        super().__init__(path)
         self.id = os.urandom(16).hex()
-        if (names := directory.names()) and RUN not in names:
+        if (names := self.names()) and RUN not in names:
             # This is not a RunExists, since a caller that caught one would go on to attach, and
             # there is no run to attach to.
             reason = "A durable run needs a directory of its own, and this one is not empty"
             raise OSError(errno.ENOTEMPTY, reason, path)
         try:
-            self.lock = directory.create(RUN)
+            self.lock = self.create(RUN)
         except FileExistsError:
             message = f"{path!r} already holds a run; attach to it, or choose another directory"
             raise RunExists(message, errno=errno.EEXIST, filename=path) from None
@@ -136,7 +129,7 @@ class DirectoryClaim:
             # monitor that had already listed the directory could claim it, and we would remove that
             # monitor's files.
             for name in (*FIRST_LOGS, _UNFINISHED_RESULT, RUN):
-                directory.remove(name)
+                self.remove(name)
             raise OSError(error.errno, error.strerror, path) from None
 
     def _fill(self, header: dict[str, object]) -> None:
@@ -148,28 +141,24 @@ class DirectoryClaim:
         if sys.platform != "win32":
             fcntl.flock(self.lock, fcntl.LOCK_EX)
         for name in FIRST_LOGS:
-            self.directory.create(name).close()
+            self.create(name).close()
         # Reserve room for the result. The logs may fill the disk, and the result is then the only
         # way to say so.
-        with self.directory.create(_UNFINISHED_RESULT) as reserved:
+        with self.create(_UNFINISHED_RESULT) as reserved:
             _write_all(reserved, b" " * _ROOM_FOR_RESULT)
         _write_all(self.lock, _as_json(header))
-        os.fsync(self.lock.fileno())
-        self.directory.sync()
+        self._sync([RUN])
 
     def is_disowned(self) -> bool:
         """Whether ``run.json`` was deleted or replaced, so that nobody can find or stop the run."""
         try:
-            return not os.path.samestat(self.directory.status(RUN), os.fstat(self.lock.fileno()))
+            return not os.path.samestat(self.status(RUN), os.fstat(self.lock.fileno()))
         except OSError as error:
             # Any other error may be temporary, and is no reason to end an hour's work.
             return error.errno == errno.ENOENT
 
     def is_asked_to_stop(self) -> bool:
-        with suppress(OSError):
-            self.directory.status(STOP)
-            return True
-        return False
+        return os.access(STOP, os.F_OK, dir_fd=self._descriptor)
 
     def publish(self, ending: dict[str, object]) -> None:
         """Store the result, and then sync it and the logs to disk so that they survive a power cut.
@@ -179,15 +168,19 @@ class DirectoryClaim:
         or too short, and reports the run as lost.
         """
         # We write over the reserved room. Emptying the file first would give that room away.
-        with self.directory.open(_UNFINISHED_RESULT, os.O_WRONLY | os.O_CREAT) as file:
+        with self.open(_UNFINISHED_RESULT, os.O_WRONLY | os.O_CREAT) as file:
             _write_all(file, _as_json({"id": self.id, **ending}))
             file.truncate()
-        self.directory.rename(_UNFINISHED_RESULT, RESULT)
-        for name in self.directory.names():
-            if name == RESULT or name.endswith(".log"):
-                with suppress(FileNotFoundError), self.directory.open(name) as file:
-                    os.fsync(file.fileno())
-        self.directory.sync()
+        here = self._descriptor
+        os.replace(_UNFINISHED_RESULT, RESULT, src_dir_fd=here, dst_dir_fd=here)
+        self._sync([name for name in self.names() if name == RESULT or name.endswith(".log")])
+
+    def _sync(self, names: list[str]) -> None:
+        for name in names:
+            with suppress(FileNotFoundError), self.open(name) as file:
+                os.fsync(file.fileno())
+        with suppress(OSError):  # Some file systems cannot sync a directory.
+            os.fsync(self._descriptor)
 
 
 def _as_json(value: object) -> bytes:
@@ -225,14 +218,14 @@ class View:
                 break
             time.sleep(0.01)
         if not isinstance(header, dict) or header.get("format") != FORMAT:
-            raise not_found(path, f"holds no run: its {RUN} is damaged, or is not cuprum's")
+            raise _not_found(path, f"holds no run: its {RUN} is damaged, or is not cuprum's")
         if (version := header.get("version")) != VERSION:
             raise CuprumError(
                 f"{path!r} holds a run in version {version!r} of the format, and this cuprum reads "
                 f"only version {VERSION}; open it with a newer cuprum"
             )
         if not all(isinstance(header.get(key), str) for key in ("id", "command")):
-            raise not_found(path, f"holds no run: its {RUN} is damaged")
+            raise _not_found(path, f"holds no run: its {RUN} is damaged")
         return header
 
     def is_alive(self) -> bool:
@@ -257,22 +250,23 @@ class View:
 
 
 @contextmanager
-def viewing(path: str) -> Iterator[View]:
-    """Open the run in that directory for the length of a block, or raise ``RunNotFound``."""
-    try:
-        directory = Directory(path)
-    except (FileNotFoundError, NotADirectoryError):
-        raise not_found(path, "holds no run: there is no such directory") from None
-    try:
+def viewing(path: str, run_id: str | None = None) -> Iterator[View]:
+    """Open the run in that directory for the length of a block, or raise ``RunNotFound``.
+
+    With ``run_id``, also check that the directory has not been emptied and used for another run.
+    """
+    with ExitStack() as stack:
         try:
-            run_file = directory.open(RUN)
-        except FileNotFoundError:
-            raise not_found(path, f"holds no run: it has no {RUN}") from None
-        with run_file:
-            yield View(directory, run_file)
-    finally:
-        directory.close()
+            directory = stack.enter_context(closing(Directory(path)))
+            run_file = stack.enter_context(directory.open(RUN))
+        except (FileNotFoundError, NotADirectoryError):
+            what = f"holds no run: there is no such directory, or it has no {RUN}"
+            raise _not_found(path, what) from None
+        view = View(directory, run_file)
+        if run_id not in (None, view.header["id"]):
+            raise _not_found(path, "no longer holds this run, but another")
+        yield view
 
 
-def not_found(path: str, what: str) -> RunNotFound:
+def _not_found(path: str, what: str) -> RunNotFound:
     return RunNotFound(f"{path!r} {what}", errno=errno.ENOENT, filename=path)

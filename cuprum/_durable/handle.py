@@ -6,8 +6,7 @@ run's monitor is writing there.
 """
 
 import json
-from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import suppress
 from functools import partial
 from typing import Literal, NamedTuple
 
@@ -18,11 +17,10 @@ from cuprum._durable.directory import (
     RESULT,
     View,
     checked_path,
-    not_found,
     refuse_where_unavailable,
     viewing,
 )
-from cuprum._durable.logs import read_log
+from cuprum._durable.logs import Piece, open_log, read_log, size_of
 from cuprum._durable.stored_result import from_stored
 from cuprum._host.threads import Callback
 from cuprum._options.checks import Duration, count, nanoseconds, one_of
@@ -70,8 +68,8 @@ def attach(directory: PathArg, /) -> "DurableRun":
 class DurableRun:
     """A run that outlives the program that started it, from :func:`submit` or :func:`attach`.
 
-    Any number of threads and processes may use one run at once. This handle holds no resources, so
-    it needs no closing. If the run ended without leaving a result, ``poll``, ``wait`` and ``stop``
+    Any number of threads and processes may use one run at once. This handle needs no closing.
+    If the run ended without leaving a result, ``poll``, ``wait`` and ``stop``
     raise :class:`RunLost`.
     """
 
@@ -105,7 +103,7 @@ class DurableRun:
             raise TypeError(f"offset must be an int, not {type(offset).__name__}")
         log = one_of("stream", stream, ("stdout", "stderr"))
         most = None if size is None else count("size", size)
-        with self._viewing() as view:
+        with viewing(self._directory, self._id) as view:
             return read_log(view.directory, log, offset, most)
 
     def poll(self) -> Result | None:
@@ -123,6 +121,7 @@ class DurableRun:
         return await awaiting.drive(polling := _Polling(), self._wait(polling, timeout))
 
     def wait_sync(self, timeout: Duration = None) -> Result | None:
+        """:meth:`wait`, blocking."""
         return drive(polling := _Polling(), self._wait(polling, timeout))
 
     async def stop(self) -> Result:
@@ -135,6 +134,7 @@ class DurableRun:
         return await awaiting.drive(polling := _Polling(), self._stop(polling))
 
     def stop_sync(self) -> Result:
+        """:meth:`stop`, blocking."""
         return drive(polling := _Polling(), self._stop(polling))
 
     def __repr__(self) -> str:
@@ -153,24 +153,16 @@ class DurableRun:
 
     def _stop(self, polling: _Polling) -> Steps[Result]:
         if self._find_ending() is None:
-            with self._viewing() as view:
+            with viewing(self._directory, self._id) as view:
                 view.ask_to_stop()
         while (ending := self._find_ending()) is None:
             yield polling.engine.now() + _POLL_INTERVAL
         return ending.result
 
-    @contextmanager
-    def _viewing(self) -> Iterator[View]:
-        """Open the directory, and check that it has not been emptied and used for another run."""
-        with viewing(self._directory) as view:
-            if view.header["id"] != self._id:
-                raise not_found(self._directory, "no longer holds this run, but another")
-            yield view
-
     def _find_ending(self) -> _Ending | None:
         """How the run ended, or None while it runs. Raise ``RunLost`` if it left no result."""
         if self._ending is None:
-            with self._viewing() as view:
+            with viewing(self._directory, self._id) as view:
                 # Test the lock first, and look for the result second. The monitor stores the result
                 # before it exits, so if the lock has gone, any result is already there. In the
                 # other order, the monitor could store its result and exit between our two steps. We
@@ -191,21 +183,21 @@ class DurableRun:
             stored = json.loads(data)
             if stored["id"] != self._id:
                 raise self._lost(view, f"has the {RESULT} of another run")
-            read = partial(self._read_exactly, view, stored["result"]["outcome"])
-            return _Ending(from_stored(stored["result"], read), stored["raises"])
+            find = partial(self._open_exactly, view, stored["result"]["outcome"])
+            return _Ending(from_stored(stored["result"], find), stored["raises"])
         except (ValueError, LookupError, TypeError) as error:
             raise self._lost(view, f"has a damaged {RESULT}") from error
 
-    def _read_exactly(self, view: View, outcome: str, log: str, start: int, end: int) -> bytes:
-        """Read the part of a log that the result refers to, or raise ``RunLost`` if any is gone."""
-        try:
-            data = read_log(view.directory, log, start, end - start) if end > start else b""
-        except (RunLost, OutputLimitExceeded):
-            data = b""
-        if len(data) != end - start:
-            what = f"has ended ({outcome}), but its {log}.log has since been deleted or cut short"
-            raise self._lost(view, what)
-        return data
+    def _open_exactly(
+        self, view: View, outcome: str, log: str, start: int, end: int
+    ) -> list[Piece]:
+        """Open the part of a log that the result refers to, or raise ``RunLost`` if any is gone."""
+        with suppress(RunLost, OutputLimitExceeded):
+            pieces = open_log(view.directory, log, start, end - start) if end > start else []
+            if size_of(pieces) == end - start:
+                return pieces
+        what = f"has ended ({outcome}), but its {log}.log has since been deleted or cut short"
+        raise self._lost(view, what)
 
     def _lost(self, view: View, what: str) -> RunLost:
         message = f"`{view.header['command']}` in {self._directory!r} {what}"

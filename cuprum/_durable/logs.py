@@ -20,14 +20,17 @@ import errno
 import os
 import re
 import sys
-from io import BufferedReader, FileIO
-from typing import Any
+from contextlib import suppress
+from io import FileIO
+from typing import Any, TypeAlias
 
 from cuprum._durable.directory import Directory
 from cuprum._engine.errors import CannotWrite
 from cuprum._engine.plan import Plan
 from cuprum._results.errors import OutputLimitExceeded, RunLost
 
+_LONGEST_READ = 1 << 30
+"""macOS refuses a read of 2 GiB."""
 _MOST_LISTINGS = 100
 """How often a reader lists the segments before it concludes that the log has been deleted."""
 
@@ -137,12 +140,10 @@ class RunLogs:
         self._writers_of: dict[int, list[LogWriter]] = {}
         """The logs that each output is written to. The last holds that output and nothing else."""
         for index, (stream, stage, *_) in captured.items():
-            names = [stream]
-            if stream == "stderr" and has_several_stderrs:
-                names.append(f"stderr-{stage}")
-            for name in names:
-                if name not in self._writers:
-                    self._writers[name] = LogWriter(directory, name, head, tail)
+            is_one_of_several = stream == "stderr" and has_several_stderrs
+            names = [stream, f"stderr-{stage}"] if is_one_of_several else [stream]
+            for name in names - self._writers.keys():
+                self._writers[name] = LogWriter(directory, name, head, tail)
             self._writers_of[index] = [self._writers[name] for name in names]
         self._earlier: list[list[dict[str, Any]]] = []
         """What ``_kept`` returned at the end of each earlier attempt."""
@@ -178,17 +179,40 @@ class RunLogs:
         ]
 
 
+Piece: TypeAlias = tuple[FileIO, int, int]
+"""An open segment, and the positions in it at which some bytes start and end. They can still be
+read after the segment has been deleted."""
+
+
 def read_log(directory: Directory, log: str, offset: int, size: int | None) -> bytes:
-    """Read up to ``size`` bytes from ``offset``, and stop early at any bytes that were dropped.
+    return read_pieces(open_log(directory, log, offset, size))
+
+
+def size_of(pieces: list[Piece]) -> int:
+    return sum(end - start for _, start, end in pieces)
+
+
+def read_pieces(pieces: list[Piece]) -> bytes:
+    """Any number of threads may do this at once, since it leaves the files' positions alone."""
+    assert sys.platform != "win32"
+    parts: list[bytes] = []
+    for file, start, end in pieces:
+        while part := os.pread(file.fileno(), min(end - start, _LONGEST_READ), start):
+            parts.append(part)
+            start += len(part)
+    return b"".join(parts)
+
+
+def open_log(directory: Directory, log: str, offset: int, size: int | None) -> list[Piece]:
+    """Find up to ``size`` bytes from ``offset``, and stop early at any bytes that were dropped.
 
     A negative offset counts from the end of the log.
     """
     for _ in range(_MOST_LISTINGS):
-        try:
+        # The monitor may delete a segment after we have listed it.
+        with suppress(FileNotFoundError):
             if segments := _segments(directory, log):
-                return _read(directory, log, segments, offset, size)
-        except FileNotFoundError:
-            pass  # The monitor has deleted a segment since we listed them.
+                return _open(directory, log, segments, offset, size)
     raise RunLost(f"{directory.path!r} has lost its {log}.log", directory=directory.path)
 
 
@@ -205,16 +229,16 @@ def _segments(directory: Directory, log: str) -> list[tuple[int, int]]:
     return [(at, at + directory.status(_segment_name(log, at)).st_size) for at in starts]
 
 
-def _read(
+def _open(
     directory: Directory, log: str, segments: list[tuple[int, int]], offset: int, size: int | None
-) -> bytes:
+) -> list[Piece]:
     if offset < 0:
         # Count back from the end, but no further than the latest bytes that were dropped.
         unbroken_from = segments[-1][1]
         for start, end in reversed(segments):
             unbroken_from = start if end == unbroken_from else unbroken_from
         offset = max(segments[-1][1] + offset, unbroken_from)
-    pieces: list[bytes] = []
+    pieces: list[Piece] = []
     limit = sys.maxsize if size is None else offset + size
     for start, end in segments:
         if end <= offset or limit <= offset:
@@ -226,8 +250,7 @@ def _read(
                 f"bytes {offset} to {start} of {log} were not kept; go on from offset {start}",
                 offset=start,
             )
-        with BufferedReader(directory.open(_segment_name(log, start))) as file:
-            file.seek(offset - start)
-            pieces.append(file.read(min(end, limit) - offset))
-        offset += len(pieces[-1])
-    return b"".join(pieces)
+        end = min(end, limit)
+        pieces.append((directory.open(_segment_name(log, start)), offset - start, end - start))
+        offset = end
+    return pieces

@@ -74,7 +74,7 @@ class _Monitor:
         # the run was lost, and start the same work again while some of it was still running.
         open_in_every_watcher.append(claim.lock.fileno())
         # The logs are laid out from the first plan. We then plan again, to send the output to them.
-        logs = RunLogs(claim.directory, self._planned.plan)
+        logs = RunLogs(claim, self._planned.plan)
         call = new_invocation(plan_run(self._planned.request._replace(log=logs)))
         drive(call, self._until_result(call))
         assert call.result is not None

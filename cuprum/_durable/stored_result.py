@@ -8,11 +8,12 @@ release may add some.
 from collections.abc import Callable
 from dataclasses import fields
 from datetime import datetime
-from typing import Any
+from functools import partial
+from typing import Any, TypeVar
 
 from cuprum._core.state import Outcome
+from cuprum._durable.logs import Piece, read_pieces, size_of
 from cuprum._results import errors
-from cuprum._results.excerpt import KeptOutput
 from cuprum._results.result import (
     ErrorRecord,
     PlainError,
@@ -23,7 +24,10 @@ from cuprum._results.result import (
     private_fields,
 )
 
-_NOTHING = KeptOutput(b"", 0, 0)
+_READ_AT_ONCE = 1 << 20
+"""Longer output is read only when it is asked for. Its files are kept open for that, so that the
+directory can be deleted meanwhile. For short output, the descriptors would cost more than it."""
+_T = TypeVar("_T", Result, StageResult, Usage, ProcessInfo)
 
 
 def to_stored(result: Result, outputs_by_attempt: list[list[dict[str, Any]]]) -> dict[str, Any]:
@@ -45,64 +49,54 @@ def to_stored(result: Result, outputs_by_attempt: list[list[dict[str, Any]]]) ->
     }
 
 
-def from_stored(stored: dict[str, Any], read: Callable[[str, int, int], bytes]) -> Result:
-    """Rebuild a result. ``read(log, start, end)`` gives the bytes of a log between two offsets."""
+def from_stored(stored: dict[str, Any], find: Callable[[str, int, int], list[Piece]]) -> Result:
+    """Rebuild a result. ``find(log, start, end)`` opens the part of a log between two offsets."""
     codec = stored["encoding"], stored["errors"]
-    stdout, stderrs = _NOTHING, {}
-    for output in stored["outputs"]:
-        head, tail = (read(output["log"], *output[part]) for part in ("head", "tail"))
-        kept = KeptOutput(head + tail, len(head), output["dropped"])
-        if output["stream"] == "stdout":
-            stdout = kept
-        else:
-            stderrs[output["stage"]] = kept
     stages = [
-        StageResult(
-            **_pick(stage, "pid", "returncode", "terminated", "killed"),
-            argv=tuple(stage["argv"]),
-            usage=_usage(stage["usage"]),
-            stderr_bytes=stderrs.get(index, _NOTHING).data,
-            _gap=stderrs.get(index, _NOTHING)[1:],
-            _codec=codec,
-        )
-        for index, stage in enumerate(stored["stages"])
+        _rebuilt(StageResult, stage, _via=stage.get("via"), _codec=codec)
+        for stage in stored["stages"]
     ]
-    return Result(
-        **_pick(stored, "returncode", "label", "failed_stage", "started_at", "exited_at"),
-        **_pick(stored, "duration", "truncated", "dropped", "late", "search_failed"),
+    result = _rebuilt(
+        Result,
+        stored,
         outcome=Outcome(stored["outcome"]),
-        _stdout=stdout.data,
         stages=tuple(stages),
-        earlier=tuple(from_stored(attempt, read) for attempt in stored["earlier"]),
-        survivors=tuple(stored["survivors"]),
-        leftovers=tuple(stored["leftovers"]),
-        usage=_usage(stored["usage"]),
-        tree=tuple(map(_process, stored["tree"])),
+        earlier=tuple(from_stored(attempt, find) for attempt in stored["earlier"]),
+        tree=tuple(_rebuilt(ProcessInfo, each) for each in stored["tree"]),
         _codec=codec,
-        _gap=stdout[1:],
         _substituted=stored["substituted"],
         _error=stored["error"] and _error(stored["error"]),
         _start_time=datetime.fromisoformat(stored["start_time"]).timestamp(),
         _clock=stored["clock"],
         _limit=stored["limit"],
     )
+    for output in stored["outputs"]:
+        head, tail = (find(output["log"], *output[part]) for part in ("head", "tail"))
+        is_stdout = output["stream"] == "stdout"
+        owner, name = (
+            (result, "_stdout") if is_stdout else (stages[output["stage"]], "stderr_bytes")
+        )
+        # These objects are frozen, but nobody has seen them yet. A result calls ``_details`` when
+        # it is asked for a field that it lacks.
+        vars(owner)["_gap"] = size_of(head), output["dropped"]
+        del vars(owner)[name]
+        vars(owner)["_details"] = partial(_output_field, name, head + tail)
+        if size_of(head + tail) <= _READ_AT_ONCE:
+            getattr(owner, name)
+    return result
 
 
-def _pick(stored: dict[str, Any], *keys: str) -> dict[str, Any]:
-    return {key: stored[key] for key in keys}
+def _output_field(name: str, pieces: list[Piece]) -> dict[str, bytes]:
+    return {name: read_pieces(pieces)}
 
 
-def _known_fields(kind: Any, stored: dict[str, Any]) -> dict[str, Any]:
-    """The stored values that are fields of the dataclass ``kind`` in this release."""
-    return {each.name: stored[each.name] for each in fields(kind) if each.name in stored}
-
-
-def _usage(stored: dict[str, Any]) -> Usage:
-    return Usage(**_known_fields(Usage, stored))
-
-
-def _process(stored: dict[str, Any]) -> ProcessInfo:
-    return ProcessInfo(**_known_fields(ProcessInfo, stored | {"argv": tuple(stored["argv"])}))
+def _rebuilt(kind: type[_T], stored: dict[str, Any], **others: Any) -> _T:
+    """Make a dataclass from ``others``, and from the stored values that it has fields for."""
+    known = {each.name: stored[each.name] for each in fields(kind) if each.name in stored}
+    values: dict[str, Any] = {k: tuple(v) if isinstance(v, list) else v for k, v in known.items()}
+    if "usage" in known:
+        values["usage"] = _rebuilt(Usage, known["usage"])
+    return kind(**values | others)
 
 
 def _error(stored: dict[str, Any]) -> ErrorRecord:

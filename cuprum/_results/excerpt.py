@@ -118,14 +118,11 @@ def readable(
 
 def secrets_shown(pipes: Sequence[KeptOutput], encoding: str, secrets: Collection[str]) -> set[str]:
     """The secrets that occur in the output, either as it was written or as it is displayed."""
-    found: set[str] = set()
+    found, codec = set[str](), (encoding, "replace")
     for pipe in pipes if secrets else ():
-        if pipe.dropped:
-            texts = _around_the_gap(pipe, encoding)[:2]
-        else:
-            texts = pipe.data.decode(encoding, "replace"), ""
-        for text in {*texts, *map(without_escapes, texts), *map(as_displayed, texts)}:
-            found |= secrets_in(text, secrets, (encoding, "replace"))
+        texts = _around_the_gap(pipe, encoding)[:2] if pipe.dropped else [pipe.data.decode(*codec)]
+        for text in {*texts, *map(as_displayed, texts)}:
+            found |= secrets_in(text, secrets, codec)
     return found
 
 

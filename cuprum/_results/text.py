@@ -11,8 +11,6 @@ import sys
 from typing import Any
 
 from cuprum._command.escape_sequences import COLOUR, ESCAPE
-from cuprum._command.escape_sequences import ShownText as ShownText
-from cuprum._command.escape_sequences import without_escapes as without_escapes
 
 _BYTE_ORDERS = ("le", "be") if sys.byteorder == "little" else ("be", "le")
 """This machine's byte order comes first, since ``bytes.decode`` assumes it if there is no BOM."""

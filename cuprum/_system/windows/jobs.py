@@ -8,6 +8,7 @@ import threading
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from ctypes import wintypes
+from typing import Any
 
 from cuprum._core.idle import Work
 from cuprum._system.windows import kernel
@@ -90,11 +91,7 @@ class JobObject:
             self._set_limits(_Limits())
 
     def _set_limits(self, limits: _Limits) -> None:
-        if self._handle is not None:
-            size = ctypes.sizeof(limits)
-            kernel.SetInformationJobObject(
-                self._handle, _EXTENDED_LIMITS, ctypes.byref(limits), size
-            )
+        self._exchange(kernel.SetInformationJobObject, _EXTENDED_LIMITS, limits)
 
     def adopt(self, pid: int, *, resume: bool = True) -> None:
         """Take in a process that was started suspended, and let it run."""
@@ -146,13 +143,14 @@ class JobObject:
             self._query(_EXTENDED_LIMITS, limits)
         return int(limits.memory[3])
 
-    def _query(self, kind: int, answer: "ctypes.Structure | ctypes.Array[ctypes.c_size_t]") -> None:
+    def _query(self, kind: int, answer: Any) -> None:
         with self._lock:
-            if self._handle is not None:
-                size = ctypes.sizeof(answer)
-                kernel.QueryInformationJobObject(
-                    self._handle, kind, ctypes.byref(answer), size, None
-                )
+            self._exchange(kernel.QueryInformationJobObject, kind, answer, None)
+
+    def _exchange(self, call: Any, kind: int, information: Any, *rest: None) -> None:
+        """Set or query one kind of information, unless the job has been closed."""
+        if self._handle is not None:
+            call(self._handle, kind, ctypes.byref(information), ctypes.sizeof(information), *rest)
 
     def close(self) -> None:
         with self._lock:

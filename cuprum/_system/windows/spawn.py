@@ -24,9 +24,9 @@ def start_suspended(
 
     The child starts suspended, so that it can start nothing before it has been put in its job.
     """
-    stdin, stdout, stderr = (subprocess.DEVNULL if e is None else e for e in descriptors.values())
+    ends = (subprocess.DEVNULL if end is None else end for end in descriptors.values())
+    ours = dict(zip(("stdin", "stdout", "stderr"), ends, strict=True), cwd=stage.cwd)
     if stage.is_subprocess_call:
-        ours = {"stdin": stdin, "stdout": stdout, "stderr": stderr, "cwd": stage.cwd}
         flags = _SUSPENDED | stage.popen["creationflags"]
         env = inherited_with(stage.env.changes) if stage.env.inherits else stage.env.as_dict()
         process.__init__(**{**ours, **stage.popen, "env": env, "creationflags": flags})
@@ -36,18 +36,10 @@ def start_suspended(
     # If we have no console, Windows would open a window for a child that is a console program.
     if not kernel.attached():
         flags |= subprocess.CREATE_NO_WINDOW
+    # Few programs can start without SYSTEMROOT.
+    env = {"SYSTEMROOT": os.environ.get("SYSTEMROOT", ""), **stage.env.as_dict()}
     try:
-        process.__init__(
-            line,
-            executable=executable,
-            stdin=stdin,
-            stdout=stdout,
-            stderr=stderr,
-            cwd=stage.cwd,
-            # Few programs can start without SYSTEMROOT.
-            env={"SYSTEMROOT": os.environ.get("SYSTEMROOT", ""), **stage.env.as_dict()},
-            creationflags=flags,
-        )
+        process.__init__(line, executable=executable, env=env, creationflags=flags, **ours)
     except OSError as error:
         if error.winerror not in _NOT_EXECUTABLE:
             raise

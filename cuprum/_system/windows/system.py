@@ -6,9 +6,10 @@ checks every child at short intervals, which grow while nothing happens.
 
 import os
 from collections.abc import Callable, Sequence
+from typing import Any, NoReturn
 
 from cuprum._core.prompts import InputState
-from cuprum._engine.plan import Plan, PtyPlan, StagePlan
+from cuprum._engine.plan import Plan, StagePlan
 from cuprum._engine.system import Activities, Data, ProcessTree, Query, SearchResult
 from cuprum._host import native
 from cuprum._host.signals import suppress_system_errors
@@ -23,6 +24,10 @@ _SHORTEST_GAP = 0.0002
 _LONGEST_GAP = 0.015
 
 
+def _not_on_windows(*arguments: Any, **named: Any) -> NoReturn:
+    raise OSError("Windows has no pseudo-terminals, paths for descriptors, or change of user")
+
+
 class WindowsSystem:
     """One supervisor's access to Windows."""
 
@@ -33,6 +38,8 @@ class WindowsSystem:
     pipe = staticmethod(pipes.pipe)
     has_reader = staticmethod(pipes.has_reader)
     new_function = FunctionThread
+    # The options that need these are refused before a run begins.
+    pty = answer_queries = resize = data_file = path_of = let_user_open = _not_on_windows
 
     def __init__(self) -> None:
         self._wakeup = LockWakeup()
@@ -84,20 +91,11 @@ class WindowsSystem:
             return stream
         return None
 
-    def pty(self, plan: PtyPlan, tree: ProcessTree, ends: list[int]) -> tuple[int, int, int]:
-        raise OSError("Windows has no pseudo-terminal of this kind")
-
     def activities(self, tree: ProcessTree, stdin: int) -> Activities:
         return Activities()
 
     def input_state(self, end: int) -> InputState:
         return InputState()
-
-    def answer_queries(self, end: int, answers: bytes) -> None:
-        raise OSError("Windows has no pseudo-terminal of this kind")
-
-    def resize(self, end: int, rows: int, columns: int) -> None:
-        raise OSError("Windows has no pseudo-terminal of this kind")
 
     def watch(self, end: int, callback: Callback, writing: bool) -> None:
         (self._writers if writing else self._readers)[end] = callback
@@ -119,24 +117,14 @@ class WindowsSystem:
             self._gap = 0.0
         return count
 
-    def data_file(self, data: bytes, ends: list[int]) -> int:
-        raise OSError("Windows has no path for a file without a name")
-
-    def path_of(self, end: int) -> str:
-        raise OSError("Windows has no path for an anonymous pipe")
-
-    def let_user_open(self, end: int, user: int) -> None:
-        raise OSError("a child cannot be given another user on Windows")
-
     def write_now(
         self, end: int, ends: list[int], data: bytes, is_next: Callable[[], bool]
     ) -> bool:
         return False  # On Windows, the supervisor does all the writing.
 
-    def discard_end(self, end: int, ends: list[int]) -> None:
-        self.close_end(end, ends)  # Only a shell session asks, and Windows has none.
-
     def close_end(self, end: int, ends: list[int]) -> None:
         if end in ends:
             ends.remove(end)
             os.close(end)
+
+    discard_end = close_end  # Only a shell session asks, and Windows has none.

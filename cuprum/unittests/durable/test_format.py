@@ -37,6 +37,7 @@ def test_a_stored_success():
     assert (result.ok, result.label, result.stdout) == (True, "greeting", "héllo ***\n")
     assert result.stages[0].argv == ("echo", "héllo", "***")
     stored = json.loads((STORED / "succeeded" / "result.json").read_text())["result"]
+    stored["stages"][0]["via"] = None  # This key was added later.
     assert all(value == stored[key] for key, value in result.to_dict().items() if key in stored)
 
 

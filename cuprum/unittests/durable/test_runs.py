@@ -4,8 +4,10 @@ import enum
 import io
 import os
 import pickle
+import shutil
 import stat
 import sys
+import tracemalloc
 from pathlib import Path
 
 import anyio
@@ -295,3 +297,22 @@ def test_a_directory_with_other_files_is_left_alone(place):
     assert os.listdir(place) == ["result.json"]
     (place / "result.json").unlink()
     assert submit(python("print(1)"), place).wait_sync().stdout == "1\n"
+
+
+def test_a_long_log_is_read_only_when_it_is_asked_for(place):
+    script = shell(
+        "head -c 20000000 /dev/zero; head -c 3000000 /dev/zero >&2; echo end >&2; exit 1"
+    )
+    submit(script, place, check=False).wait_sync()
+    tracemalloc.start()
+    try:
+        result = attach(place).poll()
+        assert "FAILED" in repr(result) and "end" in str(result.error) and result.to_dict()
+        assert tracemalloc.get_traced_memory()[1] < 1_000_000
+    finally:
+        tracemalloc.stop()
+    stage = pickle.loads(pickle.dumps(attach(place).poll().stages[0]))
+    copy = pickle.loads(pickle.dumps(attach(place).poll()))
+    shutil.rmtree(place)
+    assert result.stdout_bytes == bytes(20_000_000) and result == copy
+    assert result.stderr_bytes == stage.stderr_bytes == bytes(3_000_000) + b"end\n"

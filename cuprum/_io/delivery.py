@@ -11,6 +11,7 @@ import sys
 from collections.abc import Callable, Sequence
 from contextlib import nullcontext, suppress
 from functools import partial
+from itertools import chain
 from typing import Any, Protocol
 
 from cuprum._command.secrets import StreamMasker
@@ -188,10 +189,9 @@ class Delivery:
             if shared.copying_spool not in (None, self._spool):
                 return FULL_SINK_RETRY
             shared.copying_spool = self._spool
-        if self._spool.is_used_up:
+        if (data := next(self._spool.pieces, None)) is None:
             self._close_spool()
         else:
-            data = self._spool.take()
             self._write(0, self._spooled, data, not data)
         return 0
 
@@ -291,19 +291,14 @@ class Spool:
         self._file = tempfile.SpooledTemporaryFile(_MOST_IN_MEMORY)  # noqa: SIM115
         self._directory = os.environ.get("TMPDIR") or "the temporary directory"
         """What an error message calls the spool, if writing to it fails."""
-        self.is_used_up = False
+        self.pieces = chain(iter(partial(self._file.read, _PIECE_SIZE), b""), [b""])
+        """What was put, and then an empty piece for the end of the stream."""
 
     def put(self, data: bytes, is_last: bool) -> None:
         with naming_failed_writes(self._directory):
             self._file.write(data)
             if is_last:
                 self._file.seek(0)
-
-    def take(self) -> bytes:
-        """Read the next piece, which is empty at the end."""
-        data = self._file.read(_PIECE_SIZE)
-        self.is_used_up = not data
-        return data
 
     def close(self) -> None:
         with suppress(OSError):  # Closing flushes, which fails again if the disk is full.

@@ -7,6 +7,7 @@ for it. That costs far more than drawing a piece, so many pieces share one annou
 """
 
 from functools import partial
+from inspect import currentframe
 from typing import Any
 
 from cuprum._core.backpressure import READ_AHEAD
@@ -131,3 +132,22 @@ class Feeder:
                 elif self._has_room:
                     self._put(await self._source.read(_BLOCK) or _END)
             await wakeup.wait(0 if self._has_room or self._is_over else None)
+
+
+def refuse_contested_body(source: object) -> None:
+    """Raise if the source is a web request's body, and the response is reading that body too.
+
+    Where the server does not report a disconnect by itself, as uvicorn does not, Starlette's
+    streaming response sends from a new task, while its own task reads the request's messages and
+    throws them away. We cannot see what it takes, so the child would silently miss parts of its
+    input. We can only see, from who has called us, that we are in such a new task.
+    """
+    if getattr(source, "__qualname__", None) == "Request.stream":
+        from traceback import walk_stack  # It is slow to import.
+
+        callers = " ".join(frame.f_code.co_qualname for frame, _ in walk_stack(currentframe()))
+        if "stream_response" in callers and "Response.__call__" not in callers:
+            raise ValueError(
+                "input=request.stream() would lose data, since a streaming response reads the "
+                "request too; pass an UploadFile, or `await request.body()`"
+            )

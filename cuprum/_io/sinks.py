@@ -255,8 +255,9 @@ class LineCallback(Receiver):
 _SURE_TO_FIT = getattr(select, "PIPE_BUF", 512)
 """A pipe that reports room takes this many bytes without blocking, and in one piece."""
 # A reader that has just made room will usually make more at once, so after a successful write we
-# wait this many seconds for room before we give up.
-_WAIT_FOR_A_BUSY_READER = 0.001
+# wait this many seconds for room before we give up. This may be an event loop's thread, so one
+# ``push`` lasts no longer than the second of these.
+_WAIT_FOR_A_BUSY_READER, _LONGEST_PUSH = 0.001, 0.02
 
 _unfinished: "dict[tuple[int, int, int], DescriptorWriter]" = {}
 """The writer that found its pipe full, and has more to write, keyed by thread, device and inode.
@@ -302,12 +303,14 @@ class DescriptorWriter:
 
     def write_unwritten(self) -> bool:
         """Like ``push``, but without first finishing the write of another run."""
-        wait = 0.0
+        wait, until = 0.0, native.time.monotonic() + _LONGEST_PUSH
         with suppress(BlockingIOError):  # The descriptor may be a non-blocking one after all.
             while self._position < len(self.unwritten) and is_writable(self._descriptor, wait):
                 if self._owner is not None and not wait:
                     self._owner.flush()
                 self._write_a_piece()
+                if native.time.monotonic() > until:
+                    break
                 wait = _WAIT_FOR_A_BUSY_READER
         if self._position < len(self.unwritten):
             _unfinished[native.thread.get_ident(), *self._file] = self

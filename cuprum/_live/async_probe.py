@@ -24,8 +24,6 @@ async def until_ready(readiness: Readiness, streams: Streams) -> re.Match[str] |
 
 async def _passes_probe(readiness: Readiness) -> bool:
     """Try the probe once. If it hangs, it is cancelled at the deadline, or when the run ends."""
-    if not isawaitable(answer := readiness.try_probe()):
-        return bool(answer)
     run, deadline, schedule = readiness.run, readiness.deadline, event_loops.scheduler()
 
     def cancel_if_over() -> None:
@@ -35,16 +33,14 @@ async def _passes_probe(readiness: Readiness) -> bool:
                 schedule(scope.cancel)
 
     with move_on_after(None if deadline is None else (deadline - run.engine.now()) / 1e9) as scope:
+        run.listeners.append(cancel_if_over)
         try:
             # This races with the supervisor, which marks the run as done and then calls the
             # listeners. We listen first and then check, so at least one of us sees the other. In
             # the other order, the run could end in between, and the probe would go on.
-            run.listeners.append(cancel_if_over)
             cancel_if_over()
-            return bool(await answer)
-        except OSError as error:
-            readiness.note_refusal(error)
+            with readiness.excusing_refusals():
+                return bool(await answer if isawaitable(answer := readiness.probe()) else answer)
         finally:
-            if cancel_if_over in run.listeners:
-                run.listeners.remove(cancel_if_over)
+            run.listeners.remove(cancel_if_over)
     return False

@@ -16,7 +16,7 @@ from cuprum._host.threads import Callback, do_nothing
 from cuprum._io.lines import Lines, next_lines
 from cuprum._live import failed_waits
 from cuprum._live.reading import Streams, Waiter, skip_lines
-from cuprum._options.checks import Duration, nanoseconds
+from cuprum._options.checks import Duration, nanoseconds, of_type
 from cuprum._results import errors
 from cuprum._results.messages import command_of, message
 from cuprum._run.run import Run
@@ -79,9 +79,7 @@ class Exchange:
 
     def request(self, line: str, duration: Duration, by: Waiter) -> Steps[str]:
         """Wait for our turn, send the line, and return the next line of stdout."""
-        if not isinstance(line, str):
-            raise TypeError(f"line must be str, not {type(line).__name__}")
-        if "\n" in (line := line.removesuffix("\n")):
+        if "\n" in (line := of_type("line", line, str, "str").removesuffix("\n")):
             raise ValueError("line holds a line break, so it would get more than one reply")
         self.require_pipe("request")
         run, streams, timeout = self._run, self._streams, nanoseconds("timeout", duration)

@@ -18,7 +18,7 @@ from cuprum._io.lines import Lines
 from cuprum._io.subscription import take_bytes, unread
 from cuprum._live import failed_waits
 from cuprum._live.exchange import Exchange
-from cuprum._live.reading import ReaderClaim, ReaderKind, Streams, this_thread
+from cuprum._live.reading import ReaderClaim, Streams, this_thread
 from cuprum._results import errors
 from cuprum._results.messages import message
 from cuprum._run.run import Run
@@ -49,7 +49,7 @@ class OutputFile(io.BufferedIOBase):
         self._pipes = pipes
         self._sources = [pipe.source for pipe in pipes]
         streams.raise_if_output_dropped(pipes)
-        self._claim = streams.claim(pipes, ReaderKind.FILE)
+        self._claim = streams.claim(pipes, is_file=True)
         self._claim.hold()
 
     def readable(self) -> bool:

@@ -22,7 +22,7 @@ from cuprum._io.lines import Lines
 from cuprum._io.subscription import take_bytes, unread
 from cuprum._live import failed_waits
 from cuprum._live.reading import Streams, Waiter
-from cuprum._options.checks import Duration, count, nanoseconds
+from cuprum._options.checks import Duration, count, nanoseconds, of_type
 from cuprum._results import errors
 from cuprum._results.messages import ending, message
 from cuprum._run.run import Run
@@ -69,9 +69,7 @@ class FramedReads:
     def read_until(
         self, separator: AnyStr, timeout: Duration, stream: str, by: Waiter
     ) -> Steps[AnyStr]:
-        if not isinstance(separator, str | bytes):
-            raise TypeError(f"separator must be str or bytes, not {type(separator).__name__}")
-        if not separator:
+        if not of_type("separator", separator, str | bytes, "str or bytes"):
             raise ValueError("separator is empty")
         if isinstance(separator, bytes):
             data: bytes = yield from self._read(ThroughSeparator, separator, timeout, stream, by)

@@ -12,7 +12,7 @@ from typing import Generic, Self, TypeAlias, TypeVar
 from cuprum._io.lines import Lines, LineTooLong
 from cuprum._io.subscription import next_chunk
 from cuprum._live import failed_waits
-from cuprum._live.reading import ReaderClaim, ReaderKind, Streams, Waiter, this_thread
+from cuprum._live.reading import ReaderClaim, Streams, Waiter, this_thread
 from cuprum._run.run import Run
 from cuprum._run.waiting import Steps, drive
 
@@ -41,7 +41,7 @@ class Reader(Generic[_T]):
     def __init__(self, run: Run, streams: Streams, pipes: list[Lines], take: Take[_T]) -> None:
         self._run, self._streams, self._pipes, self._take = run, streams, pipes, take
         streams.raise_if_output_dropped(pipes)
-        self._claim = streams.claim(pipes, ReaderKind.ITERATOR)
+        self._claim = streams.claim(pipes, is_file=False)
         self._claim.hold()
 
     def close(self) -> None:

@@ -4,9 +4,10 @@ A *probe* is a function of the user's, which we call again and again until it re
 """
 
 import re
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from inspect import isawaitable, iscoroutine
-from typing import NoReturn
+from typing import Any, NoReturn
 
 from cuprum._command.escape_sequences import without_escapes
 from cuprum._core.deadlines import soonest
@@ -16,7 +17,7 @@ from cuprum._io.lines import Lines, LineStyle, any_overflowed, next_lines
 from cuprum._io.subscription import TextAhead
 from cuprum._live import failed_waits
 from cuprum._live.reading import Streams
-from cuprum._options.checks import Duration, count, flag, nanoseconds, refuse_cuprum_object
+from cuprum._options.checks import Duration, awaitable_callback, count, flag, nanoseconds
 from cuprum._results.errors import CuprumError
 from cuprum._run.run import Run
 from cuprum._run.waiting import Steps
@@ -48,9 +49,6 @@ class Readiness:
             raise TypeError("ready() needs line or port, or a probe")
         if port is not None and count("port", port, 1) > 65535:
             raise ValueError(f"port must be at most 65535, not {port}")
-        refuse_cuprum_object("probe", probe)
-        if probe is not None and not callable(probe):
-            raise TypeError(f"probe must be callable, not {type(probe).__name__}")
         if port is not None and any(stage.via for stage in run.plan.stages):
             raise ValueError("port cannot be used with via; wait for a line, or give a probe")
         if flag("own", own) and port is None:
@@ -58,7 +56,7 @@ class Readiness:
         self.run = run
         self._pattern = None if line is None else re.compile(line)
         self._port = port
-        self._probe = probe
+        self.probe: Any = (lambda: True) if probe is None else awaitable_callback("probe", probe)
         self._own = own
         self.timeout = nanoseconds("timeout", timeout)
         self.deadline = run.deadline(self.timeout)
@@ -101,34 +99,27 @@ class Readiness:
                 return
         yield from self._give_up(what)
 
-    def try_probe(self) -> object:
-        """Call the probe once, and return its answer, which may be awaitable.
-
-        If there is no probe, the answer is True.
-        """
-        if self._probe is None:
-            return True
-        try:
-            return self._probe()
-        except OSError as error:
-            self.note_refusal(error)
-            return False
-
     def passes_blocking_probe(self) -> bool:
-        if isawaitable(answer := self.try_probe()):
+        with self.excusing_refusals():
+            if not isawaitable(answer := self.probe()):
+                return bool(answer)
             if iscoroutine(answer):
                 answer.close()
             raise TypeError("an async probe needs `await ready`, not ready_sync")
-        return bool(answer)
+        return False
 
-    def note_refusal(self, error: OSError) -> None:
+    @contextmanager
+    def excusing_refusals(self) -> Iterator[None]:
         """Treat an ``OSError`` from the probe as "not yet", unless it is one of our own errors.
 
         A server that is not up yet refuses connections, so that is no reason to stop trying.
         """
-        if isinstance(error, CuprumError):
-            raise error
-        self._refusal = error
+        try:
+            yield
+        except OSError as error:
+            if isinstance(error, CuprumError):
+                raise
+            self._refusal = error
 
     @property
     def _is_running(self) -> bool:

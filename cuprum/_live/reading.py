@@ -18,7 +18,6 @@ import sys
 import threading
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
-from enum import Enum, auto
 from typing import TypeAlias
 
 from cuprum._core.backpressure import BACKLOG, READ_AHEAD
@@ -49,16 +48,6 @@ def this_waiter() -> Waiter:
     return awaiting.identity()
 
 
-class ReaderKind(Enum):
-    """What has made a claim."""
-
-    ITERATOR = auto()
-    FILE = auto()
-    SINGLE_READS = auto()
-    """``read`` or ``read_until``. We expect the caller to come back for more, so the claim lasts
-    between calls. The caller has no object by which to close it."""
-
-
 class ReaderClaim:
     """Says that someone is reading these pipes, so the child has to wait for that reader.
 
@@ -66,12 +55,10 @@ class ReaderClaim:
     times, until it is closed. A finalizer may call ``close`` on any thread.
     """
 
-    def __init__(
-        self, pipes: Sequence[Lines], kind: ReaderKind, claims: "set[ReaderClaim]"
-    ) -> None:
+    def __init__(self, pipes: Sequence[Lines], is_file: bool, claims: "set[ReaderClaim]") -> None:
         """``claims`` is the run's set of open claims, which this claim joins when it is held."""
         self.pipes = pipes
-        self.kind = kind
+        self.is_file = is_file
         self.reader: Waiter | None = None
         """The thread or task that read most recently. None until the first read."""
         self.is_closed = False
@@ -140,7 +127,8 @@ class Streams:
         self._reads: dict[Lines, object] = {}
         """The read that is under way on each pipe."""
         self._between_reads: dict[Lines, ReaderClaim] = {}
-        """The claim that ``read`` or ``read_until`` has left on each pipe."""
+        """The claim that ``read`` or ``read_until`` has left on each pipe. We expect the caller to
+        come back for more, and it has no object by which to close the claim."""
         self._file_pipes: Sequence[Lines] = ()
         """The pipes that the latest ``reader()`` was made for."""
         self._read_at_block_end: set[Lines] | None = None
@@ -179,10 +167,9 @@ class Streams:
                 # step, so only one of them wins. With a separate test, both could move the same
                 # position.
                 if self._reads.setdefault(pipe, read) is not read:
+                    what = "is being read by another thread or task"
                     advice = "read it in one place, and use send() to write meanwhile"
-                    raise self._already_read(
-                        pipe, "is being read by another thread or task", advice
-                    )
+                    raise self._already_read(pipe, what, advice)
                 pipe.source.cursor.readers.add(read)
                 pipe.consume_taken()
             yield
@@ -201,29 +188,25 @@ class Streams:
 
     # Who the child waits for
 
-    def claim(self, pipes: Sequence[Lines], kind: ReaderKind) -> ReaderClaim:
+    def claim(self, pipes: Sequence[Lines], *, is_file: bool) -> ReaderClaim:
         """Make a claim for a new iterator or file.
 
         A file may not share a pipe with another open file or iterator, so that raises. The caller
         has to ``hold`` the claim, once it has an object that will close the claim again.
         """
-        for other in self._claims.copy():
-            shared = [pipe for pipe in pipes if pipe in other.pipes]
-            kinds = {kind, other.kind}
-            if shared and ReaderKind.FILE in kinds and ReaderKind.SINGLE_READS not in kinds:
-                raise self._already_read(shared[0], "already has a reader", "close that one first")
         self.let_child_run_on(pipes)
-        if kind is ReaderKind.FILE:
+        for other in self._claims.copy():
+            if (is_file or other.is_file) and (shared := [p for p in pipes if p in other.pipes]):
+                raise self._already_read(shared[0], "already has a reader", "close that one first")
+        if is_file:
             self._file_pipes = pipes
-        return ReaderClaim(pipes, kind, self._claims)
+        return ReaderClaim(pipes, is_file, self._claims)
 
     def hold_child_until_next_read(self, pipes: Sequence[Lines], reader: Waiter) -> None:
         """Leave a claim on the pipes, so that no output is dropped between two single reads."""
         for pipe in pipes:
             if pipe not in self._between_reads:
-                self._between_reads[pipe] = ReaderClaim(
-                    [pipe], ReaderKind.SINGLE_READS, self._claims
-                )
+                self._between_reads[pipe] = ReaderClaim([pipe], False, self._claims)
             self._between_reads[pipe].note_read(reader)
 
     def let_child_run_on(self, pipes: Sequence[Lines]) -> None:

@@ -102,37 +102,34 @@ class LiveRun:
         """Each thread, with how many seconds to wait for it at the end."""
         self._tasks: list[Task] = []
 
+    # If the start is interrupted, the caller never gets the process, and so cannot stop it.
+    # ``drive_to_the_end`` does that.
+
     def begin(self, *, is_detached: bool = False) -> None:
-        run, is_real = self.run, self.run.engine.threaded
-        try:
-            drive(run, run.until_spawned())
-            # The input iterable gets a thread of its own. It may block, and may be waiting for
-            # something that the caller has yet to do.
-            if is_real and (thread := run.user_code.feed_in_a_thread()):
-                self._threads.append((thread, _INPUT_THREAD_EXIT))
-            if is_real and run.user_code.is_needed_unattended:
-                self._threads.append((start_callback_thread(run), _CALLBACK_THREAD_EXIT))
-            elif is_detached or not is_real:
-                run.conclude_later()
-        except BaseException as error:
-            # The caller will never get this process, and so cannot stop it. We have to.
-            run.interrupt(error)
-            drive_to_the_end(run, run.until_left(error))
-            raise
+        drive_to_the_end(self.run, self._start_with_threads(is_detached))
 
     async def begin_async(self) -> None:
         from cuprum._run import awaiting
 
-        run = self.run
-        try:
-            await awaiting.drive(run, run.until_spawned())
+        def steps() -> Steps[None]:
+            yield from self.run.until_spawned()
             # From here on, only the event loop's thread may run the callbacks.
-            run.user_code.thread = threading.get_ident()
-            self._tasks.append(awaiting.Task(partial(serve_on_event_loop, run)))
-        except BaseException as error:
-            run.interrupt(error)
-            await awaiting.drive_to_the_end(run, run.until_left(error), self._tasks, shielded=True)
-            raise
+            self.run.user_code.thread = threading.get_ident()
+            self._tasks.append(awaiting.Task(partial(serve_on_event_loop, self.run)))
+
+        await awaiting.drive_to_the_end(self.run, steps())
+
+    def _start_with_threads(self, is_detached: bool) -> Steps[None]:
+        run, is_real = self.run, self.run.engine.threaded
+        yield from run.until_spawned()
+        # The input iterable gets a thread of its own. It may block, and may be waiting for
+        # something that the caller has yet to do.
+        if is_real and (thread := run.user_code.feed_in_a_thread()):
+            self._threads.append((thread, _INPUT_THREAD_EXIT))
+        if is_real and run.user_code.is_needed_unattended:
+            self._threads.append((start_callback_thread(run), _CALLBACK_THREAD_EXIT))
+        elif is_detached or not is_real:
+            run.conclude_later()
 
     def leave(self, error: BaseException | None) -> None:
         drive_to_the_end(self.run, _leave_block(self.run, self.streams, error, this_thread()))
@@ -226,12 +223,11 @@ class Starting:
         If the block is already raising ``error``, we only add the run's error to that as a note.
         """
         run = self._live.run
-        if run.is_error_seen or run.result is None:
+        if run.is_error_seen or run.result is None or (unseen := run.error()) is None:
             return
         if error is None:
-            if (unseen := run.error()) is not None:
-                raise unseen
-        elif run.result.outcome is not Outcome.STOPPED and (unseen := run.error()) is not None:
+            raise unseen
+        if run.result.outcome is not Outcome.STOPPED:
             error.add_note(f"Meanwhile: {unseen}")
 
 

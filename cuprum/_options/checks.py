@@ -13,7 +13,7 @@ from collections.abc import AsyncIterable, Callable, Iterable
 from datetime import timedelta
 from functools import partial
 from inspect import isasyncgenfunction, iscoroutinefunction, isgeneratorfunction
-from typing import TypeAlias
+from typing import Any, TypeAlias, get_args
 
 from cuprum._command import arguments
 from cuprum._command.arguments import flag as flag
@@ -31,6 +31,13 @@ Duration: TypeAlias = float | timedelta | None
 
 _FOREVER = 1e12
 """A duration of more seconds than this, such as ``math.inf``, counts as no limit at all."""
+
+
+def of_type(name: str, value: object, kind: Any, words: str) -> Any:
+    """Check the value's type. ``words`` is what the message calls that type."""
+    if not isinstance(value, kind):
+        raise TypeError(f"{name} must be {words}, not {type(value).__name__}")
+    return value
 
 
 def count(name: str, value: object, least: int = 0) -> int:
@@ -94,8 +101,7 @@ def awaitable_callback(name: str, value: object) -> object:
     Calling a generator function runs none of it, so the data passed to it would be lost.
     """
     refuse_cuprum_object(name, value)
-    if not callable(value):
-        raise TypeError(f"{name} must be callable, not {type(value).__name__}")
+    of_type(name, value, Callable, "callable")
     for function in (value, type(value).__call__):
         if isgeneratorfunction(function) or isasyncgenfunction(function):
             raise TypeError(f"{name} is a generator function, whose body a call would not run")
@@ -133,13 +139,12 @@ def refuse_cuprum_object(name: str, value: object) -> None:
 
 def codec(name: str, value: object) -> str:
     """Check ``encoding`` or ``errors``, as ``name`` says, against Python's codec registry."""
-    if not isinstance(value, str):
-        raise TypeError(f"{name} must be str, not {type(value).__name__}")
+    text: str = of_type(name, value, str, "str")
     try:
-        "".encode(value) if name == "encoding" else codecs.lookup_error(value)
+        "".encode(text) if name == "encoding" else codecs.lookup_error(text)
     except LookupError as error:
         raise ValueError(f"{name}: {error}") from None
-    return value
+    return text
 
 
 def or_none(check: Check) -> Check:
@@ -147,17 +152,13 @@ def or_none(check: Check) -> Check:
     return lambda name, value: None if value is None else check(name, value)
 
 
-def choice_of(*choices: str) -> Check:
-    return partial(one_of, choices=choices)
+def choice_of(literal: object) -> Check:
+    """Make a check that accepts the values of a ``Literal`` type."""
+    return partial(one_of, choices=get_args(literal))
 
 
-def instance_of(kind: type) -> Check:
-    def check(name: str, value: object) -> object:
-        if not isinstance(value, kind):
-            raise TypeError(f"{name} must be a {kind.__name__}, not {type(value).__name__}")
-        return value
-
-    return check
+def none_or_a(kind: type) -> Check:
+    return or_none(partial(of_type, kind=kind, words=f"a {kind.__name__}"))
 
 
 def leftovers(name: str, value: object) -> CleanupScope:

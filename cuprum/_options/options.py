@@ -63,6 +63,8 @@ class TrioSendStream(Protocol):
     async def send_all(self, data: bytes, /) -> object: ...
 
 
+IdleOn: TypeAlias = Literal["work", "output"]
+StopTarget: TypeAlias = Literal["tree", "stages"]
 Piece: TypeAlias = str | bytes | bytearray | memoryview | Secret
 Pieces: TypeAlias = Iterable[Piece] | AsyncIterable[Piece] | AsyncReadable
 Source: TypeAlias = Stream | int | os.PathLike[str] | HasFileno
@@ -87,9 +89,7 @@ class Defaults(TypedDict, total=False):
     """Wall time for the whole run. No limit by default; zero or less starts nothing."""
     idle_timeout: Annotated[Duration, Option(None, nanoseconds)]
     """End a run that makes no progress for this long."""
-    idle_on: Annotated[
-        Literal["work", "output"], Option("work", checks.choice_of("work", "output"))
-    ]
+    idle_on: Annotated[IdleOn, Option("work", checks.choice_of(IdleOn))]
     """What counts as progress beside output and heartbeats: ``"work"`` (the default) adds CPU time,
     bytes written and socket traffic anywhere in the tree, and ``"output"`` adds nothing."""
     limits: Annotated[Limits | None, Option(None, resource_limits)]
@@ -108,7 +108,7 @@ class Defaults(TypedDict, total=False):
     mask_output: Annotated[bool | None, Option(None, checks.or_none(checks.flag))]
     """By default, secrets are masked in what ``echo`` and ``on_line`` get. ``True`` masks them in
     files and sinks too, and ``False`` in none of these. The result stays exact."""
-    retry: Annotated[Retry | None, Option(None, checks.or_none(checks.instance_of(Retry)))]
+    retry: Annotated[Retry | None, Option(None, checks.none_or_a(Retry))]
     """Run again after a failure or a timeout. ``timeout`` is per attempt, and a budget covers them
     all. It is not for :func:`start` or :func:`detach`."""
     trace: Annotated[bool, Option(False, checks.flag)]
@@ -126,9 +126,7 @@ class Options(Defaults, total=False):
 
     stop_signal: Annotated[int, Option(int(signal.SIGTERM), checks.signal_number)]
     """SIGTERM by default. SIGCONT follows it, so that a stopped process can act on it."""
-    stop_target: Annotated[
-        Literal["tree", "stages"], Option("tree", checks.choice_of("tree", "stages"))
-    ]
+    stop_target: Annotated[StopTarget, Option("tree", checks.choice_of(StopTarget))]
     """Who gets ``stop_signal``: every process (the default), or only the stages' own, so that a
     master can wind its workers down. After ``grace`` the whole tree is killed."""
     spare: Annotated[Iterable[str], Option((), checks.program_names)]
@@ -155,7 +153,7 @@ class Options(Defaults, total=False):
     ]
     """Called with each :class:`Line` of either stream, without its ending. The async calls also
     take an async function."""
-    label: Annotated[str | None, Option(None, checks.or_none(checks.instance_of(str)))]
+    label: Annotated[str | None, Option(None, checks.none_or_a(str))]
     """Names the run in its result, messages, log records and spans, and on each echoed line."""
     keep: Annotated[Keep | None, Option(None, keep_ends)]
     """Run on in constant memory, keeping the two ends of each stream."""
@@ -196,8 +194,6 @@ class Options(Defaults, total=False):
     """Give the child a pseudo-terminal, and capture that as stdout. A :class:`Pty` sets its size
     and modes."""
 
-
-BlockingOptions = Options
 
 OPTIONS: dict[str, Option] = {
     name: annotation.__metadata__[0] for name, annotation in Options.__annotations__.items()

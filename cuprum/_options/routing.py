@@ -20,7 +20,6 @@ from cuprum._options.checks import awaitable_callback, has_async, refuse_cuprum_
 from cuprum._options.destinations import (
     CallableSink,
     is_overwritten,
-    status_behind,
     undo_read_ahead,
 )
 from cuprum._options.settings import Settings
@@ -132,14 +131,6 @@ def _input_route(settings: Settings, live: bool) -> Connection | FilePlan | None
             "pass the file as input, or open it with 'rb' and buffering=0"
         )
     return Connection(Route.DESCRIPTOR, descriptor)
-
-
-def file_behind(source: object) -> os.stat_result | None:
-    """The ``stat`` of the file that ``input`` reads, so that the run's output cannot overwrite it.
-
-    The object may be a wrapper, such as gzip's.
-    """
-    return None if isinstance(source, bytes | None) else status_behind(source)
 
 
 def output_route(name: str, given: object, settings: Settings) -> OutputRoute | None:

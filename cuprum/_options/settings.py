@@ -10,7 +10,7 @@ import os
 import sys
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
-from typing import Any, Literal, NamedTuple, Unpack
+from typing import Any, NamedTuple, Unpack
 
 from cuprum._command import arguments
 from cuprum._command.arguments import Env, Overlay, PathArg
@@ -23,7 +23,16 @@ from cuprum._core.state import CleanupScope
 from cuprum._engine.plan import Allowed, Environment, PtyPlan
 from cuprum._options.checks import callback
 from cuprum._options.following import ThreadInheritedVar
-from cuprum._options.options import OPTIONS, Defaults, Destination, Piece, Pieces, Source
+from cuprum._options.options import (
+    OPTIONS,
+    Defaults,
+    Destination,
+    IdleOn,
+    Piece,
+    Pieces,
+    Source,
+    StopTarget,
+)
 from cuprum._options.values import Line, Retry
 from cuprum._results.events import Event
 from cuprum._results.text import new_decoder
@@ -106,7 +115,7 @@ class Settings:
     # These are the types that the checks return. Durations are in nanoseconds.
     timeout: int | None
     idle_timeout: int | None
-    idle_on: Literal["work", "output"]
+    idle_on: IdleOn
     limits: ResourceLimits | None
     grace: int | None
     drain: int | None
@@ -118,7 +127,7 @@ class Settings:
     dry_run: bool
     via: Via | None
     stop_signal: int
-    stop_target: Literal["tree", "stages"]
+    stop_target: StopTarget
     spare: tuple[str, ...]
     check: bool
     fail_fast: bool

@@ -13,7 +13,7 @@ from cuprum._command import arguments
 from cuprum._command.arguments import PathArg
 from cuprum._core.limits import ResourceLimits
 from cuprum._engine.plan import PtyPlan
-from cuprum._options.checks import Duration, callback, count, flag, non_negative
+from cuprum._options.checks import Duration, callback, count, flag, non_negative, of_type
 from cuprum._results.result import Result
 
 _LARGEST_TERMINAL = 65535
@@ -148,22 +148,18 @@ class Line(str):
 
 def keep_ends(name: str, value: object) -> tuple[int, int] | None:
     """Check the ``keep`` option, and convert it to the sizes of the head and the tail."""
-    if value is not None and not isinstance(value, Keep):
-        raise TypeError(f"{name} must be Keep(head=..., tail=...), not {type(value).__name__}")
-    return None if value is None else (value.head, value.tail)
+    keep = of_type(name, value, Keep | None, "Keep(head=..., tail=...)")
+    return None if keep is None else (keep.head, keep.tail)
 
 
 def pty_modes(name: str, value: object) -> PtyPlan | None:
     """Check the ``pty`` option, and convert it to the engine's form. ``False`` becomes None."""
-    if not isinstance(value, bool | Pty):
-        raise TypeError(f"{name} must be True, False or Pty(...), not {type(value).__name__}")
+    of_type(name, value, bool | Pty, "True, False or Pty(...)")
     return PtyPlan(**vars(Pty() if value is True else value)) if value else None
 
 
 def resource_limits(name: str, value: object) -> ResourceLimits | None:
     """Check the ``limits`` option, and convert it to the core's form, with time in nanoseconds."""
-    if value is None:
+    if (most := of_type(name, value, Limits | None, "Limits(...)")) is None:
         return None
-    if not isinstance(value, Limits):
-        raise TypeError(f"{name} must be Limits(...), not {type(value).__name__}")
-    return ResourceLimits(value.memory, non_negative("cpu_time", value.cpu_time), value.processes)
+    return ResourceLimits(most.memory, non_negative("cpu_time", most.cpu_time), most.processes)

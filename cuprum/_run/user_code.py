@@ -12,7 +12,7 @@ from cuprum._core.deadlines import earliest
 from cuprum._engine.shared import SharedRun
 from cuprum._host.threads import AsyncWakeup, Callback, do_nothing, in_main_thread, start_thread
 from cuprum._io.delivery import FULL_SINK_RETRY, Delivery
-from cuprum._io.input import Feeder
+from cuprum._io.input import Feeder, refuse_contested_body
 from cuprum._io.lines import LineTooLong
 from cuprum._options.checks import has_async, is_async, is_async_input
 from cuprum._results.messages import RunView
@@ -56,10 +56,10 @@ class UserCode:
         self._is_traced = settings.trace or settings.dry_run
         self._feeder: Feeder | None = None
         """What draws the ``input`` iterable, unless it has been handed to a thread or a task."""
-        self.async_feeder = None
         if shared.plan.policy.fed and not isinstance(settings.input, bytes | None):
             if not on_event_loop and not isinstance(settings.input, Iterable):
                 raise TypeError(f"an async iterable as input, or an async file, {_NEEDS_ASYNC}")
+            refuse_contested_body(settings.input)
             self._feeder = Feeder(shared, settings, planned.secrets, stop_requests.engine)
         self._delivery: Delivery | None = None
         has_sinks = any(planned.writers) or planned.spooled or request.log

@@ -104,6 +104,15 @@ def test_a_request_body_is_the_input_while_the_response_is_sent(service):
     assert service.ask("/copy", DATA) == DATA
 
 
+@pytest.mark.parametrize("service", ["fastapi"], indirect=True)
+def test_a_body_that_the_response_is_reading_too_is_refused(service):
+    with pytest.raises((IncompleteRead, ConnectionError)):
+        service.ask("/contested/plain", b"data")
+    for how in ("run", "iterator"):
+        assert b"pass an UploadFile" in service.ask(f"/contested/{how}", b"data")
+    assert service.ask("/uncontested", DATA) == DATA
+
+
 def test_an_upload_that_is_cut_off_leaves_no_process(service):
     with service.connect() as connection:
         connection.request("POST", "/count", b"half", {"Content-Length": 100})

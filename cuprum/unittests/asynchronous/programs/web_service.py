@@ -37,8 +37,20 @@ def serve_by_fastapi(listener):
 
     @app.post("/copy")
     async def copy(request: Request):
-        # StreamingResponse would take parts of ``request.stream()``, and throw them away.
         return StreamingResponse(iter_bytes(["cat"], input=await request.body(), timeout=60))
+
+    @app.post("/contested/{how}")
+    async def contested(how: str, request: Request):
+        async def refusal():
+            try:
+                if how == "run":
+                    await run(["cat"], input=request.stream(), timeout=60)
+                await anext(chunks)
+            except ValueError as error:
+                yield str(error)
+
+        chunks = iter_bytes(["cat"], input=request.stream(), timeout=60)
+        return StreamingResponse(chunks if how == "plain" else refusal())
 
     @app.post("/count")
     async def count(request: Request):
@@ -51,6 +63,12 @@ def serve_by_fastapi(listener):
     @app.post("/spooled")
     async def spooled(file: UploadFile):
         return StreamingResponse(iter_bytes(["cat"], stdin=file.file, timeout=60))
+
+    @app.post("/uncontested")
+    async def uncontested(request: Request):
+        # With this version of ASGI, the response leaves the request alone.
+        request.scope["asgi"] = {"spec_version": "2.4"}
+        return StreamingResponse(iter_bytes(["cat"], input=request.stream(), timeout=60))
 
     uvicorn.Server(uvicorn.Config(app, log_level="warning")).run([listener])
 

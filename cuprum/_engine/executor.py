@@ -13,7 +13,7 @@ from collections.abc import Callable
 from contextlib import suppress
 from functools import partial
 from itertools import groupby, repeat, starmap
-from typing import Any, ClassVar
+from typing import Any
 
 from cuprum._core import events, requests
 from cuprum._core.events import Action
@@ -40,11 +40,11 @@ from cuprum._engine.streams import Input, Outputs, Terminal
 from cuprum._engine.supervisor import Loop
 from cuprum._engine.system import Child, Member, Query, SearchResult
 from cuprum._host import native
+from cuprum._host.threads import Callback
 
 SIGKILL = 9
 _WAIT_FOR_FORCED_DEATH = 0.5
 """How many seconds ``end_by_force`` waits to reap the stages that it has killed."""
-_NO_USE = Use()
 
 
 class Executor:
@@ -61,15 +61,12 @@ class Executor:
         self._now = loop.system.now
         self._events: deque[events.Event] = deque()
         self._is_stepping = False
-        self._tick_at: int | None = None
-        self._timer: int | None = None
         self._is_launched = False
         """True once we know that the caller has finished spawning. Until then we close no
         descriptor, since a spawn may be about to use it. We also hold back the user's signals,
-        which would miss the stages that have yet to start. The next two lists hold what is waiting.
+        which would miss the stages that have yet to start.
         """
-        self._ends_to_close: list[int] = []
-        self._signals_to_send: list[Signal] = []
+        self._held_back: deque[Callback] = deque()
         self._children: list[Child] = []
         """The stages that we have taken charge of so far, in order."""
         self._unreaped: dict[int, Child] = {}
@@ -78,11 +75,9 @@ class Executor:
         self._heartbeat_at = 0
         self._outputs: Outputs | None = None
         self._terminal = None if shared.plan.pty is None else Terminal(loop, shared)
-        self._input = (
-            Input(loop, shared, self._emit, self._fail, self._terminal)
-            if state.policy.fed
-            else None
-        )
+        self._input: Input | None = None
+        if state.policy.fed:
+            self._input = Input(loop, shared, self._emit, self._fail, self._terminal)
         self._meter: Meter | None = None
 
     def wake(self, delay: int = 0) -> None:
@@ -113,12 +108,13 @@ class Executor:
             if self._meter is not None:
                 self._meter.step(RunStepped(self._now()))
             for action, target in effects:
-                self._attempt(self._ACTIONS[action], self, target)
+                if action in _METHODS:
+                    self._attempt(_METHODS[action], self, target)
             # A run that is ending may buffer more output, so a paused pipe may be readable again.
             if self._outputs is not None and self._state.phase is not phase:
                 self._attempt(self._outputs.review_held)
         self._is_stepping = False
-        self._set_timer()
+        self.loop.call_at(next_tick(self._state), self._tick)
         if self._state.phase is RunPhase.FINISHED:
             self._finish_if_launched()
 
@@ -132,14 +128,6 @@ class Executor:
     def _fail(self, error: Exception) -> None:
         self.shared.fault = self.shared.fault or error
         self._emit(requests.for_error(self._now()))
-
-    def _set_timer(self) -> None:
-        """Keep the run's one timer set for the next time at which the reducer wants a tick."""
-        if (when := next_tick(self._state)) != self._tick_at:
-            if self._timer is not None:
-                self.loop.cancel(self._timer)
-            self._tick_at = when
-            self._timer = None if when is None else self.loop.call_at(when, self._tick)
 
     # Messages from the caller's side
 
@@ -173,7 +161,7 @@ class Executor:
                 self._take_over_from_launch()
             case ControlMessage.STAGE_SPAWNED:
                 self._adopt_new_stages()
-                self._set_timer()
+                self.loop.call_at(next_tick(self._state), self._tick)
             case ControlMessage.CURSOR_MOVED if self._outputs is not None:
                 self._attempt(self._outputs.review_held)
             case ControlMessage.INPUT_ENDED if self._input is not None:
@@ -187,8 +175,7 @@ class Executor:
             case Checkpoint():
                 self._answer(message)
             case Signal():
-                self._signals_to_send.append(message)
-                self._send_signals()
+                self._once_launched(partial(self._send_signal, *message))
             case Heartbeat():
                 self._heartbeat_at = message.at
             case events.BudgetMoved():
@@ -246,29 +233,30 @@ class Executor:
             self._close_now(end)
         self._adopt_new_stages()
         self._is_launched = True
-        self._close()
         if len(self._children) < len(launch.plan.stages):
             stage = max(launch.stage, len(self._children))
             self._emit(events.SpawnFailed(self._now(), stage, launch.lost_a_spawn))
-        self._send_signals()
+        self._once_launched()
         if self._state.phase is RunPhase.FINISHED:
             self._finish_if_launched()
         elif self.shared.notifies_start:
             self.shared.notify()
 
-    def _send_signals(self) -> None:
-        """Send the signals that the user has asked for, unless the launch is still going on."""
-        while self._is_launched and self._signals_to_send:
-            number, whole_group = self._signals_to_send.pop(0)
-            self._reap_all()
-            for index, child in tuple(self._unreaped.items()):
-                self._attempt(child.send, number, whole_group)
-                self._report_event(ProcessEventKind.SIGNALLED, index, child.pid, number)
+    def _once_launched(self, *calls: Callback) -> None:
+        """Make these calls now, or as soon as the caller has finished spawning."""
+        self._held_back += calls
+        while self._is_launched and self._held_back:
+            self._held_back.popleft()()
+
+    def _send_signal(self, number: int, whole_group: bool) -> None:
+        self._reap_all()
+        for index, child in tuple(self._unreaped.items()):
+            self._attempt(child.send, number, whole_group)
+            self._report_signal(index, child.pid, number)
 
     # Events from the system
 
     def _tick(self) -> None:
-        self._tick_at = self._timer = None
         # The inbox may say that the budget has just been paused, and then its deadline is void.
         self.read_inbox()
         self._reap_all()
@@ -295,8 +283,7 @@ class Executor:
         try:
             exit = child.reap()
         except Exception as error:
-            self._fail(error)
-            return
+            return self._fail(error)
         if exit is None:
             return
         shared = self.shared
@@ -304,7 +291,7 @@ class Executor:
         self._report_event(ProcessEventKind.EXITED, index, child.pid, exit.returncode)
         if child.pid and not shared.done:
             shared.ledger = shared.ledger.with_exit(shared.plan.processes.index(index), exit.rusage)
-        use = _NO_USE if self._state.policy.limits is None else shared.ledger.use()
+        use = shared.ledger.use() if self._state.policy.limits else Use()
         left = self._has_reader_left(index)
         self._emit(
             events.Exited(self._now(), index, exit.returncode, exit.lingers, use, left, exit.remote)
@@ -339,8 +326,7 @@ class Executor:
         # If the search failed, the run may well be working, so we report it as active just now.
         if not isinstance(finding, SearchResult):
             self.shared.fault = self.shared.fault or finding
-            self._emit(events.Sampled(self._now(), self._now(), Work()))
-            return
+            return self._emit(events.Sampled(self._now(), self._now(), Work()))
         active_at, written = self._heartbeat_at, finding.work.written
         if self._outputs is not None:
             active_at = max(active_at, self._outputs.active_at)
@@ -348,16 +334,12 @@ class Executor:
             # because ``active_at`` already says exactly when it came.
             written -= self._outputs.bytes_read
         if self._state.idle and self._state.idle.counts_work:
-            written += sum(each.written for each in tuple(self.shared.launch.functions.values()))
-            written += sum(
-                each.written for each in tuple(self.shared.launch.remote_stages.values())
-            )
+            launch = self.shared.launch
+            written += sum(each.written for each in tuple(launch.functions.values()))
+            written += sum(each.written for each in tuple(launch.remote_stages.values()))
         self._reap_all()
         sampled = events.Sampled(self._now(), active_at, finding.work._replace(written=written))
-        if self._meter is None:
-            self._emit(sampled)
-        else:
-            self._meter.step(sampled)
+        (self._emit if self._meter is None else self._meter.step)(sampled)
 
     def _report_event(
         self, what: ProcessEventKind, stage: int | None, pid: int, value: int | None = None
@@ -367,54 +349,53 @@ class Executor:
             self.shared.process_events.append(ProcessEvent(what, self._now(), stage, pid, value))
             self.shared.notify()
 
+    def _report_signal(self, stage: int | None, pid: int, number: int) -> None:
+        if number:
+            self._report_event(ProcessEventKind.SIGNALLED, stage, pid, number)
+
     # Effects. ``Action`` in ``_core/events.py`` lists them. Each method takes the effect's target,
     # which is the index of a stage or a pipe, or the pid of a stray.
 
-    def _done_elsewhere(self, _: int) -> None:
-        """Do nothing. The caller carries out LAUNCH, and ``_emit`` carries out FINISH."""
-
-    def _withdraw(self, _: int) -> None:
+    def _do_withdraw(self, _: int) -> None:
         self.shared.launch.withdrawn = True
 
-    def _terminate(self, index: int) -> None:
+    def _do_terminate(self, index: int) -> None:
         # The stage may have been reaped while this effect's event waited its turn.
         if child := self._unreaped.get(index):
             child.terminate(self._state.signal, not self._state.policy.stages_only)
-            if self._state.signal:
-                self._report_event(ProcessEventKind.SIGNALLED, index, child.pid, self._state.signal)
+            self._report_signal(index, child.pid, self._state.signal)
 
-    def _kill(self, index: int) -> None:
+    def _do_kill(self, index: int) -> None:
         if child := self._unreaped.get(index):
             child.kill()
-            self._report_event(ProcessEventKind.SIGNALLED, index, child.pid, SIGKILL)
+            self._report_signal(index, child.pid, SIGKILL)
 
-    def _terminate_stray(self, pid: int) -> None:
+    def _do_terminate_stray(self, pid: int) -> None:
         self._members[pid].terminate(self._state.signal)
-        if self._state.signal:
-            self._report_event(ProcessEventKind.SIGNALLED, None, pid, self._state.signal)
+        self._report_signal(None, pid, self._state.signal)
 
-    def _kill_stray(self, pid: int) -> None:
+    def _do_kill_stray(self, pid: int) -> None:
         if member := self._members.get(pid):
             member.kill()
-            self._report_event(ProcessEventKind.SIGNALLED, None, pid, SIGKILL)
+            self._report_signal(None, pid, SIGKILL)
 
-    def _search(self, _: int) -> None:
+    def _do_search(self, _: int) -> None:
         tree, scope = self.shared.launch.tree, self._state.tree.scope
         assert tree is not None
         self.loop.search(Query(tree, scope), partial(self._searched, scope))
 
-    def _sample(self, _: int) -> None:
+    def _do_sample(self, _: int) -> None:
         tree, idle = self.shared.launch.tree, self._state.idle
         if tree is not None and idle is not None and idle.counts_work:
             self.loop.search(Query(tree, CleanupScope.EVERYTHING, True), self._sampled)
         else:
             self._sampled(SearchResult(()))
 
-    def _flush_output(self, index: int) -> None:
+    def _do_flush_output(self, index: int) -> None:
         assert self._outputs is not None
         self._outputs.flush(index)
 
-    def _close_output(self, index: int) -> None:
+    def _do_close_output(self, index: int) -> None:
         assert self._outputs is not None
         self._outputs.stop(index)
         launch, is_cut = self.shared.launch, self._state.outputs[index] is PipePhase.CUT
@@ -424,45 +405,25 @@ class Executor:
             self.loop.system.discard_end(launch.outputs[index], launch.ends)
         self._close(launch.outputs[index])
 
-    def _close_write_end(self, index: int) -> None:
+    def _do_close_write_end(self, index: int) -> None:
         if index == 0 and self._input is not None:
             self._input.stop()
         self._close(self.shared.launch.write_ends[index])
 
-    def _close_read_ends(self, _: int) -> None:
+    def _do_close_read_ends(self, _: int) -> None:
         self._close(*self.shared.launch.read_ends)
 
-    def _disown(self, index: int) -> None:
+    def _do_disown(self, index: int) -> None:
         self._children[index].disown()
 
-    def _release(self, index: int) -> None:
+    def _do_release(self, index: int) -> None:
         self._children[index].release()
-
-    _ACTIONS: ClassVar[dict[Action, Callable[["Executor", int], None]]] = {
-        Action.LAUNCH: _done_elsewhere,
-        Action.WITHDRAW: _withdraw,
-        Action.TERMINATE: _terminate,
-        Action.KILL: _kill,
-        Action.TERMINATE_STRAY: _terminate_stray,
-        Action.KILL_STRAY: _kill_stray,
-        Action.SEARCH: _search,
-        Action.SAMPLE: _sample,
-        Action.FLUSH_OUTPUT: _flush_output,
-        Action.CLOSE_OUTPUT: _close_output,
-        Action.CLOSE_WRITE_END: _close_write_end,
-        Action.CLOSE_READ_ENDS: _close_read_ends,
-        Action.DISOWN: _disown,
-        Action.RELEASE: _release,
-        Action.FINISH: _done_elsewhere,
-    }
 
     # The end
 
     def _close(self, *ends: int) -> None:
         """Close these descriptors now, or as soon as the launch can no longer be using them."""
-        self._ends_to_close += ends
-        while self._is_launched and self._ends_to_close:
-            self._close_now(self._ends_to_close.pop())
+        self._once_launched(*[partial(self._close_now, end) for end in ends])
 
     def _close_now(self, end: int) -> None:
         with suppress(OSError):  # A descriptor is gone even if closing it reports an error.
@@ -483,10 +444,8 @@ class Executor:
         if shared.done:
             return
         try:
-            for function in launch.functions.values():
-                function.release()
-            for remote_stage in launch.remote_stages.values():
-                remote_stage.release()
+            for stage in (*launch.functions.values(), *launch.remote_stages.values()):
+                stage.release()
             if launch.tree is not None:
                 launch.tree.close()
         except Exception as error:
@@ -523,9 +482,9 @@ class Executor:
                 self._is_launched = True
                 for index in range(len(shared.buffers)):
                     with suppress(Exception):
-                        self._close_output(index)
+                        self._do_close_output(index)
                 with suppress(Exception):
-                    self._close_write_end(0)
+                    self._do_close_write_end(0)
                 self._finish()
 
     def _kill_everything(self) -> None:
@@ -546,3 +505,11 @@ class Executor:
                 native.time.sleep(0.001)
         for child in self._children:
             child.release()
+
+
+# The caller carries out LAUNCH, and ``_emit`` carries out FINISH. If any other action lacks its
+# method, importing this module fails.
+_METHODS = {
+    action: getattr(Executor, f"_do_{action.name.lower()}")
+    for action in {*Action} - {Action.LAUNCH, Action.FINISH}
+}

@@ -18,6 +18,7 @@ import stat
 import sys
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import suppress
+from functools import partial
 
 from cuprum._engine.errors import CannotStart, SpawnFailure
 from cuprum._engine.files import RunFile
@@ -116,7 +117,7 @@ class Launch:
         return children
 
     def begin(self, system: System) -> None:
-        self.system, self._steps = system, self._launch(system)
+        self.system, self._steps = system, self._launch()
 
     def advance(self) -> int | None:
         """Take the launch a step further, which starts one stage at most.
@@ -172,47 +173,32 @@ class Launch:
         A child of ``cuprum.subprocess`` may have left the group since its spawn, so for such a
         child we ask the system.
         """
-        tree = self.tree
-        if (
-            sys.platform != "win32"
-            and self.plan.stages[0].is_subprocess_call
-            and tree
-            and tree.children
-        ):
+        tree, is_subprocess_call = self.tree, self.plan.stages[0].is_subprocess_call
+        if sys.platform != "win32" and is_subprocess_call and tree and tree.children:
             with suppress_system_errors():
                 return os.getpgid(tree.children[0].pid) == os.getpgrp()
         return self.plan.terminal
 
-    def _launch(self, system: System) -> Iterator[bool]:
+    def _launch(self) -> Iterator[bool]:
         """The whole launch, as a generator that ``advance`` resumes.
 
         It yields True when it has to wait before trying something again. It yields False between
         stages, so that the supervisor can be told of the stage that has just started.
         """
-        programs = self._locate(system)
+        programs = self._locate()
         self.stage = 0
         for file in self.files:
-            file.set_temporary = system.set_temporary
+            file.set_temporary = self.system.set_temporary
             while not self._open_file(file):
                 yield True
-        self.tree = tree = system.new_tree(self.plan, self.ends)
-        tables = [
-            {number: self._connect(system, each) for number, each in stage.descriptors.items()}
-            for stage in self.plan.stages
-        ]
-        stages = [
-            self._with_files(system, stage, table) if stage.files else stage
-            for stage, table in zip(self.plan.stages, tables, strict=True)
-        ]
-        for stage, table in zip(stages, tables, strict=True):
-            if stage.popen.get("user") is not None and not stage.is_subprocess_call:
-                self._let_user_open(system, stage.popen["user"], table)
+        self.tree = tree = self.system.new_tree(self.plan, self.ends)
+        connected = [*map(self._connected, self.plan.stages)]
         for file in self.files:
             file.begin()
         for self.stage, program in enumerate(programs):
             if self.stage:
                 yield False
-            stage, table = stages[self.stage], tables[self.stage]
+            stage, table = connected[self.stage]
             if stage.remote is not None:
                 remote_stage = self._new_remote_stages[self.stage]()
                 self.remote_stages[self.stage] = remote_stage
@@ -221,7 +207,7 @@ class Launch:
             elif self.stage not in self._code:
                 yield from self._spawn(tree, stage, program, table)
             else:
-                self.functions[self.stage] = system.new_function(self._code[self.stage])
+                self.functions[self.stage] = self.system.new_function(self._code[self.stage])
                 self.functions[self.stage].start(table[0], table[1])
                 self._started_without_pid.append((self.stage, self.functions[self.stage]))
 
@@ -240,17 +226,15 @@ class Launch:
 
     # Programs
 
-    def _locate(self, system: System) -> list[str]:
+    def _locate(self) -> list[str]:
         """Find every stage's program, before a typo in the last stage can let the first one run."""
         plan, programs = self.plan, []
         # A lone command can be left to fail in its spawn. The slower checks are worth making only
         # if, by that time, another stage would have started or a file would have been emptied.
         thoroughly = len(plan.stages) > 1 or bool(plan.files)
         for self.stage, stage in enumerate(plan.stages):
-            is_function = self.stage in self._code
-            programs.append(
-                "" if is_function else find_program(system, stage, plan.allowed, thoroughly)
-            )
+            find = partial(find_program, self.system, stage, plan.allowed, thoroughly)
+            programs.append("" if self.stage in self._code else find())
         return programs
 
     # Files
@@ -287,17 +271,28 @@ class Launch:
         for path in () if file.is_new else [p for stage in self.plan.stages for p in stage.paths]:
             if (named := status_of(path)) is not None and os.path.samestat(named, written):
                 raise OSError(errno.EINVAL, "it is also an argument; use File(path, atomic=True)")
+        entry = directory_entry_of(file.target)
         for other in self.files[: self.files.index(file)]:
-            same = other.plan.stream != "stdin" and directory_entry_of(
-                other.target
-            ) == directory_entry_of(file.target)
+            same = other.plan.stream != "stdin" and directory_entry_of(other.target) == entry
             hint = "; use stderr=STDOUT" * (other.plan.stream != file.plan.stream)
             if same and not (other.plan.append and file.plan.append):
                 raise OSError(errno.EINVAL, f"it is also {other.plan.stream}{hint}")
 
     # Pipes
 
-    def _connect(self, system: System, connection: Connection) -> int | None:
+    def _connected(self, stage: StagePlan) -> tuple[StagePlan, Descriptors]:
+        """Open a stage's pipes. Return the stage with its real paths, and its table."""
+        table = {number: self._connect(each) for number, each in stage.descriptors.items()}
+        if stage.files:
+            stage = self._with_files(stage, table)
+        if (user := stage.popen.get("user")) is not None and not stage.is_subprocess_call:
+            # A stage that runs as another user may open its descriptors by path, as /dev/stdout. We
+            # allow that only for what we made for this run, and not for the caller's own files.
+            for end in {*self.ends}.intersection(table.values()):
+                self.system.let_user_open(end, user)
+        return stage, table
+
+    def _connect(self, connection: Connection) -> int | None:
         """Return the descriptor that a child gets for this connection, or None for the null device.
 
         A pipe is opened when it is first asked for. Stages that name the same connection share it.
@@ -306,29 +301,27 @@ class Launch:
         if route is Route.DEVNULL:
             return None
         if route is Route.INHERIT:
-            return system.inherited(number)
+            return self.system.inherited(number)
         if route is Route.DESCRIPTOR:
             return number
         if route is Route.FILE:
             return self.files[number].fileno()
         if connection not in self._opened:
             if route is Route.PTY:
-                self._open_pty(system, connection)
+                self._open_pty(connection)
             elif route is Route.OUTPUT:
-                self.outputs[number], theirs = system.pipe(PipeUse.OUTPUT, self.ends)
+                self.outputs[number], theirs = self.system.pipe(PipeUse.OUTPUT, self.ends)
                 self._give(connection, theirs)
             elif route is Route.SHORT_INPUT:
-                theirs, ours = system.pipe(PipeUse.FILLED, self.ends)
-                system.write(ours, self.plan.short_input)
+                theirs, ours = self.system.pipe(PipeUse.FILLED, self.ends)
+                self.system.write(ours, self.plan.short_input)
                 self.child_ends.append(ours)
                 self._give(connection, theirs)
             else:
-                self._open_pipe(system, number)
+                self._open_pipe(number)
         return self._opened[connection]
 
-    def _with_files(
-        self, system: System, stage: StagePlan, table: dict[int, int | None]
-    ) -> StagePlan:
+    def _with_files(self, stage: StagePlan, table: dict[int, int | None]) -> StagePlan:
         """Return the stage with real paths in the arguments that ``as_file`` made.
 
         Each path names a descriptor, which is added to ``table`` so that the child inherits it.
@@ -338,49 +331,40 @@ class Launch:
             if isinstance(part, str):
                 return part
             if isinstance(part, bytes):
-                end = system.data_file(part, self.ends)
+                end = self.system.data_file(part, self.ends)
                 self.child_ends.append(end)
             else:
-                end = self._substituted_pipe(system, part)
+                end = self._substituted_pipe(part)
             table[end] = end
-            return system.path_of(end)
+            return self.system.path_of(end)
 
         argv = list(stage.argv)
         for place, parts in stage.files.items():
             argv[place] = "".join(map(text_of, parts))
         return stage._replace(argv=tuple(argv))
 
-    def _substituted_pipe(self, system: System, pipe: int) -> int:
+    def _substituted_pipe(self, pipe: int) -> int:
         """Return the read end of a pipe that a stage is to open by its path.
 
         We keep our copy beyond the launch, until the reducer asks for ``CLOSE_READ_ENDS``.
         """
-        end = self._connect(system, Connection(Route.FROM_PIPE, pipe))
+        end = self._connect(Connection(Route.FROM_PIPE, pipe))
         assert end is not None
         self.read_ends.append(end)
         self.child_ends.remove(end)
         return end
 
-    def _let_user_open(self, system: System, user: int, table: Descriptors) -> None:
-        """Let a stage that runs as another user open its descriptors by path, as ``/dev/stdout``.
-
-        We change only what we made for this run. The caller's own files keep their permissions.
-        """
-        for end in table.values():
-            if end is not None and end in self.ends:
-                system.let_user_open(end, user)
-
-    def _open_pty(self, system: System, connection: Connection) -> None:
+    def _open_pty(self, connection: Connection) -> None:
         assert self.plan.pty is not None and self.tree is not None
-        self.outputs[0], keyboard, theirs = system.pty(self.plan.pty, self.tree, self.ends)
+        self.outputs[0], keyboard, theirs = self.system.pty(self.plan.pty, self.tree, self.ends)
         self._give(connection, theirs)
         if self.plan.policy.fed:
             self.write_ends[0] = keyboard
         else:
             self.child_ends.append(keyboard)
 
-    def _open_pipe(self, system: System, pipe: int) -> None:
-        read_end, write_end = system.pipe(PipeUse.STAGE if pipe else PipeUse.FEED, self.ends)
+    def _open_pipe(self, pipe: int) -> None:
+        read_end, write_end = self.system.pipe(PipeUse.STAGE if pipe else PipeUse.FEED, self.ends)
         self._give(Connection(Route.FROM_PIPE, pipe), read_end)
         self._opened[Connection(Route.TO_PIPE, pipe)] = write_end
         self.write_ends[pipe] = write_end
@@ -452,12 +436,9 @@ def _standard_program(system: System, stage: StagePlan, allowed: Sequence[Allowe
     change, in our own ``PATH``.
     """
     name = os.fsdecode(stage.popen.get("executable") or stage.argv[0])
+    ours = name, Environment(True, {})
     for each in allowed:
-        seen = (
-            (name, Environment(True, {}))
-            if os.name == "nt"
-            else seen_from(stage.cwd, name, stage.env)
-        )
+        seen = ours if os.name == "nt" else seen_from(stage.cwd, name, stage.env)
         _check_allowed(system, system.locate(*seen), each)
     return name
 
@@ -471,8 +452,7 @@ def _remote_client(system: System, stage: StagePlan, allowed: Sequence[Allowed])
     program = stage.argv[0]
     for each in allowed:
         if program not in each.programs:
-            reason = f"{program!r} is not among the allowed programs {list(each.programs)}"
-            raise CannotStart(SpawnFailure.NOT_ALLOWED, reason, None, program)
+            raise _not_allowed(program, each)
     if stage.remote is None:
         system.check_spawnable(stage, program, False)
         return program
@@ -493,8 +473,12 @@ def _check_allowed(system: System, program: str, allowed: Allowed) -> None:
         with suppress(CannotStart):
             if directory_entry_of(system.locate(name, allowed.env)) == directory_entry_of(program):
                 return
+    raise _not_allowed(program, allowed)
+
+
+def _not_allowed(program: str, allowed: Allowed) -> CannotStart:
     reason = f"{program!r} is not among the allowed programs {list(allowed.programs)}"
-    raise CannotStart(SpawnFailure.NOT_ALLOWED, reason, None, program)
+    return CannotStart(SpawnFailure.NOT_ALLOWED, reason, None, program)
 
 
 def _with_hint(error: CannotStart, existing: str, rule: str) -> CannotStart:

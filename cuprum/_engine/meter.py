@@ -42,8 +42,6 @@ class Meter:
         self._emit: Callable[[events.Event], None] | None = emit
         """Gives an event to the run's reducer. It is None once the run is over."""
         self._state = core.MeterState()
-        self._tick_at: int | None = None
-        self._timer: int | None = None
         self._sample: Sample | None = None
         self._snapshot: Snapshot | None = None
 
@@ -56,21 +54,14 @@ class Meter:
         if self._emit is None:
             return
         self._state, effects = core.step(self._state, self._run.state, event)
-        self._set_timer(core.next_tick(self._state))
+        self._loop.call_at(core.next_tick(self._state), self._timer_fired)
         for effect in effects:
             self._apply(effect)
 
     def close(self) -> None:
         # ``_emit`` leads back to us, and a cycle would keep the run's output until a collection.
         self._emit = None
-        self._set_timer(None)
-
-    def _set_timer(self, when: int | None) -> None:
-        if when != self._tick_at:
-            if self._timer is not None:
-                self._loop.cancel(self._timer)
-            self._tick_at = when
-            self._timer = None if when is None else self._loop.call_at(when, self._timer_fired)
+        self._loop.call_at(None, self._timer_fired)
 
     # Effects
 
@@ -115,7 +106,6 @@ class Meter:
     # Events
 
     def _timer_fired(self) -> None:
-        self._tick_at = self._timer = None
         self.step(core.TimerFired(self._now()))
 
     def _sample_taken(self, finding: SearchResult | Exception) -> None:

@@ -11,6 +11,7 @@ up, and the child blocks in its next write until we read again.
 from collections import deque
 from collections.abc import Callable
 from contextlib import suppress
+from dataclasses import dataclass
 from functools import partial
 from itertools import count
 
@@ -21,6 +22,7 @@ from cuprum._core.state import RunPhase
 from cuprum._engine.shared import SharedRun
 from cuprum._engine.supervisor import Loop
 from cuprum._engine.system import Data
+from cuprum._host.threads import Callback
 
 _LONGEST_QUERY = 24
 """How many bytes at the end of a read we search for the first half of a query to the terminal."""
@@ -103,28 +105,29 @@ _RETRY = 200_000
 """How many nanoseconds to wait before asking again whether a terminal is ready for input."""
 
 
-class Input:
+@dataclass(eq=False, repr=False)
+class _Pipes:
+    """What both directions of a run's streams are given by its executor."""
+
+    _loop: Loop
+    _shared: SharedRun
+    _emit: Callable[[events.Event], None]
+    _fail: Callable[[Exception], None]
+    _terminal: Terminal | None
+
+    def __post_init__(self) -> None:
+        self._system = self._loop.system
+
+
+class Input(_Pipes):
     """Writes a run's input to its first stage, as fast as the pipe takes it.
 
     The caller's thread may also write a short piece straight to the same pipe, when nothing is
     queued. ``System.write_now`` explains how the two keep out of each other's way.
     """
 
-    def __init__(
-        self,
-        loop: Loop,
-        shared: SharedRun,
-        emit: Callable[[events.Event], None],
-        fail: Callable[[Exception], None],
-        terminal: Terminal | None,
-    ) -> None:
-        self._loop = loop
-        self._system = loop.system
-        self._terminal = terminal
-        self._is_retry_set = False
-        self._shared = shared
-        self._emit = emit
-        self._fail = fail
+    def __post_init__(self) -> None:
+        super().__post_init__()
         self._pipe: int | None = None
         """The descriptor to write to. It is None until the first stage starts, and after
         ``stop``."""
@@ -156,8 +159,8 @@ class Input:
             return
         try:
             if self._unwritten and self._terminal and self._terminal.should_delay_input(self._pipe):
-                self._retry_soon()
-                return
+                self._set_watched(False)
+                return self._loop.call_at(self._system.now() + _RETRY, self.write)
             if self._unwritten:
                 self._write_some(self._pipe)
             if self._has_ended and not self._unwritten:
@@ -178,16 +181,6 @@ class Input:
             with suppress(OSError):
                 return self._system.input_state(self._pipe)
         return None
-
-    def _retry_soon(self) -> None:
-        def retry() -> None:
-            self._is_retry_set = False
-            self.write()
-
-        self._set_watched(False)
-        if not self._is_retry_set:
-            self._is_retry_set = True
-            self._loop.call_at(self._system.now() + _RETRY, retry)
 
     def _write_some(self, pipe: int) -> None:
         unwritten = self._unwritten
@@ -218,35 +211,23 @@ class Input:
 _LONGEST_FLUSH = 4 << 20
 
 
-class Outputs:
+class Outputs(_Pipes):
     """Reads a run's output pipes into their captures and buffers.
 
     A pipe is known by its index in ``Plan.outputs``.
     """
 
-    def __init__(
-        self,
-        loop: Loop,
-        shared: SharedRun,
-        emit: Callable[[events.Event], None],
-        fail: Callable[[Exception], None],
-        terminal: Terminal | None,
-    ) -> None:
-        self._terminal = terminal
+    def __post_init__(self) -> None:
+        super().__post_init__()
         self.bytes_read = 0
-        self._loop = loop
-        self._system = loop.system
-        self._shared = shared
-        self._emit = emit
-        self._fail = fail
-        self._ends = dict(shared.launch.outputs)
+        self._ends = dict(self._shared.launch.outputs)
         """The descriptor of each pipe that we have not finished with."""
         self._watched: set[int] = set()
         """The pipes that we are reading. Any other pipe in ``_ends`` is being held."""
         self._active_at = self._system.now()
         self._order = count()
         self._captured = {"stdout": 0, "stderr": 0}
-        self._hold_timers: dict[int, int] = {}
+        self._hold_timers: dict[int, Callback] = {}
         self._held_before: set[int] = set()
         """A pipe whose backlog fills while nobody is reading is held once, for ``HOLD``, in case a
         reader is about to begin. These pipes have had that chance, so their old output is dropped.
@@ -293,7 +274,7 @@ class Outputs:
     def stop(self, index: int) -> None:
         """Stop reading a pipe for good, and tell its subscribers that no more output will come."""
         if index in self._hold_timers:
-            self._loop.cancel(self._hold_timers[index])
+            self._loop.call_at(None, self._hold_timers.pop(index))
         try:
             self._set_watched(index, False)
         finally:
@@ -352,16 +333,14 @@ class Outputs:
     def _review(self, index: int) -> None:
         """Hold a pipe or go on reading it, according to how far behind its subscribers are."""
         buffer = self._shared.buffers[index]
-        if self._is_full(index):
+        buffer.is_paused = self._is_full(index)
+        if buffer.is_paused:
             # This races with a subscriber that is catching up. It moves its cursor, then reads
             # ``is_paused``, and wakes us only if that is set. If it did both just after our check
             # above, nobody would ever wake us, and the child would stay blocked. So we set
             # ``is_paused`` and then check the cursors again. Either we see the move, or the
             # subscriber sees ``is_paused``.
-            buffer.is_paused = True
             buffer.is_paused = self._is_full(index)
-        else:
-            buffer.is_paused = False
         self._set_watched(index, not buffer.is_paused)
 
     def _is_full(self, index: int) -> bool:
@@ -370,18 +349,16 @@ class Outputs:
         Along the way, this drops the output that need not be kept, and sets the timer that ends a
         brief hold.
         """
-        buffer, ending = (
-            self._shared.buffers[index],
-            self._shared.state.phase is not RunPhase.RUNNING,
-        )
+        buffer = self._shared.buffers[index]
+        ending = self._shared.state.phase is not RunPhase.RUNNING
         full, needed = False, buffer.end
         for cursor in buffer.cursors.copy():
             waiting, held_before = buffer.end - cursor.seen, index in self._held_before
             sizes = cursor.backlog, cursor.read_ahead
             flow = decide_flow(waiting, bool(cursor.readers), held_before, ending, *sizes)
             if flow is Flow.HOLD_BRIEFLY and index not in self._hold_timers:
-                until = self._system.now() + HOLD
-                self._hold_timers[index] = self._loop.call_at(until, partial(self._end_hold, index))
+                self._hold_timers[index] = partial(self._end_hold, index)
+                self._loop.call_at(self._system.now() + HOLD, self._hold_timers[index])
             full = full or flow in (Flow.HOLD, Flow.HOLD_BRIEFLY)
             needed = min(
                 needed, buffer.end - cursor.backlog if flow is Flow.DROP else cursor.needed

@@ -75,8 +75,7 @@ class Loop:
         self.used_at = system.now()
         """When a run last needed the loop, even if the loop's thread never heard of that run."""
         self.overloaded_until = 0
-        self._next_sweep: int | None = None
-        """The ticket of the next sweep's timer, or None if no sweep is to come."""
+        self._is_sweeping = False
         self.threads: set[int] = set()
         """The ids of the loop's own thread and of the threads that are searching for it. The
         garbage collector can run a finalizer on any of these. A run which that finalizer starts
@@ -88,6 +87,8 @@ class Loop:
         self._timers: dict[int, Callback] = {}
         """The callbacks of the timers that are still set, by ticket. ``_heap`` orders the tickets
         by time, and may also hold tickets that have been cancelled."""
+        self._set: dict[Callback, tuple[int, int]] = {}
+        """The entry in ``_heap`` of each of those callbacks."""
         self._tickets = count()
         # The meter's samples and snapshots, its *measurements*, have a queue of their own. They
         # can be slow, and measuring one run must never hold up the clean-up of another.
@@ -112,20 +113,18 @@ class Loop:
 
     def keep_sweeping(self) -> None:
         """Make sure that the loop turns again soon. During a string of runs this wakes nobody."""
-        # This races with ``_sweep``, which clears ``_next_sweep`` and then looks for a reason to go
-        # on. We give the reason and then read ``_next_sweep``, so one of us sees the other.
+        # This races with ``_sweep``, which clears ``_is_sweeping`` and then looks for a reason to
+        # go on. We give the reason and then read the flag, so one of us sees the other.
         self.used_at = self._now()
-        if self._next_sweep is None:
+        if not self._is_sweeping:
             self.post(self._sweep)
 
     def _sweep(self) -> None:
         """Take over the unsupervised runs that need it. See ``_core/early_ending.py``."""
-        if self._next_sweep is not None:
-            self.cancel(self._next_sweep)
-        self._next_sweep = None
+        self._is_sweeping = False
         runs, now = self.unsupervised.copy(), self._now()
-        if runs or now < self.used_at + SWEEP_GAP:
-            self._next_sweep = self.call_at(now + SWEEP_GAP, self._sweep)
+        self._is_sweeping = bool(runs) or now < self.used_at + SWEEP_GAP
+        self.call_at(now + SWEEP_GAP if self._is_sweeping else None, self._sweep)
         # A caller may have closed its descriptor by now. At worst we take over a run needlessly.
         with_news = readable_among([descriptor for descriptor, _ in runs.values()])
         for run, (descriptor, hand_over_at) in runs.items():
@@ -134,20 +133,20 @@ class Loop:
                 run.read_inbox()
                 self._fire_timers()
 
-    def call_at(self, when: int, callback: Callback) -> int:
-        """Set a timer, and return a ticket with which to ``cancel`` it."""
-        ticket = next(self._tickets)
-        self._timers[ticket] = callback
-        heappush(self._heap, (when, ticket))
-        return ticket
+    def call_at(self, when: int | None, callback: Callback) -> None:
+        """Set the one timer that this callback has, or cancel it if ``when`` is None.
 
-    def cancel(self, ticket: int) -> None:
-        """Cancel a timer. It does no harm if the timer has already fired.
-
-        Removing an entry from the middle of a heap is slow. So the entry stays, and the heap is
-        rebuilt once most of its entries have been cancelled.
+        Removing an entry from the middle of a heap is slow. So an old entry stays, and the heap is
+        rebuilt once most of its entries are old.
         """
-        self._timers.pop(ticket, None)
+        earlier, ticket = self._set.pop(callback, (None, -1))
+        if when != earlier:
+            self._timers.pop(ticket, None)
+            if when is not None:
+                self._timers[ticket := next(self._tickets)] = callback
+                heappush(self._heap, (when, ticket))
+        if when is not None:
+            self._set[callback] = when, ticket
         if len(self._heap) > 2 * len(self._timers) + 64:
             self._heap = [entry for entry in self._heap if entry[1] in self._timers]
             heapify(self._heap)
@@ -201,6 +200,7 @@ class Loop:
         while self._heap and self._heap[0][0] <= now:
             due, ticket = heappop(self._heap)
             if (callback := self._timers.pop(ticket, None)) is not None:
+                del self._set[callback]
                 until = overloaded_until(due, self._now())
                 self.overloaded_until = max(self.overloaded_until, until)
                 callback()
@@ -213,18 +213,9 @@ class Loop:
             findings = [*self.system.search([query for query, _ in batch])]
         except Exception as error:
             findings = [error] * len(batch)
-        self.post(partial(self._answer, queue, batch, findings))
-
-    def _answer(
-        self,
-        queue: _Searches,
-        batch: list[tuple[Query, Answer]],
-        findings: list[SearchResult | Exception],
-    ) -> None:
-        queue.busy = False
-        for (_, answer), finding in zip(batch, findings, strict=True):
-            answer(finding)
-            self._fire_timers()
+        # Each answer is a message of its own, so that timers are served between them.
+        self.inbox += map(partial, [answer for _, answer in batch], findings)
+        self.post(partial(setattr, queue, "busy", False))
 
     def end_by_force(self, error: BaseException) -> None:
         """Kill every run, because the loop has raised and cannot be trusted to turn again.
@@ -236,6 +227,7 @@ class Loop:
         self._searches.waiting.clear()
         self._measurements.waiting.clear()
         self._timers.clear()
+        self._set.clear()
         for run in self.runs.copy():
             try:
                 run.end_by_force(error)

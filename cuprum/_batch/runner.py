@@ -32,6 +32,7 @@ from cuprum._core.state import Outcome
 from cuprum._engine.plan import Plan
 from cuprum._host.threads import Callback
 from cuprum._io.delivery import FULL_SINK_RETRY
+from cuprum._io.labels import end_open_lines
 from cuprum._io.sinks import SharedOutput
 from cuprum._options.budget import current_budget
 from cuprum._options.checks import Duration, callback, count, flag, nanoseconds
@@ -120,9 +121,9 @@ class _Runner:
     ) -> None:
         self.engine = current_engine()
         self.listeners: list[Callback] = []
-        self._limit = _usable_cpus() if limit is None else count("limit", limit, 1)
+        limit = _usable_cpus() if limit is None else count("limit", limit, 1)
         shared = SharedOutput()
-        self._shared_output = shared if flag("progress", progress) or self._limit > 1 else None
+        self._shared_output = shared if flag("progress", progress) or limit > 1 else None
         self._settings = Settings("run_many", options)
         self._budget = current_budget.get()
         self._routes = routes_for(self._settings)
@@ -154,7 +155,7 @@ class _Runner:
         self._indices = WeakKeyDictionary[Job, list[int]]()
         """The keys are weak so that a long batch does not keep every job in memory. A job that
         nobody else refers to can never turn up in a later ``after``."""
-        self._schedule = Schedule(self._limit)
+        self._schedule = Schedule(limit)
         self._descriptors = DescriptorCounter()
         self._to_poll: deque[int] = deque()
         """The indices of the runs that have news. Other threads append to it too: see
@@ -326,6 +327,8 @@ class _Runner:
         """Remove a run that has ended from ``_running``, and pass its result to ``on_result``."""
         result = self._running.pop(index).result
         if self._on_result is not None and result is not None:
+            if self._shared_output is not None:
+                end_open_lines(self._shared_output)
             self._on_result(index, result)
 
     def interrupt(self, interruption: BaseException) -> None:

@@ -8,7 +8,7 @@ run's monitor is writing there.
 import json
 from contextlib import suppress
 from functools import partial
-from typing import Literal, NamedTuple
+from typing import Literal
 
 from cuprum._command.arguments import PathArg
 from cuprum._command.display import escape
@@ -29,16 +29,12 @@ from cuprum._results.result import Result
 from cuprum._run.waiting import Steps, drive
 from cuprum._system.engines import current_engine
 
+_NO_RESULT = (
+    "left no result: its monitor was killed or could not write one, the machine was restarted, or "
+    "this directory is a copy, has lost files, or is seen from a sandbox that has its own locks"
+)
 _POLL_INTERVAL = 20_000_000
 """The nanoseconds between two checks for the result during a wait."""
-
-
-class _Ending(NamedTuple):
-    """What ``result.json`` says about a run that has ended."""
-
-    result: Result
-    raises: bool
-    """Whether ``wait`` raises the result's error. That depends on the submitter's ``check``."""
 
 
 class _Polling:
@@ -76,10 +72,12 @@ class DurableRun:
     def __init__(self, directory: str, run_id: str) -> None:
         self._directory = directory
         self._id = run_id
-        self._ending: _Ending | None = None
+        self._raises = False
+        """Whether ``wait`` raises the result's error. That depends on the submitter's ``check``."""
+        self._result: Result | None = None
         """Cached once the run has ended. Threads share it without a lock: two may both read
         ``result.json``, but each stores a complete and equal value, and nobody sets it back to
-        None."""
+        None. ``_raises`` is set first."""
 
     @property
     def directory(self) -> str:
@@ -108,8 +106,18 @@ class DurableRun:
 
     def poll(self) -> Result | None:
         """The result, or None while it runs. It never waits, and never raises for the outcome."""
-        ending = self._find_ending()
-        return None if ending is None else ending.result
+        if self._result is None:
+            with viewing(self._directory, self._id) as view:
+                # Test the lock first, and look for the result second. The monitor stores the result
+                # before it exits, so if the lock has gone, any result is already there. In the
+                # other order, the monitor could store its result and exit between our two steps. We
+                # would see neither, and report a finished run as lost.
+                is_alive, stored = view.is_alive(), view.stored_result()
+                if stored is not None:
+                    self._raises, self._result = self._decode(view, stored)
+                elif not is_alive:
+                    raise self._lost(view, _NO_RESULT)
+        return self._result
 
     async def wait(self, timeout: Duration = None) -> Result | None:
         """The result, or None if the run is still going: waiting never kills.
@@ -143,48 +151,29 @@ class DurableRun:
     def _wait(self, polling: _Polling, timeout: Duration) -> Steps[Result | None]:
         length, now = nanoseconds("timeout", timeout), polling.engine.now
         deadline = None if length is None else now() + length
-        while (ending := self._find_ending()) is None:
+        while (result := self.poll()) is None:
             if deadline is not None and now() >= deadline:
                 return None
             yield soonest(deadline, now() + _POLL_INTERVAL)
-        if ending.raises and (error := ending.result.error) is not None:
+        if self._raises and (error := result.error) is not None:
             raise error
-        return ending.result
+        return result
 
     def _stop(self, polling: _Polling) -> Steps[Result]:
-        if self._find_ending() is None:
+        if self.poll() is None:
             with viewing(self._directory, self._id) as view:
                 view.ask_to_stop()
-        while (ending := self._find_ending()) is None:
+        while (result := self.poll()) is None:
             yield polling.engine.now() + _POLL_INTERVAL
-        return ending.result
+        return result
 
-    def _find_ending(self) -> _Ending | None:
-        """How the run ended, or None while it runs. Raise ``RunLost`` if it left no result."""
-        if self._ending is None:
-            with viewing(self._directory, self._id) as view:
-                # Test the lock first, and look for the result second. The monitor stores the result
-                # before it exits, so if the lock has gone, any result is already there. In the
-                # other order, the monitor could store its result and exit between our two steps. We
-                # would see neither, and report a finished run as lost.
-                is_alive, stored = view.is_alive(), view.stored_result()
-                if stored is not None:
-                    self._ending = self._decode(view, stored)
-                elif not is_alive:
-                    raise self._lost(
-                        view,
-                        "left no result: its monitor was killed or could not write one, the "
-                        "machine was restarted, or this directory is a copy or has lost files",
-                    )
-        return self._ending
-
-    def _decode(self, view: View, data: bytes) -> _Ending:
+    def _decode(self, view: View, data: bytes) -> tuple[bool, Result]:
         try:
             stored = json.loads(data)
             if stored["id"] != self._id:
                 raise self._lost(view, f"has the {RESULT} of another run")
             find = partial(self._open_exactly, view, stored["result"]["outcome"])
-            return _Ending(from_stored(stored["result"], find), stored["raises"])
+            return stored["raises"], from_stored(stored["result"], find)
         except (ValueError, LookupError, TypeError) as error:
             raise self._lost(view, f"has a damaged {RESULT}") from error
 

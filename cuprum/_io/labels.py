@@ -6,6 +6,7 @@ far as it has come. That leaves an *open line* on the stream, which any other ru
 writes. The unfinished line then starts again below, so that the log still has it in one piece.
 """
 
+import sys
 from collections import defaultdict
 from dataclasses import dataclass, field
 from typing import Any
@@ -90,3 +91,11 @@ class LabelledSink(Sink):
         line.held, line.due = "", None
         # We write at once, so that the writes happen in the order that ``_open_lines`` assumes.
         self.push()
+
+
+def end_open_lines(shared: SharedOutput) -> None:
+    """End any labelled line that is open, since the user's own code is about to print."""
+    for stream in (sys.stdout, sys.stderr) if shared.open_lines else ():
+        if isinstance(shared.open_lines.get(destination := identity_of(stream)), _CurrentLine):
+            del shared.open_lines[destination]
+            print(file=stream, flush=True)

@@ -56,6 +56,12 @@ def test_a_line_that_another_job_interrupts_starts_again(cuprum_world, capsys):
     assert capsys.readouterr().out == "[a] ...\n[b] news\n[a] ... done\n[a] last\n"
 
 
+def test_so_it_does_after_what_on_result_prints(cuprum_world, capsys):
+    jobs = [Job(printing("..", 4, " done\n"), label="a"), printing(2)]
+    run_many_sync(jobs, limit=2, echo=True, on_result=lambda index, result: print(index))
+    assert capsys.readouterr().out == "[a] ..\n1\n[a] .. done\n0\n"
+
+
 WITH_A_BAR = """
     jobs = [Job(shell('for n in 1 2 3; do echo "$1$n"; sleep .05; done; printf end', x), label=x)
             for x in "ab"]

@@ -18,8 +18,10 @@ from typing import Any
 
 from cuprum._host import native
 
-# A batch has at most so many pieces, and ends with the first that is longer than this.
-_BATCH, _SHORT = 2048, 256
+_BATCH_SIZE = 512 << 10
+"""About the most bytes in a batch. The longer the pieces may be, the fewer it has."""
+_SHORT = 256
+"""A piece of this size never ends a batch."""
 _END: Any = object()
 
 Write = Callable[[bytes], object]
@@ -34,10 +36,12 @@ class Gatherer:
         self.pieces: Iterator[Any] = chain(pieces)
         self.encode = encode
         self._gathered: list[Any] = []
-        self._kind: Any = None
-        """The type of the pieces that are being gathered. Only ``str`` and ``bytes`` can be, since
-        the iterable may change a ``bytearray`` once it has been drawn."""
-        self._longest = -1
+        self.is_interrupted = False
+        self._kind: Any = str
+        """Whether the next batch gathers ``str`` or ``bytes``. A batch of bytes takes any piece,
+        and encodes it at once, since the iterable may change a ``bytearray`` that it gave us."""
+        self._expected = self._longest = _SHORT
+        """How long the next batch's pieces may be, and how long those of the present one may."""
         self._writing = native.thread.allocate_lock()
 
     def __iter__(self) -> Iterator[bytes]:
@@ -48,33 +52,37 @@ class Gatherer:
         """Let go of the iterable, which unwinds it if it is a generator."""
         self.pieces = iter(())
 
-    @property
-    def is_interrupted(self) -> bool:
-        return self._longest < 0
-
-    def resume(self) -> None:
-        """Let pieces gather. The caller has to see to it that ``interrupt`` is called soon."""
-        self._longest = _SHORT
-
     def draw(self, write: Write) -> bool:
-        """Draw one batch and write it. Return False if the iterable had nothing left."""
+        """Draw one batch and write it. Return False if the iterable had nothing left.
+
+        The caller has to clear ``is_interrupted`` first, and see to it that ``interrupt`` is called
+        soon after that. If it has been called already, this draws nothing.
+        """
+        self._longest = longest = self._expected
+        if self.is_interrupted:
+            return True
         # This loop runs for each piece. A local ``len``, and ``__class__`` for ``type``, save it a
         # tenth of its time.
         gathered, kind, piece, size_of = self._gathered, self._kind, _END, len
         try:
-            for piece in islice(self.pieces, _BATCH):
+            for piece in islice(self.pieces, _BATCH_SIZE // longest + 1):
                 if piece.__class__ is not kind:
-                    break
+                    if kind is str:
+                        break
+                    self._kind, piece = str if type(piece) is str else bytes, self.encode(piece)
                 gathered.append(piece)
                 if size_of(piece) > self._longest:
                     break
         finally:
             with self._writing:
                 self._write_gathered(write)
-        if piece is not _END and piece.__class__ is not kind:
-            self._kind = type(piece) if type(piece) in (str, bytes) else None
-            write(self.encode(piece))
-        return piece is not _END
+        if piece is _END:
+            return False
+        if piece.__class__ is not kind:
+            self._kind, piece = bytes, self.encode(piece)
+            write(piece)
+        self._expected = max(2 * len(piece), longest // 2, _SHORT)
+        return True
 
     def interrupt(self, write: Write) -> None:
         """Write what has gathered, and have the present batch end with its next piece.
@@ -82,7 +90,8 @@ class Gatherer:
         This does not wait for the drawer. If that holds the lock, it is writing the pieces itself.
         Pieces that cannot be encoded stay in the list, so that it is the drawer that raises.
         """
-        self._longest = -1
+        # ``draw`` sets ``_longest`` and then reads the flag, so it cannot miss both of these.
+        self.is_interrupted, self._longest = True, -1
         if self._gathered and self._writing.acquire(False):
             try:
                 with suppress(UnicodeError):

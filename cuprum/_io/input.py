@@ -30,6 +30,7 @@ GATHERING_TIME = 2_000_000
 many."""
 _BLOCK = 256 << 10
 """How much we ask of an object that has an async ``read``."""
+_RESPONSE_METHODS = {"StreamingResponse.__call__", "StreamingResponse.stream_response"}
 _END = object()
 """What we get in place of a piece when the iterable is exhausted."""
 
@@ -75,7 +76,7 @@ class Feeder:
         # child's answer.
         try:
             self._shared.listeners.append(interrupt)
-            gatherer.resume()
+            gatherer.is_interrupted = False
             began = now()
             self._put(next(gatherer.pieces, _END), is_quick=now() - began < _QUICK)
             for _ in range(_MOST_BATCHES):
@@ -145,8 +146,8 @@ def refuse_contested_body(source: object) -> None:
     if getattr(source, "__qualname__", None) == "Request.stream":
         from traceback import walk_stack  # It is slow to import.
 
-        callers = " ".join(frame.f_code.co_qualname for frame, _ in walk_stack(currentframe()))
-        if "stream_response" in callers and "Response.__call__" not in callers:
+        callers = {frame.f_code.co_qualname for frame, _ in walk_stack(currentframe())}
+        if callers & _RESPONSE_METHODS == {"StreamingResponse.stream_response"}:
             raise ValueError(
                 "input=request.stream() would lose data, since a streaming response reads the "
                 "request too; pass an UploadFile, or `await request.body()`"

@@ -111,11 +111,10 @@ class FunctionThread:
         write = partial(self._write, writer)
         try:
             start_raw_thread(do_nothing, partial(self._flush_regularly, output, write))
-            # ``resume`` comes before the check. After it, it could undo the other thread's last
-            # ``interrupt``, and a function whose stage has ended would run on for a whole batch.
-            output.resume()
             while not self._returncodes and output.draw(write):
-                output.resume()
+                # This comes before the check. After it, it could undo the other thread's last
+                # ``interrupt``, and a function whose stage has ended would run on for a batch.
+                output.is_interrupted = False
             write(b"", flush=True)
         finally:
             output.close()

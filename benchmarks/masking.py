@@ -47,8 +47,19 @@ def excerpt_milliseconds(*secrets):
     return round(1e3 * median(seconds(result.excerpt) for _ in range(9)), 2)
 
 
+def new_secrets(count, rng):
+    return {base64.b64encode(rng.randbytes(30)).decode() for _ in range(count)}
+
+
+def over_many_secrets(count, rng):
+    """The speed depends on how common a secret's first letters are in the text, so we try nine."""
+    data = log()
+    speeds = [megabytes_a_second(data, new_secrets(count, rng)) for _ in range(9)]
+    return {"median": median(speeds), "slowest": min(speeds), "fastest": max(speeds)}
+
+
 def with_secrets(count, rng):
-    secrets = {base64.b64encode(rng.randbytes(30)).decode() for _ in range(count)}
+    secrets = new_secrets(count, rng)
     source = b"".join(
         path.read_bytes() for path in sorted(Path(random.__file__).parent.glob("*.py"))
     )
@@ -59,7 +70,6 @@ def with_secrets(count, rng):
         "first call, ms": round(first * 1e3, 1),
         "a line, us": round(min(seconds(mask, line, secrets) for _ in range(1000)) * 1e6, 1),
         "a message's quote, ms": round(1e3 * seconds(quote, source[-8000:], secrets)),
-        "a log, MB/s": megabytes_a_second(log(), secrets),
         "a log in colour, MB/s": megabytes_a_second(log("\x1b[32mINFO\x1b[0m"), secrets),
         "source code, MB/s": megabytes_a_second(source, secrets),
         "random Base64, MB/s": megabytes_a_second(
@@ -82,6 +92,8 @@ def measure():
     mixed = b"".join(rng.choices([b"a", b"%61", b"\\x61"], k=5000))
     texts = [base64.encodebytes(rng.randbytes(400_000)) for _ in range(2)]
     return {
+        "a log with 1 secret to look for, MB/s": over_many_secrets(1, rng),
+        "a log with 10 secrets to look for, MB/s": over_many_secrets(10, rng),
         "1 secret": with_secrets(1, rng),
         "10 secrets": with_secrets(10, rng),
         "1,000 secrets": with_secrets(1000, rng),

@@ -17,7 +17,7 @@ from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from functools import partial
 from importlib import import_module
-from typing import Any, TypeVar
+from typing import Any, TypeVar, cast
 
 import anyio
 import psutil
@@ -65,16 +65,16 @@ class Pacer:
                 return await main()
             raise Interrupt
 
-        if backend == "asyncio":
-            options: dict[str, Any] = {"loop_factory": partial(_AsyncioLoop, self)}
-        elif backend == "trio":
-            unsimulated(import_module, "trio")  # Its import may run ``ldconfig``.
-            options = {"clock": (clock := _TrioClock(self)), "instruments": [clock]}
-        else:
+        if backend not in ("asyncio", "trio"):
             raise ValueError(f"backend must be 'asyncio' or 'trio', not {backend!r}")
         outer, self.engine.loop_thread = self.engine.loop_thread, threading.get_ident()
         try:
-            return anyio.run(cancellable, backend=backend, backend_options=options)
+            if backend == "asyncio":
+                with asyncio.Runner(loop_factory=partial(_AsyncioLoop, self)) as runner:
+                    return runner.run(cancellable())
+            trio = unsimulated(import_module, "trio")  # Its import may run ``ldconfig``.
+            clock = _TrioClock(self)
+            return cast(T, trio.run(cancellable, clock=clock, instruments=[clock]))
         finally:
             self.engine.loop_thread = outer
             if self._hangs:

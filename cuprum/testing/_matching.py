@@ -71,7 +71,8 @@ class Matching:
             # This is ``subprocess`` with ``shell=True``. Our own ``shell()`` adds "sh" as $0, so we
             # add it here too, for ``world.on(shell(...))`` to match both.
             args.append("sh")
-        argvs = [program, *args], [os.path.basename(program), *args]
+        # ``Via.write_file`` runs a long script, and users know it by the short form that is shown.
+        argvs = [program, *args], [os.path.basename(program), *args], stage.shown
         if found := [rule for argv in argvs for rule in self._rules if rule.matches(argv)]:
             return max(found, key=_precision).scripts
         known = ", ".join(describe([rule.shown]) for rule in reversed(self._rules)) or "none"

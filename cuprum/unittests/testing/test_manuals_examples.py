@@ -2,8 +2,10 @@
 
 import gzip
 import json
+import re
 from contextlib import chdir
 
+from cuprum import Secret, Via, run_sync, scope
 from cuprum.testing import Script, every_fault
 from cuprum.unittests.test_examples import load
 
@@ -46,3 +48,41 @@ def test_the_ci_runner_reports_only_what_happened(tmp_path):
 
     with chdir(tmp_path):
         every_fault(scenario)
+
+
+def test_a_deploy_switches_only_to_a_whole_release_that_was_migrated_once(tmp_path):
+    deploy, config = load("deploy").deploy, tmp_path / "app.conf"
+    config.write_text("debug = no\n")
+
+    def scenario(world):
+        def step(name, wanted=""):
+            return lambda call: done.append((name, call)) or Script().expect(wanted).sleep(5)
+
+        done = []
+        world.on("git", script=Script().out("a whole archive."))
+        world.on("/bin/sh", "-c", re.compile("mkdir.*"), script=step("unpack", "archive."))
+        world.on("/bin/sh", "-c", re.compile("cat > .*"), script=step("configure", "no\n"))
+        world.on("./migrate", script=step("migrate"))
+        world.on("ln", script=step("switch"))
+        try:
+            with scope(timeout=300):
+                deploy("v2", config, "/srv/app", ["web1", "web2"], Secret("url"))
+            assert len(done) == 7 and not world.faults
+        finally:
+            names = [name for name, _ in done]
+            well_done = sorted(name for name, call in done if call.returncode == 0)
+            assert names.count("migrate") <= 1
+            if "migrate" in names:
+                assert well_done.count("unpack") == well_done.count("configure") == 2
+            assert "switch" not in names or "migrate" in well_done
+
+    every_fault(scenario)
+
+
+def test_a_remote_file_is_matched_by_its_command_and_has_its_input_recorded(cuprum_world):
+    with Via.ssh("web1").connect() as web:
+        write = (root := web.then(Via.sudo())).write_file("/etc/app.conf", mode=0o640)
+        cuprum_world.on(write, script=Script())
+        run_sync(write, input="config")
+    (call,) = cuprum_world.calls
+    assert (call.via, call.stdin) == (root, b"config")

@@ -25,14 +25,14 @@ _LARGEST_ID = 2**32 - 2  # One more is -1 to the system, which means "no change"
 def account(what: str, value: object) -> Account | None:
     if value is None:
         return None
-    _refuse_on_windows(what)
+    refuse_on_windows(what)
     return _account(what, value)
 
 
 def accounts(what: str, value: object) -> tuple[Account, ...] | None:
     if value is None:
         return None
-    _refuse_on_windows(what)
+    refuse_on_windows(what)
     if isinstance(value, str | bytes) or not isinstance(value, Iterable):
         raise TypeError(f"{what} must be a collection of names or ids, such as ['docker']")
     return tuple(_account(f"a group in {what}", each) for each in value)
@@ -42,7 +42,7 @@ def umask(what: str, value: object) -> int | None:
     # ``subprocess`` uses -1 for "leave it unchanged", so we accept that too.
     if value is None or value == -1:
         return None
-    _refuse_on_windows(what)
+    refuse_on_windows(what)
     if (mask := _number(what, value, "an int, such as 0o077")) > 0o777:
         raise ValueError(f"{what} must be at most 0o777, not {mask:#o}; is it written in octal?")
     return mask
@@ -55,7 +55,7 @@ def descriptors(what: str, value: object) -> tuple[int, ...] | None:
         raise TypeError(f"{what} must be a collection of descriptors, such as [file.fileno()]")
     numbers = {_number(f"a descriptor in {what}", each, "an int from fileno()") for each in value}
     if numbers:
-        _refuse_on_windows(what)
+        refuse_on_windows(what)
     return tuple(sorted(numbers))
 
 
@@ -91,7 +91,7 @@ def _number(what: str, value: object, expected: str) -> int:
     return int(value)
 
 
-def _refuse_on_windows(what: str) -> None:
+def refuse_on_windows(what: str) -> None:
     if sys.platform == "win32":
         raise ValueError(f"{what} is not available on Windows")
 

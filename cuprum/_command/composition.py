@@ -4,13 +4,13 @@
 command's arguments, so the stages of a run form a tree, which :func:`flatten` turns into a list.
 """
 
-import sys
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
 from inspect import isasyncgenfunction, iscoroutinefunction
 from typing import Any, Literal, NamedTuple, NoReturn, TypeAlias, overload
 
 from cuprum._command.arguments import flag
+from cuprum._command.attributes import refuse_on_windows
 from cuprum._command.command import (
     Command,
     CommandSpec,
@@ -71,8 +71,7 @@ def as_file(source: str | bytes | Secret | Command | Pipeline) -> FileArgument:
     makes a pipe that holds its stdout. Those commands are stages of the run, listed after the main
     ones, and their failure is the run's. ``"file:" + as_file(...)`` is an argument too.
     """
-    if sys.platform == "win32":
-        raise ValueError("as_file is not available on Windows")
+    refuse_on_windows("as_file")
     if isinstance(source, str | bytes | Secret):
         return FileArgument((FixedData(source),))
     if not isinstance(source, Command | Pipeline):

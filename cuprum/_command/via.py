@@ -1,13 +1,13 @@
 """``Via``, which says how to run a command on a remote machine, in a container or under sudo.
 
 The *client* is the local program that gets us there, such as ``ssh`` or ``docker``. A ``Via`` only
-holds the client's arguments. The code that runs it is in ``cuprum/_remote``.
+holds the client's arguments, and after ``connect`` a pool of connections. The code that runs it is
+in ``cuprum/_remote``. That is a higher layer, so the methods that need it import it when called.
 """
 
 import os
 import re
 import shlex
-import sys
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 from enum import Enum, auto
@@ -15,6 +15,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple, Self
 
 from cuprum._command import arguments
 from cuprum._command.arguments import PathArg
+from cuprum._command.attributes import refuse_on_windows
 from cuprum._command.quoting import escape
 
 if TYPE_CHECKING:
@@ -186,7 +187,7 @@ def _through(steps: Sequence[_Step], argv: list[str]) -> list[str]:
 def _quote(word: str) -> str:
     """Quote a word for any login shell. In single quotes, fish reads ``\\`` and tcsh ``!``."""
     special = re.sub(r"['\\!]", r"'\\\g<0>'", word)
-    return word if shlex.quote(word) == word else f"'{special}'"
+    return word if re.fullmatch(r"[\w/-][\w@+=:,./-]*", word, re.ASCII) else f"'{special}'"
 
 
 def client_of(via: Via, code: str) -> tuple[tuple[str, ...], bool]:
@@ -202,8 +203,8 @@ def checked_via(what: str, value: object) -> Via | None:
     if value is not None and not isinstance(value, Via):
         given = type(value).__name__
         raise TypeError(f"{what} must be a Via, such as Via.ssh('host'), or None; not {given}")
-    if value is not None and sys.platform == "win32":
-        raise ValueError(f"{what} is not available on Windows")
+    if value is not None:
+        refuse_on_windows(what)
     return value
 
 

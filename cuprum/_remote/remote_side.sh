@@ -291,8 +291,7 @@ sweep() {
         to_stop=keep
         [ $# -gt 0 ] && job_holds_output "$@" && to_stop=group && report job-stopped
     fi
-    scope=$to_stop
-    outcome=left
+    scope=$to_stop outcome=left
     [ "$scope" = keep ] || wait_until_gone "$patience" || stop_tree || outcome=unconfirmed
     scope=all
     if is_gone && [ -z "$is_blind" ]; then report tree gone; else report tree $outcome; fi
@@ -468,22 +467,18 @@ require_interpreter() {
 }
 
 # Refuses to go on unless $1 is a program that can be run. We search PATH ourselves, since the
-# shell's own look-up would also find its built-in commands.
+# shell's own look-up would also find its built-in commands. $2 holds the directories that are left
+# to try, each followed by a colon, and $3 the reason to give if none has the program.
 require_program() {
     case $1 in
-    */*)
-        [ -e "$1" ] || refuse missing
-        [ -f "$1" ] && [ -x "$1" ] && require_interpreter "$1" && return
-        refuse not-executable
-        ;;
+    */*) set -- "$1" : missing ;;
+    *) set -- "$1" "${PATH-/bin:/usr/bin}:" not-found ;;
     esac
-    set -- "$1" "${PATH-/bin:/usr/bin}:" not-found
     while [ -n "$2" ]; do
-        cuprum_directory=${2%%:*}
-        if [ -f "${cuprum_directory:-.}/$1" ]; then
-            [ -x "${cuprum_directory:-.}/$1" ] && require_interpreter "${cuprum_directory:-.}/$1" && return
-            set -- "$1" "$2" not-executable
-        fi
+        cuprum_file=${2%%:*}
+        cuprum_file=${cuprum_file:+$cuprum_file/}$1
+        [ -f "$cuprum_file" ] && [ -x "$cuprum_file" ] && require_interpreter "$cuprum_file" && return
+        [ ! -e "$cuprum_file" ] || set -- "$1" "$2" not-executable
         set -- "$1" "${2#*:}" "$3"
     done
     refuse "$3"

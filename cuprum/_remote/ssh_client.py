@@ -15,6 +15,7 @@ import os
 import signal
 from collections.abc import Iterator
 from contextlib import suppress
+from glob import glob
 
 from cuprum._system.processes import proc_files
 
@@ -39,10 +40,9 @@ def kill_proxy(client: int) -> None:
     The client must have been killed already, so that it cannot fork a master after we have looked.
     It must not have been reaped, so that the id of its group cannot have passed to another process.
     """
-    pids: set[int] = set()
-    with suppress(FileNotFoundError):
-        pids = {int(name) for name in os.listdir("/proc") if name.isdecimal()} - {client}
-    proxies = {pid for pid in pids if _group_of(pid) == client}
+    pids = {*map(int, glob("[0-9]*", root_dir="/proc"))} - {client}
+    group = [b"%d" % client]
+    proxies = {pid for pid in pids if proc_files.read_stat(f"/proc/{pid}")[1][2:3] == group}
     if not proxies:
         return
     try:
@@ -53,12 +53,6 @@ def kill_proxy(client: int) -> None:
     if not any(_holds_any(pid, pipes) for pid in others):
         with suppress(ProcessLookupError, PermissionError):
             os.killpg(client, signal.SIGKILL)
-
-
-def _group_of(pid: int) -> int | None:
-    with suppress(ProcessLookupError, PermissionError):
-        return os.getpgid(pid)
-    return None
 
 
 def _holds_any(pid: int, files: set[str]) -> bool:

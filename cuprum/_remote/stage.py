@@ -203,7 +203,7 @@ class RemoteStage:
             except Exception as error:
                 self._fail(error)
                 self._step(SimpleEvent.RELEASE)
-        self._input.close()
+        self._input.source = None
         for output in self._outputs:
             output.file = None
         self._connection.notify = do_nothing

@@ -92,7 +92,8 @@ class InputFrames:
 
     def __init__(self, source: native.OwnedFile | None) -> None:
         self.source = source
-        """The stage's stdin. It is None once that has ended, or if the stage has no input."""
+        """The stage's stdin. It is None once that has ended, or if the stage has no input.
+        Dropping it closes it."""
         self.taken = 0
         """How many bytes the remote side has passed on to the program."""
         self._waiting = bytearray()
@@ -105,7 +106,7 @@ class InputFrames:
 
     @property
     def has_room(self) -> bool:
-        return self.source is not None and len(self._waiting) < self._most
+        return len(self._waiting) < self._most
 
     @property
     def is_delivered(self) -> bool:
@@ -117,7 +118,7 @@ class InputFrames:
             if data := native.os.read(self.source.fileno(), _READ_SIZE):
                 self._waiting += data
             else:
-                self.close()
+                self.source = None
 
     def next_frame(self, now: int) -> list[bytes | bytearray]:
         """Return the next frame, as pieces to send in order. It is empty if no frame is due."""
@@ -142,11 +143,6 @@ class InputFrames:
             self.taken += size
             most = size // 2 if now - sent_at > _SLOW_FRAME else max(self._most, size * 2)
             self._most = min(max(most, BLOCK), _LARGEST_FRAME)
-
-    def close(self) -> None:
-        if self.source is not None:
-            self.source.close()
-            self.source = None
 
 
 class Output:

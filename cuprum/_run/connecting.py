@@ -4,7 +4,8 @@ Entering runs a command that does nothing, which leaves the first connection in 
 a failure, a timeout or an interruption while connecting is handled as in any other run.
 """
 
-from contextlib import closing
+from collections.abc import Iterator
+from contextlib import closing, contextmanager
 
 from cuprum._command.command import shell
 from cuprum._command.via import Via, pool_of
@@ -18,33 +19,39 @@ from cuprum._run.planning import PlannedRun, RunRequest, plan_run
 from cuprum._system.engines import current_engine
 
 
-def _first_run(via: Via) -> PlannedRun | None:
+@contextmanager
+def _first_run(via: Via) -> Iterator[PlannedRun | None]:
     """Plan the run that connects. A dry run and a simulation have none.
 
     It is our own run, so observers, ``trace`` and ``allow`` do not see it, and it needs no ``cwd``
     to exist yet. Of the blocks around it, only the time limits and ``retry`` apply.
     """
-    if pool_of(via) is None:
+    if (pool := pool_of(via)) is None:
         raise TypeError("a Via is not a block; write `with via.connect() as connected`")
-    pool_of(via).is_open = True
+    pool.is_open = True
     around = Settings("connect", {"via": via})
-    if around.dry_run or not current_engine().threaded:
-        return None
     settings = context_outside_blocks().run(Settings, "connect", {"via": via})
     vars(settings).update(timeout=around.timeout, retry=around.retry)
-    return plan_run(RunRequest((shell("exit"),), settings, current_budget.get()))
+    request = RunRequest((shell("exit"),), settings, current_budget.get())
+    try:
+        yield None if around.dry_run or not current_engine().threaded else plan_run(request)
+    except BaseException:  # It may come just after the run has left its connection in the pool.
+        pool.close()
+        raise
 
 
 def open_sync(via: Via) -> None:
-    if planned := _first_run(via):
-        complete(new_invocation(planned))
+    with _first_run(via) as planned:
+        if planned:
+            complete(new_invocation(planned))
 
 
 async def open_async(via: Via) -> None:
     from cuprum._run import awaiting
 
-    if planned := _first_run(via):
-        await awaiting.complete(new_invocation(planned, on_event_loop=True))
+    with _first_run(via) as planned:
+        if planned:
+            await awaiting.complete(new_invocation(planned, on_event_loop=True))
 
 
 async def close_async(pool: Pool) -> None:

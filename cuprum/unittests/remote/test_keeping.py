@@ -26,6 +26,7 @@ from cuprum import (
     start,
 )
 from cuprum._core import remote
+from cuprum._run import connecting
 from cuprum.testing import Script, simulate
 from cuprum.unittests.remote.sides import own_processes
 from cuprum.unittests.remote.test_stopping import PATIENT, frozen
@@ -108,6 +109,17 @@ def test_entering_raises_if_there_is_no_way_in(sshd):
         Via(["sh", "-c", "exec sleep 40"]).connect().__enter__()
     with pytest.raises(TypeError, match=r"via\.connect\(\)"), Via(["env"]):
         pass
+
+
+def test_an_interruption_just_as_it_has_connected_leaves_no_client(counted, monkeypatch):
+    def interrupted(call, complete=connecting.complete):
+        complete(call)
+        raise KeyboardInterrupt
+
+    monkeypatch.setattr(connecting, "complete", interrupted)
+    with pytest.raises(KeyboardInterrupt), counted.via.connect():
+        pass
+    assert not alive(*counted.clients)
 
 
 def test_entering_is_none_of_the_users_runs(counted, capsys):

@@ -33,6 +33,7 @@ safe for these reasons:
   follows from its ``text``. Two threads may each build a state for the same text, and either state
   gives the same answers.
 - A transition is only a cached result. A scan that finds one missing works it out again.
+- A race can change when the regular expression is built, which never changes what a scan finds.
 """
 
 import codecs
@@ -299,9 +300,9 @@ _BLOCK = 2 * PIECE_LENGTH
 """How many characters the automaton reads before a scan tries to skip again."""
 _LONGEST_PIECE = 4 * PIECE_LENGTH
 """The most bytes that one piece of a long secret takes in UTF-8."""
-_WORTH_A_PATTERN = 300_000
-"""The pattern that finds beginnings takes some milliseconds to build. So a matcher builds it only
-once it has scanned this many characters."""
+_WORTH_A_PATTERN = 50_000
+"""The pattern that finds beginnings takes some milliseconds for each secret to build. So a matcher
+builds it only once it has been given this many characters for each secret."""
 _MOST_FORMS_FOR_A_PATTERN = 200
 """If more forms than this begin differently, the pattern would be no faster than the automaton."""
 
@@ -369,7 +370,7 @@ class Matcher:
         self._vocabularies += [LiteralVocabulary(literal, each) for each in encodings if literal]
         whole = {text for forms in all_forms for text in forms.whole if text[_BLOCK:]}
         self._long_secrets = [*as_bytes(whole, "utf-8")] if binary else [*whole]
-        self._scanned = 0
+        self._until_pattern = _WORTH_A_PATTERN * len(secrets)
         self._start = _State(self, "", [(each, "", "", False) for each in self._vocabularies])
         self._states: dict[str, _State] = {}
         """Each state that has been built, apart from the start state, by its ``text``."""
@@ -383,8 +384,8 @@ class Matcher:
         the start of a secret if more text followed.
         """
         spans: list[Span] = []
-        self._scanned += len(text)
-        pattern = self._beginnings if self._scanned > _WORTH_A_PATTERN else None
+        self._until_pattern -= len(text)
+        pattern = self._beginnings if self._until_pattern < 0 else None
         # Positions count from the start of ``text``, so add ``offset`` for one in ``padded``.
         padded, offset = before + text, len(before)
         state, end = self._start, 0

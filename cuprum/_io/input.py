@@ -128,10 +128,10 @@ class Feeder:
         while not self._is_over:
             # A source may never have to wait, so we let other tasks run every so often.
             for _ in range(_MOST_BATCHES):
-                if self._has_room and pieces is not None:
-                    self._put(await anext(pieces, _END))
-                elif self._has_room:
-                    self._put(await self._source.read(_BLOCK) or _END)
+                if not self._has_room:
+                    break
+                piece = await (self._source.read(_BLOCK) if pieces is None else anext(pieces, _END))
+                self._put(_END if pieces is None and not piece else piece)
             await wakeup.wait(0 if self._has_room or self._is_over else None)
 
 

@@ -243,7 +243,7 @@ class LineCallback(Receiver):
         for line in self._due:
             line.stream = stream
             line.label = label
-            if type(returned := on_line(line)) is CoroutineType:
+            if (returned := on_line(line)) is not None and type(returned) is CoroutineType:
                 self.awaited = returned
                 return False
         texts = take_lines(PLAIN, [self._lines])

@@ -22,9 +22,18 @@ def apply(stage: Transform, settings: Settings, chunks: Iterator[bytes]) -> Any:
     """Call the stage's function on its input, ``chunks``, and return what it is to write."""
     # Unless the caller says otherwise, bytes that are not text pass through a filter unharmed.
     encoding, errors = settings.encoding, str(settings.given.get("errors", "surrogateescape"))
-    texts = _decoded(chunks, new_decoder(encoding, errors))
-    items = chunks if stage.binary else chain.from_iterable(_lines(texts, stage, settings))
-    output = stage.function(items)
+    decoder, whole_lines = new_decoder(encoding, errors), WholeLines("\n")
+
+    def batches() -> Iterator[Iterator[str]]:
+        """The lines come in batches, so that no Python code runs between one line and the next."""
+        for chunk in chain(chunks, [b""]):
+            text = whole_lines.take(decoder.decode(chunk, not chunk), is_last=not chunk)
+            yield io.StringIO(text, newline="\n")
+            if (limit := settings.max_output) is not None and whole_lines.held_size > limit:
+                what = f"was sent a line longer than max_output={limit}; try binary=True"
+                raise OutputLimitExceeded(f"{stage.argv[0]} {what}")
+
+    output = stage.function(chunks if stage.binary else chain.from_iterable(batches()))
     if isinstance(output, str | bytes):
         output = [output]
     elif output is None:
@@ -39,22 +48,3 @@ def apply(stage: Transform, settings: Settings, chunks: Iterator[bytes]) -> Any:
         raise TypeError(f"{stage.argv[0]} must yield str or bytes, not {type(piece).__name__}")
 
     return Gatherer(output, encode)
-
-
-def _decoded(chunks: Iterator[bytes], decoder: codecs.IncrementalDecoder) -> Iterator[str]:
-    yield from map(decoder.decode, chunks)
-    yield decoder.decode(b"", final=True)
-
-
-def _lines(texts: Iterator[str], stage: Transform, settings: Settings) -> Iterator[Iterator[str]]:
-    """Split the texts into lines, which keep their endings.
-
-    The lines come in batches, so that no Python code runs between one line and the next.
-    """
-    whole_lines, limit = WholeLines("\n"), settings.max_output
-    for text in texts:
-        yield io.StringIO(whole_lines.take(text, is_last=False), newline="\n")
-        if limit is not None and whole_lines.held_size > limit:
-            what = f"was sent a line longer than max_output={limit}; try binary=True"
-            raise OutputLimitExceeded(f"{stage.argv[0]} {what}")
-    yield io.StringIO(whole_lines.take("", is_last=True), newline="\n")

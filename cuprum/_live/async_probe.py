@@ -10,13 +10,12 @@ from inspect import isawaitable
 
 from cuprum._host import event_loops
 from cuprum._live.readiness import Readiness
-from cuprum._live.reading import Streams
 from cuprum._run.awaiting import drive, identity, move_on_after
 
 
-async def until_ready(readiness: Readiness, streams: Streams) -> re.Match[str] | None:
-    with streams.waiting_for_child(identity(), readiness.timeout is None):
-        match = await drive(readiness.run, readiness.begin(streams))
+async def until_ready(readiness: Readiness) -> re.Match[str] | None:
+    with readiness.streams.waiting_for_child(identity(), readiness.deadline is None):
+        match = await drive(readiness.run, readiness.begin())
         while not await _passes_probe(readiness):
             await drive(readiness.run, readiness.pause())
     return match

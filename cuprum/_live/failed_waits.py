@@ -21,10 +21,15 @@ from cuprum._run.waiting import Steps
 def end_for_a_long_line(run: Run) -> Steps[NoReturn]:
     """Stop the run because a line has exceeded ``max_output``, wait for its end, and raise."""
     run.stop_requests.tell(requests.for_too_much_output(run.engine.now()))
+    raise too_much_output(run.view, (yield from seen_result(run)))
+
+
+def seen_result(run: Run) -> Steps[Result]:
+    """Wait for the result of a run that we have ended, and whose error need not be raised later."""
     result = yield from run.until_result()
     assert result is not None
     run.is_error_seen = True
-    raise too_much_output(run.view, result)
+    return result
 
 
 def result_if_dying(run: Run, patience: int, deadline: int | None) -> Steps[Result | None]:

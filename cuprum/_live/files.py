@@ -48,7 +48,6 @@ class OutputFile(io.BufferedIOBase):
         self._streams = streams
         self._pipes = pipes
         self._sources = [pipe.source for pipe in pipes]
-        streams.raise_if_output_dropped(pipes)
         self._claim = streams.claim(pipes, is_file=True)
         self._claim.hold()
 

@@ -29,6 +29,7 @@ from cuprum._core import events
 from cuprum._io.frames import Expected, Found
 from cuprum._io.lines import LineStyle, take_lines
 from cuprum._live.exchange import Exchange
+from cuprum._live.failed_waits import seen_result
 from cuprum._live.files import InputFile, OutputFile
 from cuprum._live.framed_reads import FramedReads
 from cuprum._live.reader import Reader, take_chunk
@@ -264,9 +265,8 @@ class Process:
         """
         from cuprum._live.async_probe import until_ready
 
-        return await until_ready(
-            Readiness(self._run, line, port, probe, own, timeout), self._streams
-        )
+        wait = Readiness(self._run, self._streams, line, port, probe, own, timeout)
+        return await until_ready(wait)
 
     @overload
     def ready_sync(self, *, line: Pattern, **others: Unpack[_Ready]) -> re.Match[str]: ...
@@ -282,9 +282,9 @@ class Process:
         timeout: Duration,
     ) -> re.Match[str] | None:
         """:meth:`ready`, blocking."""
-        wait = Readiness(self._run, line, port, probe, own, timeout)
-        with self._streams.waiting_for_child(this_thread(), wait.timeout is None):
-            match = drive(self._run, wait.begin(self._streams))
+        wait = Readiness(self._run, self._streams, line, port, probe, own, timeout)
+        with self._streams.waiting_for_child(this_thread(), wait.deadline is None):
+            match = drive(self._run, wait.begin())
             while not wait.passes_blocking_probe():
                 drive(self._run, wait.pause())
         return match
@@ -417,10 +417,7 @@ class Process:
 
     def _stop(self) -> Steps[Result]:
         self._run.leave()
-        result = yield from self._run.until_result()
-        assert result is not None
-        self._run.is_error_seen = True
-        return result
+        return (yield from seen_result(self._run))
 
     async def _await(self, steps_for: Callable[[Waiter], Steps[T]]) -> T:
         """Let other tasks run, and then await the steps.

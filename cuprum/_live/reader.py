@@ -40,7 +40,6 @@ class Reader(Generic[_T]):
 
     def __init__(self, run: Run, streams: Streams, pipes: list[Lines], take: Take[_T]) -> None:
         self._run, self._streams, self._pipes, self._take = run, streams, pipes, take
-        streams.raise_if_output_dropped(pipes)
         self._claim = streams.claim(pipes, is_file=False)
         self._claim.hold()
 

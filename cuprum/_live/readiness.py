@@ -4,8 +4,9 @@ A *probe* is a function of the user's, which we call again and again until it re
 """
 
 import re
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from contextlib import contextmanager
+from dataclasses import dataclass
 from inspect import isawaitable, iscoroutine
 from typing import Any, NoReturn
 
@@ -29,6 +30,7 @@ _SHORTEST_PROBE_GAP = 2_000_000
 _LONGEST_PROBE_GAP = 100_000_000
 
 
+@dataclass
 class Readiness:
     """One call of ``ready``. Only the thread or task that made the call uses it.
 
@@ -36,40 +38,38 @@ class Readiness:
     failure. That loop is left to the caller because the probe may have to be awaited.
     """
 
-    def __init__(
-        self,
-        run: Run,
-        line: str | re.Pattern[str] | None,
-        port: int | None,
-        probe: Callable[[], object] | None,
-        own: bool,
-        timeout: Duration,
-    ) -> None:
+    run: Run
+    streams: Streams
+    line: str | re.Pattern[str] | None
+    port: int | None
+    probe: Any
+    own: bool
+    duration: Duration
+
+    def __post_init__(self) -> None:
+        line, port, probe = self.line, self.port, self.probe
         if line is None and port is None and probe is None:
             raise TypeError("ready() needs line or port, or a probe")
         if port is not None and count("port", port, 1) > 65535:
             raise ValueError(f"port must be at most 65535, not {port}")
-        if port is not None and any(stage.via for stage in run.plan.stages):
+        if port is not None and any(stage.via for stage in self.run.plan.stages):
             raise ValueError("port cannot be used with via; wait for a line, or give a probe")
-        if flag("own", own) and port is None:
+        if flag("own", self.own) and port is None:
             raise ValueError("own means nothing without port")
-        self.run = run
         self._pattern = None if line is None else re.compile(line)
-        self._port = port
-        self.probe: Any = (lambda: True) if probe is None else awaitable_callback("probe", probe)
-        self._own = own
-        self.timeout = nanoseconds("timeout", timeout)
-        self.deadline = run.deadline(self.timeout)
+        self.probe = (lambda: True) if probe is None else awaitable_callback("probe", probe)
+        self.timeout = nanoseconds("timeout", self.duration)
+        self.deadline = self.run.deadline(self.timeout)
         self._gap = _SHORTEST_PROBE_GAP
         self._refusal: Exception | None = None
         """The latest ``OSError`` from the probe. If we time out, it becomes the error's cause."""
 
-    def begin(self, streams: Streams) -> Steps[re.Match[str] | None]:
+    def begin(self) -> Steps[re.Match[str] | None]:
         """Wait for the line and then for the port, where given. Return the line's match."""
         match = None
         if self._pattern is not None:
             # We read through copies, so that the user's readers still get every line.
-            copies = [pipe.copy() for pipe in streams.select("both")]
+            copies = [pipe.copy() for pipe in self.streams.select("both")]
             try:
                 for copy in copies:
                     copy.source.cursor.readers.add("ready")
@@ -81,8 +81,8 @@ class Readiness:
             if match is None:
                 shown = failed_waits.shown(self.run, self._pattern.pattern)
                 yield from self._give_up(f"printed no line matching {shown}")
-        while self._port is not None and not self._is_listening(self._port):
-            yield from self.pause(f"did not listen on port {self._port}")
+        while self.port is not None and not self._is_listening(self.port):
+            yield from self.pause(f"did not listen on port {self.port}")
         self._gap = _SHORTEST_PROBE_GAP
         return match
 
@@ -183,7 +183,7 @@ class Readiness:
         return self._pattern.search(line, start)
 
     def _is_listening(self, port: int) -> bool:
-        return self._is_running and self.run.tree.is_listening(port, must_be_ours=self._own)
+        return self._is_running and self.run.tree.is_listening(port, must_be_ours=self.own)
 
     def _give_up(self, what: str) -> Steps[NoReturn]:
         """Raise a timeout if the run is still going, and otherwise the error for its early end."""

@@ -194,6 +194,7 @@ class Streams:
         A file may not share a pipe with another open file or iterator, so that raises. The caller
         has to ``hold`` the claim, once it has an object that will close the claim again.
         """
+        self.raise_if_output_dropped(pipes)
         self.let_child_run_on(pipes)
         for other in self._claims.copy():
             if (is_file or other.is_file) and (shared := [p for p in pipes if p in other.pipes]):

@@ -19,6 +19,7 @@ import os
 import sys
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from functools import reduce
 from typing import NamedTuple
 
 from cuprum._core import deadlines as core
@@ -110,10 +111,7 @@ class BudgetClock:
 
     def deadline(self) -> Deadline | None:
         """The earliest deadline of this budget and those around it, if any has one."""
-        deadline = None
-        for allowance in self._allowances():
-            deadline = earliest(deadline, core.as_deadline(allowance))
-        return deadline
+        return reduce(earliest, map(core.as_deadline, self._allowances()), None)
 
 
 class Budget:

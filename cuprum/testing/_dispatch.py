@@ -1,6 +1,7 @@
 """Decides what each stage of a world does: its script, as changed by the fault that strikes it."""
 
 import errno
+import threading
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from itertools import count
@@ -10,7 +11,7 @@ from cuprum._engine.errors import CannotStart, SpawnFailure
 from cuprum._engine.plan import StagePlan
 from cuprum.testing._actor import Step
 from cuprum.testing._faults import ALL, IN_PLACE_OF_THE_SCRIPT, Fault, struck
-from cuprum.testing._matching import Matching
+from cuprum.testing._matching import Matching, Scripts
 from cuprum.testing._real import can_really_run, really_run
 from cuprum.testing._script import Script, steps_in_order
 from cuprum.testing._simulated import Call
@@ -27,8 +28,8 @@ class Dispatcher:
         self.popens: list[tuple[Call, Popen[bytes]]] = []
         """The calls that came through ``Popen``, each with its real process."""
         self.struck: list[Fault] = []
-        self.is_interrupting = False
-        """True from the moment of an ``"interrupt"`` fault, until a waiter has been interrupted."""
+        self.interrupting = threading.Event()
+        """Set from the moment of an ``"interrupt"`` fault, until a waiter has been interrupted."""
         self.failures: list[AssertionError] = []
         """The hangs and other failures of the test that were raised into the code under test. That
         code may swallow them, so the world raises the first again as it ends."""
@@ -45,31 +46,31 @@ class Dispatcher:
         self._numbers[id(stage.env)] = number = next(self._counter)
         self.asked[number] = stage
 
-    def check(self, stage: StagePlan) -> None:
-        """Raise unless the stage can start. ``ask`` has to come first."""
+    def check(self, stage: StagePlan) -> Scripts:
+        """Return the stage's scripts, or raise if it cannot start. ``ask`` has to come first."""
         with self._noting_failures():
             scripts = self.matching.match(stage)
         exists = can_really_run(stage) if scripts is None else scripts
         if self._strike(stage, ["missing"]) or not exists:
             reason = f"{stage.argv[0]!r} was not found in PATH"
             raise CannotStart(SpawnFailure.NOT_FOUND, reason, errno.ENOENT, stage.argv[0])
+        return scripts
 
     def steps(self, stage: StagePlan, call: Call) -> Iterable[Step] | None:
         """The steps for a stage that is starting. A ``Popen`` that is to run as it is gets None."""
-        self.check(stage)
-        scripts, kind = self.matching.match(stage), self._strike(stage, self.kinds_for(stage))
+        scripts, kind = self.check(stage), self._strike(stage, self.kinds_for(stage))
         if kind in IN_PLACE_OF_THE_SCRIPT:
             return IN_PLACE_OF_THE_SCRIPT[kind]
         if scripts is None:
             real = really_run(stage, call)
-            return struck(kind, real, self._interrupt) if stage.descriptors else None
+            return struck(kind, real, self.interrupting.set) if stage.descriptors else None
         # The last script of a list is never used up, and so repeats.
         behaviour = scripts.popleft() if len(scripts) > 1 else scripts[0]
         with self._noting_failures():
             script = behaviour if isinstance(behaviour, Script) else behaviour(call)
         if not isinstance(script, Script):
             raise TypeError(f"the function for {call!r} must return a Script, not {script!r}")
-        return struck(kind, steps_in_order(script), self._interrupt)
+        return struck(kind, steps_in_order(script), self.interrupting.set)
 
     def kinds_for(self, stage: StagePlan) -> list[str]:
         """The kinds of fault that can strike this stage.
@@ -97,9 +98,6 @@ class Dispatcher:
                 self.struck.append(fault)
                 return fault.kind
         return None
-
-    def _interrupt(self) -> None:
-        self.is_interrupting = True
 
     @contextmanager
     def _noting_failures(self) -> Iterator[None]:

@@ -35,22 +35,16 @@ class PipeEnd:
     def __init__(self, source: Pipe | None, sink: Pipe | None) -> None:
         self._pipes = source, sink
         # The direction that this end lacks gets a pipe that nobody else knows of.
-        self._source, self._sink = source or Pipe(), sink or Pipe()
+        self._source, self.sink = source or Pipe(), sink or Pipe()
         self.history = self._source.history
         self._source.readers.add(self)
-        self._sink.writers.add(self)
+        self.sink.writers.add(self)
 
     def is_ready(self) -> bool:
         """Whether a read, or for a write end a write, would return at once on a real pipe."""
         if self._pipes[0] is not None:
             return bool(self._source.buffer) or not self._source.writers
-        return len(self._sink.buffer) < CAPACITY or not self._sink.readers
-
-    def has_unread(self) -> bool:
-        return bool(self._sink.buffer)
-
-    def has_reader(self) -> bool:
-        return bool(self._sink.readers)
+        return len(self.sink.buffer) < CAPACITY or not self.sink.readers
 
     def read(self) -> bytes | None:
         """Return the next bytes: empty at the end of input, or None if there are none yet."""
@@ -60,13 +54,13 @@ class PipeEnd:
 
     def write(self, data: Data) -> int:
         """Return how many bytes were taken, or raise BrokenPipeError if no reader is left."""
-        if not self._sink.readers:
+        if not self.sink.readers:
             # ``Call.stdin`` shows all that was sent, even to a process that has exited.
-            self._sink.history.append(bytes(data))
+            self.sink.history.append(bytes(data))
             raise BrokenPipeError
-        taken = bytes(data[: max(CAPACITY - len(self._sink.buffer), 0)])
-        self._sink.history += [taken] if taken else []
-        self._sink.buffer += taken.replace(b"\n", b"\r\n") if self._sink.terminal else taken
+        taken = bytes(data[: max(CAPACITY - len(self.sink.buffer), 0)])
+        self.sink.history += [taken] if taken else []
+        self.sink.buffer += taken.replace(b"\n", b"\r\n") if self.sink.terminal else taken
         return len(taken)
 
     def copy(self) -> "PipeEnd":
@@ -74,7 +68,7 @@ class PipeEnd:
 
     def close(self) -> None:
         self._source.readers.discard(self)
-        self._sink.writers.discard(self)
+        self.sink.writers.discard(self)
 
 
 class FileEnd:

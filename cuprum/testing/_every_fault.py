@@ -54,11 +54,12 @@ def every_fault(
     for number, stage in sorted(dispatcher.asked.items()):
         for kind in [each for each in dispatcher.kinds_for(stage) if each in wanted]:
             world, error = play(fault := Fault(number, kind))
-            if error is not None and not _is_expected(error, kind, stage.argv[0]):
-                what = f"call {number}, {describe([stage.shown])}, {KINDS[kind]}"
+            # Threads may start their commands in another order than they did without the fault.
+            if (struck := world._dispatcher.asked.get(number)) is None:  # noqa: SLF001
+                raise AssertionError(f"{fault} never struck; is the scenario repeatable?")
+            if error is not None and not _is_expected(error, kind, struck.argv[0]):
+                what = f"call {number}, {describe([struck.shown])}, {KINDS[kind]}"
                 findings[f"fails when {what}: {_in_words(error)}  [{fault}]"] = error
-            elif number not in world._dispatcher.asked:  # noqa: SLF001
-                raise AssertionError(f"{fault} never struck: the scenario must be repeatable")
     if findings:
         raise AssertionError("\n".join(findings)) from next(iter(findings.values()))
 

@@ -66,9 +66,11 @@ def struck(
                 middle = (len(value) + (0 if name == "out" else value.index(0) + 1)) // 2
                 yield name, value[:middle]
                 value = value[middle:] if name == "out" else value
-            # The pauses let the caller begin to wait, and keep the program running until it is
-            # told.
-            yield ("die", 9) if kind == "crash" else _MOMENT
+            if kind == "crash":
+                yield "die", 9
+                return
+            # The pauses let the caller begin to wait, and keep the program going until it is told.
+            yield _MOMENT
             interrupt()
             yield _MOMENT
             kind = None

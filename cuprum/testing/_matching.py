@@ -9,7 +9,7 @@ from unittest.mock import ANY
 
 from cuprum._command import arguments
 from cuprum._command.command import Command
-from cuprum._command.display import Verbatim, describe
+from cuprum._command.display import describe
 from cuprum._command.secrets import reveal
 from cuprum._engine.plan import StagePlan
 from cuprum.testing._actor import PREFIX, parse
@@ -22,20 +22,19 @@ Scripts: TypeAlias = deque[Behaviour] | None
 """The scripts that a command has yet to act out. A missing program has an empty list, and a command
 that really runs has None."""
 
-_ANYTHING = re.compile(".*", re.DOTALL)
-
 
 class _Rule(NamedTuple):
-    words: list[str | re.Pattern[str]]
-    shown: list[str]
-    """The words with their secrets masked, for error messages."""
+    words: list[arguments.Word | re.Pattern[str]]
     scripts: Scripts
 
     def matches(self, argv: Sequence[str]) -> bool:
         return len(argv) >= len(self.words) and all(
-            word == given if isinstance(word, str) else word.fullmatch(given)
+            word.fullmatch(given) if isinstance(word, re.Pattern) else reveal(word) == given
             for word, given in zip(self.words, argv, strict=False)
         )
+
+    def precision(self) -> tuple[int, int]:
+        return len(self.words), -sum(isinstance(word, re.Pattern) for word in self.words)
 
 
 class Matching:
@@ -45,16 +44,8 @@ class Matching:
         self._rules: list[_Rule] = []
 
     def add(self, prefix: Sequence[object], scripts: Scripts) -> None:
-        rule = _Rule([], [], scripts)
         given = [w for each in prefix for w in (each.argv if isinstance(each, Command) else [each])]
-        for index, word in enumerate(given):
-            if word is ANY or isinstance(word, re.Pattern):
-                rule.words.append(word if isinstance(word, re.Pattern) else _ANYTHING)
-                rule.shown.append(Verbatim(word))
-            else:
-                rule.words.append(reveal(checked := arguments.word(f"argument {index}", word)))
-                rule.shown.append(str(checked))
-        self._rules.insert(0, rule)
+        self._rules.insert(0, _Rule([_checked(*each) for each in enumerate(given)], scripts))
 
     def match(self, stage: StagePlan) -> Scripts:
         """Return the scripts of the best rule for the stage, or raise if there is no rule.
@@ -74,11 +65,13 @@ class Matching:
         # ``Via.write_file`` runs a long script, and users know it by the short form that is shown.
         argvs = [program, *args], [os.path.basename(program), *args], stage.shown
         if found := [rule for argv in argvs for rule in self._rules if rule.matches(argv)]:
-            return max(found, key=_precision).scripts
-        known = ", ".join(describe([rule.shown]) for rule in reversed(self._rules)) or "none"
+            return max(found, key=_Rule.precision).scripts
+        known = ", ".join(describe([[*map(str, r.words)]]) for r in self._rules[::-1]) or "none"
         # This is an AssertionError because the code under test may well catch cuprum's own errors.
         raise AssertionError(f"no script matches {describe([stage.shown])}; the scripts: {known}")
 
 
-def _precision(rule: _Rule) -> tuple[int, int]:
-    return len(rule.words), sum(isinstance(word, str) for word in rule.words)
+def _checked(index: int, word: object) -> arguments.Word | re.Pattern[str]:
+    if isinstance(word, re.Pattern):
+        return word
+    return re.compile("(?s).*") if word is ANY else arguments.word(f"argument {index}", word)

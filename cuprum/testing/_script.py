@@ -109,7 +109,8 @@ class Script:
         return cmd(*argv_for(steps_in_order(self)))
 
     def _then(self, name: str, value: bytes | int | None) -> "Script":
-        return Script((*self._steps, (name, value)))
+        # A member of an ``IntEnum`` could be neither marshalled nor pasted from its repr.
+        return Script((*self._steps, (name, int(value) if isinstance(value, int) else value)))
 
     def __repr__(self) -> str:
         return "Script()" + "".join(f".{_as_call(*step)}" for step in self._steps)

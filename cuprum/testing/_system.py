@@ -194,7 +194,7 @@ class SimulatedSystem(Machine):
         """Users are not simulated."""
 
     def has_reader(self, end: int) -> bool:
-        return self.ends[end].has_reader()
+        return bool(self.ends[end].sink.readers)
 
     def copy_of(self, end: int | None) -> End:
         """Duplicate a simulated or a real descriptor for a process. None is the null device."""
@@ -217,7 +217,7 @@ class SimulatedSystem(Machine):
         return Activities(found, self.on_change())
 
     def input_state(self, end: int) -> InputState:
-        return InputState(has_unread=self.ends[end].has_unread())
+        return InputState(has_unread=bool(self.ends[end].sink.buffer))
 
     def answer_queries(self, end: int, answers: bytes) -> None:
         """No script can take its terminal out of line mode."""

@@ -170,7 +170,8 @@ class VirtualEngine:
 
     def take_interrupt(self) -> bool:
         """Whether an ``"interrupt"`` fault is due. Whoever is told so has to carry it out."""
-        is_due, self._dispatcher.is_interrupting = self._dispatcher.is_interrupting, False
+        if is_due := self._dispatcher.interrupting.is_set():
+            self._dispatcher.interrupting.clear()
         return is_due
 
     def note_hang(self, advice: str = "") -> AssertionError:

@@ -26,6 +26,8 @@ from cuprum.testing._virtual import VirtualEngine
 
 T = TypeVar("T")
 Word: TypeAlias = Arg | Command | re.Pattern[str]
+_INTERRUPTIONS = Interrupt, asyncio.CancelledError
+"""What an ``"interrupt"`` fault may raise in the code under test."""
 
 
 class World:
@@ -94,11 +96,6 @@ class World:
             raise ValueError("duration must be finite")
         self._engine.pass_time(length)
 
-    def _interruptions(self) -> tuple[type[BaseException], ...]:
-        """The exceptions that the world's own faults may have caused, and so end with it."""
-        was_interrupted = any(each.kind == "interrupt" for each in self.faults)
-        return (Interrupt, asyncio.CancelledError) if was_interrupted else ()
-
 
 @contextmanager
 def simulate(*, subprocess: bool = False, faults: Iterable[Fault] = ()) -> Iterator[World]:
@@ -127,7 +124,7 @@ def simulate(*, subprocess: bool = False, faults: Iterable[Fault] = ()) -> Itera
             stack.callback(world._dispatcher.end_popens)
             stack.callback(world._engine.shut_down)
             yield world
-    except* world._interruptions():
+    except* _INTERRUPTIONS if any(each.kind == "interrupt" for each in world.faults) else ():  # noqa: B030
         pass
     finally:
         if world._dispatcher.failures and not isinstance(sys.exception(), KeyboardInterrupt):

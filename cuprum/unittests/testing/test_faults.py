@@ -127,7 +127,7 @@ def test_mistakes_are_refused():
     with pytest.raises(AssertionError, match="fails with no fault: SystemExit: 0"):
         every_fault(lambda world: sys.exit(0))
     once = [WORK.command()]
-    with pytest.raises(AssertionError, match="must be repeatable"):
+    with pytest.raises(AssertionError, match="is the scenario repeatable"):
         every_fault(lambda world: once and run_sync(once.pop()))
 
 
@@ -257,5 +257,6 @@ def test_faults_strike_real_programs_and_popens():
         world.on("job", script=Script().out("abcd"))
         results = [run_sync(["echo", "abc"], check=False) for _ in range(2)]
         assert subprocess.Popen(["job"], stdout=subprocess.PIPE).communicate()[0] == b"ab"
+        assert run_sync(["job"]).ok
     assert [each.stdout for each in results] == ["ab", "abc\n"]
-    assert [each.returncode for each in world.calls] == [-9, 1, -9]
+    assert [each.returncode for each in world.calls] == [-9, 1, -9, 0]

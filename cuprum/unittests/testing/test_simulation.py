@@ -1,5 +1,6 @@
 """The test kit, as its users meet it."""
 
+import enum
 import subprocess
 import sys
 from concurrent.futures import ThreadPoolExecutor
@@ -118,6 +119,11 @@ def test_scripts_are_values():
         script.unkillable().command()
     with pytest.raises(ValueError, match="255"):
         script.exit(256)
+
+
+def test_a_code_may_be_a_member_of_an_enum():
+    script = Script().exit(enum.IntEnum("Code", "BUSY").BUSY)
+    assert run_sync(script.command(), check=False).returncode == 1 and eval(repr(script)) == script
 
 
 def test_a_large_script_runs_for_real():

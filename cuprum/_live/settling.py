@@ -156,10 +156,8 @@ class Settling:
 
     def settle(self, timeout: Duration, quiet: Duration, limit: int) -> Steps[Settled]:
         run = self._run
-        deadline, window = (
-            run.deadline(nanoseconds("timeout", timeout)),
-            nanoseconds("quiet", quiet),
-        )
+        deadline = run.deadline(nanoseconds("timeout", timeout))
+        window = nanoseconds("quiet", quiet)
         # We call this only so that it raises for a bad limit, before any output is consumed.
         excerpt((), limit, run.settings.encoding, ())
         # Two threads may get here at once. Each appends its token, which is atomic, and then checks
@@ -269,9 +267,7 @@ class _PromptWatch:
         seen = None
         if prompts.may_want_input(look.processes, self._last_lines()):
             seen = yield from self._checkpoint(deadline)
-        if seen is not None and not prompts.wants_input(
-            look.processes, seen.input, self._last_lines()
-        ):
+        if seen and not prompts.wants_input(look.processes, seen.input, self._last_lines()):
             seen = None
         earlier, self._earlier = self._earlier, seen
         confirmation = 0 if seen is None else prompts.confirmation(look.processes)
@@ -315,10 +311,9 @@ class _SilenceWatch:
     def __init__(self, run: Run, window: int) -> None:
         self._run = run
         self._active_at = run.engine.now()
-        self._received = sum(self._run.output.sizes())
-        self._watch = idle.watch_from(window, True, self._active_at)._replace(
-            baseline=self._run.tree.work()
-        )
+        self._received = sum(run.output.sizes())
+        watch = idle.watch_from(window, True, self._active_at)
+        self._watch = watch._replace(baseline=run.tree.work())
 
     @property
     def due(self) -> int | None:

@@ -102,7 +102,6 @@ class ShellSession:
         self._turns = Turns(current_engine(), [])
         self._bash: Bash | None = None
         """None in a simulation, which has no real bash and needs no clean-up run."""
-        self._cleanup_run: CleanupRun | None = None
         via = via_of(cmd("bash"), settings)
         options = {**options, "via": via}
         self._scripts_via = via and via.connect()
@@ -120,8 +119,7 @@ class ShellSession:
             inherited = os.environ if settings.inherit_env else ()
             passed_on = {name: os.environ[name] for name in inherited if not is_variable(name)}
             self._bash = Bash(_find_bash(), f"{directory}/{jobs_file}", passed_on)
-        if self._bash is not None:
-            self._cleanup_run = CleanupRun(self._bash.program, self._bash.jobs_file, options)
+        self._cleanup_run = CleanupRun(self._bash, options)
         self._grace = None if settings.grace is None else settings.grace / 1e9
         self._scope_env = current_scope.get().env
         env = dict(self._scope_env + settings.env)
@@ -257,12 +255,8 @@ class ShellSession:
             current.stop()
         for streams in self._detached.copy().values():
             streams.note_end_of_block(this_waiter())
-        runs = [*self._cleanup_runs, *self._detached]
+        runs = [*self._cleanup_run.runs, *self._detached]
         return [*((run, self._until_closed(run, error)) for run in runs), *exit_trap]
-
-    @property
-    def _cleanup_runs(self) -> list[Run]:
-        return [] if self._cleanup_run is None else self._cleanup_run.runs
 
     def _plan_exit_trap(self) -> list[tuple[Run, Steps[None]]]:
         """Prepare a last script, ``exit``, if the session has an EXIT trap to run.
@@ -271,7 +265,7 @@ class ShellSession:
         parent's. It is also empty while the script in ``_latest`` is running, since that script has
         the trap too.
         """
-        is_ours = any(not run.tree.is_inherited for run in self._cleanup_runs)
+        is_ours = any(not run.tree.is_inherited for run in self._cleanup_run.runs)
         if not (self._state.has_exit_trap and is_ours) or self._latest is not None:
             return []
         defaults = {k: v for k, v in self._defaults.items() if k in _FOR_THE_EXIT_TRAP}
@@ -307,11 +301,11 @@ class ShellSession:
         ``error`` is the exception that is leaving the block, if any. Only an exception from the
         user's own code is raised over it.
         """
-        for run in self._cleanup_runs:
+        for run in self._cleanup_run.runs:
             # A signal handler may have raised while the end of the clean-up run was being logged.
             if run.user_code.error is not None:
                 run.checked_result()
-        for run in self._cleanup_runs if error is None else ():
+        for run in self._cleanup_run.runs if error is None else ():
             if run.result is not None and unconfirmed_stages(run.state):
                 what = "the remote side did not confirm that the session's background jobs are gone"
                 raise ConnectionFailed(what, result=run.result)
@@ -355,13 +349,11 @@ class ShellSession:
         All scripts share one set of secrets, since one may store a secret in a variable that a
         later one prints.
         """
-        outer_run = None
-        if self._cleanup_run is not None and not script.settings.dry_run:
-            outer_run = self._cleanup_run.mark(self._in_main_block)
+        cleanup = self._cleanup_run
         return RunRequest(
             (script.command,),
             script.settings,
-            outer_run=outer_run,
+            outer_run=None if script.settings.dry_run else cleanup.mark(self._in_main_block),
             secrets=self._secrets,
             session_payload=script.session_payload,
             amend=partial(self._take_state, script),
@@ -390,8 +382,6 @@ class ShellSession:
     ) -> Iterator[Invocation]:
         """Prepare the call for a script whose turn has come, and make it the current one."""
         with closing(self._script(text, args, self._defaults, options, True)) as script:
-            if not on_event_loop:
-                script.settings.refuse_async_input()
             planned = plan_run(self._request(script)._replace(budget=current_budget.get()))
             try:
                 self._latest = script
@@ -435,25 +425,28 @@ class CleanupRun:
     The run is started when the first script needs it.
     """
 
-    def __init__(self, bash: str, jobs_file: str, options: dict[str, Any]) -> None:
+    def __init__(self, bash: Bash | None, options: dict[str, Any]) -> None:
         self.runs: list[Run] = []
         """The last is the current run. Another is added if a script finds that one not running, as
         when an earlier script has killed it. The session stops all of them when it ends."""
-        self._command = cmd(bash, "-c", _CLEANUP_SCRIPT, "cuprum-session", jobs_file, cwd="/")
+        self._bash = bash
         self._options = {name: options[name] for name in _SHARED_OPTIONS if name in options}
 
-    def mark(self, in_main_block: bool) -> str:
+    def mark(self, in_main_block: bool) -> str | None:
         """The mark for the next script to carry. This starts the run if it is not running."""
+        if self._bash is None:
+            return None
         if not self.runs or self.runs[-1].state.phase is not RunPhase.RUNNING:
             # Start it in an empty context, so that the caller's scopes and observers ignore it.
-            context_outside_blocks().run(self._start, in_main_block)
+            context_outside_blocks().run(self._start, self._bash, in_main_block)
         plan = self.runs[-1].plan
         return remote_mark(plan.run_id, 0) if plan.policy.remote else plan.run_id
 
-    def _start(self, in_main_block: bool) -> None:
+    def _start(self, bash: Bash, in_main_block: bool) -> None:
+        idle = cmd(bash.program, "-c", _CLEANUP_SCRIPT, "cuprum-session", bash.jobs_file, cwd="/")
         streams = {"stdin": PIPE, "stdout": DEVNULL, "stderr": DEVNULL}
         is_remote = self._options.get("via") is not None  # Then bash is found in the remote PATH.
         options = {**self._options, **streams, "leftovers": "all", "inherit_env": is_remote}
-        planned = plan_live_run(RunRequest((self._command,), Settings("shell_session", options)))
+        planned = plan_live_run(RunRequest((idle,), Settings("shell_session", options)))
         self.runs.append(run := Run(planned, in_main_block=in_main_block))
         begin_detached(run)

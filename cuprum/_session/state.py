@@ -42,14 +42,9 @@ _RUNS_OTHER_CODE = re.compile(rb"""eval\b|source\b|\.(?<![^\s;&|({'"]\.)\s""")
 _SETS_A_TRAP = re.compile(rb"trap(?<!\wtrap)\b")
 _SETS_A_LIMIT = re.compile(rb"limit\b")
 _TRACING = (b"verbose", b"xtrace")
-_OPTIONS_ON_AT_FIRST = (
-    b"braceexpand",
-    b"hashall",
-    b"interactive-comments",
-    b"errtrace",
-    b"functrace",
-)
-"""The options of ``set`` that a new bash has, and the two that ``shopt -s extdebug`` turns on."""
+_OPTIONS_ON_AT_FIRST = (b"braceexpand", b"hashall", b"interactive-comments")
+_OPTIONS_OF_EXTDEBUG = (b"errtrace", b"functrace")
+"""The options of ``set`` that ``shopt -s extdebug`` turns on."""
 _MANY_NAMES = 200
 """From this many variables or functions on, we tell bash their names, since it is slow to list so
 many by itself. See ``bash/save_state.bash``."""
@@ -313,7 +308,8 @@ def _settings(shopts: bytes, options: list[bytes]) -> list[bytes]:
     # To turn a compatibility level off would set BASH_COMPAT.
     off = re.findall(rb"-u (?!compat\d)(\w+)", shopts)
     on = re.findall(rb"-s (\w+)", shopts)
-    flags = [b"+o " + name for name in _OPTIONS_ON_AT_FIRST if name not in options]
+    may_be_on = _OPTIONS_ON_AT_FIRST + _OPTIONS_OF_EXTDEBUG
+    flags = [b"+o " + name for name in may_be_on if name not in options]
     flags += [b"-o " + name for name in options if name and name not in _TRACING]
     commands = (b"shopt -u", off), (b"shopt -s", on), (b"set", flags)
     return [

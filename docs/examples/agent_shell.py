@@ -1,5 +1,7 @@
 """A shell tool for an AI agent. It keeps its state, and always comes back with a short answer."""
 
+import os
+import select
 import signal
 from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager, suppress
@@ -23,15 +25,22 @@ STDIN_IS_A_PIPE = (
 
 @asynccontextmanager
 async def shell_tool(directory: str, via: Via | None = None) -> AsyncIterator["ShellTool"]:
-    # Many programs prompt only on a terminal, and some cut their lines to its width. A remote
-    # machine gives us no terminal.
-    terminal = Pty(columns=250) if via is None else False
+    # Many programs prompt only on a terminal, and some cut their lines to its width.
+    terminal = Pty(columns=250) if via is None and terminals_work() else False
     session = cuprum.shell_session(
         cwd=directory, via=via, pty=terminal, env={"PAGER": "cat"}, stderr=STDOUT, check=False
     )
     with TemporaryDirectory(prefix="agent-") as logs:
         async with session as shell:
-            yield ShellTool(shell, Path(logs), is_remote=via is not None)
+            yield ShellTool(shell, Path(logs), bool(terminal), is_remote=via is not None)
+
+
+def terminals_work() -> bool:
+    """Those of some sandboxes, such as an older gVisor, never tell us that output has ended."""
+    ours, theirs = os.openpty()
+    os.close(theirs)
+    with open(ours, "rb") as terminal:
+        return bool(select.select([terminal], [], [], 0)[0])
 
 
 class Job(NamedTuple):
@@ -41,8 +50,8 @@ class Job(NamedTuple):
 
 
 class ShellTool:
-    def __init__(self, shell: ShellSession, logs: Path, is_remote: bool) -> None:
-        self.shell, self.logs, self.is_remote = shell, logs, is_remote
+    def __init__(self, shell: ShellSession, logs: Path, has_pty: bool, is_remote: bool) -> None:
+        self.shell, self.logs, self.has_pty, self.is_remote = shell, logs, has_pty, is_remote
         self.jobs: dict[int, Job] = {}
         self.numbers = count(1)
 
@@ -84,7 +93,7 @@ class ShellTool:
 
     async def type(self, process: Process, keys: str, wait: float) -> None:
         with suppress(cuprum.CuprumError):  # It has ended, or does not read. The report says so.
-            if not self.is_remote:
+            if self.has_pty:
                 await process.send(keys.replace("\n", "\r"), timeout=wait)  # That is the Enter key.
             elif keys == CTRL_C:  # There is no terminal to give these two keys their meaning.
                 process.signal(signal.SIGINT)
@@ -98,7 +107,7 @@ class ShellTool:
         step = await job.process.settle(wait, quiet=QUIET)
         if (result := step.result) is None:
             notes = [f"job {number} {STATES[step.reason]}"]
-            notes += [STDIN_IS_A_PIPE] * (self.is_remote and step.reason == "quiet")
+            notes += [STDIN_IS_A_PIPE] * (not self.has_pty and step.reason == "quiet")
         else:
             del self.jobs[number]
             notes = notes_on(result)

@@ -73,16 +73,13 @@ __cuprum_collect() {
 
 # Sets __cuprum_offset and __cuprum_numbered. It is called once, before the script starts.
 __cuprum_count_jobs() {
-  builtin local __cuprum_job
+  builtin local __cuprum_pid __cuprum_n
   __cuprum_collect
-  __cuprum_offset=0
-  for __cuprum_job in "${__cuprum_running[@]}"; do
-    __cuprum_job=${__cuprum_job%% *}
-    (( __cuprum_job <= __cuprum_offset )) || __cuprum_offset=$__cuprum_job
-  done
-  __cuprum_numbered=()
-  for __cuprum_job in "${!__cuprum_running[@]}"; do
-    __cuprum_numbered[${__cuprum_running[__cuprum_job]%% *}]=$__cuprum_job
+  __cuprum_offset=0 __cuprum_numbered=()
+  for __cuprum_pid in "${!__cuprum_running[@]}"; do
+    __cuprum_n=${__cuprum_running[__cuprum_pid]%% *}
+    __cuprum_numbered[__cuprum_n]=$__cuprum_pid
+    (( __cuprum_n <= __cuprum_offset )) || __cuprum_offset=$__cuprum_n
   done
 }
 

@@ -3,13 +3,14 @@
 import asyncio
 import re
 import sys
+import time
 
 import pytest
 
 import cuprum
 from cuprum.testing import Script, simulate
 from cuprum.unittests import portable
-from cuprum.unittests.session.versions import SHOWS_WAITS, needs_signal_keys
+from cuprum.unittests.session.versions import HAS_TERMINALS, SHOWS_WAITS, needs_terminals
 from cuprum.unittests.support import GENEROUS
 from cuprum.unittests.test_examples import load
 
@@ -29,8 +30,9 @@ def converse(directory, via, conversation):
 
 async def until(ending, tool, *args, **options):
     """Call the tool, and poll while it has only gone quiet, as it may on a busy machine."""
-    text = await tool(*args, **options)
+    text, end = await tool(*args, **options), time.monotonic() + GENEROUS
     while not re.search(ending, text) and (found := re.search(r"\[job (\d+) has gone q.*", text)):
+        assert time.monotonic() < end, text
         text = text[: found.start()] + await tool(job=int(found[1]))
     return text
 
@@ -53,7 +55,7 @@ def test_a_conversation(tmp_path, via):
         assert len(answer) < 4300 and "bytes omitted" in answer
         text = await until("Name", tool, "printf '\\e[1mName? '; read name")
         assert text.startswith(f"Name? [job 3 {prompt}")
-        assert ("reading its stdin" in text) == (via is not None)
+        assert ("reading its stdin" in text) == (via is not None or not HAS_TERMINALS)
         assert await until_done(tool, job=3, answer="Ada\n") == "[exit code 0]"
         await tool.shell.run("export TOKEN=$1", cuprum.Secret("hunter2"))
         assert await until_done(tool, "echo $name $TOKEN") == "Ada ***\n[exit code 0]"
@@ -79,7 +81,6 @@ def test_the_middle_of_long_output_is_in_a_file_without_its_secrets(tmp_path, vi
     converse(tmp_path, via, conversation)
 
 
-@needs_signal_keys
 @here_and_remote
 @pytest.mark.parametrize(("key", "ending"), [("\x03", "code 130|signal 2"), ("\x04", "code 0")])
 def test_ctrl_c_and_ctrl_d(tmp_path, via, key, ending):
@@ -90,6 +91,7 @@ def test_ctrl_c_and_ctrl_d(tmp_path, via, key, ending):
     converse(tmp_path, via, conversation)
 
 
+@needs_terminals
 def test_a_newline_is_the_enter_key_and_the_terminal_is_wide(tmp_path):
     code = "import os, tty; tty.setraw(0); print(*os.get_terminal_size()); print(os.read(0, 9))"
 
@@ -100,6 +102,7 @@ def test_a_newline_is_the_enter_key_and_the_terminal_is_wide(tmp_path):
     converse(tmp_path, None, conversation)
 
 
+@needs_terminals
 def test_under_simulation():
     async def main():
         async with load("agent_shell").shell_tool("/srv") as tool:

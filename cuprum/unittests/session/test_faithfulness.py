@@ -15,7 +15,7 @@ from cuprum import shell_session
 from cuprum._session import driver, jobs, state
 from cuprum.events import Finished
 from cuprum.testing import Script, simulate
-from cuprum.unittests.session.versions import bash_version, needs_signal_keys
+from cuprum.unittests.session.versions import bash_version, needs_terminals
 from cuprum.unittests.support import GENEROUS, alive, eventually, host_argv, linux_only, run_program
 
 QUIET = ">/dev/null 2>&1"
@@ -151,6 +151,7 @@ def test_a_job_outlives_its_scripts_terminal(sh):
     assert sh.run_sync("touch go; wait $pid").returncode == 3
 
 
+@needs_terminals
 @pytest.mark.parametrize("first", [":", "jobs >/dev/null", "kill -0 %1"])
 def test_a_job_that_is_redirected_does_not_keep_the_terminal_as_its_stdin(sh, first):
     sh.run_sync(f"sleep 30 {QUIET} &")
@@ -170,7 +171,7 @@ def test_the_bash_under_test_is_the_one_that_was_asked_for(sh):
     assert os.path.samefile(sh.run_sync('printf %s "$BASH"').stdout, wanted)
 
 
-@needs_signal_keys
+@needs_terminals
 @pytest.mark.parametrize("start", ["", "eval :;"], ids=["alone", "under a stage"])
 def test_a_typed_ctrl_c_ends_a_script_only_if_it_ends_the_command(sh, start):
     sh.run_sync(":")

@@ -1,6 +1,7 @@
 """What the tests have to know about their system, and their bash (see ``CUPRUM_TEST_BASH``)."""
 
 import os
+import select
 import subprocess
 import sys
 from functools import cache
@@ -8,10 +9,18 @@ from functools import cache
 import pytest
 
 SHOWS_WAITS = os.path.exists("/proc/self/syscall")
-needs_signal_keys = pytest.mark.skipif(
-    sys.platform == "linux" and not os.path.exists("/proc/self/timerslack_ns"),
-    reason="gVisor's terminals may ignore Ctrl-C and Ctrl-D",
-)
+
+
+def _terminals_end():
+    ours, theirs = os.openpty()
+    os.close(theirs)
+    with open(ours, "rb") as terminal:
+        return bool(select.select([terminal], [], [], 0)[0])
+
+
+HAS_TERMINALS = sys.platform != "win32" and _terminals_end()
+"""False under an older gVisor, whose terminals never end, and ignore Ctrl-C and Ctrl-D."""
+needs_terminals = pytest.mark.skipif(not HAS_TERMINALS, reason="needs terminals that work in full")
 
 
 @cache

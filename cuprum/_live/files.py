@@ -260,7 +260,7 @@ class InputFile(io.BufferedIOBase):
     def _wait(self, condition: Callable[[], bool]) -> None:
         """Block until the condition holds, or raise if the run stops taking input before that."""
         run = self._run
-        run.input.write_gathered()
+        run.input.queue(b"")  # This has what was left to gather written at once.
         with self._streams.not_reading(this_thread(), True):
             drive(run, run.until(lambda: condition() or self._is_refused))
             if not condition():

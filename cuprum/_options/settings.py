@@ -38,17 +38,20 @@ from cuprum._results.events import Event
 from cuprum._results.text import new_decoder
 
 _NOT_ON_WINDOWS = ("pty", "spare", "stop_target")
-_HOMES = {
-    "the command, in cmd() or shell()": ("ok_codes", "read_only"),
-    "shell()": ("pipefail",),
-    "scope()": ("allow", "observe"),
-    "run_many()": ("limit", "stop_on_failure", "stop_after", "on_result", "progress"),
-    "a Job of run_many()": ("after",),
-    "iter_lines() or Process.lines()": ("keepends",),
-    "File(), as in stdout=File(path, atomic=True)": ("append", "atomic"),
-    "Limits(), as in limits=Limits(memory=...)": ("memory", "cpu_time", "processes"),
+_HINTS = {
+    ("shell",): "use shell('script') as the command",
+    ("capture_output",): "output is captured by default",
+    ("text",): "a result has both .stdout and .stdout_bytes",
+    ("ok_codes", "read_only"): "give it to the command, in cmd() or shell()",
+    ("pipefail",): "give it to shell()",
+    ("allow", "observe"): "give it to scope()",
+    ("limit", "stop_on_failure", "stop_after", "on_result", "progress"): "give it to run_many()",
+    ("after",): "give it to a Job of run_many()",
+    ("keepends",): "give it to iter_lines() or Process.lines()",
+    ("append", "atomic"): "give it to File(), as in stdout=File(path, atomic=True)",
+    ("memory", "cpu_time", "processes"): "give it to Limits(), as in limits=Limits(memory=...)",
 }
-"""Keywords that are no options of a run, by the place where they belong."""
+"""What to say of keywords that come from ``subprocess``, or belong elsewhere than on a run."""
 
 
 class Scope(NamedTuple):
@@ -243,19 +246,12 @@ def checked(caller: str, given: Mapping[str, object]) -> dict[str, object]:
 
 
 def _unknown(caller: str, name: str) -> str:
-    """The message for an unknown option, with a hint if it is a typo or comes from
-    ``subprocess``."""
+    """The message for an unknown option, with a hint if we have one."""
     from difflib import get_close_matches
 
-    hints = {
-        "shell": "use shell('script') as the command",
-        "capture_output": "output is captured by default",
-        "text": "a result has both .stdout and .stdout_bytes",
-        **{each: f"give it to {home}" for home, names in _HOMES.items() for each in names},
-    }
-    close = get_close_matches(name, OPTIONS, 1)
-    hint = hints.get(name) or (close and f"did you mean {close[0]!r}?")
-    return f"{caller}() has no option {name!r}" + (f"; {hint}" if hint else "")
+    hints = [hint for names, hint in _HINTS.items() if name in names]
+    hints += [f"did you mean {close!r}?" for close in get_close_matches(name, OPTIONS, 1)]
+    return "; ".join([f"{caller}() has no option {name!r}", *hints[:1]])
 
 
 @contextmanager

@@ -84,11 +84,6 @@ class RunInput:
             shared.announce_input(GATHERING_TIME)
         return shared.input_queued
 
-    def write_gathered(self) -> None:
-        """Have what is waiting for more input written at once."""
-        self._shared.refuse_if_inherited()
-        self._shared.announce_input()
-
     def write_now(self, data: bytes) -> bool:
         """Write a short piece from this thread, which saves waking the supervisor.
 

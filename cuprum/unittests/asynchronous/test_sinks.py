@@ -313,7 +313,7 @@ def test_the_blocking_calls_refuse_them_by_name(options):
             partial(cuprum.detach, touch),
             partial(cuprum.run_many_sync, [touch]),
             partial(session.run_sync, "touch ran"),
-            lambda **options: cuprum.run_many_sync([Job(touch, **options)]),
+            lambda **options: cuprum.run_many_sync([touch, Job(touch, **options)]),
             lambda **options: cuprum.start(touch, **options).__enter__(),
         ):
             with pytest.raises(TypeError, match=f"^{next(iter(options))} is async"):

@@ -13,7 +13,7 @@ import cuprum
 from cuprum import CAPTURE, PIPE, File, Retry, Secret, cmd, iter_bytes, iter_lines, shell
 from cuprum.testing import Script, simulate
 from cuprum.unittests.live.ways import collect
-from cuprum.unittests.support import GENEROUS, SOON, alive, eventually, eventually_async, on_loop
+from cuprum.unittests.support import SOON, alive, eventually, eventually_async, on_loop
 
 # It prints the pid of a grandchild.
 TREE = shell("sleep 30 & echo $!; wait")
@@ -193,7 +193,7 @@ def test_closing_a_process_reader_leaves_the_rest_to_the_next(loop):
 
 
 @pytest.mark.each_loop
-def test_a_generator_that_yields_inside_a_block_can_be_dropped(loop):
+def test_a_generator_that_yields_inside_a_block_can_be_dropped(loop, caplog):
     story = []
 
     async def follow():
@@ -208,11 +208,11 @@ def test_a_generator_that_yields_inside_a_block_can_be_dropped(loop):
     async def main():
         async for pid in follow():  # noqa: B007
             break
-        with anyio.fail_after(GENEROUS):
-            await eventually_async(lambda: story)
+        await eventually_async(lambda: story)
         assert not alive(pid)
 
     with warnings.catch_warnings():
         warnings.simplefilter("ignore", ResourceWarning)  # trio warns of any that is dropped.
         loop(main)
-    assert story == [GeneratorExit]
+    # An error in a generator's finalizer is only logged.
+    assert (story, caplog.text) == ([GeneratorExit], "")

@@ -198,9 +198,6 @@ class Settings:
         elif isinstance(source, list | tuple):
             self.input = b"".join(map(self.encoder(self.secrets), source))
 
-    def refuse_async_input(self) -> None:
-        pass
-
     def encoder(self, secrets: set[str]) -> Callable[[object], bytes]:
         """A function that turns a piece of input into bytes, and adds any secret to ``secrets``."""
         # The default of "replace" is for output. In input it would send "?" for a character that

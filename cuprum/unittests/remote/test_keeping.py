@@ -241,16 +241,24 @@ def test_a_connection_that_died_while_idle_is_replaced(ssh, victim):
                 each.kill()
         eventually(lambda: not any(alive(each.pid) for each in victims))
         time.sleep(0.5)
-        result = run_sync(["grep", "SigBlk", "/proc/self/status"], via=web, timeout=30)
-        assert result.stdout == "SigBlk:\t0000000000000000\n"
+        assert run_sync(["echo", "own"], via=web, timeout=30).stdout == "own\n"
+
+
+def test_the_client_that_replaces_it_has_no_signal_blocked(tmp_path):
+    client = 'grep SigBlk /proc/self/status >"$0"; echo $$ >"$0.pid"; exec "$@"'
+    with Via(["bash", "-c", client, tmp_path / "mask"]).connect() as web:
+        kill_own(*(first := written(tmp_path / "mask.pid")))
+        eventually(lambda: not alive(*first))
+        run_sync(["true"], via=web, timeout=30)
+    assert written(tmp_path / "mask.pid") != first and int(written(tmp_path / "mask")[1], 16) == 0
 
 
 def test_so_is_one_that_went_silent_and_the_command_runs_once(ssh, tmp_path, monkeypatch):
     monkeypatch.setattr(remote, "KEPT_ANSWER_TIME", 200_000_000)
     with ssh.connect() as web:
+        time.sleep(0.5)  # It is ready by now, so only the ping can show that it has gone silent.
         shells = own_processes("sh")
         with frozen(own_processes("sshd")):
-            time.sleep(0.5)
             run_sync(shell("echo ran >>notes"), via=web, cwd=tmp_path, timeout=30)
         eventually(lambda: not any(alive(each.pid) for each in shells))
     assert written(tmp_path / "notes") == ["ran"]

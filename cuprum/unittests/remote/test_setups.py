@@ -3,6 +3,7 @@
 import os
 import signal
 import subprocess
+from contextlib import suppress
 
 import psutil
 import pytest
@@ -213,10 +214,13 @@ def test_whichever_of_our_remote_shells_is_killed_nothing_stays_or_is_committed(
         shells = [each for each in theirs if "cuprum_line" in " ".join(each.cmdline())]
         assert len(shells) == 11
         sorted(shells, key=lambda each: each.pid)[number].kill()
-        try:
+        with suppress(ConnectionFailed, BrokenPipeError):
             process.send_sync(b"more" * 100_000, timeout=10)
             process.stop_sync()
-        except (ConnectionFailed, BrokenPipeError):
-            pass
-    eventually(lambda: not any(alive(each.pid) for each in theirs))
-    assert not (tmp_path / "final").exists()
+    try:
+        eventually(lambda: not any(alive(each.pid) for each in theirs))
+        assert not (tmp_path / "final").exists()
+    finally:
+        for each in theirs:
+            with suppress(psutil.NoSuchProcess):
+                each.kill()

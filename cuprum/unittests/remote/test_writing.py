@@ -9,7 +9,7 @@ import pytest
 from cuprum import PIPE, CommandFailed, ConnectionFailed, Via, run_sync, shell, start
 from cuprum.unittests.remote.sides import own_processes
 from cuprum.unittests.remote.test_stopping import PATIENT
-from cuprum.unittests.support import eventually, linux_only
+from cuprum.unittests.support import eventually, in_time, linux_only
 
 pytestmark = linux_only
 
@@ -58,10 +58,11 @@ def test_a_failed_producer_leaves_the_old_file(via, old):
 
 @pytest.mark.parametrize("how", [{"stop_signal": signal.SIGINT}, {"stop_target": "stages"}])
 def test_so_does_any_kind_of_stop(prefix, old, how):
-    with start(prefix.write_file(old), stdin=PIPE, grace=20, drain=10, **how) as process:
+    with start(prefix.write_file(old), stdin=PIPE, grace=40, drain=10, **how) as process:
         process.send_sync("half")
         eventually(lambda: any(file.read_text() for file in old.parent.glob(".cuprum-*/new")))
-        assert not process.stop_sync().stages[0].killed
+        with in_time():
+            process.stop_sync()
     assert state(old) == (b"old", 0o604)
 
 

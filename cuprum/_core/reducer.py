@@ -42,7 +42,7 @@ and append their effects to the list ``out``.
 """
 
 from collections.abc import Callable, Sequence
-from typing import Any, TypeAlias, TypeVar
+from typing import Any, TypeAlias, TypeVar, get_args
 
 from cuprum._core import events
 from cuprum._core.deadlines import Clock, Deadline, earliest, resolve_timeout_payload, soonest
@@ -138,9 +138,7 @@ def _on_spawned(state: State, event: events.Spawned, out: _Out) -> State:
         return _end_of_work(state, event.now, out) if _work_is_over(state) else state
     # The run began to stop while this stage was being spawned.
     state = _terminate_stages(state, out)
-    if state.phase is RunPhase.KILLING:
-        state = _kill_stages(state, out)
-    return state
+    return _kill_stages(state, out) if state.phase is RunPhase.KILLING else state
 
 
 def _open_pipes(state: State) -> State:
@@ -308,7 +306,7 @@ def _start_draining(state: State, now: int, out: _Out) -> State:
 
 def _end_drain(state: State, now: int, out: _Out) -> State:
     """Stop waiting for things to end by themselves: give up the pipes, and stop what still runs."""
-    return _start_stopping(_terminate_stages(_flush_outputs(state, out), out), now)
+    return _enter(_terminate_stages(_flush_outputs(state, out), out), RunPhase.STOPPING, now)
 
 
 # Being ended early
@@ -406,15 +404,14 @@ def _stop_everything(state: State, now: int, out: _Out) -> State:
     # Earlier searches had a narrower scope, so their findings are dropped. A search that is still
     # under way has to be remembered, so that we do not start a second one beside it.
     tree = Tree(scope=CleanupScope.EVERYTHING, searching=state.tree.searching)
-    return _start_stopping(_terminate_stages(state._replace(tree=tree), out), now)
+    return _enter(_terminate_stages(state._replace(tree=tree), out), RunPhase.STOPPING, now)
 
 
-def _start_stopping(state: State, now: int) -> State:
-    return state._replace(
-        phase=RunPhase.STOPPING,
-        phase_ends=_after(now, state.policy.grace),
-        tree=_search_soon(state.tree, now),
-    )
+def _enter(state: State, phase: RunPhase, now: int) -> State:
+    """Enter STOPPING or KILLING: set the phase's timer, and plan a search."""
+    length = state.policy.grace if phase is RunPhase.STOPPING else state.policy.drain
+    tree = _search_soon(state.tree, now)
+    return state._replace(phase=phase, phase_ends=_after(now, length), tree=tree)
 
 
 def termination_targets(phases: Sequence[StagePhase], failed_stage: int | None) -> frozenset[int]:
@@ -423,11 +420,8 @@ def termination_targets(phases: Sequence[StagePhase], failed_stage: int | None) 
     These are the running stages, and never the one that failed, one that has ended, or one that has
     been terminated already.
     """
-    return frozenset(
-        index
-        for index, phase in enumerate(phases)
-        if phase is StagePhase.RUNNING and index != failed_stage
-    )
+    running = [index for index, phase in enumerate(phases) if phase is StagePhase.RUNNING]
+    return frozenset(index for index in running if index != failed_stage)
 
 
 def _terminate_stages(state: State, out: _Out) -> State:
@@ -441,12 +435,7 @@ def _terminate_stages(state: State, out: _Out) -> State:
 
 def _start_killing(state: State, now: int, out: _Out) -> State:
     """Enter KILLING: kill the stages and the strays that we know of, and plan a search for more."""
-    state = _kill_strays(_kill_stages(state, out), out)
-    return state._replace(
-        phase=RunPhase.KILLING,
-        phase_ends=_after(now, state.policy.drain),
-        tree=_search_soon(state.tree, now),
-    )
+    return _enter(_kill_strays(_kill_stages(state, out), out), RunPhase.KILLING, now)
 
 
 def _kill_stages(state: State, out: _Out) -> State:
@@ -546,9 +535,8 @@ def _on_searched(state: State, event: events.Searched, out: _Out) -> State:
         tree = tree._replace(searched=event.found is not None and event.scope is tree.scope)
     if event.found is None or event.scope is not tree.scope:
         # The search failed, or the scope was widened while it was under way, so it proves nothing.
-        return state._replace(
-            tree=tree if tree.phase is not TreePhase.ABANDONED else _without_next_search(tree)
-        )
+        is_last = tree.phase is TreePhase.ABANDONED
+        return state._replace(tree=tree._replace(search_at=None) if is_last else tree)
 
     tree = tree._replace(unidentified=event.unidentified)
     stage_pids = [stage.pid for stage in state.stages]
@@ -558,12 +546,10 @@ def _on_searched(state: State, event: events.Searched, out: _Out) -> State:
     if tree.phase is TreePhase.ABANDONED:
         new_pids = [stray.pid for stray in strays if stray.pid not in tree.killed]
         out.extend(Effect(Action.KILL_STRAY, pid) for pid in new_pids)
-        tree = tree._replace(killed=tree.killed.union(new_pids), search_at=event.now)
         # A late spawn, for one, may have asked for a search while this one was under way.
-        asked_meanwhile = state.tree.search_at is not None
-        return state._replace(
-            tree=tree if new_pids or asked_meanwhile else _without_next_search(tree)
-        )
+        again = event.now if new_pids or state.tree.search_at is not None else None
+        killed = tree.killed.union(new_pids)
+        return state._replace(tree=tree._replace(killed=killed, search_at=again))
 
     found_a_stage = len(strays) < len(event.found)
     # Unless something went wrong and the whole tree has to go, it matters which jobs hold the
@@ -573,9 +559,7 @@ def _on_searched(state: State, event: events.Searched, out: _Out) -> State:
         if _lets_jobs_run_on(state._replace(tree=tree)):
             strays = [stray for stray in strays if _is_still_awaited(state, stray)]
     if not strays and not found_a_stage and not _any_unfinished(state):
-        return state._replace(
-            tree=_without_next_search(tree._replace(phase=TreePhase.GONE, strays=()))
-        )
+        return state._replace(tree=tree._replace(phase=TreePhase.GONE, strays=(), search_at=None))
 
     if state.phase is RunPhase.STOPPING and tree.phase is TreePhase.UNTOUCHED:
         # Strays are terminated only once. A process that starts later may be part of the clean-up
@@ -585,7 +569,7 @@ def _on_searched(state: State, event: events.Searched, out: _Out) -> State:
         tree = tree._replace(phase=TreePhase.TERMINATING, terminated=targets)
     if state.phase is RunPhase.STOPPING and _any_unfinished(state):
         # Another search could change nothing until the last stage exits or the grace ends.
-        tree = _without_next_search(tree)
+        tree = tree._replace(search_at=None)
     state = state._replace(tree=tree._replace(strays=tuple(stray.pid for stray in strays)))
     return _kill_strays(state, out) if state.phase is RunPhase.KILLING else state
 
@@ -652,10 +636,6 @@ def _search_soon(tree: Tree, now: int) -> Tree:
     if tree.phase in _TREE_SETTLED:
         return tree
     return tree._replace(search_at=now + FIRST_SEARCH_GAP, search_gap=FIRST_SEARCH_GAP)
-
-
-def _without_next_search(tree: Tree) -> Tree:
-    return tree._replace(search_at=None)
 
 
 def _search_time(state: State) -> int | None:
@@ -795,9 +775,7 @@ def _with_stage(state: State, index: int, stage: Stage) -> State:
 
 def _put(items: tuple[_T, ...], index: int, item: _T) -> tuple[_T, ...]:
     """Return a copy of ``items`` with one item replaced."""
-    changed = [*items]
-    changed[index] = item
-    return tuple(changed)
+    return (*items[:index], item, *items[index + 1 :])
 
 
 def _due(when: int | None, now: int) -> bool:
@@ -808,21 +786,9 @@ def _after(now: int, duration: int | None) -> int | None:
     return None if duration is None else now + duration
 
 
+# ``SpawnFailed`` is handled by ``_on_spawn_failed``, and so on. If any kind of event lacks its
+# handler, importing this module fails.
 _HANDLERS: dict[type, Callable[[State, Any, _Out], State]] = {
-    events.Begun: _on_begun,
-    events.Spawned: _on_spawned,
-    events.SpawnFailed: _on_spawn_failed,
-    events.Exited: _on_exited,
-    events.OutputEnded: _on_output_ended,
-    events.InputEnded: _on_input_ended,
-    events.Tick: _on_tick,
-    events.Cancelled: _on_cancelled,
-    events.Stopped: _on_stopped,
-    events.WindDown: _on_wind_down,
-    events.Aborted: _on_aborted,
-    events.WaiterLeft: _on_waiter_left,
-    events.BudgetMoved: _on_budget_moved,
-    events.Sampled: _on_sampled,
-    events.Measured: _on_measured,
-    events.Searched: _on_searched,
+    kind: globals()["_on" + "".join(f"_{c.lower()}" if c.isupper() else c for c in kind.__name__)]
+    for kind in get_args(events.Event)
 }

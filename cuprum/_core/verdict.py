@@ -16,7 +16,6 @@ from cuprum._core.requests import Request
 from cuprum._core.state import (
     CleanupScope,
     Outcome,
-    RemoteEnd,
     RemoteTree,
     StagePhase,
     State,
@@ -71,6 +70,7 @@ def verdict(
     by_itself = none_terminated and outcome in (Outcome.SUCCEEDED, Outcome.FAILED)
     caller_left = state.waiter_left or any(isinstance(each, Cancelled) for each in requests)
     blamed = state.policy.last if state.failed_stage is None else state.failed_stage
+    stopped = {*state.tree.terminated, *state.tree.killed} if none_terminated else ()
     return Verdict(
         outcome,
         state.stages[blamed].returncode,
@@ -78,9 +78,7 @@ def verdict(
         truncated=bool(dropped or cut_outputs(state) or cut_off_a_job(state)),
         survivors=_survivors(state),
         search_failed=_could_not_look(state) or bool(unconfirmed_stages(state)),
-        leftovers=tuple(sorted({*state.tree.terminated, *state.tree.killed}))
-        if none_terminated
-        else (),
+        leftovers=tuple(sorted(stopped)),
     )
 
 
@@ -95,29 +93,17 @@ def _could_not_look(state: State) -> bool:
     return tree.unidentified or (tree.phase is TreePhase.ABANDONED and not tree.searched)
 
 
-def _remote_ends(state: State) -> dict[int, RemoteEnd]:
-    """Return how each remote stage that was started has ended, by the stage's index.
-
-    If we gave up waiting for a stage, nothing is known of it, so its tree counts as unconfirmed.
-    """
-    stages = {index: state.stages[index] for index in state.policy.remote}
-    unknown = RemoteEnd(RemoteTree.UNCONFIRMED)
-    return {
-        index: stage.remote or unknown for index, stage in stages.items() if stage.pid is not None
-    }
-
-
 def unconfirmed_stages(state: State) -> list[int]:
     """Return the remote stages that may have left processes running which should have been stopped.
 
     A stage that ends by itself may leave daemons, and its connection is then closed. If the run is
     ended early after that, those daemons should go too, but we can no longer reach them.
     """
-    if not state.policy.remote:
-        return []
     must_all_go = state.tree.scope is CleanupScope.EVERYTHING
     fine = (RemoteTree.GONE,) if must_all_go else (RemoteTree.GONE, RemoteTree.LEFT)
-    return [index for index, end in _remote_ends(state).items() if end.tree not in fine]
+    started = [index for index in state.policy.remote if state.stages[index].pid is not None]
+    # If we gave up waiting for a stage, nothing is known of its end.
+    return [n for n in started if (end := state.stages[n].remote) is None or end.tree not in fine]
 
 
 def lost_stage(state: State) -> int | None:

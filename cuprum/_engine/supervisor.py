@@ -28,7 +28,7 @@ from cuprum._engine.shared import SharedRun
 from cuprum._engine.system import Query, SearchResult, System
 from cuprum._host import forks, native
 from cuprum._host.files import readable_among
-from cuprum._host.threads import AsyncWakeup, Callback, Wakeup, start_raw_thread
+from cuprum._host.threads import AsyncWakeup, Callback, Wakeup, start_raw_thread, try_in_raw_thread
 
 Answer: TypeAlias = Callable[[SearchResult | Exception], None]
 """Receives the result of a search for a run's processes, or the exception that the search
@@ -163,9 +163,8 @@ class Loop:
 
         A search may read every process on the machine, so queries that wait together share one.
         """
-        (self._searches if query.measurement is None else self._measurements).waiting.append(
-            (query, answer)
-        )
+        queue = self._searches if query.measurement is None else self._measurements
+        queue.waiting.append((query, answer))
 
     def turn(self, longest: int | None) -> None:
         """Wait until there is something to do, and then do it.
@@ -180,14 +179,13 @@ class Loop:
             delay = max(when - self._now(), 0)
             timeout = delay if longest is None else min(delay, longest)
         # Timers are served between callbacks, so that many busy runs cannot delay a deadline.
-        ready, inbox = self.system.poll(timeout), self.inbox
-        for callback in ready:
+        for callback in self.system.poll(timeout):
             callback()
             self._fire_timers()
         # Messages that are posted meanwhile wait for the next turn, so that a stream of messages
         # cannot keep us from the descriptors.
-        for _ in range(len(inbox)):
-            inbox.popleft()()
+        for _ in range(len(self.inbox)):
+            self.inbox.popleft()()
             self._fire_timers()
         self._fire_timers()
         for queue in (self._searches, self._measurements):
@@ -381,9 +379,7 @@ class Supervisor:
             finally:
                 threads.discard(native.thread.get_ident())
 
-        try:
-            native.thread.start_new_thread(work, ())
-        except RuntimeError:
+        if not try_in_raw_thread(work):
             task()
 
 

@@ -10,7 +10,7 @@ that opens one adds it to the run's list of ``ends``, and leaves the closing to 
 run's *tree* is its stages and all their descendants, and a *search* finds those that are alive.
 """
 
-from collections.abc import Callable, Collection, Generator, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from enum import Enum, auto
 from typing import NamedTuple, Protocol, TypeAlias
 
@@ -20,9 +20,10 @@ from cuprum._core.prompts import Activity, InputState
 from cuprum._core.state import CleanupScope, RemoteEnd
 from cuprum._core.usage import ProcessSample, Rusage
 from cuprum._engine.plan import Environment, Plan, PtyPlan, StagePlan
+from cuprum._host.gathering import Gatherer
 from cuprum._host.threads import Callback
 
-Function: TypeAlias = Callable[[Iterator[bytes]], Generator[bytes, None, None]]
+Function: TypeAlias = Callable[[Iterator[bytes]], Gatherer]
 """A stage that is no process: it is given its input, and yields its output."""
 Data: TypeAlias = bytes | memoryview
 Descriptors: TypeAlias = Mapping[int, int | None]

@@ -43,16 +43,14 @@ class AtomicFiles:
         self._is_written = False
         self._copies: dict[FilePlan, _FileCopy] = {}
         settings = planned.request.settings
+        secrets = planned.secrets if settings.mask_output else ()
         for buffer, writers in zip(shared.buffers, planned.writers, strict=True):
             if files := [each for each in writers if isinstance(each, FilePlan) and each.atomic]:
                 source = Subscription(buffer, settings, shared.report_cursor_moved)
                 source.cursor.readers.add(self)
                 source.open()
-                masker = StreamMasker(
-                    planned.secrets if settings.mask_output else (), settings.encoding
-                )
                 self._sources.append(source)
-                self._targets.append((files, masker))
+                self._targets.append((files, StreamMasker(secrets, settings.encoding)))
 
     def start_writing(self, *, may_use_a_thread: bool) -> None:
         """Begin to write the output to the files. Call this once the launch is over.

@@ -10,13 +10,15 @@ Importing anyio is slow, so this module is imported only by the first async call
 import math
 import threading
 from collections.abc import Awaitable, Callable, Iterator, Sequence
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager, nullcontext, suppress
 from heapq import heappop, heappush
 from itertools import count
 
 import anyio
 from anyio import CancelScope, Event, get_current_task
-from anyio.lowlevel import RunVar, checkpoint, checkpoint_if_cancelled
+from anyio.lowlevel import RunVar
+from anyio.lowlevel import checkpoint as checkpoint
+from anyio.lowlevel import checkpoint_if_cancelled as checkpoint_if_cancelled
 
 from cuprum._core.verdict import winning_interruption
 from cuprum._host import event_loops, native
@@ -25,17 +27,6 @@ from cuprum._results.result import Result
 from cuprum._run.invocation import Invocation
 from cuprum._run.waiting import Notifier, Readable, Steps, T, Waitable, note_interruption
 from cuprum._system.engines import current_engine
-
-__all__ = [
-    "Task",
-    "checkpoint",
-    "checkpoint_if_cancelled",
-    "complete",
-    "drive",
-    "drive_to_the_end",
-    "identity",
-    "move_on_after",
-]
 
 _LONGEST_TASK_EXIT = 1
 """How many seconds we wait for a cancelled ``Task``. The user's code in it may refuse to end."""
@@ -86,12 +77,9 @@ class TaskWakeup:
         """Sleep until notified, or for ``seconds``. Always give the loop's other tasks a turn."""
         if self.notified or (seconds is not None and seconds <= 0):
             await checkpoint()
-        elif seconds is None:
-            self._event = Event()
-            await self._event.wait()
         else:
             self._event = Event()
-            with move_on_after(seconds):
+            with nullcontext() if seconds is None else move_on_after(seconds):
                 await self._event.wait()
         self.notified = False
 

@@ -295,11 +295,8 @@ class Run(Invocation):
     def leave(self, error: BaseException | None = None) -> None:
         """Stop the run, since its owner is done with it. ``error`` ended the owner's block."""
         now, classify = self.engine.now(), self.stop_requests.classify
-        self._end(
-            requests.for_exception_in_block(now, classify(error))
-            if error is not None
-            else events.Stopped(now)
-        )
+        why = None if error is None else requests.for_exception_in_block(now, classify(error))
+        self._end(why or events.Stopped(now))
 
     def end_block(self, *, is_failed: bool = False, is_read_as_file: bool = False) -> None:
         """Tell the run that the ``with`` block that owns it has ended.
@@ -331,9 +328,8 @@ class Run(Invocation):
         """
         if self.tree.is_inherited:
             return
-        yield from self.until(
-            lambda: self.is_done and requests.is_impatient(self.stop_requests.made)
-        )
+        made = self.stop_requests.made
+        yield from self.until(lambda: self.is_done and requests.is_impatient(made))
         if self.result is None:  # A callback or a commit is stuck in another thread.
             if self._atomic_files is None or self._atomic_files.give_up():
                 self._shared.launch.close_files()
@@ -374,9 +370,8 @@ class Run(Invocation):
             known = None if made or dropped else shared.verdict
             return known or verdict(shared.state, made, dropped, commit)
 
-        result = record(
-            self.planned, shared, judge, self.started_at, self._start_time, self._earlier
-        )
+        times = self.started_at, self._start_time
+        result = record(self.planned, shared, judge, *times, self._earlier)
         if amend is not None:
             remote_stages = self._shared.launch.remote_stages.values()
             result = amend(result, b"".join(each.saved for each in remote_stages))

@@ -11,7 +11,7 @@ from cuprum._options.settings import Settings
 class StopRequests:
     """The requests to end one run. Any thread, signal handler or finalizer may add one.
 
-    A *host signal*, in the names here, is a stop signal that the user's program got inside
+    A *program signal*, in the names here, is a stop signal that the user's program got inside
     ``handle_signals``.
     """
 
@@ -45,9 +45,9 @@ class StopRequests:
     def tell_unless_already_signalled(self, request: Request) -> Request:
         """Send a request that an exception may have caused, and return the request that applies.
 
-        A host signal raises an exception in the main thread. That exception is only an echo of the
-        signal, so we use the signal's request in its place, and send it only if nobody has yet. If
-        the echo counted as a second request, the tree would be killed without its grace.
+        A program signal raises an exception in the main thread. That exception is only an echo of
+        the signal, so we use the signal's request in its place, and send it only if nobody has yet.
+        If the echo counted as a second request, the tree would be killed without its grace.
         """
         if self._for_signal is not None:
             request = self._for_signal[1]
@@ -66,7 +66,7 @@ class StopRequests:
         typed = self._shared.launch.shares_our_group() and signals.is_in_foreground()
         return Interruption.TYPED_CTRL_C if typed else Interruption.CTRL_C
 
-    # Host signals
+    # Program signals
 
     @property
     def program_signal(self) -> int | None:
@@ -74,10 +74,8 @@ class StopRequests:
 
     @property
     def has_passed_program_signal_on(self) -> bool:
-        """Whether the request for the first host signal has been sent to the supervisor."""
-        return self._for_signal is not None and any(
-            each is self._for_signal[1] for each in self.made
-        )
+        """Whether the request for the first program signal has been sent to the supervisor."""
+        return self._for_signal is not None and id(self._for_signal[1]) in map(id, self.made)
 
     def for_earlier_program_signal(self) -> Request | None:
         """The request that keeps a run from starting, if the program is already shutting down."""

@@ -79,11 +79,11 @@ class _Queue:
 class _Bucket:
     """The held ends in one range of numbers. Any thread may add or remove its own run's.
 
-    A launch in ``add`` races with the supervisor in ``renew``, and they need no lock. The launch
-    puts its end in ``ends`` and then sends it. The supervisor counts the messages, then sends all
-    of ``ends`` again, and then drops as many messages as it counted. If the launch's message was
-    counted, its end was already in ``ends``, and so is sent again. If not, its message is not
-    dropped. Were either side to swap its first two steps, a new run's pipe could be lost.
+    A launch in ``HeldEnds.hold`` races with the supervisor in ``renew``, and they need no lock. The
+    launch puts its end in ``ends`` and then sends it. The supervisor counts the messages, then
+    sends all of ``ends`` again, and then drops as many messages as it counted. If the launch's
+    message was counted, its end was already in ``ends``, and so is sent again. If not, its message
+    is not dropped. Were either side to swap its first two steps, a new run's pipe could be lost.
 
     The caller of a run that ends early also races with ``renew``. It may close an end that the
     supervisor is about to send again, and the number may by then belong to some other file. But the
@@ -98,10 +98,6 @@ class _Bucket:
         """The released ends that are still in the queue, because their pipes had ended."""
         self.is_suspect = False
         """True if the latest renewal may have sent a wrong descriptor, and has to be repeated."""
-
-    def add(self, end: int) -> None:
-        self.ends.add(end)
-        self.queue.send([end])
 
     def renew(self) -> None:
         """Replace the messages in the queue by a single one, with just the ends that are still
@@ -166,7 +162,8 @@ class HeldEnds:
                 # use the same one, and the other stays empty. Each is sent to the root before it is
                 # published here, so no end goes into a bucket that the watcher cannot reach.
                 bucket = self._buckets.setdefault(end // _BUCKET_SIZE, bucket)
-            bucket.add(end)
+            bucket.ends.add(end)
+            bucket.queue.send([end])
 
     def release(self, end: int, has_ended: bool = False) -> None:
         """Stop holding an end, before it is closed. Only the supervisor may, unless it has ended.

@@ -82,18 +82,19 @@ class _SlaveCopy(NamedTuple):
 
 
 class Pipes:
-    """The pipes and pseudo-terminals of one supervisor's runs.
+    """The part of ``PosixSystem`` that has the pipes and pseudo-terminals of its runs.
 
     Launches open them on the callers' threads, and the supervisor reads, writes and closes them.
     Any thread may call ``write_now``. There is no lock, so a dict or a set that another thread may
-    add to is copied before we loop over it. ``write_now`` and ``close`` explain the two harder
+    add to is copied before we loop over it. ``write_now`` and ``close_end`` explain the two harder
     races.
     """
 
-    def __init__(self, null: int, poller: Poller, held: HeldEnds) -> None:
-        self._null = null
-        self._held = held
-        self._poller = poller
+    def __init__(self) -> None:
+        self._poller = Poller()
+        self._poller.after_exit = self.close_slave_copies
+        self._null = native.owned(native.os.open(os.devnull, os.O_RDWR), "r+")
+        self._held = HeldEnds(self._poller.wake)
         self._buffer = memoryview(bytearray(_GROWN_SIZE))
         self._growth: dict[tuple[int, int], int] = {}
         """The size of each pipe that we have enlarged, to keep the total under ``_MOST_GROWTH``.
@@ -107,9 +108,9 @@ class Pipes:
         self._callers: set[tuple[int, int]] = set()
         """The end and the thread of each ``write_now`` that is under way."""
         self._discarded: list[int] = []
-        """The ends that ``discard`` has taken over from their runs."""
+        """The ends that ``discard_end`` has taken over from their runs."""
         self._unclosed: list[int] = []
-        """Descriptors that ``close`` has pointed at the null device. The supervisor really
+        """Descriptors that ``close_end`` has pointed at the null device. The supervisor really
         closes each in ``close_unused``, once no ``write_now`` is using its number."""
 
     def pipe(self, use: PipeUse, ends: list[int]) -> tuple[int, int]:
@@ -134,9 +135,9 @@ class Pipes:
             return None
         copy = duplicate(stdin, ends)
         self._held.hold(copy)
-        return partial(self.close, copy, ends)
+        return partial(self.close_end, copy, ends)
 
-    def pty(
+    def open_pty(
         self, plan: PtyPlan, ends: list[int], all_reaped: Callable[[], bool]
     ) -> tuple[int, int, int]:
         """Open a pseudo-terminal. Return the end that we read, the one we write, and the child's.
@@ -154,9 +155,8 @@ class Pipes:
         os.set_blocking(screen, False)
         # Closing our last copy of the master side would send SIGHUP to a child that has closed its
         # own end and still runs. So the keyboard has a copy that stays open until the run ends.
-        keyboard = Keyboard(
-            duplicate(screen, ends), _write, self._poller, plan.raw, os.ttyname(theirs)
-        )
+        copy = duplicate(screen, ends)
+        keyboard = Keyboard(copy, _write, self._poller, plan.raw, os.ttyname(theirs))
         self._held.hold(keyboard.end)
         write_end = duplicate(screen, ends)
         self._keyboards[write_end] = self._keyboards[keyboard.end] = keyboard
@@ -171,7 +171,7 @@ class Pipes:
             # stays in ``ends`` until the launch is over, which tells us that no more stages will
             # come.
             if original not in ends and all_reaped():
-                self.close(end, ends)
+                self.close_end(end, ends)
 
     def input_state(self, end: int) -> InputState:
         if end in self._keyboards:
@@ -253,7 +253,7 @@ class Pipes:
                 self._unclosed.remove(end)
                 native.os.close(end)
 
-    def close(self, end: int, ends: list[int], has_ended: bool = False) -> None:
+    def close_end(self, end: int, ends: list[int], has_ended: bool = False) -> None:
         """Close an end and take it out of ``ends``, unless that has been done already.
 
         A run's caller may close only an end that is not held, or whose pipe ``has_ended``.
@@ -276,7 +276,7 @@ class Pipes:
         # we unlisted it first, the child would keep the pipe open. So the null device takes the
         # pipe's place, then the number is unlisted, and only then is it closed.
         try:
-            os.dup2(self._null, end, inheritable=False)
+            os.dup2(self._null.fileno(), end, inheritable=False)
         finally:
             ends.remove(end)
             (self._unclosed.append if self._is_in_use(end) else native.os.close)(end)
@@ -285,7 +285,7 @@ class Pipes:
         ):
             self.close_slave_copies()
 
-    def discard(self, end: int, ends: list[int]) -> None:
+    def discard_end(self, end: int, ends: list[int]) -> None:
         """Take an output pipe over from its run, and drop whatever comes until the pipe ends.
 
         A shell session's background job outlives its script's run, and would die of SIGPIPE if we
@@ -295,7 +295,7 @@ class Pipes:
         def read_and_drop() -> None:
             if end in self._discarded and self.read(end) == b"":
                 self._poller.unwatch(end)
-                self.close(end, self._discarded)
+                self.close_end(end, self._discarded)
 
         self._poller.watch(end, read_and_drop, False)
         # The end joins one list before it leaves the other, so that the child of a fork in another
@@ -303,17 +303,19 @@ class Pipes:
         self._discarded.append(end)
         ends.remove(end)
 
-    def close_all(self) -> None:
-        """Close the ends that belong to no run. A forked child calls this too, and shares the
-        poller with its parent, so the poller is left alone."""
+    def close(self) -> None:
+        """Close all that belongs to no run. A forked child calls this too."""
+        self._held.close()
         self._unclosed += self._discarded
         self._discarded.clear()
         self.close_unused()
+        self._null.close()
+        self._poller.close()
 
     def forget_growth(self, ends: list[int]) -> None:
         """Stop counting a finished run's pipes between stages towards ``_MOST_GROWTH``.
 
-        Such a pipe outlives our own ends of it, so ``close`` cannot do this.
+        Such a pipe outlives our own ends of it, so ``close_end`` cannot do this.
         """
         for key in [key for key in self._growth.copy() if key[0] == id(ends)]:
             del self._growth[key]

@@ -92,9 +92,8 @@ def search_processes(queries: Sequence[Query]) -> list[SearchResult]:
         # We can skip only a process that is a stranger to every run. Runs that were searched
         # together share one set, so there are few sets to intersect.
         skipped = reduce(and_, {tree.strangers for tree in trees})
-    search = _Search(
-        _listing(min(tree.began for tree in trees), known, skipped, _other_stages(trees))
-    )
+    since = min(tree.began for tree in trees)
+    search = _Search(_listing(since, known, skipped, _other_stages(trees)))
     answers = [search.answer(tree, query) for tree, query in zip(trees, queries, strict=True)]
     if found := search.strangers():
         skipped = found if len(skipped) > _MOST_STRANGERS else skipped | found
@@ -192,10 +191,8 @@ class _Search:
         is_clean_up = not query.measure and query.measurement is None
         wants_daemons = is_clean_up and query.scope is CleanupScope.EVERYTHING
         unidentified = wants_daemons and self._has_unidentified(tree, run, found.pids)
-        entries, stages = (
-            membership.without_nested_runs(run, listing, found),
-            {c.pid for c in children},
-        )
+        entries = membership.without_nested_runs(run, listing, found)
+        stages = {child.pid for child in children}
         for entry in entries:
             if entry.zombie and entry.pid not in stages:
                 _reap_orphan(entry.pid)

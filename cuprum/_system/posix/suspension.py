@@ -37,10 +37,7 @@ def suspended(trees: Sequence[ProcessTree]) -> Iterator[None]:
 def _members(trees: Sequence[ProcessTree]) -> list[PosixMember]:
     # If the search fails, this program is suspended without its runs.
     with suppress_system_errors():
-        found = (
-            search_processes([Query(tree, CleanupScope.EVERYTHING) for tree in trees])
-            if trees
-            else []
-        )
+        queries = [Query(tree, CleanupScope.EVERYTHING) for tree in trees]
+        found = search_processes(queries) if trees else []
         return [m for each in found for m in each.members if isinstance(m, PosixMember)]
     return []

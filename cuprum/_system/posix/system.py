@@ -14,9 +14,7 @@ from cuprum._system.directories import check_cwd
 from cuprum._system.functions import FunctionThread
 from cuprum._system.ports import is_listening
 from cuprum._system.posix import pipes, spawn
-from cuprum._system.posix.held import HeldEnds
 from cuprum._system.posix.pipes import Pipes
-from cuprum._system.posix.poller import Poller
 from cuprum._system.posix.records import FileRecord, Records, file_summary
 from cuprum._system.posix.search import search_processes
 from cuprum._system.posix.tree import PosixTree
@@ -47,7 +45,7 @@ class _PosixFunction(FunctionThread):
         return exit
 
 
-class PosixSystem:
+class PosixSystem(Pipes):
     """One supervisor's access to Linux, macOS or a BSD. Its thread makes and closes this object.
 
     This class has no watcher. Real runs use the subclass in ``watcher/process.py``, which adds one.
@@ -64,11 +62,7 @@ class PosixSystem:
     let_user_open = staticmethod(pipes.let_user_open)
 
     def __init__(self) -> None:
-        self._poller = Poller()
-        self._null = native.owned(native.os.open(os.devnull, os.O_RDWR), "r+")
-        self._held = HeldEnds(self._poller.wake)
-        self._pipes = Pipes(self._null.fileno(), self._poller, self._held)
-        self._poller.after_exit = self._pipes.close_slave_copies
+        super().__init__()
         self._records = Records()
         self._trees: dict[str, PosixTree] = {}
         """The trees of the runs that are not yet over, by their run ids."""
@@ -79,19 +73,10 @@ class PosixSystem:
         self.wake = self._poller.wake
         self.watch = self._poller.watch
         self.unwatch = self._poller.unwatch
-        self.pipe = self._pipes.pipe
-        self.input_state = self._pipes.input_state
-        self.answer_queries = self._pipes.answer_queries
-        self.resize = self._pipes.resize
-        self.read = self._pipes.read
-        self.write = self._pipes.write
-        self.write_now = self._pipes.write_now
-        self.discard_end = self._pipes.discard
-        self.close_end = self._pipes.close
 
     def poll(self, timeout: int | None) -> list[Callback]:
         self._held.tidy()
-        self._pipes.close_unused()
+        self.close_unused()
         return self._poller.poll(timeout)
 
     def set_temporary(self, path: str, exists: bool) -> None:
@@ -111,10 +96,7 @@ class PosixSystem:
     def close(self) -> None:
         # The file is dropped and not closed, since a caller's thread may be writing a record.
         self._records.file = None
-        self._held.close()
-        self._pipes.close_all()
-        self._null.close()
-        self._poller.close()
+        super().close()
 
     def forget(self, ends: list[int]) -> None:
         """In a forked child, close its copies of the runs' descriptors and of our own."""
@@ -128,7 +110,7 @@ class PosixSystem:
             spawn.check_executable(stage, program)
 
     def new_function(self, function: Function) -> FunctionThread:
-        return _PosixFunction(function, self._pipes)
+        return _PosixFunction(function, self)
 
     def new_tree(self, plan: Plan, ends: list[int]) -> PosixTree:
         on_close = partial(self._forget_tree, plan.run_id, ends)
@@ -143,7 +125,7 @@ class PosixSystem:
     def pty(self, plan: PtyPlan, tree: ProcessTree, ends: list[int]) -> tuple[int, int, int]:
         assert isinstance(tree, PosixTree)
         stages = tree.children
-        return self._pipes.pty(plan, ends, lambda: all(s.reaped_at is not None for s in stages))
+        return self.open_pty(plan, ends, lambda: all(s.reaped_at is not None for s in stages))
 
     def activities(self, tree: ProcessTree, stdin: int) -> Activities:
         assert isinstance(tree, PosixTree)
@@ -157,7 +139,7 @@ class PosixSystem:
         return None
 
     def _forget_tree(self, run_id: str, ends: list[int]) -> None:
-        self._pipes.forget_growth(ends)
+        self.forget_growth(ends)
         self._trees.pop(run_id, None)
 
     def _children_of(self, pid: int) -> list[int]:

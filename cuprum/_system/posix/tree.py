@@ -292,10 +292,8 @@ def _session_of(pid: int) -> int | None:
 def _group_exists(group: int) -> bool:
     try:
         os.killpg(group, 0)
-    except ProcessLookupError:
-        return False
-    except PermissionError:
-        return True
+    except (ProcessLookupError, PermissionError) as error:
+        return isinstance(error, PermissionError)
     return True
 
 
@@ -394,11 +392,8 @@ class PosixTree:
                 raise
             check_executable(stage, program)
             reason = f"{program!r} cannot be executed: {error.strerror}"
-            failure = (
-                SpawnFailure.NOT_FOUND
-                if error.errno == errno.ENOENT
-                else SpawnFailure.NOT_EXECUTABLE
-            )
+            is_missing = error.errno == errno.ENOENT
+            failure = SpawnFailure.NOT_FOUND if is_missing else SpawnFailure.NOT_EXECUTABLE
             raise CannotStart(failure, reason, error.errno, program) from None
         self.recover()
 

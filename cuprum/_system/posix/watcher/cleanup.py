@@ -126,10 +126,8 @@ def _rebuild(system: PosixSystem, record: RunRecord, stages: list[StageRecord]) 
     plan = plan._replace(outer_run=record.outer_run)
     state, _ = step(initial(policy, None), events.Begun(system.now()))
     shared = SharedRun(Launch(plan, {}, {}), state, [])
-    shared.launch.tree, shared.launch.is_over = (
-        _tree(system, plan, record.shared_group, stages),
-        True,
-    )
+    shared.launch.tree = _tree(system, plan, record.shared_group, stages)
+    shared.launch.is_over = True
     shared.send(ControlMessage.LAUNCH_ENDED)
     shared.send(events.Stopped(system.now()))
     return shared

@@ -43,6 +43,7 @@ _SETS_A_TRAP = re.compile(rb"trap(?<!\wtrap)\b")
 _SETS_A_LIMIT = re.compile(rb"limit\b")
 _TRACING = (b"verbose", b"xtrace")
 _OPTIONS_ON_AT_FIRST = (b"braceexpand", b"hashall", b"interactive-comments")
+"""The options of ``set`` that a new bash has."""
 _OPTIONS_OF_EXTDEBUG = (b"errtrace", b"functrace")
 """The options of ``set`` that ``shopt -s extdebug`` turns on."""
 _MANY_NAMES = 200

@@ -4,6 +4,7 @@ import asyncio
 import re
 import sys
 import time
+from unittest.mock import patch
 
 import pytest
 
@@ -14,31 +15,27 @@ from cuprum.unittests.session.versions import HAS_TERMINALS, SHOWS_WAITS, needs_
 from cuprum.unittests.support import GENEROUS
 from cuprum.unittests.test_examples import load
 
+agent = load("agent_shell")
 REMOTE = cuprum.Via(["env"])
 here_and_remote = pytest.mark.parametrize("via", [None, REMOTE], ids=["here", "remote"])
 
 
 def converse(directory, via, conversation):
     async def main():
-        agent = load("agent_shell")
-        agent.QUIET = 0.3
         async with agent.shell_tool(str(directory), via) as tool:
             await conversation(tool)
 
     asyncio.run(main())
 
 
-async def until(ending, tool, *args, **options):
-    """Call the tool, and poll while it has only gone quiet, as it may on a busy machine."""
-    text, end = await tool(*args, **options), time.monotonic() + GENEROUS
-    while not re.search(ending, text) and (found := re.search(r"\[job (\d+) has gone q.*", text)):
-        assert time.monotonic() < end, text
-        text = text[: found.start()] + await tool(job=int(found[1]))
+async def until(wanted, tool, *args, **options):
+    """Call the tool, and poll until the text has come. Little time counts as quiet meanwhile."""
+    with patch.object(agent, "QUIET", 0.3):
+        text, end = await tool(*args, **options), time.monotonic() + GENEROUS
+        while wanted not in text and (found := re.search(r"\[job (\d+) has gone quiet.*", text)):
+            assert time.monotonic() < end, text
+            text = text[: found.start()] + await tool(job=int(found[1]))
     return text
-
-
-def until_done(tool, *args, **options):
-    return until(r"\[exit code", tool, *args, **options)
 
 
 @here_and_remote
@@ -49,16 +46,16 @@ def test_a_conversation(tmp_path, via):
 
     async def conversation(tool):
         assert await tool() == "[there are no jobs]"
-        assert await until_done(tool, "cd my*; word=kept") == "[exit code 0]"
-        answer = await until_done(tool, "echo $word $PWD; seq 100000 >&2; exit 3")
+        assert await tool("cd my*; word=kept") == "[exit code 0]"
+        answer = await tool("echo $word $PWD; seq 100000 >&2; exit 3")
         assert answer.startswith(f"kept {data}\n1\n") and "100000\n[exit code 3; " in answer
         assert len(answer) < 4300 and "bytes omitted" in answer
         text = await until("Name", tool, "printf '\\e[1mName? '; read name")
         assert text.startswith(f"Name? [job 3 {prompt}")
         assert ("reading its stdin" in text) == (via is not None or not HAS_TERMINALS)
-        assert await until_done(tool, job=3, answer="Ada\n") == "[exit code 0]"
+        assert await tool(job=3, answer="Ada\n") == "[exit code 0]"
         await tool.shell.run("export TOKEN=$1", cuprum.Secret("hunter2"))
-        assert await until_done(tool, "echo $name $TOKEN") == "Ada ***\n[exit code 0]"
+        assert await tool("echo $name $TOKEN") == "Ada ***\n[exit code 0]"
         text = await tool("trap 'exit 0' TERM; sleep 30 & wait", wait=0.1)
         assert text == "[job 5 is still running]"
         assert await tool() == "job 5: \"trap 'exit 0' TERM; sleep 30 & wait\""
@@ -73,10 +70,10 @@ def test_a_conversation(tmp_path, via):
 def test_the_middle_of_long_output_is_in_a_file_without_its_secrets(tmp_path, via):
     async def conversation(tool):
         await tool.shell.run("TOKEN=$1; export TMPDIR=$PWD", cuprum.Secret("hunter2"))
-        text = await until_done(tool, "seq 5000; echo middle $TOKEN; seq 5000")
+        text = await tool("seq 5000; echo middle $TOKEN; seq 5000")
         path = re.search(r"all of the output is in (.*)\]$", text)[1]
         assert "middle *" not in text
-        assert await until_done(tool, f"grep -Fc 'middle ***' '{path}'") == "1\n[exit code 0]"
+        assert await tool(f"grep -Fc 'middle ***' '{path}'") == "1\n[exit code 0]"
 
     converse(tmp_path, via, conversation)
 
@@ -86,7 +83,7 @@ def test_the_middle_of_long_output_is_in_a_file_without_its_secrets(tmp_path, vi
 def test_ctrl_c_and_ctrl_d(tmp_path, via, key, ending):
     async def conversation(tool):
         await until("up", tool, "echo up; cat")
-        assert re.search(ending, await until(ending, tool, job=1, answer=key))
+        assert re.search(ending, await tool(job=1, answer=key))
 
     converse(tmp_path, via, conversation)
 
@@ -97,7 +94,7 @@ def test_a_newline_is_the_enter_key_and_the_terminal_is_wide(tmp_path):
 
     async def conversation(tool):
         assert (await until("250", tool, f"'{sys.executable}' -uc '{code}'")).startswith("250 ")
-        assert "b'y\\r'" in await until_done(tool, job=1, answer="y\n", wait=GENEROUS)
+        assert "b'y\\r'" in await tool(job=1, answer="y\n", wait=GENEROUS)
 
     converse(tmp_path, None, conversation)
 

@@ -8,7 +8,6 @@ import codecs
 import io
 from collections.abc import Iterator
 from itertools import chain
-from typing import Any
 
 from cuprum._command.composition import Transform
 from cuprum._host.gathering import Gatherer
@@ -18,7 +17,7 @@ from cuprum._results.errors import OutputLimitExceeded
 from cuprum._results.text import new_decoder
 
 
-def apply(stage: Transform, settings: Settings, chunks: Iterator[bytes]) -> Any:
+def apply(stage: Transform, settings: Settings, chunks: Iterator[bytes]) -> Gatherer:
     """Call the stage's function on its input, ``chunks``, and return what it is to write."""
     # Unless the caller says otherwise, bytes that are not text pass through a filter unharmed.
     encoding, errors = settings.encoding, str(settings.given.get("errors", "surrogateescape"))

@@ -59,9 +59,9 @@ def record(
     exited_at = shared.finished_at if state.exited_at is None else state.exited_at
     secrets = frozenset(planned.secrets)
     details = partial(_details, _shown(planned), state, shared.ledger, stderrs, codec, keeps_unread)
-    return new_result(
-        # Putting these off saves time and costs memory, which pays only for the shortest runs.
-        **({"_details": details} if shared.verdict else details()),
+    # Putting the details off saves time and costs memory, which pays only for the shortest runs.
+    make = partial(new_result, _details=details) if shared.verdict else partial(Result, **details())
+    return make(
         **judge(0 if plan.logged else dropped)._asdict(),
         _stdout=stdout.data,
         _stdout_error=failures.stdout_dropped(stdout.dropped) if lost_unread else None,
@@ -102,7 +102,7 @@ def _details(
     stderrs: dict[int, KeptOutput],
     codec: tuple[str, str],
     marks_gap: bool,
-) -> dict[str, object]:
+) -> dict[str, Any]:
     """Build a result's ``stages`` and ``usage``. The result keeps these arguments, so they must
     hold no secret that it does not show, and no buffer."""
     stages, started = [], list[int]()

@@ -12,7 +12,6 @@ from collections.abc import Callable, Iterator
 from contextlib import suppress
 from contextvars import copy_context
 from functools import partial
-from typing import Any, cast
 
 from cuprum._engine.system import Exit, Function
 from cuprum._host import native
@@ -106,7 +105,7 @@ class FunctionThread:
         # would kill it. With the signal blocked, the write raises BrokenPipeError instead.
         if sys.platform != "win32" and signal.getsignal(signal.SIGPIPE) is not signal.SIG_IGN:
             signal.pthread_sigmask(signal.SIG_BLOCK, [signal.SIGPIPE])
-        output = cast(Gatherer, cast(Any, self._function)(self._chunks(stdin)))
+        output = self._function(self._chunks(stdin))
         writer = io.BufferedWriter(io.FileIO(stdout, "w", closefd=False), _BLOCK)
         write = partial(self._write, writer)
         try:

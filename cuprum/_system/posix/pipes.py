@@ -92,9 +92,10 @@ class Pipes:
 
     def __init__(self) -> None:
         self._poller = Poller()
-        self._poller.after_exit = self.close_slave_copies
         self._null = native.owned(native.os.open(os.devnull, os.O_RDWR), "r+")
         self._held = HeldEnds(self._poller.wake)
+        # This makes a cycle, so it comes after all that can fail for lack of descriptors.
+        self._poller.after_exit = self.close_slave_copies
         self._buffer = memoryview(bytearray(_GROWN_SIZE))
         self._growth: dict[tuple[int, int], int] = {}
         """The size of each pipe that we have enlarged, to keep the total under ``_MOST_GROWTH``.

@@ -18,7 +18,8 @@ from cuprum.subprocess import _functions
 from cuprum.subprocess._patches import Patch, is_original, patch_of
 from cuprum.subprocess._popen import popen_extending, standard_copy
 
-_OURS = ("run", "call", "check_call", "check_output", "getstatusoutput", "getoutput", "Popen")
+FUNCTIONS = ("run", "call", "check_call", "check_output", "getstatusoutput", "getoutput")
+_OURS = (*FUNCTIONS, "Popen")
 """The names of which we have a version of our own."""
 _ABSENT = object()
 

@@ -9,7 +9,6 @@ simulated stage, whose hour of virtual time would otherwise have to pass on the 
 
 import os
 import shutil
-import subprocess
 import time
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, suppress
@@ -17,10 +16,11 @@ from pathlib import Path
 from tempfile import TemporaryDirectory
 from typing import Any, TypeVar
 
+from cuprum import subprocess
 from cuprum._engine.launch import seen_from
 from cuprum._engine.plan import StagePlan
 from cuprum._run.pipefail import argv_with_pipefail
-from cuprum.subprocess._popen import may_start, popen_extending, standard_copy
+from cuprum.subprocess._popen import may_start
 from cuprum.testing._actor import Step
 from cuprum.testing._simulated import Call
 
@@ -66,7 +66,7 @@ def really_run(stage: StagePlan, call: Call) -> Iterator[Step]:
         is_merged = stage.descriptors[1] == stage.descriptors[2]
         options |= {"stdout": stdout, "stderr": stdout if is_merged else stderr}
         try:
-            process = unsimulated(popen_extending(standard_copy().Popen), **options)
+            process = unsimulated(subprocess.Popen, **options)
         except OSError as error:
             yield from [("err", f"{error}\n".encode()), ("exit", 127)]
         stack.callback(_stop, process)
@@ -76,8 +76,8 @@ def really_run(stage: StagePlan, call: Call) -> Iterator[Step]:
             yield ("sleep", real_pause()) if code is None else ("exit", code)
 
 
-def _stop(process: "subprocess.Popen[bytes]") -> None:
+def _stop(process: "subprocess.Popen[Any]") -> None:
     for end in (process.terminate, process.kill):
         end()
-        with suppress(standard_copy().TimeoutExpired):
+        with suppress(subprocess.TimeoutExpired):
             process.wait(_GRACE)

@@ -1,6 +1,6 @@
 """Sends the standard ``subprocess`` module to the simulator, for ``simulate(subprocess=True)``.
 
-``run`` and ``call``, on which the module's other functions are built, become simulated runs. A
+Calls of ``run`` and its five relatives become simulated runs. A
 ``Popen`` hands out real pipes and a real pid, so its script is acted out by a real process.
 """
 
@@ -16,6 +16,7 @@ from cuprum._engine.errors import CannotStart
 from cuprum._engine.plan import Environment, StagePlan
 from cuprum._system.engines import current_engine
 from cuprum.subprocess import _functions
+from cuprum.subprocess._module import FUNCTIONS
 from cuprum.subprocess._popen import may_start
 from cuprum.subprocess._running import PopenArguments, argv_of
 from cuprum.testing._actor import argv_for
@@ -23,7 +24,7 @@ from cuprum.testing._real import unsimulated
 from cuprum.testing._virtual import VirtualEngine
 
 # These are saved at import, since a test may replace them with mocks before it simulates.
-_REDIRECTED = {subprocess.run: _functions.run, subprocess.call: _functions.call}
+_REDIRECTED = {getattr(subprocess, name): getattr(_functions, name) for name in FUNCTIONS}
 _POPEN = subprocess.Popen
 
 _lock = threading.Lock()

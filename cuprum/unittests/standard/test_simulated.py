@@ -15,6 +15,7 @@ import pytest
 from cuprum import shell
 from cuprum import subprocess as ours
 from cuprum.testing import Script, _standard, simulate
+from cuprum.unittests.support import run_program
 
 SIX = [run, call, check_call, check_output, getoutput, getstatusoutput]
 
@@ -119,6 +120,10 @@ def test_a_popen_can_pass_through(cuprum_subprocess):
     cuprum_subprocess.pass_through("echo")
     assert EACH_POPEN[0](["echo", "real"]) == check_output(["echo", "real"]) == b"real\n"
     assert [each.argv for each in cuprum_subprocess.calls] == [("echo", "real")] * 2
+
+
+def test_gevents_versions_are_served_too():
+    assert run_program("standard/simulate_under_gevent") == ["acted", "acted", "real", "20.0"]
 
 
 def test_a_thread_does_not_get_in_while_another_is_still_patching(monkeypatch, tmp_path):

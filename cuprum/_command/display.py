@@ -25,10 +25,6 @@ class Verbatim(str):
     """
 
 
-def quote(word: str) -> str:
-    return word if isinstance(word, Verbatim) else shlex.quote(word)
-
-
 def one_line(pasteable: str) -> str:
     """Rewrite a command so that it prints as one line, and still means the same to bash or zsh.
 
@@ -49,7 +45,7 @@ def join(argv: Sequence[str]) -> str:
     """Quote the arguments and join them into a command line for this system's shell."""
     if sys.platform == "win32":
         return subprocess.list2cmdline(argv)
-    first, *args = map(quote, argv)
+    first, *args = (word if isinstance(word, Verbatim) else shlex.quote(word) for word in argv)
     # Unquoted, a shell would take this program for an assignment or a keyword.
     if first == argv[0] and ("=" in first or first in _SHELL_KEYWORDS.split("|")):
         first = f"'{first}'"

@@ -45,7 +45,7 @@ class Inherited(Enum):
 class _Step(NamedTuple):
     """One client. Each step after the first starts where the one before it leads."""
 
-    prefix: Sequence[str]
+    prefix: tuple[str, ...]
     name: str
     """What messages call it, such as ``ssh example.org``."""
     is_ssh: bool = False
@@ -165,10 +165,12 @@ class Via:
     def _pasted(self, line: str) -> str:
         """The line to paste into a local shell, so that a remote shell runs ``line``."""
         ours = _SSH_OVERRIDES + _NO_FORWARDING  # They would only make the line hard to read.
-        steps = [s._replace(prefix=[w for w in s.prefix if w not in ours]) for s in self._steps]
-        last = steps.pop()
-        argv = [*last.prefix, *([] if last.is_ssh else ["sh", "-c"]), line]
-        return shlex.join(_through(steps, argv))
+        for step in reversed(self._steps):
+            # Any other client runs a plain command as it is, but one in brackets needs a shell.
+            if step.is_ssh or line.startswith("("):
+                line = ("" if step.is_ssh else "sh -c ") + _quote_for_reading(line)
+            line = f"{shlex.join(word for word in step.prefix if word not in ours)} {line}"
+        return line
 
 
 def _via(steps: tuple[_Step, ...], pool: object = None) -> Via:
@@ -177,11 +179,14 @@ def _via(steps: tuple[_Step, ...], pool: object = None) -> Via:
     return via
 
 
-def _through(steps: Sequence[_Step], argv: list[str]) -> list[str]:
-    """The local argv that runs ``argv`` at the end of these steps."""
-    for step in reversed(steps):
-        argv = [*step.prefix, *([f"exec {' '.join(map(_quote, argv))}"] if step.is_ssh else argv)]
-    return argv
+def _quote_for_reading(line: str) -> str:
+    """Quote a line that may hold quotes itself. Single quotes within single quotes are unreadable.
+
+    A control character has to stay in single quotes, for ``one_line``, and so does a ``!``.
+    """
+    if "'" not in line or "!" in line or not line.isprintable():
+        return shlex.quote(line)
+    return '"' + re.sub(r'["$`\\]', r"\\\g<0>", line) + '"'
 
 
 def _quote(word: str) -> str:
@@ -192,7 +197,10 @@ def _quote(word: str) -> str:
 
 def client_of(via: Via, code: str) -> tuple[tuple[str, ...], bool]:
     """The local argv that has the remote ``sh`` run ``code``, and whether its program is ssh."""
-    return tuple(_through(via._steps, ["sh", "-c", code])), via._steps[0].is_ssh
+    argv = ["sh", "-c", code]
+    for step in reversed(via._steps):
+        argv = [*step.prefix, *([f"exec {' '.join(map(_quote, argv))}"] if step.is_ssh else argv)]
+    return tuple(argv), via._steps[0].is_ssh
 
 
 def pool_of(via: Any) -> Any:

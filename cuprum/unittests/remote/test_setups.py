@@ -88,6 +88,21 @@ def test_a_secret_shows_in_no_process_list_and_a_message_names_both_steps(ssh):
             process.wait_sync()
 
 
+def test_the_trace_of_a_nested_command_can_be_read():
+    app = Via.ssh("web").then(Via.sudo("app"))
+    plain, elsewhere = cmd("echo", "a b", via=app), cmd("echo", "a b", cwd="~/site", via=app)
+    assert str(plain) == """ssh -T -- web "sudo -n -u app -- echo 'a b'\""""
+    assert str(elsewhere).endswith(r""" -- sh -c \"(cd -- ~/site && echo 'a b')\"" """.strip())
+
+
+@pytest.mark.parametrize("word", ["a 'b' \"c\" $(exit) `d` \\$e \\", "it's!", "a'\nb"])
+def test_and_pasted(ssh, word, capsys):
+    via = Via(["env"]).then(ssh).then(Via(["nice"]))
+    run_sync(["printf", "%s", word], via=via, cwd="/", dry_run=True)
+    (line,) = capsys.readouterr().err.splitlines()
+    assert run_sync(["bash", "-c", line.removeprefix("+ ")]).stdout == word
+
+
 def with_only(folder, tools, shell="bash"):
     """A remote machine that has no other programs."""
     folder.mkdir()

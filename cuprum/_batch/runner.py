@@ -35,12 +35,12 @@ from cuprum._io.delivery import FULL_SINK_RETRY
 from cuprum._io.labels import end_open_lines
 from cuprum._io.sinks import SharedOutput
 from cuprum._options.budget import current_budget
-from cuprum._options.checks import Duration, callback, count, flag, nanoseconds
+from cuprum._options.checks import Duration, callback, count, flag, nanoseconds, or_none
 from cuprum._options.options import Options
 from cuprum._options.routing import refuse_for_many_runs, routes_for
 from cuprum._options.settings import Settings
 from cuprum._results.errors import BatchFailed, CuprumError, Interrupted
-from cuprum._results.result import Batch, ErrorRecord, PlainError, Result
+from cuprum._results.result import Batch, ErrorRecord, Result
 from cuprum._run.api import new_invocation
 from cuprum._run.invocation import Invocation
 from cuprum._run.planning import PlannedRun, RunRequest, plan_run
@@ -76,10 +76,8 @@ async def run_many(
     from cuprum._run import awaiting
 
     await awaiting.checkpoint_if_cancelled()
-    runner = _Runner(
-        targets, limit, stop_on_failure, stop_after, on_result, progress, options, True
-    )
-    await awaiting.drive_to_the_end(runner, runner.steps())
+    runner = _Runner(targets, limit, stop_on_failure, stop_after, on_result, progress, options)
+    await awaiting.drive_to_the_end(runner, runner.steps(on_event_loop=True))
     return runner.checked_batch()
 
 
@@ -94,10 +92,8 @@ def run_many_sync(
     **options: Unpack[Options],
 ) -> Batch:
     """:func:`run_many`, blocking."""
-    runner = _Runner(
-        targets, limit, stop_on_failure, stop_after, on_result, progress, options, False
-    )
-    drive_to_the_end(runner, runner.steps())
+    runner = _Runner(targets, limit, stop_on_failure, stop_after, on_result, progress, options)
+    drive_to_the_end(runner, runner.steps(on_event_loop=False))
     return runner.checked_batch()
 
 
@@ -117,7 +113,6 @@ class _Runner:
         on_result: Callable[[int, Result], object] | None,
         progress: bool,
         options: Mapping[str, object],
-        on_event_loop: bool,
     ) -> None:
         self.engine = current_engine()
         self.listeners: list[Callback] = []
@@ -128,10 +123,8 @@ class _Runner:
         self._budget = current_budget.get()
         self._routes = routes_for(self._settings)
         refuse_for_many_runs(self._settings, self._routes, "run")
-        if on_result is not None:
-            callback("on_result", on_result)
+        or_none(callback)("on_result", on_result)
         self._on_result = on_result
-        self._on_event_loop = on_event_loop
         span = nanoseconds("stop_after", stop_after)
         stop_at = None if span is None else self.engine.now() + span
         if not isinstance(stop_on_failure, bool) and stop_on_failure != "now":
@@ -140,9 +133,8 @@ class _Runner:
         self._tally = core.Tally(stop_on_failure, stop_at)
         """Whether a failure or the clock has told the batch to stop."""
         if isinstance(targets, str | Command | Pipeline | Job) or not isinstance(targets, Iterable):
-            raise TypeError(
-                f"targets must be an iterable of commands, not {type(targets).__name__}"
-            )
+            given = type(targets).__name__
+            raise TypeError(f"targets must be an iterable of commands, not {given}")
         self._sharing = Sharing()
         self._targets = chain(targets)
         """Once this has ended it stays so, whereas a file would read on after its end."""
@@ -161,11 +153,12 @@ class _Runner:
         """The indices of the runs that have news. Other threads append to it too: see
         ``_notify``."""
         self._bar = ProgressBar(length_hint(targets), shared) if progress else None
-        if isinstance(targets, list | tuple):
-            # All the targets are at hand, so a mistake in any can be raised before one starts.
-            self._take(len(targets))
+        self._at_hand = len(targets) if isinstance(targets, list | tuple) else 0
+        """How many targets to plan at the start, so that a mistake is raised before any runs."""
 
-    def steps(self) -> Steps[None]:
+    def steps(self, *, on_event_loop: bool) -> Steps[None]:
+        self._on_event_loop = on_event_loop
+        self._take(self._at_hand)
         bar = self._bar
         try:
             while True:
@@ -260,8 +253,8 @@ class _Runner:
 
     def _skip(self, index: int, planned: PlannedRun, cause: str) -> None:
         result = skipped(planned, self.engine.now())
-        error = PlainError(CuprumError, f"{_name_of(result)} was skipped: {cause}", {})
-        self._results[index] = replace(result, _error=ErrorRecord(error))
+        error = ErrorRecord(CuprumError, f"{_name_of(result)} was skipped: {cause}", {})
+        self._results[index] = replace(result, _error=error)
 
     def _can_start(self, plan: Plan) -> bool:
         """Whether to start a run now, or to wait for others to free their descriptors.

@@ -25,7 +25,12 @@ def write(path: str, report: dict[str, object] | None) -> None:
     data = None if report is None else f"{json.dumps(report, indent=2)}\n".encode()
     try:
         if _can_be_replaced(path):
-            _replace(path, data)
+            with closing(RunFile(FilePlan("report", absolute(path), atomic=True))) as temporary:
+                temporary.open()
+                if data is not None:
+                    with open(temporary.fileno(), "wb", closefd=False) as file:
+                        file.write(data)
+                    temporary.commit()
         # A FIFO is not tried, because its reader would take our close for the end of the report.
         elif data or not stat.S_ISFIFO(mode_of(path)):
             with open(path, "wb" if data and not path.startswith(_STREAMS) else "ab") as file:
@@ -42,13 +47,3 @@ def _can_be_replaced(path: str) -> bool:
     mode, directory = mode_of(path), os.path.dirname(os.path.realpath(path))
     is_a_file = stat.S_ISREG(mode) and not path.startswith(_STREAMS)
     return not mode or (is_a_file and os.access(directory, os.W_OK))
-
-
-def _replace(path: str, data: bytes | None) -> None:
-    """Replace the file atomically. If ``data`` is None, only try to create the temporary file."""
-    with closing(RunFile(FilePlan("report", absolute(path), atomic=True))) as file:
-        file.open()
-        if data is not None:
-            with open(file.fileno(), "wb", closefd=False) as buffered:
-                buffered.write(data)
-            file.commit()

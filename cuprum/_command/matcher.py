@@ -46,7 +46,7 @@ from collections.abc import Iterable, Iterator, Sequence
 from functools import cached_property, lru_cache
 from typing import TypeAlias
 
-from cuprum._command.quoting import Codec
+from cuprum._command.quoting import Codec, Span
 from cuprum._command.secret_beginnings import BEGINNING, pattern_for
 from cuprum._command.secret_forms import (
     ESCAPE_STARTS,
@@ -293,9 +293,6 @@ def _overlaps(candidates: Iterable[str], text: str) -> Iterator[int]:
                 yield len(suffix)
 
 
-Span: TypeAlias = tuple[int, int]
-"""The start and the end of a part of a text, as in a slice."""
-
 _BLOCK = 2 * PIECE_LENGTH
 """How many characters the automaton reads before a scan tries to skip again."""
 _LONGEST_PIECE = 4 * PIECE_LENGTH
@@ -408,10 +405,9 @@ class Matcher:
                     spans.append((first, last))
             # A match that is under way is lost if we skip, so it must not begin before the span.
             earliest = min(start, end - state.undecided)
-            is_in_a_secret = (
-                spans and spans[-1][0] <= earliest and spans[-1][1] > end - PIECE_LENGTH
-            )
-            resume = self._end_of_copy(text, end) - 2 * _LONGEST_PIECE if is_in_a_secret else end
+            if not (spans and spans[-1][0] <= earliest and spans[-1][1] > end - PIECE_LENGTH):
+                continue  # We are not in the middle of a long secret.
+            resume = self._end_of_copy(text, end) - 2 * _LONGEST_PIECE
             if resume > end:
                 # The automaton takes over again well before the copy ends. The first whole piece
                 # that it finds there overlaps this span, and is merged with it.

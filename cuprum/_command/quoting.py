@@ -9,6 +9,8 @@ from typing import TypeAlias
 
 Codec: TypeAlias = tuple[str, str]
 """An encoding and an error handler."""
+Span: TypeAlias = tuple[int, int]
+"""The start and the end of a part of a text, as in a slice."""
 
 
 def escape(text: str) -> str:

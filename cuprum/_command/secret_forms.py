@@ -41,6 +41,7 @@ LONGEST_IN_EVERY_FORM = 8192
 """A longer secret is searched for only as it is written, since all its forms would take seconds to
 work out. Most keys and credentials files are shorter than this."""
 
+_COMMON_CODECS = (("utf-8", "replace"), ("latin-1", "strict"))
 _WORD = re.compile(r"\S{4}")
 
 
@@ -99,22 +100,13 @@ def _encoded(text: str, encoding: str) -> Iterator[bytes]:
     """The text as bytes: as an argument is encoded, in UTF-8, and in the run's encoding."""
     with suppress(UnicodeError):
         yield os.fsencode(text)
-    with suppress(UnicodeError):
-        yield text.encode(errors="surrogateescape")
-    with suppress(UnicodeError):
-        # Skip an encoding that lacks one of the characters, which would become a "?" below.
-        text.encode(encoding)
-        yield encode_without_bom(text, encoding)
+    for each in ("utf-8", encoding):
+        yield from (data.encode("latin-1") for data in as_bytes([text], each))
 
 
 def _garbled(text: str, codec: Codec) -> Iterator[str]:
     """The text as we would read it, if a child echoed it and we decoded that with another codec."""
-    for encoding, errors in {
-        ("utf-8", "replace"),
-        ("latin-1", "strict"),
-        (codec[0], "replace"),
-        codec,
-    }:
+    for encoding, errors in {*_COMMON_CODECS, (codec[0], "replace"), codec}:
         with suppress(UnicodeError):
             yield os.fsencode(text).decode(encoding, errors)
 

@@ -18,14 +18,12 @@ from copy import copy
 from typing import TYPE_CHECKING, AnyStr, NoReturn, TypeAlias
 
 from cuprum._command.escape_sequences import COLOUR, ShownText
-from cuprum._command.quoting import Codec, encode_without_bom
+from cuprum._command.quoting import Codec, Span, encode_without_bom
 
 if TYPE_CHECKING:
     from cuprum._command.matcher import Matcher
 
 MASK = "***"
-
-Span: TypeAlias = tuple[int, int]
 
 CutEnds: TypeAlias = tuple[bool | None, bool | None]
 """Says whether a text may have been cut in the middle of a secret, at its start and at its end.
@@ -70,10 +68,8 @@ def mask_arguments(argv: Sequence[str], secrets: Collection[str]) -> tuple[str, 
 
     masked, offset = [], 0
     for argument in argv:
-        clipped = [
-            (max(start - offset, 0), min(end - offset, len(argument))) for start, end in spans
-        ]
-        inside = [(start, end) for start, end in clipped if start < end]
+        clipped = ((max(start - offset, 0), end - offset) for start, end in spans)
+        inside = [(start, end) for start, end in clipped if start < min(end, len(argument))]
         masked.append(MASK if argument in scattered else with_masks(argument, inside))
         offset += len(argument) + 1
     return tuple(masked)

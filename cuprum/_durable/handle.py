@@ -126,11 +126,11 @@ class DurableRun:
         """
         from cuprum._run import awaiting
 
-        return await awaiting.drive(polling := _Polling(), self._wait(polling, timeout))
+        return await awaiting.drive(_Polling(), self._wait(timeout))
 
     def wait_sync(self, timeout: Duration = None) -> Result | None:
         """:meth:`wait`, blocking."""
-        return drive(polling := _Polling(), self._wait(polling, timeout))
+        return drive(_Polling(), self._wait(timeout))
 
     async def stop(self) -> Result:
         """End the tree if it still runs, and return the result without raising for it.
@@ -139,17 +139,17 @@ class DurableRun:
         """
         from cuprum._run import awaiting
 
-        return await awaiting.drive(polling := _Polling(), self._stop(polling))
+        return await awaiting.drive(_Polling(), self._stop())
 
     def stop_sync(self) -> Result:
         """:meth:`stop`, blocking."""
-        return drive(polling := _Polling(), self._stop(polling))
+        return drive(_Polling(), self._stop())
 
     def __repr__(self) -> str:
         return f"<DurableRun {self._directory!r}>"
 
-    def _wait(self, polling: _Polling, timeout: Duration) -> Steps[Result | None]:
-        length, now = nanoseconds("timeout", timeout), polling.engine.now
+    def _wait(self, timeout: Duration) -> Steps[Result | None]:
+        length, now = nanoseconds("timeout", timeout), current_engine().now
         deadline = None if length is None else now() + length
         while (result := self.poll()) is None:
             if deadline is not None and now() >= deadline:
@@ -159,12 +159,12 @@ class DurableRun:
             raise error
         return result
 
-    def _stop(self, polling: _Polling) -> Steps[Result]:
+    def _stop(self) -> Steps[Result]:
         if self.poll() is None:
             with viewing(self._directory, self._id) as view:
                 view.ask_to_stop()
         while (result := self.poll()) is None:
-            yield polling.engine.now() + _POLL_INTERVAL
+            yield current_engine().now() + _POLL_INTERVAL
         return result
 
     def _decode(self, view: View, data: bytes) -> tuple[bool, Result]:

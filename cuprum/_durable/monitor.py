@@ -36,36 +36,27 @@ _POLL_INTERVAL = 50_000_000
 def main() -> None:
     # If the submitter died while it was writing, this raises, and nothing has been done.
     submission: Submission = pickle.load(sys.stdin.buffer)
-    _undo_inheritance(submission)
-    _Monitor(submission).run()
-
-
-def _undo_inheritance(submission: Submission) -> None:
-    """Reset two things that this process got at start-up, and that would affect the run.
-
-    Python may have set ``LC_CTYPE``, which the run would inherit. And the submitter may have been
-    ignoring SIGCHLD, which we inherit.
-    """
+    # Python may have set ``LC_CTYPE`` as it started, and the run would inherit that.
     if submission.lc_ctype is None:
         os.environ.pop("LC_CTYPE", None)
     else:
         os.environ["LC_CTYPE"] = submission.lc_ctype
-    # If SIGCHLD stayed ignored, the system would discard the exit code.
+    # If we inherited SIGCHLD as ignored, the system would discard the exit code.
     signal.signal(signal.SIGCHLD, signal.SIG_DFL)
+    # A deployment may remove cuprum or Python, so load now what would be imported later. Planning
+    # imports the rest, but Python imports a codec only when it is first used.
+    "".encode(submission.settings.encoding)
+    "".encode("utf-16-be")  # Masking needs it to spell a character as JSON does.
+    _Monitor().run(submission.directory, RunRequest(submission.commands, submission.settings))
 
 
 class _Monitor:
-    def __init__(self, submission: Submission) -> None:
-        self._submission = submission
-        self._has_answered = False
-        self._planned = plan_run(RunRequest(submission.commands, submission.settings))
+    _has_answered = False
 
-    def run(self) -> None:
-        _import_all_that_is_needed(self._planned)
+    def run(self, directory: str, request: RunRequest) -> None:
+        planned = plan_run(request)
         try:
-            self._claim = claim = DirectoryClaim(
-                self._submission.directory, _description(self._planned)
-            )
+            self._claim = claim = DirectoryClaim(directory, _description(planned))
         except OSError as error:
             self._answer(error)
             return
@@ -74,8 +65,8 @@ class _Monitor:
         # the run was lost, and start the same work again while some of it was still running.
         open_in_every_watcher.append(claim.lock.fileno())
         # The logs are laid out from the first plan. We then plan again, to send the output to them.
-        logs = RunLogs(claim, self._planned.plan)
-        call = new_invocation(plan_run(self._planned.request._replace(log=logs)))
+        logs = RunLogs(claim, planned.plan)
+        call = new_invocation(plan_run(planned.request._replace(log=logs)))
         drive(call, self._until_result(call))
         assert call.result is not None
         if not claim.is_disowned():  # The directory may be another run's by now.
@@ -114,15 +105,6 @@ class _Monitor:
         with open(os.devnull, "r+b") as null:
             for stream in range(3):
                 os.dup2(null.fileno(), stream)
-
-
-def _import_all_that_is_needed(planned: PlannedRun) -> None:
-    """Load now what would be imported later, since a deployment may remove cuprum or Python.
-
-    Planning has imported the rest, but Python imports a codec only when it is first used.
-    """
-    "".encode(planned.request.settings.encoding)
-    "".encode("utf-16-be")  # Masking needs it to spell a character as JSON does.
 
 
 def _description(planned: PlannedRun) -> dict[str, object]:

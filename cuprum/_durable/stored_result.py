@@ -16,7 +16,6 @@ from cuprum._durable.logs import Piece, read_pieces, size_of
 from cuprum._results import errors
 from cuprum._results.result import (
     ErrorRecord,
-    PlainError,
     ProcessInfo,
     Result,
     StageResult,
@@ -108,4 +107,4 @@ def _error(stored: dict[str, Any]) -> ErrorRecord:
     kind: Any = vars(errors).get(stored["type"])
     if not (isinstance(kind, type) and issubclass(kind, errors.CuprumError)):
         kind = OSError if stored["type"] == "OSError" else errors.CuprumError
-    return ErrorRecord(PlainError(kind, stored["message"], stored["attributes"]))
+    return ErrorRecord(kind, stored["message"], stored["attributes"])

@@ -30,11 +30,8 @@ class CuprumError(Exception):
     def __reduce__(self) -> tuple[Any, ...]:
         # An OSError keeps these attributes outside ``__dict__``, where pickle would miss them.
         slots = ("errno", "strerror", "filename") if isinstance(self, OSError) else ()
-        return (
-            type(self),
-            self.args,
-            {**vars(self), **{name: getattr(self, name) for name in slots}},
-        )
+        state = vars(self) | {name: getattr(self, name) for name in slots}
+        return type(self), self.args, state
 
 
 def _output(stream: str) -> Any:

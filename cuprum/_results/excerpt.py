@@ -13,8 +13,8 @@ from collections.abc import Collection, Iterable, Sequence
 from typing import NamedTuple
 
 from cuprum._command.escape_sequences import without_escapes
-from cuprum._command.quoting import Codec
-from cuprum._command.secrets import UNCUT, CutEnds, Span, mask, secrets_in, spans_in, with_masks
+from cuprum._command.quoting import Codec, Span
+from cuprum._command.secrets import UNCUT, CutEnds, mask, secrets_in, spans_in, with_masks
 from cuprum._results.text import as_displayed, new_decoder
 
 _FIRST_WINDOW = 16_384

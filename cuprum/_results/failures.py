@@ -34,7 +34,7 @@ from cuprum._results.messages import (
     timing_out,
     tree_lines,
 )
-from cuprum._results.result import ErrorRecord, PlainError, Result
+from cuprum._results.result import ErrorRecord, Result
 
 _BY_FAILURE = {
     SpawnFailure.NOT_FOUND: errors.ProgramNotFound,
@@ -111,7 +111,7 @@ def error_for(run: RunView, result: Result, source: ErrorSource) -> BaseExceptio
         case ErrorSource.CONNECTION:
             return _connection_failed(run, result, lost_stage(state) or 0)
         case ErrorSource.FUNCTION:
-            return run.functions[state.failed_stage or 0].error
+            return run.shared.launch.functions[state.failed_stage or 0].error
         case ErrorSource.EXIT_CODE:
             return _failed(run, result, state.failed_stage or 0)
         case ErrorSource.CUT if (cut := cut_of_run(state)) is not None:
@@ -132,13 +132,12 @@ def record_of(run: RunView, result: Result, error: BaseException) -> ErrorRecord
         attributes = {"errno": error.errno, "strerror": reason, "filename": path}
     if isinstance(error, errors.CuprumError) and error.result is result:
         attributes |= {name: value for name, value in vars(error).items() if name != "result"}
-        return ErrorRecord(PlainError(type(error), str(error), attributes))
+        return ErrorRecord(type(error), str(error), attributes)
     described = type(error).__name__
     with suppress(Exception):  # Its ``__str__`` is the user's code too.
         described += f": {escape(masked(run, str(error)))}"
     kind = OSError if attributes else errors.CuprumError
-    text = f"{command_of(run)} was ended by {described}"
-    return ErrorRecord(PlainError(kind, text, attributes), error)
+    return ErrorRecord(kind, f"{command_of(run)} was ended by {described}", attributes, error)
 
 
 def interrupted(run: RunView, result: Result, signal: int) -> errors.Interrupted:
@@ -165,27 +164,22 @@ def stdout_dropped(count: int) -> ErrorRecord:
         f"{count} bytes of stdout were dropped, since nobody was reading them. Read it while the "
         "process runs, or pass keep=None to keep it all or keep=Keep(...) to keep only its ends."
     )
-    return ErrorRecord(PlainError(errors.OutputLimitExceeded, text, {}))
+    return ErrorRecord(errors.OutputLimitExceeded, text, {})
 
 
 def write_failed(run: RunView, result: Result, cause: CannotWrite) -> errors.WriteFailed:
     reason = os.strerror(cause.errno)
     what = f"failed: its output could not be written to {escape(repr(cause.name))}: {reason}"
-    return _BY_WRITE_ERRNO.get(cause.errno, errors.WriteFailed)(
-        message(run, what, result),
-        result=result,
-        errno=cause.errno,
-        strerror=reason,
-        filename=cause.name,
-    )
+    text, kind = message(run, what, result), _BY_WRITE_ERRNO.get(cause.errno, errors.WriteFailed)
+    return kind(text, result=result, errno=cause.errno, strerror=reason, filename=cause.name)
 
 
 def too_much_output(run: RunView, result: Result) -> errors.OutputLimitExceeded:
     """The error for output that outgrew our memory or ``max_output``, in all or in one line."""
     limit, kind = run.plan.max_output, errors.OutputLimitExceeded
     advice = "pass keep=Keep(head=..., tail=...) to run on and keep the two ends"
-    if isinstance(run.fault, MemoryError):
-        kept = size(sum(len(part) for capture in run.captures for part in capture.ends()))
+    if isinstance(run.shared.fault, MemoryError):
+        kept = size(sum(len(part) for capture in run.shared.captures for part in capture.ends()))
         what = f"could not be captured: out of memory after {kept}; use a file, or {advice}"
         kind = errors.OutOfMemory
     elif run.plan.keep is None and result.dropped:
@@ -235,12 +229,9 @@ def _timed_out(run: RunView, result: Result) -> errors.TimeoutExpired:
     details = tree_lines(result.tree)
     if clock is Clock.BUDGET and run.state.stages[0].pid is None:
         details += "\nTo clean up after a budget has run out, use budget(seconds, shield=True)."
+    text, cmd = message(run, timing_out(limit), result, details), list(result.stages[0].argv)
     return errors.TimeoutExpired(
-        message(run, timing_out(limit), result, details),
-        result=result,
-        cmd=list(result.stages[0].argv),
-        timeout=length / 1e9,
-        clock=clock.value,
+        text, result=result, cmd=cmd, timeout=length / 1e9, clock=clock.value
     )
 
 
@@ -286,10 +277,6 @@ def _cannot_start(
     where = f"{stage_name(run.plan, index)}: " if len(result.stages) > 1 else ""
     reason = escape(mask(str(cause), frozenset(run.secrets)))
     kind = _BY_FAILURE.get(cause.failure) or _BY_ERRNO.get(cause.errno, errors.SpawnError)
-    return kind(
-        message(run, f"could not start: {where}{reason}", result),
-        result=result,
-        errno=cause.errno,
-        strerror=cause.errno and os.strerror(cause.errno),
-        filename=cause.path,
-    )
+    text = message(run, f"could not start: {where}{reason}", result)
+    strerror = cause.errno and os.strerror(cause.errno)
+    return kind(text, result=result, errno=cause.errno, strerror=strerror, filename=cause.path)

@@ -38,7 +38,7 @@ _WAITS = {
 class RunView:
     """A read-only view of a run, with all that a message or a log record needs.
 
-    The properties read attributes that other threads write while the run goes on, so two reads may
+    Other threads write to ``shared`` while the run goes on, so two reads of it or of a property may
     give different answers. ``secrets`` is the run's own set, which may also grow meanwhile.
     """
 
@@ -50,28 +50,17 @@ class RunView:
         self.label = label
         self.codec = codec
         """The encoding and the error handler."""
-        self.captures = shared.captures
-        self.functions = shared.launch.functions
         self.remote_stages = shared.launch.remote_stages
-        self._shared = shared
+        self.shared = shared
 
     @property
     def state(self) -> State:
-        return self._shared.state
-
-    @property
-    def finished_at(self) -> int:
-        return self._shared.finished_at
-
-    @property
-    def fault(self) -> BaseException | None:
-        """The first error on the supervisor's side, such as a system call that failed."""
-        return self._shared.fault
+        return self.shared.state
 
     @property
     def launch_error(self) -> Exception | None:
         """The exception that ended the launch, before it is made into a ``SpawnError``."""
-        return self._shared.launch.error
+        return self.shared.launch.error
 
 
 def command_of(run: RunView) -> str:
@@ -229,10 +218,8 @@ def quoted_client(run: RunView, stdout: bytes, stderr: bytes) -> str:
     They may include some of the remote program's stderr, cut at any point. So both ends count as
     cut, and a part of a secret is masked there.
     """
-    quote = ""
-    for label, data in (("stdout", stdout), ("stderr", stderr)):
-        quote += _quotation(label, _readable(run, data, (True, True)), 0)
-    return quote
+    streams = {"stdout": stdout, "stderr": stderr}.items()
+    return "".join(_quotation(name, _readable(run, data, (True, True))) for name, data in streams)
 
 
 def _readable(run: RunView, data: bytes, cuts: CutEnds) -> str:
@@ -244,7 +231,7 @@ def _readable(run: RunView, data: bytes, cuts: CutEnds) -> str:
     return text.rstrip("\n").encode(errors="replace").decode()
 
 
-def _quotation(label: str, text: str, omitted: int) -> str:
+def _quotation(label: str, text: str, omitted: int = 0) -> str:
     """Format the last lines of the text as an indented block, with ``label`` beside the first.
 
     ``omitted`` is how many bytes came before ``text``. The quotation adds what it leaves out
@@ -270,7 +257,7 @@ def _output_tail(run: RunView, index: int, whole: bool) -> tuple[int, str]:
 
     ``whole`` says that the program finished writing, so the stream was not cut at its end.
     """
-    capture = run.captures[index]
+    capture = run.shared.captures[index]
     head, tail = capture.ends()
     data = (tail or head) if capture.dropped else head + tail
     # A character takes up to four bytes, and a multiple of four keeps UTF-16 and UTF-32 aligned.

@@ -12,7 +12,7 @@ from collections.abc import Collection, Sequence
 from dataclasses import dataclass, field
 from datetime import UTC, datetime
 from functools import cached_property
-from typing import Any, Literal, NamedTuple, TypeAlias, cast
+from typing import Any, Literal, TypeAlias, cast
 
 from cuprum._command.display import describe, escape
 from cuprum._command.secrets import Secret, mask, mask_arguments, reveal
@@ -20,14 +20,6 @@ from cuprum._core.batch import Reason
 from cuprum._core.state import Outcome
 from cuprum._core.usage import Figures, ProcessSample
 from cuprum._results.excerpt import KeptOutput, excerpt, omission_note, secrets_shown
-
-
-class PlainError(NamedTuple):
-    """An exception as plain data, with its secrets masked and without its ``result`` attribute."""
-
-    kind: type[Exception]
-    message: str
-    attributes: dict[str, Any]
 
 
 class ErrorRecord:
@@ -38,30 +30,30 @@ class ErrorRecord:
     parts of the exception, and builds it when asked.
     """
 
-    def __init__(self, plain: PlainError, original: BaseException | None = None) -> None:
-        """``original`` is given for an exception that we did not build, such as one from a sink.
+    def __init__(
+        self, kind: type[Exception], message: str, attributes: Any, original: Any = None
+    ) -> None:
+        """The message and the attributes have their secrets masked, and ``result`` is left out.
 
-        That exception is handed back as it is, and ``plain`` replaces it only in a pickle.
+        ``original`` is given for an exception that we did not build, such as one from a sink. That
+        exception is handed back as it is, and the parts replace it only in a pickle.
         """
-        self.plain = plain
-        self._original = original
+        self.parts = kind, message, attributes
+        self._original: BaseException | None = original
 
     def exception(self, result: object) -> BaseException:
         """The original exception if there is one, or else a new one that refers to ``result``."""
         if self._original is not None:
             return self._original
-        kind, message, attributes = self.plain
+        kind, message, attributes = self.parts
         if kind is OSError:
             return OSError(attributes["errno"], attributes["strerror"], attributes["filename"])
-        error = kind(message)
-        for name, value in {**attributes, "result": result}.items():
-            setattr(error, name, value)
-        return error
+        return kind(message, **attributes | {"result": result})
 
     def __reduce__(self) -> tuple[object, ...]:
         # The original is left out. A result must always pickle, and an exception from other code
         # may not, or may hold a secret that nobody has masked.
-        return ErrorRecord, (self.plain,)
+        return ErrorRecord, self.parts
 
 
 Wait: TypeAlias = Literal["input", "child", "pipe", "socket", "lock", "sleep"]
@@ -279,7 +271,58 @@ class Result:
 
         It has the keys of :ref:`the command line's report <report>`, except ``exit_code``.
         """
-        return result_as_dict(self)
+        # ``--report`` and a durable run's directory store this. So a key may be added here, but
+        # must never change its meaning.
+        #
+        # Input that was sent while it ran may have added secrets since the arguments were masked.
+        secrets = [reveal(each) for each in self._secrets]
+        stages: list[dict[str, Any]] = [
+            {
+                "argv": [str(mask(word, secrets)) for word in stage.argv],
+                "via": stage._via and str(mask(stage._via, secrets)),
+                "pid": stage.pid,
+                "returncode": stage.returncode,
+                "terminated": stage.terminated,
+                "killed": stage.killed,
+                "usage": {**vars(stage.usage)},
+            }
+            for stage in self.stages
+        ]
+        blamed = self.failed_stage
+        # The top-level ``argv`` and ``pid`` are those of the stage to blame, or else of the main
+        # pipeline's last stage.
+        deciding = stages[len(stages) - self._substituted - 1 if blamed is None else blamed]
+        error = None
+        if self._error is not None:
+            kind, message, _ = self._error.parts
+            error = {"type": kind.__name__, "message": message.partition("\n")[0]}
+        return {
+            "argv": [*deciding["argv"]],
+            "via": deciding["via"],
+            "pid": deciding["pid"],
+            "label": self.label,
+            "outcome": self.outcome.value,
+            "ok": self.ok,
+            "returncode": self.returncode,
+            "error": error,
+            "clock": self._clock,
+            "limit": self._limit,
+            "start_time": None if self._start_time is None else timestamp(self._start_time),
+            "duration": self.duration,
+            "terminated": any(stage.terminated for stage in self.stages),
+            "killed": any(stage.killed for stage in self.stages),
+            "late": self.late,
+            "survivors": [*self.survivors],
+            "leftovers": [*self.leftovers],
+            "search_failed": self.search_failed,
+            "truncated": self.truncated,
+            "dropped": self.dropped,
+            "usage": {**vars(self.usage)},
+            "tree": [{**vars(process), "argv": [*process.argv]} for process in self.tree],
+            "failed_stage": blamed,
+            "stages": stages,
+            "earlier": [attempt.to_dict() for attempt in self.earlier],
+        }
 
     @property
     def stdout_bytes(self) -> bytes:
@@ -417,68 +460,12 @@ class Batch:
         return f"<Batch {self.reason}: {len(self.results)} runs, {len(self.failures)} failed>"
 
 
-def result_as_dict(result: Any) -> dict[str, Any]:
-    """A result as plain data, for ``Result.to_dict``, ``--report`` and a durable run's directory.
-
-    The last two are stored formats, so a key may be added here but must never change its meaning.
-    """
-    # Input that was sent while it ran may have added secrets since the arguments were masked.
-    secrets = [reveal(each) for each in result._secrets]
-    stages = [
-        {
-            "argv": [str(mask(word, secrets)) for word in stage.argv],
-            "via": stage._via and str(mask(stage._via, secrets)),
-            "pid": stage.pid,
-            "returncode": stage.returncode,
-            "terminated": stage.terminated,
-            "killed": stage.killed,
-            "usage": {**vars(stage.usage)},
-        }
-        for stage in result.stages
-    ]
-    blamed = result.failed_stage
-    # The top-level ``argv`` and ``pid`` are those of the stage to blame, or else of the main
-    # pipeline's last stage.
-    deciding = stages[len(stages) - result._substituted - 1 if blamed is None else blamed]
-    error = None
-    if result._error is not None:
-        kind, message, _ = result._error.plain
-        error = {"type": kind.__name__, "message": message.partition("\n")[0]}
-    return {
-        "argv": [*deciding["argv"]],
-        "via": deciding["via"],
-        "pid": deciding["pid"],
-        "label": result.label,
-        "outcome": result.outcome.value,
-        "ok": result.ok,
-        "returncode": result.returncode,
-        "error": error,
-        "clock": result._clock,
-        "limit": result._limit,
-        "start_time": None if result._start_time is None else timestamp(result._start_time),
-        "duration": result.duration,
-        "terminated": any(stage.terminated for stage in result.stages),
-        "killed": any(stage.killed for stage in result.stages),
-        "late": result.late,
-        "survivors": [*result.survivors],
-        "leftovers": [*result.leftovers],
-        "search_failed": result.search_failed,
-        "truncated": result.truncated,
-        "dropped": result.dropped,
-        "usage": {**vars(result.usage)},
-        "tree": [{**vars(process), "argv": [*process.argv]} for process in result.tree],
-        "failed_stage": blamed,
-        "stages": stages,
-        "earlier": [result_as_dict(attempt) for attempt in result.earlier],
-    }
-
-
 def private_fields(result: Any) -> dict[str, Any]:
-    """What a durable run stores on top of ``result_as_dict``, so that the result can be rebuilt."""
+    """What a durable run stores on top of ``Result.to_dict``, so that the result can be rebuilt."""
     fields = {"substituted": result._substituted}
     fields["encoding"], fields["errors"] = result._codec
     if result._error is not None:
-        kind, message, attributes = result._error.plain
+        kind, message, attributes = result._error.parts
         fields["error"] = {"type": kind.__name__, "message": message, "attributes": attributes}
     return fields
 

@@ -69,7 +69,7 @@ def publish_result(run: RunView, result: Result, observers: Observers) -> None:
         if usage.peak_memory is not None:
             summary += f", {size(usage.peak_memory)} at most"
         _log(run, _DEBUG, f"finished: {summary}", **vars(usage))
-        finished = events.Finished(run.plan.run_id, run.finished_at / 1e9, result)
+        finished = events.Finished(run.plan.run_id, run.shared.finished_at / 1e9, result)
         _publish(run, finished, observers)
 
 
@@ -124,9 +124,8 @@ def _logger() -> Any:
 def _warnings(run: RunView, result: Result) -> Iterator[str]:
     """Yield a message for each thing about the run's end that deserves a warning in the log."""
     state = run.state
-    killed = [stage.pid for stage in state.stages if stage.killed and stage.pid] + sorted(
-        state.tree.killed
-    )
+    killed = [stage.pid for stage in state.stages if stage.killed and stage.pid]
+    killed += sorted(state.tree.killed)
     if result.outcome is Outcome.TIMED_OUT and state.payload is not None:
         yield timing_out(state.payload.limit)
     if state.exceeded is not None:
@@ -136,8 +135,7 @@ def _warnings(run: RunView, result: Result) -> Iterator[str]:
     if result.survivors:
         yield f"left survivors, not confirmed dead: pids {list(result.survivors)}"
     if result.leftovers:
-        pids = list(result.leftovers)
-        yield f"left background jobs, which were stopped: pids {pids}"
+        yield f"left background jobs, which were stopped: pids {list(result.leftovers)}"
     if result.search_failed:
         yield search_failure(run)
     if PipePhase.CUT in state.outputs:
@@ -147,5 +145,5 @@ def _warnings(run: RunView, result: Result) -> Iterator[str]:
     if result.late:
         after = "its deadline" if state.overran else "its waiter had given up"
         yield f"completed late, after {after}: {result.outcome.name}"
-    if run.fault is not None:
-        yield f"met an error in its supervision: {escape(repr(run.fault))}"
+    if run.shared.fault is not None:
+        yield f"met an error in its supervision: {escape(repr(run.shared.fault))}"

@@ -7,12 +7,12 @@ second half of the file sees to it that every attempt gets the same input as the
 import os
 import stat
 import sys
-from collections.abc import Callable, Iterable
+from collections.abc import Callable
 from dataclasses import replace
 from functools import partial
 
 from cuprum._core.verdict import may_retry, retry_time, retry_wait, unconfirmed_stages
-from cuprum._engine.plan import Connection, FilePlan, Plan, Route, remote_mark
+from cuprum._engine.plan import FilePlan, Plan, Route, remote_mark
 from cuprum._host import signals
 from cuprum._options.checks import nanoseconds
 from cuprum._options.destinations import (
@@ -146,8 +146,7 @@ class Retrying(Invocation):
         """Stop this attempt, and make no other. Between attempts, the failed one is the last."""
         self._is_stopped = True
         self._run.stop()
-        for listener in tuple(self.listeners):  # A run that has ended wakes nobody.
-            listener()
+        self._run.notify()  # Stopping a run that has ended wakes nobody.
 
     def until_stopped(self) -> Steps[None]:
         yield from self._run.until_stopped()
@@ -182,16 +181,8 @@ def rewinds_for(plan: Plan, settings: Settings, routes: Routes) -> list[Rewind]:
 
     Raise ValueError if the run has input that a second attempt could not read again.
     """
-    _refuse_input_for_one_attempt(settings, routes.stdin)
-    if settings.retry is None or settings.retry.attempts == 1:
-        return []
-    passed = {number for stage in plan.stages for number in stage.descriptors if number > 2}
-    return _rewinds_for_passed(passed)
-
-
-def _refuse_input_for_one_attempt(settings: Settings, stdin: Connection | FilePlan | None) -> None:
-    """Raise if the input can be read only once, as that of a pipe or an iterator can."""
-    if isinstance(stdin, FilePlan):
+    # A pipe or an iterator can be read only once.
+    if isinstance(stdin := routes.stdin, FilePlan):
         is_repeatable = not is_fifo(stdin)
     elif stdin is None:
         is_repeatable = isinstance(settings.input, bytes | None)
@@ -203,12 +194,11 @@ def _refuse_input_for_one_attempt(settings: Settings, stdin: Connection | FilePl
         raise ValueError(
             "retry needs input that can be read again: text, bytes, a list, or a file's Path"
         )
-
-
-def _rewinds_for_passed(descriptors: Iterable[int]) -> list[Rewind]:
-    """The calls that rewind the files in ``pass_fds``, which the child may read or write."""
+    if settings.retry is None or settings.retry.attempts == 1:
+        return []
+    # The child may read or write the files in ``pass_fds``.
     rewinds: list[Rewind] = []
-    for descriptor in descriptors:
+    for descriptor in {each for stage in plan.stages for each in stage.descriptors if each > 2}:
         status = status_behind(descriptor)
         # The program's own streams and files in append mode are logs, which keep every attempt.
         if status is None or is_own_stream(descriptor) or _flags(descriptor) & os.O_APPEND:
@@ -230,6 +220,5 @@ def _rewinds_for_passed(descriptors: Iterable[int]) -> list[Rewind]:
 
 def _flags(descriptor: int) -> int:
     """The flags with which the descriptor was opened. Windows has no ``pass_fds`` to ask about."""
-    if sys.platform != "win32":
-        return fcntl.fcntl(descriptor, fcntl.F_GETFL)
-    return 0
+    assert sys.platform != "win32"
+    return fcntl.fcntl(descriptor, fcntl.F_GETFL)

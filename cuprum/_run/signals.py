@@ -8,14 +8,14 @@ request to its supervisor.
 
 import signal
 import sys
-import threading
 from collections.abc import Callable
 from contextlib import AbstractContextManager
-from types import FrameType, TracebackType
+from types import FrameType
 from typing import Any
 
 from cuprum._core.state import RunPhase
 from cuprum._host import event_loops, native, signals
+from cuprum._host.threads import in_main_thread
 from cuprum._results.errors import Interrupted
 from cuprum._run.run import Run, active_runs
 
@@ -66,7 +66,7 @@ class SignalHandlers:
         """The most recent stop signal, which decides what that exception is."""
 
     def __enter__(self) -> None:
-        if threading.current_thread() is not threading.main_thread():
+        if not in_main_thread():
             raise RuntimeError("handle_signals() works only in the main thread")
         handlers = dict.fromkeys(STOP_SIGNALS, self._stop) | {"SIGTSTP": self._suspend}
         try:
@@ -81,12 +81,7 @@ class SignalHandlers:
             self._restore()
             raise
 
-    def __exit__(
-        self,
-        kind: type[BaseException] | None,
-        error: BaseException | None,
-        traceback: TracebackType | None,
-    ) -> None:
+    def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
         try:
             # Let the runs that the signal is stopping end before the program goes on to exit. Their
             # own deadlines bound this wait. Our handlers are still in place meanwhile, so a second
@@ -172,9 +167,8 @@ def _is_ending(run: Run) -> bool:
     We ask for the reducer's phase, and not for ``is_done``. A run whose spawn is stuck in another
     thread can be finished without being done, and we must not wait for that spawn.
     """
-    return (
-        run.stop_requests.has_passed_program_signal_on and run.state.phase is not RunPhase.FINISHED
-    )
+    was_told = run.stop_requests.has_passed_program_signal_on
+    return was_told and run.state.phase is not RunPhase.FINISHED
 
 
 def _exception_for(number: int) -> BaseException:

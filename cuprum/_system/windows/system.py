@@ -18,7 +18,7 @@ from cuprum._system.directories import check_cwd
 from cuprum._system.functions import FunctionThread
 from cuprum._system.ports import is_listening
 from cuprum._system.windows import pipes, programs
-from cuprum._system.windows.tree import WindowsChild, WindowsTree
+from cuprum._system.windows.tree import Watched, WindowsTree
 
 _SHORTEST_GAP = 0.0002
 _LONGEST_GAP = 0.015
@@ -43,10 +43,9 @@ class WindowsSystem:
 
     def __init__(self) -> None:
         self._wakeup = LockWakeup()
-        self._readers: dict[int, Callback] = {}
-        self._writers: dict[int, Callback] = {}
-        self._children: dict[WindowsChild, Callback] = {}
-        """The stages that are being watched, with their callbacks. Each adds and removes itself."""
+        self._pipes: dict[int, Callback] = {}
+        """The ends that are being watched, whether for reading or for writing."""
+        self._children: Watched = {}
         self._gap = 0.0
 
     def close(self) -> None:
@@ -66,7 +65,7 @@ class WindowsSystem:
 
     def poll(self, timeout: int | None) -> Sequence[Callback]:
         seconds = None if timeout is None else timeout / 1e9
-        if self._readers or self._writers or self._children:
+        if self._pipes or self._children:
             seconds = self._gap if seconds is None else min(seconds, self._gap)
         woken = self._wakeup.wait(seconds)
         # The gap is the pause before the next poll, in seconds. Any activity sets it back to zero.
@@ -74,7 +73,7 @@ class WindowsSystem:
         exits = [callback for child, callback in self._children.items() if child.has_exited()]
         # Every pipe is reported as ready, since a read or a write that moves nothing costs no more
         # than asking first would.
-        return [*self._readers.values(), *self._writers.values(), *exits]
+        return [*self._pipes.values(), *exits]
 
     def check_spawnable(self, stage: StagePlan, program: str, thoroughly: bool) -> None:
         programs.command_line(stage, program)
@@ -98,22 +97,19 @@ class WindowsSystem:
         return InputState()
 
     def watch(self, end: int, callback: Callback, writing: bool) -> None:
-        (self._writers if writing else self._readers)[end] = callback
+        self._pipes[end] = callback
 
     def unwatch(self, end: int) -> None:
-        self._readers.pop(end, None)
-        self._writers.pop(end, None)
+        self._pipes.pop(end, None)
         self._gap = 0.0
 
     def read(self, end: int) -> Data | None:
-        data = pipes.read(end)
-        if data:
+        if data := pipes.read(end):
             self._gap = 0.0
         return data
 
     def write(self, end: int, data: Data) -> int:
-        count = pipes.write(end, data)
-        if count:
+        if count := pipes.write(end, data):
             self._gap = 0.0
         return count
 

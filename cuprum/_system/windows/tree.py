@@ -2,7 +2,8 @@
 
 import os
 import subprocess
-from typing import Any
+from subprocess import Popen
+from typing import Any, TypeAlias
 
 import psutil
 
@@ -27,21 +28,19 @@ from cuprum._system.windows.spawn import start_suspended
 _TERMINATED, _KILLED = 128 + 15, 128 + 9
 """The exit codes of the processes that we end, as a shell reports SIGTERM and SIGKILL. Merely
 closing the job would give them 0, which looks like success."""
+Watched: TypeAlias = dict["WindowsChild", Callback]
+"""The stages that are being watched, with their callbacks. Each adds and removes itself."""
 
 
 class WindowsChild:
     """A stage in its Job Object. A launch makes it, and then the supervisor's thread uses it."""
 
     def __init__(
-        self,
-        process: "subprocess.Popen[bytes]",
-        job: JobObject,
-        leads_group: bool,
-        watched: "dict[WindowsChild, Callback]",
+        self, process: "Popen[bytes]", job: JobObject, leads_group: bool, watched: Watched
     ) -> None:
         self.pid = process.pid
         self.job = job
-        self.release = job.close
+        self.release, self.disown = job.close, job.disown
         self._process = process
         self._leads_group = leads_group
         self._watched = watched
@@ -70,9 +69,6 @@ class WindowsChild:
     def kill(self) -> None:
         self.job.end(_KILLED)
 
-    def disown(self) -> None:
-        self.job.disown()
-
 
 class WindowsMember:
     """A process that a search found in a stage's job, for the supervisor to end."""
@@ -98,10 +94,9 @@ class WindowsMember:
 class WindowsTree:
     """A launch adds the stages, and the supervisor and its searches read them."""
 
-    def __init__(self, plan: Plan, watched: dict[WindowsChild, Callback]) -> None:
+    def __init__(self, plan: Plan, watched: Watched) -> None:
         self.children: list[WindowsChild] = []
         self._mark = plan.run_id
-        self._plan = plan
         self._spawning: tuple[Any, JobObject] | None = None
         self._watched = watched
         self._modes = kernel.SavedModes() if plan.terminal else None

@@ -30,6 +30,7 @@ ENTRY_POINTS = {
     "start/asyncio": (entry_points.start_async, "asyncio", 7),
     "start/trio": (entry_points.start_async, "trio", 6),
     "detach": (entry_points.detach, None, 7),
+    "iter": (entry_points.iterated, None, 2),
     "session": (entry_points.session, None, 2),
     "subprocess": (entry_points.standard, None, 3),
     "retry": (entry_points.retried, None, 2),
@@ -69,6 +70,10 @@ class Case:
         delay = 10 ** random.uniform(-4.3, -1.8)
         if self._loop and random.random() < 0.3 and "cancel" not in without:
             self._plan_cancellation(delay)
+        # A run that has an observer never ends early. After two cancellations we need its events.
+        needs_events = self._cancel and self._cancel.keywords.get("times") == 2
+        may_end_early = self._entry_point in (entry_points.run_sync, entry_points.run)
+        self._is_observed = needs_events or not may_end_early or random.random() < 0.4
         kind = random.choice([KeyboardInterrupt, TimeoutError, None])
         # Under trio a signal handler should not run commands, and it must not raise either.
         if in_main_thread and self.name not in ("dropped", "forked") and self._loop != "trio":
@@ -96,7 +101,7 @@ class Case:
 
         ``logged`` has the errors that have been put down to observers.
         """
-        with cuprum.scope(observe=self.events.append):
+        with cuprum.scope(observe=self.events.append if self._is_observed else None):
             try:
                 ending = self._call()
             except BaseException as error:
@@ -145,7 +150,7 @@ class Case:
         results = promises.results_in(self.events, struck)
         for result in () if struck else results:
             _require_reaped(result)
-        if self.name in ("session", "subprocess", "retry", "forked"):
+        if self.name in ("iter", "session", "subprocess", "retry", "forked"):
             if error and not interrupted:
                 raise error
             return "interrupted" if interrupted else "succeeded"
@@ -167,6 +172,8 @@ class Case:
         else:
             returned = [error.result if error else ending]
             self._require_right_error(returned[0], error)
+        if not self._is_observed:
+            _require_reaped(*(results := returned))
         same = len(results) == len(returned) and all(each in results for each in returned)
         require(same or struck, f"Finished has {results}, and the caller got {returned}")
         for job, result in zip(self.jobs, returned, strict=True):

@@ -10,7 +10,7 @@ import os
 import signal
 import time
 import traceback
-from contextlib import suppress
+from contextlib import closing, suppress
 
 import anyio
 
@@ -109,6 +109,13 @@ def _lines(job):
 
 def _require_read(read, expected):
     require(read == expected, f"read {read!r:.200}, and not {expected!r:.200}")
+
+
+def iterated(case):
+    with closing(cuprum.iter_lines(["echo", case.job.word], timeout=60)) as lines:
+        _require_read(list(lines), [case.job.word])
+    with closing(cuprum.iter_bytes(["yes"], timeout=60)) as chunks:
+        _require_read(next(chunks)[:1], b"y")
 
 
 def session(case):

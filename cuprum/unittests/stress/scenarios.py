@@ -3,6 +3,7 @@
 import os
 import select
 from collections.abc import Callable
+from contextlib import closing
 from pathlib import Path
 from typing import NamedTuple
 
@@ -17,6 +18,15 @@ LONG = 30
 
 def plain():
     return cuprum.run_sync(["echo", "one"], timeout=LONG).stdout
+
+
+def handed_over():
+    return len(cuprum.run_sync(["head", "-c", 5000, "/dev/zero"], timeout=LONG).stdout)
+
+
+def iterated():
+    with closing(cuprum.iter_lines(["printf", "one\\ntwo\\n"], timeout=LONG)) as lines:
+        return list(lines)
 
 
 def timed_out():
@@ -93,6 +103,8 @@ class Scenario(NamedTuple):
     call: Callable
     expected: object
     runs: int = 1
+    is_observed: bool = True
+    """A run that has an observer never ends early."""
 
 
 SCENARIOS = {
@@ -107,6 +119,10 @@ SCENARIOS = {
     "standard": Scenario(standard, "one\n"),
     "session": Scenario(session, "one\n"),
     "plain_async": Scenario(plain_async, "one\n"),
+    "early": Scenario(plain, "one\n", is_observed=False),
+    "early_async": Scenario(plain_async, "one\n", is_observed=False),
+    "handed_over": Scenario(handed_over, 5000, is_observed=False),
+    "iterated": Scenario(iterated, ["one", "two"]),
     "live_async": Scenario(live_async, ("one", ["two"], True)),
     "session_async": Scenario(session_async, "one\n"),
 }

@@ -71,7 +71,8 @@ class Trial:
     def run(self, loop):
         self._folder.reset()
         sys.unraisablehook = self._note_unraisable
-        with cuprum.scope(observe=self._events.append), promises.observers_errors() as self._logged:
+        observer = self._events.append if self._scenario.is_observed else None
+        with cuprum.scope(observe=observer), promises.observers_errors() as self._logged:
             self._context = copy_context()  # A callback of the event loop is outside the scope.
             if inspect.iscoroutinefunction(self._scenario.call):
                 loop.run_until_complete(self._await())
@@ -153,7 +154,7 @@ class Trial:
         results = promises.results_in(self._events, interrupted)
         if self.struck and not interrupted:
             require(self._nested == "nested\n", f"the nested run gave {_show(self._nested)}")
-        if not interrupted:
+        if not interrupted and self._scenario.is_observed:
             expected = self._scenario.runs + self.struck
             require(len(results) == expected, f"{len(results)} of {expected} runs were reported")
         if self._scenario.call is atomic:

@@ -16,8 +16,9 @@ def share_struck(*args, **options):
     return struck / places
 
 
-def test_the_promises_hold_at_a_sample_of_lines():
-    assert share_struck("atomic", "--sample", 15) >= 0.75
+@pytest.mark.parametrize("scenario", ["atomic", "early"])
+def test_the_promises_hold_at_a_sample_of_lines(scenario):
+    assert share_struck(scenario, "--sample", 15) >= 0.75
 
 
 @pytest.mark.slow

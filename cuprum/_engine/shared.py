@@ -408,8 +408,8 @@ class SharedRun:
     def finish(self, state: State, now: int) -> None:
         """Publish the end of the run. The supervisor calls this, or the caller if nothing
         started."""
-        self.wake_supervisor = None
         # The targets are assigned from left to right, and ``done`` has to be last. A caller that
-        # sees it may build the result at once, without waiting to be notified.
-        self.state, self.finished_at, self.done = state, now, True
+        # sees it may build the result at once, without waiting to be notified. It is one statement,
+        # or an interruption could leave a run that is not done and cannot wake its supervisor.
+        self.wake_supervisor, self.state, self.finished_at, self.done = None, state, now, True
         self.notify()

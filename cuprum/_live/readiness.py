@@ -30,6 +30,10 @@ _SHORTEST_PROBE_GAP = 2_000_000
 _LONGEST_PROBE_GAP = 100_000_000
 
 
+def _no_probe() -> bool:
+    return True
+
+
 @dataclass
 class Readiness:
     """One call of ``ready``. Only the thread or task that made the call uses it.
@@ -57,7 +61,7 @@ class Readiness:
         if flag("own", self.own) and port is None:
             raise ValueError("own means nothing without port")
         self._pattern = None if line is None else re.compile(line)
-        self.probe = (lambda: True) if probe is None else awaitable_callback("probe", probe)
+        self.probe = _no_probe if probe is None else awaitable_callback("probe", probe)
         self.timeout = nanoseconds("timeout", self.duration)
         self.deadline = self.run.deadline(self.timeout)
         self._gap = _SHORTEST_PROBE_GAP
@@ -117,7 +121,8 @@ class Readiness:
         try:
             yield
         except OSError as error:
-            if isinstance(error, CuprumError):
+            # Without a probe of the user's, the error can only be a signal handler's.
+            if isinstance(error, CuprumError) or self.probe is _no_probe:
                 raise
             self._refusal = error
 

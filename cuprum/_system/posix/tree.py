@@ -28,7 +28,7 @@ from cuprum._engine.errors import CannotStart, SpawnFailure
 from cuprum._engine.plan import Plan, StagePlan
 from cuprum._engine.system import Descriptors, Exit
 from cuprum._host import native
-from cuprum._host.signals import is_system_error
+from cuprum._host.signals import is_system_error, suppress_system_errors
 from cuprum._host.threads import Callback, do_nothing
 from cuprum._system import processes
 from cuprum._system.posix.pipes import SavedModes
@@ -216,7 +216,7 @@ class GroupHandle:
 
     def __init__(self, group: int) -> None:
         self._ends: list[native.OwnedFile] = []
-        with suppress(AttributeError, OSError):
+        with suppress_system_errors(AttributeError):
             settings = {fcntl.F_SETSIG: signal.SIGKILL, fcntl.F_SETOWN: -group}
             ends = [*map(native.owned, native.os.pipe(), "rw")]
             for setting, value in settings.items():
@@ -241,7 +241,7 @@ def _may_be_own_peak(peak: int) -> bool:
         # This figure has the same flaw, and may be that of our own parent. So we prefer the process
         # table's, which counts from our ``exec``.
         _own_peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * _PEAK_UNIT
-        with suppress(OSError):
+        with suppress_system_errors():
             _own_peak = processes.machine.peak(os.getpid()) or _own_peak
     return peak <= _own_peak + _PEAK_ERROR
 
@@ -272,21 +272,19 @@ def _session_exists(pid: int, null: int) -> bool:
     """
     if not processes.machine.keeps_session_ids:
         # If we cannot list the processes we say yes, and the search that follows reports the error.
-        with suppress(Exception):
+        with suppress_system_errors():
             return any(_session_of(each) == pid for each in processes.machine.pids())
         return True
-    try:
+    with suppress_system_errors():
         fcntl.fcntl(null, fcntl.F_SETOWN, pid)
-    except OSError:
-        return False
-    return True
+        return True
+    return False
 
 
 def _session_of(pid: int) -> int | None:
-    try:
+    with suppress_system_errors():
         return os.getsid(pid)
-    except OSError:
-        return None
+    return None
 
 
 def _group_exists(group: int) -> bool:

@@ -47,8 +47,8 @@ def beyond_signals(frame):
     """Whether only a trace function could raise here, so that no code could guard against it.
 
     The interpreter runs no signal handler on a ``try:``, which lies outside its own protection,
-    nor just before a bare ``yield``, nor between the end of a ``with`` block and the call to
-    ``__exit__``.
+    nor just before a bare ``yield`` or the ``return`` of a local variable, nor between the end of a
+    ``with`` block and the call to ``__exit__``.
     """
     return frame.f_lasti in _offsets_beyond_signals(frame.f_code)
 
@@ -65,6 +65,7 @@ def _offsets_beyond_signals(code):
         ] * 3 and ahead[3].opname in ("PRECALL", "CALL")
         unwinds = any(each.opname == "WITH_EXCEPT_START" for each in ahead[:2])
         yields = [each.opname for each in ahead[:2]] == ["LOAD_CONST", "YIELD_VALUE"]
-        if step.opname == "NOP" or yields or calls_exit or unwinds:
+        returns = step.opname.startswith("LOAD_FAST") and ahead[1].opname == "RETURN_VALUE"
+        if step.opname == "NOP" or returns or yields or calls_exit or unwinds:
             offsets.add(step.offset)
     return offsets

@@ -22,6 +22,8 @@ from cuprum._results.result import Result, StageResult, Usage, new_result, proce
 from cuprum._run.planning import PlannedRun, label_of
 
 _NOTHING = KeptOutput(b"", 0, 0)
+_NO_SECRETS = frozenset[Secret]()
+"""Results share this, since even an empty set is a tenth of a result's memory."""
 
 
 def record(
@@ -77,7 +79,7 @@ def record(
         _gap=stdout[1:],
         _marks_gap=keeps_unread,
         _substituted=plan.policy.substituted,
-        _secrets=frozenset(map(Secret, secrets)),
+        _secrets=frozenset(map(Secret, secrets)) or _NO_SECRETS,
         _start_time=start_time,
         _clock=None if state.fired is None else state.fired.clock.value,
         _limit=None if state.exceeded is None else state.exceeded.limit,
@@ -86,13 +88,8 @@ def record(
 
 def _shown(planned: PlannedRun) -> list[dict[str, Any]]:
     """What a result says of each stage whether it started or not: its arguments, and where."""
-    return [
-        {
-            "argv": stage.shown,
-            "_via": stage.via and mask(str(stage.via), frozenset(planned.secrets)),
-        }
-        for stage in planned.plan.stages
-    ]
+    stages, secrets = planned.plan.stages, planned.secrets.copy()
+    return [{"argv": s.shown, "_via": s.via and mask(str(s.via), secrets)} for s in stages]
 
 
 def _details(

@@ -14,6 +14,7 @@ extensions = [
     "option_list",
     "state_diagram",
 ]
+nitpicky = True
 html_theme = "furo"
 # So that a line of 100 columns fits on the page.
 html_theme_options = {"light_css_variables": {"code-font-size": "72%"}}

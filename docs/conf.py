@@ -15,6 +15,9 @@ extensions = [
     "state_diagram",
 ]
 nitpicky = True
+# The manual is built without a network, so it cannot link to Python's own. These are the base
+# classes of our errors.
+nitpick_ignore_regex = [("py:class", r"subprocess\.\w+")]
 html_theme = "furo"
 # So that a line of 100 columns fits on the page.
 html_theme_options = {"light_css_variables": {"code-font-size": "72%"}}

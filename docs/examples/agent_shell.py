@@ -27,9 +27,9 @@ STDIN_IS_A_PIPE = (
 async def shell_tool(directory: str, via: Via | None = None) -> AsyncIterator["ShellTool"]:
     # Many programs prompt only on a terminal, and some cut their lines to its width.
     terminal = Pty(columns=250) if via is None and terminals_work() else False
-    session = cuprum.shell_session(
-        cwd=directory, via=via, pty=terminal, env={"PAGER": "cat"}, stderr=STDOUT, check=False
-    )
+    drain = 0.5 if via is None else 3  # A slow sandbox takes longer to confirm a stop.
+    options: cuprum.Options = {"cwd": directory, "via": via, "pty": terminal, "drain": drain}
+    session = cuprum.shell_session(**options, env={"PAGER": "cat"}, stderr=STDOUT, check=False)
     with TemporaryDirectory(prefix="agent-") as logs:
         async with session as shell:
             yield ShellTool(shell, Path(logs), bool(terminal), is_remote=via is not None)

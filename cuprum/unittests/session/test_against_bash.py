@@ -88,15 +88,19 @@ def test_a_session_agrees_with_one_bash(sequence, ending):
 
 
 LATER = f"(sleep .3; exit 3) {QUIET} &"
+# This job is still running when the next script begins, however slow the machine.
+AWAIT_GO = "for n in {1..999}; do [ -e go ] && break; sleep .02; done; sleep .3"
+AFTER_GO = f"({AWAIT_GO}; exit 3) {QUIET} &"
 SEQUENCES = {
     "status": ["false", "echo $?; (exit 9)", "echo $?"],
     "errtrace": ["set -E; trap 'echo failed' ERR", "f() { false; :; }; f", "trap - ERR", "f"],
     "stack": ["pushd /usr >/dev/null; pushd /etc >/dev/null", "dirs +1; popd >/dev/null; pwd"],
     "wait for a pid": [f"{LATER} pid=$!", "wait $pid"],
     "wait for the last job": [LATER, "echo '$!' \\$!; wait \"$!\""],
-    "wait for a number": [f"sleep 30 {QUIET} & {LATER}", "wait %2; echo $?; kill %1; wait %1"],
+    "wait for a number": [f"sleep 30 {QUIET} & {AFTER_GO}",
+                          ": >go; wait %2; echo $?; kill %1; wait %1"],
     "wait for all": [f"(sleep .3; touch a) {QUIET} &", f"touch b {QUIET} & wait; ls"],
-    "wait for any": [f"sleep 30 {QUIET} & {LATER}", "wait -n; echo $?; kill %1"],
+    "wait for any": [f"sleep 30 {QUIET} & {AFTER_GO}", ": >go; wait -n; echo $?; kill %1"],
     "wait for a job that has ended": ["(exit 3) & a=$!; (exit 4) & sleep .2", "wait $a"],
     "several end at once": [f"for n in 1 2 3 4; do (sleep .2; exit $n) {QUIET} & p+=($!); done",
                             "for n in 3 0 2 1; do wait ${p[n]}; echo $?; done"],
@@ -131,8 +135,10 @@ SEQUENCES = {
     "control characters": ["a=$'\\1\\1\\177'; b=(\"$a\"); f() { echo '\1\x7f'; }", ":",
                            'printf %s "$a" "${b[0]}"; f'],
     "a pipeline as a job": [f"sleep 30 {QUIET} | sleep  '31' {QUIET} &", "kill %1; wait; jobs"],
-    "a job of several lines": [f"{{ sleep .2\n: '\n[2]+ x\n | 3'; exit 3; }} {QUIET} &", "wait %1"],
-    "nounset": ["set -u; trap : USR1 EXIT", LATER, "jobs -p | wc -l; wait $!; echo $?; wait; trap"],
+    "a job of several lines": [f"{{ {AWAIT_GO}\n: '\n[2]+ x\n | 3'; exit 3; }} {QUIET} &",
+                               ": >go; wait %1"],
+    "nounset": ["set -u; trap : USR1 EXIT", AFTER_GO,
+                "jobs -p | wc -l; : >go; wait $!; echo $?; wait; trap"],
 }  # fmt: skip
 
 

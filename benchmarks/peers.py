@@ -2,8 +2,9 @@
 
 Usage: python -m benchmarks.peers
 
-It needs Linux, sshd, pexpect, plumbum and processkit-py. Each library is called in its documented
-way, with its default options. A dash means that it has no call of its own for the job.
+It needs Linux, sshd, fabric, pexpect, plumbum and processkit-py. Each library is called in its
+documented way, with its default options. fabric runs its scripts through an sshd on loopback.
+A dash means that it has no call of its own for the job.
 """
 
 import asyncio
@@ -21,12 +22,15 @@ from importlib.metadata import requires, version
 from pathlib import Path
 
 import anyio
+import fabric
+import invoke
 import pexpect
 import plumbum
 import processkit
 import psutil
 
 import cuprum
+from cuprum.testing import Script, every_fault
 
 PACKAGES = {"processkit": "processkit-py"}
 TIMEOUT = 1
@@ -87,6 +91,22 @@ def with_processkit(timeout):
         return error, error.stdout
 
 
+def run_with_fabric(**options):
+    port, key = os.environ["SSHD_FOR_FABRIC"].split(" ", 1)
+    login = {"key_filename": key, "allow_agent": False, "look_for_keys": False}
+    config = fabric.Config({"load_ssh_configs": False})
+    with fabric.Connection("127.0.0.1", port=int(port), config=config, connect_kwargs=login) as web:
+        script = f"cd {shlex.quote(os.getcwd())} && sh script"
+        return web.run(script, hide=True, in_stream=False, **options)
+
+
+def with_fabric(timeout):
+    try:
+        run_with_fabric(timeout=timeout)
+    except invoke.CommandTimedOut as error:
+        return error, error.result.stdout
+
+
 RUNNERS = {
     "cuprum": with_cuprum,
     "subprocess": with_subprocess,
@@ -94,6 +114,7 @@ RUNNERS = {
     "pexpect": with_pexpect,
     "plumbum": with_plumbum,
     "processkit": with_processkit,
+    "fabric": with_fabric,
 }
 
 
@@ -181,7 +202,7 @@ def ends_with_python(library):
 def starts_no_helper(library):
     with script(f"exec {SLEEP}"), in_another_python(library) as host:
         time.sleep(0.5)  # A helper may start after the child.
-        return len(psutil.Process(host.pid).children()) == 1
+        return len(psutil.Process(host.pid).children()) == (library != "fabric")
 
 
 @contextmanager
@@ -193,9 +214,10 @@ def remote_side():
     subprocess.run(["ssh-keygen", "-q", "-t", "ed25519", "-N", "", "-f", key], check=True)
     Path("known_hosts").write_text(f"[127.0.0.1]:{port} {Path('key.pub').read_text()}")
     server = [f"HostKey={key}", f"AuthorizedKeysFile={key}.pub", "ListenAddress=127.0.0.1"]
+    server += [f"SetEnv=HOME={os.getcwd()}"]  # The user's own login script may be slow.
     server += ["StrictModes=no", "PasswordAuthentication=no", "UsePAM=no", "PidFile=none"]
     argv = ["/usr/sbin/sshd", "-D", "-f", os.devnull, "-p", port, *(f"-o{o}" for o in server)]
-    with cuprum.start(argv, timeout=60) as sshd:
+    with cuprum.start(argv, timeout=900) as sshd:
         sshd.ready_sync(port=port, own=True, timeout=30)
         known = f"-oUserKnownHostsFile={os.path.abspath('known_hosts')}"
         options = "-F", os.devnull, "-p", str(port), "-i", key, known, "-oIdentityAgent=none"
@@ -203,11 +225,13 @@ def remote_side():
 
 
 def ends_a_remote_job(library):
-    """The others run the ``ssh`` program, as they would any command."""
+    """Those that know nothing of ssh run the ``ssh`` program, as they would any command."""
     with script(f"{SLEEP} > /dev/null 2>&1 & wait"), remote_side() as options:
         if library == "cuprum":
             with cuprum.scope(via=cuprum.Via.ssh("127.0.0.1", *options), cwd=os.getcwd()):
                 assert with_cuprum(2 * TIMEOUT)
+        elif library == "fabric":
+            assert with_fabric(2 * TIMEOUT)
         else:
             Path("script").rename("remote")
             ssh = ["ssh", *options, "127.0.0.1", f"cd {os.getcwd()} && sh remote"]
@@ -276,6 +300,9 @@ def answers_a_prompt(library):
                 return b"hello Ada" in child.read()
         if library == "processkit":
             return asyncio.run(answer_with_processkit())
+        if library == "fabric":
+            answer = invoke.Responder(r"Name\? ", "Ada\n")
+            return "hello Ada" in run_with_fabric(pty=True, watchers=[answer]).stdout
     return None
 
 
@@ -301,17 +328,43 @@ def can_be_awaited(library):
     return asyncio.run(lets_the_loop_run(calls[library])) if library in calls else None
 
 
+def finds_a_planted_bug(library):
+    """The lock stays if the command fails. The test describes only the happy path."""
+
+    def deploy():
+        Path("lock").touch()
+        cuprum.run_sync(["make", "install"], timeout=60)
+        Path("lock").unlink()
+
+    def scenario(world):
+        world.on("make", script=Script())
+        try:
+            deploy()
+        finally:
+            assert not Path("lock").exists()
+
+    if library != "cuprum":
+        return None
+    with script(""):
+        try:
+            every_fault(scenario)
+        except AssertionError as error:
+            return "make install" in str(error)
+    return False
+
+
 CHECKS = {
-    "A timeout is on time, though a job holds the pipe": returns_in_time,
-    "It lets the child clean up": lets_it_clean_up,
-    "It gives the output so far": keeps_output,
-    "It ends a background job": partial(ends, SLEEP),
-    "It ends a daemon": partial(ends, f"setsid {SLEEP}"),
-    "It ends a job on another host, over ssh": ends_a_remote_job,
-    "It names the process that was stuck": names_what_was_stuck,
-    "The child ends if Python is killed": ends_with_python,
-    "A pipeline fails if its first stage does": fails_with_a_first_stage,
-    "Its last stage cannot then commit half an input": commits_no_half_input,
+    "Times out though a job holds the pipe": returns_in_time,
+    "Lets the child clean up at a timeout": lets_it_clean_up,
+    "Gives the output so far": keeps_output,
+    "Ends a background job": partial(ends, SLEEP),
+    "Ends a daemon": partial(ends, f"setsid {SLEEP}"),
+    "Ends a job on a remote machine, over ssh": ends_a_remote_job,
+    "Names the process that was stuck": names_what_was_stuck,
+    "Ends the child if Python is killed": ends_with_python,
+    "Fails a pipeline if its first stage fails": fails_with_a_first_stage,
+    "Keeps half an input from being committed": commits_no_half_input,
+    "Finds a planted bug, given the happy path": finds_a_planted_bug,
     "Answers a prompt on a terminal": answers_a_prompt,
     "Can be awaited": can_be_awaited,
     "Starts no helper process": starts_no_helper,
@@ -320,13 +373,16 @@ CHECKS = {
 
 
 def main():
-    names = ("anyio", "pexpect", "plumbum", "processkit-py")
+    names = ("anyio", "pexpect", "plumbum", "processkit-py", "fabric")
     packages = [f"{name} {version(name)}" for name in names]
     print(f"Python {sys.version.split()[0]}", *packages, sep=", ")
     print(" " * 50, *(f"{library:10}" for library in RUNNERS))
-    for title, check in CHECKS.items():
-        answers = [{True: "yes", False: "no", None: "-"}[check(library)] for library in RUNNERS]
-        print(f"{title:50}", *(f"{answer:10}" for answer in answers), flush=True)
+    with script(""), remote_side() as options:
+        port, key = (options[options.index(flag) + 1] for flag in ("-p", "-i"))
+        os.environ["SSHD_FOR_FABRIC"] = f"{port} {key}"
+        for title, check in CHECKS.items():
+            answers = [{True: "yes", False: "no", None: "-"}[check(each)] for each in RUNNERS]
+            print(f"{title:50}", *(f"{answer:10}" for answer in answers), flush=True)
 
 
 if __name__ == "__main__":

@@ -6,6 +6,7 @@ run's monitor is writing there.
 """
 
 import json
+import math
 from contextlib import suppress
 from functools import partial
 from typing import Literal
@@ -97,8 +98,7 @@ class DurableRun:
         dropped, and one that begins there raises :class:`OutputLimitExceeded`, whose ``offset`` is
         where the log goes on.
         """
-        if isinstance(offset, bool) or not isinstance(offset, int):
-            raise TypeError(f"offset must be an int, not {type(offset).__name__}")
+        count("offset", offset, least=-math.inf)
         log = one_of("stream", stream, ("stdout", "stderr"))
         most = None if size is None else count("size", size)
         with viewing(self._directory, self._id) as view:

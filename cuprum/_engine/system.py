@@ -243,7 +243,11 @@ class SearchResult(NamedTuple):
 
 
 class System(Protocol):
-    """The operating system, as one supervisor uses it."""
+    """The operating system, as one supervisor uses it.
+
+    A few methods have a default, for a system that inherits from this class and lacks the feature:
+    it has no watcher to remove temporary files, no fork, or no way to see what a process waits for.
+    """
 
     def close(self) -> None: ...
 
@@ -252,15 +256,18 @@ class System(Protocol):
 
         Any thread may call this.
         """
+        return
 
     def has_temporaries(self) -> bool:
         """Whether any temporary file is registered. If so, the supervisor must not retire."""
+        return False
 
     def forget(self, ends: list[int]) -> None:
         """In a forked child, close the copies of ``ends`` and of the system's own descriptors.
 
         This must not disturb the parent, whose runs go on.
         """
+        return
 
     def now(self) -> int:
         """Monotonic nanoseconds. Any thread may ask."""
@@ -289,9 +296,11 @@ class System(Protocol):
 
         ``stdin`` is the end to which we write the run's input.
         """
+        return Activities()
 
     def input_state(self, end: int) -> InputState:
         """Return the state of a pipe or a pseudo-terminal that we write input to."""
+        return InputState()
 
     def answer_queries(self, end: int, answers: bytes) -> None:
         """Type into the pseudo-terminal that we read through ``end``, unless it is in line mode."""
@@ -336,12 +345,16 @@ class System(Protocol):
         the write is over. Likewise ``write`` takes nothing while a user is registered, and
         ``is_next`` is asked only after registering, so that the two writers cannot mix their data.
         """
+        return False
 
     def discard_end(self, end: int, ends: list[int]) -> None:
         """Take an output pipe out of ``ends``, but keep it open and throw away what arrives.
 
-        The pipe is closed when it reaches its end, or when the system is closed.
+        The pipe is closed when it reaches its end, or when the system is closed. That keeps a shell
+        session's background job from dying of SIGPIPE. Where no such job can write, it is enough to
+        close the pipe.
         """
+        self.close_end(end, ends)
 
     def close_end(self, end: int, ends: list[int]) -> None:
         """Close ``end`` and take it out of ``ends``. If it is not in ``ends``, do nothing.

@@ -55,7 +55,6 @@ class Delivery:
 
     def __init__(
         self,
-        shared: SharedRun,
         run: RunView,
         settings: Settings,
         writers: Sequence[tuple[object, ...]],
@@ -68,7 +67,7 @@ class Delivery:
         ``spooled`` holds the writers that get stdout only at the end. ``shared_output`` is given if
         other runs of a batch may write at the same time.
         """
-        self._shared = shared
+        self._shared = shared = run.shared
         self._shared_output = shared_output
         self._spooled = spooled
         self._spool = Spool() if spooled else None

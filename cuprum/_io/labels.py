@@ -69,9 +69,8 @@ class LabelledSink(Sink):
 
         Like ``put``, it needs the sink to be empty.
         """
-        lines = [
-            line for _, line in self._pipes.values() if 0 < len(line.held) <= _LONGEST_UNFINISHED
-        ]
+        current = [line for _, line in self._pipes.values()]
+        lines = [line for line in current if 0 < len(line.held) <= _LONGEST_UNFINISHED]
         for line in lines:
             if self._now() >= line.due:
                 self._show(line, line.held)

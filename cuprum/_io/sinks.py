@@ -16,9 +16,11 @@ import select
 import stat
 import sys
 from abc import ABC, abstractmethod
+from codecs import IncrementalDecoder
 from collections import defaultdict
 from collections.abc import Coroutine, Iterator
 from contextlib import suppress
+from functools import partial
 from inspect import iscoroutine
 from itertools import count, islice
 from types import CoroutineType
@@ -94,9 +96,7 @@ class Sink(Receiver):
         # A StreamWriter's ``write`` only buffers, and it is ``drain`` that waits for the reader.
         drains = has_async(writer, "drain") and not has_async(writer, "write")
         self._flush = getattr(writer, "drain" if drains else "flush", do_nothing)
-        self._decoders: dict[int, codecs.IncrementalDecoder] | None = None
-        if text:
-            self._decoders = defaultdict(settings.decoder)
+        self._decoders = defaultdict[int, IncrementalDecoder](settings.decoder) if text else None
         self._unwritten: Any = b""
         self._unflushed = False
 
@@ -191,9 +191,8 @@ class SharedSink(Sink):
         # We need a newline in this encoding, but UTF-16 would put a byte-order mark before it. So
         # we encode two newlines, and keep the second.
         self._newline = "\n\n".encode(settings.encoding)[len("\n".encode(settings.encoding)) :]
-        self._pipes: dict[int, WholeLines[bytes]] = defaultdict(
-            lambda: WholeLines(self._newline, _LONGEST_SHARED_LINE)
-        )
+        new_pipe = partial(WholeLines, self._newline, _LONGEST_SHARED_LINE)
+        self._pipes: dict[int, WholeLines[bytes]] = defaultdict(new_pipe)
         self._colours = defaultdict[int, Colours](Colours) if text else None
         """Only ``echo``, which is for a person to read, has colour codes added."""
 
@@ -324,9 +323,8 @@ class DescriptorWriter:
         A pipe takes such a piece atomically, so another process's output cannot land inside a line.
         """
         start, limit = self._position, self._position + _SURE_TO_FIT
-        end = (
-            limit if limit >= len(self.unwritten) else self.unwritten.rfind(b"\n", start, limit) + 1
-        )
+        is_last = limit >= len(self.unwritten)
+        end = limit if is_last else self.unwritten.rfind(b"\n", start, limit) + 1
         descriptor = self._descriptor if self._terminal is None else self._terminal.fileno()
         piece = self.unwritten[start : end or limit]
         # A signal handler most often runs just as a write returns. If it raises, the piece has to
@@ -357,10 +355,8 @@ def writer_for(destination: Any) -> DescriptorWriter | None:
             return None
         descriptor, owner = destination.fileno(), destination
     status = os.fstat(descriptor)
-    has_reader = stat.S_ISFIFO(status.st_mode) or stat.S_ISSOCK(status.st_mode)
-    return (
-        DescriptorWriter(descriptor, status, owner) if has_reader or os.isatty(descriptor) else None
-    )
+    is_pipe = stat.S_ISFIFO(status.st_mode) or stat.S_ISSOCK(status.st_mode)
+    return DescriptorWriter(descriptor, status, owner) if is_pipe or os.isatty(descriptor) else None
 
 
 def _reopen_terminal(descriptor: int) -> native.OwnedFile | None:

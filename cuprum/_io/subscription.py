@@ -212,9 +212,8 @@ class TextAhead:
         is_closed = buffer.closed
         if (chunk := buffer.read(last.end_byte, 1)) is not None:
             return chunk.order
-        return (
-            last.order if is_closed and not last.is_last and last.end_byte >= buffer.end else None
-        )
+        needs_flushing = is_closed and not last.is_last and last.end_byte >= buffer.end
+        return last.order if needs_flushing else None
 
     def extend(self, size: int) -> str:
         """Decode up to ``size`` more bytes, and return the new text.

@@ -57,10 +57,8 @@ def timed_out(
     run: Run, what: str, timeout: int | None, *, quote_stdout: bool = False
 ) -> errors.WaitTimedOut:
     """The error for a wait that timed out. ``what`` is a phrase such as "did not reply"."""
-    what = f"{what} within {seconds(timeout or 0)}, and is still running"
-    return errors.WaitTimedOut(
-        message(run.view, what) + (quoted_stdout(run) if quote_stdout else "")
-    )
+    text = message(run.view, f"{what} within {seconds(timeout or 0)}, and is still running")
+    return errors.WaitTimedOut(text + (quoted_stdout(run) if quote_stdout else ""))
 
 
 def quoted_stdout(run: Run) -> str:

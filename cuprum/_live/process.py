@@ -88,7 +88,7 @@ class Process:
         self._streams = streams
         self._exchange = Exchange(run, self._streams)
         self._reads = FramedReads(run, self._streams)
-        self._settling = Settling(run, self._streams.pipes, self._exchange)
+        self._settling = Settling(run, self._streams, self._exchange)
 
     @property
     def pids(self) -> tuple[int, ...]:
@@ -297,13 +297,13 @@ class Process:
         At ``timeout`` it says that the run is still going. It never stops the run, and never raises
         for the outcome. The answer has up to ``limit`` characters of the new output.
         """
-        return await self._await(partial(self._settle, timeout, quiet, limit))
+        return await self._await(partial(self._settling.settle, timeout, quiet, limit))
 
     def settle_sync(
         self, timeout: Duration, *, quiet: Duration = None, limit: int = 4000
     ) -> Settled:
         """:meth:`settle`, blocking."""
-        return drive(self._run, self._settle(timeout, quiet, limit, this_thread()))
+        return drive(self._run, self._settling.settle(timeout, quiet, limit, this_thread()))
 
     def interact(self, escape: str | None = "\x1d") -> Result | None:
         """Hand a process that has a ``pty`` to the user's terminal, and block meanwhile.
@@ -399,11 +399,6 @@ class Process:
     def __repr__(self) -> str:
         phase = self._run.state.phase.name.lower()
         return f"<Process {command_of(self._run.view)} {phase} pids={self.pids}>"
-
-    def _settle(self, timeout: Duration, quiet: Duration, limit: int, by: Waiter) -> Steps[Settled]:
-        steps = self._settling.settle(timeout, quiet, limit)
-        with self._streams.waiting_for_child(by, timeout is None):
-            return (yield from steps)
 
     def _wait(self, timeout: Duration, waiter: Waiter) -> Steps[Result | None]:
         run, length = self._run, nanoseconds("timeout", timeout)

@@ -4,10 +4,10 @@ Items are fetched in *batches*, each a plain iterator over what had come, so tha
 runs between one line and the next.
 """
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import AsyncIterator, Callable, Iterator, Sequence
 from contextlib import suppress
 from itertools import chain
-from typing import Generic, Self, TypeAlias, TypeVar
+from typing import Self, TypeAlias, TypeVar
 
 from cuprum._io.lines import Lines, LineTooLong
 from cuprum._io.subscription import next_chunk
@@ -26,7 +26,7 @@ def take_chunk(pipes: Sequence[Lines]) -> Iterator[bytes] | None:
     return None if chunk is None else iter([chunk[1]])
 
 
-class Reader(Generic[_T]):
+class Reader(AsyncIterator[_T]):
     """An iterator over a run's lines or chunks, for ``for`` and for ``async for``.
 
     One thread or task may read it at a time. While it is open, the child is held back rather than
@@ -80,9 +80,6 @@ class Reader(Generic[_T]):
         for item in self._batch:
             return item
         return next(self._fetch() or self._batch)
-
-    def __aiter__(self) -> Self:
-        return self
 
     async def __anext__(self) -> _T:
         for item in self._batch:

@@ -54,8 +54,8 @@ class Readiness:
         line, port, probe = self.line, self.port, self.probe
         if line is None and port is None and probe is None:
             raise TypeError("ready() needs line or port, or a probe")
-        if port is not None and count("port", port, 1) > 65535:
-            raise ValueError(f"port must be at most 65535, not {port}")
+        if port is not None:
+            count("port", port, 1, 65535)
         if port is not None and any(stage.via for stage in self.run.plan.stages):
             raise ValueError("port cannot be used with via; wait for a line, or give a probe")
         if flag("own", self.own) and port is None:
@@ -193,9 +193,8 @@ class Readiness:
     def _give_up(self, what: str) -> Steps[NoReturn]:
         """Raise a timeout if the run is still going, and otherwise the error for its early end."""
         if self._is_running:
-            error = failed_waits.timed_out(
-                self.run, f"is not ready: it {what}", self.timeout, quote_stdout=True
-            )
+            what = f"is not ready: it {what}"
+            error = failed_waits.timed_out(self.run, what, self.timeout, quote_stdout=True)
             error.__cause__ = self._refusal
             raise error
         yield from self.run.until_result()

@@ -181,10 +181,8 @@ class Streams:
                     del self._reads[pipe]
 
     def _already_read(self, pipe: Lines, what: str, advice: str) -> errors.AlreadyReading:
-        stream = f"the {self._names[pipe]} of {command_of(self._run.view)}"
-        return errors.AlreadyReading(
-            f"{stream} {what}, and each would take the other's output; {advice}"
-        )
+        text = f"the {self._names[pipe]} of {command_of(self._run.view)} {what}"
+        return errors.AlreadyReading(f"{text}, and each would take the other's output; {advice}")
 
     # Who the child waits for
 
@@ -226,11 +224,8 @@ class Streams:
         Otherwise the waiter and the child could each wait for the other. ``for_ever`` says that the
         wait has no timeout. ``but`` names the pipes that this wait does read, whose claims stay.
         """
-        stalled = [
-            claim
-            for claim in self._claims.copy()
-            if claim.is_stalled_by(waiter, for_ever) and not all(p in but for p in claim.pipes)
-        ]
+        own = [claim for claim in self._claims.copy() if claim.is_stalled_by(waiter, for_ever)]
+        stalled = [claim for claim in own if not all(pipe in but for pipe in claim.pipes)]
         try:
             for claim in stalled:
                 claim.let_go(self._long_backlog)

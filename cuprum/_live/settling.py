@@ -22,7 +22,8 @@ from cuprum._host import native
 from cuprum._io.lines import Lines
 from cuprum._io.subscription import Subscription, next_chunk
 from cuprum._live.exchange import Exchange
-from cuprum._options.checks import Duration, nanoseconds
+from cuprum._live.reading import Streams, Waiter
+from cuprum._options.checks import Duration, count, nanoseconds
 from cuprum._results import errors
 from cuprum._results.excerpt import KeptOutput, excerpt
 from cuprum._results.messages import command_of
@@ -85,9 +86,8 @@ class UnreportedOutput:
         head, tail, dropped = bytes(self._head), bytes(self._tail), self._dropped
         self._head, self._tail, self._dropped = bytearray(), bytearray(), 0
         if dropped:
-            head = self._unfinished + self._not_yet_shown(
-                self._masker.feed(head) + self._masker.flush(cut=True)
-            )
+            masked = self._masker.feed(head) + self._masker.flush(cut=True)
+            head = self._unfinished + self._not_yet_shown(masked)
             self._shown_early = b""
             last = self._masker.feed(tail)
         else:
@@ -146,20 +146,20 @@ class Settling:
     It has subscriptions of its own, so it takes no output away from the run's other readers.
     """
 
-    def __init__(self, run: Run, pipes: list[Lines], exchange: Exchange) -> None:
+    def __init__(self, run: Run, streams: Streams, exchange: Exchange) -> None:
         self._exchange = exchange
         self._run = run
-        self._pipes = pipes
-        self._unreported: list[UnreportedOutput] | None = None
+        self._streams = streams
+        self._unreported: list[UnreportedOutput] = []
+        """One for each pipe, from the first call on."""
         self._callers: list[object] = []
         """A token for each call that is under way. Only the call whose token is first may go on."""
 
-    def settle(self, timeout: Duration, quiet: Duration, limit: int) -> Steps[Settled]:
+    def settle(self, timeout: Duration, quiet: Duration, limit: int, by: Waiter) -> Steps[Settled]:
         run = self._run
         deadline = run.deadline(nanoseconds("timeout", timeout))
         window = nanoseconds("quiet", quiet)
-        # We call this only so that it raises for a bad limit, before any output is consumed.
-        excerpt((), limit, run.settings.encoding, ())
+        count("limit", limit)
         # Two threads may get here at once. Each appends its token, which is atomic, and then checks
         # whether that token is first. If they checked before appending, both could go on.
         self._callers.append(me := object())
@@ -169,29 +169,20 @@ class Settling:
                     f"another thread or task is in settle() for {command_of(run.view)}, and each "
                     "would take the other's text"
                 )
-            unreported = self._unreported = self._unreported or self._subscribe()
-            reason = yield from self._wait(unreported, deadline, window, limit)
-            return self._report(unreported, reason, limit)
+            self._unreported = self._unreported or [*map(self._subscribe, self._streams.pipes)]
+            with self._streams.waiting_for_child(by, timeout is None):
+                return self._report((yield from self._wait(deadline, window, limit)), limit)
         finally:
             self._callers.remove(me)
 
-    def _subscribe(self) -> list[UnreportedOutput]:
-        """Open our own subscription to each pipe, at the position that its readers have reached."""
-        unreported = []
-        for pipe in self._pipes:
-            pipe.consume_taken()
-            source = pipe.source.copy_at(pipe.source.place)
-            source.open()
-            unreported.append(UnreportedOutput(source, self._run.secrets))
-        return unreported
+    def _subscribe(self, pipe: Lines) -> UnreportedOutput:
+        """Open our own subscription to a pipe, at the position that its readers have reached."""
+        pipe.consume_taken()
+        source = pipe.source.copy_at(pipe.source.place)
+        source.open()
+        return UnreportedOutput(source, self._run.secrets)
 
-    def _wait(
-        self,
-        unreported: list[UnreportedOutput],
-        deadline: int | None,
-        window: int | None,
-        limit: int,
-    ) -> Steps[SettleReason]:
+    def _wait(self, deadline: int | None, window: int | None, limit: int) -> Steps[SettleReason]:
         """Wait until there is a reason to return. ``window`` is the caller's ``quiet``."""
         run = self._run
         run.is_waited_for = True
@@ -203,7 +194,7 @@ class Settling:
             is_at_prompt = run.result is None and (yield from prompt.check(deadline))
             # We check for the end before we gather, so that the last report has all of the output.
             is_over = run.result is not None
-            for each in unreported:
+            for each in self._unreported:
                 each.gather(max(limit * _BYTES_PER_CHARACTER, _LEAST_KEPT))
             if is_over:
                 return SettleReason.EXITED
@@ -216,9 +207,7 @@ class Settling:
             next_look = soonest(prompt.due, None if silence is None else silence.due)
             yield soonest(soonest(again, deadline), next_look)
 
-    def _report(
-        self, unreported: list[UnreportedOutput], reason: SettleReason, limit: int
-    ) -> Settled:
+    def _report(self, reason: SettleReason, limit: int) -> Settled:
         run = self._run
         result = run.result if reason is SettleReason.EXITED else None
         run.is_error_seen |= result is not None
@@ -226,11 +215,10 @@ class Settling:
         is_waiting = reason is not SettleReason.RUNNING
         pipes = [
             each.take(is_waiting=is_waiting, is_over=result is not None, is_cut=is_cut)
-            for each in unreported
+            for each in self._unreported
         ]
-        return Settled(
-            reason, excerpt(pipes, limit, run.settings.encoding, frozenset(run.secrets)), result
-        )
+        text = excerpt(pipes, limit, run.settings.encoding, frozenset(run.secrets))
+        return Settled(reason, text, result)
 
 
 class _PromptWatch:
@@ -287,11 +275,9 @@ class _PromptWatch:
     def _last_lines(self) -> list[str]:
         """The end of each pipe's unfinished last line, as far as it came after the last
         ``send``."""
-        sent = enumerate(self._exchange.printed_before_send)
-        ends = [self._run.output.latest(index, _LONGEST_PROMPT, after) for index, after in sent]
-        texts = (
-            without_escapes(end.decode(self._run.settings.encoding, "replace")) for end in ends
-        )
+        run, sent = self._run, enumerate(self._exchange.printed_before_send)
+        ends = [run.output.latest(index, _LONGEST_PROMPT, after) for index, after in sent]
+        texts = (without_escapes(end.decode(run.settings.encoding, "replace")) for end in ends)
         return [text.rpartition("\n")[2].rpartition("\r")[2] for text in texts]
 
     def _checkpoint(self, deadline: int | None) -> Steps[InputOutputCounts | None]:

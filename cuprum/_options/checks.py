@@ -40,12 +40,14 @@ def of_type(name: str, value: object, kind: Any, words: str) -> Any:
     return value
 
 
-def count(name: str, value: object, least: int = 0) -> int:
-    """Check that the value is an integer of at least ``least``. A bool does not count as one."""
+def count(name: str, value: object, least: float = 0, most: float = math.inf) -> int:
+    """Check that the value is an integer within these bounds. A bool does not count as one."""
     if isinstance(value, bool) or not isinstance(value, int):
         raise TypeError(f"{name} must be an int, not {type(value).__name__}")
     if value < least:
         raise ValueError(f"{name} must be at least {least}, not {value}")
+    if value > most:
+        raise ValueError(f"{name} must be at most {most}, not {value}")
     return value
 
 
@@ -171,9 +173,8 @@ def program_names(name: str, value: object) -> tuple[str, ...]:
         raise TypeError(f"{name} must be a collection of program names, such as ['tmux']")
     names = tuple(os.path.basename(arguments.path(f"a name in {name}", each)) for each in value)
     if not all(names) or sum(len(os.fsencode(each)) + 8 for each in names) > _MAX_SPARE_NAMES_SIZE:
-        raise ValueError(
-            f"{name} has an empty name, or names of over {_MAX_SPARE_NAMES_SIZE} bytes"
-        )
+        problem = f"an empty name, or names of over {_MAX_SPARE_NAMES_SIZE} bytes"
+        raise ValueError(f"{name} has {problem}")
     return names
 
 

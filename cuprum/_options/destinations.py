@@ -58,9 +58,8 @@ def identity_of(destination: object) -> object:
 def is_own_stream(destination: object) -> bool:
     """Whether the destination is the stdout or the stderr of the user's program."""
     if (status := status_behind(destination)) is not None:
-        return any(
-            os.path.samestat(status, own) for own in filter(None, map(status_behind, (1, 2)))
-        )
+        own = filter(None, map(status_behind, (1, 2)))
+        return any(os.path.samestat(status, each) for each in own)
     streams = [sys.stdout, sys.stderr]
     streams += [getattr(stream, "buffer", None) for stream in streams]
     return any(unwrapped(destination) is stream for stream in streams)

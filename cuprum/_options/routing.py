@@ -25,11 +25,7 @@ from cuprum._options.destinations import (
 from cuprum._options.settings import Settings
 from cuprum._options.values import File, Stream
 
-_FROM_SUBPROCESS = {
-    subprocess.PIPE: Stream.PIPE,
-    subprocess.DEVNULL: Stream.DEVNULL,
-    subprocess.STDOUT: Stream.STDOUT,
-}
+_STANDARD = {getattr(subprocess, name): Stream[name] for name in ("PIPE", "DEVNULL", "STDOUT")}
 """The standard module's constants, which we accept in place of our own."""
 _CAN_COUNT_WRITES = sys.platform in ("linux", "win32")
 """Whether the system tells us how many bytes a process has written. Where it does not, an idle
@@ -93,9 +89,8 @@ def refuse_for_many_runs(settings: Settings, routes: Routes, what: str) -> None:
     ``what`` is the word for one of those runs in the message.
     """
     if not isinstance(settings.input, bytes | None):
-        raise TypeError(
-            f"input for each {what} must be str or bytes: an iterator can feed one only"
-        )
+        why = "an iterator can feed one only"
+        raise TypeError(f"input for each {what} must be str or bytes: {why}")
     for name, output in routes.outputs.items():
         if any(map(is_overwritten, output.destinations)):
             raise ValueError(f"each {what} would overwrite {name}; use File(path, append=True)")
@@ -240,7 +235,7 @@ def _ways_to_write(name: str, destination: object) -> tuple[Connection | FilePla
 def _as_stream(given: object) -> object:
     """Translate ``subprocess.PIPE`` and its like to our constants. Leave any other value as it
     is."""
-    return _FROM_SUBPROCESS.get(given, given) if isinstance(given, int) else given
+    return _STANDARD.get(given, given) if isinstance(given, int) else given
 
 
 def _descriptor(name: str, file: Any, ability: str) -> int | None:

@@ -230,25 +230,20 @@ for _name, _option in OPTIONS.items():
 
 
 def refuse_unknown(caller: str, names: Iterable[str]) -> None:
-    """Raise TypeError if any of the names is not an option."""
+    """Raise TypeError if any of the names is not an option, with a hint if we have one."""
     for name in names:
         if name not in OPTIONS:
-            raise TypeError(_unknown(caller, name))
+            from difflib import get_close_matches
+
+            hints = [hint for keywords, hint in _HINTS.items() if name in keywords]
+            hints += [f"did you mean {close!r}?" for close in get_close_matches(name, OPTIONS, 1)]
+            raise TypeError("; ".join([f"{caller}() has no option {name!r}", *hints[:1]]))
 
 
 def checked(caller: str, given: Mapping[str, object]) -> dict[str, object]:
     """Check each of the given options by itself, and return their converted values by name."""
     refuse_unknown(caller, given)
     return {name: OPTIONS[name].check(name, value) for name, value in given.items()}
-
-
-def _unknown(caller: str, name: str) -> str:
-    """The message for an unknown option, with a hint if we have one."""
-    from difflib import get_close_matches
-
-    hints = [hint for names, hint in _HINTS.items() if name in names]
-    hints += [f"did you mean {close!r}?" for close in get_close_matches(name, OPTIONS, 1)]
-    return "; ".join([f"{caller}() has no option {name!r}", *hints[:1]])
 
 
 @contextmanager
@@ -306,6 +301,5 @@ def _allowed(allow: object, scope: Scope) -> Allowed:
     names = [program_name("a program in allow", program) for program in allow]
     here = scope.cwd or ""
     paths = [arguments.absolute(os.path.join(here, n)) if os.path.dirname(n) else n for n in names]
-    return Allowed(
-        tuple(paths), Environment(False, Environment(True, revealed(scope.env)).as_dict())
-    )
+    variables = Environment(True, revealed(scope.env)).as_dict()
+    return Allowed(tuple(paths), Environment(False, variables))

@@ -13,7 +13,7 @@ from cuprum._command import arguments
 from cuprum._command.arguments import PathArg
 from cuprum._core.limits import ResourceLimits
 from cuprum._engine.plan import PtyPlan
-from cuprum._options.checks import Duration, callback, count, flag, non_negative, of_type
+from cuprum._options.checks import Duration, callback, count, flag, non_negative, of_type, or_none
 from cuprum._results.result import Result
 
 _LARGEST_TERMINAL = 65535
@@ -79,9 +79,8 @@ class Pty:
     raw: bool = False
 
     def __post_init__(self) -> None:
-        for name, size in (("rows", self.rows), ("columns", self.columns)):
-            if count(name, size, 1) > _LARGEST_TERMINAL:
-                raise ValueError(f"{name} must be at most {_LARGEST_TERMINAL}, not {size}")
+        count("rows", self.rows, 1, _LARGEST_TERMINAL)
+        count("columns", self.columns, 1, _LARGEST_TERMINAL)
         flag("echo", self.echo)
         flag("raw", self.raw)
 
@@ -127,8 +126,7 @@ class Retry:
         count("attempts", self.attempts, 1)
         if non_negative("backoff", self.backoff) is None:
             raise ValueError("backoff must be finite; 0 tries again at once")
-        if self.when is not None:
-            callback("when", self.when)
+        or_none(callback)("when", self.when)
         non_negative("max_backoff", self.max_backoff)
         if isinstance(self.jitter, bool) or not isinstance(self.jitter, int | float):
             raise TypeError(f"jitter must be a number, not {type(self.jitter).__name__}")

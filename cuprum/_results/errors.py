@@ -193,6 +193,17 @@ class ReaderLeft(WriteFailed, BrokenPipeError):
     """A run's output goes to a pipe that has no reader any more."""
 
 
+_PATH_ERRORS = PathNotFound, PathNotPermitted, PathNotADirectory, PathIsADirectory
+_WRITE_ERRORS = WriteNotPermitted, WriteToDirectory, WritePathGone, ReaderLeft
+
+
+def for_errno(base: type[CuprumError], number: int | None) -> type[CuprumError]:
+    """Our subclass of ``base`` that is also the standard error for an errno, or else ``base``."""
+    # The constructor of OSError picks the standard subclass, such as FileNotFoundError.
+    bases = base, type(OSError(number, ""))
+    return next((each for each in _PATH_ERRORS + _WRITE_ERRORS if each.__bases__ == bases), base)
+
+
 class OutOfMemory(OutputLimitExceeded, MemoryError):
     """Output could not be captured for want of memory."""
 

@@ -41,20 +41,6 @@ _BY_FAILURE = {
     SpawnFailure.NOT_EXECUTABLE: errors.ProgramNotExecutable,
     SpawnFailure.NOT_ALLOWED: errors.ProgramNotAllowed,
 }
-_BY_ERRNO: dict[int | None, type[errors.SpawnError]] = {
-    errno.ENOENT: errors.PathNotFound,
-    errno.EACCES: errors.PathNotPermitted,
-    errno.EPERM: errors.PathNotPermitted,
-    errno.ENOTDIR: errors.PathNotADirectory,
-    errno.EISDIR: errors.PathIsADirectory,
-}
-_BY_WRITE_ERRNO: dict[int, type[errors.WriteFailed]] = {
-    errno.EPIPE: errors.ReaderLeft,
-    errno.EISDIR: errors.WriteToDirectory,
-    errno.ENOENT: errors.WritePathGone,
-    errno.EACCES: errors.WriteNotPermitted,
-    errno.EPERM: errors.WriteNotPermitted,
-}
 
 _IF_MEANT = "if a reader such as head is meant to leave early"
 _SIGNS_OF_A_BROKEN_PIPE = r"Broken pipe|EPIPE|curl: \(23\)"
@@ -155,7 +141,8 @@ def cut_short(run: RunView, result: Result, cut: Cut) -> errors.CuprumError:
     what, advice = _CUTS.get(key, _CUTS[None])
     if paths := " and ".join(repr(file.path) for file in run.plan.files if file.atomic):
         what += "" if result.ok else f", so {escape(paths)} was not replaced"
-    return errors.CuprumError(message(run, what, result, f". {advice}."), result=result)
+    text = message(run, what, result, f". {advice}.{quoted_output(run, result)}")
+    return errors.CuprumError(text, result=result)
 
 
 def stdout_dropped(count: int) -> ErrorRecord:
@@ -167,10 +154,10 @@ def stdout_dropped(count: int) -> ErrorRecord:
     return ErrorRecord(errors.OutputLimitExceeded, text, {})
 
 
-def write_failed(run: RunView, result: Result, cause: CannotWrite) -> errors.WriteFailed:
+def write_failed(run: RunView, result: Result, cause: CannotWrite) -> errors.CuprumError:
     reason = os.strerror(cause.errno)
     what = f"failed: its output could not be written to {escape(repr(cause.name))}: {reason}"
-    text, kind = message(run, what, result), _BY_WRITE_ERRNO.get(cause.errno, errors.WriteFailed)
+    text, kind = message(run, what, result), errors.for_errno(errors.WriteFailed, cause.errno)
     return kind(text, result=result, errno=cause.errno, strerror=reason, filename=cause.name)
 
 
@@ -202,7 +189,7 @@ def _failed(run: RunView, result: Result, index: int) -> errors.CommandFailed:
         what += f", a broken pipe, which pipefail counts as a failure; {_IF_MEANT}, {advice}"
     elif stage.pipefail and re.search(_SIGNS_OF_A_BROKEN_PIPE, quote):
         what += f", perhaps for a broken pipe; {_IF_MEANT}, pass ok_codes or pipefail=False"
-    text = message(run, what, result, quote=quote)
+    text = message(run, what, result, quote)
     return errors.CommandFailed(text, result=result, cmd=list(argv), returncode=code)
 
 
@@ -219,7 +206,7 @@ def _connection_failed(run: RunView, result: Result, index: int) -> BaseExceptio
     how = f"the client {ending(code)}" if code else "the remote side ended without a status"
     where = f" of {stage_name(run.plan, index)}" if len(result.stages) > 1 else ""
     quote = quoted_client(run, *stage.recent_output)
-    text = message(run, f"failed in the connection{where}: {how}", result, quote=quote)
+    text = message(run, f"failed in the connection{where}: {how}", result, quote)
     return errors.ConnectionFailed(text, result=result)
 
 
@@ -229,10 +216,9 @@ def _timed_out(run: RunView, result: Result) -> errors.TimeoutExpired:
     details = tree_lines(result.tree)
     if clock is Clock.BUDGET and run.state.stages[0].pid is None:
         details += "\nTo clean up after a budget has run out, use budget(seconds, shield=True)."
-    text, cmd = message(run, timing_out(limit), result, details), list(result.stages[0].argv)
-    return errors.TimeoutExpired(
-        text, result=result, cmd=cmd, timeout=length / 1e9, clock=clock.value
-    )
+    text = message(run, timing_out(limit), result, details + quoted_output(run, result))
+    facts = {"cmd": list(result.stages[0].argv), "timeout": length / 1e9, "clock": clock.value}
+    return errors.TimeoutExpired(text, result=result, **facts)
 
 
 def _limit_exceeded(run: RunView, result: Result) -> errors.LimitExceeded:
@@ -248,7 +234,8 @@ def _limit_exceeded(run: RunView, result: Result) -> errors.LimitExceeded:
     # A run over its limit is killed with no grace. The usual note on a killed stage says that it
     # ignored the stop signal, which would be untrue here, so hide the kills from the message.
     stages = tuple(replace(stage, terminated=False, killed=False) for stage in result.stages)
-    text = message(run, what, replace(result, stages=stages), tree_lines(result.tree, limit))
+    shown = replace(result, stages=stages)
+    text = message(run, what, shown, tree_lines(result.tree, limit) + quoted_output(run, shown))
     in_its_unit = used / 1e9 if limit == "cpu_time" else used
     return errors.LimitExceeded(text, result=result, limit=limit, used=in_its_unit)
 
@@ -271,12 +258,10 @@ def _spawn_failed(run: RunView, result: Result) -> BaseException | None:
     return _cannot_start(run, result, cause, result.failed_stage or 0)
 
 
-def _cannot_start(
-    run: RunView, result: Result, cause: CannotStart, index: int
-) -> errors.SpawnError:
+def _cannot_start(run: RunView, result: Result, cause: CannotStart, index: int) -> Exception:
     where = f"{stage_name(run.plan, index)}: " if len(result.stages) > 1 else ""
     reason = escape(mask(str(cause), frozenset(run.secrets)))
-    kind = _BY_FAILURE.get(cause.failure) or _BY_ERRNO.get(cause.errno, errors.SpawnError)
+    kind = _BY_FAILURE.get(cause.failure) or errors.for_errno(errors.SpawnError, cause.errno)
     text = message(run, f"could not start: {where}{reason}", result)
     strerror = cause.errno and os.strerror(cause.errno)
     return kind(text, result=result, errno=cause.errno, strerror=strerror, filename=cause.path)

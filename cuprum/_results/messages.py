@@ -25,14 +25,8 @@ _MOST_SHOWN = 10
 _LONGEST_NAME = 40
 _NOTABLE_CPU = 0.1
 _NOTABLE_MEMORY = 100_000_000
-_WAITS = {
-    "input": "waiting for input",
-    "child": "waiting for a child",
-    "pipe": "waiting for a pipe",
-    "socket": "waiting for a socket",
-    "lock": "waiting for a lock",
-    "sleep": "sleeping",
-}
+_WAITS = {"input": "waiting for input", "sleep": "sleeping"}
+"""The words for the waits that do not fit "waiting for a child", "a pipe" and so on."""
 
 
 class RunView:
@@ -95,21 +89,14 @@ def masked(run: RunView, text: str) -> str:
     return mask(text, run.secrets, run.codec)
 
 
-def message(
-    run: RunView,
-    what: str,
-    result: Result | None = None,
-    details: str = "",
-    quote: str | None = None,
-) -> str:
+def message(run: RunView, what: str, result: Result | None = None, rest: str | None = None) -> str:
     """The whole message, in which ``what`` says what happened to the command.
 
-    ``details`` goes between the notes in brackets and the quoted output. ``quote``, if given, is
-    used in place of the usual quotation of stderr.
+    ``rest`` follows the notes in brackets. By default it is the quotation of stderr.
     """
     notes = "" if result is None else _cleanup_notes(run, result)
-    quote = quoted_output(run, result) if quote is None else quote
-    return masked(run, f"{command_of(run)} {what}{notes}{details}{quote}")
+    rest = quoted_output(run, result) if rest is None else rest
+    return masked(run, f"{command_of(run)} {what}{notes}{rest}")
 
 
 def stage_name(plan: Plan, index: int) -> str:
@@ -301,7 +288,8 @@ def _processes_to_show(tree: Sequence[ProcessInfo], limit: str | None) -> list[P
 
 def _activity(process: ProcessInfo, limit: str | None) -> str:
     """What a process was waiting for, and its CPU time and memory if they are worth a mention."""
-    notes = [] if process.waiting_for is None else [_WAITS[process.waiting_for]]
+    wait = process.waiting_for
+    notes = [] if wait is None else [_WAITS.get(wait, f"waiting for a {wait}")]
     if process.cpu_time >= _NOTABLE_CPU:
         notes.append(f"{process.cpu_time:.{0 if process.cpu_time >= 10 else 1}f}s of CPU")
     if process.memory >= _NOTABLE_MEMORY or limit == "memory":

@@ -146,11 +146,8 @@ class RunOutput:
 
     def hand_terminal_over(self, is_handed_over: bool) -> None:
         """While the user's own terminal shows the output, we leave the child's queries to it."""
-        self._shared.send(
-            ControlMessage.TERMINAL_HANDED_OVER
-            if is_handed_over
-            else ControlMessage.TERMINAL_TAKEN_BACK
-        )
+        handed, taken = ControlMessage.TERMINAL_HANDED_OVER, ControlMessage.TERMINAL_TAKEN_BACK
+        self._shared.send(handed if is_handed_over else taken)
 
 
 class RunTree:
@@ -217,6 +214,5 @@ class RunTree:
         launch = self._shared.launch
         if launch.tree is None or self._shared.done:
             return SearchResult(())
-        return launch.system.search(
-            [Query(launch.tree, CleanupScope.EVERYTHING, measure, measurement)]
-        )[0]
+        query = Query(launch.tree, CleanupScope.EVERYTHING, measure, measurement)
+        return launch.system.search([query])[0]

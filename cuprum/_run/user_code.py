@@ -66,7 +66,7 @@ class UserCode:
         if has_sinks or settings.echo or settings.on_line or self._is_traced:
             sinks = planned.writers, planned.spooled, request.shared_output, request.log
             self._has_async_sink = has_async_sink(planned, on_event_loop)
-            self._delivery = Delivery(shared, view, settings, *sinks)
+            self._delivery = Delivery(view, settings, *sinks)
 
     @property
     def may_await_output(self) -> bool:
@@ -156,10 +156,8 @@ class UserCode:
             on_error()
 
     def _is_interruption(self, error: BaseException) -> bool:
-        has_signal = self._stop_requests.program_signal is not None
-        is_exit = isinstance(error, KeyboardInterrupt) or (
-            isinstance(error, SystemExit) and has_signal
-        )
+        is_signalled = isinstance(error, SystemExit) and self._stop_requests.program_signal
+        is_exit = bool(isinstance(error, KeyboardInterrupt) or is_signalled)
         return is_exit and self.thread is None and in_main_thread()
 
     def _publish_process_events(self) -> None:

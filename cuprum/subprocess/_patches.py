@@ -94,20 +94,16 @@ def is_original(name: str, value: Any) -> bool:
     We go by where it was defined. Comparing it with a value saved at import would not do, since we
     may have been imported while the name was patched.
     """
-    if name == "Popen":
-        return (
-            isinstance(value, type)
-            and value.__module__ in _ORIGINAL_MODULES
-            and value.__name__ == name
-        )
-    return _is_from_original_module(value) and value.__name__ == name
+    if name != "Popen":
+        return _is_from_original_module(value) and value.__name__ == name
+    is_class = isinstance(value, type)
+    return is_class and value.__module__ in _ORIGINAL_MODULES and value.__name__ == name
 
 
 def _is_from_original_module(function: Any) -> bool:
     # Unlike ``__module__``, a function's globals are not copied by ``wraps`` or by ``autospec``.
-    return (
-        type(function) is FunctionType and function.__globals__.get("__name__") in _ORIGINAL_MODULES
-    )
+    module = function.__globals__.get("__name__") if type(function) is FunctionType else None
+    return module in _ORIGINAL_MODULES
 
 
 def honouring_patches(ours: Callable[..., Any]) -> Callable[..., Any]:

@@ -21,7 +21,7 @@ from typing import Any
 from cuprum._command.command import Command, CommandSpec
 from cuprum._engine.plan import Connection, Route
 from cuprum._options.budget import current_budget
-from cuprum._options.routing import OutputRoute, Routes, has_to_be_read
+from cuprum._options.routing import CAPTURED, OutputRoute, Routes, has_to_be_read
 from cuprum._options.settings import Settings
 from cuprum._results import errors
 from cuprum._run.api import new_invocation
@@ -32,7 +32,8 @@ from cuprum.subprocess._popen import standard_copy
 _NOT_PASSED_ON = {"env", "universal_newlines", "text", "encoding", "errors"}
 """The arguments that we handle ourselves. The planner builds the environment, and ``Codec`` does
 the work of text mode."""
-
+_ALWAYS = {"retry": None, "check": False, "max_output": None, "leftovers": "keep"}
+"""The options of every call. The standard functions run a command once, whatever a scope says."""
 
 _OPTIONAL = [
     (each.name, Any, field(default=each.default, kw_only=each.kind is each.KEYWORD_ONLY))
@@ -49,21 +50,15 @@ def translate(given: PopenArguments, input: bytes | None, timeout: float | None)
     cwd = None if given.cwd is None else os.fsdecode(given.cwd)
     names = () if given.env is None else given.env.items()
     env = tuple((os.fsdecode(name), os.fsdecode(value)) for name, value in names)
+    options = {
+        "input": input,
+        "inherit_env": given.env is None,
+        # The standard module leaves the child in our process group, unless it is told not to.
+        "terminal": not _leads_own_group(given),
+    }
     # Adding 0.0 to the timeout accepts what the standard module does: numbers, but not text.
-    settings = Settings(
-        "run",
-        {
-            **({} if timeout is None else {"timeout": timeout + 0.0}),
-            "retry": None,  # The standard functions run a command once, whatever a scope says.
-            "input": input,
-            "check": False,
-            "max_output": None,
-            "leftovers": "keep",
-            "inherit_env": given.env is None,
-            # The standard module leaves the child in our process group, unless it is told not to.
-            "terminal": not _leads_own_group(given),
-        },
-    )
+    limit = {} if timeout is None else {"timeout": timeout + 0.0}
+    settings = Settings("run", {**limit, **_ALWAYS, **options})
     if given.cwd is not None and (outer := settings.scope.cwd) is not None:
         popen["cwd"] = os.path.join(outer, os.fsdecode(given.cwd))
     command = Command(CommandSpec(argv_of(given, popen["args"]), cwd, env))
@@ -102,9 +97,8 @@ def _leads_own_group(given: PopenArguments) -> bool:
 
 def argv_of(given: PopenArguments, args: Any) -> tuple[str, ...]:
     """The command as scopes, observers and the simulator see it. ``Popen`` gets the original."""
-    words = [
-        os.fsdecode(w) for w in ([args] if isinstance(args, str | bytes | os.PathLike) else args)
-    ]
+    is_one_word = isinstance(args, str | bytes | os.PathLike)
+    words = [os.fsdecode(word) for word in ([args] if is_one_word else args)]
     if sys.platform == "win32":
         line = args if isinstance(args, str) else subprocess.list2cmdline(words)
         if given.shell:
@@ -128,7 +122,7 @@ def _routes(given: PopenArguments, settings: Settings) -> Routes:
 
     def output(stream: Any, number: int) -> OutputRoute:
         if stream == PIPE:
-            return OutputRoute(None, captured=True)
+            return CAPTURED
         direct = _connection(stream, number)
         # A scope may want the output masked, or watched for its idle limit.
         if direct.route is not Route.DEVNULL and has_to_be_read("", direct, settings):
@@ -137,11 +131,9 @@ def _routes(given: PopenArguments, settings: Settings) -> Routes:
 
     if given.stdout == STDOUT:
         raise ValueError("STDOUT can only be used for stderr")
-    return Routes(
-        None if given.stdin == PIPE else _connection(given.stdin, 0),
-        output(given.stdout, 1),
-        None if given.stderr == STDOUT else output(given.stderr, 2),
-    )
+    stdin = None if given.stdin == PIPE else _connection(given.stdin, 0)
+    stdout = output(given.stdout, 1)
+    return Routes(stdin, stdout, None if given.stderr == STDOUT else output(given.stderr, 2))
 
 
 def _connection(stream: Any, number: int) -> Connection:
@@ -219,7 +211,7 @@ class StandardCall:
         call, given, codec = self.call, self._given, self._codec
         error = call.error()
         if isinstance(error, errors.TimeoutExpired):
-            raise _timed_out(error, given, self._timeout, codec)
+            raise self._timed_out(error)
         if isinstance(error, errors.SpawnError) and not isinstance(error, errors.ProgramNotAllowed):
             if call.view is not None and isinstance(call.view.launch_error, OSError):
                 raise call.view.launch_error
@@ -227,12 +219,29 @@ class StandardCall:
             raise OSError(error.errno, os.strerror(error.errno or 0), error.filename)
         result = call.checked_result()
         no_status = 0 if self._request.settings.dry_run else _UNKNOWN_STATUS
-        return CompletedProcess(
-            given.args,
-            no_status if result.returncode is None else result.returncode,
-            codec.decode(result.stdout_bytes) if given.stdout == PIPE else None,
-            codec.decode(result.stderr_bytes) if given.stderr == PIPE else None,
-        )
+        code = no_status if result.returncode is None else result.returncode
+        stdout = codec.decode(result.stdout_bytes) if given.stdout == PIPE else None
+        stderr = codec.decode(result.stderr_bytes) if given.stderr == PIPE else None
+        return CompletedProcess(given.args, code, stdout, stderr)
+
+    def _timed_out(self, ours: errors.TimeoutExpired) -> subprocess.TimeoutExpired:
+        """Convert our timeout error to the standard one, with the output that had come by then."""
+        given, result, timeout = self._given, ours.result, self._timeout
+        stdout = self._partial_output(given.stdout, result.stdout_bytes)
+        stderr = self._partial_output(given.stderr, result.stderr_bytes)
+        seconds = timeout if ours.clock == "timeout" and timeout is not None else ours.timeout
+        error = subprocess.TimeoutExpired(given.args, seconds, stdout, stderr)
+        if ours.clock != "timeout" or result.survivors or result.search_failed:
+            # The standard message cannot mention a budget, an idle timeout or survivors.
+            error.add_note(str(ours))
+        return error
+
+    def _partial_output(self, stream: object, output: bytes) -> Any:
+        if sys.platform == "win32" and stream == PIPE:
+            with suppress(UnicodeError):  # The end may have cut a character in two.
+                return self._codec.decode(output)
+        # On POSIX, the standard exception holds bytes even in text mode.
+        return output or None
 
 
 def complete(given: PopenArguments, input: Any, timeout: float | None) -> CompletedProcess[Any]:
@@ -240,28 +249,3 @@ def complete(given: PopenArguments, input: Any, timeout: float | None) -> Comple
     standard = StandardCall(given, input, timeout)
     drive_to_the_end(standard.call, standard.call.from_start_to_result())
     return standard.completed()
-
-
-def _timed_out(
-    ours: errors.TimeoutExpired, given: PopenArguments, timeout: float | None, codec: Codec
-) -> subprocess.TimeoutExpired:
-    """Convert our timeout error to the standard one, with the output that had come by then."""
-
-    def partial_output(stream: object, output: bytes) -> Any:
-        if sys.platform == "win32" and stream == PIPE:
-            with suppress(UnicodeError):  # The end may have cut a character in two.
-                return codec.decode(output)
-        # On POSIX, the standard exception holds bytes even in text mode.
-        return output or None
-
-    result = ours.result
-    error = subprocess.TimeoutExpired(
-        given.args,
-        timeout if ours.clock == "timeout" and timeout is not None else ours.timeout,
-        partial_output(given.stdout, result.stdout_bytes),
-        partial_output(given.stderr, result.stderr_bytes),
-    )
-    if ours.clock != "timeout" or result.survivors or result.search_failed:
-        # The standard message cannot mention a budget, an idle timeout or survivors.
-        error.add_note(str(ours))
-    return error

@@ -13,7 +13,7 @@ from typing import Any
 from cuprum._command import arguments
 from cuprum._command.arguments import PathArg
 from cuprum._command.command import Command, cmd
-from cuprum._options.checks import Duration, count, non_negative, signal_number
+from cuprum._options.checks import Duration, count, non_negative, of_type, signal_number
 from cuprum.testing._actor import Step, argv_for
 
 TRAITS = ("ignore_stop", "unkillable")
@@ -58,9 +58,7 @@ class Script:
 
     def exit(self, code: int = 0) -> "Script":
         """Exit with this code."""
-        if count("code", code) > 255:
-            raise ValueError(f"code must be at most 255, not {code}")
-        return self._then("exit", code)
+        return self._then("exit", count("code", code, most=255))
 
     def die(self, signal: int) -> "Script":
         """End by this signal, as a program does that crashes or is killed."""
@@ -120,9 +118,8 @@ class Script:
         printer.text(repr(self))
 
 
-def _as_bytes(data: object) -> bytes:
-    if not isinstance(data, str | bytes):
-        raise TypeError(f"data must be str or bytes, not {type(data).__name__}")
+def _as_bytes(data: str | bytes) -> bytes:
+    of_type("data", data, str | bytes, "str or bytes")
     return data.encode() if isinstance(data, str) else data
 
 

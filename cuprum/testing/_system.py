@@ -25,6 +25,7 @@ from cuprum._engine.system import (
     SampleRequest,
     SearchResult,
     Snapshot,
+    System,
 )
 from cuprum._host.threads import Callback, do_nothing
 from cuprum.testing._dispatch import Dispatcher
@@ -92,7 +93,7 @@ class SimulatedTree:
         return Sample(sampled, working or 1)
 
 
-class SimulatedSystem(Machine):
+class SimulatedSystem(Machine, System):
     """The pretend processes and pipes of one world.
 
     ``poll`` is called by whichever thread is waiting for a run, under the lock of
@@ -121,15 +122,6 @@ class SimulatedSystem(Machine):
     def close(self) -> None:
         for process in self.processes:
             process.die(-9)
-
-    def set_temporary(self, path: str, exists: bool) -> None:
-        """The death of the interpreter is not simulated."""
-
-    def has_temporaries(self) -> bool:
-        return False
-
-    def forget(self, ends: list[int]) -> None:
-        """A forked child has a world of its own."""
 
     def now(self) -> int:
         return self.time
@@ -259,16 +251,7 @@ class SimulatedSystem(Machine):
     def write(self, end: int, data: Data) -> int:
         return self.ends[end].write(data)
 
-    def write_now(
-        self, end: int, ends: list[int], data: bytes, is_next: Callable[[], bool]
-    ) -> bool:
-        return False  # Decline this shortcut, so that the executor writes the data.
-
     def close_end(self, end: int, ends: list[int]) -> None:
         if end in ends:
             ends.remove(end)
             self.ends.pop(end).close()
-
-    # The real system goes on reading such a pipe, so that a shell session's background job does not
-    # die of SIGPIPE. A simulated background child never writes, so closing the pipe is enough.
-    discard_end = close_end

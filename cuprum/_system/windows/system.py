@@ -5,12 +5,11 @@ checks every child at short intervals, which grow while nothing happens.
 """
 
 import os
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import Any, NoReturn
 
-from cuprum._core.prompts import InputState
 from cuprum._engine.plan import Plan, StagePlan
-from cuprum._engine.system import Activities, Data, ProcessTree, Query, SearchResult
+from cuprum._engine.system import Data, Query, SearchResult, System
 from cuprum._host import native
 from cuprum._host.signals import suppress_system_errors
 from cuprum._host.threads import Callback, LockWakeup
@@ -28,7 +27,7 @@ def _not_on_windows(*arguments: Any, **named: Any) -> NoReturn:
     raise OSError("Windows has no pseudo-terminals, paths for descriptors, or change of user")
 
 
-class WindowsSystem:
+class WindowsSystem(System):
     """One supervisor's access to Windows."""
 
     now = staticmethod(native.time.monotonic_ns)
@@ -50,15 +49,6 @@ class WindowsSystem:
 
     def close(self) -> None:
         """Do nothing, since this object has no handles of its own."""
-
-    def set_temporary(self, path: str, exists: bool) -> None:
-        """Do nothing, since Windows has no watcher that could remove the file after our death."""
-
-    def has_temporaries(self) -> bool:
-        return False
-
-    def forget(self, ends: list[int]) -> None:
-        """Do nothing, since Windows has no fork."""
 
     def wake(self) -> None:
         self._wakeup.notify()
@@ -90,12 +80,6 @@ class WindowsSystem:
             return stream
         return None
 
-    def activities(self, tree: ProcessTree, stdin: int) -> Activities:
-        return Activities()
-
-    def input_state(self, end: int) -> InputState:
-        return InputState()
-
     def watch(self, end: int, callback: Callback, writing: bool) -> None:
         self._pipes[end] = callback
 
@@ -113,14 +97,7 @@ class WindowsSystem:
             self._gap = 0.0
         return count
 
-    def write_now(
-        self, end: int, ends: list[int], data: bytes, is_next: Callable[[], bool]
-    ) -> bool:
-        return False  # On Windows, the supervisor does all the writing.
-
     def close_end(self, end: int, ends: list[int]) -> None:
         if end in ends:
             ends.remove(end)
             os.close(end)
-
-    discard_end = close_end  # Only a shell session asks, and Windows has none.

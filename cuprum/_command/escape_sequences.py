@@ -45,6 +45,5 @@ class ShownText:
     def index_of(self, written: int) -> int:
         """The index in ``text`` of the first character from that position of the original on."""
         part = bisect_right(self._written, written) - 1
-        return min(
-            [self._shown[part] + written - self._written[part], *self._shown[part + 1 : part + 2]]
-        )
+        index = self._shown[part] + written - self._written[part]
+        return min([index, *self._shown[part + 1 : part + 2]])

@@ -141,9 +141,8 @@ class Vocabulary:
     def __init__(self, forms: Sequence[str], encoding: str | None, is_base64: bool) -> None:
         self.forms = forms
         self.is_base64 = is_base64
-        self.separators = with_further_escapes(
-            ESCAPED_LINE_BREAKS if is_base64 else QUOTE_SPLICES, encoding
-        )
+        separators = ESCAPED_LINE_BREAKS if is_base64 else QUOTE_SPLICES
+        self.separators = with_further_escapes(separators, encoding)
         """Texts that may stand between two characters of a form, and that spell no character
         themselves. An example is the ``''`` where a shell closes and reopens its quotes."""
         self._encoding = encoding

@@ -250,10 +250,8 @@ def quote_remote_path(path: str) -> str:
 
 def _words(given: Sequence[object]) -> tuple[str, ...]:
     """Check a client's arguments. A ``Secret`` is refused, since they show in the process list."""
-    return tuple(
-        str(each) if type(each) is int else arguments.path("an argument of a client", each, "text")
-        for each in given
-    )
+    texts = (str(each) if type(each) is int else each for each in given)
+    return tuple(arguments.path("an argument of a client", each, "text") for each in texts)
 
 
 def _name(what: str, given: object) -> str:

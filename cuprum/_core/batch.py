@@ -9,7 +9,7 @@ from collections.abc import Collection
 from heapq import heappop, heappush
 from typing import Literal, NamedTuple, TypeAlias
 
-from cuprum._core.deadlines import Clock, Deadline
+from cuprum._core.deadlines import Clock, Deadline, soonest
 from cuprum._core.state import Outcome
 
 # When to start no more runs
@@ -31,10 +31,8 @@ class Tally(NamedTuple):
 
 def before_start(tally: Tally, now: int, budget: Deadline | None) -> Tally:
     """Note whether it is too late to start the next command."""
-    too_late = (tally.stop_at is not None and now >= tally.stop_at) or (
-        budget is not None and now >= budget.expires_at
-    )
-    return tally._replace(out_of_time=True) if too_late else tally
+    stop_at = soonest(tally.stop_at, None if budget is None else budget.expires_at)
+    return tally if stop_at is None or now < stop_at else tally._replace(out_of_time=True)
 
 
 def after_run(tally: Tally, outcome: Outcome, fired: Deadline | None) -> Tally:

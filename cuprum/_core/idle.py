@@ -63,9 +63,8 @@ def judge(watch: IdleWatch, now: int, active_at: int, work: Work) -> IdleWatch |
         # The baseline for CPU time is not raised, so that small amounts add up over a window. It is
         # lowered if the total has fallen because a process exited. Otherwise the other processes
         # would have to make up that loss before their work showed.
-        baseline = work._replace(
-            cpu=min(work.cpu, watch.baseline.cpu), newest=watch.baseline.newest
-        )
+        cpu = min(work.cpu, watch.baseline.cpu)
+        baseline = work._replace(cpu=cpu, newest=watch.baseline.newest)
         watch = watch._replace(progress_at=max(active_at, watch.progress_at), baseline=baseline)
     if now >= watch.progress_at + watch.window:
         return None

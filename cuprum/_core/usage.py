@@ -165,10 +165,8 @@ class Ledger(NamedTuple):
 
     def use(self) -> Use:
         """The most that is known to have been used so far, as limits count it."""
-        exits = filter(None, self.exits.values())
-        peaks = [
-            each.peak for each in exits if not (each.peak_may_be_inherited or each.peak_has_files)
-        ]
+        exits = [each for each in self.exits.values() if each and not each.peak_may_be_inherited]
+        peaks = [each.peak for each in exits if not each.peak_has_files]
         cpu = sum(map(self._cpu_of, {*self.tallies, *self.exits}))
         return Use(max([self.most_charged, *peaks]), cpu, self.most_processes)
 

@@ -35,16 +35,14 @@ def to_stored(result: Result, outputs_by_attempt: list[list[dict[str, Any]]]) ->
     stored = result.to_dict() | private_fields(result)
     dropped = sum(output["dropped"] for output in outputs)
     is_whole = not dropped and all(output["logged_to_end"] for output in outputs)
+    attempts = zip(result.earlier, earlier, strict=True)
     return stored | {
         "truncated": result.truncated or not is_whole,
         "dropped": dropped,
         "outputs": outputs,
         "started_at": result.started_at,
         "exited_at": result.exited_at,
-        "earlier": [
-            to_stored(attempt, [its_outputs])
-            for attempt, its_outputs in zip(result.earlier, earlier, strict=True)
-        ],
+        "earlier": [to_stored(attempt, [its_outputs]) for attempt, its_outputs in attempts],
     }
 
 
@@ -72,9 +70,8 @@ def from_stored(stored: dict[str, Any], find: Callable[[str, int, int], list[Pie
     for output in stored["outputs"]:
         head, tail = (find(output["log"], *output[part]) for part in ("head", "tail"))
         is_stdout = output["stream"] == "stdout"
-        owner, name = (
-            (result, "_stdout") if is_stdout else (stages[output["stage"]], "stderr_bytes")
-        )
+        owner = result if is_stdout else stages[output["stage"]]
+        name = "_stdout" if is_stdout else "stderr_bytes"
         # These objects are frozen, but nobody has seen them yet. A result calls ``_details`` when
         # it is asked for a field that it lacks.
         vars(owner)["_gap"] = size_of(head), output["dropped"]

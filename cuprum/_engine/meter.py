@@ -121,10 +121,8 @@ class Meter:
             memory = charge_of(sample.totals or sample.processes)
             use = Use(memory, run.ledger.use().cpu_time, len(sample.processes))
         latest = self._sample or Sample((), cores=1)
-        announces_changes = latest.on_change is not None
-        self.step(
-            core.SampleTaken(self._now(), use, run.ledger.use(), latest.cores, announces_changes)
-        )
+        most, announces_changes = run.ledger.use(), latest.on_change is not None
+        self.step(core.SampleTaken(self._now(), use, most, latest.cores, announces_changes))
 
     def _snapshot_taken(self, snapshot: Snapshot, finding: SearchResult | Exception) -> None:
         sample = finding.sample if isinstance(finding, SearchResult) else None

@@ -114,9 +114,8 @@ class Exchange:
 
     def require_pipe(self, operation: str) -> None:
         if not self._run.input.takes_sends:
-            raise ValueError(
-                f"{operation} needs a process started with stdin=PIPE or pty, and no input"
-            )
+            needed = "a process started with stdin=PIPE or pty, and no input"
+            raise ValueError(f"{operation} needs {needed}")
 
     def _write_now(self, data: bytes) -> bool:
         return self.may_write_directly and self._run.input.write_now(data)

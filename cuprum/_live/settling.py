@@ -49,7 +49,6 @@ class UnreportedOutput:
 
     def __init__(self, source: Subscription, secrets: set[str]) -> None:
         self.source = source
-        self._secrets = secrets
         self._encoding = source.settings.encoding
         self._masker = StreamMasker(secrets, self._encoding)
         self._head, self._tail, self._dropped = bytearray(), bytearray(), 0

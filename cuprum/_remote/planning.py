@@ -2,7 +2,7 @@
 
 import re
 import sys
-from collections.abc import Callable, Mapping
+from collections.abc import Callable
 from functools import partial, reduce
 
 from cuprum._command.attributes import revealed
@@ -14,9 +14,10 @@ from cuprum._command.command import (
 from cuprum._command.composition import Transform
 from cuprum._command.secrets import reveal
 from cuprum._command.via import Inherited, Via, client_of, join_remote, refuse_nesting
-from cuprum._engine.plan import MARK_VARIABLE, Connection, Environment, Plan, RemotePlan, StagePlan
+from cuprum._engine.plan import MARK_VARIABLE, Environment, Plan, RemotePlan, StagePlan
 from cuprum._engine.system import RemoteChild
 from cuprum._options.settings import Settings
+from cuprum._system.engines import current_engine
 
 # The code that the client runs remotely, which reads everything else from stdin. So this is all
 # that a login shell or a process list ever sees. If the connection cuts the line short, ``read``
@@ -63,29 +64,22 @@ def refuse_local_options(command: Command, settings: Settings) -> None:
 
 
 def remote_stage(
-    command: Command,
-    via: Via,
-    settings: Settings,
-    shown: tuple[str, ...],
-    table: Mapping[int, Connection],
-    given: bytes | None,
-    *,
-    is_simulated: bool,
+    stage: StagePlan, command: Command, via: Via, settings: Settings, given: bytes | None
 ) -> StagePlan:
-    """Plan a stage that runs through ``via``. ``given`` is as in ``RemotePlan``.
+    """Complete the plan of a stage that runs through ``via``. ``given`` is as in ``RemotePlan``.
 
     A simulation has no remote side, so there the stage is planned as an ordinary process.
     """
+    refuse_local_options(command, settings)
+    is_simulated = not current_engine().threaded
     changes = revealed(settings.scope.env + settings.env + spec_of(command).env)
     changes.pop(MARK_VARIABLE, None)
     for name in changes:
         if not re.fullmatch(r"[A-Za-z_]\w*", name, re.ASCII):
             raise ValueError(f"{name!r} in env cannot be used with via: a shell cannot set it")
     umask = settings.umask if spec_of(command).umask is None else spec_of(command).umask
-    return StagePlan(
+    return stage._replace(
         argv=tuple(reveal(word) for word in command.argv if not isinstance(word, FileArgument)),
-        shown=shown,
-        descriptors=table,
         cwd=remote_directory_of(command, settings),
         env=Environment(settings.inherit_env and not is_simulated, changes),
         via=via,

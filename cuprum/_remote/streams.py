@@ -17,6 +17,7 @@ from contextlib import suppress
 from weakref import WeakSet
 
 from cuprum._host import native
+from cuprum._host.files import is_writable
 from cuprum._remote.protocol import Splitter
 
 BLOCK = 64 << 10
@@ -165,9 +166,7 @@ class Output:
                 left = left[native.os.write(file.fileno(), left) :]
             # The file may be a stream of the user's program that somebody has made non-blocking.
             except BlockingIOError:
-                poller = native.select.poll()
-                poller.register(file, native.select.POLLOUT)
-                poller.poll(100)
+                is_writable(file.fileno(), 0.1)
 
 
 class OutputCopier:

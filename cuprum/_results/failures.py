@@ -245,7 +245,7 @@ def _spawn_failed(run: RunView, result: Result) -> BaseException | None:
 
     A cause that is neither an ``OSError`` nor a ``CannotStart`` is returned as it is.
     """
-    cause: BaseException | None = run.launch_error
+    cause: BaseException | None = run.shared.launch.error
     if result.failed_stage in run.remote_stages:
         cause = run.remote_stages[result.failed_stage].error or cause
     if isinstance(cause, OSError):

@@ -32,7 +32,7 @@ _WAITS = {"input": "waiting for input", "sleep": "sleeping"}
 class RunView:
     """A read-only view of a run, with all that a message or a log record needs.
 
-    Other threads write to ``shared`` while the run goes on, so two reads of it or of a property may
+    Other threads write to ``shared`` while the run goes on, so two reads of it or of ``state`` may
     give different answers. ``secrets`` is the run's own set, which may also grow meanwhile.
     """
 
@@ -50,11 +50,6 @@ class RunView:
     @property
     def state(self) -> State:
         return self.shared.state
-
-    @property
-    def launch_error(self) -> Exception | None:
-        """The exception that ended the launch, before it is made into a ``SpawnError``."""
-        return self.shared.launch.error
 
 
 def command_of(run: RunView) -> str:
@@ -157,11 +152,8 @@ def _cleanup_notes(run: RunView, result: Result) -> str:
     # We cannot say what became of a remote program that never started, or that we lost touch with.
     unknown = [*unstarted, *unconfirmed_stages(state)]
     stages = {index: stage for index, stage in enumerate(result.stages) if index not in unknown}
-    notes = [
-        f"{stage_name(plan, index)} ignored {sent} and was killed{later}"
-        for index, stage in stages.items()
-        if stage.killed
-    ]
+    killed = [index for index, stage in stages.items() if stage.killed]
+    notes = [f"{stage_name(plan, index)} ignored {sent} and was killed{later}" for index in killed]
     if stopped := [index for index, each in stages.items() if each.terminated and not each.killed]:
         who = f"{stage_name(plan, stopped[0])} was" if len(stopped) == 1 else None
         notes.append(f"{who or f'{len(stopped)} stages were'} stopped with {sent}")
@@ -266,10 +258,8 @@ def tree_lines(tree: Sequence[ProcessInfo], limit: str | None = None) -> str:
         depths[each.pid] = depths.get(each.parent, -1) + 1
         names.append("  " * depths[each.pid] + escape(each.name[:_LONGEST_NAME]))
     width = max(map(len, names), default=0) + 4
-    lines = [
-        f"{name:{width}}{_activity(each, limit)}".rstrip()
-        for name, each in zip(names, shown, strict=True)
-    ]
+    rows = zip(names, shown, strict=True)
+    lines = [f"{name:{width}}{_activity(each, limit)}".rstrip() for name, each in rows]
     if len(tree) > len(shown):
         lines.append(f"... and {len(tree) - len(shown)} more")
     return "".join(f"\n  {'' if n else 'running':7} | {line}" for n, line in enumerate(lines))

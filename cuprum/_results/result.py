@@ -184,10 +184,8 @@ class StageResult:
 
     def __repr__(self) -> str:
         fate = " killed" if self.killed else " terminated" if self.terminated else ""
-        return (
-            f"<StageResult {describe([self.argv])} pid={self.pid} "
-            f"returncode={self.returncode}{fate}>"
-        )
+        command = describe([self.argv])
+        return f"<StageResult {command} pid={self.pid} returncode={self.returncode}{fate}>"
 
 
 @dataclass(frozen=True, repr=False, kw_only=True)
@@ -391,11 +389,8 @@ class Result:
         label = "" if self.label is None else f"[{escape(self.label)}] "
         main = self.stages[: len(self.stages) - self._substituted]
         size = f"stdout={len(self._stdout)}B " if "_stdout" in vars(self) else ""
-        return (
-            f"<Result {label}{self.outcome.name} {describe([stage.argv for stage in main])} "
-            f"returncode={self.returncode} {size}"
-            f"duration={self.duration:.3f}s{notes}>"
-        )
+        facts = f"returncode={self.returncode} {size}duration={self.duration:.3f}s{notes}"
+        return f"<Result {label}{self.outcome.name} {describe([s.argv for s in main])} {facts}>"
 
 
 def new_result(**fields: object) -> Result:

@@ -1,17 +1,15 @@
 """The public ``run`` and ``run_sync``, which run a command or a pipeline to its end."""
 
-from collections.abc import Callable
 from typing import Unpack
 
 from cuprum._command.command import Target, commands_of
-from cuprum._engine.plan import Plan
 from cuprum._options.budget import current_budget
 from cuprum._options.options import Options, with_option_names
 from cuprum._options.settings import Settings
 from cuprum._results.result import Result
 from cuprum._run.invocation import Invocation
 from cuprum._run.planning import PlannedRun, RunRequest, plan_run
-from cuprum._run.retrying import Retrying
+from cuprum._run.retrying import CanStart, Retrying
 from cuprum._run.run import Run
 from cuprum._run.tracing import DryRun
 from cuprum._run.waiting import drive_to_the_end
@@ -32,10 +30,9 @@ async def run(target: Target, /, **options: Unpack[Options]) -> Result:
     # This imports anyio, for which a program that only makes blocking calls should not wait.
     from cuprum._run import awaiting
 
-    planned = plan_run(
-        RunRequest(commands_of(target), Settings("run", options), current_budget.get())
-    )
-    await awaiting.wait_for_turn(planned.request.settings.timeout)
+    request = RunRequest(commands_of(target), Settings("run", options), current_budget.get())
+    planned = plan_run(request)
+    await awaiting.wait_for_turn(request.settings.timeout)
     return await awaiting.complete(new_invocation(planned, on_event_loop=True))
 
 
@@ -44,10 +41,7 @@ for _call in (run, run_sync):
 
 
 def new_invocation(
-    planned: PlannedRun,
-    *,
-    on_event_loop: bool = False,
-    can_start: Callable[[Plan], bool] | None = None,
+    planned: PlannedRun, *, on_event_loop: bool = False, can_start: CanStart = None
 ) -> Invocation:
     """Make the right kind of ``Invocation`` for a planned run, without starting anything.
 

@@ -178,13 +178,11 @@ class _FileCopy:
         while left:
             left = left[self._file.write(left) :]
         self._size += len(data)
-        if self._size - self._written_back >= _WRITE_BACK_SIZE and hasattr(os, "posix_fadvise"):
+        start, length = self._written_back, self._size - self._written_back
+        if length >= _WRITE_BACK_SIZE and hasattr(os, "posix_fadvise"):
             # This has the system start writing to the disk now, while the child is still at work.
             # Otherwise all of that would be left for the final ``fsync``.
-            length = self._size - self._written_back
-            os.posix_fadvise(
-                self._file.fileno(), self._written_back, length, os.POSIX_FADV_DONTNEED
-            )
+            os.posix_fadvise(self._file.fileno(), start, length, os.POSIX_FADV_DONTNEED)
             self._written_back = self._size
 
     def close(self) -> None:

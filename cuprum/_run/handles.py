@@ -22,7 +22,6 @@ from cuprum._io.input import GATHERING_TIME
 from cuprum._io.subscription import Subscription
 from cuprum._options.destinations import status_behind
 from cuprum._options.settings import Settings
-from cuprum._results.excerpt import KeptOutput
 from cuprum._run.planning import PlannedRun
 from cuprum._run.stopping import StopRequests
 
@@ -135,11 +134,6 @@ class RunOutput:
         """Up to ``size`` of a pipe's latest bytes, and none from before the position ``after``."""
         buffer = self._shared.buffers[index]
         return buffer.between(max(buffer.end - size, after), buffer.end)
-
-    def captured(self, index: int) -> KeptOutput:
-        """What the result would hold of a pipe, if the run ended now."""
-        head, tail = (capture := self._shared.captures[index]).ends()
-        return KeptOutput(head + tail, len(head), capture.dropped)
 
     def resize_terminal(self, rows: int, columns: int) -> None:
         self._shared.send(Resize(rows, columns))

@@ -24,6 +24,8 @@ class Invocation(ABC):
     listeners: list[Callback]
     """The callbacks that wake whoever is waiting, when it is worth polling again."""
     result: Result | None = None
+    view: RunView | None = None
+    """What is known of the latest attempt. A dry run has none."""
 
     @abstractmethod
     def begin(self) -> None:
@@ -56,11 +58,6 @@ class Invocation(ABC):
 
     def conclude_later(self) -> None:  # noqa: B027
         """Arrange for the call to reach its result, although nobody is going to wait for it."""
-
-    @property
-    def view(self) -> RunView | None:
-        """What is known of the latest attempt. A dry run has none."""
-        return None
 
     @property
     def has_spawned(self) -> bool:

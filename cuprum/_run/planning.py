@@ -54,7 +54,7 @@ from cuprum._options.budget import BudgetClock
 from cuprum._options.destinations import identity_of, is_overwritten, is_own_stream, status_behind
 from cuprum._options.routing import OutputRoute, Routes, output_route, routes_for
 from cuprum._options.settings import Settings
-from cuprum._remote.planning import refuse_local_options, remote_stage, via_of
+from cuprum._remote.planning import remote_stage, via_of
 from cuprum._results.result import Result
 from cuprum._run.observers import wants_process_events
 from cuprum._run.pipefail import with_pipefail
@@ -185,15 +185,19 @@ def _planned(
     plan, tables = streams.plan_without_stages()
     is_skipped = settings.dry_run and not _only_reads(nodes, plan)
     hidden = secrets_of(request.commands, settings).union(request.secrets or ())
-    stages = [
-        with_pipefail(_stage(request, mark, hidden, *each, is_skipped), each[0].command)
-        for each in zip(nodes, vias, tables, strict=True)
-    ]
-    functions: dict[int, Function] = {
-        index: partial(apply, node.command, settings)
-        for index, node in enumerate(nodes)
-        if isinstance(node.command, Transform)
-    }
+    stages, functions = [], dict[int, Function]()
+    for index, (node, via, table) in enumerate(zip(nodes, vias, tables, strict=True)):
+        shown = shown_argv(node.command, hidden)
+        stage = StagePlan(shown, shown, table)
+        if via is not None:
+            if request.popen is not None:
+                raise ValueError("cuprum.subprocess cannot be used with via; use scope(via=None)")
+            stage = remote_stage(stage, node.command, via, settings, request.session_payload)
+        elif isinstance(node.command, Transform):
+            functions[index] = partial(apply, node.command, settings)
+        elif not is_skipped:  # A dry run looks nothing up, since a skipped step might change it.
+            stage = _local(stage, node, request, mark)
+        stages.append(with_pipefail(stage, node.command))
     secrets = set() if request.secrets is None else request.secrets
     secrets |= hidden
     plan = plan._replace(stages=tuple(stages), **this_run)
@@ -422,27 +426,10 @@ class _StreamPlanner:
         return self._files.setdefault(named, file)
 
 
-def _stage(
-    request: RunRequest,
-    mark: dict[str, str],
-    secrets: frozenset[str],
-    node: Node,
-    via: Via | None,
-    table: dict[int, Connection],
-    is_skipped: bool,
-) -> StagePlan:
-    """Plan one stage. ``table`` has its standard descriptors, to which we add any ``pass_fds``."""
+def _local(stage: StagePlan, node: Node, request: RunRequest, mark: dict[str, str]) -> StagePlan:
+    """Complete the plan of a local process. It has its standard descriptors already."""
     command, settings, popen = node.command, request.settings, request.popen
-    spec, shown = spec_of(command), shown_argv(command, secrets)
-    if via is not None:
-        if popen is not None:
-            raise ValueError("cuprum.subprocess cannot be used with via; use scope(via=None)")
-        refuse_local_options(command, settings)
-        given, is_simulated = request.session_payload, not current_engine().threaded
-        return remote_stage(command, via, settings, shown, table, given, is_simulated=is_simulated)
-    if isinstance(command, Transform) or is_skipped:
-        # Nothing is looked up for a dry run, since an earlier step might have changed it.
-        return StagePlan(shown, shown, table)
+    spec, table = spec_of(command), {**stage.descriptors}
     cwd = directory_of(command, settings)
     cwd = None if cwd is None else arguments.absolute(cwd)
     # A command's own setting wins over the run's.
@@ -467,9 +454,8 @@ def _stage(
             overlay = (("COLUMNS", None), ("LINES", None), *overlay)
     if popen is None:
         popen = ids_for(user, group, groups) | ({} if umask is None else {"umask": umask})
-    return StagePlan(
+    return stage._replace(
         argv=tuple(argv),
-        shown=shown,
         descriptors=table,
         cwd=cwd,
         env=Environment(settings.inherit_env, revealed(overlay) | mark),

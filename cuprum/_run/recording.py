@@ -21,24 +21,21 @@ from cuprum._results.excerpt import KeptOutput
 from cuprum._results.result import Result, StageResult, Usage, new_result, process_infos, usage_from
 from cuprum._run.planning import PlannedRun, label_of
 
+_Judge = Callable[[int], Verdict]
+"""Returns the verdict, given how many bytes of output were not kept."""
+_Fields = dict[str, Any]
+"""Some fields of a ``Result`` or a ``StageResult``, by name."""
 _NOTHING = KeptOutput(b"", 0, 0)
 _NO_SECRETS = frozenset[Secret]()
 """Results share this, since even an empty set is a tenth of a result's memory."""
 
 
 def record(
-    planned: PlannedRun,
-    shared: SharedRun,
-    judge: Callable[[int], Verdict],
-    started_at: int,
-    start_time: float,
-    earlier: tuple[Result, ...],
+    planned: PlannedRun, shared: SharedRun, judge: _Judge, started_at: int, given: _Fields
 ) -> Result:
     """Build the result of a run from what the supervisor has published.
 
-    ``judge`` returns the verdict, given how many bytes of output were not kept. ``started_at`` is
-    on the engine's clock, and ``start_time`` is the same moment on the wall clock. ``earlier`` has
-    the results of the failed attempts before this one.
+    ``started_at`` is on the engine's clock. ``given`` has the fields that only the caller knows.
     """
     plan, settings = planned.plan, planned.request.settings
     state, codec = shared.state, (settings.encoding, settings.errors)
@@ -60,15 +57,16 @@ def record(
             stderrs[output.stage] = kept
     exited_at = shared.finished_at if state.exited_at is None else state.exited_at
     secrets = frozenset(planned.secrets)
-    details = partial(_details, _shown(planned), state, shared.ledger, stderrs, codec, keeps_unread)
+    shown = _shown(planned, _codec=codec, _marks_gap=keeps_unread)
+    details = partial(_details, shown, state, shared.ledger, stderrs)
     # Putting the details off saves time and costs memory, which pays only for the shortest runs.
     make = partial(new_result, _details=details) if shared.verdict else partial(Result, **details())
     return make(
         **judge(0 if plan.logged else dropped)._asdict(),
+        **given,
         _stdout=stdout.data,
         _stdout_error=failures.stdout_dropped(stdout.dropped) if lost_unread else None,
         label=label_of(settings, secrets),
-        earlier=earlier,
         failed_stage=state.failed_stage,
         started_at=started_at / 1e9,
         exited_at=exited_at / 1e9,
@@ -80,26 +78,25 @@ def record(
         _marks_gap=keeps_unread,
         _substituted=plan.policy.substituted,
         _secrets=frozenset(map(Secret, secrets)) or _NO_SECRETS,
-        _start_time=start_time,
         _clock=None if state.fired is None else state.fired.clock.value,
         _limit=None if state.exceeded is None else state.exceeded.limit,
     )
 
 
-def _shown(planned: PlannedRun) -> list[dict[str, Any]]:
-    """What a result says of each stage whether it started or not: its arguments, and where."""
-    stages, secrets = planned.plan.stages, planned.secrets.copy()
-    return [{"argv": s.shown, "_via": s.via and mask(str(s.via), secrets)} for s in stages]
+def _shown(planned: PlannedRun, **common: object) -> list[_Fields]:
+    """What a result says of each stage whether it started or not: its arguments, and where.
+
+    ``common`` has further fields, which are the same for all the stages.
+    """
+    return [
+        {"argv": each.shown, "_via": each.via and mask(str(each.via), planned.secrets), **common}
+        for each in planned.plan.stages
+    ]
 
 
 def _details(
-    shown: list[dict[str, Any]],
-    state: State,
-    ledger: Ledger,
-    stderrs: dict[int, KeptOutput],
-    codec: tuple[str, str],
-    marks_gap: bool,
-) -> dict[str, Any]:
+    shown: list[_Fields], state: State, ledger: Ledger, stderrs: dict[int, KeptOutput]
+) -> _Fields:
     """Build a result's ``stages`` and ``usage``. The result keeps these arguments, so they must
     hold no secret that it does not show, and no buffer."""
     stages, started = [], list[int]()
@@ -108,20 +105,17 @@ def _details(
         number = state.policy.processes.index(index) if stage.pid else -1
         started += [number] if stage.pid else []
         stderr = stderrs.get(index, _NOTHING)
-        stages.append(
-            StageResult(
-                **shown[index],
-                pid=stage.pid or None,
-                returncode=stage.returncode,
-                stderr_bytes=stderr.data,
-                terminated=stage.terminated,
-                killed=stage.program_was_killed,
-                usage=usage_from(ledger.of_stage(number)),
-                _codec=codec,
-                _gap=stderr[1:],
-                _marks_gap=marks_gap,
-            )
+        result = StageResult(
+            **shown[index],
+            pid=stage.pid or None,
+            returncode=stage.returncode,
+            stderr_bytes=stderr.data,
+            terminated=stage.terminated,
+            killed=stage.program_was_killed,
+            usage=usage_from(ledger.of_stage(number)),
+            _gap=stderr[1:],
         )
+        stages.append(result)
     usage = Usage() if state.policy.remote else usage_from(ledger.of_run(started))
     return {"stages": tuple(stages), "usage": usage}
 

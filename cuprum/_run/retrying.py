@@ -10,6 +10,7 @@ import sys
 from collections.abc import Callable
 from dataclasses import replace
 from functools import partial
+from typing import TypeAlias
 
 from cuprum._core.verdict import may_retry, retry_time, retry_wait, unconfirmed_stages
 from cuprum._engine.plan import FilePlan, Plan, Route, remote_mark
@@ -22,7 +23,6 @@ from cuprum._options.destinations import (
 )
 from cuprum._options.routing import Routes
 from cuprum._options.settings import Settings
-from cuprum._results.messages import RunView
 from cuprum._results.result import Result
 from cuprum._run.invocation import Invocation
 from cuprum._run.observers import log_retry
@@ -30,6 +30,9 @@ from cuprum._run.planning import PlannedRun, plan_run
 from cuprum._run.run import Run
 from cuprum._run.waiting import Steps
 
+CanStart: TypeAlias = Callable[[Plan], bool] | None
+"""Says whether a later attempt may start now. With it, a batch delays an attempt until it has
+descriptors to spare."""
 _LONGEST_SLEEP = 100_000_000
 """Between attempts we poll this often, in nanoseconds, for changes that do not wake us."""
 
@@ -40,18 +43,15 @@ class Retrying(Invocation):
     Only the thread or task that made the call uses it, and runs each attempt's callbacks in turn.
     """
 
-    def __init__(
-        self, planned: PlannedRun, on_event_loop: bool, can_start: Callable[[Plan], bool] | None
-    ) -> None:
-        """``can_start`` lets a batch delay a later attempt until it has descriptors to spare."""
+    def __init__(self, planned: PlannedRun, on_event_loop: bool, can_start: CanStart) -> None:
         self._request = request = planned.request
         assert request.settings.retry is not None
         self._retry = request.settings.retry
         self._rewinds = rewinds_for(planned.plan, request.settings, planned.routes)
         self._can_start = can_start
-        self._run = Run(planned, on_event_loop=on_event_loop, will_retry=self._will_retry)
+        self._run = run = Run(planned, on_event_loop=on_event_loop, will_retry=self._will_retry)
         """The latest attempt. If the caller is interrupted, it is the last."""
-        self.engine, self.listeners = self._run.engine, self._run.listeners
+        self.engine, self.listeners, self.view = run.engine, run.listeners, run.view
         self._failed: tuple[Result, ...] = ()
         """The results of the attempts that have failed and are being retried."""
         self._due: int | None = None
@@ -75,7 +75,7 @@ class Retrying(Invocation):
         if self._due is None:
             self._failed += (replace(result, earlier=()),)
             self._due = self.engine.now() + (wait := self._next_wait())
-            log_retry(self.view, result, self._retry.attempts, wait)
+            log_retry(self._run.view, result, self._retry.attempts, wait)
         return self._try_again_when_due(self._due)
 
     def _next_wait(self) -> int:
@@ -122,9 +122,8 @@ class Retrying(Invocation):
         # it starts.
         marks = [remote_mark(last.plan.run_id, stage) for stage in unconfirmed_stages(last.state)]
         was_lost = any(stage.remote.lost for stage in last.state.stages if stage.remote)
-        plan = planned.plan._replace(
-            earlier_marks=(*last.plan.earlier_marks, *marks), lost_a_connection=was_lost
-        )
+        all_marks = (*last.plan.earlier_marks, *marks)
+        plan = planned.plan._replace(earlier_marks=all_marks, lost_a_connection=was_lost)
         self._run = Run(
             planned._replace(plan=plan),
             on_event_loop=last.on_event_loop,
@@ -132,6 +131,7 @@ class Retrying(Invocation):
             listeners=self.listeners,
             will_retry=self._will_retry,
         )
+        self.view = self._run.view
         self._due = self._wants_another = None
         self._run.begin()
         return now
@@ -154,10 +154,6 @@ class Retrying(Invocation):
 
     def conclude_later(self) -> None:
         self._run.conclude_later()
-
-    @property
-    def view(self) -> RunView:
-        return self._run.view
 
     @property
     def holds_descriptors(self) -> bool:

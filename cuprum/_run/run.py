@@ -116,11 +116,11 @@ class Run(Invocation):
         launch = Launch(plan, planned.functions, remote_stages)
         self._shared = shared = SharedRun(launch, state, self.listeners)
         codec = settings.encoding, settings.errors
-        self._view = RunView(shared, secrets, label_of(settings, secrets), codec)
+        self.view: RunView = RunView(shared, secrets, label_of(settings, secrets), codec)
         self.tree = RunTree(shared, engine)
         self.output = RunOutput(shared, settings)
         self.stop_requests = StopRequests(shared, engine, settings, on_event_loop, in_main_block)
-        self.user_code = UserCode(planned, shared, self._view, self.stop_requests, on_event_loop)
+        self.user_code = UserCode(planned, self.view, self.stop_requests, on_event_loop)
         self.input = RunInput(planned, shared, self.stop_requests)
         self._launcher = Launcher(shared, engine, planned.request.budget)
         self._atomic_files: AtomicFiles | None = None
@@ -138,10 +138,6 @@ class Run(Invocation):
     def is_done(self) -> bool:
         """Whether the supervisor has finished with it. The result may take a moment more."""
         return self._shared.done
-
-    @property
-    def view(self) -> RunView:
-        return self._view
 
     # Starting
 
@@ -370,8 +366,8 @@ class Run(Invocation):
             known = None if made or dropped else shared.verdict
             return known or verdict(shared.state, made, dropped, commit)
 
-        times = self.started_at, self._start_time
-        result = record(self.planned, shared, judge, *times, self._earlier)
+        given = {"earlier": self._earlier, "_start_time": self._start_time}
+        result = record(self.planned, shared, judge, self.started_at, given)
         if amend is not None:
             remote_stages = self._shared.launch.remote_stages.values()
             result = amend(result, b"".join(each.saved for each in remote_stages))

@@ -93,9 +93,8 @@ class StopRequests:
         passes the signal on even if the run has a ``stop_signal`` of its own.
         """
         names_its_own = self._settings.is_set("stop_signal") and not forward
-        request = requests.for_program_signal(
-            self.engine.now(), number, names_its_own, was_delivered
-        )
+        now = self.engine.now()
+        request = requests.for_program_signal(now, number, names_its_own, was_delivered)
         self._for_signal = self._for_signal or (number, request)
         for _ in range(requests.cancellations_for_program_signal(is_first, self._in_main_block)):
             self.tell(request)

@@ -44,10 +44,8 @@ def trace_line(planned: PlannedRun) -> str:
     is_braced = bool(errors) and len(stages) > 1
     stages[-1] += "" if is_braced else output + errors
     for index, command in enumerate(commands):
-        if spec_of(command).stderr is not None:
-            stages[index] += _redirection(
-                "2", output_route("stderr", spec_of(command).stderr, settings), secrets
-            )
+        if (own := spec_of(command).stderr) is not None:
+            stages[index] += _redirection("2", output_route("stderr", own, settings), secrets)
     text = " | ".join(stages)
     return f"+ {one_line(f'{{ {text}; }}{output}{errors}' if is_braced else text)}\n"
 
@@ -56,16 +54,12 @@ def _with_run_options(command: Command, settings: Settings) -> Command:
     """A copy of the command that also carries what the run's options and scopes set for it."""
     if isinstance(command, Transform):
         return command
-    via = via_of(command, settings)
-    return with_spec(
-        command,
-        via=via,
-        cwd=(directory_of if via is None else remote_directory_of)(command, settings),
-        env=tuple(dict(settings.scope.env + settings.env + spec_of(command).env).items()),
-        user=settings.user if spec_of(command).user is None else spec_of(command).user,
-        group=settings.group if spec_of(command).group is None else spec_of(command).group,
-        umask=settings.umask if spec_of(command).umask is None else spec_of(command).umask,
-    )
+    spec, via = spec_of(command), via_of(command, settings)
+    cwd = (directory_of if via is None else remote_directory_of)(command, settings)
+    env = tuple(dict(settings.scope.env + settings.env + spec.env).items())
+    unset = [name for name in ("user", "group", "umask") if getattr(spec, name) is None]
+    the_runs = {name: getattr(settings, name) for name in unset}
+    return with_spec(command, via=via, cwd=cwd, env=env, **the_runs)
 
 
 def _redirection(number: str, output: OutputRoute | None, secrets: frozenset[str]) -> str:
@@ -77,7 +71,7 @@ def _redirection(number: str, output: OutputRoute | None, secrets: frozenset[str
         return " 2>&1"
     if output.direct == Connection(Route.DEVNULL):
         return f" {number}> {os.devnull}"
-    files = _files_of(output)
+    files = [each for each in (output.direct, *output.writers) if isinstance(each, FilePlan)]
     if not files:
         return ""
     *copies, last = files
@@ -86,10 +80,6 @@ def _redirection(number: str, output: OutputRoute | None, secrets: frozenset[str
         return f" {number}{target}"
     tees = " | ".join(f"tee{' -a' * file.append} {_quoted(file, secrets)}" for file in copies)
     return f" {number}> >({tees} {target})"
-
-
-def _files_of(output: OutputRoute) -> list[FilePlan]:
-    return [each for each in (output.direct, *output.writers) if isinstance(each, FilePlan)]
 
 
 def _quoted(file: FilePlan, secrets: frozenset[str]) -> str:

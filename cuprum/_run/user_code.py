@@ -9,7 +9,6 @@ from typing import TYPE_CHECKING
 
 from cuprum._core import async_sinks, requests
 from cuprum._core.deadlines import earliest
-from cuprum._engine.shared import SharedRun
 from cuprum._host.threads import AsyncWakeup, Callback, do_nothing, in_main_thread, start_thread
 from cuprum._io.delivery import FULL_SINK_RETRY, Delivery
 from cuprum._io.input import Feeder, refuse_contested_body
@@ -33,12 +32,7 @@ class UserCode:
     """Calls the user's code for one run, from one thread at a time, and never on the supervisor."""
 
     def __init__(
-        self,
-        planned: PlannedRun,
-        shared: SharedRun,
-        view: RunView,
-        stop_requests: StopRequests,
-        on_event_loop: bool,
+        self, planned: PlannedRun, view: RunView, stop_requests: StopRequests, on_event_loop: bool
     ) -> None:
         self.is_awaiting = False
         """True while a task of ours is in the user's async code, so the run must not conclude."""
@@ -48,7 +42,7 @@ class UserCode:
         """The only thread that may call the user's code. If None, any waiting thread may."""
         self.error: BaseException | None = None
         """The first exception from the user's code, or from our writing to the user's files."""
-        self._planned, self._shared, self._view = planned, shared, view
+        self._planned, self._shared, self._view = planned, view.shared, view
         self._stop_requests = stop_requests
         self._is_serving = False
         request, settings = planned.request, planned.request.settings
@@ -56,11 +50,11 @@ class UserCode:
         self._is_traced = settings.trace or settings.dry_run
         self._feeder: Feeder | None = None
         """What draws the ``input`` iterable, unless it has been handed to a thread or a task."""
-        if shared.plan.policy.fed and not isinstance(settings.input, bytes | None):
+        if view.plan.policy.fed and not isinstance(settings.input, bytes | None):
             if not on_event_loop and not isinstance(settings.input, Iterable):
                 raise TypeError(f"an async iterable as input, or an async file, {_NEEDS_ASYNC}")
             refuse_contested_body(settings.input)
-            self._feeder = Feeder(shared, settings, planned.secrets, stop_requests.engine)
+            self._feeder = Feeder(view.shared, settings, planned.secrets, stop_requests.engine)
         self._delivery: Delivery | None = None
         has_sinks = any(planned.writers) or planned.spooled or request.log
         if has_sinks or settings.echo or settings.on_line or self._is_traced:

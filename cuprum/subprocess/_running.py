@@ -213,8 +213,8 @@ class StandardCall:
         if isinstance(error, errors.TimeoutExpired):
             raise self._timed_out(error)
         if isinstance(error, errors.SpawnError) and not isinstance(error, errors.ProgramNotAllowed):
-            if call.view is not None and isinstance(call.view.launch_error, OSError):
-                raise call.view.launch_error
+            if call.view is not None and isinstance(own := call.view.shared.launch.error, OSError):
+                raise own
             # A scope's look-up or the simulator failed before ``Popen`` could raise its own error.
             raise OSError(error.errno, os.strerror(error.errno or 0), error.filename)
         result = call.checked_result()

@@ -135,9 +135,8 @@ class SimulatedSystem(Machine, System):
         # A launch in another thread may append at any moment, so only the part that we saw is
         # replaced.
         polled = self.processes[: len(acted)]
-        self.processes[: len(polled)] = [
-            p for p in polled if p.alive or p.on_exit or not p.released
-        ]
+        needed = [each for each in polled if each.alive or each.on_exit or not each.released]
+        self.processes[: len(polled)] = needed
         ready = [call for end, call in tuple(self.watched.items()) if self.ends[end].is_ready()]
         ready += [p.on_exit for p in self.processes if p.on_exit and not p.alive]
         self.changes += any(acted)

@@ -44,10 +44,8 @@ def scripts(
     ]
     if files:
         steps.append(st.tuples(st.just("write_file"), st.sampled_from(files), output))
-    endings = [
-        st.tuples(st.just("exit"), st.just(0) | st.integers(0, 255)),
-        st.tuples(st.just("hang")),
-    ]
+    codes = st.just(0) | st.integers(0, 255)
+    endings = [st.tuples(st.just("exit"), codes), st.tuples(st.just("hang"))]
     if sys.platform != "win32":
         endings.append(st.tuples(st.just("die"), st.sampled_from(_FATAL_SIGNALS)))
     script = Script()

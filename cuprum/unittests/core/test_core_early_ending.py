@@ -1,8 +1,11 @@
 import pytest
 
 from cuprum._core import early_ending
-from cuprum._core.early_ending import Move
+from cuprum._core.deadlines import Clock, Deadline
+from cuprum._core.early_ending import Move, Seen
+from cuprum._core.state import CleanupScope
 from cuprum.unittests.core.hand_over_search import search
+from cuprum.unittests.core.test_core_examples import MS, Run
 
 
 def test_every_history_ends_as_the_reducer_would_or_is_handed_over_in_time():
@@ -52,3 +55,44 @@ def test_the_search_notices_a_wrong_decision(monkeypatch, name, sabotaged, compl
     monkeypatch.setattr(early_ending, name, sabotaged)
     with pytest.raises(AssertionError, match=complaint):
         search()
+
+
+# The search would also pass if every run were handed over, so these examples show which are not.
+
+
+def hand_over_time(now=0, leftovers=CleanupScope.HOLDERS, **options):
+    return early_ending.hand_over_time(Run(leftovers=leftovers, **options).state, now)
+
+
+@pytest.mark.parametrize("leftovers", [CleanupScope.HOLDERS, CleanupScope.NOTHING])
+def test_a_simple_run_is_unsupervised_for_half_a_second(leftovers):
+    assert hand_over_time(7 * MS, leftovers) == 507 * MS
+
+
+@pytest.mark.parametrize(
+    "options",
+    [{"stages": 2}, {"functions": (0,)}, {"remote": (0,)}, {"leftovers": CleanupScope.GROUPS}],
+)
+def test_any_other_run_is_supervised_from_the_start(options):
+    assert hand_over_time(**options) is None
+
+
+def test_the_hand_over_leaves_two_sweeps_before_the_snapshot_for_a_deadline():
+    timeout = Deadline(Clock.TIMEOUT, 100 * MS, 100 * MS)  # Its snapshot is due at 80.
+    assert hand_over_time(timeout=timeout) == 60 * MS
+    assert hand_over_time(60 * MS, timeout=timeout) is None
+
+
+@pytest.mark.parametrize(("max_output", "most"), [(None, 4095), (10, 10)])
+def test_a_run_is_concluded_only_if_its_output_is_small_and_allowed(max_output, most):
+    assert early_ending.next_move(Seen(True, 2, most), 2, max_output, 0, 9)[0] is Move.CONCLUDE
+    assert early_ending.next_move(Seen(True, 2, most + 1), 2, max_output, 0, 9)[0] is Move.HAND_OVER
+
+
+def test_a_process_that_has_printed_has_two_milliseconds_in_which_to_exit():
+    assert early_ending.next_move(Seen(False, 0, 1), 2, None, MS, 500 * MS) == (Move.WAIT, 3 * MS)
+
+
+def test_a_run_is_handed_over_as_soon_as_its_time_has_come():
+    assert early_ending.next_move(Seen(False, 0, 0), 2, None, 9, 9)[0] is Move.HAND_OVER
+    assert [early_ending.is_swept_up(9, False, now) for now in (8, 9)] == [False, True]

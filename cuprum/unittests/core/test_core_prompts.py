@@ -1,9 +1,10 @@
-"""The rule by which ``settle`` tells a prompt from work."""
+"""How ``settle`` tells a prompt from work, and the rules for typing at a pseudo-terminal."""
 
 import pytest
 
 from cuprum._core import prompts
 from cuprum._core.prompts import Activity, InputOutputCounts, InputState, Wait
+from cuprum.unittests.core.test_core_examples import MS
 
 
 def tree(*processes):
@@ -69,3 +70,66 @@ def test_it_takes_two_looks_with_nothing_between():
     assert prompts.is_at_prompt(look, look)
     for earlier in (None, look._replace(sent=0), look._replace(received=0)):
         assert not prompts.is_at_prompt(earlier, look)
+
+
+def test_without_a_prompt_a_child_that_waits_on_a_socket_may_be_at_work():
+    assert not prompts.wants_input(tree({Wait.INPUT, Wait.EVENTS}, {Wait.SOCKET}), LINES)
+
+
+def test_a_reader_is_not_at_a_prompt_while_a_later_stage_deals_with_its_answer():
+    later_stage = Activity(2, 0, frozenset({Wait.TIME}), reads_from_a_pipe=True)
+    assert not prompts.wants_input([*tree({Wait.INPUT}), later_stage], LINES)
+
+
+@pytest.mark.parametrize("wait", Wait)
+@pytest.mark.parametrize("line", ["", "$ "])
+def test_a_tree_may_want_input_if_some_state_of_the_input_would_say_so(wait, line):
+    processes = tree({wait, Wait.SOCKET} if line else {wait})
+    states = [LINES, KEYS, LINES._replace(is_being_read=True), InputState()]
+    could = any(prompts.wants_input(processes, state, [line]) for state in states)
+    assert prompts.may_want_input(processes, [line]) is could
+
+
+def test_a_brief_wait_gets_the_time_to_run_out_before_the_second_look():
+    assert prompts.confirmation(tree({Wait.INPUT})) == 10 * MS
+    assert prompts.confirmation(tree({Wait.OTHER}, {Wait.INPUT, Wait.BRIEFLY})) == 250 * MS
+
+
+@pytest.mark.parametrize(("cost", "settled"), [(MS // 10, 70), (10 * MS, 800)])
+def test_the_first_looks_are_close_together_and_later_ones_are_spaced_by_their_cost(cost, settled):
+    pauses = [0]
+    for _ in range(7):
+        pauses.append(prompts.next_pause(pauses[-1], cost))
+    assert [each / MS for each in pauses[1:]] == [5, 10, 20, 40, 70, settled, settled]
+
+
+@pytest.mark.parametrize("ends_a_line", [False, True])
+def test_input_is_held_back_until_the_program_is_seen_to_read(ends_a_line):
+    assert prompts.should_delay_input(LINES, ends_a_line)
+    assert not prompts.should_delay_input(LINES._replace(is_being_read=True), ends_a_line)
+
+
+def test_where_reading_cannot_be_seen_input_is_held_back_after_an_unfinished_line():
+    unknown = LINES._replace(is_being_read=None)
+    assert prompts.should_delay_input(unknown, ends_a_line=False)
+    assert not prompts.should_delay_input(unknown, ends_a_line=True)
+
+
+@pytest.mark.parametrize("state", [KEYS, LINES._replace(has_unread=True)])
+def test_input_is_not_held_back_from_a_line_editor_or_behind_unread_input(state):
+    assert not prompts.should_delay_input(state, ends_a_line=False)
+
+
+@pytest.mark.parametrize(
+    ("query", "answer"),
+    [
+        (b"\x1b[6n", b"\x1b[1;1R"),
+        (b"\x1b[999;999H\x1b[6n", b"\x1b[24;80R"),
+        (b"\x1b[5n", b"\x1b[0n"),
+        (b"\x1b[c", b"\x1b[?1;2c"),
+        (b"\x1b[0c", b"\x1b[?1;2c"),
+        (b"\x1b[>c", b"\x1b[>0;0;0c"),
+    ],
+)
+def test_a_query_to_the_terminal_gets_the_answer_of_a_vt100(query, answer):
+    assert prompts.answer_to(prompts.QUERY.fullmatch(query), 24, 80) == answer

@@ -117,3 +117,17 @@ def test_a_batch_stops_for_the_right_reason(runs, stop_on_failure, stop_at, expi
         assert batch.reason(tally) == "completed"
     else:
         assert batch.reason(tally) == ("budget" if failures.isdisjoint(ran) else "failure")
+
+
+def test_only_now_stops_the_runs_in_flight_and_only_after_a_failure():
+    failed = [batch.Tally(each, None, found_failure=True) for each in (False, True, "now")]
+    assert [batch.stops_runs(tally) for tally in failed] == [False, False, True]
+    assert not batch.stops_runs(batch.Tally("now", None))
+
+
+def test_an_overload_lasts_twice_a_timers_lateness_beyond_half_a_second_and_ten_seconds_at_most():
+    def seconds_of_overload(lateness):
+        due, now = 10**9, round((1 + lateness) * 10**9)
+        return max(deadlines.overloaded_until(due, now) - now, 0) / 10**9
+
+    assert [seconds_of_overload(each) for each in (0, 0.5, 1, 3, 60)] == [0, 0, 1, 5, 10]

@@ -451,3 +451,30 @@ def test_a_request_that_comes_during_the_commit_cannot_undo_it():
     told = [requests.for_error(2)]
     assert verdict(run.state, told).outcome is Outcome.FAILED
     assert verdict(run.state, told, commit=Commit.DONE).outcome is Outcome.SUCCEEDED
+
+
+def test_a_caller_that_is_interrupted_while_passing_output_on_gets_no_success():
+    run = Run()
+    run.exit(1)
+    assert requests.for_interrupted_delivery(2) == events.Aborted(2, Outcome.CANCELLED)
+    assert run.verdict(requests.for_interrupted_delivery(2)).outcome is Outcome.CANCELLED
+
+
+def test_a_run_that_winds_down_is_stopped_for_the_reason_that_was_given():
+    run = Run()
+    run(events.WindDown, 1, StopReason.END_OF_BLOCK)
+    run.tick()
+    assert run.state.stop_reason is StopReason.END_OF_BLOCK
+
+
+def test_a_third_cancellation_does_not_prolong_the_wait_after_the_kill():
+    run = Run()
+    assert [run(events.Cancelled, at) for at in (1, 2, 3)] == ["TERMINATE:0", "KILL:0", ""]
+    assert run.state.phase_ends == 502 * MS
+
+
+def test_a_call_that_waits_for_its_pipes_is_judged_once_its_input_has_ended():
+    run = Run(fed=True, waits_for_pipes=True)
+    run.exit(1)
+    assert run.state.phase is RunPhase.RUNNING
+    assert run(events.InputEnded, 2).endswith("FINISH:0")

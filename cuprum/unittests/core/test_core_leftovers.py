@@ -110,3 +110,42 @@ def test_what_a_signal_to_the_host_sends(names_its_own, was_delivered, sent):
     assert requests.for_program_signal(7, 1, names_its_own, was_delivered) == events.Cancelled(
         7, sent
     )
+
+
+@pytest.mark.parametrize("leftovers", CleanupScope)
+def test_nothing_of_a_failed_attempt_runs_on_beside_the_next(leftovers):
+    run = Run(leftovers=leftovers, has_attempts_left=True)
+    assert run.exit(1, code=1) == "SEARCH:0"
+    run.found(2, (900, None))
+    run(events.Tick, 501)
+    run.tick()
+    assert run.found(506, (900, None)) == "TERMINATE_STRAY:900"
+
+
+def test_an_attempt_that_succeeds_is_spared_the_search():
+    assert Run(has_attempts_left=True).exit(1).endswith("FINISH:0")
+
+
+def test_stopping_a_job_that_holds_the_output_is_reported_when_all_leftovers_have_to_go():
+    run = Run(leftovers=CleanupScope.EVERYTHING)
+    run.exit(0)
+    run(events.Tick, 500)
+    run.tick()
+    assert run.found(505, (900, 0, True)) == "TERMINATE_STRAY:900"
+    run.tick()
+    run.found(520)
+    assert run.verdict().truncated
+
+
+def test_stopping_the_job_of_a_substituted_stage_that_nobody_reads_loses_nothing():
+    run, job = Run(2, substituted=1, **BY_DEFAULT), (900, 1, True)
+    run.exit(0)
+    run.tick()
+    run.found(5, job, scope=GROUPS)
+    assert not run.state.tree.may_hold_pipes
+    assert run(events.Tick, 500) == "TERMINATE:1"
+    run.exit(501, stage=1, code=-15)
+    run.found(502, job, scope=GROUPS)
+    run.tick()
+    run.found(520, scope=GROUPS)
+    assert (run.verdict().outcome, run.verdict().truncated) == (Outcome.SUCCEEDED, False)

@@ -246,3 +246,8 @@ def test_a_sampled_peak_stands_if_nearly_all_page_faults_were_seen(faults, peak)
     last = [seen(1, faults=30, reaped_faults=faults - 30)]
     by_sample = ledger_of(first, last, [], exits=[Rusage(0, 99, True)])
     assert by_exit.of_stage(0) == by_sample.of_stage(0) == (0, peak)
+
+
+def test_the_peak_of_a_run_adds_up_stages_that_ran_at_the_same_time():
+    both = [seen(1, share=3, resident=4), seen(2, stage=1, share=3, resident=4)]
+    assert ledger_of(both, [], exits=[Rusage(0, 4), Rusage(0, 4)]).of_run([0, 1]) == (0, 6)

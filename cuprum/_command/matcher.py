@@ -37,13 +37,14 @@ safe for these reasons:
 """
 
 import codecs
-import os
 import re
 import sys
 from bisect import bisect_right
 from collections import defaultdict
 from collections.abc import Iterable, Iterator, Sequence
 from functools import cached_property, lru_cache
+from itertools import compress, count
+from operator import ne
 from typing import TypeAlias
 
 from cuprum._command.quoting import Codec, Span
@@ -429,7 +430,8 @@ class Matcher:
             if (found := secret.find(text[end - PIECE_LENGTH : end])) >= 0:
                 rest = secret[found + PIECE_LENGTH : found + len(text)]
                 following = text[end : end + len(rest)]
-                return end + len(os.path.commonprefix([rest, following]))  # noqa: RUF071
+                differences = compress(count(), map(ne, rest, following))
+                return end + next(differences, min(len(rest), len(following)))
         return end
 
     def scan_excerpt(

@@ -114,7 +114,7 @@ class Process:
     ) -> Reader[str]:
         """Every line not yet read, for ``for`` or ``async for``.
 
-        ``keepends=True`` leaves each line its exact ending, as :mod:`csv` needs. ``cr=True`` also
+        ``keepends=True`` leaves each line its exact ending, as ``csv`` needs. ``cr=True`` also
         splits on a lone carriage return, and ``from_now=True`` skips the backlog.
 
         At the end, the run's error is raised. Until the reader is closed, by ``close()`` or by a

@@ -185,7 +185,7 @@ class Options(Defaults, total=False):
     ]
     """What to stop after a run that ended by itself: its background jobs, daemons too, or nothing.
     By default a job runs on, unless one still holds the run's output after ``drain``: the jobs are
-    then stopped, and the run fails. With ``limits`` they are always stopped. A run that is ended
+    then stopped, and the run fails. With ``limits`` the default is ``"group"``. A run that is ended
     early loses its whole tree."""
     terminal: Annotated[bool, Option(False, checks.flag)]
     """Give the child the user's terminal, and restore its modes afterwards. The three streams then

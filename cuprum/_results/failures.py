@@ -49,11 +49,11 @@ _SIGNS_OF_A_BROKEN_PIPE = r"Broken pipe|EPIPE|curl: \(23\)"
 _WAYS_OUT = "Have the command wait for it, redirect its output, or raise drain"
 _CUTS: dict[Cut | StopReason | None, tuple[str, str]] = {
     Cut.JOB: (
-        "left a background job that still held its output, and we cut that job off",
+        "left a background job that still held its output, so that job was stopped",
         f"{_WAYS_OUT}; or say what is to become of jobs with leftovers='keep' or 'group'",
     ),
     Cut.PIPE: (
-        "left a process that still held its output, and we stopped reading",
+        "left a process that still held its output, so the output was closed early",
         _WAYS_OUT,
     ),
     StopReason.OUT_OF_GRACE: (

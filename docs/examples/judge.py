@@ -28,7 +28,8 @@ def judge(program, given, expected):
 def main(folder, given, expected):
     programs = sorted(Path(folder).glob("*.py"))
     print(f"{'program':20}{'verdict':16}{'CPU s':>8}{'MB':>8}")
-    with ThreadPoolExecutor(os.cpu_count()) as pool:
+    # Without handle_signals, Ctrl-C would not reach the runs in the pool's threads.
+    with cuprum.handle_signals(), ThreadPoolExecutor(os.cpu_count()) as pool:
         verdicts = pool.map(lambda program: judge(program, given, expected), programs)
         for program, (verdict, usage) in zip(programs, verdicts, strict=True):
             cpu = "?" if usage.cpu_time is None else f"{usage.cpu_time:.2f}"

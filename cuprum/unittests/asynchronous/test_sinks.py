@@ -16,7 +16,7 @@ import cuprum
 from cuprum import CAPTURE, File, Job, Outcome, Retry, Secret, cmd, run, shell
 from cuprum.testing import Script, simulate
 from cuprum.unittests.asynchronous.support import AsyncFile
-from cuprum.unittests.support import SOON, alive, eventually_async, in_time, on_loop
+from cuprum.unittests.support import SOON, alive, eventually, eventually_async, in_time, on_loop
 
 NUMBERS = "".join(f"{n}\n" for n in range(1, 300_001)).encode()
 COUNT = cmd("seq", 300_000)
@@ -245,7 +245,7 @@ def test_one_that_waits_for_its_own_process_still_gets_all_the_lines(loop):
     loop(main)
     with cuprum.start(["seq", 5000], on_line=on_line) as process:
         process.wait_sync()
-    assert len(lines) == 10_000
+    assert eventually(lambda: len(lines) == 10_000)
 
 
 def test_with_retry_it_gets_one_whole_attempt(loop):

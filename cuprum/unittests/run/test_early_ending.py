@@ -25,7 +25,7 @@ from cuprum.unittests.support import (
     written,
 )
 
-pytestmark = [linux_only, tuned_only, pytest.mark.skipif(NO_EARLY_ENDING, reason="switched off")]
+pytestmark = [linux_only, tuned_only]
 
 
 @pytest.fixture
@@ -37,6 +37,8 @@ def supervised(monkeypatch):
         taken.add(self.shared.plan.run_id)
         real(self)
 
+    if NO_EARLY_ENDING or not hasattr(os, "pidfd_open"):
+        pytest.skip("the early ending is switched off, or this Python was built without pidfds")
     taken = set()
     monkeypatch.setattr(Executor, "_take_over_from_launch", take_over)
     monkeypatch.setattr("cuprum._engine.supervisor.is_swept_up", lambda *facts: False)

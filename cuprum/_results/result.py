@@ -393,6 +393,11 @@ class Result:
         return f"<Result {label}{self.outcome.name} {describe([s.argv for s in main])} {facts}>"
 
 
+# CPython lets the instances of a class share their attributes' names, which halves a result's
+# memory. It learns the names from the first instances, so one of those has to be made as usual.
+Result(outcome=Outcome.SKIPPED)
+
+
 def new_result(**fields: object) -> Result:
     """Make a result quickly. A frozen class's constructor sets each field by a slow call.
 

@@ -59,3 +59,12 @@ def test_a_cancelled_caller_has_its_exception_and_a_reader_gets_an_error():
 def test_only_keep_asks_for_unread_bytes_to_be_dropped():
     cases = [(4, 5, False), (5, 5, False), (4, 5, True)]
     assert [drops_unasked(*case) for case in cases] == [True, False, False]
+
+
+def test_a_planned_stop_is_void_once_the_stages_have_ended_by_themselves():
+    run = Run(outputs=1, chose_leftovers=False)
+    run(events.WindDown, 1, StopReason.END_OF_BLOCK)
+    run.exit(2)
+    run.tick()
+    run(events.OutputEnded, 502, 0, False)
+    assert unasked_cut(run.state, Taker.ITERATOR, [0]) is Cut.PIPE

@@ -478,3 +478,11 @@ def test_a_call_that_waits_for_its_pipes_is_judged_once_its_input_has_ended():
     run.exit(1)
     assert run.state.phase is RunPhase.RUNNING
     assert run(events.InputEnded, 2).endswith("FINISH:0")
+
+
+def test_a_call_that_waits_for_its_pipes_is_judged_only_once():
+    run = Run(outputs=1, waits_for_pipes=True)
+    run.exit(1)
+    run(events.Stopped, 2)
+    run(events.OutputEnded, 3, 0, True)
+    assert (run.state.phase, run.state.cause) == (RunPhase.STOPPING, Outcome.STOPPED)

@@ -129,6 +129,8 @@ class CommandSpec(NamedTuple):
     """Whether to run the script with ``pipefail``. It is False for a script that has no pipe."""
     shown: tuple[str, ...] | None = None
     """What to show in place of ``argv``, if that holds a long script of our own."""
+    needs_input: bool = False
+    """Whether running it with no input is surely a mistake, which would empty a file."""
 
 
 @dataclass(frozen=True, repr=False)

@@ -19,4 +19,4 @@ def write_file(via: Via, path: PathArg, mode: int | None) -> Command:
     octal, quoted = "" if mode is None else f"{mode:03o}", quote_remote_path(name)
     shown = f"cat > {quoted}" + (f" && chmod {octal} {quoted}" if octal else "")
     command = shell(_SCRIPT, name, octal, pipefail=False, via=via)
-    return with_spec(command, shown=("/bin/sh", "-c", shown, "sh"))
+    return with_spec(command, shown=("/bin/sh", "-c", shown, "sh"), needs_input=True)

@@ -336,6 +336,9 @@ class _StreamPlanner:
         ``stdin`` and ``stdout`` are those of the whole run, which the main pipeline's two ends use.
         """
         command, follows, _ = self._nodes[stage]
+        is_fed = follows or stdin != _NOWHERE or self._settings.is_set("stdin")
+        if spec_of(command).needs_input and not is_fed:
+            raise ValueError("write_file needs input or stdin; to empty the file, pass input=''")
         reads = stdin if stage == 0 else Connection(Route.FROM_PIPE, stage) if follows else _NOWHERE
         writes = stdout if stage == self._last else Connection(Route.TO_PIPE, stage + 1)
         route = self.routes.stderr

@@ -8,7 +8,7 @@ from typing import NamedTuple, TypeAlias
 from unittest.mock import ANY
 
 from cuprum._command import arguments
-from cuprum._command.command import Command
+from cuprum._command.command import Command, spec_of
 from cuprum._command.display import describe
 from cuprum._command.secrets import reveal
 from cuprum._engine.plan import StagePlan
@@ -44,7 +44,7 @@ class Matching:
         self._rules: list[_Rule] = []
 
     def add(self, prefix: Sequence[object], scripts: Scripts) -> None:
-        given = [w for each in prefix for w in (each.argv if isinstance(each, Command) else [each])]
+        given = [w for each in prefix for w in _words_of(each)]
         self._rules.insert(0, _Rule([_checked(*each) for each in enumerate(given)], scripts))
 
     def match(self, stage: StagePlan) -> Scripts:
@@ -69,6 +69,10 @@ class Matching:
         known = ", ".join(describe([[*map(str, r.words)]]) for r in self._rules[::-1]) or "none"
         # This is an AssertionError because the code under test may well catch cuprum's own errors.
         raise AssertionError(f"no script matches {describe([stage.shown])}; the scripts: {known}")
+
+
+def _words_of(given: object) -> Sequence[object]:
+    return spec_of(given).shown or given.argv if isinstance(given, Command) else [given]
 
 
 def _checked(index: int, word: object) -> arguments.Word | re.Pattern[str]:

@@ -6,6 +6,7 @@ import shlex
 import shutil
 import signal
 import subprocess
+from contextlib import suppress
 
 import psutil
 import pytest
@@ -77,4 +78,8 @@ def notes_of_counter(path):
 
 
 def own_processes(name):
-    return [each for each in psutil.Process().children(recursive=True) if each.name() == name]
+    found = []
+    for each in psutil.Process().children(recursive=True):
+        with suppress(psutil.NoSuchProcess):
+            found += [each] * (each.name() == name)
+    return found

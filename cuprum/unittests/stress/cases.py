@@ -192,7 +192,7 @@ class Case:
             expected = None
         if result.outcome is Outcome.FAILED and result.truncated and result.returncode == 0:
             expected = cuprum.CuprumError  # Its output was cut short; see ``Job.judge``.
-        if error and result.ok and result.truncated and self.job.hurried:
+        if error and not expected and result.truncated and self.job.hurried:
             expected = cuprum.CuprumError  # A reader raises for that cut, though the run does not.
         has_work = not self.job.options.keys().isdisjoint({"stdout", "stdin", "input"})
         if error and result.outcome is Outcome.STOPPED and has_work:

@@ -1,0 +1,27 @@
+import pytest
+
+from cuprum import DEVNULL, Via, run_sync
+from cuprum.testing import Script, simulate
+from cuprum.unittests.support import linux_only
+
+pytestmark = linux_only
+
+
+@pytest.mark.parametrize("emptying", [{"input": ""}, {"stdin": DEVNULL}])
+def test_a_file_is_emptied_only_on_purpose(run, tmp_path, emptying):
+    (file := tmp_path / "app.conf").write_text("old")
+    with pytest.raises(ValueError, match="write_file needs input"):
+        run(Via(["env"]).write_file(file))
+    assert file.read_text() == "old"
+    run(Via(["env"]).write_file(file), **emptying)
+    assert file.read_text() == ""
+
+
+def test_a_simulation_shows_how_another_mode_differs():
+    web = Via.ssh("web1")
+    with pytest.raises(
+        AssertionError, match=r"chmod 640 app\.conf.*the scripts: .*cat > app\.conf"
+    ):
+        with simulate() as world:
+            world.on(web.write_file("app.conf"), script=Script())
+            run_sync(web.write_file("app.conf", mode=0o640), input="new")

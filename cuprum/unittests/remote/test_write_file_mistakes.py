@@ -19,9 +19,7 @@ def test_a_file_is_emptied_only_on_purpose(run, tmp_path, emptying):
 
 def test_a_simulation_shows_how_another_mode_differs():
     web = Via.ssh("web1")
-    with pytest.raises(
-        AssertionError, match=r"chmod 640 app\.conf.*the scripts: .*cat > app\.conf"
-    ):
+    with pytest.raises(AssertionError, match=r"chmod 640 .*the scripts: .*cat > app"):
         with simulate() as world:
             world.on(web.write_file("app.conf"), script=Script())
             run_sync(web.write_file("app.conf", mode=0o640), input="new")

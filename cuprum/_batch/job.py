@@ -15,10 +15,13 @@ from cuprum._options.settings import refuse_unknown
 
 @dataclass(frozen=True, repr=False, eq=False)
 class Job:
-    """A target for :func:`run_many`, with options that win over the batch's.
+    """A command or pipeline for :func:`run_many` that has its own options, or waits for other jobs.
 
-    Its ``env`` is laid over that of the batch. It starts only once the jobs in ``after``, which
-    come earlier in the same batch, have succeeded. If one of them does not, it is ``SKIPPED``.
+    The job's options take priority over those of the batch, except that its ``env`` is merged with
+    the batch's.
+
+    The job starts only once all the jobs in ``after`` have succeeded. They have to come earlier in
+    the same batch. If one of them does not succeed, this job's outcome is ``SKIPPED``.
     """
 
     _commands: tuple[Command, ...]

@@ -65,13 +65,19 @@ async def run_many(
     progress: bool = False,
     **options: Unpack[Options],
 ) -> Batch:
-    """Run the targets, taken lazily, ``limit`` at a time (by default, one per usable CPU).
+    """Run many commands or pipelines, a few at a time, and return a :class:`Batch` of their
+    results.
 
-    After a failure (unless ``stop_on_failure=False``) or once ``stop_after`` has passed, no more
-    are started, and those running finish. With ``stop_on_failure="now"`` a failure stops those too.
-    ``on_result(index, result)`` is called as each run ends, and ``progress=True`` draws a bar.
-    The options apply to each run, unless a :class:`Job` has its own, and with ``check=True`` a
-    batch that is not ``ok`` raises :class:`BatchFailed`.
+    At most ``limit`` of them run at once. The default is the number of CPUs that your program may
+    use. Items are taken from ``targets`` only as they are needed, so it may be a generator.
+
+    After a failure, no more runs are started, and those that are running may finish. Pass
+    ``stop_on_failure="now"`` to stop those too, or ``stop_on_failure=False`` to carry on with the
+    whole batch. ``stop_after`` is a time after which no more runs are started.
+
+    ``on_result(index, result)`` is called as each run ends, and ``progress=True`` draws a progress
+    bar. The ``options`` apply to each run, unless a :class:`Job` has its own. A batch that is not
+    ``ok`` raises :class:`BatchFailed`, unless you pass ``check=False``.
     """
     from cuprum._run import awaiting
 
@@ -91,7 +97,7 @@ def run_many_sync(
     progress: bool = False,
     **options: Unpack[Options],
 ) -> Batch:
-    """:func:`run_many`, blocking."""
+    """The blocking form of :func:`run_many`."""
     runner = _Runner(targets, limit, stop_on_failure, stop_after, on_result, progress, options)
     drive_to_the_end(runner, runner.steps(on_event_loop=False))
     return runner.checked_batch()

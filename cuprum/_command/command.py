@@ -35,9 +35,9 @@ class FixedData:
 
 @dataclass(frozen=True, repr=False)
 class FileArgument:
-    """What :func:`as_file` returns: an argument that will hold a path once its command runs.
+    """An argument that is replaced by the path of a file when its command runs.
 
-    Text can be added to either end of it with ``+``.
+    :func:`as_file` returns one. You can add text to either end of it with ``+``.
     """
 
     _parts: "tuple[Word | FixedData | Pipeline, ...]"
@@ -137,15 +137,15 @@ class CommandSpec(NamedTuple):
 class Command:
     """A program with its arguments. Make one with :func:`cmd` or :func:`shell`.
 
-    Calling it gives a command with more arguments, ``|`` gives a :class:`Pipeline`, and ``str``
-    gives text that can be pasted into a shell.
+    Call a command to get a new one with more arguments, as in ``git("status")``. Join commands with
+    ``|`` to get a :class:`Pipeline`. ``str(command)`` gives text that you can paste into a shell.
     """
 
     _spec: CommandSpec
 
     @property
     def argv(self) -> tuple[Word | FileArgument, ...]:
-        """The program and its arguments, as text. A :class:`Secret` is not turned into text."""
+        """The program and its arguments, as text. A :class:`Secret` stays a ``Secret``."""
         return self._spec.argv
 
     @property
@@ -155,17 +155,18 @@ class Command:
 
     @property
     def env(self) -> Mapping[str, Word | None]:
-        """The variables that the command sets or unsets, as a read-only mapping.
+        """The environment variables that the command sets or unsets, as a read-only mapping.
 
-        A :class:`Secret` is not turned into text.
+        A :class:`Secret` among the values stays a ``Secret``.
         """
         return MappingProxyType(dict(self._spec.env))
 
     def replace(self, **changes: Unpack[_Changes]) -> "Command":
-        """A copy with another ``argv``, or with other options of :func:`cmd`.
+        """Return a copy of the command with another ``argv``, or other options of :func:`cmd`.
 
-        Each value replaces the old one whole, so ``env`` is not merged. With another ``argv``, a
-        :func:`shell` script becomes a plain command, which has no ``pipefail``.
+        Each value that you give replaces the old one completely, so a new ``env`` is not merged
+        with the old. If you replace the ``argv`` of a :func:`shell` script, the copy is a plain
+        command, which has no ``pipefail``.
         """
         plain = {"shell": False, "pipefail": False, "shown": None} if "argv" in changes else {}
         return with_spec(self, **plain, **_fields("replace", changes, argv=_argv))
@@ -223,13 +224,13 @@ class Command:
 
 @dataclass(frozen=True, repr=False)
 class Pipeline:
-    """Commands joined by ``|``, each reading what the one before it writes."""
+    """Commands joined by ``|``. Each command reads what the one before it writes."""
 
     _commands: tuple[Command, ...]
 
     @property
     def commands(self) -> tuple[Command, ...]:
-        """Its stages, in order."""
+        """The commands of the pipeline, in order."""
         return self._commands
 
     def __or__(self, other: "Command | Pipeline") -> "Pipeline":
@@ -276,13 +277,19 @@ def cmd(
     read_only: bool = False,
     via: Via | Inherited | None = Inherited.INHERITED,
 ) -> Command:
-    """A command. No shell is involved, so each argument reaches the program as it is.
+    """Make a :class:`Command` from a program and its arguments, without running it.
 
-    A bare name is looked up in the child's ``PATH``, and a relative path is found from ``cwd``.
-    ``ok_codes`` lists the exit codes that count as success. ``read_only=True`` says that it changes
-    nothing, so it runs even in a dry run. The other options are those of a run, and win over the
-    run's. ``stderr=STDOUT`` sends this stage's stderr down its own pipe. ``via=None`` keeps it
-    on this machine, whatever its run or scope says.
+    No shell is involved, so each argument reaches the program exactly as you give it. A program's
+    name is looked up in the ``PATH`` that the command will have, and a relative path to a program
+    starts from ``cwd``.
+
+    ``ok_codes`` lists the exit codes that count as success. ``read_only=True`` says that the
+    command changes nothing, so that it runs even in a dry run.
+
+    The other keywords are :ref:`options of a run <options>`. Here they apply to this command alone,
+    and take priority over those of the run. ``stderr=STDOUT`` sends the command's stderr wherever
+    its stdout goes, which in a pipeline is the next stage. ``via=None`` keeps the command on this
+    machine, even if its run or scope has a ``via``.
     """
     # Only the options that were given need a check, and the rest have the same defaults in a spec.
     given = {name: it for name, it in locals().items() if it is not _DEFAULTS.get(name, it)}
@@ -296,11 +303,15 @@ _DEFAULTS = cmd.__kwdefaults__ or {}
 def shell(
     script: str, *args: Argument, pipefail: bool = True, **options: Unpack[_Options]
 ) -> Command:
-    """A script for ``/bin/sh``, which gets ``args`` as ``$1...``, so data never needs quoting.
+    """Make a :class:`Command` that runs a script with ``/bin/sh``.
 
-    A pipeline in the script fails if any of its stages does, unless ``pipefail=False``. If the
-    script ends with its only pipeline, a stage whose reader has had enough has not failed, so
-    ``sort | head`` works. See :ref:`pipefail`. The ``options`` are those of :func:`cmd`.
+    The script gets ``args`` as ``$1``, ``$2`` and so on, so you never have to quote data into it.
+    The ``options`` are those of :func:`cmd`.
+
+    A pipeline in the script fails if any of its stages fails, unless you pass ``pipefail=False``.
+    There is one exception, so that ``sort | head`` works. If the script has only one pipeline and
+    ends with it, a stage has not failed just because the next stage stopped reading. See
+    :ref:`pipefail`.
 
     On Windows the shell is ``cmd.exe``, which takes no ``args`` and has no ``pipefail``.
     """

@@ -49,11 +49,14 @@ def transform(
 @overload
 def transform(function: Callable[[Iterator[bytes]], Pieces], binary: Literal[True]) -> Command: ...
 def transform(function: Callable[[Iterator[Any]], Pieces], binary: bool = False) -> Command:
-    """A Python stage, for any place in a pipeline. It runs in a thread of its own.
+    """Make a pipeline stage out of a Python function.
 
-    ``function`` is given an iterator of lines with their endings (of byte chunks, if ``binary``),
-    and yields text or bytes. If it raises, the run raises that, and the next stage is stopped
-    before it can see the end of its input.
+    The stage can go anywhere in a pipeline, and runs in a thread of its own. ``function`` is given
+    an iterator of lines, with their line endings, and yields text or bytes. With ``binary=True``,
+    it is given chunks of bytes instead of lines.
+
+    If the function raises an exception, the run raises that exception. The next stage is stopped
+    before it can see the end of its input, so it cannot mistake a part for the whole.
     """
     if isinstance(function, Command | Pipeline):
         raise TypeError("transform needs a function; a command goes in a pipeline as it is, with |")
@@ -65,11 +68,16 @@ def transform(function: Callable[[Iterator[Any]], Pieces], binary: bool = False)
 
 
 def as_file(source: str | bytes | Secret | Command | Pipeline) -> FileArgument:
-    """An argument that becomes the path of a file with no name on disk, like bash's ``<(...)``.
+    """Pass data, or a command's output, to a program that expects the path of a file.
 
-    Text, bytes or a secret make a file that can be opened again and can seek. A command or pipeline
-    makes a pipe that holds its stdout. Those commands are stages of the run, listed after the main
-    ones, and their failure is the run's. ``"file:" + as_file(...)`` is an argument too.
+    This is like bash's ``<(...)``. It returns an argument that is replaced by a path when the
+    command runs, and the file has no name on disk. You can add text to the argument, as in
+    ``"file:" + as_file(...)``.
+
+    If you give text, bytes or a :class:`Secret`, the program can open the file more than once, and
+    can seek in it. If you give a command or a pipeline, the file is a pipe that carries its stdout.
+    Those commands become stages of the run, listed after the main ones, and the run fails if one of
+    them fails.
     """
     refuse_on_windows("as_file")
     if isinstance(source, str | bytes | Secret):

@@ -249,11 +249,15 @@ def with_masks(text: str, spans: Iterable[Span]) -> str:
 
 
 class Secret:
-    """An argument or environment value that is masked in messages, reprs, logs and spans.
+    """A password or token, for use as an argument or as the value of an environment variable.
 
-    The child gets it as it is, and the output in a :class:`Result` stays exact. Adding text, as in
-    ``"--token=" + secret``, gives a ``Secret`` in which only the secret part is masked.
-    Formatting one, as an f-string does, raises ``TypeError``.
+    cuprum *masks* a secret, which means that it shows ``***`` in its place, in messages, reprs,
+    logs and spans. The command gets the real value, and the output in a :class:`Result` is not
+    changed.
+
+    You can add text to a secret, as in ``"--token=" + secret``. That gives a new ``Secret`` in
+    which only the secret part is masked. Formatting a secret, as an f-string does, raises
+    ``TypeError``.
     """
 
     # This is not a dataclass, because ``dataclasses.asdict`` of a command would take it apart.

@@ -54,11 +54,14 @@ class _Step(NamedTuple):
 
 @dataclass(frozen=True, init=False, repr=False)
 class Via:
-    """A way to run commands somewhere else, through a client program of yours.
+    """A way to run commands on a remote machine, in a container, or as another user.
 
-    ``prefix`` is any list of arguments that runs the arguments after it and passes the three
-    streams on, such as ``["kubectl", "exec", "-i", pod, "--"]``. The remote machine needs a POSIX
-    ``sh`` and the usual small tools. See :doc:`remote`.
+    Pass it as the ``via`` option. cuprum gets there through a *client*, which is a local program
+    such as ``ssh`` or ``docker``. The class methods below cover the usual clients.
+
+    For any other client, give a ``prefix``, such as ``["kubectl", "exec", "-i", pod, "--"]``. It
+    has to run the arguments that follow it, and pass on stdin, stdout and stderr. The remote
+    machine needs a POSIX ``sh`` and the usual small tools. See :doc:`remote`.
     """
 
     _steps: tuple[_Step, ...]
@@ -78,7 +81,11 @@ class Via:
 
     @classmethod
     def ssh(cls, destination: str, *options: PathArg | int) -> "Via":
-        """Through ``ssh``, with your keys, agent and configuration. It cannot ask questions."""
+        """Run commands through ``ssh``, with your keys, agent and configuration.
+
+        ``options`` are further arguments for ``ssh``. It cannot ask questions, such as for a
+        password.
+        """
         destination, words = _name("destination", destination), _words(options)
         # ClearAllForwardings would also undo a forwarding among the options.
         is_forwarding = any(map(_ASKS_TO_FORWARD.match, words))
@@ -89,25 +96,32 @@ class Via:
 
     @classmethod
     def sudo(cls, user: str = "root", *options: PathArg | int) -> "Via":
-        """As another user, through ``sudo``. It never asks for a password."""
+        """Run commands as another user, through ``sudo``. It never asks for a password."""
         user = _name("user", user)
         prefix = ("sudo", "-n", "-u", user, *_words(options), "--")
         return _via((_Step(prefix, f"sudo -u {user}"),))
 
     @classmethod
     def container(cls, name: str, *options: PathArg | int, engine: str = "docker") -> "Via":
-        """In a running container. ``options`` are those of ``docker exec`` or ``podman exec``."""
+        """Run commands in a container that is already running.
+
+        ``options`` are further arguments for ``docker exec``, or for ``podman exec`` if you pass
+        ``engine="podman"``.
+        """
         name, engine = _name("name", name), _name("engine", engine)
         prefix = (engine, "exec", "-i", *_words(options), name)
         return _via((_Step(prefix, f"{engine} exec {name}"),))
 
     @property
     def prefix(self) -> tuple[str, ...]:
-        """The client and its arguments. After :meth:`then`, those of each client in turn."""
+        """The client and its arguments. After :meth:`then`, it has those of each client in turn."""
         return tuple(word for step in self._steps for word in step.prefix)
 
     def then(self, inner: "Via") -> "Via":
-        """``inner``, as seen from where this leads: sudo or a container on an ssh host, say."""
+        """Return a ``Via`` that goes through this one first, and from there through ``inner``.
+
+        For example, ``Via.ssh("web1").then(Via.sudo())`` runs commands as root on ``web1``.
+        """
         if not isinstance(inner, Via):
             raise TypeError(f"then() takes a Via, such as Via.sudo(); not {type(inner).__name__}")
         if any("\n" in word for word in inner.prefix):
@@ -115,19 +129,21 @@ class Via:
         return _via(self._steps + inner._steps, self._pool)
 
     def write_file(self, path: PathArg, *, mode: int | None = None) -> "Command":
-        """A command that writes its stdin to that remote file, whole or not at all.
+        """Make a command that writes its stdin to the file ``path`` on the remote machine.
 
-        An old file's owner is kept where that is allowed, and without ``mode`` so is its mode.
+        The file is written completely or not at all. If it already exists, it keeps its owner where
+        that is allowed. It also keeps its permissions, unless you give ``mode``.
         """
         from cuprum._remote.writing import write_file
 
         return write_file(self, path, mode)
 
     def connect(self) -> "Via":
-        """A ``with`` or ``async with`` block, whose ``Via`` keeps its connections for the next run.
+        """Keep connections open between runs, for the length of a ``with`` or ``async with`` block.
 
-        Entering it raises :class:`ConnectionFailed` if there is no way in. Runs at once get a
-        connection each, and leaving the block closes them.
+        Use the ``Via`` that the block gives you. Entering the block raises
+        :class:`ConnectionFailed` if cuprum cannot connect. Runs that overlap in time get a
+        connection each, and leaving the block closes all the connections.
         """
         from cuprum._remote.pool import Pool
 

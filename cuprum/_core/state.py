@@ -13,17 +13,26 @@ from cuprum._core.limits import Excess, ResourceLimits
 
 
 class Outcome(Enum):
-    """How a run ended. Every run has exactly one outcome: its first cause."""
+    """How a run ended. If several things happened to a run, the first decides its outcome."""
 
     SUCCEEDED = "succeeded"
+    """The run finished, and no stage failed."""
     FAILED = "failed"
+    """A stage failed, or the run had another error, such as output that could not be written."""
     TIMED_OUT = "timed_out"
+    """The ``timeout``, the ``idle_timeout`` or a budget ran out."""
     OUTPUT_LIMIT = "output_limit"
+    """There was more output than ``max_output`` allows."""
     CANCELLED = "cancelled"
+    """The call was cancelled or interrupted, as by Ctrl-C."""
     STOPPED = "stopped"
+    """Your program stopped the run, as by calling ``stop`` or by leaving a ``start`` block."""
     SPAWN_FAILED = "spawn_failed"
+    """A stage could not be started."""
     SKIPPED = "skipped"
+    """The command was not started, as in a dry run, or in a batch that ended early."""
     RESOURCE_LIMIT = "resource_limit"
+    """The run went over one of its ``limits``."""
 
 
 class RunPhase(Enum):

@@ -115,21 +115,22 @@ class BudgetClock:
 
 
 class Budget:
-    """The clock that :func:`budget` yields. Any thread or task may use it."""
+    """The object that ``with budget(...)`` gives you. Any thread or task may use it."""
 
     def __init__(self, clock: BudgetClock) -> None:
         self._clock = clock
 
     @property
     def remaining(self) -> float:
-        """Seconds left in this budget or one around it, whichever has least."""
+        """The seconds left in this budget, or in a budget around it if that has fewer."""
         return self._clock.remaining()
 
     @contextmanager
     def paused(self) -> Iterator[None]:
-        """Stop this budget and those around it, also for runs in flight.
+        """Pause this budget and those around it, for the length of a ``with`` block.
 
-        Pauses may nest and overlap, from any thread. A run's own ``timeout`` goes on.
+        The pause also applies to commands that are already running, but it does not pause a run's
+        own ``timeout``. Pauses may nest and overlap, and any thread may make one.
         """
         pause = _Pause()
         try:
@@ -150,12 +151,14 @@ class Budget:
 
 @contextmanager
 def budget(duration: Duration, *, shield: bool = False) -> Iterator[Budget]:
-    """A deadline for all the runs in the block, and in tasks started from it.
+    """Set one deadline for all the runs in a ``with`` block, and in tasks started from it.
 
-    Budgets nest, and the earliest deadline binds. An expired budget starts nothing. With ``shield``
-    it ignores the budgets around it, so that a clean-up can run after they have expired.
+    You can nest budgets, and the earliest deadline applies. Once a budget has run out, no command
+    can start inside it. With ``shield=True``, the budget ignores those around it, so that you can
+    clean up after they have run out.
 
-    If the main thread enters it outside any task, threads that start in the block follow it too.
+    If the main thread enters the block outside any async task, the budget also applies to threads
+    that are started in the block.
     """
     outer = None if flag("shield", shield) else current_budget.get()
     with current_budget.set_to(clock := BudgetClock(nanoseconds("budget", duration), outer)):
@@ -163,9 +166,10 @@ def budget(duration: Duration, *, shield: bool = False) -> Iterator[Budget]:
 
 
 def remaining() -> float:
-    """Seconds until the first of all budgets and enclosing anyio or trio deadlines, or ``inf``.
+    """Return the seconds left until the earliest deadline, or ``inf`` if there is none.
 
-    ``asyncio.timeout`` cannot be inspected, so it is not counted.
+    This counts every :func:`budget` around the call, and the deadlines of anyio and trio. It does
+    not count ``asyncio.timeout``, which cannot be inspected.
     """
     clock = current_budget.get()
     left = math.inf if clock is None else clock.remaining()

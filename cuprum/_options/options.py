@@ -86,113 +86,143 @@ class Defaults(TypedDict, total=False):
     """The options that a scope can set as well as a call."""
 
     timeout: Annotated[Duration, Option(None, nanoseconds)]
-    """Wall time for the whole run. No limit by default; zero or less starts nothing."""
+    """The longest that the whole run may take, in seconds or as a ``timedelta``. After that, cuprum
+    stops the run and raises :class:`TimeoutExpired`. There is no limit by default. With zero or
+    less, nothing is started."""
     idle_timeout: Annotated[Duration, Option(None, nanoseconds)]
-    """End a run that makes no progress for this long."""
+    """Stop the run, and raise :class:`TimeoutExpired`, if it makes no progress for this long."""
     idle_on: Annotated[IdleOn, Option("work", checks.choice_of(IdleOn))]
-    """What counts as progress beside output and heartbeats: ``"work"`` (the default) adds CPU time,
-    bytes written and socket traffic anywhere in the tree, and ``"output"`` adds nothing."""
+    """What counts as progress for ``idle_timeout``. With ``"output"``, only output and calls of
+    :meth:`Process.heartbeat` count. With ``"work"`` (the default), it also counts if any process of
+    the run uses CPU time, writes bytes or has traffic on a socket."""
     limits: Annotated[Limits | None, Option(None, resource_limits)]
-    """The most memory, CPU time and processes that the whole tree may use. Past one, the run is
-    ended at once with :class:`LimitExceeded`."""
+    """A :class:`Limits` with the most memory, CPU time and processes that the run's whole tree may
+    use. If the run goes over a limit, cuprum kills it at once and raises :class:`LimitExceeded`."""
     grace: Annotated[Duration, Option(2_000_000_000, non_negative)]
-    """From ``stop_signal`` to SIGKILL. 2 seconds by default."""
+    """How long processes have to exit after ``stop_signal``, before cuprum kills them with SIGKILL.
+    The default is 2 seconds."""
     drain: Annotated[Duration, Option(500_000_000, non_negative)]
-    """How long pipes and background jobs get after the last stage has ended, and a killed process
-    to die. 0.5 seconds by default; output cannot extend it."""
+    """How long cuprum waits, after the last stage has ended, for the output pipes to close and for
+    background jobs to finish. It is also how long cuprum waits for a killed process to disappear.
+    The default is 0.5 seconds, and further output does not extend it."""
     echo: Annotated[bool, Option(False, checks.flag)]
-    """Also copy captured output to ``sys.stdout`` and ``sys.stderr`` as it arrives."""
+    """``True`` also copies the captured output to ``sys.stdout`` and ``sys.stderr`` as it
+    arrives."""
     max_output: Annotated[int | None, Option(256 << 20, checks.or_none(checks.count))]
-    """Bytes captured per stream, and characters per line, past which the run is ended with
-    :class:`OutputLimitExceeded`. 256 MiB by default; ``None`` lifts it."""
+    """The most bytes that cuprum captures from each stream, and the most characters in one line. If
+    there are more, it stops the run and raises :class:`OutputLimitExceeded`. The default is 256
+    MiB, and ``None`` means no limit."""
     mask_output: Annotated[bool | None, Option(None, checks.or_none(checks.flag))]
-    """By default, secrets are masked in what ``echo`` and ``on_line`` get. ``True`` masks them in
-    files and sinks too, and ``False`` in none of these. The result stays exact."""
+    """Where each :class:`Secret` is masked in the command's output. By default, secrets are masked
+    for ``echo`` and ``on_line``. ``True`` also masks them for the files, functions and objects that
+    you give as ``stdout`` or ``stderr``. ``False`` masks them for none of these. The output in the
+    result is never changed."""
     retry: Annotated[Retry | None, Option(None, checks.none_or_a(Retry))]
-    """Run again after a failure or a timeout. ``timeout`` is per attempt, and a budget covers them
-    all. It is not for :func:`start` or :func:`detach`."""
+    """A :class:`Retry`, to run the command again after a failure or a timeout. Each attempt gets
+    the whole ``timeout``, whereas a :func:`budget` covers all the attempts together. :func:`start`
+    and :func:`detach` do not take this option."""
     trace: Annotated[bool, Option(False, checks.flag)]
-    """Print ``+`` and the command to ``sys.stderr`` before it starts."""
+    """``True`` prints ``+`` and the command to ``sys.stderr`` before the command starts."""
     dry_run: Annotated[bool, Option(False, checks.flag)]
-    """Trace, start nothing, touch no file, and return a ``SKIPPED`` result. A command that is
-    ``read_only`` runs even so."""
+    """``True`` prints the command as ``trace`` does, but does not start it or touch any file. The
+    result has the outcome ``SKIPPED``. A command that was made with ``read_only=True`` still
+    runs."""
     via: Annotated[Via | None, Option(None, checked_via)]
-    """Where each command runs, unless it has a ``via`` of its own. ``None`` is this machine. See
-    :doc:`remote`."""
+    """A :class:`Via` that says where to run each command that has no ``via`` of its own. ``None``
+    means this machine. See :doc:`remote`."""
 
 
 class Options(Defaults, total=False):
-    """The options of a run, for a wrapper's ``**options: Unpack[Options]``."""
+    """The type of the options above. If your function passes options on to cuprum, annotate them as
+    ``**options: Unpack[Options]``."""
 
     stop_signal: Annotated[int, Option(int(signal.SIGTERM), checks.signal_number)]
-    """SIGTERM by default. SIGCONT follows it, so that a stopped process can act on it."""
+    """The signal with which cuprum asks processes to stop. The default is SIGTERM. cuprum sends
+    SIGCONT after it, so that a suspended process can act on it too."""
     stop_target: Annotated[StopTarget, Option("tree", checks.choice_of(StopTarget))]
-    """Who gets ``stop_signal``: every process (the default), or only the stages' own, so that a
-    master can wind its workers down. After ``grace`` the whole tree is killed."""
+    """Which processes get ``stop_signal``. With ``"tree"`` (the default), every process of the run
+    gets it. With ``"stages"``, only the commands' own processes do, so that a server can shut down
+    its workers itself. Either way, the whole tree is killed after ``grace``."""
     spare: Annotated[Iterable[str], Option((), checks.program_names)]
-    """Names of programs that a clean-up leaves alone, with their descendants, once they have left
-    the stage's session: shared daemons such as ``"sccache"`` or ``"tmux"``."""
+    """The names of shared daemons that cuprum must not stop, such as ``"sccache"`` or ``"tmux"``.
+    Such a program is left running, with its descendants, once it has moved out of the command's
+    session, as a daemon does."""
     check: Annotated[bool, Option(True, checks.flag)]
-    """Raise :class:`CommandFailed` for a failing stage (the default). A timeout always raises."""
+    """By default, a stage that fails raises :class:`CommandFailed`. With ``False``, you get the
+    result instead. A timeout raises an error either way."""
     fail_fast: Annotated[bool, Option(True, checks.flag)]
-    """A failing stage ends the others (the default). ``False`` lets them finish."""
+    """By default, when one stage of a pipeline fails, cuprum stops the others. ``False`` lets them
+    finish."""
     input: Annotated[Piece | Pieces | None, Option(None, checks.input_source)]
-    """Text, bytes, or an iterable of either, fed to the first stage with back-pressure. The async
-    calls also take an async iterable, or an object with an async ``read(size)``."""
+    """Text, bytes, or an iterable of either, to write to the first stage's stdin. An iterable is
+    read only as fast as the command takes the data. The async calls also take an async iterable, or
+    an object with an async ``read(size)``."""
     stdin: Annotated[Source, Option(None, checks.stream)]
-    """``DEVNULL`` (the default), ``INHERIT``, a ``Path``, a file that has a ``fileno()``, or
-    ``PIPE`` for :meth:`Process.send`."""
+    """Where the first stage reads from: ``DEVNULL`` (the default), ``INHERIT``, a ``Path``, or a
+    file that has a ``fileno()``. Pass ``PIPE`` if you want to use :meth:`Process.send`."""
     stdout: Annotated[Destination | Sequence[Destination], Option(None, checks.stream)]
-    """``CAPTURE`` (the default), ``DEVNULL``, ``INHERIT``, a ``Path``, a :class:`File`, a
-    writable object, a callable that takes bytes, or a list of several of these. The async calls
-    also take an async one: see :doc:`async`."""
+    """Where stdout goes: ``CAPTURE`` (the default), ``DEVNULL``, ``INHERIT``, a ``Path``, a
+    :class:`File`, an object with a ``write`` method, a function that takes bytes, or a list of
+    several of these. In the async calls, the object or function may be async: see :doc:`async`."""
     stderr: Annotated[Destination | Sequence[Destination], Option(None, checks.stream)]
-    """As ``stdout``, or ``STDOUT`` to merge the two in the order written."""
+    """Where stderr goes. It takes the same values as ``stdout``, and also ``STDOUT``, which merges
+    the two streams in the order in which they were written."""
     on_line: Annotated[
         Callable[[Line], object] | None, Option(None, checks.or_none(checks.awaitable_callback))
     ]
-    """Called with each :class:`Line` of either stream, without its ending. The async calls also
-    take an async function."""
+    """A function to call with each :class:`Line` of stdout and stderr, without its line ending. The
+    async calls also take an async function."""
     label: Annotated[str | None, Option(None, checks.none_or_a(str))]
-    """Names the run in its result, messages, log records and spans, and on each echoed line."""
+    """A name for the run. It appears in the result, in messages, log records and spans, and on each
+    line that ``echo`` prints."""
     keep: Annotated[Keep | None, Option(None, keep_ends)]
-    """Run on in constant memory, keeping the two ends of each stream."""
+    """A :class:`Keep`, to capture only the start and the end of each stream. The command can then
+    write any amount, and your program's memory does not grow."""
     encoding: Annotated[str, Option("utf-8", checks.codec)]
-    """For all text, in and out. ``"utf-8"`` by default. Nothing is stripped or translated."""
+    """The encoding of all text, both input and output. The default is ``"utf-8"``. cuprum does not
+    strip whitespace or translate line endings."""
     errors: Annotated[str, Option("replace", checks.codec)]
-    """The codec's error handler. By default, output is decoded with ``"replace"``, and input that
-    cannot be encoded is an error."""
+    """What to do with text that does not fit the encoding, as for ``bytes.decode``. By default,
+    output is decoded with ``"replace"``, and input that cannot be encoded is an error."""
     cwd: Annotated[PathArg | None, Option(None, arguments.directory)]
-    """The working directory, from which a command's own relative one starts. ``PWD`` names it."""
+    """The working directory. cuprum also sets the variable ``PWD`` to it. If a command has a
+    relative ``cwd`` of its own, that path starts from here."""
     env: Annotated[Env | None, Option((), arguments.overlay)]
-    """Laid over the parent's environment. A value of ``None`` removes a name."""
+    """Environment variables to add to those of your program, or to change. A value of ``None``
+    removes the variable."""
     inherit_env: Annotated[bool, Option(True, checks.flag)]
-    """``False`` starts from an empty environment."""
+    """``False`` starts from an empty environment, instead of your program's."""
     user: Annotated[Account | None, Option(None, attributes.account)]
-    """The name or id of the user that each command runs as, unless it names its own. It gets that
-    user's groups, and none of ours. POSIX only, as are the next three."""
+    """The name or id of the user to run each command as, unless the command has a ``user`` of its
+    own. The command gets that user's groups, and none of your program's. POSIX only."""
     group: Annotated[Account | None, Option(None, attributes.account)]
-    """The primary group, by name or id."""
+    """The name or id of the command's primary group. POSIX only."""
     extra_groups: Annotated[Iterable[Account] | None, Option(None, attributes.accounts)]
-    """All the supplementary groups."""
+    """The complete list of the command's supplementary groups. POSIX only."""
     umask: Annotated[int | None, Option(None, attributes.umask)]
-    """The permissions that new files do not get, such as ``0o077``."""
+    """The permissions to withhold from the files that the command creates, such as ``0o077``. POSIX
+    only."""
     pass_fds: Annotated[Iterable[int] | None, Option(None, attributes.open_descriptors)]
-    """Descriptors of ours that stay open, under the same numbers, in each command that lists none
-    of its own. POSIX only."""
+    """File descriptors of your program that stay open in each command, under the same numbers. A
+    command that has its own ``pass_fds`` gets those instead. POSIX only."""
     leftovers: Annotated[
         Literal["group", "all", "keep"], Option(CleanupScope.HOLDERS, checks.leftovers)
     ]
-    """What to stop after a run that ended by itself: its background jobs, daemons too, or nothing.
-    By default a job runs on, unless one still holds the run's output after ``drain``: the jobs are
-    then stopped, and the run fails. With ``limits`` the default is ``"group"``. A run that is ended
-    early loses its whole tree."""
+    """Which processes to stop if they are still running after the command has finished by itself.
+    ``"group"`` stops its background jobs, ``"all"`` also stops its daemons, and ``"keep"`` stops
+    nothing.
+
+    By default, background jobs keep running. But if one still has the run's output open after
+    ``drain``, cuprum stops the jobs and the run fails. With ``limits``, the default is ``"group"``.
+    When a run is ended early, as by a timeout, its whole tree is stopped whatever this option says.
+    """
     terminal: Annotated[bool, Option(False, checks.flag)]
-    """Give the child the user's terminal, and restore its modes afterwards. The three streams then
-    default to ``INHERIT``."""
+    """``True`` lets the command use the user's terminal, as an editor needs to, and restores the
+    terminal's settings afterwards. ``stdin``, ``stdout`` and ``stderr`` then default to
+    ``INHERIT``."""
     pty: Annotated[bool | Pty, Option(None, pty_modes)]
-    """Give the child a pseudo-terminal, and capture that as stdout. A :class:`Pty` sets its size
-    and modes."""
+    """``True`` runs the command on a pseudo-terminal, and captures what it prints there as stdout.
+    Pass a :class:`Pty` to choose the terminal's size and settings."""
 
 
 OPTIONS: dict[str, Option] = {

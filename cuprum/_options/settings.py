@@ -255,19 +255,22 @@ def scope(
     observe: Callable[[Event], object] | None = None,
     **options: Unpack[Defaults],
 ) -> Iterator[None]:
-    """Defaults for the runs in the block, and in tasks started from it.
+    """Set default options for the runs in a ``with`` block, and in tasks started from it.
 
-    If the main thread enters it outside any task, threads that start in the block follow it too.
+    If the main thread enters the block outside any async task, the scope also applies to threads
+    that are started in the block.
 
-    ``allow`` lists the programs that may start, compared by the path that the look-up gives. An
-    inner scope can only narrow it. It guards against mistakes, and is no sandbox.
+    Besides ``cwd`` and ``env``, a scope can set ``timeout``, ``idle_timeout``, ``idle_on``,
+    ``limits``, ``grace``, ``drain``, ``max_output``, ``echo``, ``mask_output``, ``retry``,
+    ``trace``, ``dry_run`` and ``via``. An option that you give to a run takes priority.
 
-    ``observe`` gets the events of :mod:`cuprum.events`, as do the observers of outer scopes. Its
-    exceptions are logged, and harm no run.
+    ``allow`` lists the only programs that may start. Programs are compared by the path at which
+    they are found. An inner scope can narrow the list, but cannot add to it. This guards against
+    mistakes, and is not a sandbox.
 
-    ``options`` may be ``timeout``, ``idle_timeout``, ``idle_on``, ``limits``, ``grace``, ``drain``,
-    ``max_output``, ``echo``, ``mask_output``, ``retry``, ``trace``, ``dry_run`` and ``via``. A
-    run's own option wins.
+    ``observe`` is a function to call with each of the events in :mod:`cuprum.events`. The observers
+    of outer scopes still get the events too. If an observer raises an exception, cuprum logs it,
+    and the run is not affected.
     """
     inner = current_scope.get(to_extend=True)
     outer_via = inner.options.get("via")

@@ -41,7 +41,11 @@ STDOUT: Final = Stream.STDOUT
 
 @dataclass(frozen=True)
 class File:
-    """A file for ``stdout`` or ``stderr``. An atomic one is replaced only by a successful run."""
+    """A file to send ``stdout`` or ``stderr`` to.
+
+    With ``append=True``, the output is added to the end of the file. With ``atomic=True``, the file
+    is replaced only if the run succeeds, and otherwise keeps its old content. You cannot use both.
+    """
 
     path: str
     append: bool
@@ -55,7 +59,11 @@ class File:
 
 @dataclass(frozen=True)
 class Keep:
-    """Keep the first ``head`` and the last ``tail`` bytes of each stream, and count the rest."""
+    """A value for the ``keep`` option, which says how much of each stream to capture.
+
+    cuprum keeps the first ``head`` bytes and the last ``tail`` bytes, and counts the rest in
+    :attr:`Result.dropped`.
+    """
 
     head: int = 0
     tail: int = 0
@@ -67,10 +75,11 @@ class Keep:
 
 @dataclass(frozen=True)
 class Pty:
-    """The long form of ``pty=True``.
+    """A value for the ``pty`` option, which sets the pseudo-terminal's size and settings.
 
-    With ``echo``, what is sent comes back in the output, as it would on a screen. With ``raw``,
-    bytes pass both ways unchanged: no line editing, no control keys, and no CRLF.
+    With ``echo=True``, the input that you send also appears in the output, as typing does on a
+    screen. With ``raw=True``, bytes pass both ways unchanged: there is no line editing, control
+    keys have no effect, and line endings are not turned into CRLF.
     """
 
     rows: int = 24
@@ -87,17 +96,20 @@ class Pty:
 
 @dataclass(frozen=True, kw_only=True)
 class Limits:
-    """The most that a run's whole tree may use, daemons included. None is no limit.
+    """A value for the ``limits`` option: the most that all the processes of a run may use together.
 
-    ``Limits()`` limits nothing, but still has the tree sampled for :attr:`Result.usage`.
+    Daemons count too. A field that is None sets no limit. ``Limits()`` limits nothing, but cuprum
+    still measures the processes while they run, for :attr:`Result.usage`.
     """
 
     memory: int | None = None
-    """Bytes of resident memory, without clean pages of files. Shared pages count once."""
+    """The most resident memory, in bytes. Pages that several processes share count once, and
+    unmodified pages of mapped files do not count."""
     cpu_time: Duration = None
-    """User and system time on all cores together, with that of processes that have ended."""
+    """The most CPU time, in seconds. It is the user and system time on all cores together, and
+    includes that of processes which have already ended."""
     processes: int | None = None
-    """How many may be alive at once. Threads do not count."""
+    """The most processes that may be alive at once. Threads do not count."""
 
     def __post_init__(self) -> None:
         for name in ("memory", "processes"):
@@ -109,11 +121,16 @@ class Limits:
 
 @dataclass(frozen=True)
 class Retry:
-    """Run again after a failure or the run's own timeout, if ``when(result)`` allows.
+    """A value for the ``retry`` option, which runs a command again after a failure or a timeout.
 
-    ``attempts`` counts the first. The wait before the second is ``backoff``, and then it doubles
-    up to ``max_backoff``, though a larger ``backoff`` is kept. ``jitter``, from 0 to 1, is the
-    share of each wait that is random: with 0.5, a wait of 8 seconds lasts between 4 and 8.
+    ``attempts`` is the most times that the command runs, including the first. Only the run's own
+    timeouts lead to another attempt, and a budget that runs out does not. If you give ``when``,
+    there is another attempt only if ``when(result)`` returns true.
+
+    cuprum waits ``backoff`` seconds before the second attempt, and then doubles the wait each time,
+    up to ``max_backoff``. If ``backoff`` is more than ``max_backoff``, every wait is ``backoff``.
+    ``jitter``, from 0 to 1, is the share of each wait that is random: with 0.5, a wait of 8 seconds
+    lasts between 4 and 8.
     """
 
     attempts: int
@@ -135,13 +152,15 @@ class Retry:
 
 
 class Line(str):
-    """What ``on_line`` is given: a ``str`` that knows where it came from."""
+    """A line of output, as ``on_line`` gets it. It is a ``str`` that also says where it came
+    from."""
 
     __slots__ = ("label", "stream")  # A dictionary for each line would double its cost.
 
     stream: Literal["stdout", "stderr"]
+    """The stream that the line came from: ``"stdout"`` or ``"stderr"``."""
     label: str | None
-    """The label of the run that wrote it."""
+    """The ``label`` of the run that wrote the line, or None."""
 
 
 def keep_ends(name: str, value: object) -> tuple[int, int] | None:

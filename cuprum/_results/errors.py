@@ -12,9 +12,9 @@ from cuprum._results.result import Batch, Result, partial_text
 
 
 class CuprumError(Exception):
-    """The base of all our errors, which can all be pickled.
+    """The base class of all cuprum's errors. Every one of them can be pickled.
 
-    ``result`` is the result of the run that the error is about, or None if there is none.
+    ``result`` is the :class:`Result` of the run that the error is about, or None if there is none.
     """
 
     result: Result | None = None
@@ -44,9 +44,10 @@ def _output(stream: str) -> Any:
 
 
 class CommandFailed(CuprumError, subprocess.CalledProcessError):
-    """A stage ended with a code outside its ``ok_codes``.
+    """A stage ended with an exit code that is not among its ``ok_codes``.
 
-    It has ``cmd``, ``returncode``, ``stdout`` and ``stderr``, the last two as text.
+    The error has the attributes ``cmd``, ``returncode``, ``stdout`` and ``stderr``. The last two
+    are text.
     """
 
     result: Result
@@ -57,8 +58,8 @@ class CommandFailed(CuprumError, subprocess.CalledProcessError):
 class TimeoutExpired(CuprumError, subprocess.TimeoutExpired, TimeoutError):
     """The run ran out of time.
 
-    ``clock`` says which limit it reached (``"timeout"``, ``"idle"`` or ``"budget"``), and
-    ``timeout`` is that limit in seconds. ``stdout`` and ``stderr`` hold the partial output, as
+    ``clock`` says which time limit ran out: ``"timeout"``, ``"idle"`` or ``"budget"``. ``timeout``
+    is the length of that limit in seconds. ``stdout`` and ``stderr`` have the output so far, as
     text.
     """
 
@@ -76,16 +77,18 @@ class TimeoutExpired(CuprumError, subprocess.TimeoutExpired, TimeoutError):
 
 
 class OutputLimitExceeded(CuprumError):
-    """A stream or a line passed ``max_output``, or a reader began after output was dropped."""
+    """A stream or a line was longer than ``max_output``, or you asked for output that cuprum had
+    already dropped."""
 
     offset: int | None = None
     """If :meth:`DurableRun.read` raised this error, the offset of the next byte that was kept."""
 
 
 class LimitExceeded(CuprumError):
-    """The run's tree passed one of its :class:`Limits`, and was killed.
+    """The run's processes went over one of its :class:`Limits`, and were killed.
 
-    ``limit`` is the name of that field, and ``used`` is in its unit: bytes, seconds or processes.
+    ``limit`` says which one: ``"memory"``, ``"cpu_time"`` or ``"processes"``. ``used`` is how much
+    they had used, in bytes, seconds or processes.
     """
 
     result: Result
@@ -100,11 +103,11 @@ class SpawnError(CuprumError, OSError):
 
 
 class ProgramNotFound(SpawnError, FileNotFoundError):
-    """The program does not exist, or its ``#!`` interpreter does not."""
+    """The program does not exist, or the interpreter in its ``#!`` line does not."""
 
 
 class ProgramNotExecutable(SpawnError, PermissionError):
-    """The program exists and cannot be run."""
+    """The program exists, but cannot be run."""
 
 
 class ProgramNotAllowed(SpawnError):
@@ -112,32 +115,42 @@ class ProgramNotAllowed(SpawnError):
 
 
 class ConnectionFailed(CuprumError):
-    """The client of a :class:`Via` failed, or ended without the remote program's status.
+    """The client of a :class:`Via`, such as ``ssh``, failed or ended without reporting the remote
+    program's exit code.
 
-    The program may or may not have done its work. ``check=False`` does not excuse this.
+    The remote program may or may not have done its work. This error is raised even with
+    ``check=False``.
     """
 
     result: Result
 
 
 class BatchFailed(CuprumError):
-    """A batch was not ``ok``.
+    """Not every run of a batch succeeded.
 
-    ``batch`` has the results of all its runs, and ``result`` is its first failure, if any.
+    ``batch`` is the :class:`Batch`, with the results of all the runs. ``result`` is the result of
+    the first failure, if there was one.
     """
 
     batch: Batch
 
 
 class Interrupted(CuprumError):
-    """This program got ``signal`` under :func:`handle_signals`, so the run was ended or refused."""
+    """Your program got a signal under :func:`handle_signals`, so the run was stopped or never
+    started.
+
+    ``signal`` is the number of that signal.
+    """
 
     result: Result
     signal: int
 
 
 class RunLost(CuprumError):
-    """The durable run in ``directory`` is over, and its result cannot be had. Its logs remain."""
+    """A :class:`DurableRun` is over, but its result is not available.
+
+    Its logs are still in ``directory``.
+    """
 
     directory: str
 
@@ -147,11 +160,13 @@ class RunExists(CuprumError, FileExistsError):
 
 
 class RunNotFound(CuprumError, FileNotFoundError):
-    """A directory holds no durable run, or no longer holds the one that was attached to."""
+    """The directory holds no :class:`DurableRun`, or no longer holds the one that you attached
+    to."""
 
 
 class Desynchronized(CuprumError):
-    """An earlier request was not answered, so the next reply might belong to that request."""
+    """An earlier :meth:`Process.request` got no reply, so the next reply might belong to that
+    request."""
 
 
 # Users catch the errors below by their base classes, so these need no public names.

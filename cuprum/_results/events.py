@@ -8,7 +8,7 @@ from cuprum._results.result import Result
 
 @dataclass(frozen=True, slots=True)
 class Started:
-    """A stage was spawned. ``argv`` has its secrets masked."""
+    """A stage has started. Secrets are masked in ``argv``."""
 
     run_id: str
     time: float
@@ -19,7 +19,8 @@ class Started:
 
 @dataclass(frozen=True, slots=True)
 class Signalled:
-    """A signal was sent to a stage, or (where ``stage`` is None) to another process of the run."""
+    """cuprum sent a signal to a stage. If ``stage`` is None, the signal went to another process of
+    the run."""
 
     run_id: str
     time: float
@@ -30,7 +31,7 @@ class Signalled:
 
 @dataclass(frozen=True, slots=True)
 class Exited:
-    """A stage was reaped."""
+    """A stage has exited, and cuprum has collected its exit code."""
 
     run_id: str
     time: float
@@ -41,7 +42,7 @@ class Exited:
 
 @dataclass(frozen=True, slots=True)
 class Finished:
-    """The last event of a run. Every run has exactly one."""
+    """The run is over. Every run sends this event exactly once, as its last."""
 
     run_id: str
     time: float

@@ -61,22 +61,28 @@ Wait: TypeAlias = Literal["input", "child", "pipe", "socket", "lock", "sleep"]
 
 @dataclass(frozen=True)
 class Usage:
-    """What a run or a stage used, descendants included. A figure that is not known is None."""
+    """The CPU time and memory that a run or a stage used, with all its descendants.
+
+    A figure is None if it is not known.
+    """
 
     cpu_time: float | None = None
-    """Seconds of user and system time."""
+    """The user and system CPU time, in seconds."""
     peak_memory: int | None = None
-    """Bytes: the peak of its largest process or, if that is more, the most that a sample under
-    ``limits`` found in all of them together. It includes the clean pages of mapped files, which
-    do not count towards a limit."""
+    """The peak memory of the largest process, in bytes. With ``limits``, cuprum also measures all
+    the processes together from time to time, and gives the highest total if that is more. The
+    figure includes unmodified pages of mapped files, although those do not count towards a
+    limit."""
 
 
 @dataclass(frozen=True, kw_only=True)
 class ProcessInfo:
-    """One process of a run, at one moment."""
+    """A snapshot of one process of a run, from :meth:`Process.tree` or :attr:`Result.tree`."""
 
     pid: int
+    """The process id."""
     parent: int
+    """The process id of its parent."""
     name: str
     """The program's name. A process can choose its own, so escape it before you print it."""
     argv: tuple[str, ...] = field(repr=False)
@@ -84,10 +90,11 @@ class ProcessInfo:
     cpu_time: float
     """The seconds of CPU that it has used so far, without those of its children."""
     memory: int
-    """Its resident bytes, with all the pages that it shares."""
+    """Its resident memory in bytes, including all the pages that it shares with other processes."""
     waiting_for: Wait | None
-    """``"input"`` (the run's stdin or terminal), ``"child"``, ``"pipe"``, ``"socket"``, ``"lock"``
-    or ``"sleep"``. None if it is running, or if that cannot be told."""
+    """What the process is waiting for: ``"input"`` (from the run's stdin or terminal), ``"child"``,
+    ``"pipe"``, ``"socket"``, ``"lock"`` or ``"sleep"``. None if it is running, or if cuprum cannot
+    tell."""
 
 
 def usage_from(figures: Figures) -> Usage:
@@ -151,22 +158,24 @@ class _OnDemand:
 
 @dataclass(frozen=True, repr=False, kw_only=True)
 class StageResult:
-    """One stage of a run. A command is a pipeline of one stage."""
+    """What happened to one stage of a run. A run of a single command has one stage."""
 
     argv: tuple[str, ...]
     """The program and its arguments, with secrets masked."""
     pid: int | None = None
-    """None if it never started, is a :func:`transform`, or ran somewhere else."""
+    """The process id. None if the stage never started, is a :func:`transform`, or ran through a
+    :class:`Via`."""
     returncode: int | None = None
     """The exit code, or minus the number of the signal that ended the stage. None if it has no
     code, or the code cannot be known."""
     stderr_bytes: bytes = cast(Any, _OnDemand("stderr_bytes", b""))
+    """The captured stderr of this stage, as bytes."""
     terminated: bool = False
-    """Whether we told it to stop."""
+    """True if cuprum told the stage to stop."""
     killed: bool = False
-    """Whether we went on to kill it."""
+    """True if cuprum then had to kill the stage."""
     usage: Usage = _UNKNOWN
-    """What it used, with its descendants."""
+    """The :class:`Usage` of the stage and its descendants."""
     _codec: tuple[str, str] = ("utf-8", "replace")
     _gap: tuple[int, int] = (0, 0)
     """Where in ``stderr_bytes`` output was dropped, and how much."""
@@ -177,6 +186,7 @@ class StageResult:
 
     @cached_property
     def stderr(self) -> str:
+        """The captured stderr of this stage, as text."""
         return _decoded(self.stderr_bytes, self, self._codec[1])
 
     def __getstate__(self) -> dict[str, Any]:
@@ -190,46 +200,54 @@ class StageResult:
 
 @dataclass(frozen=True, repr=False, kw_only=True)
 class Result:
-    """The record of one run. It is immutable, and it pickles."""
+    """What happened in one run, with its output. A result is immutable, and can be pickled."""
 
     outcome: Outcome
+    """How the run ended, as an :class:`Outcome`."""
     returncode: int | None = None
-    """The code of the stage to blame, or else of the main pipeline's last stage."""
+    """The exit code of the stage that ``failed_stage`` names. If there is no such stage, it is the
+    exit code of the main pipeline's last stage."""
     stages: tuple[StageResult, ...] = cast(Any, _OnDemand("stages", ()))
-    """The stages of the main pipeline, and then the commands that :func:`as_file` put in."""
+    """A :class:`StageResult` for each stage of the main pipeline, and then for each command that
+    was given to :func:`as_file`."""
     label: str | None = None
+    """The run's ``label`` option, or None."""
     earlier: "tuple[Result, ...]" = ()
-    """Under ``retry``, the failed attempts before this one."""
+    """With ``retry``, the results of the failed attempts before this one."""
     failed_stage: int | None = None
-    """The index of the stage to blame."""
+    """The index in ``stages`` of the stage that made the run fail, or None."""
     started_at: float = 0.0
     """When the run started, in seconds on the monotonic clock."""
     exited_at: float = 0.0
-    """When the last stage ended, or was given up on."""
+    """When the last stage ended, or cuprum gave up waiting for it, on the same clock."""
     duration: float = 0.0
-    """Seconds from the start to ``exited_at``, which leaves out the ``drain``."""
+    """The seconds from ``started_at`` to ``exited_at``. This leaves out the ``drain``
+    afterwards."""
     truncated: bool = False
-    """Output may be incomplete: a pipe was closed before its end, a background job that could
-    write to it was stopped, or bytes were dropped."""
+    """True if some output may be missing. That is so if cuprum closed a pipe before its end,
+    stopped a background job that could write to the pipe, or dropped some bytes."""
     dropped: int = 0
-    """How many bytes were read and not kept."""
+    """How many bytes of output cuprum read but did not keep."""
     late: bool = False
-    """The run ended by itself, but after its deadline or after its waiter had given up."""
+    """True if the run ended by itself, but only after its deadline, or after your program had
+    stopped waiting for it."""
     survivors: tuple[int, ...] = ()
-    """Pids that were signalled and could not be confirmed dead."""
+    """The pids of processes that cuprum tried to stop, but could not confirm to be dead."""
     leftovers: tuple[int, ...] = ()
-    """Pids of background jobs that were stopped after the stages had ended by themselves."""
+    """The pids of background jobs that cuprum stopped after the stages had ended by themselves."""
     search_failed: bool = False
-    """We could not look for the run's other processes in time, or could not tell whether an orphan
-    was one of them, or a remote side did not confirm that its tree is gone. So ``survivors`` may
-    miss some."""
+    """True if ``survivors`` may be incomplete. Either cuprum could not search for the run's other
+    processes in time, or it could not tell whether an orphaned process belonged to the run, or a
+    remote machine did not confirm that the run's processes had gone."""
     usage: Usage = cast(Any, _OnDemand("usage", _UNKNOWN))  # noqa: RUF009
-    """What all its processes used."""
+    """The :class:`Usage` of all the run's processes."""
     tree: tuple[ProcessInfo, ...] = ()
-    """Its processes just before a timeout or a limit ended it, each parent before its children."""
+    """If a timeout or a limit ended the run, a :class:`ProcessInfo` for each process that it had
+    just before. Each parent comes before its children."""
     not_carried: tuple[str, ...] = ()
-    """For a script of a :doc:`session <sessions>`, what it changed that the next script will not
-    have as one bash would: ``"everything"``, ``"ulimit"`` or ``"DEBUG"``."""
+    """For a script in a :doc:`shell session <sessions>`, the changes that could not be passed on
+    exactly to the next script: ``"everything"``, ``"ulimit"`` or ``"DEBUG"``. :ref:`The details
+    <sessions-details>` explain each of these."""
     _codec: tuple[str, str] = ("utf-8", "replace")
     _stdout: bytes = cast(Any, _OnDemand("_stdout", b""))
     _gap: tuple[int, int] = (0, 0)
@@ -253,19 +271,20 @@ class Result:
 
     @property
     def ok(self) -> bool:
+        """True if the outcome is ``SUCCEEDED``."""
         return self.outcome is Outcome.SUCCEEDED
 
     @property
     def error(self) -> BaseException | None:
         """The exception that ``check=True`` would raise, or None.
 
-        In a pickle, one that your own code raised becomes a :class:`CuprumError` that names it, or
-        a plain ``OSError``.
+        An exception that your own code raised does not survive when the result is pickled. It is
+        replaced by a :class:`CuprumError` that names it, or by a plain ``OSError``.
         """
         return None if self._error is None else self._error.exception(self)
 
     def to_dict(self) -> dict[str, Any]:
-        """Plain data for JSON, without the output and with secrets masked.
+        """Return the result as a dictionary for JSON, without the output and with secrets masked.
 
         It has the keys of :ref:`the command line's report <report>`, except ``exit_code``.
         """
@@ -324,10 +343,11 @@ class Result:
 
     @property
     def stdout_bytes(self) -> bytes:
-        """The exact bytes; empty where not captured.
+        """The captured stdout, exactly as it was written. It is empty if stdout was not captured.
 
-        If a live process had output dropped that nobody had read, and there was no ``keep``, this
-        raises :class:`OutputLimitExceeded`. So do ``stdout`` and ``json``.
+        cuprum may have dropped output of a :class:`Process` that nobody had read. Unless you asked
+        for that with ``keep``, this attribute then raises :class:`OutputLimitExceeded`, and so do
+        ``stdout`` and ``json()``.
         """
         if self._stdout_error is not None:
             raise self._stdout_error.exception(self)
@@ -345,15 +365,17 @@ class Result:
 
     @cached_property
     def stderr_bytes(self) -> bytes:
+        """The captured stderr of all stages, in order, as bytes."""
         return b"".join(stage.stderr_bytes for stage in self.stages)
 
     def excerpt(
         self, limit: int = 4000, stream: Literal["stdout", "stderr", "both"] = "stdout"
     ) -> str:
-        """At most ``limit`` characters of the output, for a person or a model.
+        """Return at most ``limit`` characters of the output, to show to a person or an AI model.
 
-        Escape sequences are removed, a redrawn line is shown as it ended, and secrets are masked.
-        Longer output gives its two ends, around a note of how much was left out.
+        Escape sequences are removed, and secrets are masked. A line that was redrawn, such as a
+        progress bar, is shown in its last state. If the output is too long, you get its start and
+        its end, with a note that says how much was left out.
         """
         stdout = [KeptOutput(self._stdout, *self._gap)]
         stderr = [KeptOutput(stage.stderr_bytes, *stage._gap) for stage in self.stages]
@@ -373,7 +395,7 @@ class Result:
         return {**vars(self), "_secrets": frozenset(map(Secret, shown))}
 
     def json(self) -> Any:
-        """``stdout``, parsed."""
+        """Parse ``stdout`` as JSON, and return the value."""
         import json
 
         try:
@@ -437,22 +459,24 @@ def _decoded(data: bytes, result: Result | StageResult, errors: str) -> str:
 
 @dataclass(frozen=True, repr=False)
 class Batch:
-    """What :func:`run_many` returns."""
+    """The results of a call of :func:`run_many`."""
 
     results: tuple[Result, ...]
-    """One per target, in input order; ``SKIPPED`` for one that never started."""
+    """A :class:`Result` for each target, in the order in which you gave them. A target that never
+    started has the outcome ``SKIPPED``."""
     reason: Reason
-    """``"completed"``, or why it stopped early: ``"failure"`` if any was found, or ``"budget"``."""
+    """``"completed"``, unless the batch stopped early. Then it is ``"failure"`` if any run failed,
+    and otherwise ``"budget"``, which means that time ran out."""
 
     @property
     def ok(self) -> bool:
-        """Whether every target ran and succeeded."""
+        """True if every target ran and succeeded."""
         return all(result.ok for result in self.results)
 
     @property
     def failures(self) -> list[int]:
-        """The input indices of the runs that did not succeed, other than those that the batch
-        skipped or stopped."""
+        """The indexes in ``results`` of the runs that did not succeed. Runs that the batch skipped
+        or stopped are left out."""
         fine = (Outcome.SUCCEEDED, Outcome.SKIPPED, Outcome.STOPPED)
         return [index for index, result in enumerate(self.results) if result.outcome not in fine]
 

@@ -16,16 +16,19 @@ from cuprum._run.waiting import drive_to_the_end
 
 
 def run_sync(target: Target, /, **options: Unpack[Options]) -> Result:
-    """:func:`run`, blocking. It works in any thread, and inside a running event loop."""
+    """The blocking form of :func:`run`. It works in any thread, even one with a running event
+    loop."""
     request = RunRequest(commands_of(target), Settings("run_sync", options), current_budget.get())
     return complete(new_invocation(plan_run(request)))
 
 
 async def run(target: Target, /, **options: Unpack[Options]) -> Result:
-    """Run a command, a pipeline or a list of arguments, on asyncio, uvloop or trio.
+    """Run a command, a pipeline or a list of arguments, and return its :class:`Result`.
 
-    It returns by ``timeout + grace + drain``, whatever the children do. If the task is cancelled,
-    the tree is dead and reaped before the cancellation propagates.
+    It works on asyncio, uvloop and trio. With a ``timeout``, the call ends within ``timeout + grace
+    + drain``, whatever the processes do. If the task is cancelled, cuprum stops the command and
+    every process that it started, and waits until they have gone. Only then does the task see the
+    cancellation.
     """
     # This imports anyio, for which a program that only makes blocking calls should not wait.
     from cuprum._run import awaiting

@@ -28,11 +28,12 @@ _TYPED = (signal.SIGINT, getattr(signal, "SIGQUIT", None))
 
 
 def handle_signals() -> AbstractContextManager[None]:
-    """For the length of a block in the main thread, pass this program's signals on to every run.
+    """Pass your program's signals on to the runs of every thread, during a ``with`` block.
 
-    SIGINT, SIGTERM, SIGHUP and SIGQUIT end all runs gracefully, and a second signal kills them. The
-    main thread gets ``KeyboardInterrupt`` or ``SystemExit(128 + number)``, and calls in other
-    threads raise :class:`Interrupted`. Ctrl-Z suspends the runs together with this program.
+    Enter the block in the main thread. SIGINT, SIGTERM, SIGHUP and SIGQUIT then stop all runs
+    gracefully, and a second signal kills them. The main thread gets ``KeyboardInterrupt`` or
+    ``SystemExit(128 + number)``, and calls in other threads raise :class:`Interrupted`. Ctrl-Z
+    suspends the runs together with your program.
     """
     return SignalHandlers()
 

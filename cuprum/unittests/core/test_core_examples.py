@@ -486,3 +486,9 @@ def test_a_call_that_waits_for_its_pipes_is_judged_only_once():
     run(events.Stopped, 2)
     run(events.OutputEnded, 3, 0, True)
     assert (run.state.phase, run.state.cause) == (RunPhase.STOPPING, Outcome.STOPPED)
+
+
+def test_a_run_whose_budget_is_already_spent_starts_nothing():
+    budget = Deadline(Clock.BUDGET, MS, MS)
+    state, _ = step(initial(Run().state.policy, None, budget=budget), events.Begun(2 * MS))
+    assert (state.phase, state.cause, state.fired) == (RunPhase.FINISHED, Outcome.TIMED_OUT, budget)

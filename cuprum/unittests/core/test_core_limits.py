@@ -251,3 +251,9 @@ def test_a_sampled_peak_stands_if_nearly_all_page_faults_were_seen(faults, peak)
 def test_the_peak_of_a_run_adds_up_stages_that_ran_at_the_same_time():
     both = [seen(1, share=3, resident=4), seen(2, stage=1, share=3, resident=4)]
     assert ledger_of(both, [], exits=[Rusage(0, 4), Rusage(0, 4)]).of_run([0, 1]) == (0, 6)
+
+
+def test_an_exit_that_reveals_too_much_use_names_the_limit():
+    run = Run(limits=LIMITS)
+    run(events.Exited, 1, 0, 0, False, OVER)
+    assert run.state.exceeded == Excess("memory", 10, 11)

@@ -4,7 +4,7 @@ import pytest
 
 from cuprum._core import events
 from cuprum._core.limits import Use
-from cuprum._core.state import RemoteEnd, RemoteTree
+from cuprum._core.state import Outcome, RemoteEnd, RemoteTree
 from cuprum._core.verdict import unconfirmed_stages
 from cuprum.unittests.core.test_core_examples import Run
 
@@ -38,3 +38,13 @@ def test_the_verdict_admits_a_remote_tree_that_was_not_confirmed_gone(tree):
     run = Run(remote=(0,))
     run(events.Exited, 1, 0, 0, False, Use(), False, RemoteEnd(tree))
     assert run.verdict().search_failed is (tree is RemoteTree.UNCONFIRMED)
+
+
+@pytest.mark.parametrize(
+    ("end", "cause"),
+    [(RemoteEnd(lost=True), Outcome.FAILED), (RemoteEnd(refused=True), Outcome.SPAWN_FAILED)],
+)
+def test_a_stage_that_is_lost_or_refused_stops_the_others_even_without_fail_fast(end, cause):
+    run = Run(2, remote=(1,), fail_fast=False)
+    assert run(events.Exited, 1, 1, None, False, Use(), False, end) == "TERMINATE:0"
+    assert (run.state.cause, run.state.failed_stage) == (cause, 1)

@@ -17,10 +17,11 @@ __all__ = ["SpanObserver"]
 
 
 class SpanObserver:
-    """An observer for :func:`~cuprum.scope` that makes one client span per stage.
+    """An observer that records an OpenTelemetry client span for each stage.
 
-    Arguments may hold what was not marked as a :class:`~cuprum.Secret`, so they are recorded only
-    with ``record_args=True``.
+    Pass one to :func:`~cuprum.scope` as ``observe``. A command's arguments may hold a password that
+    nobody wrapped in a :class:`~cuprum.Secret`, so they are recorded only with
+    ``record_args=True``.
     """
 
     def __init__(

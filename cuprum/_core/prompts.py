@@ -29,12 +29,16 @@ stop checking it after whole lines. Output that ends in mid-line resets the coun
 
 
 class SettleReason(StrEnum):
-    """Why :meth:`Process.settle` came back. Each member equals its name in lower case."""
+    """Why :meth:`Process.settle` returned. Each member equals its name in lower case."""
 
     EXITED = "exited"
+    """The run has ended."""
     INPUT = "input"
+    """The process is waiting for input."""
     QUIET = "quiet"
+    """The process has neither printed anything nor done any work for ``quiet`` seconds."""
     RUNNING = "running"
+    """The ``timeout`` of ``settle`` has passed, and the run is still going."""
 
 
 class Wait(Enum):

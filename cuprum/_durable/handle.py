@@ -52,9 +52,10 @@ class _Polling:
 
 
 def attach(directory: PathArg, /) -> "DurableRun":
-    """The run that :func:`submit` put in that directory, whether or not it has ended.
+    """Return the :class:`DurableRun` that :func:`submit` put in ``directory``, even if it has
+    ended.
 
-    If there is none, :class:`RunNotFound` is raised.
+    If the directory holds no run, this raises :class:`RunNotFound`.
     """
     refuse_where_unavailable("attach")
     path = checked_path(directory)
@@ -63,11 +64,11 @@ def attach(directory: PathArg, /) -> "DurableRun":
 
 
 class DurableRun:
-    """A run that outlives the program that started it, from :func:`submit` or :func:`attach`.
+    """A run that outlives the program that started it.
 
-    Any number of threads and processes may use one run at once. This handle needs no closing.
-    If the run ended without leaving a result, ``poll``, ``wait`` and ``stop``
-    raise :class:`RunLost`.
+    You get one from :func:`submit` or :func:`attach`, and do not have to close it. Any number of
+    threads and processes may use the same run at once. If the run ended without leaving a result,
+    ``poll``, ``wait`` and ``stop`` raise :class:`RunLost`.
     """
 
     def __init__(self, directory: str, run_id: str) -> None:
@@ -92,11 +93,14 @@ class DurableRun:
         *,
         size: int | None = None,
     ) -> bytes:
-        """The logged bytes from ``offset`` on, at most ``size`` and possibly none. It never waits.
+        """Return the bytes of the log from ``offset`` on, without waiting.
 
-        A negative ``offset`` counts from the end. Under ``keep`` a read stops where output was
-        dropped, and one that begins there raises :class:`OutputLimitExceeded`, whose ``offset`` is
-        where the log goes on.
+        There may be none, and there are never more than ``size``. A negative ``offset`` counts from
+        the end.
+
+        With ``keep``, the log may have a gap where output was dropped, and a read stops at that
+        gap. A read that begins in the gap raises :class:`OutputLimitExceeded`, whose ``offset``
+        says where the log continues.
         """
         count("offset", offset, least=-math.inf)
         log = one_of("stream", stream, ("stdout", "stderr"))
@@ -105,7 +109,10 @@ class DurableRun:
             return read_log(view.directory, log, offset, most)
 
     def poll(self) -> Result | None:
-        """The result, or None while it runs. It never waits, and never raises for the outcome."""
+        """Return the result, or None if the run is still going.
+
+        It never waits, and raises no error if the command has failed.
+        """
         if self._result is None:
             with viewing(self._directory, self._id) as view:
                 # Test the lock first, and look for the result second. The monitor stores the result
@@ -120,29 +127,31 @@ class DurableRun:
         return self._result
 
     async def wait(self, timeout: Duration = None) -> Result | None:
-        """The result, or None if the run is still going: waiting never kills.
+        """Wait for the run to end, and return its result.
 
-        A run that failed or timed out raises, as :func:`run` would.
+        If the run failed or timed out, this raises the error that :func:`run` would. If the
+        ``timeout`` that you give here passes first, it returns None, and the run keeps going.
         """
         from cuprum._run import awaiting
 
         return await awaiting.drive(_Polling(), self._wait(timeout))
 
     def wait_sync(self, timeout: Duration = None) -> Result | None:
-        """:meth:`wait`, blocking."""
+        """The blocking form of :meth:`wait`."""
         return drive(_Polling(), self._wait(timeout))
 
     async def stop(self) -> Result:
-        """End the tree if it still runs, and return the result without raising for it.
+        """Stop the command and everything that it started, and return the result.
 
-        Once asked, the run stops even if this call is cancelled.
+        The run may already have ended, and no error is raised if the command has failed. Once the
+        run has been asked to stop, it stops even if this call is cancelled.
         """
         from cuprum._run import awaiting
 
         return await awaiting.drive(_Polling(), self._stop())
 
     def stop_sync(self) -> Result:
-        """:meth:`stop`, blocking."""
+        """The blocking form of :meth:`stop`."""
         return drive(_Polling(), self._stop())
 
     def __repr__(self) -> str:

@@ -58,13 +58,15 @@ main()"""
 
 
 def submit(target: Target, directory: PathArg, /, **options: Unpack[Options]) -> DurableRun:
-    """Start a run that outlives this process, and return once it has been spawned.
+    """Start a run that outlives your program, and return a :class:`DurableRun` once it has started.
 
-    Its logs and its result go into ``directory``, which has to be new or empty, and by which any
-    process can :func:`attach` to it. If that already holds a run, :class:`RunExists` is raised.
+    The run's logs and its result go into ``directory``, which has to be new or empty. Any program
+    can later pass that directory to :func:`attach`. If the directory already holds a run,
+    ``submit`` raises :class:`RunExists`.
 
-    It takes the options of :func:`run`, and refuses those that need this process, such as
-    callbacks. No budget, enclosing run or :func:`handle_signals` ends it. POSIX only.
+    It takes the options of :func:`run`, but refuses those that need your program to keep running,
+    such as callbacks. The run is not stopped by a budget, by :func:`handle_signals`, or by the end
+    of a run that your program is itself a part of. POSIX only.
     """
     refuse_where_unavailable("submit")
     path = checked_path(directory)

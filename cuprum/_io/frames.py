@@ -43,11 +43,12 @@ class Found:
     """What :meth:`Process.expect` found."""
 
     index: int
-    """Which of the patterns matched."""
+    """The position, among the patterns that you gave, of the one that matched."""
     match: re.Match[str] = field(repr=False)
-    """For its groups. Its positions count from the start of the text that was searched last."""
+    """The ``re.Match``, from which you can get a regex's groups. Do not use its positions as
+    offsets into the output, since they count from the start of the text that was searched last."""
     before: str = field(repr=False)
-    """The text that was consumed before the match."""
+    """The text that was read before the match."""
 
 
 class Frame:

@@ -29,20 +29,22 @@ _T = TypeVar("_T")
 def iter_lines(
     target: Target, /, *, keepends: bool = False, **options: Unpack[Options]
 ) -> Reader[str]:
-    """The lines of a command's stdout as they come, for ``for`` or ``async for``.
+    """Iterate over the lines of a command's stdout as they come, with ``for`` or ``async for``.
 
-    The run starts when the first line is asked for, and the child waits for a slow reader. The
-    iterator ends only once the run has ended well, and otherwise raises the run's error. Closing
-    it, dropping it, or cancelling the task that is waiting on it stops the tree.
+    The command starts when you ask for the first line, and is made to wait if you read slowly. If
+    the run fails, the iterator raises the run's error instead of ending. cuprum stops the command
+    and its descendants if you close the iterator, drop it, or cancel the task that is waiting on
+    it.
 
-    ``keepends=True`` leaves each line its exact ending. The options are those of :func:`start`.
+    Lines come without their line endings, unless you pass ``keepends=True``. The options are those
+    of :func:`start`.
     """
     take = partial(take_lines, LineStyle(keepends=flag("keepends", keepends)))
     return _OwningReader("iter_lines", target, options, take)
 
 
 def iter_bytes(target: Target, /, **options: Unpack[Options]) -> Reader[bytes]:
-    """As :func:`iter_lines`, but the exact bytes, in chunks as they arrive."""
+    """Like :func:`iter_lines`, but yield the exact bytes of stdout, in chunks as they arrive."""
     return _OwningReader("iter_bytes", target, options, take_chunk)
 
 

@@ -72,12 +72,13 @@ _SENDS_IN_A_ROW = 32
 
 
 class Process:
-    """A command or pipeline that is running, from :func:`start` or :func:`detach`.
+    """A command or pipeline that is running. You get one from :func:`start` or :func:`detach`.
 
-    Each async method has a blocking twin whose name ends in ``_sync``. When a read, ``send``,
-    ``request`` or ``ready`` times out, it raises a :class:`CuprumError` that is also a
-    ``TimeoutError``, and the run goes on. Any thread or task may use it, but a stream takes one
-    read at a time.
+    Each async method has a blocking form whose name ends in ``_sync``. Any thread or task may use a
+    process, but each stream allows only one read at a time.
+
+    If the ``timeout`` of a read, ``send``, ``request`` or ``ready`` passes, the method raises a
+    :class:`CuprumError` that is also a ``TimeoutError``. The process keeps running.
     """
 
     def __init__(self, run: Run, streams: Streams, is_detached: bool) -> None:
@@ -97,7 +98,8 @@ class Process:
 
     @property
     def pid(self) -> int:
-        """The process id of the main pipeline's last local process."""
+        """The process id of the command. In a pipeline, it is that of the last stage that is a
+        process on this machine, leaving out any commands in :func:`as_file`."""
         state = self._run.state
         pids = [stage.pid for stage in state.stages[: state.policy.last + 1] if stage.pid]
         if not pids:
@@ -112,13 +114,15 @@ class Process:
         keepends: bool = False,
         from_now: bool = False,
     ) -> Reader[str]:
-        """Every line not yet read, for ``for`` or ``async for``.
+        """Iterate over the lines that have not been read yet, with ``for`` or ``async for``.
 
-        ``keepends=True`` leaves each line its exact ending, as ``csv`` needs. ``cr=True`` also
-        splits on a lone carriage return, and ``from_now=True`` skips the backlog.
+        ``keepends=True`` keeps the exact line endings, as the ``csv`` module needs. ``cr=True``
+        also ends a line at a lone carriage return. ``from_now=True`` skips the output that has
+        already arrived.
 
-        At the end, the run's error is raised. Until the reader is closed, by ``close()`` or by a
-        ``with`` block, the child waits for it.
+        If the run fails, the iterator raises the run's error after the last line. While the
+        iterator is open, the process is made to wait if it gets too far ahead of you. So when you
+        have finished with it, call its ``close()``, or use it in a ``with`` block.
         """
         pipes = self._streams.select(stream)
         style = LineStyle(flag("cr", cr), flag("keepends", keepends))
@@ -129,7 +133,7 @@ class Process:
         return Reader(self._run, self._streams, pipes, partial(take_lines, style))
 
     def chunks(self, stream: StreamName = "stdout", *, from_now: bool = False) -> Reader[bytes]:
-        """As :meth:`lines`, but the exact bytes, as they arrive."""
+        """Like :meth:`lines`, but yield the exact bytes, in chunks as they arrive."""
         pipes = self._streams.select(stream)
         if flag("from_now", from_now):
             with self._streams.only_read(pipes):
@@ -138,73 +142,87 @@ class Process:
         return Reader(self._run, self._streams, pipes, take_chunk)
 
     def reader(self, stream: StreamName = "stdout") -> BinaryIO:
-        """A blocking binary file of the output that has not been read. The child waits for it.
+        """Return a blocking binary file from which to read the output that has not been read yet.
 
-        It gives end of file only once the run has ended well. Otherwise it raises, so half the
-        output is never taken for the whole; with ``check=False``, only a limit makes it raise. It
-        cannot seek, and has no ``fileno()``.
+        The process is made to wait if it gets too far ahead of you. The file cannot seek, and has
+        no ``fileno()``.
+
+        You reach the end of the file only if the run has succeeded. Otherwise the read raises an
+        error, so you cannot mistake part of the output for all of it. With ``check=False``, the
+        file ends or raises just as :meth:`lines` would: a failing exit code is no error, but a
+        timeout or a limit is.
         """
         return cast(BinaryIO, OutputFile(self._run, self._streams, self._streams.select(stream)))
 
     def writer(self) -> BinaryIO:
-        """A blocking binary file for the input of a process started with ``stdin=PIPE``.
+        """Return a blocking binary file that writes to a process started with ``stdin=PIPE``.
 
-        A write waits while the child is behind, and raises the run's error if it has failed.
-        Closing the file ends the input. If it is closed during an exception, or dropped unclosed,
-        the run is stopped instead, and the child sees no end of input.
+        A write waits if the process is too far behind, and raises the run's error if the run has
+        failed. Closing the file ends the process's input. But if the file is closed during an
+        exception, or dropped without being closed, cuprum stops the run instead. The process then
+        never sees the end of its input, so it cannot mistake a part for the whole.
         """
         return cast(BinaryIO, InputFile(self._run, self._streams, self._exchange))
 
     async def expect(
         self, *patterns: Expected, timeout: Duration, stream: StreamName = "stdout"
     ) -> Found:
-        """Wait for the earliest match in the unread text, and consume through it.
+        """Read until one of the ``patterns`` appears in the output, and return a :class:`Found`.
 
-        A ``str`` is literal, and a compiled pattern is a regex, whose match may span up to 8,192
-        characters. :data:`EOF` matches the end of the stream, once the run has ended well.
+        The earliest match wins, and the next read starts after it. A ``str`` is matched literally.
+        A compiled pattern is matched as a regex, and its match may be up to 8,192 characters long.
+        :data:`EOF` matches the end of the stream, once the run has ended without raising an error.
 
-        What it returns has the pattern's ``index``, the ``match``, and the text
-        ``before`` it. Like every read, it consumes nothing if it times out or is cancelled. If the
-        stream ends first it raises the run's error, or else a :class:`CuprumError` that is also an
-        ``EOFError``.
+        Like every read, this takes nothing from the output if it times out or is cancelled. If the
+        stream ends with no match, it raises the run's error. If the run has no error, it raises a
+        :class:`CuprumError` that is also an ``EOFError``.
         """
         return await self._await(partial(self._reads.expect, patterns, timeout, stream))
 
     def expect_sync(
         self, *patterns: Expected, timeout: Duration, stream: StreamName = "stdout"
     ) -> Found:
-        """:meth:`expect`, blocking."""
+        """The blocking form of :meth:`expect`."""
         return drive(self._run, self._reads.expect(patterns, timeout, stream, this_thread()))
 
     async def read(self, size: int, *, timeout: Duration, stream: StreamName = "stdout") -> bytes:
         """Wait for exactly ``size`` bytes, and return them.
 
-        From then on, a child that gets far ahead waits for the next read.
+        After this call, the process is made to wait for your next read if it gets too far ahead.
         """
         return await self._await(partial(self._reads.read, size, timeout, stream))
 
     def read_sync(self, size: int, *, timeout: Duration, stream: StreamName = "stdout") -> bytes:
-        """:meth:`read`, blocking."""
+        """The blocking form of :meth:`read`."""
         return drive(self._run, self._reads.read(size, timeout, stream, this_thread()))
 
     async def read_until(
         self, separator: AnyStr, *, timeout: Duration, stream: StreamName = "stdout"
     ) -> AnyStr:
-        """Read up to and including the separator: text for a ``str``, bytes for ``bytes``."""
+        """Read up to and including ``separator``.
+
+        You get text if the separator is a ``str``, and bytes if it is ``bytes``.
+        """
         return await self._await(partial(self._reads.read_until, separator, timeout, stream))
 
     def read_until_sync(
         self, separator: AnyStr, *, timeout: Duration, stream: StreamName = "stdout"
     ) -> AnyStr:
-        """:meth:`read_until`, blocking."""
+        """The blocking form of :meth:`read_until`."""
         return drive(self._run, self._reads.read_until(separator, timeout, stream, this_thread()))
 
     def read_available(self, stream: StreamName = "stdout") -> bytes:
-        """The unread bytes, up to ``max_output`` and possibly none. It never waits."""
+        """Return the bytes that have arrived and not been read, without waiting.
+
+        There may be none, and there are never more than ``max_output``.
+        """
         return self._reads.read_available(stream)
 
     async def send(self, data: "Piece | Buffer", *, timeout: Duration = None) -> None:
-        """Write to a process started with ``stdin=PIPE``, and wait until the pipe has taken it."""
+        """Write text or bytes to the process's input, and wait until the pipe has taken all of it.
+
+        The process has to be started with ``stdin=PIPE`` or with ``pty``.
+        """
         from cuprum._run import awaiting
 
         # A turn of the event loop costs more than a short write does.
@@ -216,20 +234,20 @@ class Process:
             await awaiting.drive(self._run, steps)
 
     def send_sync(self, data: "Piece | Buffer", *, timeout: Duration = None) -> None:
-        """:meth:`send`, blocking."""
+        """The blocking form of :meth:`send`."""
         if steps := self._exchange.send(data, timeout, this_thread):
             drive(self._run, steps)
 
     def close_stdin(self) -> None:
-        """End the input, after what has been sent."""
+        """End the process's input. The process still gets everything that you have already sent."""
         self._exchange.close()
 
     async def request(self, line: str, *, timeout: Duration) -> str:
-        """Send one line, and return the next line of stdout. The timeout covers the write too.
+        """Send one line, and return the next line of stdout. The timeout covers both steps.
 
-        After an exchange that timed out or was cancelled, every later one raises
-        :class:`Desynchronized`, so that no caller gets another's reply. While another thread or
-        task is reading stdout, it is refused before anything is sent.
+        If a request times out or is cancelled, its reply might be taken for that of the next one.
+        So every later request raises :class:`Desynchronized`. If another thread or task is reading
+        stdout, ``request`` raises an error before it sends anything.
         """
         from cuprum._run import awaiting
 
@@ -238,7 +256,7 @@ class Process:
         return await awaiting.drive(self._run, steps)
 
     def request_sync(self, line: str, *, timeout: Duration) -> str:
-        """:meth:`request`, blocking."""
+        """The blocking form of :meth:`request`."""
         return drive(self._run, self._exchange.request(line, timeout, this_thread()))
 
     @overload
@@ -254,14 +272,21 @@ class Process:
         own: bool = False,
         timeout: Duration,
     ) -> re.Match[str] | None:
-        """Wait for a regex on either stream, then for a loopback port, then for a probe.
+        """Wait until a server is ready to be used.
 
-        Give at least one of them. ``line`` also matches with colour codes removed. With ``own``,
-        the port counts only if a process of this run listens on it. ``probe``, which may be async,
-        is called until it returns true; an ``OSError`` from it counts as false.
+        Give at least one of these conditions. If you give several, they are waited for in this
+        order:
 
-        It returns the match, takes no lines away from readers, and raises at once, quoting
-        stderr, if the child dies.
+        - ``line`` is a regex that has to match a line of stdout or stderr, with or without the
+          line's colour codes.
+        - ``port`` has to accept connections on the loopback address. With ``own=True``, the
+          listener has to be a process of this run.
+        - ``probe`` is a function, which may be async. It is called until it returns true, and an
+          ``OSError`` from it counts as false.
+
+        ``ready`` returns the match for ``line``, or None if you gave no ``line``. It takes no
+        output away from your reads. If the process dies first, it raises an error at once, which
+        quotes stderr.
         """
         from cuprum._live.async_probe import until_ready
 
@@ -281,7 +306,7 @@ class Process:
         own: bool = False,
         timeout: Duration,
     ) -> re.Match[str] | None:
-        """:meth:`ready`, blocking."""
+        """The blocking form of :meth:`ready`."""
         wait = Readiness(self._run, self._streams, line, port, probe, own, timeout)
         with self._streams.waiting_for_child(this_thread(), wait.deadline is None):
             match = drive(self._run, wait.begin())
@@ -292,24 +317,27 @@ class Process:
     async def settle(
         self, timeout: Duration, *, quiet: Duration = None, limit: int = 4000
     ) -> Settled:
-        """Wait until the run has ended, waits for input, or has been ``quiet`` for so long.
+        """Wait until the run has ended, is waiting for input, or has gone quiet.
 
-        At ``timeout`` it says that the run is still going. It never stops the run, and never raises
-        for the outcome. The answer has up to ``limit`` characters of the new output.
+        It returns a :class:`Settled`, which says what happened and has up to ``limit`` characters
+        of the new output. A run has gone quiet when it has neither printed anything nor done any
+        work for ``quiet`` seconds. If ``timeout`` passes first, the answer says that the run is
+        still going. ``settle`` never stops the run, and raises no error if the run has failed.
         """
         return await self._await(partial(self._settling.settle, timeout, quiet, limit))
 
     def settle_sync(
         self, timeout: Duration, *, quiet: Duration = None, limit: int = 4000
     ) -> Settled:
-        """:meth:`settle`, blocking."""
+        """The blocking form of :meth:`settle`."""
         return drive(self._run, self._settling.settle(timeout, quiet, limit, this_thread()))
 
     def interact(self, escape: str | None = "\x1d") -> Result | None:
-        """Hand a process that has a ``pty`` to the user's terminal, and block meanwhile.
+        """Connect the user's terminal to a process that has a ``pty``, so that the user can type to
+        it.
 
-        The ``escape`` key, Ctrl-] by default, takes it back, and the call returns None. If the run
-        ends first, this returns or raises as :meth:`wait` does.
+        The call blocks until the user presses the ``escape`` key, which is Ctrl-] by default, and
+        then returns None. If the run ends first, the call returns or raises as :meth:`wait` does.
         """
         run = self._run
         if run.plan.pty is None:
@@ -329,7 +357,10 @@ class Process:
         return None if run.result is None else run.checked_result()
 
     def poll(self) -> Result | None:
-        """The result, or None while it runs. It never waits, and never raises for the outcome."""
+        """Return the result, or None if the run is still going.
+
+        It never waits, and raises no error if the run has failed.
+        """
         run = self._run
         run.engine.catch_up()
         run.is_waited_for = True
@@ -343,9 +374,10 @@ class Process:
     @overload
     async def wait(self, timeout: Duration) -> Result | None: ...
     async def wait(self, timeout: Duration = None) -> Result | None:
-        """The result, or None if the run is still going: waiting never kills.
+        """Wait for the run to end, and return its result.
 
-        A run that failed or timed out raises, as :func:`run` would.
+        If the run failed or timed out, this raises the error that :func:`run` would. If the
+        ``timeout`` that you give here passes first, it returns None, and the process keeps running.
         """
         from cuprum._run import awaiting
 
@@ -357,17 +389,20 @@ class Process:
     @overload
     def wait_sync(self, timeout: Duration) -> Result | None: ...
     def wait_sync(self, timeout: Duration = None) -> Result | None:
-        """:meth:`wait`, blocking."""
+        """The blocking form of :meth:`wait`."""
         return drive(self._run, self._wait(timeout, this_thread()))
 
     async def stop(self) -> Result:
-        """End the tree if it still runs, and return the result without raising for it."""
+        """Stop the process and everything that it started, and return the result.
+
+        The run may already have ended. No error is raised if it has failed.
+        """
         from cuprum._run import awaiting
 
         return await awaiting.drive_to_the_end(self._run, self._stop())
 
     def stop_sync(self) -> Result:
-        """:meth:`stop`, blocking."""
+        """The blocking form of :meth:`stop`."""
         return drive_to_the_end(self._run, self._stop())
 
     def signal(self, sig: int) -> None:
@@ -378,14 +413,14 @@ class Process:
         self._exchange.may_write_directly = False
 
     def resize(self, rows: int, columns: int) -> None:
-        """Change the size of its pseudo-terminal, which tells the child by SIGWINCH."""
+        """Change the size of the process's pseudo-terminal. The process is told by SIGWINCH."""
         if self._run.plan.pty is None:
             raise ValueError("resize needs a process started with pty")
         size = Pty(rows, columns)
         self._run.output.resize_terminal(size.rows, size.columns)
 
     def heartbeat(self) -> None:
-        """Count this moment as progress for ``idle_timeout``."""
+        """Report that the run is making progress, so that its ``idle_timeout`` starts again."""
         now, last = self._run.engine.now(), self._heartbeat_at
         # It may be called for each of a million lines, and each message wakes the supervisor.
         if self._run.state.idle is not None and (last is None or now - last >= _HEARTBEAT_GAP):
@@ -393,7 +428,10 @@ class Process:
             self._run.tree.note_heartbeat(now)
 
     def tree(self) -> tuple[ProcessInfo, ...]:
-        """The run's live processes, each parent before its children."""
+        """Return a :class:`ProcessInfo` for each of the run's processes that is alive now.
+
+        Each parent comes before its children.
+        """
         return process_infos(self._run.tree.snapshot(), frozenset(self._run.secrets))
 
     def __repr__(self) -> str:

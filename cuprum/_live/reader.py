@@ -27,11 +27,11 @@ def take_chunk(pipes: Sequence[Lines]) -> Iterator[bytes] | None:
 
 
 class Reader(AsyncIterator[_T]):
-    """An iterator over a run's lines or chunks, for ``for`` and for ``async for``.
+    """An iterator over a run's lines or chunks. It works with both ``for`` and ``async for``.
 
-    One thread or task may read it at a time. While it is open, the child is held back rather than
-    have output dropped. It closes at the end of a ``with`` or ``async with`` block and, like a
-    file, when the last reference to it goes.
+    Only one thread or task may read from it at a time. While it is open, no output is dropped: the
+    command is made to wait if it gets too far ahead of you. Like a file, a reader is closed at the
+    end of a ``with`` or ``async with`` block, or when the last reference to it goes away.
     """
 
     _batch: Iterator[_T] = iter(())
@@ -44,16 +44,19 @@ class Reader(AsyncIterator[_T]):
         self._claim.hold()
 
     def close(self) -> None:
-        """Stop reading. A :class:`Process` runs on, and its next reader goes on from here.
+        """Stop reading.
 
-        The run of :func:`iter_lines` or :func:`iter_bytes` is stopped.
+        If the reader came from a :class:`Process`, the process keeps running, and its next reader
+        continues from here. If it came from :func:`iter_lines` or :func:`iter_bytes`, the command
+        is stopped.
         """
         self._batch = iter(())
         if self._claim is not None:
             self._claim.close()
 
     async def aclose(self) -> None:
-        """:meth:`close`, for async code. If that stops a run, this waits for its tree to go."""
+        """The async form of :meth:`close`. If it stops a run, it waits until the processes have
+        gone."""
         self.close()
 
     def __del__(self) -> None:

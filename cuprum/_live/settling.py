@@ -133,10 +133,12 @@ class Settled:
     """What :meth:`Process.settle` found."""
 
     reason: SettleReason
+    """Why ``settle`` returned, as a :class:`SettleReason`."""
     text: str
-    """What is new on both streams since the last ``settle``, as :meth:`Result.excerpt` gives it."""
+    """The new output of both streams since the last ``settle``, in the form that
+    :meth:`Result.excerpt` gives."""
     result: Result | None
-    """None until the run has ended."""
+    """The run's :class:`Result`, or None if the run has not ended."""
 
 
 class Settling:

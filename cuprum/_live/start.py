@@ -36,23 +36,27 @@ _CALLBACK_THREAD_EXIT, _INPUT_THREAD_EXIT = 1.0, 0.1
 
 
 def start(target: Target, /, **options: Unpack[Options]) -> "Starting":
-    """Run for the length of a ``with`` or ``async with`` block, which gets a :class:`Process`.
+    """Start a command, and use it as a :class:`Process` inside a ``with`` or ``async with`` block.
 
-    Leaving the block stops the tree (outcome ``STOPPED``, which is no error), and raises a failure
-    or timeout that nobody has yet seen. But if you have closed the process's input, the block waits
-    for it. One that has ``input`` or a file gets ``grace``, and the block raises if it then has to
-    be stopped.
+    Leaving the block stops the process and everything that it started. The outcome is then
+    ``STOPPED``, which is not an error. If the run had already failed or timed out, the block raises
+    that error, unless you have already seen it.
 
-    It takes the options of :func:`run`. Unless ``keep`` says otherwise, the result keeps the first
-    and last 64 KiB of each stream, and up to 16 MiB that nobody has read.
+    A process that has all its input is given time to finish. If you have closed its input, the
+    block waits for it to exit. If its input came from ``input`` or from a file, the block waits for
+    ``grace``, and raises an error if it then has to stop the process.
+
+    ``start`` takes the options of :func:`run`. Unless you pass ``keep``, the result keeps the first
+    and the last 64 KiB of each stream, and up to 16 MiB that nobody has read.
     """
     return Starting(plan_live_run(RunRequest(commands_of(target), Settings("start", options))))
 
 
 def detach(target: Target, /, **options: Unpack[Options]) -> Process:
-    """Start a :class:`Process` that is tied to no block and no budget.
+    """Start a :class:`Process` that belongs to no ``with`` block, and ignores any :func:`budget`.
 
-    Only its own limits, :meth:`Process.stop` and the interpreter's exit end it.
+    It runs until it finishes, it reaches its own timeout or another of its limits, you call
+    :meth:`Process.stop`, or your program exits.
     """
     planned = plan_live_run(RunRequest(commands_of(target), Settings("detach", options)))
     return begin_detached(Run(planned))

@@ -66,10 +66,11 @@ _FOR_THE_EXIT_TRAP = (*FOR_THE_WHOLE_SESSION, "env", "grace", "drain")
 
 
 def shell_session(**options: Unpack[Options]) -> "ShellSession":
-    """A bash for the length of a ``with`` or ``async with`` block.
+    """Open a bash session for the length of a ``with`` or ``async with`` block.
 
-    Its directory, variables, functions, aliases and options carry over from script to script.
-    ``options`` are defaults for each. Leaving the block stops all that the scripts have started.
+    The block gives you a :class:`ShellSession`. The working directory, variables, functions,
+    aliases and shell options carry over from each script to the next. ``options`` are the defaults
+    for each script. Leaving the block stops everything that the scripts have started.
     """
     return ShellSession(dict(options))
 
@@ -92,7 +93,10 @@ def _until(condition: Callable[[], bool]) -> Steps[None]:
 
 
 class ShellSession:
-    """What :func:`shell_session` returns. Any thread or task may use it; scripts take turns."""
+    """A shell that remembers its state between scripts. You get one from :func:`shell_session`.
+
+    Any thread or task may use it, and their scripts take turns.
+    """
 
     def __init__(self, options: dict[str, Any]) -> None:
         settings = Settings("shell_session", options)
@@ -150,7 +154,11 @@ class ShellSession:
         return self._state.cwd
 
     async def run(self, script: str, /, *args: Argument, **options: Unpack[Options]) -> Result:
-        """Run a script, which gets ``args`` as ``$1...``. Its ``cwd`` and ``env`` are its own."""
+        """Run a script in the session, and return its :class:`Result`.
+
+        The script gets ``args`` as ``$1``, ``$2`` and so on. A ``cwd`` or ``env`` that you give
+        here applies to this script alone.
+        """
         from cuprum._run import awaiting
 
         await awaiting.checkpoint_if_cancelled()
@@ -160,7 +168,7 @@ class ShellSession:
                 return await awaiting.complete(call)
 
     def run_sync(self, script: str, /, *args: Argument, **options: Unpack[Options]) -> Result:
-        """:meth:`run`, blocking."""
+        """The blocking form of :meth:`run`."""
         # A callback or a signal handler has called us in the middle of this thread's own call. It
         # would wait for ever for that call's turn to end.
         if self._turns.has_this_thread():
@@ -178,10 +186,12 @@ class ShellSession:
         remember: bool = False,
         **options: Unpack[Options],
     ) -> Process:
-        """Start a script in the present state, beside the others, until the block is left.
+        """Start a script that runs alongside the others, and return its :class:`Process`.
 
-        The session's timeouts do not apply to it, and it changes nothing in the session. With
-        ``remember``, its state carries over when it ends, unless another script has begun since.
+        The script starts with the session's present state, and is stopped when you leave the
+        session's block. The session's timeouts do not apply to it, and it changes nothing in the
+        session. With ``remember=True``, its changes are kept when it ends, unless another script
+        has started in the meantime.
         """
         defaults = {k: v for k, v in self._defaults.items() if k not in _NOT_FOR_DETACHED}
         prepared = self._script(script, args, defaults, dict(options), flag("remember", remember))

@@ -20,14 +20,16 @@ def every_fault(
     subprocess: bool = False,
     backend: str = "asyncio",
 ) -> None:
-    """Run ``scenario(world)`` once with no fault, and then once for each command and kind of fault.
+    """Test how your code copes when each of its commands goes wrong in each possible way.
 
-    Each time it gets a new :class:`World`. An async scenario goes through :meth:`World.run`, on
-    that ``backend``. ``subprocess`` is as for :func:`simulate`.
+    This calls ``scenario(world)`` once with no fault, and then once for each command and each of
+    the ``kinds`` of :ref:`fault <faults>`. Every call gets a new :class:`World`. An async scenario
+    is run by :meth:`World.run`, on the ``backend`` that you give. ``subprocess`` means the same as
+    for :func:`simulate`.
 
-    The error that a fault causes is expected. A failed assertion, a wait that can never end, or any
-    other exception is a finding. One ``AssertionError`` lists them all, each with the
-    :class:`Fault` that repeats it.
+    The scenario may raise the error that the fault causes. The test fails for a failed assertion, a
+    wait that can never end, or any other exception. One ``AssertionError`` then lists all the
+    failures, each with the :class:`Fault` that repeats it.
     """
 
     def play(*faults: Fault) -> tuple[World, BaseException | None]:

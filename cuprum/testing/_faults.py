@@ -30,11 +30,12 @@ _MOMENT = ("sleep", 1_000_000)
 
 @dataclass(frozen=True)
 class Fault:
-    """Something that goes wrong with one command. :ref:`The manual <faults>` lists the kinds."""
+    """Something that goes wrong with one simulated command. Pass it to :func:`simulate`."""
 
     call: int
-    """Which stage it strikes. The stages that a world is asked to start are counted from 0."""
+    """Which command goes wrong. Every stage that your code tries to start is counted, from 0."""
     kind: str
+    """What goes wrong, such as ``"fail"`` or ``"hang"``. See :ref:`the list of kinds <faults>`."""
 
     def __post_init__(self) -> None:
         count("call", self.call)

@@ -16,10 +16,13 @@ from cuprum._system.engines import retire_idle_supervisors, supervisor_threads
 
 @contextmanager
 def no_leaks(timeout: float = 5.0) -> Iterator[None]:
-    """Fail if anything that the block created is still there ``timeout`` seconds after it ends.
+    """Check that a ``with`` block leaves no process, file descriptor or thread behind.
 
-    During the block, this program's environment holds a unique *mark*, which every process that it
-    starts inherits. So we recognise even a process whose parent has exited.
+    It raises ``AssertionError`` if any that the block created is still there ``timeout`` seconds
+    after the block ends.
+
+    During the block, your program's environment holds a unique id, which every process that it
+    starts inherits. So cuprum recognises even a process whose parent has exited.
     """
     mark = f"leak-check-{os.urandom(8).hex()}"
     marks = os.environ.get(MARK_VARIABLE)

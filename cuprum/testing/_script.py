@@ -27,13 +27,13 @@ HARMLESS_SIGNALS = {0} | {getattr(signals, name, 0) for name in _NOT_FATAL.split
 class Script:
     """The steps of a pretend program. Each method returns a new script with one more step.
 
-    A script that reaches its end exits 0.
+    A script that reaches its end exits with code 0.
     """
 
     _steps: tuple[Step, ...] = ()
 
     def out(self, data: str | bytes) -> "Script":
-        """Write to stdout; text is written as UTF-8."""
+        """Write to stdout. Text is written as UTF-8."""
         return self._then("out", _as_bytes(data))
 
     def err(self, data: str | bytes) -> "Script":
@@ -45,7 +45,7 @@ class Script:
         return self._then("sleep", non_negative("duration", duration))
 
     def work(self, duration: Duration) -> "Script":
-        """Keep a core busy for a while, which is progress to ``idle_timeout``."""
+        """Keep a CPU core busy for a while. This counts as progress for ``idle_timeout``."""
         return self._then("work", non_negative("duration", duration))
 
     def use_memory(self, size: int) -> "Script":
@@ -53,7 +53,10 @@ class Script:
         return self._then("use_memory", count("size", size))
 
     def hang(self) -> "Script":
-        """Wait until signalled. In a real process, endless steps give up after a minute."""
+        """Wait until a signal ends the program.
+
+        In a real process, this and other endless steps give up after a minute.
+        """
         return self._then("sleep", None)
 
     def exit(self, code: int = 0) -> "Script":
@@ -61,7 +64,7 @@ class Script:
         return self._then("exit", count("code", code, most=255))
 
     def die(self, signal: int) -> "Script":
-        """End by this signal, as a program does that crashes or is killed."""
+        """End by this signal, like a program that crashes or is killed."""
         if (number := signal_number("signal", signal)) in HARMLESS_SIGNALS:
             raise ValueError(f"signal {number} does not end a process")
         return self._then("die", number)
@@ -83,7 +86,8 @@ class Script:
         return self._then("ignore_stop", None)
 
     def unkillable(self) -> "Script":
-        """Like :meth:`ignore_stop`, but SIGKILL too. Only a simulated process can do this."""
+        """Like :meth:`ignore_stop`, but ignore SIGKILL too. Only a simulated process can do
+        this."""
         return self._then("unkillable", None)
 
     def copy_stdin(self) -> "Script":
@@ -99,7 +103,10 @@ class Script:
         return self._then("listen", count("port", port, 1))
 
     def command(self) -> Command:
-        """A command that acts this script out: in a real process, or under :func:`simulate`."""
+        """Make a command that acts out this script.
+
+        It runs as a real process, or as a simulated one inside :func:`simulate`.
+        """
         if ("unkillable", None) in self._steps:
             raise ValueError("a real process cannot be unkillable; give this script to world.on")
         if sys.platform == "win32" and any(name == "die" for name, _ in self._steps):

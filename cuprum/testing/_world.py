@@ -31,7 +31,10 @@ _INTERRUPTIONS = Interrupt, asyncio.CancelledError
 
 
 class World:
-    """A simulated world, which :func:`simulate` yields. It holds the scripts and the clock."""
+    """The simulation that ``with simulate()`` gives you.
+
+    It holds the scripts that stand in for programs, and a simulated clock.
+    """
 
     def __init__(self, faults: Iterable[Fault] = ()) -> None:
         self._dispatcher = Dispatcher(faults)
@@ -40,29 +43,31 @@ class World:
 
     @property
     def now(self) -> float:
-        """Virtual seconds since the world began."""
+        """The simulated seconds since the simulation began."""
         return self._system.now() / 1e9
 
     @property
     def calls(self) -> list[Call]:
-        """Every stage that was spawned, in order."""
+        """A :class:`Call` for each stage that has been started, in order."""
         for call, process in self._dispatcher.popens:
             call.returncode = process.returncode
         return list(self._dispatcher.calls)
 
     @property
     def faults(self) -> list[Fault]:
-        """The faults that have struck so far, in order."""
+        """The faults that have happened so far, in order."""
         return list(self._dispatcher.struck)
 
     def on(self, *prefix: Word, script: Behaviour | Sequence[Behaviour]) -> None:
-        """Have commands that begin with ``prefix`` act ``script`` out.
+        """Make the commands that begin with ``prefix`` act out ``script``.
 
-        ``mock.ANY`` in the prefix stands for any one argument, and a compiled regex for an argument
-        that it matches in full. The longest prefix wins, and then the one with fewest of those.
+        In the prefix, ``mock.ANY`` stands for any one argument, and a compiled regex stands for an
+        argument that it matches in full. If several prefixes match, the longest wins. Among those
+        of the same length, the one with the fewest such wildcards wins.
 
-        A list of scripts is used one per call, and its last from then on. A function in place of a
-        script is given the :class:`Call`, and returns the script.
+        If you give a list of scripts, each call uses the next one, and the last is then used for
+        all further calls. If you give a function, it is called with the :class:`Call`, and returns
+        the script.
         """
         scripts = list(script) if isinstance(script, Sequence) else [script]
         if not scripts or not all(isinstance(each, Script) or callable(each) for each in scripts):
@@ -70,27 +75,27 @@ class World:
         self._dispatcher.matching.add(prefix, deque(scripts))
 
     def missing(self, program: Arg) -> None:
-        """Have ``program`` raise :class:`~cuprum.ProgramNotFound`."""
+        """Make any attempt to run ``program`` raise :class:`~cuprum.ProgramNotFound`."""
         self._dispatcher.matching.add([program], deque())
 
     def pass_through(self, *prefix: Word) -> None:
-        """Have commands that begin with ``prefix`` really run. They are recorded like any other.
+        """Let the commands that begin with ``prefix`` really run.
 
-        Such a command starts once all its input has come, and the clock keeps real time while it
-        runs.
+        They are recorded in ``calls`` like any other. Such a command starts only once all its input
+        has come, and the simulated clock follows real time while it runs.
         """
         self._dispatcher.matching.add(prefix, None)
 
     def run(self, main: Callable[[], Awaitable[T]], *, backend: str = "asyncio") -> T:
         """Run an async function, on ``"asyncio"`` or ``"trio"``, and return its value.
 
-        The event loop's clock is the world's, so its sleeps and timeouts take no real time. A wait
-        that can never end raises ``AssertionError``.
+        The event loop uses the simulated clock, so its sleeps and timeouts take no real time. A
+        wait that can never end raises ``AssertionError``.
         """
         return Pacer(self._engine).run(main, backend)
 
     def advance(self, duration: Duration) -> None:
-        """Let virtual time pass, as when the code under test is busy with something else."""
+        """Let simulated time pass, as when the code under test is busy with something else."""
         length = non_negative("duration", duration)
         if length is None:
             raise ValueError("duration must be finite")
@@ -99,16 +104,18 @@ class World:
 
 @contextmanager
 def simulate(*, subprocess: bool = False, faults: Iterable[Fault] = ()) -> Iterator[World]:
-    """Send every run in the process, from any thread or task, to a simulated world.
+    """Simulate every command that your program runs during a ``with`` block.
 
-    The real reducer and executor drive it; only the operating system and the clock are pretend.
+    The block gives you a :class:`World`, and applies to all threads and tasks. cuprum's real logic
+    still runs. Only the operating system and the clock are simulated.
 
-    With ``subprocess=True``, the standard module's functions go there too, however they were
-    imported, and a ``Popen`` has its script acted out by a real process.
+    With ``subprocess=True``, the functions of the standard ``subprocess`` module are simulated too,
+    however they were imported. For a ``Popen``, a real process acts out the script.
 
-    Each of the ``faults`` strikes one command. The ``KeyboardInterrupt`` or the cancellation of an
-    ``"interrupt"`` goes no further than this block. A hang or a command with no script is raised
-    again as the block ends, even if the code under test has caught it.
+    Each of the ``faults`` makes one command go wrong. The ``KeyboardInterrupt`` or the cancellation
+    that an ``"interrupt"`` fault causes goes no further than this block. The error for a wait that
+    can never end, or for a command that has no script, is raised again as the block ends, even if
+    the code under test has caught it.
     """
     flag("subprocess", subprocess)
     world = World(faults)

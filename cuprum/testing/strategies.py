@@ -27,10 +27,13 @@ def scripts(
     unkillable: bool = False,
     files: Sequence[PathArg] = (),
 ) -> Script:
-    """Scripts that write, sleep, grow, wait for input, fail, crash, hang, ignore the stop signal
-    and leave pipes open. They may also write any of the ``files``, which are real.
+    """Generate scripts for programs that misbehave.
 
-    They shrink towards ``Script()``. Unless ``unkillable`` is set, all can be acted out for real.
+    The scripts write output, sleep, take memory, wait for input, fail, crash, hang, ignore the stop
+    signal and leave pipes open. They may also write any of the ``files``, which are real files.
+
+    They shrink towards ``Script()``. Unless you pass ``unkillable=True``, a real process can act
+    out any of them.
     """
     output = st.text(max_size=20) | st.binary(max_size=20)
     duration = st.floats(0, max_sleep)
@@ -58,16 +61,19 @@ def scripts(
 def pipelines(
     *, min_stages: int = 1, max_stages: int = 4, max_sleep: float = 3600
 ) -> st.SearchStrategy[Command | Pipeline]:
-    """Targets made of :func:`scripts`, which run under ``simulate()`` with no ``world.on``."""
+    """Generate commands and pipelines whose stages act out :func:`scripts`.
+
+    They run inside ``simulate()`` with no need for ``world.on``.
+    """
     commands = scripts(max_sleep=max_sleep).map(Script.command)
     stages = st.lists(commands, min_size=min_stages, max_size=max_stages)
     return stages.map(lambda each: reduce(or_, each))
 
 
 def faults(*, kinds: Iterable[str] = ALL) -> st.SearchStrategy[list[Fault]]:
-    """Lists of faults for ``simulate(faults=...)``, which shrink towards none.
+    """Generate lists of faults for ``simulate(faults=...)``. They shrink towards the empty list.
 
-    They strike any of the first 100 commands, and mostly the early ones.
+    A fault may hit any of the first 100 commands, but most hit the early ones.
     """
     calls = st.integers(0, 3) | st.integers(0, 15) | st.integers(0, 99)
     each = st.builds(Fault, calls, st.sampled_from(list(kinds)))

@@ -10,8 +10,9 @@ class OptionList(SphinxDirective):
     def run(self):
         contracts = ModuleAnalyzer.for_module("cuprum._options.options").find_attr_docs()
         lines = []
-        for (_, option), contract in contracts.items():
-            lines += [f"``{option}``", *(f"   {line}" for line in contract)]
+        for (owner, option), contract in contracts.items():
+            if owner:  # The module's own constants have docstrings too, and are not options.
+                lines += [f"``{option}``", *(f"   {line}" for line in contract)]
         section = nodes.container()
         self.state.nested_parse(StringList(lines), 0, section)
         return [section]

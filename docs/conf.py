@@ -51,8 +51,11 @@ def hide_constructors(app, what, name, obj, options, signature, returns):
 def restore_modules():
     """Sphinx looks for the docstrings of attributes in the source of a class's ``__module__``."""
     import cuprum.events
-    import cuprum.testing  # noqa: F401
+    import cuprum.testing
 
+    # Loading a lazy name sets every ``__module__`` again, so load them all first.
+    for name in cuprum.__all__:
+        getattr(cuprum, name)
     for name, module in list(sys.modules.items()):
         if name.startswith("cuprum.") and "._" in name:
             for each in re.findall(r"(?m)^class ([A-Z]\w*)", inspect.getsource(module)):

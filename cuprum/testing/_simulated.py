@@ -38,12 +38,17 @@ class Call:
     argv: tuple[str, ...]
     """The arguments as the program would get them, secrets included."""
     cwd: str | None
+    """Its working directory, or None if that is your program's own."""
     env: Mapping[str, str]
+    """Its environment variables."""
     pid: int
+    """A made-up process id."""
     started_at: float
+    """When it started, in seconds on the simulation's clock."""
     signals: list[int] = field(default_factory=list)
     """The signals that were sent to it, in order."""
     returncode: int | None = None
+    """Its exit code, or None while it is running."""
     via: Via | None = None
     """The ``via`` through which it was to run, or None for a local stage. For a remote stage,
     ``env`` has only the changes to the remote environment."""

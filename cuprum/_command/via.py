@@ -232,18 +232,22 @@ def checked_via(what: str, value: object) -> Via | None:
     return value
 
 
+def _begins_with(via: Via, first: Via) -> bool:
+    return via._steps[: len(first._steps)] == first._steps
+
+
 def refuse_nesting(inner: Via | None, outer: Any, way_out: str = "use scope(via=None)") -> None:
     """Raise if ``inner`` reads as though it ran inside ``outer``, when it would replace it.
 
     A ``Via`` nests only through ``then``. Take ``Via.sudo()`` inside a scope with ``Via.ssh(...)``.
     The user probably means root on the remote machine, but would get root here. The same goes for a
     container or any other prefix. An inner ssh is allowed, since it names the machine that it goes
-    to, and so means the same anywhere. So is one that starts as ``outer`` does, such as
+    to, and so means the same anywhere. So is one that starts with all of ``outer``, such as
     ``outer.then(...)``.
 
     ``way_out`` is the message's advice for a user who did mean this machine.
     """
-    if inner and outer and not inner._steps[0].is_ssh and inner._steps[0] != outer._steps[0]:
+    if inner and outer and not (inner._steps[0].is_ssh or _begins_with(inner, outer)):
         raise ValueError(
             f"via `{inner}` would start on this machine, and not through the `{outer}` around it. "
             "To run it there, join the two, as in outer.then(inner); "

@@ -17,10 +17,10 @@ def give_up_time(
 ) -> int | None:
     """Return when to cancel a sink that has not yet taken all the output, or None for never.
 
-    If an exception is already on its way to the caller, the sink gets ``drain`` for the child's
-    last words. Otherwise the output is still wanted, and the sink has until the ``deadline``.
+    If the caller has asked for a stop, or an exception is on its way, the sink gets ``drain`` for
+    the child's last words. Otherwise the output is still wanted, and it has until the ``deadline``.
     """
-    if _is_raising(state, requests):
+    if _is_unwanted(state, requests):
         return finished_at + (state.policy.drain or 0)
     return None if deadline is None else deadline.expires_at
 
@@ -30,15 +30,15 @@ def after_giving_up(state: State, requests: Sequence[Request], deadline: Deadlin
 
     A failed exit code gives way to the timeout, since ``check=False`` would hide the lost output.
     """
-    if deadline is None or _is_raising(state, requests):
+    if deadline is None or _is_unwanted(state, requests):
         return state._replace(cause=state.cause or Outcome.CANCELLED)
     payload = TimeoutPayload(deadline, deadline.expires_at)
     return state._replace(cause=Outcome.TIMED_OUT, fired=deadline, payload=payload)
 
 
-def _is_raising(state: State, requests: Sequence[Request]) -> bool:
-    return state.cause is Outcome.TIMED_OUT or any(
-        isinstance(each, Cancelled)
-        or (isinstance(each, Stopped) and each.reason is StopReason.EXCEPTION)
-        for each in requests
-    )
+def _is_unwanted(state: State, requests: Sequence[Request]) -> bool:
+    """Whether the caller has given up on the output: by an exception, or by calling ``stop``."""
+    reasons = [each.reason for each in requests if isinstance(each, Stopped)]
+    is_stopped = StopReason.EXCEPTION in reasons or StopReason.STOP_CALLED in reasons
+    is_cancelled = any(isinstance(each, Cancelled) for each in requests)
+    return state.cause is Outcome.TIMED_OUT or is_stopped or is_cancelled

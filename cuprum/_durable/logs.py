@@ -200,6 +200,8 @@ def read_pieces(pieces: list[Piece]) -> bytes:
         while part := os.pread(file.fileno(), min(end - start, _LONGEST_READ), start):
             parts.append(part)
             start += len(part)
+        if start < end:
+            raise RunLost("a log of this run was shortened before its output had been read")
     return b"".join(parts)
 
 

@@ -33,7 +33,7 @@ from cuprum._engine.system import (
     RemoteChild,
     System,
 )
-from cuprum._host import forks
+from cuprum._host import forks, native
 from cuprum._host.files import directory_entry_of, mode_of, status_of
 from cuprum._host.signals import is_system_error, suppress_system_errors
 
@@ -314,7 +314,7 @@ class Launch:
                 self._give(connection, theirs)
             elif route is Route.SHORT_INPUT:
                 theirs, ours = self.system.pipe(PipeUse.FILLED, self.ends)
-                self.system.write(ours, self.plan.short_input)
+                native.os.write(ours, self.plan.short_input)
                 self.child_ends.append(ours)
                 self._give(connection, theirs)
             else:

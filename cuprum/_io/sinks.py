@@ -18,12 +18,11 @@ import sys
 from abc import ABC, abstractmethod
 from codecs import IncrementalDecoder
 from collections import defaultdict
-from collections.abc import Coroutine, Iterator
+from collections.abc import Awaitable, Iterator
 from contextlib import suppress
 from functools import partial
-from inspect import iscoroutine
+from inspect import isawaitable, iscoroutine
 from itertools import count, islice
-from types import CoroutineType
 from typing import Any
 
 from cuprum._engine.errors import CannotWrite
@@ -49,7 +48,7 @@ _LINES_AT_A_TIME = 512
 class Receiver(ABC):
     """What ``Delivery`` needs of a sink, and of the caller of ``on_line``."""
 
-    awaited: Coroutine[Any, Any, object] | None = None
+    awaited: Awaitable[object] | None = None
     is_full = False
     """Whether the latest ``push`` stopped for want of room, so that there is no hurry to retry."""
     destination: object = None
@@ -61,7 +60,7 @@ class Receiver(ABC):
 
     def close(self) -> None:
         """Give up what has not been passed on. A writer stays open, since it is the user's."""
-        if self.awaited is not None:
+        if iscoroutine(self.awaited):
             self.awaited.close()
 
 
@@ -158,7 +157,7 @@ class Sink(Receiver):
         return True
 
     def _note(self, returned: Any) -> Any:
-        self.awaited = returned if iscoroutine(returned) else None
+        self.awaited = returned if isawaitable(returned) else None
         return returned
 
 
@@ -242,7 +241,7 @@ class LineCallback(Receiver):
         for line in self._due:
             line.stream = stream
             line.label = label
-            if (returned := on_line(line)) is not None and type(returned) is CoroutineType:
+            if (returned := on_line(line)) is not None and isawaitable(returned):
                 self.awaited = returned
                 return False
         texts = take_lines(PLAIN, [self._lines])

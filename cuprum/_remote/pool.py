@@ -24,7 +24,8 @@ class Pool:
     """
 
     def __init__(self) -> None:
-        self.is_open = True
+        self.is_open = False
+        """Whether a block is there to close the connections. If not, none is kept."""
         self._idle: dict[Key, deque[Connection]] = {}
 
     def take(self, key: Key) -> "Connection | None":

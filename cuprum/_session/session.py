@@ -25,6 +25,7 @@ from typing import Any, Self, Unpack
 
 from cuprum._command import arguments
 from cuprum._command.command import Argument, cmd
+from cuprum._command.via import pool_of
 from cuprum._core.cuts import cut_of_run
 from cuprum._core.requests import InputProgress
 from cuprum._core.state import Outcome, RunPhase
@@ -110,6 +111,8 @@ class ShellSession:
         options = {**options, "via": via}
         self._scripts_via = via and via.connect()
         """Keeps the scripts' connections. It is never entered, since there may be no script."""
+        if self._scripts_via is not None:
+            pool_of(self._scripts_via).is_open = True
         self._allowed_vias = via, current_scope.get().options.get("via")
         """What a scope's ``via`` may be when a script runs: either the session's own, or that of
         the scope in which the session was made."""

@@ -16,6 +16,7 @@ from cuprum._core.prompts import InputState
 from cuprum._engine.system import Data
 from cuprum._host import native
 from cuprum._host.files import is_readable
+from cuprum._host.signals import suppress_system_errors
 from cuprum._system.posix.poller import Poller
 
 # The most that a terminal holds back, without the line's end. Linux has room for 4,096 bytes,
@@ -76,11 +77,11 @@ class Keyboard:
         is_line_mode = bool(self._line_ends())
         if sys.platform == "linux":
             flags = os.O_RDONLY | os.O_NONBLOCK | os.O_NOCTTY
-            with suppress(OSError), native.OwnedFile(native.os.open(self._name, flags)) as theirs:
+            with suppress_system_errors(), native.owned(native.os.open(self._name, flags)) as tty:
                 # Linux delivers typed keys in the background, and a poll makes it finish that
                 # first.
-                has_unread = is_readable(theirs.fileno())
-                is_being_read = _is_being_read(theirs.fileno()) if self._shows_readers else None
+                has_unread = is_readable(tty.fileno())
+                is_being_read = _is_being_read(tty.fileno()) if self._shows_readers else None
                 return InputState(has_unread, True, is_line_mode, is_being_read)
         return InputState(False, True, is_line_mode)
 

@@ -8,7 +8,7 @@ from cuprum._core.events import Cancelled, Stopped, WindDown
 from cuprum._core.state import Outcome, StopReason
 from cuprum.unittests.core.test_core_examples import MS, TIMEOUT, Run
 
-RAISING = [Cancelled(0), Stopped(0, StopReason.EXCEPTION)]
+RAISING = [Cancelled(0), Stopped(0, StopReason.EXCEPTION), Stopped(0, StopReason.STOP_CALLED)]
 NOT_RAISING = [[], [Stopped(0, StopReason.END_OF_BLOCK)], [WindDown(0)]]
 
 

@@ -219,3 +219,10 @@ def test_importing_cuprum_does_not_import_this():
     code = "print(any('_durable' in name for name in sys.modules))"
     argv = [sys.executable, "-c", f"import sys, cuprum; {code}"]
     assert (cuprum.run_sync(argv).stdout, run_host(f"submit; {code}")) == ("False\n", ["True"])
+
+
+def test_a_log_that_is_shortened_before_it_is_read_is_an_error(tmp_path):
+    result = cuprum.submit(["seq", 400_000], tmp_path / "run").wait_sync(60)
+    (tmp_path / "run" / "stdout.log").write_bytes(b"")
+    with pytest.raises(cuprum.RunLost, match="shortened"):
+        _ = result.stdout

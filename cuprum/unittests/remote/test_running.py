@@ -59,15 +59,16 @@ def test_the_program_gets_all_that_it_is_given_and_all_that_it_gives_comes_back(
     (folder := tmp_path / "a 'b'\n\udcff").mkdir()
     script = r"""
         printf '%s\0' "$VALUE" "${HOME-unset}" "$PWD" "$@" >&2
-        umask; grep SigIgn /proc/$$/status; ls /proc/$$/fd; cat; exit 255
+        umask; sed -n 's/^SigIgn:.\{10\}//p' /proc/$$/status; ls /proc/$$/fd; cat; exit 255
     """
     value, data = b"".join(AWKWARD), os.urandom(1_000_003)
     command = shell(script, *AWKWARD, cwd=folder.name, env={"VALUE": value}, umask=0o027)
     with scope(via=via, cwd=tmp_path, env={"HOME": None}):
         result = run_sync(command, input=data, check=False)
     assert result.stderr_bytes.split(b"\0")[:-1] == [value, b"unset", os.fsencode(folder), *AWKWARD]
-    # It has the umask, no ignored signal, only its three streams, and the whole input.
-    assert result.stdout_bytes == b"0027\nSigIgn:\t0000000000000000\n0\n1\n2\n" + data
+    # It has the umask, no ignored signal, only its three streams, and the whole input. The high
+    # signals are left out, since glibc's ``posix_spawn`` may have started us with one ignored.
+    assert result.stdout_bytes == b"0027\n0000000\n0\n1\n2\n" + data
     assert (result.returncode, result.truncated, result.search_failed) == (255, False, False)
     assert (result.stages[0].pid, result.usage) == (None, Usage())
 

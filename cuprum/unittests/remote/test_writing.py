@@ -100,7 +100,7 @@ def test_what_is_no_file_is_refused(prefix, tmp_path):
 
 
 def test_its_trace_can_be_pasted(ssh, old, capsys):
-    run_sync(ssh.then(Via(["env"])).write_file(old, mode=0o640), dry_run=True)
+    run_sync(ssh.then(Via(["env"])).write_file(old, mode=0o640), input="", dry_run=True)
     line = capsys.readouterr().err.removeprefix("+ ")
     assert state(old) == (b"old", 0o604) and "BatchMode" not in line
     subprocess.run(["bash", "-c", line], input=b"new", check=True)

@@ -1,8 +1,9 @@
+import psutil
 import pytest
 
-from cuprum import DEVNULL, Via, run_sync
+from cuprum import DEVNULL, Via, run_sync, scope
 from cuprum.testing import Script, simulate
-from cuprum.unittests.support import linux_only
+from cuprum.unittests.support import eventually, linux_only
 
 pytestmark = linux_only
 
@@ -23,3 +24,14 @@ def test_a_simulation_shows_how_another_mode_differs():
         with simulate() as world:
             world.on(web.write_file("app.conf"), script=Script())
             run_sync(web.write_file("app.conf", mode=0o640), input="new")
+
+
+def test_a_connection_is_not_kept_without_a_block_to_close_it():
+    pid = run_sync(["sh", "-c", "echo $PPID"], via=Via(["env"]).connect()).stdout
+    eventually(lambda: not psutil.pid_exists(int(pid)))
+
+
+def test_the_first_step_of_a_chain_cannot_take_the_whole_chains_place():
+    first = Via(["env", "A=1"])
+    with scope(via=first.then(Via(["env"]))), pytest.raises(ValueError, match="join the two"):
+        run_sync(["true"], via=first)

@@ -10,15 +10,15 @@ import time
 import warnings
 
 import cuprum
-from cuprum._core import early_ending
 from cuprum._host import threads
+from cuprum._run import early_ending
 
 # A blocking wait looks up ten times a second, which would hide a lost wake-up.
 NO_WAKE_UP = bool(os.environ.get("CUPRUM_TEST_NO_WAKE_UP"))
 # Most runs end early, which would hide a fault in how the supervisor handles the same runs.
 NO_EARLY_ENDING = bool(os.environ.get("CUPRUM_TEST_NO_EARLY_ENDING"))
 if NO_EARLY_ENDING:
-    early_ending.LONGEST_UNSUPERVISED = 0
+    early_ending.is_available = lambda: False
 
 # Children that should be stopped would run for 30 s, so this tells "in time" from "never".
 GENEROUS = 15

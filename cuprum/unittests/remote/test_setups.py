@@ -226,7 +226,10 @@ def test_whichever_of_our_remote_shells_is_killed_nothing_stays_or_is_committed(
         eventually(lambda: written(tmp_path / "part"))
         (top,) = [p for p in psutil.Process().children() if "cuprum_line" in " ".join(p.cmdline())]
         theirs = [top, *top.children(recursive=True)]
-        shells = [each for each in theirs if "cuprum_line" in " ".join(each.cmdline())]
+        shells = []
+        for each in theirs:
+            with suppress(psutil.NoSuchProcess):  # The dd that passed the input on is just ending.
+                shells += [each] * ("cuprum_line" in " ".join(each.cmdline()))
         assert len(shells) == 11
         sorted(shells, key=lambda each: each.pid)[number].kill()
         with suppress(ConnectionFailed, BrokenPipeError):

@@ -14,6 +14,7 @@ from cuprum._core.early_ending import Seen
 from cuprum._host import native
 from cuprum._host.native import select
 from cuprum._host.signals import suppress_system_errors
+from cuprum._system import processes
 
 
 class ExitWatch:
@@ -59,10 +60,11 @@ def new_exit_watch(pid: int, pipes: Collection[int]) -> ExitWatch | None:
     """Return a watch on that process and its output pipes, or None if the system has none to give.
 
     A watch takes one descriptor more than the supervisor would. New descriptors get the lowest free
-    number, so a high one tells us that this program may be running short of them.
+    number, so a high one tells us that this program may be running short of them. Where a stage's
+    session is not quick to check, reaping it means a search, which is no work for the caller.
     """
     is_short = max(pipes, default=0) > resource.getrlimit(resource.RLIMIT_NOFILE)[0] // 8
-    if not is_short and hasattr(os, "pidfd_open"):
+    if not is_short and hasattr(os, "pidfd_open") and processes.machine.keeps_session_ids:
         with suppress_system_errors():
             watch = ExitWatch(pid, pipes)
             # The user's program could take a lower number for one of its standard streams.

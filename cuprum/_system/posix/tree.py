@@ -272,7 +272,7 @@ def _session_exists(pid: int, null: int) -> bool:
     """
     if not processes.machine.keeps_session_ids:
         # If we cannot list the processes we say yes, and the search that follows reports the error.
-        with suppress_system_errors(Exception):
+        with suppress(Exception):
             return any(_session_of(each) == pid for each in processes.machine.pids())
         return True
     with suppress_system_errors():

@@ -43,8 +43,9 @@ from cuprum._results.errors import BatchFailed, CuprumError, Interrupted
 from cuprum._results.result import Batch, ErrorRecord, Result
 from cuprum._run.api import new_invocation
 from cuprum._run.invocation import Invocation
-from cuprum._run.planning import PlannedRun, RunRequest, plan_run
+from cuprum._run.planning import PlannedRun, plan_run
 from cuprum._run.recording import skipped
+from cuprum._run.request import RunRequest
 from cuprum._run.user_code import has_async_sink
 from cuprum._run.waiting import Steps, drive_to_the_end
 from cuprum._system.engines import current_engine

@@ -29,7 +29,8 @@ from cuprum._host.signals import is_in_foreground
 from cuprum._options.settings import Settings
 from cuprum._options.values import INHERIT
 from cuprum._results import errors
-from cuprum._run.planning import RunRequest, plan_run
+from cuprum._run.planning import plan_run
+from cuprum._run.request import RunRequest
 from cuprum._run.run import Run
 from cuprum._run.signals import STOP_SIGNALS, SignalHandlers
 from cuprum._run.waiting import drive_to_the_end

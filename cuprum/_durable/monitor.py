@@ -25,7 +25,8 @@ from cuprum._durable.submit import Submission
 from cuprum._results.result import timestamp
 from cuprum._run.api import new_invocation
 from cuprum._run.invocation import Invocation
-from cuprum._run.planning import PlannedRun, RunRequest, label_of, plan_run
+from cuprum._run.planning import PlannedRun, label_of, plan_run
+from cuprum._run.request import RunRequest
 from cuprum._run.waiting import Steps, drive
 from cuprum._system.posix.watcher.process import open_in_every_watcher
 

@@ -35,7 +35,8 @@ from cuprum._options.options import Options
 from cuprum._options.settings import Settings
 from cuprum._options.values import File, Retry
 from cuprum._results.errors import CuprumError
-from cuprum._run.planning import PlannedRun, RunRequest, plan_run
+from cuprum._run.planning import PlannedRun, plan_run
+from cuprum._run.request import RunRequest
 from cuprum._run.tracing import DryRun
 from cuprum._run.waiting import drive_to_the_end
 

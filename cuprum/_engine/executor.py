@@ -23,6 +23,7 @@ from cuprum._core.meter import RunStepped
 from cuprum._core.prompts import InputOutputCounts
 from cuprum._core.reducer import next_tick, step
 from cuprum._core.state import CleanupScope, PipePhase, RunPhase, State
+from cuprum._engine.loop import Loop
 from cuprum._engine.meter import Meter, needs_a_meter
 from cuprum._engine.shared import (
     Checkpoint,
@@ -37,7 +38,6 @@ from cuprum._engine.shared import (
     Signal,
 )
 from cuprum._engine.streams import Input, Outputs, Terminal
-from cuprum._engine.supervisor import Loop
 from cuprum._engine.system import Child, Member, Query, SearchResult
 from cuprum._host import native
 from cuprum._host.threads import Callback

@@ -17,9 +17,9 @@ from cuprum._core.limits import Use
 from cuprum._core.meter import MeterAction
 from cuprum._core.state import CleanupScope, PipePhase, State
 from cuprum._core.usage import charge_of
+from cuprum._engine.loop import Answer, Loop
 from cuprum._engine.plan import Plan, Route
 from cuprum._engine.shared import SharedRun
-from cuprum._engine.supervisor import Answer, Loop
 from cuprum._engine.system import Query, Sample, SampleRequest, SearchResult, Snapshot
 
 

@@ -19,8 +19,8 @@ from cuprum._core import events, prompts, requests
 from cuprum._core.backpressure import HOLD, Flow, capturable_bytes, decide_flow
 from cuprum._core.prompts import InputState
 from cuprum._core.state import RunPhase
+from cuprum._engine.loop import Loop
 from cuprum._engine.shared import SharedRun
-from cuprum._engine.supervisor import Loop
 from cuprum._engine.system import Data
 from cuprum._host.threads import Callback
 

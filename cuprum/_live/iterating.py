@@ -19,7 +19,8 @@ from cuprum._options.checks import flag
 from cuprum._options.options import Options
 from cuprum._options.routing import routes_for
 from cuprum._options.settings import Settings
-from cuprum._run.planning import PlannedRun, RunRequest
+from cuprum._run.planning import PlannedRun
+from cuprum._run.request import RunRequest
 from cuprum._run.run import Run
 from cuprum._run.waiting import drive_to_the_end
 

@@ -23,7 +23,8 @@ from cuprum._live.reading import Streams, Waiter, this_thread, this_waiter
 from cuprum._options.budget import current_budget
 from cuprum._options.options import Options
 from cuprum._options.settings import Settings
-from cuprum._run.planning import PlannedRun, RunRequest, plan_run
+from cuprum._run.planning import PlannedRun, plan_run
+from cuprum._run.request import RunRequest
 from cuprum._run.run import Run, active_runs
 from cuprum._run.waiting import Steps, drive, drive_to_the_end
 

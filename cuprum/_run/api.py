@@ -8,7 +8,8 @@ from cuprum._options.options import Options, with_option_names
 from cuprum._options.settings import Settings
 from cuprum._results.result import Result
 from cuprum._run.invocation import Invocation
-from cuprum._run.planning import PlannedRun, RunRequest, plan_run
+from cuprum._run.planning import PlannedRun, plan_run
+from cuprum._run.request import RunRequest
 from cuprum._run.retrying import CanStart, Retrying
 from cuprum._run.run import Run
 from cuprum._run.tracing import DryRun

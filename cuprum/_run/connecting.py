@@ -15,7 +15,8 @@ from cuprum._options.following import context_outside_blocks
 from cuprum._options.settings import Settings
 from cuprum._remote.pool import Pool
 from cuprum._run.api import complete, new_invocation
-from cuprum._run.planning import PlannedRun, RunRequest, plan_run
+from cuprum._run.planning import PlannedRun, plan_run
+from cuprum._run.request import RunRequest
 from cuprum._system.engines import current_engine
 
 

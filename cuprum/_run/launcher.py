@@ -7,8 +7,9 @@ from cuprum._core.early_ending import hand_over_time
 from cuprum._core.state import State
 from cuprum._engine.errors import CannotStart
 from cuprum._engine.executor import Executor
+from cuprum._engine.loop import Loop
 from cuprum._engine.shared import ControlMessage, SharedRun
-from cuprum._engine.supervisor import Engine, Loop
+from cuprum._engine.supervisor import Engine
 from cuprum._host import native
 from cuprum._host.signals import is_system_error
 from cuprum._options.budget import BudgetClock

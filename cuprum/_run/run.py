@@ -33,8 +33,8 @@ from cuprum._core.state import Outcome, RunPhase, State, initial
 from cuprum._core.verdict import Commit, ErrorSource, Verdict, error_source, verdict
 from cuprum._engine.errors import CannotWrite
 from cuprum._engine.launch import Launch
+from cuprum._engine.loop import Loop
 from cuprum._engine.shared import SharedRun
-from cuprum._engine.supervisor import Loop
 from cuprum._host import event_loops, native
 from cuprum._host.threads import Callback, never, new_thread
 from cuprum._remote.planning import remote_stage_makers

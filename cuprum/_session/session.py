@@ -49,7 +49,8 @@ from cuprum._results.errors import ConnectionFailed, CuprumError, ProgramNotFoun
 from cuprum._results.result import Result
 from cuprum._run.api import complete, new_invocation
 from cuprum._run.invocation import Invocation
-from cuprum._run.planning import RunRequest, plan_run, secrets_of
+from cuprum._run.planning import plan_run, secrets_of
+from cuprum._run.request import RunRequest
 from cuprum._run.run import Run
 from cuprum._run.waiting import Steps, Turns, drive, drive_to_the_end
 from cuprum._session.script import FOR_THE_WHOLE_SESSION, Bash, PreparedScript

@@ -25,7 +25,8 @@ from cuprum._options.routing import CAPTURED, OutputRoute, Routes, has_to_be_rea
 from cuprum._options.settings import Settings
 from cuprum._results import errors
 from cuprum._run.api import new_invocation
-from cuprum._run.planning import RunRequest, plan_run
+from cuprum._run.planning import plan_run
+from cuprum._run.request import RunRequest
 from cuprum._run.waiting import drive_to_the_end
 from cuprum.subprocess._popen import standard_copy
 

@@ -28,8 +28,8 @@ from contextlib import suppress
 import anyio
 
 from cuprum._core import events
+from cuprum._engine.loop import Loop, Supervised
 from cuprum._engine.shared import Message
-from cuprum._engine.supervisor import Loop, Supervised
 from cuprum._engine.system import Data
 from cuprum._host.threads import AsyncWakeup, LockWakeup, Wakeup
 from cuprum.testing._faults import Interrupt

@@ -41,7 +41,7 @@ def supervised(monkeypatch):
         pytest.skip("the early ending is switched off, or this Python was built without pidfds")
     taken = set()
     monkeypatch.setattr(Executor, "_take_over_from_launch", take_over)
-    monkeypatch.setattr("cuprum._engine.supervisor.is_swept_up", lambda *facts: False)
+    monkeypatch.setattr("cuprum._engine.loop.is_swept_up", lambda *facts: False)
     for name in ("LONGEST_UNSUPERVISED", "LONGEST_WAIT_FOR_EXIT"):
         monkeypatch.setattr(rules, name, GENEROUS * 10**9)
     return taken

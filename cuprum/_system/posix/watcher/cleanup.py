@@ -20,9 +20,9 @@ from cuprum._core.reducer import step
 from cuprum._core.state import CleanupScope, Policy, initial
 from cuprum._engine.executor import Executor
 from cuprum._engine.launch import Launch
+from cuprum._engine.loop import Loop
 from cuprum._engine.plan import Connection, Plan, Route, StagePlan
 from cuprum._engine.shared import ControlMessage, SharedRun
-from cuprum._engine.supervisor import Loop
 from cuprum._engine.system import Exit
 from cuprum._host import native
 from cuprum._system import processes

@@ -102,7 +102,8 @@ def test_a_loop_of_sends_lets_other_tasks_run(loop):
 
         async with start(["wc"], stdin=PIPE) as process, anyio.create_task_group() as group:
             group.start_soon(note)
-            for _ in range(5):
+            # Only some sends give up a turn, and trio runs the tasks of one turn in random order.
+            for _ in range(40):
                 await process.send("x")
             assert noted
 

@@ -6,7 +6,7 @@ from matplotlib.figure import Figure
 
 def draw(rows, path):
     matplotlib.rcParams.update({"svg.fonttype": "none", "svg.hashsalt": "cuprum"})
-    figure = Figure(figsize=(7.5, 4.6), layout="constrained")
+    figure = Figure(figsize=(7.5, 0.8 + 0.22 * len(rows)), layout="constrained")
     axes = figure.subplots()
     labels = [f"{row['workload']} ({row['against']})" for row in rows]
     axes.barh(labels, [row["ratio"] for row in rows], color="#b87333")

@@ -1,7 +1,9 @@
 """The host dies after a deploy has taken its files away, or by turning itself into a daemon."""
 
 import os
+import re
 import shutil
+from contextlib import suppress
 from pathlib import Path
 
 import pytest
@@ -11,6 +13,7 @@ from cuprum.unittests.hosts.dying_host import all_die, hosting, kill_and_await_t
 from cuprum.unittests.hosts.programs import before_import
 from cuprum.unittests.hosts.programs import watcher_alone as programs
 from cuprum.unittests.hosts.second_interpreter import own_pid_namespace, run_function
+from cuprum.unittests.in_program import eventually
 from cuprum.unittests.support import alive, kill_own, linux_only, written
 
 # It takes a moment over each signal and carries on. One job has a group of its own, and the other
@@ -20,6 +23,13 @@ trap '' TERM HUP; env -i sleep 30 & plain=$!; timeout -s KILL 30 env --ignore-si
 trap 'sleep .1; echo TERM >>signals' TERM; trap 'sleep .1; echo bye; echo HUP >>signals' HUP
 echo $$ $plain $! >pids; for n in $(seq 300); do sleep .1; done
 """
+
+
+def has_recorded(host, pid):
+    """A script can write its pids before its host has told the watcher of it."""
+    with suppress(FileNotFoundError):
+        files = filter(Path.is_file, Path(f"/proc/{host.pid}/fd").iterdir())
+        return any(re.search(rb"live stage \S+ %d " % int(pid), f.read_bytes()) for f in files)
 
 
 @linux_only
@@ -32,6 +42,7 @@ echo $$ $plain $! >pids; for n in $(seq 300); do sleep .1; done
 )
 def test_without_python_the_groups_get_their_signal_grace_and_kill(tmp_path, program, signals):
     with hosting(tmp_path, program, script=STUBBORN) as (host, pids):
+        eventually(lambda: has_recorded(host, pids[0]))
         kill_and_await_the_clean_up(host)
         all_die(pids)
     assert written(tmp_path / "signals") == signals

@@ -17,11 +17,7 @@ from cuprum._command.attributes import is_open
 from cuprum._engine.plan import Connection, FilePlan, Route
 from cuprum._host.signals import suppress_system_errors
 from cuprum._options.checks import awaitable_callback, has_async, refuse_cuprum_object
-from cuprum._options.destinations import (
-    CallableSink,
-    is_overwritten,
-    undo_read_ahead,
-)
+from cuprum._options.destinations import CallableSink, is_overwritten, undo_read_ahead
 from cuprum._options.settings import Settings
 from cuprum._options.values import File, Stream
 

@@ -1,9 +1,8 @@
 """Builds what we send to start a remote stage, and picks the reports out of what comes back.
 
 A connection starts in two steps. The client runs a one-line bootstrap (see ``planning.py``),
-which reads
-``remote_side.sh`` from stdin (``opening``). Whenever the script is ready, we can send it a run
-(``start_frame``). The top of the script describes the rest.
+which reads ``remote_side.sh`` from stdin (``opening``). Whenever the script is ready, we can send
+it a run (``start_frame``). The top of the script describes the rest.
 
 A *token* is a random word that starts each report, so that the program's output cannot be mistaken
 for one. A *mark* is a word in the environment by which the script finds a stage's processes.

@@ -80,7 +80,10 @@ class PlannedRun(NamedTuple):
 
 _USUAL_SETTINGS = {"given", "scope", "secrets", "timeout", "check", "label", "cwd", "env"}
 _USUAL_REQUEST = RunRequest((), cast(Settings, None))[3:]
+"""The defaults of a request's fields from ``live`` on, all of which a usual run leaves alone."""
 _USUAL_SPEC = CommandSpec(())[5:]
+"""The same for a command's fields from ``pass_fds`` on. Those between ``argv`` and it may vary, and
+are part of the key."""
 _MOST_REMEMBERED = 256
 _usual_plans: dict[object, tuple[Plan, Routes, list[tuple[object, ...]]]] = {}
 """The plans of earlier runs, by ``_key_if_usual``. Planning takes a tenth of a short run."""

@@ -3,9 +3,7 @@
 from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple
 
-from cuprum._command.command import (
-    Command,
-)
+from cuprum._command.command import Command
 from cuprum._io.delivery import OutputLog
 from cuprum._io.sinks import SharedOutput
 from cuprum._options.budget import BudgetClock

@@ -7,19 +7,11 @@ attempt has ended, so that its destination gets one attempt's output in one piec
 
 import sys
 
-from cuprum._command.command import (
-    spec_of,
-)
+from cuprum._command.command import spec_of
 from cuprum._command.composition import Node, Transform
 from cuprum._command.via import Via
 from cuprum._core.state import CleanupScope, Policy
-from cuprum._engine.plan import (
-    Connection,
-    FilePlan,
-    OutputPlan,
-    Plan,
-    Route,
-)
+from cuprum._engine.plan import Connection, FilePlan, OutputPlan, Plan, Route
 from cuprum._options.destinations import identity_of, is_overwritten, is_own_stream, status_behind
 from cuprum._options.routing import OutputRoute, output_route, routes_for
 from cuprum._run.request import RunRequest

@@ -380,7 +380,7 @@ def commands_of(target: object) -> tuple[Command, ...]:
             "a bare string or path is not a command: use cmd('program', 'argument', ...), "
             "or shell('script') if you want a shell"
         )
-    if not isinstance(target, list | Sequence):
+    if not isinstance(target, (list, Sequence)):
         raise TypeError(f"expected a command, a pipeline or a list, not {type(target).__name__}")
     return (Command(CommandSpec(_argv("a command", target))),)
 
@@ -395,7 +395,7 @@ def _words(args: Sequence[object], first: int) -> Sequence[Word | FileArgument]:
 
 def _argv(what: str, argv: object) -> tuple[Word | FileArgument, ...]:
     # Checking a list of plain ASCII strings as one text is much quicker than word by word.
-    if isinstance(argv, list | tuple) and {*map(type, argv)} == {str} and argv[0]:
+    if isinstance(argv, (list, tuple)) and {*map(type, argv)} == {str} and argv[0]:
         text = "".join(argv)
         if text.isascii() and "\0" not in text:
             return tuple(argv)

@@ -17,13 +17,13 @@ from functools import lru_cache
 from typing import NamedTuple
 
 from cuprum._core import events
-from cuprum._core.deadlines import earliest
+from cuprum._core.deadlines import Deadline, earliest
 from cuprum._core.limits import snapshot_time
 from cuprum._core.reducer import step
 from cuprum._core.state import CleanupScope, Policy, RunPhase, State, initial
 from cuprum._core.verdict import Verdict, verdict
 
-SWEEP_GAP = 10_000_000
+SWEEP_GAP = 25_000_000
 LONGEST_UNSUPERVISED = 500_000_000
 """For a run that lasts longer than this, the supervisor's cost is too small to matter."""
 LONGEST_WAIT_FOR_EXIT = 2_000_000
@@ -51,20 +51,29 @@ class Move(Enum):
     HAND_OVER = auto()
 
 
-def hand_over_time(state: State, now: int) -> int | None:
-    """Return the time by which a run has to be handed over, or None if that is from the start.
+def may_end_early(policy: Policy, has_work_meanwhile: bool) -> bool:
+    """Whether a run may start out unsupervised, as far as its plan can tell.
 
-    A run needs the supervisor from the start if there is anything to do for it before its only
-    process exits, or if its jobs have to be stopped afterwards. Otherwise the first thing due is
-    the snapshot before its deadline, and the hand-over leaves time for a sweep ahead of that.
+    It needs the supervisor from the start if there is anything to do for it before its only process
+    exits, or if its jobs have to be stopped afterwards. ``has_work_meanwhile`` stands for the work
+    that a policy does not show, such as a sink, an idle timeout or a terminal.
     """
-    policy, latest = state.policy, now + LONGEST_UNSUPERVISED
-    has_work = policy.fed or policy.atomic_outputs or policy.limits or state.idle
-    is_one_process = len(state.stages) == 1 and not (policy.functions or policy.remote)
+    has_work = has_work_meanwhile or policy.fed or policy.atomic_outputs or policy.limits
+    is_one_process = len(policy.ok_codes) == 1 and not (policy.functions or policy.remote)
     leaves_jobs = policy.leftovers in (CleanupScope.HOLDERS, CleanupScope.NOTHING)
-    if (limit := earliest(state.timeout, state.budget)) is not None:
+    return is_one_process and leaves_jobs and not has_work
+
+
+def hand_over_time(timeout: Deadline | None, budget: Deadline | None, now: int) -> int | None:
+    """Return the time by which such a run has to be handed over, or None if that is from the start.
+
+    The first thing due is the snapshot before its deadline, and the hand-over leaves time for a
+    sweep ahead of that.
+    """
+    latest = now + LONGEST_UNSUPERVISED
+    if (limit := earliest(timeout, budget)) is not None:
         latest = min(latest, snapshot_time(limit.length, limit.expires_at) - 2 * SWEEP_GAP)
-    return latest if is_one_process and leaves_jobs and not has_work and latest > now else None
+    return latest if latest > now else None
 
 
 def next_move(
@@ -81,33 +90,26 @@ def next_move(
     return Move.WAIT, hand_over_at
 
 
-def is_swept_up(hand_over_at: int, has_news: bool, now: int) -> bool:
-    """Whether a sweep takes a run over. It ``has_news`` if its caller has yet to see an event."""
-    return has_news or now >= hand_over_at
+def is_swept_up(hand_over_at: int, has_news: bool, had_news: bool, now: int) -> bool:
+    """Whether a sweep takes a run over. It ``has_news`` if its caller has yet to see an event.
 
-
-def ended_early(policy: Policy, pid: int, exit: events.Exited) -> tuple[State, Verdict] | None:
-    """Return the final state and the verdict of a run that ``next_move`` has said to conclude.
-
-    The result is None if the exit leaves work for the supervisor after all, as it does if the
-    process may have left jobs behind.
+    A busy event loop is often a moment behind, so the news has to have been there at the previous
+    sweep too.
     """
-    final, judged = _after_punctual_exit(policy, exit.returncode, exit.lingers)
-    if final.phase is not RunPhase.FINISHED:
-        return None
-    stages = (final.stages[0]._replace(pid=pid),)
-    return final._replace(stages=stages, exited_at=exit.now), judged
+    return (has_news and had_news) or now >= hand_over_at
 
 
 @lru_cache(256)
-def _after_punctual_exit(policy: Policy, code: int | None, lingers: bool) -> tuple[State, Verdict]:
-    """Ask the reducer what becomes of a run whose pipes end, and whose process exits in time.
+def ended_early(policy: Policy, code: int | None, lingers: bool) -> tuple[State, Verdict] | None:
+    """Return the final state and the verdict of a run that ``next_move`` has said to conclude.
 
-    Its answer does not depend on the pid or on the times, so we need not ask twice.
+    The result is None if the exit leaves work for the supervisor after all, as it does if the
+    process may have left jobs behind. The reducer's answer does not depend on the pid or on the
+    times, so we need not ask twice. The state has placeholders for those.
     """
     history: list[events.Event] = [events.Begun(0), events.Spawned(0, 0, 1)]
     history += [events.OutputEnded(0, output, True) for output in range(policy.outputs)]
     state = initial(policy, None)
     for event in (*history, events.Exited(0, 0, code, lingers)):
         state, _ = step(state, event)
-    return state, verdict(state)
+    return (state, verdict(state)) if state.phase is RunPhase.FINISHED else None

@@ -169,24 +169,10 @@ class Searched(NamedTuple):
     """True if the search met an orphan and could not tell whether it belongs to the run."""
 
 
-Event: TypeAlias = (
-    Begun
-    | Spawned
-    | SpawnFailed
-    | Exited
-    | OutputEnded
-    | InputEnded
-    | Tick
-    | Cancelled
-    | Stopped
-    | WindDown
-    | Aborted
-    | WaiterLeft
-    | BudgetMoved
-    | Sampled
-    | Measured
-    | Searched
-)
+_FromTheStages: TypeAlias = Spawned | SpawnFailed | Exited | OutputEnded | InputEnded
+_FromTheCaller: TypeAlias = Begun | Cancelled | Stopped | WindDown | Aborted | WaiterLeft
+_FromLooking: TypeAlias = Sampled | Measured | Searched
+Event: TypeAlias = _FromTheStages | _FromTheCaller | _FromLooking | Tick | BudgetMoved
 
 
 # Effects

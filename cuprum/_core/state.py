@@ -193,7 +193,8 @@ class Policy(NamedTuple):
     @property
     def processes(self) -> list[int]:
         """The indexes of the stages that are local processes."""
-        return sorted({*range(len(self.ok_codes))}.difference(self.functions, self.remote))
+        others = self.functions + self.remote
+        return [index for index in range(len(self.ok_codes)) if index not in others]
 
     def fails_fast(self, stage: int) -> bool:
         """Whether a failure of ``stage`` stops the other stages before its reader sees end of file.
@@ -344,14 +345,7 @@ def initial(
     # There is one entry of ``write_ends`` for the run's input and one for each stage's pipe. The
     # final entry is needed only if the final stage is a substituted one.
     count = len(policy.ok_codes)
-    return State(
-        policy,
-        RunPhase.NEW,
-        stages=(Stage(),) * count,
-        outputs=(PipePhase.UNOPENED,) * policy.outputs,
-        write_ends=(PipePhase.UNOPENED,) * (count + bool(policy.substituted)),
-        signal=policy.stop_signal,
-        timeout=timeout,
-        idle=idle,
-        budget=budget,
-    )
+    stages, outputs = (Stage(),) * count, (PipePhase.UNOPENED,) * policy.outputs
+    write_ends = (PipePhase.UNOPENED,) * (count + bool(policy.substituted))
+    limits = timeout, idle, budget
+    return State(policy, RunPhase.NEW, stages, outputs, write_ends, policy.stop_signal, *limits)

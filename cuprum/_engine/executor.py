@@ -30,7 +30,6 @@ from cuprum._engine.shared import (
     ControlMessage,
     Heartbeat,
     Message,
-    Owner,
     ProcessEvent,
     ProcessEventKind,
     Resize,
@@ -48,13 +47,10 @@ _WAIT_FOR_FORCED_DEATH = 0.5
 
 
 class Executor:
-    """The supervisor's side of one run.
-
-    The caller's thread creates it. After that, other threads may only call ``wake``.
-    """
+    """The supervisor's side of one run. No other thread uses it."""
 
     def __init__(self, loop: Loop, shared: SharedRun, state: State) -> None:
-        """``state`` is the reducer's after its first step, which the caller has taken."""
+        """``state`` is the reducer's after its first step."""
         self.loop = loop
         self.shared = shared
         self._state = state
@@ -79,14 +75,6 @@ class Executor:
         if state.policy.fed:
             self._input = Input(loop, shared, self._emit, self._fail, self._terminal)
         self._meter: Meter | None = None
-
-    def wake(self, delay: int = 0) -> None:
-        """Have the supervisor read the run's inbox, after ``delay`` nanoseconds."""
-        if delay:
-            # Only the loop's own thread may set a timer, so we post a request to set one.
-            self.loop.post(partial(self.loop.call_at, self._now() + delay, self.read_inbox))
-        else:
-            self.loop.post(self.read_inbox)
 
     # Stepping the reducer
 
@@ -134,8 +122,6 @@ class Executor:
     def read_inbox(self) -> None:
         """Act on the messages that the caller's side has sent, in the order in which they came."""
         shared = self.shared
-        if not shared.claim(Owner.SUPERVISOR):  # The caller wakes us again if it cannot finish.
-            return
         # This has to come before we look at the inbox. A writer that still finds the flag set does
         # not wake us, and relies on our finding its input. See ``SharedRun.announce_input``.
         shared.is_input_announced = False
@@ -435,7 +421,7 @@ class Executor:
             # The caller gets its result in any case. But the run stays in the loop while a stage
             # that outlived its kill has yet to be reaped, or while a search for strays goes on.
             if not self._unreaped and not self._state.tree.searching:
-                self.loop.runs.discard(self)
+                self.loop.runs.pop(self.shared.launch, None)
             self._finish()
 
     def _finish(self) -> None:
@@ -464,8 +450,6 @@ class Executor:
         It does without the reducer and the timers, since either may be at fault. If the caller is
         still spawning, the run stays in the loop, and the supervisor calls this again.
         """
-        if not self.shared.claim(Owner.SUPERVISOR):
-            return
         # This races with the caller's launch. We read ``is_over`` before we list the children, so
         # if it is set, the list is complete. In the other order, a stage could start between the
         # two reads, and we would finish the run without having killed that stage.
@@ -478,7 +462,7 @@ class Executor:
             self._kill_everything()
         finally:
             if launch_is_over:
-                self.loop.runs.discard(self)
+                self.loop.runs.pop(self.shared.launch, None)
                 self._is_launched = True
                 for index in range(len(shared.buffers)):
                     with suppress(Exception):

@@ -18,7 +18,6 @@ import stat
 import sys
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import suppress
-from functools import partial
 
 from cuprum._engine.errors import CannotStart, SpawnFailure
 from cuprum._engine.files import RunFile
@@ -65,7 +64,7 @@ class Launch:
         """Two kinds of stage are not local processes, and both mappings are by stage index.
         ``functions`` has the code of each stage that is a Python function. ``remote_stages`` has a
         factory for each stage that runs through a ``Via``."""
-        self.plan = plan
+        self.plan, self.host_pid = plan, os.getpid()
         self.ends: list[int] = []
         """Every descriptor that is open for the run, apart from those in ``files``."""
         self.outputs: dict[int, int] = {}
@@ -77,7 +76,7 @@ class Launch:
         """The read ends of the pipes that ``as_file`` passes to a stage by path."""
         self.child_ends: list[int] = []
         """The descriptors that only the stages need. We close ours when the launch is over."""
-        self.files = [RunFile(file) for file in plan.files]
+        self.files = [*map(RunFile, plan.files)]
         self.tree: ProcessTree | None = None
         self.functions: dict[int, FunctionChild] = {}
         """The stages that are functions, by index. Each is entered before it is started, so that it
@@ -193,6 +192,7 @@ class Launch:
                 yield True
         self.tree = tree = self.system.new_tree(self.plan, self.ends)
         connected = [*map(self._connected, self.plan.stages)]
+        self.system.hold([*self.outputs.values(), *self.write_ends.values()])
         for file in self.files:
             file.begin()
         for self.stage, program in enumerate(programs):
@@ -233,8 +233,8 @@ class Launch:
         # if, by that time, another stage would have started or a file would have been emptied.
         thoroughly = len(plan.stages) > 1 or bool(plan.files)
         for self.stage, stage in enumerate(plan.stages):
-            find = partial(find_program, self.system, stage, plan.allowed, thoroughly)
-            programs.append("" if self.stage in self._code else find())
+            facts = self.system, stage, plan.allowed, thoroughly
+            programs.append("" if self.stage in self._code else find_program(*facts))
         return programs
 
     # Files
@@ -313,7 +313,7 @@ class Launch:
                 self.outputs[number], theirs = self.system.pipe(PipeUse.OUTPUT, self.ends)
                 self._give(connection, theirs)
             elif route is Route.SHORT_INPUT:
-                theirs, ours = self.system.pipe(PipeUse.FILLED, self.ends)
+                theirs, ours = self.system.pipe(PipeUse.FEED, self.ends)
                 native.os.write(ours, self.plan.short_input)
                 self.child_ends.append(ours)
                 self._give(connection, theirs)

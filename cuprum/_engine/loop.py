@@ -8,7 +8,7 @@ All times and durations are nanoseconds on the system's monotonic clock.
 
 import os
 from collections import deque
-from collections.abc import Callable
+from collections.abc import Callable, Container
 from functools import partial
 from heapq import heapify, heappop, heappush
 from itertools import count
@@ -16,9 +16,10 @@ from typing import Protocol, TypeAlias
 
 from cuprum._core.deadlines import overloaded_until
 from cuprum._core.early_ending import SWEEP_GAP, is_swept_up
+from cuprum._engine.launch import Launch
 from cuprum._engine.shared import SharedRun
 from cuprum._engine.system import Query, SearchResult, System
-from cuprum._host.files import readable_among
+from cuprum._host.files import ready_among
 from cuprum._host.threads import Callback
 
 Answer: TypeAlias = Callable[[SearchResult | Exception], None]
@@ -27,9 +28,10 @@ raised."""
 
 
 class Supervised(Protocol):
-    """What the loop needs to know of a run. ``Executor`` is the implementation."""
+    """What the loop needs to know of a run. ``Launcher`` is the usual implementation."""
 
-    shared: SharedRun
+    @property
+    def shared(self) -> SharedRun: ...
 
     def read_inbox(self) -> None: ...
 
@@ -59,14 +61,19 @@ class Loop:
         """``in_background`` runs a slow task, on another thread if it can."""
         self.system = system
         self.inbox: deque[Callback] = deque()
-        self.runs: set[Supervised] = set()
+        self.runs: dict[Launch, Supervised] = {}
+        self.is_accepting = True
+        """Whether new runs may join. It is cleared for good when the supervisor retires."""
         self.unsupervised: dict[Supervised, tuple[int, int]] = {}
         """For each run that may end early: a descriptor that is readable while its caller has
         something to see, and the time by which we have to take the run over."""
         self.used_at = system.now()
         """When a run last needed the loop, even if the loop's thread never heard of that run."""
         self.overloaded_until = 0
-        self._is_sweeping = False
+        self._next_sweep = 0
+        """When the next sweep is due, or 0 if none is."""
+        self._with_news: Container[int] = ()
+        """The descriptors that were readable at the latest sweep."""
         self.threads: set[int] = set()
         """The ids of the loop's own thread and of the threads that are searching for it. The
         garbage collector can run a finalizer on any of these. A run which that finalizer starts
@@ -85,41 +92,47 @@ class Loop:
         # can be slow, and measuring one run must never hold up the clean-up of another.
         self._searches, self._measurements = _Searches(), _Searches()
 
-    def post(self, message: Callback) -> None:
-        """Have the loop's thread call ``message`` soon. Any thread or signal handler may do this.
+    def post(self, message: Callback, delay: int = 0) -> None:
+        """Have the loop's thread call ``message`` soon, or after ``delay``.
 
-        In a forked child this does nothing, since the loop's thread exists only in the parent.
+        Any thread or signal handler may do this. In a forked child it does nothing, since the
+        loop's thread exists only in the parent.
         """
         if os.getpid() == self.pid:
             # This races with the loop going to sleep in ``turn``. We append before we wake it, and
             # a wake-up that comes before the sleep still ends that sleep. In the other order, the
             # loop could wake, find nothing, and go back to sleep just before the append.
-            self.inbox.append(message)
+            # Only the loop's own thread may set a timer, so a delay is a request to set one.
+            later = partial(self.call_at, self._now() + delay, message) if delay else None
+            self.inbox.append(later or message)
             self.system.wake()
 
     def leave_unsupervised(self, run: Supervised, descriptor: int, hand_over_at: int) -> None:
         """Have the sweeps take the run over if its caller falls behind."""
         self.unsupervised[run] = descriptor, hand_over_at
-        self.keep_sweeping()
+        # The caller is about to wait, so a sweep that is nearly due is best made now. At any other
+        # time the two threads would hold each other up over the GIL.
+        self.keep_sweeping(early_by=SWEEP_GAP // 4)
 
-    def keep_sweeping(self) -> None:
-        """Make sure that the loop turns again soon. During a string of runs this wakes nobody."""
-        # This races with ``_sweep``, which clears ``_is_sweeping`` and then looks for a reason to
-        # go on. We give the reason and then read the flag, so one of us sees the other.
-        self.used_at = self._now()
-        if not self._is_sweeping:
+    def keep_sweeping(self, early_by: int = 0) -> None:
+        """Make sure that the loop turns again soon. A string of runs seldom has to wake it."""
+        # This races with ``_sweep``, which clears ``_next_sweep`` and then looks for a reason to go
+        # on. We give the reason and then read that time, so one of us sees the other.
+        self.used_at = now = self._now()
+        if now >= self._next_sweep - early_by:
             self.post(self._sweep)
 
     def _sweep(self) -> None:
         """Take over the unsupervised runs that need it. See ``_core/early_ending.py``."""
-        self._is_sweeping = False
+        self._next_sweep = 0
         runs, now = self.unsupervised.copy(), self._now()
-        self._is_sweeping = bool(runs) or now < self.used_at + SWEEP_GAP
-        self.call_at(now + SWEEP_GAP if self._is_sweeping else None, self._sweep)
+        self._next_sweep = now + SWEEP_GAP if runs or now < self.used_at + SWEEP_GAP else 0
+        self.call_at(self._next_sweep or None, self._sweep)
         # A caller may have closed its descriptor by now. At worst we take over a run needlessly.
-        with_news = readable_among([descriptor for descriptor, _ in runs.values()])
+        earlier, with_news = self._with_news, ready_among([each for each, _ in runs.values()], 0)
+        self._with_news = with_news
         for run, (descriptor, hand_over_at) in runs.items():
-            if is_swept_up(hand_over_at, descriptor in with_news, now):
+            if is_swept_up(hand_over_at, descriptor in with_news, descriptor in earlier, now):
                 self.unsupervised.pop(run, None)
                 run.read_inbox()
                 self._fire_timers()
@@ -217,7 +230,7 @@ class Loop:
         self._measurements.waiting.clear()
         self._timers.clear()
         self._set.clear()
-        for run in self.runs.copy():
+        for run in self.runs.copy().values():
             try:
                 run.end_by_force(error)
             except Exception as later:

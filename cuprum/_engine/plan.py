@@ -14,6 +14,7 @@ from enum import IntEnum, auto
 from typing import Any, NamedTuple, TypeAlias
 
 from cuprum._core.state import Policy
+from cuprum._host.environment import getenv
 
 MARK_VARIABLE = "CUPRUM_RUNS"
 """The environment variable that lists the marks of all the runs that a process descends from."""
@@ -101,7 +102,7 @@ class Environment(NamedTuple):
     """The new value of each variable that is changed, or None if the variable is to be removed."""
 
     def get(self, name: str, default: str) -> str:
-        value = self.changes.get(name, os.environ.get(name) if self.inherits else None)
+        value = self.changes.get(name, getenv(name) if self.inherits else None)
         return default if value is None else value
 
     def as_dict(self) -> dict[str, str]:

@@ -29,7 +29,6 @@ from cuprum._core.prompts import InputOutputCounts
 from cuprum._core.requests import Request
 from cuprum._core.state import State
 from cuprum._core.usage import EMPTY_LEDGER, ProcessSample
-from cuprum._core.verdict import Verdict
 from cuprum._engine.launch import Launch
 from cuprum._engine.plan import Plan
 from cuprum._engine.system import Data
@@ -267,29 +266,23 @@ class ProcessEvent(NamedTuple):
     """The signal's number for ``SIGNALLED``, and the return code for ``EXITED``."""
 
 
-class Owner(Enum):
-    """The side that reaps a run's processes, reads its pipes and publishes its end."""
-
-    SUPERVISOR = auto()
-    CALLER = auto()
-    """Only for the moment that it takes to conclude a run that has ended early."""
+_Wake: TypeAlias = Callable[[int], None]
 
 
 class SharedRun:
     """The state of one run that both the caller's side and the supervisor can see."""
 
-    def __init__(self, launch: Launch, state: State, listeners: list[Callback]) -> None:
+    def __init__(
+        self, launch: Launch, state: State, listeners: list[Callback], wake: _Wake | None = None
+    ) -> None:
         self.launch = launch
         self.plan: Plan = launch.plan
         self.listeners = listeners
         """What ``notify`` calls. They usually run on the supervisor, so they must not block."""
-        self._pid = os.getpid()
         self.inbox: deque[Message] = deque()
-        self.wake_supervisor: Callable[[int], None] | None = None
-        """Has the supervisor read the inbox, after a delay in nanoseconds. It is None until the run
-        has a supervisor, and messages sent by then are read at the first wake-up. ``finish`` clears
-        it from another thread, so read it only once, into a local variable."""
-        self._owner: dict[None, Owner] = {}
+        self.wake_supervisor = wake
+        """Has the supervisor read the inbox, after a delay in nanoseconds. ``finish`` clears it
+        from another thread, so read it only once, into a local variable."""
         self.is_input_announced = False
         """True if the supervisor is already due to read the inbox, so that more input can be queued
         without waking it again. See ``announce_input``."""
@@ -315,8 +308,6 @@ class SharedRun:
         """The first error in cuprum's own work for this run, such as a failed system call."""
         self.crashed = False
         """True if the supervisor itself failed, so that ``state`` may never reach FINISHED."""
-        self.verdict: Verdict | None = None
-        """If the run has ended early, its verdict, provided that nobody has asked it to end."""
         self.finished_at = 0
         self.done = False
         """True once the supervisor has published all that the result needs. See ``finish``."""
@@ -324,27 +315,11 @@ class SharedRun:
     @property
     def is_inherited(self) -> bool:
         """Whether we are a forked child, which has a copy of its parent's run but no supervisor."""
-        return os.getpid() != self._pid
+        return os.getpid() != self.launch.host_pid
 
     def refuse_if_inherited(self) -> None:
-        if os.getpid() != self._pid:
+        if os.getpid() != self.launch.host_pid:
             raise RuntimeError("this run belongs to the process that we were forked from")
-
-    @property
-    def owner(self) -> Owner | None:
-        return self._owner.get(None)
-
-    def claim(self, side: Owner) -> bool:
-        """Make ``side`` the run's owner unless it has one, and return whether that side owns it.
-
-        The two sides race for a run that may end early. ``setdefault`` tests and sets in one step,
-        so exactly one of them wins, and can still tell so after an exception has interrupted it.
-        """
-        return self._owner.setdefault(None, side) is side
-
-    def give_to_supervisor(self) -> None:
-        """For the caller, which then has to wake the supervisor, and must not claim the run."""
-        self._owner[None] = Owner.SUPERVISOR
 
     def send(self, message: Message) -> None:
         """Put a message in the inbox and wake the supervisor. Any thread or handler may do this.

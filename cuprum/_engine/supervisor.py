@@ -19,6 +19,7 @@ from contextlib import suppress
 from functools import partial
 from typing import Protocol
 
+from cuprum._engine.launch import Launch
 from cuprum._engine.loop import Loop, Supervised
 from cuprum._engine.system import System
 from cuprum._host import forks, native
@@ -46,7 +47,7 @@ class Engine(Protocol):
     def loop_for_new_run(self) -> Loop:
         """Return the loop that a new run should ask to join, by ``admit``."""
 
-    def admit(self, loop: Loop, run: Supervised) -> bool:
+    def admit(self, loop: Loop, launch: Launch, run: Supervised) -> bool:
         """Add the run to the loop, and return whether the loop is sure to serve it.
 
         False means that the loop's supervisor has just retired. The caller then has to take the run
@@ -80,8 +81,6 @@ class Supervisor:
         ``living`` is the engine's list of supervisors. The thread adds this supervisor to the list
         once the loop exists, and removes it as its very last step.
         """
-        self.accepting = True
-        """Whether new runs may join. Once cleared it is never set again. See ``_serve``."""
         self.user = _effective_user()
         self._living = living
         self._thread_ids: list[int] = []
@@ -121,7 +120,7 @@ class Supervisor:
         try:
             self._serve(loop)
         except BaseException as error:
-            self.accepting = False
+            loop.is_accepting = False
             while loop.runs:
                 loop.end_by_force(error)
                 native.time.sleep(0.001)
@@ -135,22 +134,22 @@ class Supervisor:
         # Retiring races with a caller in ``ThreadedEngine.admit``. If each missed the other, a run
         # would be left in a loop that never turns again, and its caller would wait for ever.
         #
-        # The caller first adds its run to ``loop.runs``, and then reads ``accepting``. We first
-        # clear ``accepting``, and then look at ``loop.runs`` once more, in the ``while`` condition.
-        # So at least one side sees what the other has done. Either the caller finds that it needs
+        # The caller first adds its run to ``loop.runs``, and then reads ``is_accepting``. We first
+        # clear that flag, and then look at ``loop.runs`` once more, in the ``while`` condition. So
+        # at least one side sees what the other has done. Either the caller finds that it needs
         # another supervisor, or we find its run and serve it. If both happen, the caller takes its
         # run out again and wakes us, and we retire then.
         #
-        # ``retire_idle_supervisors`` clears ``accepting`` from another thread. That is safe for the
-        # same reason: we leave only if we find no run after we have seen the flag cleared.
-        while self.accepting or self.is_busy():
+        # ``retire_idle_supervisors`` clears the flag from another thread. That is safe for the same
+        # reason: we leave only if we find no run after we have seen the flag cleared.
+        while loop.is_accepting or self.is_busy():
             if self.is_busy():
                 loop.turn(None)
                 loop.used_at = loop.system.now()
             elif (left := loop.used_at + LINGER - loop.system.now()) > 0:
                 loop.turn(left)
             else:
-                self.accepting = False
+                loop.is_accepting = False
 
     def _in_background(self, task: Callback) -> None:
         """Run a search on a new thread, or on this thread if no more can be started.
@@ -183,6 +182,7 @@ class ThreadedEngine:
     """
 
     threaded = True
+    now = staticmethod(native.time.monotonic_ns)
 
     def __init__(self, new_system: Callable[[], System]) -> None:
         self._new_system = new_system
@@ -198,9 +198,6 @@ class ThreadedEngine:
         self._starting = (0, 0)
         """The thread that is starting a supervisor, and until when other threads wait for it."""
 
-    def now(self) -> int:
-        return native.time.monotonic_ns()
-
     def loop_for_new_run(self) -> Loop:
         # C code can fork without running Python's fork hooks. Then the pid is our only sign of it.
         if os.getpid() != self._pid:
@@ -209,7 +206,7 @@ class ThreadedEngine:
         while True:
             for supervisor in self._living.copy():
                 # A finalizer can call us on a supervisor's own thread, which cannot serve itself.
-                usable = supervisor.accepting and me not in supervisor.loop.threads
+                usable = supervisor.loop.is_accepting and me not in supervisor.loop.threads
                 # A supervisor's watcher process runs as the user who started it. If this program
                 # has since given up its privileges, it must not go on using a watcher that has
                 # them.
@@ -227,11 +224,11 @@ class ThreadedEngine:
         self._starting = 0, 0
         return loop
 
-    def admit(self, loop: Loop, run: Supervised) -> bool:
-        # This races with the supervisor's retiring. The run has to be added before ``accepting`` is
-        # read: see ``Supervisor._serve``.
-        loop.runs.add(run)
-        return any(each.loop is loop and each.accepting for each in self._living.copy())
+    def admit(self, loop: Loop, launch: Launch, run: Supervised) -> bool:
+        # This races with the supervisor's retiring. The run has to be added before ``is_accepting``
+        # is read: see ``Supervisor._serve``.
+        loop.runs[launch] = run
+        return loop.is_accepting and loop.pid == self._pid
 
     def wait(self, wakeup: Wakeup, until: int | None) -> None:
         wakeup.wait(None if until is None else (until - self.now()) / 1e9)
@@ -257,7 +254,7 @@ class ThreadedEngine:
             idle = loop.pid == os.getpid() and not supervisor.is_busy()
             if idle and native.thread.get_ident() not in loop.threads:
                 retiring.append(supervisor)
-                supervisor.accepting = False
+                loop.is_accepting = False
                 loop.system.wake()
         forks.wait_briefly(lambda: all(each.is_gone_or_busy() for each in retiring))
 
@@ -294,10 +291,10 @@ class ThreadedEngine:
             # Close only what our direct parent opened. An older supervisor has come through a fork
             # that ran no hooks, and its descriptors' numbers may belong to other files by now.
             if loop.pid == self._pid == parent:
-                for each in loop.runs:
-                    for function in each.shared.launch.functions.values():
+                for launch in loop.runs:
+                    for function in launch.functions.values():
                         function.release()
-                loop.system.forget([end for each in loop.runs for end in each.shared.launch.ends])
+                loop.system.forget([end for launch in loop.runs for end in launch.ends])
         self._start_afresh()
 
     def _start_afresh(self) -> None:

@@ -10,7 +10,7 @@ that opens one adds it to the run's list of ``ends``, and leaves the closing to 
 run's *tree* is its stages and all their descendants, and a *search* finds those that are alive.
 """
 
-from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
 from enum import Enum, auto
 from typing import NamedTuple, Protocol, TypeAlias
 
@@ -38,8 +38,6 @@ class PipeUse(Enum):
     """It carries the run's input. We write to it, without blocking."""
     OUTPUT = auto()
     """It carries output. We read from it, without blocking."""
-    FILLED = auto()
-    """The launch writes all the run's input to it, before any stage starts."""
     STAGE = auto()
     """It connects two stages, and we neither read nor write it."""
 
@@ -392,6 +390,10 @@ class System(Protocol):
 
     def pipe(self, use: PipeUse, ends: list[int]) -> tuple[int, int]:
         """Open a pipe, and return its read end and its write end."""
+
+    def hold(self, ends: Iterable[int]) -> None:
+        """Keep these ends open if this program dies, until the watcher has stopped their run."""
+        return
 
     def pty(self, plan: PtyPlan, tree: ProcessTree, ends: list[int]) -> tuple[int, int, int]:
         """Open a pseudo-terminal. Return the end that we read, the end that we write, and the

@@ -7,13 +7,13 @@ functions here let it through.
 
 import os
 import sys
-from collections.abc import Container, Iterable
+from collections.abc import Collection
 from contextlib import suppress
 
 from cuprum._host import native
 from cuprum._host.signals import suppress_system_errors
 
-_FD_SETSIZE = 1024
+_FD_SETSIZE, _POLL_WORKS = 1024, sys.platform == "linux"
 
 
 def status_of(path: str, *, follow_links: bool = True) -> os.stat_result | None:
@@ -41,35 +41,27 @@ def directory_entry_of(path: str) -> tuple[object, str]:
 
 def is_readable(descriptor: int, seconds: float = 0) -> bool:
     """Whether a read would return at once, with data or with the end of the file."""
-    return _is_ready(descriptor, False, seconds)
+    return bool(ready_among([descriptor], seconds))
 
 
 def is_writable(descriptor: int, seconds: float = 0) -> bool:
     """Whether a write would return at once, if only to fail because the reader has left."""
-    return _is_ready(descriptor, True, seconds)
+    return bool(ready_among([descriptor], seconds, writing=True))
 
 
-def readable_among(descriptors: Iterable[int]) -> Container[int]:
-    """Those of the descriptors that are readable now. This is not for terminals, or Windows."""
-    assert sys.platform != "win32"
-    poller = native.select.poll()
-    for descriptor in descriptors:
-        poller.register(descriptor, native.select.POLLIN)
-    return dict(poller.poll(0))
+def ready_among(descriptors: list[int], seconds: float, writing: bool = False) -> Collection[int]:
+    """Wait up to ``seconds`` for any of the descriptors to be ready, and return those that are.
 
-
-def _is_ready(descriptor: int, writing: bool, seconds: float) -> bool:
-    """Wait up to ``seconds`` for a descriptor to be ready, and return whether it is.
-
-    We prefer ``select``. On macOS, ``poll`` does not work on a terminal, and does not tell that a
-    FIFO's writer has left without writing. But ``select`` cannot take a high-numbered descriptor.
+    On macOS, ``poll`` does not work on a terminal, and does not tell that a FIFO's writer has left
+    without writing. So we prefer ``select`` there, though it cannot take a high-numbered one.
     """
-    if sys.platform != "win32" and descriptor >= _FD_SETSIZE:
+    if sys.platform != "win32" and (_POLL_WORKS or max(descriptors) >= _FD_SETSIZE):
         poller = native.select.poll()
-        poller.register(descriptor, native.select.POLLOUT if writing else native.select.POLLIN)
-        return bool(poller.poll(seconds * 1000))
-    readers, writers = ([], [descriptor]) if writing else ([descriptor], [])
-    return any(native.select.select(readers, writers, [], seconds))
+        for descriptor in descriptors:
+            poller.register(descriptor, native.select.POLLOUT if writing else native.select.POLLIN)
+        return dict(poller.poll(seconds * 1000))
+    readers, writers = ([], descriptors) if writing else (descriptors, [])
+    return native.select.select(readers, writers, [], seconds)[writing]
 
 
 def nameless_file(purpose: str) -> native.OwnedFile:

@@ -10,6 +10,7 @@ import io
 import os
 import sys
 import threading
+from functools import cache
 
 from cuprum._host import native
 
@@ -20,17 +21,18 @@ def is_system_error(error: BaseException | None) -> bool:
     return isinstance(error, OSError) and error.errno is not None
 
 
+@cache
 class suppress_system_errors:
     """``contextlib.suppress(OSError)``, for code that may run on the caller's thread.
 
-    It suppresses the ``other_kinds`` too, but never an ``OSError`` that has no ``errno``.
+    It suppresses the ``other_kinds`` too, but never an ``OSError`` that has no ``errno``. An
+    instance has no state, so the cache can hand out the same one again.
     """
 
     def __init__(self, *other_kinds: type[Exception]) -> None:
         self._other_kinds = other_kinds
 
-    def __enter__(self) -> None:
-        pass
+    __enter__ = object  # A built-in that has no effect is cheaper to call than an empty method.
 
     def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> bool:
         if isinstance(error, OSError) and not isinstance(error, io.UnsupportedOperation):

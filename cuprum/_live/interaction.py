@@ -1,6 +1,5 @@
 """``Process.interact``: joins the user's terminal to a run's pseudo-terminal. POSIX only."""
 
-import sys
 import termios
 import tty
 from collections.abc import Callable, Iterator
@@ -9,7 +8,7 @@ from contextlib import contextmanager, suppress
 from cuprum._command.secrets import StreamMasker
 from cuprum._core import prompts
 from cuprum._host import native
-from cuprum._host.files import is_writable
+from cuprum._host.files import is_writable, ready_among
 from cuprum._host.signals import suppress_system_errors
 from cuprum._host.threads import Callback, PipeWakeup
 from cuprum._run.run import Run
@@ -42,7 +41,7 @@ def interact(run: Run, read_output: Callable[[], bytes], escape: bytes) -> None:
             _show(masker.feed(read_output()))
             if is_over:
                 break
-            ready = _readable(_KEYBOARD, woken.fileno())
+            ready = ready_among([_KEYBOARD, woken.fileno()], _TICK)
             # The masker holds back text that could be the start of a secret. If nothing follows for
             # a whole tick, that text may be the end of a prompt, which the user has to see.
             if not ready:
@@ -62,20 +61,6 @@ def _pass_keys_on(run: Run, escape: bytes) -> bool:
     if keys:
         run.input.queue(keys)
     return bool(typed) and not found
-
-
-def _readable(*descriptors: int) -> list[int]:
-    """Wait for up to one tick, and return the descriptors that can be read.
-
-    On macOS only ``select`` works on a terminal. Elsewhere we use ``poll``, since ``select`` cannot
-    take descriptors with high numbers.
-    """
-    if sys.platform == "darwin":
-        return native.select.select(descriptors, [], [], _TICK)[0]
-    poller = native.select.poll()
-    for descriptor in descriptors:
-        poller.register(descriptor, native.select.POLLIN)
-    return [descriptor for descriptor, _ in poller.poll(_TICK * 1000)]
 
 
 def _show(data: bytes) -> None:

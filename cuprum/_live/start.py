@@ -242,8 +242,7 @@ def _stop_unfinished() -> None:
 
     We ask all of them to stop before we wait for any, so that their grace periods overlap.
     """
-    ours = [run for run in active_runs.copy() if not run.tree.is_inherited]
-    runs = [run for run in ours if run.planned.request.live]
+    runs = [run for run in active_runs() if run.planned.request.live]
     for run in runs:
         # An event loop will not run again, so we must not wait for an async sink.
         run.leave(SystemExit() if run.user_code.is_awaiting else None)

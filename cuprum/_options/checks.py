@@ -57,14 +57,13 @@ def nanoseconds(name: str, duration: object) -> int | None:
         return None
     if isinstance(duration, timedelta):
         duration = duration.total_seconds()
-    if isinstance(duration, bool) or not isinstance(duration, int | float):
+    if isinstance(duration, bool) or not isinstance(duration, (int, float)):
         raise TypeError(f"{name} must be seconds or a timedelta, not {type(duration).__name__}")
-    if duration > _FOREVER:
-        return None
-    seconds = max(duration, -_FOREVER)
-    if math.isnan(seconds):
+    if -_FOREVER <= duration <= _FOREVER:
+        return round(duration * 1_000_000_000)
+    if duration != duration:
         raise ValueError(f"{name} must not be NaN")
-    return round(seconds * 1e9)
+    return None if duration > 0 else round(-_FOREVER * 1e9)
 
 
 def non_negative(name: str, duration: object) -> int | None:

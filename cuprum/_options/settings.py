@@ -38,6 +38,8 @@ from cuprum._results.events import Event
 from cuprum._results.text import new_decoder
 
 _NOT_ON_WINDOWS = ("pty", "spare", "stop_target")
+_INDEPENDENT = {"timeout", "check", "label", "cwd", "env"}
+"""The commonest of the options that ``_check_together`` has nothing to say about."""
 _HINTS = {
     ("shell",): "use shell('script') as the command",
     ("capture_output",): "output is captured by default",
@@ -165,9 +167,8 @@ class Settings:
         self.scope = current_scope.get()
         self.secrets: set[str] = set()
         """The secrets in ``input``. Each run takes a copy, to which it adds its own."""
-        vars(self).update(self.scope.options)
-        if given:
-            vars(self).update(checked(caller, given))
+        vars(self).update(self.scope.options, **checked(caller, given))
+        if not given.keys() <= _INDEPENDENT:
             self._check_together()
 
     def is_set(self, option: str) -> bool:

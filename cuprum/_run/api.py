@@ -7,6 +7,7 @@ from cuprum._options.budget import current_budget
 from cuprum._options.options import Options, with_option_names
 from cuprum._options.settings import Settings
 from cuprum._results.result import Result
+from cuprum._run import early_ending
 from cuprum._run.invocation import Invocation
 from cuprum._run.planning import PlannedRun, plan_run
 from cuprum._run.request import RunRequest
@@ -55,6 +56,8 @@ def new_invocation(
         return DryRun(planned)
     if planned.request.settings.retry is not None:
         return Retrying(planned, on_event_loop, can_start)
+    if planned.may_end_early and early_ending.is_available():
+        return early_ending.UnsupervisedRun(planned, on_event_loop)
     return Run(planned, on_event_loop=on_event_loop)
 
 

@@ -1,7 +1,8 @@
 """The interface through which an entry point starts a call and waits for it.
 
-It has three implementations. A ``Run`` is a single run, a ``Retrying`` makes one ``Run`` for each
-attempt, and a ``DryRun`` only prints its command.
+It has four implementations. A ``Run`` is a single run, and a ``Retrying`` makes one ``Run`` for
+each attempt. An ``UnsupervisedRun`` makes a ``Run`` only if its command does not end early. A
+``DryRun`` only prints its command.
 """
 
 from abc import ABC, abstractmethod
@@ -69,13 +70,9 @@ class Invocation(ABC):
         """Whether the call may have descriptors open, which its end would free for another run."""
         return self.view is not None and self.result is None
 
-    def _begin_to_wait(self) -> Steps[None]:
-        self.begin()
-        yield from ()
-
     def from_start_to_result(self) -> Steps[None]:
         """Begin the call, and wait until it has its result."""
-        yield from self._begin_to_wait()
+        self.begin()
         while True:
             again = self.poll()
             if self.result is not None:

@@ -28,6 +28,7 @@ from cuprum._command.command import (
 )
 from cuprum._command.composition import Node, Transform, flatten
 from cuprum._command.secrets import mask, reveal, secrets_among
+from cuprum._core.early_ending import may_end_early
 from cuprum._engine.plan import (
     MARK_VARIABLE,
     Connection,
@@ -38,6 +39,7 @@ from cuprum._engine.plan import (
     StagePlan,
 )
 from cuprum._engine.system import Function
+from cuprum._host.environment import getenv
 from cuprum._io.transforming import apply
 from cuprum._options.budget import BudgetClock
 from cuprum._options.routing import Routes
@@ -71,6 +73,8 @@ class PlannedRun(NamedTuple):
     """The secrets to mask. The set grows as secrets are sent as input, so loop over a copy."""
     is_skipped: bool
     """Whether ``dry_run`` applies, so that the run is to be printed and not started."""
+    may_end_early: bool
+    """Whether the run is simple enough to start out unsupervised."""
 
     def under(self, budget: BudgetClock | None) -> "PlannedRun":
         """A copy of the planned run that follows that budget in place of its own."""
@@ -79,13 +83,14 @@ class PlannedRun(NamedTuple):
 
 
 _USUAL_SETTINGS = {"given", "scope", "secrets", "timeout", "check", "label", "cwd", "env"}
-_USUAL_REQUEST = RunRequest((), cast(Settings, None))[3:]
-"""The defaults of a request's fields from ``live`` on, all of which a usual run leaves alone."""
+_USUAL_REQUEST = RunRequest((), cast(Settings, None))[5:]
+"""The defaults of a request's fields from ``live`` on, all of which a usual run leaves alone. The
+two before it make no difference to a run that has the default streams."""
 _USUAL_SPEC = CommandSpec(())[5:]
 """The same for a command's fields from ``pass_fds`` on. Those between ``argv`` and it may vary, and
 are part of the key."""
 _MOST_REMEMBERED = 256
-_usual_plans: dict[object, tuple[Plan, Routes, list[tuple[object, ...]]]] = {}
+_usual_plans: dict[object, tuple[Plan, Routes, list[tuple[object, ...]], bool]] = {}
 """The plans of earlier runs, by ``_key_if_usual``. Planning takes a tenth of a short run."""
 
 
@@ -95,48 +100,47 @@ def plan_run(request: RunRequest, *, attempt: int = 1) -> PlannedRun:
     # A run's id in this variable is its *mark*, by which we find its processes even after they have
     # left their session. We keep the marks that we have inherited, so that the runs around this
     # program can find these processes too.
-    marks = os.environ.get(MARK_VARIABLE), request.outer_run, run_id
+    marks = getenv(MARK_VARIABLE), request.outer_run, run_id
     mark, scope = {MARK_VARIABLE: " ".join(filter(None, marks))}, request.settings.scope
-    this_run: dict[str, Any] = {
-        "run_id": run_id,
-        "allowed": scope.allowed,
-        "has_budget": request.budget is not None,
-        "observed": wants_process_events(scope.observers, request.popen is not None),
-    }
-    if usual := _usual_plans.get(key := _key_if_usual(request)):
-        (stage,), argv = usual[0].stages, request.commands[0].argv
+    observed = wants_process_events(scope.observers, request.popen is not None)
+    if usual := _usual_plans.get(key := _key_if_usual(request, observed)):
+        plan, routes, writers, is_simple = usual
+        # These are built by position, which takes half as long as ``_replace``.
+        (stage,), argv = plan.stages, cast(Any, request.commands[0].argv)
         env = Environment(True, {**stage.env.changes, **mark})
-        stages = (stage._replace(argv=cast(Any, argv), shown=cast(Any, argv), env=env),)
-        plan = usual[0]._replace(stages=stages, **this_run)
-        return PlannedRun(request, plan, *usual[1:], (), {}, set(), False)
-    planned = _planned(request, attempt, mark, this_run)
+        stages = (StagePlan(argv, argv, stage.descriptors, stage.cwd, env, *stage[5:]),)
+        plan = Plan(run_id, stages, *plan[2:])
+        return PlannedRun(request, plan, routes, writers, (), {}, set(), False, is_simple)
+    planned = _planned(request, attempt, mark, run_id, observed)
     # Only the file system knows where ".." leads, and it may change its mind.
     if key and not planned.secrets and os.pardir not in (planned.plan.stages[0].cwd or ""):
         if len(_usual_plans) >= _MOST_REMEMBERED:
             _usual_plans.clear()
-        _usual_plans[key] = planned[1:4]
+        _usual_plans[key] = (*planned[1:4], planned.may_end_early)
     return planned
 
 
-def _key_if_usual(request: RunRequest) -> object:
+def _key_if_usual(request: RunRequest, observed: bool) -> object:
     """Return all that decides the plan of a usual run, apart from its arguments, or else None.
 
     A usual run is one local command with plain arguments and the default streams. Whatever is not
     listed as usual makes a run unusual, so a new option cannot be overlooked here.
     """
-    settings, spec = request.settings, spec_of(command := request.commands[0])
+    settings, scope, command = request.settings, request.settings.scope, request.commands[0]
+    spec = spec_of(command)
     is_plain = type(command) is Command and {*map(type, spec.argv)} == {str}
-    if not (is_plain and len(request.commands) == 1 and spec[5:] == _USUAL_SPEC):
+    if not is_plain or len(request.commands) > 1 or spec[5:] != _USUAL_SPEC or scope.allowed:
         return None
-    if request[3:] != _USUAL_REQUEST or not vars(settings).keys() <= _USUAL_SETTINGS:
+    if request[5:] != _USUAL_REQUEST or not vars(settings).keys() <= _USUAL_SETTINGS:
         return None
-    scope, has_cwd = settings.scope, spec.cwd is not None or settings.cwd is not None
+    has_cwd = spec.cwd is not None or settings.cwd is not None
     here = arguments.absolute(directory_of(command, settings) or "") if has_cwd else None
-    return spec[1:5], here, settings.cwd, settings.env, scope.cwd, scope.given_cwd, scope.env
+    places = here, settings.cwd, scope.cwd, scope.given_cwd
+    return spec[1:5], places, settings.env, scope.env, observed, request.budget is None
 
 
 def _planned(
-    request: RunRequest, attempt: int, mark: dict[str, str], this_run: dict[str, Any]
+    request: RunRequest, attempt: int, mark: dict[str, str], run_id: str, observed: bool
 ) -> PlannedRun:
     settings, nodes = request.settings, flatten(request.commands)
     vias = [via_of(node.command, settings) for node in nodes]
@@ -159,9 +163,21 @@ def _planned(
         stages.append(with_pipefail(stage, node.command))
     secrets = set() if request.secrets is None else request.secrets
     secrets |= hidden
-    plan = plan._replace(stages=tuple(stages), **this_run)
+    plan = plan._replace(run_id=run_id, stages=tuple(stages), observed=observed)
     sinks = streams.routes, streams.writers, streams.spooled
-    return PlannedRun(request, plan, *sinks, functions, secrets, is_skipped)
+    is_simple = may_end_early(plan.policy, _has_work_meanwhile(request, plan, streams))
+    return PlannedRun(request, plan, *sinks, functions, secrets, is_skipped, is_simple)
+
+
+def _has_work_meanwhile(request: RunRequest, plan: Plan, streams: StreamPlanner) -> bool:
+    """Whether the run has features that need attention while it runs, apart from its policy's."""
+    settings = request.settings
+    has_sinks = any(streams.writers) or streams.spooled or plan.logged or plan.keep
+    has_callbacks = settings.echo or settings.on_line or settings.trace or settings.dry_run
+    # A call of ``cuprum.subprocess`` shares our terminal, but leaves its modes alone.
+    has_terminal = plan.pty or (plan.terminal and request.popen is None)
+    is_watched = plan.observed or plan.outer_run or settings.idle_timeout is not None
+    return bool(has_sinks or has_callbacks or has_terminal or is_watched)
 
 
 def _only_reads(nodes: list[Node], plan: Plan) -> bool:

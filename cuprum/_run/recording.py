@@ -5,8 +5,9 @@ the result: everything, or only a head and a tail. Its *buffer* holds what reade
 ``Process.lines``, have yet to read.
 """
 
-from collections.abc import Callable
+from collections.abc import Callable, Collection, Sequence
 from functools import partial
+from itertools import zip_longest
 from typing import Any
 
 from cuprum._command.secrets import Secret, mask
@@ -15,101 +16,103 @@ from cuprum._core.cuts import drops_unasked
 from cuprum._core.state import Outcome, State
 from cuprum._core.usage import Ledger
 from cuprum._core.verdict import Verdict
-from cuprum._engine.shared import Buffer, Capture, SharedRun
+from cuprum._engine.plan import Plan, StagePlan
+from cuprum._engine.shared import Buffer, Capture
 from cuprum._results import failures
 from cuprum._results.excerpt import KeptOutput
 from cuprum._results.result import Result, StageResult, Usage, new_result, process_infos, usage_from
+from cuprum._run.launcher import Launcher
 from cuprum._run.planning import PlannedRun, label_of
 
 _Judge = Callable[[int], Verdict]
 """Returns the verdict, given how many bytes of output were not kept."""
 _Fields = dict[str, Any]
 """Some fields of a ``Result`` or a ``StageResult``, by name."""
+_Kept = tuple[bytes, int, int]
+"""A ``KeptOutput``, or a plain tuple of the same fields."""
+_Ending = tuple[State, Verdict, int, Sequence[_Kept], Ledger]
+"""What is known of a run that has ended: its state and verdict, the time of its last exit, what was
+kept of each output pipe, and its accounts."""
 _NOTHING = KeptOutput(b"", 0, 0)
 _NO_SECRETS = frozenset[Secret]()
 """Results share this, since even an empty set is a tenth of a result's memory."""
 
 
-def record(
-    planned: PlannedRun, shared: SharedRun, judge: _Judge, started_at: int, given: _Fields
-) -> Result:
-    """Build the result of a run from what the supervisor has published.
-
-    ``started_at`` is on the engine's clock. ``given`` has the fields that only the caller knows.
-    """
-    plan, settings = planned.plan, planned.request.settings
-    state, codec = shared.state, (settings.encoding, settings.errors)
-    keeps_unread = planned.request.live and not settings.is_set("keep")
-    stdout, stderrs, dropped, lost_unread = _NOTHING, {}, 0, False
+def record(launcher: Launcher, judge: _Judge, earlier: tuple[Result, ...]) -> Result:
+    """Build the result of a run from what the supervisor has published."""
+    shared, request = launcher.shared, launcher.planned.request
+    plan, settings, state = shared.plan, request.settings, shared.state
+    keeps_unread = request.live and not settings.is_set("keep")
+    outputs, stdout_error = [], None
     for output, capture, buffer in zip(plan.outputs, shared.captures, shared.buffers, strict=True):
         if keeps_unread and capture.dropped:
             kept = _with_unread_output(capture, buffer, settings.encoding)
         else:
             head, tail = capture.ends()
             kept = KeptOutput(head + tail, len(head), capture.dropped)
-        dropped += kept.dropped
-        if output.stream == "stdout":
-            stdout = kept
-            if planned.request.live and kept.dropped:
-                positions = _first_unread(capture, buffer), _oldest_kept(buffer)
-                lost_unread = drops_unasked(*positions, settings.is_set("keep"))
-        else:
-            stderrs[output.stage] = kept
+        outputs.append(kept)
+        if output.stream == "stdout" and request.live and kept.dropped:
+            positions = _first_unread(capture, buffer), _oldest_kept(buffer)
+            if drops_unasked(*positions, settings.is_set("keep")):
+                stdout_error = failures.stdout_dropped(kept.dropped)
+    dropped = sum(each.dropped for each in outputs)
     exited_at = shared.finished_at if state.exited_at is None else state.exited_at
-    secrets = frozenset(planned.secrets)
-    shown = _shown(planned, _codec=codec, _marks_gap=keeps_unread)
-    details = partial(_details, shown, state, shared.ledger, stderrs)
+    ending = state, judge(0 if plan.logged else dropped), exited_at, outputs, shared.ledger
+    tree = process_infos(shared.tree, frozenset(launcher.planned.secrets))
+    clock, limit = state.fired and state.fired.clock.value, state.exceeded and state.exceeded.limit
+    more = {"earlier": earlier, "dropped": dropped, "tree": tree, "_clock": clock, "_limit": limit}
+    return result_of(launcher, ending, keeps_unread, **more, _stdout_error=stdout_error)
+
+
+def result_of(launcher: Launcher, ending: _Ending, marks_gap: bool = False, **more: Any) -> Result:
+    """Build the result of any run. ``more`` has the fields that only a supervised run needs."""
+    planned, (state, verdict, exited_at, outputs, _) = launcher.planned, ending
+    plan, settings, secrets = planned.plan, planned.request.settings, frozenset(planned.secrets)
+    stdout = outputs[0] if outputs and plan.outputs[0].stream == "stdout" else _NOTHING
+    decoding = {"_codec": (settings.encoding, settings.errors), "_marks_gap": marks_gap}
+    pids = [child.pid for child in launcher.launch.children]
+    details = partial(_details, plan, secrets, ending, pids, decoding)
+    fields = {
+        **verdict._asdict(),
+        **decoding,
+        "label": label_of(settings, secrets),
+        "failed_stage": state.failed_stage,
+        "started_at": launcher.started_at / 1e9,
+        "exited_at": exited_at / 1e9,
+        "duration": (exited_at - launcher.started_at) / 1e9,
+        "_start_time": launcher.start_time,
+        "_stdout": stdout[0],
+        "_gap": stdout[1:],
+        "_substituted": state.policy.substituted,
+        "_secrets": frozenset(map(Secret, secrets)) if secrets else _NO_SECRETS,
+    }
     # Putting the details off saves time and costs memory, which pays only for the shortest runs.
-    make = partial(new_result, _details=details) if shared.verdict else partial(Result, **details())
-    return make(
-        **judge(0 if plan.logged else dropped)._asdict(),
-        **given,
-        _stdout=stdout.data,
-        _stdout_error=failures.stdout_dropped(stdout.dropped) if lost_unread else None,
-        label=label_of(settings, secrets),
-        failed_stage=state.failed_stage,
-        started_at=started_at / 1e9,
-        exited_at=exited_at / 1e9,
-        duration=(exited_at - started_at) / 1e9,
-        dropped=dropped,
-        tree=process_infos(shared.tree, secrets) if shared.tree else (),
-        _codec=codec,
-        _gap=stdout[1:],
-        _marks_gap=keeps_unread,
-        _substituted=plan.policy.substituted,
-        _secrets=frozenset(map(Secret, secrets)) or _NO_SECRETS,
-        _clock=None if state.fired is None else state.fired.clock.value,
-        _limit=None if state.exceeded is None else state.exceeded.limit,
-    )
+    # The result then keeps the plan, so it must not be one that has secrets.
+    return Result(**fields, **more, **details()) if more or secrets else new_result(fields, details)
 
 
-def _shown(planned: PlannedRun, **common: object) -> list[_Fields]:
-    """What a result says of each stage whether it started or not: its arguments, and where.
-
-    ``common`` has further fields, which are the same for all the stages.
-    """
-    return [
-        {"argv": each.shown, "_via": each.via and mask(str(each.via), planned.secrets), **common}
-        for each in planned.plan.stages
-    ]
+def _shown(stage: StagePlan, secrets: Collection[str]) -> _Fields:
+    """What a result says of a stage whether it started or not: its arguments, and where."""
+    return {"argv": stage.shown, "_via": stage.via and mask(str(stage.via), secrets)}
 
 
 def _details(
-    shown: list[_Fields], state: State, ledger: Ledger, stderrs: dict[int, KeptOutput]
+    plan: Plan, secrets: frozenset[str], ending: _Ending, pids: list[int], decoding: _Fields
 ) -> _Fields:
-    """Build a result's ``stages`` and ``usage``. The result keeps these arguments, so they must
-    hold no secret that it does not show, and no buffer."""
-    stages, started = [], list[int]()
-    for index, stage in enumerate(state.stages):
+    """Build a result's ``stages`` and ``usage``. ``pids`` has those of the stages that started."""
+    (state, _, _, outputs, ledger), stages, started = ending, [], list[int]()
+    stderrs = {o.stage: outputs[n] for n, o in enumerate(plan.outputs) if o.stream == "stderr"}
+    for index, (stage, pid) in enumerate(zip_longest(state.stages, pids)):
         # The ledger of resource usage numbers only the stages that are local processes.
-        number = state.policy.processes.index(index) if stage.pid else -1
-        started += [number] if stage.pid else []
+        number = state.policy.processes.index(index) if pid else -1
+        started += [number] if pid else []
         stderr = stderrs.get(index, _NOTHING)
         result = StageResult(
-            **shown[index],
-            pid=stage.pid or None,
+            **_shown(plan.stages[index], secrets),
+            **decoding,
+            pid=pid or None,
             returncode=stage.returncode,
-            stderr_bytes=stderr.data,
+            stderr_bytes=stderr[0],
             terminated=stage.terminated,
             killed=stage.program_was_killed,
             usage=usage_from(ledger.of_stage(number)),
@@ -154,7 +157,7 @@ def skipped(planned: PlannedRun, now: int) -> Result:
     """Build the result of a run that a dry run or a batch has left out."""
     return Result(
         outcome=Outcome.SKIPPED,
-        stages=tuple(StageResult(**each) for each in _shown(planned)),
+        stages=tuple(StageResult(**_shown(s, planned.secrets)) for s in planned.plan.stages),
         label=label_of(planned.request.settings, planned.secrets),
         started_at=now / 1e9,
         exited_at=now / 1e9,

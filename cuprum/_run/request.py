@@ -18,10 +18,14 @@ class RunRequest(NamedTuple):
     commands: tuple[Command, ...]
     settings: Settings
     budget: BudgetClock | None = None
-    live: bool = False
-    """Whether the caller gets a ``Process``."""
     shared_output: SharedOutput | None = None
     """What keeps the output of a batch's overlapping runs from mixing. They all share one."""
+    routes: Routes | None = None
+    """Where the streams go, if that is not to be worked out from ``settings``.
+    ``cuprum.subprocess`` routes them by the rules of ``Popen``, and a retry keeps the first
+    attempt's routes."""
+    live: bool = False
+    """Whether the caller gets a ``Process``."""
     outer_run: str | None = None
     """For a shell session's script, the id of the run that adopts its background jobs."""
     secrets: set[str] | None = None
@@ -31,10 +35,6 @@ class RunRequest(NamedTuple):
     amend: Callable[[Result, bytes], Result] | None = None
     """A function that may replace the result before anyone sees it, through which a shell session
     collects a script's state. Its second argument is what a remote script has saved."""
-    routes: Routes | None = None
-    """Where the streams go, if that is not to be worked out from ``settings``.
-    ``cuprum.subprocess`` routes them by the rules of ``Popen``, and a retry keeps the first
-    attempt's routes."""
     popen: Mapping[str, Any] | None = None
     """For a call of ``cuprum.subprocess``, the arguments that go straight to ``Popen``."""
     log: OutputLog | None = None

@@ -25,6 +25,7 @@ from cuprum._options.routing import Routes
 from cuprum._options.settings import Settings
 from cuprum._results.result import Result
 from cuprum._run.invocation import Invocation
+from cuprum._run.launcher import Launcher
 from cuprum._run.observers import log_retry
 from cuprum._run.planning import PlannedRun, plan_run
 from cuprum._run.run import Run
@@ -124,13 +125,8 @@ class Retrying(Invocation):
         was_lost = any(stage.remote.lost for stage in last.state.stages if stage.remote)
         all_marks = (*last.plan.earlier_marks, *marks)
         plan = planned.plan._replace(earlier_marks=all_marks, lost_a_connection=was_lost)
-        self._run = Run(
-            planned._replace(plan=plan),
-            on_event_loop=last.on_event_loop,
-            earlier=self._failed,
-            listeners=self.listeners,
-            will_retry=self._will_retry,
-        )
+        launcher = Launcher(planned._replace(plan=plan), last.on_event_loop, self.listeners)
+        self._run = Run(launcher, earlier=self._failed, will_retry=self._will_retry)
         self.view = self._run.view
         self._due = self._wants_another = None
         self._run.begin()

@@ -25,19 +25,15 @@ from enum import Enum, auto
 from functools import partial
 
 from cuprum._core import events, requests
-from cuprum._core.deadlines import Clock, Deadline, soonest
-from cuprum._core.idle import watch_from
+from cuprum._core.deadlines import soonest
 from cuprum._core.reducer import step
 from cuprum._core.requests import Interruption, Request
-from cuprum._core.state import Outcome, RunPhase, State, initial
-from cuprum._core.verdict import Commit, ErrorSource, Verdict, error_source, verdict
+from cuprum._core.state import Outcome, RunPhase, State
+from cuprum._core.verdict import Commit, ErrorSource, error_source, verdict
 from cuprum._engine.errors import CannotWrite
-from cuprum._engine.launch import Launch
 from cuprum._engine.loop import Loop
-from cuprum._engine.shared import SharedRun
 from cuprum._host import event_loops, native
 from cuprum._host.threads import Callback, never, new_thread
-from cuprum._remote.planning import remote_stage_makers
 from cuprum._results import failures
 from cuprum._results.messages import RunView
 from cuprum._results.result import Result
@@ -50,12 +46,20 @@ from cuprum._run.recording import record
 from cuprum._run.stopping import StopRequests
 from cuprum._run.user_code import UserCode
 from cuprum._run.waiting import Steps, drive
-from cuprum._system.engines import current_engine, supervisor_threads
+from cuprum._system.engines import supervisor_threads
 
-active_runs: "set[Run]" = set()
-"""The runs on real processes that have begun and have no result yet. Each run adds and removes
-itself, from any thread. The handlers of ``handle_signals`` and the hook at the interpreter's exit
-read the set without a lock, so they loop over a copy."""
+active: "dict[Launcher, Callable[[], Run]]" = {}
+"""The runs on real processes that have begun and have no result yet. Each adds and removes itself,
+from any thread. The value gives the ``Run``, which an ``UnsupervisedRun`` builds only if asked."""
+
+
+def active_runs() -> "list[Run]":
+    """The runs in ``active``, without those that a fork has copied from our parent.
+
+    Other threads add and remove runs at any time. Copying a dict is atomic, whereas a loop over the
+    dict itself would raise if its size changed.
+    """
+    return [run() for each, run in active.copy().items() if not each.shared.is_inherited]
 
 
 class Phase(Enum):
@@ -77,52 +81,47 @@ class Run(Invocation):
 
     def __init__(
         self,
-        planned: PlannedRun,
+        start: PlannedRun | Launcher,
         *,
         on_event_loop: bool = False,
         in_main_block: bool = False,
         earlier: tuple[Result, ...] = (),
-        listeners: list[Callback] | None = None,
         will_retry: Callable[[Result], bool] | None = None,
     ) -> None:
         """Prepare a run, without starting anything. Its timeout counts from here.
 
-        ``on_event_loop`` says that a task owns the run, and ``in_main_block`` that a ``with`` block
-        of the main thread does. The last three arguments are for ``retry``: the results of the
-        failed attempts, the listeners that all attempts share, and a function that says whether
-        another attempt will follow this one.
+        If ``start`` is a launcher, we go on from wherever that has got to. Otherwise
+        ``on_event_loop`` says whether a task owns the run. ``in_main_block`` says that a ``with``
+        block of the main thread does. The last two arguments are for ``retry``: the results of the
+        failed attempts, and a function that says whether another attempt will follow this one.
         """
-        self.engine = engine = current_engine()
-        self.planned = planned
+        launcher = start if isinstance(start, Launcher) else Launcher(start, on_event_loop, [])
+        self._launcher, self.started_at = launcher, launcher.started_at
+        self.engine, self.planned = engine, planned = launcher.engine, launcher.planned
         self.plan, self.secrets = plan, secrets = planned.plan, planned.secrets
         self.settings = settings = planned.request.settings
-        self.on_event_loop = on_event_loop
-        self.listeners = [] if listeners is None else listeners
+        self.on_event_loop, self.listeners = launcher.on_event_loop, launcher.listeners
         self.is_error_seen = False
         """Whether the caller has had the outcome, so that leaving a block need not raise it."""
         self.is_waited_for = False
         """Whether anyone has begun to wait for the run. The thread that calls a live run's
         callbacks holds back a moment for this, so that the caller has its ``Process`` first."""
-        self._phase = Phase.PLANNED
+        self._phase = Phase.LAUNCHING if launcher.is_registered else Phase.PLANNED
         self._earlier, self._will_retry = earlier, will_retry
-        self.started_at, self._start_time = engine.now(), native.time.time()
         self._recorded_source: ErrorSource | None = None
         """What the error in the run's result is about."""
         self._results: list[Result] = []
         """Every result that was built for the run, of which the first counts. See ``_conclude``."""
 
-        state = _first_state(planned, self.started_at)
-        remote_stages = remote_stage_makers(plan, state.timeout and state.timeout.expires_at)
-        launch = Launch(plan, planned.functions, remote_stages)
-        self._shared = shared = SharedRun(launch, state, self.listeners)
+        self._shared = shared = launcher.shared
         codec = settings.encoding, settings.errors
         self.view: RunView = RunView(shared, secrets, label_of(settings, secrets), codec)
         self.tree = RunTree(shared, engine)
         self.output = RunOutput(shared, settings)
-        self.stop_requests = StopRequests(shared, engine, settings, on_event_loop, in_main_block)
-        self.user_code = UserCode(planned, self.view, self.stop_requests, on_event_loop)
+        ctrl_cs = launcher.earlier_ctrl_cs
+        self.stop_requests = StopRequests(shared, engine, settings, ctrl_cs, in_main_block)
+        self.user_code = UserCode(planned, self.view, self.stop_requests, self.on_event_loop)
         self.input = RunInput(planned, shared, self.stop_requests)
-        self._launcher = Launcher(shared, engine, planned.request.budget)
         self._atomic_files: AtomicFiles | None = None
         if plan.policy.atomic_outputs:
             self._atomic_files = AtomicFiles(planned, shared, self.user_code.fail)
@@ -142,38 +141,22 @@ class Run(Invocation):
     # Starting
 
     def begin(self) -> None:
-        self._prepare_launch()
-        self._advance_launch()
-
-    def _begin_to_wait(self) -> Steps[None]:
-        """Like ``begin``, but give the run its chance to end early. Only its caller can do that."""
-        state, plan = self._prepare_launch(), self.plan
-        # A call of ``cuprum.subprocess`` shares our terminal, but leaves its modes alone.
-        has_terminal = plan.pty or (plan.terminal and not plan.stages[0].is_subprocess_call)
-        if state and not (self.user_code.is_needed_unattended or has_terminal or plan.outer_run):
-            yield from self._launcher.try_early_ending(state, may_block=not self.on_event_loop)
-
-    def _prepare_launch(self) -> State | None:
-        """Take the reducer's first step. Return its state, if that leads to a launch."""
         self.user_code.trace()
         if self.engine.threaded:
-            active_runs.add(self)
+            active[self._launcher] = lambda: self
+        state, _ = step(self._shared.state, events.Begun(self.started_at))
         # This races with the handler of ``handle_signals``, which notes its signal and then stops
-        # all of ``active_runs``. We have joined that set before we look for a signal, so either the
+        # all the ``active`` runs. We have joined them before we look for a signal, so either the
         # handler sees this run or we see the signal. Otherwise the run could start and be missed.
         if (request := self.stop_requests.for_earlier_program_signal()) is not None:
             self._end(request)
-            return None
-        state, _ = step(self._shared.state, events.Begun(self.started_at))
-        if state.phase is RunPhase.FINISHED:  # Its deadline had passed before it began.
+        elif state.phase is RunPhase.FINISHED:  # Its deadline had passed before it began.
             self._end_unstarted(state)
-        elif not self._launcher.register(state):
+        elif not self._launcher.register():
             self._end_unstarted(step(state, events.SpawnFailed(self.engine.now(), 0))[0])
         else:
             self._phase = Phase.LAUNCHING
-            self._launcher.begin()
-            return state
-        return None
+            self._advance_launch()
 
     def _advance_launch(self) -> int | None:
         """Spawn what can be spawned, and end the launch if nothing is left.
@@ -362,12 +345,8 @@ class Run(Invocation):
         commit = Commit.NOT_TRIED if self._atomic_files is None else self._atomic_files.commit
         shared, made = self._shared, self.stop_requests.made
 
-        def judge(dropped: int) -> Verdict:
-            known = None if made or dropped else shared.verdict
-            return known or verdict(shared.state, made, dropped, commit)
-
-        given = {"earlier": self._earlier, "_start_time": self._start_time}
-        result = record(self.planned, shared, judge, self.started_at, given)
+        judge = partial(verdict, shared.state, made, commit=commit)
+        result = record(self._launcher, judge, self._earlier)
         if amend is not None:
             remote_stages = self._shared.launch.remote_stages.values()
             result = amend(result, b"".join(each.saved for each in remote_stages))
@@ -388,7 +367,7 @@ class Run(Invocation):
         self._results.append(mine := self._record(self.planned.request.amend))
         self.user_code.finish(mine if self._results[0] is mine else None)
         self._will_retry = None
-        active_runs.discard(self)
+        active.pop(self._launcher, None)
         self.result = self._results[0]
         self._phase = Phase.CONCLUDED
         self._shared.notify()
@@ -427,15 +406,6 @@ class Run(Invocation):
     def checked_result(self) -> Result:
         self.is_error_seen = True
         return super().checked_result()
-
-
-def _first_state(planned: PlannedRun, now: int) -> State:
-    """The reducer's initial state, with the deadlines of a run that starts at ``now``."""
-    settings, budget = planned.request.settings, planned.request.budget
-    length, window = settings.timeout, settings.idle_timeout
-    timeout = None if length is None else Deadline(Clock.TIMEOUT, length, now + length)
-    idle = None if window is None else watch_from(window, settings.idle_on == "work", now)
-    return initial(planned.plan.policy, timeout, idle, budget.deadline() if budget else None)
 
 
 def _conclusion_listener(run: Run) -> Callback:

@@ -2,8 +2,7 @@
 
 Python runs a signal handler on the main thread, between any two bytecodes, while other threads go
 on starting and ending runs. So the handlers here take no lock, since the code that they have
-interrupted might hold it. They work on a copy of ``active_runs``, and stop a run by sending a
-request to its supervisor.
+interrupted might hold it. They stop a run by sending a request to its supervisor.
 """
 
 import signal
@@ -114,7 +113,7 @@ class SignalHandlers:
             self.received = number
             signals.received.append(number)
         # This races with ``Run.begin`` in other threads. We add to ``signals.received`` and then
-        # read ``active_runs``, whereas a run joins ``active_runs`` and then reads
+        # read the active runs, whereas a run joins those and then reads
         # ``signals.received``. So either we see the run and stop it, or it sees the signal and does
         # not start. If either side swapped its two steps, a run could start and never be told.
         runs = _runs()
@@ -154,12 +153,8 @@ class SignalHandlers:
 
 
 def _runs() -> list[Run]:
-    """The runs that a signal applies to: those of this process that are not yet done.
-
-    Other threads add and remove runs at any time. Copying a set is atomic, whereas a loop over the
-    set itself would raise if its size changed.
-    """
-    return [run for run in active_runs.copy() if not run.tree.is_inherited and not run.is_done]
+    """The runs that a signal applies to: those of this process that are not yet done."""
+    return [run for run in active_runs() if not run.is_done]
 
 
 def _is_ending(run: Run) -> bool:

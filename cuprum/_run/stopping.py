@@ -20,7 +20,7 @@ class StopRequests:
         shared: SharedRun,
         engine: Engine,
         settings: Settings,
-        on_event_loop: bool,
+        earlier_ctrl_cs: int | None,
         in_main_block: bool,
     ) -> None:
         self.made: list[Request] = []
@@ -32,9 +32,9 @@ class StopRequests:
         self._in_main_block = in_main_block
         self._for_signal: tuple[int, Request] | None = None
         """The first signal that the user's program received, and what it asks of this run."""
-        self._earlier_ctrl_cs = event_loops.ctrl_c_count() if on_event_loop else None
-        """How often Ctrl-C had been pressed before the run was made. ``asyncio.run`` turns Ctrl-C
-        into a plain cancellation, so only a rise in this count tells the two apart."""
+        self._earlier_ctrl_cs = earlier_ctrl_cs
+        """How often Ctrl-C had been pressed before an async run was made. ``asyncio.run`` turns
+        Ctrl-C into a plain cancellation, so only a rise in this count tells the two apart."""
 
     def tell(self, request: Request) -> None:
         """Record a request, and send it to the supervisor."""

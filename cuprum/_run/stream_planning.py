@@ -68,6 +68,8 @@ class StreamPlanner:
             policy=self._policy(),
             files=tuple(self._files.values()),
             outputs=tuple(self._outputs),
+            allowed=settings.scope.allowed,
+            has_budget=request.budget is not None,
             max_output=settings.max_output,
             keep=LIVE_KEEP if keeps_unread else settings.keep,
             terminal=settings.terminal,

@@ -150,16 +150,10 @@ class PreparedScript:
         key = os.urandom(4).hex() if can_stay and abilities.start_a_job else ""
         on_pty = settings.pty is not None
         variables = {"fd": descriptors.saved, "file": bash.jobs_file, "key_of_stage": key}
-        setup = Setup(
-            variables | {"on_pty": "1" * on_pty},
-            remembers,
-            abilities,
-            not on_pty or settings.stop_signal == signal.SIGINT,
-            bool(args),
-            own_env,
-            directory,
-            removed,
-        )
+        variables["on_pty"] = "1" * on_pty
+        ends_on_interrupt = not on_pty or settings.stop_signal == signal.SIGINT
+        places = own_env, directory, removed
+        setup = Setup(variables, remembers, abilities, ends_on_interrupt, bool(args), *places)
         words: tuple[str, ...] = ("-c", driver.command(descriptors), "bash")
         if key:
             words = jobs.stage_arguments(words[1], descriptors, bash.jobs_file, key)

@@ -133,11 +133,8 @@ class ShellSession:
         env = dict(self._scope_env + settings.env)
         self._defaults = {**options, "via": self._scripts_via, "env": env}
         self._secrets = set(secrets_of((), settings))
-        self._state = ShellState(
-            arguments.absolute(
-                arguments.within(current_scope.get().cwd, settings.cwd) or os.getcwd()
-            )
-        )
+        directory = arguments.within(current_scope.get().cwd, settings.cwd) or os.getcwd()
+        self._state = ShellState(arguments.absolute(directory))
         if via is not None:
             # A relative directory is joined to its scope's when the first script is planned.
             cwd = remote_directory_of(cmd("bash"), settings) or "."
@@ -241,12 +238,8 @@ class ShellSession:
             if self._scripts_via is not None:
                 stack.push_async_exit(self._scripts_via)
             for run, steps in self._begin_closing(error):
-                stack.push_async_callback(
-                    awaiting.drive_to_the_end,
-                    run,
-                    steps,
-                    shielded=is_leaving_time_limited(run, error),
-                )
+                limited = is_leaving_time_limited(run, error)
+                stack.push_async_callback(awaiting.drive_to_the_end, run, steps, shielded=limited)
         self._raise_unseen(error)
 
     def __repr__(self) -> str:

@@ -27,15 +27,8 @@ _METHODS = ("__init__", *_SUPERVISING)
 
 # A function or class that is defined in one of these modules is an *original*, and anything else is
 # a patch. What gevent and eventlet put in place does the standard job, so it counts as original.
-_ORIGINAL_MODULES = {
-    "subprocess",
-    "gevent.subprocess",
-    "eventlet.green.subprocess",
-    "cuprum.subprocess",
-    "cuprum.subprocess._patches",
-    "cuprum.subprocess._popen",
-    "cuprum.testing._standard",
-}
+_ORIGINAL_MODULES = {"subprocess", "gevent.subprocess", "eventlet.green.subprocess"}
+_ORIGINAL_MODULES |= {__package__, __name__, f"{__package__}._popen", "cuprum.testing._standard"}
 
 _entered: ContextVar[frozenset[str]] = ContextVar("cuprum_patches", default=frozenset())
 """The names whose patches are being called at present. If such a patch calls the same name again

@@ -42,7 +42,7 @@ def run_by_the_engine(
 
     class Supervised(popen_extending(base)):  # type: ignore[misc]
         def __init__(self, *args: Any, **kwargs: Any) -> None:
-            call = StandardCall(given := PopenArguments(*args, **kwargs), input, timeout)
+            call = StandardCall(given := PopenArguments(*args, **kwargs), input, timeout, Run)
             run = cast(Run, call.call)  # A dry run never gets here, and there are no retries.
             started.append(run)
             with suppress(CuprumError):

@@ -25,6 +25,7 @@ from cuprum._options.routing import CAPTURED, OutputRoute, Routes, has_to_be_rea
 from cuprum._options.settings import Settings
 from cuprum._results import errors
 from cuprum._run.api import new_invocation
+from cuprum._run.invocation import Invocation
 from cuprum._run.planning import plan_run
 from cuprum._run.request import RunRequest
 from cuprum._run.waiting import drive_to_the_end
@@ -202,10 +203,13 @@ class StandardCall:
     The owner drives ``call`` to its end, and then asks ``completed`` for the standard result.
     """
 
-    def __init__(self, given: PopenArguments, input: Any, timeout: float | None) -> None:
+    def __init__(
+        self, given: PopenArguments, input: Any, timeout: float | None, make: Any = new_invocation
+    ) -> None:
+        """``make`` turns the planned run into an ``Invocation``."""
         self._given, self._timeout, self._codec = given, timeout, Codec(given)
         self._request = translate(given, self._codec.encode(input), timeout)
-        self.call = new_invocation(plan_run(self._request))
+        self.call: Invocation = make(plan_run(self._request))
 
     def completed(self) -> CompletedProcess[Any]:
         """Once the call has ended, return its result or raise its error."""

@@ -28,6 +28,7 @@ from contextlib import suppress
 import anyio
 
 from cuprum._core import events
+from cuprum._engine.launch import Launch
 from cuprum._engine.loop import Loop, Supervised
 from cuprum._engine.shared import Message
 from cuprum._engine.system import Data
@@ -81,8 +82,8 @@ class VirtualEngine:
         self.loop.pid = os.getpid()  # A forked child goes on with its own copy of the world.
         return self.loop
 
-    def admit(self, loop: Loop, run: Supervised) -> bool:
-        loop.runs.add(run)
+    def admit(self, loop: Loop, launch: Launch, run: Supervised) -> bool:
+        loop.runs[launch] = run
         shared = run.shared
         feed: list[Data] | None = None
         # Record input as the caller gives it. ``Call.stdin`` has to show all of it, even if the
@@ -90,7 +91,7 @@ class VirtualEngine:
         if shared.plan.policy.fed:
             shared.inbox = inbox = _RecordingInbox(shared.inbox)
             feed = inbox.history = [each for each in inbox if isinstance(each, bytes)]
-        self.system.trees[shared.plan.run_id] = SimulatedTree(self.system, shared.launch, feed)
+        self.system.trees[shared.plan.run_id] = SimulatedTree(self.system, launch, feed)
         for index in shared.plan.processes:
             self._dispatcher.ask(shared.plan.stages[index])
         return True
@@ -233,7 +234,7 @@ class VirtualEngine:
 
     def shut_down(self) -> None:
         """Stop what still runs, as the interpreter's exit would."""
-        runs = self.loop.runs.copy()
+        runs = self.loop.runs.copy().values()
         for each in runs:
             each.shared.send(events.Stopped(self.now()))
         with self._lock:

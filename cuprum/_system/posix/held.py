@@ -22,14 +22,16 @@ import fcntl
 import sys
 import termios
 from array import array
-from collections.abc import Collection
+from collections.abc import Collection, Iterable
 from contextlib import suppress
+from itertools import groupby
 
 from cuprum._host.signals import suppress_system_errors
 from cuprum._host.threads import Callback
 
 # A message has room for 253 descriptors, and a queue for about 270 messages.
 _BUCKET_SIZE = 128
+_bucket_of = _BUCKET_SIZE.__rfloordiv__
 _MOST_ENDED = 32
 """How many finished pipes a bucket collects before it drops them together."""
 
@@ -151,19 +153,20 @@ class HeldEnds:
         held."""
         return None if self._root is None else self._root.receiver.fileno()
 
-    def hold(self, end: int) -> None:
+    def hold(self, ends: Iterable[int]) -> None:
         if self._root is None:
             return
-        with suppress_system_errors():
-            if (bucket := self._buckets.get(end // _BUCKET_SIZE)) is None:
-                bucket = _Bucket()
-                self._root.send([bucket.queue.receiver.fileno()])
-                # Another launch may have made a bucket meanwhile. ``setdefault`` is atomic, so both
-                # use the same one, and the other stays empty. Each is sent to the root before it is
-                # published here, so no end goes into a bucket that the watcher cannot reach.
-                bucket = self._buckets.setdefault(end // _BUCKET_SIZE, bucket)
-            bucket.ends.add(end)
-            bucket.queue.send([end])
+        for index, (*together,) in groupby(ends, _bucket_of):
+            with suppress_system_errors():
+                if (bucket := self._buckets.get(index)) is None:
+                    bucket = _Bucket()
+                    self._root.send([bucket.queue.receiver.fileno()])
+                    # Another launch may have made a bucket meanwhile. ``setdefault`` is atomic, so
+                    # both use the same one, and the other stays empty. Each is sent to the root
+                    # before it is published, so the watcher can reach every bucket that has ends.
+                    bucket = self._buckets.setdefault(index, bucket)
+                bucket.ends.update(together)
+                bucket.queue.send(together)
 
     def release(self, end: int, has_ended: bool = False) -> None:
         """Stop holding an end, before it is closed. Only the supervisor may, unless it has ended.
@@ -172,14 +175,12 @@ class HeldEnds:
         at the other end of such a pipe, so none can tell that it is still open. Several of those
         are dropped together, which makes a run cheaper.
         """
-        bucket = self._buckets.get(end // _BUCKET_SIZE)
+        bucket = self._buckets.get(_bucket_of(end))
         if bucket is not None and end in bucket.ends:
             bucket.ends.remove(end)
             if not has_ended:
                 return bucket.renew()
             bucket.ended.append(end)
-            if len(bucket.ended) >= _MOST_ENDED:
-                self._wake()
 
     def tidy(self) -> None:
         """Drop the pipes that have ended, where enough have. The supervisor calls this."""

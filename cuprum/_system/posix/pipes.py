@@ -94,6 +94,7 @@ class Pipes:
         self._poller = Poller()
         self._null = native.owned(native.os.open(os.devnull, os.O_RDWR), "r+")
         self._held = HeldEnds(self._poller.wake)
+        self.hold = self._held.hold
         # This makes a cycle, so it comes after all that can fail for lack of descriptors.
         self._poller.after_exit = self.close_slave_copies
         self._buffer = memoryview(bytearray(_GROWN_SIZE))
@@ -116,14 +117,11 @@ class Pipes:
 
     def pipe(self, use: PipeUse, ends: list[int]) -> tuple[int, int]:
         read_end, write_end = open_pair(os.pipe, ends)
-        ours = read_end if use is PipeUse.OUTPUT else write_end
         if use is PipeUse.STAGE:
             self._grow(write_end, _STAGE_PIPE_SIZE, id(ends))
             self._stage_inputs[read_end] = ends
         else:
-            os.set_blocking(ours, False)
-        if use is not PipeUse.FILLED:
-            self._held.hold(ours)
+            os.set_blocking(read_end if use is PipeUse.OUTPUT else write_end, False)
         return read_end, write_end
 
     def hold_for_function(self, stdin: int) -> Callback | None:
@@ -135,7 +133,7 @@ class Pipes:
         if (ends := self._stage_inputs.get(stdin)) is None:
             return None
         copy = duplicate(stdin, ends)
-        self._held.hold(copy)
+        self.hold([copy])
         return partial(self.close_end, copy, ends)
 
     def open_pty(
@@ -158,7 +156,7 @@ class Pipes:
         # own end and still runs. So the keyboard has a copy that stays open until the run ends.
         copy = duplicate(screen, ends)
         keyboard = Keyboard(copy, _write, self._poller, plan.raw, os.ttyname(theirs))
-        self._held.hold(keyboard.end)
+        self.hold([keyboard.end])
         write_end = duplicate(screen, ends)
         self._keyboards[write_end] = self._keyboards[keyboard.end] = keyboard
         # See ``_SlaveCopy`` for why we keep the child's end open too.
@@ -254,16 +252,16 @@ class Pipes:
                 self._unclosed.remove(end)
                 native.os.close(end)
 
-    def close_end(self, end: int, ends: list[int], has_ended: bool = False) -> None:
+    def close_end(self, end: int, ends: list[int]) -> None:
         """Close an end and take it out of ``ends``, unless that has been done already.
 
-        A run's caller may close only an end that is not held, or whose pipe ``has_ended``.
+        A run's caller may close only an end that is not held.
 
         Closing the end to which we write a pseudo-terminal's input types the end-of-file key.
         """
         if end not in ends:
             return
-        self._held.release(end, has_ended)
+        self._held.release(end)
         self._stage_inputs.pop(end, None)
         self._growth.pop((0, end), None)
         self._slave_copies.pop(end, None)
@@ -285,6 +283,15 @@ class Pipes:
             end == s.original for s in self._slave_copies.copy().values()
         ):
             self.close_slave_copies()
+
+    def close_ended(self, ends: list[int]) -> None:
+        """Close the output pipes of a run that has ended early. Its caller does this.
+
+        No process can write to them any more, so it does no harm if a fork keeps a copy.
+        """
+        while ends:
+            self._held.release(ends[-1], has_ended=True)
+            native.os.close(ends.pop())
 
     def discard_end(self, end: int, ends: list[int]) -> None:
         """Take an output pipe over from its run, and drop whatever comes until the pipe ends.

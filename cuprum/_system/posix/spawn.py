@@ -9,7 +9,6 @@ import fcntl
 import os
 import stat
 import subprocess
-import sys
 import termios
 from functools import lru_cache, partial
 from itertools import compress, repeat
@@ -19,6 +18,7 @@ from typing import Any
 from cuprum._engine.errors import CannotStart, SpawnFailure
 from cuprum._engine.plan import Environment, Route, StagePlan
 from cuprum._host import native
+from cuprum._host.environment import raw_variables
 from cuprum._host.files import mode_of
 from cuprum._host.signals import suppress_system_errors
 from cuprum._system.directories import tilde_advice, why_unreachable
@@ -110,14 +110,6 @@ def _check_size(stage: StagePlan) -> None:
         raise CannotStart(SpawnFailure.OTHER, reason, errno.E2BIG, None)
 
 
-# CPython's ``os.environ`` keeps its variables here, as the bytes that a child is given.
-_RAW_VARIABLES: dict[bytes, bytes] = sys.modules["posix"].environ
-_STANDARD_ENVIRON = (
-    os.environ if any(v is _RAW_VARIABLES for v in vars(os.environ).values()) else None
-)
-"""``os.environ`` if it is backed by those bytes, and otherwise None."""
-
-
 class Spawn:
     """One call of ``Popen``."""
 
@@ -183,13 +175,10 @@ def _standard_environment(stage: StagePlan) -> dict[str, Any]:
 
 
 def _encoded(env: Environment) -> dict[Any, Any]:
-    """Return the child's environment for ``Popen``, as bytes where we can get them cheaply.
-
-    To decode our variables, only for ``Popen`` to encode them again, takes a tenth of a spawn.
-    """
-    if not env.inherits or os.environ is not _STANDARD_ENVIRON:  # A test may have replaced it.
+    """Return the child's environment for ``Popen``, as bytes where we can get them cheaply."""
+    if not env.inherits or (raw := raw_variables()) is None:
         return env.as_dict()
-    variables = _RAW_VARIABLES.copy()
+    variables = raw.copy()
     for name, value in env.changes.items():
         if value is None:
             variables.pop(os.fsencode(name), None)

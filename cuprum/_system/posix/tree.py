@@ -141,7 +141,7 @@ class PosixChild:
     def still_lingers(self) -> bool:
         """Update ``lingers`` by asking the system again, and return it."""
         if self.lingers and self.leads_group and self.reaped_at is not None:
-            self.lingers = _session_exists(self.pid, self._null) or _group_exists(self.pid)
+            self.lingers = _session_exists(self.pid, self._null)
         return self.lingers
 
     def _rusage(self, usage: resource.struct_rusage) -> Rusage:
@@ -273,7 +273,8 @@ def _session_exists(pid: int, null: int) -> bool:
     if not processes.machine.keeps_session_ids:
         # If we cannot list the processes we say yes, and the search that follows reports the error.
         with suppress(Exception):
-            return any(_session_of(each) == pid for each in processes.machine.pids())
+            is_seen = any(_session_of(each) == pid for each in processes.machine.pids())
+            return is_seen or _group_exists(pid)
         return True
     with suppress_system_errors():
         fcntl.fcntl(null, fcntl.F_SETOWN, pid)
@@ -372,7 +373,6 @@ class PosixTree:
         """
         if not self.children:
             self._record_run()
-        self._note_outputs(stage, descriptors)
         self._spawning = spawn = Spawn(stage, program, self.shared_group is None)
         try:
             spawn.start(*[self._null if end is None else end for end in descriptors.values()])
@@ -393,6 +393,7 @@ class PosixTree:
             is_missing = error.errno == errno.ENOENT
             failure = SpawnFailure.NOT_FOUND if is_missing else SpawnFailure.NOT_EXECUTABLE
             raise CannotStart(failure, reason, error.errno, program) from None
+        self._note_outputs(stage, descriptors)
         self.recover()
 
     def recover(self) -> bool:
@@ -432,9 +433,9 @@ class PosixTree:
         policy = self._plan.policy
         # The watcher cannot tell which background jobs hold the run's output, so it stops them all.
         holders = policy.leftovers is CleanupScope.HOLDERS
-        leftovers = CleanupScope.GROUPS if holders else policy.leftovers
-        stopping = policy.stop_signal, policy.grace, leftovers.value, policy.stages_only
-        finding = self.spare, self.shared_group, self._plan.outer_run, len(self._plan.processes)
+        leftovers = "group" if holders else policy.leftovers.value
+        stopping = policy.stop_signal, policy.grace, leftovers, policy.stages_only
+        finding = self.spare, self.shared_group, self._plan.outer_run, len(policy.processes)
         self._records.put(self.mark, RunRecord(self.mark, *stopping, *finding))
 
     def _note_outputs(self, stage: StagePlan, descriptors: Descriptors) -> None:

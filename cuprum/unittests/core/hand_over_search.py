@@ -12,7 +12,7 @@ from typing import NamedTuple
 
 from cuprum._core import early_ending, events, meter
 from cuprum._core.deadlines import Clock, Deadline, soonest
-from cuprum._core.early_ending import LONGEST_WAIT_FOR_EXIT, MOST_UNREAD, SWEEP_GAP, Move, Seen
+from cuprum._core.early_ending import MOST_UNREAD, SWEEP_GAP, Move, Seen
 from cuprum._core.events import Action
 from cuprum._core.reducer import next_tick, step
 from cuprum._core.state import CleanupScope, RunPhase
@@ -21,7 +21,7 @@ from cuprum.unittests.core import explorer
 from cuprum.unittests.core.referee import Books, pid_of, refereed_step
 
 STEP = SWEEP_GAP // 2
-LIMITS = [None, SWEEP_GAP, 6 * SWEEP_GAP]
+LIMITS = [None, SWEEP_GAP, 5 * SWEEP_GAP]
 """The lengths that a timeout and a budget may have."""
 MAX_OUTPUTS = [None, 0]
 PID = pid_of(0)
@@ -34,6 +34,8 @@ class World(NamedTuple):
     """What the supervisor would have told the reducer, had it been watching."""
     unread: int = 0
     has_news: bool = False
+    had_news: bool = False
+    """Whether it had news at the latest sweep."""
     needed_since: int | None = None
     """When the process first did something that somebody has to act on."""
 
@@ -73,7 +75,7 @@ def moves_of_the_process(world, outputs):
 def check_early_ending(state, world):
     """An early ending must be just what the refereed reducer makes of the same history."""
     (exit,) = [each for each in world.history if isinstance(each, events.Exited)]
-    ending = early_ending.ended_early(state.policy, PID, exit._replace(now=world.now))
+    ending = early_ending.ended_early(state.policy, exit.returncode, exit.lingers)
     if ending is None:
         return
     books, effects = Books(), []
@@ -83,25 +85,27 @@ def check_early_ending(state, world):
     assert state.phase is RunPhase.FINISHED, "an early ending with work left to do"
     harmless = {Action.LAUNCH, Action.CLOSE_OUTPUT, Action.DISOWN, Action.RELEASE, Action.FINISH}
     assert {effect.action for effect in effects} <= harmless, "an effect is skipped"
-    unread_later = {"timeout": None, "budget": None, "phase_ends": None}
+    unread_later = {"timeout": None, "budget": None, "phase_ends": None, "exited_at": None}
+    state = state._replace(stages=(state.stages[0]._replace(pid=ending[0].stages[0].pid),))
     assert ending[0]._replace(**unread_later) == state._replace(**unread_later), "another state"
     assert ending[1] == verdict(state), "another verdict"
 
 
 def search_one(state, max_output):
     begun, _ = step(state, events.Begun(0))
-    if (hand_over_at := early_ending.hand_over_time(begun, 0)) is None:
+    hand_over_at = early_ending.hand_over_time(begun.timeout, begun.budget, 0)
+    if hand_over_at is None or not early_ending.may_end_early(state.policy, bool(state.idle)):
         return 0, 0
     assert len(state.stages) == 1 and not state.policy.fed, "work before the exit"
     due, outputs = first_thing_due(begun), state.policy.outputs
     # Without a limit nothing changes after the first few sweeps, but for the time.
-    horizon = min(hand_over_at, 3 * SWEEP_GAP) if due is None else None
+    horizon = min(hand_over_at, 4 * SWEEP_GAP) if due is None else None
     worlds, endings = {World(hand_over_at)}, 0
     unvisited = [*worlds]
     while unvisited:
         world = unvisited.pop()
         assert due is None or world.now < due, "unsupervised when something is due"
-        longest = LONGEST_WAIT_FOR_EXIT + SWEEP_GAP + STEP
+        longest = 2 * SWEEP_GAP + STEP
         assert world.now - soonest(world.needed_since, world.now) <= longest, "left unattended"
         successors = [*moves_of_the_process(world, outputs)]
 
@@ -116,9 +120,13 @@ def search_one(state, max_output):
             endings += 1
 
         now = world.now + STEP
-        is_taken = early_ending.is_swept_up(world.hand_over_at, world.has_news, now)
-        if (now % SWEEP_GAP or not is_taken) and (horizon is None or now <= horizon):
-            successors.append(world._replace(now=now))
+        later, is_taken = world._replace(now=now), False
+        if now % SWEEP_GAP == 0:
+            news = world.has_news, world.had_news
+            is_taken = early_ending.is_swept_up(world.hand_over_at, *news, now)
+            later = later._replace(had_news=world.has_news)
+        if not is_taken and (horizon is None or now <= horizon):
+            successors.append(later)
         unvisited += set(successors) - worlds
         worlds.update(successors)
     return len(worlds), endings

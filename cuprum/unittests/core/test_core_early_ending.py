@@ -26,16 +26,16 @@ def waiting_on_after_output(seen, *rest, honest=early_ending.next_move):
     return move, rest[-1] if move is Move.WAIT else at
 
 
-def ignoring_jobs(policy, pid, exit, honest=early_ending.ended_early):
-    return honest(policy, pid, exit._replace(lingers=False))
+def ignoring_jobs(policy, code, lingers, honest=early_ending.ended_early):
+    return honest(policy, code, False)
 
 
-def ignoring_the_budget(state, now, honest=early_ending.hand_over_time):
-    return honest(state._replace(budget=None), now)
+def ignoring_the_budget(timeout, budget, now, honest=early_ending.hand_over_time):
+    return honest(timeout, None, now)
 
 
-def ignoring_idleness(state, now, honest=early_ending.hand_over_time):
-    return honest(state._replace(policy=state.policy._replace(limits=None), idle=None), now)
+def ignoring_idleness(policy, has_work_meanwhile, honest=early_ending.may_end_early):
+    return honest(policy._replace(limits=None), False)
 
 
 @pytest.mark.parametrize(
@@ -46,9 +46,9 @@ def ignoring_idleness(state, now, honest=early_ending.hand_over_time):
         ("next_move", waiting_on_after_output, "left unattended"),
         ("ended_early", ignoring_jobs, "work left to do"),
         ("hand_over_time", ignoring_the_budget, "something is due"),
-        ("hand_over_time", ignoring_idleness, "something is due|another state"),
-        ("is_swept_up", lambda at, has_news, now: now >= at, "left unattended"),
-        ("is_swept_up", lambda at, has_news, now: has_news, "something is due|left unattended"),
+        ("may_end_early", ignoring_idleness, "something is due|another state"),
+        ("is_swept_up", lambda at, has, had, now: now >= at, "left unattended"),
+        ("is_swept_up", lambda at, has, had, now: has and had, "something is due|left unattended"),
     ],
 )
 def test_the_search_notices_a_wrong_decision(monkeypatch, name, sabotaged, complaint):
@@ -60,13 +60,14 @@ def test_the_search_notices_a_wrong_decision(monkeypatch, name, sabotaged, compl
 # The search would also pass if every run were handed over, so these examples show which are not.
 
 
-def hand_over_time(now=0, leftovers=CleanupScope.HOLDERS, **options):
-    return early_ending.hand_over_time(Run(leftovers=leftovers, **options).state, now)
+def may_end_early(leftovers=CleanupScope.HOLDERS, **options):
+    return early_ending.may_end_early(Run(leftovers=leftovers, **options).state.policy, False)
 
 
 @pytest.mark.parametrize("leftovers", [CleanupScope.HOLDERS, CleanupScope.NOTHING])
 def test_a_simple_run_is_unsupervised_for_half_a_second(leftovers):
-    assert hand_over_time(7 * MS, leftovers) == 507 * MS
+    assert may_end_early(leftovers)
+    assert early_ending.hand_over_time(None, None, 7 * MS) == 507 * MS
 
 
 @pytest.mark.parametrize(
@@ -74,13 +75,13 @@ def test_a_simple_run_is_unsupervised_for_half_a_second(leftovers):
     [{"stages": 2}, {"functions": (0,)}, {"remote": (0,)}, {"leftovers": CleanupScope.GROUPS}],
 )
 def test_any_other_run_is_supervised_from_the_start(options):
-    assert hand_over_time(**options) is None
+    assert not may_end_early(**options)
 
 
 def test_the_hand_over_leaves_two_sweeps_before_the_snapshot_for_a_deadline():
     timeout = Deadline(Clock.TIMEOUT, 100 * MS, 100 * MS)  # Its snapshot is due at 80.
-    assert hand_over_time(timeout=timeout) == 60 * MS
-    assert hand_over_time(60 * MS, timeout=timeout) is None
+    assert early_ending.hand_over_time(timeout, None, 0) == 30 * MS
+    assert early_ending.hand_over_time(timeout, None, 30 * MS) is None
 
 
 @pytest.mark.parametrize(("max_output", "most"), [(None, 4095), (10, 10)])
@@ -95,4 +96,9 @@ def test_a_process_that_has_printed_has_two_milliseconds_in_which_to_exit():
 
 def test_a_run_is_handed_over_as_soon_as_its_time_has_come():
     assert early_ending.next_move(Seen(False, 0, 0), 2, None, 9, 9)[0] is Move.HAND_OVER
-    assert [early_ending.is_swept_up(9, False, now) for now in (8, 9)] == [False, True]
+    assert [early_ending.is_swept_up(9, False, False, now) for now in (8, 9)] == [False, True]
+
+
+@pytest.mark.parametrize(("has_news", "had_news"), [(True, False), (False, True)])
+def test_a_caller_that_is_only_a_moment_behind_keeps_its_run(has_news, had_news):
+    assert not early_ending.is_swept_up(9, has_news, had_news, 0)

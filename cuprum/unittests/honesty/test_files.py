@@ -189,7 +189,7 @@ def test_output_that_ctrl_c_kept_from_a_destination_is_no_success():
     def interrupted_once_the_run_is_over(data):
         if not writes:
             writes.append(data)
-            eventually(lambda: all(run.is_done for run in active_runs.copy()))
+            eventually(lambda: all(run.is_done for run in active_runs()))
             raise KeyboardInterrupt
 
     writes, seen = [], []

@@ -18,14 +18,16 @@ from cuprum.unittests.support import GENEROUS, eventually, linux_only, on_loop, 
 @pytest.fixture
 def slow_launches(monkeypatch):
     """The order in which runs are launched. Each takes 3 ms, however busy the machine is."""
-    from cuprum._run import awaiting, run
+    from cuprum._run import awaiting
+    from cuprum._run.launcher import Launcher
 
-    def prepare(self, real=run.Run._prepare_launch):
-        launched.append(self.view.label)
+    def register(self, real=Launcher.register):
+        if not self.is_registered:
+            launched.append(self.planned.request.settings.label)
         return real(self)
 
     launched, clock = [], type("time", (), {"monotonic": lambda: len(launched) * 0.003})
-    monkeypatch.setattr(run.Run, "_prepare_launch", prepare)
+    monkeypatch.setattr(Launcher, "register", register)
     monkeypatch.setattr(awaiting, "native", type("native", (), {"time": clock}))
     return launched
 

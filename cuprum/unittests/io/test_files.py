@@ -164,6 +164,7 @@ def mac_fifo(tmp_path, monkeypatch):
     """``select`` stays, since xnu's ``fifo_select`` answers as Linux does."""
     mac = SimpleNamespace(**vars(native.select) | {"poll": MacPoll})
     monkeypatch.setattr(host_files, "native", SimpleNamespace(**vars(native) | {"select": mac}))
+    monkeypatch.setattr(host_files, "_POLL_WORKS", False)
     os.mkfifo(path := tmp_path / "fifo")
     return path
 

@@ -136,7 +136,7 @@ class Soak:
             lines.append(f"FAILED with --seed {self._seed}: {what}\n")
             others = [each for each, _ in self._in_hand.copy().values() if each is not what]
             lines += [f"  meanwhile, {each!s:.400}\n" for each in others]
-            for each in active_runs.copy():
+            for each in active_runs():
                 argv = [stage.argv for stage in each.plan.stages]
                 lines.append(f"  {argv} is still {each._phase.name}: {each.state}\n")
             os.write(2, "".join(lines).encode())

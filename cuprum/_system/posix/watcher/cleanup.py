@@ -86,9 +86,8 @@ def main(records_file: int, held_ends: int | None = None) -> None:
         shared = _rebuild(system, record, stages[record.mark])
         assert isinstance(shared.launch.tree, PosixTree)
         trees.append(shared.launch.tree)
-        executor = Executor(loop, shared, shared.state)
-        loop.runs.add(executor)
-        executor.wake()
+        loop.runs[shared.launch] = executor = Executor(loop, shared, shared.state)
+        loop.post(executor.read_inbox)
     if held_ends is not None:
         # The user's program may have raised its limit since it started us. The system closes any
         # descriptor that we receive beyond our own limit, and a stage would then see its input end.
@@ -96,7 +95,7 @@ def main(records_file: int, held_ends: int | None = None) -> None:
         with suppress(OSError, ValueError):
             resource.setrlimit(resource.RLIMIT_NOFILE, (most, most))
         LeftoverPipes(loop, trees, held_ends)
-    while not all(each.shared.done for each in loop.runs):
+    while not all(each.shared.done for each in loop.runs.values()):
         loop.turn(None)
 
 

@@ -23,6 +23,6 @@ portable.switch_off(SimpleNamespace(setattr=setattr, delattr=remove))
 real = psutil.Process.create_time
 psutil.Process.create_time = lambda process: real(process) - 3600
 with start(["sleep", 30]) as process:
-    (run,) = active_runs
+    (run,) = active_runs()
     print(process.pid, run.tree.native.children[0].spawned_at, flush=True)
     sys.stdin.read()

@@ -9,9 +9,11 @@ import sys
 from collections.abc import Callable, Coroutine
 from contextlib import suppress
 from contextvars import copy_context
-from typing import Any
+from typing import Any, cast
 
 from cuprum._host import native
+
+_Schedule = Callable[[Callable[[], None]], object]
 
 
 def in_task() -> bool:
@@ -21,18 +23,20 @@ def in_task() -> bool:
     return False
 
 
-def scheduler() -> Callable[[Callable[[], None]], object]:
+def asyncio_loop() -> Any:
+    """The event loop of the present task, or None if it is a task of trio."""
+    return None if _in_trio() else sys.modules["asyncio"].get_running_loop()
+
+
+def scheduler() -> _Schedule:
     """Return a function with which any thread can have this thread's event loop make a call.
 
     That function raises ``RuntimeError`` once the loop has closed. It does not wait for the call to
     be made. anyio's equivalent does wait, which the supervisor must never do.
     """
-    schedule: Callable[[Callable[[], None]], object] = (
-        sys.modules["trio"].lowlevel.current_trio_token().run_sync_soon
-        if _in_trio()
-        else sys.modules["asyncio"].get_running_loop().call_soon_threadsafe
-    )
-    return schedule
+    if (loop := asyncio_loop()) is None:
+        return cast(_Schedule, sys.modules["trio"].lowlevel.current_trio_token().run_sync_soon)
+    return cast(_Schedule, loop.call_soon_threadsafe)
 
 
 def start_task(main: Callable[[], Coroutine[Any, Any, None]]) -> object:
@@ -41,9 +45,9 @@ def start_task(main: Callable[[], Coroutine[Any, Any, None]]) -> object:
     A task group would have to enclose the user's ``async with`` block, and be left by the task that
     entered it. A test fixture may enter that block in one task and leave it in another.
     """
-    if _in_trio():
+    if (loop := asyncio_loop()) is None:
         return sys.modules["trio"].lowlevel.spawn_system_task(main, context=copy_context())
-    return sys.modules["asyncio"].get_running_loop().create_task(main())
+    return loop.create_task(main())
 
 
 def interrupt_soon(interrupt: Callable[[], object]) -> bool:

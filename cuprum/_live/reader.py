@@ -6,6 +6,7 @@ runs between one line and the next.
 
 from collections.abc import AsyncIterator, Callable, Iterator, Sequence
 from contextlib import suppress
+from functools import partial
 from itertools import chain
 from typing import Self, TypeAlias, TypeVar
 
@@ -42,6 +43,11 @@ class Reader(AsyncIterator[_T]):
         self._run, self._streams, self._pipes, self._take = run, streams, pipes, take
         self._claim = streams.claim(pipes, is_file=False)
         self._claim.hold()
+
+    @property
+    def _drops_line_ends(self) -> bool:
+        """The check of the ``input`` option asks this, since a child would get one long line."""
+        return isinstance(self._take, partial) and not self._take.args[0].keepends
 
     def close(self) -> None:
         """Stop reading.

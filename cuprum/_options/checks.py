@@ -190,6 +190,8 @@ def stream(name: str, value: object) -> object:
 def input_source(name: str, value: object) -> object:
     """Check the type of ``input``. The items of an iterable are checked when they are encoded."""
     refuse_cuprum_object(name, value)
+    if getattr(value, "_drops_line_ends", False) is True:
+        raise ValueError(f"{name} would lose the line ends; read those lines with keepends=True")
     if not (isinstance(value, Secret | Iterable | None) or is_async_input(value)):
         hint = "; a file goes in stdin" if isinstance(value, os.PathLike) else ""
         given = type(value).__name__

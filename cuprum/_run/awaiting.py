@@ -22,7 +22,7 @@ from anyio.lowlevel import checkpoint_if_cancelled as checkpoint_if_cancelled
 
 from cuprum._core.verdict import winning_interruption
 from cuprum._host import event_loops, native
-from cuprum._host.threads import AsyncWakeup
+from cuprum._host.threads import AsyncWakeup, Callback, do_nothing
 from cuprum._results.result import Result
 from cuprum._run.invocation import Invocation
 from cuprum._run.waiting import Notifier, Readable, Steps, T, Waitable, note_interruption
@@ -52,7 +52,7 @@ class TaskWakeup:
 
     ``notify`` races with ``wait`` without a lock. It sets ``notified`` first and then schedules
     ``_wake`` on the loop. So either ``wait`` sees the flag and does not sleep, or ``_wake`` runs
-    after ``wait`` has made its event, since there is no ``await`` between that test and the event.
+    after ``wait`` has set ``_end_sleep``, since there is no ``await`` between that test and this.
 
     While the flag is set, further calls of ``notify`` do nothing. None is lost by that, because
     ``wait`` clears the flag before the task checks again on what it is waiting for.
@@ -61,7 +61,8 @@ class TaskWakeup:
     def __init__(self) -> None:
         self.notified = False
         self._schedule = event_loops.scheduler()
-        self._event: Event | None = None
+        self._loop = event_loops.asyncio_loop()
+        self._end_sleep: Callback = do_nothing
 
     def notify(self) -> None:
         if not self.notified:
@@ -70,18 +71,37 @@ class TaskWakeup:
                 self._schedule(self._wake)
 
     def _wake(self) -> None:
-        if self._event is not None:
-            self._event.set()
+        self._end_sleep()
 
-    async def wait(self, seconds: float | None) -> None:
-        """Sleep until notified, or for ``seconds``. Always give the loop's other tasks a turn."""
+    async def wait(self, seconds: float | None, descriptor: int | None = None) -> None:
+        """Sleep until notified, or for ``seconds``. Always give the loop's other tasks a turn.
+
+        With a ``descriptor``, the sleep ends when that is readable, and may not end if notified.
+        """
         if self.notified or (seconds is not None and seconds <= 0):
             await checkpoint()
+        elif self._loop is not None:
+            await self._sleep_on_asyncio(seconds, descriptor)
         else:
-            self._event = Event()
+            self._end_sleep = (event := Event()).set
             with nullcontext() if seconds is None else move_on_after(seconds):
-                await self._event.wait()
+                await (event.wait() if descriptor is None else anyio.wait_readable(descriptor))
         self.notified = False
+
+    async def _sleep_on_asyncio(self, seconds: float | None, descriptor: int | None) -> None:
+        """The same sleep in half the time that anyio takes, which shows in a crowd of runs."""
+        loop, future = self._loop, self._loop.create_future()
+        self._end_sleep = end = lambda: future.done() or future.set_result(None)
+        timer = None if seconds is None else loop.call_later(seconds, end)
+        try:
+            if descriptor is not None:
+                loop.add_reader(descriptor, end)
+            await future
+        finally:
+            if timer is not None:
+                timer.cancel()
+            if descriptor is not None:
+                loop.remove_reader(descriptor)
 
 
 async def drive(subject: Notifier, steps: Steps[T]) -> T:
@@ -91,8 +111,7 @@ async def drive(subject: Notifier, steps: Steps[T]) -> T:
     try:
         while True:
             if isinstance(wait := next(steps), Readable):
-                with move_on_after((wait.until - subject.engine.now()) / 1e9):
-                    await anyio.wait_readable(wait.descriptor)
+                await wakeup.wait((wait.until - subject.engine.now()) / 1e9, wait.descriptor)
             else:
                 await subject.engine.wait_async(wakeup, wait)
     except StopIteration as end:
@@ -137,9 +156,9 @@ async def _drive_and_stop(
     subject: Waitable, steps: Steps[T], tasks: "Sequence[Task]", shielded: bool
 ) -> T:
     """Drive the steps and then stop the helper tasks, inside a shield if ``shielded``."""
-    shield = CancelScope(shield=True)
+    shield = CancelScope(shield=True) if shielded else None
     try:
-        if shielded:
+        if shield is not None:
             shield.__enter__()
         value = await drive(subject, steps)
         for task in tasks:
@@ -148,10 +167,10 @@ async def _drive_and_stop(
     except GeneratorExit:
         # A coroutine that the garbage collector is closing no longer runs in its task, and anyio
         # cannot leave a cancel scope from outside that task. This is why we do not use ``with``.
-        shielded = False
+        shield = None
         raise
     finally:
-        if shielded:
+        if shield is not None:
             with suppress(RuntimeError):  # It was interrupted before it had entered.
                 shield.__exit__(None, None, None)
 

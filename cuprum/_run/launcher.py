@@ -150,6 +150,7 @@ class Launcher:
         Messages that are sent before the run is registered are read at the first wake-up.
         """
         if self.is_registered:
+            self.claim(for_supervisor=True)  # A run that has had a message cannot end early.
             self.loop.post(self.read_inbox, delay)
 
     def claim(self, *, for_supervisor: bool) -> bool:

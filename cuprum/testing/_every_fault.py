@@ -52,16 +52,19 @@ def every_fault(
     dispatcher = happy._dispatcher  # noqa: SLF001 (users must not see it.)
     if not dispatcher.asked:
         raise AssertionError("the scenario ran no simulated command; does it need subprocess=True?")
+    asked = sorted(dispatcher.asked.items())
+    faults = [Fault(n, k) for n, stage in asked for k in dispatcher.kinds_for(stage) if k in wanted]
+    if not faults:
+        raise AssertionError(f"none of the kinds {wanted} applies to the scenario's commands")
     findings: dict[str, BaseException] = {}
-    for number, stage in sorted(dispatcher.asked.items()):
-        for kind in [each for each in dispatcher.kinds_for(stage) if each in wanted]:
-            world, error = play(fault := Fault(number, kind))
-            # Threads may start their commands in another order than they did without the fault.
-            if (struck := world._dispatcher.asked.get(number)) is None:  # noqa: SLF001
-                raise AssertionError(f"{fault} never struck; is the scenario repeatable?")
-            if error is not None and not _is_expected(error, kind, struck.argv[0]):
-                what = f"call {number}, {describe([struck.shown])}, {KINDS[kind]}"
-                findings[f"fails when {what}: {_in_words(error)}  [{fault}]"] = error
+    for fault in faults:
+        world, error = play(fault)
+        # Threads may start their commands in another order than they did without the fault.
+        if (struck := world._dispatcher.asked.get(fault.call)) is None:  # noqa: SLF001
+            raise AssertionError(f"{fault} never struck; is the scenario repeatable?")
+        if error is not None and not _is_expected(error, fault.kind, struck.argv[0]):
+            what = f"call {fault.call}, {describe([struck.shown])}, {KINDS[fault.kind]}"
+            findings[f"fails when {what}: {_in_words(error)}  [{fault}]"] = error
     if findings:
         raise AssertionError("\n".join(findings)) from next(iter(findings.values()))
 

@@ -19,6 +19,15 @@ from cuprum.unittests.asynchronous.support import AsyncFile
 from cuprum.unittests.support import GENEROUS, SOON, in_time
 
 
+def test_lines_are_input_only_with_their_line_ends():
+    kept = cuprum.iter_lines(["seq", 3], keepends=True)
+    assert cuprum.run_sync(["cat"], input=kept).stdout == "1\n2\n3\n"
+    with cuprum.start(["seq", 3]) as process:
+        for lines in (process.lines(), cuprum.iter_lines(["seq", 3])):
+            with pytest.raises(ValueError, match="keepends=True"):
+                cuprum.run_sync(["cat"], input=lines)
+
+
 def test_our_own_readers_are_read_without_blocking(loop):
     async def pieces():
         for piece in "abc":

@@ -4,6 +4,7 @@ import os
 import signal
 import threading
 import time
+from concurrent.futures import ThreadPoolExecutor
 
 import anyio
 import pytest
@@ -96,6 +97,43 @@ def test_plans_are_remembered_without_the_arguments_or_the_directory(tmp_path, m
         assert (said, directory) == (name, str(tmp_path / name / "sub"))
         assert f"echo {name} " in result.stages[0].argv[2]
         assert mark not in run_sync(cmd("printenv", "CUPRUM_RUNS", cwd="sub")).stdout.split()
+
+
+def test_a_remembered_plan_heeds_the_scope_and_the_budget_of_each_run():
+    events = []
+    assert run_sync(["true"]).ok
+    with scope(observe=events.append):
+        run_sync(["true"])
+    assert [type(each).__name__ for each in events] == ["Started", "Exited", "Finished"]
+    with scope(allow=["false"]), pytest.raises(cuprum.ProgramNotAllowed):
+        run_sync(["true"])
+    with budget(SOON), pytest.raises(TimeoutExpired) as raised:
+        run_sync(["sleep", "30"])
+    assert [each.name for each in raised.value.result.tree] == ["sleep"]
+
+
+def test_a_result_keeps_no_unmasked_argument(supervised):
+    result = run_sync(["true", cuprum.Secret("hunter2")])
+    assert "hunter2" not in repr(vars(result)) and not supervised
+
+
+def test_a_code_that_is_ok_ends_early_too(run, supervised):
+    result = run(shell("echo found nothing; exit 1", ok_codes=(0, 1)))
+    assert (result.ok, result.returncode, result.stdout) == (True, 1, "found nothing\n")
+    assert not supervised
+
+
+def test_a_signal_to_the_program_reaches_an_unsupervised_run_of_another_thread(
+    supervised, tmp_path
+):
+    script = shell("trap 'exit 7' TERM; echo $$ >pid; sleep 30 & wait")
+    with ThreadPoolExecutor(1) as pool:
+        with pytest.raises(SystemExit), cuprum.handle_signals():
+            call = pool.submit(run_sync, script, cwd=tmp_path)
+            eventually(lambda: written(tmp_path / "pid"))
+            assert not supervised
+            signal.raise_signal(signal.SIGTERM)
+        assert call.exception(GENEROUS / 2).result.returncode == 7
 
 
 def test_a_remembered_plan_follows_a_link_that_has_been_switched(tmp_path):

@@ -85,6 +85,11 @@ def test_under_trio_a_clean_up_command_needs_a_shield():
         every_fault(partial(scenario, shield=False), kinds=["interrupt"], backend="trio")
 
 
+def test_it_does_not_pass_without_having_tried_a_fault():
+    with pytest.raises(AssertionError, match=r"none of the kinds \['disconnect'\] applies"):
+        every_fault(lambda world: run_sync(WORK.command()), kinds=["disconnect"])
+
+
 def test_a_real_ctrl_c_is_never_swallowed():
     def scenario(world):
         try:

@@ -1,10 +1,14 @@
 """A simple run is concluded by its caller, and every promise holds all the same."""
 
+import asyncio
 import os
 import signal
+import sys
 import threading
 import time
+import weakref
 from concurrent.futures import ThreadPoolExecutor
+from unittest.mock import patch
 
 import anyio
 import pytest
@@ -13,6 +17,9 @@ import cuprum
 from cuprum import OutputLimitExceeded, TimeoutExpired, budget, cmd, run_sync, scope, shell
 from cuprum._core import early_ending as rules
 from cuprum._engine.executor import Executor
+from cuprum._engine.loop import Loop
+from cuprum._run.run import active_runs
+from cuprum._system.posix.exit_watch import ExitWatch
 from cuprum._system.posix.tree import PosixChild
 from cuprum.unittests.in_program import NO_EARLY_ENDING
 from cuprum.unittests.support import (
@@ -134,6 +141,72 @@ def test_a_signal_to_the_program_reaches_an_unsupervised_run_of_another_thread(
             assert not supervised
             signal.raise_signal(signal.SIGTERM)
         assert call.exception(GENEROUS / 2).result.returncode == 7
+
+
+def test_after_that_signal_another_thread_starts_nothing(supervised, tmp_path):
+    with ThreadPoolExecutor(1) as pool, pytest.raises(SystemExit), cuprum.handle_signals():
+        try:
+            signal.raise_signal(signal.SIGTERM)
+        finally:
+            error = pool.submit(run_sync, ["touch", tmp_path / "started"]).exception(GENEROUS)
+    assert isinstance(error, cuprum.Interrupted) and not os.listdir(tmp_path)
+
+
+def test_ctrl_c_under_asyncio_is_passed_on_as_sigint(supervised, tmp_path):
+    async def main():
+        wait = "for n in $(seq 600); do sleep .05; done"
+        script = f"trap 'echo INT >got; exit' INT; sleep .05; kill -INT $PPID; {wait}"
+        await cuprum.run(shell(script), cwd=tmp_path)
+
+    with pytest.raises(KeyboardInterrupt):
+        asyncio.run(main())
+    assert (tmp_path / "got").read_text() == "INT\n"
+
+
+def test_a_run_that_has_had_a_message_is_the_supervisors(supervised, monkeypatch):
+    def look(self, seconds, real=ExitWatch.look):
+        seen = real(self, GENEROUS)
+        if seen.has_exited:
+            # The supervisor does not get the message until the caller has had its chance.
+            with patch.object(Loop, "post"):
+                active_runs()[0].stop()
+        return seen
+
+    monkeypatch.setattr(ExitWatch, "look", look)
+    assert run_sync(["true"]).ok and len(supervised) == 1
+
+
+def test_a_budget_keeps_nothing_of_a_run_that_has_ended_early(supervised):
+    class Label(str):
+        """Unlike a plain string, it can have a weak reference."""
+
+    with budget(600):
+        kept = weakref.ref(label := Label("a"))
+        run_sync(["true"], label=label)
+        del label
+        assert kept() is None and not supervised
+
+
+@pytest.mark.filterwarnings("ignore:.*multi-threaded")
+def test_a_child_that_is_forked_during_the_wait_leaves_the_run_alone(supervised, monkeypatch):
+    def look(self, seconds, real=ExitWatch.look):
+        seen = real(self, seconds)
+        if seen.has_exited and (pid := os.fork()):
+            statuses.append(os.waitpid(pid, 0)[1])
+        return seen
+
+    def reap(self, real=PosixChild.reap):
+        return real(self) if os.getpid() == parent else os._exit(1)
+
+    statuses, parent = [], os.getpid()
+    monkeypatch.setattr(ExitWatch, "look", look)
+    monkeypatch.setattr(PosixChild, "reap", reap)
+    try:
+        result = run_sync(["echo", "mine"])
+    finally:
+        if os.getpid() != parent:
+            os._exit(0 if isinstance(sys.exception(), RuntimeError) else 2)
+    assert (result.stdout, statuses) == ("mine\n", [0])
 
 
 def test_a_remembered_plan_follows_a_link_that_has_been_switched(tmp_path):

@@ -250,7 +250,9 @@ def test_the_deadline_holds_while_a_signal_handler_blocks(tmp_path):
     assert stopped == [True]
 
 
-def test_a_blocked_event_loop_neither_holds_up_output_nor_makes_a_run_late(loop, tmp_path):
+def test_a_blocked_event_loop_neither_holds_up_output_nor_makes_a_run_late(
+    loop, tmp_path, monkeypatch
+):
     async def block():
         await anyio.lowlevel.checkpoint()
         await anyio.lowlevel.checkpoint()
@@ -266,6 +268,7 @@ def test_a_blocked_event_loop_neither_holds_up_output_nor_makes_a_run_late(loop,
             return await cuprum.run(script, cwd=tmp_path)
 
     unblocked_at = []
+    monkeypatch.setattr(rules, "LONGEST_UNSUPERVISED", 2 * GENEROUS * 10**9)
     result = loop(main)
     assert len(result.stdout_bytes) == 1_000_000 and result.exited_at < unblocked_at[0]
 

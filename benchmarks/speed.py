@@ -95,7 +95,17 @@ def repeatedly(argv, contenders):
 def spawn_blocking(argv):
     words = " ".join([shutil.which(argv[0]), *argv[1:]])
     loop = f"for ((i = 0; i < 200; i++)); do x=$({words}); done"
-    return repeatedly(argv, BLOCKING) | {"bash": lambda: expect(bash(loop), b"")}
+    program, env = shutil.which(argv[0]), dict(os.environb)
+
+    def bare(argv):
+        """The least that a run can do: a session, an environment of its own, and no timeout."""
+        options = {"stdout": PIPE, "stderr": PIPE, "env": env, "start_new_session": True}
+        with subprocess.Popen(argv, executable=program, **options) as process:
+            return process.stdout.read()
+
+    return repeatedly(argv, BLOCKING | {"bare Popen": bare}) | {
+        "bash": lambda: expect(bash(loop), b"")
+    }
 
 
 def spawn_with_options():

@@ -65,6 +65,7 @@ class Launch:
         ``functions`` has the code of each stage that is a Python function. ``remote_stages`` has a
         factory for each stage that runs through a ``Via``."""
         self.plan, self.host_pid = plan, os.getpid()
+        """``host_pid`` is that of the user's program, by which a forked child can tell a copy."""
         self.ends: list[int] = []
         """Every descriptor that is open for the run, apart from those in ``files``."""
         self.outputs: dict[int, int] = {}

@@ -99,11 +99,11 @@ class Loop:
         loop's thread exists only in the parent.
         """
         if os.getpid() == self.pid:
+            # Only the loop's own thread may set a timer, so a delay is a request to set one.
+            later = partial(self.call_at, self._now() + delay, message) if delay else None
             # This races with the loop going to sleep in ``turn``. We append before we wake it, and
             # a wake-up that comes before the sleep still ends that sleep. In the other order, the
             # loop could wake, find nothing, and go back to sleep just before the append.
-            # Only the loop's own thread may set a timer, so a delay is a request to set one.
-            later = partial(self.call_at, self._now() + delay, message) if delay else None
             self.inbox.append(later or message)
             self.system.wake()
 

@@ -1,4 +1,4 @@
-"""Waiting in a task, through anyio. This is the async counterpart of ``waiting.py``.
+"""Waiting in a task, on asyncio or trio. This is the async counterpart of ``waiting.py``.
 
 It drives the same generators of steps, but awaits where that file blocks. It also has ``Task``, for
 work that goes on beside the caller's, and a queue that keeps many launches from stalling an event
@@ -89,7 +89,7 @@ class TaskWakeup:
         self.notified = False
 
     async def _sleep_on_asyncio(self, seconds: float | None, descriptor: int | None) -> None:
-        """The same sleep in half the time that anyio takes, which shows in a crowd of runs."""
+        """The same sleep without anyio's cancel scope, whose cost shows in a crowd of runs."""
         loop, future = self._loop, self._loop.create_future()
         self._end_sleep = end = lambda: future.done() or future.set_result(None)
         timer = None if seconds is None else loop.call_later(seconds, end)

@@ -46,6 +46,7 @@ class UnsupervisedRun(Invocation):
         self.engine, self.listeners = launcher.engine, launcher.listeners
         self._runs: list[Run] = []
         self._has_ended_early = False
+        """Once this is set the run cannot be handed over, since we are about to read its pipes."""
 
     def _run(self) -> Run:
         """The ``Run``. To build one changes nothing, so if several threads do, the first counts."""

@@ -113,9 +113,9 @@ class SignalHandlers:
             self.received = number
             signals.received.append(number)
         # This races with ``Run.begin`` in other threads. We add to ``signals.received`` and then
-        # read the active runs, whereas a run joins those and then reads
-        # ``signals.received``. So either we see the run and stop it, or it sees the signal and does
-        # not start. If either side swapped its two steps, a run could start and never be told.
+        # read the active runs, whereas a run joins those and then reads ``signals.received``. So
+        # either we see the run and stop it, or it sees the signal and does not start. If either
+        # side swapped its two steps, a run could start and never be told.
         runs = _runs()
         shared = is_first and any(run.tree.shares_our_group() for run in runs)
         shared = shared and self._went_to_our_group(number)

@@ -32,6 +32,7 @@ from cuprum._host.threads import Callback
 # A message has room for 253 descriptors, and a queue for about 270 messages.
 _BUCKET_SIZE = 128
 _bucket_of = _BUCKET_SIZE.__rfloordiv__
+"""Gives the number of an end's bucket, which is ``end // _BUCKET_SIZE``."""
 _MOST_ENDED = 32
 """How many finished pipes a bucket collects before it drops them together."""
 
@@ -154,6 +155,7 @@ class HeldEnds:
         return None if self._root is None else self._root.receiver.fileno()
 
     def hold(self, ends: Iterable[int]) -> None:
+        """Hold these ends, with one message for those that share a bucket."""
         if self._root is None:
             return
         for index, (*together,) in groupby(ends, _bucket_of):
@@ -173,7 +175,7 @@ class HeldEnds:
 
         No copy is left in the queue when this returns, unless the pipe ``has_ended``. No process is
         at the other end of such a pipe, so none can tell that it is still open. Several of those
-        are dropped together, which makes a run cheaper.
+        are dropped together at a later turn of the supervisor, which makes a run cheaper.
         """
         bucket = self._buckets.get(_bucket_of(end))
         if bucket is not None and end in bucket.ends:

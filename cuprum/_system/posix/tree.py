@@ -393,7 +393,7 @@ class PosixTree:
             is_missing = error.errno == errno.ENOENT
             failure = SpawnFailure.NOT_FOUND if is_missing else SpawnFailure.NOT_EXECUTABLE
             raise CannotStart(failure, reason, error.errno, program) from None
-        self._note_outputs(stage, descriptors)
+        self._note_outputs(stage, descriptors)  # Here it overlaps with the child's own start-up.
         self.recover()
 
     def recover(self) -> bool:

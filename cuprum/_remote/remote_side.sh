@@ -104,13 +104,13 @@ filter_members() {
 }
 
 # Sets `identity` to a pid with its start time, which no later holder of that pid will share. With
-# /proc, it also sets the process's `state` and `parent`.
+# /proc, it also sets the process's `parent`, and the size of its `memory`.
 identify() {
     identity=
     [ -n "$cuprum_has_proc" ] || { identity=$(ps -o lstart= -p "$1"); return; }
     read -r stat <"/proc/$1/stat" || return
     set -- "$1" ${stat##*) }
-    identity=$1:${21} state=$2 parent=$3
+    identity=$1:${21} parent=$3 memory=${22}
 }
 
 # Applies a run's settings, $1, and sets up the variables that `search` uses. `marks` and
@@ -169,13 +169,14 @@ is_gone() {
 
 # Succeeds if there is an orphan that may be ours, but whose marks we may not read. ssh-agent hides
 # its environment in this way. It counts if we could signal it, and it is younger than the program.
+# A process with no memory has no environment to hide: it is dead, or in the middle of its exit.
 # To learn which process adopts our orphans, we make an orphan and have it name its parent.
 has_unidentified_orphan() {
     adopter=
     for pid in /proc/[0-9]*; do
         pid=${pid#/proc/}
         if ! kill -0 "$pid" || true <"/proc/$pid/environ" || ! identify "$pid"; then continue; fi
-        if [ "$state" = Z ] || [ "${identity#*:}" -lt "${program_identity#*:}" ]; then continue; fi
+        if [ "$memory" = 0 ] || [ "${identity#*:}" -lt "${program_identity#*:}" ]; then continue; fi
         [ "$parent" != "${adopter:=$(sleep 0.05 && identify self && echo "$parent" &)}" ] || return 0
     done
     return 1

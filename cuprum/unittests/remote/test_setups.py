@@ -193,6 +193,27 @@ def test_an_agent_that_hides_its_environment_is_admitted(tmp_path_factory):
             os.kill(int(pid), signal.SIGTERM)  # It then removes its socket.
 
 
+def test_a_stranger_that_is_exiting_is_not_taken_for_a_hidden_daemon():
+    # The first process of a pid namespace cannot finish its exit until all the others are reaped.
+    first = [need("unshare"), "-Urp", "sh", "-c", "sleep 30 >/dev/null 2>&1 & echo $!"]
+    with start(shell("echo up; exec sleep 40"), via=Via(["env"]), **PATIENT) as process:
+        process.ready_sync(line="up", timeout=30)
+        if (made := subprocess.run(first, capture_output=True, text=True)).returncode:
+            pytest.skip(f"needs user namespaces: {made.stderr}")
+        stranger = psutil.Process(int(made.stdout))
+        enter = [need("nsenter"), "-U", "-p", "-F", "--preserve-credentials", f"-t{stranger.pid}"]
+        never_reaps = [*enter, "sh", "-c", "sleep 30 & echo; exec sleep 30"]
+        with subprocess.Popen(never_reaps, stdout=subprocess.PIPE) as parent:
+            try:
+                parent.stdout.readline()
+                stranger.kill()
+                eventually(lambda: stranger.memory_info().vms == 0)
+                assert not process.stop_sync().search_failed
+                assert stranger.status() != psutil.STATUS_ZOMBIE
+            finally:
+                parent.kill()
+
+
 def test_reports_and_spans_say_where_a_stage_ran(prefix, tmp_path):
     pipeline = cmd("true") | cmd("cat", via=prefix) | cmd("cat", via=prefix.then(Via(["nice"])))
     for result in (run_sync(pipeline), submit(pipeline, tmp_path / "run").wait_sync()):

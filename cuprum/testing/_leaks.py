@@ -11,6 +11,7 @@ from contextlib import contextmanager, suppress
 import psutil
 
 from cuprum._engine.plan import MARK_VARIABLE
+from cuprum._system import processes
 from cuprum._system.engines import retire_idle_supervisors, supervisor_threads
 
 
@@ -53,10 +54,8 @@ def _new_processes(mark: str, older_pids: set[int]) -> set[str]:
     """
     found = set()
     for pid in set(psutil.pids()) - older_pids:
-        # On macOS, psutil raises the last two for an environment that it cannot read.
-        with suppress(psutil.Error, OSError, SystemError):
-            process = psutil.Process(pid)
-            if process.ppid() == os.getpid() or mark in process.environ().get(MARK_VARIABLE, ""):
+        with suppress(psutil.Error, OSError):
+            if psutil.Process(pid).ppid() == os.getpid() or mark in processes.machine.marks(pid):
                 found.add(f"process {pid}")
     return found
 

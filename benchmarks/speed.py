@@ -93,9 +93,9 @@ def repeatedly(argv, contenders):
 
 
 def spawn_blocking(argv):
-    words = " ".join([shutil.which(argv[0]), *argv[1:]])
-    loop = f"for ((i = 0; i < 200; i++)); do x=$({words}); done"
     program, env = shutil.which(argv[0]), dict(os.environb)
+    words = " ".join([program, *argv[1:]])
+    loop = f"for ((i = 0; i < 200; i++)); do x=$({words}); done"
 
     def bare(argv):
         """The least that a run can do: a session, an environment of its own, and no timeout."""

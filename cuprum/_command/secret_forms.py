@@ -178,8 +178,14 @@ ESCAPED_LINE_BREAKS = ("\\n", "\\r\\n", "%0A", "%0a")
 """How the line breaks of wrapped Base64 look inside a string literal or a URL."""
 
 _SPECIAL_SPELLINGS = {
-    **{each: [f"\\{name}"] for each, name in zip("\0\a\b\t\v\f\r", "0abtvfr", strict=True)},
+    "\0": ["\\0"],
+    "\a": ["\\a"],
+    "\b": ["\\b"],
+    "\t": ["\\t"],
     "\n": ["\\n", "\r\n"],  # A terminal adds the carriage return.
+    "\v": ["\\v"],
+    "\f": ["\\f"],
+    "\r": ["\\r"],
     "\x1b": ["\\e", "\\E"],
     " ": ["+"],
     "!": ["'\\!'"],

@@ -10,7 +10,6 @@ import io
 import os
 import sys
 import threading
-from functools import cache
 
 from cuprum._host import native
 
@@ -21,18 +20,17 @@ def is_system_error(error: BaseException | None) -> bool:
     return isinstance(error, OSError) and error.errno is not None
 
 
-@cache
 class suppress_system_errors:
     """``contextlib.suppress(OSError)``, for code that may run on the caller's thread.
 
-    It suppresses the ``other_kinds`` too, but never an ``OSError`` that has no ``errno``. An
-    instance has no state, so the cache can hand out the same one again.
+    It suppresses the ``other_kinds`` too, but never an ``OSError`` that has no ``errno``.
     """
 
     def __init__(self, *other_kinds: type[Exception]) -> None:
         self._other_kinds = other_kinds
 
-    __enter__ = object  # A built-in that has no effect is cheaper to call than an empty method.
+    def __enter__(self) -> None:
+        pass
 
     def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> bool:
         if isinstance(error, OSError) and not isinstance(error, io.UnsupportedOperation):

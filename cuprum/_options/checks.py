@@ -61,7 +61,7 @@ def nanoseconds(name: str, duration: object) -> int | None:
         raise TypeError(f"{name} must be seconds or a timedelta, not {type(duration).__name__}")
     if -_FOREVER <= duration <= _FOREVER:
         return round(duration * 1_000_000_000)
-    if duration != duration:
+    if isinstance(duration, float) and math.isnan(duration):
         raise ValueError(f"{name} must not be NaN")
     return None if duration > 0 else round(-_FOREVER * 1e9)
 

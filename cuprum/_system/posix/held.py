@@ -31,8 +31,6 @@ from cuprum._host.threads import Callback
 
 # A message has room for 253 descriptors, and a queue for about 270 messages.
 _BUCKET_SIZE = 128
-_bucket_of = _BUCKET_SIZE.__rfloordiv__
-"""Gives the number of an end's bucket, which is ``end // _BUCKET_SIZE``."""
 _MOST_ENDED = 32
 """How many finished pipes a bucket collects before it drops them together."""
 
@@ -158,7 +156,7 @@ class HeldEnds:
         """Hold these ends, with one message for those that share a bucket."""
         if self._root is None:
             return
-        for index, (*together,) in groupby(ends, _bucket_of):
+        for index, (*together,) in groupby(ends, lambda end: end // _BUCKET_SIZE):
             with suppress_system_errors():
                 if (bucket := self._buckets.get(index)) is None:
                     bucket = _Bucket()
@@ -177,7 +175,7 @@ class HeldEnds:
         at the other end of such a pipe, so none can tell that it is still open. Several of those
         are dropped together at a later turn of the supervisor, which makes a run cheaper.
         """
-        bucket = self._buckets.get(_bucket_of(end))
+        bucket = self._buckets.get(end // _BUCKET_SIZE)
         if bucket is not None and end in bucket.ends:
             bucket.ends.remove(end)
             if not has_ended:

@@ -433,8 +433,8 @@ class PosixTree:
         policy = self._plan.policy
         # The watcher cannot tell which background jobs hold the run's output, so it stops them all.
         holders = policy.leftovers is CleanupScope.HOLDERS
-        leftovers = "group" if holders else policy.leftovers.value
-        stopping = policy.stop_signal, policy.grace, leftovers, policy.stages_only
+        leftovers = CleanupScope.GROUPS if holders else policy.leftovers
+        stopping = policy.stop_signal, policy.grace, leftovers.value, policy.stages_only
         finding = self.spare, self.shared_group, self._plan.outer_run, len(policy.processes)
         self._records.put(self.mark, RunRecord(self.mark, *stopping, *finding))
 

@@ -86,7 +86,7 @@ def test_a_little_output_can_still_be_too_much(run, supervised):
 
 def test_output_that_is_not_kept_is_admitted(run, supervised):
     result = run(["seq", "100"], keep=cuprum.Keep(head=2, tail=4))
-    assert (result.stdout, result.truncated) == ("1\n100\n", True)
+    assert (result.stdout, result.truncated, len(supervised)) == ("1\n100\n", True, 1)
 
 
 def test_a_job_that_is_left_behind_is_handed_over_with_the_exit_code(run, supervised):

@@ -1,26 +1,28 @@
 """Draws many small pieces from an iterable, and writes them as one.
 
 To encode and write each of a million lines by itself costs more than it does to make them. So the
-thread that draws only appends short pieces to a list, and joins them afterwards. But the iterable
-may block with a few pieces in that list. Another thread therefore calls ``interrupt`` every few
-milliseconds, which writes them out.
+thread that draws only adds short pieces to a buffer, and writes that out after each batch. But the
+iterable may block with a few pieces in the buffer. Another thread therefore calls ``interrupt``
+every few milliseconds, which writes them out.
 
-The two threads race for the list. The drawer appends a piece first, and then reads ``_longest``.
-The other thread lowers ``_longest`` first, and then empties the list. So either that thread finds
-the piece, or the drawer sees the interruption and writes the piece itself. Were either to swap its
-two steps, a piece could stay in the list for as long as the iterable blocks.
+The two threads race for the buffer. The drawer adds a piece first, and then reads ``_longest``. The
+other thread lowers ``_longest`` first, and then reads the buffer. So either that thread finds the
+piece, or the drawer sees the interruption and writes the piece itself. Were either to swap its two
+steps, a piece could stay in the buffer for as long as the iterable blocks.
 """
 
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import suppress
+from io import BytesIO, StringIO
 from itertools import chain, islice
+from operator import length_hint
 from typing import Any
 
 from cuprum._host import native
 
 _BATCH_SIZE = 512 << 10
 """About the most bytes in a batch. The longer the pieces may be, the fewer it has."""
-_SHORT = 256
+_SHORT = 64
 """A piece of this size never ends a batch."""
 _END: Any = object()
 
@@ -35,11 +37,12 @@ class Gatherer:
         # reads from a terminal, which would wait for more typing after its first end of file.
         self.pieces: Iterator[Any] = chain(pieces)
         self.encode = encode
-        self._gathered: list[Any] = []
         self.is_interrupted = False
-        self._kind: Any = str
-        """Whether the next batch gathers ``str`` or ``bytes``. A batch of bytes takes any piece,
-        and encodes it at once, since the iterable may change a ``bytearray`` that it gave us."""
+        self._buffer: Any = StringIO()
+        """A ``StringIO`` or a ``BytesIO``. One call of its ``write`` checks a piece's type, gives
+        its size and copies it. The iterable may change a ``bytearray`` after giving it to us."""
+        self._written = 0
+        """How much of the buffer has been written out already."""
         self._expected = self._longest = _SHORT
         """How long the next batch's pieces may be, and how long those of the present one may."""
         self._writing = native.thread.allocate_lock()
@@ -61,47 +64,48 @@ class Gatherer:
         self._longest = longest = self._expected
         if self.is_interrupted:
             return True
-        # This loop runs for each piece. A local ``len``, and ``__class__`` for ``type``, save it a
-        # tenth of its time.
-        gathered, kind, piece, size_of = self._gathered, self._kind, _END, len
+        gather, piece = self._buffer.write, _END
         try:
             for piece in islice(self.pieces, _BATCH_SIZE // longest + 1):
-                if piece.__class__ is not kind:
-                    if kind is str:
+                try:
+                    if gather(piece) > self._longest:
                         break
-                    self._kind, piece = str if type(piece) is str else bytes, self.encode(piece)
-                gathered.append(piece)
-                if size_of(piece) > self._longest:
-                    break
+                except (TypeError, ValueError, BufferError):
+                    # The piece is of another kind. The rest of this batch is gathered as bytes.
+                    if isinstance(self._buffer, StringIO):
+                        gather = self._replace_buffer(BytesIO(), write)
+                    if gather(self.encode(piece)) > self._longest:
+                        break
         finally:
-            with self._writing:
-                self._write_gathered(write)
-        if piece is _END:
-            return False
-        if piece.__class__ is not kind:
-            self._kind, piece = bytes, self.encode(piece)
-            write(piece)
-        self._expected = max(2 * len(piece), longest // 2, _SHORT)
-        return True
+            self._replace_buffer(StringIO() if isinstance(piece, str) else BytesIO(), write)
+        self._expected = max(2 * length_hint(piece), longest // 2, _SHORT)
+        return piece is not _END
 
     def interrupt(self, write: Write) -> None:
         """Write what has gathered, and have the present batch end with its next piece.
 
         This does not wait for the drawer. If that holds the lock, it is writing the pieces itself.
-        Pieces that cannot be encoded stay in the list, so that it is the drawer that raises.
+        Pieces that cannot be encoded stay in the buffer, so that it is the drawer that raises.
         """
         # ``draw`` sets ``_longest`` and then reads the flag, so it cannot miss both of these.
         self.is_interrupted, self._longest = True, -1
-        if self._gathered and self._writing.acquire(False):
+        if self._writing.acquire(False):
             try:
                 with suppress(UnicodeError):
                     self._write_gathered(write)
             finally:
                 self._writing.release()
 
+    def _replace_buffer(self, new: StringIO | BytesIO, write: Write) -> Callable[[Any], int]:
+        """Write what has gathered, and return the function that adds a piece to ``new``."""
+        with self._writing:
+            self._write_gathered(write)
+            self._buffer, self._written = new, 0
+        return new.write
+
     def _write_gathered(self, write: Write) -> None:
-        # The drawer may be appending, so we take a copy, and remove only what was in it.
-        if taken := self._gathered.copy():
-            data = self.encode(taken[0][:0].join(taken))
-            del self._gathered[: len(taken)]
+        # The drawer may be adding more meanwhile, so we count only what was in our copy.
+        if gathered := self._buffer.getvalue()[self._written :]:
+            data = self.encode(gathered)
+            self._written += len(gathered)
             write(data)

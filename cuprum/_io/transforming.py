@@ -44,6 +44,7 @@ def apply(stage: Transform, settings: Settings, chunks: Iterator[bytes]) -> Gath
             return encoder.encode(piece)
         if isinstance(piece, bytes | bytearray | memoryview):
             return bytes(piece)
-        raise TypeError(f"{stage.argv[0]} must yield str or bytes, not {type(piece).__name__}")
+        message = f"{stage.argv[0]} must yield str or bytes, not {type(piece).__name__}"
+        raise TypeError(message) from None
 
     return Gatherer(output, encode)

@@ -106,7 +106,7 @@ class FunctionThread:
         if sys.platform != "win32" and signal.getsignal(signal.SIGPIPE) is not signal.SIG_IGN:
             signal.pthread_sigmask(signal.SIG_BLOCK, [signal.SIGPIPE])
         output = self._function(self._chunks(stdin))
-        writer = io.BufferedWriter(io.FileIO(stdout, "w", closefd=False), _BLOCK)
+        writer = io.BufferedWriter(io.FileIO(stdout, "w", closefd=False))
         write = partial(self._write, writer)
         try:
             start_raw_thread(do_nothing, partial(self._flush_regularly, output, write))
@@ -114,19 +114,16 @@ class FunctionThread:
                 # This comes before the check. After it, it could undo the other thread's last
                 # ``interrupt``, and a function whose stage has ended would run on for a batch.
                 output.is_interrupted = False
-            write(b"", flush=True)
         finally:
             output.close()
-            # Closing flushes, so what the function yielded before it raised is not lost.
             with suppress(OSError):
                 writer.close()
 
-    def _write(self, writer: io.BufferedIOBase, data: bytes, flush: bool = False) -> None:
+    def _write(self, writer: io.BufferedIOBase, data: bytes) -> None:
         """Write some output. If its reader has gone, end the stage as SIGPIPE would a process."""
         try:
             self.written += writer.write(data)
-            if flush:
-                writer.flush()
+            writer.flush()
         except OSError as error:
             # Windows reports a pipe that has no reader as an invalid argument.
             is_broken = sys.platform == "win32" and error.errno == errno.EINVAL
@@ -164,7 +161,6 @@ class FunctionThread:
         with suppress(ValueError, _Stopped):  # ValueError means that the writer has been closed.
             while not self._ended.wait(_FLUSH_GAP):
                 output.interrupt(write)
-                write(b"", flush=True)
         output.interrupt(len)
 
     # Any thread may call these.

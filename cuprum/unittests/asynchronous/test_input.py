@@ -154,6 +154,29 @@ def test_pieces_of_every_kind_keep_their_order(feed):
 
 
 @both_ways
+@pytest.mark.parametrize("line", ["a\r\n\r", b"a\r\n\r"])
+def test_gathering_changes_no_line_ends_and_takes_a_view_with_gaps(feed, line):
+    pieces = iter([line, line, memoryview(b"b-c-")[::2], line, "\udcff"] * 50)
+    assert feed(pieces, cmd("cat")).stdout_bytes == b"a\r\n\ra\r\n\rbca\r\n\r\xff" * 50
+
+
+@both_ways
+@pytest.mark.parametrize("kinds", [(str, str), (str, str.encode), (str.encode, str)])
+def test_long_pieces_after_short_ones_are_not_drawn_far_ahead(feed, kinds):
+    drawn, (short, long) = [], kinds
+
+    def pieces():
+        yield from [short("a")] * 100
+        for piece in [long("x" * 300_000)] * 500:
+            drawn.append(piece)
+            yield piece
+
+    with pytest.raises(cuprum.TimeoutExpired):
+        feed(pieces(), cmd("sleep", 30), timeout=0.2)
+    assert 0 < len(drawn) < 10
+
+
+@both_ways
 @pytest.mark.parametrize("mistake", [5, "\ud800"])
 def test_a_bad_piece_among_short_ones_is_raised(feed, mistake):
     def pieces():

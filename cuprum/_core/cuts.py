@@ -86,9 +86,8 @@ def cut_of_run(state: State) -> Cut | None:
     cut, atomic_outputs = unasked_cut(state, Taker.CALLER), state.policy.atomic_outputs
     # A caller that calls ``stop()``, fails or is cancelled means the file to be thrown away.
     discards = (StopReason.STOP_CALLED, StopReason.EXCEPTION)
-    is_discarded = state.cause is Outcome.CANCELLED or (
-        state.cause is Outcome.STOPPED and state.stop_reason in discards
-    )
+    stopped_to_discard = state.cause is Outcome.STOPPED and state.stop_reason in discards
+    is_discarded = state.cause is Outcome.CANCELLED or stopped_to_discard
     if cut is None and atomic_outputs and not is_discarded:
         cut = unasked_cut(state, Taker.FILE, atomic_outputs)
     return cut

@@ -4,7 +4,7 @@ The ``Policy`` is the part that never changes. The run, each stage, each pipe an
 have a *phase*, which only moves forward through the order in which its enum lists the members.
 """
 
-from enum import Enum, auto
+from enum import Enum, StrEnum, auto
 from typing import NamedTuple
 
 from cuprum._core.deadlines import Deadline, TimeoutPayload
@@ -87,8 +87,11 @@ class TreePhase(Enum):
     """We gave up waiting for the strays. Any new stray that a search finds is still killed."""
 
 
-class CleanupScope(Enum):
-    """Which strays have to be stopped. The values are those of the ``leftovers`` option."""
+class CleanupScope(StrEnum):
+    """Which strays have to be stopped. The values are those of the ``leftovers`` option.
+
+    As strings they hash quickly, and so does a ``Policy``, which is the key of several caches.
+    """
 
     NOTHING = "keep"
     HOLDERS = "holders"
@@ -192,7 +195,10 @@ class Policy(NamedTuple):
 
     @property
     def processes(self) -> list[int]:
-        """The indexes of the stages that are local processes."""
+        """The indexes of the stages that are local processes.
+
+        A ``ProcessTree`` knows only of these, so its child ``n`` is stage ``processes[n]``.
+        """
         others = self.functions + self.remote
         return [index for index in range(len(self.ok_codes)) if index not in others]
 

@@ -175,9 +175,8 @@ class Executor:
         outputs = self._outputs
         state = None if self._input is None else self._input.state()
         if outputs is not None and outputs.is_emptied() and state is not None:
-            checkpoint.answer = InputOutputCounts(
-                state, self.shared.input_written, outputs.bytes_read
-            )
+            written = self.shared.input_written
+            checkpoint.answer = InputOutputCounts(state, written, outputs.bytes_read)
         checkpoint.is_answered = True
         self.shared.notify()
 
@@ -276,12 +275,12 @@ class Executor:
         del self._unreaped[index]
         self._report_event(ProcessEventKind.EXITED, index, child.pid, exit.returncode)
         if child.pid and not shared.done:
-            shared.ledger = shared.ledger.with_exit(shared.plan.processes.index(index), exit.rusage)
+            number = self._state.policy.processes.index(index)
+            shared.ledger = shared.ledger.with_exit(number, exit.rusage)
         use = shared.ledger.use() if self._state.policy.limits else Use()
         left = self._has_reader_left(index)
-        self._emit(
-            events.Exited(self._now(), index, exit.returncode, exit.lingers, use, left, exit.remote)
-        )
+        code, lingers = exit.returncode, exit.lingers
+        self._emit(events.Exited(self._now(), index, code, lingers, use, left, exit.remote))
 
     def _has_reader_left(self, stage: int) -> bool:
         """Whether the pipe that this stage writes to, for another stage, has lost its last
@@ -297,7 +296,7 @@ class Executor:
         if isinstance(finding, SearchResult):
             self._members = {member.pid: member for member in finding.members}
             unidentified = finding.unidentified
-            stages: dict[int | None, int] = dict(enumerate(self.shared.plan.processes))
+            stages: dict[int | None, int] = dict(enumerate(self._state.policy.processes))
             found = tuple(
                 events.FoundProcess(each.pid, stages.get(each.stage), each.holds_output)
                 for each in finding.members
@@ -478,9 +477,8 @@ class Executor:
             with suppress(Exception):
                 child.kill()
         with suppress(Exception):
-            for found in self.loop.system.search(
-                [Query(tree, CleanupScope.EVERYTHING)] if tree else []
-            ):
+            queries = [Query(tree, CleanupScope.EVERYTHING)] if tree else []
+            for found in self.loop.system.search(queries):
                 for member in found.members:
                     member.kill()
         deadline = native.time.monotonic() + _WAIT_FOR_FORCED_DEATH

@@ -221,14 +221,6 @@ class Plan(NamedTuple):
     """The file behind ``input``, if that is an open file. No output may overwrite it."""
 
     @property
-    def processes(self) -> list[int]:
-        """The indexes of the stages that are local processes.
-
-        A ``ProcessTree`` knows only of these, so its child ``n`` is stage ``processes[n]``.
-        """
-        return self.policy.processes
-
-    @property
     def is_merged(self) -> bool:
         """Whether the run's stderr goes with its stdout."""
         last = self.stages[self.policy.last].descriptors

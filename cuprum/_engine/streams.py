@@ -360,9 +360,8 @@ class Outputs(_Pipes):
                 self._hold_timers[index] = partial(self._end_hold, index)
                 self._loop.call_at(self._system.now() + HOLD, self._hold_timers[index])
             full = full or flow in (Flow.HOLD, Flow.HOLD_BRIEFLY)
-            needed = min(
-                needed, buffer.end - cursor.backlog if flow is Flow.DROP else cursor.needed
-            )
+            oldest = buffer.end - cursor.backlog if flow is Flow.DROP else cursor.needed
+            needed = min(needed, oldest)
         buffer.drop_before(needed)
         return full
 

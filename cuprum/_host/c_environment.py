@@ -11,6 +11,8 @@ import sys
 from collections.abc import Callable, Mapping
 from typing import Any
 
+from cuprum._host.environment import with_changes
+
 if sys.platform == "win32":
 
     def inherited_with(changes: Mapping[str, str | None]) -> dict[str, str]:
@@ -57,7 +59,8 @@ else:
         needs before it forks.
         """
         if preexec_fn is None or "PATH" in changes:
-            return _inherited_with(changes), preexec_fn
+            variables = (dict if "PATH" in changes else _Inherited)(_read())
+            return with_changes(variables, changes), preexec_fn
 
         def change_first() -> None:
             for name, value in changes.items():
@@ -65,15 +68,6 @@ else:
             preexec_fn()
 
         return None, change_first
-
-    def _inherited_with(changes: Mapping[str, str | None]) -> dict[bytes, bytes]:
-        variables = (dict if "PATH" in changes else _Inherited)(_read())
-        for name, value in changes.items():
-            if value is None:
-                variables.pop(os.fsencode(name), None)
-            else:
-                variables[os.fsencode(name)] = os.fsencode(value)
-        return variables
 
     def _read() -> dict[bytes, bytes]:
         """Return the C library's variables. The result is cached, so do not change it."""

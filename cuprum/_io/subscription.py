@@ -110,9 +110,8 @@ class Subscription:
         # either we see ``is_paused`` and wake it, or it sees our progress. In the other order both
         # could miss, and the pipe would stay paused for a reader that has caught up.
         buffer, cursor = self.buffer, self.cursor
-        if buffer.is_paused and (
-            not cursor.readers or buffer.end - cursor.seen <= cursor.read_ahead // 2
-        ):
+        has_caught_up = buffer.end - cursor.seen <= cursor.read_ahead // 2
+        if buffer.is_paused and (not cursor.readers or has_caught_up):
             self._notify()
 
 

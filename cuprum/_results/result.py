@@ -8,7 +8,7 @@ Where output was dropped, a result keeps the start and the end of the stream as 
 """
 
 from collections import defaultdict
-from collections.abc import Callable, Collection, Sequence
+from collections.abc import Collection, Sequence
 from dataclasses import dataclass, field
 from datetime import UTC, datetime
 from functools import cached_property
@@ -420,13 +420,14 @@ class Result:
 Result(outcome=Outcome.SKIPPED)
 
 
-def new_result(fields: dict[str, Any], details: Callable[[], dict[str, Any]]) -> Result:
+def new_result(fields: dict[str, Any]) -> Result:
     """Make a result quickly. A frozen class's constructor sets each field by a slow call.
 
-    ``details`` returns ``stages`` and ``usage`` by name, and is called when either is first read.
+    In place of ``stages`` and ``usage``, a result may have ``_details``. That function returns them
+    by name, and is called when either is first read.
     """
     result = object.__new__(Result)
-    vars(result).update(fields, _details=details)
+    vars(result).update(fields)
     return result
 
 

@@ -15,7 +15,7 @@ from cuprum._host import native, signals, threads
 from cuprum._run.invocation import Invocation
 from cuprum._run.launcher import Launcher
 from cuprum._run.planning import PlannedRun
-from cuprum._run.recording import result_of
+from cuprum._run.recording import Builder, builder
 from cuprum._run.run import Run, active
 from cuprum._run.waiting import Readable, Steps
 
@@ -82,12 +82,16 @@ class UnsupervisedRun(Invocation):
                 # and then read this flag, whereas we set the flag and then look for an owner. So
                 # either it learns that the launch has ended, or we hand over and tell it so.
                 launcher.is_unsupervised = True
-                return new_exit_watch(children[0].pid, launch.outputs.values())
+                pid, pipes = children[0].pid, launch.outputs.values()
+                return new_exit_watch(pid, pipes, launcher.on_event_loop)
         return None
 
     def _wait(self, watch: "ExitWatch", hand_over_at: int) -> Steps[None]:
         """Watch the run until it has ended early, or has to be handed over."""
         launcher, launch, move = self._launcher, self._launcher.launch, Move.WAIT
+        # Our time costs nothing while the process runs, so we get ready for its likeliest exit.
+        success = core.ended_early(launch.plan.policy, 0, False)
+        if_zero = builder(launcher, *success) if success else None
         while move is Move.WAIT and not launcher.owner:
             launcher.loop.leave_unsupervised(launcher, watch.descriptor, hand_over_at)
             if launcher.on_event_loop:
@@ -100,10 +104,13 @@ class UnsupervisedRun(Invocation):
             move, hand_over_at = core.next_move(seen, *limits, now, hand_over_at)
         # The process has exited by now, so no deadline depends on us while we own the run.
         if move is Move.CONCLUDE and launcher.claim(for_supervisor=False):
-            self._conclude(watch, now)
+            self._conclude(watch, now, if_zero)
 
-    def _conclude(self, watch: "ExitWatch", exited_at: int) -> None:
-        """Reap the process, and end the run if the reducer has nothing more to do."""
+    def _conclude(self, watch: "ExitWatch", exited_at: int, if_zero: Builder | None) -> None:
+        """Reap the process, and end the run if the reducer has nothing more to do.
+
+        ``if_zero`` builds the result for an exit code of 0.
+        """
         launcher, launch = self._launcher, self._launcher.launch
         exit = launch.children[0].reap()
         if exit is None or (ending := core.ended_early(launch.plan.policy, *exit[:2])) is None:
@@ -111,7 +118,8 @@ class UnsupervisedRun(Invocation):
         self._has_ended_early, (state, verdict), ledger = True, ending, Ledger({0: exit.rusage})
         kept = [(native.os.read(end, n) if n else b"", n, 0) for end, n in watch.unread.items()]
         if verdict.outcome is Outcome.SUCCEEDED:
-            self.result = result_of(launcher, (state, verdict, exited_at, kept, ledger))
+            build = if_zero if if_zero and exit[:2] == (0, False) else builder(launcher, *ending)
+            self.result = build(exited_at, kept, ledger)
         else:  # The ``Run`` knows which error to raise. We publish in the supervisor's place.
             for capture, (data, _, _) in zip(launcher.shared.captures, kept, strict=True):
                 capture.add(data)

@@ -190,7 +190,7 @@ class RunTree:
     def work(self) -> Work:
         """The tree's running totals, which are zero if we cannot look."""
         with suppress_system_errors():
-            return self._search(measure=True).work if self._shared.plan.processes else Work()
+            return self._search(measure=True).work if self._shared.plan.policy.processes else Work()
         return Work()
 
     def activities(self) -> Activities:

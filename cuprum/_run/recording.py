@@ -30,9 +30,11 @@ _Fields = dict[str, Any]
 """Some fields of a ``Result`` or a ``StageResult``, by name."""
 _Kept = tuple[bytes, int, int]
 """A ``KeptOutput``, or a plain tuple of the same fields."""
-_Ending = tuple[State, Verdict, int, Sequence[_Kept], Ledger]
-"""What is known of a run that has ended: its state and verdict, the time of its last exit, what was
-kept of each output pipe, and its accounts."""
+Builder = Callable[[int, Sequence[_Kept], Ledger], Result]
+"""Builds a run's result from the time of its last exit, what was kept of each output pipe, and its
+accounts."""
+_Ending = tuple[State, Sequence[_Kept], Ledger]
+"""The final state of a run, with the last two of those."""
 _NOTHING = KeptOutput(b"", 0, 0)
 _NO_SECRETS = frozenset[Secret]()
 """Results share this, since even an empty set is a tenth of a result's memory."""
@@ -57,38 +59,47 @@ def record(launcher: Launcher, judge: _Judge, earlier: tuple[Result, ...]) -> Re
                 stdout_error = failures.stdout_dropped(kept.dropped)
     dropped = sum(each.dropped for each in outputs)
     exited_at = shared.finished_at if state.exited_at is None else state.exited_at
-    ending = state, judge(0 if plan.logged else dropped), exited_at, outputs, shared.ledger
+    verdict = judge(0 if plan.logged else dropped)
     tree = process_infos(shared.tree, frozenset(launcher.planned.secrets))
     clock, limit = state.fired and state.fired.clock.value, state.exceeded and state.exceeded.limit
     more = {"earlier": earlier, "dropped": dropped, "tree": tree, "_clock": clock, "_limit": limit}
-    return result_of(launcher, ending, keeps_unread, **more, _stdout_error=stdout_error)
+    build = builder(launcher, state, verdict, keeps_unread, **more, _stdout_error=stdout_error)
+    return build(exited_at, outputs, shared.ledger)
 
 
-def result_of(launcher: Launcher, ending: _Ending, marks_gap: bool = False, **more: Any) -> Result:
-    """Build the result of any run. ``more`` has the fields that only a supervised run needs."""
-    planned, (state, verdict, exited_at, outputs, _) = launcher.planned, ending
-    plan, settings, secrets = planned.plan, planned.request.settings, frozenset(planned.secrets)
-    stdout = outputs[0] if outputs and plan.outputs[0].stream == "stdout" else _NOTHING
+def builder(
+    launcher: Launcher, state: State, verdict: Verdict, marks_gap: bool = False, **more: Any
+) -> Builder:
+    """Begin the result of any run. ``more`` has the fields that only a supervised run needs.
+
+    There are two steps, so that an unsupervised run can take this one while its process still runs.
+    """
+    plan, settings = launcher.planned.plan, launcher.planned.request.settings
+    secrets, pids = frozenset(launcher.planned.secrets), [c.pid for c in launcher.launch.children]
     decoding = {"_codec": (settings.encoding, settings.errors), "_marks_gap": marks_gap}
-    pids = [child.pid for child in launcher.launch.children]
-    details = partial(_details, plan, secrets, ending, pids, decoding)
     fields = {
         **verdict._asdict(),
         **decoding,
         "label": label_of(settings, secrets),
         "failed_stage": state.failed_stage,
         "started_at": launcher.started_at / 1e9,
-        "exited_at": exited_at / 1e9,
-        "duration": (exited_at - launcher.started_at) / 1e9,
         "_start_time": launcher.start_time,
-        "_stdout": stdout[0],
-        "_gap": stdout[1:],
         "_substituted": state.policy.substituted,
         "_secrets": frozenset(map(Secret, secrets)) if secrets else _NO_SECRETS,
     }
-    # Putting the details off saves time and costs memory, which pays only for the shortest runs.
-    # The result then keeps the plan, so it must not be one that has secrets.
-    return Result(**fields, **more, **details()) if more or secrets else new_result(fields, details)
+    result = new_result(fields | more)  # It is frozen, but nobody sees it until it is complete.
+
+    def build(exited_at: int, outputs: Sequence[_Kept], ledger: Ledger) -> Result:
+        stdout = outputs[0] if outputs and plan.outputs[0].stream == "stdout" else _NOTHING
+        details = partial(_details, plan, secrets, (state, outputs, ledger), pids, decoding)
+        # Putting the details off saves time and costs memory, which pays only for the shortest
+        # runs. The result then keeps the plan, so it must not be one that has secrets.
+        rest: _Fields = details() if more or secrets else {"_details": details}
+        rest.update(exited_at=exited_at / 1e9, duration=(exited_at - launcher.started_at) / 1e9)
+        vars(result).update(rest, _stdout=stdout[0], _gap=stdout[1:])
+        return result
+
+    return build
 
 
 def _shown(stage: StagePlan, secrets: Collection[str]) -> _Fields:
@@ -100,7 +111,7 @@ def _details(
     plan: Plan, secrets: frozenset[str], ending: _Ending, pids: list[int], decoding: _Fields
 ) -> _Fields:
     """Build a result's ``stages`` and ``usage``. ``pids`` has those of the stages that started."""
-    (state, _, _, outputs, ledger), stages, started = ending, [], list[int]()
+    (state, outputs, ledger), stages, started = ending, [], list[int]()
     stderrs = {o.stage: outputs[n] for n, o in enumerate(plan.outputs) if o.stream == "stderr"}
     for index, (stage, pid) in enumerate(zip_longest(state.stages, pids)):
         # The ledger of resource usage numbers only the stages that are local processes.

@@ -13,7 +13,7 @@ import os
 import threading
 from collections.abc import Callable, Generator, Iterator
 from contextlib import contextmanager
-from typing import NamedTuple, Protocol, TypeAlias, TypeVar
+from typing import NamedTuple, Protocol, TypeAlias, TypeVar, cast
 
 from cuprum._core.verdict import winning_interruption
 from cuprum._engine.supervisor import Engine
@@ -83,9 +83,13 @@ def drive_to_the_end(subject: Waitable, steps: Steps[T]) -> T:
     Each further exception during that wait is passed to the subject too, which then kills them.
     """
     try:
+        next(steps)  # A run that ends early never yields, and so needs no wakeup.
         return drive(subject, steps)
+    except StopIteration as end:
+        return cast(T, end.value)
     except BaseException as first:
         interruptions = [first]
+        steps.close()  # The exception may have come between their first step and ``drive``.
         while True:
             try:
                 subject.interrupt(interruptions[-1])

@@ -30,9 +30,8 @@ def check_cwd(cwd: str) -> None:
         return
     problem = _PROBLEMS.get(code, f"cannot be used: {os.strerror(code)}")
     advice = tilde_advice(cwd) if code == errno.ENOENT else ""
-    raise CannotStart(
-        SpawnFailure.OTHER, f"the working directory {cwd!r} {problem}{advice}", code, cwd
-    )
+    reason = f"the working directory {cwd!r} {problem}{advice}"
+    raise CannotStart(SpawnFailure.OTHER, reason, code, cwd)
 
 
 def why_unreachable(path: str) -> int:

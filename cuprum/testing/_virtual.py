@@ -92,7 +92,7 @@ class VirtualEngine:
             shared.inbox = inbox = _RecordingInbox(shared.inbox)
             feed = inbox.history = [each for each in inbox if isinstance(each, bytes)]
         self.system.trees[shared.plan.run_id] = SimulatedTree(self.system, launch, feed)
-        for index in shared.plan.processes:
+        for index in shared.plan.policy.processes:
             self._dispatcher.ask(shared.plan.stages[index])
         return True
 

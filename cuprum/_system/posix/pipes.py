@@ -279,9 +279,7 @@ class Pipes:
         finally:
             ends.remove(end)
             (self._unclosed.append if self._is_in_use(end) else native.os.close)(end)
-        if self._slave_copies and any(
-            end == s.original for s in self._slave_copies.copy().values()
-        ):
+        if any(end == each.original for each in self._slave_copies.copy().values()):
             self.close_slave_copies()
 
     def close_ended(self, ends: list[int]) -> None:
@@ -325,8 +323,9 @@ class Pipes:
 
         Such a pipe outlives our own ends of it, so ``close_end`` cannot do this.
         """
-        for key in [key for key in self._growth.copy() if key[0] == id(ends)]:
-            del self._growth[key]
+        for key in self._growth.copy():
+            if key[0] == id(ends):
+                del self._growth[key]
 
     def _grow(self, end: int, size: int, run: int = 0) -> None:
         """Enlarge a pipe, at most once, if the system can and the total allows it."""

@@ -15,6 +15,7 @@ To remove a record, we overwrite the first letter of ``live`` with ``#``.
 
 import marshal
 import os
+from binascii import hexlify, unhexlify
 from collections.abc import Iterator
 from itertools import count
 from typing import NamedTuple
@@ -36,7 +37,8 @@ class RunRecord(NamedTuple):
     """How to find a run's processes, and how to stop them.
 
     The fields are copied from the run's ``Policy`` and its ``PosixTree``, as types that ``marshal``
-    can store.
+    can store. The mark is stored as the record's summary, and is left empty here. So runs that have
+    the same options can share one encoding.
     """
 
     mark: str
@@ -98,16 +100,15 @@ class Records:
         with suppress_system_errors():
             self.file = nameless_file("watcher")
 
-    def put(self, key: object, record: Record, summary: str = "") -> None:
-        """Write a record, in place of any that has this key. One that is too long is left out."""
+    def put(self, key: object, fields: bytes, summary: str) -> None:
+        """Write an ``encoded`` record in place of any that has this key, unless it is too long."""
         if key not in self._slots:
             # We pop without testing first, since another thread may take the last free slot.
             try:
                 self._slots[key] = self._free.pop()
             except IndexError:
                 self._slots[key] = next(self._unused)
-        data = b"%c%b" % (_KINDS.index(type(record)), marshal.dumps(tuple(record)))
-        text = b"%b%b\n#%b\n#" % (_LIVE, os.fsencode(summary), data.hex().encode())
+        text = b"%b%b\n#%b\n#" % (_LIVE, os.fsencode(summary), fields)
         self._write(self._slots[key], text if len(text) <= _SLOT else _REMOVED)
 
     def remove(self, key: object) -> None:
@@ -126,12 +127,19 @@ class Records:
                 os.pwrite(file.fileno(), data, slot)
 
 
+def encoded(record: Record) -> bytes:
+    """Return a record's fields as ``Records.put`` wants them."""
+    return hexlify(marshal.dumps((_KINDS.index(type(record)), *record)))
+
+
 def read_records(descriptor: int) -> Iterator[Record]:
     """Yield the records that have not been removed. The watcher calls this after our death."""
     for slot in range(0, os.fstat(descriptor).st_size, _SLOT):
         if (text := os.pread(descriptor, _SLOT, slot)).startswith(_LIVE):
-            data = bytes.fromhex(text.split(b"\n#")[1].decode())
-            yield _KINDS[data[0]](*marshal.loads(data[1:]))
+            summary, fields, *_ = text.removeprefix(_LIVE).split(b"\n#")
+            kind, *values = marshal.loads(unhexlify(fields))
+            record = _KINDS[kind](*values)
+            yield record._replace(mark=summary.decode()) if type(record) is RunRecord else record
 
 
 def file_summary(path: str) -> str:

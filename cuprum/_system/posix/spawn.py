@@ -18,7 +18,7 @@ from typing import Any
 from cuprum._engine.errors import CannotStart, SpawnFailure
 from cuprum._engine.plan import Environment, Route, StagePlan
 from cuprum._host import native
-from cuprum._host.environment import raw_variables
+from cuprum._host.environment import raw_variables, with_changes
 from cuprum._host.files import mode_of
 from cuprum._host.signals import suppress_system_errors
 from cuprum._system.directories import tilde_advice, why_unreachable
@@ -31,7 +31,8 @@ def locate(program: str, env: Environment) -> str:
     """Return the absolute path of the program, going by the child's own ``PATH``."""
     candidates = _candidates(program, env.get("PATH", os.defpath))
     for candidate in compress(candidates, map(os.access, candidates, repeat(os.X_OK))):
-        if stat.S_ISREG(mode_of(candidate)):
+        # Only a directory's name may have a slash after it. To ask so is quicker than ``stat``.
+        if not os.access(f"{candidate}/", os.F_OK):
             # Not abspath, which would fold ``link/..`` into the wrong directory.
             return candidate if candidate[0] == "/" else os.path.join(os.getcwd(), candidate)
     raise _why_not(program, candidates)
@@ -73,6 +74,8 @@ def check_executable(stage: StagePlan, program: str) -> None:
     errno.
     """
     _check_size(stage)
+    if not stat.S_ISREG(mode_of(program)):  # To open a FIFO or a device could block.
+        raise _why_not(program, [program])
     start = b"\0"  # It may be executable without being readable.
     with suppress_system_errors(), native.OwnedFile(program) as file:
         start = file.read(256)
@@ -134,35 +137,27 @@ class Spawn:
     def start(self, stdin: int, stdout: int, stderr: int, *passed: int) -> None:
         """Spawn the child. The descriptors in ``passed`` keep their numbers in it."""
         stage = self._stage
-        on_pty = stage.descriptors[1].route is Route.PTY
-        ours = {
-            "args": stage.argv,
-            "executable": self._program,
-            "stdin": stdin,
-            "stdout": stdout,
-            "stderr": stderr,
-            "pass_fds": passed,
-            "cwd": stage.cwd,
-            "start_new_session": self._own_session,
+        what = {"args": stage.argv, "executable": self._program, "cwd": stage.cwd}
+        streams = {"stdin": stdin, "stdout": stdout, "stderr": stderr, "pass_fds": passed}
+        ours = {**what, **streams, "start_new_session": self._own_session}
+        if stage.descriptors[1].route is Route.PTY:
             # This makes the pseudo-terminal the child's controlling terminal. A ``preexec_fn``
             # costs a full fork in place of vfork, so other stages have none.
-            "preexec_fn": partial(fcntl.ioctl, 1, termios.TIOCSCTTY, 0) if on_pty else None,
-        }
+            ours["preexec_fn"] = partial(fcntl.ioctl, 1, termios.TIOCSCTTY, 0)
         if stage.is_subprocess_call:
-            self._size_pipes(stdin, stdout, stderr)
+            _size_pipes(stage, stdin, stdout, stderr)
         inherits = stage.is_subprocess_call and stage.env.inherits
         env = _standard_environment(stage) if inherits else {"env": _encoded(stage.env)}
         self._process.__init__(**{**ours, **stage.popen, **env})
 
-    def _size_pipes(self, *streams: int) -> None:
-        """Apply ``pipesize`` to our pipes, since ``Popen`` applies it only to those that it
-        makes."""
-        size = self._stage.popen.get("pipesize")
-        if isinstance(size, int) and size > 0 and hasattr(fcntl, "F_SETPIPE_SZ"):
-            ours = Route.FROM_PIPE, Route.SHORT_INPUT, Route.OUTPUT
-            for number, end in enumerate(streams):
-                if self._stage.descriptors[number].route in ours:
-                    fcntl.fcntl(end, fcntl.F_SETPIPE_SZ, size)
+
+def _size_pipes(stage: StagePlan, *streams: int) -> None:
+    """Apply ``pipesize`` to our pipes, since ``Popen`` applies it only to those that it makes."""
+    size = stage.popen.get("pipesize")
+    if isinstance(size, int) and size > 0 and hasattr(fcntl, "F_SETPIPE_SZ"):
+        for connection, end in zip(stage.descriptors.values(), streams, strict=False):
+            if connection.route in (Route.FROM_PIPE, Route.SHORT_INPUT, Route.OUTPUT):
+                fcntl.fcntl(end, fcntl.F_SETPIPE_SZ, size)
 
 
 def _standard_environment(stage: StagePlan) -> dict[str, Any]:
@@ -176,15 +171,8 @@ def _standard_environment(stage: StagePlan) -> dict[str, Any]:
 
 def _encoded(env: Environment) -> dict[Any, Any]:
     """Return the child's environment for ``Popen``, as bytes where we can get them cheaply."""
-    if not env.inherits or (raw := raw_variables()) is None:
-        return env.as_dict()
-    variables = raw.copy()
-    for name, value in env.changes.items():
-        if value is None:
-            variables.pop(os.fsencode(name), None)
-        else:
-            variables[os.fsencode(name)] = os.fsencode(value)
-    return variables
+    variables = raw_variables() if env.inherits else None
+    return env.as_dict() if variables is None else with_changes(variables, env.changes)
 
 
 def popen_class() -> type:

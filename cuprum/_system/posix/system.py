@@ -15,7 +15,7 @@ from cuprum._system.functions import FunctionThread
 from cuprum._system.ports import is_listening
 from cuprum._system.posix import pipes, spawn
 from cuprum._system.posix.pipes import Pipes
-from cuprum._system.posix.records import FileRecord, Records, file_summary
+from cuprum._system.posix.records import FileRecord, Records, encoded, file_summary
 from cuprum._system.posix.search import search_processes
 from cuprum._system.posix.tree import PosixTree
 from cuprum._system.processes.table import children_by_parent
@@ -82,7 +82,7 @@ class PosixSystem(Pipes):
     def set_temporary(self, path: str, exists: bool) -> None:
         if exists:
             self._temporaries.add(path)
-            self._records.put(path, FileRecord(path), file_summary(path))
+            self._records.put(path, encoded(FileRecord(path)), file_summary(path))
         else:
             self._records.remove(path)
             self._temporaries.discard(path)

@@ -16,7 +16,7 @@ import signal
 import sys
 from collections.abc import Callable
 from contextlib import suppress
-from functools import partial
+from functools import lru_cache, partial
 from itertools import starmap
 from operator import itemgetter
 from typing import Any
@@ -33,7 +33,7 @@ from cuprum._host.threads import Callback, do_nothing
 from cuprum._system import processes
 from cuprum._system.posix.pipes import SavedModes
 from cuprum._system.posix.poller import Poller
-from cuprum._system.posix.records import Records, RunRecord, StageRecord, stage_summary
+from cuprum._system.posix.records import Records, RunRecord, StageRecord, encoded, stage_summary
 from cuprum._system.posix.spawn import Spawn, check_executable
 
 _LONGEST_WAIT_FOR_GEVENT = 0.1
@@ -363,7 +363,7 @@ class PosixTree:
 
         This goes by the plan, since ``children`` is incomplete during a launch.
         """
-        return len(self._plan.processes) == 1
+        return len(self._plan.policy.processes) == 1
 
     def spawn(self, stage: StagePlan, program: str, descriptors: Descriptors) -> None:
         """Spawn a stage and add it to ``children``.
@@ -372,7 +372,8 @@ class PosixTree:
         its own, the watcher still finds the child by the run's mark.
         """
         if not self.children:
-            self._record_run()
+            finding = self.spare, self.shared_group, self._plan.outer_run
+            self._records.put(self.mark, _run_record(self._plan.policy, *finding), self.mark)
         self._spawning = spawn = Spawn(stage, program, self.shared_group is None)
         try:
             spawn.start(*[self._null if end is None else end for end in descriptors.values()])
@@ -429,15 +430,6 @@ class PosixTree:
         self.children.append(child)
         return child
 
-    def _record_run(self) -> None:
-        policy = self._plan.policy
-        # The watcher cannot tell which background jobs hold the run's output, so it stops them all.
-        holders = policy.leftovers is CleanupScope.HOLDERS
-        leftovers = CleanupScope.GROUPS if holders else policy.leftovers
-        stopping = policy.stop_signal, policy.grace, leftovers.value, policy.stages_only
-        finding = self.spare, self.shared_group, self._plan.outer_run, len(policy.processes)
-        self._records.put(self.mark, RunRecord(self.mark, *stopping, *finding))
-
     def _note_outputs(self, stage: StagePlan, descriptors: Descriptors) -> None:
         """Add a stage's stdout and stderr to ``outputs``, unless they lead to the null device."""
         for number in (1, 2):
@@ -467,10 +459,7 @@ class PosixTree:
         # They are recorded under our own mark, unless this tree has closed and removed its records.
         for child in stages if self.children[0].is_recorded else ():
             if child.lingers and child.reaped_at is not None:
-                facts = child.spawned_at, child.reaped_at, True, False
-                record = StageRecord(self.mark, child.pid, *facts)
-                summary = stage_summary(record, self._plan.policy, child.leads_group)
-                self._records.put((self.mark, child.pid), record, summary)
+                _put_stage(self._records, self.mark, self._plan.policy, child, told=False)
 
     def close(self) -> None:
         """Remove the run's records, and restore the terminal's modes, now that the run is over."""
@@ -505,8 +494,23 @@ def _note_descendants(
     return has_descendants
 
 
+@lru_cache(64)
+def _run_record(policy: Policy, *finding: Any) -> bytes:
+    """Encode a ``RunRecord``. ``finding`` has its fields from ``spare`` to ``outer_run``."""
+    # The watcher cannot tell which background jobs hold the run's output, so it stops them all.
+    holders = policy.leftovers is CleanupScope.HOLDERS
+    leftovers = CleanupScope.GROUPS if holders else policy.leftovers
+    stopping = policy.stop_signal, policy.grace, leftovers.value, policy.stages_only
+    return encoded(RunRecord._make(("", *stopping, *finding, len(policy.processes))))
+
+
 def _record_stage(records: Records, mark: str, policy: Policy, child: PosixChild) -> None:
     if child.is_recorded:
-        facts = child.spawned_at, child.reaped_at, child.lingers, child.terminated
-        record = StageRecord(mark, child.pid, *facts)
-        records.put((mark, child.pid), record, stage_summary(record, policy, child.leads_group))
+        _put_stage(records, mark, policy, child, child.terminated)
+
+
+def _put_stage(records: Records, mark: str, policy: Policy, child: PosixChild, told: bool) -> None:
+    """Write a stage's record. ``told`` says whether it has been told to stop."""
+    record = StageRecord(mark, child.pid, child.spawned_at, child.reaped_at, child.lingers, told)
+    summary = stage_summary(record, policy, child.leads_group)
+    records.put((mark, child.pid), encoded(record), summary)

@@ -154,6 +154,7 @@ def script(directory, content):
         (lambda d: (["ls -l"], {}), "each argument separately"),
         (lambda d: ([d / "absent"], {}), "does not exist"),
         (lambda d: ([d], {}), "not a file"),
+        (lambda d: (os.mkfifo(d / "fifo", 0o755) or [d / "fifo"], {}), "not a file"),
         (lambda d: ([d / "kept"], {}), "not executable"),
         (lambda d: (script(d, b"#!/no/such/sh\n"), {}), "interpreter '/no/such/sh'"),
         (lambda d: (script(d, b"#!/bin/sh\r\ntrue\r\n"), {}), "Windows line endings"),
@@ -175,6 +176,12 @@ def test_a_run_that_cannot_start_says_why_and_touches_no_file(tmp_path, mistake,
         with pytest.raises(SpawnError, match=words):
             cuprum.run_sync(target, stdout=stdout, check=False, **options)
     assert kept.read_text() == "precious" and not (tmp_path / "new").exists()
+
+
+def test_a_directory_in_path_does_not_hide_the_program_of_its_name(tmp_path):
+    (tmp_path / "echo").mkdir()
+    path = f"{tmp_path}:{os.environ['PATH']}"
+    assert cuprum.run_sync(["echo", "found"], env={"PATH": path}).stdout == "found\n"
 
 
 @pytest.mark.parametrize("other", ["stdin", "stderr"])

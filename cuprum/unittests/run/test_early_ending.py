@@ -73,6 +73,26 @@ def test_more_output_is_handed_over_whole(run, supervised, size):
     assert len(supervised) == (size > 4095)
 
 
+@pytest.mark.parametrize("size", [1, 4000, 5000])
+def test_output_that_comes_after_a_pause_is_counted_too(run, supervised, size):
+    result = run(shell('printf a; printf b >&2; sleep .05; head -c "$1" /dev/zero', size))
+    assert (result.stdout, result.stderr) == ("a" + "\0" * size, "b")
+    assert len(supervised) == (size > 4095)
+
+
+def test_the_wait_does_not_spin_on_pipes_that_have_output_or_have_ended(
+    run, supervised, monkeypatch
+):
+    def look(self, seconds, real=ExitWatch.look):
+        looks.append(seconds)
+        return real(self, seconds)
+
+    looks = []
+    monkeypatch.setattr(ExitWatch, "look", look)
+    assert run(shell("echo a; exec 2>&-; sleep .2")).stdout == "a\n"
+    assert len(looks) < 10 and not supervised
+
+
 @pytest.mark.parametrize("size", [0, 1, 4096, 4097, 200_000])
 def test_input_of_any_size_arrives_whole_and_ends(run, size):
     data = os.urandom(size)
@@ -127,6 +147,11 @@ def test_a_result_keeps_no_unmasked_argument(supervised):
 def test_a_code_that_is_ok_ends_early_too(run, supervised):
     result = run(shell("echo found nothing; exit 1", ok_codes=(0, 1)))
     assert (result.ok, result.returncode, result.stdout) == (True, 1, "found nothing\n")
+    assert not supervised
+
+
+def test_a_zero_that_is_not_ok_is_a_failure(run, supervised):
+    assert run(cmd("true", ok_codes=[1]), check=False).outcome.name == "FAILED"
     assert not supervised
 
 

@@ -89,8 +89,8 @@ class UnsupervisedRun(Invocation):
     def _wait(self, watch: "ExitWatch", hand_over_at: int) -> Steps[None]:
         """Watch the run until it has ended early, or has to be handed over."""
         launcher, launch, move = self._launcher, self._launcher.launch, Move.WAIT
-        # Our time costs nothing while the process runs, so we get ready for its likeliest exit.
-        success = core.ended_early(launch.plan.policy, 0, False)
+        # A blocking caller has nothing else to do now, so it gets ready for the likeliest exit.
+        success = not launcher.on_event_loop and core.ended_early(launch.plan.policy, 0, False)
         if_zero = builder(launcher, *success) if success else None
         while move is Move.WAIT and not launcher.owner:
             launcher.loop.leave_unsupervised(launcher, watch.descriptor, hand_over_at)

@@ -9,6 +9,7 @@ import resource
 import sys
 import termios
 from collections.abc import Collection
+from typing import Any
 
 from cuprum._core.early_ending import Seen
 from cuprum._host import native
@@ -18,49 +19,46 @@ from cuprum._system import processes
 
 
 class ExitWatch:
-    """Tells when a process exits, first prints or closes a pipe.
+    """Tells when a process exits, prints or closes a pipe. Only the run's caller uses it.
 
-    Only the run's caller uses and closes it.
+    Nobody is reading, so a pipe stays readable, and must not wake the caller again and again. An
+    event loop gets an epoll, which reports only changes. It is never given the pipes themselves,
+    since the supervisor may take the run over and close those at any moment. A blocking caller uses
+    ``poll``, which is cheaper, and after a pipe's first output listens only for its end.
     """
 
     def __init__(self, pid: int, pipes: Collection[int], on_event_loop: bool) -> None:
-        self._pidfd = native.owned(os.pidfd_open(pid))
-        self._poll = select.poll()
-        self._queue = select.epoll() if on_event_loop else None
-        self.descriptor = (self._queue or self._pidfd).fileno()
-        """It is readable after the exit, and for an event loop also when a pipe has changed. A loop
-        is never given the pipes themselves, since the supervisor may take the run over and close
-        those at any moment."""
-        for each in (self._pidfd.fileno(), *pipes):
-            self._poll.register(each, select.POLLIN)
-            if self._queue:
-                # Nobody is reading, so a pipe stays readable. We ask to hear only when it changes.
-                self._queue.register(each, select.EPOLLIN | select.EPOLLET)
+        self._pidfd, self._is_epoll = native.owned(os.pidfd_open(pid)), on_event_loop
+        queue: Any = select.epoll() if on_event_loop else select.poll()
+        self._queue = queue
+        self.descriptor: int = queue.fileno() if self._is_epoll else self._pidfd.fileno()
+        """It is readable after the exit. An epoll is also readable when a pipe has changed."""
+        self._queue.register(self._pidfd, select.POLLIN)
+        for pipe in pipes:
+            self._queue.register(pipe, select.POLLIN | (select.EPOLLET if on_event_loop else 0))
         self._ended: set[int] = set()
         self.unread = dict.fromkeys(pipes, 0)
-        """How many bytes were waiting in each pipe at its first output, and then at its end."""
+        """How many bytes were waiting in each pipe when we last heard of it."""
 
     def look(self, seconds: float) -> Seen:
         """Wait up to ``seconds`` for something to happen, and return all that has so far."""
         has_exited = False
-        if self._queue:  # This comes first, so that a change after our look wakes the loop again.
-            self._queue.poll(0, len(self.unread) + 1)
-        for descriptor, events in self._poll.poll(seconds * 1000):
-            if descriptor not in self.unread:
+        for end, events in self._queue.poll(seconds if self._is_epoll else seconds * 1000):
+            if end not in self.unread:
                 has_exited = True
                 continue
-            if events & select.POLLIN or self.unread[descriptor]:
-                self._poll.modify(descriptor, 0)  # From now on we hear only of the pipe's end.
+            if events & select.POLLIN or self.unread[end]:
                 with suppress_system_errors():  # The supervisor may have just closed the pipe.
-                    count = fcntl.ioctl(descriptor, termios.FIONREAD, bytes(4))
-                    self.unread[descriptor] = int.from_bytes(count, sys.byteorder)
-            if events & select.POLLHUP:
-                self._ended.add(descriptor)
-                self._poll.unregister(descriptor)
+                    count = fcntl.ioctl(end, termios.FIONREAD, bytes(4))
+                    self.unread[end] = int.from_bytes(count, sys.byteorder)
+            if has_ended := events & select.POLLHUP:
+                self._ended.add(end)
+            if not self._is_epoll:
+                self._queue.unregister(end) if has_ended else self._queue.modify(end, 0)
         return Seen(has_exited, len(self._ended), sum(self.unread.values()))
 
     def close(self) -> None:
-        if self._queue:
+        if self._is_epoll:
             self._queue.close()
         self._pidfd.close()
 

@@ -206,6 +206,8 @@ def test_a_stranger_that_is_exiting_is_not_taken_for_a_hidden_daemon():
         with subprocess.Popen(never_reaps, stdout=subprocess.PIPE) as parent:
             try:
                 parent.stdout.readline()
+                # Until its exec, the shell could still reap its child.
+                eventually(lambda: psutil.Process(parent.pid).name() == "sleep")
                 stranger.kill()
                 eventually(lambda: stranger.memory_info().vms == 0)
                 assert not process.stop_sync().search_failed

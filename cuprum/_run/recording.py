@@ -34,7 +34,7 @@ Builder = Callable[[int, Sequence[_Kept], Ledger], Result]
 """Builds a run's result from the time of its last exit, what was kept of each output pipe, and its
 accounts."""
 _Ending = tuple[State, Sequence[_Kept], Ledger]
-"""The final state of a run, with the last two of those."""
+"""The final state of a run, what was kept of each output pipe, and the run's accounts."""
 _NOTHING = KeptOutput(b"", 0, 0)
 _NO_SECRETS = frozenset[Secret]()
 """Results share this, since even an empty set is a tenth of a result's memory."""

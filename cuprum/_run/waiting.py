@@ -83,7 +83,9 @@ def drive_to_the_end(subject: Waitable, steps: Steps[T]) -> T:
     Each further exception during that wait is passed to the subject too, which then kills them.
     """
     try:
-        next(steps)  # A run that ends early never yields, and so needs no wakeup.
+        # A run that ends early never yields, and so needs no wakeup. If the steps do yield,
+        # ``drive`` resumes them at once, and they check again and say anew how long to wait.
+        next(steps)
         return drive(subject, steps)
     except StopIteration as end:
         return cast(T, end.value)

@@ -279,7 +279,8 @@ class Pipes:
         finally:
             ends.remove(end)
             (self._unclosed.append if self._is_in_use(end) else native.os.close)(end)
-        if any(end == each.original for each in self._slave_copies.copy().values()):
+        copies = self._slave_copies
+        if copies and any(end == each.original for each in copies.copy().values()):
             self.close_slave_copies()
 
     def close_ended(self, ends: list[int]) -> None:

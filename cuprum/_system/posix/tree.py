@@ -276,10 +276,12 @@ def _session_exists(pid: int, null: int) -> bool:
             is_seen = any(_session_of(each) == pid for each in processes.machine.pids())
             return is_seen or _group_exists(pid)
         return True
-    with suppress_system_errors():
-        fcntl.fcntl(null, fcntl.F_SETOWN, pid)
-        return True
-    return False
+    with suppress_system_errors():  # Any other refusal, as by a sandbox, tells us nothing.
+        try:
+            fcntl.fcntl(null, fcntl.F_SETOWN, pid)
+        except ProcessLookupError:
+            return False
+    return True
 
 
 def _session_of(pid: int) -> int | None:

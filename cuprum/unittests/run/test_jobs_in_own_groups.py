@@ -1,5 +1,7 @@
 """Whatever is still in a stage's session is a background job, whichever group it is in."""
 
+import errno
+import fcntl
 import shutil
 
 import pytest
@@ -45,6 +47,20 @@ def test_a_job_under_timeout_is_stopped_and_named(every_run, tmp_path):
 def test_a_job_of_a_shell_with_job_control_is_stopped_and_named(every_run, target):
     result = every_run(target, drain=0.2, leftovers="group")
     assert (outlived(result), result.leftovers) == ([False], (int(result.stdout),))
+
+
+def test_a_sandbox_that_will_not_say_whether_a_session_has_members_hides_no_job(run, monkeypatch):
+    def control(descriptor, command, *arguments, real=fcntl.fcntl):
+        if command == fcntl.F_SETOWN:
+            raise OSError(errno.EPERM, "refused by the sandbox")
+        return real(descriptor, command, *arguments)
+
+    monkeypatch.setattr(fcntl, "fcntl", control)
+    result = run(JOB_CONTROL, drain=0.2, leftovers="group")
+    assert (outlived(result), result.leftovers) == ([False], (int(result.stdout),))
+    with pytest.raises(cuprum.CuprumError, match="left a background job"):
+        run(["sh", "-c", "sleep 30 &"], drain=0.2)
+    assert run(["echo", "no job"]).stdout == "no job\n"
 
 
 def test_such_a_job_gets_the_drain(run, tmp_path):

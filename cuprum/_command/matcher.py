@@ -48,7 +48,7 @@ from operator import ne
 from typing import TypeAlias
 
 from cuprum._command.quoting import Codec, Span
-from cuprum._command.secret_beginnings import BEGINNING, pattern_for
+from cuprum._command.secret_beginnings import BASE64_DIGIT, BEGINNING, pattern_for
 from cuprum._command.secret_forms import (
     ESCAPE_STARTS,
     ESCAPED_LINE_BREAKS,
@@ -74,7 +74,7 @@ FULL_LINE = 60
 _CR_MARK, _LF_MARK = "\ud80d", "\ud80a"
 _WRAPS = {_CR_MARK: "\r", _LF_MARK: "\n"}
 # Each pattern starts with the break and looks back, which lets ``re`` skip from line to line.
-_AFTER_A_FULL_LINE = rf"(?<=[\w+/-]{{{FULL_LINE}}}[\r\n])"
+_AFTER_A_FULL_LINE = rf"(?<={BASE64_DIGIT}{{{FULL_LINE}}}[\r\n])"
 _WRAPPING_CR = re.compile(rf"\r{_AFTER_A_FULL_LINE}", re.ASCII)
 _WRAPPING_LF = re.compile(rf"\n(?:{_AFTER_A_FULL_LINE}|(?<={_CR_MARK}\n))", re.ASCII)
 

@@ -10,13 +10,15 @@ from itertools import groupby
 
 BEGINNING = 4
 """How many characters of the text are looked at, to rule out that a secret begins there."""
+BASE64_DIGIT = r"[\w+/-]"
 _BREAKS = r"\r\n"
 
 
 def pattern_for(beginnings: Iterable[str], wrap: str) -> re.Pattern[str]:
     """A pattern for any of these texts, or for the start of one that a line break interrupts.
 
-    ``wrap`` is a look-behind, which says whether the line break before it may do that.
+    ``wrap`` is a look-behind, which says whether the line break before it may do that. It must be
+    false unless a line of ``BASE64_DIGIT`` comes before the break.
     """
     ordered = sorted(set(beginnings))
 
@@ -33,7 +35,10 @@ def pattern_for(beginnings: Iterable[str], wrap: str) -> re.Pattern[str]:
             re.escape(character) + trie([*group], depth + 1)
             for character, group in groupby(texts, lambda text: text[depth])
         ]
-        return f"(?:{'|'.join(branches + [f'[{_BREAKS}]{wrap}'] * bool(depth))})"
+        # Most texts begin with an escape, which no wrap can follow. Leaving that branch out for
+        # them halves the time that the pattern takes to compile.
+        may_wrap = bool(re.fullmatch(f"{BASE64_DIGIT}+", texts[0][:depth]))
+        return f"(?:{'|'.join(branches + [f'[{_BREAKS}]{wrap}'] * may_wrap)})"
 
     # Branches are still slow, and sets of characters are fast. So we first test three characters
     # against the sets that they have to be in, and only then go back for the trie.

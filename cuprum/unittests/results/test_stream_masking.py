@@ -231,6 +231,17 @@ def test_skipping_changes_nothing_that_a_scan_finds(monkeypatch, encoding, round
     assert found > 5 * rounds
 
 
+@pytest.mark.parametrize("signs", [b"+/", b"-_"])
+@pytest.mark.parametrize("digits", [1, 2, 3])
+def test_skipping_misses_no_base64_that_is_wrapped_just_after_a_sign(signs, digits):
+    secret = b"\xfb\xff\xfehunter222"
+    encoded, log = base64.b64encode(secret, signs), b"copied output.tar\n" * 10_000
+    wrapped = b"A" * 60 + encoded[:digits] + b"\n" + encoded[digits:]
+    assert streamed(log + wrapped + b" " + log, {os.fsdecode(secret)}) == (
+        log + b"A" * 60 + b"*** " + log
+    )
+
+
 def test_the_automaton_reads_little_of_a_long_output(monkeypatch):
     read = []
     monkeypatch.setattr(matcher, "with_wraps_marked", lambda text, _: read.append(text) or text)

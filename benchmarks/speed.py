@@ -103,9 +103,12 @@ def spawn_blocking(argv):
         with subprocess.Popen(argv, executable=program, **options) as process:
             return process.stdout.read()
 
-    return repeatedly(argv, BLOCKING | {"bare Popen": bare}) | {
-        "bash": lambda: expect(bash(loop), b"")
-    }
+    def untimed(argv):
+        """With a timeout, ``subprocess`` sleeps if the pipes end a moment before the exit."""
+        return subprocess.run(argv, capture_output=True).stdout
+
+    floors = {"subprocess, no timeout": untimed, "bare Popen": bare}
+    return repeatedly(argv, BLOCKING | floors) | {"bash": lambda: expect(bash(loop), b"")}
 
 
 def spawn_with_options():

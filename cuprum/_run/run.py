@@ -33,7 +33,7 @@ from cuprum._core.verdict import Commit, ErrorSource, error_source, verdict
 from cuprum._engine.errors import CannotWrite
 from cuprum._engine.loop import Loop
 from cuprum._host import event_loops, native
-from cuprum._host.threads import Callback, never, new_thread
+from cuprum._host.threads import Callback, never, new_thread, try_in_raw_thread
 from cuprum._results import failures
 from cuprum._results.messages import RunView
 from cuprum._results.result import Result
@@ -428,12 +428,15 @@ def _conclusion_listener(run: Run) -> Callback:
     # from this list, so it is started once, and the other gets an IndexError.
     unstarted = [new_thread("cuprum-conclusion", conclude)]
 
-    def start_when_done() -> None:
+    def start_once() -> None:
         # If no thread can be had, the run is left to the next wait, or to the interpreter's exit.
         with suppress(IndexError, RuntimeError):
-            if run.is_done and run.result is None:
-                # We may be on the supervisor, which must take no lock, and starting an ordinary
-                # thread takes several. So a raw thread starts it for us.
-                native.thread.start_new_thread(unstarted.pop().start, ())
+            unstarted.pop().start()
+
+    def start_when_done() -> None:
+        # We may be on the supervisor, which must take no lock, and starting an ordinary thread
+        # takes several. So a raw thread starts it for us.
+        if unstarted and run.is_done and run.result is None:
+            try_in_raw_thread(start_once)
 
     return start_when_done

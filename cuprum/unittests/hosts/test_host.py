@@ -3,6 +3,7 @@
 import asyncio
 import os
 import pickle
+import sys
 import threading
 from concurrent.futures import ProcessPoolExecutor, ThreadPoolExecutor
 from multiprocessing import get_context
@@ -184,6 +185,22 @@ def test_a_host_with_no_thread_to_spare(monkeypatch):
         patch.setattr(native.thread, "start_new_thread", refuse)
         cuprum.run_sync(["true"])
     assert cuprum.run_sync(["true"]).ok
+
+
+def test_a_detached_run_that_gets_no_thread_is_quietly_left_to_the_next_wait(monkeypatch):
+    def refuse(thread):
+        refused.append(thread.name)
+        raise RuntimeError("can't create new thread at interpreter shutdown")
+
+    refused, printed = [], []
+    monkeypatch.setattr(sys, "unraisablehook", printed.append)
+    with monkeypatch.context() as patch:
+        patch.setattr(threading.Thread, "start", refuse)
+        process = cuprum.detach(["echo", "done"])
+        eventually(lambda: refused)
+    assert process.wait_sync().stdout == "done\n"
+    engines.retire_idle_supervisors()
+    assert (refused, printed) == (["cuprum-conclusion"], [])
 
 
 def test_no_fork_is_warned_of_our_threads():

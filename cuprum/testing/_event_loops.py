@@ -50,10 +50,9 @@ class Pacer:
         self.ignored: set[object] = set(threading.enumerate())
         """What does not count as work in progress: older threads, the idle threads of pools, and
         whatever we have waited for in vain."""
-        self._quiet_since = time.monotonic()
-        """When the world last acted, or the real work in progress last changed."""
+        self._quiet_since, self._ticks = time.monotonic(), 0
+        """The first is when the world last acted, or the real work in progress last changed."""
         self._unsure: set[object] = set()
-        self._ticks = 0
         self._hangs: list[AssertionError] = []
 
     def run(self, main: Callable[[], Awaitable[T]], backend: str) -> T:
@@ -80,27 +79,31 @@ class Pacer:
             if self._hangs:
                 raise self._hangs[0]
 
-    def idle(self, timeout: float) -> None:
-        """Take one step, since no task can. The loop's next timer is ``timeout`` seconds away."""
+    def idle(self, timeout: float, earlier: list[threading.Thread]) -> None:
+        """Take one step, since no task can. The loop's next timer is ``timeout`` seconds away.
+
+        ``earlier`` has the threads that were alive before the loop last looked for work. One that
+        has ended since may have left work that the loop has not seen, so it still counts.
+        """
         engine = self.engine
         timer = None if timeout == math.inf else engine.now() + max(round(timeout * 1e9), 1)
         if engine.take_interrupt():
             self._cancel()
         elif engine.turn():
             self._quiet_since, self._ticks = time.monotonic(), 0
-        elif timeout != 0 and not self._wait_for_real_work(timer):
+        elif timeout != 0 and not self._wait_for_real_work(timer, earlier):
             self._ticks += engine.next_due() is None
             if self._ticks > _MOST_TICKS or not engine.move_on(timer):
                 self._end_hang()
 
-    def _wait_for_real_work(self, timer: int | None) -> bool:
+    def _wait_for_real_work(self, timer: int | None, earlier: list[threading.Thread]) -> bool:
         """If a thread or a real process is at work, pause for a moment and return True."""
         engine = self.engine
         jobs = {*self.jobs, *self._limiter.statistics().borrowers}
         popens = [each for _, each in engine.system.dispatcher.popens if each.returncode is None]
         # We cannot tell whether these are working. A thread may be idle, a job may be queued behind
         # those that wait for a run, and nobody may be about to reap a process that has exited.
-        threads = [each for each in threading.enumerate() if not each.daemon]
+        threads = [each for each in earlier + threading.enumerate() if not each.daemon]
         unsure = {*jobs, *threads, *popens} - self.ignored
         has_process = any(_is_running(each.pid) for each in popens)
         if has_process or unsure != self._unsure:
@@ -137,8 +140,9 @@ class _Selector(selectors.DefaultSelector):
     pacer: Pacer
 
     def select(self, timeout: float | None = None) -> list[tuple[selectors.SelectorKey, int]]:
+        threads = threading.enumerate()
         if not (ready := super().select(0)):
-            self.pacer.idle(math.inf if timeout is None else timeout)
+            self.pacer.idle(math.inf if timeout is None else timeout, threads)
         return ready
 
 
@@ -173,7 +177,7 @@ class _TrioClock:
     start_clock = staticmethod(do_nothing)
 
     def __init__(self, pacer: Pacer) -> None:
-        self._pacer, self._has_run = pacer, True
+        self._pacer, self._has_run, self._threads = pacer, True, threading.enumerate()
 
     def before_task_step(self, task: object) -> None:
         self._has_run = True
@@ -185,6 +189,6 @@ class _TrioClock:
         # trio asks this before it looks for I/O. So it is idle only if no task has run since it
         # last asked, which shows that it then found none.
         if not self._has_run:
-            self._pacer.idle(max(deadline - self.current_time(), 0))
-        self._has_run = False
+            self._pacer.idle(max(deadline - self.current_time(), 0), self._threads)
+        self._has_run, self._threads = False, threading.enumerate()
         return 0

@@ -159,6 +159,29 @@ def test_it_waits_for_asyncios_executors_and_for_plain_threads(cuprum_world):
     assert cuprum_world.now == 0
 
 
+@pytest.mark.parametrize("backend", ["asyncio", "trio"])
+def test_a_thread_that_ends_just_after_the_loop_has_looked_is_heard(
+    cuprum_world, monkeypatch, backend
+):
+    def idle(*args, real=_event_loops.Pacer.idle):
+        while threads:
+            has_looked.set()
+            threads.pop().join()
+        real(*args)
+
+    async def main():
+        done, native = anyio.Event(), anyio.lowlevel.current_token().native_token
+        call_soon = native.run_sync_soon if backend == "trio" else native.call_soon_threadsafe
+        threads.append(threading.Thread(target=lambda: has_looked.wait(30) and call_soon(done.set)))
+        threads[0].start()
+        await done.wait()
+
+    threads, has_looked = [], threading.Event()
+    monkeypatch.setattr(_event_loops.Pacer, "idle", idle)
+    cuprum_world.run(main, backend=backend)
+    assert cuprum_world.now == 0
+
+
 @pytest.mark.each_loop
 def test_blocking_calls_in_threads_keep_step_with_the_tasks(cuprum_world, world_run):
     def blocking(seconds):

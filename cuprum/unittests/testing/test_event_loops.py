@@ -10,6 +10,7 @@ from functools import partial
 
 import anyio
 import pytest
+import trio
 
 import cuprum
 from cuprum import run, run_sync
@@ -170,8 +171,11 @@ def test_a_thread_that_ends_just_after_the_loop_has_looked_is_heard(
         real(*args)
 
     async def main():
-        done, native = anyio.Event(), anyio.lowlevel.current_token().native_token
-        call_soon = native.run_sync_soon if backend == "trio" else native.call_soon_threadsafe
+        done = anyio.Event()
+        if backend == "trio":
+            call_soon = trio.lowlevel.current_trio_token().run_sync_soon
+        else:
+            call_soon = asyncio.get_running_loop().call_soon_threadsafe
         threads.append(threading.Thread(target=lambda: has_looked.wait(30) and call_soon(done.set)))
         threads[0].start()
         await done.wait()

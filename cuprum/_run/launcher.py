@@ -167,16 +167,15 @@ class Launcher:
 
     def read_inbox(self) -> None:
         if self.claim(for_supervisor=True):
-            self._executor_on_demand().read_inbox()
+            if self._executor is None:
+                state, _ = step(self.shared.state, events.Begun(self.started_at))
+                self._executor = Executor(self.loop, self.shared, state)
+                if self.is_unsupervised:
+                    self.shared.inbox.appendleft(ControlMessage.LAUNCH_ENDED)
+            self._executor.read_inbox()
 
     def end_by_force(self, error: BaseException) -> None:
         if self.claim(for_supervisor=True):
-            self._executor_on_demand().end_by_force(error)
-
-    def _executor_on_demand(self) -> Executor:
-        if self._executor is None:
-            state, _ = step(self.shared.state, events.Begun(self.started_at))
-            self._executor = Executor(self.loop, self.shared, state)
-            if self.is_unsupervised:
-                self.shared.inbox.appendleft(ControlMessage.LAUNCH_ENDED)
-        return self._executor
+            # The reducer may be what has failed, so we do not ask it for the first step.
+            self._executor = self._executor or Executor(self.loop, self.shared, self.shared.state)
+            self._executor.end_by_force(error)

@@ -13,6 +13,7 @@ import pytest
 import cuprum
 import cuprum.events
 from cuprum import shell
+from cuprum._core import reducer
 from cuprum._core.events import WaiterLeft
 from cuprum._engine import executor
 from cuprum._host import native
@@ -20,7 +21,7 @@ from cuprum._system import engines
 from cuprum.unittests import portable
 from cuprum.unittests.hosts.programs import host as programs
 from cuprum.unittests.hosts.second_interpreter import run_function
-from cuprum.unittests.support import alive, eventually, in_time, linux_only, thread_count
+from cuprum.unittests.support import alive, eventually, in_time, linux_only, thread_count, written
 
 
 def supervisor_system():
@@ -131,6 +132,20 @@ def test_if_the_supervisor_fails_every_waiter_hears_and_the_trees_die(monkeypatc
     finished = [event for event in seen if isinstance(event, cuprum.events.Finished)]
     assert [event.result.outcome for event in finished] == [cuprum.Outcome.FAILED] * 2
     assert cuprum.run_sync(["true"]).ok
+
+
+@pytest.mark.parametrize("options", [{}, {"idle_timeout": 60}], ids=["handed over", "supervised"])
+def test_a_reducer_that_fails_at_its_first_step_hangs_no_run(monkeypatch, tmp_path, options):
+    def advance(*args, real=reducer._advance):
+        if threading.get_ident() in engines.supervisor_threads():
+            eventually(lambda: written(tmp_path / "pid"))
+            raise ZeroDivisionError
+        return real(*args)
+
+    monkeypatch.setattr(reducer, "_advance", advance)
+    with pytest.raises(ZeroDivisionError):
+        cuprum.run_sync(shell("echo $$ >pid; exec sleep 30"), cwd=tmp_path, **options)
+    assert not alive(int(*written(tmp_path / "pid")))
 
 
 def test_the_portable_path_really_is_the_one_under_test(monkeypatch):

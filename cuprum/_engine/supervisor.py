@@ -285,7 +285,7 @@ class ThreadedEngine:
             return
         if forks.is_launching():
             return
-        parent = forks.forking_pid() or os.getppid()
+        parent = forks.this_thread.forking_pid or os.getppid()
         for supervisor in self._living:
             loop = supervisor.loop
             # Close only what our direct parent opened. An older supervisor has come through a fork

@@ -27,7 +27,20 @@ _launches: set[object] = set()
 """The launches that are under way, in any thread."""
 _forks: dict[int, float] = {}
 """The threads that are about to fork, each with the time at which to stop waiting for it."""
-_this_thread = native.thread._local()  # noqa: SLF001 (gevent patches threading.local.)
+
+
+class _ThisThread(native.thread._local):  # noqa: SLF001 (gevent patches threading.local.)
+    """What each thread knows of its own launches and forks."""
+
+    forking_pid: int | None = None
+    """In a forked child's hook, the pid of the process that forked. ``getppid`` would give another
+    if the parent had already exited. It is None if C code forked without running our hook first."""
+    launches: frozenset[object] = frozenset()
+    """These are kept apart from ``_launches`` so that a forked child can read them safely. Another
+    thread may have been changing ``_launches`` at the moment of the fork."""
+
+
+this_thread = _ThisThread()
 
 
 def begin_launch(launch: object) -> None:
@@ -35,20 +48,19 @@ def begin_launch(launch: object) -> None:
 
     ``launch`` is any object that identifies this launch.
     """
-    me = native.thread.get_ident()
     # We must be in ``_launches`` each time that we look for forks. We must be out of it while we
     # sleep, or the fork would be waiting for us while we waited for it.
     _launches.add(launch)
-    while _forks and _others_fork(me):
+    while _forks and _others_fork():
         _launches.discard(launch)
         native.time.sleep(0.0002)
         _launches.add(launch)
-    _own_launches().add(launch)
+    this_thread.launches |= {launch}
 
 
 def end_launch(launch: object) -> None:
     """Let forks go ahead again. It is harmless to call this twice, or without ``begin_launch``."""
-    _own_launches().discard(launch)
+    this_thread.launches -= {launch}
     _launches.discard(launch)
 
 
@@ -57,29 +69,19 @@ def is_launching() -> bool:
 
     The fork hooks take that to mean that the fork is ``Popen``'s own, on its way to ``exec``.
     """
-    return bool(_own_launches())
-
-
-def forking_pid() -> int | None:
-    """In a forked child's hook, return the pid of the process that forked.
-
-    ``getppid`` would give another pid if the parent had already exited. The result is None if the
-    fork was made from C code that did not run the hook before the fork.
-    """
-    pid: int | None = getattr(_this_thread, "forking_pid", None)
-    return pid
+    return bool(this_thread.launches)
 
 
 def begin_fork() -> None:
     """Announce that this thread is about to fork, and wait for the launches under way to end."""
-    _this_thread.forking_pid = native.os.getpid()
+    this_thread.forking_pid = native.os.getpid()
     _forks[native.thread.get_ident()] = native.time.monotonic() + _LONGEST_WAIT
     wait_briefly(lambda: not _launches)
 
 
 def end_fork() -> None:
     """In the parent, after the fork: let launches go ahead again."""
-    _this_thread.forking_pid = None
+    this_thread.forking_pid = None
     _forks.pop(native.thread.get_ident(), None)
 
 
@@ -91,8 +93,8 @@ def forget() -> None:
     """
     global _launches, _forks
     _launches, _forks = set(), {}
-    _own_launches().clear()
-    _this_thread.forking_pid = None
+    this_thread.launches = frozenset()
+    this_thread.forking_pid = None
 
 
 def wait_briefly(condition: Callable[[], object]) -> None:
@@ -102,16 +104,6 @@ def wait_briefly(condition: Callable[[], object]) -> None:
         native.time.sleep(0.0002)
 
 
-def _others_fork(me: int) -> bool:
-    now = native.time.monotonic()
+def _others_fork() -> bool:
+    me, now = native.thread.get_ident(), native.time.monotonic()
     return any(thread != me and now < until for thread, until in _forks.copy().items())
-
-
-def _own_launches() -> set[object]:
-    """Return the launches that this thread has under way.
-
-    They are kept apart from ``_launches`` so that a forked child can read them safely. Another
-    thread may have been changing ``_launches`` at the moment of the fork.
-    """
-    launches: set[object] = vars(_this_thread).setdefault("launches", set())
-    return launches

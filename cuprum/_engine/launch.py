@@ -21,7 +21,15 @@ from contextlib import suppress
 
 from cuprum._engine.errors import CannotStart, SpawnFailure
 from cuprum._engine.files import RunFile
-from cuprum._engine.plan import Allowed, Connection, Environment, Plan, Route, StagePlan
+from cuprum._engine.plan import (
+    NULL_DEVICE,
+    Allowed,
+    Connection,
+    Environment,
+    Plan,
+    Route,
+    StagePlan,
+)
 from cuprum._engine.system import (
     Child,
     Descriptors,
@@ -100,8 +108,8 @@ class Launch:
         self._code = functions
         self._new_remote_stages = remote_stages
         self._started_without_pid: list[tuple[int, Child]] = []
-        self._opened: dict[Connection, int | None] = {}
-        """The descriptor that stages get for each pipe or terminal that has been opened so far."""
+        self._opened: dict[Connection, int | None] = {NULL_DEVICE: None}
+        """What stages get for the null device, and for each pipe or terminal opened so far."""
         self._steps: Iterator[bool] = iter(())
 
     @property
@@ -215,13 +223,13 @@ class Launch:
     def _spawn(
         self, tree: ProcessTree, stage: StagePlan, program: str, table: Descriptors
     ) -> Iterator[bool]:
-        for tries_left in reversed(range(_BUSY_PROGRAM_TRIES)):
+        for tries in range(1, _BUSY_PROGRAM_TRIES + 1):
             try:
                 return tree.spawn(stage, program, table)
             except OSError as error:
                 # A script that was just written is busy until every copy of its descriptor is
                 # closed, and another thread's fork may hold one for a moment.
-                if error.errno != errno.ETXTBSY or not tries_left:
+                if error.errno != errno.ETXTBSY or tries == _BUSY_PROGRAM_TRIES:
                     raise
             yield True
 
@@ -299,27 +307,26 @@ class Launch:
         A pipe is opened when it is first asked for. Stages that name the same connection share it.
         """
         route, number = connection
-        if route is Route.DEVNULL:
-            return None
-        if route is Route.INHERIT:
+        if connection in self._opened:
+            return self._opened[connection]
+        if route is Route.OUTPUT:
+            self.outputs[number], theirs = self.system.pipe(PipeUse.OUTPUT, self.ends)
+            self._give(connection, theirs)
+        elif route is Route.INHERIT:
             return self.system.inherited(number)
-        if route is Route.DESCRIPTOR:
+        elif route is Route.DESCRIPTOR:
             return number
-        if route is Route.FILE:
+        elif route is Route.FILE:
             return self.files[number].fileno()
-        if connection not in self._opened:
-            if route is Route.PTY:
-                self._open_pty(connection)
-            elif route is Route.OUTPUT:
-                self.outputs[number], theirs = self.system.pipe(PipeUse.OUTPUT, self.ends)
-                self._give(connection, theirs)
-            elif route is Route.SHORT_INPUT:
-                theirs, ours = self.system.pipe(PipeUse.FEED, self.ends)
-                native.os.write(ours, self.plan.short_input)
-                self.child_ends.append(ours)
-                self._give(connection, theirs)
-            else:
-                self._open_pipe(number)
+        elif route is Route.PTY:
+            self._open_pty(connection)
+        elif route is Route.SHORT_INPUT:
+            theirs, ours = self.system.pipe(PipeUse.FEED, self.ends)
+            native.os.write(ours, self.plan.short_input)
+            self.child_ends.append(ours)
+            self._give(connection, theirs)
+        else:
+            self._open_pipe(number)
         return self._opened[connection]
 
     def _with_files(self, stage: StagePlan, table: dict[int, int | None]) -> StagePlan:

@@ -58,6 +58,9 @@ class Connection(NamedTuple):
         return self.route not in (Route.DEVNULL, Route.TO_PIPE)
 
 
+NULL_DEVICE = Connection(Route.DEVNULL)
+
+
 class FilePlan(NamedTuple):
     """A file that the launch opens."""
 

@@ -14,7 +14,7 @@ from typing import Any, NamedTuple
 
 from cuprum._command import arguments
 from cuprum._command.attributes import is_open
-from cuprum._engine.plan import Connection, FilePlan, Route
+from cuprum._engine.plan import NULL_DEVICE, Connection, FilePlan, Route
 from cuprum._host.signals import suppress_system_errors
 from cuprum._options.checks import awaitable_callback, has_async, refuse_cuprum_object
 from cuprum._options.destinations import CallableSink, is_overwritten, undo_read_ahead
@@ -26,7 +26,6 @@ _STANDARD = {getattr(subprocess, name): Stream[name] for name in ("PIPE", "DEVNU
 _CAN_COUNT_WRITES = sys.platform in ("linux", "win32")
 """Whether the system tells us how many bytes a process has written. Where it does not, an idle
 timeout can notice output only if that output passes through us."""
-_DEVNULL = Connection(Route.DEVNULL)
 
 
 class OutputRoute(NamedTuple):
@@ -98,7 +97,7 @@ def _input_route(settings: Settings, live: bool) -> Connection | FilePlan | None
     if source is None:
         if settings.input is not None or settings.pty:
             return None
-        return Connection(Route.INHERIT) if settings.terminal else _DEVNULL
+        return Connection(Route.INHERIT) if settings.terminal else NULL_DEVICE
     refuse_cuprum_object("stdin", source)
     if source is Stream.PIPE:
         if not live and settings.input is None:
@@ -152,7 +151,7 @@ def has_to_be_read(name: str, direct: Connection | FilePlan, settings: Settings)
     # child keeps the real terminal even on such a system.
     unseen = settings.idle_on == "output" or not (_CAN_COUNT_WRITES or settings.terminal)
     watched = settings.idle_timeout is not None and unseen
-    masked = settings.mask_output and direct != _DEVNULL
+    masked = settings.mask_output and direct != NULL_DEVICE
     # On Windows our C library does the appending, so a child given the file would not append.
     appended = sys.platform == "win32" and isinstance(direct, FilePlan) and direct.append
     return bool(on_pty or watched or masked or appended)
@@ -193,7 +192,7 @@ def _ways_to_write(name: str, destination: object) -> tuple[Connection | FilePla
     """
     refuse_cuprum_object(name, destination)
     if destination is Stream.DEVNULL:
-        return Connection(Route.DEVNULL), None
+        return NULL_DEVICE, None
     if destination is Stream.INHERIT:
         _flush(getattr(sys, name))
         number = 1 if name == "stdout" else 2

@@ -11,7 +11,7 @@ from cuprum._command.command import spec_of
 from cuprum._command.composition import Node, Transform
 from cuprum._command.via import Via
 from cuprum._core.state import CleanupScope, Policy
-from cuprum._engine.plan import Connection, FilePlan, OutputPlan, Plan, Route
+from cuprum._engine.plan import NULL_DEVICE, Connection, FilePlan, OutputPlan, Plan, Route
 from cuprum._options.destinations import identity_of, is_overwritten, is_own_stream, status_behind
 from cuprum._options.routing import OutputRoute, output_route, routes_for
 from cuprum._run.request import RunRequest
@@ -19,7 +19,6 @@ from cuprum._system.engines import current_engine
 
 LIVE_KEEP = (64 << 10, 64 << 10)
 """How many bytes of the head and of the tail we capture of a live process that has no ``keep``."""
-_NOWHERE = Connection(Route.DEVNULL)
 
 
 class StreamPlanner:
@@ -126,10 +125,11 @@ class StreamPlanner:
         ``stdin`` and ``stdout`` are those of the whole run, which the main pipeline's two ends use.
         """
         command, follows, _ = self._nodes[stage]
-        is_fed = follows or stdin != _NOWHERE or self._settings.is_set("stdin")
+        is_fed = follows or stdin != NULL_DEVICE or self._settings.is_set("stdin")
         if spec_of(command).needs_input and not is_fed:
             raise ValueError("write_file needs input or stdin; to empty the file, pass input=''")
-        reads = stdin if stage == 0 else Connection(Route.FROM_PIPE, stage) if follows else _NOWHERE
+        upstream = Connection(Route.FROM_PIPE, stage) if follows else NULL_DEVICE
+        reads = stdin if stage == 0 else upstream
         writes = stdout if stage == self._last else Connection(Route.TO_PIPE, stage + 1)
         route = self.routes.stderr
         if spec_of(command).stderr is not None:
@@ -138,7 +138,7 @@ class StreamPlanner:
         elif route is None:
             errors = stdout
         elif isinstance(command, Transform) and route.direct is None:
-            errors = _NOWHERE  # A function has no stderr to read.
+            errors = NULL_DEVICE  # A function has no stderr to read.
         else:
             errors = self._output("stderr", stage, route)
         return {0: reads, 1: writes, 2: errors}

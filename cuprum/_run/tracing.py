@@ -16,7 +16,7 @@ from cuprum._command.command import (
 from cuprum._command.composition import Transform
 from cuprum._command.display import one_line
 from cuprum._command.secrets import mask
-from cuprum._engine.plan import Connection, FilePlan, Route
+from cuprum._engine.plan import NULL_DEVICE, FilePlan
 from cuprum._io.delivery import FULL_SINK_RETRY, traced
 from cuprum._io.sinks import Sink
 from cuprum._options.routing import OutputRoute, output_route
@@ -69,7 +69,7 @@ def _redirection(number: str, output: OutputRoute | None, secrets: frozenset[str
     """
     if output is None:
         return " 2>&1"
-    if output.direct == Connection(Route.DEVNULL):
+    if output.direct == NULL_DEVICE:
         return f" {number}> {os.devnull}"
     files = [each for each in (output.direct, *output.writers) if isinstance(each, FilePlan)]
     if not files:

@@ -19,7 +19,7 @@ from subprocess import DEVNULL, PIPE, STDOUT, CompletedProcess, SubprocessError
 from typing import Any
 
 from cuprum._command.command import Command, CommandSpec
-from cuprum._engine.plan import Connection, Route
+from cuprum._engine.plan import NULL_DEVICE, Connection, Route
 from cuprum._options.budget import current_budget
 from cuprum._options.routing import CAPTURED, OutputRoute, Routes, has_to_be_read
 from cuprum._options.settings import Settings
@@ -143,7 +143,7 @@ def _connection(stream: Any, number: int) -> Connection:
     if stream is None:
         return Connection(Route.INHERIT, number)
     if stream == DEVNULL:
-        return Connection(Route.DEVNULL)
+        return NULL_DEVICE
     descriptor = stream if isinstance(stream, int) else stream.fileno()
     # This raises what ``Popen`` would for a closed descriptor. It has to be checked early, since
     # one of the run's own pipes could be given that free number.

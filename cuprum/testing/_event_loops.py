@@ -50,8 +50,9 @@ class Pacer:
         self.ignored: set[object] = set(threading.enumerate())
         """What does not count as work in progress: older threads, the idle threads of pools, and
         whatever we have waited for in vain."""
-        self._quiet_since, self._ticks = time.monotonic(), 0
-        """The first is when the world last acted, or the real work in progress last changed."""
+        self._quiet_since = time.monotonic()
+        """When the world last acted, or the real work in progress last changed."""
+        self._ticks = 0
         self._unsure: set[object] = set()
         self._hangs: list[AssertionError] = []
 

@@ -139,6 +139,7 @@ class Spawn:
         stage = self._stage
         ours: dict[str, Any] = {"args": stage.argv, "executable": self._program, "pass_fds": passed}
         ours.update(stdin=stdin, stdout=stdout, stderr=stderr, start_new_session=self._own_session)
+        ours["cwd"] = stage.cwd
         if stage.descriptors[1].route is Route.PTY:
             # This makes the pseudo-terminal the child's controlling terminal. A ``preexec_fn``
             # costs a full fork in place of vfork, so other stages have none.
@@ -147,7 +148,7 @@ class Spawn:
             _size_pipes(stage, stdin, stdout, stderr)
         inherits = stage.is_subprocess_call and stage.env.inherits
         env = _standard_environment(stage) if inherits else {"env": _encoded(stage.env)}
-        self._process.__init__(**{**ours, "cwd": stage.cwd, **stage.popen, **env})
+        self._process.__init__(**{**ours, **stage.popen, **env})
 
 
 def _size_pipes(stage: StagePlan, *streams: int) -> None:

@@ -94,8 +94,9 @@ class Watcher:
         try:
             self._close_pipe()
             theirs, _ = open_pair(os.pipe, self._pipe_ends)
-            python, held = find_python(), self._held.descriptor
+            held = self._held.descriptor
             passed = [records] if held is None else [records, held]
+            python = find_python()
             self._pid = self._spawn(python, theirs, passed) if python else _fork(theirs, passed)
             native.os.close(self._pipe_ends.pop(0))
         finally:

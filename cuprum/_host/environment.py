@@ -45,12 +45,15 @@ def raw_variables() -> _Variables | None:
 
 
 def with_changes(variables: _Variables, changes: Mapping[str, str | None]) -> _Variables:
-    """Make the changes in ``variables``, and return that. A value of None removes a variable."""
+    """Make the changes in ``variables``, and return that. A value of None removes a variable.
+
+    The names in ``changes`` were checked when the user gave them.
+    """
     for name, value in changes.items():
         if value is None:
             variables.pop(os.fsencode(name), None)
         else:
-            variables[os.fsencode(name)] = os.fsencode(value)
+            variables[_Name(os.fsencode(name))] = os.fsencode(value)
     return variables
 
 

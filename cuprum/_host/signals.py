@@ -10,6 +10,7 @@ import io
 import os
 import sys
 import threading
+from functools import cache
 
 from cuprum._host import native
 
@@ -20,10 +21,12 @@ def is_system_error(error: BaseException | None) -> bool:
     return isinstance(error, OSError) and error.errno is not None
 
 
+@cache
 class suppress_system_errors:
     """``contextlib.suppress(OSError)``, for code that may run on the caller's thread.
 
-    It suppresses the ``other_kinds`` too, but never an ``OSError`` that has no ``errno``.
+    It suppresses the ``other_kinds`` too, but never an ``OSError`` that has no ``errno``. An
+    instance never changes, so all threads can share the one that ``cache`` keeps.
     """
 
     def __init__(self, *other_kinds: type[Exception]) -> None:

@@ -53,7 +53,7 @@ def open_pair(call: Callable[[], tuple[int, int]], ends: list[int]) -> tuple[int
     """
     ends += call()
     first, second = ends[-2:]
-    if min(first, second) > 2:
+    if first > 2 and second > 2:
         return first, second
     higher = open_pair(call, ends)
     for end in (first, second):

@@ -10,7 +10,8 @@ there is no Python to read the rest:
     #ALL THE FIELDS, MARSHALLED, IN HEXADECIMAL
     #WHATEVER IS LEFT OF A LONGER RECORD THAT WAS HERE BEFORE
 
-To remove a record, we overwrite the first letter of ``live`` with ``#``.
+To remove a record, we overwrite the first letter of ``live`` with ``#``. A stage's record counts
+only while its run has one too, so a single write removes a whole run.
 """
 
 import marshal
@@ -37,7 +38,7 @@ class RunRecord(NamedTuple):
     """How to find a run's processes, and how to stop them.
 
     The fields are copied from the run's ``Policy`` and its ``PosixTree``, as types that ``marshal``
-    can store. The mark is stored as the record's summary, and is left empty here. So runs that have
+    can store. The mark is stored in the record's summary, and is left empty here. So runs that have
     the same options can share one encoding.
     """
 
@@ -115,11 +116,15 @@ class Records:
         """Remove the record that has this key, if there is one."""
         if (slot := self._slots.get(key)) is not None:
             # The slot is erased before it is freed. In the other order, another thread could put
-            # its record there first, and we would erase that. Only the call that takes the key out
-            # frees the slot, so it cannot be on the free list twice.
+            # its record there first, and we would erase that.
             self._write(slot, _REMOVED)
-            if self._slots.pop(key, None) is not None:
-                self._free.append(slot)
+            self.free_slot(key)
+
+    def free_slot(self, key: object) -> None:
+        """Let another record use the slot. This is enough for a stage whose run was removed."""
+        # Only the call that takes the key out frees the slot, so it cannot be on the list twice.
+        if (slot := self._slots.pop(key, None)) is not None:
+            self._free.append(slot)
 
     def _write(self, slot: int, data: bytes) -> None:
         if (file := self.file) is not None:
@@ -139,15 +144,16 @@ def read_records(descriptor: int) -> Iterator[Record]:
             summary, fields, *_ = text.removeprefix(_LIVE).split(b"\n#")
             kind, *values = marshal.loads(unhexlify(fields))
             record = _KINDS[kind](*values)
-            yield record._replace(mark=summary.decode()) if type(record) is RunRecord else record
+            is_run = type(record) is RunRecord
+            yield record._replace(mark=summary.split()[1].decode()) if is_run else record
 
 
 def file_summary(path: str) -> str:
     """Return the summary that has the watcher's shell remove a temporary file.
 
-    A path with a newline in it gets no summary, since the shell would take it for two records.
+    A path with a newline in it is left out, since the shell would take it for two records.
     """
-    return "" if "\n" in path else f"file {path}"
+    return "file" if "\n" in path else f"file {path}"
 
 
 def stage_summary(stage: StageRecord, policy: Policy, leads_group: bool) -> str:

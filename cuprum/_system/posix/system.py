@@ -17,8 +17,10 @@ from cuprum._system.posix import pipes, spawn
 from cuprum._system.posix.pipes import Pipes
 from cuprum._system.posix.records import FileRecord, Records, encoded, file_summary
 from cuprum._system.posix.search import search_processes
-from cuprum._system.posix.tree import PosixTree
+from cuprum._system.posix.tree import Context, PosixTree
 from cuprum._system.processes.table import children_by_parent
+
+_LAST_PID = "/proc/sys/kernel/ns_last_pid"
 
 
 class _PosixFunction(FunctionThread):
@@ -70,6 +72,11 @@ class PosixSystem(Pipes):
         self._children: dict[int, list[int]] = {}
         """This and the next attribute are the cache of ``_children_of``."""
         self._children_stale_at = 0
+        self._last_pid = self._null
+        with suppress_system_errors():
+            self._last_pid = native.owned(native.os.open(_LAST_PID, os.O_RDONLY))
+        descriptors = self._null.fileno(), self._last_pid.fileno()
+        self._context = Context(*descriptors, self._poller, self._records, self._children_of)
         self.wake = self._poller.wake
         self.watch = self._poller.watch
         self.unwatch = self._poller.unwatch
@@ -96,6 +103,7 @@ class PosixSystem(Pipes):
     def close(self) -> None:
         # The file is dropped and not closed, since a caller's thread may be writing a record.
         self._records.file = None
+        self._last_pid.close()
         super().close()
 
     def forget(self, ends: list[int]) -> None:
@@ -114,8 +122,7 @@ class PosixSystem(Pipes):
 
     def new_tree(self, plan: Plan, ends: list[int]) -> PosixTree:
         on_close = partial(self._forget_tree, plan.run_id, ends)
-        null, records = self._null.fileno(), self._records
-        tree = PosixTree(plan, ends, null, self._poller, records, self._children_of, on_close)
+        tree = PosixTree(plan, ends, self._context, on_close)
         if plan.outer_run is not None and (outer := self._trees.get(plan.outer_run)):
             tree.outer = outer
             outer.inner.add(tree)

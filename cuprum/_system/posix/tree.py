@@ -19,7 +19,7 @@ from contextlib import suppress
 from functools import lru_cache, partial
 from itertools import starmap
 from operator import itemgetter
-from typing import Any
+from typing import Any, NamedTuple
 
 from cuprum._core.membership import walk_tree
 from cuprum._core.state import CleanupScope, Policy
@@ -50,6 +50,19 @@ unreaped: set[int] = set()
 process is some run's stage, and so neither another run's descendant nor an orphan."""
 
 
+class Context(NamedTuple):
+    """What a supervisor's ``PosixSystem`` lends to all of its trees, for as long as it is open."""
+
+    null: int
+    """A descriptor for the null device."""
+    last_pid: int
+    """A descriptor from which to read the last pid that the system has handed out. If the system
+    does not tell that, this is the null device too."""
+    poller: Poller
+    records: Records
+    children_of: Callable[[int], list[int]]
+
+
 class PosixChild:
     """One stage. A launch makes this object, and from then on only the run's owner changes it.
 
@@ -67,13 +80,12 @@ class PosixChild:
         self,
         pid: int,
         leads_group: bool,
-        null: int,
-        poller: Poller,
-        before_signal: Callable[[int], bool],
+        context: Context,
+        known: dict[int, float],
         on_change: "Callable[[PosixChild], None]",
     ) -> None:
-        """``null`` is a descriptor for the null device. ``before_signal`` notes the descendants of
-        a pid and says whether there are any, and ``on_change`` rewrites the stage's record."""
+        """``known`` is the tree's, and gets the stage's descendants before each signal.
+        ``on_change`` rewrites the stage's record."""
         self.pid = pid
         self.leads_group = leads_group
         """Whether the stage has its own session and group. On the user's terminal it stays in
@@ -95,9 +107,8 @@ class PosixChild:
         self._had_children = False
         """Whether it had children when we signalled it. It may have died without waiting for
         them, and its ``rusage`` then leaves them out."""
-        self._null = null
-        self._poller = poller
-        self._before_signal = before_signal
+        self._context = context
+        self._known = known
         self._on_change = on_change
         self._gevent_watcher = _gevent_watcher(pid)
         unreaped.add(pid)
@@ -107,7 +118,7 @@ class PosixChild:
             callback()
         else:
             self._is_watched = True
-            self._poller.watch_exit(self.pid, callback)
+            self._context.poller.watch_exit(self.pid, callback)
 
     def reap(self) -> Exit | None:
         status: int | None
@@ -125,7 +136,7 @@ class PosixChild:
         self.reaped_at = self.reaped_at or processes.machine.now()
         unreaped.discard(self.pid)
         if self._is_watched:
-            self._poller.unwatch_exit(self.pid)
+            self._context.poller.unwatch_exit(self.pid)
         if (watcher := self._gevent_watcher) is not None:
             watcher.loop.run_callback_threadsafe(watcher.close)
         # A stage in our own group always counts as lingering, since that group is never empty.
@@ -141,7 +152,7 @@ class PosixChild:
     def still_lingers(self) -> bool:
         """Update ``lingers`` by asking the system again, and return it."""
         if self.lingers and self.leads_group and self.reaped_at is not None:
-            self.lingers = _session_exists(self.pid, self._null)
+            self.lingers = _session_exists(self.pid, self._context)
         return self.lingers
 
     def _rusage(self, usage: resource.struct_rusage) -> Rusage:
@@ -188,11 +199,19 @@ class PosixChild:
         self._signal_tree(signal.SIGKILL, True)
 
     def _signal_tree(self, number: int, whole_group: bool) -> None:
-        """Send a signal that may end the stage, after noting the descendants that it may orphan."""
+        """Send a signal that may end the stage, after adding its descendants to ``known``.
+
+        The signal may end their parent. An orphan that has dropped its mark and left the stage's
+        session could then never be recognised as ours.
+        """
         # The signal goes out even if the process table cannot be read. The search that follows will
         # meet the same error, and report it.
         with suppress(Exception):
-            self._had_children |= self._before_signal(self.pid)
+            for pid, parent in walk_tree([self.pid], self._context.children_of):
+                if parent is not None:
+                    self._had_children = True
+                    if entry := processes.machine.entry(pid):
+                        self._known[pid] = entry.started
         self.send(number, whole_group)
 
     def send(self, number: int, whole_group: bool) -> None:
@@ -202,7 +221,7 @@ class PosixChild:
                 (os.killpg if whole_group and self.leads_group else os.kill)(self.pid, number)
             except ProcessLookupError:  # After an interrupted spawn, it may have no group yet.
                 os.kill(self.pid, number)
-        self._poller.expect_exit()
+        self._context.poller.expect_exit()
 
 
 class GroupHandle:
@@ -262,7 +281,7 @@ def _gevent_watcher(pid: int) -> Any:
     return None
 
 
-def _session_exists(pid: int, null: int) -> bool:
+def _session_exists(pid: int, context: Context) -> bool:
     """True if the session that a reaped stage led may still have members.
 
     No system call asks that, but Linux keeps a session's id in use for as long as it has members,
@@ -276,11 +295,16 @@ def _session_exists(pid: int, null: int) -> bool:
             is_seen = any(_session_of(each) == pid for each in processes.machine.pids())
             return is_seen or _group_exists(pid)
         return True
-    with suppress_system_errors():  # Any other refusal, as by a sandbox, tells us nothing.
-        try:
-            fcntl.fcntl(null, fcntl.F_SETOWN, pid)
-        except ProcessLookupError:
+    try:
+        # If no process has started since the stage, it has left none. Python takes much longer to
+        # raise the refusal than to read that.
+        if os.pread(context.last_pid, 16, 0) == b"%d\n" % pid:
             return False
+        fcntl.fcntl(context.null, fcntl.F_SETOWN, pid)
+    except OSError as error:
+        if not is_system_error(error):
+            raise
+        return error.errno != errno.ESRCH  # Any other refusal, as by a sandbox, tells us nothing.
     return True
 
 
@@ -316,16 +340,7 @@ class PosixTree:
     a run with an *inner* tree, whose background jobs pass to the outer tree when the script ends.
     """
 
-    def __init__(
-        self,
-        plan: Plan,
-        ends: list[int],
-        null: int,
-        poller: Poller,
-        records: Records,
-        children_of: Callable[[int], list[int]],
-        on_close: Callback,
-    ) -> None:
+    def __init__(self, plan: Plan, ends: list[int], context: Context, on_close: Callback) -> None:
         self.mark = plan.run_id
         self.shared_group = os.getpgrp() if plan.terminal else None
         """The caller's process group, if the stages stay in it."""
@@ -348,10 +363,8 @@ class PosixTree:
         self.outputs: set[tuple[int, int]] = set()
         """The device and inode of each pipe or file that is the run's stdout or stderr."""
         self._plan = plan
-        self._records = records
-        self._null = null
-        self._poller = poller
-        self._before_signal = partial(_note_descendants, children_of, self.known)
+        self._context = context
+        self._records = context.records
         self._on_close = on_close
         # A caller of the standard functions expects the work of `stty` to last.
         restores_modes = plan.terminal and not plan.stages[0].is_subprocess_call
@@ -374,11 +387,12 @@ class PosixTree:
         its own, the watcher still finds the child by the run's mark.
         """
         if not self.children:
-            finding = self.spare, self.shared_group, self._plan.outer_run
-            self._records.put(self.mark, _run_record(self._plan.policy, *finding), self.mark)
+            fields = self._plan.policy, self.spare, self.shared_group, self._plan.outer_run
+            self._records.put(self.mark, _run_record(*fields), f"run {self.mark}")
+        null = self._context.null
         self._spawning = spawn = Spawn(stage, program, self.shared_group is None)
         try:
-            spawn.start(*[self._null if end is None else end for end in descriptors.values()])
+            spawn.start(*[null if end is None else end for end in descriptors.values()])
         except OSError as error:
             if not is_system_error(error):
                 raise
@@ -424,8 +438,7 @@ class PosixTree:
         """Add a stage. The watcher passes its own ``kind``, since the stages are not its
         children."""
         record = partial(_record_stage, self._records, self.mark, self._plan.policy)
-        leads_group = self.shared_group is None
-        child = kind(pid, leads_group, self._null, self._poller, self._before_signal, record)
+        child = kind(pid, self.shared_group is None, self._context, self.known, record)
         # Once the child is in ``children``, the supervisor can see it and may rewrite its record.
         # So we write the record first, or our older version could overwrite the supervisor's.
         record(child)
@@ -437,7 +450,7 @@ class PosixTree:
         for number in (1, 2):
             if stage.descriptors[number].is_run_output and (end := descriptors[number]) is not None:
                 status = os.fstat(end)
-                if not (status.st_rdev and os.path.samestat(status, os.fstat(self._null))):
+                if not (status.st_rdev and os.path.samestat(status, os.fstat(self._context.null))):
                     self.outputs.add((status.st_dev, status.st_ino))
 
     def stops_its_own_processes(self) -> bool:
@@ -472,28 +485,11 @@ class PosixTree:
             self.outer.inner.discard(self)
         self._records.remove(self.mark)
         for child in (*self.children, *self.adopted):
-            self._records.remove((self.mark, child.pid))
+            self._records.free_slot((self.mark, child.pid))
             child.is_recorded = False
         self._on_close()
         if self._modes is not None:
             self._modes.restore()
-
-
-def _note_descendants(
-    children_of: Callable[[int], list[int]], known: dict[int, float], leader: int
-) -> bool:
-    """Add a stage's descendants to ``known`` before it is signalled. True if it has any.
-
-    The signal may end their parent. An orphan that has dropped its mark and left the stage's
-    session could then never be recognised as ours.
-    """
-    has_descendants = False
-    for pid, parent in walk_tree([leader], children_of):
-        if parent is not None:
-            has_descendants = True
-            if entry := processes.machine.entry(pid):
-                known[pid] = entry.started
-    return has_descendants
 
 
 @lru_cache(64)

@@ -21,7 +21,7 @@ from cuprum._core.state import CleanupScope, Policy, initial
 from cuprum._engine.executor import Executor
 from cuprum._engine.launch import Launch
 from cuprum._engine.loop import Loop
-from cuprum._engine.plan import Connection, Plan, Route, StagePlan
+from cuprum._engine.plan import NULL_DEVICE, Plan, StagePlan
 from cuprum._engine.shared import ControlMessage, SharedRun
 from cuprum._engine.system import Exit
 from cuprum._host import native
@@ -34,7 +34,7 @@ from cuprum._system.posix.tree import PosixChild, PosixTree
 _DRAIN = 1_000_000_000
 _NO_PID = 2**31 - 1
 """A pid that no process has, for a placeholder stage."""
-_ANY_STAGE = StagePlan((), (), dict.fromkeys(range(3), Connection(Route.DEVNULL)))
+_ANY_STAGE = StagePlan((), (), dict.fromkeys(range(3), NULL_DEVICE))
 """A placeholder for each stage in a rebuilt plan. Nothing is spawned, so only their number
 matters."""
 
@@ -50,7 +50,7 @@ class _Orphan(PosixChild):
             if self._is_running():
                 return None
             self.reaped_at = processes.machine.now()
-        self._poller.unwatch_exit(self.pid)
+        self._context.poller.unwatch_exit(self.pid)
         return Exit(0, self.lingers)
 
     def _is_running(self) -> bool:

@@ -22,7 +22,7 @@
 # The program's own PATH may lack the standard tools.
 PATH=/usr/bin:/bin:$PATH
 
-# Prints the summaries that start with $1, or all of them.
+# Prints the summaries whose start matches the pattern $1.
 live_records() { LC_ALL=C grep -a "^live $1" "$records"; }
 
 # Reads the stat file $1 of a process, and sets $its_group, $its_session and $its_start. It fails if
@@ -63,7 +63,8 @@ find_targets() {
 # `stage_summary` in ../records.py.
 stop_stage() {
     mark=$1 pid=$2 known_at=$3 leads_session=$4 stages_only=$5 signal=$6 grace=$7
-    find_targets || return
+    # The record of a stage stays behind after its run has ended.
+    live_records "run $mark\$" >/dev/null && find_targets || return
     if [ "$stages_only" = True ]; then kill "-$signal" "$pid"; else kill "-$signal" $targets; fi
     # A stopped process cannot act on the signal until it is continued.
     kill -CONT $targets
@@ -77,9 +78,9 @@ stop_stage() {
     done
 }
 
-# We are done if nothing is recorded, or if Python cleans up. Status 1 from grep means that nothing
-# is recorded. A higher status means that it could not tell, so then we go on.
-live_records >/dev/null
+# We are done if no run or file is recorded, or if Python cleans up. Status 1 from grep means that
+# none is. A higher status means that it could not tell, so then we go on.
+live_records "[rf]" >/dev/null
 if [ $? = 1 ] || "$@"; then exit; fi
 
 # Python has failed. Remove the temporary files, and stop all the stages at the same time.

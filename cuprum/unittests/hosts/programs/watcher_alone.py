@@ -7,7 +7,7 @@ import sys
 import time
 
 import cuprum
-from cuprum import PIPE, File, run_sync, shell
+from cuprum import PIPE, File, cmd, run_sync, shell
 
 from .tools import alive, choose_the_next_pid, eventually, keep_until_exit
 
@@ -38,7 +38,8 @@ def run_from_a_copy_of_the_package(script):
 
 def keep_one_job_and_feed_another_without_python(script):
     _lose_python()
-    kept = run_sync(shell("sleep 30 >/dev/null 2>&1 & echo $!"), leftovers="keep").stdout
+    # The next run takes over the slots of the last two stages, so the first one's record stays.
+    kept = run_sync(shell("sleep 30 >/dev/null 2>&1 & echo $!") | cmd("cat") | cmd("cat")).stdout
     job = cuprum.detach(shell(script, kept), stdin=PIPE, grace=0.2)
     job.send_sync("by now the watcher knows of it\n")
     time.sleep(30)

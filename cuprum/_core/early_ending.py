@@ -18,7 +18,7 @@ from typing import NamedTuple
 
 from cuprum._core import events
 from cuprum._core.deadlines import Deadline, earliest
-from cuprum._core.limits import snapshot_time
+from cuprum._core.limits import LONGEST_LEAD, snapshot_time
 from cuprum._core.reducer import step
 from cuprum._core.state import CleanupScope, Policy, RunPhase, State, initial
 from cuprum._core.verdict import Verdict, verdict
@@ -26,6 +26,8 @@ from cuprum._core.verdict import Verdict, verdict
 SWEEP_GAP = 25_000_000
 LONGEST_UNSUPERVISED = 500_000_000
 """For a run that lasts longer than this, the supervisor's cost is too small to matter."""
+_MOST_AHEAD = LONGEST_LEAD + 2 * SWEEP_GAP
+"""No hand-over has to come longer than this before a deadline."""
 LONGEST_WAIT_FOR_EXIT = 2_000_000
 """How long a process has in which to exit, once it has printed something or closed a pipe. Nobody
 is reading, so a process that went on to print a lot would be held up for this long."""
@@ -71,7 +73,7 @@ def hand_over_time(timeout: Deadline | None, budget: Deadline | None, now: int) 
     sweep ahead of that.
     """
     latest = now + LONGEST_UNSUPERVISED
-    if (limit := earliest(timeout, budget)) is not None:
+    if (limit := earliest(timeout, budget)) is not None and limit.expires_at < latest + _MOST_AHEAD:
         latest = min(latest, snapshot_time(limit.length, limit.expires_at) - 2 * SWEEP_GAP)
     return latest if latest > now else None
 

@@ -168,7 +168,7 @@ class Settings:
         self.secrets: set[str] = set()
         """The secrets in ``input``. Each run takes a copy, to which it adds its own."""
         vars(self).update(self.scope.options, **checked(caller, given))
-        if not given.keys() <= _INDEPENDENT:
+        if not _INDEPENDENT.issuperset(given):
             self._check_together()
 
     def is_set(self, option: str) -> bool:

@@ -131,7 +131,7 @@ def _key_if_usual(request: RunRequest, observed: bool) -> object:
     is_plain = type(command) is Command and {*map(type, spec.argv)} == {str}
     if not is_plain or len(request.commands) > 1 or spec[5:] != _USUAL_SPEC or scope.allowed:
         return None
-    if request[5:] != _USUAL_REQUEST or not vars(settings).keys() <= _USUAL_SETTINGS:
+    if request[5:] != _USUAL_REQUEST or not _USUAL_SETTINGS.issuperset(vars(settings)):
         return None
     has_cwd = spec.cwd is not None or settings.cwd is not None
     here = arguments.absolute(directory_of(command, settings) or "") if has_cwd else None

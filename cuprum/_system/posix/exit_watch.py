@@ -53,7 +53,7 @@ class ExitWatch:
                     self.unread[end] = int.from_bytes(count, sys.byteorder)
             if has_ended := events & select.POLLHUP:
                 self._ended.add(end)
-            if not self._is_epoll:
+            if not self._is_epoll and not has_exited:  # Nobody looks again after the exit.
                 self._queue.unregister(end) if has_ended else self._queue.modify(end, 0)
         return Seen(has_exited, len(self._ended), sum(self.unread.values()))
 

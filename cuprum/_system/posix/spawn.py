@@ -11,7 +11,6 @@ import stat
 import subprocess
 import termios
 from functools import lru_cache, partial
-from itertools import compress, repeat
 from types import SimpleNamespace
 from typing import Any
 
@@ -30,9 +29,9 @@ _LONGEST_LINUX_ARGUMENT = 32 * os.sysconf("SC_PAGE_SIZE") - 1
 def locate(program: str, env: Environment) -> str:
     """Return the absolute path of the program, going by the child's own ``PATH``."""
     candidates = _candidates(program, env.get("PATH", os.defpath))
-    for candidate in compress(candidates, map(os.access, candidates, repeat(os.X_OK))):
+    for candidate in candidates:
         # Only a directory's name may have a slash after it. To ask so is quicker than ``stat``.
-        if not os.access(f"{candidate}/", os.F_OK):
+        if os.access(candidate, os.X_OK) and not os.access(f"{candidate}/", os.F_OK):
             # Not abspath, which would fold ``link/..`` into the wrong directory.
             return candidate if candidate[0] == "/" else os.path.join(os.getcwd(), candidate)
     raise _why_not(program, candidates)

@@ -84,6 +84,14 @@ def test_the_hand_over_leaves_two_sweeps_before_the_snapshot_for_a_deadline():
     assert early_ending.hand_over_time(timeout, None, 30 * MS) is None
 
 
+@pytest.mark.parametrize(
+    ("left", "hand_over_at"), [(600, 350), (749, 499), (750, 500), (9000, 500)]
+)
+def test_a_long_budget_that_is_running_out_brings_the_hand_over_forward(left, hand_over_at):
+    budget = Deadline(Clock.BUDGET, 100_000 * MS, left * MS)  # Its snapshot is 200 ms ahead.
+    assert early_ending.hand_over_time(None, budget, 0) == hand_over_at * MS
+
+
 @pytest.mark.parametrize(("max_output", "most"), [(None, 4095), (10, 10)])
 def test_a_run_is_concluded_only_if_its_output_is_small_and_allowed(max_output, most):
     assert early_ending.next_move(Seen(True, 2, most), 2, max_output, 0, 9)[0] is Move.CONCLUDE

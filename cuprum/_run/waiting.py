@@ -85,10 +85,11 @@ def drive_to_the_end(subject: Waitable, steps: Steps[T]) -> T:
     try:
         # A run that ends early never yields, and so needs no wakeup. If the steps do yield,
         # ``drive`` resumes them at once, and they check again and say anew how long to wait.
-        next(steps)
+        try:
+            next(steps)
+        except StopIteration as end:  # The outer ``try`` has to cover this clause too.
+            return cast(T, end.value)
         return drive(subject, steps)
-    except StopIteration as end:
-        return cast(T, end.value)
     except BaseException as first:
         interruptions = [first]
         steps.close()  # The exception may have come between their first step and ``drive``.

@@ -203,6 +203,7 @@ def written_somehow(secret, rng):
     return rng.choice([secret, secret[len(secret) // 3 :], "".join(mixed), *base64s])
 
 
+@pytest.mark.timeout(900)  # The large size takes 100 s on an idle core.
 @sizes("rounds", 8, 200)
 @pytest.mark.parametrize("encoding", [None, "utf-8", "latin-1", "utf-16-le"])
 def test_skipping_changes_nothing_that_a_scan_finds(monkeypatch, encoding, rounds):

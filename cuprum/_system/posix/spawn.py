@@ -136,9 +136,9 @@ class Spawn:
     def start(self, stdin: int, stdout: int, stderr: int, *passed: int) -> None:
         """Spawn the child. The descriptors in ``passed`` keep their numbers in it."""
         stage = self._stage
-        ours: dict[str, Any] = {"args": stage.argv, "executable": self._program, "pass_fds": passed}
-        ours.update(stdin=stdin, stdout=stdout, stderr=stderr, start_new_session=self._own_session)
-        ours["cwd"] = stage.cwd
+        what = {"args": stage.argv, "executable": self._program, "cwd": stage.cwd}
+        streams = {"stdin": stdin, "stdout": stdout, "stderr": stderr, "pass_fds": passed}
+        ours = {**what, **streams, "start_new_session": self._own_session}
         if stage.descriptors[1].route is Route.PTY:
             # This makes the pseudo-terminal the child's controlling terminal. A ``preexec_fn``
             # costs a full fork in place of vfork, so other stages have none.

@@ -73,6 +73,7 @@ class PosixSystem(Pipes):
         """This and the next attribute are the cache of ``_children_of``."""
         self._children_stale_at = 0
         self._last_pid = self._null
+        """See ``Context.last_pid``. Reading the null device gives nothing, which is no pid."""
         with suppress_system_errors():
             self._last_pid = native.owned(native.os.open(_LAST_PID, os.O_RDONLY))
         descriptors = self._null.fileno(), self._last_pid.fileno()

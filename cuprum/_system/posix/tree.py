@@ -296,8 +296,8 @@ def _session_exists(pid: int, context: Context) -> bool:
             return is_seen or _group_exists(pid)
         return True
     try:
-        # If no process has started since the stage, it has left none. Python takes much longer to
-        # raise the refusal than to read that.
+        # If the stage was the last process to start, it cannot have started any. We check that
+        # first, since it takes less time than the exception with which ``F_SETOWN`` refuses.
         if os.pread(context.last_pid, 16, 0) == b"%d\n" % pid:
             return False
         fcntl.fcntl(context.null, fcntl.F_SETOWN, pid)
